@@ -6,6 +6,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 from support import assert_close, normal
 
+from kernfold._backends.pullback import with_kernels
 from kernfold._frameworks.jax_float64 import in_float64
 
 
@@ -35,3 +36,26 @@ def test_float64_on_a_mesh():
         for function in cancelling, jax.shard_map(cancelling, in_specs=(P("rows"), P()), out_specs=P("rows")):
             gradient = jax.jit(jax.grad(lambda y, x, f=function: f(x, y).sum()))
             assert_close(gradient(jnp.asarray(y), split), (x**2).sum(0))
+
+
+def test_kernels_give_the_gradient_and_the_plain_twin_every_other_derivative():
+    def plain(power, x):
+        return jnp.sin(x) ** power
+
+    def opaque(function, *arrays):
+        like = jax.ShapeDtypeStruct(arrays[-1].shape, "float32")
+        return jax.pure_callback(lambda *a: function(*map(np.asarray, a)), like, *arrays, vmap_method="sequential")
+
+    def forward(power, x, saving):
+        return opaque(lambda n, x: np.sin(x) ** int(n), power, x), opaque(np.cos, x) if saving else None
+
+    def backward(power, x, cosine, out, cotangent):
+        return opaque(lambda n, x, c, g: int(n) * np.sin(x) ** int(n - 1) * c * g, power, x, cosine, cotangent)
+
+    def fast(x):
+        return with_kernels(plain, forward, backward, jnp.int32(3), x).sum()
+
+    x = normal((2, 4))
+    assert "cos " not in str(jax.make_jaxpr(jax.grad(fast))(x))
+    for transform in (jax.grad, jax.jacfwd, jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))):
+        assert_close(jax.vmap(transform(fast))(x), jax.vmap(transform(lambda x: plain(3, x).sum()))(x))

@@ -32,7 +32,7 @@ def compile_for(monkeypatch):
 
     def lower(architecture, function, *operands):
         monkeypatch.setattr(runtime, "compile_kernel", record)
-        monkeypatch.setattr(dispatch, "_gpu", lambda target: (80, 108))
+        monkeypatch.setattr(dispatch, "jax_gpu_figures", lambda: (80, 108))
         monkeypatch.setattr(triton_backend, "_architecture", lambda job: architecture)
         return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text(), kernels
 

@@ -67,6 +67,22 @@ class Implementation(abc.ABC):
     def build(self, job: Job, config: Config) -> Kernel: ...
 
 
+class Site(NamedTuple):
+    """Where a routine is expected to run."""
+
+    platform: str = "cpu"
+    # The GPU's compute capability, as 90 for Hopper, and its multiprocessors.
+    gpu: tuple[int, int] | None = None
+    interpret: bool = False  # only ever on the CPU
+    deterministic: bool = False
+    is_split: bool = False  # whether the operands may be spread over several devices
+
+    @property
+    def architecture(self) -> str:
+        """Every later GPU runs the PTX of sm_80."""
+        return f"sm_{self.gpu[0] if self.gpu else 80}"
+
+
 class Routine(abc.ABC):
     """A backend of an operation, as a function of JAX arrays. `problem` holds what is static in a call."""
 
@@ -75,6 +91,16 @@ class Routine(abc.ABC):
     # If not, then inside shard_map it sees plain arrays, and its results vary as its operands do. It may then loop
     # from a constant, or evaluate a jaxpr that was traced elsewhere, but it may have no `custom_vjp`.
     tracks_varying_axes = True
+    # The platforms that it is written for. None stands for all.
+    platforms: Sequence[str] | None = None
+
+    def at(self, site: Site) -> Routine:
+        """The routine that answers the other questions for this site."""
+        return self
+
+    def why_not_here(self) -> str | None:
+        """What the site lacks, whatever the call."""
+        return None
 
     def why_unavailable(self) -> str | None:
         """What this machine lacks, and how to get it."""

@@ -55,7 +55,7 @@ class CudaKernel(GpuKernel):
 
     @property
     def hardware(self) -> Hardware:
-        return Hardware(*cuda.gpu(self.job.target.ordinal))
+        return cuda.gpu(self.job.target.ordinal)
 
     @functools.cached_property
     def program(self) -> Program:

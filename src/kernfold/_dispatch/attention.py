@@ -23,7 +23,7 @@ from kernfold._options import Backend, Options
 from kernfold._prepare import tiles
 from kernfold._problems.attention import FIRST_TABLE, ROW, ROWS, Attention, Shape, Step, lookup
 from kernfold._runtime.arrays import Array, Target
-from kernfold._runtime.devices import jax_gpu
+from kernfold._runtime.devices import jax_gpu_figures
 
 # Fastest first.
 NAMES = ("pallas", "triton", "xla", "reference")
@@ -48,13 +48,9 @@ class Choice(NamedTuple):
     wants_tuning: bool
 
 
-def _gpu(target: Target) -> tuple[int, int] | None:
-    device = jax_gpu() if target.platform == "cuda" else None
-    return device and (int(device.compute_capability.replace(".", "")), int(device.core_count))
-
-
 def choose(problem: Attention, shape: Shape, step: Step, options: Options, target: Target) -> Choice:
-    job = Job(problem, shape, step, target, _gpu(target), options.deterministic, options.interpret)
+    gpu = jax_gpu_figures() if target.platform == "cuda" else None
+    job = Job(problem, shape, step, target, gpu, options.deterministic, options.interpret)
 
     def objection(name: str) -> str | None:
         if (step.kind == "tangent" or step.order > 1) and not backend(name).has_every_derivative:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from kernfold._backends.base import Config, Routine
+from kernfold._backends.base import Config, Routine, Site
 from kernfold._dispatch import selection, tuning, wisdom
 from kernfold._dispatch.choice import NeedsTracingError, is_dry_run
 from kernfold._dispatch.report import KernelReport
@@ -17,6 +17,7 @@ from kernfold._frameworks import jax_internals
 from kernfold._frameworks.jax_float64 import in_float64
 from kernfold._options import Backend, Options
 from kernfold._problems.problem import Sizes
+from kernfold._runtime.devices import jax_gpu_figures
 from kernfold._runtime.promotion import usual_promotion
 
 # By the name of the jitted function, which is all that `explain` finds of a routine in a traced program.
@@ -36,11 +37,16 @@ def run(
     `problem` holds what is static, and each of `arrays` is an array, a pytree of them or None.
     """
     selection.require_operation(operation, list(routines), options.backend)
+    site = _site(options, jax.tree.leaves(arrays))
+    routines = {name: routine.at(site) for name, routine in routines.items()}
+
+    def objection(name: str) -> str | None:
+        if options.backend is None and site.interpret and routines[name].platforms:
+            return "an interpreter runs it only when it is named"
+        return routines[name].why_not_here() or routines[name].why_unsupported(problem, *arrays)
+
     name, passed_over = selection.select(
-        list(routines),
-        options.backend,
-        lambda name: routines[name].why_unavailable(),
-        lambda name: routines[name].why_unsupported(problem, *arrays),
+        list(routines), options.backend, lambda name: routines[name].why_unavailable(), objection
     )
     routine = routines[name]
     if is_dry_run() and not jax_internals.is_tracing():
@@ -49,7 +55,24 @@ def run(
     key = hashlib.sha256(repr((operation, sizes, passed_over, config, source)).encode()).hexdigest()
     label = f"kernfold_{operation}_{name}_{key[:8]}"
     REPORTS[label] = KernelReport(operation, key, *sizes, Backend(name), passed_over, config, source, "")
-    return _jitted(label, routine, problem, tuple(config.items()), name == Backend.REFERENCE)(*arrays)
+    # Only the lowering knows the platform of a traced call.
+    elsewhere = routines[Backend.XLA] if routine.platforms and options.backend is None else None
+    settings = tuple(config.items())
+    return _jitted(label, routine, problem, settings, name == Backend.REFERENCE, elsewhere, site.platform)(*arrays)
+
+
+def _site(options: Options, leaves: Sequence[Any]) -> Site:
+    placed = [leaf for leaf in leaves if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", False)]
+    devices = {device for leaf in placed for device in leaf.devices()}
+    device = next(iter(devices), jax.default_device.value)
+    platform = getattr(device, "platform", device) or jax.default_backend()
+    gpu = jax_gpu_figures() if platform in ("gpu", "cuda") else None
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in leaves)]
+    is_split = len(devices) > 1 or any(
+        size > 1 and name not in mesh.manual_axes for mesh in meshes for name, size in mesh.shape.items()
+    )
+    interpret = options.interpret and platform == "cpu"
+    return Site("cuda" if gpu else platform, gpu, interpret, options.deterministic, is_split)
 
 
 def _configured(
@@ -78,17 +101,31 @@ def _configured(
 
 @functools.lru_cache(maxsize=256)
 def _jitted(
-    label: str, routine: Routine, problem: Hashable, config: tuple[tuple[str, int], ...], is_oracle: bool
+    label: str,
+    routine: Routine,
+    problem: Hashable,
+    config: tuple[tuple[str, int], ...],
+    is_oracle: bool,
+    elsewhere: Routine | None,
+    platform: str,
 ) -> Callable[..., Any]:
-    plain = usual_promotion()(functools.partial(routine.run, problem, dict(config)))
+    """`elsewhere` runs in the routine's place, if the call is not lowered for `platform` after all."""
 
-    def function(*arrays: Any) -> Any:
+    def run(routine: Routine, config: Config, *arrays: Any) -> Any:
+        plain = usual_promotion()(functools.partial(routine.run, problem, config))
         if is_oracle:
             return in_float64(plain, *arrays)
         if not routine.tracks_varying_axes and jax.sharding.get_abstract_mesh().manual_axes:
             # That primitive hides the varying axes too. Inside it, the program's own precision holds again.
             return in_float64(jax.enable_x64(jax.enable_x64.value)(plain), *arrays)
         return plain(*arrays)
+
+    def function(*arrays: Any) -> Any:
+        chosen = functools.partial(run, routine, dict(config))
+        if elsewhere is None:
+            return chosen(*arrays)
+        other = functools.partial(run, elsewhere, elsewhere.configure(problem, *arrays))
+        return jax.lax.platform_dependent(*arrays, default=other, **{platform: chosen})
 
     function.__name__ = function.__qualname__ = label
     return jax.jit(function)

@@ -6,18 +6,16 @@ import contextlib
 import ctypes
 import functools
 import importlib
-import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernfold._errors import BackendUnavailableError, KernfoldError
 from kernfold._runtime import cache, native
-from kernfold._runtime.native import Launch, Program
+from kernfold._runtime.native import Driver, Hardware, Launch, Program, in_one_piece
 
 INSTALL = 'Install the cuda extra: pip install ".[cuda]" in a clone of kernfold.'
 # Fused multiply-adds are placed by us: see `contract`.
 _FLAGS = ("--std=c++17", "--fmad=false")
-_started_in: list[int] = []
 
 
 @functools.cache
@@ -43,7 +41,6 @@ def compiler_version() -> str:
         raise BackendUnavailableError(f"The NVRTC library was not found. {INSTALL}") from error
 
 
-@functools.cache
 def _start() -> str | None:
     no_driver = "No NVIDIA GPU with a working driver was found"
     try:
@@ -57,24 +54,10 @@ def _start() -> str | None:
         return str(error)
     if int(compiler.split(".")[0]) > supported:
         return f"NVRTC is {compiler}, but the driver supports only CUDA {supported}. Update the driver."
-    _started_in.append(os.getpid())
     return None
 
 
-def why_unavailable() -> str | None:
-    if _started_in and _started_in[0] != os.getpid():
-        return "CUDA cannot be used in a process that was forked after its parent used it. Start workers with 'spawn'."
-    return _start()
-
-
-class Gpu(NamedTuple):
-    name: str
-    architecture: str
-    multiprocessors: int
-    max_threads: int
-    memory: int
-    shared_memory: int
-    clock_mhz: int
+why_unavailable = Driver("CUDA", _start).why_unavailable
 
 
 def device_count() -> int:
@@ -82,7 +65,7 @@ def device_count() -> int:
 
 
 @functools.cache
-def gpu(ordinal: int) -> Gpu:
+def gpu(ordinal: int) -> Hardware:
     driver = _bindings("driver")
     device = _call(driver.cuDeviceGet, ordinal)
 
@@ -90,7 +73,7 @@ def gpu(ordinal: int) -> Gpu:
         which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_call(driver.cuDeviceGetAttribute, which, device))
 
-    return Gpu(
+    return Hardware(
         _call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode().strip(),
         f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
         attribute("MULTIPROCESSOR_COUNT"),
@@ -173,26 +156,17 @@ class CudaProgram(Program):
 
 
 class Visit(native.Visit):
-    """Device memory for host arrays, which lasts until the `with` block ends."""
-
-    def __init__(self, ordinal: int) -> None:
-        self._ordinal, self._stack = ordinal, contextlib.ExitStack()
-
     def __enter__(self) -> Visit:
         self._driver = self._stack.enter_context(_on_device(self._ordinal))
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._stack.close()
-
     def allocate(self, sizes: Sequence[int]) -> list[int]:
-        """One allocation, cut into aligned parts, because each one takes as long as a small kernel."""
-        starts = [0]
-        for size in sizes:
-            starts.append(starts[-1] + -(-size // 256) * 256)
-        memory = _call(self._driver.cuMemAlloc, max(starts[-1], 1))
+        return in_one_piece(sizes, self._allocate)
+
+    def _allocate(self, size: int) -> int:
+        memory = _call(self._driver.cuMemAlloc, size)
         self._stack.callback(self._driver.cuMemFree, memory)
-        return [int(memory) + start for start in starts[:-1]]
+        return int(memory)
 
     def upload(self, target: int, source: int, size: int) -> None:
         if size:

@@ -13,7 +13,6 @@ from typing import Any
 
 from kernfold._options import Backend, Platform
 from kernfold._runtime import cpu, cuda, hip, opencl, sycl
-from kernfold._runtime.native import Hardware
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,12 +62,18 @@ def jax_gpu() -> Any:
         return None
 
 
+def jax_gpu_figures() -> tuple[int, int] | None:
+    """That GPU's compute capability, as 90 for Hopper, and its multiprocessors."""
+    device = jax_gpu()
+    return device and (int(device.compute_capability.replace(".", "")), int(device.core_count))
+
+
 def with_ordinals() -> Iterator[tuple[Device, int]]:
     """Each device, and its place among its backend's. A driver is started only when the list reaches it."""
     yield _cpu(), 0
     indices = itertools.count(1)
     for backend, count, describe in (
-        (Backend.CUDA, cuda.device_count, lambda ordinal: Hardware(*cuda.gpu(ordinal))),
+        (Backend.CUDA, cuda.device_count, cuda.gpu),
         (Backend.HIP, hip.device_count, hip.hardware),
         (Backend.OPENCL, opencl.device_count, opencl.hardware),
         (Backend.SYCL, sycl.device_count, sycl.hardware),

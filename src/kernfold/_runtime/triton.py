@@ -42,6 +42,7 @@ class Compiled(NamedTuple):
     threads: int
     shared_bytes: int
     tensor_memory_columns: int
+    scratch_bytes: int = 0  # for each program: it holds the descriptors of TMA
 
 
 @functools.cache
@@ -110,10 +111,23 @@ def _compile(source: str, name: str, types: tuple[Any, ...], warps: int, stages:
             found = triton.compile(triton.compiler.ASTSource(function, signature, {}, aligned), target, options)
         facts = found.metadata
         assembly, threads = found.asm["ptx" if on_nvidia else "amdgcn"], facts.num_warps * target.warp_size
-        return json.dumps([assembly, threads, facts.shared, getattr(facts, "tmem_size", 0) or 0]).encode()
+        optional = (getattr(facts, name, 0) or 0 for name in ("tmem_size", "global_scratch_size"))
+        return json.dumps([assembly, threads, facts.shared, *optional]).encode()
 
     identity = ("triton", triton.__version__, architecture, repr(options), name, repr(types), source)
     return Compiled(*json.loads(cache.get_or_build(identity, build)))
+
+
+def launch(
+    kernel: Kernel, inputs: Sequence[Any], like: Sequence[Any], architecture: str | None, zeroed: int = 0
+) -> Sequence[jax.Array]:
+    """`call`, for results with the shapes and dtypes of `like`. With no architecture, the interpreter runs it."""
+    results = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), like)
+    if architecture is None:
+        from kernfold._runtime import triton_interpreter
+
+        return triton_interpreter.call(kernel, inputs, results, zeroed)
+    return call(kernel, inputs, results, architecture, zeroed)
 
 
 def call(
@@ -123,11 +137,13 @@ def call(
     compiled = compile_kernel(kernel, [*inputs, *results], architecture)
     arrays, blanks = jax.tree.leaves(inputs), jax.tree.leaves(results)
     aliases = {len(arrays) - back: len(blanks) - back for back in range(1, zeroed + 1)}
-    # Triton adds two pointers to scratch memory, which these kernels do not use.
-    scratch = [jax.ShapeDtypeStruct((16,), "uint8")] * 2
+    # Triton adds two pointers to scratch memory. The second is for its profiler.
+    scratch = [jax.ShapeDtypeStruct((size,), "uint8") for size in (compiled.scratch_bytes * kernel.programs + 16, 16)]
     sizes = {"grid_x": kernel.programs, "block_x": compiled.threads, "shared_mem_bytes": compiled.shared_bytes}
     sizes |= dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
     # This call is internal to XLA. It passes the kernel each operand's address, and then each result's.
-    launch = jax.ffi.ffi_call("__gpu$xla.gpu.ptx", [*blanks, *scratch], input_output_aliases=aliases)
+    run = jax.ffi.ffi_call(
+        "__gpu$xla.gpu.ptx", [*blanks, *scratch], input_output_aliases=aliases, vmap_method="sequential"
+    )
     attributes: dict[str, Any] = {key: np.int32(size) for key, size in sizes.items()}
-    return launch(*arrays, name=kernel.name, kernel_type="ptx", kernel_data=compiled.assembly, **attributes)[:-2]
+    return run(*arrays, name=kernel.name, kernel_type="ptx", kernel_data=compiled.assembly, **attributes)[:-2]

@@ -41,7 +41,7 @@ def call(kernel: Kernel, inputs: Sequence[Any], results: Sequence[Any], zeroed: 
                     function(*arguments)
         return outputs
 
-    return jax.pure_callback(run, blanks, *jax.tree.leaves(inputs))
+    return jax.pure_callback(run, blanks, *jax.tree.leaves(inputs), vmap_method="sequential")
 
 
 @functools.lru_cache(maxsize=16)

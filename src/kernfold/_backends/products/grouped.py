@@ -13,7 +13,7 @@ from jax import lax
 from kernfold._backends.base import Config, Routine
 from kernfold._backends.dots import accumulator
 from kernfold._backends.products.blocks import dot, filled, read, write
-from kernfold._backends.products.pullback import with_pullback
+from kernfold._backends.pullback import with_pullback
 from kernfold._codegen.packing import decode
 from kernfold._problems.products import Product
 from kernfold._runtime.arrays import Array

@@ -11,7 +11,7 @@ from jax import lax
 from kernfold._backends.base import Config, Routine
 from kernfold._backends.dots import accumulator
 from kernfold._backends.products.blocks import COLUMN_CHOICES, Columns, dot, filled, stripes_of
-from kernfold._backends.products.pullback import with_pullback
+from kernfold._backends.pullback import with_pullback
 from kernfold._codegen.packing import decode
 from kernfold._problems.formats import Packed
 from kernfold._problems.products import Product

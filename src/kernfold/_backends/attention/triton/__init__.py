@@ -118,9 +118,4 @@ def _plan(
 def _run(
     job: Job, kernel: triton.Kernel, inputs: Sequence[Any], like: Sequence[Any], zeroed: int = 0
 ) -> Sequence[Array]:
-    results = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), like)
-    if _is_interpreted(job):
-        from kernfold._runtime import triton_interpreter
-
-        return triton_interpreter.call(kernel, inputs, results, zeroed)
-    return triton.call(kernel, inputs, results, _architecture(job), zeroed)
+    return triton.launch(kernel, inputs, like, None if _is_interpreted(job) else _architecture(job), zeroed)

@@ -5,6 +5,7 @@ JAX's own gradient of a loop over slices of w would add an array as large as all
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,24 +35,62 @@ def with_pullback(function: Callable[..., Any], pullback: Callable[..., Any], co
     @wrapped.defjvp
     def _(primals: Any, tangents: Any) -> Any:
         out = wrapped(*primals)
-        fixed, fixed_tree = jax.tree.flatten((*primals, out))
-        moving, moving_tree = jax.tree.flatten(tangents[1])
-        count, out_tree = len(fixed), jax.tree.structure(out)
-
-        def apply(*leaves: Array) -> Sequence[Array]:
-            constants, floats, _ = jax.tree.unflatten(fixed_tree, leaves[:count])
-            change = jax.tree.unflatten(moving_tree, leaves[count:])
-            return jax.tree.leaves(jax.jvp(lambda floats: function(constants, floats), (floats,), (change,))[1])
-
-        def transposed(*leaves: Array) -> Sequence[Array]:
-            cotangent = jax.tree.unflatten(out_tree, leaves[count:])
-            return jax.tree.leaves(pullback(*jax.tree.unflatten(fixed_tree, leaves[:count]), cotangent))
-
-        types = tuple(jax.typeof(leaf) for leaf in jax.tree.leaves(out))
-        changes = _linear.bind(*fixed, *moving, apply=apply, transposed=transposed, count=count, types=types)
-        return out, jax.tree.unflatten(out_tree, changes)
+        return out, _tangent(function, pullback, (*primals, out), tangents[1])
 
     return wrapped(constants, floats)
+
+
+def with_kernels(
+    plain: Callable[..., Any], forward: Callable[..., Any], backward: Callable[..., Any], constants: Any, floats: Any
+) -> Any:
+    """`plain(constants, floats)` and its gradient by kernels. Every other derivative is JAX's own of `plain`.
+
+    `forward(constants, floats, saving)` gives `(out, saved)`, where `saved` may be None unless `saving`.
+    `backward(constants, floats, saved, out, cotangent)` gives the cotangents of `floats`.
+    """
+    plain, forward, backward = map(usual_promotion(), (plain, forward, backward))
+
+    def plain_backward(constants: Any, floats: Any, _saved: Any, _out: Any, cotangent: Any) -> Any:
+        return jax.vjp(functools.partial(plain, constants), floats)[1](cotangent)[0]
+
+    pullback = jax.custom_jvp(backward)
+    pullback.defjvp(lambda primals, tangents: jax.jvp(plain_backward, primals, tangents))
+    saving = jax.custom_jvp(lambda *primals: forward(*primals, True))
+
+    @saving.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        out, saved = saving(*primals)
+        change = _tangent(plain, pullback, (*primals, saved, out), tangents[1])
+        return (out, saved), (change, jax.tree.map(jax.custom_derivatives.zero_from_primal, saved))
+
+    wrapped = jax.custom_jvp(lambda *primals: forward(*primals, False)[0])
+
+    @wrapped.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        out, saved = saving(*primals)
+        return out, _tangent(plain, pullback, (*primals, saved, out), tangents[1])
+
+    return wrapped(constants, floats)
+
+
+def _tangent(function: Callable[..., Any], pullback: Callable[..., Any], known: Sequence[Any], change: Any) -> Any:
+    """`known` starts with the function's two arguments, and ends with its result."""
+    fixed, fixed_tree = jax.tree.flatten(known)
+    moving, moving_tree = jax.tree.flatten(change)
+    count, out_tree = len(fixed), jax.tree.structure(known[-1])
+
+    def apply(*leaves: Array) -> Sequence[Array]:
+        constants, floats, *_ = jax.tree.unflatten(fixed_tree, leaves[:count])
+        change = jax.tree.unflatten(moving_tree, leaves[count:])
+        return jax.tree.leaves(jax.jvp(lambda floats: function(constants, floats), (floats,), (change,))[1])
+
+    def transposed(*leaves: Array) -> Sequence[Array]:
+        cotangent = jax.tree.unflatten(out_tree, leaves[count:])
+        return jax.tree.leaves(pullback(*jax.tree.unflatten(fixed_tree, leaves[:count]), cotangent))
+
+    types = tuple(jax.typeof(leaf) for leaf in jax.tree.leaves(known[-1]))
+    changes = _linear.bind(*fixed, *moving, apply=apply, transposed=transposed, count=count, types=types)
+    return jax.tree.unflatten(out_tree, changes)
 
 
 def _apply(*operands: Array, apply: Flat, **_: Any) -> Sequence[Array]:

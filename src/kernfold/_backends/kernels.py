@@ -1,0 +1,47 @@
+"""Routines that launch kernels of their own, and so need to know their device."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+from kernfold._backends.base import Routine, Site
+from kernfold._runtime import triton
+from kernfold._runtime.arrays import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelRoutine(Routine):
+    site: Site = dataclasses.field(default_factory=Site)
+    # The platforms that its kernels are for. Elsewhere only an interpreter runs them.
+    platforms = ("cuda",)
+    # A kernel's results do not say how they vary.
+    tracks_varying_axes = False
+
+    def at(self, site: Site) -> Self:
+        return dataclasses.replace(self, site=site)
+
+    def why_not_here(self) -> str | None:
+        site = self.site
+        if site.platform not in self.platforms and not site.interpret:
+            needed = " or ".join({"cuda": "an NVIDIA GPU", "tpu": "a TPU"}[each] for each in self.platforms)
+            return f"it needs {needed}, or the CPU with interpret=True, and the platform is {site.platform}"
+        if site.is_split:
+            return "its kernels take one device's arrays, so call it inside a shard_map over every axis of the mesh"
+        return None
+
+
+class TritonRoutine(KernelRoutine):
+    def why_unavailable(self) -> str | None:
+        return triton.why_unavailable()
+
+    def why_not_here(self) -> str | None:
+        if self.site.gpu and self.site.gpu[0] < 80:
+            return f"its kernels are for Ampere and later, and this GPU is sm_{self.site.gpu[0]}"
+        return super().why_not_here()
+
+    def launch(
+        self, kernel: triton.Kernel, inputs: Sequence[Any], like: Sequence[Any], zeroed: int = 0
+    ) -> Sequence[Array]:
+        return triton.launch(kernel, inputs, like, None if self.site.interpret else self.site.architecture, zeroed)
