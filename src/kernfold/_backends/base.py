@@ -102,6 +102,10 @@ class Routine(abc.ABC):
         """What the site lacks, whatever the call."""
         return None
 
+    def has_run_here(self) -> bool:
+        """Whether its tests have passed on the site's kind of device. If not, its first use there is checked."""
+        return True
+
     def why_unavailable(self) -> str | None:
         """What this machine lacks, and how to get it."""
         return None

@@ -22,6 +22,9 @@ class KernelRoutine(Routine):
     def at(self, site: Site) -> Self:
         return dataclasses.replace(self, site=site)
 
+    def has_run_here(self) -> bool:
+        return self.site.interpret or self.site.architecture == "sm_90"
+
     def why_not_here(self) -> str | None:
         site = self.site
         if site.platform not in self.platforms and not site.interpret:

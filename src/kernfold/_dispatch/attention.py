@@ -14,7 +14,7 @@ import numpy as np
 
 from kernfold._backends.attention.base import Implementation, Inputs, Job, Rows
 from kernfold._backends.base import Config
-from kernfold._dispatch import tuning, wisdom
+from kernfold._dispatch import kernel_check, tuning, wisdom
 from kernfold._dispatch.report import KernelReport, TileReport
 from kernfold._dispatch.ring import Blocks, InBlocks
 from kernfold._dispatch.selection import require_operation, select
@@ -60,7 +60,10 @@ def choose(problem: Attention, shape: Shape, step: Step, options: Options, targe
                 return f"the arrays are on the {target.platform} platform, not on an NVIDIA GPU"
             if target.exported or job.gpu is None:
                 return "the GPU that will run this program is not known"
-        return _for_job(name, job).why_unsupported(job)
+        reason = _for_job(name, job).why_unsupported(job)
+        if reason or backend(name).has_run_here(job) or backend(name).why_unavailable():
+            return reason
+        return kernel_check.objection("attention", name, target.platform, options)
 
     require_operation("attention", NAMES, options.backend)
     name, passed_over = select(NAMES, options.backend, lambda name: backend(name).why_unavailable(), objection)

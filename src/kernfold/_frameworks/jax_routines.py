@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from kernfold._backends.base import Config, Routine, Site
-from kernfold._dispatch import selection, tuning, wisdom
+from kernfold._dispatch import kernel_check, selection, tuning, wisdom
 from kernfold._dispatch.choice import NeedsTracingError, is_dry_run
 from kernfold._dispatch.report import KernelReport
 from kernfold._frameworks import jax_internals
@@ -43,7 +43,10 @@ def run(
     def objection(name: str) -> str | None:
         if options.backend is None and site.interpret and routines[name].platforms:
             return "an interpreter runs it only when it is named"
-        return routines[name].why_not_here() or routines[name].why_unsupported(problem, *arrays)
+        reason = routines[name].why_not_here() or routines[name].why_unsupported(problem, *arrays)
+        if reason or routines[name].has_run_here() or routines[name].why_unavailable():
+            return reason
+        return kernel_check.objection(operation, name, site.platform, options)
 
     name, passed_over = selection.select(
         list(routines), options.backend, lambda name: routines[name].why_unavailable(), objection

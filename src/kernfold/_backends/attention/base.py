@@ -60,6 +60,10 @@ class Implementation(abc.ABC):
     def why_unsupported(self, job: Job) -> str | None:
         return None
 
+    def has_run_here(self, job: Job) -> bool:
+        """Whether its tests have passed on the job's kind of device. If not, its first use there is checked."""
+        return self.has_every_derivative or job.target.platform == "cpu" or (job.gpu or (0,))[0] == 90
+
     def configure(self, job: Job) -> Config:
         """The default configuration, for every step."""
         return {}
