@@ -57,5 +57,7 @@ def test_kernels_give_the_gradient_and_the_plain_twin_every_other_derivative():
 
     x = normal((2, 4))
     assert "cos " not in str(jax.make_jaxpr(jax.grad(fast))(x))
+    # Inside shard_map, kernels are wrapped in this.
+    assert "cosine(" not in jax.jit(jax.grad(lambda x: in_float64(fast, x))).lower(x).compile().as_text()
     for transform in (jax.grad, jax.jacfwd, jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))):
         assert_close(jax.vmap(transform(fast))(x), jax.vmap(transform(lambda x: plain(3, x).sum()))(x))

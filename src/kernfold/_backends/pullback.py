@@ -97,8 +97,12 @@ def _apply(*operands: Array, apply: Flat, **_: Any) -> Sequence[Array]:
     return apply(*operands)
 
 
-def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, apply: Flat, **_: Any) -> Any:
-    return jax.jvp(apply, list(operands), list(map(ad.instantiate_zeros, tangents)))
+def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    count, changes = params["count"], list(map(ad.instantiate_zeros, tangents))
+    if all(isinstance(each, ad.Zero) for each in tangents[:count]):
+        # It is its own derivative, and so keeps its transpose.
+        return _linear.bind(*operands, **params), _linear.bind(*operands[:count], *changes[count:], **params)
+    return jax.jvp(params["apply"], list(operands), changes)
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, transposed: Flat, count: int, **_: Any) -> list[Any]:
