@@ -57,7 +57,7 @@ def _load(source: str) -> dict[str, Any]:
     return module
 
 
-def _range(*ends: Any) -> Iterator[Any]:
+def _range(*ends: Any, **_hints: Any) -> Iterator[Any]:
     """A loop's counter is a tensor, as it is when compiled."""
     tensor = interpreter.interpreter_semantic.to_tensor
     return map(tensor, range(*(tensor(end).handle.data.item() for end in ends)))
@@ -120,6 +120,7 @@ def _interpreting(function: Callable[..., Any]) -> Iterator[Any]:
         # These two are written in Triton, and were wrapped for the compiler on import. A GPU's max ignores NaN.
         scope.set_attr(tl, "max", _reduction(np.fmax.reduce))
         scope.set_attr(tl, "sum", _reduction(np.add.reduce))
+        scope.set_attr(tl, "range", _range)
         yield builder
     finally:
         scope.restore()
