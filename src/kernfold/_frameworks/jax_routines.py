@@ -40,9 +40,14 @@ def run(
     site = _site(options, jax.tree.leaves(arrays))
     routines = {name: routine.at(site) for name, routine in routines.items()}
 
+    def takes_config(name: str) -> bool:
+        return name in routines and all(key in routines[name].choices for key in dict(options.config or ()))
+
     def objection(name: str) -> str | None:
         if options.backend is None and site.interpret and routines[name].platforms:
             return "an interpreter runs it only when it is named"
+        if options.backend is None and not takes_config(name) and takes_config(Backend.XLA):
+            return "config has the keys of the xla backend"
         reason = routines[name].why_not_here() or routines[name].why_unsupported(problem, *arrays)
         if reason or routines[name].has_run_here() or routines[name].why_unavailable():
             return reason
