@@ -260,6 +260,15 @@ CASES = {
         dtype="float16",
         setups=INTERPRETED,
     ),
+    "tables of every layout, tiny": Case(
+        lambda ids, **tables: gates(**tables) | dict(segment_ids=(ids[:, :9], ids), sinks=np.float32([1, -1])),
+        dict(of_rows=normal((1, 9)), of_columns=normal((260, 2)), bias=normal((9, 260)), ids=documents([3, 130, 127])),
+        items=1,
+        tokens=(9, 260),
+        heads=(2, 1),
+        widths=(20, 80),
+        setups=("tpu-interpreted",),
+    ),
     "wide heads, small": Case(
         given(causal=True), items=1, tokens=(70, 140), heads=(1, 1), widths=(136, 200), setups=INTERPRETED[:1]
     ),

@@ -16,6 +16,7 @@ import kernfold as kf
 class AttentionSetup(NamedTuple):
     backend: str
     platform: str
+    on_tpu: bool = False
 
     @property
     def is_interpreted(self):
@@ -23,15 +24,17 @@ class AttentionSetup(NamedTuple):
 
     @property
     def marks(self):
-        return [pytest.mark.gpu] * (self.platform == "cuda") + [pytest.mark.interpreted] * self.is_interpreted
+        holds = {"gpu": self.platform == "cuda", "interpreted": self.is_interpreted, "slow": self.on_tpu}
+        return [getattr(pytest.mark, name) for name in holds if holds[name]]
 
     @contextlib.contextmanager
     def entered(self):
-        if self.backend in ("pallas", "triton"):
+        if self.backend in ("pallas", "triton") and not self.on_tpu:
             need(self.backend)
         # Tiles as small as the kernels', and not square, so that short sequences meet every kind.
         config = {"rows": 64, "columns": 48} if self.backend == "xla" else None
-        options = kf.options(backend=self.backend, interpret=self.is_interpreted, config=config)
+        config, interpret = ({"queries": 128, "keys": 128}, "tpu") if self.on_tpu else (config, self.is_interpreted)
+        options = kf.options(backend=self.backend, interpret=interpret, config=config)
         with options, jax.default_device(jax.devices(self.platform)[0]):
             yield self
 
@@ -44,6 +47,7 @@ SETUPS = {
     "xla": AttentionSetup("xla", "cpu"),
     "pallas-interpreted": AttentionSetup("pallas", "cpu"),
     "triton-interpreted": AttentionSetup("triton", "cpu"),
+    "tpu-interpreted": AttentionSetup("pallas", "cpu", on_tpu=True),
     "pallas-gpu": AttentionSetup("pallas", "cuda"),
     "triton-gpu": AttentionSetup("triton", "cuda"),
     "xla-gpu": AttentionSetup("xla", "cuda"),

@@ -51,7 +51,7 @@ class Options(NamedTuple):
     prune: bool | None = None
     deterministic: bool = False
     tune: bool = False
-    interpret: bool = False
+    interpret: bool | str = False
     config: tuple[tuple[str, int], ...] = ()
 
 
@@ -87,6 +87,10 @@ def _flag(name: str, value: Any) -> bool:
     return _FLAGS[_choice(name, value, tuple(_FLAGS))]
 
 
+def _interpreter(name: str, value: Any) -> bool | str:
+    return _FLAGS.get(_choice(name, value, (*_FLAGS, "tpu")), "tpu")
+
+
 def _device(name: str, value: Any) -> int:
     index = value if isinstance(value, str) else getattr(value, "index", value)
     if not str(index).strip().isdecimal() or type(value).__module__ == "torch":
@@ -111,7 +115,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "prune": _flag,
     "deterministic": _flag,
     "tune": _flag,
-    "interpret": _flag,
+    "interpret": _interpreter,
     "config": _config,
 }
 _VARIABLES = {name: f"KERNFOLD_{name.upper()}" for name in _PARSERS if name != "config"}

@@ -6,13 +6,14 @@ import dataclasses
 import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from kernfold._backends.attention.base import Implementation, Inputs, Job, Rows
+from kernfold._backends.attention.pallas.tpu import Tpu
 from kernfold._backends.base import Config
 from kernfold._dispatch import kernel_check, tuning, wisdom
 from kernfold._dispatch.report import KernelReport, TileReport
@@ -34,8 +35,15 @@ def backend(name: str) -> Implementation:
     return getattr(importlib.import_module(f"kernfold._backends.attention.{name}"), name.capitalize())()
 
 
+_TPU = Tpu()
+
+
+def _family(name: str, job: Job) -> Implementation:
+    return _TPU if name == "pallas" and job.is_for_tpu else backend(name)
+
+
 def _for_job(name: str, job: Job) -> Implementation:
-    return InBlocks(backend(name)) if job.problem.ring else backend(name)
+    return InBlocks(_family(name, job)) if job.problem.ring else _family(name, job)
 
 
 class Choice(NamedTuple):
@@ -46,38 +54,61 @@ class Choice(NamedTuple):
     passed_over: Mapping[str, str]
     topic: wisdom.Topic
     wants_tuning: bool
+    options: Options
 
 
 def choose(problem: Attention, shape: Shape, step: Step, options: Options, target: Target) -> Choice:
     gpu = jax_gpu_figures() if target.platform == "cuda" else None
-    job = Job(problem, shape, step, target, gpu, options.deterministic, options.interpret)
+    is_for_tpu = target.platform == "tpu" or (target.platform, options.interpret) == ("cpu", "tpu")
+    job = Job(problem, shape, step, target, gpu, options.deterministic, bool(options.interpret), is_for_tpu)
 
     def objection(name: str) -> str | None:
-        if (step.kind == "tangent" or step.order > 1) and not backend(name).has_every_derivative:
+        family = _family(name, job)
+        if (step.kind == "tangent" or step.order > 1) and not family.has_every_derivative:
             return "it has first derivatives in reverse mode only"
-        if options.backend is None and not backend(name).has_every_derivative:
-            if target.platform != "cuda":
+        if options.backend is None and not family.has_every_derivative:
+            if target.platform != ("tpu" if family is _TPU else "cuda"):
                 return f"the arrays are on the {target.platform} platform, not on an NVIDIA GPU"
-            if target.exported or job.gpu is None:
-                return "the GPU that will run this program is not known"
+            if target.exported or (target.platform == "cuda" and job.gpu is None):
+                return f"the {'TPU' if family is _TPU else 'GPU'} that will run this program is not known"
         reason = _for_job(name, job).why_unsupported(job)
-        if reason or backend(name).has_run_here(job) or backend(name).why_unavailable():
+        if reason or family.has_run_here(job) or family.why_unavailable():
             return reason
-        return kernel_check.objection("attention", name, target.platform, options)
+        return kernel_check.verdict((name, job)) or kernel_check.objection("attention", name, target.platform, options)
 
     require_operation("attention", NAMES, options.backend)
-    name, passed_over = select(NAMES, options.backend, lambda name: backend(name).why_unavailable(), objection)
+    name, passed_over = select(NAMES, options.backend, lambda name: _family(name, job).why_unavailable(), objection)
     fixed = problem.key, str(step), shape.group, shape.width, shape.value_width, shape.dtype, job.deterministic
     size_class = wisdom.size_class((shape.items, shape.heads, shape.rows, shape.columns))
     topic = wisdom.Topic("attention", name, tuning.device_name(target.platform), wisdom.digest(*fixed), size_class)
-    config, source = tuning.configured(topic, backend(name).choices, _for_job(name, job).configure(job), options)
+    config, source = tuning.configured(topic, _family(name, job).choices, _for_job(name, job).configure(job), options)
     # How many tiles a mask that reads an array leaves depends on its values, which a traced call lacks.
     wants_tuning = (
         tuning.is_wanted(options, backend(name).choices, source)
         and not (target.exported or options.interpret or problem.ring)
         and all(node.op != "lookup" for node in graph.walk([problem.keep]))
     )
-    return Choice(job, Backend(name), config, source, passed_over, topic, wants_tuning)
+    return Choice(job, Backend(name), config, source, passed_over, topic, wants_tuning, options)
+
+
+def _compiling(choice: Choice, operands: Sequence[Array]) -> Choice:
+    """The choice, or the next one if a compiler that our tests have never met refuses this very step.
+
+    The check on first use is of one score and mask, and the program would only fail when XLA compiles all of it.
+    """
+    job, name = choice.job, choice.backend
+    if choice.options.backend is not None or job.problem.ring or _family(name, job).has_run_here(job):
+        return choice
+    blanks = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
+    named = choice._replace(wants_tuning=False, options=choice.options._replace(backend=name))
+
+    def check(device: Any) -> None:
+        with jax.default_device(device):
+            jax.jit(lambda *arrays: run(named, arrays)).lower(*blanks).compile()
+
+    if kernel_check.once((name, job), check, f"{name} for this attention", job.target.platform, warn=True) is None:
+        return choice
+    return _compiling(choose(job.problem, job.shape, job.step, choice.options, job.target), operands)
 
 
 def _tuned(choice: Choice, operands: Sequence[Array]) -> Choice:
@@ -118,6 +149,7 @@ def describe(choice: Choice, tables: Sequence[Callable[[], Array] | None]) -> Ke
 
 def run(choice: Choice, operands: Sequence[Array], step: Step | None = None) -> list[Array]:
     """The results of the choice's step, or of a step inside it."""
+    choice = _compiling(choice, operands)
     choice = _tuned(choice, operands) if choice.wants_tuning else choice
     step, shape = step or choice.job.step, choice.job.shape
     if step.of is not None and (step.order > 1 or backend(choice.backend).is_plain):
@@ -189,7 +221,7 @@ def _row_sums(choice: Choice, inputs: Inputs, rows: Rows, d_out: Array) -> Array
     zeros, at = jnp.zeros(*job.shape.blank(ROWS)), len(inputs.tables)
     problem = dataclasses.replace(job.problem, logit=job.problem.logit + lookup(at, [ROW], "float32"))
     job = job._replace(problem=problem, shape=job.shape._replace(tables=(*job.shape.tables, zeros.shape)))
-    if job.deterministic and not chosen.has_every_derivative:
+    if not chosen.has_gradient(job, at):
         chosen = _for_job("xla", job)
         config = chosen.configure(job)
     inputs = inputs._replace(tables=[*inputs.tables, zeros])
@@ -211,14 +243,13 @@ def _backward(
         of_sink = 0 if sinks is None else -slope.reshape(delta.shape) / job.problem.factor * rows.delta
         error = _row_sums(choice, inputs, rows, d_out) + of_sink - d_log_sum
         rows = rows._replace(delta=jnp.where(log_sum == -jnp.inf, 0, rows.delta + error))
-    # Kernels add into a table in no fixed order.
-    if tables and job.deterministic and not chosen.has_every_derivative:
+    own = [at for at in tables if chosen.has_gradient(job, at)]
+    others = [at for at in tables if at not in own]
+    results = list(chosen.backward(job, choice.config, inputs, rows, d_out, own))
+    if others:
         xla = _for_job("xla", job)
-        slow = xla.backward(job, xla.configure(job), inputs, rows, d_out, tables)
-        results = [*chosen.backward(job, choice.config, inputs, rows, d_out, []), *slow[FIRST_TABLE:]]
-    else:
-        results = list(chosen.backward(job, choice.config, inputs, rows, d_out, tables))
-    found = dict(zip((0, 1, 2, *(at + FIRST_TABLE for at in tables)), results, strict=True))
+        results += xla.backward(job, xla.configure(job), inputs, rows, d_out, others)[FIRST_TABLE:]
+    found = dict(zip((0, 1, 2, *(at + FIRST_TABLE for at in (*own, *others))), results, strict=True))
     if sinks in step.wrt:
         each_head = -(slope * rows.delta.reshape(slope.shape)).sum(-1)
         shared = [axis for axis, length in enumerate(job.shape.tables[sinks - FIRST_TABLE]) if length == 1]

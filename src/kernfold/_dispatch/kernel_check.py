@@ -45,8 +45,12 @@ def objection(operation: str, name: str, platform: str, options: Options) -> str
         wrong = sum(not np.linalg.norm(each - right) <= _TOLERANCE * np.linalg.norm(right) for each, right in pairs)
         return f"it failed its check against the reference ({wrong} of {len(found)} arrays differ)" if wrong else None
 
-    verdict = once((operation, name, platform), check, f"{name} for {operation}", platform, options.backend is None)
-    return None if verdict == _UNCHECKED and options.backend else verdict
+    reason = once((operation, name, platform), check, f"{name} for {operation}", platform, options.backend is None)
+    return None if reason == _UNCHECKED and options.backend else reason
+
+
+def verdict(key: Hashable) -> str | None:
+    return _verdicts.get(key)
 
 
 def once(key: Hashable, check: Callable[[Any], str | None], what: str, platform: str, warn: bool) -> str | None:
@@ -62,10 +66,10 @@ def once(key: Hashable, check: Callable[[Any], str | None], what: str, platform:
     is_due = key not in _verdicts and not is_dry_run() and not hasattr(_thread, "is_checking")
     if is_due and (device := _device(platform)):
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            verdict = _verdicts[key] = pool.submit(attempt, device).result()
-        if warn and verdict not in (None, _UNCHECKED):
-            warnings.warn(f"kernfold passes over {what}: {verdict}.", RuntimeWarning, stacklevel=2)
-    return _verdicts.get(key)
+            _verdicts[key] = pool.submit(attempt, device).result()
+        if warn and verdict(key) not in (None, _UNCHECKED):
+            warnings.warn(f"kernfold passes over {what}: {verdict(key)}.", RuntimeWarning, stacklevel=2)
+    return verdict(key)
 
 
 def _device(platform: str) -> Any:
@@ -76,7 +80,7 @@ def _device(platform: str) -> Any:
         return None
 
 
-def _results(operation: str, name: str, device: Any, interpret: bool = False) -> list[Array]:
+def _results(operation: str, name: str, device: Any, interpret: bool | str = False) -> list[Array]:
     usual = _options.options(backend=name, interpret=interpret, tune=False)
     with usual, jax.default_device(device), jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
         return probes.results(operation)

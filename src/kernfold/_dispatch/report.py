@@ -133,7 +133,10 @@ def diagnostics() -> dict[str, Any]:
 def _attention_only() -> dict[str, str | None]:
     """The GPU is asked through the driver, because JAX would reserve most of its memory."""
     if missing := cuda.why_unavailable():
-        return dict.fromkeys(("pallas", "triton"), missing)
+        return {
+            "pallas": None if _version("libtpu") else f'{missing} For a TPU: pip install ".[tpu]".',
+            "triton": missing,
+        }
     from kernfold._dispatch.attention import backend
 
     gpu = cuda.gpu(0).architecture

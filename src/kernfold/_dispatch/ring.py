@@ -70,6 +70,9 @@ class InBlocks(Implementation):
     def why_unsupported(self, job: Job) -> str | None:
         return self._inner.why_unsupported(Blocks(job).job)
 
+    def has_gradient(self, job: Job, table: int) -> bool:
+        return self._inner.has_gradient(Blocks(job).job, table)
+
     def configure(self, job: Job) -> Config:
         return self._inner.configure(Blocks(job).job)
 

@@ -79,7 +79,7 @@ def _site(options: Options, leaves: Sequence[Any]) -> Site:
     is_split = len(devices) > 1 or any(
         size > 1 and name not in mesh.manual_axes for mesh in meshes for name, size in mesh.shape.items()
     )
-    interpret = options.interpret and platform == "cpu"
+    interpret = bool(options.interpret) and platform == "cpu"
     return Site("cuda" if gpu else platform, gpu, interpret, options.deterministic, is_split)
 
 

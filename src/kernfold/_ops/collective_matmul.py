@@ -64,5 +64,5 @@ def _matmul(gathers: bool, x: Any, w: Any, axis_name: Any, options: _options.Opt
         return jnp.zeros_like(operands[0], shape=(rows, *x.shape[1:-1], w.shape[1]))
     operation = "all_gather_matmul" if gathers else "reduce_scatter_matmul"
     sizes = Sizes((), math.prod(x.shape[:-1]) * (devices if gathers else 1), w.shape[1])
-    problem = Product(gathers, names, options.backend == "pallas", options.interpret)
+    problem = Product(gathers, names, options.backend == "pallas", bool(options.interpret))
     return jax_routines.run(operation, ROUTINES, options, problem, sizes, operands)

@@ -21,6 +21,7 @@ class Job(NamedTuple):
     gpu: tuple[int, int] | None
     deterministic: bool
     interpret: bool
+    is_for_tpu: bool = False  # or for the interpreter of one
 
 
 class Inputs(NamedTuple):
@@ -64,6 +65,10 @@ class Implementation(abc.ABC):
         """Whether its tests have passed on the job's kind of device. If not, its first use there is checked."""
         return self.has_every_derivative or job.target.platform == "cpu" or (job.gpu or (0,))[0] == 90
 
+    def has_gradient(self, job: Job, table: int) -> bool:
+        """Whether `backward` may be asked for this table. Most kernels add into one in no fixed order."""
+        return self.has_every_derivative or not job.deterministic
+
     def configure(self, job: Job) -> Config:
         """The default configuration, for every step."""
         return {}
@@ -82,10 +87,7 @@ class Implementation(abc.ABC):
     def backward(
         self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
     ) -> Sequence[Array]:
-        """The cotangents of q, k, v and then of these tables, as matrices. Each may have any float dtype.
-
-        With `job.deterministic`, only a backend that `has_every_derivative` is asked for tables.
-        """
+        """The cotangents of q, k, v and then of these tables, as matrices. Each may have any float dtype."""
         raise NotImplementedError
 
     def tangent(

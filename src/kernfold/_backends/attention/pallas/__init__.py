@@ -1,4 +1,4 @@
-"""Hopper GPUs: Mosaic GPU kernels, with wgmma, TMA and specialized warpgroups."""
+"""Hopper GPUs: Mosaic GPU kernels, with wgmma, TMA and specialized warpgroups. TPUs are in `tpu`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 
 from kernfold._backends.attention.base import Implementation, Inputs, Job, Rows
+from kernfold._backends.attention.pallas.tpu import Tpu
 from kernfold._backends.base import Config
 from kernfold._ir import graph
 from kernfold._runtime import cpu
@@ -25,6 +26,8 @@ class Pallas(Implementation):
         "stages": range(1, 5),
         "turns": (0, 1),
         "one_pass": (0, 1),
+        # Wisdom is checked by the backend's name, whatever its device.
+        **Tpu.choices,
     }
 
     def why_unavailable(self) -> str | None:
@@ -33,9 +36,9 @@ class Pallas(Implementation):
         return None
 
     def why_unsupported(self, job: Job) -> str | None:
-        shape = job.shape
-        if job.target.platform != ("cpu" if job.interpret else "cuda"):
-            return f"it needs an NVIDIA GPU, or the CPU with interpret=True, and the platform is {job.target.platform}"
+        shape, platform = job.shape, job.target.platform
+        if platform != ("cpu" if job.interpret else "cuda"):
+            return f"it needs a Hopper GPU, a TPU, or the CPU with interpret=True, and the platform is {platform}"
         if job.interpret and max(cpu.thread_count(), jax.device_count("cpu")) < _INTERPRETER_THREADS:
             return (
                 f"the interpreter can hang with fewer than {_INTERPRETER_THREADS} threads in XLA's pool. "
