@@ -28,7 +28,7 @@ def _sharpened(case: Case, distances: Any) -> Any:
     return distances if case.sharpness == 1 else distances * case.sharpness
 
 
-def _formula(case: Case, x: Array, y: Array, b: Array) -> Array:
+def formula(case: Case, x: Array, y: Array, b: Array) -> Array:
     distances = _sharpened(case, sqdist(Vi(x), Vj(y)))
     if case.job == "nearest":
         return distances.argkmin(NEIGHBOURS, over="j")
@@ -74,7 +74,7 @@ def _in_jax(case: Case, arrays: Sequence[Array], function: Callable[..., Array])
 
 def kernfold(case: Case, arrays: Sequence[Array]) -> Contender:
     run = {"numpy": _in_numpy, "jax": _in_jax, "torch": _in_torch}[case.framework]
-    return run(case, arrays, functools.partial(_formula, case))
+    return run(case, arrays, functools.partial(formula, case))
 
 
 def pykeops(case: Case, arrays: Sequence[Array]) -> Iterator[Contender]:

@@ -31,6 +31,7 @@ class Case(NamedTuple):
     name: str
     required: float  # the least ratio to the fastest peer that the project accepts
     prepare: Callable[[], Contest]
+    why_skipped: Callable[[], str | None] = cuda.why_unavailable
 
 
 def in_jax(function: Callable[..., Any], *arrays: Any, share: float = 1.0) -> Entrant:
@@ -64,9 +65,9 @@ def rows(cases: Sequence[Case], only: str) -> Iterator[dict[str, Any]]:
     """A result for each case whose name holds `only`."""
     # JAX would otherwise take most of the GPU's memory from PyTorch.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    missing = cuda.why_unavailable()
     for case in cases:
         if only.lower() in case.name.lower():
+            missing = case.why_skipped()
             yield {"case": case.name, "skipped": missing} if missing else _row(case)
 
 

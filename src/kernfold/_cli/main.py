@@ -116,7 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     report.set_defaults(run=_diagnostics)
 
     bench = commands.add_parser("bench", help="check and time kernfold beside the peers that are installed")
-    bench.add_argument("suite", choices=["pairwise", "attention", "serving", "matmul", "linear"])
+    bench.add_argument("suite", choices=["pairwise", "attention", "serving", "matmul", "linear", "devices"])
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     bench.add_argument("--only", default="", metavar="TEXT", help="run only the cases whose name holds TEXT")
     bench.set_defaults(run=_bench)

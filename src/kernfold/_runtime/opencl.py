@@ -104,7 +104,7 @@ def _own_context(ordinal: int) -> Any:
 
 
 @functools.cache
-def _own_queue(ordinal: int) -> Any:
+def own_queue(ordinal: int) -> Any:
     return bindings().CommandQueue(_own_context(ordinal))
 
 
@@ -131,7 +131,7 @@ class OpenclProgram(Program):
 
     def launch(self, launch: Launch, words: bytes, device: int, stream: int) -> None:
         with calling() as cl:
-            queue = cl.CommandQueue.from_int_ptr(stream) if stream else _own_queue(device)
+            queue = cl.CommandQueue.from_int_ptr(stream) if stream else own_queue(device)
             kernels = _built(self._source, self._names, queue.context, queue.device)
             # The user's queue may run its commands in any order.
             before: list[Any] = []
@@ -156,7 +156,7 @@ def new_buffer(queue: Any, size: int) -> Any:
 class _Visit(Visit):
     def allocate(self, sizes: Sequence[int]) -> list[int]:
         with calling():
-            self._queue = _own_queue(self._ordinal)
+            self._queue = own_queue(self._ordinal)
         self._buffers = {buffer.int_ptr: buffer for buffer in (new_buffer(self._queue, size) for size in sizes)}
         self._stack.callback(self._buffers.clear)
         return list(self._buffers)
