@@ -10,7 +10,7 @@ import jax
 import pytest
 from attention_support import SETUPS
 from hypothesis import settings
-from support import BACKENDS, FRAMEWORKS, QUICKLY, Setup, need
+from support import BACKENDS, FRAMEWORKS, ON_REQUEST, QUICKLY, Setup, need
 
 if os.environ.get("TESTS_UNOPTIMIZED"):
     flags = (f"--{name}={str(value).lower()}" for name, value in QUICKLY.items() if "precision" not in name)
@@ -65,7 +65,10 @@ def backend(request):
         yield setup
 
 
-@pytest.fixture(params=_cases((f, b) for f in FRAMEWORKS for b in BACKENDS if (f, b) != ("cupy", "llvm")))
+_REACHING = [(f, b) for f in FRAMEWORKS for b in BACKENDS if f != "cupy" or b not in ("llvm", *ON_REQUEST)]
+
+
+@pytest.fixture(params=_cases(_REACHING))
 def anywhere(request):
     """Every backend, with every framework that can reach it."""
     with _entered(*request.param) as setup:

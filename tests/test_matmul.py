@@ -17,6 +17,32 @@ def test_the_product_on_every_backend(anywhere):
     assert_close(product, A.astype("float64") @ B)
 
 
+@pytest.mark.parametrize(
+    ("shapes", "dtype", "options"),
+    [
+        (((2, 1, 137, 33), (3, 33, 210)), "float32", {}),
+        pytest.param(((150, 64), (64, 40)), "float64", {"config": {"rows": 11, "tile": 1024}}, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("name", ["opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_tiles_keep_to_their_own_rows_and_columns(name, shapes, dtype, options):
+    need(name)
+    a, b = normal(*shapes, dtype=dtype)
+    a[..., 1, 0], b[..., 0, 2] = np.nan, np.inf
+    with kf.options(backend=name, **options):
+        assert "kernfold_matmul" in kf.explain(kf.matmul, a, b).kernels[0].source
+        assert_close(kf.matmul(a, b), a.astype("float64") @ b, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["opencl", "cuda"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_product_that_fills_the_gpu(name, dtype):
+    need(name)
+    a, b = normal((2049, 131), (131, 2303), dtype=dtype)
+    assert_close(kf.matmul(a, b, backend=name), a.astype("float64") @ b, dtype)
+
+
 def test_derivatives(autodiff):
     autodiff.check_derivatives(kf.matmul, jnp.matmul, A, B)
 

@@ -37,7 +37,11 @@ def origin(function, *arrays):
 
 
 @pytest.mark.parametrize(
-    ("framework", "backend"), [("numpy", "llvm"), ("jax", "xla"), ("jax", "llvm"), ("torch", "llvm")]
+    ("framework", "backend"),
+    [
+        *[("numpy", "llvm"), ("jax", "xla"), ("jax", "llvm"), ("torch", "llvm")],
+        *(pytest.param(framework, "cuda", marks=pytest.mark.gpu) for framework in ("numpy", "jax", "torch", "cupy")),
+    ],
 )
 def test_a_tuned_call_is_right_and_is_remembered(framework, backend, monkeypatch, exported):
     need(framework)
@@ -51,7 +55,7 @@ def test_a_tuned_call_is_right_and_is_remembered(framework, backend, monkeypatch
         assert origin(gaussian, *arrays) == "wisdom"
         assert origin(gaussian, arrays[0][:40], *arrays[1:]) == "wisdom"
         assert origin(gaussian, arrays[0][:5], *arrays[1:]) == "a heuristic"
-        with kf.options(config={"rows": 1} if backend == "llvm" else {"elements": 64}):
+        with kf.options(config={"elements": 64} if backend == "xla" else {"rows": 1}):
             assert origin(gaussian, *arrays) == "the caller"
     assert [entry["backend"] for entry in exported()["entries"]] == [backend]
 
@@ -67,6 +71,21 @@ def test_attention_is_tuned_in_both_directions(exported):
     assert_close(tuned, jax.jit(lambda q: gradient(q, "reference"))(q))
     assert [kernel.config_source for kernel in kf.explain(gradient, q).kernels] == ["wisdom"] * 2
     assert len(exported()["entries"]) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["pallas", "triton"])
+def test_the_kernels_of_attention_are_tuned(name, monkeypatch):
+    need(name)
+    monkeypatch.setenv("KERNFOLD_TUNE_SECONDS", "5")
+    arrays = [jax.numpy.asarray(each, "bfloat16") for each in normal(*[(1, 500, 2, 64)] * 3)]
+
+    def attend(*arrays, backend=name):
+        return kf.attention(*arrays, causal=True, backend=backend)
+
+    with kf.options(tune=True):
+        assert_close(jax.jit(attend)(*arrays), attend(*arrays, backend="reference"), "bfloat16")
+    assert origin(attend, *arrays) == "wisdom"
 
 
 def test_other_operations_are_tuned_and_their_wisdom_travels(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from kernfold._backends import tiled_matmul
 from kernfold._backends.base import Config, Job, Kernel
 from kernfold._backends.gpu import MAX_THREADS, SHARED_BYTES, GpuImplementation, GpuKernel
 from kernfold._codegen import c
@@ -57,9 +58,8 @@ class CudaKernel(GpuKernel):
     def hardware(self) -> Hardware:
         return cuda.gpu(self.job.target.ordinal)
 
-    @functools.cached_property
-    def program(self) -> Program:
-        return _load(self.source, tuple(self.stages), self.hardware.architecture)
+    def load(self, source: str, names: tuple[str, ...]) -> Program:
+        return _load(source, names, self.hardware.architecture)
 
 
 class Cuda(GpuImplementation):
@@ -80,8 +80,12 @@ class Cuda(GpuImplementation):
     def has_run_on(self, ordinal: int) -> bool:
         return cuda.gpu(ordinal).architecture == "sm_90"
 
+    def configure(self, job: Job) -> Config:
+        return tiled_matmul.configured(job, super().configure(job))
+
     def build(self, job: Job, config: Config) -> Kernel:
-        return CudaKernel(job, config, inline_numbers=job.target.framework != "JAX", shared_bytes=SHARED_BYTES)
+        inline = job.target.framework != "JAX"
+        return tiled_matmul.or_else(CudaKernel(job, config, inline, SHARED_BYTES))
 
 
 # A launch may still be queued when its kernel leaves our other caches, so nothing is unloaded.

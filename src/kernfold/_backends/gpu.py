@@ -11,7 +11,7 @@ from kernfold._codegen import c
 from kernfold._codegen.layout import ceil_div, columns_at_once, default_unroll, row_registers
 from kernfold._problems.folds import Softmax
 from kernfold._problems.problem import Sizes
-from kernfold._runtime.native import Hardware
+from kernfold._runtime.native import Hardware, Program
 
 MAX_THREADS = 128
 SHARED_BYTES = 24 << 10
@@ -60,6 +60,13 @@ class GpuKernel(GeneratedKernel):
     @property
     @abc.abstractmethod
     def hardware(self) -> Hardware: ...
+
+    @abc.abstractmethod
+    def load(self, source: str, names: tuple[str, ...]) -> Program: ...
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return self.load(self.source, tuple(self.stages))
 
     @functools.cached_property
     def source(self) -> str:

@@ -6,6 +6,7 @@ import functools
 
 import numpy as np
 
+from kernfold._backends import tiled_matmul
 from kernfold._backends.base import Config, Job, Kernel
 from kernfold._backends.gpu import MAX_THREADS, SHARED_BYTES, GpuImplementation, GpuKernel, why_beyond
 from kernfold._codegen import c
@@ -56,9 +57,8 @@ class HipKernel(GpuKernel):
     def hardware(self) -> Hardware:
         return hip.hardware(self.job.target.ordinal)
 
-    @functools.cached_property
-    def program(self) -> Program:
-        return _load(self.source, tuple(self.stages), self.job.target.ordinal)
+    def load(self, source: str, names: tuple[str, ...]) -> Program:
+        return _load(source, names, self.job.target.ordinal)
 
 
 class Hip(GpuImplementation):
@@ -83,10 +83,13 @@ class Hip(GpuImplementation):
     def has_run_on(self, ordinal: int) -> bool:
         return False
 
+    def configure(self, job: Job) -> Config:
+        return tiled_matmul.configured(job, super().configure(job))
+
     def build(self, job: Job, config: Config) -> Kernel:
         numbers = [node for node in job.problem.operands if node.attr.layout == NUMBERS]
         fit = sum(node.dim * np.dtype(node.dtype).itemsize for node in numbers) <= _INLINE_BYTES
-        return HipKernel(job, config, inline_numbers=fit and job.target.framework != "JAX", shared_bytes=SHARED_BYTES)
+        return tiled_matmul.or_else(HipKernel(job, config, fit and job.target.framework != "JAX", SHARED_BYTES))
 
 
 # A launch may still be queued when its kernel leaves our other caches, so nothing is unloaded.

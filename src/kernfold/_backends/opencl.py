@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import platform
 
+from kernfold._backends import tiled_matmul
 from kernfold._backends.base import Config, Job, Kernel
 from kernfold._backends.gpu import SHARED_BYTES, GpuImplementation, GpuKernel, for_cpu, why_beyond
 from kernfold._codegen import c
@@ -67,9 +67,8 @@ class OpenclKernel(GpuKernel):
     def hardware(self) -> Hardware:
         return opencl.hardware(self.job.target.ordinal)
 
-    @functools.cached_property
-    def program(self) -> Program:
-        return opencl.OpenclProgram(self.source, tuple(self.stages))
+    def load(self, source: str, names: tuple[str, ...]) -> Program:
+        return opencl.OpenclProgram(source, names)
 
 
 class Opencl(GpuImplementation):
@@ -88,10 +87,9 @@ class Opencl(GpuImplementation):
         return _is_pocl_on_a_cpu(opencl.hardware(ordinal)) and platform.machine() == "x86_64"
 
     def configure(self, job: Job) -> Config:
-        config = super().configure(job)
-        return for_cpu(config) if opencl.hardware(job.target.ordinal).is_cpu else config
+        config, is_cpu = super().configure(job), opencl.hardware(job.target.ordinal).is_cpu
+        return tiled_matmul.configured(job, for_cpu(config) if is_cpu else config, is_cpu)
 
     def build(self, job: Job, config: Config) -> Kernel:
-        return OpenclKernel(
-            job, config, shared_bytes=min(SHARED_BYTES, opencl.hardware(job.target.ordinal).shared_memory // 2)
-        )
+        shared_bytes = min(SHARED_BYTES, opencl.hardware(job.target.ordinal).shared_memory // 2)
+        return tiled_matmul.or_else(OpenclKernel(job, config, shared_bytes=shared_bytes))

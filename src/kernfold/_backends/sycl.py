@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from kernfold._backends import tiled_matmul
 from kernfold._backends.base import Config, Job, Kernel
 from kernfold._backends.gpu import SHARED_BYTES, GpuImplementation, GpuKernel, for_cpu, why_beyond
 from kernfold._codegen import c
@@ -56,9 +57,8 @@ class SyclKernel(GpuKernel):
     def hardware(self) -> Hardware:
         return sycl.hardware(self.job.target.ordinal)
 
-    @functools.cached_property
-    def program(self) -> Program:
-        return _load(self.source, tuple(self.stages), self.job.target.ordinal)
+    def load(self, source: str, names: tuple[str, ...]) -> Program:
+        return _load(source, names, self.job.target.ordinal)
 
 
 class Sycl(GpuImplementation):
@@ -77,11 +77,11 @@ class Sycl(GpuImplementation):
         return sycl.hardware(ordinal).is_cpu
 
     def configure(self, job: Job) -> Config:
-        config = super().configure(job)
-        return for_cpu(config) if sycl.hardware(job.target.ordinal).is_cpu else config
+        config, is_cpu = super().configure(job), sycl.hardware(job.target.ordinal).is_cpu
+        return tiled_matmul.configured(job, for_cpu(config) if is_cpu else config, is_cpu)
 
     def build(self, job: Job, config: Config) -> Kernel:
-        return SyclKernel(job, config, shared_bytes=SHARED_BYTES)
+        return tiled_matmul.or_else(SyclKernel(job, config, shared_bytes=SHARED_BYTES))
 
 
 # Kernels are never unloaded, so each is compiled once.

@@ -111,7 +111,7 @@ class Layout:
             )
         numbers = [sizes.rows, sizes.columns, row_blocks, splits, span, *sizes.batch]
         for node in self.inputs:
-            numbers += self._batch_strides(node, shapes[node.attr.position])
+            numbers += self.batch_strides(node, shapes[node.attr.position])
         outputs = self.problem.blanks(sizes)
         outputs += [((owners * splits * width,), dtype) for dtype, width in self.widths.items()]
         inline = tuple(bool(buffer.inline) for buffer in self.inputs.values())
@@ -120,7 +120,7 @@ class Layout:
         finish_work = lanes * (self.problem.cost + splits * self.widths.total())
         return Launch(blocks, lanes, tuple(numbers), inline, tuple(outputs), (*work, finish_work))
 
-    def _batch_strides(self, node: Node, shape: Sequence[int]) -> list[int]:
+    def batch_strides(self, node: Node, shape: Sequence[int]) -> list[int]:
         own = node.attr.batch(shape)
         strides = [0 if length == 1 else math.prod(shape[axis + 1 :]) for axis, length in enumerate(own)]
         return [0] * (self.rank - len(own)) + strides

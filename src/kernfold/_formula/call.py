@@ -313,7 +313,10 @@ class Prepared(NamedTuple):
 
 def compute(spec: Spec, bound: Mapping[str, Any], dtype: str | None = None, overrides: Overrides = ()) -> Any:
     """The reduction's result, or a tuple of them. `bound` gives the named variables."""
-    call = prepare(spec, bound, dtype, overrides)
+    return complete(prepare(spec, bound, dtype, overrides))
+
+
+def complete(call: Prepared) -> Any:
     results = call.framework.fold(build, call.request, call.overrides, call.operands)
     finished = tuple([_finished(result, call.program, call.framework, call.dtype) for result in results])
     return finished if len(finished) > 1 else finished[0]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from kernfold import _options
 from kernfold._dispatch.operations import operation
 from kernfold._errors import ValidationError
-from kernfold._formula.call import Spec, Variable, compute, prepare
+from kernfold._formula.call import Spec, Variable, complete, prepare
 from kernfold._formula.compiled import overrides_of
 from kernfold._formula.variables import Vi, Vj
 from kernfold._frameworks.base import NUMPY, PYOPENCL
@@ -29,7 +29,7 @@ def matmul(a: Array, b: Array, *, backend: str | None = None, config: Mapping[st
     framework = call.framework
     is_sent = framework is NUMPY and _options.resolve(call.overrides).device is not None
     if is_sent or framework is PYOPENCL or config or _options.named_backend(backend):
-        product = compute(spec, {})
+        product = complete(call)
     else:
         product = framework.matmul(call.operands[0], framework.transposed(call.operands[1]))
         product = framework.cast(product, call.dtype)
