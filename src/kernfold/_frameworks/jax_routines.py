@@ -41,13 +41,14 @@ def run(
     routines = {name: routine.at(site) for name, routine in routines.items()}
 
     def takes_config(name: str) -> bool:
-        return name in routines and all(key in routines[name].choices for key in dict(options.config or ()))
+        given = dict(options.config or ()).items()
+        return name in routines and all(value in routines[name].choices.get(key, ()) for key, value in given)
 
     def objection(name: str) -> str | None:
         if options.backend is None and site.interpret and routines[name].platforms:
             return "an interpreter runs it only when it is named"
         if options.backend is None and not takes_config(name) and takes_config(Backend.XLA):
-            return "config has the keys of the xla backend"
+            return "config is one for the xla backend"
         reason = routines[name].why_not_here() or routines[name].why_unsupported(problem, *arrays)
         if reason or routines[name].has_run_here() or routines[name].why_unavailable():
             return reason
@@ -80,6 +81,7 @@ def _site(options: Options, leaves: Sequence[Any]) -> Site:
         size > 1 and name not in mesh.manual_axes for mesh in meshes for name, size in mesh.shape.items()
     )
     interpret = bool(options.interpret) and platform == "cpu"
+    platform = "tpu" if interpret and options.interpret == "tpu" else platform
     return Site("cuda" if gpu else platform, gpu, interpret, options.deterministic, is_split)
 
 
