@@ -35,6 +35,7 @@ class Kernel(NamedTuple):
     programs: int
     warps: int
     stages: int  # at most: it gets fewer if they do not fit in shared memory
+    registers: int | None = None  # at most, for each thread: fewer let more programs share a multiprocessor
 
 
 class Compiled(NamedTuple):
@@ -75,6 +76,8 @@ def load(source: str, on_nvidia: bool) -> dict[str, Any]:
 
 def pointer_type(array: Any) -> str:
     dtype = np.dtype(array.dtype)
+    if dtype.name.startswith("float8"):  # Triton has few of these formats, and only on some GPUs. Kernels get the bits.
+        return "*u8"
     return "*" + _SHORT_NAMES.get(dtype.name, f"{'fp' if dtype.kind == 'f' else dtype.kind}{8 * dtype.itemsize}")
 
 
@@ -82,7 +85,7 @@ def compile_kernel(kernel: Kernel, arguments: Sequence[Any], architecture: str) 
     """For an architecture such as sm_90 or gfx942. Only the dtypes of the arguments matter."""
     types, most = jax.tree.map(pointer_type, tuple(arguments)), shared_bytes(architecture)
     for stages in range(kernel.stages, 0, -1):
-        compiled = _compile(kernel.source, kernel.name, types, kernel.warps, stages, architecture)
+        compiled = _compile(kernel.source, kernel.name, types, kernel.warps, stages, architecture, kernel.registers)
         if compiled.shared_bytes <= most and compiled.tensor_memory_columns <= _TENSOR_MEMORY_COLUMNS:
             return compiled
     raise UnsupportedError(
@@ -93,13 +96,16 @@ def compile_kernel(kernel: Kernel, arguments: Sequence[Any], architecture: str) 
 
 
 @functools.lru_cache(maxsize=64)
-def _compile(source: str, name: str, types: tuple[Any, ...], warps: int, stages: int, architecture: str) -> Compiled:
+def _compile(
+    source: str, name: str, types: tuple[Any, ...], warps: int, stages: int, architecture: str, registers: int | None
+) -> Compiled:
     import triton
     from triton.backends.compiler import GPUTarget
 
     on_nvidia = architecture.startswith("sm_")
     target = GPUTarget("cuda", int(architecture[3:]), 32) if on_nvidia else GPUTarget("hip", architecture, 64)
     options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False, "sanitize_overflow": False}
+    options |= {"maxnreg": registers} if registers and on_nvidia else {}
 
     def build() -> bytes:
         # XLA aligns every buffer.
