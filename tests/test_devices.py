@@ -183,6 +183,8 @@ def test_pyopencl_arrays_chain_without_copies(put, monkeypatch):
 def test_pyopencl_arrays_are_multiplied(put):
     x, y = put(X), put(Y)
     assert_close(kf.matmul(x, y.T).get(), X.astype("float64") @ Y.T)
+    wide = normal((300, 20))
+    assert_close(kf.matmul(put(wide.T.copy()), put(wide)).get(), wide.astype("float64").T @ wide)
     assert_close(kf.matmul(x, y[7]).get(), X.astype("float64") @ Y[7])
     assert_close(kf.matmul(x[7], y.T).get(), Y.astype("float64") @ X[7])
 

@@ -29,6 +29,7 @@ def test_tiles_keep_to_their_own_rows_and_columns(name, shapes, dtype, options):
     need(name)
     a, b = normal(*shapes, dtype=dtype)
     a[..., 1, 0], b[..., 0, 2] = np.nan, np.inf
+    b = np.asfortranarray(b) if options else b
     with kf.options(backend=name, **options):
         assert "kernfold_matmul" in kf.explain(kf.matmul, a, b).kernels[0].source
         assert_close(kf.matmul(a, b), a.astype("float64") @ b, dtype)

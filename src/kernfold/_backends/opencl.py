@@ -53,6 +53,13 @@ CPU_DIALECT = DIALECT._replace(
     written_out=frozenset({"fast_exp2"}),
 )
 
+# NVIDIA's exp2 takes three more instructions, for results below the normal range.
+NVIDIA_DIALECT = DIALECT._replace(
+    preamble=_PREAMBLE + 'float fast_exp2(float a) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a)); return a; }\n',
+    operations={**DIALECT.operations, ("fast_exp2", "float32"): "fast_exp2({0})"},
+)
+_NVIDIA = "NVIDIA CUDA"
+
 
 def _is_pocl_on_a_cpu(hardware: Hardware) -> bool:
     return hardware.is_cpu and hardware.architecture == "Portable Computing Language"
@@ -61,6 +68,8 @@ def _is_pocl_on_a_cpu(hardware: Hardware) -> bool:
 class OpenclKernel(GpuKernel):
     @property
     def dialect(self) -> c.Dialect:
+        if self.hardware.architecture == _NVIDIA:
+            return NVIDIA_DIALECT
         return CPU_DIALECT if _is_pocl_on_a_cpu(self.hardware) else DIALECT
 
     @property
@@ -84,7 +93,10 @@ class Opencl(GpuImplementation):
         return opencl.hardware(job.target.ordinal).name
 
     def has_run_on(self, ordinal: int) -> bool:
-        return _is_pocl_on_a_cpu(opencl.hardware(ordinal)) and platform.machine() == "x86_64"
+        hardware = opencl.hardware(ordinal)
+        if hardware.architecture == _NVIDIA:
+            return "H100" in hardware.name
+        return _is_pocl_on_a_cpu(hardware) and platform.machine() == "x86_64"
 
     def configure(self, job: Job) -> Config:
         config, is_cpu = super().configure(job), opencl.hardware(job.target.ordinal).is_cpu

@@ -43,6 +43,14 @@ def _halved(block: Block) -> Block:
     return block._replace(rows=4 * ceil_div(block.rows, 8))
 
 
+def _untransposed(array: Array) -> Array | None:
+    """The contiguous array of which this is a transposed view, as `kf.matmul` makes one. It needs no copy."""
+    if not hasattr(array, "flags") or array.flags.c_contiguous:
+        return None
+    stored = array.transpose((*range(array.ndim - 2), array.ndim - 1, array.ndim - 2))
+    return stored if stored.flags.c_contiguous else None
+
+
 class _Tiled(Kernel):
     def __init__(self, plain: GpuKernel) -> None:
         found = matmul.factors(plain.job.problem)
@@ -60,15 +68,17 @@ class _Tiled(Kernel):
             block = block._replace(depth=16) if block.depth > 16 else _halved(block)
         return block
 
-    def _source(self, block: Block, unrolled: bool) -> str:
-        job = self._job
-        return matmul.source(self._plain.dialect, self._factors[0], job.rank, block, job.numerics.fp_contract, unrolled)
+    def _source(self, block: Block, transposed: bool = False, unrolled: bool = True) -> str:
+        form = {"transposed": transposed, "fused": self._job.numerics.fp_contract, "unrolled": unrolled}
+        return matmul.source(self._plain.dialect, self._factors[0], self._job.rank, block, **form)
 
     @property
     def source(self) -> str:
-        return self._source(self._largest, True)
+        return self._source(self._largest)
 
-    def _planned(self, shapes: tuple[tuple[int, ...], ...], sizes: Sizes) -> tuple[Program, Launch] | None:
+    def _planned(
+        self, shapes: tuple[tuple[int, ...], ...], sizes: Sizes, transposed: bool
+    ) -> tuple[Program, Launch] | None:
         block, hardware = self._largest, self._plain.hardware
         fits = (
             block.lanes <= hardware.max_threads and block.shared_bytes(self._factors[0].dtype) <= hardware.shared_memory
@@ -82,12 +92,13 @@ class _Tiled(Kernel):
             block = _halved(block)
         layout = self._plain.layout
         strides = [each for pair in zip(self._factors, shapes, strict=True) for each in layout.batch_strides(*pair)]
-        program = self._plain.load(self._source(block, not hardware.is_cpu), (matmul.NAME,))
+        program = self._plain.load(self._source(block, transposed, not hardware.is_cpu), (matmul.NAME,))
         return program, matmul.launch(self._job.problem, sizes, strides, block)
 
     def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
-        inputs = [operands[node.attr.position] for node in self._factors]
-        plan = self._plan(tuple([tuple(array.shape) for array in inputs]), sizes)
+        a, b = (operands[node.attr.position] for node in self._factors)
+        stored = _untransposed(b)
+        plan = self._plan((tuple(a.shape), tuple(b.shape)), sizes, stored is not None)
         if plan is None:
             return self._plain.run(arrays, operands, sizes)
-        return arrays.call_native(*plan, inputs, operands[0], self._job.target, 1)
+        return arrays.call_native(*plan, [a, b if stored is None else stored], operands[0], self._job.target, 1)

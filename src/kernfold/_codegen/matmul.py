@@ -1,4 +1,4 @@
-"""A tiled product of two matrices, in any C-like dialect. Both have the axis of the sum last, as a formula's do."""
+"""A tiled product of two matrices, in any C-like dialect."""
 
 from __future__ import annotations
 
@@ -60,13 +60,17 @@ _KERNEL = string.Template("""\
   const bool exists = PLACE(n, LINES) < left && (TERMS % DEPTH == 0 || start + term < TERMS); \\
   next[n] = exists ? from[PLACE(n, LINES) * ($long)TERMS + start] : 0; }
 #define KEEP(tile, next, length) EACH(n, length / LINES) tile[term * (length + 4) + line + PLACE(n, LINES)] = next[n];
+#define FETCH_TRANSPOSED(start) EACH(n, WIDTH / LINES) { \\
+  const int k = start + (lane + n * LANES) / WIDTH, c = left + (lane + n * LANES) % WIDTH; \\
+  b_next[n] = c < columns && (TERMS % DEPTH == 0 || k < TERMS) ? b[k * columns + c] : 0; }
+#define KEEP_TRANSPOSED EACH(n, WIDTH / LINES) b_tile[lane + n * LANES + (lane + n * LANES) / WIDTH * 4] = b_next[n];
 enum { TERMS = $terms, DEPTH = $depth, ROWS = $rows, COLUMNS = $columns, HEIGHT = $height, WIDTH = $width };
-enum { ACROSS = $across, DOWN = $lanes / ACROSS, LINES = $lanes / DEPTH };
+enum { LANES = $lanes, ACROSS = $across, DOWN = LANES / ACROSS, LINES = LANES / DEPTH, TRANSPOSED = $transposed };
 
 $kernel $name($parameters) {
   $a_tile
   $b_tile
-  const int lane = $lane, block = $block;
+  const int lane = $lane & (LANES - 1), block = $block;
   const int across = (columns + WIDTH - 1) / WIDTH, down = (rows + HEIGHT - 1) / HEIGHT;
   const int top = block / across % down * HEIGHT, left = block % across * WIDTH;
   const int term = lane % DEPTH, line = lane / DEPTH * 4, row = lane / ACROSS * 4, column = lane % ACROSS * 4;
@@ -74,19 +78,19 @@ $kernel $name($parameters) {
   $long entry = block / across / down;
   out += (entry * rows + top + row) * columns + left + column;
   a += ($long)(top + line) * TERMS + term;
-  b += ($long)(left + line) * TERMS + term;
+  if (!TRANSPOSED) b += ($long)(left + line) * TERMS + term;
 $batch
   $type sum[ROWS][COLUMNS], a_next[HEIGHT / LINES], b_next[WIDTH / LINES];
   EACH(r, ROWS) EACH(c, COLUMNS) sum[r][c] = 0;
   FETCH(a_next, a, HEIGHT, a_left, 0)
-  FETCH(b_next, b, WIDTH, b_left, 0)
+  if (TRANSPOSED) { FETCH_TRANSPOSED(0) } else { FETCH(b_next, b, WIDTH, b_left, 0) }
   _Pragma("unroll 1") for (int start = DEPTH; start < TERMS + DEPTH; start += DEPTH) {
     KEEP(a_tile, a_next, HEIGHT)
-    KEEP(b_tile, b_next, WIDTH)
+    if (TRANSPOSED) { KEEP_TRANSPOSED } else { KEEP(b_tile, b_next, WIDTH) }
     $barrier
     if (start < TERMS) {
       FETCH(a_next, a, HEIGHT, a_left, start)
-      FETCH(b_next, b, WIDTH, b_left, start)
+      if (TRANSPOSED) { FETCH_TRANSPOSED(start) } else { FETCH(b_next, b, WIDTH, b_left, start) }
     }
     _Pragma("unroll $unroll") for (int k = 0; k < DEPTH; k++) {
       $type x[ROWS], y[COLUMNS];
@@ -103,8 +107,13 @@ $batch
 """)
 
 
-def source(dialect: Dialect, factor: Node, rank: int, block: Block, fused: bool, unrolled: bool) -> str:
-    """`factor` gives the dtype and the number of terms, and `rank` is the number of batch axes."""
+def source(
+    dialect: Dialect, factor: Node, rank: int, block: Block, *, transposed: bool, fused: bool, unrolled: bool
+) -> str:
+    """`factor` gives the dtype and the number of terms, and `rank` is the number of batch axes.
+
+    As a formula's operands, both factors have the terms last. The second may instead be stored `transposed`.
+    """
     kind, long = dialect.types[factor.dtype], dialect.types["int64"]
     sizes = [
         "rows",
@@ -127,6 +136,7 @@ def source(dialect: Dialect, factor: Node, rank: int, block: Block, fused: bool,
         terms=factor.dim,
         height=block.height,
         width=block.width,
+        transposed=int(transposed),
         across=LANES_ACROSS,
         a_tile=dialect.shared.format(type=kind, name="a_tile", count="DEPTH * (HEIGHT + 4)"),
         b_tile=dialect.shared.format(type=kind, name="b_tile", count="DEPTH * (WIDTH + 4)"),

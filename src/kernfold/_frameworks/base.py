@@ -85,7 +85,11 @@ class Pyopencl(OpenclArrays, Framework):
         return self.adopt(super().complex(self.to_numpy(real), self.to_numpy(imag)), real)
 
     def transposed(self, array: Array) -> Array:
-        return self.contiguous(array.transpose((*range(array.ndim - 2), array.ndim - 1, array.ndim - 2)))
+        """A copy, since few of pyopencl's functions take a view."""
+        return self.contiguous(self.transposed_view(array))
+
+    def transposed_view(self, array: Array) -> Array:
+        return array.transpose((*range(array.ndim - 2), array.ndim - 1, array.ndim - 2))
 
 
 NUMPY, CUPY, PYOPENCL = Framework(), Cupy(), Pyopencl()

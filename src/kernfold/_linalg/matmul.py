@@ -23,7 +23,8 @@ def matmul(a: Array, b: Array, *, backend: str | None = None, config: Mapping[st
         raise ValidationError(
             f"a has shape {tuple(a.shape)} and b has {tuple(b.shape)}. Expected (..., M, K) and (..., K, N)."
         )
-    rows, columns = Vi(a[None] if a.ndim == 1 else a), Vj(right.framework.transposed(right.array))
+    transposed = PYOPENCL.transposed_view if right.framework is PYOPENCL else right.framework.transposed
+    rows, columns = Vi(a[None] if a.ndim == 1 else a), Vj(transposed(right.array))
     spec = Spec(rows.dot(columns)._term, "evaluate", overrides=overrides_of(backend, config), drop_last_axis=True)
     call = prepare(spec, {})
     framework = call.framework
