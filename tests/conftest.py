@@ -15,6 +15,8 @@ from support import BACKENDS, FRAMEWORKS, ON_REQUEST, QUICKLY, Setup, need
 if os.environ.get("TESTS_UNOPTIMIZED"):
     flags = (f"--{name}={str(value).lower()}" for name, value in QUICKLY.items() if "precision" not in name)
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+    os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
 jax.config.update("jax_num_cpu_devices", 8)
 # Tracing makes many small objects on a deep stack. Collecting them less often and recording no stacks saves time.
 gc.set_threshold(50_000)

@@ -91,6 +91,8 @@ def test_the_device_option_chooses_the_backend(name):
     with kf.options(device=device):
         assert kf.explain(gaussian, *DATA).kernels[0].backend == name
         assert_close(gaussian(*DATA), exact(dense_gaussian, *DATA))
+        a, b = normal((300, 20), (20, 30))
+        assert_close(kf.matmul(a, b), a.astype("float64") @ b)
         with pytest.raises(kf.UnsupportedError, match=f"device option .* {name}"):
             distances(X, Y).sum(over="j", backend="llvm")
     with pytest.raises(kf.ValidationError, match="lists only"), kf.options(device=len(kf.devices())):
@@ -183,8 +185,8 @@ def test_pyopencl_arrays_chain_without_copies(put, monkeypatch):
 def test_pyopencl_arrays_are_multiplied(put):
     x, y = put(X), put(Y)
     assert_close(kf.matmul(x, y.T).get(), X.astype("float64") @ Y.T)
-    wide = normal((300, 20))
-    assert_close(kf.matmul(put(wide.T.copy()), put(wide)).get(), wide.astype("float64").T @ wide)
+    a, b = normal((300, 20), (20, 30))
+    assert_close(kf.matmul(put(a), put(b)).get(), a.astype("float64") @ b)
     assert_close(kf.matmul(x, y[7]).get(), X.astype("float64") @ Y[7])
     assert_close(kf.matmul(x[7], y.T).get(), Y.astype("float64") @ X[7])
 

@@ -109,6 +109,8 @@ def test_numpy_arrays_visit_the_device(runtime, ordinal):
     with kf.options(device=amd_devices()[ordinal]):
         assert_close(kf.exp(distances(x, y) * -1.0) @ b, exact(dense_gaussian, x, y, b))
         nearest = distances(x, y).argkmin(3, ranges=kf.ranges_from_labels(*labels))
+        if not ordinal:
+            assert_close(kf.matmul(y.reshape(45, 20), x.reshape(20, 21)), y.reshape(45, 20) @ x.reshape(20, 21))
     np.testing.assert_array_equal(nearest, dense.argsort()[:, :3])
     assert [runtime(name) for name in ("launched_on", "current_device", "allocations")] == [ordinal, 0, 0]
     assert self_check._verdicts["hip", ordinal] is None
@@ -176,6 +178,8 @@ def test_hiprtc_compiles_the_kernels(tmp_path, monkeypatch):
     work += [(source(jobs("functions", dtype="float64")[0]), "gfx90a"), (source(jobs("gaussian")[0], True), "gfx90a")]
     work += [(source(jobs("gaussian", numerics=kahan)[0]), "gfx1100")]
     work += [(source(self_check.job(0)), each) for each in ("gfx90a:sramecc+:xnack-", "gfx1100")]
+    monkeypatch.setitem(CASES, "matmul", lambda x, y, b: kf.Vi(x).dot(kf.Vj(y)).evaluate())
+    work += [(source(jobs("matmul", 100)[0]), each) for each in ("gfx90a", "gfx942")]
     (tmp_path / "work").write_bytes(pickle.dumps(work))
     program = f"""
         import pickle

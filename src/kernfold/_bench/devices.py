@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kernfold._bench import cases, contenders, contest
+from kernfold._bench import attention_cases, attention_contenders, cases, contenders, contest
 from kernfold._bench.contest import Case, Contest, Entrant
 from kernfold._dispatch.choice import BACKENDS
 from kernfold._linalg.matmul import matmul
@@ -21,6 +21,7 @@ from kernfold._runtime import cuda, devices, opencl
 from kernfold._runtime.arrays import Array
 
 _TOLERANCE = 2e-6
+_NEARLY = 0.91  # An untuned call may take 10% longer.
 _PAIRWISE = {case.name: case for case in cases.CASES}
 _ONE_ITEM_AN_OUTPUT = """\
 __kernel void product(__global const float* a, __global const float* b, __global float* out, int n) {
@@ -104,7 +105,7 @@ def _caching_in(folder: str) -> Iterator[None]:
         os.environ["KERNFOLD_CACHE_DIR"] = outer
 
 
-def _with_own_wisdom(contender: contenders.Contender, tune: bool) -> Entrant:
+def _with_own_wisdom(contender: Entrant, tune: bool) -> Entrant:
     """The user's wisdom is neither read nor changed."""
     folder = tempfile.TemporaryDirectory()
 
@@ -121,11 +122,22 @@ def _beside_tuning(name: str) -> Contest:
     arrays = cases.data(case)
     ours = contenders.kernfold(case, arrays)
     return Contest(
-        _with_own_wisdom(ours, False),
+        _with_own_wisdom(Entrant(*ours[:2]), False),
         lambda results: cases.error(case, arrays, [ours.to_numpy(result) for result in results]),
         _TOLERANCE,
-        {"tuned": lambda: _with_own_wisdom(contenders.kernfold(case, arrays), True)},
+        {"tuned": lambda: _with_own_wisdom(Entrant(*contenders.kernfold(case, arrays)[:2]), True)},
     )
+
+
+def _attention_beside_tuning(case: attention_cases.Case) -> Contest:
+    arrays = attention_cases.data(case)
+
+    def forward(tune: bool) -> Entrant:
+        contender = attention_contenders.kernfold(case, arrays)
+        return _with_own_wisdom(Entrant(contender.forward, contender.wait), tune)
+
+    # The error is in units of plain attention's.
+    return Contest(forward(False), attention_cases.checker(case, arrays), 2, {"tuned": lambda: forward(True)})
 
 
 def _needs(backend: str, platform: str) -> Callable[[], str | None]:
@@ -143,13 +155,18 @@ CASES = (
     *(
         Case(
             f"untuned {case.name}",
-            0.91,
+            _NEARLY,
             functools.partial(_beside_tuning, case.name),
             cuda.why_unavailable if case.platform == "gpu" else lambda: None,
         )
         for case in cases.CASES
         # A smaller call waits for the host, and a larger one takes long to tune.
         if 10**8 < case.rows * case.columns <= 10**10
+    ),
+    *(
+        Case(f"untuned attention, {case.name}", _NEARLY, functools.partial(_attention_beside_tuning, case))
+        for case in attention_cases.CASES
+        if case.variant != "documents"  # A mask that reads an array is never tuned.
     ),
 )
 
