@@ -56,14 +56,11 @@ def factors(problem: Problem) -> tuple[Node, Node] | None:
 _KERNEL = string.Template("""\
 #define EACH(at, count) _Pragma("unroll") for (int at = 0; at < (count); at++)
 #define PLACE(at, lanes) ((at) / 4 * 4 * (lanes) + (at) % 4)
-#define FETCH(next, from, length, left, start) EACH(n, length / LINES) { \\
-  const bool exists = PLACE(n, LINES) < left && (TERMS % DEPTH == 0 || start + term < TERMS); \\
-  next[n] = exists ? from[PLACE(n, LINES) * ($long)TERMS + start] : 0; }
-#define KEEP(tile, next, length) EACH(n, length / LINES) tile[term * (length + 4) + line + PLACE(n, LINES)] = next[n];
-#define FETCH_TRANSPOSED(start) EACH(n, WIDTH / LINES) { \\
-  const int k = start + (lane + n * LANES) / WIDTH, c = left + (lane + n * LANES) % WIDTH; \\
-  b_next[n] = c < columns && (TERMS % DEPTH == 0 || k < TERMS) ? b[k * columns + c] : 0; }
-#define KEEP_TRANSPOSED EACH(n, WIDTH / LINES) b_tile[lane + n * LANES + (lane + n * LANES) / WIDTH * 4] = b_next[n];
+#define FETCH(f, length, start) EACH(n, length / LINES) { \\
+  const bool exists = PLACE(n, LINES) < f##_left && (TERMS % DEPTH == 0 || start + f##_term < TERMS); \\
+  f##_next[n] = exists ? (f + start * f##_along)[PLACE(n, LINES) * f##_between] : 0; }
+#define KEEP(f, length) EACH(n, length / LINES) \\
+  f##_tile[f##_term * (length + 4) + f##_line + PLACE(n, LINES)] = f##_next[n];
 enum { TERMS = $terms, DEPTH = $depth, ROWS = $rows, COLUMNS = $columns, HEIGHT = $height, WIDTH = $width };
 enum { LANES = $lanes, ACROSS = $across, DOWN = LANES / ACROSS, LINES = LANES / DEPTH, TRANSPOSED = $transposed };
 
@@ -73,24 +70,27 @@ $kernel $name($parameters) {
   const int lane = $lane & (LANES - 1), block = $block;
   const int across = (columns + WIDTH - 1) / WIDTH, down = (rows + HEIGHT - 1) / HEIGHT;
   const int top = block / across % down * HEIGHT, left = block % across * WIDTH;
-  const int term = lane % DEPTH, line = lane / DEPTH * 4, row = lane / ACROSS * 4, column = lane % ACROSS * 4;
-  const int a_left = rows - top - line, b_left = columns - left - line;
+  const int row = lane / ACROSS * 4, column = lane % ACROSS * 4;
+  const int a_term = lane % DEPTH, b_term = TRANSPOSED ? lane / LINES : a_term;
+  const int a_line = lane / DEPTH * 4, b_line = TRANSPOSED ? lane % LINES * 4 : a_line;
+  const int a_left = rows - top - a_line, b_left = columns - left - b_line;
+  const $long a_between = TERMS, a_along = 1, b_between = TRANSPOSED ? 1 : TERMS, b_along = TRANSPOSED ? columns : 1;
   $long entry = block / across / down;
   out += (entry * rows + top + row) * columns + left + column;
-  a += ($long)(top + line) * TERMS + term;
-  if (!TRANSPOSED) b += ($long)(left + line) * TERMS + term;
+  a += (top + a_line) * a_between + a_term * a_along;
+  b += (left + b_line) * b_between + b_term * b_along;
 $batch
   $type sum[ROWS][COLUMNS], a_next[HEIGHT / LINES], b_next[WIDTH / LINES];
   EACH(r, ROWS) EACH(c, COLUMNS) sum[r][c] = 0;
-  FETCH(a_next, a, HEIGHT, a_left, 0)
-  if (TRANSPOSED) { FETCH_TRANSPOSED(0) } else { FETCH(b_next, b, WIDTH, b_left, 0) }
+  FETCH(a, HEIGHT, 0)
+  FETCH(b, WIDTH, 0)
   _Pragma("unroll 1") for (int start = DEPTH; start < TERMS + DEPTH; start += DEPTH) {
-    KEEP(a_tile, a_next, HEIGHT)
-    if (TRANSPOSED) { KEEP_TRANSPOSED } else { KEEP(b_tile, b_next, WIDTH) }
+    KEEP(a, HEIGHT)
+    KEEP(b, WIDTH)
     $barrier
     if (start < TERMS) {
-      FETCH(a_next, a, HEIGHT, a_left, start)
-      if (TRANSPOSED) { FETCH_TRANSPOSED(start) } else { FETCH(b_next, b, WIDTH, b_left, start) }
+      FETCH(a, HEIGHT, start)
+      FETCH(b, WIDTH, start)
     }
     _Pragma("unroll $unroll") for (int k = 0; k < DEPTH; k++) {
       $type x[ROWS], y[COLUMNS];
