@@ -111,6 +111,17 @@ def test_the_kernels_of_a_gpu_are_right_and_are_checked_first(pretend, monkeypat
     assert self_check._verdicts == {("opencl", 0): None}
 
 
+@pytest.mark.slow
+def test_the_kernels_are_right_when_pocl_optimizes_them():
+    """The other tests turn its optimizer off, if XLA's is."""
+    need("opencl")
+    program = """
+        from kernfold._dispatch import choice, self_check
+        print(self_check.discrepancy(choice.BACKENDS["opencl"], 0))
+    """
+    assert python(program, POCL_EXTRA_BUILD_FLAGS="", POCL_WORK_GROUP_METHOD="loopvec") == "None"
+
+
 def test_the_check_compiles_for_other_nvidia_gpus():
     need("cuda.bindings")
     backend, job = choice.BACKENDS["cuda"], self_check.job(0)
