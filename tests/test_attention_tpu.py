@@ -72,6 +72,10 @@ def test_what_mosaic_cannot_lower_goes_to_xla(score, cause):
         assert "tpu_custom_call" not in lowered(arguments, backend=None)
 
 
+def test_a_config_for_xla_goes_to_xla():
+    assert "tpu_custom_call" not in lowered(lambda table: dict(config={"rows": 4096, "columns": 4096}), backend=None)
+
+
 @pytest.mark.parametrize(("names", "count"), [({"items", "ring"}, 3), ({"ring"}, 0)])
 def test_a_ring_has_kernels_if_every_axis_is_manual(names, count):
     auto, tokens = (jax.sharding.AxisType.Auto,) * 2, jax.P(None, "ring")

@@ -71,6 +71,8 @@ def choose(problem: Attention, shape: Shape, step: Step, options: Options, targe
                 return f"the arrays are on the {target.platform} platform, not on an NVIDIA GPU"
             if target.exported or (target.platform == "cuda" and job.gpu is None):
                 return f"the {'TPU' if family is _TPU else 'GPU'} that will run this program is not known"
+            if family is _TPU and dict(options.config or ()).keys() & backend("xla").choices.keys():
+                return "config is one for the xla backend"
         reason = _for_job(name, job).why_unsupported(job)
         if reason or family.has_run_here(job) or family.why_unavailable():
             return reason
