@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from support import assert_close, exact, normal, quick_jit
 
+FORMATS = [*(f"int{bits}" for bits in range(2, 9)), "nf4", "fp8", "mxfp4", "mxfp8", "nvfp4", "nvfp8"]
 on_each_backend = pytest.mark.parametrize("name", ["xla", "reference"])
 on_each_mesh = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 
@@ -65,3 +66,14 @@ def dense_grouped(x, w, sizes, offset=0):
     group = np.searchsorted(np.cumsum(sizes), np.arange(len(x)), side="right") - offset
     is_held = (group >= 0) & (group < len(w))
     return jnp.where(is_held[:, None], jnp.einsum("mk,mkn->mn", x, w[group.clip(0, len(w) - 1)]), 0)
+
+
+def grouped_by_definition(x, w, d_out, sizes, offset):
+    """The result and both gradients. Sizes below 0 count as 0, and rows and groups that do not exist are left out."""
+    x, w, d_out = (array.astype("float64") for array in (x, w, d_out))
+    out, d_x, d_w, start = np.zeros(d_out.shape), np.zeros(x.shape), np.zeros(w.shape), 0
+    for group, size in enumerate(sizes, -offset):
+        rows = slice(start, start := start + max(size, 0))
+        if 0 <= group < len(w):
+            out[rows], d_x[rows], d_w[group] = x[rows] @ w[group], d_out[rows] @ w[group].T, x[rows].T @ d_out[rows]
+    return out, d_x, d_w

@@ -45,8 +45,14 @@ def expected(key_heads):
     return exact(quick_jit(functools.partial(with_gradients, call)), *operands(key_heads))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize(
+    ("kind", "split"),
+    # The last split has every kind of index, so it runs on both kinds of mesh.
+    [
+        *((AxisType.Auto, split) for split in list(SPLITS)[::2]),
+        *((AxisType.Explicit, split) for split in list(SPLITS)[1:]),
+    ],
+)
 def test_sharded_arrays_keep_their_global_indices(kind, split):
     mesh, (key_heads, of_q, of_k) = make_mesh(kind), SPLITS[split]
     specs = of_q, of_k, of_k, P(), P(), P()

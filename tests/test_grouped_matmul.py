@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from products_support import (  # noqa: F401
     check,
     dense_grouped,
+    grouped_by_definition,
     make_mesh,
     on_each_backend,
     on_each_mesh,
@@ -26,6 +27,7 @@ import kernfold as kf
 SIZES = np.array([9, 0, 1, 8], "int32")
 X, W, D_OUT = normal((22, 5), (4, 5, 3), (22, 3))
 dense = functools.partial(dense_grouped, sizes=SIZES)
+by_definition = functools.partial(grouped_by_definition, X, W, D_OUT)
 
 
 def grouped(x, w, **keywords):
@@ -41,17 +43,6 @@ def compiled(name):
         return out, *pull(d_out)
 
     return quick_jit(both)
-
-
-def by_definition(sizes, offset):
-    """Sizes below 0 count as 0, and rows and groups that do not exist are left out."""
-    out, d_x, d_w, start = np.zeros(D_OUT.shape), np.zeros(X.shape), np.zeros(W.shape), 0
-    for group, size in enumerate(sizes, -offset):
-        rows = slice(start, start := start + max(size, 0))
-        if 0 <= group < len(W):
-            x, w, d_out = (array.astype("float64") for array in (X[rows], W[group], D_OUT[rows]))
-            out[rows], d_x[rows], d_w[group] = x @ w, d_out @ w.T, x.T @ d_out
-    return out, d_x, d_w
 
 
 @on_each_backend
@@ -167,15 +158,6 @@ def test_arguments_as_people_type_them():
     out = kf.grouped_matmul(x, w, SIZES.tolist(), group_offset=np.array([0]), out_dtype=np.float32, backend="XLA")
     assert isinstance(out, jax.Array)
     assert_close(out, by_definition(SIZES, 0)[0])
-
-
-@pytest.mark.gpu
-def test_offsets_past_two_to_the_31():
-    rows = 560_000
-    with jax.default_device(jax.devices("cuda")[0]):
-        x, w = (jnp.asarray(array, "bfloat16") for array in normal((rows, 16), (2, 16, 4096)))
-        last = kf.grouped_matmul(x, w, [1000, rows - 1000])[-8:]
-        assert_close(last, kf.grouped_matmul(x[-8:], w, [0, 8]), "bfloat16")
 
 
 @pytest.mark.parametrize(

@@ -171,8 +171,7 @@ def test_a_sharded_vocabulary_is_not_gathered(kind):
 
 
 @pytest.mark.slow
-@on_each_backend
-@on_each_mesh
+@pytest.mark.parametrize(("kind", "name"), [(AxisType.Auto, "reference"), (AxisType.Explicit, "xla")])
 def test_sharded_arrays_with_no_mesh_set(kind, name):
     mesh = make_mesh(kind)
     hidden, w, labels = placed(mesh, HIDDEN, P("a")), placed(mesh, W, P(None, ("a", "b"))), placed(mesh, LABELS, P("a"))

@@ -12,6 +12,7 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from products_support import (  # noqa: F401
+    FORMATS,
     check,
     collectives,
     dense_grouped,
@@ -28,7 +29,6 @@ from support import assert_close, exact, need, normal, quick_jit, unavailable
 
 import kernfold as kf
 
-FORMATS = [*(f"int{bits}" for bits in range(2, 9)), "nf4", "fp8", "mxfp4", "mxfp8", "nvfp4", "nvfp8"]
 ELEMENTS = {"4": (ml_dtypes.float4_e2m1fn, 6.0), "8": (ml_dtypes.float8_e4m3fn, 448.0)}
 # K is a multiple of no group and of no packing. Columns differ widely in size.
 # With this seed no weight lies so near a tie that float32 and float64 would round it apart.

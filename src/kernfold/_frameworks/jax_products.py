@@ -9,8 +9,9 @@ import jax
 from jax.sharding import PartitionSpec
 
 from kernfold._backends.base import Routine
-from kernfold._backends.products import grouped, losses, quantized, reference
+from kernfold._backends.products import grouped, losses, pallas, quantized, reference
 from kernfold._backends.products.conversions import Conversion
+from kernfold._backends.products.triton import Triton
 from kernfold._codegen.packing import decode, encode
 from kernfold._frameworks.jax import with_common_varying_axes
 from kernfold._frameworks.jax_auto_axes import with_auto_axes
@@ -18,11 +19,24 @@ from kernfold._runtime.arrays import Array
 from kernfold._runtime.promotion import usual_promotion
 
 ROUTINES: Mapping[str, Mapping[str, Routine]] = {
-    "grouped_matmul": {"xla": grouped.Grouped(), "reference": reference.Grouped()},
-    "quantized_matmul": {"xla": quantized.QuantizedProduct(), "reference": reference.QuantizedProduct()},
+    "grouped_matmul": {
+        "pallas": pallas.Grouped(),
+        "triton": Triton(),
+        "xla": grouped.Grouped(),
+        "reference": reference.Grouped(),
+    },
+    "quantized_matmul": {
+        "triton": Triton(),
+        "xla": quantized.QuantizedProduct(),
+        "reference": reference.QuantizedProduct(),
+    },
     "quantize": {"xla": Conversion(encode, "float32"), "reference": Conversion(encode, "float64")},
     "dequantize": {"xla": Conversion(decode, "float32"), "reference": Conversion(decode, "float64")},
-    "linear_cross_entropy": {"xla": losses.CrossEntropy(), "reference": reference.CrossEntropy()},
+    "linear_cross_entropy": {
+        "pallas": pallas.CrossEntropy(),
+        "xla": losses.CrossEntropy(),
+        "reference": reference.CrossEntropy(),
+    },
     "linear_kl_divergence": {"xla": losses.Divergence(), "reference": reference.Divergence()},
 }
 

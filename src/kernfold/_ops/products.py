@@ -15,6 +15,9 @@ from kernfold._problems.problem import Sizes
 from kernfold._problems.products import Product
 from kernfold._runtime.arrays import Array
 
+# A kernel decodes the weights again for each tile of rows, and `xla` only once. On an H100 they are even about here.
+_MANY_ROWS = 1024
+
 
 @operation
 def grouped_matmul(
@@ -155,7 +158,10 @@ def quantized_matmul(
         if 0 in (*x.shape, columns):
             return jnp.zeros_like(x, problem.dtype, shape)
         sizes, arrays = Sizes(batch, rows, columns), (x.reshape(rows, storage.rows), packed)
-        return run("quantized_matmul", ROUTINES["quantized_matmul"], options, problem, sizes, arrays).reshape(shape)
+        routines = ROUTINES["quantized_matmul"]
+        if rows > _MANY_ROWS or packed.group_index is not None:
+            routines = {"xla": routines["xla"], **routines}
+        return run("quantized_matmul", routines, options, problem, sizes, arrays).reshape(shape)
 
     def mapped(x: Array, packed: Any) -> Array:
         if packed.codes.ndim == 2:

@@ -22,11 +22,14 @@ def dot(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision="highest", preferred_element_type=accumulator(a.dtype))
 
 
-def filled(like: Array, shape: Sequence[int], dtype: Any, value: float = 0) -> Array:
+def varying_as(like: Array, array: Array) -> Array:
     """Inside shard_map it varies between devices as `like` does, which the start of a loop's state must."""
-    varying = jax.typeof(like).manual_axis_type.varying
-    array = jnp.full(shape, value, dtype)
-    return lax.pcast(array, tuple(varying), to="varying") if varying else array
+    missing = jax.typeof(like).manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+    return lax.pcast(array, tuple(missing), to="varying") if missing else array
+
+
+def filled(like: Array, shape: Sequence[int], dtype: Any, value: float = 0) -> Array:
+    return varying_as(like, jnp.full(shape, value, dtype))
 
 
 def _moved(move: Callable[..., Array], start: Array, *arrays: Array) -> Array:

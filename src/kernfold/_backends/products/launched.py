@@ -1,0 +1,71 @@
+"""What the products in kernels share. A backend gives two kernels, and the gradients are made of them."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+import jax
+
+from kernfold._backends.base import Config
+from kernfold._backends.kernels import KernelRoutine
+from kernfold._backends.products.grouped import Grouped
+from kernfold._backends.products.quantized import QuantizedProduct
+from kernfold._backends.pullback import with_kernels
+from kernfold._problems.products import Product
+from kernfold._runtime.arrays import Array
+
+
+class Launched(KernelRoutine):
+    """The arrays are x, w and the groups' bounds. Without bounds, w is one quantized matrix."""
+
+    @abc.abstractmethod
+    def products(self, problem: Product, config: Config, x: Array, w: Any, bounds: Array | None = None) -> Array:
+        """Each group's rows times its matrix."""
+
+    @abc.abstractmethod
+    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array) -> Array:
+        """Each group's aᵀ b."""
+
+    def _joining_items(self, problem: Product, config: Config, x: Array, w: Any, *bounds: Array) -> Array:
+        """`products`. Under vmap, items that share one quantized matrix are its rows, so that it is read only once."""
+        if bounds:
+            return self.products(problem, config, x, w, *bounds)
+
+        def alone(x: Array, w: Any) -> Array:
+            return self.products(problem, config, x, w)
+
+        def mapped(size: int, is_mapped: Any, x: Array, w: Any) -> tuple[Array, bool]:
+            if any(jax.tree.leaves(is_mapped[1])) or not size:
+                return jax.vmap(alone, jax.tree.map(lambda flag: 0 if flag else None, is_mapped))(x, w), True
+            rows = x.reshape(-1, x.shape[2])
+            out = self._joining_items(problem, self.configure(problem, rows, w), rows, w)
+            return out.reshape(*x.shape[:2], -1), True
+
+        product = jax.custom_batching.custom_vmap(alone)
+        product.def_vmap(mapped)
+        return product(x, w)
+
+    def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
+        twin = Grouped() if len(arrays) == 3 else QuantizedProduct()
+        twin_config = twin.configure(problem, *arrays)
+        transposed = Product(arrays[0].dtype.name, problem.storage, not problem.transpose_w)
+
+        def plain(constants: Any, floats: Any) -> Array:
+            return twin.run(problem, twin_config, *floats, *constants)
+
+        def forward(constants: Any, floats: Any, _saving: bool) -> tuple[Array, None]:
+            return self._joining_items(problem, config, *floats, *constants), None
+
+        def backward(constants: Any, floats: Any, _saved: None, _out: Array, d_out: Array) -> tuple[Array, ...]:
+            x, w, *bounds = floats + constants
+            d_out = d_out.astype(x.dtype)
+            d_x = self._joining_items(transposed, config, d_out, w, *bounds)
+            if problem.storage:
+                return (d_x,)
+            a, b = (d_out, x) if problem.transpose_w else (x, d_out)
+            return d_x, self.outer_products(config, a, b, *bounds)
+
+        # Quantized weights have no gradient.
+        moving = 1 if problem.storage else 2
+        return with_kernels(plain, forward, backward, arrays[moving:], arrays[:moving])

@@ -1,0 +1,56 @@
+"""Grouped products on Hopper: which tiles there are, and what each one sums over."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from kernfold._backends.attention.pallas.hopper import Ref
+from kernfold._backends.attention.pallas.pipeline import aligned, rounded
+from kernfold._backends.base import Config, Site
+from kernfold._backends.products.pallas.pipeline import TILE_ROWS, Kernel, Tile, in_bands, quotient, tile_columns
+from kernfold._backends.products.schedule import END, GROUP, TOP, TOTAL, row_tiles
+from kernfold._problems.products import Product
+from kernfold._runtime.arrays import Array
+
+
+def products(site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array) -> Array:
+    (length, depth), width = x.shape, w.shape[1 if problem.transpose_w else 2]
+    columns, table = tile_columns(config, width), row_tiles(bounds, length, TILE_ROWS)
+    across = pl.cdiv(width, columns)
+
+    def locate(table: Ref, number: Array) -> Tile:
+        row, column = in_bands(number, table[TOTAL, 0], across, config["band"])
+        group, top, end = (table[field, row] for field in (GROUP, TOP, END))
+        return Tile(group, top, end - top, column * columns, jnp.int32(0), jnp.where(group < 0, 0, depth))
+
+    kernel = Kernel(
+        "grouped_products",
+        site,
+        config["stages"],
+        columns,
+        table.shape[1] * across,
+        locate,
+        count=lambda table: table[TOTAL, 0] * across,
+        is_ragged=True,
+        transpose_right=problem.transpose_w,
+    )
+    out = jax.ShapeDtypeStruct((length, rounded(width, 8)), problem.dtype)
+    return kernel(aligned(x), aligned(w), table, out)[0][:, :width]
+
+
+def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array) -> Array:
+    groups, height, width = len(bounds) - 1, a.shape[1], b.shape[1]
+    columns = tile_columns(config, width)
+    down, across = pl.cdiv(height, TILE_ROWS), pl.cdiv(width, columns)
+
+    def locate(bounds: Ref, number: Array) -> Tile:
+        group = quotient(number, down * across)
+        row, column = in_bands(number - group * (down * across), down, across, config["band"])
+        start, top = bounds[group], row * TILE_ROWS
+        return Tile(group, top, height - top, column * columns, start, bounds[group + 1] - start)
+
+    kernel = Kernel("outer_products", site, config["stages"], columns, groups * down * across, locate, is_outer=True)
+    out = jax.ShapeDtypeStruct((groups, height, rounded(width, 8)), a.dtype)
+    return kernel(aligned(a), aligned(b), bounds, out)[0][..., :width]
