@@ -12,18 +12,30 @@
 static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 static ucontext_t scheduler, threads[128];
 static char stacks[128][1 << 16];
-static bool votes[128];
-static unsigned wavefront, running;
+static bool has_ended[128];
+static unsigned wavefront, running, barriers[5];
 static const char* packed;
 static size_t unpacked;
 
-static void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
-
-static bool __all(bool vote) {
-  votes[threadIdx.x] = vote;
-  __syncthreads();
-  return !memchr(votes + threadIdx.x / wavefront * wavefront, false, wavefront);
+// Waits for the `count` threads that share `barrier`.
+static void meet(unsigned* barrier, unsigned count) {
+  const unsigned everyone = *barrier / count * count + count;
+  for (++*barrier; *barrier < everyone;) swapcontext(&threads[threadIdx.x], &scheduler);
 }
+
+static void __syncthreads() { meet(&barriers[4], blockDim.x); }
+static void __syncwarp() { meet(&barriers[threadIdx.x / wavefront], wavefront); }
+
+// The values of all the lanes of this wavefront, which last until the exchange after the next.
+template <typename T> static const T* exchange(T own) {
+  static T values[2][128];
+  T* turn = values[barriers[threadIdx.x / wavefront] / wavefront % 2];
+  turn[threadIdx.x] = own;
+  __syncwarp();
+  return turn + threadIdx.x / wavefront * wavefront;
+}
+
+static bool __all(bool vote) { return !memchr(exchange(vote), false, wavefront); }
 
 // Each argument has its natural alignment.
 template <typename T> static T unpack() {
@@ -44,15 +56,17 @@ template <typename... Ts> static void call(void (*kernel)(Ts...)) {
 template <auto kernel> static bool launch(unsigned blocks, unsigned lanes, unsigned width, const char* words, size_t size) {
   blockDim.x = lanes, wavefront = width, packed = words;
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+    memset(barriers, 0, sizeof barriers), memset(has_ended, 0, sizeof has_ended);
     for (running = 0; running < lanes; running++) {
       ucontext_t* thread = &threads[running];
       getcontext(thread);
       thread->uc_stack = {stacks[running], 0, sizeof stacks[0]};
       thread->uc_link = &scheduler;
-      makecontext(thread, +[] { call(kernel), running--; }, 0);
+      makecontext(thread, +[] { call(kernel), running--, has_ended[threadIdx.x] = true; }, 0);
     }
     while (running)
-      for (threadIdx.x = 0; threadIdx.x < lanes; threadIdx.x++) swapcontext(&scheduler, &threads[threadIdx.x]);
+      for (threadIdx.x = 0; threadIdx.x < lanes; threadIdx.x++)
+        if (!has_ended[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
   }
   return unpacked == size;
 }

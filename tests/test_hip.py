@@ -8,12 +8,12 @@ import os
 import pickle
 import re
 import shutil
-import subprocess
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+from on_host import HERE, build, build_for_host
 from support import assert_close, dense_gaussian, exact, gaussian, need, normal, python, sqdist, unavailable
 from test_generated_code import CASES, distances, jobs
 
@@ -26,14 +26,7 @@ from kernfold._runtime import hip
 from kernfold._runtime.arrays import Target
 from kernfold._runtime.native import Driver
 
-HERE = Path(__file__).parent
 DATA = normal((70, 3), (300, 3), (300, 2))
-
-
-def build(library, source, *flags):
-    command = ["c++", "-std=c++17", "-shared", "-fPIC", *flags, "-o", library, "-x", "c++", "-"]
-    subprocess.run(command, input=source, text=True, check=True)
-    return library
 
 
 @pytest.fixture(scope="module")
@@ -46,16 +39,7 @@ def built(tmp_path_factory):
     flags = "-D__HIP_PLATFORM_AMD__", f"-I{headers}"
     runtime = ctypes.CDLL(build(folder / "runtime.so", (HERE / "hip_stand_in.cpp").read_text(), *flags))
 
-    def compile_source(source, architecture):
-        path = folder / f"{hash(source)}.so"
-        entries = "".join(
-            f'extern "C" bool launch_{name}(unsigned a, unsigned b, unsigned c, const char* d, size_t e) '
-            f"{{ return launch<{name}>(a, b, c, d, e); }}\n"
-            for name in re.findall(r"(kernfold_\w+)\(", source)
-        )
-        return bytes(path if path.exists() else build(path, source + entries, "-include", HERE / "hip_on_host.h"))
-
-    return runtime, compile_source
+    return runtime, lambda source, architecture: bytes(build_for_host(folder, source, "hip_on_host.h"))
 
 
 @pytest.fixture

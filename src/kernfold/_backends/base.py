@@ -25,6 +25,8 @@ class Job(NamedTuple):
     rank: int  # the number of batch axes
     numerics: Numerics
     target: Target
+    # From which width on vectors are worth packing for tensor cores. None if the call is too small.
+    least_width: int | None = None
 
 
 class Kernel(abc.ABC):

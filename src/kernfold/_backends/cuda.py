@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 
-from kernfold._backends import tiled_matmul
+from kernfold._backends import tiled_matmul, wide_kernel
 from kernfold._backends.base import Config, Job, Kernel
 from kernfold._backends.gpu import MAX_THREADS, SHARED_BYTES, GpuImplementation, GpuKernel
-from kernfold._codegen import c
+from kernfold._codegen import c, tensor_cores
+from kernfold._problems import wide
 from kernfold._runtime import cuda
 from kernfold._runtime.native import Hardware, Program
 
@@ -52,7 +53,11 @@ DIALECT = c.Dialect(
 
 
 class CudaKernel(GpuKernel):
-    dialect = DIALECT
+    @property
+    def dialect(self) -> c.Dialect:
+        if not self.job.problem.packed:
+            return DIALECT
+        return DIALECT._replace(preamble=DIALECT.preamble + tensor_cores.header(self.config["threads"]))
 
     @property
     def hardware(self) -> Hardware:
@@ -63,6 +68,8 @@ class CudaKernel(GpuKernel):
 
 
 class Cuda(GpuImplementation):
+    prunes_unasked = True
+
     def why_unavailable(self) -> str | None:
         return cuda.why_unavailable()
 
@@ -81,11 +88,29 @@ class Cuda(GpuImplementation):
         return cuda.gpu(ordinal).architecture == "sm_90"
 
     def configure(self, job: Job) -> Config:
-        return tiled_matmul.configured(job, super().configure(job))
+        if not (plan := _plan(job)):
+            return tiled_matmul.configured(job, super().configure(job))
+        return wide_kernel.configure(super().configure(job._replace(problem=plan.problem)), plan, job)
 
     def build(self, job: Job, config: Config) -> Kernel:
-        inline = job.target.framework != "JAX"
-        return tiled_matmul.or_else(CudaKernel(job, config, inline, SHARED_BYTES))
+        inline_numbers = job.target.framework != "JAX"
+        if not (plan := _plan(job)):
+            return tiled_matmul.or_else(CudaKernel(job, config, inline_numbers, SHARED_BYTES))
+        config, shared_bytes = wide_kernel.fitted(config, plan)
+        inner = CudaKernel(job._replace(problem=plan.problem), config, inline_numbers, shared_bytes)
+        return wide_kernel.WideKernel(self, job, plan, inner, functools.partial(_load_for, job.target.ordinal))
+
+
+def _plan(job: Job) -> wide.Plan | None:
+    """Tensor cores sum in their own way, so they stay out of what the options ask to be summed in another."""
+    numerics = job.numerics
+    if not (job.least_width and numerics.fp_contract) or int(cuda.gpu(job.target.ordinal).architecture[3:]) < 80:
+        return None
+    return wide.plan(job.problem, job.least_width, numerics.sum_scheme != "kahan" and numerics.acc_dtype != "float64")
+
+
+def _load_for(ordinal: int, source: str, names: tuple[str, ...]) -> Program:
+    return _load(DIALECT.preamble + source, names, cuda.gpu(ordinal).architecture)
 
 
 # A launch may still be queued when its kernel leaves our other caches, so nothing is unloaded.

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kernfold._backends.base import Config, GeneratedKernel, Implementation, Job, Kernel
+from kernfold._backends.wide_kernel import WideKernel
 from kernfold._prepare.sorting import tree_operands
 from kernfold._problems import pruning
 from kernfold._problems.problem import Problem, Sizes
@@ -17,19 +18,22 @@ from kernfold._runtime.arrays import Array, Arrays, Target
 _LEAST_PAIRS, _LEAST_POINTS = 1 << 28, 4096
 # JAX compiles the sort whether or not it then runs, which takes a second or two.
 _LEAST_TRACED_PAIRS = 1 << 30
+# A GPU takes as long to look as to fold 2³¹ pairs.
+_LEAST_GPU_PAIRS = 1 << 36
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 1024
 # A pruned kernel is slower for each pair that it visits, and a row also visits what its neighbours need.
 _MOST_SHARE = 0.3
 
 
 def is_large(sizes: Sizes, target: Target) -> bool:
-    least = _LEAST_TRACED_PAIRS if target.framework == "JAX" else _LEAST_PAIRS
+    on_gpu = target.platform != "cpu"
+    least = _LEAST_GPU_PAIRS if on_gpu else _LEAST_TRACED_PAIRS if target.framework == "JAX" else _LEAST_PAIRS
     return sizes.pairs >= least and min(sizes.rows, sizes.columns) >= _LEAST_POINTS
 
 
 def may_sort(problem: Problem, sizes: Sizes, prune: bool | None, target: Target) -> bool:
     """True at least where `build` prunes this call, or a device's part of it."""
-    unasked = prune is None and target.platform == "cpu" and is_large(sizes, target)
+    unasked = prune is None and target.platform in ("cpu", "cuda") and is_large(sizes, target)
     return bool(prune or unasked) and not pruning.why_not(problem)
 
 
@@ -38,30 +42,29 @@ def build(backend: Implementation, job: Job, config: Config, prune: bool | None,
     dense = backend.build(job, config)
     if prune is False:
         return dense, "none, since the option prune is False"
-    if not isinstance(dense, GeneratedKernel):
+    if not isinstance(dense, GeneratedKernel | WideKernel):
         return dense, "none, since this backend has none"
-    if prune is None and not (backend.prunes_unasked and job.target.platform == "cpu"):
+    if prune is None and not backend.prunes_unasked:
         return dense, "none, since this backend prunes only with the option prune=True"
     if prune is None and not large:
         return dense, "none, since the call is too small for it to pay"
     if reason := pruning.why_not(job.problem):
         return dense, f"none, since {reason}"
-    return _Pruned(backend, dense, bool(prune)), "always" if prune else "if a sample of the pairs shows that it pays"
+    return _Pruned(
+        backend, job, config, dense, bool(prune)
+    ), "always" if prune else "if a sample of the pairs shows that it pays"
 
 
 class _Pruned(Kernel):
-    def __init__(self, backend: Implementation, dense: GeneratedKernel, always: bool) -> None:
+    def __init__(self, backend: Implementation, job: Job, config: Config, dense: Kernel, always: bool) -> None:
         """Unless `always`, a sample of the pairs decides at each call whether to run the dense kernel in its place."""
-        job, config = dense.job, dense.config
-        self._backend, self._job, self._dense, self._always = backend, job, dense, always
+        self._backend, self._job, self._config, self._dense, self._always = backend, job, config, dense, always
         # A block visits what any of its rows needs, so it is short.
         shorter = {"rows": 1, "columns": min(config["rows"] * config["columns"], 4), "tile": pruning.LEVELS[1]}
         self._pruned = self._kernel(pruning.with_tree(job.problem), shorter)
 
     def _kernel(self, problem: Problem, changes: Config) -> Kernel:
-        return self._backend.build(
-            self._job._replace(problem=problem), {**self._dense.config, **changes, "shortcuts": 0}
-        )
+        return self._backend.build(self._job._replace(problem=problem), {**self._config, **changes, "shortcuts": 0})
 
     @functools.cached_property
     def _probes(self) -> list[Kernel]:

@@ -20,6 +20,8 @@ from kernfold._runtime.native import Launch
 MAX_UNROLL = 64
 # Past this many scalar operations for one pair, a kernel is written for short compile times.
 LARGE = 2000
+# The vectors in a pack for the tensor cores, and so the rows and columns of their tiles.
+PACK = 32
 _MAX_INLINE = 512
 _MAX_BLOCKS = 2**31 - 1
 _SPLIT_BYTES = 128 << 20
@@ -100,7 +102,8 @@ class Layout:
         owners = batch * row_blocks * rows * lanes
         split_bytes = owners * sum(width * np.dtype(dtype).itemsize for dtype, width in self.widths.items())
         splits = 1 if self.problem.tree else max(1, min(splits, _SPLIT_BYTES // max(split_bytes, 1)))
-        span = max(1, ceil_div(sizes.columns, splits * self.tiling.columns)) * self.tiling.columns
+        step = PACK if self.problem.packed else self.tiling.columns
+        span = max(1, ceil_div(sizes.columns, splits * step)) * step
         splits = max(1, ceil_div(sizes.columns, span))
 
         finishing = batch * row_blocks * (sizes.rows if self.problem.matrix else rows)

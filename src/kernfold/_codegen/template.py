@@ -15,14 +15,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from kernfold._codegen.descent import Descent
-from kernfold._codegen.layout import Layout, scratch_dtype
+from kernfold._codegen.layout import PACK, Layout, scratch_dtype
+from kernfold._codegen.tensor_cores import TensorCores
 from kernfold._codegen.vectors import Components, Place, Registers, Stored, array, assign, long
 from kernfold._codegen.writer import Buffer, Writer, load
 from kernfold._ir import graph
 from kernfold._ir.arithmetic import contract
 from kernfold._ir.enclosures import Enclosure
 from kernfold._ir.graph import J, Node, apply
-from kernfold._problems import pruning
+from kernfold._problems import pruning, wide
 from kernfold._problems.folds import Term, parts
 from kernfold._problems.numerics import HAS_COLUMNS, Numerics
 from kernfold._problems.problem import without_hints
@@ -62,6 +63,7 @@ class _Template:
         self.batch = row_block // self.row_blocks
         units = [long(writer.block) * tiling.rows + r for r in range(tiling.rows)]
         rows = [self._hoist_row(self._row(row_block, _int(r)), unit) for r, unit in enumerate(units)]
+        cores = self._tensor_cores(row_block, units[0])
         running = [{fold: self._running(fold, unit) for fold in self.folds} for unit in units]
         # Summing each tile apart keeps the rounding error from growing with the number of columns.
         tiled = [fold for fold in self.folds if not fold.attr.selects and self.numerics.sum_scheme == "block"]
@@ -73,9 +75,8 @@ class _Template:
             for fold in self.folds:
                 self._reset(fold, places[fold])
 
-        stage = _Stage(
-            writer, [arg for fold in self.folds for arg in fold.args], tiling.unroll, tiling.tile, shared_bytes
-        )
+        terms = [arg for fold in self.folds for arg in fold.args] + (cores.weights if cores else [])
+        stage = _Stage(writer, terms, tiling.unroll, tiling.tile, shared_bytes)
         may_be_quick = self._may_be_quick([row for _, row in rows])
         descent = self._descent(row_block, rows, reached)
         with (
@@ -91,9 +92,15 @@ class _Template:
             def sweep(begin: Node, end: Node, width: int, quick: bool = False) -> None:
                 with writer.loop(begin, end, _int(width)) as at:
                     columns = [(start + (at + u), stage.read(at + u)) for u in range(width)]
-                    self._visit(rows, running, members, columns, quick)
+                    stores: list[tuple[Place, Node, int]] = []
+                    if cores:
+                        for u, (_, column) in enumerate(columns):
+                            column |= cores.read(at, u, width)
+                            stores += [(place, weight, u) for place, weight in cores.stores(at, u, width)]
+                    self._visit(rows, running, members, columns, stores, quick)
 
-            with descent.leaves(start, count) if descent else contextlib.nullcontext((_int(0), count)) as (done, end):
+            cut = descent or cores
+            with cut.leaves(start, count) if cut else contextlib.nullcontext((_int(0), count)) as (done, end):
                 whole = end - end % tiling.columns
                 if may_be_quick is not None:
                     begin, done = done, graph.where(may_be_quick, whole, done)
@@ -110,6 +117,21 @@ class _Template:
             for fold in self.folds:
                 if fold not in tiled:
                     self._assign(self._totals(fold, unit), self._read(states[fold]))
+        if cores:
+            cores.finish()
+
+    def _tensor_cores(self, row_block: Node, unit: Node) -> TensorCores | None:
+        """They take over the wide sums, which so leave `self.folds`. A lane then has one row."""
+        problem = self.layout.problem
+        if not problem.packed:
+            return None
+        totals = {fold: self._totals(fold, unit)[0] for fold in wide.sums(problem)}
+        self.folds = [fold for fold in self.folds if fold not in totals]
+        for fold, total in totals.items():
+            self._reset(fold, [total])
+        packs = {node.attr.position: (each, self._batch_start(each)) for node, each in self.layout.inputs.items()}
+        row = apply("minimum", self._row(row_block, _int(0)) // PACK * PACK, self.rows - 1)
+        return TensorCores(self.writer, problem, packs, row, totals)
 
     @contextlib.contextmanager
     def _intervals(
@@ -182,11 +204,12 @@ class _Template:
         running: Sequence[Mapping[Node, Sequence[Place]]],
         members: Sequence[Node | None],
         columns: Sequence[tuple[Node, Bindings]],
+        stores: Sequence[tuple[Place, Node, int]],
         quick: bool,
     ) -> None:
-        """Fold a few columns into each of the lane's rows."""
+        """Fold a few columns into each of the lane's rows. Each of `stores` is a value to keep for one of them."""
         writer, unroll = self.writer, self.tiling.unroll
-        args = [arg for fold in self.folds for arg in fold.args]
+        args = [*(arg for fold in self.folds for arg in fold.args), *(value for _, value, _ in stores)]
         decided = graph.rewrite(
             without_hints(args), lambda node: node.args[1 if quick else 2] if node.op == "shortcut" else node
         )
@@ -198,6 +221,8 @@ class _Template:
                 dict(zip(args, graph.substitute(decided, self._bind(i, j) | row | column), strict=True))
                 for j, column in columns
             ]
+            places += [place for place, _, _ in stores]
+            values += [pairs[column][value] for _, value, column in stores]
             for fold in self.folds:
                 terms = [[pair[arg] for arg in fold.args] for pair in pairs]
                 if member is not None:
@@ -369,11 +394,11 @@ class _Stage:
         found = graph.frontier(terms, lambda n: n.axes == J and n.is_float and n.dim <= unroll and n.op != "broadcast")
         self._dtype = min((node.dtype for node in found), default="float32")
         itemsize = np.dtype(self._dtype).itemsize
-        # What does not fit in a tile of 16 columns is computed again for each pair.
+        # What does not fit in the shortest tile is computed again for each pair.
         self._starts: dict[Node, int] = {}
         width = 0
         for node in found:
-            if node.dtype == self._dtype and (width + node.dim + 4) * itemsize * 16 <= shared_bytes:
+            if node.dtype == self._dtype and (width + node.dim + 4) * itemsize * min(length, PACK) <= shared_bytes:
                 self._starts[node] = width
                 width += node.dim
         # Padding lets the compiler use the widest loads.

@@ -23,6 +23,7 @@ from kernfold._dispatch.placement import place
 from kernfold._dispatch.selection import select
 from kernfold._errors import BackendUnavailableError
 from kernfold._options import Backend, Options
+from kernfold._problems import wide
 from kernfold._problems.numerics import Numerics
 from kernfold._problems.problem import NUMBERS, ROW_INTERVALS, Problem, Sizes
 from kernfold._runtime import cpu
@@ -75,7 +76,8 @@ def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> 
     )
     size_class = wisdom.size_class((math.prod(sizes.batch), sizes.rows, sizes.columns))
     is_large = pruned.is_large(sizes, target)
-    return _choose(problem, len(sizes.batch), options, target, travels, is_large, size_class, wisdom.state())
+    least = wide.least_width(problem, sizes)
+    return _choose(problem, len(sizes.batch), options, target, travels, is_large, least, size_class, wisdom.state())
 
 
 def _pays(problem: Problem, sizes: Sizes) -> bool:
@@ -97,11 +99,12 @@ def _choose(
     target: Target,
     travels: bool,
     is_large: bool,
+    least_width: int | None,
     size_class: tuple[int, ...],
     _wisdom: Hashable,
 ) -> Choice:
     placement = place(options, target)
-    job = Job(problem, rank, Numerics.of(options), placement.target)
+    job = Job(problem, rank, Numerics.of(options), placement.target, least_width)
 
     def objection(name: str) -> str | None:
         reason = placement.objection(name, travels) or BACKENDS[name].why_unsupported(job)

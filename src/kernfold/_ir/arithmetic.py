@@ -20,7 +20,7 @@ from kernfold._ir.graph import I, J, Node, apply
 # Anything else may feed a comparison, a floor or the edge of a domain.
 _EVERY = slice(None)
 _FORGIVING = dict.fromkeys(("add", "sub", "mul", "neg", "exp", "broadcast", "slice", "cat"), _EVERY)
-_FORGIVING |= {"div": slice(1), "where": slice(1, None)}
+_FORGIVING |= {"div": slice(1), "where": slice(1, None), "weighted": slice(1)}
 
 _OPAQUE = ("pinned", "part")
 # Within this distance, rounding a scaled coordinate moves it by at most 2.4e-7 widths.

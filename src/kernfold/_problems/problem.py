@@ -84,7 +84,13 @@ class Problem:
     @functools.cached_property
     def used(self) -> tuple[int, ...]:
         """The positions of the operands that the results read."""
-        return tuple(sorted(node.attr.position for node in self.nodes if node.op == "operand"))
+        positions = {node.attr.position for node in self.nodes if node.op == "operand"}
+        return tuple(sorted(positions.union(*(node.attr.packs for node in self.packed))))
+
+    @functools.cached_property
+    def packed(self) -> list[Node]:
+        """What the tensor cores compute. See `wide.py`."""
+        return [node for node in self.nodes if node.op in ("product", "weighted")]
 
     @functools.cached_property
     def ranges(self) -> tuple[Node, ...]:

@@ -1,0 +1,45 @@
+// Runs CUDA kernels on the CPU, with the tensor cores' instructions as PTX defines them.
+#include "hip_on_host.h"
+
+#undef INFINITY
+#undef NAN
+#define __forceinline__ inline
+#define __noinline__
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __all_sync(lanes, vote) __all(vote)
+#define __shfl_xor_sync(lanes, value, bits) exchange(value)[threadIdx.x % 32 ^ bits]
+#define __int_as_float(a) __builtin_bit_cast(float, a)
+#define __uint_as_float(a) __builtin_bit_cast(float, (unsigned)(a))
+#define __float_as_uint(a) __builtin_bit_cast(unsigned, a)
+
+struct float2 { float x, y; };
+struct float4 { float x, y, z, w; };
+struct uint4 { unsigned x, y, z, w; };
+static int min(int a, int b) { return a < b ? a : b; }
+static float fast_exp2(float a) { return exp2f(a); }
+static float fast_sqrt(float a) { return sqrtf(a); }
+static float fast_rsqrt(float a) { return 1 / sqrtf(a); }
+static float fast_div(float a, float b) { return a / b; }
+
+static unsigned two_halves(float first, float second) {
+  const _Float16 both[] = {(_Float16)first, (_Float16)second};
+  return __builtin_bit_cast(unsigned, both);
+}
+
+// Each register holds `Count` neighbours along k.
+template <int Count> static void mma(float* c, uint4 a, unsigned b0, unsigned b1) {
+  struct Registers { float a[4][Count], b[2][Count]; } own;
+  const unsigned words[] = {a.x, a.y, a.z, a.w, b0, b1};
+  for (int at = 0; at < 6 * Count; at++)
+    ((float*)&own)[at] = Count == 2 ? (float)((const _Float16*)words)[at] : __uint_as_float(words[at] & 0xffffe000);
+  const Registers* lanes = exchange(own);
+  for (int at = 0; at < 4; at++) {
+    const Registers *row = lanes + threadIdx.x % 32 / 4 * 4, *column = lanes + (threadIdx.x % 4 * 2 + at % 2) * 4;
+    double sum = c[at];
+    for (int k = 0; k < 8 * Count; k++)
+      sum += (double)row[k % 4].a[k / 4 % 2 * 2 + at / 2][k / 8] * column[k % 4].b[k / 4 % 2][k / 8];
+    c[at] = sum;
+  }
+}
+#define mma_half mma<2>
+#define mma_tf32 mma<1>
