@@ -7,7 +7,7 @@
 #define __noinline__
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __all_sync(lanes, vote) __all(vote)
-#define __shfl_xor_sync(lanes, value, bits) exchange(value)[threadIdx.x % 32 ^ bits]
+#define __shfl_sync(lanes, value, lane) exchange(value)[lane]
 #define __int_as_float(a) __builtin_bit_cast(float, a)
 #define __uint_as_float(a) __builtin_bit_cast(float, (unsigned)(a))
 #define __float_as_uint(a) __builtin_bit_cast(unsigned, a)
@@ -26,7 +26,7 @@ static unsigned two_halves(float first, float second) {
   return __builtin_bit_cast(unsigned, both);
 }
 
-// Each register holds `Count` neighbours along k.
+// Each register holds `Count` neighbours along k. Sums are truncated, as a GPU's are.
 template <int Count> static void mma(float* c, uint4 a, unsigned b0, unsigned b1) {
   struct Registers { float a[4][Count], b[2][Count]; } own;
   const unsigned words[] = {a.x, a.y, a.z, a.w, b0, b1};
@@ -38,7 +38,7 @@ template <int Count> static void mma(float* c, uint4 a, unsigned b0, unsigned b1
     double sum = c[at];
     for (int k = 0; k < 8 * Count; k++)
       sum += (double)row[k % 4].a[k / 4 % 2 * 2 + at / 2][k / 8] * column[k % 4].b[k / 4 % 2][k / 8];
-    c[at] = sum;
+    c[at] = fabs((float)sum) > fabs(sum) ? nextafterf(sum, 0) : sum;
   }
 }
 #define mma_half mma<2>

@@ -18,8 +18,8 @@ from kernfold._runtime.arrays import Array, Arrays, Target
 _LEAST_PAIRS, _LEAST_POINTS = 1 << 28, 4096
 # JAX compiles the sort whether or not it then runs, which takes a second or two.
 _LEAST_TRACED_PAIRS = 1 << 30
-# A GPU takes as long to look as to fold 2³¹ pairs.
-_LEAST_GPU_PAIRS = 1 << 36
+# A GPU takes as long to look as to fold 3·10⁹ pairs.
+_LEAST_GPU_PAIRS = 1 << 37
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 1024
 # A pruned kernel is slower for each pair that it visits, and a row also visits what its neighbours need.
 _MOST_SHARE = 0.3

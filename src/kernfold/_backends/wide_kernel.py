@@ -24,7 +24,8 @@ _MOST_STAGED_BYTES = 8 << 10
 def configure(config: Config, plan: wide.Plan, job: Job) -> Config:
     """The default configuration, from the one that the planned problem would have without tensor cores."""
     selects = any(fold.attr.selects for fold in plan.problem.folds)
-    columns = 4 if plan.problem.cost - sum(node.dim for node in plan.problem.packed) > 60 else 8 if selects else 16
+    is_long = plan.problem.cost - sum(node.dim for node in plan.problem.packed) > 60
+    columns = 4 if is_long or tensor_cores.uses_fragments(plan.problem) else 8
     return {**config, "rows": 1, "columns": columns, "tile": 256, "warps": 12 if selects else 256, "shortcuts": 0}
 
 

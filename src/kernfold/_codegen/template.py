@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from kernfold._codegen.descent import Descent
 from kernfold._codegen.layout import PACK, Layout, scratch_dtype
-from kernfold._codegen.tensor_cores import TensorCores
+from kernfold._codegen.tensor_cores import Pair, TensorCores
 from kernfold._codegen.vectors import Components, Place, Registers, Stored, array, assign, long
 from kernfold._codegen.writer import Buffer, Writer, load
 from kernfold._ir import graph
@@ -78,6 +79,10 @@ class _Template:
         terms = [arg for fold in self.folds for arg in fold.args] + (cores.weights if cores else [])
         stage = _Stage(writer, terms, tiling.unroll, tiling.tile, shared_bytes)
         may_be_quick = self._may_be_quick([row for _, row in rows])
+        top, in_fragments = row_block % self.row_blocks * writer.lanes, cores and cores.uses_fragments
+        fragment_rows = (
+            [self._hoist_row(top + at, units[0]) for at in cores.fragment_rows()] if cores and in_fragments else []
+        )
         descent = self._descent(row_block, rows, reached)
         with (
             self._intervals(row_block, [i for i, _ in rows], split, descent) as (first, last, members),
@@ -92,15 +97,15 @@ class _Template:
             def sweep(begin: Node, end: Node, width: int, quick: bool = False) -> None:
                 with writer.loop(begin, end, _int(width)) as at:
                     columns = [(start + (at + u), stage.read(at + u)) for u in range(width)]
-                    stores: list[tuple[Place, Node, int]] = []
-                    if cores:
-                        for u, (_, column) in enumerate(columns):
-                            column |= cores.read(at, u, width)
-                            stores += [(place, weight, u) for place, weight in cores.stores(at, u, width)]
-                    self._visit(rows, running, members, columns, stores, quick)
+                    given = [cores.in_tile(at, u, width) for u in range(width)] if cores else ()
+                    self._visit(rows, running, members, columns, quick, given)
 
-            cut = descent or cores
-            with cut.leaves(start, count) if cut else contextlib.nullcontext((_int(0), count)) as (done, end):
+            cut: contextlib.AbstractContextManager[tuple[Node, Node]] = contextlib.nullcontext((_int(0), count))
+            if descent:
+                cut = descent.leaves(start, count)
+            elif cores:
+                cut = self._packs(cores, fragment_rows, running[0], stage, start, count)
+            with cut as (done, end):
                 whole = end - end % tiling.columns
                 if may_be_quick is not None:
                     begin, done = done, graph.where(may_be_quick, whole, done)
@@ -131,7 +136,42 @@ class _Template:
             self._reset(fold, [total])
         packs = {node.attr.position: (each, self._batch_start(each)) for node, each in self.layout.inputs.items()}
         row = apply("minimum", self._row(row_block, _int(0)) // PACK * PACK, self.rows - 1)
-        return TensorCores(self.writer, problem, packs, row, totals)
+        return TensorCores(self.writer, problem, packs, row, totals, self.tiling.unroll)
+
+    @contextlib.contextmanager
+    def _packs(
+        self,
+        cores: TensorCores,
+        rows: Sequence[tuple[Node, Bindings]],
+        running: Mapping[Node, Sequence[Place]],
+        stage: _Stage,
+        start: Node,
+        count: Node,
+    ) -> Iterator[tuple[Node, Node]]:
+        """Loop over a tile's packs, and give the columns of each that were not folded in the fragments' `rows`."""
+        writer = self.writer
+        states = [{fold: self._running(fold, long(0)) for fold in self.folds} for _ in rows]
+        for state, fold in itertools.product(states, self.folds):
+            self._reset(fold, state[fold])
+        with cores.packs(start, count, self.columns) as (first, last, in_fragments):
+            with writer.when(in_fragments):
+                columns = [(start + at, stage.read(at)) for at in cores.fragment_columns()]
+                for r, (row, state) in enumerate(zip(rows, states, strict=True)):
+                    given = [cores.in_fragment(r, u) for u in range(len(columns))]
+                    self._visit([row], [state], [None], columns, False, given)
+            with writer.when(~in_fragments):
+                yield first, last
+        for fold, quarter in itertools.product(self.folds if rows else (), range(4)):
+            term = [
+                graph.cat(
+                    [cores.of_own_row(quarter, by_row) for by_row in zip(*map(self._unrolled, part), strict=True)]
+                )
+                for part in zip(*(self._read(state[fold]) for state in states), strict=True)
+            ]
+            self._step(fold, running[fold], [term])
+
+    def _unrolled(self, vector: Node) -> list[Node]:
+        return Components(self.writer, self.tiling.unroll, [vector]).unrolled(vector)
 
     @contextlib.contextmanager
     def _intervals(
@@ -204,15 +244,20 @@ class _Template:
         running: Sequence[Mapping[Node, Sequence[Place]]],
         members: Sequence[Node | None],
         columns: Sequence[tuple[Node, Bindings]],
-        stores: Sequence[tuple[Place, Node, int]],
         quick: bool,
+        given: Sequence[Pair],
     ) -> None:
-        """Fold a few columns into each of the lane's rows. Each of `stores` is a value to keep for one of them."""
+        """Fold a few columns into each of the lane's rows. With tensor cores there is one row, and its pairs are `given`."""
         writer, unroll = self.writer, self.tiling.unroll
-        args = [*(arg for fold in self.folds for arg in fold.args), *(value for _, value, _ in stores)]
+        args = [
+            *(arg for fold in self.folds for arg in fold.args),
+            *(weight for pair in given[:1] for _, weight in pair.weights),
+        ]
         decided = graph.rewrite(
             without_hints(args), lambda node: node.args[1 if quick else 2] if node.op == "shortcut" else node
         )
+        if given:
+            columns = [(j, {**column, **pair.products}) for (j, column), pair in zip(columns, given, strict=True)]
         places: list[Place] = []
         values: list[Node] = []
         selections = []
@@ -221,8 +266,9 @@ class _Template:
                 dict(zip(args, graph.substitute(decided, self._bind(i, j) | row | column), strict=True))
                 for j, column in columns
             ]
-            places += [place for place, _, _ in stores]
-            values += [pairs[column][value] for _, value, column in stores]
+            for own, pair in zip(given, pairs, strict=False):
+                places += [place for place, _ in own.weights]
+                values += [pair[weight] for _, weight in own.weights]
             for fold in self.folds:
                 terms = [[pair[arg] for arg in fold.args] for pair in pairs]
                 if member is not None:

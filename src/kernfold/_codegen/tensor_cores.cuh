@@ -1,8 +1,8 @@
 // Matrix products at float32 accuracy on the tensor cores of Ampere and later. `tensor_cores.py` writes the calls.
 //
-// A warp works on 32 rows and 32 columns at a time. The template sees them as a tile in shared memory, of which each
-// lane owns a row. In an mma, lane 4 g + t holds rows g, g + 8, g + 16 and g + 24, and of every 16 columns those from
-// 4 t to 4 t + 3.
+// A warp works on 32 rows and 32 columns at a time. Lane 4 g + t holds a fragment of them: rows g, g + 8, g + 16 and
+// g + 24, and of each 16 columns those from 4 t to 4 t + 3. A short formula is computed right there. Otherwise, and
+// where a pair needs care, the fragments become a tile in shared memory, of which each lane owns a row.
 
 #ifdef __CUDA_ARCH__
 #define MMA(shape_and_types) \
@@ -15,7 +15,6 @@ __device__ inline unsigned two_halves(float first, float second) {
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(first), "f"(second));
   return both;
 }
-__device__ inline void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" : : "l"(at)); }
 #endif
 
 #define UNROLLED(name, count) _Pragma("unroll") for (int name = 0; name < (count); name++)
@@ -25,8 +24,38 @@ __device__ inline void prefetch(const void* at) { asm volatile("prefetch.global.
 constexpr unsigned EVERY_LANE = 0xffffffff;
 // A tile is 8 groups of 4 columns. With this many float4 between groups, no access meets another in a bank.
 constexpr int GROUP = 34;
+constexpr int LINE = 128;
 
 INLINED float& part(float4& four, int at) { return (&four.x)[at]; }
+struct Fragment {
+  float4 at[4][2];
+  INLINED void store(float4* tile) const {
+    __syncwarp();
+    UNROLLED(r, 4) UNROLLED(half, 2) tile[(4 * half + LANE % 4) * GROUP + 8 * r + LANE / 4] = at[r][half];
+    __syncwarp();
+  }
+  INLINED void load(const float4* tile) {
+    __syncwarp();
+    UNROLLED(r, 4) UNROLLED(half, 2) at[r][half] = tile[(4 * half + LANE % 4) * GROUP + 8 * r + LANE / 4];
+    __syncwarp();
+  }
+};
+
+// Of the values that lanes hold for the rows of their fragments, the one that quarter `t` has for this lane's own row.
+template <typename T> INLINED T of_own_row(int t, T a, T b, T c, T d) {
+  T each[] = {a, b, c, d};
+  UNROLLED(r, 4) each[r] = __shfl_sync(EVERY_LANE, each[r], LANE % 8 * 4 + t);
+  return LANE < 8 ? each[0] : LANE < 16 ? each[1] : LANE < 24 ? each[2] : each[3];
+}
+
+// The block asks for memory that it will soon read.
+INLINED void prefetch(const void* start, int bytes) {
+#ifdef __CUDA_ARCH__
+  for (int at = threadIdx.x * LINE; at < bytes; at += blockDim.x * LINE)
+    asm volatile("prefetch.global.L1 [%0];" : : "l"((const char*)start + at));
+#endif
+}
+
 INLINED bool is_finite(float a) { return fabsf(a) < INFINITY; }
 // The 11 leading bits, which float16 and tf32 both hold.
 INLINED float leading(float a) { return __uint_as_float((__float_as_uint(a) + 0x1000) & 0xffffe000); }
@@ -36,9 +65,9 @@ template <int Width> struct Pack {
   static constexpr int STEPS = (Width + 15) / 16;
   // The squared norm, and the power of two that undoes the scaling of `halves`. NaN means: use `plain`.
   float2 facts[32];
-  float4 plain[4 * STEPS][32];
   // Of 4 components, centred and scaled: the leading halves, and then what those leave.
   uint4 halves[STEPS][32][4];
+  float4 plain[4 * STEPS][32];
   // Centred, and 0 if not finite: one component of 4 vectors.
   float4 centred[2 * STEPS][8][8];
 };
@@ -146,6 +175,8 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
   float4* const tile;
   Rows held[IsHeld ? STEPS : 1];
   float2 facts[4];
+  Fragment values;
+  bool is_sure;
   unsigned direct;  // the columns of this lane's row that were not left to the tensor cores
 
   INLINED Product(const float* row_packs, const float* column_packs, int row, float* tile)
@@ -187,38 +218,35 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
     }
   }
 
-  INLINED void fill(int column) {
+  INLINED void fill(int column, int soon) {
     const Pack<Width>& pack = columns.of(column);
-#ifdef PREFETCH
-    if (IsHeld && threadIdx.x < 16 * STEPS) prefetch((const char*)columns.of(column + 32).halves + 128 * threadIdx.x);
-    if (IsHeld && threadIdx.x >= blockDim.x - 2) prefetch((const char*)columns.of(column + 32).facts + 128 * (threadIdx.x % 2));
-#endif
-    bool is_sure = true;
-    __syncwarp();
+    if (STEPS <= 16) prefetch(&columns.of(soon), sizeof pack.facts + sizeof pack.halves);
+    is_sure = true, direct = 0;
     UNROLLED(turn, 4 / AT_ONCE) {
       float dots[AT_ONCE][2][4] = {};
       _Pragma("unroll 1") for (int step = 0; step + RUN <= STEPS; step += RUN) run<RUN>(dots, pack, turn * AT_ONCE, step);
       if (STEPS % RUN) run<STEPS % RUN>(dots, pack, turn * AT_ONCE, STEPS / RUN * RUN);
       UNROLLED(half, AT_ONCE / 2) {
-        const int group = 4 * (turn * AT_ONCE / 2 + half) + LANE % 4;
+        const int place = turn * AT_ONCE / 2 + half, group = 4 * place + LANE % 4;
         float4 other[2];
         UNROLLED(u, 2) other[u] = ((const float4*)pack.facts)[2 * group + u];
         UNROLLED(r, 4) {
-          float4 values;
           UNROLLED(u, 4) {
             const float dot = dots[2 * half + u / 2][r / 2][r % 2 * 2 + u % 2] * part(other[u / 2], u % 2 * 2 + 1) * facts[r].y;
             const float value = IsDistance ? fmaf(-8, dot, facts[r].x + part(other[u / 2], u % 2 * 2)) : dot;
             // One instruction, which fails wherever the test in `mend` does.
             is_sure &= value >= dot;
-            part(values, u) = value;
+            part(values.at[r][place], u) = value;
           }
-          tile[group * GROUP + 8 * r + LANE / 4] = values;
         }
       }
     }
-    __syncwarp();
-    direct = 0;
-    if (!__all_sync(EVERY_LANE, is_sure)) direct = mend<Width, IsDistance>(tile, rows, pack);
+    is_sure = __all_sync(EVERY_LANE, is_sure);
+  }
+
+  INLINED void share(int column) {
+    values.store(tile);
+    if (!is_sure) direct = mend<Width, IsDistance>(tile, rows, columns.of(column));
   }
 };
 
@@ -258,35 +286,39 @@ template <int Width, bool IsDifference> struct Weighted {
   float4* const tile;
   float* const totals;  // in scratch memory, from the warp's first row on
   float sums[BLOCKS][2][4] = {}, masses[4] = {};
+  Fragment weights;
 
   INLINED Weighted(const float* row_packs, const float* column_packs, int row, float* tile, float* totals)
       : rows(Packs<Width, true>{row_packs}.of(IsDifference ? row : 0)), columns{column_packs}, tile((float4*)tile),
         totals(totals) {}
 
-  INLINED float read(float4 (*weights)[2], float* mass) const {
-    __syncwarp();
+  INLINED float weigh(float* mass) {
     UNROLLED(r, 4) {
-      UNROLLED(half, 2) weights[r][half] = tile[(4 * half + LANE % 4) * GROUP + 8 * r + LANE / 4];
-      mass[r] = part(weights[r][0], 0);
-      UNROLLED(u, 7) mass[r] += part(weights[r][(u + 1) / 4], (u + 1) % 4);
+      mass[r] = part(weights.at[r][0], 0);
+      UNROLLED(u, 7) mass[r] += part(weights.at[r][(u + 1) / 4], (u + 1) % 4);
     }
     return mass[0] + mass[1] + mass[2] + mass[3];
   }
 
-  INLINED void add(int column, int count, unsigned near) {
+  // The template has written `weights`, or else `count` columns of the tile.
+  INLINED void add(int column, int soon, bool in_fragments, int count, unsigned near) {
     const Pack<Width>& pack = columns.of(column);
-    for (int at = count; at < 32; at++) ((float*)&tile[at / 4 * GROUP + LANE])[at % 4] = -0.0f;
-    float4 weights[4][2];
-    float mass[4];
-    if (!__all_sync(EVERY_LANE, is_finite(read(weights, mass) + pack.facts[LANE].y) && !near)) {
-      add_plainly<Width, IsDifference>(tile, rows, pack, near, totals);
-      read(weights, mass);
+    if (BLOCKS <= 32) prefetch(columns.of(soon).centred, sizeof pack.centred);
+    if (!in_fragments) {
+      for (int at = count; at < 32; at++) ((float*)&tile[at / 4 * GROUP + LANE])[at % 4] = -0.0f;
+      weights.load(tile);
     }
-    __syncwarp();
+    float mass[4];
+    if (!__all_sync(EVERY_LANE, is_finite(weigh(mass) + pack.facts[LANE].y) && !near)) {
+      weights.store(tile);
+      add_plainly<Width, IsDifference>(tile, rows, pack, near, totals);
+      weights.load(tile);
+      weigh(mass);
+    }
     UNROLLED(r, 4) masses[r] += mass[r];
     uint4 high[4][2], low[4][2];
     UNROLLED(step, 4) UNROLLED(m, 2) UNROLLED(at, 4) {
-      const float weight = part(weights[2 * m + at % 2][step / 2], step % 2 * 2 + at / 2);
+      const float weight = part(weights.at[2 * m + at % 2][step / 2], step % 2 * 2 + at / 2);
       (&high[step][m].x)[at] = __float_as_uint(leading(weight));
       (&low[step][m].x)[at] = __float_as_uint(weight - leading(weight));
     }
@@ -311,7 +343,7 @@ template <int Width, bool IsDifference> struct Weighted {
   }
 
   INLINED void finish() {
-    UNROLLED(r, 4 * IsDifference) UNROLLED(bit, 2) masses[r] += __shfl_xor_sync(EVERY_LANE, masses[r], 1 << bit);
+    UNROLLED(r, 4) UNROLLED(bit, 2) masses[r] += __shfl_sync(EVERY_LANE, masses[r], LANE ^ 1 << bit);
     __syncwarp();
     _Pragma("unroll IN_REGISTERS") for (int n = 0; n < BLOCKS; n++) UNROLLED(r, 4) UNROLLED(u, 2) {
       const int row = 8 * r + LANE / 4, c = 8 * n + LANE % 4 * 2 + u;

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.resources
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from kernfold._codegen.layout import PACK, ceil_div
-from kernfold._codegen.vectors import Stored, long
-from kernfold._codegen.writer import Buffer, Writer, load
+from kernfold._codegen.layout import PACK, ceil_div, row_values
+from kernfold._codegen.vectors import Place, Registers, Stored, long
+from kernfold._codegen.writer import Buffer, Local, Writer, load
 from kernfold._ir import graph
-from kernfold._ir.graph import Node
+from kernfold._ir.graph import I, J, Node
 from kernfold._problems import wide
 from kernfold._problems.problem import Problem
 
@@ -21,6 +23,15 @@ TILE_WORDS = 8 * _GROUP_WORDS
 PACKING_THREADS = 128
 # The rows' components that fit in registers.
 _MOST_HELD = 128
+# How many packs ahead a block prefetches.
+_AHEAD = 1
+# In fragments, a lane has 32 copies of the formula and 4 of its state.
+_MOST_OPERATIONS, _MOST_STATE = 48, 4
+
+
+class Pair(NamedTuple):
+    products: Mapping[Node, Node]  # the value of each leaf
+    weights: Sequence[tuple[Place, Node]]  # where each goes, and its expression
 
 
 @functools.cache
@@ -51,6 +62,16 @@ def tiles(problem: Problem) -> int:
     return max(len(wide.products(problem)), len(wide.sums(problem)))
 
 
+def uses_fragments(problem: Problem) -> bool:
+    """A selection would have to see its columns in order."""
+    folds = [fold for fold in problem.folds if fold not in wide.sums(problem)]
+    terms = [*(arg for fold in folds for arg in fold.args), *(fold.args[0].args[0] for fold in wide.sums(problem))]
+    by_pair = [node for node in graph.walk(terms, lambda node: node.axes != I | J) if node.axes == I | J]
+    is_small = sum(node.dim for node in by_pair) <= _MOST_OPERATIONS
+    state = sum(arg.dim for fold in folds for arg in fold.args)
+    return is_small and state <= _MOST_STATE and not any(fold.attr.selects for fold in folds)
+
+
 class TensorCores:
     def __init__(
         self,
@@ -59,11 +80,18 @@ class TensorCores:
         inputs: Mapping[int, tuple[Buffer, Node]],
         row: Node,
         totals: Mapping[Node, Stored],
+        unroll: int,
     ) -> None:
         """`inputs` has each operand's start in this entry of the batch, and `row` is the warp's first."""
         self._writer, self._terms = writer, [fold.args[0] for fold in totals]
         self._products = {product: at for at, product in enumerate(wide.products(problem))}
         self._leaves = [node for node in problem.packed if node.op == "product"]
+        # What is wider than `unroll` would live in scratch memory, which has room for a lane's own row only.
+        kept = [
+            *row_values(problem, unroll),
+            *(arg for fold in problem.folds if fold not in totals for arg in fold.args),
+        ]
+        self.uses_fragments = uses_fragments(problem) and all(node.dim <= unroll for node in kept)
         self._tiles = Buffer("tiles", "float32")
         self._warp = writer.let(writer.lane // PACK)
         self._own = writer.let(self._warp * (tiles(problem) * TILE_WORDS // 4) + writer.lane % PACK)
@@ -90,17 +118,25 @@ class TensorCores:
             writer.line(f"{kind} weighted{at}({arguments(term.attr.packs, at)}, {scratch});")
 
     @contextlib.contextmanager
-    def leaves(self, start: Node, count: Node) -> Iterator[tuple[Node, Node]]:
-        """Loop over the packs in a tile of columns. Each gives its first and last column in that tile."""
-        writer = self._writer
+    def packs(self, start: Node, count: Node, columns: Node) -> Iterator[tuple[Node, Node, Node]]:
+        """Loop over the packs in a tile of columns: the first and last column of each, and whether it is in fragments."""
+        writer, products = self._writer, [f"product{at}" for at in self._products.values()]
         with writer.loop(graph.const(0, "int32"), count, graph.const(PACK, "int32")) as first:
             last, column = graph.apply("minimum", first + PACK, count), writer.value(start + first)
-            writer.line(*(f"product{at}.fill({column});" for at in self._products.values()))
+            soon = writer.value(graph.apply("minimum", start + first + _AHEAD * PACK, columns - 1))
+            writer.line(*(f"{each}.fill({column}, {soon});" for each in products))
+            in_fragments = graph.const(False, "bool")
+            if self.uses_fragments:
+                sure = [writer.read(Local(f"{each}.is_sure", "bool")) for each in products]
+                in_fragments = writer.let(functools.reduce(operator.and_, sure, (last - first).eq(PACK)))
+            with writer.when(~in_fragments):
+                writer.line(*(f"{each}.share({column});" for each in products))
             self._first = first
-            yield first, last
+            yield first, last, in_fragments
             for at, term in enumerate(self._terms):
                 near = f"product{self._products[term.attr.distance]}.direct" if term.attr.distance else "0"
-                writer.line(f"weighted{at}.add({column}, {writer.value(last - first)}, {near});")
+                given = ", ".join(map(writer.value, (in_fragments, last - first)))
+                writer.line(f"weighted{at}.add({column}, {soon}, {given}, {near});")
 
     def _offset(self, tile: int, at: Node, u: int, width: int) -> Node:
         """Of column at + u, where `at` is a multiple of `width`. The compiler must see which ones are adjacent."""
@@ -108,15 +144,40 @@ class TensorCores:
         fours = self._own + group * (_GROUP_WORDS // 4)
         return fours * 4 + (within + (tile * TILE_WORDS + u // 4 * _GROUP_WORDS))
 
-    def read(self, at: Node, u: int, width: int) -> dict[Node, Node]:
-        return {leaf: load(self._tiles, self._offset(self._products[leaf.attr], at, u, width)) for leaf in self._leaves}
+    def in_tile(self, at: Node, u: int, width: int) -> Pair:
+        """For column at + u of the lane's own row."""
 
-    def stores(self, at: Node, u: int, width: int) -> list[tuple[Stored, Node]]:
-        always = graph.const(True, "bool")
-        return [
-            (Stored(self._tiles, 1, long(self._offset(tile, at, u, width)), long(1), always), weight)
-            for tile, weight in enumerate(self.weights)
-        ]
+        def place(tile: int) -> Stored:
+            return Stored(self._tiles, 1, long(self._offset(tile, at, u, width)), long(1), graph.const(True, "bool"))
+
+        values = {
+            leaf: load(self._tiles, self._offset(self._products[leaf.attr], at, u, width)) for leaf in self._leaves
+        }
+        return Pair(values, [(place(tile), weight) for tile, weight in enumerate(self.weights)])
+
+    def fragment_rows(self) -> list[Node]:
+        """Counted from the block's first."""
+        return [self._warp * PACK + self._writer.lane % PACK // 4 + 8 * r for r in range(4)]
+
+    def fragment_columns(self) -> list[Node]:
+        """Counted from the first of the tile of columns."""
+        return [(self._first // 4 + self._writer.lane % 4) * 4 + (u // 4 * 16 + u % 4) for u in range(8)]
+
+    def in_fragment(self, r: int, u: int) -> Pair:
+        def member(owner: str) -> Local:
+            return Local(f"{owner}.at[{r}][{u // 4}].{'xyzw'[u % 4]}", "float32")
+
+        values = {
+            leaf: self._writer.read(member(f"product{self._products[leaf.attr]}.values")) for leaf in self._leaves
+        }
+        return Pair(
+            values, [(Registers([member(f"weighted{at}.weights")]), each) for at, each in enumerate(self.weights)]
+        )
+
+    def of_own_row(self, quarter: int, by_row: Sequence[Node]) -> Node:
+        """From a number for each row of a fragment, what one of the four lanes that share the lane's row has for it."""
+        call = f"of_own_row({quarter}, {', '.join(map(self._writer.value, by_row))})"
+        return self._writer.read(Local(call, by_row[0].dtype))
 
     def finish(self) -> None:
         self._writer.line(*(f"weighted{at}.finish();" for at in range(len(self._terms))))
