@@ -251,12 +251,12 @@ def test_diagnostics_on_the_command_line():
 
 
 def test_the_benchmark_checks_its_results(tmp_path, monkeypatch, capsys):
-    from kernfold._bench import cases, contenders
+    from kernfold._bench import cases, contenders, pairwise
 
     small = [
         case._replace(rows=1000, columns=300, platform="cpu") for case in cases.CASES if "logsumexp, N 2e4" in case.name
     ]
-    monkeypatch.setattr(cases, "CASES", small)
+    monkeypatch.setattr(pairwise, "CASES", small)
     monkeypatch.setitem(sys.modules, "pykeops", None)
     assert main(["bench", "pairwise", "--json", str(tmp_path / "bench.json")]) == 0
     report = json.loads((tmp_path / "bench.json").read_text())

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from kernfold._bench import cases, contenders, startup
-from kernfold._bench.cases import CASES
+from kernfold._bench import cases, contenders, programs, startup
 from kernfold._bench.timing import seconds_a_call
 from kernfold._dispatch.report import diagnostics
 from kernfold._runtime.arrays import Array
 
+CASES: Sequence[cases.Case | programs.Program] = (*cases.CASES, *programs.PROGRAMS)
 # A row counts only if its error is at most this, or PyKeOps's own.
 _TOLERANCES = {"float32": 2e-6, "float64": 1e-13}
 
@@ -50,15 +50,19 @@ def rows(only: str = "") -> Iterator[dict[str, Any]]:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     missing = diagnostics()["backends"]["cuda"]["reason"]
     for case in CASES:
-        if only.lower() in case.name.lower():
-            yield {"case": case.name, "skipped": missing} if case.platform == "gpu" and missing else _row(case)
+        if only.lower() not in case.name.lower():
+            continue
+        if missing and (isinstance(case, programs.Program) or case.platform == "gpu"):
+            yield {"case": case.name, "skipped": missing}
+        else:
+            yield programs.row(case) if isinstance(case, programs.Program) else _row(case)
 
 
 def overheads() -> dict[str, float]:
     figures = startup.first_calls("llvm")
     if diagnostics()["backends"]["cuda"]["available"]:
         figures |= startup.first_calls("cuda")
-        largest = max(CASES, key=lambda case: case.rows)
+        largest = max(cases.CASES, key=lambda case: case.rows)
         with contextlib.suppress(ImportError):
             figures[f"extra memory of {largest.name}, MB"] = startup.extra_gpu_megabytes(largest)
     return figures

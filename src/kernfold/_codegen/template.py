@@ -247,7 +247,7 @@ class _Template:
         quick: bool,
         given: Sequence[Pair],
     ) -> None:
-        """Fold a few columns into each of the lane's rows. With tensor cores there is one row, and its pairs are `given`."""
+        """Fold a few columns into each of the lane's rows. Tensor cores have one row, whose pairs are `given`."""
         writer, unroll = self.writer, self.tiling.unroll
         args = [
             *(arg for fold in self.folds for arg in fold.args),

@@ -49,10 +49,12 @@ template <typename T> INLINED T of_own_row(int t, T a, T b, T c, T d) {
 }
 
 // The block asks for memory that it will soon read.
-INLINED void prefetch(const void* start, int bytes) {
+template <int Bytes> INLINED void prefetch(const void* start) {
 #ifdef __CUDA_ARCH__
-  for (int at = threadIdx.x * LINE; at < bytes; at += blockDim.x * LINE)
-    asm volatile("prefetch.global.L1 [%0];" : : "l"((const char*)start + at));
+  UNROLLED(turn, (Bytes / LINE + 32 * WARPS - 1) / (32 * WARPS)) {
+    const unsigned at = (turn * 32 * WARPS + threadIdx.x) * LINE;
+    if (at < Bytes) asm volatile("prefetch.global.L1 [%0];" : : "l"((const char*)start + at));
+  }
 #endif
 }
 
@@ -74,7 +76,7 @@ template <int Width> struct Pack {
 
 template <int Width, bool ForSums> struct Packs {
   const float* start;
-  INLINED const Pack<Width>& of(int vector) const {
+  INLINED const Pack<Width>& of(unsigned vector) const {
     constexpr int bytes = sizeof(Pack<Width>) - !ForSums * sizeof(Pack<Width>::centred);
     return *(const Pack<Width>*)((const char*)start + (long long)(vector / 32) * bytes);
   }
@@ -220,7 +222,7 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
 
   INLINED void fill(int column, int soon) {
     const Pack<Width>& pack = columns.of(column);
-    if (STEPS <= 16) prefetch(&columns.of(soon), sizeof pack.facts + sizeof pack.halves);
+    if (STEPS <= 16) prefetch<sizeof pack.facts + sizeof pack.halves>(&columns.of(soon));
     is_sure = true, direct = 0;
     UNROLLED(turn, 4 / AT_ONCE) {
       float dots[AT_ONCE][2][4] = {};
@@ -303,7 +305,7 @@ template <int Width, bool IsDifference> struct Weighted {
   // The template has written `weights`, or else `count` columns of the tile.
   INLINED void add(int column, int soon, bool in_fragments, int count, unsigned near) {
     const Pack<Width>& pack = columns.of(column);
-    if (BLOCKS <= 32) prefetch(columns.of(soon).centred, sizeof pack.centred);
+    if (BLOCKS <= 32) prefetch<sizeof pack.centred>(columns.of(soon).centred);
     if (!in_fragments) {
       for (int at = count; at < 32; at++) ((float*)&tile[at / 4 * GROUP + LANE])[at % 4] = -0.0f;
       weights.load(tile);

@@ -119,7 +119,7 @@ class TensorCores:
 
     @contextlib.contextmanager
     def packs(self, start: Node, count: Node, columns: Node) -> Iterator[tuple[Node, Node, Node]]:
-        """Loop over the packs in a tile of columns: the first and last column of each, and whether it is in fragments."""
+        """Loop over a tile's packs: the first and last column of each, and whether it stays in fragments."""
         writer, products = self._writer, [f"product{at}" for at in self._products.values()]
         with writer.loop(graph.const(0, "int32"), count, graph.const(PACK, "int32")) as first:
             last, column = graph.apply("minimum", first + PACK, count), writer.value(start + first)

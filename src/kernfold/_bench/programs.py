@@ -1,0 +1,83 @@
+"""Whole programs written for PyKeOps, timed on it and on the drop-in. Each runs in a process of its own."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+# From whether this is only a warm-up, to a few numbers of the result.
+Run = Callable[[bool], list[float]]
+
+
+def _sinkhorn(torch: Any) -> Run:
+    from geomloss import SamplesLoss
+
+    x, y = torch.rand(10**5, 3, device="cuda", requires_grad=True), torch.rand(10**5, 3, device="cuda") ** 2
+
+    def run(_: bool) -> list[float]:
+        loss = SamplesLoss("sinkhorn", blur=0.05, backend="online")(x, y)
+        return [loss.item(), torch.autograd.grad(loss, x)[0].norm().item()]
+
+    return run
+
+
+def _ridge(torch: Any) -> Run:
+    from pykeops.torch import LazyTensor
+
+    x = torch.rand(10**6, 3, device="cuda")
+    b = (x * 9).sin().sum(1, keepdim=True) + torch.randn_like(x[:, :1]) / 10
+
+    def run(warming: bool) -> list[float]:
+        kernel = (((LazyTensor(x[:, None]) - LazyTensor(x[None])) ** 2).sum(-1) * -5000).exp()
+        return [kernel.solve(b, alpha=1e6 if warming else 1, eps=1e-4).norm().item()]
+
+    return run
+
+
+class Program(NamedTuple):
+    name: str
+    build: Callable[[Any], Run]
+    tolerance: float  # of our numbers against PyKeOps's, since float64 would take hours
+
+
+PROGRAMS = (
+    Program("GeomLoss Sinkhorn, gradient, N 1e5", _sinkhorn, 1e-4),
+    Program("ridge solve, σ 0.01, N 1e6", _ridge, 1e-3),
+)
+# The drop-in lies in a higher layer, so the new process imports it.
+_MAIN = "import kernfold._bench.programs as p, kernfold.compat.pykeops as c; {}; p.measure({})"
+
+
+def measure(at: int) -> None:
+    import torch
+
+    torch.manual_seed(0)
+    run = PROGRAMS[at].build(torch)
+    run(True)
+    start = time.perf_counter()
+    numbers = run(False)
+    print(f"\n{json.dumps([(time.perf_counter() - start) * 1e3, numbers])}")
+
+
+def row(program: Program) -> dict[str, Any]:
+    found = []
+    for choice in ("c.install()", "pass"):
+        command = [sys.executable, "-c", _MAIN.format(choice, PROGRAMS.index(program))]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            return {"case": program.name, "skipped": done.stderr.strip().rpartition("\n")[2]}
+        found.append(json.loads(done.stdout.splitlines()[-1]))
+    (ms, ours), (peer_ms, theirs) = found
+    error = max(abs(a / b - 1) for a, b in zip(ours, theirs, strict=True))
+    peer = {"ms": peer_ms, "error": 0.0, "ratio": peer_ms / ms, "required": 1}
+    return {
+        "case": program.name,
+        "ms": ms,
+        "error": error,
+        "correct": error <= program.tolerance,
+        "peers": {"PyKeOps": peer},
+    }
