@@ -79,7 +79,7 @@ def test_cuda_kernels_compile(name, architecture, variant):
 def test_pruned_cuda_kernels_compile(name):
     need("cuda.bindings")
     job = jobs(name)[0]
-    kernel, how = pruned.build(Cuda(), job, Cuda().configure(job), prune=True, large=False)
+    kernel, how = pruned.build(Cuda(), job, Cuda().configure(job), prune=True, pairs=0)
     assert how == "always"
     assert cuda.compile_source(kernel.source, "sm_90").startswith(b"\x7fELF")
 

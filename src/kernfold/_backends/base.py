@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,8 +44,6 @@ class Kernel(abc.ABC):
 class Implementation(abc.ABC):
     # For each key of a configuration, the values that it may take.
     choices: Mapping[str, Sequence[int]] = {}
-    # Whether pruning has been measured on it, and so need not be asked for.
-    prunes_unasked = False
 
     def why_unavailable(self) -> str | None:
         """What this machine lacks, and how to get it."""
@@ -60,6 +59,10 @@ class Implementation(abc.ABC):
     def has_run_on(self, ordinal: int) -> bool:
         """Whether the conformance suite has passed on this kind of device. If not, its first use there is checked."""
         return True
+
+    def least_pruned_pairs(self, target: Target) -> float:
+        """From how many pairs on it costs under 3% to look whether pruning pays. Infinite where it is not measured."""
+        return math.inf
 
     def configure(self, job: Job) -> Config:
         """The default configuration."""

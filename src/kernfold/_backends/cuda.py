@@ -10,6 +10,7 @@ from kernfold._backends.gpu import MAX_THREADS, SHARED_BYTES, GpuImplementation,
 from kernfold._codegen import c, tensor_cores
 from kernfold._problems import wide
 from kernfold._runtime import cuda
+from kernfold._runtime.arrays import Target
 from kernfold._runtime.native import Hardware, Program
 
 _PREAMBLE = """\
@@ -68,8 +69,6 @@ class CudaKernel(GpuKernel):
 
 
 class Cuda(GpuImplementation):
-    prunes_unasked = True
-
     def why_unavailable(self) -> str | None:
         return cuda.why_unavailable()
 
@@ -86,6 +85,10 @@ class Cuda(GpuImplementation):
 
     def has_run_on(self, ordinal: int) -> bool:
         return cuda.gpu(ordinal).architecture == "sm_90"
+
+    def least_pruned_pairs(self, target: Target) -> float:
+        # Arrays are sorted where they are, and the host is slow at that.
+        return 2**37 if target.platform == "cuda" else 2**41
 
     def configure(self, job: Job) -> Config:
         if not (plan := _plan(job)):

@@ -13,6 +13,7 @@ from kernfold._ir import graph
 from kernfold._problems.folds import Softmax
 from kernfold._problems.problem import Problem, Sizes
 from kernfold._runtime import cpu
+from kernfold._runtime.arrays import Target
 from kernfold._runtime.native import Program
 
 # Fixed, and not the number of threads, so that the threads do not change a result's bits.
@@ -22,7 +23,6 @@ _LEAST_SPAN, _LONGEST_SPAN = 4096, 1 << 20
 
 class Llvm(Implementation):
     choices = {**TILING_CHOICES, "lanes": (2, 4, 8, 16)}
-    prunes_unasked = True
 
     def why_unavailable(self) -> str | None:
         return None if importlib.util.find_spec("llvmlite") else "llvmlite is not installed. Install it with pip."
@@ -36,6 +36,10 @@ class Llvm(Implementation):
 
     def has_run_on(self, ordinal: int) -> bool:
         return "+avx2" in cpu.host().features.split(",")
+
+    def least_pruned_pairs(self, target: Target) -> float:
+        # JAX compiles the sort whether or not it then runs, which takes a second or two.
+        return math.inf if target.platform != "cpu" else 2**30 if target.framework == "JAX" else 2**28
 
     def configure(self, job: Job) -> Config:
         problem = lowered(job.problem, job.numerics)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -14,39 +15,36 @@ from kernfold._problems import pruning
 from kernfold._problems.problem import Problem, Sizes
 from kernfold._runtime.arrays import Array, Arrays, Target
 
-# Below these, looking would cost more than 3% of a dense run on many cores, or sorting more than the run itself.
-_LEAST_PAIRS, _LEAST_POINTS = 1 << 28, 4096
-# JAX compiles the sort whether or not it then runs, which takes a second or two.
-_LEAST_TRACED_PAIRS = 1 << 30
-# A GPU takes as long to look as to fold 3·10⁹ pairs.
-_LEAST_GPU_PAIRS = 1 << 37
+# With fewer rows or columns, sorting would cost more than a dense run.
+_LEAST_POINTS = 4096
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 1024
 # A pruned kernel is slower for each pair that it visits, and a row also visits what its neighbours need.
 _MOST_SHARE = 0.3
 
 
-def is_large(sizes: Sizes, target: Target) -> bool:
-    on_gpu = target.platform != "cpu"
-    least = _LEAST_GPU_PAIRS if on_gpu else _LEAST_TRACED_PAIRS if target.framework == "JAX" else _LEAST_PAIRS
-    return sizes.pairs >= least and min(sizes.rows, sizes.columns) >= _LEAST_POINTS
+def magnitude(sizes: Sizes) -> int:
+    """The pairs, rounded down to a power of two. 0 if there are too few points to sort."""
+    return (1 << sizes.pairs.bit_length()) >> 1 if min(sizes.rows, sizes.columns) >= _LEAST_POINTS else 0
 
 
-def may_sort(problem: Problem, sizes: Sizes, prune: bool | None, target: Target) -> bool:
+def may_sort(
+    problem: Problem, sizes: Sizes, prune: bool | None, backends: Iterable[Implementation], target: Target
+) -> bool:
     """True at least where `build` prunes this call, or a device's part of it."""
-    unasked = prune is None and target.platform in ("cpu", "cuda") and is_large(sizes, target)
+    unasked = prune is None and any(magnitude(sizes) >= each.least_pruned_pairs(target) for each in backends)
     return bool(prune or unasked) and not pruning.why_not(problem)
 
 
-def build(backend: Implementation, job: Job, config: Config, prune: bool | None, large: bool) -> tuple[Kernel, str]:
+def build(backend: Implementation, job: Job, config: Config, prune: bool | None, pairs: int) -> tuple[Kernel, str]:
     """The kernel for the option `prune`, and what `explain` says of its pruning."""
     dense = backend.build(job, config)
     if prune is False:
         return dense, "none, since the option prune is False"
     if not isinstance(dense, GeneratedKernel | WideKernel):
         return dense, "none, since this backend has none"
-    if prune is None and not backend.prunes_unasked:
+    if prune is None and backend.least_pruned_pairs(job.target) == math.inf:
         return dense, "none, since this backend prunes only with the option prune=True"
-    if prune is None and not large:
+    if prune is None and pairs < backend.least_pruned_pairs(job.target):
         return dense, "none, since the call is too small for it to pay"
     if reason := pruning.why_not(job.problem):
         return dense, f"none, since {reason}"

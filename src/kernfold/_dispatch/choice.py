@@ -75,9 +75,9 @@ def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> 
         target.framework == "NumPy" and (options.backend, options.device) == (None, None) and _pays(problem, sizes)
     )
     size_class = wisdom.size_class((math.prod(sizes.batch), sizes.rows, sizes.columns))
-    is_large = pruned.is_large(sizes, target)
+    pairs = pruned.magnitude(sizes)
     least = wide.least_width(problem, sizes)
-    return _choose(problem, len(sizes.batch), options, target, travels, is_large, least, size_class, wisdom.state())
+    return _choose(problem, len(sizes.batch), options, target, travels, pairs, least, size_class, wisdom.state())
 
 
 def _pays(problem: Problem, sizes: Sizes) -> bool:
@@ -98,7 +98,7 @@ def _choose(
     options: Options,
     target: Target,
     travels: bool,
-    is_large: bool,
+    pairs: int,
     least_width: int | None,
     size_class: tuple[int, ...],
     _wisdom: Hashable,
@@ -119,15 +119,15 @@ def _choose(
     device_name = backend.device_name(job) or tuning.device_name(platform)
     topic = wisdom.Topic("formula", name, device_name, wisdom.digest(problem.key, *job.numerics), size_class)
     config, source = tuning.configured(topic, backend.choices, backend.configure(job), options)
-    kernel, pruning = _build(name, job, tuple(config.items()), options.prune, is_large)
+    kernel, pruning = _build(name, job, tuple(config.items()), options.prune, pairs)
     return Choice(Backend(name), kernel, config, source, passed_over, pruning, job, topic)
 
 
 @functools.lru_cache(maxsize=512)
 def _build(
-    name: str, job: Job, config: tuple[tuple[str, int], ...], prune: bool | None, is_large: bool
+    name: str, job: Job, config: tuple[tuple[str, int], ...], prune: bool | None, pairs: int
 ) -> tuple[Kernel, str]:
-    return pruned.build(BACKENDS[name], job, dict(config), prune, is_large)
+    return pruned.build(BACKENDS[name], job, dict(config), prune, pairs)
 
 
 def _tune(choice: Choice, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> None:

@@ -245,7 +245,7 @@ def _lower(
     wide = needs_64_bits(problem) or options.acc_dtype == "float64" or JAX.widest_int() == "int64"
     # So do the keys by which pruning sorts.
     sizes = problem.sizes([each.shape for each in ctx.avals_in])
-    with jax.enable_x64(wide or pruned.may_sort(problem, sizes, options.prune, target)):
+    with jax.enable_x64(wide or pruned.may_sort(problem, sizes, options.prune, choice.BACKENDS.values(), target)):
         return jax_internals.lower_without_varying_axes(compute, ctx, values)
 
 

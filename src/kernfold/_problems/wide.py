@@ -192,7 +192,8 @@ class _Finder:
     def _pack(self, vectors: Node, difference: Node | None = None) -> int:
         return self._packs.setdefault(Pack(vectors, difference), self._first + len(self._packs))
 
-    def _product(self, first: Node, second: Node, difference: Node | None = None) -> Product:
+    def _product(self, sides: Iterable[Node], difference: Node | None = None) -> Product:
+        first, second = sides
         row, column = (first, second) if first.axes == I else (second, first)
         packs = self._pack(row, difference), self._pack(column, difference)
         return Product(packs, row.dim, difference is not None, row is first)
@@ -204,10 +205,10 @@ class _Finder:
         ((vectors, keep), number), *_ = polynomial.items()
         axes = [each.axes for each in vectors if each.axes]
         if len(vectors) == 2 and vectors[0] is vectors[1] and axes[:1] == [I | J]:
-            product = self._product(*vectors[0].args, vectors[0])
+            product = self._product(vectors[0].args, vectors[0])
         elif set(axes) == {I, J}:
             sides = (_times(each for each in vectors if (each.axes in (0, axes[0])) == is_it) for is_it in (1, 0))
-            product = self._product(*sides)
+            product = self._product(sides)
         else:
             return None
         return graph.where(keep, number * graph.make("product", (), product, 1, "float32", I | J), 0)
@@ -229,7 +230,7 @@ class _Finder:
         return graph.broadcast(total(summands), term.dim)
 
     def _sum(self, vector: Node, weight: Node, keep: Node) -> Node:
-        distance = self._product(*vector.args, vector) if _is_difference(vector) else None
+        distance = self._product(vector.args, vector) if _is_difference(vector) else None
         described = Weighted(distance.packs if distance else (self._pack(vector),), vector.dim, distance)
         # The indices say that it depends on both axes, whatever its weight does.
         args = weight, keep, graph.index("i"), graph.index("j")
