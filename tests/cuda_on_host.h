@@ -4,7 +4,6 @@
 #undef INFINITY
 #undef NAN
 #define __forceinline__ inline
-#define __noinline__
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __all_sync(lanes, vote) __all(vote)
 #define __shfl_sync(lanes, value, lane) exchange(value)[lane]
@@ -20,6 +19,11 @@ static float fast_exp2(float a) { return exp2f(a); }
 static float fast_sqrt(float a) { return sqrtf(a); }
 static float fast_rsqrt(float a) { return 1 / sqrtf(a); }
 static float fast_div(float a, float b) { return a / b; }
+
+static float tiles[1 << 16];
+static void start_copy(uint4* to, const uint4* from) { *to = *from; }
+static void await_copies() {}
+static void prefetch(const void*) {}
 
 static unsigned two_halves(float first, float second) {
   const _Float16 both[] = {(_Float16)first, (_Float16)second};

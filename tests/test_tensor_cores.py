@@ -45,7 +45,8 @@ def cores(request, monkeypatch, tmp_path_factory):
         setup.on_gpu, folder = False, tmp_path_factory.getbasetemp()
         monkeypatch.setattr(cuda, "why_unavailable", lambda: None)
         monkeypatch.setattr(cuda, "gpu", lambda ordinal: Hardware("emulated", "sm_90", 1, 1024, 2**30, 48 << 10, 1))
-        monkeypatch.setattr(backend, "_load", lambda source, names, _: HostProgram(folder, source, names))
+        monkeypatch.setattr(cuda, "most_shared_bytes", lambda ordinal: 99 << 10)
+        monkeypatch.setattr(backend, "_load", lambda source, names, *_: HostProgram(folder, source, names))
     with setup.entered():
         yield setup
     choice._choose.cache_clear()
@@ -77,7 +78,7 @@ def on_card(setup, *cases):
 
 
 def test_gaussians_and_their_gradients(cores):
-    for width, columns in on_card(cores, (21, 13), (128, 1), (3, 40), (200, 150)):
+    for width, columns in on_card(cores, (70, 13), (16, 1), (128, 1), (3, 40), (200, 150)):
         x, y, b = clouds(width, columns)
         assert "Product<" * (width > 3) in (source := kf.explain(gaussian, *cores.arrays(x, y, b)).kernels[0].source)
         assert ("> weighted0(" in source) == (columns > 1)

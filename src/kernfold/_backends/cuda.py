@@ -8,11 +8,14 @@ from kernfold._backends import tiled_matmul, wide_kernel
 from kernfold._backends.base import Config, Job, Kernel
 from kernfold._backends.gpu import MAX_THREADS, SHARED_BYTES, GpuImplementation, GpuKernel
 from kernfold._codegen import c, tensor_cores
+from kernfold._codegen.layout import PACK
 from kernfold._problems import wide
 from kernfold._runtime import cuda
 from kernfold._runtime.arrays import Target
 from kernfold._runtime.native import Hardware, Program
 
+# What is left for the columns' own values beside the tensor cores' tiles.
+_STAGED_BYTES = 8 << 10
 _PREAMBLE = """\
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
@@ -54,11 +57,7 @@ DIALECT = c.Dialect(
 
 
 class CudaKernel(GpuKernel):
-    @property
-    def dialect(self) -> c.Dialect:
-        if not self.job.problem.packed:
-            return DIALECT
-        return DIALECT._replace(preamble=DIALECT.preamble + tensor_cores.header(self.config["threads"]))
+    dialect = DIALECT
 
     @property
     def hardware(self) -> Hardware:
@@ -66,6 +65,24 @@ class CudaKernel(GpuKernel):
 
     def load(self, source: str, names: tuple[str, ...]) -> Program:
         return _load(source, names, self.hardware.architecture)
+
+
+class _OnTensorCores(CudaKernel):
+    """The template for a problem that `wide.plan` has made. Its blocks have one size, and a row for each lane."""
+
+    dialect = DIALECT._replace(preamble=_PREAMBLE + tensor_cores.header())
+
+    def __init__(self, job: Job, config: Config, inline_numbers: bool) -> None:
+        fixed = {"rows": 1, "tile": max(config["tile"], PACK), "threads": tensor_cores.THREADS}
+        super().__init__(job, {**config, **fixed}, inline_numbers, _STAGED_BYTES)
+
+    def threads(self, length: int) -> int:
+        return tensor_cores.THREADS
+
+    def load(self, source: str, names: tuple[str, ...]) -> Program:
+        # Only a cubin for exactly this GPU may have wgmma.
+        architecture = {"sm_90": "sm_90a"}.get(self.hardware.architecture, self.hardware.architecture)
+        return _load(source, names, architecture, 4 * tensor_cores.shared_words(self.job.problem)[-1])
 
 
 class Cuda(GpuImplementation):
@@ -93,14 +110,13 @@ class Cuda(GpuImplementation):
     def configure(self, job: Job) -> Config:
         if not (plan := _plan(job)):
             return tiled_matmul.configured(job, super().configure(job))
-        return wide_kernel.configure(super().configure(job._replace(problem=plan.problem)), plan, job)
+        return wide_kernel.configure(super().configure(job._replace(problem=plan.problem)), plan)
 
     def build(self, job: Job, config: Config) -> Kernel:
         inline_numbers = job.target.framework != "JAX"
         if not (plan := _plan(job)):
             return tiled_matmul.or_else(CudaKernel(job, config, inline_numbers, SHARED_BYTES))
-        config, shared_bytes = wide_kernel.fitted(config, plan)
-        inner = CudaKernel(job._replace(problem=plan.problem), config, inline_numbers, shared_bytes)
+        inner = _OnTensorCores(job._replace(problem=plan.problem), config, inline_numbers)
         return wide_kernel.WideKernel(self, job, plan, inner, functools.partial(_load_for, job.target.ordinal))
 
 
@@ -109,7 +125,9 @@ def _plan(job: Job) -> wide.Plan | None:
     numerics = job.numerics
     if not (job.least_width and numerics.fp_contract) or int(cuda.gpu(job.target.ordinal).architecture[3:]) < 80:
         return None
-    return wide.plan(job.problem, job.least_width, numerics.sum_scheme != "kahan" and numerics.acc_dtype != "float64")
+    with_sums = numerics.sum_scheme != "kahan" and numerics.acc_dtype != "float64"
+    most = (cuda.most_shared_bytes(job.target.ordinal) - _STAGED_BYTES) // tensor_cores.PRODUCT_BYTES
+    return wide.plan(job.problem, job.least_width, with_sums, most)
 
 
 def _load_for(ordinal: int, source: str, names: tuple[str, ...]) -> Program:

@@ -72,12 +72,16 @@ class GpuKernel(GeneratedKernel):
     def source(self) -> str:
         return c.source(self.dialect, self.layout.signature, self.stages, self.large)
 
-    def grid(self, sizes: Sizes) -> tuple[int, int]:
+    def threads(self, length: int) -> int:
+        """The largest block that leaves few lanes without one of so many rows."""
         hardware = self.hardware
         warp, widest = min(hardware.warp, hardware.max_threads), min(self.config["threads"], hardware.max_threads)
+        return next((n for n in (128, 64) if n <= widest and ceil_div(length, n) * n <= 1.1 * length + warp), warp)
+
+    def grid(self, sizes: Sizes) -> tuple[int, int]:
+        hardware = self.hardware
         length = sizes.columns if self.job.problem.matrix else ceil_div(sizes.rows, self.config["rows"])
-        # The largest block that leaves few lanes without a row.
-        threads = next((n for n in (128, 64) if n <= widest and ceil_div(length, n) * n <= 1.1 * length + warp), warp)
+        warp, threads = min(hardware.warp, hardware.max_threads), self.threads(length)
         warps = math.prod(sizes.batch) * ceil_div(length, threads) * threads // warp
         wanted = self.config["warps"] * hardware.multiprocessors
         # One thread merges a row's spans, so there are never many more spans than columns in one.

@@ -17,24 +17,13 @@ from kernfold._problems.problem import Problem, Sizes, swap_axes
 from kernfold._runtime.arrays import Array, Arrays
 from kernfold._runtime.native import Launch, Program
 
-_STATIC_SHARED_BYTES = 48 << 10
-_MOST_STAGED_BYTES = 8 << 10
 
-
-def configure(config: Config, plan: wide.Plan, job: Job) -> Config:
+def configure(config: Config, plan: wide.Plan) -> Config:
     """The default configuration, from the one that the planned problem would have without tensor cores."""
     selects = any(fold.attr.selects for fold in plan.problem.folds)
     is_long = plan.problem.cost - sum(node.dim for node in plan.problem.packed) > 60
     columns = 4 if is_long or tensor_cores.uses_fragments(plan.problem) else 8
-    return {**config, "rows": 1, "columns": columns, "tile": 256, "warps": 12 if selects else 256, "shortcuts": 0}
-
-
-def fitted(config: Config, plan: wide.Plan) -> tuple[Config, int]:
-    """The nearest configuration that the tensor cores take, and the shared memory that they leave."""
-    warp_bytes, room = 4 * tensor_cores.TILE_WORDS * tensor_cores.tiles(plan.problem), _MOST_STAGED_BYTES
-    fitting = next(n for n in (128, 64, 32) if n // PACK * warp_bytes + room <= _STATIC_SHARED_BYTES)
-    changes = {"rows": 1, "tile": max(config["tile"], PACK), "threads": min(config["threads"], fitting)}
-    return {**config, **changes}, room
+    return {**config, "rows": 1, "columns": columns, "tile": 512, "warps": 12 if selects else 256, "shortcuts": 0}
 
 
 class WideKernel(Kernel):
@@ -67,7 +56,7 @@ class WideKernel(Kernel):
             # The cloud with the smaller batch gives the centre, so that it need not be packed once for each entry.
             clouds = map(evaluated, difference.args[::-1] if difference else [vectors])
             cloud = min(clouds, key=lambda cloud: math.prod(cloud.shape[:-2]))
-            packs.append(self._packed(arrays, evaluated(vectors), cloud, difference is not None))
+            packs.append(self._packed(arrays, evaluated(vectors), cloud, difference is not None, vectors.axes != J))
         return self._inner.run(arrays, [*operands, *shifts, *packs], sizes)
 
     def _evaluated(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes, vectors: Node) -> Array:
@@ -81,17 +70,17 @@ class WideKernel(Kernel):
         length = sizes.columns if vectors.axes == J else sizes.rows
         return self._kernel(problem).run(arrays, operands, Sizes(batch, length, 1))[0]
 
-    def _packed(self, arrays: Arrays, vectors: Array, cloud: Array, is_distance: bool) -> Array:
+    def _packed(self, arrays: Arrays, vectors: Array, cloud: Array, is_distance: bool, is_rows: bool) -> Array:
         is_shared = math.prod(cloud.shape[:-2]) == 1
         if not is_shared:
             batch = np.broadcast_shapes(vectors.shape[:-2], cloud.shape[:-2])
             vectors, cloud = (arrays.namespace.broadcast_to(each, batch + each.shape[-2:]) for each in (vectors, cloud))
         *entries, length, width = vectors.shape
-        threads = tensor_cores.PACKING_THREADS
+        threads = tensor_cores.THREADS
         blank = (*entries, ceil_div(length, PACK), tensor_cores.pack_words(width, self._for_sums)), "float32"
         numbers = length, cloud.shape[-2], 0 if is_shared else cloud.shape[-2] * width
         launch = Launch(
             (math.prod(entries) * ceil_div(length, threads),), threads, numbers, (False,) * 2, (blank,), (0,)
         )
-        program = self._packer(width, self._for_sums, is_distance)
+        program = self._packer(width, self._for_sums, is_distance, is_rows)
         return arrays.call_native(program, launch, [vectors, cloud], vectors, self._job.target, 1)[0]

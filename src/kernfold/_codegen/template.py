@@ -64,7 +64,7 @@ class _Template:
         self.batch = row_block // self.row_blocks
         units = [long(writer.block) * tiling.rows + r for r in range(tiling.rows)]
         rows = [self._hoist_row(self._row(row_block, _int(r)), unit) for r, unit in enumerate(units)]
-        cores = self._tensor_cores(row_block, units[0])
+        cores = self._tensor_cores(row_block, split, units[0])
         running = [{fold: self._running(fold, unit) for fold in self.folds} for unit in units]
         # Summing each tile apart keeps the rounding error from growing with the number of columns.
         tiled = [fold for fold in self.folds if not fold.attr.selects and self.numerics.sum_scheme == "block"]
@@ -125,7 +125,7 @@ class _Template:
         if cores:
             cores.finish()
 
-    def _tensor_cores(self, row_block: Node, unit: Node) -> TensorCores | None:
+    def _tensor_cores(self, row_block: Node, split: Node, unit: Node) -> TensorCores | None:
         """They take over the wide sums, which so leave `self.folds`. A lane then has one row."""
         problem = self.layout.problem
         if not problem.packed:
@@ -136,7 +136,7 @@ class _Template:
             self._reset(fold, [total])
         packs = {node.attr.position: (each, self._batch_start(each)) for node, each in self.layout.inputs.items()}
         row = apply("minimum", self._row(row_block, _int(0)) // PACK * PACK, self.rows - 1)
-        return TensorCores(self.writer, problem, packs, row, totals, self.tiling.unroll)
+        return TensorCores(self.writer, problem, packs, row, split * self.span, totals, self.tiling.unroll)
 
     @contextlib.contextmanager
     def _packs(

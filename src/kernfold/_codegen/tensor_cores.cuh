@@ -4,27 +4,65 @@
 // g + 24, and of each 16 columns those from 4 t to 4 t + 3. A short formula is computed right there. Otherwise, and
 // where a pair needs care, the fragments become a tile in shared memory, of which each lane owns a row.
 
-#ifdef __CUDA_ARCH__
-#define MMA(shape_and_types) \
-  asm("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
-__device__ inline void mma_half(float* c, uint4 a, unsigned b0, unsigned b1) { MMA("m16n8k16.row.col.f32.f16.f16"); }
-__device__ inline void mma_tf32(float* c, uint4 a, unsigned b0, unsigned b1) { MMA("m16n8k8.row.col.f32.tf32.tf32"); }
-__device__ inline unsigned two_halves(float first, float second) {
-  unsigned both;
-  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(first), "f"(second));
-  return both;
-}
-#endif
-
 #define UNROLLED(name, count) _Pragma("unroll") for (int name = 0; name < (count); name++)
 #define INLINED __device__ __forceinline__
 #define LANE ((int)threadIdx.x % 32)
 
+#ifdef __CUDA_ARCH__
+extern __shared__ __align__(128) float tiles[];
+
+#define MMA(shape_and_types) \
+  asm("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+INLINED void mma_half(float* c, uint4 a, unsigned b0, unsigned b1) { MMA("m16n8k16.row.col.f32.f16.f16"); }
+INLINED void mma_tf32(float* c, uint4 a, unsigned b0, unsigned b1) { MMA("m16n8k8.row.col.f32.tf32.tf32"); }
+
+INLINED unsigned two_halves(float first, float second) {
+  unsigned both;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(first), "f"(second));
+  return both;
+}
+
+INLINED unsigned shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+INLINED void start_copy(uint4* to, const uint4* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(shared_address(to)), "l"(from) : "memory");
+}
+INLINED void await_copies() { asm volatile("cp.async.wait_all;" : : : "memory"); }
+INLINED void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" : : "l"(at)); }
+#endif
+
+// `multiply` adds 16 rows times 32 columns to `sums`, over 16 components. The columns are in shared memory.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define FOUR(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
+template <bool Adds> INLINED void multiply(float* sums, uint4 a, const uint4* b) {
+  // No swizzle. Blocks of 8 columns and 8 components are 128 bytes apart along the components, and 256 across.
+  const unsigned long long descriptor = 16ull << 32 | 8u << 16 | shared_address(b) >> 4;
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, "
+      "%14, %15}, {%16, %17, %18, %19}, %20, %21, 1, 1, 0;"
+      : FOUR(0), FOUR(4), FOUR(8), FOUR(12) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor), "n"(int(Adds)));
+}
+INLINED void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
+INLINED void start_products() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
+INLINED void await_products(float* sums) {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+               : FOUR(0), FOUR(4), FOUR(8), FOUR(12), FOUR(16), FOUR(20), FOUR(24), FOUR(28) : : "memory");
+}
+#else
+template <bool Adds> INLINED void multiply(float* sums, uint4 a, const uint4* b) {
+  UNROLLED(at, Adds ? 0 : 16) sums[at] = 0;
+  const unsigned* words = (const unsigned*)b + LANE;
+  UNROLLED(n, 4) mma_half(sums + 4 * n, a, words[64 * n], words[64 * n + 32]);
+}
+INLINED void publish_copies() {}
+INLINED void start_products() {}
+INLINED void await_products(float*) {}
+#endif
+
+constexpr int THREADS = 128;
 constexpr unsigned EVERY_LANE = 0xffffffff;
 // A tile is 8 groups of 4 columns. With this many float4 between groups, no access meets another in a bank.
 constexpr int GROUP = 34;
-constexpr int LINE = 128;
 
 INLINED float& part(float4& four, int at) { return (&four.x)[at]; }
 struct Fragment {
@@ -49,13 +87,11 @@ template <typename T> INLINED T of_own_row(int t, T a, T b, T c, T d) {
 }
 
 // The block asks for memory that it will soon read.
-template <int Bytes> INLINED void prefetch(const void* start) {
-#ifdef __CUDA_ARCH__
-  UNROLLED(turn, (Bytes / LINE + 32 * WARPS - 1) / (32 * WARPS)) {
-    const unsigned at = (turn * 32 * WARPS + threadIdx.x) * LINE;
-    if (at < Bytes) asm volatile("prefetch.global.L1 [%0];" : : "l"((const char*)start + at));
+template <int Bytes> INLINED void prefetch_all(const void* start) {
+  UNROLLED(turn, (Bytes / 128 + THREADS - 1) / THREADS) {
+    const unsigned at = (turn * THREADS + threadIdx.x) * 128;
+    if (at < Bytes) prefetch((const char*)start + at);
   }
-#endif
 }
 
 INLINED bool is_finite(float a) { return fabsf(a) < INFINITY; }
@@ -67,8 +103,8 @@ template <int Width> struct Pack {
   static constexpr int STEPS = (Width + 15) / 16;
   // The squared norm, and the power of two that undoes the scaling of `halves`. NaN means: use `plain`.
   float2 facts[32];
-  // Of 4 components, centred and scaled: the leading halves, and then what those leave.
-  uint4 halves[STEPS][32][4];
+  // 16 components, centred and scaled, as `multiply` takes rows or columns: their leading halves, and what those leave.
+  uint4 halves[STEPS][2][64];
   float4 plain[4 * STEPS][32];
   // Centred, and 0 if not finite: one component of 4 vectors.
   float4 centred[2 * STEPS][8][8];
@@ -93,16 +129,16 @@ template <int Count> INLINED float middle(const float* values, long long step) {
 }
 
 // One thread for each vector. The last vector fills the last pack.
-template <int Width, bool ForSums, bool IsDistance>
+template <int Width, bool ForSums, bool IsDistance, bool IsRows>
 INLINED void pack(const float* vectors, const float* cloud, float* out, int length, int cloud_length) {
   constexpr int STEPS = Pack<Width>::STEPS;
   __shared__ float centre[Width];
-  for (int c = threadIdx.x; c < Width; c += blockDim.x) {
+  for (int c = threadIdx.x; c < Width; c += THREADS) {
     const float found = IsDistance ? middle<27>(cloud + c, (long long)(cloud_length / 27) * Width) : 0;
     centre[c] = is_finite(found) ? found : 0;
   }
   __syncthreads();
-  const int at = blockIdx.x % ((length + blockDim.x - 1) / blockDim.x) * blockDim.x + threadIdx.x;
+  const int at = blockIdx.x % ((length + THREADS - 1) / THREADS) * THREADS + threadIdx.x;
   if (at / 32 > (length - 1) / 32) return;
   const float* own = vectors + (long long)min(at, length - 1) * Width;
   double norm = 0;
@@ -129,14 +165,20 @@ INLINED void pack(const float* vectors, const float* cloud, float* out, int leng
       if (ForSums) part(into.centred[c / 8][LANE / 4][c % 8], LANE % 4) = value;
     }
     into.plain[group][LANE] = plain;
-    into.halves[group / 4][LANE][group % 4] = {
-        two_halves(high[0], high[1]), two_halves(high[2], high[3]), two_halves(low[0], low[1]), two_halves(low[2], low[3])};
+    // Four components are what one lane gives an mma, in two words.
+    const int t = group % 4, g = IsRows ? LANE % 8 : LANE % 16 / 4 * 2 + LANE % 2;
+    const int word = IsRows ? (LANE / 16 * 32 + 4 * g + t) * 4 + LANE / 8 % 2 : (LANE / 16 * 2 + LANE / 2 % 2) * 64 + 4 * g + t;
+    UNROLLED(pair, 2) {
+      unsigned* words = (unsigned*)into.halves[group / 4] + word + pair * (IsRows ? 2 : 32);
+      words[0] = two_halves(high[2 * pair], high[2 * pair + 1]);
+      words[256] = two_halves(low[2 * pair], low[2 * pair + 1]);
+    }
   }
 }
 
 // Replaces each doubtful value in a lane's row of the tile by the plain sum, and returns a bit for each of them.
 template <int Width, bool IsDistance>
-__device__ __noinline__ unsigned mend(float4* tile, const Pack<Width>& rows, const Pack<Width>& columns) {
+INLINED unsigned mend(float4* tile, const Pack<Width>& rows, const Pack<Width>& columns) {
   unsigned mended = 0;
   _Pragma("unroll 1") for (int group = 0; group < 8; group++) {
     float4 held = tile[group * GROUP + LANE];
@@ -146,7 +188,7 @@ __device__ __noinline__ unsigned mend(float4* tile, const Pack<Width>& rows, con
       const float least = IsDistance ? 0.1f * (rows.facts[LANE].x + columns.facts[4 * group + u].x) : -INFINITY;
       bits |= !(part(held, u) >= least) << u;
     }
-    if (!bits) continue;
+    if (__all_sync(EVERY_LANE, !bits)) continue;
     float sums[4][2] = {};
     _Pragma("unroll 4") for (int at = 0; at < (Width + 3) / 4; at++) {
       float4 a = rows.plain[at][LANE];
@@ -167,84 +209,85 @@ __device__ __noinline__ unsigned mend(float4* tile, const Pack<Width>& rows, con
 
 // Dot products or squared distances, from three products of float16 halves. With `IsHeld` the rows stay in registers.
 template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld> struct Product {
-  static constexpr int STEPS = Pack<Width>::STEPS, AT_ONCE = IsHeld ? 2 : 4;
-  // Tensor cores truncate their sums, so long ones are cut into runs.
-  static constexpr int RUN = STEPS < 8 ? STEPS : 8;
+  // Tensor cores truncate their sums, so long ones are cut into runs. While one is multiplied, the next is copied.
+  static constexpr int STEPS = Pack<Width>::STEPS, RUN = STEPS < 4 ? STEPS : 4, RUNS_IN_A_ROW = IsHeld ? 2 : 1;
   struct Rows { uint4 high[2], low[2]; };
 
   const Pack<Width>& rows;
   const Packs<Width, ForSums> columns;
   float4* const tile;
+  uint4* const buffers;
+  int turn = 0;
   Rows held[IsHeld ? STEPS : 1];
   float2 facts[4];
   Fragment values;
   bool is_sure;
   unsigned direct;  // the columns of this lane's row that were not left to the tensor cores
 
-  INLINED Product(const float* row_packs, const float* column_packs, int row, float* tile)
-      : rows(Packs<Width, ForSums>{row_packs}.of(row)), columns{column_packs}, tile((float4*)tile) {
+  INLINED Product(const float* row_packs, const float* column_packs, int row, float* tile, float* buffers, int column)
+      : rows(Packs<Width, ForSums>{row_packs}.of(row)), columns{column_packs}, tile((float4*)tile),
+        buffers((uint4*)buffers) {
+    copy(columns.of(column), 0);
     UNROLLED(r, 4) facts[r] = rows.facts[8 * r + LANE / 4];
     UNROLLED(step, IsHeld ? STEPS : 0) held[step] = load(step);
   }
 
   INLINED Rows load(int step) const {
-    Rows found;
-    UNROLLED(m, 2) {
-      const uint4 top = rows.halves[step][16 * m + LANE / 4][LANE % 4];
-      const uint4 bottom = rows.halves[step][16 * m + 8 + LANE / 4][LANE % 4];
-      found.high[m] = {top.x, bottom.x, top.y, bottom.y};
-      found.low[m] = {top.z, bottom.z, top.w, bottom.w};
-    }
-    return found;
+    const uint4 *high = rows.halves[step][0] + LANE, *low = rows.halves[step][1] + LANE;
+    return {{high[0], high[32]}, {low[0], low[32]}};
   }
 
-  // Adds a run of steps to `dots`, for AT_ONCE times 8 columns from the `first` such on.
-  template <int Count> INLINED void run(float (*dots)[2][4], const Pack<Width>& pack, int first, int start) const {
-    float small[AT_ONCE][2][4] = {}, large[AT_ONCE][2][4] = {};
-    UNROLLED(step, Count) {
-      const Rows a = IsHeld ? held[step] : load(start + step);
-      UNROLLED(n, AT_ONCE) {
-        const int column = (first + n) / 2 * 16 + LANE / 8 * 4 + n % 2 * 2 + LANE / 4 % 2;
-        const uint4 b = pack.halves[start + step][column][LANE % 4];
-        UNROLLED(m, 2) {
-          if (RowsFirst) mma_half(small[n][m], a.low[m], b.x, b.y);
-          mma_half(small[n][m], a.high[m], b.z, b.w);
-          if (!RowsFirst) mma_half(small[n][m], a.low[m], b.x, b.y);
-          mma_half(STEPS == 1 ? small[n][m] : large[n][m], a.high[m], b.x, b.y);
-        }
-      }
-    }
-    UNROLLED(n, AT_ONCE) UNROLLED(m, 2) UNROLLED(c, 4) {
-      const float sum = STEPS == 1 ? small[n][m][c] : small[n][m][c] + large[n][m][c];
-      dots[n][m][c] = STEPS == RUN ? sum : dots[n][m][c] + sum;
-    }
+  INLINED void copy(const Pack<Width>& pack, int start) {
+    turn ^= RUN * THREADS;
+    UNROLLED(step, RUN) if (start + step < STEPS)
+      start_copy(buffers + turn + step * THREADS + threadIdx.x, pack.halves[start + step][0] + threadIdx.x);
   }
 
-  INLINED void fill(int column, int soon) {
+  template <int Count> INLINED void run(float* dots, const Pack<Width>& pack, const Pack<Width>& next, int start) {
+    Rows a[Count];
+    UNROLLED(step, Count) a[step] = IsHeld ? held[start + step] : load(start + step);
+    await_copies();
+    publish_copies();
+    __syncthreads();
+    const uint4* b = buffers + turn;
+    float sums[32];
+    start_products();
+    // The small terms go first.
+    UNROLLED(step, Count) UNROLLED(term, 2) UNROLLED(m, 2) {
+      const bool of_low_rows = (term == 0) == RowsFirst;
+      const uint4 own = of_low_rows ? a[step].low[m] : a[step].high[m], *other = b + step * THREADS + 64 * !of_low_rows;
+      if (step + term) multiply<true>(sums + 16 * m, own, other);
+      else multiply<false>(sums + 16 * m, own, other);
+    }
+    UNROLLED(step, Count) UNROLLED(m, 2) multiply<true>(sums + 16 * m, a[step].high[m], b + step * THREADS);
+    const bool is_last = start + Count == STEPS;
+    copy(is_last ? next : pack, is_last ? 0 : start + Count);
+    await_products(sums);
+    UNROLLED(at, 32) dots[at] = STEPS == RUN ? sums[at] : dots[at] + sums[at];
+  }
+
+  INLINED void fill(int column, int next) {
     const Pack<Width>& pack = columns.of(column);
-    if (STEPS <= 16) prefetch<sizeof pack.facts + sizeof pack.halves>(&columns.of(soon));
+    prefetch_all<sizeof pack.facts>(columns.of(next).facts);
+    float4 other[2][2];
+    UNROLLED(half, 2) UNROLLED(u, 2) other[half][u] = ((const float4*)pack.facts)[8 * half + LANE % 4 * 2 + u];
+    float dots[32];
+    UNROLLED(at, 32) dots[at] = -0.0f;
+    _Pragma("unroll RUNS_IN_A_ROW") for (int step = 0; step + RUN <= STEPS; step += RUN) run<RUN>(dots, pack, columns.of(next), step);
+    if constexpr (STEPS % RUN) run<STEPS % RUN>(dots, pack, columns.of(next), STEPS / RUN * RUN);
     is_sure = true, direct = 0;
-    UNROLLED(turn, 4 / AT_ONCE) {
-      float dots[AT_ONCE][2][4] = {};
-      _Pragma("unroll 1") for (int step = 0; step + RUN <= STEPS; step += RUN) run<RUN>(dots, pack, turn * AT_ONCE, step);
-      if (STEPS % RUN) run<STEPS % RUN>(dots, pack, turn * AT_ONCE, STEPS / RUN * RUN);
-      UNROLLED(half, AT_ONCE / 2) {
-        const int place = turn * AT_ONCE / 2 + half, group = 4 * place + LANE % 4;
-        float4 other[2];
-        UNROLLED(u, 2) other[u] = ((const float4*)pack.facts)[2 * group + u];
-        UNROLLED(r, 4) {
-          UNROLLED(u, 4) {
-            const float dot = dots[2 * half + u / 2][r / 2][r % 2 * 2 + u % 2] * part(other[u / 2], u % 2 * 2 + 1) * facts[r].y;
-            const float value = IsDistance ? fmaf(-8, dot, facts[r].x + part(other[u / 2], u % 2 * 2)) : dot;
-            // One instruction, which fails wherever the test in `mend` does.
-            is_sure &= value >= dot;
-            part(values.at[r][place], u) = value;
-          }
-        }
-      }
+    UNROLLED(r, 4) UNROLLED(half, 2) UNROLLED(u, 4) {
+      const float norm = part(other[half][u / 2], u % 2 * 2), unit = part(other[half][u / 2], u % 2 * 2 + 1);
+      const float dot = dots[r / 2 * 16 + (2 * half + u / 2) * 4 + r % 2 * 2 + u % 2] * unit * facts[r].y;
+      const float value = IsDistance ? fmaf(-8, dot, facts[r].x + norm) : dot;
+      // One instruction, which fails wherever the test in `mend` does.
+      is_sure &= value >= dot;
+      part(values.at[r][half], u) = value;
     }
     is_sure = __all_sync(EVERY_LANE, is_sure);
   }
+
+  INLINED void finish() { await_copies(); }
 
   INLINED void share(int column) {
     values.store(tile);
@@ -254,7 +297,7 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
 
 // Adds the doubtful pairs of a lane's row into its totals one by one, and takes them out of the tile.
 template <int Width, bool IsDifference>
-__device__ __noinline__ void add_plainly(
+INLINED void add_plainly(
     float4* tile, const Pack<Width>& rows, const Pack<Width>& columns, unsigned near, float* totals) {
   _Pragma("unroll 1") for (int group = 0; group < 8; group++) {
     float4 weights = tile[group * GROUP + LANE];
@@ -263,7 +306,7 @@ __device__ __noinline__ void add_plainly(
       const bool is_wild = !is_finite(part(weights, u)) || !is_finite(columns.facts[4 * group + u].y);
       bits |= ((is_wild || (near >> (4 * group + u) & 1)) && __float_as_uint(part(weights, u)) != 0x80000000) << u;
     }
-    if (!bits) continue;
+    if (__all_sync(EVERY_LANE, !bits)) continue;
     _Pragma("unroll 2") for (int at = 0; at < (Width + 3) / 4; at++) {
       float4 a = IsDifference ? rows.plain[at][LANE] : float4{};
       float sums[4] = {};
@@ -271,7 +314,7 @@ __device__ __noinline__ void add_plainly(
         float4 b = columns.plain[at][4 * group + u];
         UNROLLED(c, 4) sums[c] = fmaf(part(weights, u), IsDifference ? part(a, c) - part(b, c) : part(b, c), sums[c]);
       }
-      UNROLLED(c, 4) if (4 * at + c < Width) totals[(4 * at + c) * blockDim.x + LANE] += sums[c];
+      UNROLLED(c, 4) if (4 * at + c < Width) totals[(4 * at + c) * THREADS + LANE] += sums[c];
     }
     UNROLLED(u, 4) if (bits >> u & 1) part(weights, u) = 0;
     tile[group * GROUP + LANE] = weights;
@@ -305,7 +348,7 @@ template <int Width, bool IsDifference> struct Weighted {
   // The template has written `weights`, or else `count` columns of the tile.
   INLINED void add(int column, int soon, bool in_fragments, int count, unsigned near) {
     const Pack<Width>& pack = columns.of(column);
-    if (BLOCKS <= 32) prefetch<sizeof pack.centred>(columns.of(soon).centred);
+    if (BLOCKS <= 32) prefetch_all<sizeof pack.centred>(columns.of(soon).centred);
     if (!in_fragments) {
       for (int at = count; at < 32; at++) ((float*)&tile[at / 4 * GROUP + LANE])[at % 4] = -0.0f;
       weights.load(tile);
@@ -351,7 +394,7 @@ template <int Width, bool IsDifference> struct Weighted {
       const int row = 8 * r + LANE / 4, c = 8 * n + LANE % 4 * 2 + u;
       const float sum = sums[n][r / 2][r % 2 * 2 + u];
       const float own = IsDifference ? ((const float*)&rows.centred[n][row / 4][c % 8])[row % 4] : 0;
-      if (c < Width) totals[c * blockDim.x + row] += IsDifference ? fmaf(masses[r], own, -sum) : sum;
+      if (c < Width) totals[c * THREADS + row] += IsDifference ? fmaf(masses[r], own, -sum) : sum;
     }
   }
 };

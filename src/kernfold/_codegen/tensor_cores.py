@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.resources
+import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -18,13 +19,14 @@ from kernfold._problems import wide
 from kernfold._problems.problem import Problem
 
 # These follow the header.
+THREADS = 128
 _GROUP_WORDS = 4 * 34
-TILE_WORDS = 8 * _GROUP_WORDS
-PACKING_THREADS = 128
+_TILE_WORDS = 8 * _GROUP_WORDS
+_STEP_WORDS, _MOST_STEPS = 512, 4
+# The shared memory of a product with its tiles, at most.
+PRODUCT_BYTES = 4 * (THREADS // PACK * _TILE_WORDS + 2 * _MOST_STEPS * _STEP_WORDS)
 # The rows' components that fit in registers.
 _MOST_HELD = 128
-# How many packs ahead a block prefetches.
-_AHEAD = 1
 # In fragments, a lane has 32 copies of the formula and 4 of its state.
 _MOST_OPERATIONS, _MOST_STATE = 48, 4
 
@@ -35,31 +37,36 @@ class Pair(NamedTuple):
 
 
 @functools.cache
-def header(threads: int) -> str:
-    text = importlib.resources.files(__package__).joinpath("tensor_cores.cuh").read_text("utf-8")
-    return f"constexpr int WARPS = {threads // PACK};\n{text}"
+def header() -> str:
+    return importlib.resources.files(__package__).joinpath("tensor_cores.cuh").read_text("utf-8")
 
 
 def pack_words(width: int, for_sums: bool) -> int:
     return PACK * (2 + ceil_div(width, 16) * 16 * (2 + for_sums))
 
 
-def packing_source(width: int, for_sums: bool, is_distance: bool) -> str:
+def packing_source(width: int, for_sums: bool, is_distance: bool, is_rows: bool) -> str:
     """A kernel `kernfold_pack`. The cloud that gives the centre has one entry of the batch, or every one."""
-    return f"""{header(PACKING_THREADS)}
+    return f"""{header()}
 extern "C" __global__ void kernfold_pack(
     const float* vectors, const float* cloud, float* out, long long length, long long cloud_length, long long stride) {{
   const long long entry = blockIdx.x / ((length + blockDim.x - 1) / blockDim.x);
   out += entry * ((length + {PACK - 1}) / {PACK}) * {pack_words(width, for_sums)};
-  pack<{width}, {for_sums:d}, {is_distance:d}>(
+  pack<{width}, {for_sums:d}, {is_distance:d}, {is_rows:d}>(
       vectors + entry * length * {width}, cloud + entry * stride, out, length, cloud_length);
 }}
 """
 
 
-def tiles(problem: Problem) -> int:
+def _tiles(problem: Problem) -> int:
     """For each warp. Weights take the place of the products from which they are computed."""
     return max(len(wide.products(problem)), len(wide.sums(problem)))
+
+
+def shared_words(problem: Problem) -> list[int]:
+    """Where each product's two buffers start, after the tiles, and where the last ends."""
+    buffers = (2 * min(ceil_div(each.width, 16), _MOST_STEPS) * _STEP_WORDS for each in wide.products(problem))
+    return list(itertools.accumulate(buffers, initial=THREADS // PACK * _tiles(problem) * _TILE_WORDS))
 
 
 def uses_fragments(problem: Problem) -> bool:
@@ -79,10 +86,11 @@ class TensorCores:
         problem: Problem,
         inputs: Mapping[int, tuple[Buffer, Node]],
         row: Node,
+        column: Node,
         totals: Mapping[Node, Stored],
         unroll: int,
     ) -> None:
-        """`inputs` has each operand's start in this entry of the batch, and `row` is the warp's first."""
+        """`inputs` has each operand's start in this entry of the batch, and the warp begins at `row` and `column`."""
         self._writer, self._terms = writer, [fold.args[0] for fold in totals]
         self._products = {product: at for at, product in enumerate(wide.products(problem))}
         self._leaves = [node for node in problem.packed if node.op == "product"]
@@ -94,16 +102,15 @@ class TensorCores:
         self.uses_fragments = uses_fragments(problem) and all(node.dim <= unroll for node in kept)
         self._tiles = Buffer("tiles", "float32")
         self._warp = writer.let(writer.lane // PACK)
-        self._own = writer.let(self._warp * (tiles(problem) * TILE_WORDS // 4) + writer.lane % PACK)
+        self._own = writer.let(self._warp * (_tiles(problem) * _TILE_WORDS // 4) + writer.lane % PACK)
         # A weight of -0 stands for a pair that is left out, and adding 0 leaves none among the others.
         self.weights = [graph.where(each.args[1], graph.apply("fma", each.args[0], 1, 0), -0.0) for each in self._terms]
-        writer.line(f"__shared__ __align__(16) float tiles[WARPS * {tiles(problem) * TILE_WORDS}];")
 
         def address(buffer: Buffer, offset: Node) -> str:
             return f"{buffer.name} + {writer.value(offset)}"
 
         def arguments(packs: tuple[int, ...], tile: int) -> str:
-            place = address(self._tiles, (self._warp * tiles(problem) + tile) * TILE_WORDS)
+            place = address(self._tiles, (self._warp * _tiles(problem) + tile) * _TILE_WORDS)
             return f"{address(*inputs[packs[0]])}, {address(*inputs[packs[-1]])}, {writer.value(row)}, {place}"
 
         widths = [each.width for each in self._products] + [2 * term.dim for term in self._terms]
@@ -111,7 +118,8 @@ class TensorCores:
         for product, at in self._products.items():
             flags = bool(totals), product.is_distance, product.rows_first, is_held
             kind = f"Product<{product.width}, {', '.join(str(int(flag)) for flag in flags)}>"
-            writer.line(f"{kind} product{at}({arguments(product.packs, at)});")
+            buffers = f"tiles + {shared_words(problem)[at]}"
+            writer.line(f"{kind} product{at}({arguments(product.packs, at)}, {buffers}, {writer.value(column)});")
         for at, (term, total) in enumerate(zip(self._terms, totals.values(), strict=True)):
             kind = f"Weighted<{term.dim}, {bool(term.attr.distance):d}>"
             scratch = address(total.buffer, total.start + long(self._warp * PACK))
@@ -123,7 +131,7 @@ class TensorCores:
         writer, products = self._writer, [f"product{at}" for at in self._products.values()]
         with writer.loop(graph.const(0, "int32"), count, graph.const(PACK, "int32")) as first:
             last, column = graph.apply("minimum", first + PACK, count), writer.value(start + first)
-            soon = writer.value(graph.apply("minimum", start + first + _AHEAD * PACK, columns - 1))
+            soon = writer.value(graph.apply("minimum", start + first + PACK, columns - 1))
             writer.line(*(f"{each}.fill({column}, {soon});" for each in products))
             in_fragments = graph.const(False, "bool")
             if self.uses_fragments:
@@ -142,7 +150,7 @@ class TensorCores:
         """Of column at + u, where `at` is a multiple of `width`. The compiler must see which ones are adjacent."""
         group, within = (at - self._first) // 4, (at % 4 if width < 4 else 0) + u % 4
         fours = self._own + group * (_GROUP_WORDS // 4)
-        return fours * 4 + (within + (tile * TILE_WORDS + u // 4 * _GROUP_WORDS))
+        return fours * 4 + (within + (tile * _TILE_WORDS + u // 4 * _GROUP_WORDS))
 
     def in_tile(self, at: Node, u: int, width: int) -> Pair:
         """For column at + u of the lane's own row."""
@@ -180,4 +188,5 @@ class TensorCores:
         return self._writer.read(Local(call, by_row[0].dtype))
 
     def finish(self) -> None:
+        self._writer.line(*(f"product{at}.finish();" for at in self._products.values()))
         self._writer.line(*(f"weighted{at}.finish();" for at in range(len(self._terms))))

@@ -16,8 +16,8 @@ from kernfold._problems.problem import Problem, Sizes, operand
 # Narrower vectors are faster without, and are often so close that they must be subtracted after all.
 LEAST_WIDTH = 12
 MOST_WIDTH = 8192
-# Of products, and of sums. Each takes a tile of shared memory.
-MOST_TILES = 8
+# Weights alone must be this wide.
+_LEAST_WEIGHTS = 24
 _MOST_MONOMIALS = 8
 _ONE, _ALWAYS = graph.const(1, "float32"), graph.const(True, "bool")
 
@@ -60,20 +60,22 @@ def least_width(problem: Problem, sizes: Sizes) -> int | None:
 
 
 @functools.lru_cache(maxsize=512)
-def plan(problem: Problem, least: int, with_sums: bool) -> Plan | None:
-    """None if the problem is better off as it is."""
+def plan(problem: Problem, least: int, with_sums: bool, most: int) -> Plan | None:
+    """With at `most` so many products, and so many sums. None if the problem is better off as it is."""
     if problem.ranges or problem.tree or not problem.folds:
         return None
     problem = problem.without_hints
     finder = _Finder(problem, least)
     found = finder.plan(problem.nodes, with_sums)
     is_whole = all(node.op == "weighted" or not finder.is_wide(node) for node in _by_pair(found.problem))
-    fits = max(len(products(found.problem)), len(sums(found.problem))) <= MOST_TILES
+    fits = max(len(products(found.problem)), len(sums(found.problem))) <= most
     # A logit must have the same bits in every pass, even in one that gains nothing by it.
     logits = graph.walk(node for node in problem.nodes if node.op == "pinned")
     if not (is_whole and fits):
         found = _Finder(problem, least).plan(logits, with_sums=False)
-    return found if found.packs and len(products(found.problem)) <= MOST_TILES else None
+    count = len(products(found.problem))
+    pays = count or any(node.dim >= _LEAST_WEIGHTS for node in found.problem.packed)
+    return found if pays and count <= most else None
 
 
 def products(problem: Problem) -> list[Product]:

@@ -64,15 +64,21 @@ def device_count() -> int:
     return 0 if why_unavailable() else int(_call(_bindings("driver").cuDeviceGetCount))
 
 
+def _attribute(ordinal: int, name: str) -> int:
+    driver = _bindings("driver")
+    which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_call(driver.cuDeviceGetAttribute, which, _call(driver.cuDeviceGet, ordinal)))
+
+
+def most_shared_bytes(ordinal: int) -> int:
+    """For a block that asks for more than the usual."""
+    return _attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+
+
 @functools.cache
 def gpu(ordinal: int) -> Hardware:
-    driver = _bindings("driver")
+    driver, attribute = _bindings("driver"), functools.partial(_attribute, ordinal)
     device = _call(driver.cuDeviceGet, ordinal)
-
-    def attribute(name: str) -> int:
-        which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_call(driver.cuDeviceGetAttribute, which, device))
-
     return Hardware(
         _call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode().strip(),
         f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
@@ -133,13 +139,26 @@ class CudaProgram(Program):
 
     platform = "cuda"
 
-    def __init__(self, source: str, names: Sequence[str], architecture: str) -> None:
+    def __init__(self, source: str, names: Sequence[str], architecture: str, shared_bytes: int = 0) -> None:
         driver = _bindings("driver")
         self._code = compile_source(source, architecture)
         self._library = _call(driver.cuLibraryLoadData, self._code, [], [], 0, [], [], 0)
         kernels = (_call(driver.cuLibraryGetKernel, self._library, name.encode()) for name in names)
         super().__init__(self._code, tuple(map(int, kernels)))
         self._functions = [driver.CUfunction(entry) for entry in self.entries]
+        self.shared_bytes, most = (
+            shared_bytes,
+            driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+        )
+        for ordinal in range(device_count()) if shared_bytes else ():
+            for entry in self.entries if gpu(ordinal).architecture == architecture.rstrip("a") else ():
+                _call(
+                    driver.cuKernelSetAttribute,
+                    most,
+                    shared_bytes,
+                    driver.CUkernel(entry),
+                    _call(driver.cuDeviceGet, ordinal),
+                )
 
     def launch(self, launch: Launch, words: bytes, device: int, stream: int) -> None:
         packed = ctypes.create_string_buffer(words)
@@ -149,7 +168,20 @@ class CudaProgram(Program):
         extra[3] = address + 40
         with _on_device(device) as driver:
             for function, blocks in zip(self._functions, launch.blocks, strict=True):
-                _call(driver.cuLaunchKernel, function, blocks, 1, 1, launch.lanes, 1, 1, 0, stream, 0, address)
+                _call(
+                    driver.cuLaunchKernel,
+                    function,
+                    blocks,
+                    1,
+                    1,
+                    launch.lanes,
+                    1,
+                    1,
+                    self.shared_bytes,
+                    stream,
+                    0,
+                    address,
+                )
 
     def visit(self, ordinal: int) -> Visit:
         return Visit(ordinal)

@@ -75,6 +75,7 @@ class Program(abc.ABC):
     """Loaded code with one entry for each stage. Its arguments are packed in words of 8 bytes."""
 
     platform: str
+    shared_bytes = 0  # that a block gets at its launch
 
     def __init__(self, code: bytes, entries: tuple[int, ...]) -> None:
         self.entries = entries

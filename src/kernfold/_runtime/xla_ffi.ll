@@ -203,7 +203,10 @@ launch:
   %launcher = load ptr, ptr %launcher.at
   %grid = trunc i64 %blocks to i32
   %block = trunc i64 %width to i32
-  %status = call i32 %launcher(ptr %kernel, i32 %grid, i32 1, i32 1, i32 %block, i32 1, i32 1, i32 0, ptr %stream, ptr null, ptr %extra)
+  ; The upper half of the width is the shared memory.
+  %shared.wide = lshr i64 %width, 32
+  %shared = trunc i64 %shared.wide to i32
+  %status = call i32 %launcher(ptr %kernel, i32 %grid, i32 1, i32 1, i32 %block, i32 1, i32 1, i32 %shared, ptr %stream, ptr null, ptr %extra)
   %launched = icmp eq i32 %status, 0
   br i1 %launched, label %done, label %failed
 failed:

@@ -47,7 +47,7 @@ def call(program: Program, launch: Launch, inputs: Sequence[jax.Array]) -> Seque
             _listed[program.id] = program, entry
     plan = [program.id, len(launch.blocks), cpu.thread_count()]
     for blocks, work in zip(launch.blocks, launch.work, strict=True):
-        plan += [blocks, launch.lanes if on_gpu else cpu.blocks_in_a_task(work)]
+        plan += [blocks, launch.lanes | program.shared_bytes << 32 if on_gpu else cpu.blocks_in_a_task(work)]
     # NumPy's attributes keep their 64 bits, whatever JAX's default is.
     results = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in launch.outputs]
     return jax.ffi.ffi_call(target, results)(*inputs, plan=np.array([*plan, *launch.sizes], np.int64))
