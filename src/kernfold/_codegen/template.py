@@ -154,12 +154,17 @@ class _Template:
         for state, fold in itertools.product(states, self.folds):
             self._reset(fold, state[fold])
         with cores.packs(start, count, self.columns) as (first, last, in_fragments):
-            with writer.when(in_fragments):
-                columns = [(start + at, stage.read(at)) for at in cores.fragment_columns()]
-                for r, (row, state) in enumerate(zip(rows, states, strict=True)):
-                    given = [cores.in_fragment(r, u) for u in range(len(columns))]
-                    self._visit([row], [state], [None], columns, False, given)
+            # It is computed in any case, and kept only if it is right, so that no branch parts it from the products.
+            last_column = self.columns - 1
+            columns = [(apply("minimum", start + at, last_column), stage.read(at)) for at in cores.fragment_columns()]
+            for r, (row, state) in enumerate(zip(rows, states, strict=True)):
+                places = [place for fold in self.folds for place in state[fold]]
+                before, given = self._read(places), [cores.in_fragment(r, u) for u in range(len(columns))]
+                self._visit([row], [state], [None], columns, False, given)
+                kept = [graph.where(in_fragments, *pair) for pair in zip(self._read(places), before, strict=True)]
+                self._assign(places, kept)
             with writer.when(~in_fragments):
+                cores.share()
                 yield first, last
         for fold, quarter in itertools.product(self.folds if rows else (), range(4)):
             term = [

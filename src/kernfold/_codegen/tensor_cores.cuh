@@ -176,48 +176,55 @@ INLINED void pack(const float* vectors, const float* cloud, float* out, int leng
   }
 }
 
+INLINED float& own_entry(float4* tile, int column) { return ((float*)&tile[column / 4 * GROUP + LANE])[column % 4]; }
+
+// Takes four columns out of a lane's set, or -1 for each that it lacks. False once no lane has any left.
+INLINED bool take_four(unsigned& set, int* columns) {
+  if (__all_sync(EVERY_LANE, !set)) return false;
+  UNROLLED(u, 4) columns[u] = __ffs(set) - 1, set &= set - 1;
+  return true;
+}
+
 // Replaces each doubtful value in a lane's row of the tile by the plain sum, and returns a bit for each of them.
 template <int Width, bool IsDistance>
 INLINED unsigned mend(float4* tile, const Pack<Width>& rows, const Pack<Width>& columns) {
-  unsigned mended = 0;
-  _Pragma("unroll 1") for (int group = 0; group < 8; group++) {
-    float4 held = tile[group * GROUP + LANE];
-    unsigned bits = 0;
-    UNROLLED(u, 4) {
-      // Below a tenth of the squared norms, a distance has lost more than three bits to cancellation.
-      const float least = IsDistance ? 0.1f * (rows.facts[LANE].x + columns.facts[4 * group + u].x) : -INFINITY;
-      bits |= !(part(held, u) >= least) << u;
-    }
-    if (__all_sync(EVERY_LANE, !bits)) continue;
+  if (Width <= 256) prefetch_all<sizeof columns.plain>(columns.plain);
+  unsigned doubtful = 0;
+  _Pragma("unroll 8") for (int column = 0; column < 32; column++) {
+    // Below a tenth of the squared norms, a distance has lost more than three bits to cancellation.
+    const float least = IsDistance ? 0.1f * (rows.facts[LANE].x + columns.facts[column].x) : -INFINITY;
+    doubtful |= unsigned(!(own_entry(tile, column) >= least)) << column;
+  }
+  int taken[4];
+  for (unsigned left = doubtful; take_four(left, taken);) {
     float sums[4][2] = {};
     _Pragma("unroll 4") for (int at = 0; at < (Width + 3) / 4; at++) {
       float4 a = rows.plain[at][LANE];
       UNROLLED(u, 4) {
-        float4 b = columns.plain[at][4 * group + u];
+        float4 b = columns.plain[at][taken[u] & 31];
         UNROLLED(c, 4) {
           const float gap = part(a, c) - part(b, c);
           sums[u][c % 2] = IsDistance ? fmaf(gap, gap, sums[u][c % 2]) : fmaf(part(a, c), part(b, c), sums[u][c % 2]);
         }
       }
     }
-    UNROLLED(u, 4) if (bits >> u & 1) part(held, u) = sums[u][0] + sums[u][1];
-    tile[group * GROUP + LANE] = held;
-    mended |= bits << 4 * group;
+    UNROLLED(u, 4) if (taken[u] >= 0) own_entry(tile, taken[u]) = sums[u][0] + sums[u][1];
   }
-  return mended;
+  return doubtful;
 }
 
 // Dot products or squared distances, from three products of float16 halves. With `IsHeld` the rows stay in registers.
 template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld> struct Product {
   // Tensor cores truncate their sums, so long ones are cut into runs. While one is multiplied, the next is copied.
   static constexpr int STEPS = Pack<Width>::STEPS, RUN = STEPS < 4 ? STEPS : 4, RUNS_IN_A_ROW = IsHeld ? 2 : 1;
+  static constexpr int FACTS = 2 * RUN * THREADS;
   struct Rows { uint4 high[2], low[2]; };
 
   const Pack<Width>& rows;
   const Packs<Width, ForSums> columns;
   float4* const tile;
-  uint4* const buffers;
-  int turn = 0;
+  uint4* const buffers;  // two for runs, and then two for facts
+  int turn = 0, facts_turn = 0;
   Rows held[IsHeld ? STEPS : 1];
   float2 facts[4];
   Fragment values;
@@ -239,6 +246,10 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
 
   INLINED void copy(const Pack<Width>& pack, int start) {
     turn ^= RUN * THREADS;
+    if (start == 0) {
+      facts_turn ^= 16;
+      if (threadIdx.x < 16) start_copy(buffers + FACTS + facts_turn + threadIdx.x, (const uint4*)pack.facts + threadIdx.x);
+    }
     UNROLLED(step, RUN) if (start + step < STEPS)
       start_copy(buffers + turn + step * THREADS + threadIdx.x, pack.halves[start + step][0] + threadIdx.x);
   }
@@ -268,23 +279,23 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
 
   INLINED void fill(int column, int next) {
     const Pack<Width>& pack = columns.of(column);
-    prefetch_all<sizeof pack.facts>(columns.of(next).facts);
-    float4 other[2][2];
-    UNROLLED(half, 2) UNROLLED(u, 2) other[half][u] = ((const float4*)pack.facts)[8 * half + LANE % 4 * 2 + u];
+    const float4* staged = (const float4*)buffers + FACTS + facts_turn + LANE % 4 * 2;
     float dots[32];
     UNROLLED(at, 32) dots[at] = -0.0f;
     _Pragma("unroll RUNS_IN_A_ROW") for (int step = 0; step + RUN <= STEPS; step += RUN) run<RUN>(dots, pack, columns.of(next), step);
     if constexpr (STEPS % RUN) run<STEPS % RUN>(dots, pack, columns.of(next), STEPS / RUN * RUN);
-    is_sure = true, direct = 0;
+    float4 other[2][2] = {{staged[0], staged[1]}, {staged[8], staged[9]}};
+    bool is_row_sure[4] = {true, true, true, true};
     UNROLLED(r, 4) UNROLLED(half, 2) UNROLLED(u, 4) {
       const float norm = part(other[half][u / 2], u % 2 * 2), unit = part(other[half][u / 2], u % 2 * 2 + 1);
       const float dot = dots[r / 2 * 16 + (2 * half + u / 2) * 4 + r % 2 * 2 + u % 2] * unit * facts[r].y;
       const float value = IsDistance ? fmaf(-8, dot, facts[r].x + norm) : dot;
       // One instruction, which fails wherever the test in `mend` does.
-      is_sure &= value >= dot;
+      is_row_sure[r] &= value >= dot;
       part(values.at[r][half], u) = value;
     }
-    is_sure = __all_sync(EVERY_LANE, is_sure);
+    is_sure = __all_sync(EVERY_LANE, is_row_sure[0] & is_row_sure[1] & is_row_sure[2] & is_row_sure[3]);
+    direct = 0;
   }
 
   INLINED void finish() { await_copies(); }
@@ -299,25 +310,24 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
 template <int Width, bool IsDifference>
 INLINED void add_plainly(
     float4* tile, const Pack<Width>& rows, const Pack<Width>& columns, unsigned near, float* totals) {
-  _Pragma("unroll 1") for (int group = 0; group < 8; group++) {
-    float4 weights = tile[group * GROUP + LANE];
-    unsigned bits = 0;
-    UNROLLED(u, 4) {
-      const bool is_wild = !is_finite(part(weights, u)) || !is_finite(columns.facts[4 * group + u].y);
-      bits |= ((is_wild || (near >> (4 * group + u) & 1)) && __float_as_uint(part(weights, u)) != 0x80000000) << u;
-    }
-    if (__all_sync(EVERY_LANE, !bits)) continue;
+  unsigned left = 0;
+  _Pragma("unroll 8") for (int column = 0; column < 32; column++) {
+    const float weight = own_entry(tile, column);
+    const bool is_doubtful = !is_finite(weight) || !is_finite(columns.facts[column].y) || (near >> column & 1);
+    left |= unsigned(is_doubtful && __float_as_uint(weight) != 0x80000000) << column;
+  }
+  for (int taken[4]; take_four(left, taken);) {
+    float weights[4];
+    UNROLLED(u, 4) if (taken[u] >= 0) weights[u] = own_entry(tile, taken[u]), own_entry(tile, taken[u]) = 0;
     _Pragma("unroll 2") for (int at = 0; at < (Width + 3) / 4; at++) {
       float4 a = IsDifference ? rows.plain[at][LANE] : float4{};
       float sums[4] = {};
-      UNROLLED(u, 4) if (bits >> u & 1) {
-        float4 b = columns.plain[at][4 * group + u];
-        UNROLLED(c, 4) sums[c] = fmaf(part(weights, u), IsDifference ? part(a, c) - part(b, c) : part(b, c), sums[c]);
+      UNROLLED(u, 4) if (taken[u] >= 0) {
+        float4 b = columns.plain[at][taken[u]];
+        UNROLLED(c, 4) sums[c] = fmaf(weights[u], IsDifference ? part(a, c) - part(b, c) : part(b, c), sums[c]);
       }
       UNROLLED(c, 4) if (4 * at + c < Width) totals[(4 * at + c) * THREADS + LANE] += sums[c];
     }
-    UNROLLED(u, 4) if (bits >> u & 1) part(weights, u) = 0;
-    tile[group * GROUP + LANE] = weights;
   }
 }
 
@@ -350,7 +360,7 @@ template <int Width, bool IsDifference> struct Weighted {
     const Pack<Width>& pack = columns.of(column);
     if (BLOCKS <= 32) prefetch_all<sizeof pack.centred>(columns.of(soon).centred);
     if (!in_fragments) {
-      for (int at = count; at < 32; at++) ((float*)&tile[at / 4 * GROUP + LANE])[at % 4] = -0.0f;
+      for (int at = count; at < 32; at++) own_entry(tile, at) = -0.0f;
       weights.load(tile);
     }
     float mass[4];

@@ -22,9 +22,9 @@ from kernfold._problems.problem import Problem
 THREADS = 128
 _GROUP_WORDS = 4 * 34
 _TILE_WORDS = 8 * _GROUP_WORDS
-_STEP_WORDS, _MOST_STEPS = 512, 4
+_STEP_WORDS, _MOST_STEPS, _FACTS_WORDS = 512, 4, 64
 # The shared memory of a product with its tiles, at most.
-PRODUCT_BYTES = 4 * (THREADS // PACK * _TILE_WORDS + 2 * _MOST_STEPS * _STEP_WORDS)
+PRODUCT_BYTES = 4 * (THREADS // PACK * _TILE_WORDS + 2 * (_MOST_STEPS * _STEP_WORDS + _FACTS_WORDS))
 # The rows' components that fit in registers.
 _MOST_HELD = 128
 # In fragments, a lane has 32 copies of the formula and 4 of its state.
@@ -65,7 +65,9 @@ def _tiles(problem: Problem) -> int:
 
 def shared_words(problem: Problem) -> list[int]:
     """Where each product's two buffers start, after the tiles, and where the last ends."""
-    buffers = (2 * min(ceil_div(each.width, 16), _MOST_STEPS) * _STEP_WORDS for each in wide.products(problem))
+    buffers = (
+        2 * (min(ceil_div(each.width, 16), _MOST_STEPS) * _STEP_WORDS + _FACTS_WORDS) for each in wide.products(problem)
+    )
     return list(itertools.accumulate(buffers, initial=THREADS // PACK * _tiles(problem) * _TILE_WORDS))
 
 
@@ -137,14 +139,16 @@ class TensorCores:
             if self.uses_fragments:
                 sure = [writer.read(Local(f"{each}.is_sure", "bool")) for each in products]
                 in_fragments = writer.let(functools.reduce(operator.and_, sure, (last - first).eq(PACK)))
-            with writer.when(~in_fragments):
-                writer.line(*(f"{each}.share({column});" for each in products))
-            self._first = first
+            self._first, self._column = first, column
             yield first, last, in_fragments
             for at, term in enumerate(self._terms):
                 near = f"product{self._products[term.attr.distance]}.direct" if term.attr.distance else "0"
                 given = ", ".join(map(writer.value, (in_fragments, last - first)))
                 writer.line(f"weighted{at}.add({column}, {soon}, {given}, {near});")
+
+    def share(self) -> None:
+        """Turn the fragments into tiles."""
+        self._writer.line(*(f"product{at}.share({self._column});" for at in self._products.values()))
 
     def _offset(self, tile: int, at: Node, u: int, width: int) -> Node:
         """Of column at + u, where `at` is a multiple of `width`. The compiler must see which ones are adjacent."""
