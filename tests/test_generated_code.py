@@ -16,6 +16,7 @@ from kernfold._frameworks.jax import fold_primitive
 from kernfold._problems.numerics import Numerics
 from kernfold._runtime import cpu, cuda
 from kernfold._runtime.arrays import Target
+from kernfold._runtime.native import Hardware
 
 UNARY = "exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh erf erfc abs sign floor ceiling"
 
@@ -73,6 +74,17 @@ def test_cuda_kernels_compile(name, architecture, variant):
     need("cuda.bindings")
     for job in jobs(name, **variant):
         assert cuda.compile_source(Cuda().build(job, Cuda().configure(job)).source, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("architecture", "compiled_for"), [("sm_80", "sm_80"), ("sm_90", "sm_90a")])
+def test_tensor_core_kernels_compile(architecture, compiled_for, monkeypatch):
+    need("cuda.bindings")
+    monkeypatch.setattr(cuda, "gpu", lambda ordinal: Hardware("absent", architecture, 1, 1024, 2**30, 48 << 10, 1))
+    monkeypatch.setattr(cuda, "most_shared_bytes", lambda ordinal: 99 << 10)
+    job = jobs("gaussian", width=20)[1]._replace(least_width=12)
+    source = Cuda().build(job, Cuda().configure(job)).source
+    assert "> weighted0(" in source
+    assert cuda.compile_source(source, compiled_for).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("name", ["gaussian", "softmax"])

@@ -78,13 +78,15 @@ def on_card(setup, *cases):
 
 
 def test_gaussians_and_their_gradients(cores):
-    for width, columns in on_card(cores, (70, 13), (16, 1), (128, 1), (3, 40), (200, 150)):
+    for width, columns in on_card(cores, (21, 13), (70, 1), (16, 1), (128, 1), (3, 40), (200, 150)):
         x, y, b = clouds(width, columns)
-        assert "Product<" * (width > 3) in (source := kf.explain(gaussian, *cores.arrays(x, y, b)).kernels[0].source)
+        source = kf.explain(gaussian, *cores.arrays(x, y, b)).kernels[0].source
+        assert ("> product0(" in source) == (width > 3)
         assert ("> weighted0(" in source) == (columns > 1)
         check_gradients(cores, gaussian, dense_gaussian, x, y, b)
 
 
+@pytest.mark.slow
 def test_near_duplicates_far_from_the_origin_keep_their_accuracy(cores):
     x, y, _ = clouds(21)
     y[:50] = x[:50] + normal((50, 21), seed=3) * np.logspace(-4, 0, 50, dtype="float32")[:, None] / 5
@@ -105,13 +107,14 @@ def test_near_duplicates_far_from_the_origin_keep_their_accuracy(cores):
 
 
 def test_whole_numbers_tie_exactly(cores):
-    x, y = (np.round(each * 3) + 50 for each in clouds(21)[:2])
+    x, y = (np.round(each * 5) + 50 for each in clouds(70)[:2])
     right = sqdist(x.astype("float64"), y)[..., 0]
     values, indices = host(distances(*cores.arrays(x, y)).kmin_argkmin(3, over="j"))
     np.testing.assert_array_equal(values, np.sort(right)[:, :3])
     np.testing.assert_array_equal(indices, right.argsort(1, stable=True)[:, :3])
 
 
+@pytest.mark.slow
 def test_huge_logits_round_alike_in_every_pass(cores):
     x, y, _ = clouds(21)
     y[:9] = x[:9] * 1.2
@@ -124,6 +127,7 @@ def test_huge_logits_round_alike_in_every_pass(cores):
     )
 
 
+@pytest.mark.slow
 def test_dot_products_of_expressions_with_a_batch_and_wide_softmax_weights(cores):
     x, y, b = clouds(21, 13, rows=2 * 35)
 

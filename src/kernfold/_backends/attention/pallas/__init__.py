@@ -60,11 +60,12 @@ class Pallas(Implementation):
         cost = sum(4 if node.op == "lookup" else node.axes != graph.J for node in nodes if node.axes & graph.J)
         # With narrow heads the softmax takes as long as the products, and a third warpgroup fills the gaps.
         is_narrow = width <= 64
+        groups = 3 if is_narrow and cost <= 2 and job.shape.rows >= 2048 else 2
         return {
-            "groups": 3 if is_narrow and cost <= 2 and job.shape.rows >= 2048 else 2,
+            "groups": groups,
             "columns": columns if cost <= (10 if width <= 128 else 4) else 64,
             "stages": 3 if is_narrow else 2,
-            "turns": int(not is_narrow),
+            "turns": int(groups == 3 or not is_narrow),
             "one_pass": 1,
         }
 
