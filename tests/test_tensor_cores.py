@@ -170,3 +170,19 @@ def test_large_calls_take_tensor_cores_unasked_and_stay_accurate(width):
     right = sqdist(x[:100].astype("float64"), y)[..., 0]
     np.testing.assert_allclose(found[0], np.sort(right)[:, :5], rtol=3e-6)
     np.testing.assert_allclose(found[1], np.exp(-right) @ np.abs(b), rtol=3e-6)
+
+
+@pytest.mark.parametrize("cores", [pytest.param("torch", marks=pytest.mark.gpu)], indirect=True)
+def test_several_products_other_uses_of_wide_vectors_and_forward_mode(cores):
+    x, y, b = clouds(40, 30)
+
+    def mixed(x, y, b):
+        first, second, gaps = distances(x[:, :20], y[:, :20]), kf.Vi(x).dot(kf.Vj(y)), abs(kf.Vi(x) - kf.Vj(y)).sum()
+        return (kf.exp(-first) * second**2) @ b + (gaps / 9 - distances(x, y)).logsumexp("j")
+
+    def dense(x, y, b):
+        gaps = jnp.abs(x[:, None] - y).sum(-1, keepdims=True)
+        products = jnp.exp(-sqdist(x[:, :20], y[:, :20]))[..., 0] * (x @ y.T) ** 2
+        return products @ b + jax.nn.logsumexp(gaps / 9 - sqdist(x, y), 1)
+
+    cores.check_derivatives(mixed, dense, x, y, b)

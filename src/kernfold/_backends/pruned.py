@@ -46,6 +46,8 @@ def build(backend: Implementation, job: Job, config: Config, prune: bool | None,
         return dense, "none, since this backend prunes only with the option prune=True"
     if prune is None and pairs < backend.least_pruned_pairs(job.target):
         return dense, "none, since the call is too small for it to pay"
+    if isinstance(dense, WideKernel) and dense.computes_logits:
+        return dense, "none, since tensor cores compute its logits, which must round alike in every pass"
     if reason := pruning.why_not(job.problem):
         return dense, f"none, since {reason}"
     return _Pruned(

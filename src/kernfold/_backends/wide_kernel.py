@@ -11,6 +11,7 @@ import numpy as np
 from kernfold._backends.base import Config, Implementation, Job, Kernel
 from kernfold._codegen import tensor_cores
 from kernfold._codegen.layout import PACK, ceil_div
+from kernfold._ir import graph
 from kernfold._ir.graph import J, Node
 from kernfold._problems import wide
 from kernfold._problems.problem import Problem, Sizes, swap_axes
@@ -43,6 +44,11 @@ class WideKernel(Kernel):
     @property
     def source(self) -> str:
         return self._inner.source
+
+    @property
+    def computes_logits(self) -> bool:
+        logits = [node for node in self._plan.problem.nodes if node.op == "pinned"]
+        return any(node.op == "product" for node in graph.walk(logits))
 
     def _build(self, problem: Problem) -> Kernel:
         job = self._job._replace(problem=problem)
