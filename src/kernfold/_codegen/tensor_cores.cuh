@@ -63,6 +63,8 @@ constexpr int THREADS = 128;
 constexpr unsigned EVERY_LANE = 0xffffffff;
 // A tile is 8 groups of 4 columns. With this many float4 between groups, no access meets another in a bank.
 constexpr int GROUP = 34;
+// Below this share of the smaller squared norm, a distance has lost more than three bits to cancellation.
+constexpr float CLOSE = 0.25f;
 
 INLINED float& part(float4& four, int at) { return (&four.x)[at]; }
 struct Fragment {
@@ -151,8 +153,7 @@ INLINED void pack(const float* vectors, const float* cloud, float* out, int leng
   const bool is_tame = norm < 1e36;
   const float unit = __uint_as_float(__float_as_uint(largest) & 0x7f800000) * 0x1p-13f, scale = is_tame ? 1 / unit : 0;
   Pack<Width>& into = const_cast<Pack<Width>&>(Packs<Width, ForSums>{out}.of(at));
-  // A distance wants a quarter of the dot product.
-  into.facts[LANE] = {(float)norm, is_tame ? unit * (IsDistance ? 0.5f : 1) : NAN};
+  into.facts[LANE] = {(float)norm, is_tame ? unit : NAN};
   for (int group = 0; group < 4 * STEPS; group++) {
     float4 plain;
     float high[4], low[4];
@@ -191,8 +192,7 @@ INLINED unsigned mend(float4* tile, const Pack<Width>& rows, const Pack<Width>& 
   if (Width <= 256) prefetch_all<sizeof columns.plain>(columns.plain);
   unsigned doubtful = 0;
   _Pragma("unroll 8") for (int column = 0; column < 32; column++) {
-    // Below a tenth of the squared norms, a distance has lost more than three bits to cancellation.
-    const float least = IsDistance ? 0.1f * (rows.facts[LANE].x + columns.facts[column].x) : -INFINITY;
+    const float least = IsDistance ? CLOSE * fminf(rows.facts[LANE].x, columns.facts[column].x) : -INFINITY;
     doubtful |= unsigned(!(own_entry(tile, column) >= least)) << column;
   }
   int taken[4];
@@ -288,10 +288,10 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
     bool is_row_sure[4] = {true, true, true, true};
     UNROLLED(r, 4) UNROLLED(half, 2) UNROLLED(u, 4) {
       const float norm = part(other[half][u / 2], u % 2 * 2), unit = part(other[half][u / 2], u % 2 * 2 + 1);
-      const float dot = dots[r / 2 * 16 + (2 * half + u / 2) * 4 + r % 2 * 2 + u % 2] * unit * facts[r].y;
-      const float value = IsDistance ? fmaf(-8, dot, facts[r].x + norm) : dot;
-      // One instruction, which fails wherever the test in `mend` does.
-      is_row_sure[r] &= value >= dot;
+      const float dot = dots[r / 2 * 16 + (2 * half + u / 2) * 4 + r % 2 * 2 + u % 2] * unit;
+      const float value = IsDistance ? fmaf(dot, -2 * facts[r].y, facts[r].x + norm) : dot * facts[r].y;
+      // This fails wherever the test in `mend` does.
+      is_row_sure[r] &= value >= (IsDistance ? CLOSE * facts[r].x : -INFINITY);
       part(values.at[r][half], u) = value;
     }
     is_sure = __all_sync(EVERY_LANE, is_row_sure[0] & is_row_sure[1] & is_row_sure[2] & is_row_sure[3]);
