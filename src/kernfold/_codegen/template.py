@@ -13,17 +13,16 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import numpy as np
-
 from kernfold._codegen.descent import Descent
 from kernfold._codegen.layout import PACK, Layout, scratch_dtype
+from kernfold._codegen.stage import Stage
 from kernfold._codegen.tensor_cores import Pair, TensorCores
 from kernfold._codegen.vectors import Components, Place, Registers, Stored, array, assign, long
 from kernfold._codegen.writer import Buffer, Writer, load
 from kernfold._ir import graph
 from kernfold._ir.arithmetic import contract
 from kernfold._ir.enclosures import Enclosure
-from kernfold._ir.graph import J, Node, apply
+from kernfold._ir.graph import Node, apply
 from kernfold._problems import pruning, wide
 from kernfold._problems.folds import Term, parts
 from kernfold._problems.numerics import HAS_COLUMNS, Numerics
@@ -77,12 +76,10 @@ class _Template:
                 self._reset(fold, places[fold])
 
         terms = [arg for fold in self.folds for arg in fold.args] + (cores.weights if cores else [])
-        stage = _Stage(writer, terms, tiling.unroll, tiling.tile, shared_bytes)
+        stage = Stage(writer, terms, tiling.unroll, tiling.tile, shared_bytes)
         may_be_quick = self._may_be_quick([row for _, row in rows])
-        top, in_fragments = row_block % self.row_blocks * writer.lanes, cores and cores.uses_fragments
-        fragment_rows = (
-            [self._hoist_row(top + at, units[0]) for at in cores.fragment_rows()] if cores and in_fragments else []
-        )
+        top = row_block % self.row_blocks * writer.lanes
+        fragment_rows = [self._hoist_row(top + at, units[0]) for at in (cores.fragment_rows() if cores else ())]
         descent = self._descent(row_block, rows, reached)
         with (
             self._intervals(row_block, [i for i, _ in rows], split, descent) as (first, last, members),
@@ -144,7 +141,7 @@ class _Template:
         cores: TensorCores,
         rows: Sequence[tuple[Node, Bindings]],
         running: Mapping[Node, Sequence[Place]],
-        stage: _Stage,
+        stage: Stage,
         start: Node,
         count: Node,
     ) -> Iterator[tuple[Node, Node]]:
@@ -435,51 +432,3 @@ class _Template:
     def _select(self, fold: Node, state: Sequence[Place], term: Term) -> None:
         with self.writer.when(self._may_change(fold, state, [term])):
             self._step(fold, state, [term])
-
-
-class _Stage:
-    """A tile of what depends on j alone, which a GPU block computes once and keeps in shared memory."""
-
-    def __init__(self, writer: Writer, terms: Sequence[Node], unroll: int, length: int, shared_bytes: int) -> None:
-        self._writer, self._unroll = writer, unroll
-        found = graph.frontier(terms, lambda n: n.axes == J and n.is_float and n.dim <= unroll and n.op != "broadcast")
-        self._dtype = min((node.dtype for node in found), default="float32")
-        itemsize = np.dtype(self._dtype).itemsize
-        # What does not fit in the shortest tile is computed again for each pair.
-        self._starts: dict[Node, int] = {}
-        width = 0
-        for node in found:
-            if node.dtype == self._dtype and (width + node.dim + 4) * itemsize * min(length, PACK) <= shared_bytes:
-                self._starts[node] = width
-                width += node.dim
-        # Padding lets the compiler use the widest loads.
-        self._width = width if width <= 2 else -(-width // 4) * 4
-        while self._width * itemsize * length > shared_bytes:
-            length //= 2
-        self.length = length
-        self._buffer = writer.shared(self._dtype, self._width * length) if width else None
-
-    def fill(self, count: Node, bind: Callable[[Node], Bindings]) -> None:
-        writer = self._writer
-        if self._buffer is None:
-            return
-        with writer.loop(_int(0), count, writer.lanes) as first:
-            at = first + writer.lane
-            values = graph.substitute(list(self._starts), bind(apply("minimum", at, count - 1)))
-            components = Components(writer, self._unroll, values)
-            for start, value in zip(self._starts.values(), values, strict=True):
-                for offset, scalar in enumerate(components.unrolled(value), start):
-                    writer.store(self._buffer, at * self._width + offset, scalar, at < count)
-        writer.barrier()
-
-    def read(self, at: Node) -> Bindings:
-        if self._buffer is None:
-            return {}
-        return {
-            node: graph.cat([load(self._buffer, at * self._width + (start + c)) for c in range(node.dim)])
-            for node, start in self._starts.items()
-        }
-
-    def release(self) -> None:
-        if self._buffer is not None:
-            self._writer.barrier()

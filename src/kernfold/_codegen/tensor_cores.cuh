@@ -168,7 +168,8 @@ INLINED void pack(const float* vectors, const float* cloud, float* out, int leng
     into.plain[group][LANE] = plain;
     // Four components are what one lane gives an mma, in two words.
     const int t = group % 4, g = IsRows ? LANE % 8 : LANE % 16 / 4 * 2 + LANE % 2;
-    const int word = IsRows ? (LANE / 16 * 32 + 4 * g + t) * 4 + LANE / 8 % 2 : (LANE / 16 * 2 + LANE / 2 % 2) * 64 + 4 * g + t;
+    const int lane = 4 * g + t, half = LANE / 16;
+    const int word = IsRows ? (32 * half + lane) * 4 + LANE / 8 % 2 : (2 * half + LANE / 2 % 2) * 64 + lane;
     UNROLLED(pair, 2) {
       unsigned* words = (unsigned*)into.halves[group / 4] + word + pair * (IsRows ? 2 : 32);
       words[0] = two_halves(high[2 * pair], high[2 * pair + 1]);
@@ -248,7 +249,8 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
     turn ^= RUN * THREADS;
     if (start == 0) {
       facts_turn ^= 16;
-      if (threadIdx.x < 16) start_copy(buffers + FACTS + facts_turn + threadIdx.x, (const uint4*)pack.facts + threadIdx.x);
+      if (threadIdx.x < 16)
+        start_copy(buffers + FACTS + facts_turn + threadIdx.x, (const uint4*)pack.facts + threadIdx.x);
     }
     UNROLLED(step, RUN) if (start + step < STEPS)
       start_copy(buffers + turn + step * THREADS + threadIdx.x, pack.halves[start + step][0] + threadIdx.x);
@@ -282,7 +284,8 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
     const float4* staged = (const float4*)buffers + FACTS + facts_turn + LANE % 4 * 2;
     float dots[32];
     UNROLLED(at, 32) dots[at] = -0.0f;
-    _Pragma("unroll RUNS_IN_A_ROW") for (int step = 0; step + RUN <= STEPS; step += RUN) run<RUN>(dots, pack, columns.of(next), step);
+    _Pragma("unroll RUNS_IN_A_ROW") for (int step = 0; step + RUN <= STEPS; step += RUN)
+      run<RUN>(dots, pack, columns.of(next), step);
     if constexpr (STEPS % RUN) run<STEPS % RUN>(dots, pack, columns.of(next), STEPS / RUN * RUN);
     float4 other[2][2] = {{staged[0], staged[1]}, {staged[8], staged[9]}};
     bool is_row_sure[4] = {true, true, true, true};

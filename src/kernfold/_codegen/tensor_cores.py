@@ -101,7 +101,7 @@ class TensorCores:
             *row_values(problem, unroll),
             *(arg for fold in problem.folds if fold not in totals for arg in fold.args),
         ]
-        self.uses_fragments = uses_fragments(problem) and all(node.dim <= unroll for node in kept)
+        self._uses_fragments = uses_fragments(problem) and all(node.dim <= unroll for node in kept)
         self._tiles = Buffer("tiles", "float32")
         self._warp = writer.let(writer.lane // PACK)
         self._own = writer.let(self._warp * (_tiles(problem) * _TILE_WORDS // 4) + writer.lane % PACK)
@@ -136,7 +136,7 @@ class TensorCores:
             soon = writer.value(graph.apply("minimum", start + first + PACK, columns - 1))
             writer.line(*(f"{each}.fill({column}, {soon});" for each in products))
             in_fragments = graph.const(False, "bool")
-            if self.uses_fragments:
+            if self._uses_fragments:
                 sure = [writer.read(Local(f"{each}.is_sure", "bool")) for each in products]
                 in_fragments = writer.let(functools.reduce(operator.and_, sure, (last - first).eq(PACK)))
             self._first, self._column = first, column
@@ -168,8 +168,8 @@ class TensorCores:
         return Pair(values, [(place(tile), weight) for tile, weight in enumerate(self.weights)])
 
     def fragment_rows(self) -> list[Node]:
-        """Counted from the block's first."""
-        return [self._warp * PACK + self._writer.lane % PACK // 4 + 8 * r for r in range(4)]
+        """Counted from the block's first. There are none unless the formula is folded in fragments."""
+        return [self._warp * PACK + self._writer.lane % PACK // 4 + 8 * r for r in range(4 * self._uses_fragments)]
 
     def fragment_columns(self) -> list[Node]:
         """Counted from the first of the tile of columns."""
