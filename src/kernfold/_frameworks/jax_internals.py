@@ -122,6 +122,9 @@ def types_without_varying_axes(function: Callable[..., Any], types: Sequence[Any
     plain = [jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.sharding) for each in types]
     with config._check_vma(False):
         results = jax.make_jaxpr(function)(*plain).out_avals
+    # The results of a callback or of a foreign call have no mesh.
+    whole = NamedSharding(types[0].sharding.mesh, PartitionSpec())
+    results = [each.update(sharding=whole) if each.sharding.mesh.empty else each for each in results]
     return [each.update(manual_axis_type=types[0].manual_axis_type) for each in results]
 
 
