@@ -7,25 +7,11 @@ from support import assert_close, exact, normal, quick_jit
 
 import kernfold as kf
 
-# A name is an operation, and after a colon the form of its decay.
-MODELS = (
-    "linear_attention:none",
-    "linear_attention:head",
-    "linear_attention:token",
-    "linear_attention:channel",
-    "delta_rule:none",
-    "delta_rule:token",
-    "delta_rule:channel",
-    "rwkv4",
-    "rwkv6",
-    "rwkv7",
-    "selective_scan",
-    "ssd",
-)
 _WEIGHTS = ("scale", "u", "A", "D", "dt_bias", "time_decay", "time_first")
 
 
 def operation(model):
+    """A model is an operation, and after a colon the form of its decay: none, head, token or channel."""
     return getattr(kf, model.partition(":")[0])
 
 
@@ -37,10 +23,10 @@ def on_tokens(function, arguments):
     return {name: function(array) if is_token(name, array) else array for name, array in arguments.items()}
 
 
-def inputs(model, batch=2, length=37, *, states=None, heads=(2, 2, 4), size=5, harsh=False, seed=0):
+def inputs(model, batch=2, length=37, *, states=None, heads=(2, 2, 4), size=5, width=3, harsh=False, seed=0):
     """Every argument by name. With `harsh`, decays of 0, -inf and all between are mixed."""
     name, _, form = model.partition(":")
-    rng, count, width, states = np.random.default_rng(seed), max(heads), 3, states or batch
+    rng, count, states = np.random.default_rng(seed), max(heads), states or batch
 
     def draw(*shape):
         return rng.standard_normal(shape, "float32")
@@ -57,10 +43,11 @@ def inputs(model, batch=2, length=37, *, states=None, heads=(2, 2, 4), size=5, h
         return -rng.choice(strengths, shape, p=shares).astype("float32")
 
     if name == "rwkv4":
-        rates = np.float32([-np.inf, -9, -1, 3, 50, np.inf]) if harsh else draw(6) - 1
-        state = np.stack([draw(states, 6), 1 + draw(states, 6) ** 2, draw(states, 6)], 1)
-        keys = tokens(6) * (40 if harsh else 1)
-        return {"time_decay": rates, "time_first": draw(6), "k": keys, "v": tokens(6), "initial_state": state}
+        width *= 2
+        rates = np.resize(np.float32([-np.inf, -9, -1, 3, 50, np.inf]), width) if harsh else draw(width) - 1
+        state = np.stack([draw(states, width), 1 + draw(states, width) ** 2, draw(states, width)], 1)
+        keys = tokens(width) * (40 if harsh else 1)
+        return {"time_decay": rates, "time_first": draw(width), "k": keys, "v": tokens(width), "initial_state": state}
     if name in ("selective_scan", "ssd"):
         own = (count, width) if name == "ssd" else (count,)
         rates = decay(count) if name == "ssd" else decay(count, size)

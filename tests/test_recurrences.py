@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from recurrence_support import (
-    MODELS,
     assert_same,
     check,
     definition,
     in_float64,
     inputs,
+    is_token,
     on_tokens,
     ours,
     pooled_definition,
@@ -30,6 +30,7 @@ SMALL = {"chunk": 8, "span": 16}
 # Segments that start on and off the chunks' edges, one of a single token, and an id that comes back.
 SEGMENTS = np.array([[0] * 8 + [1] + [0] * 20 + [3] * 8, [5] * 37])
 ONE_OF_EACH = ("linear_attention:head", "delta_rule:channel", "rwkv4", "rwkv6", "rwkv7", "selective_scan", "ssd")
+INTERPRETED = ("delta_rule:token", "delta_rule:channel", "rwkv4", "rwkv7", "selective_scan")
 # One token, none, several pieces, no slot, and unused tokens at both ends.
 POOLED = {"q_starts": [1, 2, 2, 22, 25, 42], "state_indices": [3, 0, 0, -1, 5]}
 
@@ -44,10 +45,40 @@ def harsh_case(model):
     return arguments, in_float64(with_gradients(functools.partial(definition, segment_ids=SEGMENTS)), arguments)
 
 
-@pytest.mark.parametrize("model", slow_except(MODELS, *ONE_OF_EACH, "delta_rule:token"))
-def test_chunks_with_segments_and_decays_of_any_strength(model):
+def interpreted(function, *arguments):
+    need("triton")
+    with kf.options(backend="triton", interpret=True), jax.default_device(jax.devices("cpu")[0]):
+        return quick_jit(function)(*arguments)
+
+
+@pytest.mark.parametrize("model", [*ONE_OF_EACH, "delta_rule:token"])
+def test_chunks_with_segments_and_decays_of_any_strength_and_faults(model):
     arguments, right = harsh_case(model)
-    assert_same(quick_jit(with_gradients(ours(model, segment_ids=SEGMENTS, config=SMALL)))(arguments), right)
+    function = quick_jit(with_gradients(ours(model, segment_ids=SEGMENTS, config=SMALL)))
+    assert_same(clean := function(arguments), right)
+
+    # A fault shows in its own token's output. It reaches no earlier output, and nothing of another segment.
+    is_apart = np.ones(SEGMENTS.shape, bool)
+    is_apart[0, 8:29] = False
+    for name in (name for name in arguments if is_token(name, arguments[name])):
+        faulty = arguments[name].copy()
+        faulty[0, 8], faulty[0, 20] = np.inf, np.nan
+        found = jax.tree.map(np.asarray, function(arguments | {name: faulty}))
+        assert np.isnan(found["out"][0, [8, 20]]).all(), name
+        np.testing.assert_array_equal(found["out"][0, 9:20], np.asarray(clean["out"])[0, 9:20])
+        for key, array in found.items():
+            if array.shape[:2] == SEGMENTS.shape:
+                assert_close(array[is_apart], np.asarray(clean[key])[is_apart])
+            assert key == "out" or np.isfinite(array).all(), (name, key)
+
+
+@pytest.mark.parametrize("model", slow_except(INTERPRETED, "delta_rule:token"))
+def test_the_kernels_in_the_interpreter(model):
+    """Two chunks, of which the second is ragged."""
+    chunk = 4 if model in ("rwkv4", "selective_scan") else 16
+    arguments = inputs(model, 1, chunk + 3, harsh=True, heads=(1, 1, 4 if model == "selective_scan" else 2))
+    found = interpreted(with_gradients(ours(model, config={"tokens": chunk})), arguments)
+    assert_same(found, in_float64(with_gradients(definition), arguments))
 
 
 @pytest.mark.parametrize("keywords", [{"backend": "reference"}, {"config": {"chunk": 1}}], ids=["reference", "steps"])
@@ -160,6 +191,23 @@ def test_other_models_on_a_pool(model, backend):
     assert_close(quick_jit(ours(model, **POOLED, backend=backend))(poisoned), right)
 
 
+@pytest.mark.parametrize("chunk", slow_except([1, 16], 1))
+def test_the_kernels_on_a_pool(chunk):
+    """Steps work in place, so a slot that they would race for shows as NaN, like one that does not exist."""
+    starts, slots = [1, 2, 2, 3, 21 if chunk > 1 else 5], [3, 0, -1, 0]
+    arguments = inputs("linear_attention:token", 1, starts[-1] + 1, states=4, heads=(1, 1, 1))
+
+    def serve(slots):
+        return ours("linear_attention", q_starts=starts, state_indices=slots, config={"tokens": chunk})(arguments)
+
+    right = in_float64(functools.partial(pooled_definition, q_starts=starts, state_indices=slots), arguments)
+    assert_close(interpreted(serve, np.array(slots)), right)
+    if chunk == 1:
+        out, pool = interpreted(serve, np.array([3, 0, 9, 3]))
+        assert np.isnan(out[0]).any((1, 2)).tolist() == [False, True, True, True, True, False]
+        np.testing.assert_array_equal(pool, arguments["initial_state"])
+
+
 def test_one_compiled_call_serves_any_packing():
     arguments = inputs("linear_attention:none", 1, 24, states=5)
     function = ours("linear_attention", config={"chunk": 2, "span": 2})
@@ -229,10 +277,12 @@ def test_offsets_past_32_bits():
     @jax.jit
     def last_row(row):
         q = jnp.zeros((16, *row.shape), row.dtype).at[-1].set(row)
-        return kf.delta_rule(q, q, q, jnp.ones(q.shape[:3]), config={"span": 64})[-1]
+        return kf.delta_rule(q, q, q, jnp.ones(q.shape[:3]))[-1]
 
     row = jax.random.normal(jax.random.key(0), (17477, 64, 128), "bfloat16") / 16
-    assert_close(last_row(row)[:, -2:], kf.delta_rule(*[row[:, -2:]] * 3, jnp.ones((17477, 2))), "bfloat16")
+    assert_close(
+        last_row(row)[:, -2:], kf.delta_rule(*[row[:, -2:]] * 3, jnp.ones((17477, 2)), backend="xla"), "bfloat16"
+    )
 
 
 @slow

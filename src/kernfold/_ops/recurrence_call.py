@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 from kernfold import _options
 from kernfold._backends.recurrences.base import Packing, Recurrence
 from kernfold._backends.recurrences.reference import Reference
+from kernfold._backends.recurrences.triton import Triton
 from kernfold._backends.recurrences.xla import Xla
 from kernfold._errors import UnsupportedError, ValidationError
 from kernfold._frameworks import jax_routines
@@ -26,7 +27,7 @@ from kernfold._ops import arguments
 from kernfold._problems.problem import Sizes
 from kernfold._runtime.arrays import Array
 
-ROUTINES = {"xla": Xla(), "reference": Reference()}
+ROUTINES = {"triton": Triton(), "xla": Xla(), "reference": Reference()}
 
 
 def _written(axes: Sequence[Any]) -> str:

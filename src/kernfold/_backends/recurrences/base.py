@@ -57,6 +57,11 @@ class Packing(NamedTuple):
     def write(self, pool: Array, states: Array) -> Array:
         return pool.at[jnp.where(self._has_slot, self.slots, len(pool))].set(states.astype(pool.dtype), mode="drop")
 
+    def unshared_slots(self, count: int) -> Array:
+        """For a kernel that works in place: a slot that two sequences would race for is past the pool's end."""
+        is_shared = ((self.slots[:, None] == self.slots) & self._has_slot).sum(1) > 1
+        return jnp.where(is_shared, count, self.slots)
+
     @property
     def _has_slot(self) -> Array:
         return (self.slots >= 0) & (jnp.diff(self.bounds) > 0)
@@ -80,7 +85,7 @@ class RecurrenceRoutine(Routine):
 
     def run(self, problem: Recurrence, config: Config, *arrays: Array) -> tuple[Array, Array]:
         tokens, weights, state, segment_ids, packing = arrays
-        if 0 in problem.shape or not state.size or (packing and not len(packing.slots)):
+        if self.is_empty(problem, state, packing):
             return jnp.zeros(problem.shape, problem.dtype), state
         if packing is None:
             restarts = None
@@ -91,6 +96,10 @@ class RecurrenceRoutine(Routine):
         tokens = {name: packing.without_unused(array) for name, array in tokens.items()}
         out, last = self.packed(problem, config, tokens, weights, packing.read(state), packing)
         return packing.without_unused(out.astype(problem.dtype)), packing.write(state, last)
+
+    @staticmethod
+    def is_empty(problem: Recurrence, state: Array, packing: Packing | None) -> bool:
+        return 0 in problem.shape or not state.size or (packing is not None and not len(packing.slots))
 
     @abc.abstractmethod
     def rows(

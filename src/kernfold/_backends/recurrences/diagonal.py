@@ -7,16 +7,18 @@ from __future__ import annotations
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kernfold._backends.recurrences.base import FORGET, Named
+from kernfold._backends.recurrences.base import FORGET, LEAST_KEY, Named
 from kernfold._backends.recurrences.chunks import Core
 from kernfold._runtime.arrays import Array
 
 Parts = tuple[Array, ...]
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Selective(Core):
     """Channels are split into groups that share B and C, and come last, where they fill the vector registers.
@@ -56,19 +58,21 @@ def _joined(early: Parts, late: Parts) -> Parts:
     return early[0] + late[0], old * early[1] + new * late[1], old * early[2] + new * late[2], shift
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class WeightedMean(Core):
-    """RWKV-4. Tokens have k, v, the log decay g, `count`, which is 1, and `forget`, a log decay before the reading."""
+    """RWKV-4. Tokens have k, v, `count`, which is 1, and `forget`, a log decay before the reading."""
 
     bonus: Array
+    log_decay: Array
 
     def advance(self, state: Array, prepared: Named) -> tuple[Array, Array]:
         x = prepared
         numerator, denominator, shift = (state[:, None, None, at] for at in range(3))
         start = jnp.zeros_like(shift), numerator, denominator, jnp.where(denominator == 0, FORGET, shift)
-        count = jnp.broadcast_to(x["count"], x["k"].shape)
-        runs = x["g"] + x["forget"], x["v"], count, jnp.where(count == 0, FORGET, x["k"])
+        key, count = x["k"].clip(LEAST_KEY), jnp.broadcast_to(x["count"], x["k"].shape)
+        runs = self.log_decay * count + x["forget"], x["v"], count, jnp.where(count == 0, FORGET, key)
         after = _joined(start, lax.associative_scan(_joined, runs, axis=2))
         before = tuple(jnp.concatenate([first, rest[:, :, :-1]], 2) for first, rest in zip(start, after, strict=True))
-        now = _joined(before, (x["forget"], x["v"], 1, x["k"] + self.bonus))
+        now = _joined(before, (x["forget"], x["v"], 1, key + self.bonus))
         return jnp.concatenate([part[:, :, -1] for part in after[1:]], 1), now[1] / now[2]

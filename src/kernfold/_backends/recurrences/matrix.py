@@ -12,6 +12,7 @@ decays would overflow, and a difference of cumulative sums would round a weak de
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -127,10 +128,14 @@ class _Chunk(NamedTuple):
     readers: Array | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["scale"], meta_fields=["heads", "precision", "lag", "transposed"]
+)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Matrix(Core):
     """Tokens have q, k and v, and may have g, and either a and b or beta, which makes the write the delta rule's."""
 
+    scale: Array  # of the output
     heads: int
     precision: str
     lag: int = 0  # of q
@@ -176,7 +181,7 @@ class Matrix(Core):
             if write:
                 out += self._dot(write.scores, written)
                 state += jnp.einsum("...cd,...ce->...de", write.keys, written, precision=self.precision)
-        return state, out
+        return state, self.scale * out
 
     def _step(self, before: Array, token: Named) -> tuple[Array, Array]:
         """One token, with no work on pairs."""
@@ -189,7 +194,7 @@ class Matrix(Core):
         state += x["k"].mT * (x["beta"] * (x["v"] - read(state, "k")) if "beta" in x else x["v"])
         if "a" in x:
             state += x["b"].mT * read(before, "a")
-        return state, read(before if self.lag else state, "q")
+        return state, self.scale * read(before if self.lag else state, "q")
 
     def _dot(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=self.precision)

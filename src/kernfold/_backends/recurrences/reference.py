@@ -87,7 +87,7 @@ def _mamba(problem: Recurrence, state: Array, x: Named) -> Pair:
     return new.reshape(state.shape), out.reshape(x["x"].shape) * (jax.nn.silu(x["z"]) if "z" in x else 1)
 
 
-_STEPS: dict[str, Callable[[Recurrence, Array, Named], Pair]] = {
+STEPS: dict[str, Callable[[Recurrence, Array, Named], Pair]] = {
     "linear_attention": _linear_attention,
     "delta_rule": _delta_rule,
     "rwkv4": _rwkv4,
@@ -109,7 +109,7 @@ class Reference(RecurrenceRoutine):
         def step(state: Array, inputs: tuple[Named, Array | None]) -> Pair:
             token, restart = inputs
             state = state if restart is None else jnp.where(restart, 0, state)
-            return _STEPS[problem.model](problem, state, {**token, **wide_weights})
+            return STEPS[problem.model](problem, state, {**token, **wide_weights})
 
         wide_weights = _wide(weights)
         last, out = jax.vmap(lambda *row: lax.scan(step, *row))(_wide(states), (_wide(tokens), restarts))
@@ -120,7 +120,7 @@ class Reference(RecurrenceRoutine):
     ) -> Pair:
         def step(states: Array, inputs: tuple[Named, Array, Array]) -> Pair:
             token, owner, is_used = inputs
-            state, out = _STEPS[problem.model](problem, states[owner], {**token, **wide_weights})
+            state, out = STEPS[problem.model](problem, states[owner], {**token, **wide_weights})
             return states.at[owner].set(jnp.where(is_used, state, states[owner])), out
 
         wide_weights, length = _wide(weights), problem.shape[1]

@@ -1,0 +1,119 @@
+"""The `triton` backend, for NVIDIA GPUs from Ampere on. It runs the cores by kernels, and `xla`'s are their twins."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+
+from kernfold._backends.base import Config
+from kernfold._backends.kernels import TritonRoutine
+from kernfold._backends.pullback import with_kernels
+from kernfold._backends.recurrences.base import Packing, Recurrence
+from kernfold._backends.recurrences.models import DIAGONAL, MODELS, CoreRoutine, Model
+from kernfold._backends.recurrences.triton.chunked import Chunked
+from kernfold._backends.recurrences.triton.program import Program, padded
+from kernfold._backends.recurrences.triton.stepwise import Stepwise
+from kernfold._backends.recurrences.xla import LEAST_CHUNK, Xla
+from kernfold._runtime.arrays import Array
+
+_MOST_SIZE = 256
+# Fewer tokens than this make no matrix product.
+_LEAST_PRODUCT = 16
+# More would take minutes to compile.
+_MOST_UNROLLED = 16
+
+
+class Triton(TritonRoutine, CoreRoutine):
+    choices = {
+        "tokens": (1, 4, 8, 16, 32, 64),
+        "columns": (4, 8, 16, 32, 64, 128),
+        "warps": (1, 2, 4, 8),
+        "stages": (1, 2, 3, 4),
+        "channels": (16, 32, 64),
+    }
+
+    def why_unsupported(self, problem: Recurrence, *arrays: Array) -> str | None:
+        if problem.dtype == "float64":
+            return "it takes float16, bfloat16 and float32, not float64"
+        if arrays[2].dtype.itemsize < 2:
+            return f"it takes no pool of {arrays[2].dtype.name}"
+        if _state_rows(problem, arrays[2]) > _MOST_SIZE:
+            return f"a key, or Mamba's state, has more than {_MOST_SIZE} components"
+        return None
+
+    def configure(self, problem: Recurrence, *arrays: Array) -> Config:
+        tokens, _, state, _, packing = arrays
+        length, size = problem.shape[1], padded(_state_rows(problem, state))
+        is_short = length <= 4 * len(packing.slots) if packing else length < LEAST_CHUNK
+        by_channel = problem.model in ("rwkv6", "rwkv7") or ("log_decay" in tokens and tokens["log_decay"].ndim == 4)
+        config = {"tokens": 32, "columns": 64, "warps": 4, "stages": 3, "channels": 32}
+        if problem.model in DIAGONAL:
+            # Within one warp, the sums over the state need no barrier.
+            config |= {
+                "tokens": 1 if is_short else 8,
+                "columns": min(32, max(8, 128 // size)),
+                "warps": min(8, max(1, size // 16)),
+            }
+        elif is_short:
+            config |= {"tokens": 1, "columns": 32}
+        elif problem.dtype == "bfloat16" and not by_channel:
+            config |= {"tokens": 64, "channels": 64}
+        return config
+
+    def run(self, problem: Recurrence, config: Config, *arrays: Array) -> tuple[Array, Array]:
+        """Steps work on a pool in place. Their derivatives take the sequences' states out of it, as chunks do."""
+        _, _, state, _, packing = arrays
+        general = functools.partial(super().run, problem, config)
+        if not packing or not _is_stepwise(problem, config) or self.is_empty(problem, state, packing):
+            return general(*arrays)
+        in_place = jax.custom_jvp(functools.partial(self._on_pool, problem, config))
+        in_place.defjvp(lambda primals, tangents: jax.jvp(general, primals, tangents))
+        return in_place(*arrays)
+
+    def _program(self, problem: Recurrence, config: Config, packing: Packing | None) -> Program:
+        chunk = min(config["tokens"], _MOST_UNROLLED) if problem.model in DIAGONAL else config["tokens"]
+        return Program(self, problem.shape[:2], packing, chunk)
+
+    def _on_pool(self, problem: Recurrence, config: Config, *arrays: Array) -> tuple[Array, Array]:
+        tokens, weights, pool, _, packing = arrays
+        model = MODELS[problem.model](problem, {**tokens, **weights}, None)
+        program = self._program(problem, config, packing)
+        steps = Stepwise(program, config, problem.dtype, model.core, model.tokens)
+        (out, pool), _ = steps.forward(pool, False, packing.unshared_slots(len(pool)))
+        return program.used(model.finish(out).astype(problem.dtype)), pool
+
+    def over_core(
+        self, problem: Recurrence, config: Config, model: Model, states: Array, packing: Packing | None
+    ) -> tuple[Array, Array]:
+        kind = Stepwise if _is_stepwise(problem, config) else Chunked
+        has_gradient = kind is Chunked or problem.model in DIAGONAL
+
+        def kernels(packing: Packing | None, floats: Any) -> Any:
+            return kind(self._program(problem, config, packing), config, problem.dtype, *floats[:2])
+
+        def plain(packing: Packing | None, floats: Any) -> tuple[Array, Array]:
+            twin = Xla().configure(problem, {}, packing)
+            out, last = Xla().over_core(problem, twin, Model(*floats[:2]), floats[2], packing)
+            return out.astype(kernels(packing, floats).dtype), last
+
+        def forward(packing: Packing | None, floats: Any, saving: bool) -> Any:
+            return kernels(packing, floats).forward(floats[2], saving and has_gradient)
+
+        def backward(packing: Packing | None, floats: Any, saved: Any, _out: Any, cotangent: Any) -> Any:
+            if not has_gradient:
+                return jax.vjp(functools.partial(plain, packing), floats)[1](cotangent)[0]
+            d_weights, *rest = kernels(packing, floats).backward(saved, *cotangent)
+            return jax.tree.unflatten(jax.tree.structure(floats[0]), d_weights), *rest
+
+        return with_kernels(plain, forward, backward, packing, (model.core, model.tokens, states))
+
+
+def _is_stepwise(problem: Recurrence, config: Config) -> bool:
+    return problem.model in DIAGONAL or config["tokens"] < _LEAST_PRODUCT
+
+
+def _state_rows(problem: Recurrence, state: Array) -> int:
+    """How many entries of the state make one of the output."""
+    return 1 if problem.model == "rwkv4" else state.shape[-1 if problem.model in ("ssd", "selective_scan") else -2]

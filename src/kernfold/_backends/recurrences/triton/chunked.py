@@ -1,0 +1,153 @@
+"""The matrix core on tensor cores. `prepare` and `gradients` take all chunks at once, and `carry` one by one."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from kernfold._backends.base import Config
+from kernfold._backends.recurrences.base import Named
+from kernfold._backends.recurrences.matrix import Matrix
+from kernfold._backends.recurrences.triton.program import (
+    MATRIX_TOKENS,
+    Grid,
+    Program,
+    blank,
+    flag,
+    matrix_constants,
+    padded,
+    working_dtype,
+)
+from kernfold._runtime import triton
+from kernfold._runtime.arrays import Array
+
+Four = tuple[Array | None, ...]
+
+# A descriptor's rows are multiples of 16 bytes, and a product's sides are at least 16.
+_ALIGNMENT, _LEAST_TILE = 8, 16
+
+
+class _Prepared(NamedTuple):
+    """What `carry` takes. Its file explains the names."""
+
+    sides: Four  # q, r, k and b
+    factors: Array | None  # for each token and each of those, unless they have their decays in them
+    scores: Four  # qk, qb, rk and the inverse
+    whole: Array
+
+    def reversed(self) -> _Prepared:
+        qk, qb, rk, inverse = self.scores
+        return self._replace(sides=(*self.sides[2:], *self.sides[:2]), scores=(qk, rk, qb, inverse))
+
+
+class Chunked:
+    def __init__(self, program: Program, config: Config, dtype: str, core: Matrix, tokens: Named) -> None:
+        self.program, self.config, self.core, self.given = program, config, core, tokens
+        self.dtype = working_dtype(dtype)
+        self.by_channel = bool(core.lag) or "a" in tokens or ("g" in tokens and tokens["g"].shape[3] > 1)
+        self.feeds, self.is_direct = "beta" in tokens or "a" in tokens, "beta" not in tokens
+        self.tokens = {
+            name: x if name in ("g", "beta") else _aligned(x.astype(self.dtype)) for name, x in tokens.items()
+        }
+        if self.by_channel:
+            self.tokens["g"] = _aligned(
+                jnp.broadcast_to(tokens["g"], (*program.rows, core.heads, tokens["k"].shape[3]))
+            )
+        self.size, self.values = self.tokens["k"].shape[3], self.tokens["v"].shape[3]
+        self.padded_size, self.padded_values = padded(self.size, _LEAST_TILE), padded(self.values, _LEAST_TILE)
+        step = 128 if self.dtype == "bfloat16" and program.chunk == 64 else 64 if self.dtype == "bfloat16" else 32
+        self.constants = matrix_constants(core, self.tokens) | {
+            **{f"{name.upper()}_HEADS": tokens[name].shape[2] for name in "qkv"},
+            **{"PADDED_SIZE": self.padded_size, "SIZE_STEP": min(self.padded_size, step)},
+            **{"PADDED_VALUES": self.padded_values, "VALUE_STEP": min(self.padded_values, step)},
+            **{"BY_CHANNEL": self.by_channel, "LEVELS": program.chunk.bit_length() - 1},
+            **{"IN_BFLOAT16": self.dtype == "bfloat16", "PRECISION": "tf32x3" if dtype == "float32" else "tf32"},
+        }
+
+    def forward(self, first: Array, saving: bool) -> tuple[tuple[Array, Array], Any]:
+        prepared = self._prepare()
+        out, fed, states, last = self._carry(prepared, self.tokens["v"], first, reverse=False, saving=saving)
+        return (out[..., : self.given["v"].shape[3]], last), (prepared, fed, states) if saving else None
+
+    def backward(self, saved: Any, d_out: Array, d_last: Array) -> tuple[list[Array], Named, Array]:
+        """The cotangents of the core's weights, of the tokens and of the first state."""
+        (prepared, fed, states), d_out = saved, _aligned(d_out)
+        d_v, d_fed, d_states, d_first = self._carry(prepared.reversed(), d_out, d_last, reverse=True, saving=True)
+        like = {name: self.tokens.get(name, d_v) for name in MATRIX_TOKENS if name != "v"}
+        blanks = tuple(self._each_token(x.shape[3], x.dtype, name in self.tokens) for name, x in like.items())
+        inputs = (fed, states), (d_out, d_fed if self.is_direct else d_v, d_states)
+        found, d_scale = self._each_chunk("gradients", inputs, [blanks, self._each_token(1, "float32")])
+        changes = dict(zip(like, found, strict=True)) | {"v": d_v}
+        d_tokens = {name: _summed_like(self.program.used(changes[name]), array) for name, array in self.given.items()}
+        return [self.program.used(d_scale).sum()], d_tokens, d_first
+
+    def _each_token(self, width: int, dtype: Any, is_needed: bool = True) -> Any:
+        return blank((*self.program.rows, self.core.heads, width), dtype, is_needed)
+
+    def _each_chunk(self, name: str, inputs: Any, results: Any) -> Any:
+        inputs = [tuple(self.tokens.get(name) for name in MATRIX_TOKENS), self.core.scale, *inputs]
+        files = "products", "by_channel" if self.by_channel else "by_head"
+        constants = self.constants | {"CHANNEL_TILE": min(self.config["channels"], self.padded_size)}
+        # One warp for each 16 tokens, which are the rows of one instruction.
+        grid = Grid(self.program.chunks * self.core.heads, self.program.chunk // 16)
+        return self.program.launch(files, name, constants, grid, inputs, results)
+
+    def _prepare(self) -> _Prepared:
+        count, chunk = self.program.chunks * self.core.heads, self.program.chunk
+        has_side = True, self.feeds, self.is_direct, self.feeds
+        has_scores = self.is_direct, self.feeds, self.is_direct and self.feeds, self.feeds
+        sides = tuple(self._each_token(self.size, self.dtype, each) for each in has_side)
+        results = [
+            sides if self.by_channel else blank((count, chunk, 4), "float32"),
+            tuple(blank((count, chunk, chunk), self.dtype, each) for each in has_scores),
+            blank((count, self.padded_size if self.by_channel else 1), "float32"),
+        ]
+        decayed, scores, whole = self._each_chunk("prepare", (), results)
+        sides, factors = (decayed, None) if self.by_channel else (tuple(self.tokens[name] for name in "qkkk"), decayed)
+        return _Prepared(_those(has_side, sides), factors, _those(has_scores, scores), whole)
+
+    def _carry(self, prepared: _Prepared, values: Array, first: Array, reverse: bool, saving: bool) -> Any:
+        sides = dict(zip("QRKB", prepared.sides, strict=True))
+        tile = min(max(self.config["columns"], _LEAST_TILE), self.padded_values)
+        constants = self.constants | {
+            **{f"{name}_HEADS": 1 if side is None else side.shape[2] for name, side in sides.items()},
+            **{"HAS_Q": sides["Q"] is not None, "HAS_K": sides["K"] is not None},
+            **{"V_HEADS": values.shape[2], "VALUE_TILE": tile, "REVERSE": reverse},
+        }
+        results = (
+            self._each_token(self.values, self.dtype),
+            self._each_token(self.values, self.dtype, saving and self.feeds and sides["Q"] is not None),
+            blank((self.program.chunks, self.core.heads, self.padded_values, self.padded_size), self.dtype, saving),
+        )
+        programs = self.program.sequences * self.core.heads * self.padded_values // tile
+        grid, wide = Grid(programs, self.config["warps"], self._stages(tile)), _aligned(first, (2, 3))
+        inputs = [flag(saving), *prepared[:3], values, prepared.whole, wide]
+        found, last = self.program.launch(("products", "carry"), "carry", constants, grid, inputs, [results, wide])
+        return *found, last[..., : first.shape[2], : first.shape[3]]
+
+    def _stages(self, tile: int) -> int:
+        """As many as fit in shared memory beside the results, since finding that out by compiling is slow."""
+        chunk, size = self.program.chunk, self.padded_size
+        sides = 1 + 2 * self.feeds + self.is_direct if self.by_channel else 2
+        scores = 1 + self.feeds + 2 * (self.feeds and self.is_direct)
+        room = triton.shared_bytes(self.program.routine.site.architecture) // jnp.dtype(self.dtype).itemsize
+        fitting = (room - tile * (size + 2 * chunk)) // (chunk * (sides * size + scores * chunk + tile))
+        return max(1, min(self.config["stages"], fitting))
+
+
+def _aligned(array: Array, axes: tuple[int, ...] = (3,)) -> Array:
+    return jnp.pad(array, [(0, -size % _ALIGNMENT * (axis in axes)) for axis, size in enumerate(array.shape)])
+
+
+def _those(are_there: tuple[bool, ...], arrays: Four) -> Four:
+    return tuple(array if is_there else None for is_there, array in zip(are_there, arrays, strict=True))
+
+
+def _summed_like(change: Array, array: Array) -> Array:
+    """Over the heads, or the channels, that share each entry of the array. Those of padding are 0."""
+    batch, length, heads, width = array.shape
+    change = change[..., :width] if width > 1 else change
+    if change.shape != array.shape:
+        change = change.reshape(batch, length, heads, change.shape[2] // heads, width, -1).sum((3, 5), "float32")
+    return change.astype(array.dtype)

@@ -1,0 +1,88 @@
+"""Where things are. Tokens of all rows are one axis, which is cut into sequences, and each of those into chunks.
+
+`table` holds the sequences' common length, so that a new one compiles nothing. If PACKED, it holds their number, then
+their first tokens, their first chunks, and each chunk's sequence.
+"""
+
+# ruff: noqa: F821
+import triton.language as tl
+from triton import jit
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@jit
+def sequence(table, n):
+    """Its first token, its length and its first chunk."""
+    if PACKED:
+        start = tl.load(table + 1 + n)
+        return start.to(tl.int64), tl.load(table + 2 + n) - start, tl.load(table + tl.load(table) + 2 + n)
+    else:
+        length = tl.load(table)
+        return n.to(tl.int64) * length, length, n * ((length + CHUNK - 1) // CHUNK)
+
+
+@jit
+def own_chunk(table):
+    """For a program that has one head of one chunk: the first token, how many are left from there, and the head."""
+    chunk, size = tl.program_id(0) // HEADS, tl.load(table)
+    n = tl.load(table + 2 * size + 3 + chunk) if PACKED else chunk // ((size + CHUNK - 1) // CHUNK)
+    start, length, first = sequence(table, n)
+    done = (chunk - first) * CHUNK
+    return start + done, length - done, tl.program_id(0) % HEADS
+
+
+@jit
+def tile(array, where, heads: tl.constexpr, width: tl.constexpr, columns):
+    """The addresses of a chunk's tokens in an array (tokens, heads, width), and which of them exist."""
+    token, left, head = where
+    rows = tl.arange(0, CHUNK)[:, None]
+    corner = array + (token * heads + head // (HEADS // heads)) * width
+    exists = columns[None, :] < width
+    if RAGGED:
+        exists &= rows < left
+    return corner + (rows * (heads * width) + columns[None, :]), exists
+
+
+@jit
+def load(array, where, heads: tl.constexpr, width: tl.constexpr, columns):
+    addresses, exists = tile(array, where, heads, width, columns)
+    return tl.load(addresses, exists, 0.0)
+
+
+@jit
+def store(array, where, width: tl.constexpr, columns, values):
+    addresses, exists = tile(array, where, HEADS, width, columns)
+    tl.store(addresses, values.to(array.dtype.element_ty), exists)
+
+
+@jit
+def load_each(array, where):
+    """From an array (tokens, HEADS)."""
+    token, left, head = where
+    rows = tl.arange(0, CHUNK)
+    return tl.load(array + token * HEADS + head + rows * HEADS, rows < left, 0.0)
+
+
+@jit
+def store_each(array, where, values):
+    token, left, head = where
+    rows = tl.arange(0, CHUNK)
+    tl.store(array + token * HEADS + head + rows * HEADS, values, rows < left)
+
+
+@jit
+def block(array, index, height: tl.constexpr, width: tl.constexpr, rows, columns):
+    """Addresses in one matrix of an array (indices, height, width)."""
+    return array + index.to(tl.int64) * (height * width) + (rows[:, None] * width + columns[None, :])
+
+
+@jit
+def exp(x):
+    return tl.exp2(x * LOG2_E)
+
+
+@jit
+def at_least(x, least):
+    """Unlike `tl.maximum`, it keeps NaN."""
+    return tl.where(x < least, least, x)

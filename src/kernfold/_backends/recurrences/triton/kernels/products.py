@@ -1,0 +1,94 @@
+"""The matrix products of a chunk. WORK is the type of their factors, and of what one kernel leaves for the next."""
+
+# ruff: noqa: F821
+import triton.language as tl
+from triton import jit
+
+WORK = tl.constexpr(tl.bfloat16 if IN_BFLOAT16 else tl.float32)
+
+
+@jit
+def dot(a, b, total=None):
+    return tl.dot(a.to(WORK), b.to(WORK), total, input_precision=PRECISION)
+
+
+@jit
+def sums(a, b, floats_first: tl.constexpr):
+    """a @ b for a float32 matrix and a boolean one. It has more bits than `dot`, since it gives exponents."""
+    if not IN_BFLOAT16:
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="tf32x3")
+    elif floats_first:
+        return dot(a, b.to(tl.float32), dot(a - a.to(WORK).to(tl.float32), b.to(tl.float32)))
+    else:
+        return dot(a.to(tl.float32), b, dot(a.to(tl.float32), b - b.to(WORK).to(tl.float32)))
+
+
+@jit
+def pair_indices():
+    return tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+
+
+@jit
+def store_pairs(array, values):
+    tl.store(block(array, tl.program_id(0), CHUNK, CHUNK, tl.arange(0, CHUNK), tl.arange(0, CHUNK)), values.to(WORK))
+
+
+@jit
+def across_halves(level):
+    """Whether i is in the second half and j in the first of one block of 2, 4, 8... tokens."""
+    i, j = pair_indices()
+    return (i > j) & ((i ^ j) >> level == 1)
+
+
+@jit
+def inverted(lower):
+    """(I - lower)⁻¹ of the part below the diagonal, by joining blocks. A series of powers would cancel badly."""
+    i, j = pair_indices()
+    inverse = tl.where(i == j, 1.0, tl.where(across_halves(0), lower, 0.0))
+    for level in range(1, LEVELS):
+        joint = tl.where(across_halves(level), lower, 0.0)
+        # In bfloat16, keys that are alike would lose several more bits here.
+        inverse = tl.dot(tl.dot(inverse, joint, input_precision=PRECISION), inverse, inverse, input_precision=PRECISION)
+    return inverse
+
+
+@jit
+def inner_products(a, a_heads: tl.constexpr, b, b_heads: tl.constexpr, where, width: tl.constexpr, step: tl.constexpr):
+    """Of each token's vector in one array with each token's in another."""
+    total = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
+    for first in range(0, width, step):
+        columns = first + tl.arange(0, step)
+        total = dot(load(a, where, a_heads, width, columns), tl.trans(load(b, where, b_heads, width, columns)), total)
+    return total
+
+
+@jit
+def pair_cotangent(d_read, written, where, heads: tl.constexpr):
+    """That of the scores with which `written` was added to a reading."""
+    return inner_products(d_read, HEADS, written, heads, where, VALUES, VALUE_STEP)
+
+
+@jit
+def saved_state(states, columns, channels):
+    return tl.load(block(states, tl.program_id(0), PADDED_VALUES, PADDED_SIZE, columns, channels))
+
+
+@jit
+def through_state(values, states, where, heads: tl.constexpr, channels):
+    """Each token's values times a saved state: a cotangent of what read that state, or of what wrote it."""
+    total = tl.full((CHUNK, CHANNEL_TILE), 0.0, tl.float32)
+    for first in range(0, VALUES, VALUE_STEP):
+        columns = first + tl.arange(0, VALUE_STEP)
+        total = dot(load(values, where, heads, VALUES, columns), saved_state(states, columns, channels), total)
+    return total
+
+
+@jit
+def whole_cotangent(states, d_states, channels):
+    """That of each channel's decay over the whole chunk."""
+    total = tl.full((VALUE_STEP, CHANNEL_TILE), 0.0, tl.float32)
+    for first in range(0, VALUES, VALUE_STEP):
+        columns = first + tl.arange(0, VALUE_STEP)
+        state, d_state = saved_state(states, columns, channels), saved_state(d_states, columns, channels)
+        total = tl.fma(state.to(tl.float32), d_state.to(tl.float32), total)
+    return tl.sum(total, 0)

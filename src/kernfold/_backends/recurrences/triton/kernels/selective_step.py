@@ -1,0 +1,35 @@
+"""One token of Mamba-1, and its gradient. The rows are the state's entries, and the columns the channels."""
+
+# ruff: noqa: F821
+import triton.language as tl
+from triton import jit
+
+
+@jit
+def load_weights(weights):
+    return load_weight(weights[0])
+
+
+@jit
+def advanced(before, token, rates):
+    dt, v, into, _, g = token
+    decay = tl.exp2(dt * (rates * LOG2_E) + g) if HAS_G else tl.exp2(dt * (rates * LOG2_E))
+    return decay, tl.fma(decay, before, into * v)
+
+
+@jit
+def step(state, token, rates):
+    after = advanced(state[0], token, rates)[1]
+    return (after,), tl.sum(after * token[3], 0, keep_dims=True)
+
+
+@jit
+def step_back(state, token, rates, d_state, d_out, d_weights):
+    dt, v, into, out_of, _ = token
+    decay, after = advanced(state[0], token, rates)
+    d_after = d_state[0] + out_of * d_out
+    d_before = d_after * decay
+    d_exponent = d_before * state[0]
+    d_dt, d_v = tl.sum(d_exponent * rates, 0, keep_dims=True), tl.sum(d_after * into, 0, keep_dims=True)
+    d_into, d_out_of = tl.sum(d_after * v, 1, keep_dims=True), tl.sum(after * d_out, 1, keep_dims=True)
+    return (d_before,), (d_dt, d_v, d_into, d_out_of), (d_weights[0] + d_exponent * dt,)

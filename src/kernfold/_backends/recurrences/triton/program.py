@@ -1,0 +1,124 @@
+"""What the kernels of one call share: its sequences, its constants, and the way to launch."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.resources
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from kernfold._backends.kernels import TritonRoutine
+from kernfold._backends.recurrences.base import FORGET, LEAST_KEY, Named, Packing
+from kernfold._backends.recurrences.matrix import Matrix
+from kernfold._runtime import triton
+from kernfold._runtime.arrays import Array
+
+MATRIX_TOKENS = ("q", "k", "v", "g", "beta", "a", "b")
+
+
+class Grid(NamedTuple):
+    programs: int
+    warps: int
+    stages: int = 1
+
+
+def padded(size: int, least: int = 1) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def working_dtype(dtype: str) -> str:
+    """A state, or a gradient, can be out of float16's range."""
+    return "bfloat16" if dtype == "bfloat16" else "float32"
+
+
+def blank(shape: Sequence[int], dtype: Any, is_needed: bool = True) -> Any:
+    """A result. A kernel has the same arguments for every model, so one that it does not write is just tiny."""
+    return jax.ShapeDtypeStruct(shape if is_needed else (1,), dtype)
+
+
+def flag(value: bool) -> Array:
+    """An operand, where a constant would make a gradient compile its forward kernel twice."""
+    return jnp.full(1, value, "int32")
+
+
+def matrix_constants(core: Matrix, tokens: Named) -> dict[str, Any]:
+    size, values = tokens["k"].shape[3], tokens["v"].shape[3]
+    return {
+        **{"HEADS": core.heads, "SIZE": size, "VALUES": values, "LAG": core.lag},
+        **{"ROW_STRIDE": 1 if core.transposed else values, "COLUMN_STRIDE": size if core.transposed else 1},
+        **{"HAS_G": "g" in tokens, "DELTA": "beta" in tokens, "FEEDS": "beta" in tokens or "a" in tokens},
+    }
+
+
+@functools.cache
+def _text(name: str) -> str:
+    return importlib.resources.files(__package__).joinpath("kernels", f"{name}.py").read_text("utf-8")
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    routine: TritonRoutine
+    rows: tuple[int, ...]  # B and T
+    packing: Packing | None
+    chunk: int
+
+    @property
+    def is_packed(self) -> bool:
+        return self.packing is not None and self.packing.starts is not None
+
+    @property
+    def sequences(self) -> int:
+        return len(self.packing.slots) if self.packing else self.rows[0]
+
+    @property
+    def length(self) -> int:
+        """Of each sequence, unless they are packed."""
+        return 1 if self.packing else self.rows[1]
+
+    @property
+    def chunks(self) -> int:
+        """At most."""
+        if self.is_packed:
+            return min(self.rows[1], (self.rows[1] + self.sequences * (self.chunk - 1)) // self.chunk)
+        return self.sequences * -(-self.length // self.chunk)
+
+    @functools.cached_property
+    def table(self) -> Array:
+        if not self.packing or not self.is_packed:
+            return jnp.full(1, self.length, "int32")
+        starts = self.packing.bounds
+        stops = jnp.cumsum((jnp.diff(starts) + self.chunk - 1) // self.chunk, dtype="int32")
+        owners = jnp.searchsorted(stops, jnp.arange(self.chunks, dtype="int32"), "right", method="compare_all")
+        parts = jnp.full(1, self.sequences), starts, jnp.pad(stops, (1, 0)), owners.clip(max=self.sequences - 1)
+        return jnp.concatenate(parts, dtype="int32")
+
+    def used(self, array: Array) -> Array:
+        """No kernel writes a token that is in no sequence."""
+        return self.packing.without_unused(array) if self.packing and self.is_packed else array
+
+    def launch(
+        self,
+        files: Sequence[str],
+        name: str,
+        constants: Mapping[str, Any],
+        grid: Grid,
+        inputs: Sequence[Any],
+        results: Sequence[Any],
+        in_place: int = 0,
+    ) -> Any:
+        """The table comes before the inputs, of which any may be None. The results keep their tuples."""
+        constants = {
+            **{"PACKED": self.is_packed, "CHUNK": self.chunk},
+            **{"RAGGED": self.is_packed or self.length % self.chunk != 0, "FORGET": FORGET, "LEAST_KEY": LEAST_KEY},
+            **constants,
+        }
+        head = "".join(f"{key} = tl.constexpr({value!r})\n" for key, value in constants.items())
+        source = "\n\n".join(["import triton.language as tl", head, *map(_text, ("common", *files))])
+        # The table also stands in for what is missing, which no kernel reads.
+        given = jax.tree.map(lambda x: self.table if x is None else x, [None, *inputs], is_leaf=lambda x: x is None)
+        found = self.routine.launch(triton.Kernel(source, name, *grid), given, results, in_place)
+        return jax.tree.unflatten(jax.tree.structure(results), found)
