@@ -1,0 +1,181 @@
+"""The recurrences in bfloat16, with B 4, T 4096 and 16 heads of 128, beside flash-linear-attention or a plain scan."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from kernfold._bench import contest
+from kernfold._bench.contest import Case, Contest, Entrant, in_jax
+from kernfold._ops import recurrences
+
+describe = contest.describe
+
+Named = Mapping[str, Any]
+
+_BATCH, _TOKENS, _HEADS, _SIZE, _MAMBA_STATES = 4, 4096, 16, 128, 16
+# A plain scan's gradient keeps every state, 17 GB or more here. So it gets fewer tokens, and its time is scaled.
+_SCANNED_TOKENS = 512
+_TOLERANCE = 2e-2
+_DIAGONAL = ("rwkv4", "selective_scan")
+
+
+def _arguments(model: str, decay: str) -> tuple[Named, Named, Any]:
+    """The arrays that have tokens, those that do not, and a cotangent."""
+    import jax
+    import jax.numpy as jnp
+
+    keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), 16))
+    each_head = _BATCH, _TOKENS, _HEADS
+    shape = (_BATCH, _TOKENS, _HEADS * _SIZE) if model in _DIAGONAL else (*each_head, _SIZE)
+
+    def normal(shape: tuple[int, ...] = shape, dtype: str = "bfloat16") -> Any:
+        return jax.random.normal(next(keys), shape, dtype)
+
+    def unit() -> Any:
+        array = normal(dtype="float32")
+        return (array / jnp.linalg.norm(array, axis=-1, keepdims=True)).astype("bfloat16")
+
+    def weight(*shape: int) -> Any:
+        return normal(shape, "float32")
+
+    if model == "rwkv4":
+        return (
+            {"k": normal(), "v": normal()},
+            {"time_decay": weight(shape[2]) - 2, "time_first": weight(shape[2])},
+            normal(),
+        )
+    if model in ("selective_scan", "ssd"):
+        into = shape if model == "ssd" else (*shape[:2], _MAMBA_STATES)
+        rates = weight(_HEADS) if model == "ssd" else weight(shape[2], _MAMBA_STATES)
+        tokens = {"x": normal(), "dt": jax.nn.softplus(normal(shape[:3]) - 3), "B": normal(into), "C": normal(into)}
+        return tokens, {"A": -jnp.exp(rates), "D": weight(shape[2])}, normal()
+    is_rwkv = model.startswith("rwkv")
+    tokens = {"r" if is_rwkv else "q": unit(), "k": unit(), "v": normal()}
+    if decay:
+        gate = normal(shape if decay == "channel" else each_head, "float32")
+        tokens["w" if is_rwkv else "log_decay"] = jax.nn.log_sigmoid(gate) / 16
+    if model == "delta_rule":
+        tokens["beta"] = jax.nn.sigmoid(normal(each_head))
+    if model == "rwkv7":
+        removed = unit()
+        tokens |= {"a": -removed, "b": removed * jax.nn.sigmoid(normal())}
+    return tokens, {"u": weight(_HEADS, _SIZE)} if model == "rwkv6" else {}, normal()
+
+
+def _timed(function: Callable[[Named, Named], Any], backward: bool) -> Callable[..., Any]:
+    """The output, and with `backward` every gradient."""
+    import jax
+
+    def results(tokens: Named, weights: Named, cotangent: Any) -> tuple[Named, Named]:
+        if not backward:
+            return {"out": function(tokens, weights)}, {}
+        out, pull = jax.vjp(function, tokens, weights)
+        d_tokens, d_weights = pull(cotangent.astype(out.dtype))
+        return {"out": out, **d_tokens}, d_weights
+
+    return results
+
+
+def _error(model: str, backward: bool, arrays: tuple[Named, Named, Any], found: tuple[Named, Named]) -> float:
+    """The worst relative error. Heads are independent, so the last one stands for all."""
+    import jax
+
+    def part(tokens: Named, weights: Named) -> Any:
+        if model not in _DIAGONAL:
+            tokens, weights = {n: x[:, :, -1:] for n, x in tokens.items()}, {n: x[-1:] for n, x in weights.items()}
+        return jax.tree.map(lambda array: array.astype("float32"), (tokens, weights))
+
+    def row_by_row(tokens: Named, weights: Named) -> Any:
+        operation = functools.partial(getattr(recurrences, model), **weights, backend="reference")
+        return jax.lax.map(jax.checkpoint(lambda row: operation(**row)), tokens)
+
+    @jax.jit
+    def errors(tokens: Named, weights: Named, cotangent: Any, found: Any) -> Any:
+        right = _timed(row_by_row, backward)(*part(tokens, weights), part({"out": cotangent}, {})[0]["out"])
+        return jax.tree.map(lambda a, b: (((a - b) ** 2).sum() / (b**2).sum()) ** 0.5, part(*found), right)
+
+    return float(np.max(jax.tree.leaves(errors(*arrays, found))))
+
+
+def _scan(model: str, tokens: Named, weights: Named, cotangent: Any) -> Entrant:
+    """The definition in float32."""
+    import jax
+    import jax.numpy as jnp
+
+    from kernfold._backends.recurrences.base import Recurrence
+    from kernfold._backends.recurrences.reference import STEPS
+
+    problem = Recurrence(model, cotangent.shape, "float32", softplus=False)
+    state = jax.eval_shape(functools.partial(getattr(recurrences, model), return_state=True), **tokens, **weights)[1]
+
+    def scanned(tokens: Named, weights: Named) -> Any:
+        def step(state: Any, token: Named) -> Any:
+            wide = {name: array.astype("float32") for name, array in token.items()}
+            return STEPS[model](problem, state, {"scale": _SIZE**-0.5, **wide, **weights})
+
+        return jax.vmap(lambda *row: jax.lax.scan(step, *row)[1])(jnp.zeros(state.shape), tokens)
+
+    tokens, cotangent = jax.tree.map(lambda array: array[:, :_SCANNED_TOKENS], (tokens, cotangent))
+    return in_jax(_timed(scanned, True), tokens, weights, cotangent, share=_TOKENS / _SCANNED_TOKENS)
+
+
+def _fla(name: str, order: str, backward: bool, tokens: Named, weights: Named, cotangent: Any) -> Entrant:
+    import torch
+    from torch.utils.dlpack import from_dlpack
+
+    operation = getattr(importlib.import_module(f"fla.ops.{name}"), f"chunk_{name}")
+    operands = [from_dlpack(tokens[each]).requires_grad_(backward) for each in order.split()]
+    d_out = from_dlpack(cotangent)
+
+    def call() -> Any:
+        out = operation(*operands)[0]
+        return torch.autograd.grad(out, operands, d_out) if backward else out
+
+    return Entrant(call, lambda _: torch.cuda.synchronize())
+
+
+def _contest(model: str, decay: str, backward: bool, fla: Mapping[str, str]) -> Contest:
+    """`fla` has the names of the peer's kernels, with their arguments. With none, the peer is a scan."""
+    import jax
+
+    arrays = jax.jit(lambda: _arguments(model, decay))()
+    ours = _timed(lambda tokens, weights: getattr(recurrences, model)(**tokens, **weights), backward)
+    peers = {f"FLA {name}": functools.partial(_fla, name, order, backward, *arrays) for name, order in fla.items()}
+    peers = peers or {"lax.scan": functools.partial(_scan, model, *arrays)}
+    return Contest(in_jax(ours, *arrays), functools.partial(_error, model, backward, arrays), _TOLERANCE, peers)
+
+
+def _case(name: str, model: str, decay: str = "", backward: bool = True, **fla: str) -> Case:
+    name += ", forward and backward" if backward else ", forward only"
+    return Case(name, 0.9 if fla else 10, functools.partial(_contest, model, decay, backward, fla))
+
+
+_GATED = "q k v log_decay beta"
+CASES = (
+    _case("gated linear attention", "linear_attention", "head", False, simple_gla="q k v log_decay"),
+    _case("Gated DeltaNet", "delta_rule", "head", False, gated_delta_rule=_GATED),
+    # On Hopper with Triton 3.4 to 3.7.0, FLA refuses the gated gradient. Its ungated rule, which does less, still runs.
+    _case("Gated DeltaNet", "delta_rule", "head", gated_delta_rule=_GATED, delta_rule="q k v beta"),
+    _case("plain linear attention", "linear_attention"),
+    _case("plain DeltaNet", "delta_rule"),
+    _case("GLA", "linear_attention", "channel"),
+    _case("Kimi Delta Attention", "delta_rule", "channel"),
+    _case("rwkv4", "rwkv4"),
+    _case("rwkv6", "rwkv6", "channel"),
+    _case("rwkv7", "rwkv7", "channel"),
+    _case("selective_scan", "selective_scan"),
+    _case("ssd", "ssd"),
+)
+
+
+def rows(only: str) -> Iterator[dict[str, Any]]:
+    return contest.rows(CASES, only)
+
+
+def overheads() -> dict[str, float]:
+    return {}
