@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Self
 
 import jax
 
-from kernfold._backends.base import Config
+from kernfold._backends.base import Config, Site
 from kernfold._backends.kernels import TritonRoutine
 from kernfold._backends.pullback import with_kernels
 from kernfold._backends.recurrences.base import Packing, Recurrence
@@ -34,13 +34,18 @@ class Triton(TritonRoutine, CoreRoutine):
         "channels": (16, 32, 64),
     }
 
+    def at(self, site: Site) -> Self:
+        """Triton 3.6 fails on these kernels with Blackwell's own instructions. Every later GPU runs Ampere's."""
+        return super().at(site._replace(gpu=(86, site.gpu[1])) if site.gpu and site.gpu[0] > 90 else site)
+
     def why_unsupported(self, problem: Recurrence, *arrays: Array) -> str | None:
         if problem.dtype == "float64":
             return "it takes float16, bfloat16 and float32, not float64"
         if arrays[2].dtype.itemsize < 2:
             return f"it takes no pool of {arrays[2].dtype.name}"
-        if _state_rows(problem, arrays[2]) > _MOST_SIZE:
-            return f"a key, or Mamba's state, has more than {_MOST_SIZE} components"
+        is_narrow = problem.dtype == "bfloat16" or _is_stepwise(problem, self.configure(problem, *arrays))
+        if _state_rows(problem, arrays[2]) > (most := _MOST_SIZE if is_narrow else _MOST_SIZE // 2):
+            return f"a key, or Mamba's state, has more than the {most} components that fit its registers here"
         return None
 
     def configure(self, problem: Recurrence, *arrays: Array) -> Config:
@@ -50,9 +55,9 @@ class Triton(TritonRoutine, CoreRoutine):
         by_channel = problem.model in ("rwkv6", "rwkv7") or ("log_decay" in tokens and tokens["log_decay"].ndim == 4)
         config = {"tokens": 32, "columns": 64, "warps": 4, "stages": 3, "channels": 32}
         if problem.model in DIAGONAL:
-            # Within one warp, the sums over the state need no barrier.
+            # Within one warp, the sums over the state need no barrier. Longer chunks would compile too slowly.
             config |= {
-                "tokens": 1 if is_short else 8,
+                "tokens": 1 if is_short else 4 if problem.model == "rwkv4" else 8,
                 "columns": min(32, max(8, 128 // size)),
                 "warps": min(8, max(1, size // 16)),
             }
