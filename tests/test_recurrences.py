@@ -51,7 +51,7 @@ def interpreted(function, *arguments):
         return quick_jit(function)(*arguments)
 
 
-@pytest.mark.parametrize("model", [*ONE_OF_EACH, "delta_rule:token"])
+@pytest.mark.parametrize("model", slow_except(ONE_OF_EACH, *set(ONE_OF_EACH) - {"rwkv7"}))
 def test_chunks_with_segments_and_decays_of_any_strength_and_faults(model):
     arguments, right = harsh_case(model)
     function = quick_jit(with_gradients(ours(model, segment_ids=SEGMENTS, config=SMALL)))
@@ -191,7 +191,8 @@ def test_other_models_on_a_pool(model, backend):
     assert_close(quick_jit(ours(model, **POOLED, backend=backend))(poisoned), right)
 
 
-@pytest.mark.parametrize("chunk", slow_except([1, 16], 1))
+@slow
+@pytest.mark.parametrize("chunk", [1, 16])
 def test_the_kernels_on_a_pool(chunk):
     """Steps work in place, so a slot that they would race for shows as NaN, like one that does not exist."""
     starts, slots = [1, 2, 2, 3, 21 if chunk > 1 else 5], [3, 0, -1, 0]

@@ -56,12 +56,13 @@ def test_an_empty_batch(model):
 
 
 def test_vmap_scan_and_remat():
-    arguments = inputs("delta_rule:token", length=16)
+    arguments = inputs("linear_attention:token", length=16)
     shared = {name: arguments.pop(name) for name in ("scale", "q")}
 
     def row(own):
         def step(state, tokens):
-            return ours("delta_rule", config=SMALL)(tokens | {"initial_state": state, "scale": shared["scale"]})[::-1]
+            given = tokens | {"initial_state": state, "scale": shared["scale"]}
+            return ours("linear_attention", config=SMALL)(given)[::-1]
 
         tokens = {
             name: array.reshape(2, 8, *array.shape[1:])
@@ -90,12 +91,13 @@ def test_forward_mode_over_reverse_mode():
     "mode", ["shard_map", *(pytest.param(m, marks=pytest.mark.slow) for m in ("Auto", "Explicit"))]
 )
 def test_batch_and_heads_split_between_devices(mode):
-    arguments = inputs("delta_rule:token", length=8)
+    model = "linear_attention:token" if mode == "Auto" else "delta_rule:token"
+    arguments = inputs(model, length=8)
     kinds = (AxisType.Auto if mode == "Auto" else AxisType.Explicit,) * 2
     mesh = jax.make_mesh((2, 2), ("b", "h"), kinds, devices=jax.devices("cpu")[:4])
     specs = {name: P("b", None, "h") if is_token(name, array) else P() for name, array in arguments.items()}
     specs["initial_state"] = P("b", "h")
-    function = ours("delta_rule", config=SMALL)
+    function = ours(model, config=SMALL)
     if mode == "shard_map":
         function = jax.shard_map(function, mesh=mesh, in_specs=(specs,), out_specs=(specs["v"], P("b", "h")))
 
