@@ -19,11 +19,11 @@ from kernfold._runtime.arrays import Array
 
 @functools.cache
 def routines(operation: str) -> Mapping[str, Routine]:
-    from kernfold._backends.paged import reference, xla
+    from kernfold._backends.paged import pallas, reference, triton, xla
 
     if operation == "append_pages":
         return {"xla": xla.Append(), "reference": reference.Append()}
-    return {"xla": xla.Attend(), "reference": reference.Attend()}
+    return {"triton": triton.Attend(), "pallas": pallas.Attend(), "xla": xla.Attend(), "reference": reference.Attend()}
 
 
 @operation
@@ -96,7 +96,7 @@ def paged_attention(
 
         @jax.custom_jvp
         def attend(*arrays: Any) -> Any:
-            problem = Paged(localized(pairs), shape, layout, q_starts is None)
+            problem = Paged(localized(pairs), shape, layout, q_starts is None, mask is None)
             return run("paged_attention", routines("paged_attention"), options, problem, sizes, arrays)
 
         attend.defjvp(_no_derivative)

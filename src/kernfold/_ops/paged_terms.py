@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax
 
 from kernfold._frameworks.hoisting import Reader
-from kernfold._frameworks.lax_to_graph import InexpressibleError
 from kernfold._ops.terms import Terms
 from kernfold._problems.attention import Attention, Shape
 from kernfold._runtime.arrays import Array
 
 
-class _WholeReader(Reader):
-    """Hoists nothing, since a table would be as long as the longest sequence that the cache could hold."""
+class _PagedReader(Reader):
+    """Hoists nothing along i or j, since a table would be as long as the longest sequence that the cache could hold."""
 
-    def _run(self, *_: Any) -> Any:  # type: ignore[override]
-        raise InexpressibleError("a paged call evaluates the whole function on each tile")
+    def __init__(self, shape: Shape) -> None:
+        # So no array passes for one with an entry for each position.
+        super().__init__(shape._replace(rows=0, columns=0))
+
+    def _indices(self, *arguments: Any) -> list[Any]:  # type: ignore[override]
+        b, h, *positions = super()._indices(*arguments)
+        return [b, h, *(dataclasses.replace(each, axes=None, slopes=None) for each in positions)]
 
 
 class PagedTerms(Terms):
@@ -28,7 +33,7 @@ class PagedTerms(Terms):
         shapes = (heads, width), (key_heads, width), (key_heads, value_width)
         q, k, v = (jax.ShapeDtypeStruct((sequences, 1, *own), q.dtype) for own in shapes)
         super().__init__(q, k, v, None, None, None)
-        self._reader = _WholeReader(self.shape)
+        self._reader = _PagedReader(self.shape)
 
     def located(self, problem: Attention) -> tuple[Attention, Shape, list[Array]]:
         """The problem as a tile evaluates it, with its shape and its tables as matrices."""

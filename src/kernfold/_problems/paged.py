@@ -15,6 +15,7 @@ class Paged(NamedTuple):
     shape: Shape
     layout: Layout
     is_decode: bool  # whether each sequence is known to have one token
+    is_banded: bool  # whether `causal` and `window` alone say which pairs count
 
 
 class Cache(NamedTuple):

@@ -15,7 +15,7 @@ from kernfold._ir import graph
 from kernfold._runtime.arrays import Array
 
 LANES = 128
-_NOT_IN_MOSAIC = frozenset({"expm1", "asin", "acos", "atan", "atan2", "sinh", "cosh", "erfc", "round_to_float16"})
+NOT_IN_MOSAIC = frozenset({"expm1", "asin", "acos", "atan", "atan2", "sinh", "cosh", "erfc", "round_to_float16"})
 # The list of tiles to visit is kept in scalar memory, of which it may fill half.
 _MOST_TILES = 1 << 17
 
@@ -35,7 +35,7 @@ class Tpu(Implementation):
         if reason := problem.why_not_in_a_kernel():
             return reason
         for node in graph.walk(problem.roots, lookups.is_lookup):
-            if node.op in _NOT_IN_MOSAIC:
+            if node.op in NOT_IN_MOSAIC:
                 return f"Mosaic has no {node.op} for TPUs"
             if lookups.is_gather(node):
                 return "the score or mask reads an array at an index that depends on both i and j, which a TPU cannot"

@@ -29,7 +29,7 @@ from kernfold._runtime.arrays import Array
 Ref = Any
 # The interpreter's memory is global.
 _interpreter = threading.Lock()
-_RULES: Mapping[str, Callable[..., Array]] = {
+RULES: Mapping[str, Callable[..., Array]] = {
     "frozen": lambda node, a: a,
     "round_to_bfloat16": lambda node, a: jnp.asarray(a, "bfloat16").astype("float32"),
 }
@@ -66,12 +66,12 @@ class Pairs:
             self._given[node] = values != 0 if node.dtype == "bool" else values
 
     def at(self, product: Array, *roots: Node) -> list[Array]:
-        return [jnp.broadcast_to(each, self.shape) for each in evaluate(roots, self._given | {dot(): product}, _RULES)]
+        return [jnp.broadcast_to(each, self.shape) for each in evaluate(roots, self._given | {dot(): product}, RULES)]
 
     @functools.cached_property
     def _kept(self) -> Array:
         assert self._keep is not None
-        return jnp.broadcast_to(evaluate([self._keep], self._given, _RULES)[0], self.shape)
+        return jnp.broadcast_to(evaluate([self._keep], self._given, RULES)[0], self.shape)
 
     def masked(self, values: Array, otherwise: float) -> Array:
         return values if self._keep is None else jnp.where(self._kept, values, np.float32(otherwise))
@@ -164,10 +164,15 @@ class Sweep:
                 name=f"kernfold_attention_{name}",
             )(table.ravel(), *arrays)
 
-        def alone(*arrays: Array) -> Any:
-            with _interpreter:
-                return jax.device_get(jax.jit(launch)(*arrays))
-
         arrays = jnp.asarray(visits, "int32"), *(each.array for each in (*self._values, *inputs))
-        # The interpreter has effects, which the lowering of our primitive cannot declare.
-        return jax.pure_callback(alone, blanks, *arrays) if is_interpreted else launch(*arrays)
+        return interpreted(launch, blanks, *arrays) if is_interpreted else launch(*arrays)
+
+
+def interpreted(launch: Callable[..., Any], blanks: Any, *arrays: Any) -> Any:
+    """The interpreter has effects, which the lowering of our primitives cannot declare."""
+
+    def alone(*arrays: Any) -> Any:
+        with _interpreter:
+            return jax.device_get(jax.jit(launch)(*arrays))
+
+    return jax.pure_callback(alone, blanks, *arrays, vmap_method="sequential")

@@ -1,0 +1,92 @@
+"""NVIDIA GPUs from Ampere on. Sequences with few new tokens take a short tile, and the others a tall one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from kernfold._backends.base import Config
+from kernfold._backends.dots import product
+from kernfold._backends.kernels import TritonRoutine
+from kernfold._backends.paged import storage
+from kernfold._backends.paged.runs import Runs
+from kernfold._backends.paged.triton import launch, tiling
+from kernfold._backends.paged.turboquant import TurboQuantPages
+from kernfold._codegen.layout import ceil_div
+from kernfold._problems.attention import Shape
+from kernfold._problems.paged import Cache, Paged
+from kernfold._runtime.arrays import Array
+
+
+class Attend(TritonRoutine):
+    choices = tiling.CHOICES
+
+    def why_unsupported(self, problem: Paged, *arrays: Any) -> str | None:
+        q, cache, *_ = arrays
+        if any(each.dtype == "float64" for each in jax.tree.leaves((q, cache[:2]))):
+            return "it does not take float64"
+        shape = _in_coordinates(problem, cache)
+        return tiling.why_too_wide(shape, problem.layout, cache) or problem.pairs.why_not_in_a_kernel()
+
+    def configure(self, problem: Paged, *arrays: Any) -> Config:
+        shape = _in_coordinates(problem, arrays[1])
+        is_plain = problem.is_banded and not any(node.op == "fetch" and node.axes for node in problem.pairs.nodes)
+        return tiling.as_config(*tiling.defaults(shape, problem.layout, arrays[1], self.site.architecture, is_plain))
+
+    def run(self, problem: Paged, config: Config, *arrays: Any) -> tuple[Array, Array]:
+        q, cache, sequences, reach, tables = arrays
+        shape, tokens, dtype = _in_coordinates(problem, cache), len(q), q.dtype
+        k_basis, v_basis = _basis(cache.k_pages), _basis(storage.value_pages(cache))
+        if k_basis is not None:
+            q = product("thd,fd->thf", q, k_basis, "float32")
+        gpu = self.site.gpu or (80, 1)
+        given = q, cache, (sequences.table,), reach, tables, gpu, self.launch
+        call = launch.Call(problem.pairs, shape, problem.layout, *given)
+        runs = Runs.of(sequences, tokens, cache.k_pages.shape[1], reach, problem.is_decode)
+        each_row = jax.ShapeDtypeStruct(q.shape[:2], "float32")
+        out = jax.ShapeDtypeStruct((*q.shape[:2], shape.value_width), dtype if v_basis is None else "float32")
+        results: Any = out, each_row, each_row
+
+        short, tall = tiling.from_config(config)
+        band, entries = 1 if problem.is_decode else tiling.band(shape, short), len(runs.tokens)
+        most = tiling.most_short_tokens(shape, short)
+        if not problem.is_decode and tokens > most:
+            is_tall, height = runs.tokens > most, tiling.band(shape, tall)
+            whole_end = _whole_end(runs, sequences.table, cache) if problem.is_banded else None
+            own = runs._replace(tokens=jnp.where(is_tall, runs.tokens, 0))
+            bands = tokens // height + min(entries, tokens // (most + 1))
+            results = launch.attend(call._replace(whole_end=whole_end), own, tall, height, bands, results)
+            runs = runs._replace(tokens=runs.tokens - own.tokens)
+        bands = min(tokens, entries * ceil_div(most, band), ceil_div(tokens, band) + entries)
+        out, shift, log_sum = launch.attend(call, runs, short, band, bands, results)
+        if v_basis is not None:
+            out = product("thf,fd->thd", out, v_basis[:, : problem.shape.value_width], "float32").astype(dtype)
+        return out, problem.pairs.factor * shift + log_sum
+
+
+def _basis(pages: Any) -> Array | None:
+    """With a row for each bit of the codes' bytes."""
+    if not isinstance(pages, TurboQuantPages):
+        return None
+    width = pages.shape[-1]
+    return jnp.pad(pages.basis.reshape(-1, width, width), [(0, 0), (0, -width % 8), (0, 0)]).reshape(-1, width)
+
+
+def _in_coordinates(problem: Paged, cache: Cache) -> Shape:
+    def width(pages: Any, plain: int) -> int:
+        return 8 * pages.codes.shape[-1] * (1 + pages.unbiased) if isinstance(pages, TurboQuantPages) else plain
+
+    shape = problem.shape
+    return shape._replace(
+        width=width(cache.k_pages, shape.width), value_width=width(storage.value_pages(cache), shape.value_width)
+    )
+
+
+def _whole_end(runs: Runs, table: Array, cache: Cache) -> Array:
+    """Each run's first key that has no page."""
+    count, size = cache.k_pages.shape[:2]
+    starts = jnp.arange(table.shape[1], dtype="int32") * size
+    is_missing = (table == count) & (starts + size > runs.first_key[1:-1, None])
+    return jnp.minimum(jnp.pad(jnp.where(is_missing, starts, runs.end_key[1:-1, None]).min(1), 1), runs.end_key)

@@ -1,0 +1,115 @@
+"""Reading a tile of pages in any format. This file is not imported: `source.py` puts it before `kernels.py`.
+
+A side is K or V: its format, the heads in a slot, the step and the start among them, a vector's stored length, and
+for TurboQuant the planes of its levels and whether it has a sketch.
+"""
+
+# ruff: noqa: F821
+import triton.language as tl
+from triton import jit
+
+# Two float16 from the lower, or from the upper, bytes of two pairs.
+FP8_OF_PAIRS = tl.constexpr(
+    tuple(
+        f"{{.reg .b32 x; .reg .b16 y; prmt.b32 x, $1, 0, {picks}; cvt.u16.u32 y, x; cvt.rn.f16x2.e4m3x2 $0, y;}}"
+        for picks in ("0x20", "0x31")
+    )
+)
+INT8_OF_PAIRS = tl.constexpr(
+    tuple(
+        f"{{.reg .b32 x, y; xor.b32 x, $1, 0x80808080; mov.b32 y, 0x64806480; prmt.b32 x, x, y, {picks};"
+        "sub.f16x2 $0, x, y;}"
+        for picks in ("0x5250", "0x5351")
+    )
+)
+
+
+@jit
+def small_float(bits, mantissa: tl.constexpr, bias: tl.constexpr, is_nan):
+    """Moved to their place in a float32, the bits are right but for the exponent's bias."""
+    bits = bits.to(tl.uint32)
+    moved = ((bits & 128) << 24 | (bits & 127) << (23 - mantissa)).to(tl.float32, bitcast=True)
+    return tl.where(is_nan, float("nan"), moved * 2.0 ** (127 - bias))
+
+
+@jit
+def decoded(stored, side: tl.constexpr):
+    name: tl.constexpr = side[0]
+    if name == "float8_e4m3fn" and ON_NVIDIA and CONVERTS_FP8:
+        return stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif name == "float8_e4m3fn":
+        return small_float(stored, 3, 7, stored & 127 == 127)
+    elif name == "float8_e4m3fnuz":
+        return small_float(stored, 3, 8, stored == 128)
+    elif name == "float8_e5m2fnuz":
+        return small_float(stored, 2, 16, stored == 128)
+    elif name == "float8_e5m2":
+        return (stored.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    elif name == "int8" and ON_NVIDIA:
+        # The conversion unit is slow. With 0x64 as its upper byte, a float16 is 1024 plus the lower one.
+        return tl.inline_asm_elementwise(
+            "{.reg .b32 x, y; xor.b32 x, $2, 0x80808080; mov.b32 y, 0x64806480;"
+            "prmt.b32 $0, x, y, 0x5150; prmt.b32 $1, x, y, 0x5352; sub.f16x2 $0, $0, y; sub.f16x2 $1, $1, y;}",
+            "=r,=r,r",
+            [stored],
+            tl.float16,
+            True,
+            4,
+        )
+    else:
+        return stored
+
+
+@jit
+def turboquant(pages, vector, in_use, side: tl.constexpr, first: tl.constexpr, size: tl.constexpr):
+    """The levels of a vector's bytes, and after them the signs of its sketch."""
+    codes, norms, codebook = pages
+    length: tl.constexpr = side[4]
+    planes: tl.constexpr = side[5]
+    sketches: tl.constexpr = side[6]
+    byte, bit = first // 8 + tl.arange(0, size // 8)[None, :], 7 - tl.arange(0, 8)[None, None, :]
+    codes += vector * ((planes + sketches) * length) + byte
+    norms += vector * (1 + sketches)
+    level = tl.full((COLUMNS, size // 8, 8), 0, tl.int32)
+    for plane in tl.static_range(planes):
+        bits = tl.load(codes + plane * length, in_use & (byte < length), 0).to(tl.int32)
+        level |= (bits[:, :, None] >> bit & 1) << plane
+    values = tl.load(codebook + level) * tl.load(norms, in_use, 0.0)[:, :, None]
+    if sketches:
+        bits = tl.load(codes + (planes - 1) * length, in_use & (byte >= length) & (byte < 2 * length), 0).to(tl.int32)
+        signs = ((bits[:, :, None] >> bit & 1) * 2 - 1).to(tl.float32)
+        values = tl.where((byte < length)[:, :, None], values, signs * tl.load(norms + 1, in_use, 0.0)[:, :, None])
+    return tl.reshape(values, (COLUMNS, size))
+
+
+@jit
+def read(pages, place, side: tl.constexpr, first: tl.constexpr, size: tl.constexpr):
+    """`size` components from `first` on, of a tile of vectors. Those not in use are 0, and are not read."""
+    slot, key_head, in_use = place
+    vector = (slot * side[1] + (key_head * side[2] + side[3]))[:, None]
+    if side[0] == "turboquant":
+        return turboquant(pages, vector, in_use[:, None], side, first, size).to(OPERAND)
+    else:
+        component = first + tl.arange(0, size)[None, :]
+        addresses = pages[0] + vector * side[4] + component
+        mask = in_use[:, None] & (component < side[4]) if first + size > side[4] else in_use[:, None]
+        return decoded(tl.load(addresses, mask, 0.0), side).to(OPERAND)
+
+
+@jit
+def byte_of_pairs(pairs, side: tl.constexpr, which: tl.constexpr):
+    if ON_NVIDIA and (side[0] == "int8" or (side[0] == "float8_e4m3fn" and CONVERTS_FP8)):
+        text: tl.constexpr = (INT8_OF_PAIRS if side[0] == "int8" else FP8_OF_PAIRS)[which]
+        return tl.inline_asm_elementwise(text, "=r,r", [pairs], tl.float16, True, 2)
+    else:
+        return decoded((pairs >> 8 * which).to(tl.int8 if side[0] == "int8" else tl.uint8), side).to(OPERAND)
+
+
+@jit
+def read_pairs(pages, place, side: tl.constexpr, size: tl.constexpr):
+    """The even and the odd components of vectors of bytes. Shared memory can transpose pairs, but not single bytes."""
+    slot, key_head, in_use = place
+    vector, pair = (slot * side[1] + (key_head * side[2] + side[3]))[:, None], tl.arange(0, size // 2)[None, :]
+    mask = in_use[:, None] & (pair < side[4] // 2) if size > side[4] else in_use[:, None]
+    pairs = tl.load(pages[0].to(tl.pointer_type(tl.uint16)) + vector * (side[4] // 2) + pair, mask, 0)
+    return byte_of_pairs(pairs, side, 0), byte_of_pairs(pairs, side, 1)
