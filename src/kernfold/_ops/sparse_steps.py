@@ -13,7 +13,7 @@ from jax import lax
 
 from kernfold._backends.base import Routine
 from kernfold._backends.dots import accumulator
-from kernfold._backends.sparse import reference, xla
+from kernfold._backends.sparse import reference, triton, xla
 from kernfold._errors import ValidationError
 from kernfold._frameworks.jax_auto_axes import leading, with_auto_axes
 from kernfold._frameworks.jax_routines import run
@@ -24,7 +24,7 @@ from kernfold._problems.sparse import BestBlocks, BestKeys, Pool, Selected
 from kernfold._runtime.arrays import Array
 
 ROUTINES: Mapping[str, Mapping[str, Routine]] = {
-    "selected_attention": {"xla": xla.Attend(), "reference": reference.Attend()},
+    "selected_attention": {"triton": triton.Attend(), "xla": xla.Attend(), "reference": reference.Attend()},
     "choose_keys": {"xla": xla.ChooseKeys(), "reference": reference.ChooseKeys()},
     "choose_blocks": {"xla": xla.ChooseBlocks(), "reference": reference.ChooseBlocks()},
     "mean_pool": {"xla": xla.MeanPool(), "reference": reference.MeanPool()},
@@ -71,8 +71,12 @@ def checked_blocks(blocks: Any, q: Array, k: Array, block_size: int) -> Array:
 
 @jax.jit
 def _distinct(blocks: Array, count: Array) -> Array:
-    blocks = jnp.sort(blocks)
-    is_repeat = (blocks == jnp.roll(blocks, 1, -1)) & (jnp.arange(blocks.shape[-1]) > 0)
+    if (listed := blocks.shape[-1]) <= 32:  # So few are compared sooner than they are sorted.
+        is_earlier = jnp.broadcast_to(jnp.tri(listed, k=-1, dtype=bool), (*blocks.shape, listed))
+        is_repeat = ((blocks[..., None] == blocks[..., None, :]) & is_earlier).any(-1)
+    else:
+        blocks = jnp.sort(blocks)
+        is_repeat = (blocks == jnp.roll(blocks, 1, -1)) & (jnp.arange(listed) > 0)
     return jnp.where(is_repeat | (blocks == count), -1, blocks)
 
 

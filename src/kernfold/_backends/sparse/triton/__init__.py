@@ -1,0 +1,190 @@
+"""NVIDIA GPUs from Ampere on: selected attention and its gradient, by query or by block.
+
+By query, every query reads all of its keys, at the rate of the L2 cache. By block, the visits are sorted, so a block is
+read once for all of them. Each visit then writes its own part of the result, a chunk of tokens at a time.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.resources
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kernfold._backends.attention.triton.tiling import padded
+from kernfold._backends.base import Config
+from kernfold._backends.kernels import TritonRoutine
+from kernfold._backends.pullback import with_kernels
+from kernfold._backends.sparse import xla
+from kernfold._codegen.layout import ceil_div
+from kernfold._codegen.triton import PRELUDE
+from kernfold._problems.sparse import Selected
+from kernfold._runtime import triton
+from kernfold._runtime.arrays import Array
+
+_PREFIXES = "", "backward_"
+_CHOICES = {"by_block": (0, 1), "tile": (16, 32, 64, 128), "warps": (1, 2, 4, 8), "stages": range(1, 10)}
+_JOINED_ROWS = 16
+
+
+class Attend(TritonRoutine):
+    choices = {
+        **{prefix + key: values for prefix in _PREFIXES for key, values in _CHOICES.items()},
+        "run": tuple(2**power for power in range(2, 11)),
+        "megabytes": tuple(2**power for power in range(13)),
+    }
+
+    def why_unsupported(self, problem: Selected, *arrays: Any) -> str | None:
+        q, k, v, blocks, _ = arrays
+        if q.dtype == "float64":
+            return "it does not take float64"
+        if not v.shape[3] or max(k.shape[3], v.shape[3]) > 256:
+            return f"a head has {'more than 256' if v.shape[3] else 'no'} components"
+        pieces = _size(problem, k) // _held(_size(problem, k), _most_keys(k, v))
+        counts = math.prod(q.shape[:3]), math.prod(k.shape[:3]), blocks.size * pieces
+        if max(*counts, blocks.shape[3] * _size(problem, k)) >= 2**30:
+            return "there are 2**30 or more queries, keys or listed blocks"
+        return None
+
+    def configure(self, problem: Selected, *arrays: Any) -> Config:
+        q, k, v, blocks, _ = arrays
+        group, held = q.shape[2] // k.shape[2], _held(_size(problem, k), _most_keys(k, v))
+        visitors = q.shape[1] * blocks.shape[3] * group / ceil_div(k.shape[1], problem.block_size)
+        by_block, tile = held >= 16 and visitors >= 64, min(_most_keys(k, v), 64)
+        # A part goes to memory and back, while keys come from the L2 cache.
+        by_query = (0, 32, 2, 3) if group <= 16 and tile == 64 else (0, tile, 4, 3)
+        forward = (1, tile, 4, 5) if by_block and 8 * group <= held else by_query
+        backward = by_block, tile // 2, 4, 3
+        config = {
+            prefix + key: int(value)
+            for prefix, values in zip(_PREFIXES, (forward, backward), strict=True)
+            for key, value in zip(_CHOICES, values, strict=True)
+        }
+        return config | {"run": max(min(1024 // (1 << (group - 1).bit_length()), 256), 4), "megabytes": 512}
+
+    def run(self, problem: Selected, config: Config, *arrays: Any) -> tuple[Array, Array]:
+        q, k, v, blocks, scale = arrays
+
+        def plain(blocks: Array, floats: Any) -> Any:
+            arrays, routine = (*floats[:3], blocks, floats[3]), xla.Attend()
+            return routine.run(problem, routine.configure(problem, *arrays), *arrays)
+
+        def forward(blocks: Array, floats: Any, _saving: bool) -> Any:
+            out, shift, total = _Pass(self, problem, config, "", blocks, floats).forward()
+            return (out, shift + jnp.log(total)), (shift, 1 / total)
+
+        def backward(blocks: Array, floats: Any, saved: Any, results: Any, cotangents: Any) -> Any:
+            if self.site.deterministic:  # The kernels add to dk and dv in no fixed order.
+                return jax.vjp(functools.partial(plain, blocks), floats)[1](cotangents)[0]
+            (_, k, v, scale), (d_out, d_lse) = floats, cotangents
+            delta = (results[0].astype("float32") * d_out).sum(-1) - d_lse
+            dq, dk, dv = _Pass(self, problem, config, "backward_", blocks, floats).backward(d_out, (*saved, delta))
+            # A key that no query sees may hold NaN.
+            return dq, (dk * scale).astype(k.dtype), dv.astype(v.dtype), jnp.where(dk == 0, 0, dk * k).sum()
+
+        return with_kernels(plain, forward, backward, blocks, (q, k, v, scale))
+
+
+def _size(problem: Selected, k: Array) -> int:
+    return min(problem.block_size, padded(k.shape[1]))
+
+
+def _most_keys(k: Array, v: Array) -> int:
+    """In a tile, which then takes at most 32 KB."""
+    return min(max(2**15 // ((padded(k.shape[3]) + padded(v.shape[3])) * k.dtype.itemsize), 32), 64)
+
+
+def _held(size: int, most: int) -> int:
+    """A block is held in equal pieces of this many keys."""
+    return max(count for count in range(1, most + 1) if size % count == 0)
+
+
+class _Pass:
+    def __init__(
+        self, routine: Attend, problem: Selected, config: Config, prefix: str, blocks: Array, floats: Any
+    ) -> None:
+        self._routine, self._floats, (q, k, v, _) = routine, floats, floats
+        self._by_block, tile, self._warps, self._stages = (config[prefix + key] for key in _CHOICES)
+        (items, queries, heads, _), (keys, key_heads) = q.shape, k.shape[1:3]
+        group, size, self._tokens = heads // key_heads, _size(problem, k), items * queries
+        rows, columns = min(padded(group), _most_keys(k, v)), tile
+        if self._by_block:
+            held = _held(size, _most_keys(k, v))
+            pieces = jnp.arange(size // held, dtype="int32")
+            blocks = (blocks[..., None] * len(pieces) + pieces).reshape(*blocks.shape[:3], -1)
+            last = jnp.arange(keys - queries, keys, dtype="int32")[:, None, None] if problem.causal else keys - 1
+            blocks, size = jnp.where((blocks >= 0) & (blocks <= last // held), blocks, -1), held
+            rows, columns = tile, padded(held)
+        self._blocks, self._block_count, listed = blocks, ceil_div(keys, size), blocks.shape[3]
+        self._targets = items * key_heads * self._block_count
+        token_bytes = heads * listed * (max(k.shape[3], v.shape[3]) * q.dtype.itemsize + 8)
+        chunks = min(ceil_div(self._tokens * token_bytes, config["megabytes"] << 20), 2**31 // (self._targets + 1))
+        self._chunk = ceil_div(self._tokens, max(chunks, 1))
+        self._lists = self._tokens * key_heads * ceil_div(group, rows)
+        self._runs = ceil_div(self._chunk * key_heads * listed, config["run"])
+        self._parts = self._chunk * heads * listed
+        constants = {
+            **{"QUERIES": queries, "KEYS": keys, "KEY_HEADS": key_heads, "GROUP": group, "CAUSAL": problem.causal},
+            **{"SIZE": size, "LISTED": listed, "BLOCKS": self._block_count, "TARGETS": self._targets},
+            **{"VISITS": blocks.size, "CHUNK": self._chunk, "RUN": config["run"], "JOINED_ROWS": _JOINED_ROWS},
+            **{"ROWS": rows, "COLUMNS": columns},
+            **{name: (each.shape[3], padded(each.shape[3])) for name, each in (("K", k), ("V", v))},
+        }
+        lines = "".join(f"{name} = tl.constexpr({value!r})\n" for name, value in constants.items())
+        text = importlib.resources.files(__package__).joinpath("kernels.py").read_text("utf-8")
+        self._text = "\n\n".join([PRELUDE, lines, text])
+
+    def _launch(self, name: str, programs: int, inputs: Any, like: Any, updated: Sequence[Array] = ()) -> Any:
+        warps, stages = (4, 1) if name.endswith("_parts") else (self._warps, self._stages)
+        kernel = triton.Kernel(self._text, name, programs, warps, stages)
+        inputs = [*inputs, tuple(updated)] if updated else inputs
+        return self._routine.launch(kernel, inputs, [*like, *updated], len(updated))
+
+    def _in_chunks(self, step: Callable[..., Any], results: Any) -> Any:
+        """`step(targets, visits, chunk, results)`. Visits are sorted by chunk and target, and padding comes last."""
+        item, query, head, _ = jnp.indices(self._blocks.shape, "int32", sparse=True)
+        target = (item * head.size + head) * self._block_count + self._blocks
+        chunk = (item * query.size + query) // self._chunk
+        targets = (chunk * (self._targets + 1) + jnp.where(self._blocks < 0, self._targets, target)).ravel()
+        order = lax.sort_key_val(targets, jnp.arange(targets.size, dtype="int32"))
+        chunks = jnp.arange(ceil_div(self._tokens, self._chunk), dtype="int32")
+        return lax.scan(lambda results, chunk: (step(*order, chunk, results), None), results, chunks)[0]
+
+    @property
+    def _joins(self) -> int:
+        return ceil_div(self._chunk * self._floats[0].shape[2], _JOINED_ROWS)
+
+    def forward(self) -> Sequence[Array]:
+        """out, and each row's shift and total."""
+        q, _, v, _ = self._floats
+        each_row = jax.ShapeDtypeStruct(q.shape[:3], "float32")
+        like = jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype), each_row, each_row
+        if not self._by_block:
+            return self._launch("forward_by_query", self._lists, [*self._floats, self._blocks], like)
+        blanks = [jax.ShapeDtypeStruct((self._parts, n), dtype) for n, dtype in ((v.shape[3], q.dtype), (2, "float32"))]
+
+        def step(targets: Array, visits: Array, chunk: Array, results: Any) -> Any:
+            parts = self._launch("forward_by_block", self._runs, [*self._floats, targets, visits, chunk], blanks)
+            return list(self._launch("join_parts", self._joins, [*parts, self._blocks, chunk], [], results))
+
+        return self._in_chunks(step, [lax.empty(each.shape, each.dtype) for each in like])
+
+    def backward(self, d_out: Array, rows: Sequence[Array]) -> Sequence[Array]:
+        """dq, and in float32 dk without the scale and dv."""
+        q, k, v, _ = self._floats
+        given, sums = [*self._floats, d_out, tuple(rows)], [jnp.zeros(each.shape, "float32") for each in (k, v)]
+        if not self._by_block:
+            return self._launch("backward_by_query", self._lists, [*given, self._blocks], [q], sums)
+        blank = jax.ShapeDtypeStruct((self._parts, q.shape[3]), q.dtype)
+
+        def step(targets: Array, visits: Array, chunk: Array, results: Any) -> Any:
+            inputs = [*given, targets, visits, chunk]
+            parts, *sums = self._launch("backward_by_block", self._runs, inputs, [blank], results[1:])
+            return [*self._launch("add_parts", self._joins, [parts, self._blocks, chunk], [], results[:1]), *sums]
+
+        return self._in_chunks(step, [lax.empty(q.shape, q.dtype), *sums])
