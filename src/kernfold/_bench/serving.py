@@ -1,0 +1,199 @@
+"""Paged and selected attention, in bfloat16, beside cuDNN, a copy and our own `attention`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import kernfold as kf
+from kernfold._bench import contest
+from kernfold._bench.contest import Case, Contest, Entrant, describe, in_jax
+from kernfold._bench.timing import seconds_a_call
+
+__all__ = ["CASES", "describe", "overheads", "rows"]
+
+_PAGE_SIZE = 16
+# The result is rounded to bfloat16, and so are the weights.
+_TOLERANCE = 2**-7
+
+
+def _normal(seed: int, *shape: int) -> Any:
+    import jax
+
+    return jax.random.normal(jax.random.key(seed), shape, "bfloat16")
+
+
+def _error(out: Any, q: Any, k: Any, v: Any) -> float:
+    """Of one token's heads (group, Dv), which share the keys (S, D)."""
+    out, q, k, v = (np.asarray(each).astype("float64") for each in (out, q, k, v))
+    logits = q @ k.T * q.shape[1] ** -0.5
+    weights = np.exp(logits - logits.max(1, keepdims=True))
+    right = weights @ v / weights.sum(1, keepdims=True)
+    return float(np.linalg.norm(out - right) / np.linalg.norm(right))
+
+
+class Paged(NamedTuple):
+    """Sequences on shuffled pages, each with `new` tokens."""
+
+    lengths: Sequence[int]
+    new: int = 1
+    dtype: str = "bfloat16"
+    heads: tuple[int, int] = (32, 8)
+    width: int = 128
+    v_dim: int | None = None
+
+    @property
+    def bytes(self) -> int:
+        import jax.numpy as jnp
+
+        return (
+            sum(self.lengths) * self.heads[1] * self.width * jnp.dtype(self.dtype).itemsize * (1 if self.v_dim else 2)
+        )
+
+    def arrays(self) -> tuple[Any, ...]:
+        import jax.numpy as jnp
+
+        counts = -(-np.array(self.lengths) // _PAGE_SIZE)
+        table = np.full((len(counts), counts.max()), -1, "int32")
+        table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
+        shape = int(counts.sum()), _PAGE_SIZE, self.heads[1], self.width
+        k, v = _normal(1, *shape).astype(self.dtype), None if self.v_dim else _normal(2, *shape).astype(self.dtype)
+        starts = None if self.new == 1 else jnp.arange(len(counts) + 1) * self.new
+        q = _normal(0, len(counts) * self.new, self.heads[0], self.width)
+        return q, k, v, jnp.array(table), jnp.array(self.lengths), starts
+
+    def attend(self, *arrays: Any, **keywords: Any) -> Any:
+        return kf.paged_attention(*arrays[:5], q_starts=arrays[5], v_dim=self.v_dim, **keywords)
+
+    def entrant(self, share: float = 1.0) -> Entrant:
+        return in_jax(self.attend, *self.arrays(), share=share)
+
+    def error(self, arrays: Sequence[Any], out: Any) -> float:
+        """The worst of a few tokens and key heads, from the first to the last."""
+        (q, k, v, table, *_), group, errors = arrays, self.heads[0] // self.heads[1], []
+        for token, head in np.linspace(0, (len(q) - 1, self.heads[1] - 1), 4).astype(int).tolist():
+            sequence, own = token // self.new, slice(head * group, (head + 1) * group)
+            seen = self.lengths[sequence] - self.new + token % self.new + 1
+            keys, values = (
+                np.asarray(pages[table[sequence], :, head]).reshape(-1, self.width)[:seen]
+                for pages in (k, k if v is None else v)
+            )
+            errors.append(_error(out[token, own], q[token, own], keys, values[:, : self.v_dim]))
+        return float(np.max(errors))
+
+    def against(self, name: str, peer: Callable[[Paged], Entrant]) -> Contest:
+        arrays = self.arrays()
+        operations = 4 * self.heads[0] * self.width * self.new * sum(n - (self.new - 1) / 2 for n in self.lengths)
+        work = (self.bytes / 1e12, "TB/s") if self.new == 1 else (operations / 1e12, "TFLOP/s")
+        error, peers = functools.partial(self.error, arrays), {name: functools.partial(peer, self)}
+        return Contest(in_jax(self.attend, *arrays), error, _TOLERANCE, peers, *work)
+
+
+def _unpaged(case: Paged) -> list[Any]:
+    sides = (case.new, case.heads[0]), *[(case.lengths[0], case.heads[1])] * 2
+    return [_normal(seed, len(case.lengths), *side, case.width) for seed, side in enumerate(sides)]
+
+
+def _cudnn(case: Paged) -> Entrant:
+    import jax
+
+    return in_jax(functools.partial(jax.nn.dot_product_attention, implementation="cudnn"), *_unpaged(case))
+
+
+def _attention(case: Paged) -> Entrant:
+    return in_jax(functools.partial(kf.attention, causal=True), *_unpaged(case))
+
+
+def _copy(case: Paged) -> Entrant:
+    """It reads the bytes and writes them, and so moves twice as many."""
+    return in_jax(lambda x: -x, _normal(0, case.bytes // 2), share=0.5)
+
+
+def _unpaged_decode(case: Paged) -> Contest:
+    (q, k, v), group = _unpaged(case), case.heads[0] // case.heads[1]
+
+    def error(out: Any) -> float:
+        return _error(out[-1, 0, -group:], q[-1, 0, -group:], k[-1, :, -1], v[-1, :, -1])
+
+    ours, peers = in_jax(functools.partial(kf.attention, causal=True), q, k, v), {"cuDNN": lambda: _cudnn(case)}
+    return Contest(ours, error, _TOLERANCE, peers, case.bytes / 1e12, "TB/s")
+
+
+def _selected(tokens: int, heads: int, key_heads: int, count: int, size: int) -> Contest:
+    """Each query lists its own block, and earlier ones at random: neighbours have little in common."""
+    import jax
+    import jax.numpy as jnp
+
+    q, k, v = (_normal(seed, 1, tokens, each, 128) for seed, each in enumerate((heads, key_heads, key_heads)))
+    block, own = jnp.arange(tokens // size), jnp.arange(tokens)[:, None, None] // size
+    draws = jax.random.uniform(jax.random.key(3), (1, tokens, key_heads, len(block)))
+    best, blocks = jax.lax.top_k(jnp.where(block > own, -1, draws + (block == own)), count)
+    blocks, group = jnp.where(best < 0, -1, blocks), heads // key_heads
+
+    def error(out: Any) -> float:
+        errors = []
+        for token, head in np.linspace((size // 2, 0), (tokens - 1, key_heads - 1), 4).astype(int).tolist():
+            keys = (np.asarray(blocks[0, token, head])[:, None] * size + np.arange(size)).ravel()
+            keys, own = keys[(keys >= 0) & (keys <= token)], slice(head * group, (head + 1) * group)
+            errors.append(_error(out[0, token, own], q[0, token, own], k[0, keys, head], v[0, keys, head]))
+        return float(np.max(errors))
+
+    ours = in_jax(functools.partial(kf.selected_attention, block_size=size), q, k, v, blocks)
+    peers = {"causal attention": lambda: in_jax(functools.partial(kf.attention, causal=True), q, k, v)}
+    return Contest(ours, error, _TOLERANCE, peers)
+
+
+_MANY, _LONG, _UNEVEN = Paged([4096] * 64), Paged([65536]), Paged([512] * 63 + [65536])
+CASES = [
+    Case("decode, B 64 x 4096", 0.9, lambda: _MANY.against("cuDNN, unpaged", _cudnn)),
+    Case("decode, B 1 x 65536", 0.85, lambda: _LONG.against("cuDNN, unpaged", _cudnn)),
+    Case(
+        "decode, 63 x 512 and one of 65536",
+        0.7,
+        lambda: _UNEVEN.against("at the rate of B 64 x 4096", lambda case: _MANY.entrant(case.bytes / _MANY.bytes)),
+    ),
+    Case(
+        "decode, B 64 x 4096, fp8 pages",
+        1.5,
+        lambda: _MANY._replace(dtype="float8_e4m3fn").against("bfloat16 pages", lambda _: _MANY.entrant()),
+    ),
+    Case("paged prefill, 4 x 4096", 0.7, lambda: Paged([4096] * 4, new=4096).against("attention", _attention)),
+    Case(
+        "latent decode, B 64 x 4096, 512 + 64 wide",
+        0.6,
+        lambda: _MANY._replace(heads=(16, 1), width=576, v_dim=512).against("at the rate of a copy", _copy),
+    ),
+    Case("selected, T 32768, 16 blocks of 64", 3, lambda: _selected(32768, 64, 4, 16, 64)),
+    Case("unpaged attention, 1 query, B 64 x 4096", 0.9, lambda: _unpaged_decode(_MANY)),
+    Case("unpaged attention, 1 query, B 1 x 65536", 0.85, lambda: _unpaged_decode(_LONG)),
+]
+
+
+def rows(only: str) -> Iterator[dict[str, Any]]:
+    return contest.rows(CASES, only)
+
+
+def _append_seconds(pages: int) -> float:
+    import jax
+    import jax.numpy as jnp
+
+    new, table, lengths = _normal(0, 64, 8, 128), jnp.arange(64)[:, None] * (pages // 64), jnp.full(64, 7)
+    cache = [jnp.zeros((pages, _PAGE_SIZE, 8, 128), "bfloat16") for _ in range(2)]
+    append = jax.jit(kf.append_pages, donate_argnums=(0, 1))
+
+    def call() -> Any:
+        cache[:] = append(*cache, new, new, table, lengths)
+        return cache
+
+    return seconds_a_call(call, jax.block_until_ready)
+
+
+def overheads() -> dict[str, float]:
+    """Appending 64 tokens to a donated cache takes the same time, whatever its size."""
+    from kernfold._runtime import cuda
+
+    sizes = () if cuda.why_unavailable() else (64, 65536)
+    return {f"append_pages, cache of {pages // 16} MB, s": _append_seconds(pages) for pages in sizes}
