@@ -14,6 +14,7 @@ import numpy as np
 
 from kernfold._backends.attention.base import Implementation, Inputs, Job, Rows
 from kernfold._backends.attention.pallas.tpu import Tpu
+from kernfold._backends.attention.triton import split
 from kernfold._backends.base import Config
 from kernfold._dispatch import kernel_check, tuning, wisdom
 from kernfold._dispatch.report import KernelReport, TileReport
@@ -73,6 +74,8 @@ def choose(problem: Attention, shape: Shape, step: Step, options: Options, targe
                 return f"the {'TPU' if family is _TPU else 'GPU'} that will run this program is not known"
             if family is _TPU and dict(options.config or ()).keys() & backend("xla").choices.keys():
                 return "config is one for the xla backend"
+        if name == "pallas" and options.backend is None and not options.config and split.is_faster(job):
+            return "there are few queries, and triton splits their keys"
         reason = _for_job(name, job).why_unsupported(job)
         if reason or family.has_run_here(job) or family.why_unavailable():
             return reason
@@ -154,6 +157,8 @@ def run(choice: Choice, operands: Sequence[Array], step: Step | None = None) -> 
     choice = _compiling(choice, operands)
     choice = _tuned(choice, operands) if choice.wants_tuning else choice
     step, shape = step or choice.job.step, choice.job.shape
+    if choice.job.problem.key_lengths is not None and not choice.config.get("split"):
+        operands = split.without_padding(choice.job.problem, operands)[1]
     if step.of is not None and (step.order > 1 or backend(choice.backend).is_plain):
         return _differentiated(choice, step, step.of, operands)
 

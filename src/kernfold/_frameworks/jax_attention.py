@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from kernfold._backends.attention.triton.split import cleared, without_padding
 from kernfold._dispatch import attention as dispatch
 from kernfold._dispatch.choice import NeedsTracingError, is_dry_run
 from kernfold._errors import UnsupportedError
@@ -81,6 +82,12 @@ def _result_types(*types: Any, problem: Attention, step: Step, **_: Any) -> list
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, step: Step, **params: Any) -> Any:
+    if (at := params["problem"].key_lengths) is not None:
+        params["problem"], operands = without_padding(params["problem"], operands)
+        moves = (
+            each if isinstance(each, ad.Zero) else cleared(each, operands[FIRST_TABLE + at]) for each in tangents[1:3]
+        )
+        tangents = [tangents[0], *moves, *tangents[FIRST_TABLE:]]
     results = _bind(operands, step=step, **params)
     if params["name"] is not None and step.of is None:
         results = [checkpoint_name(result, params["name"]) for result in results]
@@ -126,6 +133,8 @@ def _transpose_forward(cotangents: Sequence[Any], operands: list[Any], *, step: 
     if [at for at, operand in enumerate(operands) if ad.is_undefined_primal(operand)] != [2]:
         raise UnsupportedError("Attention is linear in v alone, so it has no other transpose. Use jax.vjp.")
     v, operands[2] = operands[2], ad.instantiate_zeros(ad.Zero(operands[2].aval))
+    if params["problem"].key_lengths is not None:
+        params["problem"], operands = without_padding(params["problem"], operands)
     arguments = [*operands, *_bind(operands, step=step, **params), v]
     found = _transpose(cotangents[::2], *arguments, step=Step("tangent", step.own, step, (2,)), **params)
     return [found[-1] if at == 2 else None for at in range(len(operands))]
@@ -178,7 +187,11 @@ def _lower(platform: str, ctx: Any, *values: Any, split: sharding.Split | None, 
     def compute(*operands: Array) -> Sequence[Array]:
         if split is not None:
             return sharding.on_one_device(local, split, step, operands)
-        if (explicit := sharding.from_types(problem, ctx.avals_in)).mesh.explicit_axes:
+        explicit = sharding.from_types(problem, ctx.avals_in)
+        if problem.key_lengths is not None and (explicit.mesh.explicit_axes or jax_internals.is_partitioned(ctx)):
+            plain, arrays = without_padding(problem, operands)
+            return primitive.bind(*arrays, **params | {"problem": plain}, split=None)
+        if explicit.mesh.explicit_axes:
             return sharding.on_explicit_mesh(bind_split, explicit, step, operands, ctx.avals_out)
         if jax_internals.is_partitioned(ctx) and not target.exported:
             return sharding.on_auto_mesh(bind_split, problem, step, operands, ctx.avals_out)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from kernfold._backends.attention.triton import split
 from kernfold._dispatch.ring import own_starts
 from kernfold._errors import ValidationError
 from kernfold._frameworks.hoisting import Reader
@@ -36,6 +37,7 @@ class Terms:
             None if value is None else arguments.lengths(name, value, shape.batch, limit)
             for name, value, limit in (("q_lengths", q_lengths, shape.rows), ("kv_lengths", kv_lengths, shape.columns))
         )
+        self._key_lengths: int | None = None
         # Where the first query stands among the keys, and what `score` and `mask` see of that.
         self._offset: int | Array = 0
         self._users_offset: int | Array = 0
@@ -117,7 +119,10 @@ class Terms:
             conditions.append(self._same_segment(segment_ids))
         for index, lengths in ((ROW, self.q_lengths), (COLUMN, self.kv_lengths)):
             if lengths is not None:
-                conditions.append(index < self._scalar(lengths, "int32"))
+                conditions.append(index < (length := self._scalar(lengths, "int32")))
+                # With few queries, clearing the padding of k and v would take longer than reading them.
+                if index is COLUMN and self._ring is None and split.is_decode(self.shape):
+                    self._key_lengths = length.attr
         return functools.reduce(both, conditions, graph.const(True, "bool"))
 
     def _same_segment(self, segment_ids: Any) -> Node:
@@ -165,10 +170,10 @@ class Terms:
             if sinks.shape != (shape.heads,):
                 raise ValidationError(f"sinks has shape {sinks.shape}. Expected (H,) = ({shape.heads},).")
             sink = self._reader.add((sinks.astype(sink.dtype) / factor).reshape(*(1,) * len(shape.batch), -1))
-        return Attention(logit, factor, keep, weight, sink, self._ring)
+        return Attention(logit, factor, keep, weight, sink, self._ring, self._key_lengths)
 
     def operands(self, q: Array, k: Array, v: Array) -> list[Array]:
-        lengths = (self.q_lengths, self.kv_lengths, self.kv_lengths)
+        lengths = (self.q_lengths, *[self.kv_lengths if self._key_lengths is None else None] * 2)
         return [*map(self.without_padding, (q, k, v), lengths), *self._reader.tables]
 
     def without_padding(self, array: Array, lengths: Array | None) -> Array:

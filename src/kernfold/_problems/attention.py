@@ -132,6 +132,8 @@ class Attention:
     weight: Node  # dropout's 0 or 1 / (1 - rate)
     sink: Node  # one more logit of each row, -inf for none
     ring: Ring | None = None
+    # A table of lengths past which k and v may still hold NaN. Only a forward step with no ring has one.
+    key_lengths: int | None = None
 
     @property
     def roots(self) -> tuple[Node, Node, Node, Node]:
@@ -150,7 +152,7 @@ class Attention:
 
     def with_roots(self, roots: Sequence[Node]) -> Attention:
         logit, keep, weight, sink = roots
-        return Attention(logit, self.factor, keep, weight, sink, self.ring)
+        return dataclasses.replace(self, logit=logit, keep=keep, weight=weight, sink=sink)
 
     def why_not_in_a_kernel(self) -> str | None:
         for node in self.nodes:

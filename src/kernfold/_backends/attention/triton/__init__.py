@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from kernfold._backends.attention.base import Implementation, Inputs, Job, Rows
-from kernfold._backends.attention.triton import source, tiling
+from kernfold._backends.attention.triton import source, split, tiling
 from kernfold._backends.attention.triton.tiling import Tiling
 from kernfold._backends.base import Config
 from kernfold._prepare import tiles
@@ -45,16 +46,23 @@ class Triton(Implementation):
 
     def configure(self, job: Job) -> Config:
         # Where the GPU is not known, the smallest tiles will do.
-        return tiling.default(job.problem, job.shape, _architecture(job) if job.gpu else "sm_86")
+        config = tiling.default(job.problem, job.shape, _architecture(job) if job.gpu else "sm_86")
+        return {**config, "split": int(split.suits(job))}
 
     def tile(self, job: Job, config: Config) -> tuple[int, int]:
+        if config["split"] and job.step.kind == "forward":
+            return split.tile(job)
         return Tiling.of(_main_kernel(job), config).tile
 
     def source(self, job: Job, config: Config) -> str:
+        if config["split"] and job.step.kind == "forward":
+            return split.source(job)
         summed = [at - FIRST_TABLE for at in job.step.wrt if at >= FIRST_TABLE]
         return _plan(_main_kernel(job), job, config, [None] * len(job.shape.tables), summed)[0].source
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
+        if config["split"]:
+            return split.forward(job, inputs, functools.partial(_run, job))
         shape = job.shape
         out = jax.ShapeDtypeStruct((*inputs.q.shape[:-1], shape.value_width), shape.dtype)
         each_row = jax.ShapeDtypeStruct((shape.items, shape.heads, shape.rows), "float32")

@@ -36,6 +36,8 @@ CHOICES = {
     "l2_megabytes": tuple(2**power for power in range(9)),
     # 0 multiplies float32 as three products of its halves on the tensor cores, which is quicker but less accurate.
     "ieee": (0, 1),
+    # 1 takes the forward pass of `split.py`, which has tiles of its own.
+    "split": (0, 1),
 }
 
 # For each family of GPUs, the size of a number and the greatest width: the tilings of forward, dq and dk.
