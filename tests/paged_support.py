@@ -63,13 +63,15 @@ class Requests:
             own = slice(*self.starts[b : b + 2])
             i, h, j = np.indices((len(q[own]), q.shape[1], length), sparse=True)
             i = i + length - len(i)
-            s = np.einsum("ihd,jhd->ihj", q[own], k[b, :length]) * (q.shape[2] ** -0.5 if scale is None else scale)
+            s = np.einsum("ihd,jhd->ihj", q[own], k[b, :length], optimize=True)
+            s = s * (q.shape[2] ** -0.5 if scale is None else scale)
             s = s if softcap is None else softcap * np.tanh(s / softcap)
             s = s if score is None else np.asarray(score(s, b, h, i, j))
             keep = (i - left <= j) & (j <= i + (0 if causal else right)) & (True if mask is None else mask(b, h, i, j))
             s = np.where(keep, s, -np.inf)
             lse[own] = np.logaddexp(lse[own], np.logaddexp.reduce(s, -1))
-            out[own] = np.einsum("ihj,jhd->ihd", np.exp(s - np.nan_to_num(lse[own])[..., None]), v[b, :length])
+            weights = np.exp(s - np.nan_to_num(lse[own])[..., None])
+            out[own] = np.einsum("ihj,jhd->ihd", weights, v[b, :length], optimize=True)
         return out, lse
 
 

@@ -81,11 +81,10 @@ def _slow(*values):
     ("backend", "layout", "dtype", "q_dtype"),
     [
         ("xla", "separate", "float8_e4m3fn", "bfloat16"),
-        ("xla", "interleaved", "int8", "float32"),
+        ("xla", "interleaved", "int8", "float16"),
         ("xla", "latent", "bfloat16", "bfloat16"),
         ("reference", "latent", "float8_e4m3fn", "float32"),
-        _slow("xla", "separate", "float16", "float16"),
-        _slow("reference", "interleaved", "int8", "bfloat16"),
+        _slow("reference", "interleaved", "float16", "float16"),
     ],
 )
 def test_layouts_and_dtypes(backend, layout, dtype, q_dtype):

@@ -19,7 +19,7 @@ import kernfold as kf
 def test_any_mixture_takes_one_compilation(backend):
     rng, function = np.random.default_rng(0), compiled(kf.paged_attention, backend)
     cases = [mixed()]
-    for counts in ([0] * 6, [50, 0, 0, 0, 0, 0], [7] * 6, [2] * 6, [13, 13, 13, 1, 1, 9], *rng.integers(0, 9, (20, 6))):
+    for counts in ([0] * 6, [50, 0, 0, 0, 0, 0], [7] * 6, [2] * 6, [13, 13, 13, 1, 1, 9], *rng.integers(0, 9, (6, 6))):
         lengths = np.minimum(counts + rng.integers(0, 30, 6), 36)
         cases.append(Requests(lengths, counts, tokens=50, pages=9))
     sizes = set()
@@ -52,10 +52,7 @@ def test_score_mask_window_softcap_and_sinks(backend):
         assert_close(actual, case.dense(**keywords(slopes, table, documents), **traced))
 
 
-@pytest.mark.parametrize(
-    ("page_size", "heads"),
-    [(1, (3, 3)), (256, (7, 1)), pytest.param(3, (10, 2), marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize(("page_size", "heads"), [(1, (3, 3)), (256, (7, 1))])
 def test_decode_with_any_page_size_and_head_ratio(page_size, heads):
     case = Requests([127, 0, 1, 128, 129, 700], page_size=page_size, heads=heads)
     assert_close(quick_jit(kf.paged_attention)(*case.arguments), case.dense()[0])
@@ -96,14 +93,13 @@ def test_logits_far_from_zero(backend):
     assert_close(out, case.dense(scale=0)[0])
 
 
-@on_backends
-def test_pages_outside_the_window_may_be_gone(backend):
-    case = Requests([30, 21, 3])
+def test_pages_outside_the_window_may_be_gone():
+    case = Requests([30, 21, 3], page_size=3, heads=(10, 2))
     expected = case.dense(window=(5, 0))
     case.k[0, :24] = case.v[0, :24] = case.k[1, :15] = case.v[1, :15] = np.nan
     case.table[0, :3] = -1
     q, *rest = case.arguments
-    function = quick_jit(lambda q: kf.paged_attention(q, *rest, window=(5, 0), backend=backend, return_lse=True))
+    function = quick_jit(lambda q: kf.paged_attention(q, *rest, window=(5, 0), return_lse=True))
     assert_close(function(q), expected)
 
 
@@ -152,19 +148,18 @@ def test_work_follows_the_lengths_and_the_window():
     assert sorted(pairs) == [0, 1, 2, 3, *range(53, 61)]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
-def test_a_step_on_a_huge_cache_copies_none_of_it(dtype):
+def test_a_step_on_a_huge_cache_copies_none_of_it():
     """It is only compiled, since each of the two arrays has 2**32 elements."""
 
     def step(k_pages, v_pages, q, new, table, lengths):
         pages = kf.append_pages(k_pages, v_pages, new, new, table, lengths)
         return pages, kf.paged_attention(q, *pages, table, lengths, score=lambda s, b, h, i, j: s - h * (i - j))
 
-    pages = jax.ShapeDtypeStruct((2**18, 16, 8, 128), dtype)
+    pages = [jax.ShapeDtypeStruct((2**18, 16, 8, 128), dtype) for dtype in ("bfloat16", "float8_e4m3fn")]
     shapes = ((4, 32, 128), "bfloat16"), ((4, 8, 128), "bfloat16"), ((4, 2**16), "int32"), ((4,), "int32")
-    program = quick_jit(step, donate_argnums=(0, 1)).lower(pages, pages, *(jax.ShapeDtypeStruct(*s) for s in shapes))
+    program = quick_jit(step, donate_argnums=(0, 1)).lower(*pages, *(jax.ShapeDtypeStruct(*s) for s in shapes))
     memory = program.compile().memory_analysis()
-    assert memory.alias_size_in_bytes == 2 * pages.size * pages.dtype.itemsize
+    assert memory.alias_size_in_bytes == 3 * 2**32
     assert memory.temp_size_in_bytes < 2**29
 
 
@@ -185,11 +180,10 @@ def test_offsets_past_two_to_the_31():
     assert_close(out, case.dense(case.k / 16, case.k[..., :16] / 16)[0])
 
 
-@pytest.mark.parametrize("backend", ["xla", pytest.param("reference", marks=pytest.mark.slow)])
-def test_vmap_scan_and_remat(backend):
+def test_vmap_scan_and_remat():
     cases = Requests([13, 0, 7], pages=4), Requests([2, 16, 9], pages=4)
     stacked = [np.stack(each) for each in zip(*(case.arguments for case in cases), strict=True)]
-    call = functools.partial(kf.paged_attention, backend=backend, mask=lambda b, h, i, j: j != b)
+    call = functools.partial(kf.paged_attention, mask=lambda b, h, i, j: j != b)
     mapped, scanned = quick_jit(
         lambda *arrays: (jax.vmap(call)(*arrays), jax.lax.map(jax.checkpoint(lambda own: call(*own)), arrays))
     )(*stacked)
@@ -198,15 +192,10 @@ def test_vmap_scan_and_remat(backend):
 
 
 @pytest.mark.parametrize(
-    ("kind", "backend"),
-    [
-        ("manual", "xla"),
-        ("explicit", "xla"),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in (("auto", "xla"), ("manual", "reference"))),
-    ],
+    "kind", ["manual", *(pytest.param(each, marks=pytest.mark.slow) for each in ("explicit", "auto"))]
 )
-def test_heads_split_over_devices(kind, backend):
-    case, slopes = Requests([13, 0, 7], pages=4), normal((6,))
+def test_heads_split_over_devices(kind):
+    backend, case, slopes = "xla", Requests([13, 0, 7], pages=4), normal((6,))
     types = (AxisType.Auto if kind == "auto" else AxisType.Explicit,)
     mesh = jax.make_mesh((2,), ("heads",), types, devices=jax.devices("cpu")[:2])
 

@@ -1,0 +1,336 @@
+"""The kernels of paged, split and selected attention: on a GPU, and a few cases in the interpreters."""
+
+import functools
+
+import attention_support
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from attention_support import assert_as_accurate, assert_like_dense, exact_and_plain, on, with_gradients
+from paged_support import Requests, mixed
+from support import assert_close, exact, need, normal, quick_jit
+
+import kernfold as kf
+from kernfold._backends.base import Site
+from kernfold._dispatch import kernel_check
+from kernfold._frameworks import jax_routines
+
+GPU, INTERPRETED, SLOW = "triton-gpu", "triton-interpreted", "slow triton-interpreted"
+
+
+def marks(setup):
+    return attention_support.SETUPS[setup.removeprefix("slow ")].marks + [pytest.mark.slow] * (setup == SLOW)
+
+
+def cases(names, *rows):
+    """Each row starts with its setups."""
+    found = [
+        pytest.param(setup.removeprefix("slow "), *values, marks=marks(setup))
+        for setups, *values in rows
+        for setup in setups
+    ]
+    return pytest.mark.parametrize(("setup", *names.split()), found, indirect=["setup"])
+
+
+def rounded(case, dtype):
+    case.q, case.k, case.v = (each.astype(dtype) for each in (case.q, case.k, case.v))
+    return case
+
+
+def attend(setup, case, *arguments, **keywords):
+    call = functools.partial(kf.paged_attention, return_lse=True, **keywords)
+    return setup.jit(call)(*arguments or case.arguments, q_starts=case.starts)
+
+
+def assert_right(actual, expected, dtype, slack=1):
+    assert_close(actual[0], expected[0], dtype, slack)
+    assert_close(actual[1], expected[1], slack=slack)
+
+
+@on(GPU)
+def test_any_mixture_takes_one_compilation(setup):
+    function, rng = setup.jit(functools.partial(kf.paged_attention, return_lse=True)), np.random.default_rng(0)
+    sizes = {"page_size": 16, "heads": (8, 2), "widths": (128, 128), "tokens": 300, "pages": 130}
+    for counts in ([0] * 5, [300, 0, 0, 0, 0], [1] * 5, [33, 1, 8, 9, 127], [0, 0, 40, 0, 0], [2, 4, 1, 200, 0]):
+        case = rounded(Requests(counts + rng.integers(0, 1700, 5), counts, **sizes), "bfloat16")
+        assert_right(function(*case.arguments, q_starts=case.starts), case.dense(), "bfloat16")
+    # The keys of a page that does not exist are left out, in a tile that would need no mask too.
+    for page in -1, 2**31 - 1:
+        case.table[3, 1] = page
+        expected = case.dense(mask=lambda b, h, i, j: (b != 3) | (j // 16 != 1))
+        assert_right(function(*case.arguments, q_starts=case.starts), expected, "bfloat16")
+    case.k[0, 0] = case.v[1, 0] = np.nan
+    out, _ = function(*case.arguments[:4], case.lengths + np.int32([2**30, 0, -9999, 0, 0]), q_starts=case.starts)
+    assert_close(out[7:], expected[0][7:], "bfloat16")
+    assert np.isnan(np.float32(out[2:6])).all() and not np.float32(out[6]).any() and function._cache_size() == 1
+
+
+@cases("dtype", ([SLOW], "float32"), ([GPU], "float16"))
+def test_score_mask_window_softcap_and_sinks(setup, dtype):
+    case, (slopes, sinks, table), documents = mixed(), normal((6,), (6,), (6, 7)), np.arange(36) // 11
+
+    def keywords(slopes, table, documents):
+        return {
+            "score": lambda s, b, h, i, j: s - 0.1 * slopes[h] * (i - j) + table[b, (i - 2 * j) % 7],
+            "mask": lambda b, h, i, j: (documents[i] == documents[j]) | ((j + h + b) % 3 == 0),
+            **{"causal": False, "softcap": 2.0, "window": (9, 2), "sinks": sinks},
+        }
+
+    config = {"rows": 64, "columns": 16, "decode_columns": 32}
+    actual = attend(setup, rounded(case, dtype), **keywords(*map(jnp.array, (slopes, table, documents))), config=config)
+    # With 16 bits, the quick tanh is good to 11.
+    assert_close(actual, case.dense(**keywords(slopes, table, documents)), dtype)
+
+
+@cases(
+    "page_size heads widths dtype",
+    ([INTERPRETED], 3, (3, 1), (40, 20), "bfloat16"),
+    ([GPU], 1, (14, 2), (96, 80), "bfloat16"),
+    ([GPU], 256, (71, 1), (128, 256), "float16"),
+    ([GPU], 7, (3, 3), (33, 5), "float32"),
+)
+def test_long_sequences_in_pieces_and_pages_outside_the_window(setup, page_size, heads, widths, dtype):
+    case = rounded(Requests([800, 0, 790], [12, 1, 1], page_size=page_size, heads=heads, widths=widths), dtype)
+    keywords = {"window": (520, 0), "sinks": normal((heads[0],))}
+    expected = case.dense(**keywords)
+    case.k[:, :268] = case.v[:, :268] = np.nan
+    case.table[:, : 268 // page_size] = -1
+    config = (
+        {"programs": 4, "decode_programs": 4, "columns": 128, "decode_columns": 128} if setup.is_interpreted else {}
+    )
+    assert_right(attend(setup, case, **keywords, config=config), expected, dtype)
+
+
+@cases(
+    "layout stored dtype counts",
+    ([INTERPRETED], "interleaved", "float8_e4m3fn", "bfloat16", [1, 1, 3]),
+    ([GPU], "separate", "float8_e4m3fn", "bfloat16", [40, 1, 3]),
+    ([GPU], "interleaved", "int8", "float16", [1, 1, 20]),
+    ([GPU], "latent", "bfloat16", "bfloat16", [1, 1, 9]),
+    ([GPU], "latent", "float8_e5m2", "bfloat16", [1, 1, 0]),
+    ([GPU], "interleaved", "float8_e4m3fnuz", "float32", [1, 1, 1]),
+    ([GPU], "separate", "float8_e5m2fnuz", "float16", [1, 1, 1]),
+)
+def test_layouts_and_formats(setup, layout, stored, dtype, counts):
+    width = 576 if layout == "latent" else 128 if stored == "float8_e4m3fn" else 64
+    sizes = {"heads": (16, 1) if layout == "latent" else (4, 2), "widths": (width, width)}
+    case = Requests([600 if sum(counts) > 5 else 50, 0, 33], counts, page_size=16, **sizes)
+    # Queries in bfloat16 may be far outside the range of float16.
+    size = 2.0**40 if dtype == "bfloat16" else 1.0
+    case.q, scale = (case.q * size).astype(dtype), np.float32([1, 2])[: case.k.shape[2]] / 24
+    k, v = ((each * 24).clip(-128, 127).astype(jnp.dtype(stored)) for each in (case.k, case.v))
+    both = np.stack([k, v], 3).reshape(*k.shape[:2], -1, k.shape[3])
+    parts = {"separate": [k, v], "latent": [k], "interleaved": [both]}[layout]
+    pages = [*(case.paged(each, spare=77 if stored == "int8" else np.nan) for each in parts), None][:2]
+    keywords = {"interleaved": layout == "interleaved", "v_dim": 512 if layout == "latent" else None}
+    actual = attend(setup, case, case.q, *pages, case.table, case.lengths, k_scale=scale / size, v_scale=2, **keywords)
+    k, v = k.astype("float64"), (k[..., :512] if layout == "latent" else v).astype("float64")
+    assert_right(actual, case.dense(k * scale[:, None] / size, 2 * v), dtype)
+
+
+@cases("width dtype", ([SLOW], 12, "float32"), ([GPU], 128, "bfloat16"), ([GPU], 20, "float16"))
+def test_turboquant(setup, width, dtype):
+    case = Requests([8, 0, 5], [8, 0, 5], heads=(16 if width > 64 else 2, 2), widths=(width, width))
+    case.q, shape = case.q.astype(dtype), (9, 4, 2, width)
+    pages = (
+        kf.turboquant_pages(shape, bits=3, unbiased=True),
+        kf.turboquant_pages(shape, bits=4 if width > 64 else 7, unbiased=width < 64),
+    )
+    pages = [each._replace(norms=np.full(each.norms.shape, np.nan, "float32")) for each in pages]
+
+    @setup.jit
+    def step(pages):
+        batch = {"page_table": case.table, "kv_lengths": case.lengths, "q_starts": case.starts}
+        pages = kf.append_pages(*pages, case.new(case.k), case.new(case.v), **batch, backend="xla")
+        return kf.paged_attention(case.q, *pages, **batch), [each.decode() for each in pages]
+
+    out, decoded = step(pages)
+    k, v = (np.asarray(each)[case.table.clip(0, 8)].reshape(3, 12, 2, -1) for each in decoded)
+    assert_close(out, case.dense(k, v)[0], dtype)
+
+
+@pytest.mark.gpu
+def test_a_step_on_a_huge_cache_is_in_place():
+    """The last pages lie past 2**32 elements."""
+    count, case = 2**18 + 4, Requests([40], page_size=16, heads=(8, 4), widths=(256, 256), pages=3)
+    case.q, case.k = case.q.astype("bfloat16"), np.round(case.k * 20)
+    batch = {"page_table": np.int32([[count - 1, 2**17 + 1, count - 3]]), "kv_lengths": case.lengths}
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(pages, q, k, batch):
+        pages, _ = kf.append_pages(pages, None, k, None, **batch, q_starts=[0, 40])
+        return pages, kf.paged_attention(q, pages, None, **batch, v_dim=16, k_scale=1 / 16)
+
+    pages = jnp.zeros((count, 16, 4, 256), "int8")
+    arguments, address = (pages, case.q, case.k[0, :40], batch), pages.unsafe_buffer_pointer()
+    program = step.lower(*arguments).compile()
+    assert "fold_pieces" in program.as_text() and program.memory_analysis().temp_size_in_bytes < 2**24
+    pages, out = program(*arguments)
+    assert pages.unsafe_buffer_pointer() == address
+    assert_close(out, case.dense(case.k / 16, case.k[..., :16] / 16)[0], "bfloat16")
+
+
+@pytest.mark.gpu
+def test_many_sequences_under_vmap_and_shard_map():
+    case = rounded(Requests(np.arange(1500) % 9, heads=(2, 1), widths=(16, 16)), "bfloat16")
+    mesh, spec = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,)), jax.sharding.PartitionSpec("x")
+    mapped = jax.vmap(lambda q: kf.paged_attention(q, *map(jnp.array, case.arguments[1:])))
+    out = jax.jit(jax.shard_map(mapped, mesh=mesh, in_specs=spec, out_specs=spec))(np.stack([0 * case.q, case.q]))
+    assert_close(out, np.stack([case.dense(scale=0)[0], case.dense()[0]]), "bfloat16")
+
+
+def _cached(attention, q, k, v, lengths, sinks, bias):
+    in_use = (jnp.arange(k.shape[1])[None] < lengths[:, None])[..., None, None]
+    k, v = (each if attention is attention_support.dense else jnp.where(in_use, each, jnp.nan) for each in (k, v))
+    return attention(q, k, v, causal=True, window=(590, 0), kv_lengths=lengths, sinks=sinks, bias=bias, return_lse=True)
+
+
+def _first_and_last(attention, q, k, v, lengths, sinks, bias):
+    keywords = {"score": lambda s, b, h, i, j: s + sinks[h] * (i - j) / 512, "q_offset": lengths - q.shape[1]}
+    return attention(q, k, v, mask=lambda b, h, i, j: (j < 4) | ((j <= i) & (j > i - 40 * h)), **keywords)
+
+
+@cases(
+    "program queries with_gradient",
+    ([INTERPRETED], _cached, 2, False),
+    ([SLOW], _first_and_last, 1, False),
+    ([GPU], _cached, 1, True),
+    ([GPU], _first_and_last, 20, False),
+)
+def test_attention_splits_the_keys_of_few_queries(setup, program, queries, with_gradient):
+    q, k, v = (each.astype(jnp.bfloat16) for each in normal((2, queries, 4, 32), (2, 650, 2, 32), (2, 650, 2, 24)))
+    lengths, (sinks, bias) = np.int32([613, 70]), normal((4,), (1, 4, queries, 650))
+
+    def both(attention, q, k, v, sinks, bias):
+        def call(q, k, v, sinks, bias):
+            return program(attention, q, k, v, lengths, sinks, bias)
+
+        return call(q, k, v, sinks, bias), (with_gradient and with_gradients(call, q, k, v, sinks, bias)) or ()
+
+    assert_like_dense(setup, both, q, k, v, sinks, bias)
+    assert kf.explain(kf.attention, q, k, v).kernels[0].config["split"]
+
+
+def test_padding_that_the_split_path_would_skip_is_cleared_for_other_paths():
+    (q, k), lengths = normal((2, 1, 2, 4), (2, 512, 1, 4)), np.int32([5, 2])
+    mesh = jax.make_mesh((2,), ("keys",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+
+    def both(attention, q, k):
+        def call(q, k):
+            return attention(q, k, k, kv_lengths=lengths)
+
+        return call(q, k), jax.grad(lambda q: call(q, k).sum())(q)
+
+    expected = exact(quick_jit(functools.partial(both, attention_support.dense)), q, k)
+    k[:, 5:] = np.nan
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_close(quick_jit(functools.partial(both, kf.attention))(q, k), expected)
+    spread = jax.device_put(k, jax.NamedSharding(mesh, jax.P(None, "keys")))
+    assert_close(quick_jit(lambda k: kf.attention(q, k, k, kv_lengths=lengths))(spread), expected[0])
+
+
+@pytest.mark.gpu
+def test_a_decode_takes_the_split_path_unasked_and_copies_nothing():
+    q, k = (jax.ShapeDtypeStruct((4, tokens, 8, 128), "bfloat16") for tokens in (1, 2**16))
+    decode = jax.jit(lambda q, k, v, lengths: kf.attention(q, k, v, causal=True, kv_lengths=lengths))
+    program = decode.lower(q, k, k, jax.ShapeDtypeStruct((4,), "int32")).compile()
+    assert "fold_pieces" in program.as_text() and program.memory_analysis().temp_size_in_bytes < 2**24
+
+
+@on(GPU)
+def test_split_attention_has_the_same_dropout(setup):
+    q, k, v = normal((2, 3, 4, 16), (2, 600, 2, 16), (2, 600, 2, 16))
+    key = jax.random.key(0)
+    weights = attention_support.dropout_pattern(key, 0.25, (2, 4, 3, 600)) / np.float32(0.75)
+    expected = exact_and_plain(functools.partial(attention_support.dense, weights=weights))(q, k, v)
+    assert_as_accurate(setup.jit(functools.partial(kf.attention, dropout=0.25))(q, k, v, key=key), *expected)
+
+
+@cases(
+    "tokens heads widths size causal dtype config",
+    ([SLOW], (5, 14), (6, 2), (8, 5), 4, True, "float32", {"by_block": 0, "backward_by_block": 0}),
+    ([INTERPRETED], (9, 14), (6, 2), (8, 5), 4, True, "float32", {"by_block": 1, "backward_by_block": 1}),
+    ([GPU], (70, 330), (16, 1), (128, 128), 64, True, "bfloat16", {"megabytes": 1}),
+    ([GPU], (75, 500), (6, 2), (96, 40), 192, False, "float16", {"megabytes": 1}),
+    ([GPU], (50, 40), (20, 1), (64, 64), 1, True, "bfloat16", {}),
+    ([GPU], (130, 130), (2, 2), (32, 32), 24, True, "float32", {}),
+)
+def test_selected_attention_and_its_gradients(setup, tokens, heads, widths, size, causal, dtype, config):
+    shapes = (2, tokens[0], heads[0], widths[0]), *((2, tokens[1], heads[1], width) for width in widths)
+    q, k, v = (each.astype(dtype) for each in normal(*shapes))
+    # No query lists block 1, and the first lists none.
+    choices = np.r_[-1, -1, 0, 2 : -(-tokens[1] // size)].astype("int32")
+    blocks = np.random.default_rng(0).permuted(np.tile(choices, (2, tokens[0], heads[1], 1)), axis=-1)[..., :4]
+    blocks[:, 0] = -1
+    mask = np.repeat((blocks[..., None] == np.arange(tokens[1]) // size).any(3), heads[0] // heads[1], 2)
+
+    def dense(q, k, v, scale):
+        scale = scale.reshape(1, 1, 1, 1)
+        return attention_support.dense(q, k, v, True, mask=mask.swapaxes(1, 2), causal=causal, scale=scale)
+
+    def ours(q, k, v, scale):
+        keywords = {"block_size": size, "causal": causal, "return_lse": True, "config": config}
+        return kf.selected_attention(q, k, v, blocks, scale=scale, **keywords)
+
+    scale = np.float32(widths[0] ** -0.5)
+    expected = exact_and_plain(functools.partial(with_gradients, dense))(q, k, v, scale)
+    # The scale's gradient is Σ k · dk / scale, in which most cancels. Its error is measured against those terms.
+    terms = np.linalg.norm(k.astype("float64") * expected[0][1][1]) / scale
+    q[:, 0] = k[:, size : 2 * size] = v[:, size : 2 * size] = np.nan
+    results, gradients = setup.jit(functools.partial(with_gradients, ours))(q, k, v, scale)
+    assert_as_accurate((results, gradients[:3]), *((each[0], each[1][:3]) for each in expected))
+    assert abs(gradients[3] - expected[0][1][3]) <= terms * jnp.finfo(dtype).eps * (16 if dtype == "float32" else 2)
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("stored", ["float32", pytest.param("int8", marks=pytest.mark.slow)])
+def test_the_tpu_kernel_in_the_interpreter(stored):
+    if stored == "float32":
+        case, sinks = Requests([13, 0, 14, 5], [9, 1, 2, 0], heads=(4, 2), tokens=14), normal((4,))
+        keywords = {"window": (6, 0), "sinks": sinks, "score": lambda s, b, h, i, j: s + 0.1 * (i - j) * (h - b)}
+        expected = case.dense(**keywords, mask=lambda b, h, i, j: (b != 0) | (j // 4 != 1))
+        case.table[0, 1], case.k[2, :6], case.v[2, :6] = -1, np.nan, np.nan
+        arguments, keywords = case.arguments, keywords | {"q_starts": case.starts, "config": {"tokens": 8, "pages": 2}}
+    else:
+        case, keywords = Requests([5, 2], widths=(8, 8)), {"interleaved": True, "k_scale": [0.1, 0.2], "v_scale": 3}
+        both = (np.stack([case.k, case.v], 3) * 20).astype(stored)
+        expected = case.dense(both[..., 0, :] * np.c_[[0.1, 0.2]], both[..., 1, :] * 3.0)
+        arguments = case.q, case.paged(both.reshape(2, -1, 4, 8), spare=77), None, case.table, case.lengths
+    with kf.options(backend="pallas", interpret="tpu"), jax.default_device(jax.devices("cpu")[0]):
+        actual = quick_jit(functools.partial(kf.paged_attention, return_lse=True, **keywords))(*arguments)
+    assert_close(actual, expected)
+
+
+def traced_for(monkeypatch, site, stored, tokens, **keywords):
+    """A call of real sizes with the automatic choice, as if that device were here."""
+    monkeypatch.setattr(jax_routines, "_site", lambda *_: site)
+    monkeypatch.setattr(kernel_check, "objection", lambda *_: None)
+    pages, q = jax.ShapeDtypeStruct((2**18, 16, 8, 128), stored), jax.ShapeDtypeStruct((tokens, 32, 128), "bfloat16")
+    table, lengths, starts = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((64, 256), (64,), (65,)))
+    keywords = {"softcap": 30, "window": (999, 0), "sinks": np.ones(32, "float32"), "k_scale": 2} | keywords
+    call = functools.partial(kf.paged_attention, score=lambda s, b, h, i, j: s - 0.5**h * (i - j), **keywords)
+    return jax.jit(call).trace(q, pages, pages, table, lengths, q_starts=None if tokens == 64 else starts)
+
+
+@pytest.mark.slow
+def test_the_tpu_kernel_lowers_and_declines_gathers(monkeypatch):
+    def text(mask):
+        chip = jax.sharding.AbstractDevice("TPU v5e", 1, "tpu")
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+            traced = traced_for(monkeypatch, Site("tpu"), "float8_e4m3fn", 512, mask=mask)
+            return traced.lower(lowering_platforms=("tpu",)).as_text()
+
+    assert "tpu_custom_call" in text(lambda b, h, i, j: (j // 4 != 1) | (b > 2))
+    with pytest.raises(kf.UnsupportedError, match="depends on i or j"), kf.options(backend="pallas"):
+        text(lambda b, h, i, j: jnp.arange(9)[j] > 2)
+
+
+@pytest.mark.slow
+def test_the_triton_kernels_compile_for_ampere(monkeypatch):
+    need("triton")
+    traced = traced_for(
+        monkeypatch, Site("cuda", (86, 84)), "float8_e4m3fn", 64, config={"decode_columns": 16, "decode_stages": 1}
+    )
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("xla.gpu.ptx") == 2 and "mma.sync" in text
