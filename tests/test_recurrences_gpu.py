@@ -68,6 +68,8 @@ def assert_right(function, right, arguments, dtype):
 def test_segments_and_decays_of_any_strength(model, dtype, length, sizes):
     arguments = rounded(inputs(model, 2, length, harsh=True, **sizes), dtype)
     ids = np.stack([np.searchsorted([8, 9, 64, 100], np.arange(length), "right"), np.zeros(length, int)])
+    # A restart is a decay, so this model would never get the kernels that have none.
+    ids = None if model.endswith("none") else ids
     assert_right(ours(model, segment_ids=ids), functools.partial(definition, segment_ids=ids), arguments, dtype)
 
 
