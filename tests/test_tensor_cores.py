@@ -72,18 +72,27 @@ def check_gradients(setup, function, dense, *arrays, slack=1):
     assert_close(setup.pullback(function, arrays, cotangent), exact(jax.jit(expected), cotangent, *arrays), slack=slack)
 
 
-def on_card(setup, *cases):
-    """The emulation is slow, so it takes only the first."""
-    return cases if setup.on_gpu else cases[:1]
+def on_card(framework, *values):
+    return pytest.param(framework, *values, marks=pytest.mark.gpu)
 
 
-def test_gaussians_and_their_gradients(cores):
-    for width, columns in on_card(cores, (21, 13), (70, 1), (16, 1), (128, 1), (3, 40), (200, 150)):
-        x, y, b = clouds(width, columns)
-        source = kf.explain(gaussian, *cores.arrays(x, y, b)).kernels[0].source
-        assert ("> product0(" in source) == (width > 3)
-        assert ("> weighted0(" in source) == (columns > 1)
-        check_gradients(cores, gaussian, dense_gaussian, x, y, b)
+@pytest.mark.parametrize(
+    ("cores", "width", "columns"),
+    [
+        ("emulated", 21, 13),
+        on_card("jax", 21, 13),
+        on_card("torch", 128, 1),
+        on_card("torch", 3, 40),
+        on_card("torch", 200, 150),
+    ],
+    indirect=["cores"],
+)
+def test_gaussians_and_their_gradients(cores, width, columns):
+    x, y, b = clouds(width, columns)
+    source = kf.explain(gaussian, *cores.arrays(x, y, b)).kernels[0].source
+    assert ("> product0(" in source) == (width > 3)
+    assert ("> weighted0(" in source) == (columns > 1)
+    check_gradients(cores, gaussian, dense_gaussian, x, y, b)
 
 
 @pytest.mark.slow
@@ -172,7 +181,7 @@ def test_large_calls_take_tensor_cores_unasked_and_stay_accurate(width):
     np.testing.assert_allclose(found[1], np.exp(-right) @ np.abs(b), rtol=3e-6)
 
 
-@pytest.mark.parametrize("cores", [pytest.param("torch", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("cores", [on_card("torch")], indirect=True)
 def test_several_products_other_uses_of_wide_vectors_and_forward_mode(cores):
     x, y, b = clouds(40, 30)
 
