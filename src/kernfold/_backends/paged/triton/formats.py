@@ -61,25 +61,59 @@ def decoded(stored, side: tl.constexpr):
 
 
 @jit
+def look_up(addresses):
+    """Triton would pipeline a load, and so copy each entry to shared memory on its own."""
+    if ON_NVIDIA:
+        integers = addresses.to(tl.int64)
+        return tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [integers], tl.float32, True, 1)
+    else:
+        return tl.load(addresses)
+
+
+@jit
+def coordinate(stored, side: tl.constexpr, bit: tl.constexpr):
+    """One for each byte. `lower` and `upper` each hold that byte of four planes."""
+    lower, upper, signs, is_sketch, norm, codebook = stored
+    # The product moves a bit of each of the four bytes to the top.
+    level = (lower >> bit & 0x01010101) * 0x10204080 >> 28
+    if side[5] > 4:
+        level |= (upper >> bit & 0x01010101) * 0x10204080 >> 28 << 4
+    value = look_up(codebook + level)
+    if side[6]:
+        value = tl.where(is_sketch, tl.where(signs >> bit & 1 != 0, 1.0, -1.0), value)
+    return (value * norm).to(OPERAND)
+
+
+@jit
+def every_second(stored, side: tl.constexpr, top: tl.constexpr):
+    """The coordinates of bits `top`, `top - 2`, `top - 4` and `top - 6`."""
+    return tl.join(
+        tl.join(coordinate(stored, side, top), coordinate(stored, side, top - 4)),
+        tl.join(coordinate(stored, side, top - 2), coordinate(stored, side, top - 6)),
+    )
+
+
+@jit
 def turboquant(pages, vector, in_use, side: tl.constexpr, first: tl.constexpr, size: tl.constexpr):
     """The levels of a vector's bytes, and after them the signs of its sketch."""
     codes, norms, codebook = pages
     length: tl.constexpr = side[4]
     planes: tl.constexpr = side[5]
-    sketches: tl.constexpr = side[6]
-    byte, bit = first // 8 + tl.arange(0, size // 8)[None, :], 7 - tl.arange(0, 8)[None, None, :]
-    codes += vector * ((planes + sketches) * length) + byte
-    norms += vector * (1 + sketches)
-    level = tl.full((COLUMNS, size // 8, 8), 0, tl.int32)
+    byte = first // 8 + tl.arange(0, size // 8)[None, :]
+    codes += vector * ((planes + side[6]) * length) + byte
+    lower = tl.full((COLUMNS, size // 8), 0, tl.uint32)
+    upper, signs, norm = lower, lower, tl.load(norms + vector * (1 + side[6]), in_use, 0.0)
     for plane in tl.static_range(planes):
-        bits = tl.load(codes + plane * length, in_use & (byte < length), 0).to(tl.int32)
-        level |= (bits[:, :, None] >> bit & 1) << plane
-    values = tl.load(codebook + level) * tl.load(norms, in_use, 0.0)[:, :, None]
-    if sketches:
-        bits = tl.load(codes + (planes - 1) * length, in_use & (byte >= length) & (byte < 2 * length), 0).to(tl.int32)
-        signs = ((bits[:, :, None] >> bit & 1) * 2 - 1).to(tl.float32)
-        values = tl.where((byte < length)[:, :, None], values, signs * tl.load(norms + 1, in_use, 0.0)[:, :, None])
-    return tl.reshape(values, (COLUMNS, size))
+        bits = tl.load(codes + plane * length, in_use & (byte < length), 0).to(tl.uint32) << plane % 4 * 8
+        if plane < 4:
+            lower |= bits
+        else:
+            upper |= bits
+    if side[6]:
+        signs = tl.load(codes + (planes - 1) * length, in_use & (byte >= length) & (byte < 2 * length), 0).to(tl.uint32)
+        norm = tl.where(byte >= length, tl.load(norms + vector * 2 + 1, in_use, 0.0), norm)
+    stored = lower, upper, signs, byte >= length, norm, codebook
+    return tl.reshape(tl.join(every_second(stored, side, 7), every_second(stored, side, 6)), (COLUMNS, size))
 
 
 @jit
@@ -88,7 +122,7 @@ def read(pages, place, side: tl.constexpr, first: tl.constexpr, size: tl.constex
     slot, key_head, in_use = place
     vector = (slot * side[1] + (key_head * side[2] + side[3]))[:, None]
     if side[0] == "turboquant":
-        return turboquant(pages, vector, in_use[:, None], side, first, size).to(OPERAND)
+        return turboquant(pages, vector, in_use[:, None], side, first, size)
     else:
         component = first + tl.arange(0, size)[None, :]
         addresses = pages[0] + vector * side[4] + component

@@ -102,9 +102,9 @@ def defaults(shape: Shape, layout: Layout, cache: Cache, architecture: str, is_p
     if operand_dtype(shape, cache) == "float32":
         short = Tiling(16, keys(32, 32), 4, 3, 2, 6)
         return short, short._replace(rows=keys(32, 32), waves=1)
-    rows, columns = 16 if is_wide else min(padded(shape.group), 64), keys(16 if "turboquant" in formats else 36, 128)
+    rows, columns = 16 if is_wide else min(padded(shape.group), 64), keys(36, 128)
     programs = min(room // (2 * columns * key_bytes + 4096), 2 if is_wide or rows > 16 else 3)
-    short = Tiling(rows, columns, 4, 5, max(programs, 1), 6)
+    short = Tiling(rows, columns, 4, 3 if "turboquant" in formats else 5, max(programs, 1), 6)
     if formats == {"bytes"} and rows == 16 and not is_wide:
         # Decoding takes most of the time, and warps that share no tile never wait for each other.
         warps = 1 if max(key_bytes // 4, padded(shape.value_width)) <= 128 else 2

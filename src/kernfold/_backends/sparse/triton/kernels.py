@@ -14,7 +14,12 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 @jit
 def product(a, b, total=None):
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+    """total + a @ b, with a rounded to the dtype of b."""
+    if b.dtype != tl.float32 or total is None:
+        return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+    else:
+        # A tile is summed apart, which rounds less. Triton would move a plain + back into the product.
+        return tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, total)
 
 
 @jit
