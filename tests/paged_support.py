@@ -10,8 +10,11 @@ from support import normal, quick_jit
 import kernfold as kf
 
 on_backends = pytest.mark.parametrize("backend", ["xla", "reference"])
+with_the_kernel = pytest.mark.parametrize(
+    "backend", ["xla", "reference", pytest.param("triton", marks=pytest.mark.gpu)]
+)
 # So small that short sequences have several bands, spans and steps.
-SMALL = {"xla": {"rows": 12, "columns": 6, "lanes": 3}, "reference": None}
+SMALL = {"xla": {"rows": 12, "columns": 6, "lanes": 3}, "triton": {"rows": 32, "columns": 16}, "reference": None}
 
 
 class Requests:

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from paged_support import SMALL, Requests, attend, compiled, mixed, on_backends
+from paged_support import SMALL, Requests, attend, compiled, mixed, on_backends, with_the_kernel
 from support import assert_close, normal, quick_jit
 
 import kernfold as kf
 
 
-@on_backends
+@with_the_kernel
 def test_any_mixture_takes_one_compilation(backend):
     rng, function = np.random.default_rng(0), compiled(kf.paged_attention, backend)
     cases = [mixed()]
@@ -58,7 +58,7 @@ def test_decode_with_any_page_size_and_head_ratio(page_size, heads):
     assert_close(quick_jit(kf.paged_attention)(*case.arguments), case.dense()[0])
 
 
-@on_backends
+@with_the_kernel
 def test_more_queries_than_keys(backend):
     case = Requests([2, 13, 0, 0, 0, 0], [4, 1, 3, 0, 0, 0], tokens=50, pages=9)
     out, lse = attend(backend, *case.arguments, q_starts=case.starts)
@@ -67,7 +67,7 @@ def test_more_queries_than_keys(backend):
     assert_close((out, lse), case.dense())
 
 
-@on_backends
+@with_the_kernel
 def test_shared_pages(backend):
     case = mixed()
     case.table[[1, 5], :3] = case.table[0, :3]
@@ -75,7 +75,7 @@ def test_shared_pages(backend):
     assert_close(attend(backend, *case.arguments, q_starts=case.starts), case.dense())
 
 
-@on_backends
+@with_the_kernel
 def test_a_sequence_keeps_its_nan_to_itself(backend):
     case = mixed()
     case.k[0, 3] = case.v[3, 0] = case.q[27] = np.nan
@@ -85,7 +85,7 @@ def test_a_sequence_keeps_its_nan_to_itself(backend):
     assert np.isnan(actual[0][[26, 27, 29]]).all()
 
 
-@on_backends
+@with_the_kernel
 def test_logits_far_from_zero(backend):
     case = mixed()
     case.q[:47], case.k[:] = 2.0**40, -(2.0**40)
@@ -103,7 +103,7 @@ def test_pages_outside_the_window_may_be_gone():
     assert_close(function(q), expected)
 
 
-@on_backends
+@with_the_kernel
 def test_traced_nonsense_reaches_no_other_sequence(backend):
     case = mixed()
     q, k_pages, v_pages, table, lengths = case.arguments
