@@ -6,7 +6,10 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 from support import assert_close, normal
 
+import kernfold as kf
+from kernfold._backends.base import Site
 from kernfold._backends.pullback import with_kernels
+from kernfold._frameworks import jax_routines
 from kernfold._frameworks.jax_float64 import in_float64
 
 
@@ -61,3 +64,10 @@ def test_kernels_give_the_gradient_and_the_plain_twin_every_other_derivative():
     assert "cosine(" not in jax.jit(jax.grad(lambda x: in_float64(fast, x))).lower(x).compile().as_text()
     for transform in (jax.grad, jax.jacfwd, jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))):
         assert_close(jax.vmap(transform(fast))(x), jax.vmap(transform(lambda x: plain(3, x).sum()))(x))
+
+
+def test_an_exported_program_takes_no_kernel_unasked(monkeypatch):
+    monkeypatch.setattr(jax_routines, "_site", lambda options, leaves: Site("cuda", (90, 132)))
+    blank = jax.ShapeDtypeStruct((1, 64, 1, 64), "bfloat16")
+    exported = jax.export.export(jax.jit(lambda q: kf.linear_attention(q, q, q)), platforms=["cuda"])(blank)
+    assert "kernfold_linear_attention_xla" in exported.mlir_module()

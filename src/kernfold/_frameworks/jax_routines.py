@@ -50,6 +50,8 @@ def run(
         if options.backend is None and not takes_config(name) and takes_config(Backend.XLA):
             return "config is one for the xla backend"
         reason = routines[name].why_not_here() or routines[name].why_unsupported(problem, *arrays)
+        if not reason and options.backend is None and routines[name].platforms and jax_internals.is_exporting():
+            return "an exported program cannot hold its kernels"
         if reason or routines[name].has_run_here() or routines[name].why_unavailable():
             return reason
         return kernel_check.objection(operation, name, site.platform, options)
