@@ -266,8 +266,8 @@ def test_the_benchmark_checks_its_results(tmp_path, monkeypatch, capsys):
     assert "skipped" in row["peers"]["PyKeOps"]
     assert "first call on llvm, s" in report["overheads"]
 
-    right = contenders._formula
-    monkeypatch.setattr(contenders, "_formula", lambda *arguments: right(*arguments) * 1.001)
+    right = contenders.formula
+    monkeypatch.setattr(contenders, "formula", lambda *arguments: right(*arguments) * 1.001)
     assert main(["bench", "pairwise", "--only", "cpu"]) == 1
     assert "WRONG" in capsys.readouterr().out
 
