@@ -40,14 +40,14 @@ def run(
     site = _site(options, jax.tree.leaves(arrays))
     routines = {name: routine.at(site) for name, routine in routines.items()}
 
-    def takes_config(name: str) -> bool:
-        given = dict(options.config or ()).items()
-        return name in routines and all(value in routines[name].choices.get(key, ()) for key, value in given)
+    # Kernels have keys of the same names, whose good values are others.
+    choices = routines[Backend.XLA].choices if Backend.XLA in routines else {}
+    is_for_xla = options.config and all(value in choices.get(key, ()) for key, value in dict(options.config).items())
 
     def objection(name: str) -> str | None:
         if options.backend is None and site.interpret and routines[name].platforms:
             return "an interpreter runs it only when it is named"
-        if options.backend is None and not takes_config(name) and takes_config(Backend.XLA):
+        if options.backend is None and routines[name].platforms and is_for_xla:
             return "config is one for the xla backend"
         reason = routines[name].why_not_here() or routines[name].why_unsupported(problem, *arrays)
         if not reason and options.backend is None and routines[name].platforms and jax_internals.is_exporting():

@@ -57,10 +57,17 @@ class Packing(NamedTuple):
     def write(self, pool: Array, states: Array) -> Array:
         return pool.at[jnp.where(self._has_slot, self.slots, len(pool))].set(states.astype(pool.dtype), mode="drop")
 
-    def unshared_slots(self, count: int) -> Array:
-        """For a kernel that works in place: a slot that two sequences would race for is past the pool's end."""
-        is_shared = ((self.slots[:, None] == self.slots) & self._has_slot).sum(1) > 1
-        return jnp.where(is_shared, count, self.slots)
+    def turns(self) -> Array:
+        """For a kernel that works in place, where sequences that share a slot would race, so the first runs them all.
+
+        For each sequence: its slot, itself if it is the first with that slot, and the next with it. -1 is none.
+        """
+        at = jnp.arange(len(self.slots), dtype="int32")
+        shares = (self.slots[:, None] == self.slots) & self._has_slot[:, None] & self._has_slot
+        later = shares & (at[:, None] < at)
+        following = jnp.where(later.any(1), later.argmax(1), -1)
+        columns = jnp.where(self._has_slot, self.slots, -1), jnp.where(later.any(0), -1, at), following
+        return jnp.stack(columns, axis=1).astype("int32")
 
     @property
     def _has_slot(self) -> Array:

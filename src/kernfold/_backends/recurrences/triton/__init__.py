@@ -86,7 +86,7 @@ class Triton(TritonRoutine, CoreRoutine):
         model = MODELS[problem.model](problem, {**tokens, **weights}, None)
         program = self._program(problem, config, packing)
         steps = Stepwise(program, config, problem.dtype, model.core, model.tokens)
-        (out, pool), _ = steps.forward(pool, False, packing.unshared_slots(len(pool)))
+        (out, pool), _ = steps.forward(pool, False, packing.turns())
         return program.used(model.finish(out).astype(problem.dtype)), pool
 
     def over_core(

@@ -53,13 +53,13 @@ class Stepwise:
             **{"TOKENS": (*layouts, (self.heads, _COLUMNS)), "ROWS": _ROWS, "COLUMNS": _COLUMNS},
         }
 
-    def forward(self, first: Array, saving: bool, slots: Array | None = None) -> tuple[tuple[Array, Array], Any]:
-        """With `slots`, `first` is a pool, which is updated in place."""
-        constants = {"IN_PLACE": slots is not None, "SLOTS": 0 if slots is None else len(first)}
+    def forward(self, first: Array, saving: bool, turns: Array | None = None) -> tuple[tuple[Array, Array], Any]:
+        """With the `turns` of a `Packing`, `first` is a pool, which is updated in place."""
+        constants = {"IN_PLACE": turns is not None, "SLOTS": 0 if turns is None else len(first)}
         out = blank((*self.program.rows, self.heads, self.values), self.dtype)
         results = [out, blank((self.program.chunks, *first.shape[1:]), "float32", saving), first]
-        inputs = [flag(saving), slots, *self._operands(), first]
-        out, states, last = self._launch("steps", constants, inputs, results, int(slots is not None))
+        inputs = [flag(saving), turns, *self._operands(), first]
+        out, states, last = self._launch("steps", constants, inputs, results, int(turns is not None))
         return (out, last), states if saving else None
 
     def backward(self, states: Array, d_out: Array, d_last: Array) -> tuple[list[Array], Named, Array]:

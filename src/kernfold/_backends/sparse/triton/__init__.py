@@ -45,6 +45,8 @@ class Attend(TritonRoutine):
             return "it does not take float64"
         if not v.shape[3] or max(k.shape[3], v.shape[3]) > 256:
             return f"a head has {'more than 256' if v.shape[3] else 'no'} components"
+        if q.dtype == "float32" and max(k.shape[3], v.shape[3]) > 128:
+            return "its float32 kernels take minutes to compile for heads of more than 128 components"
         pieces = _size(problem, k) // _held(_size(problem, k), _most_keys(k, v))
         counts = math.prod(q.shape[:3]), math.prod(k.shape[:3]), blocks.size * pieces
         if max(*counts, blocks.shape[3] * _size(problem, k)) >= 2**30:

@@ -94,13 +94,10 @@ def token_of(chunk, at: tl.constexpr):
 
 
 @jit
-def steps(table, saving, slots, tokens, weights, first_state, out, states, last_state):
-    """If IN_PLACE, the two states are one pool. A negative slot is none, and one past the pool gives NaN."""
-    n = own_entries()[0]
+def through_sequence(table, n, state, is_right, saving, tokens, weights, out, states):
+    """The state after sequence n. Unless `is_right`, its outputs are NaN."""
     start, length, first = sequence(table, n)
-    slot = tl.load(slots + n) if IN_PLACE else n
-    has_slot = (slot >= 0) & (slot < SLOTS) & (length > 0) if IN_PLACE else True
-    state, fixed, is_saved = load_state(first_state, slot, has_slot), load_weights(weights), tl.load(saving) != 0
+    fixed, is_saved = load_weights(weights), tl.load(saving) != 0
     ahead = load_chunk(tokens, start, 0, length)
     for done in range(0, length, CHUNK):
         chunk, ahead, results = ahead, load_chunk(tokens, start, done + CHUNK, length), ()
@@ -108,14 +105,30 @@ def steps(table, saving, slots, tokens, weights, first_state, out, states, last_
             store_state(states, first + done // CHUNK, is_saved, state)
         for at in tl.static_range(CHUNK):
             state, result = step(state, token_of(chunk, at), fixed)
-            results = results + (tl.where(slot < SLOTS, result, float("nan")) if IN_PLACE else result,)
+            results = results + (tl.where(is_right, result, float("nan")) if IN_PLACE else result,)
         addresses, is_entry, stride = vector_at(out, start + done, HEADS, COLUMNS)
         exists = are_tokens(done, length)
         for at in tl.static_range(CHUNK):
             tl.store(addresses + at * stride, results[at].to(out.dtype.element_ty), exists[at] & is_entry)
+    return state
+
+
+@jit
+def steps(table, saving, turns, tokens, weights, first_state, out, states, last_state):
+    """If IN_PLACE, the two states are one pool, and `turns` are those of `Packing`. A slot past the pool gives NaN."""
+    n = own_entries()[0]
     if IN_PLACE:
-        tl.debug_barrier()  # Several warps may have read one entry.
-    store_state(last_state, slot, has_slot, state)
+        slot, n = tl.load(turns + 3 * n), tl.load(turns + 3 * n + 1)
+        has_slot = (slot >= 0) & (slot < SLOTS)
+        while n >= 0:
+            state = load_state(first_state, slot, has_slot)
+            state = through_sequence(table, n, state, slot < SLOTS, saving, tokens, weights, out, states)
+            n = tl.load(turns + 3 * n + 2)
+            tl.debug_barrier()  # Several warps may have read one entry.
+            store_state(last_state, slot, has_slot & (n < 0), state)
+    else:
+        state = load_state(first_state, n, True)
+        store_state(last_state, n, True, through_sequence(table, n, state, True, saving, tokens, weights, out, states))
 
 
 @jit
