@@ -115,6 +115,12 @@ def test_near_duplicates_far_from_the_origin_keep_their_accuracy(cores):
     assert (np.linalg.norm(host(dx) - right, axis=1) < 2e-6 * np.linalg.norm(right, axis=1)).all()
 
 
+def test_dot_products_of_components_of_any_size(cores):
+    x, y = np.exp(10 * normal((70, 70)) - 30), np.eye(70, dtype="float32")
+    found = kf.log(kf.Vi(cores.array(x)).dot(kf.Vj(cores.array(y)))).kmin(70, over="j")
+    np.testing.assert_allclose(host(found), np.sort(np.log(x.astype("float64"))), rtol=3e-7, atol=5e-7)
+
+
 def test_whole_numbers_tie_exactly(cores):
     x, y = (np.round(each * 5) + 50 for each in clouds(70)[:2])
     right = sqdist(x.astype("float64"), y)[..., 0]

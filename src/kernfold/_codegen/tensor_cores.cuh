@@ -103,7 +103,8 @@ INLINED float leading(float a) { return __uint_as_float((__float_as_uint(a) + 0x
 // 32 vectors of `Width` components, padded with zeros. Without `ForSums` the last member is left out.
 template <int Width> struct Pack {
   static constexpr int STEPS = (Width + 15) / 16;
-  // The squared norm, and the power of two that undoes the scaling of `halves`. NaN means: use `plain`.
+  // For a distance the squared norm, and for a dot product the least size, as scaled, at which it can be trusted.
+  // Then the power of two that undoes the scaling of `halves`. NaN means: use `plain`.
   float2 facts[32];
   // 16 components, centred and scaled, as `multiply` takes rows or columns: their leading halves, and what those leave.
   uint4 halves[STEPS][2][64];
@@ -144,16 +145,19 @@ INLINED void pack(const float* vectors, const float* cloud, float* out, int leng
   if (at / 32 > (length - 1) / 32) return;
   const float* own = vectors + (long long)min(at, length - 1) * Width;
   double norm = 0;
-  float largest = 0x1p-100f;
+  float largest = 0x1p-100f, smallest = INFINITY;
   for (int c = 0; c < Width; c++) {
     const float value = own[c] - centre[c];
     norm += (double)value * value;
     largest = fmaxf(largest, fabsf(value));
+    if (value != 0) smallest = fminf(smallest, fabsf(value));
   }
   const bool is_tame = norm < 1e36;
   const float unit = __uint_as_float(__float_as_uint(largest) & 0x7f800000) * 0x1p-13f, scale = is_tame ? 1 / unit : 0;
   Pack<Width>& into = const_cast<Pack<Width>&>(Packs<Width, ForSums>{out}.of(at));
-  into.facts[LANE] = {(float)norm, is_tame ? unit : NAN};
+  // The halves of a component below 1/8, as scaled, have fewer than 22 bits. That shows only in a small product.
+  const float trusted = !is_tame ? NAN : smallest * scale < 0.125f ? Width * 0x1p11f : 0;
+  into.facts[LANE] = {IsDistance ? (float)norm : trusted, is_tame ? unit : NAN};
   for (int group = 0; group < 4 * STEPS; group++) {
     float4 plain;
     float high[4], low[4];
@@ -193,8 +197,10 @@ INLINED unsigned mend(float4* tile, const Pack<Width>& rows, const Pack<Width>& 
   if (Width <= 256) prefetch_all<sizeof columns.plain>(columns.plain);
   unsigned doubtful = 0;
   _Pragma("unroll 8") for (int column = 0; column < 32; column++) {
-    const float least = IsDistance ? CLOSE * fminf(rows.facts[LANE].x, columns.facts[column].x) : -INFINITY;
-    doubtful |= unsigned(!(own_entry(tile, column) >= least)) << column;
+    const float2 a = rows.facts[LANE], b = columns.facts[column];
+    const float value = own_entry(tile, column);
+    const bool is_sure = IsDistance ? value >= CLOSE * fminf(a.x, b.x) : fabsf(value) >= (a.x + b.x) * b.y * a.y;
+    doubtful |= unsigned(!is_sure) << column;
   }
   int taken[4];
   for (unsigned left = doubtful; take_four(left, taken);) {
@@ -290,11 +296,12 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
     float4 other[2][2] = {{staged[0], staged[1]}, {staged[8], staged[9]}};
     bool is_row_sure[4] = {true, true, true, true};
     UNROLLED(r, 4) UNROLLED(half, 2) UNROLLED(u, 4) {
-      const float norm = part(other[half][u / 2], u % 2 * 2), unit = part(other[half][u / 2], u % 2 * 2 + 1);
-      const float dot = dots[r / 2 * 16 + (2 * half + u / 2) * 4 + r % 2 * 2 + u % 2] * unit;
-      const float value = IsDistance ? fmaf(dot, -2 * facts[r].y, facts[r].x + norm) : dot * facts[r].y;
+      const float both = facts[r].x + part(other[half][u / 2], u % 2 * 2);
+      const float unit = part(other[half][u / 2], u % 2 * 2 + 1);
+      const float dot = dots[r / 2 * 16 + (2 * half + u / 2) * 4 + r % 2 * 2 + u % 2];
+      const float value = IsDistance ? fmaf(dot * unit, -2 * facts[r].y, both) : dot * unit * facts[r].y;
       // This fails wherever the test in `mend` does.
-      is_row_sure[r] &= value >= (IsDistance ? CLOSE * facts[r].x : -INFINITY);
+      is_row_sure[r] &= IsDistance ? value >= CLOSE * facts[r].x : fabsf(dot) >= both;
       part(values.at[r][half], u) = value;
     }
     is_sure = __all_sync(EVERY_LANE, is_row_sure[0] & is_row_sure[1] & is_row_sure[2] & is_row_sure[3]);

@@ -18,6 +18,8 @@ LEAST_WIDTH = 12
 MOST_WIDTH = 8192
 # Weights alone must be this wide.
 _LEAST_WEIGHTS = 24
+# The driver sets aside local memory for the sums of every thread that the GPU can hold, here 1 GB.
+_MOST_WEIGHTS = 1024
 _MOST_MONOMIALS = 8
 _ONE, _ALWAYS = graph.const(1, "float32"), graph.const(True, "bool")
 
@@ -217,7 +219,7 @@ class _Finder:
 
     def _as_sums(self, term: Node) -> Node | None:
         """Its sum over j."""
-        polynomial = self._expanded(term) if term.axes == I | J else None
+        polynomial = self._expanded(term) if term.axes == I | J and term.dim <= _MOST_WEIGHTS else None
         varying = [[each for each in vectors if each.axes & J] for vectors, _ in polynomial or ()]
         if not polynomial or any(len(each) > 1 and any(map(_is_difference, each)) for each in varying):
             return None
