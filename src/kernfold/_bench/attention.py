@@ -131,8 +131,10 @@ def describe(row: Figures) -> str:
     for name, peer in row["peers"].items():
         line += f" | {name} " + (f"skipped: {peer['skipped']}" if "skipped" in peer else pair(peer["TFLOP/s"], ".0f"))
     if "ratios" in row:
+        line += f" | ratio {pair(row['ratios'], '.2f')}"
+    if "ratios" in row and row["required"]:
         met = row["correct"] and all(
             ratio >= least for ratio, least in zip(row["ratios"], row["required"], strict=True)
         )
-        line += f" | ratio {pair(row['ratios'], '.2f')}, {pair(row['required'], 'g')} {'met' if met else 'MISSED'}"
+        line += f", {pair(row['required'], 'g')} {'met' if met else 'MISSED'}"
     return line

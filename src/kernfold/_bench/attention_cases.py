@@ -78,7 +78,14 @@ CASES = (
     Case("window 1024, B 1, T 16384", "window", (1, 1), 1, 16384, with_triton=True),
     Case("ALiBi as score", "alibi", (1.4, 1.2), peers=("Flex",), with_triton=True),
     Case("8 documents as mask, B 1, T 16384", "documents", (1.4, 1.2), 1, 16384, peers=("Flex",), with_triton=True),
-    Case("T 4001", "causal", None, tokens=4001, peers=()),
+    # Shapes that no heuristic was made for.
+    Case("T 4001", "causal", None, tokens=4001, peers=("cuDNN",)),
+    Case("B 16, T 777", "causal", None, 16, 777, peers=("cuDNN",)),
+    Case("B 1, T 50000, 4 heads", "causal", None, 1, 50000, 4, 4, peers=("cuDNN",)),
+    Case("heads of 80", "causal", None, width=80, peers=("cuDNN",)),
+    Case("heads of 192", "causal", None, width=192, peers=("cuDNN",)),
+    Case("7 heads on 1", "causal", None, heads=7, key_heads=1, peers=("cuDNN",)),
+    Case("B 512, T 64", "causal", None, 512, 64, peers=("cuDNN",)),
 )
 
 

@@ -17,6 +17,21 @@ from kernfold._runtime.arrays import Array
 _OLDEST_JAX = (0, 11, 2)
 # Each warpgroup may block one while it waits at a barrier.
 _INTERPRETER_THREADS = 6
+# What the backward pass may read again and again, and still find in the L2 cache.
+_CACHED_BYTES = 16 << 20
+
+
+def _head_parts(job: Job) -> int:
+    """A block visits all the query heads of its keys, unless they would leave the cache or the GPU would be idle."""
+    shape, multiprocessors = job.shape, job.gpu[1] if job.gpu else 1
+    # q, the cotangent, and dq in float32.
+    head_bytes = shape.rows * (6 * shape.width + 2 * shape.value_width)
+    tiles = shape.items * shape.key_heads * -(-shape.columns // 128)
+    wanted = max(shape.group * head_bytes / _CACHED_BYTES, 2 * multiprocessors / max(tiles, 1), 1)
+    return min(
+        256,
+        next((count for count in range(1, shape.group) if count >= wanted and shape.group % count == 0), shape.group),
+    )
 
 
 class Pallas(Implementation):
@@ -26,6 +41,7 @@ class Pallas(Implementation):
         "stages": range(1, 5),
         "turns": (0, 1),
         "one_pass": (0, 1),
+        "head_parts": range(1, 257),
         # Wisdom is checked by the backend's name, whatever its device.
         **Tpu.choices,
     }
@@ -67,6 +83,7 @@ class Pallas(Implementation):
             "stages": 3 if is_narrow else 2,
             "turns": int(groups == 3 or not is_narrow),
             "one_pass": 1,
+            "head_parts": _head_parts(job),
         }
 
     def tile(self, job: Job, config: Config) -> tuple[int, int]:

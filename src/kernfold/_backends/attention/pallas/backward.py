@@ -124,6 +124,9 @@ class _Gradient:
 def _over_keys(
     job: Job, config: Config, inputs: Inputs, operands: _Operands, tables: Sequence[int], one_pass: bool
 ) -> Any:
+    """Each part of a key head's query heads counts as a key head of its own, and their results are added last."""
+    parts = max(count for count in range(1, config["head_parts"] + 1) if job.shape.group % count == 0)
+    job = job._replace(shape=job.shape._replace(key_heads=job.shape.key_heads * parts))
     shape, (rows, columns) = job.shape, tile(job, config)
     gradient = _Gradient(job, (rows, columns), tables)
     kinds = tiles.kinds(job.problem.within(shape, (rows, columns)).keep, shape, inputs.tables, (rows, columns))
@@ -137,7 +140,8 @@ def _over_keys(
 
     def load(block: Block, work: Work, step: Array) -> None:
         q, k, v, d_out, statistics, _ = block.inputs
-        load_visits(block, work, step, [k, v], [[q, statistics], [d_out]], work.head * shape.group, shape.group)
+        of_keys = work._replace(head=lax.div(work.head, jnp.int32(parts)))
+        load_visits(block, of_keys, step, [k, v], [[q, statistics], [d_out]], work.head * shape.group, shape.group)
 
     def compute(block: Block, work: Work, step: Array, _: None) -> None:
         sweep = functools.partial(_sweep_queries, job, config, gradient, block, work, step)
@@ -166,8 +170,12 @@ def _over_keys(
         # The interpreter has no atomic addition, so there each warpgroup has a sum of its own.
         {at: jax.ShapeDtypeStruct((_GROUPS if job.interpret else 1, *shape.matrix(at)), "float32") for at in tables},
     )
-    (dk, dv), (dq, sums) = kernel(
-        operands, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands[1:3]], totals
+    lead = shape.items, shape.columns, shape.key_heads
+    results, (dq, sums) = kernel(
+        operands, [jax.ShapeDtypeStruct((*lead, each.shape[-1]), each.dtype) for each in operands[1:3]], totals
+    )
+    dk, dv = (
+        each.reshape(*lead[:2], -1, parts, each.shape[-1]).sum(3, "float32") if parts > 1 else each for each in results
     )
     return dq * gradient.scale if one_pass else None, dk, dv, [sums[at].sum(0) for at in tables]
 

@@ -73,11 +73,14 @@ class Triton(Implementation):
         self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
     ) -> Sequence[Array]:
         given, read = [*inputs[:FIRST_TABLE], d_out, *rows], _tables(job, inputs)
-        zeroed = tuple(jnp.zeros(job.shape.matrix(at), "float32") for at in tables)
+        zeroed = tuple(
+            jnp.zeros((1 + source.is_compensated(job.problem, job.shape, at), *job.shape.matrix(at)), "float32")
+            for at in tables
+        )
         kernel, visits = _plan("dq", job, config, inputs.tables, tables)
         dq, *sums = _run(job, kernel, [*given, visits, read, zeroed], [inputs.q, zeroed], len(zeroed))
         kernel, visits = _plan("dk", job, config, inputs.tables)
-        return [dq, *_run(job, kernel, [*given, visits, read], [inputs.k, inputs.v]), *sums]
+        return [dq, *_run(job, kernel, [*given, visits, read], [inputs.k, inputs.v]), *(each.sum(0) for each in sums)]
 
 
 def _is_interpreted(job: Job) -> bool:

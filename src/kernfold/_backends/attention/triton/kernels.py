@@ -112,6 +112,16 @@ def kept(values, pair, partial: tl.constexpr, otherwise: tl.constexpr = 0.0):
 
 
 @jit
+def add_atomically(sums, part, lost_at: tl.constexpr):
+    """Unless `lost_at` is 0, the rounding error of the addition is added that far behind the sums."""
+    old = tl.atomic_add(sums, part, part != 0, sem="relaxed")
+    if lost_at != 0:
+        added = (old + part) - old
+        lost = (old - ((old + part) - added)) + (part - added)
+        tl.atomic_add(sums + lost_at, lost, (part != 0) & (tl.abs(lost) > 0), sem="relaxed")
+
+
+@jit
 def probabilities(s, pair, shift, log_sum):
     return tl.exp2(tl.fma(logit(s, *pair) - shift, TO_EXPONENT, log_sum * -LOG2_E))
 

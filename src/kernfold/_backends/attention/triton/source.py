@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.resources
+import math
 from collections.abc import Mapping, Sequence
 
 from kernfold._backends.attention.triton.tiling import padded
@@ -21,6 +22,11 @@ _SUMS = {I | J: "{}", I: "tl.sum({}, 1, keep_dims=True)", J: "tl.sum({}, 0, keep
 def tables_read(problem: Attention) -> list[int]:
     """The tables that a kernel is given, in order."""
     return sorted({node.attr for node in problem.nodes if node.op == "lookup"})
+
+
+def is_compensated(problem: Attention, shape: Shape, table: int) -> bool:
+    """Whether a table's sums are followed by what their additions lost, which in float32 would be their main error."""
+    return shape.dtype == "float32" and problem.is_shared_by_pairs(table)
 
 
 def module(
@@ -43,7 +49,8 @@ def module(
     for fetch, by_entry in by_fetch.items():
         slab, offset, scale = map(adding.value, (*fetch.args, by_entry * problem.factor))
         adding.add("part = " + _SUMS[fetch.axes].format(f"kept(d_logit * {scale}, ({_PAIR}), partial)"))
-        adding.add(f'tl.atomic_add({address(fetch, slab, offset, "sums", summed)}, part, part != 0, sem="relaxed")')
+        lost_at = math.prod(shape.matrix(fetch.attr)) * is_compensated(problem, shape, fetch.attr)
+        adding.add(f"add_atomically({address(fetch, slab, offset, 'sums', summed)}, part, {lost_at})")
 
     constants = {
         **_sizes(shape, tile),
