@@ -8,7 +8,7 @@ import jax
 
 from kernfold._backends.attention.base import Implementation, Inputs, Job, Rows
 from kernfold._backends.attention.pallas.tpu import Tpu
-from kernfold._backends.base import Config
+from kernfold._backends.base import Config, Site
 from kernfold._ir import graph
 from kernfold._runtime import cpu
 from kernfold._runtime.arrays import Array
@@ -19,6 +19,17 @@ _OLDEST_JAX = (0, 11, 2)
 _INTERPRETER_THREADS = 6
 # What the backward pass may read again and again, and still find in the L2 cache.
 _CACHED_BYTES = 16 << 20
+
+
+def why_not_hopper(site: Job | Site) -> str | None:
+    if site.interpret and max(cpu.thread_count(), jax.device_count("cpu")) < _INTERPRETER_THREADS:
+        return (
+            f"the interpreter can hang with fewer than {_INTERPRETER_THREADS} threads in XLA's pool. "
+            f"Set JAX_NUM_CPU_DEVICES={_INTERPRETER_THREADS} before JAX starts"
+        )
+    if site.gpu and site.gpu[0] != 90:
+        return f"its kernels are for Hopper, and this GPU is sm_{site.gpu[0]}"
+    return None
 
 
 def _head_parts(job: Job) -> int:
@@ -55,13 +66,8 @@ class Pallas(Implementation):
         shape, platform = job.shape, job.target.platform
         if platform != ("cpu" if job.interpret else "cuda"):
             return f"it needs a Hopper GPU, a TPU, or the CPU with interpret=True, and the platform is {platform}"
-        if job.interpret and max(cpu.thread_count(), jax.device_count("cpu")) < _INTERPRETER_THREADS:
-            return (
-                f"the interpreter can hang with fewer than {_INTERPRETER_THREADS} threads in XLA's pool. "
-                f"Set JAX_NUM_CPU_DEVICES={_INTERPRETER_THREADS} before JAX starts"
-            )
-        if job.gpu and job.gpu[0] != 90:
-            return f"its kernels are for Hopper, and this GPU is sm_{job.gpu[0]}"
+        if reason := why_not_hopper(job):
+            return reason
         if shape.dtype not in ("float16", "bfloat16"):
             return f"it takes float16 and bfloat16, not {shape.dtype}"
         if max(shape.width, shape.value_width) > 256:

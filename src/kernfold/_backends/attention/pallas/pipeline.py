@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernfold._backends.attention.base import Job
 from kernfold._backends.attention.pallas.hopper import CHUNK, SWIZZLE, Hopper, Ref, View
+from kernfold._backends.base import Site
 from kernfold._errors import UnsupportedError
 from kernfold._prepare import tiles
 from kernfold._runtime.arrays import Array
@@ -42,6 +43,38 @@ def rounded(width: int, multiple: int = 16) -> int:
 def aligned(array: Array) -> Array:
     """TMA needs rows that start at multiples of 16 bytes."""
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % (16 // array.dtype.itemsize))])
+
+
+def multiprocessors(site: Job | Site) -> int:
+    return 1 if site.interpret else site.gpu[1] if site.gpu else 132
+
+
+def persistent(
+    body: Callable[..., None], name: str, blocks: int, groups: int, site: Job | Site, results: Any, memory: Any
+) -> Callable[..., Any]:
+    """A kernel whose blocks have a loading warpgroup after the computing ones, and place every barrier themselves."""
+    return plgpu.kernel(
+        body,
+        out_type=results,
+        scratch_types=memory,
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=groups + 1,
+        thread_name="group",
+        kernel_name=f"kernfold_{name}",
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+        ),
+        interpret=plgpu.InterpretGPUParams(out_of_bounds_reads="uninitialized") if site.interpret else None,
+    )
+
+
+def interpreted(call: Callable[..., Any], results: Any, *arrays: Any) -> Any:
+    def alone(*arrays: Array) -> Any:
+        with _interpreter:
+            return jax.device_get(jax.jit(call)(*arrays))
+
+    return jax.pure_callback(alone, results, *arrays, vmap_method="sequential")
 
 
 class Buffer(NamedTuple):
@@ -228,36 +261,16 @@ class Kernel:
                     Block(hopper, group, own, results, sums, own_tickets, counter, resident, streams, scratch), visits
                 )
 
-            results = plgpu.kernel(
-                body,
-                out_type=blanks,
-                scratch_types={"tickets": tickets, "rings": rings, "scratch": self.scratch},
-                grid=(min(self._tiles, self._multiprocessors),),
-                grid_names=("block",),
-                num_threads=self.groups + 1,
-                thread_name="group",
-                kernel_name=f"kernfold_attention_{self.name}",
-                compiler_params=plgpu.CompilerParams(
-                    lowering_semantics=plgpu.LoweringSemantics.Lane,
-                    unsafe_no_auto_barriers=True,
-                    reduction_scratch_bytes=0,
-                ),
-                interpret=plgpu.InterpretGPUParams(out_of_bounds_reads="uninitialized") if self.job.interpret else None,
-            )(*arrays)
+            memory = {"tickets": tickets, "rings": rings, "scratch": self.scratch}
+            kernel = persistent(body, f"attention_{self.name}", self._blocks, self.groups, self.job, blanks, memory)
+            results = kernel(*arrays)
             return output_tree.unflatten(results), jax.tree.map(jax.freeze, sums)
 
-        if not self.job.interpret:
-            return call(*flat)
-
-        def alone(*arrays: Array) -> Any:
-            with _interpreter:
-                return jax.device_get(call(*arrays))
-
-        return jax.pure_callback(alone, (outputs, totals), *flat)
+        return interpreted(call, (outputs, totals), *flat) if self.job.interpret else call(*flat)
 
     @property
-    def _multiprocessors(self) -> int:
-        return 1 if self.job.interpret else self.job.gpu[1] if self.job.gpu else 132
+    def _blocks(self) -> int:
+        return min(self._tiles, multiprocessors(self.job))
 
     @property
     def _tiles(self) -> int:
@@ -265,7 +278,7 @@ class Kernel:
 
     def _work(self, visits: Ref, ticket: Array, number: Array) -> Work:
         units, count = self.job.shape.items * self.heads, visits.shape[2]
-        size = min(-(-_WAVES_IN_A_SECTION * self._multiprocessors // count), units)
+        size = min(-(-_WAVES_IN_A_SECTION * self._blocks // count), units)
         # The short section comes first, since the last one must even out the load.
         short = units % size
         section, within = _divide(ticket - short * count, size * count)
@@ -282,7 +295,7 @@ class Kernel:
         return Work(item, head, tile, partial, total, lambda at: row[tiles.FIRST_VISIT + at], number)
 
     def _run(self, block: Block, visits: Ref) -> None:
-        tickets, blocks = block.tickets, min(self._tiles, self._multiprocessors)
+        tickets, blocks = block.tickets, self._blocks
         rings = (tickets, block.resident, *block.streams)
 
         def each_tile(function: Callable[[Block, Work, Array, Any], Any], left: Any, computes: bool) -> Any:

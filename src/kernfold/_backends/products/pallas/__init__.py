@@ -9,25 +9,14 @@ from typing import Any
 import jax
 
 from kernfold._backends.attention.pallas import Pallas as Attention
-from kernfold._backends.base import Config, Site
+from kernfold._backends.attention.pallas import why_not_hopper
+from kernfold._backends.base import Config
 from kernfold._backends.kernels import KernelRoutine
 from kernfold._backends.products.launched import Launched
 from kernfold._backends.products.losses import CrossEntropy as Twin
 from kernfold._backends.pullback import with_kernels
 from kernfold._problems.products import Product
-from kernfold._runtime import cpu
 from kernfold._runtime.arrays import Array
-
-# Each warpgroup may block one while it waits at a barrier.
-_INTERPRETER_THREADS = 6
-
-
-def _why_not_hopper(site: Site) -> str | None:
-    if site.gpu and site.gpu[0] != 90:
-        return f"its kernels are for Hopper, and this GPU is sm_{site.gpu[0]}"
-    if site.interpret and max(cpu.thread_count(), jax.device_count("cpu")) < _INTERPRETER_THREADS:
-        return f"the interpreter can hang unless JAX_NUM_CPU_DEVICES={_INTERPRETER_THREADS} is set before JAX starts"
-    return None
 
 
 class Grouped(Launched):
@@ -56,7 +45,7 @@ class Grouped(Launched):
             return f"it takes {' and '.join(taken)}, and gives those or float32, but this is {dtype} to {problem.dtype}"
         if self._on_tpu:
             return "its indices have 32 bits, so jax_enable_x64 must be off" if jax.enable_x64.value else None
-        return _why_not_hopper(self.site)
+        return why_not_hopper(self.site)
 
     def configure(self, problem: Product, *arrays: Any) -> Config:
         x, w, _ = arrays
@@ -95,7 +84,7 @@ class CrossEntropy(KernelRoutine):
             return "it takes no softcap and no empty operand"
         if len(arrays[1]) * arrays[0].w.shape[1] > 2**36:
             return "the sums of its tiles would take more than 4 GiB"
-        return _why_not_hopper(self.site)
+        return why_not_hopper(self.site)
 
     def configure(self, problem: None, *arrays: Any) -> Config:
         tokens, (width, classes) = len(arrays[1]), arrays[0].w.shape

@@ -21,7 +21,16 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from kernfold._backends.attention.pallas.hopper import CHUNK, ROWS, SCALAR, SWIZZLE, Hopper, Ref, View, as_tile
-from kernfold._backends.attention.pallas.pipeline import SHARED_BYTES, Buffer, Ring, Stream, _interpreter, rounded
+from kernfold._backends.attention.pallas.pipeline import (
+    SHARED_BYTES,
+    Buffer,
+    Ring,
+    Stream,
+    interpreted,
+    multiprocessors,
+    persistent,
+    rounded,
+)
 from kernfold._backends.base import Config, Site
 from kernfold._errors import UnsupportedError
 from kernfold._runtime.arrays import Array
@@ -97,36 +106,16 @@ class Kernel:
 
         @jax.enable_x64(False)
         def call(*arrays: Array) -> Sequence[Array]:
-            return plgpu.kernel(
-                self._body,
-                out_type=results,
-                scratch_types={"ring": ring.allocate(_GROUPS), "staging": staging.allocate(_GROUPS)},
-                grid=(self._blocks,),
-                grid_names=("block",),
-                num_threads=_GROUPS + 1,
-                thread_name="group",
-                kernel_name=f"kernfold_{self.name}",
-                compiler_params=plgpu.CompilerParams(
-                    lowering_semantics=plgpu.LoweringSemantics.Lane,
-                    unsafe_no_auto_barriers=True,
-                    reduction_scratch_bytes=0,
-                ),
-                interpret=plgpu.InterpretGPUParams(out_of_bounds_reads="uninitialized")
-                if self.site.interpret
-                else None,
-            )(*arrays)
-
-        def alone(*arrays: Array) -> Any:
-            with _interpreter:
-                return jax.device_get(jax.jit(call)(*arrays))
+            memory = {"ring": ring.allocate(_GROUPS), "staging": staging.allocate(_GROUPS)}
+            return persistent(self._body, self.name, self._blocks, _GROUPS, self.site, results, memory)(*arrays)
 
         if self.site.interpret:
-            return jax.pure_callback(alone, results, left, right, table, vmap_method="sequential")
+            return interpreted(call, results, left, right, table)
         return jax.custom_batching.sequential_vmap(call)(left, right, table)
 
     @property
     def _blocks(self) -> int:
-        return min(self.most_tiles, 1 if self.site.interpret else self.site.gpu[1] if self.site.gpu else 132)
+        return min(self.most_tiles, multiprocessors(self.site))
 
     def _body(self, left: Ref, right: Ref, table: Ref, out: Ref, *others: Ref, ring: Any, staging: Ref) -> None:
         stream, group, hopper = Stream(*ring), lax.axis_index("group"), Hopper(self.site.interpret)
