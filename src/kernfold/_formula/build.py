@@ -1,18 +1,17 @@
-"""From a request in plain data to a problem. Each reduction is defined here, by folds."""
+"""From a request in plain data to a problem."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from kernfold._formula.reductions import DEFINITIONS
 from kernfold._ir import graph
 from kernfold._ir.derivatives import forward, reverse
 from kernfold._ir.graph import Node, where
-from kernfold._problems.folds import Minimum, Smallest, Softmax, Sum
 from kernfold._problems.problem import Problem, operand, swap_axes
 
 # (op, the lines that are its arguments, attr, dim, kind)
@@ -22,52 +21,6 @@ Line = tuple[str, tuple[int, ...], Any, int, str]
 Request = tuple[
     tuple[Line, ...], tuple[int | None, ...], tuple[tuple[str, int, str], ...], str, str, int, tuple[int, ...], str, str
 ]
-
-
-def _sum(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
-    return Sum()(f, keep=keep)
-
-
-def _least(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
-    return Minimum()(f, keep=keep)
-
-
-def _greatest(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
-    value, index = Minimum()(-f, keep=keep)
-    return [-value, index]
-
-
-def _smallest(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
-    def component(node: Node, at: int) -> Node:
-        return graph.take(graph.broadcast(node, f.dim), at, 1)
-
-    states = [Smallest(k)(component(f, at), keep=keep and component(keep, at)) for at in range(f.dim)]
-    return [graph.cat(part) for part in zip(*states, strict=True)]
-
-
-def _logsumexp(f: Node, weight: Node | None, keep: Node | None, k: int, signed: bool = False) -> list[Node]:
-    if weight is not None:
-        keep = weight.ne(0) if keep is None else keep & weight.ne(0)
-    shift, total = Softmax()(f, weight or graph.const(1, f.dtype), keep=keep)
-    magnitude = graph.apply("abs", total) if signed else total
-    return [where(total.ne(0), shift + graph.apply("log", magnitude), -math.inf), graph.apply("sign", total)]
-
-
-def _softmax_average(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
-    assert weight is not None
-    _, mass, total = Softmax()(f, graph.const(1, f.dtype), weight, keep=keep)
-    return [where(mass.ne(0), total / mass, 0)]
-
-
-_REDUCTIONS: dict[str, Callable[[Node, Node | None, Node | None, int], list[Node]]] = {
-    "sum": _sum,
-    "min": _least,
-    "max": _greatest,
-    "kmin": _smallest,
-    "logsumexp": _logsumexp,
-    "signed_logsumexp": functools.partial(_logsumexp, signed=True),
-    "sumsoftmaxweight": _softmax_average,
-}
 
 
 def _node(line: Line, args: Sequence[Node], operands: Sequence[Node], dtype: str) -> Node:
@@ -144,7 +97,7 @@ def _build(request: Request, index_dtype: str) -> Problem:
     if reduction == "evaluate":
         results = [f]
     else:
-        results = _REDUCTIONS[reduction](graph.broadcast(f, max(f.dim, keep.dim)) if keep else f, weight, keep, k)
+        results = DEFINITIONS[reduction](graph.broadcast(f, max(f.dim, keep.dim)) if keep else f, weight, keep, k)
     results = [
         results[at] if results[at].is_float else _as_integers(results[at], index_dtype if at else int_dtype)
         for at in wanted

@@ -1,4 +1,4 @@
-"""`Formula`: its variables, operators and reductions. `functions` adds the rest of its methods."""
+"""`Formula`: its operators. `reductions` and `functions` have the rest of its methods."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from kernfold._formula.call import Spec, Variable
 from kernfold._formula.compiled import overrides_of, run
 from kernfold._formula.printing import text
 from kernfold._formula.ranges import Ranges, checked_ranges
-from kernfold._formula.terms import Real, Term, complex_form, is_complex, plain_number, whole_number
+from kernfold._formula.reductions import Reductions, checked_axis
+from kernfold._formula.terms import Term, complex_form, is_complex, plain_number, whole_number
 from kernfold._frameworks.detect import framework_of
 
-_MOST_NEIGHBOURS = 1_000_000
 _Backend = str | None
 _Ranges = Ranges | None
 _Config = Mapping[str, int] | None
@@ -57,13 +57,7 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Formula, Any], Form
     return lambda self, other: primitive(op, other, self) if reflected else primitive(op, self, other)
 
 
-def checked_axis(name: str, value: Any) -> str:
-    if not isinstance(value, str) or value.lower() not in ("i", "j"):
-        raise ValidationError(f'{name} is {value!r}. Expected "i" or "j".')
-    return value.lower()
-
-
-class Formula(Real):
+class Formula(Reductions):
     """A vector of `dim` components for each pair (i, j). Nothing is computed until it is reduced or evaluated.
 
     Every reduction takes `over`, which is "i" or "j"; `where`, a condition that leaves pairs out;
@@ -252,178 +246,6 @@ class Formula(Real):
             )
         term = terms.countable(self._term) if combine == "add" else terms.ordered(self._term)
         return Formula(Term(op, (term,), combine, 1, "int32" if op == "first_best" else term.kind))
-
-    def sum(
-        self,
-        over: str | None = None,
-        *,
-        where: Any = None,
-        ranges: _Ranges = None,
-        backend: _Backend = None,
-        config: _Config = None,
-    ) -> Any:
-        """The sum, (..., M, dim). Without `over`, the formula that sums the components."""
-        if over is None:
-            return self._components("reduce", "add", where, ranges, backend, config)
-        return self._fold("sum", over, where, ranges, backend, config)
-
-    def sum_over(self, over: str, **arguments: Any) -> Any:
-        """Another spelling of `sum(over=over)`."""
-        return self.sum(checked_axis("over", over), **arguments)
-
-    def min(
-        self,
-        over: str | None = None,
-        *,
-        where: Any = None,
-        ranges: _Ranges = None,
-        backend: _Backend = None,
-        config: _Config = None,
-    ) -> Any:
-        """The least value, or inf. Without `over`, the formula for the least component."""
-        if over is None:
-            return self._components("reduce", "minimum", where, ranges, backend, config)
-        return self._fold("min", over, where, ranges, backend, config)
-
-    def max(
-        self,
-        over: str | None = None,
-        *,
-        where: Any = None,
-        ranges: _Ranges = None,
-        backend: _Backend = None,
-        config: _Config = None,
-    ) -> Any:
-        """The greatest value, or -inf. Without `over`, the formula for the greatest component."""
-        if over is None:
-            return self._components("reduce", "maximum", where, ranges, backend, config)
-        return self._fold("max", over, where, ranges, backend, config)
-
-    def argmin(
-        self,
-        over: str | None = None,
-        *,
-        where: Any = None,
-        ranges: _Ranges = None,
-        backend: _Backend = None,
-        config: _Config = None,
-    ) -> Any:
-        """The lowest index of the least value, or -1. Without `over`, that of the least component."""
-        if over is None:
-            return self._components("first_best", "minimum", where, ranges, backend, config)
-        return self._fold("min", over, where, ranges, backend, config, (1,))
-
-    def argmax(
-        self,
-        over: str | None = None,
-        *,
-        where: Any = None,
-        ranges: _Ranges = None,
-        backend: _Backend = None,
-        config: _Config = None,
-    ) -> Any:
-        """The lowest index of the greatest value, or -1. Without `over`, that of the greatest component."""
-        if over is None:
-            return self._components("first_best", "maximum", where, ranges, backend, config)
-        return self._fold("max", over, where, ranges, backend, config, (1,))
-
-    def min_argmin(
-        self,
-        over: str = "j",
-        *,
-        where: Any = None,
-        ranges: _Ranges = None,
-        backend: _Backend = None,
-        config: _Config = None,
-    ) -> Any:
-        """(min, argmin), from one pass."""
-        return self._fold("min", over, where, ranges, backend, config, (0, 1))
-
-    def max_argmax(
-        self,
-        over: str = "j",
-        *,
-        where: Any = None,
-        ranges: _Ranges = None,
-        backend: _Backend = None,
-        config: _Config = None,
-    ) -> Any:
-        """(max, argmax), from one pass."""
-        return self._fold("max", over, where, ranges, backend, config, (0, 1))
-
-    def kmin(
-        self,
-        k: int,
-        over: str = "j",
-        *,
-        where: Any = None,
-        ranges: _Ranges = None,
-        backend: _Backend = None,
-        config: _Config = None,
-    ) -> Any:
-        """The k least values in ascending order, padded with inf: (..., M, k), or (..., M, k, dim) if dim > 1."""
-        return self._fold("kmin", over, where, ranges, backend, config, k=whole_number("k", k, 1, _MOST_NEIGHBOURS))
-
-    def argkmin(
-        self,
-        k: int,
-        over: str = "j",
-        *,
-        where: Any = None,
-        ranges: _Ranges = None,
-        backend: _Backend = None,
-        config: _Config = None,
-    ) -> Any:
-        """The indices of `kmin`, padded with -1."""
-        return self._fold(
-            "kmin", over, where, ranges, backend, config, (1,), k=whole_number("k", k, 1, _MOST_NEIGHBOURS)
-        )
-
-    def kmin_argkmin(
-        self,
-        k: int,
-        over: str = "j",
-        *,
-        where: Any = None,
-        ranges: _Ranges = None,
-        backend: _Backend = None,
-        config: _Config = None,
-    ) -> Any:
-        """(kmin, argkmin), from one pass."""
-        return self._fold(
-            "kmin", over, where, ranges, backend, config, (0, 1), k=whole_number("k", k, 1, _MOST_NEIGHBOURS)
-        )
-
-    def logsumexp(
-        self,
-        over: str = "j",
-        weight: Any = None,
-        return_sign: bool = False,
-        *,
-        where: Any = None,
-        ranges: _Ranges = None,
-        backend: _Backend = None,
-        config: _Config = None,
-    ) -> Any:
-        """log Σ weight · exp(f), without overflow. A zero weight drops its pair.
-
-        With `return_sign`, the log of the sum's magnitude, and its sign.
-        """
-        reduction, wanted = ("signed_logsumexp", (0, 1)) if return_sign else ("logsumexp", (0,))
-        return self._fold(reduction, over, where, ranges, backend, config, wanted, weight)
-
-    def sumsoftmaxweight(
-        self,
-        weight: Any,
-        over: str = "j",
-        *,
-        where: Any = None,
-        ranges: _Ranges = None,
-        backend: _Backend = None,
-        config: _Config = None,
-    ) -> Any:
-        """Σ softmax(f) · weight. A row without any pair gives 0."""
-        return self._fold("sumsoftmaxweight", over, where, ranges, backend, config, weight=Formula(terms_of(weight)[0]))
 
     def evaluate(self, backend: _Backend = None, *, config: _Config = None) -> Any:
         """The values, unreduced.

@@ -8,7 +8,8 @@ from kernfold import _options
 from kernfold._errors import ConstantConversionError, UnsupportedError, ValidationError
 from kernfold._formula import terms
 from kernfold._formula.call import COMPLEX_PARTS, Variable, complex_parts
-from kernfold._formula.formula import Formula, checked_axis, fixed, primitive
+from kernfold._formula.formula import Formula, fixed, primitive
+from kernfold._formula.reductions import checked_axis
 from kernfold._formula.terms import Term, complex_form, is_complex, plain_number, whole_number
 from kernfold._frameworks.detect import framework_of
 

@@ -1,0 +1,253 @@
+"""The reductions over pairs. Each is a definition by folds, and the methods that ask for it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from kernfold._errors import ValidationError
+from kernfold._formula.terms import Real, whole_number
+from kernfold._ir import graph
+from kernfold._ir.graph import Node, where
+from kernfold._problems.folds import Minimum, Smallest, Softmax, Sum
+
+if TYPE_CHECKING:
+    from kernfold._formula.ranges import Ranges
+
+_MOST_NEIGHBOURS = 1_000_000
+
+
+def _sum(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
+    return Sum()(f, keep=keep)
+
+
+def _least(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
+    return Minimum()(f, keep=keep)
+
+
+def _greatest(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
+    value, index = Minimum()(-f, keep=keep)
+    return [-value, index]
+
+
+def _smallest(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
+    def component(node: Node, at: int) -> Node:
+        return graph.take(graph.broadcast(node, f.dim), at, 1)
+
+    states = [Smallest(k)(component(f, at), keep=keep and component(keep, at)) for at in range(f.dim)]
+    return [graph.cat(part) for part in zip(*states, strict=True)]
+
+
+def _logsumexp(f: Node, weight: Node | None, keep: Node | None, k: int, signed: bool = False) -> list[Node]:
+    if weight is not None:
+        keep = weight.ne(0) if keep is None else keep & weight.ne(0)
+    shift, total = Softmax()(f, weight or graph.const(1, f.dtype), keep=keep)
+    magnitude = graph.apply("abs", total) if signed else total
+    return [where(total.ne(0), shift + graph.apply("log", magnitude), -math.inf), graph.apply("sign", total)]
+
+
+def _softmax_average(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
+    assert weight is not None
+    _, mass, total = Softmax()(f, graph.const(1, f.dtype), weight, keep=keep)
+    return [where(mass.ne(0), total / mass, 0)]
+
+
+# From the formula, the weight, the condition and k to the results. Any result but the first is a sign or indices.
+DEFINITIONS: dict[str, Callable[[Node, Node | None, Node | None, int], list[Node]]] = {
+    "sum": _sum,
+    "min": _least,
+    "max": _greatest,
+    "kmin": _smallest,
+    "logsumexp": _logsumexp,
+    "signed_logsumexp": functools.partial(_logsumexp, signed=True),
+    "sumsoftmaxweight": _softmax_average,
+}
+
+
+def checked_axis(name: str, value: Any) -> str:
+    if not isinstance(value, str) or value.lower() not in ("i", "j"):
+        raise ValidationError(f'{name} is {value!r}. Expected "i" or "j".')
+    return value.lower()
+
+
+class Reductions(Real):
+    """The methods of `Formula` that reduce it. `Formula` checks their arguments, and runs them."""
+
+    _fold: Callable[..., Any]
+    _components: Callable[..., Any]
+
+    def sum(
+        self,
+        over: str | None = None,
+        *,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+    ) -> Any:
+        """The sum, (..., M, dim). Without `over`, the formula that sums the components."""
+        if over is None:
+            return self._components("reduce", "add", where, ranges, backend, config)
+        return self._fold("sum", over, where, ranges, backend, config)
+
+    def sum_over(self, over: str, **arguments: Any) -> Any:
+        """Another spelling of `sum(over=over)`."""
+        return self.sum(checked_axis("over", over), **arguments)
+
+    def min(
+        self,
+        over: str | None = None,
+        *,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+    ) -> Any:
+        """The least value, or inf. Without `over`, the formula for the least component."""
+        if over is None:
+            return self._components("reduce", "minimum", where, ranges, backend, config)
+        return self._fold("min", over, where, ranges, backend, config)
+
+    def max(
+        self,
+        over: str | None = None,
+        *,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+    ) -> Any:
+        """The greatest value, or -inf. Without `over`, the formula for the greatest component."""
+        if over is None:
+            return self._components("reduce", "maximum", where, ranges, backend, config)
+        return self._fold("max", over, where, ranges, backend, config)
+
+    def argmin(
+        self,
+        over: str | None = None,
+        *,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+    ) -> Any:
+        """The lowest index of the least value, or -1. Without `over`, that of the least component."""
+        if over is None:
+            return self._components("first_best", "minimum", where, ranges, backend, config)
+        return self._fold("min", over, where, ranges, backend, config, (1,))
+
+    def argmax(
+        self,
+        over: str | None = None,
+        *,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+    ) -> Any:
+        """The lowest index of the greatest value, or -1. Without `over`, that of the greatest component."""
+        if over is None:
+            return self._components("first_best", "maximum", where, ranges, backend, config)
+        return self._fold("max", over, where, ranges, backend, config, (1,))
+
+    def min_argmin(
+        self,
+        over: str = "j",
+        *,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+    ) -> Any:
+        """(min, argmin), from one pass."""
+        return self._fold("min", over, where, ranges, backend, config, (0, 1))
+
+    def max_argmax(
+        self,
+        over: str = "j",
+        *,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+    ) -> Any:
+        """(max, argmax), from one pass."""
+        return self._fold("max", over, where, ranges, backend, config, (0, 1))
+
+    def kmin(
+        self,
+        k: int,
+        over: str = "j",
+        *,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+    ) -> Any:
+        """The k least values in ascending order, padded with inf: (..., M, k), or (..., M, k, dim) if dim > 1."""
+        return self._fold("kmin", over, where, ranges, backend, config, k=whole_number("k", k, 1, _MOST_NEIGHBOURS))
+
+    def argkmin(
+        self,
+        k: int,
+        over: str = "j",
+        *,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+    ) -> Any:
+        """The indices of `kmin`, padded with -1."""
+        return self._fold(
+            "kmin", over, where, ranges, backend, config, (1,), k=whole_number("k", k, 1, _MOST_NEIGHBOURS)
+        )
+
+    def kmin_argkmin(
+        self,
+        k: int,
+        over: str = "j",
+        *,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+    ) -> Any:
+        """(kmin, argkmin), from one pass."""
+        return self._fold(
+            "kmin", over, where, ranges, backend, config, (0, 1), k=whole_number("k", k, 1, _MOST_NEIGHBOURS)
+        )
+
+    def logsumexp(
+        self,
+        over: str = "j",
+        weight: Any = None,
+        return_sign: bool = False,
+        *,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+    ) -> Any:
+        """log Σ weight · exp(f), without overflow. A zero weight drops its pair.
+
+        With `return_sign`, the log of the sum's magnitude, and its sign.
+        """
+        reduction, wanted = ("signed_logsumexp", (0, 1)) if return_sign else ("logsumexp", (0,))
+        return self._fold(reduction, over, where, ranges, backend, config, wanted, weight)
+
+    def sumsoftmaxweight(
+        self,
+        weight: Any,
+        over: str = "j",
+        *,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+    ) -> Any:
+        """Σ softmax(f) · weight. A row without any pair gives 0."""
+        if weight is None:
+            raise ValidationError("sumsoftmaxweight got no weight. Expected a formula or a number to average.")
+        return self._fold("sumsoftmaxweight", over, where, ranges, backend, config, weight=weight)
