@@ -101,11 +101,16 @@ def _value(node: Node, args: list[Array], operands: Sequence[Array], rows: slice
         case "fold":
             shape = np.broadcast_shapes((1, len(columns)), *(arg.shape[:-1] for arg in args))
             terms = (np.broadcast_to(arg, (*shape, arg.shape[-1])) for arg in args)
-            return _FOLDS[type(node.attr)](node, *terms)
+            return _FOLDS.get(type(node.attr), _as_it_reduces)(node, *terms)
         case "part":
             return args[0][node.attr]
     meaning = PRIMITIVES[node.op].meaning
     return (getattr(np, meaning, None) or np.vectorize(getattr(math, meaning), "d"))(*args)
+
+
+def _as_it_reduces(fold: Node, *terms: Array) -> list[Array]:
+    """A fold with no plainer definition than its own, on all the columns at once."""
+    return [part.swapaxes(-1, -2) for part in fold.attr.reduce(np, *(term.swapaxes(-1, -2) for term in terms))]
 
 
 def _sum(fold: Node, values: Array) -> list[Array]:

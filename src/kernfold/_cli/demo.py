@@ -154,7 +154,7 @@ def _lattice() -> Floats:
     return np.indices((LATTICE,) * 3, np.float32).reshape(3, -1).T / np.float32(LATTICE - 1)
 
 
-def _device() -> tuple[Device, kf.Backend]:
+def _device() -> tuple[Device, str]:
     """Where kernfold would run a large reduction, which takes the user's options into account."""
     points = np.zeros((100_000, 3), np.float32)
     backend = kf.explain(lambda: kf.sqdist(kf.Vi(points), kf.Vj(points)).logsumexp(over="j")).kernels[0].backend

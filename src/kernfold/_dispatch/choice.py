@@ -49,7 +49,7 @@ _TIMED_ON_CPU, _TIMED_ELSEWHERE = 1 << 32, 1 << 38
 
 
 class Choice(NamedTuple):
-    backend: Backend
+    backend: Backend | str  # a string for one from outside
     kernel: Kernel
     config: Config
     config_source: str
@@ -57,6 +57,13 @@ class Choice(NamedTuple):
     pruning: str
     job: Job
     topic: wisdom.Topic
+
+
+def add(name: str, backend: Implementation) -> None:
+    """After the reference, which takes everything, so that it runs only where it is named."""
+    BACKENDS[name] = backend
+    _choose.cache_clear()
+    _build.cache_clear()
 
 
 def require(name: str) -> Implementation:
@@ -120,7 +127,8 @@ def _choose(
     topic = wisdom.Topic("formula", name, device_name, wisdom.digest(problem.key, *job.numerics), size_class)
     config, source = tuning.configured(topic, backend.choices, backend.configure(job), options)
     kernel, pruning = _build(name, job, tuple(config.items()), options.prune, pairs)
-    return Choice(Backend(name), kernel, config, source, passed_over, pruning, job, topic)
+    named = Backend(name) if name in tuple(Backend) else name
+    return Choice(named, kernel, config, source, passed_over, pruning, job, topic)
 
 
 @functools.lru_cache(maxsize=512)

@@ -58,7 +58,7 @@ class KernelReport:
     batch: tuple[int, ...]
     rows: int
     columns: int
-    backend: Backend
+    backend: Backend | str
     passed_over: Mapping[str, str]
     config: Mapping[str, int]
     config_source: str

@@ -25,12 +25,18 @@ from kernfold._ir.graph import I, Node, apply, where
 
 Term = Sequence[Node]
 
+# By name, for problems that travel as text.
+FOLDS: dict[str, type[Fold]] = {}
+
 
 @dataclasses.dataclass(frozen=True)
 class Fold(abc.ABC):
     slots: int = 1
     # A selection keeps some of its terms as they are. The other folds add them up.
     selects = False
+
+    def __init_subclass__(cls) -> None:
+        FOLDS[cls.__name__] = cls
 
     def __call__(self, *term: Node, keep: Node | None = None) -> list[Node]:
         """The parts of the final state. Pairs where `keep` is false are left out."""
@@ -295,6 +301,3 @@ class Smallest(_Selection):
         if values.dtype.kind == "f":
             rank = xp.where(xp.isnan(values), xp.finfo(values.dtype).min, rank)
         return self._chosen(xp, values, indices, lax.top_k(rank, self.slots)[1])
-
-
-FOLDS: dict[str, type[Fold]] = {fold.__name__: fold for fold in (Sum, CompensatedSum, Softmax, Minimum, Smallest)}

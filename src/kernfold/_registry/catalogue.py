@@ -9,7 +9,8 @@ from typing import Any
 from kernfold._dispatch import choice
 from kernfold._options import Backend, Platform
 
-PLATFORMS = dict.fromkeys(Backend, tuple(Platform)) | {
+# The other backends run on every platform.
+PLATFORMS: Mapping[str, tuple[Platform, ...]] = {
     Backend.PALLAS: (Platform.GPU, Platform.TPU),
     Backend.TRITON: (Platform.GPU,),
     Backend.CUDA: (Platform.GPU,),

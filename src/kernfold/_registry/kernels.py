@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from kernfold import _options, _outside
+from kernfold._backends.base import Implementation
+from kernfold._dispatch import choice
 from kernfold._dispatch.operations import OPERATIONS
 from kernfold._errors import UnsupportedError, ValidationError
 from kernfold._options import Backend, Platform
@@ -61,7 +63,7 @@ class KernelRegistry:
             if kernel := _outside.kernel(operation, each, platform):
                 return _tied(operation, each) if operation in OPERATIONS and platform is None else kernel
         own = catalogue.backends().get(operation, {})
-        able = [each for each in own if platform is None or platform in catalogue.PLATFORMS[Backend(each)]]
+        able = [each for each in own if platform is None or platform in catalogue.PLATFORMS.get(each, Platform)]
         if backend is None or (_outside.base(backend) or backend) not in able:
             raise UnsupportedError(
                 f"{name} has no kernel for {' on '.join(filter(None, (backend, platform)))}. "
@@ -149,7 +151,9 @@ def register_backend(name: str, backend: Any) -> None:
         raise ValidationError(f"{name!r} is the name of a built-in backend or platform. Choose another.")
     if base is not None and base not in tuple(Backend):
         raise ValidationError(f"The backend's base is {base!r}. Expected one of: {', '.join(Backend)}.")
-    if base is None and not any(callable(getattr(backend, operation, None)) for operation in OPERATIONS):
+    if isinstance(backend, Implementation):
+        choice.add(name, backend)
+    elif base is None and not any(callable(getattr(backend, operation, None)) for operation in OPERATIONS):
         raise ValidationError(
             f"{backend!r} is no backend. Expected an attribute base, or a method for one of: {', '.join(OPERATIONS)}."
         )
