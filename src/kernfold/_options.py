@@ -184,7 +184,8 @@ def _jit_cache_key() -> Any:
 class options(contextlib.ContextDecorator):  # noqa: N801 - it reads as a function in `with kf.options(...)`
     """Set options for the calls that this thread makes inside a `with` block.
 
-    Blocks nest, and None restores an option's default. docs/options.md lists the options.
+    They are `backend`, `device`, `sum_scheme`, `acc_dtype`, `index_dtype`, `fast_math`, `fp_contract`, `deterministic`,
+    `interpret`, `prune`, `tune` and `config`. Blocks nest, and None restores an option's default.
     """
 
     def __init__(self, **given: Any) -> None:

@@ -19,14 +19,16 @@ _PACKAGES = ("kernfold", "numpy", "jax", "llvmlite", "triton", "torch", "cuda-bi
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TileReport:
-    """The tiles of an attention kernel. It skips the empty ones, and evaluates the mask on the partial ones only."""
+    """The tiles of an attention kernel. It skips the empty ones, and evaluates the mask on the partial ones only.
 
-    size: tuple[int, int]  # queries and keys
-    # Shares of all the tiles.
+    `size` is a tile's queries and keys, and `empty`, `partial` and `full` are shares of all the tiles. `exact` is false
+    if the mask reads an array whose values were not given. What that array decides then counts as partial.
+    """
+
+    size: tuple[int, int]
     empty: float
     partial: float
     full: float
-    # False if the mask reads an array whose values were not given. What that array decides then counts as partial.
     exact: bool
     _marks: Any = dataclasses.field(repr=False)
 

@@ -92,6 +92,7 @@ class Reduction:
         return hashlib.sha256(repr((problem.key, self._dtype, sorted(changed.items()))).encode()).hexdigest()
 
     def __call__(self, /, *positional: Any, **arrays: Any) -> Any:
+        """The reduction of these arrays. A name that is missing or unknown raises `ValidationError`."""
         return compute(self._spec, self._bind(arrays, bool(positional)), self._dtype, self._overrides)
 
     def _bind(self, arrays: Mapping[str, Any], positional: bool = False, without: str | None = None) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def _floats(value: Any) -> Formula:
 
 
 class ComplexFormula(Complex):
-    """A vector of `dim` complex components for each pair (i, j)."""
+    """A vector of `dim` complex components for each pair (i, j). Its `real` and `imag` are formulas."""
 
     __array_ufunc__ = None
 

@@ -61,8 +61,8 @@ class Formula(Reductions):
     """A vector of `dim` components for each pair (i, j). Nothing is computed until it is reduced or evaluated.
 
     Every reduction takes `over`, which is "i" or "j"; `where`, a condition that leaves pairs out;
-    `ranges`, the blocks of pairs to visit; and `backend` and `config`.
-    If the formula has named variables, it returns a `ReductionExpr`.
+    `ranges`, the blocks of pairs to visit; and `backend` and `config`. Shapes are given for "j", and with "i" a result
+    has N rows in place of M. If the formula has named variables, a reduction returns a `ReductionExpr`.
     """
 
     # So that NumPy's scalars leave `number * formula` to us.
@@ -77,6 +77,7 @@ class Formula(Reductions):
 
     @property
     def dim(self) -> int:
+        """The number of components."""
         return self._term.dim
 
     @property
@@ -86,10 +87,12 @@ class Formula(Reductions):
 
     @property
     def real(self) -> Formula:
+        """The formula itself."""
         return self
 
     @property
     def imag(self) -> Formula:
+        """Zeros, of the same width."""
         return primitive("cat", *[fixed(0.0)] * self.dim)
 
     def __repr__(self) -> str:

@@ -105,7 +105,7 @@ class Reductions(Real):
         backend: str | None = None,
         config: Mapping[str, int] | None = None,
     ) -> Any:
-        """The least value, or inf. Without `over`, the formula for the least component."""
+        """The least value, (..., M, dim), or inf if there is no pair. Without `over`, the least component."""
         if over is None:
             return self._components("reduce", "minimum", where, ranges, backend, config)
         return self._fold("min", over, where, ranges, backend, config)
@@ -119,7 +119,7 @@ class Reductions(Real):
         backend: str | None = None,
         config: Mapping[str, int] | None = None,
     ) -> Any:
-        """The greatest value, or -inf. Without `over`, the formula for the greatest component."""
+        """The greatest value, (..., M, dim), or -inf if there is no pair. Without `over`, the greatest component."""
         if over is None:
             return self._components("reduce", "maximum", where, ranges, backend, config)
         return self._fold("max", over, where, ranges, backend, config)
@@ -133,7 +133,7 @@ class Reductions(Real):
         backend: str | None = None,
         config: Mapping[str, int] | None = None,
     ) -> Any:
-        """The lowest index of the least value, or -1. Without `over`, that of the least component."""
+        """The lowest index of the least value, (..., M, dim), or -1. Without `over`, among the components."""
         if over is None:
             return self._components("first_best", "minimum", where, ranges, backend, config)
         return self._fold("min", over, where, ranges, backend, config, (1,))
@@ -147,7 +147,7 @@ class Reductions(Real):
         backend: str | None = None,
         config: Mapping[str, int] | None = None,
     ) -> Any:
-        """The lowest index of the greatest value, or -1. Without `over`, that of the greatest component."""
+        """The lowest index of the greatest value, (..., M, dim), or -1. Without `over`, among the components."""
         if over is None:
             return self._components("first_best", "maximum", where, ranges, backend, config)
         return self._fold("max", over, where, ranges, backend, config, (1,))
@@ -230,7 +230,7 @@ class Reductions(Real):
         backend: str | None = None,
         config: Mapping[str, int] | None = None,
     ) -> Any:
-        """log Σ weight · exp(f), without overflow. A zero weight drops its pair.
+        """log Σ weight · exp(f), without overflow: (..., M, dim). A zero weight drops its pair.
 
         With `return_sign`, the log of the sum's magnitude, and its sign.
         """
@@ -247,7 +247,7 @@ class Reductions(Real):
         backend: str | None = None,
         config: Mapping[str, int] | None = None,
     ) -> Any:
-        """Σ softmax(f) · weight. A row without any pair gives 0."""
+        """Σ softmax(f) · weight: (..., M, dim of weight). A row without any pair gives 0."""
         if weight is None:
             raise ValidationError("sumsoftmaxweight got no weight. Expected a formula or a number to average.")
         return self._fold("sumsoftmaxweight", over, where, ranges, backend, config, weight=weight)

@@ -60,7 +60,10 @@ def index(axis: str) -> Formula:
 
 
 def constant(value: Any) -> Formula:
-    """A number that is compiled into the kernel. Another value means another kernel."""
+    """A number that is compiled into the kernel. Another value means another kernel.
+
+    Raises `ConstantConversionError` for an array, and for a number that is traced or needs a gradient.
+    """
     number, framework = plain_number(value), framework_of(value)
     if framework is not None and value.ndim == 0 and not framework.is_traced(value):
         number = value if getattr(value, "requires_grad", False) else value.item()

@@ -13,7 +13,7 @@ from kernfold._dispatch.report import KernelReport, Report, describe
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """The kernels that `fn(*args, **kwargs)` would run, with their backends, configurations and sources.
+    """A `Report` of the kernels that `fn(*args, **kwargs)` would run, with their backends, configurations and sources.
 
     No kernfold kernel is compiled or launched. JAX arrays are traced, as under `jit`. With other arrays
     `fn` itself runs, and sees zeros in place of each kernel's results.

@@ -19,11 +19,14 @@ _NYSTROM_RANK = 64
 
 
 class Solution(NamedTuple):
-    """What `conjugate_gradient` found."""
+    """What `conjugate_gradient` found.
+
+    For each right-hand side, `residual` is |b - A x| / |b| from one more product, and `converged` says whether that is
+    small enough.
+    """
 
     x: Any
     iterations: Any
-    # For each right-hand side: |b - A x| / |b| from one more product, and whether that is small enough.
     residual: Any
     converged: Any
 

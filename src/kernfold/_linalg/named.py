@@ -90,10 +90,12 @@ class ReductionOperator:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """(..., M · dim, N · width)."""
         return (*self.batch, *(length * width for length, width in self._shapes))
 
     @property
     def T(self) -> ReductionOperator:  # noqa: N802
+        """The transpose."""
         transposed = copy.copy(self)
         transposed._directions, transposed._shapes = self._directions[::-1], self._shapes[::-1]
         return transposed
@@ -121,6 +123,7 @@ class ReductionOperator:
         )
 
     def matvec(self, b: Array) -> Array:
+        """`self @ b`."""
         return self @ b
 
     def rmatvec(self, b: Array) -> Array:

@@ -24,7 +24,10 @@ from kernfold._runtime.arrays import Array
 
 
 class LinearOperator:
-    """A formula of one component, as an (..., M, N) matrix that is never stored. It is 0 outside `ranges`."""
+    """A formula of one component, as an (..., M, N) matrix that is never stored. It is 0 outside `ranges`.
+
+    It has that `shape`, and the `dtype` of its products. SciPy's `aslinearoperator` takes it.
+    """
 
     __array_ufunc__ = None
 
@@ -46,6 +49,7 @@ class LinearOperator:
 
     @property
     def T(self) -> LinearOperator:  # noqa: N802
+        """The transpose."""
         return LinearOperator(self._formula.T, ranges=self._ranges and self._ranges.T, backend=self._backend)
 
     def _product(self, variable: Variable) -> Spec:
@@ -58,6 +62,7 @@ class LinearOperator:
         return compute(self._product(Variable(b, "j")), {})
 
     def matvec(self, b: Array) -> Array:
+        """`self @ b`."""
         return self @ b
 
     def rmatvec(self, b: Array) -> Array:
@@ -82,6 +87,7 @@ class LinearOperator:
     def solve(self, b: Array, alpha: Any = 0.0, **cg: Any) -> Array:
         """x with (K + alpha · I) x = b, for a symmetric positive definite sum. `cg` goes to `conjugate_gradient`.
 
+        b and x are (..., N, E) or (N,), and `alpha` is a number or (N,).
         Raises `ConvergenceError` if it fails. Under `jit` or `vmap` the columns that failed are NaN.
         """
         return System(self, b, alpha, **cg).differentiable()
@@ -90,7 +96,7 @@ class LinearOperator:
 def solve(
     formula: Formula, b: Array, alpha: Any = 0.0, *, ranges: Ranges | None = None, backend: str | None = None, **cg: Any
 ) -> Array:
-    """`LinearOperator(formula).solve(b, alpha, **cg)`."""
+    """x with (formula + alpha · I) x = b, differentiably. It is `LinearOperator(formula).solve(b, alpha, **cg)`."""
     return LinearOperator(formula, ranges=ranges, backend=backend).solve(b, alpha, **cg)
 
 
@@ -111,7 +117,9 @@ def conjugate_gradient(
     """Solve (op + alpha · I) x = b, and report how that went. For gradients, use `solve`.
 
     `op` is a formula, a `LinearOperator`, or any callable that takes an array of b's shape. So is
-    `preconditioner`, which may also be "nystrom". `max_iter` defaults to 10 N.
+    `preconditioner`, which may also be "nystrom". b and `x0` are (..., N, E) or (N,), and `alpha` is a number or (N,).
+    It stops when the residual is below `rtol` times the norm of b, or after `max_iter` iterations (default 10 N).
+    It returns a `Solution`, and raises nothing if that has not converged.
     """
     op = LinearOperator(op, backend=backend) if isinstance(op, Formula) else op
     system = System(op, b, alpha, x0=x0, rtol=rtol, max_iter=max_iter, preconditioner=preconditioner)

@@ -47,8 +47,12 @@ def attention(
     head h // (H // G). The result is (B, T, H, Dv), and with `return_lse` also the log normalizer (B, T, H).
 
     The logit is `scale * q·k`, then `softcap * tanh(s / softcap)`, then `s + bias`, then `score(s, b, h, i, j)`.
-    A pair counts if `causal`, `window`, `mask(b, h, i, j)`, `segment_ids` and the lengths all allow it. A row
-    with no pair gives 0. docs/attention.md describes each argument.
+    `scale` defaults to D ** -0.5, and `bias` broadcasts to (B, H, T, S). `sinks` (H,) is one more logit in each row.
+
+    A pair counts if `causal`, `window=(left, right)`, `mask(b, h, i, j)` or a boolean array, `segment_ids` (B, T) and
+    the lengths (B,) all allow it. A row with no pair gives 0. `q_offset` is the first query's position among the keys,
+    and by default the last query lines up with the last key. `dropout` is a rate, and needs a random `key`.
+    `residual_name` names the result for `jax.checkpoint`'s policies.
     """
     return _attention(SimpleNamespace(**locals()))
 

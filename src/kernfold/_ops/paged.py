@@ -57,7 +57,10 @@ def paged_attention(
     (tokens, H, Dv), and with `return_lse` also the log normalizer (tokens, H).
 
     `score` and `mask` get the sequence as b, and positions within it as i and j. They, `window`, `softcap` and `sinks`
-    mean what they do in `attention`. docs/serving.md describes each argument.
+    mean what they do in `attention`.
+
+    `k_scale` and `v_scale`, numbers or (G,), multiply what the pages hold. With `v_pages=None`, the values are the
+    first `v_dim` components of the keys, or with `interleaved` the pages are (P, page_size, 2G, D): K0, V0, K1, V1.
     """
     import jax
     import jax.numpy as jnp

@@ -34,7 +34,8 @@ def grouped_matmul(
     """The first group_sizes[0] rows of x (M, K) times w[0], the next group_sizes[1] times w[1], and so on.
 
     w is (G, K, N), or (G, N, K) with `transpose_w`, and may be quantized. It holds the groups from `group_offset`
-    on. The rows of other groups, and those past the last, give 0.
+    on. The rows of other groups, and those past the last, give 0. The result is (M, N), by default in the dtype to
+    which x and w promote, or in x's if w is quantized.
     """
     import jax.numpy as jnp
 
@@ -84,7 +85,7 @@ def quantize(
     """w (..., K, N), rounded to the nearest values of a format, with a scale for each `group_size` rows of a column.
 
     The formats are int2 to int8, nf4, fp8, mxfp4, mxfp8, nvfp4 and nvfp8. A group is by default 32 rows for mx, 16
-    for nv, and otherwise all K.
+    for nv, and otherwise all K. It returns a `Quantized`, and has no gradient.
     """
     from kernfold._frameworks.jax_products import ROUTINES, on_any_mesh, split_of
     from kernfold._frameworks.jax_routines import run

@@ -43,10 +43,12 @@ class Quantized:
 
     @property
     def format(self) -> str:
+        """The format's name, as `quantize` takes it."""
         return self._storage.format.name
 
     @property
     def group_size(self) -> int:
+        """The rows of a column that share a scale."""
         return self._storage.group_size
 
     @property
@@ -56,16 +58,18 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the decoded weights, (..., K, N)."""
         storage, packed = self._local()
         return (*packed.codes.shape[:-2], storage.rows, packed.codes.shape[-1])
 
     @property
     def ndim(self) -> int:
+        """The length of `shape`."""
         return len(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """Of the codes and all that goes with them."""
+        """The bytes of the codes and all that goes with them."""
         return sum(array.size * array.dtype.itemsize for array in self._packed if array is not None)
 
     def __repr__(self) -> str:

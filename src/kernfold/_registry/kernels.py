@@ -53,7 +53,10 @@ class KernelRegistry:
         return catalogue.ALIASES.get(name, name)
 
     def get_kernel(self, name: str, backend: str | None = None, platform: str | None = None) -> Callable[..., Any]:
-        """The operation, tied to `backend`. Each of the last two arguments may be a `Backend` or a `Platform`."""
+        """The operation, tied to `backend`. Each of the last two arguments may be a `Backend` or a `Platform`.
+
+        Raises `UnsupportedError` if the backend has no such kernel, or none for that platform.
+        """
         operation, (backend, platform) = self._operation(name), _sorted_out(backend, platform)
         backend = _options.named_backend(backend) if backend else None
         if backend is None and operation in OPERATIONS:
@@ -89,7 +92,8 @@ class KernelRegistry:
     def validate_signatures(self, name: str | None = None) -> bool:
         """True, or a `ValidationError` that lists how kernels differ from their operation's signature.
 
-        The kernels of a new operation are held against its first.
+        A kernel may leave out `backend` and `config`, and `**` stands for any keywords. The kernels of a new operation
+        are held against its first.
         """
         names = self.operations() if name is None else [name]
         faults = [fault for each in sorted(set(map(self._operation, names))) for fault in _faults(each)]
@@ -145,6 +149,7 @@ def register_backend(name: str, backend: Any) -> None:
     """Make `backend=name` use the object's methods, which are named and called as the operations are.
 
     If it has an attribute `base`, the built-in backend of that name runs formulas and the other operations.
+    A name that is already registered is replaced, and a built-in one is refused.
     """
     name, base = _new_name("backend", name).lower(), getattr(backend, "base", None)
     if name in (*Backend, *Platform):

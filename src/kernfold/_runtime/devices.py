@@ -85,5 +85,5 @@ def with_ordinals() -> Iterator[tuple[Device, int]]:
 
 
 def devices() -> list[Device]:
-    """The CPU, and then the devices that CUDA, HIP, OpenCL and SYCL reach, in that order."""
+    """A `Device` for the CPU, and then for each that CUDA, HIP, OpenCL and SYCL reach, in that order."""
     return [device for device, _ in with_ordinals()]

@@ -33,10 +33,12 @@ class TurboQuantPages(NamedTuple):
 
     @property
     def bits(self) -> int:
+        """The bits for each component."""
         return self.codes.shape[-2]
 
     @property
     def unbiased(self) -> bool:
+        """As given to `turboquant_pages`."""
         return self.norms.shape[-1] == 2
 
     def decode(self) -> Array:

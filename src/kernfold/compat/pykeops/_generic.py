@@ -82,16 +82,20 @@ def _generic(reduction_op: str, formula: str, output: str, aliases: Sequence[str
 
 
 def generic_sum(formula: str, output: str, *aliases: str, **keywords: Any) -> Genred:
+    """A `Genred` that sums the formula. `output` is an alias such as "a = Vi(1)", whose axis is kept."""
     return _generic("Sum", formula, output, aliases, keywords)
 
 
 def generic_logsumexp(formula: str, output: str, *aliases: str, **keywords: Any) -> Genred:
+    """A `Genred` that gives log Σ exp(formula)."""
     return _generic("LogSumExp", formula, output, aliases, keywords)
 
 
 def generic_argmin(formula: str, output: str, *aliases: str, **keywords: Any) -> Genred:
+    """A `Genred` that gives the index of the least value."""
     return _generic("ArgMin", formula, output, aliases, keywords)
 
 
 def generic_argkmin(formula: str, output: str, *aliases: str, **keywords: Any) -> Genred:
+    """A `Genred` that gives the indices of the least values, as many as `output` is wide."""
     return _generic("ArgKMin", formula, output, aliases, keywords)
