@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from support import assert_close, exact, normal, quick_jit
+from support import assert_close, exact, need, normal, quick_jit
 
 import kernfold as kf
 
@@ -258,6 +258,17 @@ def test_explain_shows_each_step():
     q, gate = np.ones((1, 70, 2, 4), "float32"), np.ones((1, 70, 2), "float32")
     names = [kernel.name for kernel in kf.explain(kf.native_sparse_attention, q, q, q, gate, gate, gate).kernels]
     assert len(names) == 6 and {"mean_pool", "choose_blocks", "selected_attention"} < set(names)
+
+
+@pytest.mark.parametrize("name", ["indexed_attention", "native_sparse_attention"])
+def test_triton_attends_to_the_keys_that_xla_chooses(name):
+    need("triton")
+    operation = getattr(kf, name)
+    with kf.options(interpret=True):
+        report = kf.explain(operation, **_GOOD[operation], backend="triton")
+    for kernel in report.kernels:
+        assert kernel.backend == ("xla" if kernel.name.startswith(("choose", "mean")) else "triton")
+    assert "selected_attention" in [kernel.name for kernel in report.kernels]
 
 
 _X, _GATE, _BLOCKS = np.zeros((1, 8, 2, 4), "float32"), np.zeros((1, 8, 2), "float32"), np.zeros((1, 8, 2, 1), int)

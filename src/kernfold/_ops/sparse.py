@@ -87,7 +87,7 @@ def indexed_attention(
         index_weights = steps.floats("index_weights", index_weights, index_q.shape[:-1], "(B, T, Hi)")
         problem = BestKeys(min(integers.size("top_k", top_k), k.shape[-3]), causal)
         indices = steps.choose_keys(
-            problem, options, index_q.astype(jnp.result_type(index_q, index_k)), index_k, index_weights
+            problem, _for_choosing(options), index_q.astype(jnp.result_type(index_q, index_k)), index_k, index_weights
         )
         blocks = jnp.broadcast_to(indices[..., None, :], (*q.shape[:-2], k.shape[-2], problem.kept))
         options = options._replace(config=tuple(entry for entry in options.config if entry[0] != "columns"))
@@ -150,14 +150,15 @@ def native_sparse_attention(
         ]
         count = max((keys - size) // stride + 1, 0)
         if compressed_kv is None:
-            pool = functools.partial(steps.pool, Pool(size, stride), options._replace(config=()), axis=k.ndim - 3)
+            pooling = _for_choosing(options)._replace(config=())
+            pool = functools.partial(steps.pool, Pool(size, stride), pooling, axis=k.ndim - 3)
             compressed_kv = pool(k)[..., :count, :, :], pool(v)[..., :count, :, :]
         compressed_kv = _own_pair("compressed_kv", compressed_kv, k, v, count)
         window_kv = (k, v) if window_kv is None else _own_pair("window_kv", window_kv, k, v, keys)
 
         factor = steps.scale_of(scale, q)
         problem = BestBlocks(min(block_count, -(-keys // block_size)), block_size, size, stride, keys)
-        blocks = steps.choose_blocks(problem, options, q, compressed_kv[0], factor)
+        blocks = steps.choose_blocks(problem, _for_choosing(options), q, compressed_kv[0], factor)
         dense = functools.partial(attention, q, scale=scale, backend=backend, config=config)
         branches = (
             dense(*compressed_kv, mask=lambda b, h, i, j: j * stride + (size - 1) <= i + (keys - queries)),
@@ -167,6 +168,11 @@ def native_sparse_attention(
         out = sum(gate[..., None].astype(factor.dtype) * branch for gate, branch in zip(gates, branches, strict=True))
         out = jnp.astype(out, q.dtype)
     return (out, blocks) if return_blocks else out
+
+
+def _for_choosing(options: _options.Options) -> _options.Options:
+    """`triton` has kernels for the attention alone, so `xla` chooses its keys."""
+    return options._replace(backend="xla", config=()) if options.backend == "triton" else options
 
 
 def _own_pair(name: str, pair: Any, k: Array, v: Array, tokens: int) -> tuple[Array, Array]:
