@@ -1,0 +1,135 @@
+"""The API reference, from signatures and docstrings."""
+
+import enum
+import inspect
+import itertools
+import re
+import textwrap
+
+import kernfold as kf
+from kernfold._dispatch.report import KernelReport, Report, TileReport
+from kernfold._linalg.cg import Solution
+from kernfold._runtime.devices import Device
+from kernfold.compat import flax, jax_nn, pykeops
+
+HEAD = """\
+# API reference
+
+<!-- Written by `python docs/generate`, from the docstrings. -->
+
+Names are those of `import kernfold as kf`. A bad shape, name or value raises `ValidationError` before any launch.
+`backend=None` takes the fastest [backend](backends.md) that can run the call. One that is named runs, or raises
+`BackendUnavailableError` or `UnsupportedError`. `config` gives its [tile sizes](options.md#configurations).
+"""
+
+# Each section's title, its page in the manual, and the modules that define its names.
+SECTIONS = [
+    ("Variables", "formulas.md#variables", "_formula.variables"),
+    ("Formulas and reductions", "formulas.md#reductions", "_formula.formula"),
+    ("Functions", "formulas.md#operators-and-functions", "_formula.functions _formula.tensors _formula.calculus"),
+    ("Complex formulas", "formulas.md#complex-formulas", "_formula.complex"),
+    ("Named variables", "formulas.md#named-variables", "_formula.compiled"),
+    ("Ranges and clusters", "ranges.md", "_formula.ranges _formula.clusters"),
+    ("Linear algebra", "solvers.md", "_linalg"),
+    ("Attention", "attention.md", "_ops.attention"),
+    ("Serving and sparse attention", "serving.md", "_ops.paged _backends.paged _ops.latent _ops.sparse"),
+    ("Linear attention and scans", "recurrences.md", "_ops.recurrences"),
+    ("Matrix products and losses", "products.md", "_ops.products _ops.quantized _ops.losses"),
+    ("Products with a collective", "devices.md#products-joined-with-a-collective", "_ops.collective_matmul"),
+    ("Options and reports", "options.md", "_options _frameworks.explain _dispatch.report _runtime.devices"),
+    ("Wisdom", "tuning.md#wisdom", "_registry.wisdom_files"),
+    ("The registry", "how-to/add-a-backend.md", "_registry.kernels"),
+    ("Errors", "formulas.md#errors", "_errors"),
+]
+DROP_INS = [(jax_nn, "attention.md#drop-ins"), (flax, "attention.md#drop-ins"), (pykeops, "pykeops.md")]
+# Calls return these, and nothing exports them.
+RETURNED = [Solution, Report, KernelReport, TileReport, Device]
+# The classes that users construct. Calls return the others.
+CONSTRUCTED = [kf.LinearOperator, kf.Ranges, kf.options, pykeops.Genred, pykeops.KernelSolve, pykeops.LazyTensor]
+
+
+def signature(function):
+    found = inspect.signature(function)
+    parameters = [each.replace(annotation=each.empty) for each in found.parameters.values() if each.name != "self"]
+    return str(found.replace(parameters=parameters, return_annotation=found.empty)).replace("'", '"')
+
+
+def fields(kind):
+    names = getattr(kind, "_fields", None) or kind.__dataclass_fields__
+    return [name for name in names if not name.startswith("_")]
+
+
+def wrapped(text, indent=""):
+    # A line that began with one of these signs would be an item of a list.
+    glued = re.sub(r" (?=[-+*>#] )", "\0", text)
+    return textwrap.fill(glued, 119, subsequent_indent=indent, break_on_hyphens=False).replace("\0", " ")
+
+
+def described(name, value):
+    if not (text := value.__doc__):
+        raise SystemExit(f"{name} has no docstring.")
+    return inspect.cleandoc(text)
+
+
+def members(name, kind):
+    """A class's own methods and properties. Those that are also functions of `kf` are listed as such."""
+    # What it inherits through a public class is listed there.
+    bases = itertools.takewhile(lambda base: base.__name__ not in kf.__all__, kind.__mro__[1:])
+    private = [base for base in bases if base.__module__.startswith("kernfold")]
+    for member, value in inspect.getmembers(kind):
+        is_own = any(member in vars(base) for base in (kind, *private))
+        is_public = not member.startswith("_") or member in ("__call__", "__matmul__")
+        if not (is_own and is_public) or getattr(kf, member, None) is value:
+            continue
+        if isinstance(value, property):
+            yield member, described(f"{name}.{member}", value)
+        elif inspect.isfunction(value) or inspect.ismethod(value):
+            yield member + signature(value), described(f"{name}.{member}", value)
+
+
+def entry(name, value):
+    """A name with its signature, its docstring and its members, as an item of a list."""
+    is_called = inspect.isfunction(value) or any(value is each for each in CONSTRUCTED)
+    kind = value if isinstance(value, type) else type(value)
+    text = described(name, value)
+    if issubclass(kind, enum.Enum):
+        text += f"\n\nMembers: {', '.join(f'`{each.name}`' for each in kind)}."
+    elif kind in RETURNED:
+        text += f"\n\nFields: {', '.join(f'`{each}`' for each in fields(kind))}."
+    lines = [item(f"**`{name}`**" + (f"`{signature(value)}`" if is_called else ""), text)]
+    if kind.__module__.startswith("kernfold._") and not issubclass(kind, enum.Enum | Exception):
+        lines += [item(f"`.{member}`", text, "  ") for member, text in members(name, kind)]
+    return "\n".join(lines)
+
+
+def item(head, text, indent=""):
+    first, *rest = text.split("\n\n")
+    inner = indent + "  "
+    head, first = f"{indent}- {head}", " ".join(first.split())
+    fits = len(head) + len(first) <= 118
+    parts = [f"{head}: {first}" if fits else f"{wrapped(head, inner)}\\\n{wrapped(inner + first, inner)}"]
+    for paragraph in rest:
+        is_list = paragraph.startswith("- ")
+        parts.append(
+            textwrap.indent(paragraph, inner) if is_list else wrapped(inner + " ".join(paragraph.split()), inner)
+        )
+    return "\n\n".join(parts) + "\n" * bool(rest)
+
+
+def section(title, link, values):
+    entries = "\n".join(entry(name, value) for name, value in values.items())
+    return f"## {title}\n\n[In the manual]({link}).\n\n{entries.strip()}\n"
+
+
+def page():
+    left = {f"kf.{name}": getattr(kf, name) for name in kf.__all__} | {kind.__name__: kind for kind in RETURNED}
+    sections = []
+    for title, link, modules in SECTIONS:
+        prefixes = tuple(f"kernfold.{module}." for module in modules.split())
+        names = [name for name, value in left.items() if f"{value.__module__}.".startswith(prefixes)]
+        sections.append(section(title, link, {name: left.pop(name) for name in names}))
+    if left:
+        raise SystemExit(f"No section of {__file__} has the module of: {', '.join(left)}.")
+    for module, link in DROP_INS:
+        sections.append(section(f"`{module.__name__}`", link, {name: getattr(module, name) for name in module.__all__}))
+    return "\n".join([HEAD, *sections])
