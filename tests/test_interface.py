@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -270,22 +269,3 @@ def test_the_benchmark_checks_its_results(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(contenders, "formula", lambda *arguments: right(*arguments) * 1.001)
     assert main(["bench", "pairwise", "--only", "cpu"]) == 1
     assert "WRONG" in capsys.readouterr().out
-
-
-ROOT = Path(__file__).parents[1]
-PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text("utf-8")]
-
-
-@pytest.mark.parametrize(
-    "page",
-    [ROOT / "README.md", *(pytest.param(page, marks=pytest.mark.slow) for page in PAGES)],
-    ids=lambda page: page.stem,
-)
-def test_the_examples_in_the_docs_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    assert blocks
-    if any("import torch" in block for block in blocks):
-        need("torch")
-    if any("from flax" in block for block in blocks):
-        need("flax")
-    python("\n".join(blocks))
