@@ -19,7 +19,7 @@ class Dialect(NamedTuple):
     preamble: str
     kernel: str  # what precedes a kernel's name
     outlined: str  # what precedes a function that must not be inlined
-    apart: tuple[str, str] | None  # what surrounds statements that are to be compiled on their own, if anything can
+    has_closures: bool
     types: Mapping[str, str]
     input: str  # parameters, from {type}, {name} and {count}
     output: str
@@ -59,6 +59,7 @@ _COSTLY = "sqrt exp expm1 log log1p pow sin cos tan asin acos atan atan2 sinh co
 _CALLS = _CHEAP_CALLS | {name: name for name in _COSTLY.split()} | {"fast_exp2": "exp2"}
 
 _PIECE = 200
+_NAME = re.compile(r"\b[a-z]\w*")
 _VALUE = re.compile(r"\bv\d+\b")
 _DEFINITION = re.compile(r"\s*const (?P<type>[a-z ]+) (?P<name>v\d+) = ")
 
@@ -70,46 +71,19 @@ def source(dialect: Dialect, signature: Signature, stages: Mapping[str, Callable
         form = dialect.inline if buffer.inline else form
         return form.format(type=dialect.types[buffer.dtype], name=buffer.name, count=buffer.inline)
 
-    parameters = [
-        *(parameter(buffer, dialect.input) for buffer in signature.inputs),
-        *(parameter(buffer, dialect.output) for buffer in signature.outputs),
-        *(f"{dialect.types['int64']} {name}" for name in signature.sizes),
-    ]
+    parameters = {
+        **{buffer.name: parameter(buffer, dialect.input) for buffer in signature.inputs},
+        **{buffer.name: parameter(buffer, dialect.output) for buffer in signature.outputs},
+        **{name: f"{dialect.types['int64']} {name}" for name in signature.sizes},
+    }
     helpers: dict[str, str] = {}
     kernels = []
     for name, write in stages.items():
         writer = _CWriter(dialect, helpers if large else None)
         write(writer)
-        body = _in_pieces(writer.body.splitlines(), dialect.apart) if large and dialect.apart else writer.body
-        kernels.append(f"{dialect.kernel} {name}({', '.join(parameters)}) {{\n{body}}}\n")
+        body = writer.in_pieces(parameters) if large else writer.body
+        kernels.append(f"{dialect.kernel} {name}({', '.join(parameters.values())}) {{\n{body}}}\n")
     return "\n".join([dialect.preamble, *helpers.values(), *kernels])
-
-
-def _in_pieces(lines: Sequence[str], brackets: tuple[str, str]) -> str:
-    """Cut long runs of definitions into pieces, since compile time grows faster than a function's length.
-
-    Values that outlive their piece move into arrays.
-    """
-    pieces: list[tuple[bool, list[str]]] = []
-    for defines, group in itertools.groupby(lines, lambda line: bool(_DEFINITION.match(line))):
-        run = list(group)
-        pieces += [(defines and len(run) > _PIECE // 4, run[at : at + _PIECE]) for at in range(0, len(run), _PIECE)]
-    mentions = collections.Counter(name for _, piece in pieces for name in set(_VALUE.findall("".join(piece))))
-    counts: collections.Counter[str] = collections.Counter()
-    places: dict[str, str] = {}
-    body: list[str] = []
-    for apart, piece in pieces:
-        body += brackets[:apart]
-        for line in piece:
-            found = _DEFINITION.match(line)
-            if apart and found and mentions[found["name"]] > 1:
-                places[found["name"]] = f"kept_{found['type'].split()[0]}[{counts[found['type']]}]"
-                counts[found["type"]] += 1
-                line = line.replace(f"const {found['type']} ", "", 1)
-            body.append(_VALUE.sub(lambda value: places.get(value[0], value[0]), line))
-        body += brackets[1:] * apart
-    arrays = [f"  {kind} kept_{kind.split()[0]}[{count}];" for kind, count in counts.items()]
-    return "\n".join([*arrays, *body, ""])
 
 
 class _CWriter(Writer):
@@ -120,6 +94,45 @@ class _CWriter(Writer):
         self.lane = self.symbol("lane", "int32", varying=True)
         self.lanes = self.symbol("lanes", "int32", varying=False)
         self.block = self.symbol("block", "int32", varying=False)
+        # The names that `fresh` has not made for a value, as a function would take them.
+        self._declared = {name: f"int {name}" for name in ("lane", "lanes", "block")}
+
+    def in_pieces(self, parameters: Mapping[str, str]) -> str:
+        """The body with its long runs of definitions cut into pieces, since compile time grows faster than a
+        function's length. Values that a piece shares with other code move into arrays."""
+        pieces: list[tuple[bool, list[str]]] = []
+        for defines, group in itertools.groupby(self.body.splitlines(), lambda line: bool(_DEFINITION.match(line))):
+            run = list(group)
+            pieces += [(defines and len(run) > _PIECE // 4, run[at : at + _PIECE]) for at in range(0, len(run), _PIECE)]
+        names = [set(_VALUE.findall("".join(piece))) for _, piece in pieces]
+        mentions = collections.Counter(itertools.chain(*names))
+        kept = {name for (apart, _), own in zip(pieces, names, strict=True) for name in own if apart}
+        counts: collections.Counter[str] = collections.Counter()
+        places: dict[str, str] = {}
+        declared = {**parameters, **self._declared}
+        body: list[str] = []
+        for apart, piece in pieces:
+            lines = []
+            for line in piece:
+                if (found := _DEFINITION.match(line)) and found["name"] in kept and mentions[found["name"]] > 1:
+                    kind, array = found["type"], f"kept_{found['type'].split()[0]}"
+                    places[found["name"]], declared[array] = f"{array}[{counts[kind]}]", f"{kind}* {array}"
+                    counts[kind] += 1
+                    line = line.replace(f"const {kind} ", "", 1)
+                lines.append(_VALUE.sub(lambda value: places.get(value[0], value[0]), line))
+            body += [self._apart("\n".join(lines), declared)] if apart else lines
+        arrays = [f"  {kind} kept_{kind.split()[0]}[{count}];" for kind, count in counts.items()]
+        return "\n".join([*arrays, *body, ""])
+
+    def _apart(self, statements: str, declared: Mapping[str, str]) -> str:
+        """A statement that runs these, which are compiled on their own."""
+        if self._dialect.has_closures:
+            return f"[&]() __attribute__((noinline)) {{\n{statements}\n}}();"
+        assert self._helpers is not None
+        name, used = f"piece{len(self._helpers)}", sorted(declared.keys() & _NAME.findall(statements))
+        head = f"{self._dialect.outlined} void {name}({', '.join(declared[each] for each in used)})"
+        self._helpers[head] = f"{head} {{\n{statements}\n}}"
+        return f"{name}({', '.join(used)});"
 
     def _literal(self, node: Node) -> str:
         value, kind = node.attr, self._dialect.types[node.dtype]
@@ -159,6 +172,7 @@ class _CWriter(Writer):
     @contextlib.contextmanager
     def loop(self, start: Node, stop: Node, step: Node) -> Iterator[Node]:
         name = self.fresh("k")
+        self._declared[name] = f"int {name}"
         head = f"for (int {name} = {self.value(start)}; {name} < {self.value(stop)}; {name} += {self.value(step)}) {{"
         # The template has already unrolled the loops that take longer steps.
         with self._scope([head] if step.equals(1) else ["#pragma unroll 1", head], ["}"]):
@@ -169,7 +183,7 @@ class _CWriter(Writer):
 
     def local(self, dtype: str) -> Local:
         local = Local(self.fresh("s"), dtype)
-        self.line(f"{self._dialect.types[dtype]} {local.name};")
+        self._declare(local.name, f"{self._dialect.types[dtype]} {local.name};")
         return local
 
     def read(self, local: Local) -> Node:
@@ -186,8 +200,13 @@ class _CWriter(Writer):
 
     def shared(self, dtype: str, length: int) -> Buffer:
         buffer = Buffer(self.fresh("tile"), dtype)
-        self.line(self._dialect.shared.format(type=self._dialect.types[dtype], name=buffer.name, count=length))
+        kind = self._dialect.types[dtype]
+        self._declare(buffer.name, self._dialect.shared.format(type=kind, name=buffer.name, count=length))
         return buffer
+
+    def _declare(self, name: str, statement: str) -> None:
+        self.line(statement)
+        self._declared[name] = statement.removesuffix(";")
 
     def barrier(self) -> None:
         self.line(self._dialect.barrier)
