@@ -303,8 +303,9 @@ def _trace(name: str, function: Callable[..., Any], examples: Sequence[Any]) -> 
             traced, result = jax.make_jaxpr(gathering, return_shape=True)(*examples)
     except (TypeError, IndexError) as error:
         raise ValidationError(
-            f"{signature} could not be traced: {str(error).splitlines()[0]} Its arguments are traced scalars, so "
-            "use &, | and jnp.where in place of and, or and if, and index JAX arrays, not NumPy's or lists."
+            f"{signature} could not be traced: {str(error).splitlines()[0].rstrip('.')}. Its arguments are traced "
+            "scalars, so use &, | and jnp.where in place of and, or and if, and index JAX arrays, not NumPy's or "
+            "lists."
         ) from error
     except ShardingTypeError as error:
         raise ValidationError(
