@@ -13,7 +13,9 @@ from support import assert_close, dense_gaussian, exact, gaussian, normal, pytho
 import kernfold as kf
 from kernfold import _outside
 from kernfold._backends.llvm import LlvmKernel
+from kernfold._backends.reference import Reference
 from kernfold._cli.main import main
+from kernfold._dispatch import choice
 
 registry = kf.kernel_registry
 Q = normal((1, 8, 1, 4))
@@ -97,6 +99,33 @@ def test_a_backend_passes_the_rest_to_its_base():
         with kf.options(backend="mine"):
             assert kf.explain(gaussian, *arrays).kernels[0].backend == base
             assert_close(gaussian(*arrays), exact(dense_gaussian, *arrays))
+
+
+def test_a_backend_for_formulas_runs_only_where_it_is_named(monkeypatch, request):
+    class Marked(Reference):
+        def __init__(self, mark):
+            self.mark = mark
+
+        def configure(self, job):
+            return {"mark": self.mark}
+
+    arrays = normal((5, 3), (6, 3), (6, 1))
+    monkeypatch.setitem(choice.BACKENDS, "mine", None)
+    request.addfinalizer(choice._choose.cache_clear)
+    for mark in 1, 2:  # The second replaces the first.
+        kf.register_backend("mine", Marked(mark))
+        with kf.options(backend="mine"):
+            (kernel,) = kf.explain(gaussian, *arrays).kernels
+            assert (kernel.backend, kernel.config) == ("mine", {"mark": mark})
+            assert_close(gaussian(*arrays), exact(dense_gaussian, *arrays))
+    assert kf.explain(gaussian, *arrays).kernels[0].backend == "llvm"
+    assert_close(registry.get_kernel("matmul", "mine", "cpu")(arrays[0], arrays[1].T), arrays[0] @ arrays[1].T)
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"kernfold {kf.__version__}\n"
 
 
 def test_a_package_adds_a_backend_by_an_entry_point(tmp_path):

@@ -6,9 +6,11 @@ import argparse
 import importlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from kernfold import __version__
 from kernfold._cli.check import check_backends
 from kernfold._dispatch import wisdom
 from kernfold._dispatch.report import diagnostics
@@ -20,8 +22,6 @@ from kernfold._runtime import cache
 def _demo(arguments: argparse.Namespace) -> int:
     from kernfold._cli import demo
 
-    if arguments.source is not None and arguments.target is None:
-        raise ValidationError("The demo got one photograph. Give two, SOURCE and TARGET, or none.")
     demo.run(arguments.source, arguments.target, arguments.out)
     return 0
 
@@ -40,12 +40,11 @@ def _diagnostics(arguments: argparse.Namespace) -> int:
         print(f"backend {name}: {backend['reason'] or 'available'}")
     for check in checks:
         print(f"check of {check['operation']} on {check['backend']}: {check['error'] or 'right'}")
-    _print_cache()
+    _print_cache(report["cache"])
     return status
 
 
-def _print_cache() -> None:
-    state = diagnostics()["cache"]
+def _print_cache(state: Mapping[str, Any]) -> None:
     print(
         f"cache {state['folder']}: {state['entries']} kernels, {state['bytes'] / 2**20:.1f} of "
         f"{state['limit'] / 2**20:.0f} MB{'' if state['writable'] else ', not writable'}"
@@ -55,7 +54,7 @@ def _print_cache() -> None:
 def _cache(arguments: argparse.Namespace) -> int:
     if arguments.action == "clear":
         cache.trim(-1)
-    _print_cache()
+    _print_cache(diagnostics()["cache"])
     return 0
 
 
@@ -100,6 +99,7 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kernfold", description="Fused reductions over all pairs.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     demo = commands.add_parser("demo", help="give one photograph the colours of another")
