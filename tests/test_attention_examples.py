@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from mesh_support import placement
 from support import assert_close, need, quick_jit, unavailable
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -107,3 +108,16 @@ def test_training_on_the_cpu(on_the_cpu):
     ours, theirs = training.report("xla", curves)
     np.testing.assert_allclose(ours, theirs, rtol=0.005)
     assert ours[-1] < ours[0] - 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", ["contiguous", "zigzag"])
+def test_the_turns_of_the_ring_model_see_the_earlier_keys(order, on_the_cpu):
+    model, rank = example("ring_model"), 3
+    # One-hot values make the result the weights.
+    marks = np.eye(4, dtype="float32")[None, :, None]
+    turn = quick_jit(lambda *arrays: model.turn(order, *arrays))
+    places = placement(4 * model.RANKS, model.RANKS, order).reshape(model.RANKS, 4)
+    for source in range(model.RANKS):
+        seen = turn(marks, marks, marks, rank, source)[0, :, 0] > 0
+        np.testing.assert_array_equal(seen, places[source] <= places[rank][:, None])
