@@ -31,9 +31,10 @@ _OTHER_NAMES = {
     "indexed_attention": "deepseek_attn",
     "mean_pool": "mean_pooling",
     "linear_attention": "gla lightning_attn recurrent",
-    "delta_rule": "gated_delta_rule ragged_gated_delta_rule kernel_delta_attention",
-    "selective_scan": "state_space_v1",
-    "ssd": "state_space_v2",
+    "delta_rule": "gated_delta_rule ragged_gated_delta_rule kernel_delta_attention kda",
+    "selective_scan": "state_space_v1 mamba1 ssm1",
+    "ssd": "state_space_v2 mamba2 ssm2",
+    "grouped_matmul": "grouped_matmulv2 grouped_matmulv3",
     "linear_cross_entropy": "fused_cross_entropy",
     "linear_kl_divergence": "fused_kl_divergence",
 }
