@@ -3,14 +3,16 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import PartitionSpec as P
-from support import assert_close, normal
+from support import assert_close, need, normal
 
 import kernfold as kf
 from kernfold._backends.base import Site
 from kernfold._backends.pullback import with_kernels
 from kernfold._frameworks import jax_routines
 from kernfold._frameworks.jax_float64 import in_float64
+from kernfold._runtime import triton
 
 
 def cancelling(x, y):
@@ -66,8 +68,34 @@ def test_kernels_give_the_gradient_and_the_plain_twin_every_other_derivative():
         assert_close(jax.vmap(transform(fast))(x), jax.vmap(transform(lambda x: plain(3, x).sum()))(x))
 
 
-def test_an_exported_program_takes_no_kernel_unasked(monkeypatch):
-    monkeypatch.setattr(jax_routines, "_site", lambda options, leaves: Site("cuda", (90, 132)))
-    blank = jax.ShapeDtypeStruct((1, 64, 1, 64), "bfloat16")
-    exported = jax.export.export(jax.jit(lambda q: kf.linear_attention(q, q, q)), platforms=["cuda"])(blank)
-    assert "kernfold_linear_attention_xla" in exported.mlir_module()
+def _with_gradient(function):
+    return jax.value_and_grad(lambda x: jnp.sin(function(x).astype("float32")).sum())
+
+
+def _on_a_pool(x):
+    return kf.linear_attention(x, x, x, initial_state=jnp.ones((2, 1, 16, 16)), state_indices=[1, 0], return_state=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (jax.vmap(_with_gradient(lambda x: kf.linear_attention(x, x, x))), (2, 20, 1, 16)),
+        (_on_a_pool, (2, 1, 16)),
+        (lambda x: kf.paged_attention(x[0], x, x, [[1], [0]], [2, 1]), (2, 2, 1, 16)),
+        (_with_gradient(lambda x: kf.grouped_matmul(x[0], x, [9, 7])), (2, 16, 16)),
+    ],
+    ids=["gradient under vmap", "pool", "serving", "product"],
+)
+def test_kernels_give_way_in_an_export_and_on_another_platform(function, shape, monkeypatch):
+    need("triton")
+    monkeypatch.setattr(jax_routines, "_site", lambda *_: Site("cuda", (90, 132)))
+    monkeypatch.setattr(triton, "compile_kernel", lambda *_: triton.Compiled("never run", 128, 0, 0))
+    x, jitted = jax.device_put(normal(shape) / 4, jax.devices("cpu")[0]), jax.jit(function)
+    assert "xla.gpu.ptx" in jitted.trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    exported = jax.export.export(jitted, platforms=["cuda", "cpu"])(x)
+    assert "xla.gpu.ptx" not in exported.mlir_module() + jitted.lower(x).as_text()
+    with kf.options(backend="reference"):
+        expected = jitted(x)
+    assert_close(exported.call(x), expected)
+    with kf.options(backend="triton"), pytest.raises(ValueError, match=r"xla\.gpu\.ptx"):
+        jax.export.export(jitted, platforms=["cuda"])(x)

@@ -81,6 +81,12 @@ class Site(NamedTuple):
     interpret: bool = False  # only ever on the CPU
     deterministic: bool = False
     is_split: bool = False  # whether the operands may be spread over several devices
+    is_named: bool = True  # whether the caller asked for the backend
+
+    @property
+    def expected(self) -> str | None:
+        """The platform on which kernels may stay, if plain JAX is to take their place elsewhere and in exports."""
+        return None if self.is_named else self.platform
 
     @property
     def architecture(self) -> str:
@@ -125,6 +131,10 @@ class Routine(abc.ABC):
     @abc.abstractmethod
     def run(self, problem: Any, config: Config, *arrays: Any) -> Any:
         """A `reference` routine may use float64 inside, whatever JAX's setting, and casts its results back."""
+
+    def by_default(self, problem: Any, *arrays: Any) -> Any:
+        """`run`, with the default configuration."""
+        return self.run(problem, self.configure(problem, *arrays), *arrays)
 
 
 TILING_CHOICES: Mapping[str, Sequence[int]] = {

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from kernfold._backends.base import Routine, Site
+from kernfold._backends.fallback import only_on
 from kernfold._runtime import triton
 from kernfold._runtime.arrays import Array
 
@@ -33,6 +35,10 @@ class KernelRoutine(Routine):
         if site.is_split:
             return "its kernels take one device's arrays, so call it inside a shard_map over every axis of the mesh"
         return None
+
+    def or_else(self, twin: Routine, problem: Any, kernels: Callable[..., Any], *arrays: Any) -> Any:
+        """`kernels(*arrays)`, or `twin` where they cannot go. Those that have a derivative use `with_kernels`."""
+        return only_on(self.site.expected, kernels, functools.partial(twin.by_default, problem), *arrays)
 
 
 class TritonRoutine(KernelRoutine):

@@ -13,10 +13,9 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from kernfold._backends.fallback import Flat, only_on
 from kernfold._runtime.arrays import Array
 from kernfold._runtime.promotion import usual_promotion
-
-Flat = Callable[..., Sequence[Array]]
 
 # `apply(*fixed, *tangents)`, which is linear in the tangents and has the transpose `transposed(*fixed, *cotangents)`.
 _linear = core.Primitive("kernfold_linear")
@@ -41,21 +40,30 @@ def with_pullback(function: Callable[..., Any], pullback: Callable[..., Any], co
 
 
 def with_kernels(
-    plain: Callable[..., Any], forward: Callable[..., Any], backward: Callable[..., Any], constants: Any, floats: Any
+    plain: Callable[..., Any],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    constants: Any,
+    floats: Any,
+    platform: str | None = None,
 ) -> Any:
     """`plain(constants, floats)` and its gradient by kernels. Every other derivative is JAX's own of `plain`.
 
     `forward(constants, floats, saving)` gives `(out, saved)`, where `saved` may be None unless `saving`.
     `backward(constants, floats, saved, out, cotangent)` gives the cotangents of `floats`.
+    Given the kernels' `platform`, `plain` takes their place on the others and in exports.
     """
     plain, forward, backward = map(usual_promotion(), (plain, forward, backward))
 
     def plain_backward(constants: Any, floats: Any, _saved: Any, _out: Any, cotangent: Any) -> Any:
         return jax.vjp(functools.partial(plain, constants), floats)[1](cotangent)[0]
 
-    pullback = jax.custom_jvp(backward)
+    def run(is_saving: bool, *primals: Any) -> Any:
+        return only_on(platform, lambda *primals: forward(*primals, is_saving), plain, *primals)
+
+    pullback = jax.custom_jvp(lambda *known: only_on(platform, backward, plain_backward, *known))
     pullback.defjvp(lambda primals, tangents: jax.jvp(plain_backward, primals, tangents))
-    saving = jax.custom_jvp(lambda *primals: forward(*primals, True))
+    saving = jax.custom_jvp(lambda *primals: run(True, *primals))
 
     @saving.defjvp
     def _(primals: Any, tangents: Any) -> Any:
@@ -63,7 +71,7 @@ def with_kernels(
         change = _tangent(plain, pullback, (*primals, saved, out), tangents[1])
         return (out, saved), (change, jax.tree.map(jax.custom_derivatives.zero_from_primal, saved))
 
-    wrapped = jax.custom_jvp(lambda *primals: forward(*primals, False)[0])
+    wrapped = jax.custom_jvp(lambda *primals: run(False, *primals)[0])
 
     @wrapped.defjvp
     def _(primals: Any, tangents: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -116,11 +115,6 @@ def without_consts(closed: Any) -> Any:
 
 def is_tracing() -> bool:
     return not core.trace_state_clean()
-
-
-def is_exporting() -> bool:
-    """Whether `jax.export` is tracing. JAX itself tells only the lowering."""
-    return any(frame.f_globals.get("__name__") == "jax._src.export._export" for frame, _ in traceback.walk_stack(None))
 
 
 def types_without_varying_axes(function: Callable[..., Any], types: Sequence[Any]) -> list[Any]:

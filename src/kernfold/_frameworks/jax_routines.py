@@ -37,7 +37,7 @@ def run(
     `problem` holds what is static, and each of `arrays` is an array, a pytree of them or None.
     """
     selection.require_operation(operation, list(routines), options.backend)
-    site = _site(options, jax.tree.leaves(arrays))
+    site = _site(options, jax.tree.leaves(arrays))._replace(is_named=options.backend is not None)
     routines = {name: routine.at(site) for name, routine in routines.items()}
 
     # Kernels have keys of the same names, whose good values are others.
@@ -45,14 +45,14 @@ def run(
     is_for_xla = options.config and all(value in choices.get(key, ()) for key, value in dict(options.config).items())
 
     def objection(name: str) -> str | None:
-        if options.backend is None and site.interpret and routines[name].platforms:
-            return "an interpreter runs it only when it is named"
-        if options.backend is None and routines[name].platforms and is_for_xla:
-            return "config is one for the xla backend"
-        reason = routines[name].why_not_here() or routines[name].why_unsupported(problem, *arrays)
-        if not reason and options.backend is None and routines[name].platforms and jax_internals.is_exporting():
-            return "an exported program cannot hold its kernels"
-        if reason or routines[name].has_run_here() or routines[name].why_unavailable():
+        routine = routines[name]
+        if routine.platforms and not site.is_named:
+            if site.interpret:
+                return "an interpreter runs it only when it is named"
+            if is_for_xla:
+                return "config is one for the xla backend"
+        reason = routine.why_not_here() or routine.why_unsupported(problem, *arrays)
+        if reason or routine.has_run_here() or routine.why_unavailable():
             return reason
         return kernel_check.objection(operation, name, site.platform, options)
 
@@ -66,10 +66,7 @@ def run(
     key = hashlib.sha256(repr((operation, sizes, passed_over, config, source)).encode()).hexdigest()
     label = f"kernfold_{operation}_{name}_{key[:8]}"
     REPORTS[label] = KernelReport(operation, key, *sizes, Backend(name), passed_over, config, source, "")
-    # Only the lowering knows the platform of a traced call.
-    elsewhere = routines[Backend.XLA] if routine.platforms and options.backend is None else None
-    settings = tuple(config.items())
-    return _jitted(label, routine, problem, settings, name == Backend.REFERENCE, elsewhere, site.platform)(*arrays)
+    return _jitted(label, routine, problem, tuple(config.items()), name == Backend.REFERENCE)(*arrays)
 
 
 def _site(options: Options, leaves: Sequence[Any]) -> Site:
@@ -113,31 +110,16 @@ def _configured(
 
 @functools.lru_cache(maxsize=256)
 def _jitted(
-    label: str,
-    routine: Routine,
-    problem: Hashable,
-    config: tuple[tuple[str, int], ...],
-    is_oracle: bool,
-    elsewhere: Routine | None,
-    platform: str,
+    label: str, routine: Routine, problem: Hashable, config: tuple[tuple[str, int], ...], is_oracle: bool
 ) -> Callable[..., Any]:
-    """`elsewhere` runs in the routine's place, if the call is not lowered for `platform` after all."""
-
-    def run(routine: Routine, config: Config, *arrays: Any) -> Any:
-        plain = usual_promotion()(functools.partial(routine.run, problem, config))
+    def function(*arrays: Any) -> Any:
+        plain = usual_promotion()(functools.partial(routine.run, problem, dict(config)))
         if is_oracle:
             return in_float64(plain, *arrays)
         if not routine.tracks_varying_axes and jax.sharding.get_abstract_mesh().manual_axes:
             # That primitive hides the varying axes too. Inside it, the program's own precision holds again.
             return in_float64(jax.enable_x64(jax.enable_x64.value)(plain), *arrays)
         return plain(*arrays)
-
-    def function(*arrays: Any) -> Any:
-        chosen = functools.partial(run, routine, dict(config))
-        if elsewhere is None:
-            return chosen(*arrays)
-        other = functools.partial(run, elsewhere, elsewhere.configure(problem, *arrays))
-        return jax.lax.platform_dependent(*arrays, default=other, **{platform: chosen})
 
     function.__name__ = function.__qualname__ = label
     return jax.jit(function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax
 from kernfold._backends.attention.pallas.tpu import NOT_IN_MOSAIC
 from kernfold._backends.base import Config
 from kernfold._backends.kernels import KernelRoutine
+from kernfold._backends.paged import xla
 from kernfold._backends.paged.turboquant import TurboQuantPages
 from kernfold._problems.paged import Paged
 from kernfold._runtime.arrays import Array
@@ -53,7 +55,8 @@ class Attend(KernelRoutine):
     def run(self, problem: Paged, config: Config, *arrays: Any) -> tuple[Array, Array]:
         from kernfold._backends.paged import tpu
 
-        return tpu.attend(problem, config["tokens"], config["pages"], self.site.interpret, *arrays)
+        kernel = functools.partial(tpu.attend, problem, config["tokens"], config["pages"], self.site.interpret)
+        return self.or_else(xla.Attend(), problem, kernel, *arrays)
 
 
 def _sides(cache: Any) -> list[Any]:

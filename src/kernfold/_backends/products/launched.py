@@ -48,11 +48,10 @@ class Launched(KernelRoutine):
 
     def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
         twin = Grouped() if len(arrays) == 3 else QuantizedProduct()
-        twin_config = twin.configure(problem, *arrays)
         transposed = Product(arrays[0].dtype.name, problem.storage, not problem.transpose_w)
 
         def plain(constants: Any, floats: Any) -> Array:
-            return twin.run(problem, twin_config, *floats, *constants)
+            return twin.by_default(problem, *floats, *constants)
 
         def forward(constants: Any, floats: Any, _saving: bool) -> tuple[Array, None]:
             return self._joining_items(problem, config, *floats, *constants), None
@@ -68,4 +67,4 @@ class Launched(KernelRoutine):
 
         # Quantized weights have no gradient.
         moving = 1 if problem.storage else 2
-        return with_kernels(plain, forward, backward, arrays[moving:], arrays[:moving])
+        return with_kernels(plain, forward, backward, arrays[moving:], arrays[:moving], self.site.expected)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from kernfold._backends.base import Config
 from kernfold._backends.dots import product
 from kernfold._backends.kernels import TritonRoutine
-from kernfold._backends.paged import storage
+from kernfold._backends.paged import storage, xla
 from kernfold._backends.paged.runs import Runs
 from kernfold._backends.paged.triton import launch, tiling
 from kernfold._backends.paged.turboquant import TurboQuantPages
@@ -36,6 +37,9 @@ class Attend(TritonRoutine):
         return tiling.as_config(*tiling.defaults(shape, problem.layout, arrays[1], self.site.architecture, is_plain))
 
     def run(self, problem: Paged, config: Config, *arrays: Any) -> tuple[Array, Array]:
+        return self.or_else(xla.Attend(), problem, functools.partial(self._attend, problem, config), *arrays)
+
+    def _attend(self, problem: Paged, config: Config, *arrays: Any) -> tuple[Array, Array]:
         q, cache, sequences, reach, tables = arrays
         shape, tokens, dtype = _in_coordinates(problem, cache), len(q), q.dtype
         k_basis, v_basis = _basis(cache.k_pages), _basis(storage.value_pages(cache))

@@ -98,11 +98,11 @@ class CrossEntropy(KernelRoutine):
     def run(self, problem: None, config: Config, *arrays: Any) -> Any:
         from kernfold._backends.products.pallas.losses import backward, forward
 
-        twin = Twin()
-        twin_config = twin.configure(None, *arrays)
         return with_kernels(
-            lambda labels, head: twin.run(None, twin_config, head, labels),
+            lambda labels, head: Twin().by_default(None, head, labels),
             functools.partial(forward, self.site, config),
             functools.partial(backward, self.site, config),
-            *arrays[::-1],
+            arrays[1],
+            arrays[0],
+            self.site.expected,
         )

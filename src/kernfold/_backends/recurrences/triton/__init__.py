@@ -73,7 +73,8 @@ class Triton(TritonRoutine, CoreRoutine):
         general = functools.partial(super().run, problem, config)
         if not packing or not _is_stepwise(problem, config) or self.is_empty(problem, state, packing):
             return general(*arrays)
-        in_place = jax.custom_jvp(functools.partial(self._on_pool, problem, config))
+        on_pool = functools.partial(self._on_pool, problem, config)
+        in_place = jax.custom_jvp(functools.partial(self.or_else, Xla(), problem, on_pool))
         in_place.defjvp(lambda primals, tangents: jax.jvp(general, primals, tangents))
         return in_place(*arrays)
 
@@ -112,7 +113,7 @@ class Triton(TritonRoutine, CoreRoutine):
             d_weights, *rest = kernels(packing, floats).backward(saved, *cotangent)
             return jax.tree.unflatten(jax.tree.structure(floats[0]), d_weights), *rest
 
-        return with_kernels(plain, forward, backward, packing, (model.core, model.tokens, states))
+        return with_kernels(plain, forward, backward, packing, (model.core, model.tokens, states), self.site.expected)
 
 
 def _is_stepwise(problem: Recurrence, config: Config) -> bool:

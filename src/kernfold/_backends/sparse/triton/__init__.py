@@ -73,8 +73,7 @@ class Attend(TritonRoutine):
         q, k, v, blocks, scale = arrays
 
         def plain(blocks: Array, floats: Any) -> Any:
-            arrays, routine = (*floats[:3], blocks, floats[3]), xla.Attend()
-            return routine.run(problem, routine.configure(problem, *arrays), *arrays)
+            return xla.Attend().by_default(problem, *floats[:3], blocks, floats[3])
 
         def forward(blocks: Array, floats: Any, _saving: bool) -> Any:
             out, shift, total = _Pass(self, problem, config, "", blocks, floats).forward()
@@ -89,7 +88,7 @@ class Attend(TritonRoutine):
             # A key that no query sees may hold NaN.
             return dq, (dk * scale).astype(k.dtype), dv.astype(v.dtype), jnp.where(dk == 0, 0, dk * k).sum()
 
-        return with_kernels(plain, forward, backward, blocks, (q, k, v, scale))
+        return with_kernels(plain, forward, backward, blocks, (q, k, v, scale), self.site.expected)
 
 
 def _size(problem: Selected, k: Array) -> int:
