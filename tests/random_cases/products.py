@@ -1,0 +1,118 @@
+"""Random grouped and quantized products, and losses."""
+
+import jax
+import numpy as np
+import torch
+from products_support import FORMATS
+from support import quick_jit
+
+import kernfold as kf
+from random_cases import oracle
+from random_cases.draws import Backends
+
+DTYPES = ("bfloat16", "bfloat16", "bfloat16", "float16", "float32")
+
+
+def _side(draw, name, most):
+    """Half are multiples of 64, for which the kernels have their own paths."""
+    return draw.one(name, draw.length(None, most), 64 * draw.length(None, most // 64))
+
+
+def _quantized(draw, shape, dtype):
+    """Quantized weights, and what they stand for."""
+    name = draw.one("format", "int4", "int4", "int8", *FORMATS)
+    group_size = None if name[:2] in ("mx", "nv") else draw.one("group_size", None, 16, 24, 32, 128, 128)
+
+    def both(w):
+        weights = kf.quantize(w, name, group_size, backend="xla")
+        return weights, kf.dequantize(weights, backend="xla")
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(quick_jit(both)(draw.normal(*shape, dtype=dtype)))
+
+
+def grouped(draw):
+    dtype, rows, groups = draw.one("dtype", *DTYPES), draw.length("rows", 1200), draw.one("groups", 1, 2, 5, 8, 33)
+    most = 520 if groups < 8 else 260
+    shape, others = (groups, _side(draw, "k", most), _side(draw, "n", most)), draw.one("other groups", 0, 0, 3)
+    weights, decoded = _quantized(draw, shape, dtype) if draw.chance(None, 0.25) else (None, None)
+    keywords = draw.some(0.3, out_dtype=("float32",), **{} if weights else {"transpose_w": (True,)})
+    backends = Backends(draw, None, "pallas", "pallas", "triton")
+
+    @oracle.with_gradients
+    def fused(x, sizes, offset, w):
+        w = w.mT if "transpose_w" in keywords else w
+        return {"out": kf.grouped_matmul(x, w, sizes, group_offset=offset, **keywords)}
+
+    def check(draw):
+        bounds, offset = draw.bounds(groups + others, rows), draw.one("offset", *range(others + 1))
+        if draw.chance(None, 0.5):
+            bounds[-1] = rows
+        x, sizes = draw.normal(rows, shape[1], dtype=dtype), np.int32(draw.note("sizes", np.diff(bounds).tolist()))
+        w, bounds = decoded if weights else draw.normal(*shape, dtype=dtype), bounds[offset : offset + groups + 1]
+
+        def definition(x, w):
+            parts = [x[start:end] @ each for start, end, each in zip(bounds, bounds[1:], w, strict=False)]
+            return {"out": torch.nn.functional.pad(torch.cat(parts), (0, 0, int(bounds[0]), rows - int(bounds[-1])))}
+
+        padded = x.copy()
+        padded[: bounds[0]] = padded[bounds[-1] :] = np.nan
+        found = backends.run(draw, fused, {"x": padded, "w": weights or w, "sizes": sizes, "offset": np.int32(offset)})
+        return oracle.check(found, definition, {"x": x, "w": w}, dtype)
+
+    return check
+
+
+def quantized(draw):
+    dtype, shape = draw.one("dtype", *DTYPES), (_side(draw, "k", 2100), _side(draw, "n", 700))
+    (weights, decoded), backends = _quantized(draw, shape, dtype), Backends(draw, None, "triton", "triton")
+    rows = [draw.one(None, (), (draw.length(None, 17),), (2, 3)), (draw.length(None, 400),)]
+    fused = oracle.with_gradients(lambda x, w: {"out": kf.quantized_matmul(x, w)})
+
+    def check(draw):
+        arrays = {"x": draw.normal(*draw.one("rows", *rows), shape[0], dtype=dtype)}
+        found = backends.run(draw, fused, arrays | {"w": weights})
+        return oracle.check(found, lambda x, w: {"out": x @ w}, arrays | {"w": decoded}, dtype)
+
+    return check
+
+
+def _entropy(hidden, w, labels, label_smoothing=0, z_loss=0, softcap=None):
+    logits = oracle.capped(hidden @ w, softcap)
+    lse, own = logits.logsumexp(-1), logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]
+    return lse - (1 - label_smoothing) * own - label_smoothing * logits.mean(-1) + z_loss * lse**2
+
+
+def _divergence(hidden, w, teacher_hidden, teacher_w, labels, softcap=None, teacher_softcap=None, temperature=1):
+    log_q = (oracle.capped(hidden @ w, softcap) / temperature).log_softmax(-1)
+    log_p = (oracle.capped(teacher_hidden @ teacher_w, teacher_softcap) / temperature).log_softmax(-1)
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def losses(draw):
+    dtype, tokens = draw.one("dtype", *DTYPES), draw.length("tokens", 600)
+    width, classes = _side(draw, "width", 400), _side(draw, "classes", 5000)
+    if draw.chance("divergence", 0.2):
+        loss, right, models = kf.linear_kl_divergence, _divergence, ("", "teacher_")
+        numbers = draw.some(0.3, softcap=(3.0,), teacher_softcap=(5.0,), temperature=(0.5, 2.0))
+    else:
+        loss, right, models = kf.linear_cross_entropy, _entropy, ("",)
+        numbers = draw.some(0.25, label_smoothing=(0.1, 1.0), z_loss=(0.01,), softcap=(3.0,))
+    fused = oracle.with_gradients(lambda **arrays: {"out": loss(**arrays, **numbers)})
+    backends = Backends(draw, None, "pallas", "pallas")
+
+    def definition(**arrays):
+        return {"out": right(**arrays, **numbers).where(arrays["labels"] != -100, 0)}
+
+    def check(draw):
+        is_ignored, scale = draw.rng.random(tokens) < draw.one("ignored", 0, 0.3, 0.95), draw.one("scale", 0.1, 2, 9)
+        labels = draw.rng.integers(-1, classes + 1, tokens, "int32").clip(0, classes - 1)
+        arrays = {"labels": np.where(is_ignored, -100, labels)}
+        for model in models:
+            arrays[f"{model}hidden"] = draw.normal(tokens, width, dtype=dtype)
+            arrays[f"{model}w"] = draw.normal(width, classes, dtype=dtype, scale=scale / width**0.5)
+        padded = arrays["hidden"].copy()
+        padded[is_ignored] = np.nan
+        return oracle.check(backends.run(draw, fused, arrays | {"hidden": padded}), definition, arrays, dtype)
+
+    return check

@@ -1,0 +1,131 @@
+"""Random recurrences. Their definition goes token by token, and is shaken through its operands."""
+
+import functools
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from recurrence_support import inputs, is_token, ours
+
+from random_cases import oracle
+from random_cases.draws import Backends
+
+MODELS = (
+    *(f"{name}:{form}" for name in ("linear_attention", "delta_rule") for form in ("none", "head", "token", "channel")),
+    *("delta_rule:token", "rwkv6", "rwkv7", "ssd", "ssd", "selective_scan", "rwkv4"),
+)
+# The operands that set the dtype, and those that a kernel rounds to it.
+_NARROW = ("q", "r", "k", "v", "x", "a", "b", "B", "C")
+
+
+def _shared(tensor, count):
+    """A token's (B, heads, ...), with a head for each of `count`."""
+    return tensor if tensor.shape[1] == count else tensor.repeat_interleave(count // tensor.shape[1], 1)
+
+
+def _read(vector, state):
+    return (vector[..., None] * state).sum(-2)
+
+
+def _matrix_step(state, *, k, v, scale, q=None, r=None, log_decay=None, w=None, beta=None, u=None, a=None, b=None):
+    q, k, v = (_shared(each, state.shape[1]) for each in (r if q is None else q, k, v))
+    decay = w if log_decay is None else log_decay
+    new = state if decay is None else state * decay.exp().reshape(len(decay), state.shape[1], -1, 1)
+    new = new if a is None else new + b[..., None] * _read(a, state)[..., None, :]
+    written = k[..., None] * (v if beta is None else beta[..., None] * (v - _read(k, new)))[..., None, :]
+    new = new + written
+    return new, scale * _read(q, new if u is None else state + u[..., None] * written)
+
+
+def _mamba_step(state, *, x, dt, A, B, C, D, z, dt_bias):  # noqa: N803
+    """Mamba-1's channels are heads of one component."""
+    size, shape = (dt + dt_bias).exp().log1p()[..., None, None], (*state.shape[:2], -1, state.shape[-1])
+    into, out_of = (_shared(each, shape[1])[:, :, None] for each in (B, C))
+    decay, own = (size * A.clamp(min=-1e300).reshape(len(A), 1, -1)).exp(), x.reshape(shape[:3])
+    new = decay * state.reshape(shape) + size * own[..., None] * into
+    return new.reshape(state.shape), ((new * out_of).sum(-1) + D[:, None] * own).reshape(x.shape) * z * z.sigmoid()
+
+
+def _rwkv4_step(sums, *, k, v, time_decay, time_first):
+    """The numerator and the denominator as they are, which float64 can hold."""
+    terms = torch.stack([v, torch.ones_like(v)], 1)
+    seen = sums + (time_first + k).exp()[:, None] * terms
+    return (-time_decay.clamp(max=100).exp()).exp() * sums + k.exp()[:, None] * terms, seen[:, 0] / seen[:, 1]
+
+
+def _scan(state, arguments, positions, segment_ids=None):
+    """The last state, and the output of each of these tokens."""
+    step = _rwkv4_step if "time_first" in arguments else _mamba_step if "dt" in arguments else _matrix_step
+    tokens = {name: each.unbind(1) for name, each in arguments.items() if is_token(name, each)}
+    fixed = {name: each[None] if name == "log_decay" else each for name, each in arguments.items()}
+    outs = {}
+    for at in positions:
+        if at and segment_ids is not None:
+            state = state * (segment_ids[:, at] == segment_ids[:, at - 1]).reshape(-1, *[1] * (state.ndim - 1))
+        state, outs[at] = step(state, **fixed | {name: each[at] for name, each in tokens.items()})
+    return state, outs
+
+
+def _definition(initial_state, segment_ids=None, q_starts=None, state_indices=None, **arguments):
+    is_rwkv4, length = "time_first" in arguments, arguments["k" if "k" in arguments else "x"].shape[1]
+    state = initial_state[:, :2] * initial_state[:, 2:].exp() if is_rwkv4 else initial_state
+    if q_starts is None:
+        state, outs = _scan(state, arguments, range(length), segment_ids)
+    else:
+        pool, outs = list(state.split(1)), dict.fromkeys(range(length), 0 * _scan(state[:1], arguments, [0])[1][0])
+        for span, slot in zip(itertools.pairwise(q_starts.tolist()), state_indices.tolist(), strict=True):
+            last, own = _scan(pool[slot] * (slot >= 0), arguments, range(*span))
+            pool[slot], outs = last if slot >= 0 else pool[slot], outs | own
+        state = torch.cat(pool)
+    state = torch.stack([state[:, 0] / state[:, 1], state[:, 1].log()]) if is_rwkv4 else state
+    return {"out": torch.stack(list(outs.values()), 1), "state": state}
+
+
+def _fused(model, **arrays):
+    out, state = ours(model)(arrays)
+    if model == "rwkv4":
+        # The shift of its state may drift by rounding, since the sums then make up for it.
+        state = jnp.stack([state[:, 0] / state[:, 1], jnp.log(state[:, 1]) + state[:, 2]])
+    return {"out": out, "state": state}
+
+
+def recurrences(draw):
+    model, dtype = draw.one("model", *MODELS), draw.one("dtype", "bfloat16", "bfloat16", "float16", "float32")
+    packing, length = (
+        draw.one("packing", None, None, "segments", "pool"),
+        draw.length("length", draw.one(None, 9, 200, 200)),
+    )
+    items, sequences = 1 if packing == "pool" else draw.one("items", 1, 2), draw.one("sequences", 1, 2, 4)
+    heads = draw.one(None, (1, 1, 1), (2, 2, 2), (1, 1, 3), (2, 1, 2))
+    sizes = {
+        "heads": draw.note("heads", (heads[0], 1, draw.one(None, 6, 70, 128)) if model == "selective_scan" else heads),
+        "size": draw.one("size", 4, 16, 16, 33)
+        if model == "selective_scan"
+        else draw.one("size", 5, 16, 40, 64, 64, 128),
+        "width": draw.one("width", 3, 16, 24, 64, 64, 70, 128),
+        "states": sequences + 2 if packing == "pool" else None,
+    }
+    fused, backends = oracle.with_gradients(functools.partial(_fused, model)), Backends(draw, None, "triton", "triton")
+
+    def check(draw):
+        drawn = inputs(model, items, length, **sizes, harsh=draw.chance("harsh", 0.3), seed=draw.rng.integers(2**30))
+        arrays = {name: array.astype(dtype) if name in _NARROW else array for name, array in drawn.items()}
+        if packing == "segments":
+            arrays["segment_ids"] = np.stack([draw.labels(draw.one(None, 1, 3, 9), length) for _ in range(items)])
+        if packing == "pool":
+            arrays["q_starts"] = np.int32(draw.note("q_starts", draw.bounds(sequences, length).tolist()))
+            slots = draw.rng.permutation(sequences + 3)[:sequences] - 1
+            arrays["state_indices"] = np.int32(draw.note("slots", slots.tolist()))
+
+        found = backends.run(draw, fused, arrays)
+
+        def evaluate(seed=None):
+            rng, size = np.random.default_rng(seed), 0 if seed is None else oracle.epsilon(dtype)
+            floats = {name: array.astype("float64") for name, array in arrays.items() if oracle.is_float(array)}
+            shaken = {name: array * (1 + size * rng.uniform(-1, 1, array.shape)) for name, array in floats.items()}
+            return oracle.evaluate(_definition, arrays | shaken, found)
+
+        return oracle.compare(found, evaluate(), evaluate, dtype)
+
+    return check
