@@ -1,0 +1,157 @@
+"""Launch each family of GPU kernels once, forward and backward at small odd sizes, for compute-sanitizer to watch.
+
+    compute-sanitizer --tool memcheck --report-api-errors no python tests/run_kernels.py [FAMILY ...]
+
+cuda-bindings probes the driver with calls that fail, hence the flag. The frameworks' memory pools would hide an
+overrun, so they are turned off. XLA still keeps one program's temporary arrays in one allocation.
+"""
+
+import functools
+import os
+import sys
+import time
+
+os.environ |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+# Neither XLA's own candidates nor a replayed graph should run in place of plain launches.
+os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer= {os.getenv('XLA_FLAGS', '')}"
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import recurrence_support
+from paged_support import Requests
+from support import gaussian, normal
+
+import kernfold as kf
+
+halves = functools.partial(normal, dtype="bfloat16")
+
+
+def in_jax(backend, function, *arrays, gradients=True):
+    def both(*arrays):
+        results, pull = jax.vjp(function, *arrays)
+        return results, pull(jax.tree.map(jnp.ones_like, results))
+
+    with kf.options(backend=backend):
+        results = jax.device_get(jax.jit(both if gradients else function)(*arrays))
+    assert not any(np.isnan(each).any() for each in jax.tree.leaves(results))
+
+
+def in_torch(function, *arrays, **options):
+    import torch
+
+    tensors = [torch.tensor(array, device="cuda", requires_grad=True) for array in arrays]
+    with kf.options(backend="cuda", **options):
+        result = function(*tensors)
+    gradients = torch.autograd.grad(result, tensors, torch.ones_like(result), materialize_grads=True)
+    assert not any(each.isnan().any() for each in (result, *gradients))
+
+
+def folds(rows, columns, width, channels, ranges=None, **options):
+    """A sum, a softmax and a selection."""
+    x, y, b = normal((2, rows, width), (columns, width), (columns, channels))
+    for fold in (
+        lambda f, b: (kf.exp(-f) * b).sum(over="j", ranges=ranges),
+        lambda f, b: (-f).sumsoftmaxweight(b, ranges=ranges),
+        lambda f, b: f.kmin(5, ranges=ranges),
+    ):
+        in_torch(lambda x, y, b, fold=fold: fold(kf.sqdist(kf.Vi(x), kf.Vj(y)) / 9, kf.Vj(b)), x, y, b, **options)
+
+
+def dense():
+    folds(131, 1031, 3, 2)
+    folds(37, 67, 67, 1)
+    in_torch(kf.matmul, *normal((131, 67), (67, 135)))
+    in_jax("cuda", lambda x, y: kf.sqdist(kf.Vi(x), kf.Vj(y)).logsumexp(), *normal((131, 3), (1031, 3)))
+
+
+def ranges():
+    labels = np.arange(131) // 19, np.arange(1031) // 150
+    folds(131, 1031, 3, 2, kf.ranges_from_labels(*labels, np.tri(7, dtype=bool)))
+
+
+def pruned():
+    folds(131, 2051, 3, 1, prune=True)
+
+
+def tensor_cores():
+    with kf.options(backend="cuda"):
+        (kernel,) = kf.explain(gaussian, *normal((2, 261, 67), (517, 67), (517, 25))).kernels
+    assert "Product<" in kernel.source, "these sizes no longer reach the tensor cores"
+    folds(261, 517, 67, 25)
+
+
+def attention(backend):
+    def call(q, k, v, table, **arguments):
+        def score(s, b, h, i, j):
+            return s + table[jnp.clip(i - j, 0, 8), h]
+
+        return kf.attention(q, k, v, causal=True, score=score, kv_lengths=np.int32([261, 77]), **arguments)
+
+    arrays = halves((2, 135, 2, 80), (2, 261, 1, 80), (2, 261, 1, 40))
+    in_jax(backend, call, *arrays, normal((9, 2)))
+    with kf.options(deterministic=True):
+        in_jax(backend, functools.partial(kf.attention, window=(70, 3)), *halves(*[(1, 131, 1, 128)] * 3))
+
+
+def paged():
+    for stored in "bfloat16", "float8_e4m3fn":
+        case = Requests([531, 0, 77, 9], [35, 1, 1, 2], page_size=7, heads=(6, 2), widths=(80, 40), tokens=41)
+        case.q, case.k, case.v = case.q.astype("bfloat16"), case.k.astype(stored), case.v.astype(stored)
+        call = functools.partial(kf.paged_attention, q_starts=case.starts)
+        in_jax("triton", call, *case.arguments, gradients=False)
+    few = functools.partial(kf.attention, config={"split": 1})
+    in_jax("triton", few, *halves((1, 3, 2, 80), (1, 531, 1, 80), (1, 531, 1, 80)), gradients=False)
+
+
+def sparse():
+    blocks = np.random.default_rng(0).permuted(np.broadcast_to(np.arange(-1, 5), (1, 67, 2, 6)), axis=-1)[..., :3]
+    for by_block in 0, 1:
+        config = {"by_block": by_block, "backward_by_block": by_block}
+        call = functools.partial(kf.selected_attention, blocks=blocks, block_size=32, config=config)
+        in_jax("triton", call, *halves((1, 67, 6, 80), (1, 131, 2, 80), (1, 131, 2, 40)))
+
+
+def grouped(backend):
+    call = functools.partial(kf.grouped_matmul, group_sizes=np.int32([131, 0, 5, 129]))
+    in_jax(backend, call, *halves((267, 77), (4, 77, 135)))
+
+
+def quantized():
+    for name, rows in ("int4", 3), ("int3", 67), ("nvfp4", 17):
+        with jax.default_device(jax.devices("cpu")[0]):
+            weights = jax.device_get(kf.quantize(halves((272, 135)), name, 16))
+        in_jax("triton", lambda x, weights=weights: kf.quantized_matmul(x, weights), halves((rows, 272)))
+
+
+def losses():
+    call = functools.partial(kf.linear_cross_entropy, labels=np.resize([0, 1030, -100, 517], 131), z_loss=0.1)
+    in_jax("pallas", call, *halves((131, 77), (77, 1031)))
+
+
+def recurrences(*models, length=71):
+    for model in models:
+        arguments = recurrence_support.inputs(model, 1, length, heads=(1, 1, 2), size=24, width=40)
+        arguments |= {name: arguments[name].astype("bfloat16") for name in "qrkvx" if name in arguments}
+        in_jax("triton", recurrence_support.ours(model), arguments, gradients=length > 8)
+
+
+FAMILIES = {
+    **{each.__name__: each for each in (dense, ranges, pruned, tensor_cores, paged, sparse, quantized, losses)},
+    **{
+        f"{each.__name__}_{backend}": functools.partial(each, backend)
+        for each in (attention, grouped)
+        for backend in ("pallas", "triton")
+    },
+    "chunks": functools.partial(recurrences, "delta_rule:token", "rwkv7"),
+    "scans": functools.partial(recurrences, "selective_scan", "rwkv4"),
+    "steps": functools.partial(recurrences, "delta_rule:channel", length=3),
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - FAMILIES.keys():
+        sys.exit(f"There is no family {min(unknown)!r}. The families are: {', '.join(FAMILIES)}.")
+    for name in sys.argv[1:] or FAMILIES:
+        start = time.monotonic()
+        FAMILIES[name]()
+        print(f"{name} ran in {time.monotonic() - start:.0f} s", flush=True)
