@@ -59,7 +59,7 @@ def grad_matrix(f: Any, variable: Formula) -> Formula:
 def divergence(f: Any, variable: Formula) -> Formula:
     """The trace of the Jacobian."""
     f = _same_dims("divergence", f, variable)
-    return cat([grad(f[at], variable, fixed(1))[at] for at in range(f.dim)]).sum()
+    return cat([grad(component, variable, fixed(1))[at] for at, component in enumerate(f)]).sum()
 
 
 @method

@@ -15,16 +15,14 @@ from kernfold import _options
 from kernfold._errors import UnsupportedError, ValidationError
 from kernfold._formula.build import Line, Request, build
 from kernfold._formula.ranges import Ranges
-from kernfold._formula.terms import Term, plain_number
+from kernfold._formula.terms import MAX_LENGTH, Term, check_operations, plain_number
 from kernfold._frameworks.base import NUMPY, Framework
 from kernfold._frameworks.detect import framework_of
 from kernfold._options import FLOAT_DTYPES, Overrides
 from kernfold._problems.problem import COLUMN_INTERVALS, NUMBERS, ROW_INTERVALS
 from kernfold._runtime.arrays import Array
 
-MAX_OPERATIONS = 50_000
 MAX_ARRAYS = 256
-MAX_LENGTH = 2_000_000_000
 # What the two halves of a complex named variable add to its name.
 COMPLEX_PARTS = (".real", ".imag")
 _WRAPPERS = {"i": "Vi", "j": "Vj", "": "Param"}
@@ -133,11 +131,7 @@ class Program:
                 if not relabels:
                     self.lines.append(self._line(term, args, roles))
                 self._lines_of[roles][term] = args[0] if relabels else len(self.lines) - 1
-            if len(self.lines) > MAX_OPERATIONS:
-                raise ValidationError(
-                    f"This formula has more than {MAX_OPERATIONS} operations, which is the limit. "
-                    "Hold repeated terms as the components of one vector, or split the formula."
-                )
+            check_operations(len(self.lines))
         return self._lines_of["ij"][root]
 
     def _line(self, term: Term, args: tuple[int, ...], roles: str) -> Line:

@@ -190,7 +190,7 @@ class Formula(Reductions):
             if len(picked) == 0:
                 raise ValidationError(f"The slice {key} takes none of this formula's {self.dim} components.")
             if picked.step != 1:
-                return primitive("cat", *[self[at] for at in picked])
+                return primitive("cat", *self._each(picked))
             return Formula(Term("slice", (self._term,), picked.start, len(picked), self._term.kind))
         at = whole_number("A formula's index", key)
         if not -self.dim <= at < self.dim:
@@ -200,7 +200,11 @@ class Formula(Reductions):
         return Formula(Term("slice", (self._term,), at % self.dim, 1, self._term.kind))
 
     def __iter__(self) -> Iterator[Formula]:
-        return iter([self[at] for at in range(self.dim)])
+        return iter(self._each(range(self.dim)))
+
+    def _each(self, positions: range) -> list[Formula]:
+        terms.check_operations(len(positions), f"Taking {len(positions)} components one by one needs")
+        return [self[at] for at in positions]
 
     def __matmul__(self, b: Any) -> Any:
         """Σ_j f(i, j) · b[j]: (..., M, E) for b (..., N, E), and (..., M) for b (N,)."""

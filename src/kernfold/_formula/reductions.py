@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kernfold._errors import ValidationError
-from kernfold._formula.terms import Real, whole_number
+from kernfold._formula.terms import Real, check_operations, whole_number
 from kernfold._ir import graph
 from kernfold._ir.graph import Node, where
 from kernfold._problems.folds import Minimum, Smallest, Softmax, Sum
@@ -36,6 +36,7 @@ def _smallest(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[N
     def component(node: Node, at: int) -> Node:
         return graph.take(graph.broadcast(node, f.dim), at, 1)
 
+    check_operations(f.dim, f"kmin of {f.dim} components needs")
     states = [Smallest(k)(component(f, at), keep=keep and component(keep, at)) for at in range(f.dim)]
     return [graph.cat(part) for part in zip(*states, strict=True)]
 

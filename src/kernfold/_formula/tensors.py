@@ -11,7 +11,10 @@ import numpy as np
 from kernfold._errors import ValidationError
 from kernfold._formula.formula import Formula, fixed
 from kernfold._formula.functions import as_formula, cat, dot, exp, floor, log, method, sqnorm, square, where
-from kernfold._formula.terms import Term, whole_number
+from kernfold._formula.terms import Term, check_operations, whole_number
+
+# For each pair. Their positions are listed while the formula is built.
+_MOST_PRODUCTS = 10_000_000
 
 
 def _total(formulas: Sequence[Formula]) -> Formula:
@@ -26,6 +29,7 @@ def _rows(what: str, matrix: Formula, count: int | None = None, length: int | No
             f"{what} got a matrix of {matrix.dim} components and a vector of {given}. Expected a multiple of {given}."
         )
     length = length or matrix.dim // given
+    check_operations(matrix.dim // length, f"{what} of {matrix.dim // length} rows needs")
     return [matrix[start : start + length] for start in range(0, matrix.dim, length)]
 
 
@@ -91,7 +95,13 @@ def _positions(f: Formula, shape: Any) -> Any:
     shape = _numbers("A tensor's length", shape, 1)
     if math.prod(shape) != f.dim:
         raise ValidationError(f"The shape {tuple(shape)} does not fit a formula of {f.dim} components.")
+    _check_products(f.dim)
     return np.arange(f.dim).reshape(shape)
+
+
+def _check_products(count: int) -> None:
+    if count > _MOST_PRODUCTS:
+        raise ValidationError(f"This contraction has {count} products for each pair. The limit is {_MOST_PRODUCTS}.")
 
 
 def _picked(f: Formula, positions: Sequence[int]) -> Formula:
@@ -125,17 +135,17 @@ def tensordot(f: Any, g: Any, f_shape: Any, g_shape: Any, f_axes: Any, g_axes: A
         left.reshape(left.shape + (1,) * (right.ndim - count)),
         right.reshape(right.shape[:count] + (1,) * (left.ndim - count) + right.shape[count:]),
     )
+    _check_products(left.size)
     kept = list(range(left.ndim - count))
     places = kept if permutation is None else _numbers("An axis", permutation, 0)
     if sorted(places) != kept:
         raise ValidationError(f"permutation is {places}. Expected an order of the result's axes, {kept}.")
-    terms = [
-        np.moveaxis(side, [count + axis for axis in kept], [count + place for place in places])
-        .reshape(math.prod(lengths[0]), -1)
-        .tolist()
-        for side in (left, right)
-    ]
-    return _total([_picked(f, ours) * _picked(g, theirs) for ours, theirs in zip(*terms, strict=True)])
+    moved = [count + axis for axis in kept], [count + place for place in places]
+    left, right = (np.moveaxis(side, *moved).reshape(math.prod(lengths[0]), -1) for side in (left, right))
+    slices = sum(np.count_nonzero(np.diff(side[np.ptp(side, axis=1) > 0]) != 1) for side in (left, right))
+    check_operations(len(left) + int(slices), "This contraction needs")
+    pairs = zip(left.tolist(), right.tolist(), strict=True)
+    return _total([_picked(f, ours) * _picked(g, theirs) for ours, theirs in pairs])
 
 
 @method
@@ -165,6 +175,7 @@ def bspline(knots: Any, x: Any, k: int = 0) -> Formula:
 def softdtw_sqdist(f: Any, g: Any, gamma: Any) -> Formula:
     """Soft dynamic time warping between two sequences of numbers, with squared differences and smoothing gamma."""
     f, g, gamma = as_formula(f), as_formula(g), _single("gamma", gamma)
+    check_operations(3 * f.dim * g.dim, f"softdtw_sqdist of {f.dim} and {g.dim} components needs")
     others, above = list(g), list[Formula]()
     for value in f:
         row: list[Formula] = []

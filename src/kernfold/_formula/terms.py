@@ -15,6 +15,9 @@ from kernfold._frameworks.detect import framework_of
 from kernfold._options import is_torch_compiling
 
 MAX_DEPTH = 20_000
+MAX_OPERATIONS = 50_000
+# Of an axis, and of a vector. Both are counted in 32 bits.
+MAX_LENGTH = 2_000_000_000
 
 # A term's kind is one of these. "float" stands for the dtype of the call.
 _KINDS = ("bool", "int32", "int64", "float")
@@ -40,6 +43,17 @@ class Term:
                 f"This formula is more than {MAX_DEPTH} operations deep, which is the limit. "
                 "Hold repeated terms as the components of one vector, or split the formula."
             )
+        if dim > MAX_LENGTH:
+            raise ValidationError(f"This formula has more than {MAX_LENGTH} components, which is the limit.")
+
+
+def check_operations(count: int, cause: str = "This formula has") -> None:
+    """What goes through components one by one asks first, since building millions of terms would take minutes."""
+    if count > MAX_OPERATIONS:
+        raise ValidationError(
+            f"{cause} more than {MAX_OPERATIONS} operations, which is the limit. "
+            "Hold repeated terms as the components of one vector, or split the formula."
+        )
 
 
 class Real:
