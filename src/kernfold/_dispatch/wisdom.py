@@ -82,7 +82,9 @@ def _are_whole(values: Iterable[Any]) -> bool:
 
 
 _FIELDS: Mapping[str, tuple[str, Callable[[Any], bool]]] = {
-    **dict.fromkeys(Topic._fields[:-1], ("a string", lambda value: isinstance(value, str))),
+    **dict.fromkeys(
+        Topic._fields[:-1], ("a line of text", lambda value: isinstance(value, str) and value.isprintable())
+    ),
     "sizes": ("a list of whole numbers", lambda value: isinstance(value, list) and _are_whole(value)),
     "config": ("an object of whole numbers", lambda value: isinstance(value, dict) and _are_whole(value.values())),
 }

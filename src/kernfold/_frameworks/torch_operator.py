@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import itertools
 import json
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from kernfold._errors import ValidationError
 from kernfold._frameworks.base import Builder, Framework, with_new_batch_axis
 from kernfold._frameworks.torch import TORCH, Call, gradients, save, with_host_numbers, with_states
 from kernfold._options import Options, Overrides
@@ -21,20 +24,57 @@ from kernfold._runtime.arrays import Array
 
 def run(problem: Problem, options: Options, operands: Sequence[Array]) -> Sequence[Tensor]:
     tensors = [array if isinstance(array, Tensor) else torch.tensor(array, device="cpu") for array in operands]
-    return torch.ops.kernfold.fold(problem.text, json.dumps(options), tensors)
+    return torch.ops.kernfold.fold(*_texts(problem, options), tensors)
+
+
+def _texts(problem: Problem, options: Options) -> tuple[str, str]:
+    """An exported program keeps these in its file, and they decide what memory a kernel reads. Hence the checksum."""
+    listed = json.dumps(options)
+    return problem.text, f"{listed} #{_checksum(problem.text, listed)}"
+
+
+def _checksum(*texts: str) -> str:
+    return hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
 
 
 @functools.lru_cache(maxsize=512)
 def _from_text(text: str, options: str) -> Call:
-    *plain, config = json.loads(options)
-    return Call(problems.parse(text), Options._make([*plain, tuple(map(tuple, config))]))
+    # The first releases wrote no checksum.
+    listed, has_checksum, checksum = options.partition(" #")
+    try:
+        if has_checksum and checksum != _checksum(text, listed):
+            raise ValueError("its checksum differs")
+        *plain, config = json.loads(listed)
+        return Call(problems.parse(text), Options._make([*plain, tuple(map(tuple, config))]))
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise ValidationError(
+            f"A kernfold operator in this program is damaged, or is from a newer kernfold ({error}). Export it again."
+        ) from error
+
+
+def _check_operands(problem: Problem, operands: Sequence[Tensor]) -> None:
+    """A traced program can be called with any tensors, and PyTorch does not always notice."""
+    fits, lengths, batches = len(operands) == len(problem.operands), dict[str, int](), []
+    for node, tensor in zip(problem.operands, operands, strict=False):
+        axes, shape = node.attr.axes, tensor.shape
+        fits &= TORCH.dtype(tensor) == node.dtype and len(shape) > len(axes) and shape[-1] == node.dim
+        fits &= node.attr.layout == problems.NUMBERS or tensor.device == operands[0].device
+        fits &= all(lengths.setdefault(axis, n) == n for axis, n in zip(axes[::-1], list(shape)[-2::-1], strict=False))
+        batches.append(node.attr.batch(shape)[::-1])
+    if not fits or any(len(set(each) - {1}) > 1 for each in itertools.zip_longest(*batches, fillvalue=1)):
+        given = ", ".join(f"{TORCH.dtype(tensor)} {tuple(tensor.shape)} on {tensor.device}" for tensor in operands)
+        traced = ", ".join(f"{node.dtype} of width {node.dim}" for node in problem.operands)
+        raise ValidationError(
+            f"A traced kernfold operator got {given}. Expected {traced}, on one device and with lengths that agree. "
+            "Trace it again with these tensors."
+        )
 
 
 @torch.compiler.assume_constant_result
 def describe(build: Builder, request: Hashable, overrides: Overrides) -> tuple[str, str, int]:
     """Dynamo runs this as ordinary Python, and keeps the strings."""
     problem, options = TORCH.prepare(build, request, overrides)
-    return with_states(problem).text, json.dumps(options), len(problem.results)
+    return *_texts(with_states(problem), options), len(problem.results)
 
 
 @torch.compiler.assume_constant_result
@@ -58,6 +98,7 @@ def _as_operator(problem: Problem, options: Options, operands: Sequence[Array]) 
 )
 def _operator(text: str, options: str, operands: list[Tensor]) -> list[Tensor]:
     call = _from_text(text, options)
+    _check_operands(call.problem, operands)
     return list(Framework.run(TORCH, call.problem, call.options, with_host_numbers(call.problem, operands)))
 
 
@@ -81,7 +122,8 @@ def _operator_backward(ctx: Any, cotangents: list[Tensor | None]) -> tuple[None,
 def _operator_vmap(
     info: Any, axes: Any, text: str, options: str, operands: list[Tensor]
 ) -> tuple[list[Tensor], list[int]]:
-    results = _operator(text, options, with_new_batch_axis(problems.parse(text), operands, axes[2], torch.movedim))
+    problem = _from_text(text, options).problem
+    results = _operator(text, options, with_new_batch_axis(problem, operands, axes[2], torch.movedim))
     return results, [0] * len(results)
 
 
