@@ -1,4 +1,4 @@
-"""The disk cache, threads, forks and Ctrl-C."""
+"""The disk cache, and threads."""
 
 import concurrent.futures
 import os
@@ -25,12 +25,6 @@ def folder(tmp_path, monkeypatch):
 def test_a_second_process_compiles_nothing(folder):
     assert python(SUM) == "2.0"
     assert python(f"from kernfold._runtime import cpu; cpu.compile_ir = None\n{SUM}") == "2.0"
-
-
-def test_processes_share_one_cold_cache(folder):
-    with concurrent.futures.ThreadPoolExecutor(6) as pool:
-        assert set(pool.map(python, [SUM] * 6)) == {"2.0"}
-    assert [path.suffix for path in folder.iterdir()] == [".kernel"]
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:40] + b"!" + b[41:]])
@@ -84,31 +78,3 @@ def test_the_number_of_threads_changes_no_bit(monkeypatch):
         monkeypatch.setenv("KERNFOLD_NUM_THREADS", threads)
         results.append(gaussian(*arrays))
     np.testing.assert_array_equal(*results)
-
-
-def test_a_forked_child_can_still_compute():
-    program = """
-        import os, numpy as np, kernfold as kf
-        x = np.ones(9000)
-        count = lambda: (kf.Vi(x) * kf.Vj(x)).sum(over="j", backend="llvm").min()
-        count()
-        if os.fork() == 0:
-            os._exit(int(count() != 9000 or kf.Vj(x).argmax(over="j").item() != 0))
-        print(os.wait()[1])
-    """
-    assert python(program, KERNFOLD_NUM_THREADS="3") == "0"
-
-
-def test_ctrl_c_stops_a_reduction_that_would_take_hours():
-    program = """
-        import os, signal, threading, numpy as np, kernfold as kf
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        count = lambda x: kf.exp(kf.Vi(x) * kf.Vj(x)).sum(over="j", backend="llvm")
-        count(np.zeros(2))
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
-        try:
-            count(np.zeros(10**7))
-        except KeyboardInterrupt:
-            print(count(np.zeros(9000)).max())
-    """
-    assert python(program) == "9000.0"

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from kernfold import _outside
+from kernfold import _outside, _threads
 from kernfold._errors import ValidationError
 
 
@@ -172,13 +172,18 @@ def named_backend(given: Any) -> str | None:
 def forget_backends() -> None:
     """For when a name has come to mean another backend."""
     _resolve.cache_clear()
-    if "jax" in sys.modules:
-        sys.modules["jax"].clear_caches()
+    forget_programs()
 
 
-@functools.cache
+def forget_programs() -> None:
+    """What JAX has compiled would keep its backends and configurations."""
+    if jax := _threads.imported("jax"):
+        jax.clear_caches()
+
+
+@_threads.once
 def _jit_cache_key() -> Any:
-    return sys.modules["jax"].make_user_context(())
+    return _threads.imported("jax").make_user_context(())
 
 
 class options(contextlib.ContextDecorator):  # noqa: N801 - it reads as a function in `with kf.options(...)`
@@ -208,4 +213,6 @@ class options(contextlib.ContextDecorator):  # noqa: N801 - it reads as a functi
 
 
 def is_torch_compiling() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+    # Dynamo cannot trace `_threads.imported`, and a PyTorch that another thread is still importing has no compiler.
+    torch = sys.modules["torch"] if "torch" in sys.modules else None  # noqa: SIM401
+    return hasattr(torch, "compiler") and torch.compiler.is_compiling()  # type: ignore[union-attr]

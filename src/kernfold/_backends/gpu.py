@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import abc
-import functools
 import math
 
+from kernfold import _threads
 from kernfold._backends.base import TILING_CHOICES, Config, GeneratedKernel, Implementation, Job, lowered
 from kernfold._codegen import c
 from kernfold._codegen.layout import ceil_div, columns_at_once, default_unroll, row_registers
@@ -64,11 +64,11 @@ class GpuKernel(GeneratedKernel):
     @abc.abstractmethod
     def load(self, source: str, names: tuple[str, ...]) -> Program: ...
 
-    @functools.cached_property
+    @_threads.cached_property
     def program(self) -> Program:
         return self.load(self.source, tuple(self.stages))
 
-    @functools.cached_property
+    @_threads.cached_property
     def source(self) -> str:
         return c.source(self.dialect, self.layout.signature, self.stages, self.large)
 

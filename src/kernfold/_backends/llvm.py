@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 import math
 
+from kernfold import _threads
 from kernfold._backends.base import TILING_CHOICES, Config, GeneratedKernel, Implementation, Job, Kernel, lowered
 from kernfold._codegen import llvm
 from kernfold._codegen.layout import MAX_UNROLL, ceil_div, columns_at_once, default_unroll, row_registers
@@ -76,11 +76,11 @@ def _register_block(problem: Problem) -> Config | None:
 
 
 class LlvmKernel(GeneratedKernel):
-    @functools.cached_property
+    @_threads.cached_property
     def source(self) -> str:
         return llvm.source(self.config["lanes"], self.layout.signature, self.stages, self.large)
 
-    @functools.cached_property
+    @_threads.cached_property
     def program(self) -> Program:
         return cpu.CpuProgram(self.source, tuple(self.stages), self.large)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from kernfold import _threads
 from kernfold._backends.base import Config, GeneratedKernel, Implementation, Job, Kernel
 from kernfold._backends.wide_kernel import WideKernel
 from kernfold._prepare.sorting import tree_operands
@@ -66,7 +66,7 @@ class _Pruned(Kernel):
     def _kernel(self, problem: Problem, changes: Config) -> Kernel:
         return self._backend.build(self._job._replace(problem=problem), {**self._config, **changes, "shortcuts": 0})
 
-    @functools.cached_property
+    @_threads.cached_property
     def _probes(self) -> list[Kernel]:
         """They have little to do, so they are made to compile quickly."""
         return [self._kernel(problem, {"rows": 1, "columns": 1}) for problem in pruning.probe(self._job.problem)]

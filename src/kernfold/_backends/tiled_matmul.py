@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from kernfold import _threads
 from kernfold._backends.base import Config, Job, Kernel
 from kernfold._backends.gpu import GpuKernel
 from kernfold._codegen import matmul
@@ -58,7 +59,7 @@ class _Tiled(Kernel):
         self._plain, self._job, self._factors = plain, plain.job, found
         self._plan = functools.lru_cache(maxsize=32)(self._planned)
 
-    @functools.cached_property
+    @_threads.cached_property
     def _largest(self) -> Block:
         """What the configuration asks for, as far as shared memory allows."""
         config, dtype = self._plain.config, self._factors[0].dtype

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from kernfold import _threads
 from kernfold._backends import pruned
 from kernfold._backends.base import Config, Implementation, Job, Kernel
 from kernfold._backends.cuda import Cuda
@@ -129,6 +130,10 @@ def _choose(
     kernel, pruning = _build(name, job, tuple(config.items()), options.prune, pairs)
     named = Backend(name) if name in tuple(Backend) else name
     return Choice(named, kernel, config, source, passed_over, pruning, job, topic)
+
+
+# A forked child cannot use the drivers that its parent has started, so it chooses again.
+_threads.after_fork(_choose.cache_clear)
 
 
 @functools.lru_cache(maxsize=512)

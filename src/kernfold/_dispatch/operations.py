@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from kernfold import _options, _outside
+from kernfold import _options, _outside, _threads
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -32,4 +31,4 @@ def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
 def _platform() -> str:
     """JAX's default. Asking would claim the GPU's memory, so it is asked only if there is a kernel to choose."""
-    return sys.modules["jax"].default_backend() if _outside.KERNELS and "jax" in sys.modules else "cpu"
+    return jax.default_backend() if _outside.KERNELS and (jax := _threads.imported("jax")) else "cpu"

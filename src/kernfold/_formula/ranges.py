@@ -6,13 +6,13 @@ without the checks, and every position that a kernel reads from them is in bound
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernfold import _threads
 from kernfold._errors import ValidationError
 from kernfold._frameworks.base import NUMPY, Framework
 from kernfold._frameworks.detect import framework_of
@@ -121,7 +121,7 @@ def _from_sides(sides: Sequence[_Side], lengths: tuple[int, ...], reach: tuple[i
     return Ranges.__new__(Ranges)._hold(sides, lengths, reach)
 
 
-@functools.cache
+@_threads.once
 def _register_pytree() -> None:
     import jax
 

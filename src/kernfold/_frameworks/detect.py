@@ -10,18 +10,21 @@ from kernfold._frameworks.base import CUPY, NUMPY, PYOPENCL, Framework
 
 
 def framework_of(value: object) -> Framework | None:
-    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+    if _is(value, "torch", "Tensor"):
         from kernfold._frameworks.torch import TORCH
 
         return TORCH
     if isinstance(value, np.ndarray):
         return NUMPY
-    if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
+    if _is(value, "jax", "Array"):
         from kernfold._frameworks.jax import JAX
 
         return JAX
-    if "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray):
+    if _is(value, "cupy", "ndarray"):
         return CUPY
-    if "pyopencl.array" in sys.modules and isinstance(value, sys.modules["pyopencl.array"].Array):
-        return PYOPENCL
-    return None
+    return PYOPENCL if _is(value, "pyopencl.array", "Array") else None
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    """A module that another thread is still importing may lack its class."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from kernfold import _threads
 from kernfold._dispatch import choice
 from kernfold._dispatch.report import KernelReport, Report, describe
 
@@ -21,9 +22,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     with contextlib.ExitStack() as stack:
         calls = stack.enter_context(choice.dry_run())
         stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))
-        if "torch" in sys.modules:
+        if torch := _threads.imported("torch"):
             # Otherwise a backward pass runs on another thread, where it would be launched for real.
-            stack.enter_context(sys.modules["torch"].autograd.set_multithreading_enabled(False))
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         if "jax" not in sys.modules:
             with contextlib.suppress(choice.NeedsTracingError):
                 fn(*args, **kwargs)

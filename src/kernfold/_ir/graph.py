@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from kernfold import _threads
 
 # The bits of `Node.axes`.
 I, J = 1, 2  # noqa: E741
@@ -109,7 +110,7 @@ class Node:
 Operand = Node | float
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
-_lock = threading.RLock()
+_lock = _threads.lock()
 
 
 def make(op: str, args: Sequence[Node], attr: Any, dim: int, dtype: str, axes: int | None = None) -> Node:

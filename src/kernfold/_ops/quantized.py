@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import threading
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from kernfold import _threads
 from kernfold._errors import ValidationError
 from kernfold._problems.formats import Packed, Storage
 from kernfold._runtime.arrays import Array
-
-_registering = threading.Lock()
 
 
 class Quantized:
@@ -29,8 +26,7 @@ class Quantized:
     def __init__(self, storage: Storage, packed: Packed) -> None:
         if not isinstance(storage, Storage):
             raise ValidationError("Make a Quantized with kf.quantize, Quantized.load or Quantized.from_codes.")
-        with _registering:
-            _register()
+        _register()
         self._storage, self._packed = storage, packed
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -170,7 +166,7 @@ class Quantized:
         return quantized_file.load(path)
 
 
-@functools.cache
+@_threads.once
 def _register() -> None:
     from jax import tree_util
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kernfold import _threads
 from kernfold._ir import graph
 from kernfold._ir.graph import I, J, Node
 from kernfold._problems.folds import FOLDS
@@ -73,26 +74,26 @@ class Problem:
     results: tuple[Node, ...]
     matrix: bool = False
 
-    @functools.cached_property
+    @_threads.cached_property
     def nodes(self) -> list[Node]:
         return graph.walk(self.results)
 
-    @functools.cached_property
+    @_threads.cached_property
     def folds(self) -> list[Node]:
         return [node for node in self.nodes if node.op == "fold"]
 
-    @functools.cached_property
+    @_threads.cached_property
     def used(self) -> tuple[int, ...]:
         """The positions of the operands that the results read."""
         positions = {node.attr.position for node in self.nodes if node.op == "operand"}
         return tuple(sorted(positions.union(*(node.attr.packs for node in self.packed))))
 
-    @functools.cached_property
+    @_threads.cached_property
     def packed(self) -> list[Node]:
         """What the tensor cores compute. See `wide.py`."""
         return [node for node in self.nodes if node.op in ("product", "weighted")]
 
-    @functools.cached_property
+    @_threads.cached_property
     def ranges(self) -> tuple[Node, ...]:
         """The spans and the intervals, if the folds visit only some of each row's columns.
 
@@ -101,7 +102,7 @@ class Problem:
         found = [at for at, node in enumerate(self.operands) if node.attr.layout == ROW_INTERVALS]
         return self.operands[found[0] - 1 : found[0] + 1] if found and self.folds else ()
 
-    @functools.cached_property
+    @_threads.cached_property
     def tree(self) -> Tree | None:
         boxes = [node for node in self.operands if node.attr.layout == BOXES]
         if not boxes:
@@ -109,7 +110,7 @@ class Problem:
         order, homes, indices, *rest = self.operands
         return Tree(order, homes, indices, dict(zip((node for node in rest if node.axes == J), boxes, strict=True)))
 
-    @functools.cached_property
+    @_threads.cached_property
     def without_hints(self) -> Problem:
         """Only pruning has a use for the second argument of `implying`."""
         return self.with_results(without_hints(self.results))
@@ -125,12 +126,12 @@ class Problem:
             entries.append(array[tuple(at if length > 1 else 0 for length, at in own)[::-1]])
         return entries
 
-    @functools.cached_property
+    @_threads.cached_property
     def cost(self) -> int:
         """Roughly the scalar operations for one pair."""
         return graph.size(self.results) + 1
 
-    @functools.cached_property
+    @_threads.cached_property
     def text(self) -> str:
         """The canonical form: JSON that is the same in every process."""
         order = graph.walk([*self.operands, *self.results])
@@ -148,7 +149,7 @@ class Problem:
         ]
         return json.dumps([lines, len(self.operands), [numbers[result] for result in self.results], self.matrix])
 
-    @functools.cached_property
+    @_threads.cached_property
     def key(self) -> str:
         return hashlib.sha256(self.text.encode()).hexdigest()
 

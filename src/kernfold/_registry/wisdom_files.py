@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 from pathlib import Path
 
 from kernfold._dispatch import tuning, wisdom
 from kernfold._errors import ValidationError
+from kernfold._options import forget_programs
 from kernfold._registry import catalogue
 
 
@@ -32,16 +32,10 @@ def import_wisdom(path: str | os.PathLike[str]) -> None:
             raise ValidationError(f"{start} {error} Remove that entry, or tune again.") from None
     for topic, config in entries.items():
         wisdom.store(topic, config)
-    _forget_programs()
+    forget_programs()
 
 
 def forget_wisdom() -> None:
     """Delete every tuned configuration."""
     wisdom.forget()
-    _forget_programs()
-
-
-def _forget_programs() -> None:
-    """What JAX has compiled would keep its configurations."""
-    if "jax" in sys.modules:
-        sys.modules["jax"].clear_caches()
+    forget_programs()

@@ -6,10 +6,11 @@ import concurrent.futures
 import ctypes
 import functools
 import os
-import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kernfold import _threads
 from kernfold._errors import ValidationError
 from kernfold._runtime import cache
 from kernfold._runtime.native import Launch, Program
@@ -18,8 +19,10 @@ from kernfold._runtime.native import Launch, Program
 _TASK_WORK = 20_000_000
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
-# llvmlite's own lock covers single calls, and we share its context over several.
-_compiling = threading.RLock()
+# Every call of llvmlite is under this, destructors too, or a forked child could inherit llvmlite's own lock held.
+_compiling = _threads.lock()
+# The collector runs at any time, so it leaves the engines of dead programs here for the next one to free.
+_unused: list[Any] = []
 
 
 class Processor(NamedTuple):
@@ -35,21 +38,23 @@ class Processor(NamedTuple):
 
 @functools.cache
 def _llvm() -> Any:
-    from llvmlite import binding
+    with _compiling:
+        from llvmlite import binding
 
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
     return binding
 
 
 @functools.cache
 def host() -> Processor:
-    llvm = _llvm()
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system, and the name then implies them.
-        features = ""
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    with _compiling:
+        llvm = _llvm()
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # LLVM cannot list them on every system, and the name then implies them.
+            features = ""
+        return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 def version() -> str:
@@ -63,17 +68,24 @@ def _machine(processor: Processor, level: int = 2) -> Any:
 
 def compile_ir(source: str, processor: Processor, quickly: bool = False, assembly: bool = False) -> Any:
     """Object code, or else its assembly. `quickly` skips the passes that are slow on long functions."""
-    with _compiling:
-        llvm, machine = _llvm(), _machine(processor, 0 if quickly else 2)
-        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-            module.triple, module.data_layout = processor.triple, str(machine.target_data)
-            module.verify()
-            if not quickly:
-                tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-                tuning.loop_unrolling = False
-                builder = llvm.create_pass_builder(machine, tuning)
-                builder.getModulePassManager().run(module, builder)
-            return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+    with (
+        _compiling,
+        _machine(processor, 0 if quickly else 2) as machine,
+        _llvm().create_context() as context,
+        _llvm().parse_assembly(source, context) as module,
+    ):
+        module.triple, module.data_layout = processor.triple, str(machine.target_data)
+        module.verify()
+        if not quickly:
+            _optimize(module, machine)
+        return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+
+
+def _optimize(module: Any, machine: Any) -> None:
+    tuning = _llvm().create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = False
+    builder = _llvm().create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
 
 
 class CpuProgram(Program):
@@ -83,11 +95,13 @@ class CpuProgram(Program):
         identity = ("llvm", version(), *host(), str(quickly), source)
         code = cache.get_or_build(identity, lambda: compile_ir(source, host(), quickly))
         with _compiling:
+            _unused.clear()
             llvm = _llvm()
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host()))
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
-            super().__init__(code, tuple(self._engine.get_function_address(name) for name in names))
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host()))
+            weakref.finalize(self, _unused.append, engine)
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            super().__init__(code, tuple(engine.get_function_address(name) for name in names))
         self._functions = [_Entry(entry) for entry in self.entries]
 
     def launch(self, launch: Launch, words: bytes, device: int = 0, stream: int = 0) -> None:
@@ -142,8 +156,4 @@ def _share(run: Any, blocks: int, step: int) -> None:
         concurrent.futures.wait([helper for helper in helpers if not helper.cancel()])
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release)
-    os.register_at_fork(after_in_child=_compiling.release)
-    # A pool's threads do not exist in a forked child.
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+_threads.after_fork(_pool.cache_clear)
