@@ -182,16 +182,18 @@ class Attention:
                 keep = both(keep, index < length)
         return dataclasses.replace(self, keep=keep)
 
-    def located(self, shape: Shape) -> Attention:
+    def located(self, shape: Shape, tile: tuple[int, int] | None = None) -> Attention:
         """With each lookup as a `fetch` of (slab, offset) from its table, seen as a matrix."""
+        sides = zip((ROW, COLUMN), (shape.rows, shape.columns), tile or (), strict=False)
+        inside = {index: length for index, length, size in sides if length % size == 0}
 
         def rule(node: Node) -> Node:
             if node.op != "lookup":
                 return node
             entries = shape.entries(node.attr)
-            # A tile's own indices may overhang.
+            # A tile's own indices may overhang. Where they do not, a compiler should see that entries are adjacent.
             indices = (
-                apply("minimum", at, n - 1) if at.op == "index" else at
+                apply("minimum", at, n - 1) if at.op == "index" and inside.get(at) != n else at
                 for at, n in zip(node.args, entries, strict=True)
             )
             steps = (at * math.prod(entries[axis + 1 :]) for axis, at in enumerate(indices))

@@ -37,7 +37,7 @@ from kernfold._backends.attention.pallas.pipeline import (
 from kernfold._backends.base import Config
 from kernfold._ir import graph
 from kernfold._prepare import tiles
-from kernfold._problems.attention import COLUMN, ROW
+from kernfold._problems.attention import COLUMN, ROW, Attention
 from kernfold._runtime.arrays import Array
 
 _GROUPS = 2
@@ -82,8 +82,8 @@ class _Operands(NamedTuple):
 class _Gradient:
     """A tile's probabilities and cotangents, as both kernels compute them."""
 
-    def __init__(self, job: Job, size: tuple[int, int], tables: Sequence[int] = ()) -> None:
-        self.problem = problem = pairs.located(job, size)
+    def __init__(self, problem: Attention, tables: Sequence[int] = ()) -> None:
+        self.problem = problem
         self.masks = not problem.keep.equals(True)
         self._slope, self._fetches = problem.slopes(tables)
         # Constant factors wait until the sums are done.
@@ -128,7 +128,7 @@ def _over_keys(
     parts = max(count for count in range(1, config["head_parts"] + 1) if job.shape.group % count == 0)
     job = job._replace(shape=job.shape._replace(key_heads=job.shape.key_heads * parts))
     shape, (rows, columns) = job.shape, tile(job, config)
-    gradient = _Gradient(job, (rows, columns), tables)
+    gradient = _Gradient(pairs.located(job, (rows, columns)), tables)
     kinds = tiles.kinds(job.problem.within(shape, (rows, columns)).keep, shape, inputs.tables, (rows, columns))
     resident = Ring(1, [Buffer(columns, width, shape.dtype) for width in (shape.width, shape.value_width)])
     streams = [
@@ -272,7 +272,7 @@ def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> Array:
     shape = job.shape
     rows, columns = _GROUPS * ROWS, ROWS if _is_wide(job) else 2 * ROWS
     widths = width, value_width = rounded(shape.width), rounded(shape.value_width)
-    gradient = _Gradient(job, (1, columns))
+    gradient = _Gradient(pairs.located(job, (rows, columns), masks_rows=False))
     kinds = tiles.kinds(job.problem.within(shape, (1, columns)).keep, shape, inputs.tables, (rows, columns))
     resident = Ring(1, [Buffer(rows, each, shape.dtype) for each in widths])
     streams = [Ring(2, [Buffer(columns, each, shape.dtype)]) for each in widths]

@@ -58,7 +58,7 @@ def forward(job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         q, k, v, _ = block.inputs
         load_visits(block, work, step, [q], [[k], [v]], lax.div(work.head, jnp.int32(shape.group)))
 
-    own = _Warpgroup(job, pairs.located(job, (1, columns)), config)
+    own = _Warpgroup(job, pairs.located(job, (rows, columns), masks_rows=False), config)
     visits, groups = tiles.visits(kinds), config["groups"]
     kernel = Kernel(
         "forward", job, groups, shape.heads, visits, resident, streams, load, own.compute, own.nothing, own.finish

@@ -29,6 +29,7 @@ SWIZZLE = (plgpu.SwizzleTransform(128),)
 ROWS = CHUNK = 64
 # A descriptor's upper word: groups of 8 rows lie 1024 bytes apart, swizzled in 128 bytes.
 _DESCRIPTOR = 1024 >> 4 | 1 << 30
+_NO_WRAP = arith.IntegerOverflowFlags.nsw
 # Mosaic uses the lowest named barriers.
 _FIRST_TURN = 8
 # From JAX 0.12 on, a kernel must say that it only reads an input.
@@ -230,7 +231,9 @@ class Hopper:
                 "mov.b32 $0, $1;", (own + first).registers.item(), result_types=i32, has_side_effects=True
             )
             steps = (at // 4 * 8 + at % 2 if axis else at % 4 // 2 * 8 for at in range(shape[1] // 2))
-            return [_from_words([arith.addi(base, mgpu.c(step, i32)) for step in steps], shape, is_signed=True)]
+            # Without wrapping, a step becomes the constant part of an address.
+            words = [arith.addi(base, mgpu.c(step, i32), overflow_flags=_NO_WRAP) for step in steps]
+            return [_from_words(words, shape, is_signed=True)]
 
         return _inline(count, [(jnp.int32(start), SCALAR)], [jnp.zeros(shape, "int32")])[0]
 

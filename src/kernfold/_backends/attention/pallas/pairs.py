@@ -22,8 +22,10 @@ LOG2E = math.log2(math.e)
 _NOT_IN_PALLAS = "floor ceil pow log1p expm1 tan asin acos atan atan2 sinh cosh erfc"
 
 
-def located(job: Job, tile: tuple[int, int]) -> Attention:
-    return job.problem.within(job.shape, tile).for_half_precision().located(job.shape)
+def located(job: Job, tile: tuple[int, int], masks_rows: bool = True) -> Attention:
+    """Rows that overhang need no mask if they are never stored."""
+    problem = job.problem.within(job.shape, tile if masks_rows else (1, tile[1]))
+    return problem.for_half_precision().located(job.shape, tile)
 
 
 def tables(job: Job, inputs: Inputs) -> list[Array]:

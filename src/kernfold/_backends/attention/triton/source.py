@@ -87,16 +87,8 @@ def _sizes(shape: Shape, tile: tuple[int, int]) -> dict[str, object]:
 
 
 def _located(problem: Attention, shape: Shape, tile: tuple[int, int]) -> Attention:
-    located = problem.within(shape, tile).located(shape)
-    if shape.dtype != "float32":
-        located = located.for_half_precision()
-    # Where no tile overhangs, an index needs no clamp. Without one Triton sees that entries are adjacent.
-    needless = {
-        graph.apply("minimum", index, length - 1): index
-        for index, length, size in zip((ROW, COLUMN), (shape.rows, shape.columns), tile, strict=True)
-        if length % size == 0
-    }
-    return located.with_roots(graph.substitute(located.roots, needless))
+    located = problem.within(shape, tile).located(shape, tile)
+    return located if shape.dtype == "float32" else located.for_half_precision()
 
 
 def _without_factor(slope: Node) -> tuple[Node, float]:
