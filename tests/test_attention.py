@@ -20,6 +20,7 @@ from attention_support import (
     is_float,
     on,
     quick_jit,
+    with_gradients,
 )
 from support import assert_close, exact, normal
 
@@ -151,6 +152,17 @@ def test_one_array_as_every_operand_of_two_layers(setup):
         return attention(x, x, x, causal=True), attention(x, x, x, window=(0, 70))
 
     assert_like_dense(setup, layers, normal((1, 200, 2, 64), dtype="bfloat16") / np.array(4, "bfloat16"))
+
+
+@on("pallas-gpu")
+@pytest.mark.parametrize("head_parts", [1, 4])
+def test_more_tiles_than_a_gpu_has_blocks_with_heads_in_parts(setup, head_parts):
+    def program(attention, *operands):
+        config = {} if attention is dense else {"config": {"head_parts": head_parts}}
+        return with_gradients(functools.partial(attention, causal=True, **config), *operands)
+
+    shapes = [(71, 130, heads, 64) for heads in (18, 3, 3)]
+    assert_like_dense(setup, program, *normal(*shapes, dtype="bfloat16"))
 
 
 def test_dropout_has_its_rate_and_no_structure():
