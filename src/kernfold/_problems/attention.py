@@ -12,9 +12,12 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kernfold._ir import graph
 from kernfold._ir.derivatives import reverse, total
 from kernfold._ir.graph import I, J, Node, apply
+from kernfold._ir.intervals import Interval, bound
 
 # The flattened batch, the query head, the query and the key.
 N, H, ROW, COLUMN = map(graph.index, "nhij")
@@ -183,17 +186,27 @@ class Attention:
         return dataclasses.replace(self, keep=keep)
 
     def located(self, shape: Shape, tile: tuple[int, int] | None = None) -> Attention:
-        """With each lookup as a `fetch` of (slab, offset) from its table, seen as a matrix."""
+        """With each lookup as a `fetch` of (slab, offset) from its table, seen as a matrix.
+
+        Given a tile, the clamps that no tile needs are left out, so that a compiler sees which entries are adjacent.
+        """
         sides = zip((ROW, COLUMN), (shape.rows, shape.columns), tile or (), strict=False)
-        inside = {index: length for index, length, size in sides if length % size == 0}
+        reach = {at: Interval(np.int32(0), np.int32(-(-length // size) * size - 1)) for at, length, size in sides}
+
+        def unclamped(node: Node) -> Node:
+            if not reach or node.op not in ("minimum", "maximum") or node.dtype != "int32":
+                return node
+            value, limit = (bound(np, arg, reach) for arg in node.args)
+            is_idle = value.high <= limit.low if node.op == "minimum" else value.low >= limit.high
+            return node.args[0] if is_idle else node
 
         def rule(node: Node) -> Node:
             if node.op != "lookup":
-                return node
+                return unclamped(node)
             entries = shape.entries(node.attr)
-            # A tile's own indices may overhang. Where they do not, a compiler should see that entries are adjacent.
+            # A tile's own indices may overhang.
             indices = (
-                apply("minimum", at, n - 1) if at.op == "index" and inside.get(at) != n else at
+                unclamped(apply("minimum", at, n - 1)) if at.op == "index" else at
                 for at, n in zip(node.args, entries, strict=True)
             )
             steps = (at * math.prod(entries[axis + 1 :]) for axis, at in enumerate(indices))
@@ -218,6 +231,21 @@ class Attention:
 
 def both(first: Node, second: Node) -> Node:
     return second if first.equals(True) else first & second
+
+
+def along_diagonals(roots: Sequence[Node]) -> set[Node]:
+    """The nodes that depend on i and j only through i - j."""
+    # How much a node grows when i and j both grow by 1, where that is known.
+    drifts = {ROW: 1, COLUMN: 1}
+    for node in graph.walk(roots):
+        if (node.axes and not node.args) or any(arg not in drifts for arg in node.args):
+            continue
+        found = [drifts[arg] for arg in node.args]
+        if node.op in ("add", "sub") and node.dtype == "int32":
+            drifts[node] = found[0] + (found[1] if node.op == "add" else -found[1])
+        elif not any(found):
+            drifts[node] = 0
+    return {node for node, drift in drifts.items() if drift == 0 and node.axes == I | J}
 
 
 def _has_dot(node: Node) -> bool:

@@ -10,6 +10,7 @@ from kernfold._backends.attention.base import Implementation, Inputs, Job, Rows
 from kernfold._backends.attention.pallas.tpu import Tpu
 from kernfold._backends.base import Config, Site
 from kernfold._ir import graph
+from kernfold._problems.attention import Attention, along_diagonals
 from kernfold._runtime import cpu
 from kernfold._runtime.arrays import Array
 
@@ -45,6 +46,14 @@ def _head_parts(job: Job) -> int:
     )
 
 
+def _cost(problem: Attention) -> float:
+    """A long score, or one that loads a value for each column, needs registers of its own."""
+    roots = problem.logit, problem.weight
+    halved = along_diagonals(roots)
+    nodes = (node for node in graph.walk(roots) if node.axes & graph.J)
+    return sum((4 if node.op == "lookup" else node.axes != graph.J) / (1 + (node in halved)) for node in nodes)
+
+
 class Pallas(Implementation):
     choices = {
         "groups": (2, 3),
@@ -77,9 +86,7 @@ class Pallas(Implementation):
     def configure(self, job: Job) -> Config:
         width = max(job.shape.width, job.shape.value_width)
         columns = 128 if width <= 128 else 96 if width <= 192 else 80
-        # A long score, or one that loads a value for each column, needs registers of its own.
-        nodes = graph.walk([job.problem.logit, job.problem.weight])
-        cost = sum(4 if node.op == "lookup" else node.axes != graph.J for node in nodes if node.axes & graph.J)
+        cost = _cost(job.problem)
         # With narrow heads the softmax takes as long as the products, and a third warpgroup fills the gaps.
         is_narrow = width <= 64
         groups = 3 if is_narrow and cost <= 2 and job.shape.rows >= 2048 else 2

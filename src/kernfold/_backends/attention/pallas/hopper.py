@@ -237,6 +237,18 @@ class Hopper:
 
         return _inline(count, [(jnp.int32(start), SCALAR)], [jnp.zeros(shape, "int32")])[0]
 
+    def repeat_diagonals(self, value: Array) -> Array:
+        """The same tile, given that it is constant along its diagonals. Half of the work behind it is then dead."""
+        if self.interpreted:
+            return value.at[8:, 8:].set(value[:-8, :-8])
+
+        def repeat(array: Any) -> Any:
+            words = _in_eights(array)
+            words[1:, 1] = words[:-1, 0]
+            return [_from_words(words.ravel().tolist(), value.shape, array.is_signed)]
+
+        return _inline(repeat, [(value, TILE)], [value])[0]
+
     def math(self, name: str, shape: Sequence[int], *args: Array) -> Array:
         """A function of jax.lax, on each element. exp2 and tanh are the hardware's approximations."""
         args = tuple(as_tile(arg, shape) for arg in args)

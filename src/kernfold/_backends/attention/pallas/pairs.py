@@ -15,7 +15,7 @@ from kernfold._backends.attention.pallas.hopper import ROWS, TILE, Hopper, Ref
 from kernfold._codegen.scalars import evaluate
 from kernfold._ir import graph
 from kernfold._ir.graph import Node
-from kernfold._problems.attention import COLUMN, ROW, Attention, H, N, dot
+from kernfold._problems.attention import COLUMN, ROW, Attention, H, N, along_diagonals, dot
 from kernfold._runtime.arrays import Array
 
 LOG2E = math.log2(math.e)
@@ -78,6 +78,9 @@ class Pairs:
     def at(self, tile: Array, product: Array, *roots: Node) -> list[Array]:
         """The values in one visited tile. Those that are the same for every pair may be scalars."""
         given = self._given | {self._other: self._hopper.indices(1, tile * self.shape[1], self.shape), dot(): product}
+        repeating = along_diagonals(roots)
+        nodes = graph.frontier(roots, lambda node: node in repeating and node.dtype.endswith("32"))
+        given |= zip(nodes, map(self._hopper.repeat_diagonals, evaluate(nodes, given, self._rules)), strict=True)
         return evaluate(roots, given, self._rules)
 
     def exp2(self, exponent: Array) -> Array:
