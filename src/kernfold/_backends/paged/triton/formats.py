@@ -1,4 +1,4 @@
-"""Reading a tile of pages in any format. This file is not imported: `source.py` puts it before `kernels.py`.
+"""Reading a tile of pages in any format. This file is not imported: `launch.py` puts it before `kernels.py`.
 
 A side is K or V: its format, the heads in a slot, the step and the start among them, a vector's stored length, and
 for TurboQuant the planes of its levels and whether it has a sketch.
@@ -101,7 +101,7 @@ def turboquant(pages, vector, in_use, side: tl.constexpr, first: tl.constexpr, s
     planes: tl.constexpr = side[5]
     byte = first // 8 + tl.arange(0, size // 8)[None, :]
     codes += vector * ((planes + side[6]) * length) + byte
-    lower = tl.full((COLUMNS, size // 8), 0, tl.uint32)
+    lower = tl.full((vector.shape[0], size // 8), 0, tl.uint32)
     upper, signs, norm = lower, lower, tl.load(norms + vector * (1 + side[6]), in_use, 0.0)
     for plane in tl.static_range(planes):
         bits = tl.load(codes + plane * length, in_use & (byte < length), 0).to(tl.uint32) << plane % 4 * 8
@@ -113,21 +113,26 @@ def turboquant(pages, vector, in_use, side: tl.constexpr, first: tl.constexpr, s
         signs = tl.load(codes + (planes - 1) * length, in_use & (byte >= length) & (byte < 2 * length), 0).to(tl.uint32)
         norm = tl.where(byte >= length, tl.load(norms + vector * 2 + 1, in_use, 0.0), norm)
     stored = lower, upper, signs, byte >= length, norm, codebook
-    return tl.reshape(tl.join(every_second(stored, side, 7), every_second(stored, side, 6)), (COLUMNS, size))
+    return tl.reshape(tl.join(every_second(stored, side, 7), every_second(stored, side, 6)), (vector.shape[0], size))
+
+
+@jit
+def entries(array, place, side: tl.constexpr, length: tl.constexpr, within):
+    """Of some entries of each key's vector, which has `length` of them."""
+    fixed = array + ((place[1] * side[1] + (place[2] * side[2] + side[3]))[:, None] * length + within)
+    return fixed + place[0][:, None] * (side[1] * length)
 
 
 @jit
 def read(pages, place, side: tl.constexpr, first: tl.constexpr, size: tl.constexpr):
     """`size` components from `first` on, of a tile of vectors. Those not in use are 0, and are not read."""
-    slot, key_head, in_use = place
-    vector = (slot * side[1] + (key_head * side[2] + side[3]))[:, None]
+    in_use = place[3][:, None]
     if side[0] == "turboquant":
-        return turboquant(pages, vector, in_use[:, None], side, first, size)
+        return turboquant(pages, entries(0, place, side, 1, 0), in_use, side, first, size)
     else:
         component = first + tl.arange(0, size)[None, :]
-        addresses = pages[0] + vector * side[4] + component
-        mask = in_use[:, None] & (component < side[4]) if first + size > side[4] else in_use[:, None]
-        return decoded(tl.load(addresses, mask, 0.0), side).to(OPERAND)
+        mask = in_use & (component < side[4]) if first + size > side[4] else in_use
+        return decoded(tl.load(entries(pages[0], place, side, side[4], component), mask, 0.0), side).to(OPERAND)
 
 
 @jit
@@ -142,8 +147,7 @@ def byte_of_pairs(pairs, side: tl.constexpr, which: tl.constexpr):
 @jit
 def read_pairs(pages, place, side: tl.constexpr, size: tl.constexpr):
     """The even and the odd components of vectors of bytes. Shared memory can transpose pairs, but not single bytes."""
-    slot, key_head, in_use = place
-    vector, pair = (slot * side[1] + (key_head * side[2] + side[3]))[:, None], tl.arange(0, size // 2)[None, :]
-    mask = in_use[:, None] & (pair < side[4] // 2) if size > side[4] else in_use[:, None]
-    pairs = tl.load(pages[0].to(tl.pointer_type(tl.uint16)) + vector * (side[4] // 2) + pair, mask, 0)
+    in_use, pair = place[3][:, None], tl.arange(0, size // 2)[None, :]
+    mask = in_use & (pair < side[4] // 2) if size > side[4] else in_use
+    pairs = tl.load(entries(pages[0].to(tl.pointer_type(tl.uint16)), place, side, side[4] // 2, pair), mask, 0)
     return byte_of_pairs(pairs, side, 0), byte_of_pairs(pairs, side, 1)

@@ -1,4 +1,4 @@
-"""The two kernels. This file is not imported: `source.py` puts a call's constants and functions before its text.
+"""The two kernels. This file is not imported: `launch.py` puts a call's constants and functions before its text.
 
 A band is TOKENS tokens of one sequence, and a lane is TILE_HEADS query heads of one key head. Together they are the
 rows of a tile. A program of the first kernel folds a piece of a band's keys, and the second joins the pieces.
@@ -12,6 +12,8 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 # From a difference of logits to a power of 2.
 TO_EXPONENT = tl.constexpr(FACTOR * 1.4426950408889634)
 LANES_OF_GROUP = tl.constexpr((GROUP + TILE_HEADS - 1) // TILE_HEADS)
+# The keys in a tile that needs its mask, where others do not.
+EDGE = tl.constexpr(max(COLUMNS.value // 2, 16))
 LIVE_ROWS = tl.constexpr(TOKENS * TILE_HEADS)
 
 
@@ -69,15 +71,25 @@ def prepare_queries(q, place):
 
 
 @jit
-def pages_of(span, start, again: tl.constexpr = False):
+def divided(start, columns: tl.constexpr):
+    """The quotients and remainders of a tile's keys by the size of a page."""
+    own = tl.arange(0, columns)
+    if columns % PAGE_SIZE == 0:
+        return start // PAGE_SIZE + own // PAGE_SIZE, own % PAGE_SIZE
+    else:
+        return (start + own).to(tl.uint32) // PAGE_SIZE, (start + own).to(tl.uint32) % PAGE_SIZE
+
+
+@jit
+def pages_of(span, start, j, entry, is_full: tl.constexpr):
     """Those of a tile, with PAGES for each key that is not to be read. In an unpaged cache, a page is one key."""
     table, n, first, end = span
-    j = start + tl.arange(0, COLUMNS)
     if TABLE == "pages":
-        entry = n.to(tl.int64) * TABLE_WIDTH + tl.minimum(j.to(tl.uint32) // PAGE_SIZE, TABLE_WIDTH - 1)
-        return tl.where(
-            (first <= j) & (j < end), tl.load(table[0] + entry, cache_modifier=".ca" if again else ""), PAGES
-        )
+        own = table[0] + n.to(tl.int64) * TABLE_WIDTH
+        if is_full:
+            return tl.load(own + entry)
+        else:
+            return tl.where((first <= j) & (j < end), tl.load(own + tl.minimum(entry, TABLE_WIDTH - 1)), PAGES)
     elif TABLE == "tiles":
         j += tl.load(table[0] + n.to(tl.int64) * TABLE_WIDTH + start // COLUMNS, start < end, PAGES) - start
         return tl.where(j < tl.load(table[1] + n), j, PAGES)
@@ -86,54 +98,90 @@ def pages_of(span, start, again: tl.constexpr = False):
 
 
 @jit
-def place_of(page, start, n, key_head):
+def place_of(page, slot, n, key_head, is_full: tl.constexpr):
+    """Two parts of each key's slot, its head and whether it is read. A loop may compute the second part only once."""
+    in_use = tl.full(page.shape, 1, tl.int1) if is_full else page < PAGES
     if TABLE == "pages":
-        slot = page.to(tl.uint32).to(tl.int64) * PAGE_SIZE + (start + tl.arange(0, COLUMNS)).to(tl.uint32) % PAGE_SIZE
+        return page.to(tl.uint32).to(tl.int64) * PAGE_SIZE, slot.to(tl.int64), key_head, in_use
     else:
-        slot = n.to(tl.int64) * PAGES + page
-    return slot, key_head, page < PAGES
+        return page.to(tl.int64), tl.full(page.shape, PAGES, tl.int64) * n, key_head, in_use
 
 
 @jit
 def add_values(sums, p, decay, v, place, keys):
-    even, odd = sums
+    """The two sums are of the even and the odd components if PAIRS, and else of the main ones and the rest."""
     if PAIRS:
-        values = read_pairs(v, place, V, VALUE_TILE)
-        return product(p, values[0], even * decay[:, None]), product(p, values[1], odd * decay[:, None])
+        values = read_pairs(v, place, V, VALUE_MAIN)
+        return product(p, values[0], sums[0] * decay), product(p, values[1], sums[1] * decay)
     else:
-        return product(p, keys if VALUES_ARE_KEYS else read(v, place, V, 0, VALUE_TILE), even * decay[:, None]), odd
+        main = product(p, keys if VALUES_ARE_KEYS else read(v, place, V, 0, VALUE_MAIN), sums[0] * decay)
+        if IS_CROWDED and ON_NVIDIA:
+            # Any use waits for the product. One that ran on into the next tile would keep the registers of p.
+            main = tl.inline_asm_elementwise("", "=f,0", [main], tl.float32, True, 1)
+        return main, product(p, read(v, place, V, VALUE_MAIN, VALUE_REST), sums[1] * decay) if VALUE_REST else sums[1]
 
 
 @jit
-def fold_tiles(queries, k, v, key_head, rows, span, full):
-    """Over the keys of `span`. Every pair counts from `full[0]` to `full[1]`."""
+def fold_tile(state, queries, cache, rows, span, start, columns: tl.constexpr, is_full: tl.constexpr):
+    """Every pair of a full tile counts."""
+    sums, shift, total = state
     main, rest, factor = queries
+    k, v, key_head = cache
     tables, n, h, i = rows
-    zeros = tl.full((ROWS, VALUE_TILE // (1 + PAIRS)), 0, tl.float32)
-    sums, shift, total = (zeros, zeros), tl.full((ROWS,), LOWEST, tl.float32), tl.full((ROWS,), 0, tl.float32)
-    for start in range(span[2] // COLUMNS * COLUMNS, span[3], COLUMNS):
-        # Triton shares the stages between the table and the pages: 5 of them load each two tiles ahead.
-        page = pages_of(span, start)
-        place = place_of(page, start, n, key_head)
-        keys = read(k, place, K, 0, MAIN)
-        s = product(main, tl.trans(keys))
-        if REST:
-            s = product(rest, tl.trans(read(k, place, K, MAIN, REST)), s)
-        if RESCALES_QUERIES or HAS_K_SCALE:
-            s *= factor[:, None]
-        j = page if TABLE == "tiles" else start + tl.arange(0, COLUMNS)
-        pair = tables, n, h[:, None], i[:, None], j[None, :]
-        logits = tl.broadcast_to(logit(s, *pair), s.shape)
-        if not HAS_FULL_TILES:
-            logits = tl.where((page < PAGES)[None, :] & keep(*pair), logits, float("-inf"))
-        elif (start < full[0]) | (start + COLUMNS > full[1]):
-            # A cache hint keeps this load apart from the one above, so that full tiles do not pay for it.
-            logits = tl.where((pages_of(span, start, True) < PAGES)[None, :] & keep(*pair), logits, float("-inf"))
-        greatest = tl.maximum(shift, tl.max(logits, 1))
-        p, decay = tl.exp2((logits - greatest[:, None]) * TO_EXPONENT), tl.exp2((shift - greatest) * TO_EXPONENT)
-        shift, total = greatest, tl.fma(total, decay, tl.sum(p, 1))
-        sums = add_values(sums, (p * weight(*pair)).to(OPERAND), decay, v, place, keys)
-    return tl.reshape(tl.join(*sums), (ROWS, VALUE_TILE)) if PAIRS else sums[0], shift, total
+    j = start + tl.arange(0, columns)
+    entry, slot = divided(start, columns)
+    # Triton shares the stages between the table and the pages: 5 of them load each two tiles ahead.
+    page = pages_of(span, start, j, entry, is_full)
+    place = place_of(page, slot, n, key_head, is_full)
+    keys = read(k, place, K, 0, MAIN)
+    s = product(main, tl.trans(keys))
+    if REST:
+        s = product(rest, tl.trans(read(k, place, K, MAIN, REST)), s)
+    if RESCALES_QUERIES or HAS_K_SCALE:
+        s *= factor[:, None]
+    j = page if TABLE == "tiles" else j
+    pair = tables, n, h[:, None], i[:, None], j[None, :]
+    logits = tl.broadcast_to(logit(s, *pair), s.shape)
+    if not is_full:
+        logits = tl.where((page < PAGES)[None, :] & keep(*pair), logits, float("-inf"))
+    greatest = tl.maximum(shift, tl.max(logits, 1))
+    p, decay = tl.exp2((logits - greatest[:, None]) * TO_EXPONENT), tl.exp2((shift - greatest) * TO_EXPONENT)
+    total = tl.fma(total, decay, tl.sum(p, 1))
+    return add_values(sums, (p * weight(*pair)).to(OPERAND), decay[:, None], v, place, keys), greatest, total
+
+
+@jit
+def fold_tiles(queries, cache, rows, span, full):
+    """Over the keys of `span`. Every pair counts from `full[0]` to `full[1]`."""
+    main = tl.full((ROWS, VALUE_MAIN // (1 + PAIRS)), 0, tl.float32)
+    sums = main, tl.full((ROWS, VALUE_REST), 0, tl.float32) if VALUE_REST else main
+    state = sums, tl.full((ROWS,), LOWEST, tl.float32), tl.full((ROWS,), 0, tl.float32)
+    if HAS_FULL_TILES:
+        # In one loop with the masks, the products would be short of registers and wait for each other.
+        gap = (full[0] + COLUMNS - 1) // COLUMNS * COLUMNS
+        length = tl.maximum(tl.minimum(full[1], span[3]) - gap, 0) // COLUMNS * COLUMNS
+        for at in range(span[2] // EDGE * EDGE, span[3] - length, EDGE):
+            state = fold_tile(state, queries, cache, rows, span, tl.where(at < gap, at, at + length), EDGE, False)
+        for start in range(gap, gap + length, COLUMNS):
+            state = fold_tile(state, queries, cache, rows, span, start, COLUMNS, True)
+    else:
+        for start in range(span[2] // COLUMNS * COLUMNS, span[3], COLUMNS):
+            state = fold_tile(state, queries, cache, rows, span, start, COLUMNS, False)
+    return state
+
+
+@jit
+def store_part(rows, exists, first: tl.constexpr, values):
+    component = first + tl.arange(0, values.shape[1])[None, :]
+    tl.store(rows[:, None] + component, values.to(rows.dtype.element_ty), exists[:, None] & (component < VALUE_WIDTH))
+
+
+@jit
+def store_sums(rows, exists, sums, factor):
+    """`rows` are the addresses of their first components."""
+    store_part(rows, exists, 0, (tl.reshape(tl.join(*sums), (ROWS, VALUE_MAIN)) if PAIRS else sums[0]) * factor)
+    if VALUE_REST:
+        store_part(rows, exists, VALUE_MAIN, sums[1] * factor)
 
 
 @jit
@@ -176,19 +224,18 @@ def fold_pieces(q, k, v, scales, table, reach, plan, tables, earlier, parts, par
     first, end = tl.maximum(first, start * COLUMNS), tl.where(stop > start, tl.minimum(end, stop * COLUMNS), 0)
     span = table, n, first, end
     full = tl.maximum(highest - left, first), tl.minimum(lowest + right, field(plan, WHOLE_END) - 1) + 1
-    values, shift, total = fold_tiles((main, rest, factor), k, v, key_head, (tables, n, h, i), span, full)
+    sums, shift, total = fold_tiles((main, rest, factor), (k, v, key_head), (tables, n, h, i), span, full)
 
-    component = tl.arange(0, VALUE_TILE)[None, :]
-    is_stored = exists[:, None] & (component < VALUE_WIDTH)
+    # Reading this again has the rows computed again. Kept from before the loops, they would crowd the registers.
+    h, _, place, exists = rows_of(plan, back // tl.load(plan + PIECES * ENTRIES, volatile=True), lane, row)
     if pieces == 1:
         factor, shift, log_sum = finish(shift, total, scales, tables, n, h)
-        result = (values * factor[:, None]).to(out.dtype.element_ty)
-        tl.store(out + place[:, None] * VALUE_WIDTH + component, result, is_stored)
+        store_sums(out + place * VALUE_WIDTH, exists, sums, factor[:, None])
         tl.store(shifts + place, shift, exists)
         tl.store(log_sums + place, log_sum, exists)
     else:
         at = ((field(plan, SLOT_END) - 1 - back) * LANES + lane).to(tl.int64) * LIVE_ROWS + row
-        tl.store(parts + at[:, None] * VALUE_WIDTH + component, values, is_stored)
+        store_sums(parts + at * VALUE_WIDTH, exists, sums, 1.0)
         tl.store(part_rows + 2 * at, shift, exists)
         tl.store(part_rows + 2 * at + 1, total, exists)
 

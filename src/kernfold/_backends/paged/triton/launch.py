@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import importlib.resources
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ import jax
 
 from kernfold._backends.attention.triton.tiling import padded
 from kernfold._backends.paged.runs import Runs
+from kernfold._backends.paged.storage import value_pages
 from kernfold._backends.paged.triton import plan
-from kernfold._backends.paged.triton.tiling import Tiling, operand_dtype, parts_of_keys, stored_as
+from kernfold._backends.paged.triton.tiling import Tiling, has_pairs, operand_dtype, parts_of_keys, parts_of_values
 from kernfold._backends.paged.turboquant import TurboQuantPages
 from kernfold._codegen.layout import ceil_div
 from kernfold._codegen.triton import PRELUDE, Function
@@ -60,17 +62,17 @@ def attend(
     read = sorted({node.attr for node in call.pairs.nodes if node.op == "fetch"})
     sizes = {"TOKENS": band, "TILE_HEADS": heads, "LANES": lanes, "ENTRIES": work.shape[1]}
     sizes |= {"JOIN_PIECES": min(padded(shares // joined), 128)}
-    text = _module(call, tiling, sizes, read)
+    # The compiler fails unless a product's result and its operands fit.
+    fewest = 128 if max(tiling.columns, shape.value_width) <= 128 else 255
+    registers = min(max(2**16 // (32 * tiling.warps * tiling.programs) // 8 * 8, fewest), 255)
+    text = _module(call, tiling, sizes | {"IS_CROWDED": registers == 128 and tiling.rows >= 64 and not os.environ.get("LOOSE")}, read)
 
-    k, v = _arrays(cache.k_pages), _arrays(cache.k_pages if cache.v_pages is None else cache.v_pages)
+    k, v = _arrays(cache.k_pages), _arrays(value_pages(cache))
     scales = tuple(scale.astype("float32") for scale in cache[2:] if scale is not None)
     tables = tuple(call.tables[at] for at in read)
     earlier = () if isinstance(results[0], jax.ShapeDtypeStruct) else tuple(results)
     rows = shares * lanes * band * heads
     blanks = [jax.ShapeDtypeStruct((rows, width), "float32") for width in (shape.value_width, 2)]
-    # The compiler fails unless a product's result and its operands fit.
-    fewest = 128 if max(tiling.columns, shape.value_width) <= 128 else 255
-    registers = min(max(2**16 // (32 * tiling.warps * tiling.programs) // 8 * 8, fewest), 255)
     kernel = triton.Kernel(text, "fold_pieces", (most_bands + shares) * lanes, tiling.warps, tiling.stages, registers)
     inputs = [call.q, k, v, scales, call.table, call.reach, work, tables, earlier]
     parts, part_rows, *results = call.launch(kernel, inputs, [*blanks, *results], len(earlier))
@@ -97,9 +99,7 @@ def _module(call: Call, tiling: Tiling, sizes: dict[str, int], read: Sequence[in
     shape, cache, pairs = call.shape, call.cache, call.pairs
     operand, (main, rest) = operand_dtype(shape, cache), parts_of_keys(shape, call.layout)
     pairs = pairs if shape.dtype == "float32" else pairs.for_half_precision()
-    values = cache.k_pages if cache.v_pages is None else cache.v_pages
-    is_bytes = stored_as(values) == "bytes" and operand == "float16"
-    has_pairs = is_bytes and call.layout != "latent" and shape.value_width > 16 and shape.value_width % 2 == 0
+    value_main, value_rest = parts_of_values(shape, call.layout, cache)
     constants = {
         **sizes,
         **{name: at for at, name in enumerate(plan.FIELDS)},
@@ -108,17 +108,18 @@ def _module(call: Call, tiling: Tiling, sizes: dict[str, int], read: Sequence[in
         "JOIN_WIDTH": _JOIN_WIDTH,
         "ROWS": tiling.rows,
         "COLUMNS": tiling.columns,
-        "PAIRS": int(has_pairs),
+        "PAIRS": int(has_pairs(shape, call.layout, cache)),
         "HEADS": shape.heads,
         "GROUP": shape.group,
         "WIDTH": shape.width,
         "MAIN": main,
         "REST": rest,
         "VALUE_WIDTH": shape.value_width,
-        "VALUE_TILE": main if call.layout == "latent" else padded(shape.value_width),
+        "VALUE_MAIN": value_main,
+        "VALUE_REST": value_rest,
         "VALUES_ARE_KEYS": call.layout == "latent",
         "K": _side(cache.k_pages, call.layout, False),
-        "V": _side(values, call.layout, True),
+        "V": _side(value_pages(cache), call.layout, True),
         "TABLE": ("none", "pages", "tiles")[len(call.table)],
         "PAGES": cache.k_pages.shape[0 if call.is_paged else 1],
         "PAGE_SIZE": cache.k_pages.shape[1],

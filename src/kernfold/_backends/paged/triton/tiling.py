@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from kernfold._backends.attention.triton.tiling import padded
 from kernfold._backends.base import Config
+from kernfold._backends.paged.storage import value_pages
 from kernfold._backends.paged.turboquant import TurboQuantPages
 from kernfold._problems.attention import Shape
 from kernfold._problems.paged import Cache, Layout
@@ -71,17 +72,33 @@ def operand_dtype(shape: Shape, cache: Cache) -> str:
     return shape.dtype if dtypes <= {shape.dtype} else "float32"
 
 
+def _parts(width: int) -> tuple[int, int]:
+    """Two powers of 2 that cover a vector, such as 512 and 64. The second may be 0."""
+    whole = padded(width)
+    rest = padded(max(width - whole // 2, 1))
+    return (whole, 0) if rest >= whole // 2 else (whole // 2, rest)
+
+
 def parts_of_keys(shape: Shape, layout: Layout) -> tuple[int, int]:
-    """Two powers of 2 that cover a key, such as 512 and 64. The second may be 0."""
-    whole = padded(shape.width)
-    rest = padded(max(shape.width - whole // 2, 1))
-    is_whole = rest >= whole // 2 or (layout == "latent" and shape.value_width > whole // 2)
-    return (whole, 0) if is_whole else (whole // 2, rest)
+    main, rest = _parts(shape.width)
+    return (padded(shape.width), 0) if layout == "latent" and shape.value_width > main else (main, rest)
+
+
+def has_pairs(shape: Shape, layout: Layout, cache: Cache) -> bool:
+    """Whether values are read two bytes at a time."""
+    is_bytes = stored_as(value_pages(cache)) == "bytes" and operand_dtype(shape, cache) == "float16"
+    return is_bytes and layout != "latent" and shape.value_width > 16 and shape.value_width % 2 == 0
+
+
+def parts_of_values(shape: Shape, layout: Layout, cache: Cache) -> tuple[int, int]:
+    if layout == "latent":
+        return parts_of_keys(shape, layout)[0], 0
+    return (padded(shape.value_width), 0) if has_pairs(shape, layout, cache) else _parts(shape.value_width)
 
 
 def _key_bytes(shape: Shape, layout: Layout, cache: Cache) -> int:
     """Of a key and its value, as factors."""
-    components = sum(parts_of_keys(shape, layout)) + (layout != "latent") * padded(shape.value_width)
+    components = sum(parts_of_keys(shape, layout)) + (layout != "latent") * sum(parts_of_values(shape, layout, cache))
     return components * (4 if operand_dtype(shape, cache) == "float32" else 2)
 
 
