@@ -73,6 +73,17 @@ def test_segments_and_decays_of_any_strength(model, dtype, length, sizes):
     assert_right(ours(model, segment_ids=ids), functools.partial(definition, segment_ids=ids), arguments, dtype)
 
 
+@pytest.mark.parametrize(("is_given", "size", "width"), [(False, 80, 192), (True, 192, 80)])
+def test_a_state_at_one_end_only(is_given, size, width):
+    arguments = rounded(inputs("delta_rule:token", 2, 130, size=size, width=width, heads=(2, 2, 2)), "bfloat16")
+    if is_given:
+        functions = lambda x: (kf.delta_rule(**x),) * 2, lambda x: definition(x)[:1] * 2
+    else:
+        shape = arguments.pop("initial_state").shape
+        functions = ours("delta_rule"), lambda x: definition(x | {"initial_state": jnp.zeros(shape)})
+    assert_right(*functions, arguments, "bfloat16")
+
+
 def test_a_pool_with_prefill_and_decoding():
     packing = {"q_starts": [1, 2, 2, 131, 134, 198], "state_indices": [3, 0, 0, -1, 5]}
     arguments = rounded(inputs("delta_rule:token", 1, 200, states=6, size=64, width=128), "bfloat16")

@@ -142,7 +142,7 @@ class Call:
         if state is None:
             state = jnp.zeros((len(packing.slots) if packing else batch, *own), self.accumulator)
 
-        problem = Recurrence(self.model, shape, self.dtype, self.softplus)
+        problem = Recurrence(self.model, shape, self.dtype, self.softplus, (initial_state is not None, return_state))
         sizes = Sizes((batch, shape[2]), length, length)
         leaves, tree = jax.tree.flatten((self.tokens, self.weights, state, segment_ids, packing))
         arrays = jax.tree.unflatten(tree, with_common_varying_axes(leaves))

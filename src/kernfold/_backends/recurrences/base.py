@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -19,11 +20,15 @@ FORGET = -1e30
 LEAST_KEY, MOST_TIME_DECAY = -1e20, 60.0
 
 
-class Recurrence(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
     model: str  # the operation's name
     shape: tuple[int, ...]  # of the output
     dtype: str
     softplus: bool  # whether Mamba's step size goes through it
+    # Whether the caller gave the first state, and takes the last. If not, a kernel need not read zeros, or write what
+    # is dropped. Wisdom is stored by the repr, and holds either way.
+    ends: tuple[bool, bool] = dataclasses.field(default=(True, True), repr=False)
 
     @property
     def accumulator(self) -> str:

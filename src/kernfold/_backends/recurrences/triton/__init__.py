@@ -86,7 +86,7 @@ class Triton(TritonRoutine, CoreRoutine):
         tokens, weights, pool, _, packing = arrays
         model = MODELS[problem.model](problem, {**tokens, **weights}, None)
         program = self._program(problem, config, packing)
-        steps = Stepwise(program, config, problem.dtype, model.core, model.tokens)
+        steps = Stepwise(program, config, problem, model.core, model.tokens)
         (out, pool), _ = steps.forward(pool, False, packing.turns())
         return program.used(model.finish(out).astype(problem.dtype)), pool
 
@@ -97,7 +97,7 @@ class Triton(TritonRoutine, CoreRoutine):
         has_gradient = kind is Chunked or problem.model in DIAGONAL
 
         def kernels(packing: Packing | None, floats: Any) -> Any:
-            return kind(self._program(problem, config, packing), config, problem.dtype, *floats[:2])
+            return kind(self._program(problem, config, packing), config, problem, *floats[:2])
 
         def plain(packing: Packing | None, floats: Any) -> tuple[Array, Array]:
             twin = Xla().configure(problem, {}, packing)

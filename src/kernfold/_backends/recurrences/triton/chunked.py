@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from kernfold._backends.base import Config
-from kernfold._backends.recurrences.base import Named
+from kernfold._backends.recurrences.base import Named, Recurrence
 from kernfold._backends.recurrences.matrix import Matrix
 from kernfold._backends.recurrences.triton.program import (
     MATRIX_TOKENS,
@@ -42,9 +42,9 @@ class _Prepared(NamedTuple):
 
 
 class Chunked:
-    def __init__(self, program: Program, config: Config, dtype: str, core: Matrix, tokens: Named) -> None:
+    def __init__(self, program: Program, config: Config, problem: Recurrence, core: Matrix, tokens: Named) -> None:
         self.program, self.config, self.core, self.given = program, config, core, tokens
-        self.dtype = working_dtype(dtype)
+        self.dtype, self.ends = working_dtype(problem.dtype), problem.ends
         self.by_channel = bool(core.lag) or "a" in tokens or ("g" in tokens and tokens["g"].shape[3] > 1)
         self.feeds, self.is_direct = "beta" in tokens or "a" in tokens, "beta" not in tokens
         self.tokens = {
@@ -55,14 +55,16 @@ class Chunked:
                 jnp.broadcast_to(tokens["g"], (*program.rows, core.heads, tokens["k"].shape[3]))
             )
         self.size, self.values = self.tokens["k"].shape[3], self.tokens["v"].shape[3]
-        self.padded_size, self.padded_values = padded(self.size, _LEAST_TILE), padded(self.values, _LEAST_TILE)
+        self.padded_size = padded(self.size, _LEAST_TILE)
+        self.value_tile = min(max(config["columns"], _LEAST_TILE), padded(self.values, _LEAST_TILE))
+        self.padded_values = -(-self.values // self.value_tile) * self.value_tile
         step = 128 if self.dtype == "bfloat16" and program.chunk == 64 else 64 if self.dtype == "bfloat16" else 32
         self.constants = matrix_constants(core, self.tokens) | {
             **{f"{name.upper()}_HEADS": tokens[name].shape[2] for name in "qkv"},
-            **{"PADDED_SIZE": self.padded_size, "SIZE_STEP": min(self.padded_size, step)},
-            **{"PADDED_VALUES": self.padded_values, "VALUE_STEP": min(self.padded_values, step)},
+            **{"PADDED_SIZE": self.padded_size, "SIZE_STEP": _step(self.size, step)},
+            **{"PADDED_VALUES": self.padded_values, "VALUE_STEP": _step(self.values, step)},
             **{"BY_CHANNEL": self.by_channel, "LEVELS": program.chunk.bit_length() - 1},
-            **{"IN_BFLOAT16": self.dtype == "bfloat16", "PRECISION": "tf32x3" if dtype == "float32" else "tf32"},
+            **{"IN_BFLOAT16": self.dtype == "bfloat16", "PRECISION": "tf32x3" if problem.dtype == "float32" else "tf32"},
         }
 
     def forward(self, first: Array, saving: bool) -> tuple[tuple[Array, Array], Any]:
@@ -88,7 +90,7 @@ class Chunked:
     def _each_chunk(self, name: str, inputs: Any, results: Any) -> Any:
         inputs = [tuple(self.tokens.get(name) for name in MATRIX_TOKENS), self.core.scale, *inputs]
         files = "products", "by_channel" if self.by_channel else "by_head"
-        constants = self.constants | {"CHANNEL_TILE": min(self.config["channels"], self.padded_size)}
+        constants = self.constants | {"CHANNEL_TILE": _step(self.size, self.config["channels"])}
         # One warp for each 16 tokens, which are the rows of one instruction.
         grid = Grid(self.program.chunks * self.core.heads, self.program.chunk // 16)
         return self.program.launch(files, name, constants, grid, inputs, results)
@@ -109,22 +111,24 @@ class Chunked:
 
     def _carry(self, prepared: _Prepared, values: Array, first: Array, reverse: bool, saving: bool) -> Any:
         sides = dict(zip("QRKB", prepared.sides, strict=True))
-        tile = min(max(self.config["columns"], _LEAST_TILE), self.padded_values)
+        tile, (has_first, has_last) = self.value_tile, self.ends[:: -1 if reverse else 1]
         constants = self.constants | {
             **{f"{name}_HEADS": 1 if side is None else side.shape[2] for name, side in sides.items()},
             **{"HAS_Q": sides["Q"] is not None, "HAS_K": sides["K"] is not None},
             **{"V_HEADS": values.shape[2], "VALUE_TILE": tile, "REVERSE": reverse},
+            **{"HAS_FIRST": has_first, "HAS_LAST": has_last},
         }
         results = (
             self._each_token(self.values, self.dtype),
             self._each_token(self.values, self.dtype, saving and self.feeds and sides["Q"] is not None),
-            blank((self.program.chunks, self.core.heads, self.padded_values, self.padded_size), self.dtype, saving),
+            blank((self.program.chunks, self.core.heads, self.padded_values, self.size), self.dtype, saving),
         )
         programs = self.program.sequences * self.core.heads * self.padded_values // tile
         grid, wide = Grid(programs, self.config["warps"], self._stages(tile)), _aligned(first, (2, 3))
-        inputs = [flag(saving), *prepared[:3], values, prepared.whole, wide]
-        found, last = self.program.launch(("products", "carry"), "carry", constants, grid, inputs, [results, wide])
-        return *found, last[..., : first.shape[2], : first.shape[3]]
+        inputs = [flag(saving), *prepared[:3], values, prepared.whole, wide if has_first else None]
+        blanks = [results, blank(wide.shape, wide.dtype, has_last)]
+        found, last = self.program.launch(("products", "carry"), "carry", constants, grid, inputs, blanks)
+        return *found, last[..., : first.shape[2], : first.shape[3]] if has_last else jnp.zeros_like(first)
 
     def _stages(self, tile: int) -> int:
         """As many as fit in shared memory beside the results, since finding that out by compiling is slow."""
@@ -134,6 +138,12 @@ class Chunked:
         room = triton.shared_bytes(self.program.routine.site.architecture) // jnp.dtype(self.dtype).itemsize
         fitting = (room - tile * (size + 2 * chunk)) // (chunk * (sides * size + scores * chunk + tile))
         return max(1, min(self.config["stages"], fitting))
+
+
+def _step(width: int, most: int) -> int:
+    """The tile of a loop over a vector. It is half the usual if that covers the vector more closely."""
+    step = min(padded(width, _LEAST_TILE), most)
+    return step // 2 if step >= 64 and -width % step >= step // 2 else step
 
 
 def _aligned(array: Array, axes: tuple[int, ...] = (3,)) -> Array:

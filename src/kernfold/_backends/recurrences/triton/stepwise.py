@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from kernfold._backends.base import Config
-from kernfold._backends.recurrences.base import Named
+from kernfold._backends.recurrences.base import Named, Recurrence
 from kernfold._backends.recurrences.chunks import Core
 from kernfold._backends.recurrences.diagonal import Selective
 from kernfold._backends.recurrences.matrix import Matrix
@@ -29,9 +29,9 @@ _NUMBER, _ROWS, _COLUMNS = range(3)
 
 
 class Stepwise:
-    def __init__(self, program: Program, config: Config, dtype: str, core: Core, tokens: Named) -> None:
+    def __init__(self, program: Program, config: Config, problem: Recurrence, core: Core, tokens: Named) -> None:
         self.program, self.config, self.tokens = program, config, tokens
-        self.weights, self.dtype = tuple(jax.tree.leaves(core)), working_dtype(dtype)
+        self.weights, self.dtype = tuple(jax.tree.leaves(core)), working_dtype(problem.dtype)
         self.values = values = tokens["v"].shape[3]
         if isinstance(core, Matrix):
             self.file, constants = "matrix_step", matrix_constants(core, tokens) | {"PARTS": 1}

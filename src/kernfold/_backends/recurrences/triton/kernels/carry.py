@@ -24,10 +24,15 @@ def of_tokens(array, where, heads: tl.constexpr, width: tl.constexpr, tile: tl.c
 
 
 @jit
-def of_chunks(array, index, count, height: tl.constexpr, width: tl.constexpr, tile: tl.constexpr):
+def of_chunks(array, index, count, height: tl.constexpr, width: tl.constexpr, down: tl.constexpr, across: tl.constexpr):
     """A matrix for each chunk and head, one below the other, from this head's first to its last."""
     rows = ((count - 1) * HEADS + 1) * height
-    return tl.make_tensor_descriptor(array + index * (height * width), [rows, width], [width, 1], [tile, width])
+    return tl.make_tensor_descriptor(array + index * (height * width), [rows, width], [width, 1], [down, across])
+
+
+@jit
+def of_pairs(array, index, count):
+    return of_chunks(array, index, count, CHUNK, CHUNK, CHUNK, CHUNK)
 
 
 @jit
@@ -63,15 +68,15 @@ def through_chunks(state, where, index, column, is_saved, sides, factors, scores
         of_tokens(v_array, where, V_HEADS, VALUES, VALUE_TILE),
         of_tokens(results[0], where, HEADS, VALUES, VALUE_TILE),
     )
-    states = of_chunks(results[2], index, count, PADDED_VALUES, PADDED_SIZE, VALUE_TILE)
+    states = of_chunks(results[2], index, count, PADDED_VALUES, SIZE, VALUE_TILE, PADDED_SIZE)
     q = of_tokens(sides[0], where, Q_HEADS, SIZE, PADDED_SIZE) if HAS_Q else v
     r = of_tokens(sides[1], where, R_HEADS, SIZE, PADDED_SIZE) if FEEDS else v
     k = of_tokens(sides[2], where, K_HEADS, SIZE, PADDED_SIZE) if HAS_K else v
     b = of_tokens(sides[3], where, B_HEADS, SIZE, PADDED_SIZE) if FEEDS and BY_CHANNEL else v
-    qk = of_chunks(scores[0], index, count, CHUNK, CHUNK, CHUNK) if HAS_Q and HAS_K else v
-    qb = of_chunks(scores[1], index, count, CHUNK, CHUNK, CHUNK) if HAS_Q and FEEDS else v
-    rk = of_chunks(scores[2], index, count, CHUNK, CHUNK, CHUNK) if HAS_K and FEEDS else v
-    inverse = of_chunks(scores[3], index, count, CHUNK, CHUNK, CHUNK) if FEEDS else v
+    qk = of_pairs(scores[0], index, count) if HAS_Q and HAS_K else v
+    qb = of_pairs(scores[1], index, count) if HAS_Q and FEEDS else v
+    rk = of_pairs(scores[2], index, count) if HAS_K and FEEDS else v
+    inverse = of_pairs(scores[3], index, count) if FEEDS else v
     saved_fed = of_tokens(results[1], where, HEADS, VALUES, VALUE_TILE) if HAS_Q and FEEDS else v
 
     # Triton's own pipeline would have every thread copy these small vectors.
@@ -114,10 +119,11 @@ def carry(table, saving, sides, factors, scores, v, whole, first_state, results,
     columns, channels = column + tl.arange(0, VALUE_TILE)[:, None], tl.arange(0, PADDED_SIZE)[None, :]
     entries = owner.to(tl.int64) * (SIZE * VALUES) + (columns * COLUMN_STRIDE + channels * ROW_STRIDE)
     is_entry = (columns < VALUES) & (channels < SIZE)
-    state = tl.load(first_state + entries, is_entry, 0.0)
+    state = tl.load(first_state + entries, is_entry, 0.0) if HAS_FIRST else tl.full(entries.shape, 0.0, tl.float32)
     start, length, first = sequence(table, owner // HEADS)
     if length > 0:
         where, index = (start, length, owner % HEADS), first.to(tl.int64) * HEADS + owner % HEADS
         is_saved = REVERSE or tl.load(saving) != 0
         state = through_chunks(state, where, index, column, is_saved, sides, factors, scores, v, whole, results)
-    tl.store(last_state + entries, state, is_entry)
+    if HAS_LAST:
+        tl.store(last_state + entries, state, is_entry)

@@ -70,7 +70,11 @@ def pair_cotangent(d_read, written, where, heads: tl.constexpr):
 
 @jit
 def saved_state(states, columns, channels):
-    return tl.load(block(states, tl.program_id(0), PADDED_VALUES, PADDED_SIZE, columns, channels))
+    addresses = block(states, tl.program_id(0), PADDED_VALUES, SIZE, columns, channels)
+    if VALUES % VALUE_STEP or SIZE % CHANNEL_TILE:
+        return tl.load(addresses, (columns[:, None] < VALUES) & (channels[None, :] < SIZE), 0.0)
+    else:
+        return tl.load(addresses)
 
 
 @jit
