@@ -5,8 +5,11 @@ Kernels are compiled without contraction. Multiply-adds are placed here, so ever
 
 from __future__ import annotations
 
+import functools
+import importlib.resources
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from kernfold._ir import graph
 from kernfold._ir.graph import Node
@@ -131,3 +134,13 @@ class Function:
 
 def _has_dot(node: Node) -> bool:
     return any(each.op == "dot" for each in graph.walk([node]))
+
+
+def constant_lines(constants: Mapping[str, Any]) -> str:
+    return "".join(f"{name} = tl.constexpr({value!r})\n" for name, value in constants.items())
+
+
+@functools.cache
+def kernel_file(package: str, name: str) -> str:
+    """The text of kernels that are not imported, since they need a call's constants."""
+    return importlib.resources.files(package).joinpath(f"{name}.py").read_text("utf-8")

@@ -14,11 +14,10 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from kernfold._backends.fallback import Flat
 from kernfold._frameworks import jax_internals
 from kernfold._frameworks.jax import with_common_varying_axes
 from kernfold._runtime.arrays import Array
-
-Flat = Callable[..., Sequence[Array]]
 
 _primitive = core.Primitive("kernfold_float64")
 _primitive.multiple_results = True

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.resources
 import math
 from collections.abc import Mapping, Sequence
 
 from kernfold._backends.attention.triton.tiling import padded
-from kernfold._codegen.triton import PRELUDE, Function
+from kernfold._codegen.triton import PRELUDE, Function, constant_lines, kernel_file
 from kernfold._ir import graph
 from kernfold._ir.graph import I, J, Node
 from kernfold._prepare import tiles
@@ -62,14 +61,14 @@ def module(
     }
     parts = [
         PRELUDE,
-        "".join(f"{name} = tl.constexpr({value!r})\n" for name, value in constants.items()),
+        constant_lines(constants),
         returning(f"logit(s, {_PAIR})", located.logit),
         returning(f"slope(s, {_PAIR})", slope),
         returning(f"keep({_PAIR})", located.keep),
         returning(f"weight({_PAIR})", located.weight),
         returning("sink(tables, n, h)", located.sink),
         adding,
-        importlib.resources.files(__package__).joinpath("kernels.py").read_text("utf-8"),
+        kernel_file(__package__, "kernels"),
     ]
     return "\n\n".join(map(str, parts))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import importlib.resources
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from kernfold._backends.paged.triton import plan
 from kernfold._backends.paged.triton.tiling import Tiling, has_pairs, operand_dtype, parts_of_keys, parts_of_values
 from kernfold._backends.paged.turboquant import TurboQuantPages
 from kernfold._codegen.layout import ceil_div
-from kernfold._codegen.triton import PRELUDE, Function
+from kernfold._codegen.triton import PRELUDE, Function, constant_lines, kernel_file
 from kernfold._ir.graph import Node
 from kernfold._problems.attention import COLUMN, ROW, Attention, H, N, Shape, dot
 from kernfold._problems.paged import Cache, Layout
@@ -65,7 +64,12 @@ def attend(
     # The compiler fails unless a product's result and its operands fit.
     fewest = 128 if max(tiling.columns, shape.value_width) <= 128 else 255
     registers = min(max(2**16 // (32 * tiling.warps * tiling.programs) // 8 * 8, fewest), 255)
-    text = _module(call, tiling, sizes | {"IS_CROWDED": registers == 128 and tiling.rows >= 64 and not os.environ.get("LOOSE")}, read)
+    text = _module(
+        call,
+        tiling,
+        sizes | {"IS_CROWDED": registers == 128 and tiling.rows >= 64 and not os.environ.get("LOOSE")},
+        read,
+    )
 
     k, v = _arrays(cache.k_pages), _arrays(value_pages(cache))
     scales = tuple(scale.astype("float32") for scale in cache[2:] if scale is not None)
@@ -142,15 +146,13 @@ def _module(call: Call, tiling: Tiling, sizes: dict[str, int], read: Sequence[in
 
     parts = [
         PRELUDE,
-        "".join(f"{name} = tl.constexpr({value!r})\n" for name, value in constants.items()),
+        constant_lines(constants),
         f"OPERAND = tl.constexpr(tl.{operand})\n",
         returning(f"logit(s, {_PAIR})", pairs.logit),
         returning(f"keep({_PAIR})", pairs.keep),
         returning(f"weight({_PAIR})", pairs.weight),
         returning("sink(tables, n, h)", pairs.sink),
-        *(
-            importlib.resources.files(__package__).joinpath(name).read_text("utf-8")
-            for name in ("formats.py", "kernels.py")
-        ),
+        kernel_file(__package__, "formats"),
+        kernel_file(__package__, "kernels"),
     ]
     return "\n\n".join(map(str, parts))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.resources
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +13,7 @@ from kernfold._backends.base import Config
 from kernfold._backends.kernels import TritonRoutine
 from kernfold._backends.products import schedule
 from kernfold._backends.products.launched import Launched
+from kernfold._codegen.triton import constant_lines, kernel_file
 from kernfold._problems.formats import E4M3, Minifloat, Packed, Storage
 from kernfold._problems.products import Product
 from kernfold._runtime import triton
@@ -150,6 +150,5 @@ def _decoding(storage: Storage, w: Packed, config: Config, flipped: bool) -> dic
 
 def _kernel(name: str, config: Config, constants: Mapping[str, Any], programs: int) -> triton.Kernel:
     sizes = {key.upper(): config[key] for key in ("rows", "columns", "depth", "splits")}
-    lines = "".join(f"{key} = tl.constexpr({value!r})\n" for key, value in {**sizes, **constants}.items())
-    source = importlib.resources.files(__package__).joinpath("kernels.py").read_text("utf-8") + "\n\n" + lines
+    source = kernel_file(__package__, "kernels") + "\n\n" + constant_lines({**sizes, **constants})
     return triton.Kernel(source, name, programs, config["warps"], config["stages"])

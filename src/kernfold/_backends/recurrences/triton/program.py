@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib.resources
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 from kernfold._backends.kernels import TritonRoutine
 from kernfold._backends.recurrences.base import FORGET, LEAST_KEY, Named, Packing
 from kernfold._backends.recurrences.matrix import Matrix
+from kernfold._codegen.triton import constant_lines, kernel_file
 from kernfold._runtime import triton
 from kernfold._runtime.arrays import Array
 
@@ -52,11 +52,6 @@ def matrix_constants(core: Matrix, tokens: Named) -> dict[str, Any]:
         **{"ROW_STRIDE": 1 if core.transposed else values, "COLUMN_STRIDE": size if core.transposed else 1},
         **{"HAS_G": "g" in tokens, "DELTA": "beta" in tokens, "FEEDS": "beta" in tokens or "a" in tokens},
     }
-
-
-@functools.cache
-def _text(name: str) -> str:
-    return importlib.resources.files(__package__).joinpath("kernels", f"{name}.py").read_text("utf-8")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,8 +111,8 @@ class Program:
             **{"RAGGED": self.is_packed or self.length % self.chunk != 0, "FORGET": FORGET, "LEAST_KEY": LEAST_KEY},
             **constants,
         }
-        head = "".join(f"{key} = tl.constexpr({value!r})\n" for key, value in constants.items())
-        source = "\n\n".join(["import triton.language as tl", head, *map(_text, ("common", *files))])
+        texts = [kernel_file(__package__, f"kernels/{file}") for file in ("common", *files)]
+        source = "\n\n".join(["import triton.language as tl", constant_lines(constants), *texts])
         # The table also stands in for what is missing, which no kernel reads.
         given = jax.tree.map(lambda x: self.table if x is None else x, [None, *inputs], is_leaf=lambda x: x is None)
         found = self.routine.launch(triton.Kernel(source, name, *grid), given, results, in_place)

@@ -7,7 +7,6 @@ read once for all of them. Each visit then writes its own part of the result, a 
 from __future__ import annotations
 
 import functools
-import importlib.resources
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +21,7 @@ from kernfold._backends.kernels import TritonRoutine
 from kernfold._backends.pullback import with_kernels
 from kernfold._backends.sparse import xla
 from kernfold._codegen.layout import ceil_div
-from kernfold._codegen.triton import PRELUDE
+from kernfold._codegen.triton import PRELUDE, constant_lines, kernel_file
 from kernfold._problems.sparse import Selected
 from kernfold._runtime import triton
 from kernfold._runtime.arrays import Array
@@ -136,9 +135,7 @@ class _Pass:
             **{"ROWS": rows, "COLUMNS": columns},
             **{name: (each.shape[3], padded(each.shape[3])) for name, each in (("K", k), ("V", v))},
         }
-        lines = "".join(f"{name} = tl.constexpr({value!r})\n" for name, value in constants.items())
-        text = importlib.resources.files(__package__).joinpath("kernels.py").read_text("utf-8")
-        self._text = "\n\n".join([PRELUDE, lines, text])
+        self._text = "\n\n".join([PRELUDE, constant_lines(constants), kernel_file(__package__, "kernels")])
 
     def _launch(self, name: str, programs: int, inputs: Any, like: Any, updated: Sequence[Array] = ()) -> Any:
         warps, stages = (4, 1) if name.endswith("_parts") else (self._warps, self._stages)
