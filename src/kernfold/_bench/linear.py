@@ -82,24 +82,34 @@ def _timed(function: Callable[[Named, Named], Any], backward: bool) -> Callable[
 
 
 def _error(model: str, backward: bool, arrays: tuple[Named, Named, Any], found: tuple[Named, Named]) -> float:
-    """The worst relative error. Heads are independent, so the last one stands for all."""
+    """The worst relative error of an array. Heads are independent, so the last one stands for all.
+
+    But `ssd` has weights of one number for each head. The gradient of one is a sum that may cancel, so all heads count.
+    """
     import jax
 
-    def part(tokens: Named, weights: Named) -> Any:
-        if model not in _DIAGONAL:
-            tokens, weights = {n: x[:, :, -1:] for n, x in tokens.items()}, {n: x[-1:] for n, x in weights.items()}
-        return jax.tree.map(lambda array: array.astype("float32"), (tokens, weights))
+    # A few at a time, since the reference keeps every state.
+    count, firsts = (4, range(0, _HEADS, 4)) if model == "ssd" else (1, [_HEADS - 1])
+
+    def part(first: Any, tokens: Named, weights: Named) -> Any:
+        def some(axis: int, array: Any) -> Any:
+            heads = array if model in _DIAGONAL else jax.lax.dynamic_slice_in_dim(array, first, count, axis)
+            return heads.astype("float32")
+
+        return {name: some(2, x) for name, x in tokens.items()}, {name: some(0, x) for name, x in weights.items()}
 
     def row_by_row(tokens: Named, weights: Named) -> Any:
         operation = functools.partial(getattr(recurrences, model), **weights, backend="reference")
         return jax.lax.map(jax.checkpoint(lambda row: operation(**row)), tokens)
 
     @jax.jit
-    def errors(tokens: Named, weights: Named, cotangent: Any, found: Any) -> Any:
-        right = _timed(row_by_row, backward)(*part(tokens, weights), part({"out": cotangent}, {})[0]["out"])
-        return jax.tree.map(lambda a, b: (((a - b) ** 2).sum() / (b**2).sum()) ** 0.5, part(*found), right)
+    def squares(first: Any, tokens: Named, weights: Named, cotangent: Any, found: Any) -> Any:
+        given = *part(first, tokens, weights), part(first, {"out": cotangent}, {})[0]["out"]
+        pairs = zip(*map(jax.tree.leaves, (part(first, *found), _timed(row_by_row, backward)(*given))), strict=True)
+        return [(((ours - right) ** 2).sum(), (right**2).sum()) for ours, right in pairs]
 
-    return float(np.max(jax.tree.leaves(errors(*arrays, found))))
+    wrong, whole = np.sum([squares(first, *arrays, found) for first in firsts], 0).T
+    return float(np.max(wrong / whole) ** 0.5)
 
 
 def _scan(model: str, tokens: Named, weights: Named, cotangent: Any) -> Entrant:
@@ -159,8 +169,7 @@ _GATED = "q k v log_decay beta"
 CASES = (
     _case("gated linear attention", "linear_attention", "head", False, simple_gla="q k v log_decay"),
     _case("Gated DeltaNet", "delta_rule", "head", False, gated_delta_rule=_GATED),
-    # On Hopper with Triton 3.4 to 3.7.0, FLA refuses the gated gradient. Its ungated rule, which does less, still runs.
-    _case("Gated DeltaNet", "delta_rule", "head", gated_delta_rule=_GATED, delta_rule="q k v beta"),
+    _case("Gated DeltaNet", "delta_rule", "head", gated_delta_rule=_GATED),
     _case("plain linear attention", "linear_attention"),
     _case("plain DeltaNet", "delta_rule"),
     _case("GLA", "linear_attention", "channel"),
