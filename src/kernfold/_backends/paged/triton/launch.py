@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -55,21 +54,17 @@ def attend(
     lanes = shape.key_heads * ceil_div(shape.group, heads)
     capacity = cache.k_pages.shape[1] * (call.table[0].shape[1] if call.is_paged else 1)
     wave = max(min(call.gpu[1] * tiling.programs // lanes, most_bands * (capacity // plan.FEWEST_KEYS)), 1)
-    waves = plan.most_waves(most_bands * capacity, wave, tiling.waves)
-    work, shares = plan.plan(runs, call.whole_end, band, wave, waves), wave * waves
+    # The pieces of a single band are equal, so one wave of them is best.
+    waves = plan.most_waves(most_bands * capacity, wave, tiling.waves if most_bands > 1 else 1)
+    work, shares = plan.plan(runs, call.whole_end, band, most_bands, wave, waves), wave * waves
     joined = max(min(most_bands, shares // 2), 1)
     read = sorted({node.attr for node in call.pairs.nodes if node.op == "fetch"})
     sizes = {"TOKENS": band, "TILE_HEADS": heads, "LANES": lanes, "ENTRIES": work.shape[1]}
     sizes |= {"JOIN_PIECES": min(padded(shares // joined), 128)}
-    # The compiler fails unless a product's result and its operands fit.
-    fewest = 128 if max(tiling.columns, shape.value_width) <= 128 else 255
-    registers = min(max(2**16 // (32 * tiling.warps * tiling.programs) // 8 * 8, fewest), 255)
-    text = _module(
-        call,
-        tiling,
-        sizes | {"IS_CROWDED": registers == 128 and tiling.rows >= 64 and not os.environ.get("LOOSE")},
-        read,
-    )
+    # The compiler fails unless the result and the operands of a warpgroup's product fit.
+    fewest = 128 if max(tiling.columns, shape.value_width) <= 128 or tiling.rows < 64 else 255
+    registers = min(max(2**16 // (32 * tiling.warps * tiling.programs) // 8 * 8, fewest), 255, 2048 // tiling.warps)
+    text = _module(call, tiling, sizes | {"IS_CROWDED": registers == 128 and tiling.rows >= 64}, read)
 
     k, v = _arrays(cache.k_pages), _arrays(value_pages(cache))
     scales = tuple(scale.astype("float32") for scale in cache[2:] if scale is not None)

@@ -27,9 +27,19 @@ def most_waves(most_keys: int, wave: int, limit: int) -> int:
     return min(max(most_keys // (wave * 2 * FEWEST_KEYS), 1), limit)
 
 
-def plan(runs: Runs, whole_end: Array | None, band: int, wave: int, waves: int) -> Array:
+def plan(runs: Runs, whole_end: Array | None, band: int, most_bands: int, wave: int, waves: int) -> Array:
     """For bands of `band` tokens. There are at most `wave * waves` slots, and as many programs more than bands."""
-    bands, keys = -(-runs.tokens // band), (runs.end_key - runs.first_key).astype("float32")
+    bands, keys = -(-runs.tokens // band), runs.end_key - runs.first_key
+    # With nothing to balance, the plan takes a single launch.
+    pieces = jnp.clip(keys // FEWEST_KEYS, 1, wave) if most_bands == 1 else _pieces(bands, keys, wave, waves)
+    joined = jnp.where(pieces > 1, bands, 0)
+    ends = map(_totals, (bands * pieces, joined * pieces, joined))
+    return jnp.stack([*ends, pieces, *runs, runs.first_key if whole_end is None else whole_end])
+
+
+def _pieces(bands: Array, keys: Array, wave: int, waves: int) -> Array:
+    """Into how many each run's bands are cut, for the number of waves that should end first."""
+    keys = keys.astype("float32")
     work = jnp.maximum((bands.astype("float32") * keys).sum(), 1)
     # A row for each number of waves. The margin covers the rounding of the sum.
     shares = np.arange(1, waves + 1, dtype="float32")[:, None] * np.float32(wave * (1 + 2**-20))
@@ -38,16 +48,7 @@ def plan(runs: Runs, whole_end: Array | None, band: int, wave: int, waves: int) 
     longest = (jnp.where(bands > 0, keys, 0)[None] / options).max(1)
     times = jnp.maximum(jnp.ceil(programs / wave) * (work / programs + _OVERHEAD), longest + _OVERHEAD)
     # If XLA computed this again for each use, it might round otherwise each time.
-    pieces = lax.optimization_barrier(options[times.argmin() if waves > 1 else 0].astype("int32"))
-    joined = jnp.where(pieces > 1, bands, 0)
-    return jnp.stack(
-        [
-            *map(_totals, (bands * pieces, joined * pieces, joined)),
-            pieces,
-            *runs,
-            runs.first_key if whole_end is None else whole_end,
-        ]
-    )
+    return lax.optimization_barrier(options[times.argmin() if waves > 1 else 0].astype("int32"))
 
 
 def _totals(counts: Array) -> Array:

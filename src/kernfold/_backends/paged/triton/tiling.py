@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 # What the keys of the short and of the tall tile start with, in a configuration.
 _PREFIXES = "decode_", ""
 _SIDES = (16, 32, 64, 128, 256)
-_CHOICES = _SIDES, _SIDES, (1, 2, 4, 8), range(1, 10), range(1, 17), range(1, 17)
+_CHOICES = _SIDES, _SIDES, (1, 2, 4, 8, 16), range(1, 10), range(1, 17), range(1, 17)
 CHOICES = {prefix + key: values for prefix in _PREFIXES for key, values in zip(Tiling._fields, _CHOICES, strict=True)}
 _MOST_KEY_BYTES = 2304
 

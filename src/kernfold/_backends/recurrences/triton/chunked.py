@@ -64,10 +64,8 @@ class Chunked:
             **{"PADDED_SIZE": self.padded_size, "SIZE_STEP": _step(self.size, step)},
             **{"PADDED_VALUES": self.padded_values, "VALUE_STEP": _step(self.values, step)},
             **{"BY_CHANNEL": self.by_channel, "LEVELS": program.chunk.bit_length() - 1},
-            **{
-                "IN_BFLOAT16": self.dtype == "bfloat16",
-                "PRECISION": "tf32x3" if problem.dtype == "float32" else "tf32",
-            },
+            "IN_BFLOAT16": self.dtype == "bfloat16",
+            "PRECISION": "tf32x3" if problem.dtype == "float32" else "tf32",
         }
 
     def forward(self, first: Array, saving: bool) -> tuple[tuple[Array, Array], Any]:
