@@ -24,14 +24,14 @@ _TOLERANCE = 2e-2
 _DIAGONAL = ("rwkv4", "selective_scan")
 
 
-def _arguments(model: str, decay: str) -> tuple[Named, Named, Any]:
+def _arguments(model: str, decay: str, rows: tuple[int, int]) -> tuple[Named, Named, Any]:
     """The arrays that have tokens, those that do not, and a cotangent."""
     import jax
     import jax.numpy as jnp
 
     keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), 16))
-    each_head = _BATCH, _TOKENS, _HEADS
-    shape = (_BATCH, _TOKENS, _HEADS * _SIZE) if model in _DIAGONAL else (*each_head, _SIZE)
+    each_head = *rows, _HEADS
+    shape = (*rows, _HEADS * _SIZE) if model in _DIAGONAL else (*each_head, _SIZE)
 
     def normal(shape: tuple[int, ...] = shape, dtype: str = "bfloat16") -> Any:
         return jax.random.normal(next(keys), shape, dtype)
@@ -149,20 +149,22 @@ def _fla(name: str, order: str, backward: bool, tokens: Named, weights: Named, c
     return Entrant(call, lambda _: torch.cuda.synchronize())
 
 
-def _contest(model: str, decay: str, backward: bool, fla: Mapping[str, str]) -> Contest:
+def _contest(model: str, decay: str, backward: bool, fla: Mapping[str, str], rows: tuple[int, int]) -> Contest:
     """`fla` has the names of the peer's kernels, with their arguments. With none, the peer is a scan."""
     import jax
 
-    arrays = jax.jit(lambda: _arguments(model, decay))()
+    arrays = jax.jit(lambda: _arguments(model, decay, rows))()
     ours = _timed(lambda tokens, weights: getattr(recurrences, model)(**tokens, **weights), backward)
     peers = {f"FLA {name}": functools.partial(_fla, name, order, backward, *arrays) for name, order in fla.items()}
     peers = peers or {"lax.scan": functools.partial(_scan, model, *arrays)}
     return Contest(in_jax(ours, *arrays), functools.partial(_error, model, backward, arrays), _TOLERANCE, peers)
 
 
-def _case(name: str, model: str, decay: str = "", backward: bool = True, **fla: str) -> Case:
+def _case(
+    name: str, model: str, decay: str = "", backward: bool = True, rows: Any = (_BATCH, _TOKENS), **fla: str
+) -> Case:
     name += ", forward and backward" if backward else ", forward only"
-    return Case(name, 0.9 if fla else 10, functools.partial(_contest, model, decay, backward, fla))
+    return Case(name, 0.9 if fla else 10, functools.partial(_contest, model, decay, backward, fla, rows))
 
 
 _GATED = "q k v log_decay beta"
@@ -179,6 +181,8 @@ CASES = (
     _case("rwkv7", "rwkv7", "channel"),
     _case("selective_scan", "selective_scan"),
     _case("ssd", "ssd"),
+    _case("Gated DeltaNet, B 20 x 777", "delta_rule", "head", rows=(20, 777), gated_delta_rule=_GATED),
+    _case("Gated DeltaNet, B 512 x 30", "delta_rule", "head", rows=(512, 30), gated_delta_rule=_GATED),
 )
 
 

@@ -174,6 +174,8 @@ CASES = [
         for m, required in ((1, 2.4), (16, 2), (128, 0.9))
     ),
     Case(_LOSS, 0.8, _cross_entropy),
+    Case("grouped, K 4000, N 4040", 0.9, functools.partial(_grouped, 8, 16384, 4000, 4040)),
+    Case("int4, M 16, K 8160, N 28688", 2, functools.partial(_int4, 16, 8160, 28688)),
 ]
 
 

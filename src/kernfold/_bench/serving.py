@@ -44,6 +44,7 @@ class Paged(NamedTuple):
     heads: tuple[int, int] = (32, 8)
     width: int = 128
     v_dim: int | None = None
+    page_size: int = _PAGE_SIZE
 
     @property
     def bytes(self) -> int:
@@ -56,10 +57,10 @@ class Paged(NamedTuple):
     def arrays(self) -> tuple[Any, ...]:
         import jax.numpy as jnp
 
-        counts = -(-np.array(self.lengths) // _PAGE_SIZE)
+        counts = -(-np.array(self.lengths) // self.page_size)
         table = np.full((len(counts), counts.max()), -1, "int32")
         table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
-        shape = int(counts.sum()), _PAGE_SIZE, self.heads[1], self.width
+        shape = int(counts.sum()), self.page_size, self.heads[1], self.width
         k, v = _normal(1, *shape).astype(self.dtype), None if self.v_dim else _normal(2, *shape).astype(self.dtype)
         starts = None if self.new == 1 else jnp.arange(len(counts) + 1) * self.new
         q = _normal(0, len(counts) * self.new, self.heads[0], self.width)
@@ -146,15 +147,18 @@ def _selected(tokens: int, heads: int, key_heads: int, count: int, size: int) ->
     return Contest(ours, error, _TOLERANCE, peers)
 
 
-_MANY, _LONG, _UNEVEN = Paged([4096] * 64), Paged([65536]), Paged([512] * 63 + [65536])
+def _beside_many(name: str, required: float, case: Paged) -> Case:
+    def peer(case: Paged) -> Entrant:
+        return _MANY.entrant(case.bytes / _MANY.bytes)
+
+    return Case(f"decode, {name}", required, lambda: case.against("at the rate of B 64 x 4096", peer))
+
+
+_MANY, _LONG = Paged([4096] * 64), Paged([65536])
 CASES = [
     Case("decode, B 64 x 4096", 0.9, lambda: _MANY.against("cuDNN, unpaged", _cudnn)),
     Case("decode, B 1 x 65536", 0.85, lambda: _LONG.against("cuDNN, unpaged", _cudnn)),
-    Case(
-        "decode, 63 x 512 and one of 65536",
-        0.7,
-        lambda: _UNEVEN.against("at the rate of B 64 x 4096", lambda case: _MANY.entrant(case.bytes / _MANY.bytes)),
-    ),
+    _beside_many("63 x 512 and one of 65536", 0.7, Paged([512] * 63 + [65536])),
     Case(
         "decode, B 64 x 4096, fp8 pages",
         1.5,
@@ -169,6 +173,12 @@ CASES = [
     Case("selected, T 32768, 16 blocks of 64", 3, lambda: _selected(32768, 64, 4, 16, 64)),
     Case("unpaged attention, 1 query, B 64 x 4096", 0.9, lambda: _unpaged_decode(_MANY)),
     Case("unpaged attention, 1 query, B 1 x 65536", 0.85, lambda: _unpaged_decode(_LONG)),
+    _beside_many("B 256 x 777 on pages of 7", 0.85, Paged([777] * 256, page_size=7)),
+    _beside_many("7 heads on 1, B 40 x 50000", 0.85, Paged([50000] * 40, heads=(7, 1))),
+    _beside_many("heads of 80", 0.85, _MANY._replace(width=80)),
+    _beside_many("heads of 192", 0.85, _MANY._replace(width=192)),
+    _beside_many("B 4096 x 50", 0.7, Paged([50] * 4096)),
+    Case("paged prefill, 16 x 777", 0.7, lambda: Paged([777] * 16, new=777).against("attention", _attention)),
 ]
 
 
