@@ -136,6 +136,11 @@ def _has_dot(node: Node) -> bool:
     return any(each.op == "dot" for each in graph.walk([node]))
 
 
+def padded(length: int, least: int = 16) -> int:
+    """A side of a tensor is a power of 2, and at least 16 in a product."""
+    return max(least, 1 << (length - 1).bit_length())
+
+
 def constant_lines(constants: Mapping[str, Any]) -> str:
     return "".join(f"{name} = tl.constexpr({value!r})\n" for name, value in constants.items())
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from kernfold._backends.recurrences.base import Named, Packing, only
+from kernfold._codegen.layout import ceil_div
 from kernfold._runtime.arrays import Array
 
 
@@ -36,9 +37,9 @@ class Core(abc.ABC):
 def over_rows(core: Core, tokens: Named, states: Array, chunk: int, span: int) -> tuple[Array, Array]:
     """`tokens` are (B, T, heads, size). A gradient keeps one state for each span of chunks, and computes it again."""
     batch, length = next(iter(tokens.values())).shape[:2]
-    chunks = -(-length // chunk)
-    spans = -(-chunks // max(span // chunk, 1))
-    together = -(-chunks // spans)
+    chunks = ceil_div(length, chunk)
+    spans = ceil_div(chunks, max(span // chunk, 1))
+    together = ceil_div(chunks, spans)
     padded = spans * together * chunk
 
     def cut(array: Array) -> Array:

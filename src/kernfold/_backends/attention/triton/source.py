@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from kernfold._backends.attention.triton.tiling import padded
-from kernfold._codegen.triton import PRELUDE, Function, constant_lines, kernel_file
+from kernfold._codegen.triton import PRELUDE, Function, constant_lines, kernel_file, padded
 from kernfold._ir import graph
 from kernfold._ir.graph import I, J, Node
 from kernfold._prepare import tiles

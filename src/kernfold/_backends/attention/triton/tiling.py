@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kernfold._backends.base import Config
+from kernfold._codegen.triton import padded
 from kernfold._ir.graph import I, J
 from kernfold._problems.attention import Attention, Shape
 from kernfold._runtime.triton import shared_bytes
@@ -67,11 +68,6 @@ _DEFAULTS = {
     },
 }
 _FAMILIES = {"sm_80": "ampere", "sm_87": "ampere", "sm_90": "hopper"}
-
-
-def padded(length: int) -> int:
-    """A side of a tensor is a power of 2, and at least 16 in a product."""
-    return max(16, 1 << (length - 1).bit_length())
 
 
 def number_bytes(shape: Shape) -> int:

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from kernfold._backends.attention.triton.tiling import padded
 from kernfold._backends.paged.runs import Runs
 from kernfold._backends.paged.storage import value_pages
 from kernfold._backends.paged.triton import plan
 from kernfold._backends.paged.triton.tiling import Tiling, has_pairs, operand_dtype, parts_of_keys, parts_of_values
 from kernfold._backends.paged.turboquant import TurboQuantPages
 from kernfold._codegen.layout import ceil_div
-from kernfold._codegen.triton import PRELUDE, Function, constant_lines, kernel_file
+from kernfold._codegen.triton import PRELUDE, Function, constant_lines, kernel_file, padded
 from kernfold._ir.graph import Node
 from kernfold._problems.attention import COLUMN, ROW, Attention, H, N, Shape, dot
 from kernfold._problems.paged import Cache, Layout

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from kernfold._backends.attention.triton.tiling import padded
 from kernfold._backends.base import Config
 from kernfold._backends.paged.storage import value_pages
 from kernfold._backends.paged.turboquant import TurboQuantPages
+from kernfold._codegen.triton import padded
 from kernfold._problems.attention import Shape
 from kernfold._problems.paged import Cache, Layout
 from kernfold._runtime.triton import shared_bytes

@@ -15,6 +15,7 @@ from kernfold._backends.kernels import KernelRoutine
 from kernfold._backends.products.launched import Launched
 from kernfold._backends.products.losses import CrossEntropy as Twin
 from kernfold._backends.pullback import with_kernels
+from kernfold._codegen.layout import ceil_div
 from kernfold._problems.products import Product
 from kernfold._runtime.arrays import Array
 
@@ -89,8 +90,8 @@ class CrossEntropy(KernelRoutine):
     def configure(self, problem: None, *arrays: Any) -> Config:
         tokens, (width, classes) = len(arrays[1]), arrays[0].w.shape
         # A block of the logits' gradient, in 16 bits, is no larger than the sum for that of `hidden`.
-        steps = -(-classes // min(max(2 * width, 2048), 8192))
-        columns = -(-classes // (256 * steps)) * 256
+        steps = ceil_div(classes, min(max(2 * width, 2048), 8192))
+        columns = ceil_div(classes, 256 * steps) * 256
         # What is kept is never larger than w.
         kept = min(classes // 2, width * classes // tokens)
         return {"columns": columns, "kept": min(kept, 2**24) // columns * columns, "band": 16}

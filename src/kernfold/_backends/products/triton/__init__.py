@@ -13,7 +13,8 @@ from kernfold._backends.base import Config
 from kernfold._backends.kernels import TritonRoutine
 from kernfold._backends.products import schedule
 from kernfold._backends.products.launched import Launched
-from kernfold._codegen.triton import constant_lines, kernel_file
+from kernfold._codegen.layout import ceil_div
+from kernfold._codegen.triton import constant_lines, kernel_file, padded
 from kernfold._problems.formats import E4M3, Minifloat, Packed, Storage
 from kernfold._problems.products import Product
 from kernfold._runtime import triton
@@ -41,9 +42,9 @@ class Triton(Launched, TritonRoutine):
         (x, w, *bounds), storage = arrays, problem.storage
         groups = min(len(bounds[0]) - 1, len(x)) if bounds else 1
         # Most groups should fit one tile, though they are uneven.
-        usual = -(-len(x) * (2 if bounds else 1) // groups)
+        usual = ceil_div(len(x) * (2 if bounds else 1), groups)
         is_large = triton.shared_bytes(self.site.architecture) > 100 << 10 and x.dtype != "float32"
-        rows = min(max(1 << (usual - 1).bit_length(), 8), 128 if is_large else 64)
+        rows = min(padded(usual, 8), 128 if is_large else 64)
         if not storage:
             columns, depth = 256 if rows == 128 else 128, 128 // x.dtype.itemsize
             return {"rows": rows, "columns": columns, "depth": depth, "splits": 1, "warps": columns // 32, "stages": 3}
@@ -53,7 +54,7 @@ class Triton(Launched, TritonRoutine):
         if x.dtype == "float32" or _run(storage, w, depth) < 16:
             columns, depth, warps = 64, 32, 4
         width = storage.rows if problem.transpose_w else w.codes.shape[-1]
-        programs = max(-(-len(x) // rows), groups) * -(-width // columns)
+        programs = max(ceil_div(len(x), rows), groups) * ceil_div(width, columns)
         # With few tiles, the contracted axis is split until every multiprocessor has work for many warps.
         wanted = (self.site.gpu[1] if self.site.gpu else 1) * (28 if rows <= 16 else 14 if rows == 32 else 8) // warps
         splits = max(min(wanted // programs, x.shape[1] // (2 * depth), 32), 1)
@@ -64,7 +65,7 @@ class Triton(Launched, TritonRoutine):
         k, n = (storage.rows, w.codes.shape[-1]) if storage else w.shape[-2:]
         (length, depth), width, rows, splits = x.shape, k if flipped else n, config["rows"], config["splits"]
         tiles = None if bounds is None else schedule.row_tiles(bounds, length, rows)
-        count = -(-length // rows) if tiles is None else tiles.shape[1]
+        count = ceil_div(length, rows) if tiles is None else tiles.shape[1]
         constants: dict[str, Any] = {"ELEMENT": "plain", "COLUMN_PLANES": 1, "DEPTH_PLANES": 1, "IN_PAIRS": False}
         if storage:
             config = _for_planes(config, storage, flipped)
@@ -79,14 +80,14 @@ class Triton(Launched, TritonRoutine):
         constants["OFFSET"] = _Type("int32" if k * n < 2**30 else "int64")
         # An array that is absent is never read, so x stands in for it.
         *parts, table = (x if each is None else each for each in (*(w if storage else [w]), tiles))
-        kernel = _kernel("products", config, constants, splits * count * -(-width // config["columns"]))
+        kernel = _kernel("products", config, constants, splits * count * ceil_div(width, config["columns"]))
         out = jax.ShapeDtypeStruct((splits, length, width), "float32" if splits > 1 else problem.dtype)
         return self.launch(kernel, [x, tuple(parts), table], [out])[0].sum(0).astype(problem.dtype)
 
     def outer_products(self, config: Config, a: Array, b: Array, bounds: Array) -> Array:
         groups, k, n = shape = len(bounds) - 1, a.shape[1], b.shape[1]
         config = {**config, "rows": max(config["rows"], 64)}
-        programs = groups * -(-k // config["rows"]) * -(-n // config["columns"])
+        programs = groups * ceil_div(k, config["rows"]) * ceil_div(n, config["columns"])
         kernel = _kernel("outer_products", config, {"K": k, "N": n}, programs)
         return self.launch(kernel, [a, b, bounds], [jax.ShapeDtypeStruct(shape, a.dtype)])[0]
 
@@ -143,7 +144,8 @@ def _decoding(storage: Storage, w: Packed, config: Config, flipped: bool) -> dic
     constants = _element(kind.element) | {"BITS": kind.bits, "COUNT": count, "SIZE": size}
     constants |= {"SCALE": kind.scale, "E4M3": _minifloat(E4M3), "STORED": _Type(storage.dtype)}
     constants |= {"GROUP_SIZE": storage.group_size, "SCALE_ROWS": storage.groups, "RUN": _run(storage, w, tile_k)}
-    constants |= {"TILE_K": tile_k, "TILE_N": tile_n, "UNITS": tile_k // count, "ALL_UNITS": -(-storage.rows // count)}
+    constants |= {"TILE_K": tile_k, "TILE_N": tile_n, "UNITS": tile_k // count}
+    constants |= {"ALL_UNITS": ceil_div(storage.rows, count)}
     constants |= {"LANES": lanes, "WORD": _Type(f"uint{8 * lanes}"), "HAS_INDEX": w.group_index is not None}
     return constants | {"COLUMN_PLANES": count if flipped else lanes, "DEPTH_PLANES": 1 if flipped else count}
 

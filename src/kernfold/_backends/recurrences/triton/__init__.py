@@ -13,9 +13,10 @@ from kernfold._backends.pullback import with_kernels
 from kernfold._backends.recurrences.base import Packing, Recurrence
 from kernfold._backends.recurrences.models import DIAGONAL, MODELS, CoreRoutine, Model
 from kernfold._backends.recurrences.triton.chunked import Chunked
-from kernfold._backends.recurrences.triton.program import Program, padded
+from kernfold._backends.recurrences.triton.program import Program
 from kernfold._backends.recurrences.triton.stepwise import Stepwise
 from kernfold._backends.recurrences.xla import LEAST_CHUNK, Xla
+from kernfold._codegen.triton import padded
 from kernfold._runtime.arrays import Array
 
 _MOST_SIZE = 256
@@ -50,7 +51,7 @@ class Triton(TritonRoutine, CoreRoutine):
 
     def configure(self, problem: Recurrence, *arrays: Array) -> Config:
         tokens, _, state, _, packing = arrays
-        length, size = problem.shape[1], padded(_state_rows(problem, state))
+        length, size = problem.shape[1], padded(_state_rows(problem, state), 1)
         is_short = length <= 4 * len(packing.slots) if packing else length < LEAST_CHUNK
         by_channel = problem.model in ("rwkv6", "rwkv7") or ("log_decay" in tokens and tokens["log_decay"].ndim == 4)
         config = {"tokens": 32, "columns": 64, "warps": 4, "stages": 3, "channels": 32}

@@ -16,9 +16,10 @@ from kernfold._backends.recurrences.triton.program import (
     blank,
     flag,
     matrix_constants,
-    padded,
     working_dtype,
 )
+from kernfold._codegen.layout import ceil_div
+from kernfold._codegen.triton import padded
 from kernfold._runtime import triton
 from kernfold._runtime.arrays import Array
 
@@ -55,9 +56,9 @@ class Chunked:
                 jnp.broadcast_to(tokens["g"], (*program.rows, core.heads, tokens["k"].shape[3]))
             )
         self.size, self.values = self.tokens["k"].shape[3], self.tokens["v"].shape[3]
-        self.padded_size = padded(self.size, _LEAST_TILE)
-        self.value_tile = min(max(config["columns"], _LEAST_TILE), padded(self.values, _LEAST_TILE))
-        self.padded_values = -(-self.values // self.value_tile) * self.value_tile
+        self.padded_size = padded(self.size)
+        self.value_tile = min(max(config["columns"], _LEAST_TILE), padded(self.values))
+        self.padded_values = ceil_div(self.values, self.value_tile) * self.value_tile
         step = 128 if self.dtype == "bfloat16" and program.chunk == 64 else 64 if self.dtype == "bfloat16" else 32
         self.constants = matrix_constants(core, self.tokens) | {
             **{f"{name.upper()}_HEADS": tokens[name].shape[2] for name in "qkv"},
@@ -143,7 +144,7 @@ class Chunked:
 
 def _step(width: int, most: int) -> int:
     """The tile of a loop over a vector. It is half the usual if that covers the vector more closely."""
-    step = min(padded(width, _LEAST_TILE), most)
+    step = min(padded(width), most)
     return step // 2 if step >= 64 and -width % step >= step // 2 else step
 
 

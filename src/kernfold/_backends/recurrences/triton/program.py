@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from kernfold._backends.kernels import TritonRoutine
 from kernfold._backends.recurrences.base import FORGET, LEAST_KEY, Named, Packing
 from kernfold._backends.recurrences.matrix import Matrix
+from kernfold._codegen.layout import ceil_div
 from kernfold._codegen.triton import constant_lines, kernel_file
 from kernfold._runtime import triton
 from kernfold._runtime.arrays import Array
@@ -24,10 +25,6 @@ class Grid(NamedTuple):
     programs: int
     warps: int
     stages: int = 1
-
-
-def padded(size: int, least: int = 1) -> int:
-    return max(least, 1 << (size - 1).bit_length())
 
 
 def working_dtype(dtype: str) -> str:
@@ -79,7 +76,7 @@ class Program:
         """At most."""
         if self.is_packed:
             return min(self.rows[1], (self.rows[1] + self.sequences * (self.chunk - 1)) // self.chunk)
-        return self.sequences * -(-self.length // self.chunk)
+        return self.sequences * ceil_div(self.length, self.chunk)
 
     @functools.cached_property
     def table(self) -> Array:

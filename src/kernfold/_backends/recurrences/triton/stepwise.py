@@ -19,9 +19,10 @@ from kernfold._backends.recurrences.triton.program import (
     blank,
     flag,
     matrix_constants,
-    padded,
     working_dtype,
 )
+from kernfold._codegen.layout import ceil_div
+from kernfold._codegen.triton import padded
 from kernfold._runtime.arrays import Array
 
 # A token's array is one number for each head, or a vector along the rows or the columns of the state.
@@ -45,11 +46,11 @@ class Stepwise:
         else:
             self.file, self.along = "mean_step", {"k": _COLUMNS, "v": _COLUMNS, "count": _NUMBER, "forget": _NUMBER}
             constants = {"HEADS": 1, "SIZE": 1, "PARTS": 3, "ROW_STRIDE": 1, "COLUMN_STRIDE": 1}
-        self.heads, self.size, tile = constants["HEADS"], constants["SIZE"], min(config["columns"], padded(values))
-        self.tiles = -(-values // tile)
+        self.heads, self.size, tile = constants["HEADS"], constants["SIZE"], min(config["columns"], padded(values, 1))
+        self.tiles = ceil_div(values, tile)
         layouts = tuple((tokens[name].shape[2] if name in tokens else 0, along) for name, along in self.along.items())
         self.constants = constants | {
-            **{"VALUES": values, "VALUE_TILE": tile, "PADDED_SIZE": padded(self.size), "HAS_G": "g" in tokens},
+            **{"VALUES": values, "VALUE_TILE": tile, "PADDED_SIZE": padded(self.size, 1), "HAS_G": "g" in tokens},
             **{"TOKENS": (*layouts, (self.heads, _COLUMNS)), "ROWS": _ROWS, "COLUMNS": _COLUMNS},
         }
 

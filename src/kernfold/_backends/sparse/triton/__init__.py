@@ -15,13 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kernfold._backends.attention.triton.tiling import padded
 from kernfold._backends.base import Config
 from kernfold._backends.kernels import TritonRoutine
 from kernfold._backends.pullback import with_kernels
 from kernfold._backends.sparse import xla
 from kernfold._codegen.layout import ceil_div
-from kernfold._codegen.triton import PRELUDE, constant_lines, kernel_file
+from kernfold._codegen.triton import PRELUDE, constant_lines, kernel_file, padded
 from kernfold._problems.sparse import Selected
 from kernfold._runtime import triton
 from kernfold._runtime.arrays import Array
@@ -66,7 +65,7 @@ class Attend(TritonRoutine):
             for prefix, values in zip(_PREFIXES, (forward, backward), strict=True)
             for key, value in zip(_CHOICES, values, strict=True)
         }
-        return config | {"run": max(min(1024 // (1 << (group - 1).bit_length()), 256), 4), "megabytes": 512}
+        return config | {"run": max(min(1024 // padded(group, 1), 256), 4), "megabytes": 512}
 
     def run(self, problem: Selected, config: Config, *arrays: Any) -> tuple[Array, Array]:
         q, k, v, blocks, scale = arrays
