@@ -159,9 +159,9 @@ class GeneratedKernel(Kernel):
     def __init__(self, job: Job, config: Config, inline_numbers: bool = False, shared_bytes: int = 0) -> None:
         self.job, self.config = job, config
         problem = lowered(job.problem, job.numerics, bool(config.get("shortcuts")))
-        tiling = Tiling(*(config[name] for name in Tiling._fields))
+        tiling = Tiling(**{name: config[name] for name in Tiling._fields if name in config})
         self.layout = Layout(problem, tiling, job.rank, inline_numbers)
-        # The lanes of a pruned kernel go their own ways, so they cannot wait for each other at a shared tile.
+        # The warps of a pruned kernel go their own ways, so they cannot wait for each other at a shared tile.
         self.stages = template.stages(self.layout, job.numerics, 0 if problem.tree else shared_bytes)
         self.large = graph.size(problem.results, tiling.unroll) > LARGE
         self._positions = [node.attr.position for node in self.layout.inputs]

@@ -20,7 +20,13 @@ _LEAST_SPAN = 32
 
 
 class GpuImplementation(Implementation):
-    choices = {**TILING_CHOICES, "threads": (32, 64, 128), "warps": range(1, 4097), "shortcuts": (0, 1)}
+    choices = {
+        **TILING_CHOICES,
+        "queues": (0, 1),
+        "threads": (32, 64, 128),
+        "warps": range(1, 4097),
+        "shortcuts": (0, 1),
+    }
 
     def configure(self, job: Job) -> Config:
         problem = lowered(job.problem, job.numerics)
@@ -45,6 +51,7 @@ class GpuImplementation(Implementation):
             "columns": columns,
             "tile": 128,
             "unroll": unroll,
+            "queues": 0,
             "threads": 64 if problem.ranges else MAX_THREADS,
             # For each multiprocessor. Many even out the load, but each span of a selection starts from nothing.
             "warps": 12 if selects else 64 if problem.ranges else 512,

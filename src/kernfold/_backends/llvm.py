@@ -8,7 +8,7 @@ import math
 from kernfold import _threads
 from kernfold._backends.base import TILING_CHOICES, Config, GeneratedKernel, Implementation, Job, Kernel, lowered
 from kernfold._codegen import llvm
-from kernfold._codegen.layout import MAX_UNROLL, ceil_div, columns_at_once, default_unroll, row_registers
+from kernfold._codegen.layout import LONGEST_HELD, ceil_div, columns_at_once, default_unroll, row_registers
 from kernfold._ir import graph
 from kernfold._problems.folds import Softmax
 from kernfold._problems.problem import Problem, Sizes
@@ -65,7 +65,7 @@ class Llvm(Implementation):
 def _register_block(problem: Problem) -> Config | None:
     """Wide vectors as loops, each shared by a block of pairs whose sums stay in registers, as in a matrix product."""
     terms = [arg for fold in problem.folds for arg in fold.args]
-    unroll = min(max([4, *(fold.attr.slots for fold in problem.folds)]), MAX_UNROLL)
+    unroll = max([4, *(fold.attr.slots for fold in problem.folds if fold.attr.slots <= LONGEST_HELD)])
     wide = [node for node in graph.walk(terms) if node.axes & graph.J and node.dim > unroll]
     # One that fits in the registers with a few others is better unrolled, and a loop computes every part of a `cat`.
     fits = all(node.dim < cpu.host().vector_bytes // 4 for node in wide)

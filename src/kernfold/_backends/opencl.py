@@ -33,8 +33,6 @@ DIALECT = c.Dialect(
     lanes="get_local_size(0)",
     block="get_group_id(0)",
     operations={
-        # OpenCL 1.2 has no vote, so each lane decides for itself.
-        ("in_every_lane", "bool"): "{0}",
         ("fast_rsqrt", "float32"): "rsqrt({0})",
         ("fast_rsqrt", "float64"): "rsqrt({0})",
     },
@@ -53,10 +51,21 @@ CPU_DIALECT = DIALECT._replace(
     written_out=frozenset({"fast_exp2"}),
 )
 
-# NVIDIA's exp2 takes three more instructions, for results below the normal range.
+# NVIDIA's exp2 takes three more instructions, for results below the normal range, and OpenCL 1.2 has no vote.
+_NVIDIA_INSTRUCTIONS = """\
+float fast_exp2(float a) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a)); return a; }
+bool in_every_lane(int a) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; vote.sync.all.pred p, p, -1; selp.s32 %0, 1, 0, p; }" : "+r"(a));
+  return a;
+}
+"""
 NVIDIA_DIALECT = DIALECT._replace(
-    preamble=_PREAMBLE + 'float fast_exp2(float a) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a)); return a; }\n',
-    operations={**DIALECT.operations, ("fast_exp2", "float32"): "fast_exp2({0})"},
+    preamble=_PREAMBLE + _NVIDIA_INSTRUCTIONS,
+    operations={
+        **DIALECT.operations,
+        ("fast_exp2", "float32"): "fast_exp2({0})",
+        ("in_every_lane", "bool"): "in_every_lane({0})",
+    },
 )
 _NVIDIA = "NVIDIA CUDA"
 

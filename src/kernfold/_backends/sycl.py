@@ -41,8 +41,6 @@ DIALECT = c.Dialect(
     lanes="item().get_local_range(0)",
     block="item().get_group(0)",
     operations={
-        # A vote would need a further header, so each lane decides for itself.
-        ("in_every_lane", "bool"): "{0}",
         ("fast_rsqrt", "float32"): "sycl::rsqrt({0})",
         ("fast_rsqrt", "float64"): "sycl::rsqrt({0})",
     },

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 from kernfold._codegen.vectors import array, long
-from kernfold._codegen.writer import Buffer, Writer
+from kernfold._codegen.writer import Buffer, Writer, in_some_lane
 from kernfold._ir import graph
 from kernfold._ir.enclosures import Enclosure, box
 from kernfold._ir.graph import Node, apply
@@ -65,5 +65,5 @@ class Descent:
             node: box(*(array(buffer, node.dim, start + (row * 2 + end) * node.dim, long(1)) for end in range(2)))
             for node, (buffer, start) in self._boxes.items()
         }
-        with self._writer.when((at < self._counts[level]) & self._matters(enclosures)):
+        with self._writer.when(in_some_lane((at < self._counts[level]) & self._matters(enclosures))):
             yield at

@@ -22,6 +22,8 @@ MAX_UNROLL = 64
 LARGE = 2000
 # The vectors in a pack for the tensor cores, and so the rows and columns of their tiles.
 PACK = 32
+# A longer list of the least terms is never kept in registers.
+LONGEST_HELD = 16
 _MAX_INLINE = 512
 _MAX_BLOCKS = 2**31 - 1
 _SPLIT_BYTES = 128 << 20
@@ -34,6 +36,27 @@ class Tiling(NamedTuple):
     columns: int  # in one turn of the inner loop
     tile: int  # columns that are summed apart, and on a GPU loaded together
     unroll: int  # the widest vector that is kept in registers
+    queues: int = 0  # whether even short lists are kept in memory, behind a queue
+
+
+class ListShape(NamedTuple):
+    """The entries of a list in memory. See `lists.py`."""
+
+    batch: int  # that are merged at once
+    length: int  # of the list, in whole batches
+    size: int  # with the queue
+
+
+def list_shapes(problem: Problem, tiling: Tiling) -> dict[Node, ListShape]:
+    """For each fold whose list is kept in memory."""
+    shapes = {}
+    for fold in problem.folds:
+        slots = fold.attr.slots
+        if slots > (1 if tiling.queues else min(tiling.unroll, LONGEST_HELD)):
+            batch = max(tiling.columns, int(__import__("os").environ.get("KB", 0)) or (8 if slots <= 32 else 16))
+            length = ceil_div(slots, batch) * batch
+            shapes[fold] = ListShape(batch, length, length + batch + tiling.columns - 1)
+    return shapes
 
 
 def default_unroll(problem: Problem) -> int:
@@ -52,7 +75,8 @@ def row_values(problem: Problem, unroll: int) -> list[Node]:
 
 def row_registers(problem: Problem, unroll: int) -> int:
     """How many 32-bit registers each row holds throughout the inner loop."""
-    held = [*(node for node in row_values(problem, unroll) if node.axes), *(p for f in problem.folds for p in parts(f))]
+    states = [part for fold in problem.folds if fold.attr.slots <= LONGEST_HELD for part in parts(fold)]
+    held = [*(node for node in row_values(problem, unroll) if node.axes), *states]
     return sum(node.dim * max(1, np.dtype(node.dtype).itemsize // 4) for node in held if node.dim <= unroll)
 
 
@@ -77,12 +101,14 @@ class Layout:
         self.row_values = row_values(problem, tiling.unroll)
         self.widths: collections.Counter[str] = collections.Counter()
         self.first_column: dict[Hashable, int] = {}
-        states = [part for fold in problem.folds for part in parts(fold)]
+        self.lists = list_shapes(problem, tiling)
+        states = [part for fold in problem.folds if fold not in self.lists for part in parts(fold)]
+        kept = [("total", part, shape.size) for fold, shape in self.lists.items() for part in parts(fold)]
         for role, nodes in (("total", states), ("running", states), ("row", self.row_values)):
-            for node in nodes:
-                if role == "total" or node.dim > tiling.unroll:
-                    self.first_column[role, node] = self.widths[scratch_dtype(node)]
-                    self.widths[scratch_dtype(node)] += node.dim
+            kept += [(role, node, node.dim) for node in nodes if role == "total" or node.dim > tiling.unroll]
+        for role, node, width in kept:
+            self.first_column[role, node] = self.widths[scratch_dtype(node)]
+            self.widths[scratch_dtype(node)] += width
 
         self.inputs: dict[Node, Buffer] = {}
         tree = (problem.tree.order, problem.tree.homes, *problem.tree.boxes.values()) if problem.tree else ()

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kernfold._codegen.descent import Descent
 from kernfold._codegen.layout import PACK, Layout, scratch_dtype
+from kernfold._codegen.lists import QueuedList
 from kernfold._codegen.stage import Stage
 from kernfold._codegen.tensor_cores import Pair, TensorCores
 from kernfold._codegen.vectors import Components, Place, Registers, Stored, array, assign, long
@@ -52,7 +53,9 @@ def _same(span: Sequence[Node], other: Sequence[Node]) -> Node:
 class _Template:
     def __init__(self, writer: Writer, layout: Layout, numerics: Numerics) -> None:
         self.writer, self.layout, self.numerics = writer, layout, numerics
-        self.tiling, self.folds = layout.tiling, layout.problem.folds
+        self.tiling = layout.tiling
+        # Those whose state the template itself keeps. The others are lists in memory, or sums on tensor cores.
+        self.folds = [fold for fold in layout.problem.folds if fold not in layout.lists]
         self.rows, self.columns, self.row_blocks, self.splits, self.span = (
             graph.cast(writer.size(name), "int32") for name in ("rows", "columns", "row_blocks", "splits", "span")
         )
@@ -74,8 +77,11 @@ class _Template:
         for places in reached:
             for fold in self.folds:
                 self._reset(fold, places[fold])
+        self.lists = [{fold: self._list(fold, unit) for fold in self.layout.lists} for unit in units]
+        for lists, fold in itertools.product(self.lists, self.layout.lists):
+            lists[fold].reset()
 
-        terms = [arg for fold in self.folds for arg in fold.args] + (cores.weights if cores else [])
+        terms = self._terms() + (cores.weights if cores else [])
         stage = Stage(writer, terms, tiling.unroll, tiling.tile, shared_bytes)
         may_be_quick = self._may_be_quick([row for _, row in rows])
         top = row_block % self.row_blocks * writer.lanes
@@ -121,6 +127,9 @@ class _Template:
                     self._assign(self._totals(fold, unit), self._read(states[fold]))
         if cores:
             cores.finish()
+
+    def _terms(self) -> list[Node]:
+        return [arg for fold in (*self.folds, *self.layout.lists) for arg in fold.args]
 
     def _tensor_cores(self, row_block: Node, split: Node, unit: Node) -> TensorCores | None:
         """They take over the wide sums, which so leave `self.folds`. A lane then has one row."""
@@ -214,8 +223,9 @@ class _Template:
 
         def matters(boxes: Mapping[Node, Enclosure]) -> Node:
             tests = []
-            for (i, row), places in zip(rows, reached, strict=True):
+            for (i, row), places, lists in zip(rows, reached, self.lists, strict=True):
                 states = {fold: self._read(places[fold]) for fold in self.folds}
+                states |= {fold: each.bound() for fold, each in lists.items()}
                 tests += graph.substitute([pruning.matters(states, boxes, self.columns)], self._bind(i) | row)
             test = functools.reduce(operator.or_, tests)
             return Components(self.writer, self.tiling.unroll, [test]).at(test, 0)
@@ -251,10 +261,7 @@ class _Template:
     ) -> None:
         """Fold a few columns into each of the lane's rows. Tensor cores have one row, whose pairs are `given`."""
         writer, unroll = self.writer, self.tiling.unroll
-        args = [
-            *(arg for fold in self.folds for arg in fold.args),
-            *(weight for pair in given[:1] for _, weight in pair.weights),
-        ]
+        args = [*self._terms(), *(weight for pair in given[:1] for _, weight in pair.weights)]
         decided = graph.rewrite(
             without_hints(args), lambda node: node.args[1 if quick else 2] if node.op == "shortcut" else node
         )
@@ -263,7 +270,7 @@ class _Template:
         places: list[Place] = []
         values: list[Node] = []
         selections = []
-        for (i, row), states, member in zip(rows, running, members, strict=True):
+        for (i, row), states, lists, member in zip(rows, running, self.lists, members, strict=True):
             pairs = [
                 dict(zip(args, graph.substitute(decided, self._bind(i, j) | row | column), strict=True))
                 for j, column in columns
@@ -271,12 +278,12 @@ class _Template:
             for own, pair in zip(given, pairs, strict=False):
                 places += [place for place, _ in own.weights]
                 values += [pair[weight] for _, weight in own.weights]
-            for fold in self.folds:
+            for fold in (*self.folds, *lists):
                 terms = [[pair[arg] for arg in fold.args] for pair in pairs]
                 if member is not None:
                     terms = [fold.attr.masked(term, member) for term in terms]
                 if fold.attr.selects:
-                    selections.append((fold, states[fold], terms))
+                    selections.append((fold, lists.get(fold) or states[fold], terms))
                 else:
                     places += states[fold]
                     values += self._stepped(fold, states[fold], terms)
@@ -285,6 +292,9 @@ class _Template:
         assign(writer, unroll, places, values, components)
         for fold, state, terms in selections:
             known = [[graph.cat(components.unrolled(p)) if p.dim <= unroll else p for p in term] for term in terms]
+            if isinstance(state, QueuedList):
+                state.offer(known)
+                continue
             # Few terms change a selection, so one test covers several.
             with writer.when(self._may_change(fold, state, known)):
                 for term in known:
@@ -299,12 +309,17 @@ class _Template:
         def unit(split: Node) -> Node:
             return long(row_block * self.splits + split) * rows + long(r)
 
-        merged = {fold: self._merged(fold, unit) for fold in self.folds}
+        merged = {fold: self._read(self._merged(fold, unit)) for fold in self.folds}
+        for fold in self.layout.lists:
+            whole = self._list(fold, unit(_int(0)))
+            with writer.count(self.splits) as split:
+                whole.absorb(self._totals(fold, unit(split)), split.eq(0))
+            merged[fold] = whole.state()
         i, ranges = self._row_at(row), self.layout.problem.ranges
         has_columns = apply("lt", *self._entry(ranges[0], i)) if ranges else self.columns > 0
         bindings = self._bind(i=i) | {HAS_COLUMNS: has_columns}
         for fold, state in merged.items():
-            bindings.update(zip(parts(fold), self._read(state), strict=True))
+            bindings.update(zip(parts(fold), state, strict=True))
         position = long(self.batch) * long(self.rows) + long(i if self.layout.problem.tree else row)
         self._store_results(bindings, position, row < self.rows)
 
@@ -398,6 +413,9 @@ class _Template:
 
     def _totals(self, fold: Node, unit: Node) -> list[Stored]:
         return [self._scratch("total", part, unit) for part in parts(fold)]
+
+    def _list(self, fold: Node, unit: Node) -> QueuedList:
+        return QueuedList(self.writer, fold, self.layout.lists[fold], self._totals(fold, unit))
 
     def _running(self, fold: Node, unit: Node) -> list[Place]:
         return [

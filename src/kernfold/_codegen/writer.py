@@ -44,8 +44,15 @@ def load(buffer: Buffer, offset: Node, *after: Node, lanewise: bool = False) -> 
     return graph.make("load", (offset, *after), (buffer, lanewise), 1, buffer.dtype)
 
 
+def in_some_lane(condition: Node) -> Node:
+    """For a branch that neighbouring lanes had better take together. All of them must reach it."""
+    return ~graph.apply("in_every_lane", ~condition)
+
+
 # What a language lacks is defined by what it has.
 FALLBACKS: dict[str, Callable[..., Node]] = {
+    # Without a vote, each lane decides for itself.
+    "in_every_lane": lambda a: a,
     "sign": lambda a: where(a > 0, 1, where(a < 0, -1, a)),
     "abs": lambda a: where(a < 0, -a, a),
     "minimum": lambda a, b: where((b < a) | b.ne(b), b, a),
