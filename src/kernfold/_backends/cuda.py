@@ -10,6 +10,7 @@ from kernfold._backends.gpu import MAX_THREADS, SHARED_BYTES, GpuImplementation,
 from kernfold._codegen import c, tensor_cores
 from kernfold._codegen.layout import PACK
 from kernfold._problems import wide
+from kernfold._problems.problem import Problem
 from kernfold._runtime import cuda
 from kernfold._runtime.arrays import Target
 from kernfold._runtime.native import Hardware, Program
@@ -57,7 +58,9 @@ DIALECT = c.Dialect(
 
 
 class CudaKernel(GpuKernel):
-    dialect = DIALECT
+    @property
+    def dialect(self) -> c.Dialect:
+        return DIALECT
 
     @property
     def hardware(self) -> Hardware:
@@ -70,11 +73,13 @@ class CudaKernel(GpuKernel):
 class _OnTensorCores(CudaKernel):
     """The template for a problem that `wide.plan` has made. Its blocks have one size, and a row for each lane."""
 
-    dialect = DIALECT._replace(preamble=_PREAMBLE + tensor_cores.header())
-
     def __init__(self, job: Job, config: Config, inline_numbers: bool) -> None:
         fixed = {"rows": 1, "tile": max(config["tile"], PACK), "threads": tensor_cores.THREADS}
         super().__init__(job, {**config, **fixed}, inline_numbers, _STAGED_BYTES)
+
+    @property
+    def dialect(self) -> c.Dialect:
+        return DIALECT._replace(preamble=_PREAMBLE + tensor_cores.header())
 
     def threads(self, length: int) -> int:
         return tensor_cores.THREADS
@@ -126,8 +131,12 @@ def _plan(job: Job) -> wide.Plan | None:
     if not (job.least_width and numerics.fp_contract) or int(cuda.gpu(job.target.ordinal).architecture[3:]) < 80:
         return None
     with_sums = numerics.sum_scheme != "kahan" and numerics.acc_dtype != "float64"
-    most = (cuda.most_shared_bytes(job.target.ordinal) - _STAGED_BYTES) // tensor_cores.PRODUCT_BYTES
-    return wide.plan(job.problem, job.least_width, with_sums, most)
+    return _planned(job.problem, job.least_width, with_sums, cuda.most_shared_bytes(job.target.ordinal) - _STAGED_BYTES)
+
+
+@functools.lru_cache(maxsize=512)
+def _planned(problem: Problem, least_width: int, with_sums: bool, room: int) -> wide.Plan | None:
+    return wide.plan(problem, least_width, with_sums, lambda planned: 4 * tensor_cores.shared_words(planned)[-1] <= room)
 
 
 def _load_for(ordinal: int, source: str, names: tuple[str, ...]) -> Program:

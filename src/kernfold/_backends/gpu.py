@@ -8,7 +8,7 @@ import math
 from kernfold import _threads
 from kernfold._backends.base import TILING_CHOICES, Config, GeneratedKernel, Implementation, Job, lowered
 from kernfold._codegen import c
-from kernfold._codegen.layout import ceil_div, columns_at_once, default_unroll, row_registers
+from kernfold._codegen.layout import WARP, ceil_div, columns_at_once, default_unroll, row_registers
 from kernfold._problems.folds import Softmax
 from kernfold._problems.problem import Sizes
 from kernfold._runtime.native import Hardware, Program
@@ -103,6 +103,8 @@ def why_beyond(hardware: Hardware, job: Job) -> str | None:
     problem = lowered(job.problem, job.numerics)
     if not hardware.has_float64 and any(node.dtype == "float64" for node in problem.nodes):
         return f"{hardware.name} has no float64, so cast the arrays to float32 and leave acc_dtype unset"
+    if hardware.max_threads < WARP and any(fold.attr.slots > 1 for fold in problem.folds):
+        return f"lists of the least values need work groups of {WARP}, and {hardware.name} has {hardware.max_threads}"
     inputs = len(problem.used) + len(problem.ranges)
     # Besides the arrays and their strides, there are up to four scratch buffers, five sizes and the batch's shape.
     needed = 8 * (inputs * (1 + job.rank) + len(problem.results) + 9 + job.rank)

@@ -14,7 +14,7 @@ import math
 import operator
 from collections.abc import Sequence
 
-from kernfold._codegen.layout import ListShape
+from kernfold._codegen.layout import WARP, ListShape
 from kernfold._codegen.vectors import Components, Registers, Stored, assign, long
 from kernfold._codegen.writer import Writer, in_some_lane
 from kernfold._ir import graph
@@ -43,9 +43,17 @@ def _neighbours_in_order(entries: Sequence[Term], first: int) -> list[Term]:
 class QueuedList:
     def __init__(self, writer: Writer, fold: Node, shape: ListShape, memory: Sequence[Stored]) -> None:
         """`memory` has the values and the indices: those of the list, and then those of the queue."""
-        self._writer, self._fold, self._shape, self._memory = writer, fold, shape, memory
+        self._writer, self._fold, self._shape = writer, fold, shape
+        self._memory = self._by_warp(memory)
         self._missing = graph.largest(fold.args[0].dtype), _MISSING
         self._worst, self._count = writer.local(fold.args[0].dtype), writer.local("int32")
+
+    def _by_warp(self, memory: Sequence[Stored]) -> Sequence[Stored]:
+        """The same memory with a constant stride. Otherwise compilers keep every entry's address in registers."""
+        if self._writer.lanes.op == "const":
+            return memory
+        skipped = long(self._writer.lane // WARP) * (WARP * (self._shape.size - 1))
+        return [part._replace(start=part.start + skipped, stride=long(WARP)) for part in memory]
 
     def reset(self) -> None:
         writer = self._writer
@@ -72,7 +80,7 @@ class QueuedList:
                 passes = passes if self._fold.attr.ascending else passes & term[0].ne(self._missing[0])
                 for part, value in zip(self._memory, term, strict=True):
                     queue = part.part(_int(shape.length), 1).start + long(writer.lane)
-                    writer.store(part.buffer, queue + long(count * writer.lanes), value, passes)
+                    writer.store(part.buffer, queue + long(count) * part.stride, value, passes)
                 count = where(passes, count + 1, count)
             writer.write(self._count, count)
             with writer.when(in_some_lane(count >= shape.batch)):
@@ -93,7 +101,7 @@ class QueuedList:
         """Merge what a span has left. Of the list's own memory, that is the queue."""
         writer, shape = self._writer, self._shape
         with writer.loop(where(is_own, _int(shape.length), 0), _int(shape.length + 1), _int(shape.batch)) as first:
-            batch = self._load(memory, first, shape.batch)
+            batch = self._load(self._by_warp(memory), first, shape.batch)
             # A list ascends, and a queue that has any entry has a first one.
             matters = batch[0][1].ne(_MISSING) & (first.eq(shape.length) | (batch[0][0] <= self._last()))
             with writer.when(in_some_lane(matters)):

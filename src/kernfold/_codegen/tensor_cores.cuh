@@ -31,33 +31,48 @@ INLINED void await_copies() { asm volatile("cp.async.wait_all;" : : : "memory");
 INLINED void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" : : "l"(at)); }
 #endif
 
-// `multiply` adds 16 rows times 32 columns to `sums`, over 16 components. The columns are in shared memory.
+// `multiply` adds 16 rows times `N` columns to `sums`, over 16 float16 components or 8 of tf32. The columns are in
+// shared memory.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define FOUR(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
-template <bool Adds> INLINED void multiply(float* sums, uint4 a, const uint4* b) {
-  // No swizzle. Blocks of 8 columns and 8 components are 128 bytes apart along the components, and 256 across.
+#define WGMMA(text, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned." text \
+               : __VA_ARGS__ : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor), "n"(int(Adds)))
+#define FOR_16 " {%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, %13, 1, 1"
+#define FOR_32 \
+  " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20, %21, 1, 1"
+template <bool Adds, bool IsHalf, int N> INLINED void multiply(float* sums, uint4 a, const uint4* b) {
+  // No swizzle. Blocks of 8 columns and 16 bytes are 128 bytes apart along the components, and 256 across.
   const unsigned long long descriptor = 16ull << 32 | 8u << 16 | shared_address(b) >> 4;
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, "
-      "%14, %15}, {%16, %17, %18, %19}, %20, %21, 1, 1, 0;"
-      : FOUR(0), FOUR(4), FOUR(8), FOUR(12) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor), "n"(int(Adds)));
+  if constexpr (IsHalf) WGMMA("m64n32k16.f32.f16.f16" FOR_32 ", 0;", FOUR(0), FOUR(4), FOUR(8), FOUR(12));
+  else if constexpr (N == 32) WGMMA("m64n32k8.f32.tf32.tf32" FOR_32 ";", FOUR(0), FOUR(4), FOUR(8), FOUR(12));
+  else WGMMA("m64n16k8.f32.tf32.tf32" FOR_16 ";", FOUR(0), FOUR(4));
 }
 INLINED void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 INLINED void start_products() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
-INLINED void await_products(float* sums) {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-               : FOUR(0), FOUR(4), FOUR(8), FOUR(12), FOUR(16), FOUR(20), FOUR(24), FOUR(28) : : "memory");
+template <int Count> INLINED void await_products(float* sums) {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : : : "memory");
+  UNROLLED(at, Count) asm volatile("" : "+f"(sums[at]) : : "memory");
 }
 #else
-template <bool Adds> INLINED void multiply(float* sums, uint4 a, const uint4* b) {
-  UNROLLED(at, Adds ? 0 : 16) sums[at] = 0;
+template <bool Adds, bool IsHalf, int N> INLINED void multiply(float* sums, uint4 a, const uint4* b) {
+  UNROLLED(at, Adds ? 0 : N / 2) sums[at] = 0;
   const unsigned* words = (const unsigned*)b + LANE;
-  UNROLLED(n, 4) mma_half(sums + 4 * n, a, words[64 * n], words[64 * n + 32]);
+  UNROLLED(n, N / 8)
+    if constexpr (IsHalf) mma_half(sums + 4 * n, a, words[64 * n], words[64 * n + 32]);
+    else mma_tf32(sums + 4 * n, a, words[64 * n], words[64 * n + 32]);
 }
 INLINED void publish_copies() {}
 INLINED void start_products() {}
-INLINED void await_products(float*) {}
+template <int Count> INLINED void await_products(float*) {}
 #endif
+
+// After this, the block's copies have arrived, and nothing reads the buffers of the turn before.
+INLINED void meet() {
+  await_copies();
+  publish_copies();
+  __syncthreads();
+}
 
 constexpr int THREADS = 128;
 constexpr unsigned EVERY_LANE = 0xffffffff;
@@ -109,8 +124,15 @@ template <int Width> struct Pack {
   // 16 components, centred and scaled, as `multiply` takes rows or columns: their leading halves, and what those leave.
   uint4 halves[STEPS][2][64];
   float4 plain[4 * STEPS][32];
-  // Centred, and 0 if not finite: one component of 4 vectors.
-  float4 centred[2 * STEPS][8][8];
+  // Centred, and 0 if not finite, as `multiply` takes them when it sums over the vectors.
+  uint4 centred[STEPS * 256];
+
+  // Of a component's leading bits in `centred`, or of what they leave. Blocks of 32 components have 4 steps of each.
+  static INLINED int word(int vector, int c, bool is_low) {
+    const int groups = min(4, 2 * STEPS - c / 32 * 4), step = vector / 16 * 2 + vector % 4 / 2;
+    const int group = c / 32 * 32 + (2 * step + is_low) * groups + c % 32 / 8;
+    return 64 * group + vector % 2 * 32 + c % 8 * 4 + vector % 16 / 4;
+  }
 };
 
 template <int Width, bool ForSums> struct Packs {
@@ -167,7 +189,8 @@ INLINED void pack(const float* vectors, const float* cloud, float* out, int leng
       const float value = c < Width && is_tame ? own[c] - centre[c] : 0;
       high[u] = leading(value * scale);
       low[u] = value * scale - high[u];
-      if (ForSums) part(into.centred[c / 8][LANE / 4][c % 8], LANE % 4) = value;
+      UNROLLED(is_low, 2 * ForSums)
+        ((float*)into.centred)[into.word(LANE, c, is_low)] = is_low ? value - leading(value) : leading(value);
     }
     into.plain[group][LANE] = plain;
     // Four components are what one lane gives an mma, in two words.
@@ -265,9 +288,7 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
   template <int Count> INLINED void run(float* dots, const Pack<Width>& pack, const Pack<Width>& next, int start) {
     Rows a[Count];
     UNROLLED(step, Count) a[step] = IsHeld ? held[start + step] : load(start + step);
-    await_copies();
-    publish_copies();
-    __syncthreads();
+    meet();
     const uint4* b = buffers + turn;
     float sums[32];
     start_products();
@@ -275,13 +296,14 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
     UNROLLED(step, Count) UNROLLED(term, 2) UNROLLED(m, 2) {
       const bool of_low_rows = (term == 0) == RowsFirst;
       const uint4 own = of_low_rows ? a[step].low[m] : a[step].high[m], *other = b + step * THREADS + 64 * !of_low_rows;
-      if (step + term) multiply<true>(sums + 16 * m, own, other);
-      else multiply<false>(sums + 16 * m, own, other);
+      if (step + term) multiply<true, true, 32>(sums + 16 * m, own, other);
+      else multiply<false, true, 32>(sums + 16 * m, own, other);
     }
-    UNROLLED(step, Count) UNROLLED(m, 2) multiply<true>(sums + 16 * m, a[step].high[m], b + step * THREADS);
+    UNROLLED(step, Count) UNROLLED(m, 2)
+      multiply<true, true, 32>(sums + 16 * m, a[step].high[m], b + step * THREADS);
     const bool is_last = start + Count == STEPS;
     copy(is_last ? next : pack, is_last ? 0 : start + Count);
-    await_products(sums);
+    await_products<32>(sums);
     UNROLLED(at, 32) dots[at] = STEPS == RUN ? sums[at] : dots[at] + sums[at];
   }
 
@@ -344,18 +366,65 @@ INLINED void add_plainly(
 // Sums of the columns' vectors, or of the row's less those, times the tile's weights, from three tf32 products.
 // Weights may be of any size, which float16 could not hold. One of -0 stands for a pair that is left out.
 template <int Width, bool IsDifference> struct Weighted {
-  static constexpr int BLOCKS = (Width + 7) / 8, IN_REGISTERS = BLOCKS <= 16 ? BLOCKS : 2;
+  // While one run of steps is multiplied, the next is copied.
+  static constexpr int STEPS = Pack<Width>::STEPS, RUN = STEPS < KRUN ? STEPS : KRUN;
+  static constexpr int RUNS_IN_A_ROW = STEPS <= KREG ? STEPS : 1;
+  struct Split { uint4 high[4][2], low[4][2]; };
 
   const Pack<Width>& rows;
   const Packs<Width, true> columns;
   float4* const tile;
+  uint4* const buffers;  // two for runs
   float* const totals;  // in scratch memory, from the warp's first row on
-  float sums[BLOCKS][2][4] = {}, masses[4] = {};
+  int turn = 0;
+  float masses[4] = {};
+  float4 (&sums)[2 * STEPS][2];
   Fragment weights;
 
-  INLINED Weighted(const float* row_packs, const float* column_packs, int row, float* tile, float* totals)
+  // The sums are no member, because the whole object would follow them into local memory if they are too many.
+  using Sums = float4[2 * STEPS][2];
+  INLINED Weighted(
+      const float* row_packs, const float* column_packs, int row, float* tile, float* buffers, int column,
+      float* totals, Sums& sums)
       : rows(Packs<Width, true>{row_packs}.of(IsDifference ? row : 0)), columns{column_packs}, tile((float4*)tile),
-        totals(totals) {}
+        buffers((uint4*)buffers), totals(totals), sums(sums) {
+    copy(columns.of(column), 0);
+  }
+
+  INLINED void copy(const Pack<Width>& pack, int start) {
+    turn ^= 2 * RUN * THREADS;
+    UNROLLED(at, 2 * RUN) if (2 * start + at < 2 * STEPS)
+      start_copy(buffers + turn + at * THREADS + threadIdx.x, pack.centred + (2 * start + at) * THREADS + threadIdx.x);
+  }
+
+  // `N` components from step `start` on. Each tile is summed apart, since tensor cores truncate their sums.
+  template <int N> INLINED void block(const Split& a, const uint4* b, int start) {
+    constexpr int AT_ONCE = STEPS > KBOTH ? 1 : 2;
+    UNROLLED(first, 2 / AT_ONCE) {
+      float fresh[AT_ONCE * N / 2];
+      start_products();
+      // The small terms go first.
+      UNROLLED(step, 4) UNROLLED(term, 2) UNROLLED(m, AT_ONCE) {
+        const uint4 own = (term ? a.high : a.low)[step][first + m], *other = b + (2 * step + term) * 2 * N;
+        if (step + term) multiply<true, false, N>(fresh + m * N / 2, own, other);
+        else multiply<false, false, N>(fresh + m * N / 2, own, other);
+      }
+      UNROLLED(step, 4) UNROLLED(m, AT_ONCE)
+        multiply<true, false, N>(fresh + m * N / 2, a.high[step][first + m], b + step * 4 * N);
+      await_products<AT_ONCE * N / 2>(fresh);
+      UNROLLED(m, AT_ONCE) UNROLLED(n, N / 8) UNROLLED(c, 4)
+        part(sums[2 * start + n][first + m], c) += fresh[m * N / 2 + 4 * n + c];
+    }
+  }
+
+  template <int Count> INLINED void run(const Split& a, const Pack<Width>& pack, const Pack<Width>& next, int start) {
+    meet();
+    const uint4* b = buffers + turn;
+    const bool is_last = start + Count == STEPS;
+    copy(is_last ? next : pack, is_last ? 0 : start + Count);
+    UNROLLED(at, Count / 2) block<32>(a, b + at * 4 * THREADS, start + 2 * at);
+    if constexpr (Count % 2) block<16>(a, b + Count / 2 * 4 * THREADS, start + Count - 1);
+  }
 
   INLINED float weigh(float* mass) {
     UNROLLED(r, 4) {
@@ -368,7 +437,6 @@ template <int Width, bool IsDifference> struct Weighted {
   // The template has written `weights`, or else `count` columns of the tile.
   INLINED void add(int column, int soon, bool in_fragments, int count, unsigned near) {
     const Pack<Width>& pack = columns.of(column);
-    if (BLOCKS <= 32) prefetch_all<sizeof pack.centred>(columns.of(soon).centred);
     if (!in_fragments) {
       for (int at = count; at < 32; at++) own_entry(tile, at) = -0.0f;
       weights.load(tile);
@@ -381,39 +449,26 @@ template <int Width, bool IsDifference> struct Weighted {
       weigh(mass);
     }
     UNROLLED(r, 4) masses[r] += mass[r];
-    uint4 high[4][2], low[4][2];
+    Split a;
     UNROLLED(step, 4) UNROLLED(m, 2) UNROLLED(at, 4) {
       const float weight = part(weights.at[2 * m + at % 2][step / 2], step % 2 * 2 + at / 2);
-      (&high[step][m].x)[at] = __float_as_uint(leading(weight));
-      (&low[step][m].x)[at] = __float_as_uint(weight - leading(weight));
+      (&a.high[step][m].x)[at] = __float_as_uint(leading(weight));
+      (&a.low[step][m].x)[at] = __float_as_uint(weight - leading(weight));
     }
-    _Pragma("unroll IN_REGISTERS") for (int n = 0; n < BLOCKS; n++) {
-      unsigned b_high[8], b_low[8];
-      UNROLLED(half, 2) {
-        float4 b = pack.centred[n][4 * half + LANE % 4][LANE / 4];
-        UNROLLED(u, 4) {
-          b_high[4 * half + u] = __float_as_uint(leading(part(b, u)));
-          b_low[4 * half + u] = __float_as_uint(part(b, u) - leading(part(b, u)));
-        }
-      }
-      // The small terms go first, and each tile is summed apart, since tensor cores truncate their sums.
-      float fresh[2][4] = {};
-      UNROLLED(step, 4) UNROLLED(m, 2) {
-        mma_tf32(fresh[m], low[step][m], b_high[2 * step], b_high[2 * step + 1]);
-        mma_tf32(fresh[m], high[step][m], b_low[2 * step], b_low[2 * step + 1]);
-      }
-      UNROLLED(step, 4) UNROLLED(m, 2) mma_tf32(fresh[m], high[step][m], b_high[2 * step], b_high[2 * step + 1]);
-      UNROLLED(m, 2) UNROLLED(c, 4) sums[n][m][c] += fresh[m][c];
-    }
+    _Pragma("unroll RUNS_IN_A_ROW") for (int step = 0; step + RUN <= STEPS; step += RUN)
+      run<RUN>(a, pack, columns.of(soon), step);
+    if constexpr (STEPS % RUN) run<STEPS % RUN>(a, pack, columns.of(soon), STEPS / RUN * RUN);
   }
 
   INLINED void finish() {
+    await_copies();
     UNROLLED(r, 4) UNROLLED(bit, 2) masses[r] += __shfl_sync(EVERY_LANE, masses[r], LANE ^ 1 << bit);
     __syncwarp();
-    _Pragma("unroll IN_REGISTERS") for (int n = 0; n < BLOCKS; n++) UNROLLED(r, 4) UNROLLED(u, 2) {
+    const float* centred = (const float*)rows.centred;
+    _Pragma("unroll 2 * RUNS_IN_A_ROW") for (int n = 0; n < 2 * STEPS; n++) UNROLLED(r, 4) UNROLLED(u, 2) {
       const int row = 8 * r + LANE / 4, c = 8 * n + LANE % 4 * 2 + u;
-      const float sum = sums[n][r / 2][r % 2 * 2 + u];
-      const float own = IsDifference ? ((const float*)&rows.centred[n][row / 4][c % 8])[row % 4] : 0;
+      const float sum = part(sums[n][r / 2], r % 2 * 2 + u);
+      const float own = IsDifference ? centred[rows.word(row, c, false)] + centred[rows.word(row, c, true)] : 0;
       if (c < Width) totals[c * THREADS + row] += IsDifference ? fmaf(masses[r], own, -sum) : sum;
     }
   }

@@ -23,8 +23,8 @@ THREADS = 128
 _GROUP_WORDS = 4 * 34
 _TILE_WORDS = 8 * _GROUP_WORDS
 _STEP_WORDS, _MOST_STEPS, _FACTS_WORDS = 512, 4, 64
-# The shared memory of a product with its tiles, at most.
-PRODUCT_BYTES = 4 * (THREADS // PACK * _TILE_WORDS + 2 * (_MOST_STEPS * _STEP_WORDS + _FACTS_WORDS))
+import os
+def K(name, default): return int(os.environ.get(name, default))
 # The rows' components that fit in registers.
 _MOST_HELD = 128
 # In fragments, a lane has 32 copies of the formula and 4 of its state.
@@ -36,13 +36,12 @@ class Pair(NamedTuple):
     weights: Sequence[tuple[Place, Node]]  # where each goes, and its expression
 
 
-@functools.cache
 def header() -> str:
-    return importlib.resources.files(__package__).joinpath("tensor_cores.cuh").read_text("utf-8")
+    return f"#define KRUN {K('KRUN',4)}\n#define KREG {K('KREG',8)}\n#define KBOTH {K('KBOTH',4)}\n" + importlib.resources.files(__package__).joinpath("tensor_cores.cuh").read_text("utf-8")
 
 
 def pack_words(width: int, for_sums: bool) -> int:
-    return PACK * (2 + ceil_div(width, 16) * 16 * (2 + for_sums))
+    return PACK * (2 + ceil_div(width, 16) * 16 * (4 if for_sums else 2))
 
 
 def packing_source(width: int, for_sums: bool, is_distance: bool, is_rows: bool) -> str:
@@ -64,10 +63,13 @@ def _tiles(problem: Problem) -> int:
 
 
 def shared_words(problem: Problem) -> list[int]:
-    """Where each product's two buffers start, after the tiles, and where the last ends."""
-    buffers = (
-        2 * (min(ceil_div(each.width, 16), _MOST_STEPS) * _STEP_WORDS + _FACTS_WORDS) for each in wide.products(problem)
-    )
+    """Where the two buffers of each product and each sum start, after the tiles, and where the last ends."""
+
+    def run(width: int, most=_MOST_STEPS) -> int:
+        return min(ceil_div(width, 16), most) * _STEP_WORDS
+
+    buffers = [2 * (run(each.width) + _FACTS_WORDS) for each in wide.products(problem)]
+    buffers += [4 * run(fold.args[0].dim, K("KRUN", 4)) for fold in wide.sums(problem)]
     return list(itertools.accumulate(buffers, initial=THREADS // PACK * _tiles(problem) * _TILE_WORDS))
 
 
@@ -108,24 +110,27 @@ class TensorCores:
         # A weight of -0 stands for a pair that is left out, and adding 0 leaves none among the others.
         self.weights = [graph.where(each.args[1], graph.apply("fma", each.args[0], 1, 0), -0.0) for each in self._terms]
 
+        buffers = iter(shared_words(problem))
+
         def address(buffer: Buffer, offset: Node) -> str:
             return f"{buffer.name} + {writer.value(offset)}"
 
         def arguments(packs: tuple[int, ...], tile: int) -> str:
             place = address(self._tiles, (self._warp * _tiles(problem) + tile) * _TILE_WORDS)
-            return f"{address(*inputs[packs[0]])}, {address(*inputs[packs[-1]])}, {writer.value(row)}, {place}"
+            sides = ", ".join(address(*inputs[packs[at]]) for at in (0, -1))
+            return f"{sides}, {writer.value(row)}, {place}, tiles + {next(buffers)}, {writer.value(column)}"
 
         widths = [each.width for each in self._products] + [2 * term.dim for term in self._terms]
         is_held = sum(ceil_div(width, 16) * 16 for width in widths) <= _MOST_HELD
         for product, at in self._products.items():
             flags = bool(totals), product.is_distance, product.rows_first, is_held
             kind = f"Product<{product.width}, {', '.join(str(int(flag)) for flag in flags)}>"
-            buffers = f"tiles + {shared_words(problem)[at]}"
-            writer.line(f"{kind} product{at}({arguments(product.packs, at)}, {buffers}, {writer.value(column)});")
+            writer.line(f"{kind} product{at}({arguments(product.packs, at)});")
         for at, (term, total) in enumerate(zip(self._terms, totals.values(), strict=True)):
             kind = f"Weighted<{term.dim}, {bool(term.attr.distance):d}>"
             scratch = address(total.buffer, total.start + long(self._warp * PACK))
-            writer.line(f"{kind} weighted{at}({arguments(term.attr.packs, at)}, {scratch});")
+            writer.line(f"{kind}::Sums sums{at} = {{}};")
+            writer.line(f"{kind} weighted{at}({arguments(term.attr.packs, at)}, {scratch}, sums{at});")
 
     @contextlib.contextmanager
     def packs(self, start: Node, count: Node, columns: Node) -> Iterator[tuple[Node, Node, Node]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kernfold._ir import graph
@@ -61,23 +61,20 @@ def least_width(problem: Problem, sizes: Sizes) -> int | None:
     return least if min(sizes.rows, sizes.columns) >= 64 and least <= problem.cost else None
 
 
-@functools.lru_cache(maxsize=512)
-def plan(problem: Problem, least: int, with_sums: bool, most: int) -> Plan | None:
-    """With at `most` so many products, and so many sums. None if the problem is better off as it is."""
+def plan(problem: Problem, least: int, with_sums: bool, fits: Callable[[Problem], bool]) -> Plan | None:
+    """One whose problem `fits` the device. None if the problem is better off as it is."""
     if problem.ranges or problem.tree or not problem.folds:
         return None
     problem = problem.without_hints
     finder = _Finder(problem, least)
     found = finder.plan(problem.nodes, with_sums)
     is_whole = all(node.op == "weighted" or not finder.is_wide(node) for node in _by_pair(found.problem))
-    fits = max(len(products(found.problem)), len(sums(found.problem))) <= most
     # A logit must have the same bits in every pass, even in one that gains nothing by it.
     logits = graph.walk(node for node in problem.nodes if node.op == "pinned")
-    if not (is_whole and fits):
+    if not (is_whole and fits(found.problem)):
         found = _Finder(problem, least).plan(logits, with_sums=False)
-    count = len(products(found.problem))
-    pays = count or any(node.dim >= _LEAST_WEIGHTS for node in found.problem.packed)
-    return found if pays and count <= most else None
+    pays = products(found.problem) or any(node.dim >= _LEAST_WEIGHTS for node in found.problem.packed)
+    return found if pays and fits(found.problem) else None
 
 
 def products(problem: Problem) -> list[Product]:
