@@ -4,6 +4,7 @@
 #undef INFINITY
 #undef NAN
 #define __ffs __builtin_ffs
+#define __popc __builtin_popcount
 #define __forceinline__ inline
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __all_sync(lanes, vote) __all(vote)

@@ -74,7 +74,7 @@ INLINED void meet() {
   __syncthreads();
 }
 
-constexpr int THREADS = 128;
+constexpr int THREADS = 128, KMEND = KM;
 constexpr unsigned EVERY_LANE = 0xffffffff;
 // A tile is 8 groups of 4 columns. With this many float4 between groups, no access meets another in a bank.
 constexpr int GROUP = 34;
@@ -205,14 +205,31 @@ INLINED void pack(const float* vectors, const float* cloud, float* out, int leng
   }
 }
 
-INLINED float& own_entry(float4* tile, int column) { return ((float*)&tile[column / 4 * GROUP + LANE])[column % 4]; }
+INLINED float& entry(float4* tile, int row, int column) { return part(tile[column / 4 * GROUP + row], column % 4); }
+INLINED float& own_entry(float4* tile, int column) { return entry(tile, LANE, column); }
 
-// Takes four columns out of a lane's set, or -1 for each that it lacks. False once no lane has any left.
-INLINED bool take_four(unsigned& set, int* columns) {
-  if (__all_sync(EVERY_LANE, !set)) return false;
-  UNROLLED(u, 4) columns[u] = __ffs(set) - 1, set &= set - 1;
-  return true;
-}
+// Shares the pairs out among the lanes, given a set of columns in each lane's row.
+struct Pairs {
+  const unsigned own;
+  int before, count;
+
+  INLINED Pairs(unsigned own) : own(own) {
+    int so_far = __popc(own);
+    UNROLLED(bit, 5) {
+      const int earlier = __shfl_sync(EVERY_LANE, so_far, (LANE - (1 << bit)) & 31);
+      so_far += LANE >> bit ? earlier : 0;
+    }
+    before = so_far - __popc(own), count = __shfl_sync(EVERY_LANE, so_far, 31);
+  }
+
+  INLINED void find(int at, int& row, int& column) const {
+    row = column = 0;
+    UNROLLED(bit, 5) row += __shfl_sync(EVERY_LANE, before, row + (16 >> bit)) <= at ? 16 >> bit : 0;
+    const unsigned set = __shfl_sync(EVERY_LANE, own, row);
+    at -= __shfl_sync(EVERY_LANE, before, row);
+    UNROLLED(bit, 5) column += __popc(set << (32 - column - (16 >> bit))) <= at ? 16 >> bit : 0;
+  }
+};
 
 // Replaces each doubtful value in a lane's row of the tile by the plain sum, and returns a bit for each of them.
 template <int Width, bool IsDistance>
@@ -225,21 +242,22 @@ INLINED unsigned mend(float4* tile, const Pack<Width>& rows, const Pack<Width>& 
     const bool is_sure = IsDistance ? value >= CLOSE * fminf(a.x, b.x) : fabsf(value) >= (a.x + b.x) * b.y * a.y;
     doubtful |= unsigned(!is_sure) << column;
   }
-  int taken[4];
-  for (unsigned left = doubtful; take_four(left, taken);) {
-    float sums[4][2] = {};
-    _Pragma("unroll 4") for (int at = 0; at < (Width + 3) / 4; at++) {
-      float4 a = rows.plain[at][LANE];
-      UNROLLED(u, 4) {
-        float4 b = columns.plain[at][taken[u] & 31];
-        UNROLLED(c, 4) {
-          const float gap = part(a, c) - part(b, c);
-          sums[u][c % 2] = IsDistance ? fmaf(gap, gap, sums[u][c % 2]) : fmaf(part(a, c), part(b, c), sums[u][c % 2]);
-        }
+  __syncwarp();
+  const Pairs pairs(doubtful);
+  for (int first = 0; first < pairs.count; first += 32) {
+    int row, column;
+    pairs.find(min(first + LANE, pairs.count - 1), row, column);
+    float sums[2] = {};
+    _Pragma("unroll KMEND") for (int at = 0; at < (Width + 3) / 4; at++) {
+      float4 a = rows.plain[at][row], b = columns.plain[at][column];
+      UNROLLED(c, 4) {
+        const float gap = part(a, c) - part(b, c);
+        sums[c % 2] = IsDistance ? fmaf(gap, gap, sums[c % 2]) : fmaf(part(a, c), part(b, c), sums[c % 2]);
       }
     }
-    UNROLLED(u, 4) if (taken[u] >= 0) own_entry(tile, taken[u]) = sums[u][0] + sums[u][1];
+    if (first + LANE < pairs.count) entry(tile, row, column) = sums[0] + sums[1];
   }
+  __syncwarp();
   return doubtful;
 }
 
@@ -337,6 +355,13 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
     if (!is_sure) direct = mend<Width, IsDistance>(tile, rows, columns.of(column));
   }
 };
+
+// Takes four columns out of a lane's set, or -1 for each that it lacks. False once no lane has any left.
+INLINED bool take_four(unsigned& set, int* columns) {
+  if (__all_sync(EVERY_LANE, !set)) return false;
+  UNROLLED(u, 4) columns[u] = __ffs(set) - 1, set &= set - 1;
+  return true;
+}
 
 // Adds the doubtful pairs of a lane's row into its totals one by one, and takes them out of the tile.
 template <int Width, bool IsDifference>

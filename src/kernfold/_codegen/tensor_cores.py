@@ -37,7 +37,7 @@ class Pair(NamedTuple):
 
 
 def header() -> str:
-    return f"#define KRUN {K('KRUN',4)}\n#define KREG {K('KREG',8)}\n#define KBOTH {K('KBOTH',4)}\n" + importlib.resources.files(__package__).joinpath("tensor_cores.cuh").read_text("utf-8")
+    return f"#define KM {K('KM',8)}\n#define KRUN {K('KRUN',4)}\n#define KREG {K('KREG',8)}\n#define KBOTH {K('KBOTH',4)}\n" + importlib.resources.files(__package__).joinpath("tensor_cores.cuh").read_text("utf-8")
 
 
 def pack_words(width: int, for_sums: bool) -> int:
