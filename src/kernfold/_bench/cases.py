@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernfold._runtime.arrays import Array
 
-NEIGHBOURS = 10
 _CHECKED = 64
 
 
@@ -28,6 +27,14 @@ class Case(NamedTuple):
     # Whether the points fill the unit cube. Otherwise they are normal, with an expected squared norm of 1.
     cube: bool = False
     sharpness: float = 1.0  # what multiplies a Gaussian's squared distances
+    neighbours: int = 10
+    batch: tuple[int, ...] = ()
+    clusters: int = 0  # if not 0, the points are moved to so many centres, which lie 11 radii from the origin
+
+
+def _other(name: str, job: str, length: int = 10**5, **shape: Any) -> Case:
+    """A shape between those for which the heuristics were made."""
+    return Case(f"other shapes: {name}", job, length, length, {"PyKeOps": 1}, **shape)
 
 
 CASES = (
@@ -53,25 +60,37 @@ CASES = (
     Case("10 nearest in a cube, N 1e6", "nearest", 10**6, 10**6, {"PyKeOps": 20}, cube=True),
     Case("σ 0.01 in a cube, N 1e6", "gaussian", 10**6, 10**6, {"PyKeOps": 15}, cube=True, sharpness=5000),
     Case("CPU 10 nearest in a cube, N 2e5", "nearest", 200_000, 200_000, {"SciPy": 0.5}, "cpu", "numpy", cube=True),
+    *(_other(f"Gaussian sum, D {width}", "gaussian", width=width) for width in (5, 9, 11, 15, 200)),
+    *(_other(f"{count} nearest", "nearest", neighbours=count) for count in (33, 65, 100)),
+    *(_other(f"{count} output columns", "gaussian", outputs=count) for count in (13, 33)),
+    _other("20000 clouds of 100", "gaussian", 100, batch=(20_000,)),
+    _other("60000 clouds of 30", "gaussian", 30, batch=(60_000,)),
+    _other("gradients, D 128", "gradients", width=128),
+    _other("100 tight clusters, D 128", "gaussian", width=128, clusters=100),
 )
 
 
 def data(case: Case) -> list[Array]:
     """Points x and y, weights b, and a cotangent for the result."""
     rng = np.random.default_rng(0)
-    shapes = [(length, case.width) for length in (case.rows, case.columns)]
+    shapes = [(*case.batch, length, case.width) for length in (case.rows, case.columns)]
     x, y = (rng.random(shape) if case.cube else rng.standard_normal(shape) / case.width**0.5 for shape in shapes)
-    b, cotangent = (rng.standard_normal((length, case.outputs)) for length in (case.columns, case.rows))
+    b, cotangent = (rng.standard_normal((*case.batch, length, case.outputs)) for length in (case.columns, case.rows))
+    if case.clusters:
+        centres = rng.standard_normal((case.clusters, case.width)) * 11 / case.width**0.5
+        x, y = (points + rng.choice(centres, points.shape[:-1]) for points in (x, y))
     return [array.astype(case.dtype) for array in (x, y, b, cotangent)]
 
 
 def error(case: Case, arrays: Sequence[Array], results: Sequence[Array]) -> float:
     """The greatest relative error of any result, in the Euclidean norm over some of its rows."""
-    x, y, b, cotangent = (array.astype("float64") for array in arrays)
+    last = (-1,) * len(case.batch)
+    x, y, b, cotangent = (array[last].astype("float64") for array in arrays)
+    results = [result[last] for result in results]
     i, j = (np.linspace(0, len(points) - 1, _CHECKED).astype(int) for points in (x, y))
 
     def squared(points: Array, others: Array) -> Array:
-        return sum((points[:, None, axis] - others[:, axis]) ** 2 for axis in range(case.width))
+        return (points**2).sum(1, keepdims=True) + (others**2).sum(1) - 2 * points @ others.T
 
     def pull(weights: Array, points: Array, others: Array) -> Array:
         return 2 * (weights @ others - weights.sum(1, keepdims=True) * points)
@@ -79,7 +98,7 @@ def error(case: Case, arrays: Sequence[Array], results: Sequence[Array]) -> floa
     distances = squared(x[i], y) * case.sharpness
     if case.job == "nearest":
         # Distances, not indices, since two neighbours may lie within a rounding error of each other.
-        compared = [(np.take_along_axis(distances, results[0][i], 1), np.sort(distances)[:, :NEIGHBOURS])]
+        compared = [(np.take_along_axis(distances, results[0][i], 1), np.sort(distances)[:, : case.neighbours])]
     elif case.job == "logsumexp":
         compared = [(results[0][i], np.log(np.exp(b.T - distances).sum(1, keepdims=True)))]
     else:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernfold._bench.cases import NEIGHBOURS, Case
+from kernfold._bench.cases import Case
 from kernfold._formula.functions import exp, sqdist
 from kernfold._formula.variables import Vi, Vj
 from kernfold._options import options
@@ -31,7 +31,7 @@ def _sharpened(case: Case, distances: Any) -> Any:
 def formula(case: Case, x: Array, y: Array, b: Array) -> Array:
     distances = _sharpened(case, sqdist(Vi(x), Vj(y)))
     if case.job == "nearest":
-        return distances.argkmin(NEIGHBOURS, over="j")
+        return distances.argkmin(case.neighbours, over="j")
     return (Vj(b) - distances).logsumexp(over="j") if case.job == "logsumexp" else exp(-distances) @ b
 
 
@@ -84,14 +84,18 @@ def pykeops(case: Case, arrays: Sequence[Array]) -> Iterator[Contender]:
 
     pykeops.set_verbose(False)
     backend = "CPU" if case.platform == "cpu" else "auto"
+    axis = len(case.batch) + 1
+
+    def by_column(array: Array) -> Any:
+        return LazyTensor(array[..., None, :, :])
 
     def function(x: Array, y: Array, b: Array) -> Array:
-        distances = _sharpened(case, ((LazyTensor(x[:, None]) - LazyTensor(y[None])) ** 2).sum(-1))
+        distances = _sharpened(case, ((LazyTensor(x[..., None, :]) - by_column(y)) ** 2).sum(-1))
         if case.job == "nearest":
-            return distances.argKmin(NEIGHBOURS, dim=1, backend=backend)
+            return distances.argKmin(case.neighbours, dim=axis, backend=backend)
         if case.job == "logsumexp":
-            return (LazyTensor(b[None]) - distances).logsumexp(1, backend=backend)
-        return ((-distances).exp() * LazyTensor(b[None])).sum(1, backend=backend)
+            return (by_column(b) - distances).logsumexp(axis, backend=backend)
+        return ((-distances).exp() * by_column(b)).sum(axis, backend=backend)
 
     yield _in_torch(case, arrays, function)
 
@@ -122,7 +126,7 @@ def scipy(case: Case, arrays: Sequence[Array]) -> Iterator[Contender]:
     for balanced in (False, True):
 
         def function(x: Array, y: Array, b: Array, balanced: bool = balanced) -> Array:
-            return KDTree(y, balanced_tree=balanced).query(x, NEIGHBOURS, workers=thread_count())[1]
+            return KDTree(y, balanced_tree=balanced).query(x, case.neighbours, workers=thread_count())[1]
 
         yield _in_numpy(case, arrays, function)
 

@@ -129,6 +129,12 @@ def _beside_tuning(name: str) -> Contest:
     )
 
 
+def _opencl_beside_tuning() -> Contest:
+    plain = _gaussian_beside_cuda()
+    tuned = functools.partial(_with_own_wisdom, plain.ours, True)
+    return plain._replace(ours=_with_own_wisdom(plain.ours, False), peers={"tuned": tuned})
+
+
 def _attention_beside_tuning(case: attention_cases.Case) -> Contest:
     arrays = attention_cases.data(case)
 
@@ -160,9 +166,8 @@ CASES = (
             cuda.why_unavailable if case.platform == "gpu" else lambda: None,
         )
         for case in cases.CASES
-        # A smaller call waits for the host, and a larger one takes long to tune.
-        if 10**8 < case.rows * case.columns <= 10**10
     ),
+    Case("untuned OpenCL Gaussian sum, N 1e5", _NEARLY, _opencl_beside_tuning, _needs("opencl", "gpu")),
     *(
         Case(f"untuned attention, {case.name}", _NEARLY, functools.partial(_attention_beside_tuning, case))
         for case in attention_cases.CASES

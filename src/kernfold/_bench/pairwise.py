@@ -70,8 +70,8 @@ def overheads() -> dict[str, float]:
 
 def describe(row: dict[str, Any]) -> str:
     if "skipped" in row:
-        return f"{row['case']:36} skipped: {row['skipped']}"
-    line = f"{row['case']:36} {row['ms']:9.3f} ms  error {row['error']:.1e}{'' if row['correct'] else ' WRONG'}"
+        return f"{row['case']:42} skipped: {row['skipped']}"
+    line = f"{row['case']:42} {row['ms']:9.3f} ms  error {row['error']:.1e}{'' if row['correct'] else ' WRONG'}"
     for name, peer in row["peers"].items():
         if "skipped" in peer:
             line += f" | {name} skipped: {peer['skipped']}"
