@@ -20,7 +20,7 @@ Config = Mapping[str, int]
 
 
 class Job(NamedTuple):
-    """Everything that a kernel depends on. Sizes are not among it."""
+    """Everything that a kernel depends on. Sizes enter only by a few classes."""
 
     problem: Problem
     rank: int  # the number of batch axes
@@ -28,6 +28,8 @@ class Job(NamedTuple):
     target: Target
     # From which width on vectors are worth packing for tensor cores. None if the call is too small.
     least_width: int | None = None
+    # For `configure` alone: the rows in 32s, if they are so few that idle lanes would slow a long call.
+    row_warps: int | None = None
 
 
 class Kernel(abc.ABC):

@@ -19,6 +19,12 @@ SHARED_BYTES = 24 << 10
 _LEAST_SPAN = 32
 
 
+def row_warps(sizes: Sizes) -> int | None:
+    """See `Job`. A short call is not worth a kernel of its own."""
+    warps = ceil_div(sizes.rows, WARP)
+    return warps if warps <= 64 and math.prod(sizes.batch) * sizes.columns * max(warps, 8) >= 2**21 else None
+
+
 class GpuImplementation(Implementation):
     choices = {
         **TILING_CHOICES,
@@ -40,6 +46,9 @@ class GpuImplementation(Implementation):
         rows = min(next(fitting, 1), 2 if selects or double else 4 if rescales else 8) if problem.cost <= 250 else 1
         operations = 100 if double else 200 if selects else 1000 if rescales else 800 if rows == 8 else 400
         columns = columns_at_once(problem, unroll, rows, operations)
+        if warps := job.row_warps:
+            # Loading a column takes about half as long as one row's work on it.
+            rows = min(range(rows, 0, -1), key=lambda each: ceil_div(warps, each) * (each + 0.5))
         # Each pair of the loop has its own copy of a list's insertion, and many copies overflow the instruction cache.
         if any(fold.attr.slots > 1 for fold in problem.folds):
             rows, columns = 1, min(columns_at_once(problem, unroll, 1, operations), 8)

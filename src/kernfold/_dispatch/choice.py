@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kernfold import _threads
-from kernfold._backends import pruned
+from kernfold._backends import gpu, pruned
 from kernfold._backends.base import Config, Implementation, Job, Kernel
 from kernfold._backends.cuda import Cuda
 from kernfold._backends.hip import Hip
@@ -82,10 +82,22 @@ def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> 
     travels = (
         target.framework == "NumPy" and (options.backend, options.device) == (None, None) and _pays(problem, sizes)
     )
+    return _choose(problem, options, target, travels, wide.least_width(problem, sizes), _scale(sizes), wisdom.state())
+
+
+class _Scale(NamedTuple):
+    """What a choice knows of a call's sizes."""
+
+    rank: int
+    size_class: tuple[int, ...]
+    pairs: int
+    row_warps: int | None
+
+
+@functools.lru_cache(maxsize=64)
+def _scale(sizes: Sizes) -> _Scale:
     size_class = wisdom.size_class((math.prod(sizes.batch), sizes.rows, sizes.columns))
-    pairs = pruned.magnitude(sizes)
-    least = wide.least_width(problem, sizes)
-    return _choose(problem, len(sizes.batch), options, target, travels, pairs, least, size_class, wisdom.state())
+    return _Scale(len(sizes.batch), size_class, pruned.magnitude(sizes), gpu.row_warps(sizes))
 
 
 def _pays(problem: Problem, sizes: Sizes) -> bool:
@@ -102,17 +114,15 @@ def _pays(problem: Problem, sizes: Sizes) -> bool:
 @functools.lru_cache(maxsize=512)
 def _choose(
     problem: Problem,
-    rank: int,
     options: Options,
     target: Target,
     travels: bool,
-    pairs: int,
     least_width: int | None,
-    size_class: tuple[int, ...],
+    scale: _Scale,
     _wisdom: Hashable,
 ) -> Choice:
     placement = place(options, target)
-    job = Job(problem, rank, Numerics.of(options), placement.target, least_width)
+    job = Job(problem, scale.rank, Numerics.of(options), placement.target, least_width)
 
     def objection(name: str) -> str | None:
         reason = placement.objection(name, travels) or BACKENDS[name].why_unsupported(job)
@@ -125,9 +135,10 @@ def _choose(
     )
     backend, platform = BACKENDS[name], target.platform if target.framework == "JAX" else "cpu"
     device_name = backend.device_name(job) or tuning.device_name(platform)
-    topic = wisdom.Topic("formula", name, device_name, wisdom.digest(problem.key, *job.numerics), size_class)
-    config, source = tuning.configured(topic, backend.choices, backend.configure(job), options)
-    kernel, pruning = _build(name, job, tuple(config.items()), options.prune, pairs)
+    topic = wisdom.Topic("formula", name, device_name, wisdom.digest(problem.key, *job.numerics), scale.size_class)
+    default = backend.configure(job._replace(row_warps=scale.row_warps))
+    config, source = tuning.configured(topic, backend.choices, default, options)
+    kernel, pruning = _build(name, job, tuple(config.items()), options.prune, scale.pairs)
     named = Backend(name) if name in tuple(Backend) else name
     return Choice(named, kernel, config, source, passed_over, pruning, job, topic)
 
@@ -200,10 +211,14 @@ def is_dry_run() -> bool:
     return getattr(_thread, "calls", None) is not None
 
 
+# An eager call's time is that of its Python.
+_sizes = functools.lru_cache(maxsize=64)(Problem.sizes)
+
+
 def run(
     problem: Problem, options: Options, arrays: Arrays, operands: Sequence[Array], target: Target
 ) -> Sequence[Array]:
-    sizes = problem.sizes([operand.shape for operand in operands])
+    sizes = _sizes(problem, tuple([operand.shape for operand in operands]))
     choice = choose(problem, sizes, options, target)
     calls = getattr(_thread, "calls", None)
     if calls is not None:
