@@ -91,6 +91,8 @@ class _OnTensorCores(CudaKernel):
 
 
 class Cuda(GpuImplementation):
+    votes = True
+
     def why_unavailable(self) -> str | None:
         return cuda.why_unavailable()
 

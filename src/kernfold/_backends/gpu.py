@@ -8,7 +8,7 @@ import math
 from kernfold import _threads
 from kernfold._backends.base import TILING_CHOICES, Config, GeneratedKernel, Implementation, Job, lowered
 from kernfold._codegen import c
-from kernfold._codegen.layout import WARP, ceil_div, columns_at_once, default_unroll, row_registers
+from kernfold._codegen.layout import LONGEST_HELD, WARP, ceil_div, columns_at_once, default_unroll, row_registers
 from kernfold._problems.folds import Softmax
 from kernfold._problems.problem import Sizes
 from kernfold._runtime.native import Hardware, Program
@@ -17,6 +17,10 @@ MAX_THREADS = 128
 SHARED_BYTES = 24 << 10
 # A span shorter than this costs more to merge than to fold.
 _LEAST_SPAN = 32
+# With so many warps for each multiprocessor, further spans only even out the load, for which they must be long.
+_BUSY_WARPS, _LONG_SPAN = 32, 512
+# A shorter list changes so seldom that a queue gains nothing.
+_LEAST_QUEUED = 6
 
 
 def row_warps(sizes: Sizes) -> int | None:
@@ -33,6 +37,8 @@ class GpuImplementation(Implementation):
         "warps": range(1, 4097),
         "shortcuts": (0, 1),
     }
+    # Whether a warp's lanes are sure to empty their queues together.
+    votes = False
 
     def configure(self, job: Job) -> Config:
         problem = lowered(job.problem, job.numerics)
@@ -44,23 +50,24 @@ class GpuImplementation(Implementation):
         registers = row_registers(problem, unroll)
         fitting = (rows for rows in (8, 4, 2) if rows * registers <= (40 if rows == 8 else 80))
         rows = min(next(fitting, 1), 2 if selects or double else 4 if rescales else 8) if problem.cost <= 250 else 1
-        operations = 100 if double else 200 if selects else 1000 if rescales else 800 if rows == 8 else 400
+        operations = 100 if double else 200 if selects else 1000 if rescales else 800
         columns = columns_at_once(problem, unroll, rows, operations)
+        slots = max((fold.attr.slots for fold in problem.folds), default=1)
+        queues = self.votes and slots >= _LEAST_QUEUED and not problem.ranges
+        # The clusters that share a block take turns, so with ranges a block is short. And each row has its own copy of
+        # a list's code, which for a long list gains nothing, and without a queue overflows the instruction cache.
+        if problem.ranges or slots > 1:
+            rows = rows if queues and slots <= LONGEST_HELD else 1
+            columns = min(columns_at_once(problem, unroll, 1, operations * (1 + queues)), 8)
         if warps := job.row_warps:
             # Loading a column takes about half as long as one row's work on it.
             rows = min(range(rows, 0, -1), key=lambda each: ceil_div(warps, each) * (each + 0.5))
-        # Each pair of the loop has its own copy of a list's insertion, and many copies overflow the instruction cache.
-        if any(fold.attr.slots > 1 for fold in problem.folds):
-            rows, columns = 1, min(columns_at_once(problem, unroll, 1, operations), 8)
-        # The clusters that share a block take turns, so with ranges a block is short.
-        if problem.ranges:
-            rows, columns = 1, min(columns_at_once(problem, unroll, 1, operations), 8)
         return {
             "rows": rows if problem.folds else 1,
             "columns": columns,
-            "tile": 128,
+            "tile": 512 if queues and len(problem.folds) == 1 else 128,
             "unroll": unroll,
-            "queues": 0,
+            "queues": int(queues),
             "threads": 64 if problem.ranges else MAX_THREADS,
             # For each multiprocessor. Many even out the load, but each span of a selection starts from nothing.
             "warps": 12 if selects else 64 if problem.ranges else 512,
@@ -102,7 +109,8 @@ class GpuKernel(GeneratedKernel):
         wanted = self.config["warps"] * hardware.multiprocessors
         # One thread merges a row's spans, so there are never many more spans than columns in one.
         most = min(sizes.columns // _LEAST_SPAN, math.isqrt(sizes.columns))
-        return threads, min(round(wanted / warps), most)
+        useful = max(ceil_div(_BUSY_WARPS * hardware.multiprocessors, warps), sizes.columns // _LONG_SPAN)
+        return threads, min(round(wanted / warps), most, useful)
 
 
 def why_beyond(hardware: Hardware, job: Job) -> str | None:

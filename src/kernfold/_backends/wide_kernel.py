@@ -22,8 +22,9 @@ from kernfold._runtime.native import Launch, Program
 def configure(config: Config, plan: wide.Plan) -> Config:
     """The default configuration, from the one that the planned problem would have without tensor cores."""
     selects = any(fold.attr.selects for fold in plan.problem.folds)
-    is_long = plan.problem.cost - sum(node.dim for node in plan.problem.packed) > 60
-    columns = 4 if is_long or tensor_cores.uses_fragments(plan.problem) else 8
+    terms = [arg for fold in plan.problem.folds for arg in fold.args]
+    is_long = graph.size(terms) - sum(node.dim for node in plan.problem.packed) > 40
+    columns = 4 if is_long or tensor_cores.uses_fragments(plan.problem) else 16 if config["queues"] else 8
     return {**config, "rows": 1, "columns": columns, "tile": 512, "warps": 12 if selects else 256, "shortcuts": 0}
 
 

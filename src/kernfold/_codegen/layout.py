@@ -55,9 +55,9 @@ def list_shapes(problem: Problem, tiling: Tiling) -> dict[Node, ListShape]:
     for fold in problem.folds:
         slots = fold.attr.slots
         if slots > (1 if tiling.queues else min(tiling.unroll, LONGEST_HELD)):
-            batch = max(tiling.columns, int(__import__("os").environ.get("KB", 0)) or (8 if slots <= 32 else 16))
+            batch = max(tiling.columns, 8 if slots <= 32 else 16 if slots <= 128 else 32)
             length = ceil_div(slots, batch) * batch
-            shapes[fold] = ListShape(batch, length, length + batch + tiling.columns - 1)
+            shapes[fold] = ListShape(batch, length, length + 2 * batch)
     return shapes
 
 

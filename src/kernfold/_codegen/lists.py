@@ -67,28 +67,26 @@ class QueuedList:
         """A state that turns away the same terms as the list."""
         return [graph.broadcast(self._writer.read(self._worst), self._fold.attr.slots)]
 
-    def offer(self, terms: Sequence[Term]) -> None:
-        """There must be no more terms than a batch."""
+    def offer(self, terms: Sequence[Term], are_last: bool) -> None:
+        """There must be no more terms than a batch. The last ones, again no more than that, are left to `absorb`."""
         writer, shape, bound = self._writer, self._shape, self.bound()
         tests = [self._scalar(self._fold.attr.may_change(bound, term)) for term in terms]
         with writer.when(in_some_lane(functools.reduce(operator.or_, tests))):
             count = writer.read(self._count)
-            # Through a new name, so that the tests need not be kept for this rare branch.
-            bound = self.bound()
-            for term in terms:
-                passes = self._scalar(self._fold.attr.may_change(bound, term))
-                passes = passes if self._fold.attr.ascending else passes & term[0].ne(self._missing[0])
+            for term, test in zip(terms, tests, strict=True):
+                passes = test if self._fold.attr.ascending else test & term[0].ne(self._missing[0])
                 for part, value in zip(self._memory, term, strict=True):
                     queue = part.part(_int(shape.length), 1).start + long(writer.lane)
                     writer.store(part.buffer, queue + long(count) * part.stride, value, passes)
                 count = where(passes, count + 1, count)
             writer.write(self._count, count)
-            with writer.when(in_some_lane(count >= shape.batch)):
-                self._flush()
+            if not are_last:
+                with writer.when(in_some_lane(count >= shape.batch)):
+                    self._flush(shape.batch - 1 + len(terms))
 
-    def _flush(self) -> None:
+    def _flush(self, most: int) -> None:
         writer, shape = self._writer, self._shape
-        queue = self._load(self._memory, _int(shape.length), shape.size - shape.length)
+        queue = self._load(self._memory, _int(shape.length), most)
         self._store(_int(shape.length), queue[shape.batch :] + [self._missing] * shape.batch)
         writer.write(self._count, graph.apply("maximum", writer.read(self._count) - shape.batch, 0))
         self._merge(queue[: shape.batch])
@@ -100,10 +98,10 @@ class QueuedList:
     def absorb(self, memory: Sequence[Stored], is_own: Node) -> None:
         """Merge what a span has left. Of the list's own memory, that is the queue."""
         writer, shape = self._writer, self._shape
-        with writer.loop(where(is_own, _int(shape.length), 0), _int(shape.length + 1), _int(shape.batch)) as first:
+        with writer.loop(where(is_own, _int(shape.length), 0), _int(shape.size), _int(shape.batch)) as first:
             batch = self._load(self._by_warp(memory), first, shape.batch)
-            # A list ascends, and a queue that has any entry has a first one.
-            matters = batch[0][1].ne(_MISSING) & (first.eq(shape.length) | (batch[0][0] <= self._last()))
+            # A list ascends, and a queue is filled from its start.
+            matters = batch[0][1].ne(_MISSING) & ((first >= shape.length) | (batch[0][0] <= self._last()))
             with writer.when(in_some_lane(matters)):
                 self._merge(batch)
 

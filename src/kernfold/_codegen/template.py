@@ -293,7 +293,9 @@ class _Template:
         for fold, state, terms in selections:
             known = [[graph.cat(components.unrolled(p)) if p.dim <= unroll else p for p in term] for term in terms]
             if isinstance(state, QueuedList):
-                state.offer(known)
+                # Columns are left over only at the end, unless the loops jump about.
+                jumps = self.layout.problem.ranges or self.layout.problem.tree
+                state.offer(known, are_last=len(columns) < self.tiling.columns and not jumps)
                 continue
             # Few terms change a selection, so one test covers several.
             with writer.when(self._may_change(fold, state, known)):

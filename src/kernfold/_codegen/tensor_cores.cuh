@@ -74,7 +74,7 @@ INLINED void meet() {
   __syncthreads();
 }
 
-constexpr int THREADS = 128, KMEND = KM;
+constexpr int THREADS = 128;
 constexpr unsigned EVERY_LANE = 0xffffffff;
 // A tile is 8 groups of 4 columns. With this many float4 between groups, no access meets another in a bank.
 constexpr int GROUP = 34;
@@ -231,40 +231,62 @@ struct Pairs {
   }
 };
 
-// Replaces each doubtful value in a lane's row of the tile by the plain sum, and returns a bit for each of them.
-template <int Width, bool IsDistance>
-INLINED unsigned mend(float4* tile, const Pack<Width>& rows, const Pack<Width>& columns) {
-  if (Width <= 256) prefetch_all<sizeof columns.plain>(columns.plain);
-  unsigned doubtful = 0;
-  _Pragma("unroll 8") for (int column = 0; column < 32; column++) {
-    const float2 a = rows.facts[LANE], b = columns.facts[column];
-    const float value = own_entry(tile, column);
-    const bool is_sure = IsDistance ? value >= CLOSE * fminf(a.x, b.x) : fabsf(value) >= (a.x + b.x) * b.y * a.y;
-    doubtful |= unsigned(!is_sure) << column;
-  }
-  __syncwarp();
-  const Pairs pairs(doubtful);
-  for (int first = 0; first < pairs.count; first += 32) {
-    int row, column;
-    pairs.find(min(first + LANE, pairs.count - 1), row, column);
-    float sums[2] = {};
-    _Pragma("unroll KMEND") for (int at = 0; at < (Width + 3) / 4; at++) {
-      float4 a = rows.plain[at][row], b = columns.plain[at][column];
+// The plain sums for one row and `Count` neighbouring columns. They replace the tile's values that have a bit in `set`.
+template <int Count, bool IsDistance, int Width>
+INLINED void replace(float4* tile, const Pack<Width>& rows, const Pack<Width>& columns, int row, int first, unsigned set) {
+  constexpr int AT_ONCE = 8 / Count;
+  float sums[Count][2] = {};
+  _Pragma("unroll AT_ONCE") for (int at = 0; at < (Width + 3) / 4; at++) {
+    float4 a = rows.plain[at][row];
+    UNROLLED(u, Count) {
+      float4 b = columns.plain[at][first + u];
       UNROLLED(c, 4) {
         const float gap = part(a, c) - part(b, c);
-        sums[c % 2] = IsDistance ? fmaf(gap, gap, sums[c % 2]) : fmaf(part(a, c), part(b, c), sums[c % 2]);
+        sums[u][c % 2] = IsDistance ? fmaf(gap, gap, sums[u][c % 2]) : fmaf(part(a, c), part(b, c), sums[u][c % 2]);
       }
     }
-    if (first + LANE < pairs.count) entry(tile, row, column) = sums[0] + sums[1];
+  }
+  UNROLLED(u, Count) if (set >> u & 1) entry(tile, row, first + u) = sums[u][0] + sums[u][1];
+}
+
+// Replaces each doubtful value in the tile by the plain sum, and returns a bit for each of those in the lane's row.
+template <int Width, bool IsDistance>
+INLINED unsigned mend(float4* tile, const Pack<Width>& rows, const Pack<Width>& columns, float2 a, const float4* facts) {
+  if (Width <= 256) prefetch_all<sizeof columns.plain>(columns.plain);
+  unsigned doubtful = 0;
+  UNROLLED(group, 8) {
+    float4 values = tile[group * GROUP + LANE], two[] = {facts[2 * group], facts[2 * group + 1]};
+    UNROLLED(u, 4) {
+      const float value = part(values, u), size = part(two[u / 2], u % 2 * 2), unit = part(two[u / 2], u % 2 * 2 + 1);
+      const bool is_sure = IsDistance ? value >= CLOSE * fminf(a.x, size) : fabsf(value) >= (a.x + size) * unit * a.y;
+      if (!is_sure) doubtful |= 1u << 4 * group + u;
+    }
+  }
+  // Sharing the pairs out takes longer than a short sum.
+  if constexpr (Width <= 32) {
+    for (unsigned left = doubtful; left; left &= left - 1)
+      replace<1, IsDistance>(tile, rows, columns, LANE, __ffs(left) - 1, 1);
+  } else {
+    __syncwarp();
+    const Pairs pairs(doubtful);
+    if (pairs.count > KDENSE) {
+      _Pragma("unroll 1") for (int first = 0; first < 32; first += 4)
+        replace<4, IsDistance>(tile, rows, columns, LANE, first, doubtful >> first);
+    } else {
+      for (int first = 0, row, column; first < pairs.count; first += 32) {
+        pairs.find(min(first + LANE, pairs.count - 1), row, column);
+        replace<1, IsDistance>(tile, rows, columns, row, column, first + LANE < pairs.count);
+      }
+    }
   }
   __syncwarp();
   return doubtful;
 }
 
-// Dot products or squared distances, from three products of float16 halves. With `IsHeld` the rows stay in registers.
-template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld> struct Product {
+// Dot products or squared distances, from three products of float16 halves. `Held` steps of the rows stay in registers.
+template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, int Held> struct Product {
   // Tensor cores truncate their sums, so long ones are cut into runs. While one is multiplied, the next is copied.
-  static constexpr int STEPS = Pack<Width>::STEPS, RUN = STEPS < 4 ? STEPS : 4, RUNS_IN_A_ROW = IsHeld ? 2 : 1;
+  static constexpr int STEPS = Pack<Width>::STEPS, RUN = STEPS < 4 ? STEPS : 4, RUNS_IN_A_ROW = Held ? STEPS : 1;
   static constexpr int FACTS = 2 * RUN * THREADS;
   struct Rows { uint4 high[2], low[2]; };
 
@@ -273,8 +295,9 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
   float4* const tile;
   uint4* const buffers;  // two for runs, and then two for facts
   int turn = 0, facts_turn = 0;
-  Rows held[IsHeld ? STEPS : 1];
+  Rows held[Held ? Held : 1];
   float2 facts[4];
+  const float4* staged;  // the columns' facts
   Fragment values;
   bool is_sure;
   unsigned direct;  // the columns of this lane's row that were not left to the tensor cores
@@ -284,7 +307,7 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
         buffers((uint4*)buffers) {
     copy(columns.of(column), 0);
     UNROLLED(r, 4) facts[r] = rows.facts[8 * r + LANE / 4];
-    UNROLLED(step, IsHeld ? STEPS : 0) held[step] = load(step);
+    UNROLLED(step, Held) held[step] = load(step);
   }
 
   INLINED Rows load(int step) const {
@@ -305,7 +328,7 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
 
   template <int Count> INLINED void run(float* dots, const Pack<Width>& pack, const Pack<Width>& next, int start) {
     Rows a[Count];
-    UNROLLED(step, Count) a[step] = IsHeld ? held[start + step] : load(start + step);
+    UNROLLED(step, Count) a[step] = Held && start + step < Held ? held[start + step] : load(start + step);
     meet();
     const uint4* b = buffers + turn;
     float sums[32];
@@ -327,13 +350,14 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
 
   INLINED void fill(int column, int next) {
     const Pack<Width>& pack = columns.of(column);
-    const float4* staged = (const float4*)buffers + FACTS + facts_turn + LANE % 4 * 2;
+    staged = (const float4*)buffers + FACTS + facts_turn;
     float dots[32];
     UNROLLED(at, 32) dots[at] = -0.0f;
     _Pragma("unroll RUNS_IN_A_ROW") for (int step = 0; step + RUN <= STEPS; step += RUN)
       run<RUN>(dots, pack, columns.of(next), step);
     if constexpr (STEPS % RUN) run<STEPS % RUN>(dots, pack, columns.of(next), STEPS / RUN * RUN);
-    float4 other[2][2] = {{staged[0], staged[1]}, {staged[8], staged[9]}};
+    const float4* own = staged + LANE % 4 * 2;
+    float4 other[2][2] = {{own[0], own[1]}, {own[8], own[9]}};
     bool is_row_sure[4] = {true, true, true, true};
     UNROLLED(r, 4) UNROLLED(half, 2) UNROLLED(u, 4) {
       const float both = facts[r].x + part(other[half][u / 2], u % 2 * 2);
@@ -352,7 +376,11 @@ template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, bool IsHeld>
 
   INLINED void share(int column) {
     values.store(tile);
-    if (!is_sure) direct = mend<Width, IsDistance>(tile, rows, columns.of(column));
+    if (is_sure) return;
+    const float2 own = {
+        of_own_row(0, facts[0].x, facts[1].x, facts[2].x, facts[3].x),
+        IsDistance ? 0 : of_own_row(0, facts[0].y, facts[1].y, facts[2].y, facts[3].y)};
+    direct = mend<Width, IsDistance>(tile, rows, columns.of(column), own, staged);
   }
 };
 
@@ -487,14 +515,19 @@ template <int Width, bool IsDifference> struct Weighted {
 
   INLINED void finish() {
     await_copies();
-    UNROLLED(r, 4) UNROLLED(bit, 2) masses[r] += __shfl_sync(EVERY_LANE, masses[r], LANE ^ 1 << bit);
     __syncwarp();
-    const float* centred = (const float*)rows.centred;
+    float* const own = totals + LANE % 4 * 2 * THREADS + LANE / 4;
     _Pragma("unroll 2 * RUNS_IN_A_ROW") for (int n = 0; n < 2 * STEPS; n++) UNROLLED(r, 4) UNROLLED(u, 2) {
-      const int row = 8 * r + LANE / 4, c = 8 * n + LANE % 4 * 2 + u;
       const float sum = part(sums[n][r / 2], r % 2 * 2 + u);
-      const float own = IsDifference ? centred[rows.word(row, c, false)] + centred[rows.word(row, c, true)] : 0;
-      if (c < Width) totals[c * THREADS + row] += IsDifference ? fmaf(masses[r], own, -sum) : sum;
+      if (8 * n + LANE % 4 * 2 + u < Width) own[(8 * n + u) * THREADS + 8 * r] += IsDifference ? -sum : sum;
+    }
+    if (!IsDifference) return;
+    UNROLLED(r, 4) UNROLLED(bit, 2) masses[r] += __shfl_sync(EVERY_LANE, masses[r], LANE ^ 1 << bit);
+    const float mass = of_own_row(0, masses[0], masses[1], masses[2], masses[3]), *centred = (const float*)rows.centred;
+    __syncwarp();
+    _Pragma("unroll 4") for (int c = 0; c < Width; c++) {
+      const float component = centred[rows.word(LANE, c, false)] + centred[rows.word(LANE, c, true)];
+      totals[c * THREADS + LANE] = fmaf(mass, component, totals[c * THREADS + LANE]);
     }
   }
 };

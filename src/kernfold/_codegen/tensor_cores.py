@@ -37,7 +37,7 @@ class Pair(NamedTuple):
 
 
 def header() -> str:
-    return f"#define KM {K('KM',8)}\n#define KRUN {K('KRUN',4)}\n#define KREG {K('KREG',8)}\n#define KBOTH {K('KBOTH',4)}\n" + importlib.resources.files(__package__).joinpath("tensor_cores.cuh").read_text("utf-8")
+    return f"#define KDENSE {K('KDENSE',160)}\n#define KRUN {K('KRUN',4)}\n#define KREG {K('KREG',8)}\n#define KBOTH {K('KBOTH',4)}\n" + importlib.resources.files(__package__).joinpath("tensor_cores.cuh").read_text("utf-8")
 
 
 def pack_words(width: int, for_sums: bool) -> int:
@@ -83,6 +83,10 @@ def uses_fragments(problem: Problem) -> bool:
     return is_small and state <= _MOST_STATE and not any(fold.attr.selects for fold in folds)
 
 
+def _without_minus_zero(weight: Node) -> Node:
+    return weight if weight.op == "fast_exp2" else graph.apply("fma", weight, 1, 0)
+
+
 class TensorCores:
     def __init__(
         self,
@@ -107,8 +111,8 @@ class TensorCores:
         self._tiles = Buffer("tiles", "float32")
         self._warp = writer.let(writer.lane // PACK)
         self._own = writer.let(self._warp * (_tiles(problem) * _TILE_WORDS // 4) + writer.lane % PACK)
-        # A weight of -0 stands for a pair that is left out, and adding 0 leaves none among the others.
-        self.weights = [graph.where(each.args[1], graph.apply("fma", each.args[0], 1, 0), -0.0) for each in self._terms]
+        # A weight of -0 stands for a pair that is left out.
+        self.weights = [graph.where(each.args[1], _without_minus_zero(each.args[0]), -0.0) for each in self._terms]
 
         buffers = iter(shared_words(problem))
 
@@ -123,7 +127,8 @@ class TensorCores:
         widths = [each.width for each in self._products] + [2 * term.dim for term in self._terms]
         is_held = sum(ceil_div(width, 16) * 16 for width in widths) <= _MOST_HELD
         for product, at in self._products.items():
-            flags = bool(totals), product.is_distance, product.rows_first, is_held
+            held = ceil_div(product.width, 16) if is_held else K("KHELD", 0)
+            flags = bool(totals), product.is_distance, product.rows_first, held
             kind = f"Product<{product.width}, {', '.join(str(int(flag)) for flag in flags)}>"
             writer.line(f"{kind} product{at}({arguments(product.packs, at)});")
         for at, (term, total) in enumerate(zip(self._terms, totals.values(), strict=True)):
