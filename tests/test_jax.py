@@ -49,6 +49,11 @@ def test_options_are_part_of_the_jit_cache_key():
     assert ["kernfold_cpu" in text for text in texts] == [True, False, True]
 
 
+def test_a_profile_can_tell_a_reduction_by_its_scope():
+    with kf.options(backend="xla"):
+        assert "/kernfold_sum/" in jax.jit(gaussian).lower(*DATA).compile().as_text()
+
+
 def test_options_hold_for_a_backward_pass_that_runs_after_their_block():
     def loss(x):
         with kf.options(backend="xla"):

@@ -40,10 +40,11 @@ def how(function, *arrays):
 def test_neighbours_on_a_lattice_break_ties_by_the_lowest_index(pruning):
     x, y = (np.floor(points * 12) for points in cube((M, 3), (N, 3)))
     expected = dense(x, y)
-    order = np.argsort(expected, axis=1, kind="stable")[:, :10]
-    values, indices = distances(x, y).kmin_argkmin(10, over="j")
-    np.testing.assert_array_equal(indices, order)
-    np.testing.assert_array_equal(values, np.take_along_axis(expected, order, 1))
+    for k in (10, 21):  # in registers, and in memory
+        order = np.argsort(expected, axis=1, kind="stable")[:, :k]
+        values, indices = distances(x, y).kmin_argkmin(k, over="j")
+        np.testing.assert_array_equal(indices, order)
+        np.testing.assert_array_equal(values, np.take_along_axis(expected, order, 1))
     np.testing.assert_array_equal(distances(x, y).argmin(over="j")[:, 0], expected.argmin(1))
     np.testing.assert_array_equal(distances(x, y).argmax(over="i")[:, 0], expected.argmax(0))
 

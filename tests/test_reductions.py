@@ -123,6 +123,18 @@ def test_wide_results_and_long_lists(backend):
     np.testing.assert_array_equal(distances(x, y).argkmin(100), dense[..., 0].argsort()[:, :100])
 
 
+@pytest.mark.parametrize(("k", "n"), [(7, 9001), (37, 9001), (37, 30)])
+def test_long_lists_keep_the_order_of_ties_nan_and_missing_results(backend, k, n):
+    x, y = (np.round(each * 3) for each in normal((40, 3), (n, 3)))
+    x[0], y[5], y[7] = NAN, NAN, INF
+    dense = np.pad(dense_distances(x, y)[..., 0], [(0, 0), (0, k)], constant_values=INF)
+    order = np.where(np.isnan(dense), 1e30, dense).argsort(stable=True)[:, :k]
+    least = np.take_along_axis(dense, order, 1)
+    values, indices = distances(x, y).kmin_argkmin(k)
+    np.testing.assert_array_equal(values, least)
+    np.testing.assert_array_equal(indices, np.where(least == INF, -1, order))
+
+
 def test_wide_slices_and_concatenations(backend):
     x, y = normal((9, 100), (11, 100))
     f = kf.cat(kf.Vi(x)[:3], kf.normalize(kf.Vi(x))[10:] * kf.Vj(y)[:90], kf.Vj(y).max(), 2.0)

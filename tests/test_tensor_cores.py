@@ -121,6 +121,16 @@ def test_dot_products_of_components_of_any_size(cores):
     np.testing.assert_allclose(host(found), np.sort(np.log(x.astype("float64"))), rtol=3e-7, atol=5e-7)
 
 
+@pytest.mark.slow
+def test_tight_clusters_are_mended_whether_few_pairs_are_close_or_many(cores):
+    x, y, _ = clouds(70)
+    centres = normal((12, 70), seed=2) * 3
+    # The first 32 rows and columns lie in two clusters, and the others in twelve.
+    x, y = (each + centres[[at % (2 if at < 32 else 12) for at in range(len(each))]] for each in (x, y))
+    found = distances(*cores.arrays(x, y)).kmin(70, over="j")
+    np.testing.assert_allclose(host(found), np.sort(sqdist(x.astype("float64"), y)[..., 0])[:, :70], rtol=2e-6)
+
+
 def test_whole_numbers_tie_exactly(cores):
     x, y = (np.round(each * 5) + 50 for each in clouds(70)[:2])
     right = sqdist(x.astype("float64"), y)[..., 0]

@@ -17,6 +17,7 @@ from kernfold._runtime.arrays import Array, Arrays, Target
 from kernfold._runtime.native import Launch, Program
 
 Config = Mapping[str, int]
+NOT_EXPORTED = "an exported program cannot call kernels that live in this process"
 
 
 class Job(NamedTuple):
@@ -158,11 +159,14 @@ def lowered(problem: Problem, numerics: Numerics, shortcuts: bool = False) -> Pr
 class GeneratedKernel(Kernel):
     """The template, in some language. Subclasses print it, load it and choose the grid."""
 
+    # Whether the lanes of a block are always a multiple of `WARP`.
+    whole_warps = False
+
     def __init__(self, job: Job, config: Config, inline_numbers: bool = False, shared_bytes: int = 0) -> None:
         self.job, self.config = job, config
         problem = lowered(job.problem, job.numerics, bool(config.get("shortcuts")))
         tiling = Tiling(**{name: config[name] for name in Tiling._fields if name in config})
-        self.layout = Layout(problem, tiling, job.rank, inline_numbers)
+        self.layout = Layout(problem, tiling, job.rank, inline_numbers, self.whole_warps)
         # The warps of a pruned kernel go their own ways, so they cannot wait for each other at a shared tile.
         self.stages = template.stages(self.layout, job.numerics, 0 if problem.tree else shared_bytes)
         self.large = graph.size(problem.results, tiling.unroll) > LARGE

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 from kernfold._backends import tiled_matmul, wide_kernel
-from kernfold._backends.base import Config, Job, Kernel
-from kernfold._backends.gpu import MAX_THREADS, SHARED_BYTES, GpuImplementation, GpuKernel
+from kernfold._backends.base import NOT_EXPORTED, Config, Job, Kernel
+from kernfold._backends.gpu import CUDA_LIKE, SHARED_BYTES, GpuImplementation, GpuKernel
 from kernfold._codegen import c, tensor_cores
 from kernfold._codegen.layout import PACK
 from kernfold._problems import wide
@@ -20,10 +20,6 @@ _STAGED_BYTES = 8 << 10
 _PREAMBLE = """\
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
-template <typename T, int N> struct alignas(8) Inline {
-  T values[N];
-  __device__ T operator[](long long at) const { return values[at]; }
-};
 #define APPROXIMATE(name, instruction) \\
   __device__ inline float name(float a) { asm(instruction " %0, %0;" : "+f"(a)); return a; }
 APPROXIMATE(fast_exp2, "ex2.approx.ftz.f32")
@@ -32,20 +28,8 @@ APPROXIMATE(fast_rsqrt, "rsqrt.approx.f32")
 __device__ inline float fast_div(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 """
 
-DIALECT = c.Dialect(
-    preamble=_PREAMBLE,
-    kernel=f'extern "C" __global__ void __launch_bounds__({MAX_THREADS})',
-    outlined="__device__ __noinline__",
-    has_closures=True,
-    types=c.TYPES,
-    input="const {type}* __restrict__ {name}",
-    output="{type}* __restrict__ {name}",
-    inline="const Inline<{type}, {count}> {name}",
-    shared="__shared__ __align__(16) {type} {name}[{count}];",
-    barrier="__syncthreads();",
-    lane="threadIdx.x",
-    lanes="blockDim.x",
-    block="blockIdx.x",
+DIALECT = CUDA_LIKE._replace(
+    preamble=CUDA_LIKE.preamble + _PREAMBLE,
     operations={
         ("in_every_lane", "bool"): "__all_sync(0xffffffff, {0})",
         ("fast_exp2", "float32"): "fast_exp2({0})",
@@ -79,7 +63,7 @@ class _OnTensorCores(CudaKernel):
 
     @property
     def dialect(self) -> c.Dialect:
-        return DIALECT._replace(preamble=_PREAMBLE + tensor_cores.header())
+        return DIALECT._replace(preamble=DIALECT.preamble + tensor_cores.header())
 
     def threads(self, length: int) -> int:
         return tensor_cores.THREADS
@@ -98,7 +82,7 @@ class Cuda(GpuImplementation):
 
     def why_unsupported(self, job: Job) -> str | None:
         if job.target.exported:
-            return "an exported program cannot call kernels that live in this process"
+            return NOT_EXPORTED
         copies = job.target.platform == "cpu" and job.target.framework != "JAX"
         if job.target.platform != "cuda" and not copies:
             return f"the arrays are on the {job.target.platform} platform, not on an NVIDIA GPU"

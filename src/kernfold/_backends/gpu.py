@@ -6,7 +6,7 @@ import abc
 import math
 
 from kernfold import _threads
-from kernfold._backends.base import TILING_CHOICES, Config, GeneratedKernel, Implementation, Job, lowered
+from kernfold._backends.base import NOT_EXPORTED, TILING_CHOICES, Config, GeneratedKernel, Implementation, Job, lowered
 from kernfold._codegen import c
 from kernfold._codegen.layout import LONGEST_HELD, WARP, ceil_div, columns_at_once, default_unroll, row_registers
 from kernfold._problems.folds import Softmax
@@ -21,6 +21,30 @@ _LEAST_SPAN = 32
 _BUSY_WARPS, _LONG_SPAN = 32, 512
 # A shorter list changes so seldom that a queue gains nothing.
 _LEAST_QUEUED = 6
+
+_INLINE = """\
+template <typename T, int N> struct alignas(8) Inline {
+  T values[N];
+  __device__ T operator[](long long at) const { return values[at]; }
+};
+"""
+# What the dialects of CUDA and HIP start from.
+CUDA_LIKE = c.Dialect(
+    preamble=_INLINE,
+    kernel=f'extern "C" __global__ void __launch_bounds__({MAX_THREADS})',
+    outlined="__device__ __noinline__",
+    has_closures=True,
+    types=c.TYPES,
+    input="const {type}* __restrict__ {name}",
+    output="{type}* __restrict__ {name}",
+    inline="const Inline<{type}, {count}> {name}",
+    shared="__shared__ __align__(16) {type} {name}[{count}];",
+    barrier="__syncthreads();",
+    lane="threadIdx.x",
+    lanes="blockDim.x",
+    block="blockIdx.x",
+    operations={},
+)
 
 
 def row_warps(sizes: Sizes) -> int | None:
@@ -76,6 +100,8 @@ class GpuImplementation(Implementation):
 
 
 class GpuKernel(GeneratedKernel):
+    whole_warps = True
+
     @property
     @abc.abstractmethod
     def dialect(self) -> c.Dialect: ...
@@ -116,7 +142,7 @@ class GpuKernel(GeneratedKernel):
 def why_beyond(hardware: Hardware, job: Job) -> str | None:
     """What a job needs that the device lacks."""
     if job.target.exported:
-        return "an exported program cannot call kernels that live in this process"
+        return NOT_EXPORTED
     problem = lowered(job.problem, job.numerics)
     if not hardware.has_float64 and any(node.dtype == "float64" for node in problem.nodes):
         return f"{hardware.name} has no float64, so cast the arrays to float32 and leave acc_dtype unset"

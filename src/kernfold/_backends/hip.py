@@ -8,8 +8,7 @@ import numpy as np
 
 from kernfold._backends import tiled_matmul
 from kernfold._backends.base import Config, Job, Kernel
-from kernfold._backends.gpu import MAX_THREADS, SHARED_BYTES, GpuImplementation, GpuKernel, why_beyond
-from kernfold._codegen import c
+from kernfold._backends.gpu import CUDA_LIKE, SHARED_BYTES, GpuImplementation, GpuKernel, why_beyond
 from kernfold._problems.problem import NUMBERS
 from kernfold._runtime import hip
 from kernfold._runtime.native import Hardware, Program
@@ -19,28 +18,14 @@ _PREAMBLE = """\
 #undef NAN
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
-template <typename T, int N> struct alignas(8) Inline {
-  T values[N];
-  __device__ T operator[](long long at) const { return values[at]; }
-};
 """
 # Of the bytes that a kernel's arguments may fill, those that are set aside for a formula's numbers.
 _INLINE_BYTES = 512
 
-DIALECT = c.Dialect(
-    preamble=_PREAMBLE,
-    kernel=f'extern "C" __global__ void __launch_bounds__({MAX_THREADS})',
+DIALECT = CUDA_LIKE._replace(
+    preamble=CUDA_LIKE.preamble + _PREAMBLE,
     outlined="__device__ __attribute__((noinline))",
-    has_closures=True,
-    types=c.TYPES,
-    input="const {type}* __restrict__ {name}",
-    output="{type}* __restrict__ {name}",
-    inline="const Inline<{type}, {count}> {name}",
     shared="__shared__ __attribute__((aligned(16))) {type} {name}[{count}];",
-    barrier="__syncthreads();",
-    lane="threadIdx.x",
-    lanes="blockDim.x",
-    block="blockIdx.x",
     operations={
         ("in_every_lane", "bool"): "__all({0})",
         ("fast_exp2", "float32"): "__builtin_amdgcn_exp2f({0})",

@@ -6,7 +6,16 @@ import importlib.util
 import math
 
 from kernfold import _threads
-from kernfold._backends.base import TILING_CHOICES, Config, GeneratedKernel, Implementation, Job, Kernel, lowered
+from kernfold._backends.base import (
+    NOT_EXPORTED,
+    TILING_CHOICES,
+    Config,
+    GeneratedKernel,
+    Implementation,
+    Job,
+    Kernel,
+    lowered,
+)
 from kernfold._codegen import llvm
 from kernfold._codegen.layout import LONGEST_HELD, ceil_div, columns_at_once, default_unroll, row_registers
 from kernfold._ir import graph
@@ -29,7 +38,7 @@ class Llvm(Implementation):
 
     def why_unsupported(self, job: Job) -> str | None:
         if job.target.exported:
-            return "an exported program cannot call kernels that live in this process"
+            return NOT_EXPORTED
         if job.target.platform != "cpu":
             return f"the arrays are on the {job.target.platform} platform, not on the CPU"
         return None

@@ -62,6 +62,7 @@ class _Pruned(Kernel):
         # A block visits what any of its rows needs, so it is short.
         shorter = {"rows": 1, "columns": min(config["rows"] * config["columns"], 4), "tile": pruning.LEVELS[1]}
         shorter["queues"] = int(__import__("os").environ.get("KQ", 0))
+        shorter["columns"] = int(__import__("os").environ.get("KC", shorter["columns"]))
         self._pruned = self._kernel(pruning.with_tree(job.problem), shorter)
 
     def _kernel(self, problem: Problem, changes: Config) -> Kernel:

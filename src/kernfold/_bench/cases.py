@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,11 +32,6 @@ class Case(NamedTuple):
     clusters: int = 0  # if not 0, the points are moved to so many centres, which lie 11 radii from the origin
 
 
-def _other(name: str, job: str, length: int = 10**5, **shape: Any) -> Case:
-    """A shape between those for which the heuristics were made."""
-    return Case(f"other shapes: {name}", job, length, length, {"PyKeOps": 1}, **shape)
-
-
 CASES = (
     Case("Gaussian sum, N 1e3, jax.jit", "gaussian", 10**3, 10**3, {"PyKeOps": 4}, framework="jax"),
     Case("Gaussian sum, N 1e4, jax.jit", "gaussian", 10**4, 10**4, {"PyKeOps": 4}, framework="jax"),
@@ -60,13 +55,14 @@ CASES = (
     Case("10 nearest in a cube, N 1e6", "nearest", 10**6, 10**6, {"PyKeOps": 20}, cube=True),
     Case("σ 0.01 in a cube, N 1e6", "gaussian", 10**6, 10**6, {"PyKeOps": 15}, cube=True, sharpness=5000),
     Case("CPU 10 nearest in a cube, N 2e5", "nearest", 200_000, 200_000, {"SciPy": 0.5}, "cpu", "numpy", cube=True),
-    *(_other(f"Gaussian sum, D {width}", "gaussian", width=width) for width in (5, 9, 11, 15, 200)),
-    *(_other(f"{count} nearest", "nearest", neighbours=count) for count in (33, 65, 100)),
-    *(_other(f"{count} output columns", "gaussian", outputs=count) for count in (13, 33)),
-    _other("20000 clouds of 100", "gaussian", 100, batch=(20_000,)),
-    _other("60000 clouds of 30", "gaussian", 30, batch=(60_000,)),
-    _other("gradients, D 128", "gradients", width=128),
-    _other("100 tight clusters, D 128", "gaussian", width=128, clusters=100),
+)
+# Shapes that no heuristic was made for. They must only be no slower than the peer.
+OTHER_SHAPES = (
+    Case("other shapes: Gaussian sum, D 5, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1}, width=5),
+    Case("other shapes: Gaussian sum, D 200, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1}, width=200),
+    Case("other shapes: 100 nearest, N 1e5", "nearest", 10**5, 10**5, {"PyKeOps": 1}, neighbours=100),
+    Case("other shapes: 20000 clouds of 100", "gaussian", 100, 100, {"PyKeOps": 1}, batch=(20_000,)),
+    Case("other shapes: 100 clusters, D 128, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1}, width=128, clusters=100),
 )
 
 

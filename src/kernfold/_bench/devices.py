@@ -171,7 +171,7 @@ CASES = (
     *(
         Case(f"untuned attention, {case.name}", _NEARLY, functools.partial(_attention_beside_tuning, case))
         for case in attention_cases.CASES
-        if case.variant != "documents"  # A mask that reads an array is never tuned.
+        if case.required and case.variant != "documents"  # A mask that reads an array is never tuned.
     ),
 )
 

@@ -14,7 +14,7 @@ from kernfold._bench.timing import seconds_a_call
 from kernfold._dispatch.report import diagnostics
 from kernfold._runtime.arrays import Array
 
-CASES: Sequence[cases.Case | programs.Program] = (*cases.CASES, *programs.PROGRAMS)
+CASES: Sequence[cases.Case | programs.Program] = (*cases.CASES, *cases.OTHER_SHAPES, *programs.PROGRAMS)
 # A row counts only if its error is at most this, or PyKeOps's own.
 _TOLERANCES = {"float32": 2e-6, "float64": 1e-13}
 

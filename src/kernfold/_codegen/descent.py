@@ -7,8 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 from kernfold._codegen.vectors import array, long
-from kernfold._codegen.writer import Buffer, Writer, in_some_lane
-from kernfold._ir import graph
+from kernfold._codegen.writer import Buffer, Writer, in_some_lane, int32
 from kernfold._ir.enclosures import Enclosure, box
 from kernfold._ir.graph import Node, apply
 from kernfold._problems.pruning import LEVELS
@@ -28,7 +27,7 @@ class Descent:
         """`boxes` has, for each operand of the columns, the buffer of its boxes and where they start in it."""
         self._writer, self._boxes, self._columns, self._home, self._matters = writer, boxes, columns, home, matters
         self._counts = [(columns - 1) // length + 1 for length in LEVELS]
-        self._starts = list(itertools.accumulate(self._counts, initial=graph.const(0, "int32")))
+        self._starts = list(itertools.accumulate(self._counts, initial=int32(0)))
 
     @contextlib.contextmanager
     def tiles(self) -> Iterator[tuple[Node, Node]]:

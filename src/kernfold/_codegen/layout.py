@@ -98,8 +98,8 @@ class Layout:
     They hold the folds' totals, and the vectors that are too wide for registers.
     """
 
-    def __init__(self, problem: Problem, tiling: Tiling, rank: int, inline_numbers: bool) -> None:
-        self.problem, self.tiling, self.rank = problem, tiling, rank
+    def __init__(self, problem: Problem, tiling: Tiling, rank: int, inline_numbers: bool, whole_warps: bool) -> None:
+        self.problem, self.tiling, self.rank, self.whole_warps = problem, tiling, rank, whole_warps
         self.row_values = row_values(problem, tiling.unroll)
         self.widths: collections.Counter[str] = collections.Counter()
         self.first_column: dict[Hashable, int] = {}

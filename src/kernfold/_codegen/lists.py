@@ -14,18 +14,14 @@ import math
 import operator
 from collections.abc import Sequence
 
-from kernfold._codegen.layout import WARP, ListShape
+from kernfold._codegen.layout import WARP, Layout
 from kernfold._codegen.vectors import Components, Registers, Stored, assign, long
-from kernfold._codegen.writer import Writer, in_some_lane
+from kernfold._codegen.writer import Writer, in_some_lane, int32
 from kernfold._ir import graph
 from kernfold._ir.graph import Node, where
 from kernfold._problems.folds import Term
 
 _MISSING = graph.largest("int32")
-
-
-def _int(value: int) -> Node:
-    return graph.const(value, "int32")
 
 
 def _in_order(a: Term, b: Term) -> list[Term]:
@@ -41,16 +37,16 @@ def _neighbours_in_order(entries: Sequence[Term], first: int) -> list[Term]:
 
 
 class QueuedList:
-    def __init__(self, writer: Writer, fold: Node, shape: ListShape, memory: Sequence[Stored]) -> None:
+    def __init__(self, writer: Writer, layout: Layout, fold: Node, memory: Sequence[Stored]) -> None:
         """`memory` has the values and the indices: those of the list, and then those of the queue."""
-        self._writer, self._fold, self._shape = writer, fold, shape
+        self._writer, self._fold, self._shape, self._whole_warps = writer, fold, layout.lists[fold], layout.whole_warps
         self._memory = self._by_warp(memory)
         self._missing = graph.largest(fold.args[0].dtype), _MISSING
         self._worst, self._count = writer.local(fold.args[0].dtype), writer.local("int32")
 
     def _by_warp(self, memory: Sequence[Stored]) -> Sequence[Stored]:
         """The same memory with a constant stride. Otherwise compilers keep every entry's address in registers."""
-        if self._writer.lanes.op == "const":
+        if not self._whole_warps:
             return memory
         skipped = long(self._writer.lane // WARP) * (WARP * (self._shape.size - 1))
         return [part._replace(start=part.start + skipped, stride=long(WARP)) for part in memory]
@@ -61,7 +57,7 @@ class QueuedList:
             for part, value in zip(self._memory, self._missing, strict=True):
                 part.write(writer, at, value)
         writer.write(self._worst, self._missing[0])
-        writer.write(self._count, _int(0))
+        writer.write(self._count, int32(0))
 
     def bound(self) -> list[Node]:
         """A state that turns away the same terms as the list."""
@@ -76,7 +72,7 @@ class QueuedList:
             for term, test in zip(terms, tests, strict=True):
                 passes = test if self._fold.attr.ascending else test & term[0].ne(self._missing[0])
                 for part, value in zip(self._memory, term, strict=True):
-                    queue = part.part(_int(shape.length), 1).start + long(writer.lane)
+                    queue = part.part(int32(shape.length), 1).start + long(writer.lane)
                     writer.store(part.buffer, queue + long(count) * part.stride, value, passes)
                 count = where(passes, count + 1, count)
             writer.write(self._count, count)
@@ -86,19 +82,19 @@ class QueuedList:
 
     def _flush(self, most: int) -> None:
         writer, shape = self._writer, self._shape
-        queue = self._load(self._memory, _int(shape.length), most)
-        self._store(_int(shape.length), queue[shape.batch :] + [self._missing] * shape.batch)
+        queue = self._load(self._memory, int32(shape.length), most)
+        self._store(int32(shape.length), queue[shape.batch :] + [self._missing] * shape.batch)
         writer.write(self._count, graph.apply("maximum", writer.read(self._count) - shape.batch, 0))
         self._merge(queue[: shape.batch])
         writer.write(self._worst, self._last())
 
     def _last(self) -> Node:
-        return self._load(self._memory[:1], _int(self._fold.attr.slots - 1), 1)[0][0]
+        return self._load(self._memory[:1], int32(self._fold.attr.slots - 1), 1)[0][0]
 
     def absorb(self, memory: Sequence[Stored], is_own: Node) -> None:
         """Merge what a span has left. Of the list's own memory, that is the queue."""
         writer, shape = self._writer, self._shape
-        with writer.loop(where(is_own, _int(shape.length), 0), _int(shape.size), _int(shape.batch)) as first:
+        with writer.loop(where(is_own, int32(shape.length), 0), int32(shape.size), int32(shape.batch)) as first:
             batch = self._load(self._by_warp(memory), first, shape.batch)
             # A list ascends, and a queue is filled from its start.
             matters = batch[0][1].ne(_MISSING) & ((first >= shape.length) | (batch[0][0] <= self._last()))
@@ -107,7 +103,7 @@ class QueuedList:
 
     def state(self) -> list[Node]:
         """As the fold defines it."""
-        values, indices = (part.part(_int(0), self._fold.attr.slots).read(self._writer) for part in self._memory)
+        values, indices = (part.part(int32(0), self._fold.attr.slots).read(self._writer) for part in self._memory)
         is_missing = indices.eq(_MISSING)
         if values.is_float:
             values = where(values.eq(math.inf) & ~is_missing, math.nan, values)
@@ -120,9 +116,9 @@ class QueuedList:
         kept, carried = held[:size], held[size:]
         self._hold(carried, [(where(value.eq(value), value, self._missing[0]), index) for value, index in batch])
         # Both networks repeat one stage, which keeps the code short.
-        with writer.loop(_int(0), _int(size), _int(2)):
+        with writer.loop(int32(0), int32(size), int32(2)):
             self._hold(carried, _neighbours_in_order(_neighbours_in_order(self._held(carried), 0), 1))
-        with writer.loop(_int(0), _int(shape.length), _int(size)) as first:
+        with writer.loop(int32(0), int32(shape.length), int32(size)) as first:
             self._hold(kept, self._load(self._memory, first, size)[::-1])
             # A bitonic merge, whose stages are alike because each shuffles the two halves together.
             with writer.count(size.bit_length()):

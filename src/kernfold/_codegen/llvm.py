@@ -7,8 +7,7 @@ import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kernfold._codegen.vector_math import FUNCTIONS
-from kernfold._codegen.writer import Buffer, Local, Signature, Writer
-from kernfold._ir import graph
+from kernfold._codegen.writer import Buffer, Local, Signature, Writer, int32
 from kernfold._ir.graph import Node
 
 _TYPES = {"bool": "i1", "int32": "i32", "int64": "i64", "float32": "float", "float64": "double"}
@@ -72,7 +71,7 @@ class _LlvmWriter(Writer):
         self._width, self._helpers, self._large = lanes, helpers, large
         self._allocations: list[str] = []
         self.lane = self.symbol(f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>", "int32", varying=True)
-        self.lanes = graph.const(lanes, "int32")
+        self.lanes = int32(lanes)
         self.block = self.symbol("%block", "int32", varying=False)
 
     def function(self, head: str, last: str) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kernfold._codegen.layout import PACK
+from kernfold._codegen.layout import PACK, ceil_div
 from kernfold._codegen.vectors import Components
-from kernfold._codegen.writer import Writer, load
+from kernfold._codegen.writer import Writer, int32, load
 from kernfold._ir import graph
 from kernfold._ir.graph import J, Node, apply
 
@@ -29,7 +29,7 @@ class Stage:
                 self._starts[node] = width
                 width += node.dim
         # Padding lets the compiler use the widest loads.
-        self._width = width if width <= 2 else -(-width // 4) * 4
+        self._width = width if width <= 2 else ceil_div(width, 4) * 4
         while self._width * itemsize * length > shared_bytes:
             length //= 2
         self.length = length
@@ -39,7 +39,7 @@ class Stage:
         writer = self._writer
         if self._buffer is None:
             return
-        with writer.loop(graph.const(0, "int32"), count, writer.lanes) as first:
+        with writer.loop(int32(0), count, writer.lanes) as first:
             at = first + writer.lane
             values = graph.substitute(list(self._starts), bind(apply("minimum", at, count - 1)))
             components = Components(writer, self._unroll, values)

@@ -19,7 +19,7 @@ from kernfold._codegen.lists import QueuedList
 from kernfold._codegen.stage import Stage
 from kernfold._codegen.tensor_cores import Pair, TensorCores
 from kernfold._codegen.vectors import Components, Place, Registers, Stored, array, assign, long
-from kernfold._codegen.writer import Buffer, Writer, load
+from kernfold._codegen.writer import Buffer, Writer, int32, load
 from kernfold._ir import graph
 from kernfold._ir.arithmetic import contract
 from kernfold._ir.enclosures import Enclosure
@@ -42,10 +42,6 @@ def stages(layout: Layout, numerics: Numerics, shared_bytes: int = 0) -> dict[st
     return fold | {f"{name}_finish": lambda writer: _Template(writer, layout, numerics).finish()}
 
 
-def _int(value: int) -> Node:
-    return graph.const(value, "int32")
-
-
 def _same(span: Sequence[Node], other: Sequence[Node]) -> Node:
     return span[0].eq(other[0]) & span[1].eq(other[1])
 
@@ -65,7 +61,7 @@ class _Template:
         row_block, split = writer.block // self.splits, writer.block % self.splits
         self.batch = row_block // self.row_blocks
         units = [long(writer.block) * tiling.rows + r for r in range(tiling.rows)]
-        rows = [self._hoist_row(self._row(row_block, _int(r)), unit) for r, unit in enumerate(units)]
+        rows = [self._hoist_row(self._row(row_block, int32(r)), unit) for r, unit in enumerate(units)]
         cores = self._tensor_cores(row_block, split, units[0])
         running = [{fold: self._running(fold, unit) for fold in self.folds} for unit in units]
         # Summing each tile apart keeps the rounding error from growing with the number of columns.
@@ -89,7 +85,7 @@ class _Template:
         descent = self._descent(row_block, rows, reached)
         with (
             self._intervals(row_block, [i for i, _ in rows], split, descent) as (first, last, members),
-            writer.loop(first, last, _int(stage.length)) as start,
+            writer.loop(first, last, int32(stage.length)) as start,
         ):
             count = apply("minimum", last - start, stage.length)
             stage.fill(count, lambda at: self._bind(j=start + at))
@@ -98,12 +94,12 @@ class _Template:
                     self._reset(fold, states[fold])
 
             def sweep(begin: Node, end: Node, width: int, quick: bool = False) -> None:
-                with writer.loop(begin, end, _int(width)) as at:
+                with writer.loop(begin, end, int32(width)) as at:
                     columns = [(start + (at + u), stage.read(at + u)) for u in range(width)]
                     given = [cores.in_tile(at, u, width) for u in range(width)] if cores else ()
                     self._visit(rows, running, members, columns, quick, given)
 
-            cut: contextlib.AbstractContextManager[tuple[Node, Node]] = contextlib.nullcontext((_int(0), count))
+            cut: contextlib.AbstractContextManager[tuple[Node, Node]] = contextlib.nullcontext((int32(0), count))
             if descent:
                 cut = descent.leaves(start, count)
             elif cores:
@@ -141,7 +137,7 @@ class _Template:
         for fold, total in totals.items():
             self._reset(fold, [total])
         packs = {node.attr.position: (each, self._batch_start(each)) for node, each in self.layout.inputs.items()}
-        row = apply("minimum", self._row(row_block, _int(0)) // PACK * PACK, self.rows - 1)
+        row = apply("minimum", self._row(row_block, int32(0)) // PACK * PACK, self.rows - 1)
         return TensorCores(self.writer, problem, packs, row, split * self.span, totals, self.tiling.unroll)
 
     @contextlib.contextmanager
@@ -202,10 +198,10 @@ class _Template:
         own = [self._entry(spans, i) for i in rows]
         height = writer.lanes * self.tiling.rows
         top = row_block % self.row_blocks * height
-        with writer.loop(top, top + apply("minimum", self.rows - top, height), _int(1)) as row:
+        with writer.loop(top, top + apply("minimum", self.rows - top, height), int32(1)) as row:
             span = self._entry(spans, row)
             repeats = (row > top) & _same(span, self._entry(spans, apply("maximum", row - 1, top)))
-            with writer.loop(span[0], graph.where(repeats, span[0], span[1]), _int(1)) as at:
+            with writer.loop(span[0], graph.where(repeats, span[0], span[1]), int32(1)) as at:
                 start, stop = self._entry(intervals, at)
                 members = [_same(span, each) for each in own]
                 yield apply("maximum", start, first), apply("minimum", stop, last), members
@@ -313,7 +309,7 @@ class _Template:
 
         merged = {fold: self._read(self._merged(fold, unit)) for fold in self.folds}
         for fold in self.layout.lists:
-            whole = self._list(fold, unit(_int(0)))
+            whole = self._list(fold, unit(int32(0)))
             with writer.count(self.splits) as split:
                 whole.absorb(self._totals(fold, unit(split)), split.eq(0))
             merged[fold] = whole.state()
@@ -331,7 +327,7 @@ class _Template:
 
         def merge(state: Sequence[Place], first: Node, last: Node) -> None:
             self._reset(fold, state)
-            with writer.loop(first, last, _int(1)) as split, writer.count(fold.attr.slots) as slot:
+            with writer.loop(first, last, int32(1)) as split, writer.count(fold.attr.slots) as slot:
                 totals = zip(self._totals(fold, unit(split)), fold.args, strict=True)
                 term = self._read([total.part(slot * arg.dim, arg.dim) for total, arg in totals])
                 if fold.attr.selects:
@@ -339,14 +335,14 @@ class _Template:
                 else:
                     self._step(fold, state, [term])
 
-        state = self._running(fold, unit(_int(0)))
+        state = self._running(fold, unit(int32(0)))
         if fold.attr.selects or any(isinstance(place, Stored) for place in state):
-            merge(state, _int(0), self.splits)
+            merge(state, int32(0), self.splits)
             return state
         # There may be thousands of spans, so they too are summed in groups.
         self._reset(fold, state)
-        group = self._running(fold, unit(_int(0)))
-        with writer.loop(_int(0), self.splits, _int(_SPANS_IN_A_GROUP)) as first:
+        group = self._running(fold, unit(int32(0)))
+        with writer.loop(int32(0), self.splits, int32(_SPANS_IN_A_GROUP)) as first:
             merge(group, first, apply("minimum", first + _SPANS_IN_A_GROUP, self.splits))
             self._step(fold, state, [self._read(group)])
         return state
@@ -417,7 +413,7 @@ class _Template:
         return [self._scratch("total", part, unit) for part in parts(fold)]
 
     def _list(self, fold: Node, unit: Node) -> QueuedList:
-        return QueuedList(self.writer, fold, self.layout.lists[fold], self._totals(fold, unit))
+        return QueuedList(self.writer, self.layout, fold, self._totals(fold, unit))
 
     def _running(self, fold: Node, unit: Node) -> list[Place]:
         return [

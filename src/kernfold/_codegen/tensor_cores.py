@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from kernfold._codegen.layout import PACK, ceil_div, row_values
 from kernfold._codegen.vectors import Place, Registers, Stored, long
-from kernfold._codegen.writer import Buffer, Local, Writer, load
+from kernfold._codegen.writer import Buffer, Local, Writer, int32, load
 from kernfold._ir import graph
 from kernfold._ir.graph import I, J, Node
 from kernfold._problems import wide
@@ -24,6 +24,8 @@ _GROUP_WORDS = 4 * 34
 _TILE_WORDS = 8 * _GROUP_WORDS
 _STEP_WORDS, _MOST_STEPS, _FACTS_WORDS = 512, 4, 64
 import os
+
+
 def K(name, default): return int(os.environ.get(name, default))
 # The rows' components that fit in registers.
 _MOST_HELD = 128
@@ -141,7 +143,7 @@ class TensorCores:
     def packs(self, start: Node, count: Node, columns: Node) -> Iterator[tuple[Node, Node, Node]]:
         """Loop over a tile's packs: the first and last column of each, and whether it stays in fragments."""
         writer, products = self._writer, [f"product{at}" for at in self._products.values()]
-        with writer.loop(graph.const(0, "int32"), count, graph.const(PACK, "int32")) as first:
+        with writer.loop(int32(0), count, int32(PACK)) as first:
             last, column = graph.apply("minimum", first + PACK, count), writer.value(start + first)
             soon = writer.value(graph.apply("minimum", start + first + PACK, columns - 1))
             writer.line(*(f"{each}.fill({column}, {soon});" for each in products))

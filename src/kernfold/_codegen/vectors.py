@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kernfold._codegen.writer import Buffer, Local, Writer, load
+from kernfold._codegen.writer import Buffer, Local, Writer, int32, load
 from kernfold._errors import UnsupportedError
 from kernfold._ir import graph
 from kernfold._ir.graph import Node
@@ -81,7 +81,7 @@ class Components:
         if node.op in ("const", "symbol", "load"):
             return [], lambda _: node
         if node.op == "iota":
-            return [], lambda _: at if isinstance(at, Node) else graph.const(at, "int32")
+            return [], lambda _: at if isinstance(at, Node) else int32(at)
         if node.op == "array":
             (start, stride, *after), (buffer, lanewise) = node.args, node.attr
             return [], lambda _: load(buffer, start + long(at) * stride, *after, lanewise=lanewise)

@@ -39,6 +39,10 @@ class Local(NamedTuple):
     dtype: str
 
 
+def int32(value: int) -> Node:
+    return graph.const(value, "int32")
+
+
 def load(buffer: Buffer, offset: Node, *after: Node, lanewise: bool = False) -> Node:
     """buffer[offset], plus the lane's number if `lanewise`. It is not read before the marks `after`."""
     return graph.make("load", (offset, *after), (buffer, lanewise), 1, buffer.dtype)
@@ -167,5 +171,5 @@ class Writer(abc.ABC):
         raise NotImplementedError
 
     def count(self, stop: Node | int) -> contextlib.AbstractContextManager[Node]:
-        limit = stop if isinstance(stop, Node) else graph.const(stop, "int32")
-        return self.loop(graph.const(0, "int32"), limit, graph.const(1, "int32"))
+        limit = stop if isinstance(stop, Node) else int32(stop)
+        return self.loop(int32(0), limit, int32(1))

@@ -171,7 +171,7 @@ def in_jax(function: Callable[..., Any], arrays: Callable[[], Sequence[Any]], pl
 def device_name(platform: str) -> str:
     """That of the CPU, or of JAX's first device on another platform."""
     if platform == "cpu":
-        return devices._cpu().name
+        return devices.host().name
     import jax
 
     try:

@@ -17,7 +17,7 @@ from kernfold._problems.problem import Problem, Sizes, operand
 LEAST_WIDTH = 12
 MOST_WIDTH = 8192
 # Weights alone must be this wide.
-_LEAST_WEIGHTS = 24
+_LEAST_WEIGHTS = 14
 # The driver sets aside local memory for the sums of every thread that the GPU can hold, here 1 GB.
 _MOST_WEIGHTS = 1024
 _MOST_MONOMIALS = 8

@@ -38,7 +38,7 @@ def _system_fact(path: str, pattern: str) -> str:
     return found[1] if found else ""
 
 
-def _cpu() -> Device:
+def host() -> Device:
     return Device(
         index=0,
         name=_system_fact("/proc/cpuinfo", r"model name\s*: (.+)") or platform.processor() or platform.machine(),
@@ -70,7 +70,7 @@ def jax_gpu_figures() -> tuple[int, int] | None:
 
 def with_ordinals() -> Iterator[tuple[Device, int]]:
     """Each device, and its place among its backend's. A driver is started only when the list reaches it."""
-    yield _cpu(), 0
+    yield host(), 0
     indices = itertools.count(1)
     for backend, count, describe in (
         (Backend.CUDA, cuda.device_count, cuda.gpu),
