@@ -92,10 +92,8 @@ def _fused(model, **arrays):
 
 def recurrences(draw):
     model, dtype = draw.one("model", *MODELS), draw.one("dtype", "bfloat16", "bfloat16", "float16", "float32")
-    packing, length = (
-        draw.one("packing", None, None, "segments", "pool"),
-        draw.length("length", draw.one(None, 9, 200, 200)),
-    )
+    packing = draw.one("packing", None, None, "segments", "pool")
+    length = draw.note("length", draw.one(None, 0, 0, 32, 64, 128) + draw.length(None, 70))
     items, sequences = 1 if packing == "pool" else draw.one("items", 1, 2), draw.one("sequences", 1, 2, 4)
     heads = draw.one(None, (1, 1, 1), (2, 2, 2), (1, 1, 3), (2, 1, 2))
     sizes = {
