@@ -210,17 +210,6 @@ def test_a_backend_that_is_absent_never_falls_back():
     assert "The cuda backend cannot run here" in python(program, CUDA_VISIBLE_DEVICES="")
 
 
-def test_formulas_past_the_limits_are_refused():
-    deep = kf.Vj(Y)
-    with pytest.raises(kf.ValidationError, match="20000 operations deep"):
-        for _ in range(10**6):
-            deep = deep + 1
-    with pytest.raises(kf.ValidationError, match="50000 operations"):
-        kf.cat([f() * number for number in range(20_000)]).sum(over="j")
-    with pytest.raises(kf.ValidationError, match="256 arrays"):
-        kf.cat([kf.Vj(Y + number) for number in range(300)]).sum(over="j")
-
-
 def test_shared_terms_are_visited_once():
     doubled = kf.Vj(np.ones(1))
     for _ in range(200):

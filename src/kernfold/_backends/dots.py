@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -28,3 +29,8 @@ def product(subscripts: str, a: Array, b: Array, dtype: Any) -> Array:
     return lax.platform_dependent(
         a, b, cpu=functools.partial(multiply, wide), default=functools.partial(multiply, dtype)
     )
+
+
+def stackable(array: Array) -> Array:
+    """For what a loop writes slice by slice, if only as a gradient. On a CPU, each bfloat16 slice converts them all."""
+    return array.astype("float32") if array.dtype == jnp.bfloat16 and jax.default_backend() == "cpu" else array

@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax
 
 from kernfold._backends.base import Config
+from kernfold._backends.dots import stackable
 from kernfold._backends.recurrences import chunks
 from kernfold._backends.recurrences.base import Packing, Recurrence
 from kernfold._backends.recurrences.models import DIAGONAL, CoreRoutine, Model
@@ -33,6 +34,7 @@ class Xla(CoreRoutine):
     def over_core(
         self, problem: Recurrence, config: Config, model: Model, states: Array, packing: Packing | None
     ) -> tuple[Array, Array]:
+        tokens = {name: stackable(array) for name, array in model.tokens.items()}
         if packing:
-            return chunks.over_sequences(model.core, model.tokens, states, packing, **config)
-        return chunks.over_rows(model.core, model.tokens, states, **config)
+            return chunks.over_sequences(model.core, tokens, states, packing, **config)
+        return chunks.over_rows(model.core, tokens, states, **config)

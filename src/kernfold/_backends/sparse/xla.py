@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from kernfold._backends.base import Config, Routine
-from kernfold._backends.dots import accumulator, product
+from kernfold._backends.dots import accumulator, product, stackable
 from kernfold._codegen.layout import ceil_div
 from kernfold._problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, BestBlocks, BestKeys, Pool, Selected
 from kernfold._runtime.arrays import Array
@@ -42,8 +42,11 @@ def _in_bands(function: Callable[..., Any], rows: int, keys: int, *arrays: Array
     def join(array: Array) -> Array:
         return jnp.swapaxes(array, 0, 1).reshape(array.shape[1], count * rows, *array.shape[3:])[:, :tokens]
 
-    band = jax.checkpoint(lambda own: function(*own), prevent_cse=False)
-    return jax.tree.map(join, lax.map(band, (positions, *map(split, arrays))))
+    def band(own: tuple[Array, ...]) -> Any:
+        return function(own[0], *(part.astype(whole.dtype) for part, whole in zip(own[1:], arrays, strict=True)))
+
+    bands = positions, *(split(stackable(array)) for array in arrays)
+    return jax.tree.map(join, lax.map(jax.checkpoint(band, prevent_cse=False), bands))
 
 
 def _exponentials(logits: Array, keep: Array) -> tuple[Array, Array, Array]:
@@ -101,9 +104,10 @@ class Attend(Routine):
             is_empty, total = total == 0, jnp.where(total == 0, 1, total)
             out = product("bigrj,bigjd->bigrd", weights, _gather(v, wide_v, keys), q.dtype) / total
             lse = jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))
-            return out.reshape(*q.shape[:3], v.shape[3]).astype(q.dtype), lse.reshape(q.shape[:3])
+            return stackable(out.reshape(*q.shape[:3], v.shape[3]).astype(q.dtype)), lse.reshape(q.shape[:3])
 
-        return _in_bands(band, config["rows"], length, q, blocks)
+        out, lse = _in_bands(band, config["rows"], length, q, blocks)
+        return out.astype(q.dtype), lse
 
 
 def _greatest(scores: Array, indices: Array, count: int) -> tuple[Array, Array]:
