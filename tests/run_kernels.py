@@ -10,6 +10,7 @@ import functools
 import os
 import sys
 import time
+import traceback
 
 os.environ |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 # Neither XLA's own candidates nor a replayed graph should run in place of plain launches.
@@ -61,6 +62,7 @@ def folds(rows, columns, width, channels, ranges=None, **options):
 def dense():
     folds(131, 1031, 3, 2)
     folds(37, 67, 67, 1)
+    in_torch(lambda x, y: kf.sqdist(kf.Vi(x), kf.Vj(y)).kmin(101), *normal((37, 3), (1031, 3)))
     in_torch(kf.matmul, *normal((131, 67), (67, 135)))
     in_jax("cuda", lambda x, y: kf.sqdist(kf.Vi(x), kf.Vj(y)).logsumexp(), *normal((131, 3), (1031, 3)))
 
@@ -148,10 +150,19 @@ FAMILIES = {
     "steps": functools.partial(recurrences, "delta_rule:channel", length=3),
 }
 
+
+def run(name):
+    start = time.monotonic()
+    try:
+        FAMILIES[name]()
+    except Exception:
+        print(f"{traceback.format_exc()}{name} failed", flush=True)
+        return False
+    print(f"{name} ran in {time.monotonic() - start:.0f} s", flush=True)
+    return True
+
+
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - FAMILIES.keys():
         sys.exit(f"There is no family {min(unknown)!r}. The families are: {', '.join(FAMILIES)}.")
-    for name in sys.argv[1:] or FAMILIES:
-        start = time.monotonic()
-        FAMILIES[name]()
-        print(f"{name} ran in {time.monotonic() - start:.0f} s", flush=True)
+    sys.exit(False in [run(name) for name in sys.argv[1:] or FAMILIES])

@@ -90,6 +90,7 @@ def commands(page):
 
 def is_used_by_the_project(name):
     files = ["dev", "pyproject.toml", *ROOT.glob(".ci/*"), ROOT / "tests/conftest.py", ROOT / "tests/support.py"]
+    files += [ROOT / f"tests/{each}.py" for each in ("test_fuzz", "test_stress", "run_kernels")]
     return any(re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", read(file)) for file in files)
 
 
@@ -115,6 +116,11 @@ def check_without_running(words):
             assert os.access(ROOT / ".ci/run", os.X_OK)
         case ["python", "docs/generate"]:
             assert (ROOT / "docs/generate/__main__.py").exists()
+        case ["python", script, *_] if script.startswith("tests/"):
+            assert (ROOT / script).exists()
+        case ["compute-sanitizer", "--tool", _, flag, "no", *rest]:
+            assert is_used_by_the_project(flag)
+            check_without_running(rest)
         case ["kernfold", *arguments]:
             parsed = _parser().parse_args(arguments)
             if arguments[0] == "bench" and parsed.only != "TEXT":

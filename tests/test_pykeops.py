@@ -120,6 +120,7 @@ def test_a_malformed_string_is_refused_with_its_position(formula, words):
     ("use", "words"),
     [
         (lambda: Genred("x", ["x = Vk(2)"]), "alias"),
+        (lambda: Genred("x", [f"x = Vi({'9' * 5000})"]), "alias"),
         (lambda: Genred("x + y", ALIASES)(X), "Got 1 arrays"),
         (lambda: Genred("x + y", ALIASES, "Mean"), "reduction_op"),
         (lambda: Genred("x + y", ALIASES, "SumSoftMaxWeight"), "needs a weight"),

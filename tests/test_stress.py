@@ -180,6 +180,7 @@ def test_memory_stays_flat_as_sizes_and_numbers_change(framework, device):
     if not os.path.exists("/proc/self/statm"):
         pytest.skip("it reads the resident memory from Linux's /proc")
     objects, resident = (-int(word) for word in run(program, device).split())
+    print(f"{objects} more objects, and {resident} more bytes")
     assert objects < 1000 and resident < 4 << 20
 
 

@@ -167,7 +167,7 @@ class _Reduction:
         self.formula = kernel if reduction in ("sum", "product") else logit
         self.points, self.channels, self.reduction, self.has_ranges = points, channels, reduction, has_ranges
         self.dtype, self.over = draw.one("dtype", *DTYPES), draw.one("over", "j", "j", "i")
-        self.k = draw.one("k", 1, 2, 5, 10, 33, 70) if reduction == "kmin" else 1
+        self.k = draw.one("k", 1, 2, 5, 10, 20, 33, 70, 200) if reduction == "kmin" else 1
         self.condition = draw.one("where", None, None, "off the diagonal", "labels")
         self.batches = draw.one("batches", *[((), ())] * 4, ((3,), (3,)), ((2,), ()), ((2, 1), (1, 2)))
         self.options = options | draw.some(

@@ -13,7 +13,7 @@ from kernfold._errors import ValidationError
 from kernfold.compat.pykeops._calls import floats, symbol
 
 _CATEGORIES = {"Vi": 0, "Vj": 1, "Pm": 2}
-_ALIAS = re.compile(r"(?:(?P<name>\w+)=)?(?P<kind>Vi|Vj|Pm|Var)\((?P<numbers>[0-9]+(?:,[0-9]+){0,2})\)")
+_ALIAS = re.compile(r"(?:(?P<name>\w+)=)?(?P<kind>Vi|Vj|Pm|Var)\((?P<numbers>[0-9]{1,18}(?:,[0-9]{1,18}){0,2})\)")
 
 
 class Alias(NamedTuple):
