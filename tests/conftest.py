@@ -5,18 +5,20 @@ import os
 import tempfile
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The tests run on every core, so a thread that spins while it waits takes time from another test.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+import hip_conformance
 import jax
 import pytest
+import quick_compiling
 from attention_support import SETUPS
 from hypothesis import settings
-from support import BACKENDS, FRAMEWORKS, ON_REQUEST, QUICKLY, Setup, need
+from support import BACKENDS, FRAMEWORKS, ON_REQUEST, Setup, need
 
 if os.environ.get("TESTS_UNOPTIMIZED"):
-    flags = (f"--{name}={str(value).lower()}" for name, value in QUICKLY.items() if "precision" not in name)
-    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
-    os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
-    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
+    quick_compiling.install()
 jax.config.update("jax_num_cpu_devices", 8)
 # Tracing makes many small objects on a deep stack. Collecting them less often and recording no stacks saves time.
 gc.set_threshold(50_000)
@@ -56,7 +58,7 @@ def _cases(pairs):
 def _entered(framework, backend):
     if framework in ("torch", "cupy") and not importlib.util.find_spec(framework):
         need(framework)
-    with Setup(framework, backend).entered() as setup:
+    with Setup(framework, backend).entered() as setup, hip_conformance.recording():
         yield setup
 
 

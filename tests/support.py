@@ -112,6 +112,7 @@ def gaussian(x, y, b):
     return kf.exp(-kf.sqdist(kf.Vi(x), kf.Vj(y))) @ b
 
 
+@jax.jit
 def dense_gaussian(x, y, b):
     return jnp.exp(-sqdist(x, y))[..., 0] @ b
 

@@ -83,7 +83,7 @@ def test_third_derivatives_in_forward_mode(autodiff):
         return function
 
     x, y, _, _ = data("float64")
-    expected = exact(lambda x, y: third(lambda x: jax.nn.logsumexp(jnp.sin(sqdist(x, y)), 1), jax)(x), x, y)
+    expected = exact(jax.jit(lambda x, y: third(lambda x: jax.nn.logsumexp(jnp.sin(sqdist(x, y)), 1), jax)(x)), x, y)
     with autodiff.allowing("float64"):
         x, y = autodiff.arrays(x, y)
         assert_close(third(lambda x: kf.sin(distances(x, y)).logsumexp(), autodiff.func)(x), expected, "float64")
@@ -161,7 +161,7 @@ def test_the_gradient_of_a_very_sharp_logsumexp_is_that_of_the_maximum(autodiff,
     x, y = normal((5, 3), (4, 3))
     x, y = x * 3, y * 3
     found = gradients(autodiff, lambda x, y: (-distances(x, y) / width).logsumexp() * width, x, y)
-    assert_close(found, exact(jax.grad(lambda x, y: -sqdist(x, y).min(1).sum(), (0, 1)), x, y))
+    assert_close(found, exact(jax.jit(jax.grad(lambda x, y: -sqdist(x, y).min(1).sum(), (0, 1))), x, y))
 
 
 def test_saturated_functions_have_finite_gradients(autodiff):
@@ -187,7 +187,7 @@ def test_jacobians_and_hessians(autodiff):
 
     assert_close(
         autodiff.func.hessian(loss(gaussian))(*autodiff.arrays(x, y, b)),
-        exact(jax.hessian(loss(dense_gaussian)), x, y, b),
+        exact(jax.jit(jax.hessian(loss(dense_gaussian))), x, y, b),
     )
 
 

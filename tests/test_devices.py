@@ -6,6 +6,7 @@
 import concurrent.futures
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
@@ -68,19 +69,60 @@ def test_every_kind_of_fold_agrees_with_the_reference(name):
     assert self_check.discrepancy(choice.BACKENDS[name], 0) is None
 
 
+def with_index(values, indices):
+    return values * (1 + indices % 3)
+
+
+# (fused, dense), of a formula f and weights b. In the dense one, `kept` says which pairs are in the ranges.
+REDUCTIONS = {
+    "logsumexp": (
+        lambda f, b, **ranges: f.logsumexp(weight=b * b, **ranges),
+        lambda f, b, kept: jnp.log((jnp.exp(f) * b * b * kept).sum(1)),
+    ),
+    "sum": (lambda f, b, **ranges: (f * b).sum("j", **ranges), lambda f, b, kept: (f * b * kept).sum(1)),
+    "softmax": (
+        lambda f, b, **ranges: f.sumsoftmaxweight(b, **ranges),
+        lambda f, b, kept: (jax.nn.softmax(f, 1, where=kept) * b).sum(1),
+    ),
+    "min": (
+        lambda f, b, **ranges: with_index(*f.min_argmin(**ranges)),
+        lambda f, b, kept: least(jnp.where(kept, f, jnp.inf), 1),
+    ),
+    "max": (
+        lambda f, b, **ranges: with_index(*f.max_argmax(**ranges)),
+        lambda f, b, kept: -least(jnp.where(kept, -f, jnp.inf), 1),
+    ),
+    "kmin": (
+        lambda f, b, **ranges: with_index(*f.kmin_argkmin(3, **ranges)),
+        lambda f, b, kept: least(jnp.where(kept, f, jnp.inf), 3),
+    ),
+}
+
+
+def least(f, k):
+    indices = f[..., 0].argsort()[:, :k]
+    return with_index(jnp.take_along_axis(f[..., 0], indices, 1), indices)
+
+
+@pytest.mark.parametrize(
+    "reduction", [pytest.param(each, marks=[pytest.mark.slow] * (each != "logsumexp")) for each in REDUCTIONS]
+)
 @pytest.mark.parametrize("name", BOTH, indirect=True)
-def test_gradients_with_ranges_under_jit(name):
+def test_gradients_with_ranges_under_jit(name, reduction):
     labels = np.arange(70) // 30, np.arange(300) // 100
     ranges, kept = kf.ranges_from_labels(*labels), (labels[0][:, None] == labels[1])[..., None]
+    fused, dense = REDUCTIONS[reduction]
 
-    def loss(x):
-        return (-distances(x, Y)).logsumexp(ranges=ranges, backend=name).sum()
+    def with_gradients(function):
+        def both(*arrays):
+            value, pull = jax.vjp(function, *arrays)
+            return value, pull(jnp.ones_like(value))
 
-    def dense(x):
-        return jax.nn.logsumexp(-sqdist(x, Y), 1, where=kept).sum()
+        return jax.jit(both)
 
     with Setup("jax", name).entered():
-        assert_close(jax.jit(jax.value_and_grad(loss))(X), exact(jax.jit(jax.value_and_grad(dense)), X))
+        found = with_gradients(lambda x, y, b: fused(-distances(x, y), kf.Vj(b), ranges=ranges))(*DATA)
+    assert_close(found, exact(with_gradients(lambda x, y, b: dense(-sqdist(x, y), b, kept)), *DATA))
 
 
 @pytest.mark.parametrize("name", BOTH, indirect=True)

@@ -115,7 +115,7 @@ def test_shard_map_on_the_gpu():
     with jax.set_mesh(mesh):
         arrays = jax.device_put(DATA, [split, whole, whole])
         found = jax.jit(jax.grad(lambda *a: mapped(*a).sum(), 1))(*arrays)
-    assert_close(found, exact(jax.grad(lambda *a: dense_gaussian(*a).sum(), 1), *DATA))
+    assert_close(found, exact(jax.jit(jax.grad(lambda *a: dense_gaussian(*a).sum(), 1)), *DATA))
 
 
 def test_equal_calls_give_equal_bits():

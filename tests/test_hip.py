@@ -113,7 +113,7 @@ def test_tensors_stay_on_their_device_and_stream(runtime, on_rocm):
     assert kf.explain(gaussian, x, y, b).kernels[0].backend == "hip"
     assert not self_check._verdicts
     (kf.exp(distances(x.requires_grad_(), y) * -1.0) @ b).sum().backward()
-    assert_close(x.grad, exact(jax.grad(lambda *arrays: dense_gaussian(*arrays).sum()), *DATA))
+    assert_close(x.grad, exact(jax.jit(jax.grad(lambda *arrays: dense_gaussian(*arrays).sum())), *DATA))
     assert (runtime("launched_on"), runtime("launched_in", ctypes.c_void_p)) == (1, 2**40 + 1)
 
 

@@ -29,6 +29,7 @@ def product(x, y, b, ranges=RANGES):
     return (kf.exp(-distances(x, y)) * kf.Vj(b)).sum("j", ranges=ranges)
 
 
+@jax.jit
 def dense_product(x, y, b, mask=MASK):
     return (jnp.exp(-sqdist(x, y))[..., 0] * mask) @ b
 
@@ -139,7 +140,9 @@ def test_torch_compile():
     x = torch.tensor(X, requires_grad=True)
     compiled = torch.compile(product, fullgraph=True, backend="aot_eager")(x, torch.tensor(Y), torch.tensor(B), RANGES)
     assert_close(compiled, exact(dense_product, X, Y, B))
-    assert_close(torch.autograd.grad(compiled.sum(), x)[0], exact(jax.grad(lambda x: dense_product(x, Y, B).sum()), X))
+    assert_close(
+        torch.autograd.grad(compiled.sum(), x)[0], exact(jax.jit(jax.grad(lambda x: dense_product(x, Y, B).sum())), X)
+    )
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_gradients_of_sharded_arrays(mesh, split, backend):
     with kf.options(backend=backend), jax.set_mesh(mesh):
         found = jax.jit(gradient)(*arrays)
         assert "all-gather" not in collectives(gradient, *arrays)
-    assert_close(found, exact(jax.grad(dense, (0, 1, 2, 3)), X, Y, B, 0.7))
+    assert_close(found, exact(jax.jit(jax.grad(dense, (0, 1, 2, 3))), X, Y, B, 0.7))
 
 
 def test_one_cloud_on_both_axes(mesh):
@@ -90,7 +90,7 @@ def test_one_cloud_on_both_axes(mesh):
     assert_close(gaussian(x, x, x), exact(dense_gaussian, X[0], X[0], X[0]))
     with jax.set_mesh(mesh):
         found = jax.jit(jax.grad(lambda x: gaussian(x, x, x).sum()))(x)
-    assert_close(found, exact(jax.grad(lambda x: dense_gaussian(x, x, x).sum()), X[0]))
+    assert_close(found, exact(jax.jit(jax.grad(lambda x: dense_gaussian(x, x, x).sum())), X[0]))
 
 
 @pytest.mark.parametrize("split", ["rows and columns", "ring"])
@@ -103,7 +103,7 @@ def test_a_sharded_matrix_and_its_gradient(mesh, split):
 
     with jax.set_mesh(mesh):
         found = jax.jit(jax.value_and_grad(loss, (0, 1)))(*placed(mesh, split, (X, Y)))
-    assert_close(found, exact(jax.value_and_grad(dense, (0, 1)), X, Y))
+    assert_close(found, exact(jax.jit(jax.value_and_grad(dense, (0, 1))), X, Y))
 
 
 def test_the_reference_takes_sharded_arrays(mesh):
@@ -133,7 +133,9 @@ def test_shard_map_with_a_replicated_operand(mesh, backend):
         found = jax.jit(jax.value_and_grad(lambda *a: (mapped(*a) ** 2).sum(), (0, 1, 2)))(
             *placed(mesh, "batch and rows")
         )
-    assert_close(found, exact(jax.value_and_grad(lambda *a: (dense_gaussian(*a) ** 2).sum(), (0, 1, 2)), X, Y, B))
+    assert_close(
+        found, exact(jax.jit(jax.value_and_grad(lambda *a: (dense_gaussian(*a) ** 2).sum(), (0, 1, 2))), X, Y, B)
+    )
 
 
 def test_shard_map_over_some_axes(mesh):

@@ -110,7 +110,7 @@ def test_near_duplicates_far_from_the_origin_keep_their_accuracy(cores):
 
     (dx, _), (right, _) = (
         cores.pullback(potential, (x, y), np.ones((70, 1), "float32"))[1],
-        exact(jax.grad(lambda x, y: jax.lax.rsqrt(sqdist(x, y)).sum(), (0, 1)), x, y),
+        exact(jax.jit(jax.grad(lambda x, y: jax.lax.rsqrt(sqdist(x, y)).sum(), (0, 1))), x, y),
     )
     assert (np.linalg.norm(host(dx) - right, axis=1) < 2e-6 * np.linalg.norm(right, axis=1)).all()
 

@@ -26,7 +26,7 @@ def test_backward_through_a_transposed_and_concatenated_result(torch, on_torch):
     x, y, b = (torch.nn.Parameter(tensor) for tensor in on_torch.arrays(*DATA))
     out = gaussian(x, y, b)
     (torch.cat([out.transpose(1, 2), out.transpose(1, 2)], 1) ** 2).sum().backward()
-    expected = exact(jax.grad(lambda *a: 2 * (dense_gaussian(*a) ** 2).sum(), (0, 1, 2)), *DATA)
+    expected = exact(jax.jit(jax.grad(lambda *a: 2 * (dense_gaussian(*a) ** 2).sum(), (0, 1, 2))), *DATA)
     assert_close([x.grad, y.grad, b.grad], expected)
 
 
@@ -42,7 +42,7 @@ def test_gradcheck(torch, on_torch):
 def test_a_result_may_be_overwritten_before_backward(torch, on_torch):
     x, y, b = on_torch.arrays(*DATA)
     gaussian(x.requires_grad_(), y, b).mul_(2).sum().backward()
-    assert_close(x.grad, exact(jax.grad(lambda *a: 2 * dense_gaussian(*a).sum()), *DATA))
+    assert_close(x.grad, exact(jax.jit(jax.grad(lambda *a: 2 * dense_gaussian(*a).sum())), *DATA))
 
 
 def test_views_and_inference_mode(torch, on_torch):
@@ -73,7 +73,7 @@ def test_compile_with_gradients(torch, on_torch):
 
     tensors = [tensor.requires_grad_() for tensor in on_torch.arrays(*DATA, abs(DATA[0][0, 0, 0]) + 1)]
     value = torch.compile(loss, fullgraph=True)(*tensors)
-    expected = exact(jax.value_and_grad(dense, (0, 1, 2, 3)), *DATA, tensors[3].item())
+    expected = exact(jax.jit(jax.value_and_grad(dense, (0, 1, 2, 3))), *DATA, tensors[3].item())
     assert_close((value, torch.autograd.grad(value, tensors)), expected)
 
 
@@ -186,7 +186,7 @@ def test_tracers_and_compiled_transformations_see_the_kernel(torch):
     assert_close(torch.func.linearize(function, x)[1](x), change)
     assert_close(torch.compile(lambda x: torch.func.jvp(function, (x,), (x,))[1], backend="aot_eager")(x), change)
     gradient = torch.compile(torch.func.grad(lambda x: function(x).sum()), backend="aot_eager")(x)
-    assert_close(gradient, exact(jax.grad(lambda *a: dense_gaussian(*a).sum()), *DATA))
+    assert_close(gradient, exact(jax.jit(jax.grad(lambda *a: dense_gaussian(*a).sum())), *DATA))
     assert gaussian(x.to("meta"), y.to("meta"), b.to("meta")).shape == (2, 20, 2)
     with torch._subclasses.FakeTensorMode():
         assert (kf.Vj(torch.ones(5, 3)) * 2).sum(over="j").shape == (1, 3)
