@@ -33,7 +33,7 @@ _TICKETS = 2
 # The interpreter keeps its state in globals, so it runs one kernel at a time.
 _interpreter = threading.Lock()
 # Tiles are handed out busiest first within a section of heads. Longer sections balance better, but leave the L2 cache.
-_WAVES_IN_A_SECTION = 2
+_WAVES_IN_A_SECTION = 4
 
 
 def rounded(width: int, multiple: int = 16) -> int:
