@@ -78,9 +78,9 @@ def pruned():
 
 def tensor_cores():
     with kf.options(backend="cuda"):
-        (kernel,) = kf.explain(gaussian, *normal((2, 261, 67), (517, 67), (517, 25))).kernels
+        (kernel,) = kf.explain(gaussian, *normal((2, 521, 67), (1031, 67), (1031, 25))).kernels
     assert "Product<" in kernel.source, "these sizes no longer reach the tensor cores"
-    folds(261, 517, 67, 25)
+    folds(521, 1031, 67, 25)
 
 
 def attention(backend):

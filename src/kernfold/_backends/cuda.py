@@ -122,7 +122,9 @@ def _plan(job: Job) -> wide.Plan | None:
 
 @functools.lru_cache(maxsize=512)
 def _planned(problem: Problem, least_width: int, with_sums: bool, room: int) -> wide.Plan | None:
-    return wide.plan(problem, least_width, with_sums, lambda planned: 4 * tensor_cores.shared_words(planned)[-1] <= room)
+    return wide.plan(
+        problem, least_width, with_sums, lambda planned: 4 * tensor_cores.shared_words(planned)[-1] <= room
+    )
 
 
 def _load_for(ordinal: int, source: str, names: tuple[str, ...]) -> Program:

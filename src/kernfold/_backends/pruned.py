@@ -61,8 +61,6 @@ class _Pruned(Kernel):
         self._backend, self._job, self._config, self._dense, self._always = backend, job, config, dense, always
         # A block visits what any of its rows needs, so it is short.
         shorter = {"rows": 1, "columns": min(config["rows"] * config["columns"], 4), "tile": pruning.LEVELS[1]}
-        shorter["queues"] = int(__import__("os").environ.get("KQ", 0))
-        shorter["columns"] = int(__import__("os").environ.get("KC", shorter["columns"]))
         self._pruned = self._kernel(pruning.with_tree(job.problem), shorter)
 
     def _kernel(self, problem: Problem, changes: Config) -> Kernel:
@@ -71,7 +69,10 @@ class _Pruned(Kernel):
     @_threads.cached_property
     def _probes(self) -> list[Kernel]:
         """They have little to do, so they are made to compile quickly."""
-        return [self._kernel(problem, {"rows": 1, "columns": 1, "queues": 0}) for problem in pruning.probe(self._job.problem)]
+        return [
+            self._kernel(problem, {"rows": 1, "columns": 1, "queues": 0})
+            for problem in pruning.probe(self._job.problem)
+        ]
 
     @property
     def source(self) -> str:

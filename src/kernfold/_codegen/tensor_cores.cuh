@@ -231,22 +231,17 @@ struct Pairs {
   }
 };
 
-// The plain sums for one row and `Count` neighbouring columns. They replace the tile's values that have a bit in `set`.
-template <int Count, bool IsDistance, int Width>
-INLINED void replace(float4* tile, const Pack<Width>& rows, const Pack<Width>& columns, int row, int first, unsigned set) {
-  constexpr int AT_ONCE = 8 / Count;
-  float sums[Count][2] = {};
-  _Pragma("unroll AT_ONCE") for (int at = 0; at < (Width + 3) / 4; at++) {
-    float4 a = rows.plain[at][row];
-    UNROLLED(u, Count) {
-      float4 b = columns.plain[at][first + u];
-      UNROLLED(c, 4) {
-        const float gap = part(a, c) - part(b, c);
-        sums[u][c % 2] = IsDistance ? fmaf(gap, gap, sums[u][c % 2]) : fmaf(part(a, c), part(b, c), sums[u][c % 2]);
-      }
+template <bool IsDistance, int Width>
+INLINED float plain_sum(const Pack<Width>& rows, const Pack<Width>& columns, int row, int column) {
+  float sums[2] = {};
+  _Pragma("unroll 8") for (int at = 0; at < (Width + 3) / 4; at++) {
+    float4 a = rows.plain[at][row], b = columns.plain[at][column];
+    UNROLLED(c, 4) {
+      const float gap = part(a, c) - part(b, c);
+      sums[c % 2] = IsDistance ? fmaf(gap, gap, sums[c % 2]) : fmaf(part(a, c), part(b, c), sums[c % 2]);
     }
   }
-  UNROLLED(u, Count) if (set >> u & 1) entry(tile, row, first + u) = sums[u][0] + sums[u][1];
+  return sums[0] + sums[1];
 }
 
 // Replaces each doubtful value in the tile by the plain sum, and returns a bit for each of those in the lane's row.
@@ -265,18 +260,14 @@ INLINED unsigned mend(float4* tile, const Pack<Width>& rows, const Pack<Width>& 
   // Sharing the pairs out takes longer than a short sum.
   if constexpr (Width <= 32) {
     for (unsigned left = doubtful; left; left &= left - 1)
-      replace<1, IsDistance>(tile, rows, columns, LANE, __ffs(left) - 1, 1);
+      own_entry(tile, __ffs(left) - 1) = plain_sum<IsDistance>(rows, columns, LANE, __ffs(left) - 1);
   } else {
     __syncwarp();
     const Pairs pairs(doubtful);
-    if (pairs.count > KDENSE) {
-      _Pragma("unroll 1") for (int first = 0; first < 32; first += 4)
-        replace<4, IsDistance>(tile, rows, columns, LANE, first, doubtful >> first);
-    } else {
-      for (int first = 0, row, column; first < pairs.count; first += 32) {
-        pairs.find(min(first + LANE, pairs.count - 1), row, column);
-        replace<1, IsDistance>(tile, rows, columns, row, column, first + LANE < pairs.count);
-      }
+    for (int first = 0, row, column; first < pairs.count; first += 32) {
+      pairs.find(min(first + LANE, pairs.count - 1), row, column);
+      const float sum = plain_sum<IsDistance>(rows, columns, row, column);
+      if (first + LANE < pairs.count) entry(tile, row, column) = sum;
     }
   }
   __syncwarp();
@@ -420,8 +411,8 @@ INLINED void add_plainly(
 // Weights may be of any size, which float16 could not hold. One of -0 stands for a pair that is left out.
 template <int Width, bool IsDifference> struct Weighted {
   // While one run of steps is multiplied, the next is copied.
-  static constexpr int STEPS = Pack<Width>::STEPS, RUN = STEPS < KRUN ? STEPS : KRUN;
-  static constexpr int RUNS_IN_A_ROW = STEPS <= KREG ? STEPS : 1;
+  static constexpr int STEPS = Pack<Width>::STEPS, RUN = STEPS < 4 ? STEPS : 4;
+  static constexpr int RUNS_IN_A_ROW = STEPS <= 8 ? STEPS : 1;
   struct Split { uint4 high[4][2], low[4][2]; };
 
   const Pack<Width>& rows;
@@ -452,7 +443,7 @@ template <int Width, bool IsDifference> struct Weighted {
 
   // `N` components from step `start` on. Each tile is summed apart, since tensor cores truncate their sums.
   template <int N> INLINED void block(const Split& a, const uint4* b, int start) {
-    constexpr int AT_ONCE = STEPS > KBOTH ? 1 : 2;
+    constexpr int AT_ONCE = STEPS > 4 ? 1 : 2;
     UNROLLED(first, 2 / AT_ONCE) {
       float fresh[AT_ONCE * N / 2];
       start_products();

@@ -23,10 +23,6 @@ THREADS = 128
 _GROUP_WORDS = 4 * 34
 _TILE_WORDS = 8 * _GROUP_WORDS
 _STEP_WORDS, _MOST_STEPS, _FACTS_WORDS = 512, 4, 64
-import os
-
-
-def K(name, default): return int(os.environ.get(name, default))
 # The rows' components that fit in registers.
 _MOST_HELD = 128
 # In fragments, a lane has 32 copies of the formula and 4 of its state.
@@ -38,8 +34,9 @@ class Pair(NamedTuple):
     weights: Sequence[tuple[Place, Node]]  # where each goes, and its expression
 
 
+@functools.cache
 def header() -> str:
-    return f"#define KDENSE {K('KDENSE',160)}\n#define KRUN {K('KRUN',4)}\n#define KREG {K('KREG',8)}\n#define KBOTH {K('KBOTH',4)}\n" + importlib.resources.files(__package__).joinpath("tensor_cores.cuh").read_text("utf-8")
+    return importlib.resources.files(__package__).joinpath("tensor_cores.cuh").read_text("utf-8")
 
 
 def pack_words(width: int, for_sums: bool) -> int:
@@ -67,11 +64,11 @@ def _tiles(problem: Problem) -> int:
 def shared_words(problem: Problem) -> list[int]:
     """Where the two buffers of each product and each sum start, after the tiles, and where the last ends."""
 
-    def run(width: int, most=_MOST_STEPS) -> int:
-        return min(ceil_div(width, 16), most) * _STEP_WORDS
+    def run(width: int) -> int:
+        return min(ceil_div(width, 16), _MOST_STEPS) * _STEP_WORDS
 
     buffers = [2 * (run(each.width) + _FACTS_WORDS) for each in wide.products(problem)]
-    buffers += [4 * run(fold.args[0].dim, K("KRUN", 4)) for fold in wide.sums(problem)]
+    buffers += [4 * run(fold.args[0].dim) for fold in wide.sums(problem)]
     return list(itertools.accumulate(buffers, initial=THREADS // PACK * _tiles(problem) * _TILE_WORDS))
 
 
@@ -128,8 +125,10 @@ class TensorCores:
 
         widths = [each.width for each in self._products] + [2 * term.dim for term in self._terms]
         is_held = sum(ceil_div(width, 16) * 16 for width in widths) <= _MOST_HELD
+        # A lone product keeps at least its first run. Its loop is then unrolled, which a long one could not afford.
+        partly_held = _MOST_STEPS if len(widths) == 1 and widths[0] <= 2 * _MOST_HELD else 0
         for product, at in self._products.items():
-            held = ceil_div(product.width, 16) if is_held else K("KHELD", 0)
+            held = ceil_div(product.width, 16) if is_held else partly_held
             flags = bool(totals), product.is_distance, product.rows_first, held
             kind = f"Product<{product.width}, {', '.join(str(int(flag)) for flag in flags)}>"
             writer.line(f"{kind} product{at}({arguments(product.packs, at)});")
