@@ -119,6 +119,15 @@ def test_every_operation_has_its_meaning():
         assert_close(*(jax.jit(every_operation, static_argnums=3)(*operands, name) for name in ("triton", "xla")))
 
 
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
+def test_in_float32_the_terms_of_a_shared_table_are_added_in_float64(compile_for, architecture):
+    def loss(slopes, gate, q):
+        return kf.attention(q, q, q, score=lambda s, b, h, i, j: s * gate[j] + slopes[h] * j, backend="triton").sum()
+
+    _, kernels = compile_for(architecture, jax.grad(loss, (0, 1)), *blanks("float32", (1,), (16,), (16, 1, 16)))
+    assert [name for name, kernel in kernels.items() if "f64" in kernel.assembly] == ["attention_dq"]
+
+
 def test_stages_give_way_to_shared_memory(compile_for, monkeypatch):
     def attend(x):
         return kf.attention(x, x, x, backend="triton", config={"rows": 32, "columns": 128, "stages": 3})

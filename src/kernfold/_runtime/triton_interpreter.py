@@ -68,9 +68,9 @@ def _pointer(array: Any) -> Any:
     return tl.tensor(interpreter.TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
 
 
-def _floats(values: Any, shape: Sequence[int]) -> Any:
-    handle = interpreter.TensorHandle(np.asarray(values, np.float32).reshape(shape or 1), tl.float32)
-    return tl.tensor(handle, tl.block_type(tl.float32, list(shape)) if shape else tl.float32)
+def _floats(values: Any, shape: Sequence[int], kind: Any = tl.float32) -> Any:
+    handle = interpreter.TensorHandle(np.asarray(values, f"float{kind.primitive_bitwidth}").reshape(shape or 1), kind)
+    return tl.tensor(handle, tl.block_type(kind, list(shape)) if shape else kind)
 
 
 class _Library:
@@ -89,7 +89,7 @@ class _Library:
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     def reduce(tensor: Any, axis: int | None = None, keep_dims: bool = False) -> Any:
         values = function(tensor.handle.data, axis, keepdims=keep_dims)
-        return _floats(values, values.shape)
+        return _floats(values, values.shape, tl.float64 if tensor.dtype == tl.float64 else tl.float32)
 
     return reduce
 

@@ -13,6 +13,8 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 # From a difference of logits to a power of 2.
 TO_EXPONENT = tl.constexpr(FACTOR * LOG2_E)
 FLOAT32_PRODUCTS = tl.constexpr("tf32x3" if ON_NVIDIA and not IEEE else "ieee")
+# The terms of a table's sum mostly cancel, so they need more digits than the sum.
+TERMS = tl.constexpr(tl.float64 if COMPENSATES else tl.float32)
 
 
 @jit
@@ -114,11 +116,11 @@ def kept(values, pair, partial: tl.constexpr, otherwise: tl.constexpr = 0.0):
 @jit
 def add_atomically(sums, part, lost_at: tl.constexpr):
     """Unless `lost_at` is 0, the rounding error of the addition is added that far behind the sums."""
-    old = tl.atomic_add(sums, part, part != 0, sem="relaxed")
+    rounded = part.to(tl.float32)
+    old = tl.atomic_add(sums, rounded, rounded != 0, sem="relaxed")
     if lost_at != 0:
-        added = (old + part) - old
-        lost = (old - ((old + part) - added)) + (part - added)
-        tl.atomic_add(sums + lost_at, lost, (part != 0) & (tl.abs(lost) > 0), sem="relaxed")
+        lost = (part + old - (rounded + old)).to(tl.float32)
+        tl.atomic_add(sums + lost_at, lost, (rounded != 0) & (tl.abs(lost) > 0), sem="relaxed")
 
 
 @jit
@@ -170,9 +172,9 @@ def add_to_queries(dq, own, k, v, visits, tables, sums, n, h, i, partial: tl.con
         pair = tables, n, h, i[:, None], (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
         keys, values = load(k, n, h // GROUP, tile, K, partial), load(v, n, h // GROUP, tile, V, partial)
         s, dp = product(queries, tl.trans(keys)), product(d_out, tl.trans(values))
-        d_logit = probabilities(s, pair, shift[:, None], log_sum[:, None]) * (dp * weight(*pair) - delta[:, None])
-        dq = product(kept(d_logit * slope(s, *pair), pair, partial), keys, dq)
-        add_to_tables(sums, d_logit, partial, s, *pair)
+        p, dp = probabilities(s, pair, shift[:, None], log_sum[:, None]), dp * weight(*pair)
+        dq = product(kept(p * (dp - delta[:, None]) * slope(s, *pair), pair, partial), keys, dq)
+        add_to_tables(sums, p * (dp.to(TERMS) - delta[:, None]), partial, s, *pair)
         tile = visited(visits, at + 1)
     return dq
 

@@ -55,6 +55,7 @@ def module(
         **settings,
         **{name: getattr(tiles, name) for name in ("TILE", "PARTIAL_COUNT", "COUNT", "FIRST_VISIT")},
         "HAS_MASK": not located.keep.equals(True),
+        "COMPENSATES": any(is_compensated(problem, shape, table) for table in summed),
         "FACTOR": problem.factor,
         "SLOPE_FACTOR": problem.factor * slope_factor,
     }
