@@ -222,7 +222,7 @@ def test_importing_and_using_numpy_loads_no_framework():
         import os, sys
         before = dict(os.environ)
         import kernfold as kf
-        heavy = {"jax", "torch", "cupy", "llvmlite", "cuda.bindings"}
+        heavy = {"jax", "torch", "cupy", "llvmlite", "cuda.bindings", "ml_dtypes"}
         print(heavy & set(sys.modules), before == os.environ)
         kf.explain(lambda: kf.Vj([1.0]).sum(over="j"))
         kf.Vj([1.0]).sum(over="j")

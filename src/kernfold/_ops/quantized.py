@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from kernfold import _threads
 from kernfold._errors import ValidationError
 from kernfold._problems.formats import Packed, Storage
-from kernfold._runtime.arrays import Array
+from kernfold._runtime.arrays import Array, numpy_dtype
 
 
 class Quantized:
@@ -50,7 +49,7 @@ class Quantized:
     @property
     def dtype(self) -> Any:
         """That of the decoded weights."""
-        return np.dtype(getattr(ml_dtypes, self._storage.dtype, self._storage.dtype))
+        return np.dtype(numpy_dtype(self._storage.dtype))
 
     @property
     def shape(self) -> tuple[int, ...]:
