@@ -47,6 +47,12 @@ def _forget_compiled_programs():
     jax.clear_caches()
 
 
+@pytest.fixture
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def _cases(pairs):
     return [
         pytest.param(pair, id="-".join(pair), marks=[pytest.mark.gpu] * ("cuda" in pair or "cupy" in pair))

@@ -14,12 +14,6 @@ on_each_backend = pytest.mark.parametrize("name", ["xla", "reference"])
 on_each_mesh = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 
 
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
 def with_gradients(function):
     """The result, and the gradient in every argument for one fixed cotangent."""
 

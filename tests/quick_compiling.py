@@ -13,18 +13,17 @@ from pathlib import Path
 import jax
 from jax._src import compiler
 from jax._src.interpreters import mlir
-from support import ON_REQUEST, QUICKLY
+from support import ON_REQUEST, UNOPTIMIZED
 
 from kernfold._runtime import cuda
 
-_UNOPTIMIZED = {name: value for name, value in QUICKLY.items() if "precision" not in name}
 # In characters. Eager operations and most dense formulas are shorter, and longer programs seldom come twice.
 _SHORT = 30_000
 _POCL_HEADER = Path("/usr/share/pocl/include/opencl-c.h")
 
 
 def install():
-    compile_and_load, for_every_platform = compiler.backend_compile_and_load, _UNOPTIMIZED
+    compile_and_load, for_every_platform = compiler.backend_compile_and_load, UNOPTIMIZED
     if cuda.device_count():
         compile_and_load, for_every_platform = _unoptimized_on_the_cpu(compile_and_load), {"xla_gpu_autotune_level": 0}
     compiler.backend_compile_and_load = _keeping_short_programs(compile_and_load)
@@ -44,7 +43,7 @@ def install():
 def _unoptimized_on_the_cpu(compile_and_load):
     def hurrying(backend, module, devices, options, callbacks):
         if backend.platform == "cpu":
-            options.env_option_overrides = [*(_UNOPTIMIZED | dict(options.env_option_overrides)).items()]
+            options.env_option_overrides = [*(UNOPTIMIZED | dict(options.env_option_overrides)).items()]
         return compile_and_load(backend, module, devices, options, callbacks)
 
     return hurrying

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import kernfold as kf
+from kernfold._runtime import cuda
 
 # The conformance suite is slow on opencl and sycl, so it takes them only if TESTS_BACKENDS names them.
 ON_REQUEST = tuple(filter(None, os.environ.get("TESTS_BACKENDS", "").split(",")))
@@ -20,9 +21,12 @@ BACKENDS = ("reference", "xla", "llvm", "cuda", *ON_REQUEST)
 FRAMEWORKS = ("numpy", "jax", "torch", "cupy")
 
 # The arrays are small, so nearly all the time on a CPU goes into compiling. No rounding may be optimized away.
-QUICKLY = {"xla_backend_optimization_level": 0, "xla_allow_excess_precision": False}
+UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):
-    QUICKLY["xla_cpu_use_fusion_emitters"] = False
+    UNOPTIMIZED["xla_cpu_use_fusion_emitters"] = False
+# Unoptimized code for a GPU has calls. If one returns a constant c, ptxas 12.8 to 13.5 take max(c - x, 0) for
+# max(x - c, 0).
+QUICKLY = {"xla_allow_excess_precision": False} | ({} if cuda.device_count() else UNOPTIMIZED)
 
 
 def quick_jit(function, **keywords):

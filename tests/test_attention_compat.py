@@ -17,13 +17,8 @@ from kernfold.compat.jax_nn import dot_product_attention
 
 Q, K, V, BIAS, X = normal((2, 5, 4, 8), (2, 7, 2, 8), (2, 7, 2, 8), (4, 5, 7), (2, 6, 16))
 MASK = coin(2, 1, 5, 7) | np.eye(5, 7, dtype=bool)
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    """On a GPU the originals would multiply in TF32."""
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+# On a GPU the originals would multiply in TF32.
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 def assert_alike(program, ours, original, *arrays):

@@ -4,7 +4,6 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pytest
 from mesh_support import placement
@@ -17,12 +16,6 @@ def example(name, *needs):
     for package in needs:
         need(package)
     return SimpleNamespace(**runpy.run_path(str(EXAMPLES / f"{name}.py")))
-
-
-@pytest.fixture
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 def pretrained(gpt):

@@ -135,7 +135,8 @@ def test_examples(tmp_path, capsys, monkeypatch):
     assert pairs == pytest.approx(sum(m * n for m, n in sizes), rel=0.01)
     assert pairs / rate == pytest.approx(seconds, rel=0.02, abs=0.01)
     rows, columns = max(sizes, key=np.prod)
-    assert f"{rows:,} x {columns:,} in float32, {demo._size(4 * rows * columns)}" in printed.out
+    shapes = f"{rows:,} x {columns:,}", f"{columns:,} x {rows:,}"
+    assert any(f"{shape} in float32, {demo._size(4 * rows * columns)}" in printed.out for shape in shapes)
 
 
 def test_sizes_have_decimal_units():

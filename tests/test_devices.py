@@ -144,7 +144,7 @@ def test_the_device_option_chooses_the_backend(name):
 @pytest.mark.slow
 def test_the_kernels_of_a_gpu_are_right_and_are_checked_first(pretend, monkeypatch):
     """A GPU's dialect and tiling, run by the driver that is here."""
-    pretend(is_cpu=False)
+    pretend(is_cpu=False, name="a GPU")
     monkeypatch.setattr(self_check, "_verdicts", {})
     with kf.options(backend="opencl", config={"rows": 2, "columns": 2}):
         assert "__builtin" not in kf.explain(gaussian, *DATA).kernels[0].source

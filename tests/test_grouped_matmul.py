@@ -9,20 +9,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
-from products_support import (  # noqa: F401
+from products_support import (
     check,
     dense_grouped,
     grouped_by_definition,
     make_mesh,
     on_each_backend,
     on_each_mesh,
-    on_the_cpu,
     placed,
     with_gradients,
 )
 from support import assert_close, exact, normal, quick_jit
 
 import kernfold as kf
+
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 SIZES = np.array([9, 0, 1, 8], "int32")
 X, W, D_OUT = normal((22, 5), (4, 5, 3), (22, 3))

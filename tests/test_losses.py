@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from products_support import (  # noqa: F401
+from products_support import (
     check,
     collectives,
     make_mesh,
     on_each_backend,
     on_each_mesh,
-    on_the_cpu,
     placed,
     scratch_bytes,
     with_gradients,
@@ -22,6 +21,8 @@ from products_support import (  # noqa: F401
 from support import assert_close, exact, need, normal, quick_jit
 
 import kernfold as kf
+
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 HIDDEN, W, TEACHER_HIDDEN, TEACHER_W = BOTH = normal((2, 4, 5), (5, 30), (2, 4, 3), (3, 30))
 LABELS = np.array([[0, 29, -100, 7], [23, 22, 10, 9]], "int32")

@@ -290,7 +290,7 @@ _GOOD = {"q": _Q, "k_pages": _PAGES, "v_pages": _PAGES, "page_table": [[0, 1], [
         ({"mask": np.ones((2, 8), bool)}, "must be a function"),
         ({"mask": lambda b, h, i, j: i - j}, "Expected a boolean"),
         ({"score": lambda s, b, h, i, j: s if i else 0}, "could not be traced"),
-        ({"config": {"lanes": 0}}, "from 1 to"),
+        ({"config": {"lanes": 0}, "backend": "xla"}, "from 1 to"),
     ],
 )
 def test_bad_input(change, message):

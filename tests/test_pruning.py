@@ -153,7 +153,8 @@ def test_derivatives(pruning, framework, name):
 
 def test_the_gradients_of_neighbours_are_pruned_too(pruning):
     gradient = jax.grad(lambda x, y: distances(x, y).kmin(3, over="j").sum(), (0, 1))
-    assert set(how(gradient, *map(jnp.asarray, cube((M, 2), (N, 2))))) == {"always"}
+    with Setup("jax", pruning).entered():
+        assert set(how(gradient, *map(jnp.asarray, cube((M, 2), (N, 2))))) == {"always"}
 
 
 def test_a_far_column_keeps_its_small_gradient(pruning):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from products_support import (  # noqa: F401
+from products_support import (
     FORMATS,
     check,
     collectives,
@@ -19,7 +19,6 @@ from products_support import (  # noqa: F401
     make_mesh,
     on_each_backend,
     on_each_mesh,
-    on_the_cpu,
     placed,
     scratch_bytes,
     with_gradients,
@@ -28,6 +27,8 @@ from scipy import stats
 from support import assert_close, exact, need, normal, quick_jit, unavailable
 
 import kernfold as kf
+
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 ELEMENTS = {"4": (ml_dtypes.float4_e2m1fn, 6.0), "8": (ml_dtypes.float8_e4m3fn, 448.0)}
 # K is a multiple of no group and of no packing. Columns differ widely in size.

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from products_support import check, on_the_cpu  # noqa: F401
+from products_support import check
 from support import normal, python, quick_jit
 
 import kernfold as kf
+
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 SAMPLES = Path(__file__).parent / "samples"
 K, N = 96, 32

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
-from support import assert_close, exact, host, need, normal, sqdist
+from support import Setup, assert_close, exact, host, need, normal, sqdist
 
 import kernfold as kf
 
@@ -90,7 +90,7 @@ def test_traced_labels_under_vmap(name):
         return [product(X, Y, B, kf.ranges_from_labels(labels, LABELS_J, each)) for each in (keep, None)[:cases]]
 
     cases = 2 if name == "llvm" else 1
-    with kf.options(backend=name):
+    with Setup("jax", name).entered():
         found = jax.jit(jax.vmap(ours, (0, None)))(labels, KEEP)
     masks = [KEEP[labels][..., LABELS_J], labels[..., None] == LABELS_J]
     assert_close(found, [exact(dense_product, X, Y, B, mask) for mask in masks[:cases]])

@@ -122,6 +122,7 @@ def test_batch_and_heads_split_between_devices(mode):
     assert not re.search("all-gather|all-to-all", compiled.as_text())
 
 
+@pytest.mark.usefixtures("on_the_cpu")
 def test_explain_shows_the_step_for_few_tokens_and_chunks_for_many():
     def kernel(length, **keywords):
         (found,) = kf.explain(ours("delta_rule", **keywords), inputs("delta_rule:token", length=length)).kernels
@@ -155,7 +156,7 @@ POOL = {"initial_state": zeros(3, 4, 5, 3)}
         ("delta_rule", {"scale": np.inf}, "Expected a finite number"),
         ("delta_rule", {"segment_ids": zeros(1, 6)}, "Expected integer or boolean"),
         ("delta_rule", {"segment_ids": [[0] * 5]}, "segment_ids has shape (1, 5)"),
-        ("delta_rule", {"config": {"chunk": 48}}, "config['chunk'] is 48"),
+        ("delta_rule", {"config": {"chunk": 48}, "backend": "xla"}, "config['chunk'] is 48"),
         ("delta_rule", {"q_starts": [0, 6], "segment_ids": [[0] * 6]}, "no segment_ids"),
         ("delta_rule", {"q_starts": [0, 6], "v": zeros(2, 6, 4, 3)}, "Expected B = 1"),
         ("delta_rule", {"q_starts": [0, 7]}, "ascend within 0 to 6"),

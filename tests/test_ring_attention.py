@@ -193,6 +193,7 @@ def test_the_hopper_kernels_lower_on_a_ring():
     assert "mosaic_gpu" in exported.mlir_module()
 
 
+@pytest.mark.usefixtures("on_the_cpu")
 def test_explain_shows_a_block():
     (kernel,) = kf.explain(local_call(mesh_of(ring=2), causal=True), *normal(*[(1, 8, 1, 2)] * 3)).kernels
     assert (kernel.name, kernel.backend, kernel.rows) == ("ring_attention forward", kf.Backend.XLA, 4)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support import assert_close, dense_gaussian, exact, gaussian, normal, python
 
+import kernfold as kf
 from kernfold._cli.main import main
 from kernfold._runtime import cache
 
@@ -76,5 +77,6 @@ def test_the_number_of_threads_changes_no_bit(monkeypatch):
     arrays, results = normal((100, 3), (300_000, 3), (300_000, 1)), []
     for threads in "1", "5":
         monkeypatch.setenv("KERNFOLD_NUM_THREADS", threads)
-        results.append(gaussian(*arrays))
+        with kf.options(backend="llvm"):
+            results.append(gaussian(*arrays))
     np.testing.assert_array_equal(*results)

@@ -274,4 +274,8 @@ class _Reduction:
             if has_exact_ties:
                 right = self._selected(**{name: oracle.tensor(array) for name, array in arrays.items()})["at"]
                 assert (host(right) == arrays["at"]).all(), "a tie did not go to the lowest index"
-        return oracle.check(found, definition, arrays, self.dtype, "float64" if self.dtype == "float64" else "float32")
+        # Pruning sorts the points, so the terms from one side add up before those from the other cancel them.
+        clouds = [arrays[name] for name in "xy" if self.options.get("prune")]
+        orders = [np.argsort(cloud.reshape(-1, *cloud.shape[-2:])[0, :, 0].astype("float64")) for cloud in clouds]
+        computed_in = "float64" if self.dtype == "float64" else "float32"
+        return oracle.check(found, definition, arrays, self.dtype, computed_in, orders)

@@ -18,6 +18,7 @@ from random_cases.draws import on_gpu
 _EIGHTHS = np.random.default_rng(1).integers(-16, 17, 10_007).astype("float32") / 8
 _ROUNDINGS = {"float16": 2, "bfloat16": 2, "float32": 16, "float64": 64}
 _SHAKES = 6
+_ROUNDED = "add", "sub", "rsub", "mul", "sum", "exp", "log", "tanh", "sigmoid", "logsumexp", "_log_softmax"
 
 
 def epsilon(dtype):
@@ -59,18 +60,22 @@ def with_gradients(function):
 class _RoundedAtRandom(TorchDispatchMode):
     """Kernels round products and softmax weights to the operands' dtype, and the rest to at least float32."""
 
-    def __init__(self, dtype, seed):
+    def __init__(self, dtype, seed, orders):
         super().__init__()
         wide = epsilon(jnp.promote_types(dtype, "float32"))
         self._sizes = dict.fromkeys(("mm", "bmm", "div"), epsilon(dtype))
-        self._sizes |= dict.fromkeys(("add", "sub", "rsub", "mul", "sum", "exp", "log", "tanh", "sigmoid"), wide)
+        self._sizes |= dict.fromkeys(_ROUNDED, wide)
+        self._orders = {len(order): tensor(order) for order in orders}
         torch.manual_seed(seed)
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result, size = operation(*args, **kwargs or {}), self._sizes.get(operation.overloadpacket.__name__)
-        if size and result.is_floating_point():
-            return result * (1 + size * (2 * torch.rand_like(result) - 1))
-        return result
+        result, name = operation(*args, **kwargs or {}), operation.overloadpacket.__name__
+        if name not in self._sizes or not result.is_floating_point():
+            return result
+        scale, axes = result, args[1] if name == "sum" and len(args) > 1 else ()
+        if len(axes) == 1 and (order := self._orders.get(args[0].shape[axes[0]])) is not None:
+            scale = args[0].index_select(axes[0], order).cumsum(axes[0]).abs().amax(axes[0]).reshape(result.shape)
+        return result + scale.nan_to_num(0, 0, 0) * self._sizes[name] * (2 * torch.rand_like(result) - 1)
 
 
 def evaluate(definition, arrays, wanted):
@@ -85,11 +90,14 @@ def evaluate(definition, arrays, wanted):
     return {name: each.numpy(force=True) for name, each in results.items()}
 
 
-def check(found, definition, arrays, dtype, computed_in=None):
-    """`definition` takes the arrays by name, and gives the results of `found` that are not gradients."""
+def check(found, definition, arrays, dtype, computed_in=None, orders=()):
+    """`definition` takes the arrays by name, and gives the results of `found` that are not gradients.
+
+    A sum with as many terms as one of `orders` adds them in that order, and is rounded at its largest partial sum.
+    """
 
     def shaken(seed):
-        with _RoundedAtRandom(computed_in or dtype, seed):
+        with _RoundedAtRandom(computed_in or dtype, seed, orders):
             return evaluate(definition, arrays, found)
 
     return compare(found, evaluate(definition, arrays, found), shaken, dtype, computed_in)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.devices import jax_platform
 
 
 def accumulator(dtype: Any) -> str:
@@ -33,4 +33,4 @@ def product(subscripts: str, a: Array, b: Array, dtype: Any) -> Array:
 
 def stackable(array: Array) -> Array:
     """For what a loop writes slice by slice, if only as a gradient. On a CPU, each bfloat16 slice converts them all."""
-    return array.astype("float32") if array.dtype == jnp.bfloat16 and jax.default_backend() == "cpu" else array
+    return array.astype("float32") if array.dtype == jnp.bfloat16 and jax_platform() == "cpu" else array

@@ -17,7 +17,7 @@ from kernfold._frameworks import jax_internals
 from kernfold._frameworks.jax_float64 import in_float64
 from kernfold._options import Backend, Options
 from kernfold._problems.problem import Sizes
-from kernfold._runtime.devices import jax_gpu_figures
+from kernfold._runtime.devices import jax_gpu_figures, jax_platform
 from kernfold._runtime.promotion import usual_promotion
 
 # By the name of the jitted function, which is all that `explain` finds of a routine in a traced program.
@@ -72,8 +72,7 @@ def run(
 def _site(options: Options, leaves: Sequence[Any]) -> Site:
     placed = [leaf for leaf in leaves if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", False)]
     devices = {device for leaf in placed for device in leaf.devices()}
-    device = next(iter(devices), jax.default_device.value)
-    platform = getattr(device, "platform", device) or jax.default_backend()
+    platform = next(iter(devices)).platform if devices else jax_platform()
     gpu = jax_gpu_figures() if platform in ("gpu", "cuda") else None
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in leaves)]
     is_split = len(devices) > 1 or any(
@@ -88,7 +87,7 @@ def _configured(
     operation: str, name: str, routine: Routine, options: Options, problem: Hashable, arrays: Sequence[Any]
 ) -> tuple[Config, str]:
     leaves, tree = jax.tree.flatten(arrays)
-    default, types, platform = routine.configure(problem, *arrays), list(map(jax.typeof, leaves)), jax.default_backend()
+    default, types, platform = routine.configure(problem, *arrays), list(map(jax.typeof, leaves)), jax_platform()
     key = wisdom.digest(problem, [each.dtype.name for each in types])
     size_class = wisdom.size_class(length for each in types for length in each.shape)
     topic = wisdom.Topic(operation, name, tuning.device_name(platform), key, size_class)

@@ -52,6 +52,14 @@ def host() -> Device:
     )
 
 
+def jax_platform() -> str:
+    """Where JAX runs a call whose arrays are not committed to a device."""
+    import jax
+
+    device = jax.default_device.value
+    return str(getattr(device, "platform", device) or jax.default_backend())
+
+
 def jax_gpu() -> Any:
     """JAX's first NVIDIA GPU. A program can be lowered for one where there is none."""
     import jax

@@ -11,7 +11,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -23,6 +22,7 @@ from kernfold._codegen.layout import ceil_div
 from kernfold._codegen.tile import Tile
 from kernfold._problems.paged import Cache, Layout, Paged, Sequences
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.devices import jax_platform
 
 # The height of a band of speculative tokens, between a decode's 1 and a prefill's `rows`.
 _FEW_ROWS = 8
@@ -55,7 +55,7 @@ class Attend(Routine):
 
     def configure(self, problem: Paged, *arrays: Any) -> Config:
         # A CPU wants a step's keys in its cache, and an accelerator wants few steps.
-        shape, on_cpu = problem.shape, jax.default_backend() == "cpu"
+        shape, on_cpu = problem.shape, jax_platform() == "cpu"
         rows, columns, numbers, lanes = (128, 256, 2**19, 8) if on_cpu else (256, 512, 2**26, 128)
         each = columns * shape.key_heads * (shape.width + shape.value_width)
         return {"rows": rows, "columns": columns, "lanes": min(max(numbers // each, 1), lanes)}

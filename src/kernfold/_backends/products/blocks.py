@@ -11,15 +11,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from kernfold._backends.base import Config
-from kernfold._backends.dots import accumulator
+from kernfold._backends.dots import product
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.devices import jax_platform
 
 COLUMN_CHOICES: Mapping[str, Sequence[int]] = {"columns": range(1, 2**20 + 1), "stripes": range(1, 2**12 + 1)}
 _MOST_STRIPES = 64
 
 
 def dot(subscripts: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(subscripts, a, b, precision="highest", preferred_element_type=accumulator(a.dtype))
+    return product(subscripts, a, b, jnp.result_type(a, b))
 
 
 def varying_as(like: Array, array: Array) -> Array:
@@ -34,7 +35,7 @@ def filled(like: Array, shape: Sequence[int], dtype: Any, value: float = 0) -> A
 
 def _moved(move: Callable[..., Array], start: Array, *arrays: Array) -> Array:
     """On a CPU, JAX 0.10 turns a whole bfloat16 array into float32 and back to move one slice. Integers it leaves."""
-    if arrays[0].dtype != jnp.bfloat16 or jax.__version_info__ >= (0, 12) or jax.default_backend() != "cpu":
+    if arrays[0].dtype != jnp.bfloat16 or jax.__version_info__ >= (0, 12) or jax_platform() != "cpu":
         return move(start, *arrays)
 
     @jax.custom_jvp

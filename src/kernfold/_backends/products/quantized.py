@@ -16,6 +16,7 @@ from kernfold._codegen.packing import decode
 from kernfold._problems.formats import Packed
 from kernfold._problems.products import Product
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.devices import jax_platform
 
 
 def _block(problem: Product, columns: Columns, w: Packed, step: Array) -> Array:
@@ -32,7 +33,7 @@ class QuantizedProduct(Routine):
     def configure(self, problem: Product, *arrays: Any) -> Config:
         x, w = arrays
         # A block should stay in a CPU's cache, unless many rows share it. An accelerator wants few, large steps.
-        weights = 2**25 if jax.default_backend() != "cpu" else 2**18 if len(x) < 32 else 2**21
+        weights = 2**25 if jax_platform() != "cpu" else 2**18 if len(x) < 32 else 2**21
         return {"columns": min(max(weights // x.shape[1] // 64, 1) * 64, 2**20), "stripes": stripes_of(w.codes)}
 
     def run(self, problem: Product, config: Config, *arrays: Any) -> Array:

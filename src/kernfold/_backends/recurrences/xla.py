@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import jax
-
 from kernfold._backends.base import Config
 from kernfold._backends.dots import stackable
 from kernfold._backends.recurrences import chunks
 from kernfold._backends.recurrences.base import Packing, Recurrence
 from kernfold._backends.recurrences.models import DIAGONAL, CoreRoutine, Model
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.devices import jax_platform
 
 # Shorter calls go token by token.
 LEAST_CHUNK = 8
@@ -21,7 +20,7 @@ class Xla(CoreRoutine):
     def configure(self, problem: Recurrence, *arrays: Array) -> Config:
         """A CPU wants a span that stays in its cache, and an accelerator few steps with much work in each."""
         tokens, packing = arrays[0], arrays[-1]
-        on_cpu = jax.default_backend() == "cpu"
+        on_cpu = jax_platform() == "cpu"
         if problem.model in DIAGONAL:
             chunk, span = 1 if on_cpu else 64, 64
         else:

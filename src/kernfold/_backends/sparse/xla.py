@@ -16,13 +16,14 @@ from kernfold._backends.dots import accumulator, product, stackable
 from kernfold._codegen.layout import ceil_div
 from kernfold._problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, BestBlocks, BestKeys, Pool, Selected
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.devices import jax_platform
 
 _SIZES = range(1, 2**16 + 1)
 
 
 def _rows(numbers_for_each: int) -> int:
     """A CPU wants a band in its cache, and an accelerator wants few steps."""
-    return min(max(2 ** (20 if jax.default_backend() == "cpu" else 27) // max(numbers_for_each, 1), 1), 1024)
+    return min(max(2 ** (20 if jax_platform() == "cpu" else 27) // max(numbers_for_each, 1), 1), 1024)
 
 
 def _in_bands(function: Callable[..., Any], rows: int, keys: int, *arrays: Array) -> Any:

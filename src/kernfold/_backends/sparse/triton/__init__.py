@@ -95,7 +95,7 @@ def _size(problem: Selected, k: Array) -> int:
 
 def _most_keys(k: Array, v: Array) -> int:
     """In a tile, which then takes at most 32 KB."""
-    return min(max(2**15 // ((padded(k.shape[3]) + padded(v.shape[3])) * k.dtype.itemsize), 32), 64)
+    return 64 if (padded(k.shape[3]) + padded(v.shape[3])) * k.dtype.itemsize <= 512 else 32
 
 
 def _held(size: int, most: int) -> int:
