@@ -318,6 +318,15 @@ def test_a_chain_of_5000_operations(backend):
     assert_close(f.sum(over="j")[:, 0], dense.sum(1))
 
 
+@pytest.mark.slow
+def test_a_long_chain_with_many_factors_for_each_row(backend):
+    x, y = normal((3,), (4,))
+    f, dense = kf.Vj(y), y.astype("float64")
+    for step in range(700):
+        f, dense = f * kf.Vi(x) / (9 + step) + kf.Vj(y), dense * x[:, None] / (9 + step) + y
+    assert_close(f.sum(over="j")[:, 0], dense.sum(1))
+
+
 @pytest.mark.parametrize("factor", [-1e-3, -3, -400, 0, 0.1])
 def test_gaussians_of_any_width_and_sign(backend, factor):
     x, y, b = normal((700, 3), (300, 3), (300, 1))

@@ -254,6 +254,7 @@ def test_split_attention_has_the_same_dropout(setup):
     ([GPU], (70, 330), (16, 1), (128, 128), 64, True, "bfloat16", {"megabytes": 1}),
     ([GPU], (75, 500), (6, 2), (96, 40), 192, False, "float16", {"megabytes": 1}),
     ([GPU], (9, 150), (40, 1), (256, 256), 32, True, "bfloat16", {}),
+    ([GPU], (40, 200), (7, 1), (192, 128), 64, True, "bfloat16", {}),
     ([GPU], (50, 40), (20, 1), (64, 64), 1, True, "bfloat16", {}),
     ([GPU], (130, 130), (2, 2), (32, 32), 24, True, "float32", {}),
 )

@@ -155,7 +155,10 @@ def test_llvm_is_called_only_where_a_fork_would_wait():
     [("numpy", "cpu"), *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("numpy", "torch", "jax"))],
 )
 def test_memory_stays_flat_as_sizes_and_numbers_change(framework, device):
-    """TESTS_CALLS=100000 makes it a long run. JAX compiles for each shape, so it gets only a few."""
+    """TESTS_CALLS=100000 makes it a long run. JAX compiles for each shape, so it gets only a few.
+
+    Sizes stay between two powers of 2, since a bounded cache has an entry for each such class.
+    """
     program = f"""
         import gc, os, sys
         to, back, shapes = np.asarray, np.asarray, 2**62
@@ -169,7 +172,7 @@ def test_memory_stays_flat_as_sizes_and_numbers_change(framework, device):
 
         def after(calls):
             for call in calls:
-                rows, columns = 1 + call % shapes % 101, 1 + call % shapes % 127
+                rows, columns = 130 + call % shapes % 101, 129 + call % shapes % 127
                 check(2, to, back, rows, columns, 1 + call / 1e6, backend=BACKEND)
             gc.collect()
             with open("/proc/self/statm") as pages:

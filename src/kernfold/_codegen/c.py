@@ -108,18 +108,24 @@ class _CWriter(Writer):
         mentions = collections.Counter(itertools.chain(*names))
         kept = {name for (apart, _), own in zip(pieces, names, strict=True) for name in own if apart}
         counts: collections.Counter[str] = collections.Counter()
-        places: dict[str, str] = {}
+        places: dict[str, tuple[str, str]] = {}
         declared = {**parameters, **self._declared}
         body: list[str] = []
         for apart, piece in pieces:
-            lines = []
+            lines: list[str] = []
+            # A piece reads each value once. Reading it again between stores takes a compiler minutes to analyse.
+            local: set[str] = set()
             for line in piece:
+                if apart:
+                    wanted = sorted((places.keys() & _VALUE.findall(line)) - local)
+                    lines += [f"const {places[name][0]} {name} = {places[name][1]};" for name in wanted]
+                    local.update(_VALUE.findall(line))
+                lines.append(line if apart else _VALUE.sub(lambda value: places.get(value[0], ("", value[0]))[1], line))
                 if (found := _DEFINITION.match(line)) and found["name"] in kept and mentions[found["name"]] > 1:
                     kind, array = found["type"], f"kept_{found['type'].split()[0]}"
-                    places[found["name"]], declared[array] = f"{array}[{counts[kind]}]", f"{kind}* {array}"
+                    places[found["name"]], declared[array] = (kind, f"{array}[{counts[kind]}]"), f"{kind}* {array}"
+                    lines.append(f"{array}[{counts[kind]}] = {found['name']};")
                     counts[kind] += 1
-                    line = line.replace(f"const {kind} ", "", 1)
-                lines.append(_VALUE.sub(lambda value: places.get(value[0], value[0]), line))
             body += [self._apart("\n".join(lines), declared)] if apart else lines
         arrays = [f"  {kind} kept_{kind.split()[0]}[{count}];" for kind, count in counts.items()]
         return "\n".join([*arrays, *body, ""])
@@ -151,23 +157,24 @@ class _CWriter(Writer):
             buffer, lanewise = node.attr
             expression = f"{buffer.name}[{args[0]}{' + lane' * lanewise}]"
         elif form := self._dialect.operations.get((node.op, node.dtype)) or _OPERATORS.get(node.op):
-            expression = form.format(*args, type=kind)
+            expression = (self._outlined(node, kind, form) if node.op == "div" else form).format(*args, type=kind)
         elif node.is_float and node.op in _CALLS:
-            expression = f"{self._function(node, kind)}({', '.join(args)})"
+            form = f"{self._dialect.library}{_CALLS[node.op]}({', '.join(['{}'] * len(args))})"
+            expression = (form if node.op in _CHEAP_CALLS else self._outlined(node, kind, form)).format(*args)
         else:
             return None
         name = self.fresh()
         lines.append(f"const {kind} {name} = {expression};")
         return name
 
-    def _function(self, node: Node, kind: str) -> str:
-        function = self._dialect.library + _CALLS[node.op]
-        if self._helpers is None or node.op in _CHEAP_CALLS:
-            return function
+    def _outlined(self, node: Node, kind: str, form: str) -> str:
+        """In a large program, a costly operation is compiled once, and called."""
+        if self._helpers is None:
+            return form
         name, names = f"call_{node.op}", "abc"[: len(node.args)]
         head = f"{self._dialect.outlined} {kind} {name}({', '.join(f'{kind} {arg}' for arg in names)})"
-        self._helpers[head] = f"{head} {{ return {function}({', '.join(names)}); }}"
-        return name
+        self._helpers[head] = f"{head} {{ return {form.format(*names)}; }}"
+        return f"{name}({', '.join(['{}'] * len(names))})"
 
     @contextlib.contextmanager
     def loop(self, start: Node, stop: Node, step: Node) -> Iterator[Node]:

@@ -32,8 +32,9 @@ _REGISTERS = {2: (24, 240), 3: (32, 160)}
 _TICKETS = 2
 # The interpreter keeps its state in globals, so it runs one kernel at a time.
 _interpreter = threading.Lock()
-# Tiles are handed out busiest first within a section of heads. Longer sections balance better, but leave the L2 cache.
-_WAVES_IN_A_SECTION = 4
+# Tiles are handed out busiest first within a section of heads. Longer sections balance better, but leave the L2 cache,
+# and a head takes more of that in the backward kernels.
+_WAVES_IN_A_SECTION = {"forward": 4, "keys": 2, "queries": 2}
 
 
 def rounded(width: int, multiple: int = 16) -> int:
@@ -278,7 +279,7 @@ class Kernel:
 
     def _work(self, visits: Ref, ticket: Array, number: Array) -> Work:
         units, count = self.job.shape.items * self.heads, visits.shape[2]
-        size = min(-(-_WAVES_IN_A_SECTION * self._blocks // count), units)
+        size = min(-(-_WAVES_IN_A_SECTION[self.name] * self._blocks // count), units)
         # The short section comes first, since the last one must even out the load.
         short = units % size
         section, within = _divide(ticket - short * count, size * count)
