@@ -31,7 +31,8 @@ CHECKED = [
     ("xla", f"{FORMULAS} {ATTENTION} append_pages {SPARSE} {RECURRENCES} {PRODUCTS}", "run: CPU, H100"),
     ("xla", COLLECTIVES, "run: 8 CPU devices, one H100"),
     ("xla", "ring_attention", "run: 8 CPU devices"),
-    ("xla", "paged_attention mean_pool quantize dequantize linear_kl_divergence", "run: CPU"),
+    ("xla", "paged_attention mean_pool linear_kl_divergence", "run: CPU, H100"),
+    ("xla", "quantize dequantize", "run: CPU"),
     ("reference", " ".join(["formula", *OPERATIONS]), "run: CPU"),
 ]
 
