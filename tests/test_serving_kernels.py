@@ -1,6 +1,7 @@
 """The kernels of paged, split and selected attention: on a GPU, and a few cases in the interpreters."""
 
 import functools
+import itertools
 
 import attention_support
 import jax
@@ -13,8 +14,10 @@ from support import assert_close, exact, need, normal, quick_jit
 
 import kernfold as kf
 from kernfold._backends.base import Site
+from kernfold._backends.sparse import triton as sparse
 from kernfold._dispatch import kernel_check
 from kernfold._frameworks import jax_routines
+from kernfold._problems.sparse import Selected
 
 GPU, INTERPRETED, SLOW = "triton-gpu", "triton-interpreted", "slow triton-interpreted"
 
@@ -302,6 +305,15 @@ def test_the_tpu_kernel_in_the_interpreter(stored):
     with kf.options(backend="pallas", interpret="tpu"), jax.default_device(jax.devices("cpu")[0]):
         actual = quick_jit(functools.partial(kf.paged_attention, return_lse=True, **keywords))(*arguments)
     assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_selected_attention_has_valid_tiles_for_every_pair_of_widths(dtype):
+    routine, widths = sparse.Attend(), (1, 24, 64, 80, 128, 192, 256)
+    for width, value_width, heads in itertools.product(widths, widths, (1, 7, 40)):
+        shapes = (1, 99, heads, width), (1, 999, 1, width), (1, 999, 1, value_width), (1, 99, 1, 4), ()
+        config = routine.configure(Selected(64, True), *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+        assert all(value in routine.choices[key] for key, value in config.items()), (shapes, config)
 
 
 def traced_for(monkeypatch, site, stored, tokens, **keywords):
