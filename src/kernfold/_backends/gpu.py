@@ -159,6 +159,16 @@ def why_beyond(hardware: Hardware, job: Job) -> str | None:
     return None
 
 
+def safely_shared_bytes(hardware: Hardware) -> int:
+    """With none there is no barrier. Past one, Intel's driver for CPUs can give each lane the last lane's -x."""
+    is_trusted = not hardware.is_cpu or is_pocl_on_a_cpu(hardware)
+    return min(SHARED_BYTES, hardware.shared_memory // 2) if is_trusted else 0
+
+
+def is_pocl_on_a_cpu(hardware: Hardware) -> bool:
+    return hardware.is_cpu and hardware.architecture == "Portable Computing Language"
+
+
 def for_cpu(config: Config) -> Config:
     """A GPU's configuration, for a driver that runs each block as a loop on one core."""
     # Further columns would only lengthen the compilation, and so would a second size of block.

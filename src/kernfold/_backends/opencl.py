@@ -6,7 +6,14 @@ import platform
 
 from kernfold._backends import tiled_matmul
 from kernfold._backends.base import Config, Job, Kernel
-from kernfold._backends.gpu import SHARED_BYTES, GpuImplementation, GpuKernel, for_cpu, why_beyond
+from kernfold._backends.gpu import (
+    GpuImplementation,
+    GpuKernel,
+    for_cpu,
+    is_pocl_on_a_cpu,
+    safely_shared_bytes,
+    why_beyond,
+)
 from kernfold._codegen import c
 from kernfold._runtime import opencl
 from kernfold._runtime.native import Hardware, Program
@@ -70,16 +77,12 @@ NVIDIA_DIALECT = DIALECT._replace(
 _NVIDIA = "NVIDIA CUDA"
 
 
-def _is_pocl_on_a_cpu(hardware: Hardware) -> bool:
-    return hardware.is_cpu and hardware.architecture == "Portable Computing Language"
-
-
 class OpenclKernel(GpuKernel):
     @property
     def dialect(self) -> c.Dialect:
         if self.hardware.architecture == _NVIDIA:
             return NVIDIA_DIALECT
-        return CPU_DIALECT if _is_pocl_on_a_cpu(self.hardware) else DIALECT
+        return CPU_DIALECT if is_pocl_on_a_cpu(self.hardware) else DIALECT
 
     @property
     def hardware(self) -> Hardware:
@@ -105,12 +108,12 @@ class Opencl(GpuImplementation):
         hardware = opencl.hardware(ordinal)
         if hardware.architecture == _NVIDIA:
             return "H100" in hardware.name
-        return _is_pocl_on_a_cpu(hardware) and platform.machine() == "x86_64"
+        return is_pocl_on_a_cpu(hardware) and platform.machine() == "x86_64"
 
     def configure(self, job: Job) -> Config:
         config, is_cpu = super().configure(job), opencl.hardware(job.target.ordinal).is_cpu
         return tiled_matmul.configured(job, for_cpu(config) if is_cpu else config, is_cpu)
 
     def build(self, job: Job, config: Config) -> Kernel:
-        shared_bytes = min(SHARED_BYTES, opencl.hardware(job.target.ordinal).shared_memory // 2)
+        shared_bytes = safely_shared_bytes(opencl.hardware(job.target.ordinal))
         return tiled_matmul.or_else(OpenclKernel(job, config, shared_bytes=shared_bytes))

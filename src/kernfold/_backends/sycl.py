@@ -6,7 +6,7 @@ import functools
 
 from kernfold._backends import tiled_matmul
 from kernfold._backends.base import Config, Job, Kernel
-from kernfold._backends.gpu import SHARED_BYTES, GpuImplementation, GpuKernel, for_cpu, why_beyond
+from kernfold._backends.gpu import GpuImplementation, GpuKernel, for_cpu, safely_shared_bytes, why_beyond
 from kernfold._codegen import c
 from kernfold._runtime import sycl
 from kernfold._runtime.native import Hardware, Program
@@ -79,7 +79,8 @@ class Sycl(GpuImplementation):
         return tiled_matmul.configured(job, for_cpu(config) if is_cpu else config, is_cpu)
 
     def build(self, job: Job, config: Config) -> Kernel:
-        return tiled_matmul.or_else(SyclKernel(job, config, shared_bytes=SHARED_BYTES))
+        shared_bytes = safely_shared_bytes(sycl.hardware(job.target.ordinal))
+        return tiled_matmul.or_else(SyclKernel(job, config, shared_bytes=shared_bytes))
 
 
 # Kernels are never unloaded, so each is compiled once.
