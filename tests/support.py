@@ -24,13 +24,13 @@ FRAMEWORKS = ("numpy", "jax", "torch", "cupy")
 UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):
     UNOPTIMIZED["xla_cpu_use_fusion_emitters"] = False
-# Unoptimized code for a GPU has calls. If one returns a constant c, ptxas 12.8 to 13.5 take max(c - x, 0) for
-# max(x - c, 0).
-QUICKLY = {"xla_allow_excess_precision": False} | ({} if cuda.device_count() else UNOPTIMIZED)
 
 
 def quick_jit(function, **keywords):
-    return jax.jit(function, compiler_options=QUICKLY, **keywords)
+    # Unoptimized code for a GPU has calls. If one returns a constant c, ptxas 12.8 to 13.5 take max(c - x, 0) for
+    # max(x - c, 0).
+    options = {"xla_allow_excess_precision": False} | ({} if cuda.device_count() else UNOPTIMIZED)
+    return jax.jit(function, compiler_options=options, **keywords)
 
 
 def need(name):

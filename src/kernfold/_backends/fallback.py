@@ -49,8 +49,10 @@ def _plain(*operands: Array, program: Any, plain: Flat, **_: Any) -> Sequence[Ar
     return [*results, *(jnp.zeros(each.shape, each.dtype) for each in program.out_avals[len(results) :])]
 
 
-def _lower(lowered_for: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
-    is_there = lowered_for == params["platform"] and not ctx.module_context.lowering_parameters.for_export
+def _lower(ctx: Any, *values: Any, **params: Any) -> Any:
+    """One rule for all platforms. With one for each, JAX 0.11 can leave a GPU's cumsum in the CPU's branch."""
+    module = ctx.module_context
+    is_there = tuple(module.platforms) == (params["platform"],) and not module.lowering_parameters.for_export
     return mlir.lower_fun(functools.partial(_kernels if is_there else _plain, **params))(ctx, *values)
 
 
@@ -62,5 +64,4 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, program: An
 _primitive.def_impl(_kernels)
 _primitive.def_abstract_eval(lambda *_, program, **params: program.out_avals)
 batching.primitive_batchers[_primitive] = _batch
-for _platform in (None, "cuda", "tpu"):
-    mlir.register_lowering(_primitive, functools.partial(_lower, _platform), _platform)
+mlir.register_lowering(_primitive, _lower)
