@@ -32,7 +32,7 @@ def trained(function):
 
 def kernel_sum(points, width=3, batch=1):
     x, y, b = normal(*[(batch, points, width)] * 2, (batch, points, 1))
-    return kf.options(prune=False)(gaussian), x / width**0.5, y / width**0.5, b
+    return gaussian, x / width**0.5, y / width**0.5, b
 
 
 def neighbours(points, k, prune):

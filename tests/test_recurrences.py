@@ -256,7 +256,9 @@ def test_decoding_updates_a_donated_pool_in_place(q_starts):
 
 
 @pytest.mark.parametrize("dtype", slow_except(["bfloat16", "float16", "float64"], "bfloat16"))
+@pytest.mark.usefixtures("on_the_cpu")
 def test_other_dtypes(dtype):
+    """`xla` rounds only the result. The kernels also round their factors, and have tests of their own."""
     arguments = inputs("delta_rule:token")
     arguments |= {name: arguments[name].astype(jnp.dtype(dtype)) for name in "qkv"}
     right = in_float64(definition, arguments)

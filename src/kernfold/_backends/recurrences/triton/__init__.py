@@ -64,7 +64,7 @@ class Triton(TritonRoutine, CoreRoutine):
             }
         elif is_short:
             config |= {"tokens": 1, "columns": 32}
-        elif problem.dtype == "bfloat16" and not by_channel and length > config["tokens"]:
+        elif problem.dtype == "bfloat16" and not by_channel:
             config |= {"tokens": 64, "channels": 64}
         return config
 
