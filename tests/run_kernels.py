@@ -59,11 +59,16 @@ def folds(rows, columns, width, channels, ranges=None, **options):
         in_torch(lambda x, y, b, fold=fold: fold(kf.sqdist(kf.Vi(x), kf.Vj(y)) / 9, kf.Vj(b)), x, y, b, **options)
 
 
+def in_phases(x, y):
+    return functools.reduce(lambda f, _: f * kf.Vi(x) / 9 + kf.Vj(y), range(700), kf.Vj(y)).sum(over="j")
+
+
 def dense():
     folds(131, 1031, 3, 2)
     folds(37, 67, 67, 1)
     in_torch(lambda x, y: kf.sqdist(kf.Vi(x), kf.Vj(y)).kmin(101), *normal((37, 3), (1031, 3)))
     in_torch(kf.matmul, *normal((131, 67), (67, 135)))
+    in_jax("cuda", in_phases, *normal((37, 1), (131, 1)), gradients=False)
     in_jax("cuda", lambda x, y: kf.sqdist(kf.Vi(x), kf.Vj(y)).logsumexp(), *normal((131, 3), (1031, 3)))
 
 

@@ -327,6 +327,32 @@ def test_a_long_chain_with_many_factors_for_each_row(backend):
     assert_close(f.sum(over="j")[:, 0], dense.sum(1))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("reduction", ["sum", "logsumexp", "kmin", "ranges"])
+def test_phases_hand_on_vectors_conditions_and_indices(backend, reduction):
+    """Hundreds of numbers have the pair's work cut into phases, over several groups of columns and part of one."""
+    x, y = normal((37, 2), (150, 2))
+
+    def term(a, b, i, j, where):
+        difference, offset = a - b, i - j
+        is_near, f = offset < 9, difference
+        for step in range(70):
+            f = where(is_near, f * (0.5 + step / 700), f * (0.6 - step / 700)) + difference * (step / 70)
+            f = f + offset * (1e-3 / (1 + step)) + b * (1 / (2 + step))
+        return f
+
+    f = term(kf.Vi(x), kf.Vj(y), kf.index("i"), kf.index("j"), kf.where).sum()
+    i, j = np.ogrid[:37, :150, :1][:2]
+    dense = term(rows(x.astype("float64")), columns(y.astype("float64")), i, j, np.where).sum(-1, keepdims=True)
+    found, right = {
+        "sum": (lambda: f.sum(over="j"), dense.sum(1)),
+        "logsumexp": (lambda: f.logsumexp(over="j"), np.log(np.exp(dense).sum(1))),
+        "kmin": (lambda: f.kmin(7), np.sort(dense[..., 0])[:, :7]),
+        "ranges": (lambda: f.sum(over="j", ranges=kf.Ranges([[0, 37]], [1], [[5, 140]])), dense[:, 5:140].sum(1)),
+    }[reduction]
+    assert_close(found(), right)
+
+
 @pytest.mark.parametrize("factor", [-1e-3, -3, -400, 0, 0.1])
 def test_gaussians_of_any_width_and_sign(backend, factor):
     x, y, b = normal((700, 3), (300, 3), (300, 1))

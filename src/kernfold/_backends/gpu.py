@@ -94,7 +94,7 @@ class GpuImplementation(Implementation):
             "queues": int(queues),
             "threads": 64 if problem.ranges else MAX_THREADS,
             # For each multiprocessor. Many even out the load, but each span of a selection starts from nothing.
-            "warps": 12 if selects else 64 if problem.ranges else 512,
+            "warps": 12 if selects else 64 if problem.ranges else 320,
             "shortcuts": 1,
         }
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kernfold._codegen.vector_math import FUNCTIONS
-from kernfold._codegen.writer import Buffer, Local, Signature, Writer
+from kernfold._codegen.writer import Buffer, Local, Signature, Writer, int32
 from kernfold._ir.graph import Node
 
 
@@ -61,6 +61,7 @@ _CALLS = _CHEAP_CALLS | {name: name for name in _COSTLY.split()} | {"fast_exp2":
 _PIECE = 200
 _NAME = re.compile(r"\b[a-z]\w*")
 _VALUE = re.compile(r"\bv\d+\b")
+_OWN = re.compile(r"(?:bool|int|long|float|double) ([ks]\d+)\b")
 _DEFINITION = re.compile(r"\s*const (?P<type>[a-z ]+) (?P<name>v\d+) = ")
 
 
@@ -101,9 +102,12 @@ class _CWriter(Writer):
         """The body with its long runs of definitions cut into pieces, since compile time grows faster than a
         function's length. Values that a piece shares with other code move into arrays."""
         pieces: list[tuple[bool, list[str]]] = []
-        for defines, group in itertools.groupby(self.body.splitlines(), lambda line: bool(_DEFINITION.match(line))):
+        for defines, group in itertools.groupby(self._scopes[0], lambda line: bool(_DEFINITION.match(line))):
             run = list(group)
-            pieces += [(defines and len(run) > _PIECE // 4, run[at : at + _PIECE]) for at in range(0, len(run), _PIECE)]
+            if defines:
+                pieces += [(len(run) > _PIECE // 4, run[at : at + _PIECE]) for at in range(0, len(run), _PIECE)]
+            else:
+                pieces += [("\n" in line, [line]) for line in run]
         names = [set(_VALUE.findall("".join(piece))) for _, piece in pieces]
         mentions = collections.Counter(itertools.chain(*names))
         kept = {name for (apart, _), own in zip(pieces, names, strict=True) for name in own if apart}
@@ -132,10 +136,14 @@ class _CWriter(Writer):
 
     def _apart(self, statements: str, declared: Mapping[str, str]) -> str:
         """A statement that runs these, which are compiled on their own."""
+        used = sorted((declared.keys() & _NAME.findall(statements)) - set(_OWN.findall(statements)))
         if self._dialect.has_closures:
-            return f"[&]() __attribute__((noinline)) {{\n{statements}\n}}();"
+            # The address of a captured array would be read again after each store.
+            arrays = [each for each in used if each.startswith(("kept", "own"))]
+            head = f"[&]({', '.join(declared[each] for each in arrays)}) __attribute__((noinline))"
+            return f"{head} {{\n{statements}\n}}({', '.join(arrays)});"
         assert self._helpers is not None
-        name, used = f"piece{len(self._helpers)}", sorted(declared.keys() & _NAME.findall(statements))
+        name = f"piece{len(self._helpers)}"
         head = f"{self._dialect.outlined} void {name}({', '.join(declared[each] for each in used)})"
         self._helpers[head] = f"{head} {{\n{statements}\n}}"
         return f"{name}({', '.join(used)});"
@@ -155,7 +163,7 @@ class _CWriter(Writer):
             return self.value(FUNCTIONS[node.op](*node.args))
         if node.op == "load":
             buffer, lanewise = node.attr
-            expression = f"{buffer.name}[{args[0]}{' + lane' * lanewise}]"
+            expression = f"{buffer.name}[{args[0]}{' + lane' * (lanewise and not buffer.is_private)}]"
         elif form := self._dialect.operations.get((node.op, node.dtype)) or _OPERATORS.get(node.op):
             expression = (self._outlined(node, kind, form) if node.op == "div" else form).format(*args, type=kind)
         elif node.is_float and node.op in _CALLS:
@@ -185,6 +193,18 @@ class _CWriter(Writer):
         with self._scope([head] if step.equals(1) else ["#pragma unroll 1", head], ["}"]):
             yield self.symbol(name, "int32", varying=False)
 
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """They become one entry of their scope, which `in_pieces` does not cut."""
+        scope = self._scopes[-1]
+        first = len(scope)
+        yield
+        # Later code may use the definitions that are not in a loop.
+        outside = [line for line in scope[first:] if line.startswith("const ")]
+        inside = [line for line in scope[first:] if not line.startswith("const ")]
+        if len(inside) <= 4 * _PIECE:
+            scope[first:] = [*outside, "\n".join(inside)]
+
     def when(self, condition: Node) -> contextlib.AbstractContextManager[None]:
         return self._scope([f"if ({self.value(condition)}) {{"], ["}"])
 
@@ -202,8 +222,13 @@ class _CWriter(Writer):
         self.line(f"{local.name} = {self.value(value)};")
 
     def store(self, buffer: Buffer, offset: Node, value: Node, only: Node | None = None) -> None:
-        guard, lane = ("", " + lane") if only is None else (f"if ({self.value(only)}) ", "")
+        guard, lane = ("", " + lane" * (not buffer.is_private)) if only is None else (f"if ({self.value(only)}) ", "")
         self.line(f"{guard}{buffer.name}[{self.value(offset)}{lane}] = {self.value(value)};")
+
+    def private(self, dtype: str, length: int) -> tuple[Buffer, Node]:
+        buffer = Buffer(self.fresh("own"), dtype, is_private=True)
+        self._declare(buffer.name, f"{self._dialect.types[dtype]} {buffer.name}[{length}];")
+        return buffer, int32(1)
 
     def shared(self, dtype: str, length: int) -> Buffer:
         buffer = Buffer(self.fresh("tile"), dtype)

@@ -230,6 +230,11 @@ class _LlvmWriter(Writer):
         self._allocations.append(f"  {local.name} = alloca {self._type(dtype)}\n")
         return local
 
+    def private(self, dtype: str, length: int) -> tuple[Buffer, Node]:
+        name = self.fresh("own")
+        self._allocations.append(f"  {name} = alloca [{length} x {self._type(dtype)}]\n")
+        return Buffer(name.removeprefix(self.sigil), dtype, is_private=True), self.lanes
+
     def read(self, local: Local) -> Node:
         name = self._define(self._scopes[-1], f"load {self._type(local.dtype)}, ptr {local.name}")
         return self.symbol(name, local.dtype, varying=True)

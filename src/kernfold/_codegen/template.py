@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from kernfold._codegen.descent import Descent
 from kernfold._codegen.layout import PACK, Layout, scratch_dtype
 from kernfold._codegen.lists import QueuedList
+from kernfold._codegen.phases import Phases
 from kernfold._codegen.stage import Stage
 from kernfold._codegen.tensor_cores import Pair, TensorCores
 from kernfold._codegen.vectors import Components, Place, Registers, Stored, array, assign, long
@@ -27,7 +28,7 @@ from kernfold._ir.graph import Node, apply
 from kernfold._problems import pruning, wide
 from kernfold._problems.folds import Term, parts
 from kernfold._problems.numerics import HAS_COLUMNS, Numerics
-from kernfold._problems.problem import without_hints
+from kernfold._problems.problem import decided
 
 Bindings = dict[Node, Node]
 _SPANS_IN_A_GROUP = 32
@@ -79,7 +80,8 @@ class _Template:
 
         terms = self._terms() + (cores.weights if cores else [])
         stage = Stage(writer, terms, tiling.unroll, tiling.tile, shared_bytes)
-        may_be_quick = self._may_be_quick([row for _, row in rows])
+        phases = Phases(writer, self.layout, decided(terms, quick=False))
+        may_be_quick = None if phases.cuts else self._may_be_quick([row for _, row in rows])
         top = row_block % self.row_blocks * writer.lanes
         fragment_rows = [self._hoist_row(top + at, units[0]) for at in (cores.fragment_rows() if cores else ())]
         descent = self._descent(row_block, rows, reached)
@@ -99,6 +101,9 @@ class _Template:
                     given = [cores.in_tile(at, u, width) for u in range(width)] if cores else ()
                     self._visit(rows, running, members, columns, quick, given)
 
+            def in_pair(at: Node) -> Bindings:
+                return self._bind(rows[0][0], start + at) | rows[0][1] | stage.read(at)
+
             cut: contextlib.AbstractContextManager[tuple[Node, Node]] = contextlib.nullcontext((int32(0), count))
             if descent:
                 cut = descent.leaves(start, count)
@@ -109,7 +114,11 @@ class _Template:
                 if may_be_quick is not None:
                     begin, done = done, graph.where(may_be_quick, whole, done)
                     sweep(begin, done, tiling.columns, quick=True)
-                sweep(done, whole, tiling.columns)
+                if phases.cuts:
+                    with phases.last(done, end, in_pair) as (at, carried):
+                        self._visit(rows, running, members, [(start + at, stage.read(at) | carried)], False, ())
+                else:
+                    sweep(done, whole, tiling.columns)
                 if tiling.columns > 1:
                     sweep(whole, end, 1)
             for unit, states in zip(units, running, strict=True):
@@ -258,9 +267,7 @@ class _Template:
         """Fold a few columns into each of the lane's rows. Tensor cores have one row, whose pairs are `given`."""
         writer, unroll = self.writer, self.tiling.unroll
         args = [*self._terms(), *(weight for pair in given[:1] for _, weight in pair.weights)]
-        decided = graph.rewrite(
-            without_hints(args), lambda node: node.args[1 if quick else 2] if node.op == "shortcut" else node
-        )
+        forms = decided(args, quick)
         if given:
             columns = [(j, {**column, **pair.products}) for (j, column), pair in zip(columns, given, strict=True)]
         places: list[Place] = []
@@ -268,7 +275,7 @@ class _Template:
         selections = []
         for (i, row), states, lists, member in zip(rows, running, self.lists, members, strict=True):
             pairs = [
-                dict(zip(args, graph.substitute(decided, self._bind(i, j) | row | column), strict=True))
+                dict(zip(args, graph.substitute(forms, self._bind(i, j) | row | column), strict=True))
                 for j, column in columns
             ]
             for own, pair in zip(given, pairs, strict=False):

@@ -22,6 +22,7 @@ class Buffer(NamedTuple):
     dtype: str
     # If not zero, this many values travel in the launch itself, in place of a pointer.
     inline: int = 0
+    is_private: bool = False  # See `Writer.private`.
 
 
 class Signature(NamedTuple):
@@ -163,12 +164,20 @@ class Writer(abc.ABC):
     def store(self, buffer: Buffer, offset: Node, value: Node, only: Node | None = None) -> None:
         """Write buffer[offset] in the lanes where `only` holds, or without it buffer[offset + lane]."""
 
+    @abc.abstractmethod
+    def private(self, dtype: str, length: int) -> tuple[Buffer, Node]:
+        """An array for each lane, which is read and written lanewise, and the step between its entries."""
+
     def shared(self, dtype: str, length: int) -> Buffer:
         """Memory that a block's lanes share. Only GPUs have it."""
         raise NotImplementedError
 
     def barrier(self) -> None:
         raise NotImplementedError
+
+    def apart(self) -> contextlib.AbstractContextManager[None]:
+        """Statements that stay together if a large kernel is compiled in pieces. They write no outer `Local`."""
+        return contextlib.nullcontext()
 
     def count(self, stop: Node | int) -> contextlib.AbstractContextManager[Node]:
         limit = stop if isinstance(stop, Node) else int32(stop)

@@ -186,6 +186,11 @@ def without_hints(nodes: Sequence[Node]) -> list[Node]:
     return graph.rewrite(nodes, lambda node: node.args[0] if node.op == "implying" else node)
 
 
+def decided(nodes: Sequence[Node], quick: bool) -> list[Node]:
+    """Without hints, and with one form of each shortcut."""
+    return graph.rewrite(without_hints(nodes), lambda node: node.args[2 - quick] if node.op == "shortcut" else node)
+
+
 def swap_axes(nodes: Sequence[Node]) -> list[Node]:
     """The same expressions, which must hold no fold, with i and j exchanged."""
     swaps = {graph.index("i"): graph.index("j"), graph.index("j"): graph.index("i")}
