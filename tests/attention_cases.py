@@ -145,6 +145,7 @@ WITH_BIAS = EVERYTHING.arrays | dict(bias=normal((2, 1, 150, 270), seed=3))
 CASES = {
     "no arguments": Case(items=1, tokens=(256, 384), widths=(128, 128), setups=TILED),
     "causal": Case(given(causal=True), heads=(4, 2), dtype="float16", setups=ALSO_XLA_ON_GPU),
+    "unmasked patches of an image": Case(items=1, tokens=(257, 197), widths=(64, 64)),
     "causal with more queries than keys": Case(given(causal=True), tokens=(330, 140), widths=(1, 3)),
     "window": Case(given(window=(290, 40)), items=1, tokens=(270, 520), heads=(3, 1), widths=(80, 80), setups=TILED),
     "softcap and sinks": Case(

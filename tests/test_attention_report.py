@@ -54,15 +54,15 @@ def test_numpy_arguments_before_jax_is_imported():
 
 @pytest.mark.gpu
 def test_the_choice_on_a_gpu():
-    def chosen(dtype, **arguments):
-        x = jax.device_put(X.astype(dtype), jax.devices("cuda")[0])
+    def chosen(dtype, tokens=65, **arguments):
+        x = jax.device_put(np.zeros((1, tokens, 2, 8), dtype), jax.devices("cuda")[0])
         return kf.explain(kf.attention, x, x, x, **arguments).kernels[0]
 
     need("pallas")
     need("triton")
     fastest = "pallas" if jax.devices("cuda")[0].compute_capability == "9.0" else "triton"
-    assert chosen("bfloat16").backend == chosen("float16", bias=np.ones((16, 16))).backend == fastest
-    assert chosen("float32").backend == "triton"
+    assert chosen("bfloat16").backend == chosen("float16", bias=np.ones((65, 65))).backend == fastest
+    assert chosen("float32").backend == chosen("bfloat16", tokens=64).backend == "triton"
     opaque = chosen("bfloat16", score=lambda s, b, h, i, j: jax.lax.lgamma(s))
     assert opaque.backend == "xla" and "lgamma" in opaque.passed_over["triton"]
 

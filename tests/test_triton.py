@@ -34,6 +34,8 @@ def compile_for(monkeypatch):
         monkeypatch.setattr(runtime, "compile_kernel", record)
         monkeypatch.setattr(dispatch, "jax_gpu_figures", lambda: (80, 108))
         monkeypatch.setattr(triton_backend, "_architecture", lambda job: architecture)
+        # A GPU that is here could not run these kernels to check them.
+        monkeypatch.setattr(triton_backend.Triton, "has_run_here", lambda *_: True)
         return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text(), kernels
 
     return lower

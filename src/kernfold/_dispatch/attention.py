@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kernfold._backends.attention import triton
 from kernfold._backends.attention.base import Implementation, Inputs, Job, Rows
 from kernfold._backends.attention.pallas.tpu import Tpu
 from kernfold._backends.attention.triton import split
@@ -74,8 +75,8 @@ def choose(problem: Attention, shape: Shape, step: Step, options: Options, targe
                 return f"the {'TPU' if family is _TPU else 'GPU'} that will run this program is not known"
             if family is _TPU and dict(options.config or ()).keys() & backend("xla").choices.keys():
                 return "config is one for the xla backend"
-        if name == "pallas" and options.backend is None and not options.config and split.is_faster(job):
-            return "there are few queries, and triton splits their keys"
+        if name == "pallas" and options.backend is None and not options.config and (reason := triton.why_faster(job)):
+            return reason
         reason = _for_job(name, job).why_unsupported(job)
         if reason or family.has_run_here(job) or family.why_unavailable():
             return reason

@@ -9,6 +9,7 @@ import jax
 from kernfold._backends.attention.base import Implementation, Inputs, Job, Rows
 from kernfold._backends.attention.pallas.tpu import Tpu
 from kernfold._backends.base import Config, Site
+from kernfold._codegen.layout import ceil_div
 from kernfold._ir import graph
 from kernfold._problems.attention import Attention, along_diagonals
 from kernfold._runtime import cpu
@@ -86,10 +87,14 @@ class Pallas(Implementation):
     def configure(self, job: Job) -> Config:
         width = max(job.shape.width, job.shape.value_width)
         columns = 128 if width <= 128 else 96 if width <= 192 else 80
+        # The narrowest tiles of which no more are needed. But a mask cuts fewer of those that are as wide as tall.
+        count, is_unmasked = ceil_div(job.shape.columns, columns), job.problem.keep.equals(True)
+        if count == 1 or (count and is_unmasked):
+            columns = max(ceil_div(job.shape.columns, 16 * count) * 16, 64)
         cost = _cost(job.problem)
         # With narrow heads the softmax takes as long as the products, and a third warpgroup fills the gaps.
         is_narrow = width <= 64
-        groups = 3 if is_narrow and cost <= 2 and job.shape.rows >= 2048 else 2
+        groups = 3 if is_narrow and cost <= 2 and job.shape.rows >= (257 if is_unmasked else 2048) else 2
         return {
             "groups": groups,
             "columns": columns if cost <= (10 if width <= 128 else 4) else 64,

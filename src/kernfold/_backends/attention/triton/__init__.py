@@ -20,6 +20,8 @@ from kernfold._runtime.arrays import Array
 
 # Offsets within a tile are 32-bit.
 _MOST_HEADS = 2**15
+# Half a tile of the Hopper kernels.
+_SHORT = 64
 
 
 class Triton(Implementation):
@@ -81,6 +83,17 @@ class Triton(Implementation):
         dq, *sums = _run(job, kernel, [*given, visits, read, zeroed], [inputs.q, zeroed], len(zeroed))
         kernel, visits = _plan("dk", job, config, inputs.tables)
         return [dq, *_run(job, kernel, [*given, visits, read], [inputs.k, inputs.v]), *(each.sum(0) for each in sums)]
+
+
+def why_faster(job: Job) -> str | None:
+    """Than the Hopper kernels."""
+    if job.target.platform != "cuda" or job.problem.ring or triton.why_unavailable():
+        return None
+    if split.suits(job):
+        return "there are few queries, and triton splits their keys"
+    if max(job.shape.rows, job.shape.columns) <= _SHORT and job.shape.heads <= _MOST_HEADS:
+        return "the sequences are short, and triton has smaller tiles"
+    return None
 
 
 def _is_interpreted(job: Job) -> bool:

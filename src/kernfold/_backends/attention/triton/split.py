@@ -41,11 +41,6 @@ def suits(job: Job) -> bool:
     return (is_decode(shape) or leaves_gpu_idle) and max(shape.items * shape.rows, shape.columns) <= _ANY_DISTANCE
 
 
-def is_faster(job: Job) -> bool:
-    """Than the Hopper kernels."""
-    return job.target.platform == "cuda" and not job.problem.ring and suits(job) and not triton.why_unavailable()
-
-
 def cleared(array: Array, lengths: Array) -> Array:
     """k or v with 0 past the lengths, which are a table."""
     in_use = jnp.arange(array.shape[-3], dtype="int32").reshape(*[1] * (lengths.ndim - 1), -1) < lengths

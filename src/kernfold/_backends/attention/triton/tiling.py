@@ -92,6 +92,8 @@ def default(problem: Attention, shape: Shape, architecture: str) -> Config:
             chosen[visited] //= 2
         for side in (own, visited):
             chosen[side] = min(chosen[side], padded(getattr(shape, side)))
+        if getattr(shape, visited) <= chosen[visited]:
+            chosen["stages"] = 1
         if chosen[own] < 128 and width <= 128:
             chosen["warps"] = 4
         config |= {prefix + key: value for key, value in chosen.items()}
