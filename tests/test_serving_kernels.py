@@ -105,6 +105,16 @@ def test_long_sequences_in_pieces_and_pages_outside_the_window(setup, page_size,
     assert_right(attend(setup, case, **keywords, config=config), expected, dtype)
 
 
+@cases("width dtype", ([GPU], 128, "bfloat16"), ([GPU], 200, "float16"))
+def test_many_short_sequences_take_a_smaller_tile(setup, width, dtype):
+    lengths = [230, *np.random.default_rng(0).integers(0, 40, 499)]
+    case = rounded(Requests(lengths, np.minimum(lengths, 1), page_size=16, heads=(8, 4), widths=(width,) * 2), dtype)
+    assert (
+        kf.explain(kf.paged_attention, *case.arguments, q_starts=case.starts).kernels[0].config["decode_columns"] == 16
+    )
+    assert_right(attend(setup, case), case.dense(), dtype)
+
+
 @cases(
     "layout stored dtype counts",
     ([INTERPRETED], "interleaved", "float8_e4m3fn", "bfloat16", [1, 1, 3]),

@@ -175,6 +175,7 @@ CASES = [
     Case("unpaged attention, 1 query, B 1 x 65536", 0.85, lambda: _unpaged_decode(_LONG)),
     _beside_many("B 256 x 777 on pages of 7", 0.85, Paged([777] * 256, page_size=7)),
     _beside_many("7 heads on 1, B 40 x 50000", 0.85, Paged([50000] * 40, heads=(7, 1))),
+    _beside_many("heads of 64", 0.85, _MANY._replace(width=64)),
     _beside_many("heads of 80", 0.85, _MANY._replace(width=80)),
     _beside_many("heads of 192", 0.85, _MANY._replace(width=192)),
     _beside_many("B 4096 x 50", 0.7, Paged([50] * 4096)),

@@ -20,6 +20,9 @@ from kernfold._problems.attention import Shape
 from kernfold._problems.paged import Cache, Paged
 from kernfold._runtime.arrays import Array
 
+# The keys of a short sequence, and the programs for each multiprocessor that are many.
+_SHORT, _MANY = 256, 12
+
 
 class Attend(TritonRoutine):
     choices = tiling.CHOICES
@@ -32,9 +35,15 @@ class Attend(TritonRoutine):
         return tiling.why_too_wide(shape, problem.layout, cache) or problem.pairs.why_not_in_a_kernel()
 
     def configure(self, problem: Paged, *arrays: Any) -> Config:
-        shape = _in_coordinates(problem, arrays[1])
+        _, cache, sequences, *_ = arrays
+        shape, architecture = _in_coordinates(problem, cache), self.site.architecture
+        (count, length), (pages, size) = sequences.table.shape, cache.k_pages.shape[:2]
+        # The lengths are traced. But the table bounds each, and unless pages are shared the cache bounds their mean.
+        are_short = min(length, pages / max(count, 1)) * size <= _SHORT
+        are_many = count * shape.key_heads >= _MANY * (self.site.gpu or (80, 1))[1]
         is_plain = problem.is_banded and not any(node.op == "fetch" and node.axes for node in problem.pairs.nodes)
-        return tiling.as_config(*tiling.defaults(shape, problem.layout, arrays[1], self.site.architecture, is_plain))
+        tilings = tiling.defaults(shape, problem.layout, cache, architecture, is_plain, are_many and are_short)
+        return tiling.as_config(*tilings)
 
     def run(self, problem: Paged, config: Config, *arrays: Any) -> tuple[Array, Array]:
         return self.or_else(xla.Attend(), problem, functools.partial(self._attend, problem, config), *arrays)

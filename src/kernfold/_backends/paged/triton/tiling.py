@@ -108,7 +108,9 @@ def why_too_wide(shape: Shape, layout: Layout, cache: Cache) -> str | None:
     return None
 
 
-def defaults(shape: Shape, layout: Layout, cache: Cache, architecture: str, is_plain: bool) -> tuple[Tiling, Tiling]:
+def defaults(
+    shape: Shape, layout: Layout, cache: Cache, architecture: str, is_plain: bool, are_many_and_short: bool = False
+) -> tuple[Tiling, Tiling]:
     """The short and the tall tile. A plain call has no mask, and no score that loads a value for each key."""
     key_bytes, formats, room = _key_bytes(shape, layout, cache), _formats(cache), shared_bytes(architecture)
     is_roomy, is_wide = room > 2**17, key_bytes > 1024 or padded(shape.value_width) > 256
@@ -122,10 +124,17 @@ def defaults(shape: Shape, layout: Layout, cache: Cache, architecture: str, is_p
     rows, columns = 16 if is_wide else min(padded(shape.group), 64), keys(36, 128)
     programs = min(room // (2 * columns * key_bytes + 4096), 2 if is_wide or rows > 16 else 3)
     short = Tiling(rows, columns, 4, 3 if "turboquant" in formats else 5, max(programs, 1), 6)
+    is_simple = formats == {shape.dtype} and rows == 16 and not is_wide
+    warps = 1 if max(key_bytes // 4, padded(shape.value_width)) <= 128 else 2
     if formats == {"bytes"} and rows == 16 and not is_wide:
         # Decoding takes most of the time, and warps that share no tile never wait for each other.
-        warps = 1 if max(key_bytes // 4, padded(shape.value_width)) <= 128 else 2
         short = Tiling(16, 32, warps, 3, min(room // (32 * key_bytes + 6144), 8 // warps), 6)
+    elif is_simple and are_many_and_short:
+        # A program waits for its first keys about as long as it then works, so many small ones run at once.
+        short = Tiling(16, 16, warps, 5, min(room // (32 * key_bytes + 2048), 12 // warps), 6)
+    elif is_simple and key_bytes <= 320:
+        # With so little to read, the barriers between warps would take longer than the loads.
+        short = Tiling(16, 32, 1, 7, min(room // (96 * key_bytes + 2048), 8), 6)
     if is_wide:
         return short, Tiling(32, keys(36 if is_roomy else 18, 32), 8, 5, 1, 1)
     if architecture == "sm_90" and is_plain and formats == {shape.dtype} and max(shape.width, shape.value_width) <= 128:
