@@ -91,9 +91,13 @@ def test_grouped_products_with_traced_sizes(kernel, dtype, k, n, keywords, reque
 
 
 @on_gpu("pallas", "triton")
-def test_many_groups_in_many_waves(kernel):
-    sizes = np.random.default_rng(0).integers(0, 200, 60, "int32")
-    x, w, d_out = normal((sizes.sum() + 9, 264), (60, 264, 520), (sizes.sum() + 9, 520), dtype=jnp.bfloat16)
+@pytest.mark.parametrize(
+    ("sizes", "k", "n"),
+    [(np.random.default_rng(0).integers(0, 200, 60, "int32"), 264, 520), (np.int32([3000, 99]), 1544, 1555)],
+    ids=["many groups", "unaligned rows that are read often"],
+)
+def test_groups_in_many_waves(kernel, sizes, k, n):
+    x, w, d_out = normal((sizes.sum() + 9, k), (len(sizes), k, n), (sizes.sum() + 9, n), dtype=jnp.bfloat16)
     call = functools.partial(kf.grouped_matmul, group_sizes=sizes, backend=kernel)
     found = jax.jit(functools.partial(pulled_back, call))((x, w), d_out)
     assert_close(found, grouped_by_definition(x, w, d_out, sizes.tolist(), 0), "bfloat16")

@@ -71,7 +71,7 @@ def _grouped_error(found: Array, x: Array, w: Array, sizes: Any) -> float:
     return _error(found[:, some], np.concatenate(right))
 
 
-def _grouped(groups: int, m: int, k: int, n: int) -> Contest:
+def _grouped(groups: int, m: int, k: int, n: int, transpose_w: bool = False) -> Contest:
     (x, w), sizes = _normal((m, k), (groups, k, n)), _sizes(groups, m)
 
     def in_torch() -> Entrant:
@@ -82,7 +82,9 @@ def _grouped(groups: int, m: int, k: int, n: int) -> Contest:
         ends = torch.tensor(np.cumsum(sizes), dtype=torch.int32, device=a.device)
         return _in_torch(lambda: torch._grouped_mm(a, b.mT, ends))
 
-    ours, error = in_jax(kf.grouped_matmul, x, w, jnp.asarray(sizes)), lambda out: _grouped_error(out, x, w, sizes)
+    call = functools.partial(kf.grouped_matmul, transpose_w=transpose_w)
+    ours = in_jax(call, x, w.mT if transpose_w else w, jnp.asarray(sizes))
+    error = functools.partial(_grouped_error, x=x, w=w, sizes=sizes)
     return Contest(ours, error, _TOLERANCE, {"torch._grouped_mm": in_torch}, 2e-12 * m * k * n, "TFLOP/s")
 
 
@@ -175,6 +177,7 @@ CASES = [
     ),
     Case(_LOSS, 0.8, _cross_entropy),
     Case("grouped, K 4000, N 4040", 0.9, functools.partial(_grouped, 8, 16384, 4000, 4040)),
+    Case("grouped, K 4000, N 4040, w by columns", 0.9, functools.partial(_grouped, 8, 16384, 4000, 4040, True)),
     Case("int4, M 16, K 8160, N 28688", 2, functools.partial(_int4, 16, 8160, 28688)),
 ]
 

@@ -41,9 +41,9 @@ def rounded(width: int, multiple: int = 16) -> int:
     return -(-width // multiple) * multiple
 
 
-def aligned(array: Array) -> Array:
+def aligned(array: Array, multiple: int = 16) -> Array:
     """TMA needs rows that start at multiples of 16 bytes."""
-    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % (16 // array.dtype.itemsize))])
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % (multiple // array.dtype.itemsize))])
 
 
 def multiprocessors(site: Job | Site) -> int:

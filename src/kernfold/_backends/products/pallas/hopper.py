@@ -14,6 +14,14 @@ from kernfold._backends.products.schedule import END, GROUP, TOP, TOTAL, row_til
 from kernfold._problems.products import Product
 from kernfold._runtime.arrays import Array
 
+# From so many products for each entry on, a copy takes less time than it saves.
+_WORTH_A_COPY = 1536
+
+
+def _readable(operand: Array, uses: int) -> Array:
+    """TMA is slow on rows that do not start at multiples of 32 bytes, and fastest with 128."""
+    return aligned(operand, 128 if operand.shape[-1] % 16 and uses >= _WORTH_A_COPY else 16)
+
 
 def products(site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array) -> Array:
     (length, depth), width = x.shape, w.shape[1 if problem.transpose_w else 2]
@@ -37,7 +45,7 @@ def products(site: Site, config: Config, problem: Product, x: Array, w: Array, b
         transpose_right=problem.transpose_w,
     )
     out = jax.ShapeDtypeStruct((length, rounded(width, 8)), problem.dtype)
-    return kernel(aligned(x), aligned(w), table, out)[0][:, :width]
+    return kernel(_readable(x, width), _readable(w, length // len(w)), table, out)[0][:, :width]
 
 
 def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array) -> Array:
@@ -53,4 +61,4 @@ def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array
 
     kernel = Kernel("outer_products", site, config["stages"], columns, groups * down * across, locate, is_outer=True)
     out = jax.ShapeDtypeStruct((groups, height, rounded(width, 8)), a.dtype)
-    return kernel(aligned(a), aligned(b), bounds, out)[0][..., :width]
+    return kernel(_readable(a, width), _readable(b, height), bounds, out)[0][..., :width]
