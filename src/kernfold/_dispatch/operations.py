@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from kernfold import _options, _outside, _threads
+from kernfold._runtime.devices import jax_platform
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -31,4 +32,4 @@ def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
 def _platform() -> str:
     """JAX's default. Asking would claim the GPU's memory, so it is asked only if there is a kernel to choose."""
-    return jax.default_backend() if _outside.KERNELS and (jax := _threads.imported("jax")) else "cpu"
+    return jax_platform() if _outside.KERNELS and _threads.imported("jax") else "cpu"

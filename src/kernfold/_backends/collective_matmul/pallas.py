@@ -8,13 +8,14 @@ from jax import lax
 from kernfold._backends.base import Config, Routine
 from kernfold._backends.collective_matmul.base import Product
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.devices import jax_platform
 
 
 class Pallas(Routine):
     choices = {"rows": range(16, 1025, 16), **dict.fromkeys(("columns", "depth"), range(128, 2049, 128))}
 
     def why_unsupported(self, problem: Product, *arrays: Array) -> str | None:
-        mesh, platform = jax.sharding.get_abstract_mesh(), jax.default_backend()
+        mesh, platform = jax.sharding.get_abstract_mesh(), jax_platform()
         if not problem.wants_kernel:
             return "it has not run on a TPU, so it is used only when it is named"
         if platform != "tpu" and not problem.interpret:
