@@ -81,6 +81,13 @@ def test_the_kernels_in_the_interpreter(model):
     assert_same(found, in_float64(with_gradients(definition), arguments))
 
 
+@pytest.mark.slow
+def test_float16_kernels_lose_nothing_to_tensor_cores_that_truncate():
+    arguments = inputs("delta_rule:token")
+    arguments |= {name: arguments[name].astype("float16") for name in "qkv"}
+    assert_close(interpreted(ours("delta_rule"), arguments), in_float64(definition, arguments), "float16")
+
+
 @pytest.mark.parametrize("keywords", [{"backend": "reference"}, {"config": {"chunk": 1}}], ids=["reference", "steps"])
 @pytest.mark.parametrize("model", ONE_OF_EACH)
 def test_token_by_token(model, keywords):
@@ -256,9 +263,7 @@ def test_decoding_updates_a_donated_pool_in_place(q_starts):
 
 
 @pytest.mark.parametrize("dtype", slow_except(["bfloat16", "float16", "float64"], "bfloat16"))
-@pytest.mark.usefixtures("on_the_cpu")
 def test_other_dtypes(dtype):
-    """`xla` rounds only the result. The kernels also round their factors, and have tests of their own."""
     arguments = inputs("delta_rule:token")
     arguments |= {name: arguments[name].astype(jnp.dtype(dtype)) for name in "qkv"}
     right = in_float64(definition, arguments)

@@ -107,8 +107,12 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
             return interpreter.TensorHandle(source.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
         return super().cast_impl(_widened(source), target)
 
-    def create_dot(self, a: Any, b: Any, *rest: Any) -> Any:
-        return super().create_dot(_widened(a), _widened(b), *rest)
+    def create_dot(self, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
+        a, b = _widened(a), _widened(b)
+        if precision.name == "TF32" and a.dtype.scalar == tl.float32:
+            # Tensor cores ignore the last 13 bits.
+            a, b = (interpreter.TensorHandle((x.data.view("int32") & -8192).view("float32"), x.dtype) for x in (a, b))
+        return super().create_dot(a, b, total, precision, *rest)
 
 
 @contextlib.contextmanager

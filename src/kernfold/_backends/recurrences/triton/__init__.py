@@ -64,8 +64,13 @@ class Triton(TritonRoutine, CoreRoutine):
             }
         elif is_short:
             config |= {"tokens": 1, "columns": 32}
-        elif problem.dtype == "bfloat16" and not by_channel:
-            config |= {"tokens": 64, "channels": 64}
+        else:
+            if problem.dtype == "bfloat16" and not by_channel:
+                config |= {"tokens": 64, "channels": 64}
+            if length <= config["tokens"]:
+                # There is nothing to load ahead, which leaves room for more columns.
+                is_small = size <= 128 and problem.dtype == "bfloat16"
+                config |= {"tokens": padded(length), "stages": 1, "columns": 128 if is_small else 64}
         return config
 
     def run(self, problem: Recurrence, config: Config, *arrays: Array) -> tuple[Array, Array]:

@@ -5,11 +5,23 @@ import triton.language as tl
 from triton import jit
 
 WORK = tl.constexpr(tl.bfloat16 if IN_BFLOAT16 else tl.float32)
+# For the inverse. With the bits of the operands, keys that are alike would lose several more there.
+FINER = tl.constexpr("tf32" if IN_BFLOAT16 else "tf32x3")
+
+
+@jit
+def nearest(x):
+    """Tensor cores cut a float32 off at TF32. Beside float16's rounding that shows, so it is rounded first."""
+    if not IN_BFLOAT16 and PRECISION == "tf32":
+        rounded = ((x.to(tl.int32, bitcast=True) + 4096) & -8192).to(tl.float32, bitcast=True)
+        return tl.where(tl.abs(x) < float("inf"), rounded, x)
+    else:
+        return x
 
 
 @jit
 def dot(a, b, total=None):
-    return tl.dot(a.to(WORK), b.to(WORK), total, input_precision=PRECISION)
+    return tl.dot(nearest(a.to(WORK)), nearest(b.to(WORK)), total, input_precision=PRECISION)
 
 
 @jit
@@ -47,8 +59,7 @@ def inverted(lower):
     inverse = tl.where(i == j, 1.0, tl.where(across_halves(0), lower, 0.0))
     for level in range(1, LEVELS):
         joint = tl.where(across_halves(level), lower, 0.0)
-        # In bfloat16, keys that are alike would lose several more bits here.
-        inverse = tl.dot(tl.dot(inverse, joint, input_precision=PRECISION), inverse, inverse, input_precision=PRECISION)
+        inverse = tl.dot(tl.dot(inverse, joint, input_precision=FINER), inverse, inverse, input_precision=FINER)
     return inverse
 
 
