@@ -121,10 +121,10 @@ def dense_gaussian(x, y, b):
     return jnp.exp(-sqdist(x, y))[..., 0] @ b
 
 
-def python(program, **environment):
+def python(program, seconds=300, **environment):
     """Run a program in a new interpreter, and return what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(program)]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=seconds)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 

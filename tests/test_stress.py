@@ -31,10 +31,10 @@ def cold_cache(tmp_path, monkeypatch):
     return tmp_path
 
 
-def run(program, device="cpu"):
+def run(program, device="cpu", seconds=300):
     hidden = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     names = f"DEVICE, BACKEND = {device!r}, {'llvm' if device == 'cpu' else 'cuda'!r}\n"
-    return python(CHECK + names + textwrap.dedent(program), **hidden)
+    return python(CHECK + names + textwrap.dedent(program), seconds, **hidden)
 
 
 @pytest.mark.slow
@@ -159,6 +159,7 @@ def test_memory_stays_flat_as_sizes_and_numbers_change(framework, device):
 
     Sizes stay between two powers of 2, since a bounded cache has an entry for each such class.
     """
+    calls = int(os.environ.get("TESTS_CALLS") or 3000)
     program = f"""
         import gc, os, sys
         to, back, shapes = np.asarray, np.asarray, 2**62
@@ -178,11 +179,11 @@ def test_memory_stays_flat_as_sizes_and_numbers_change(framework, device):
             with open("/proc/self/statm") as pages:
                 return sys.getallocatedblocks(), int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-        print(*np.subtract(after(range(1000)), after(range(1000, 1000 + {int(os.environ.get("TESTS_CALLS") or 3000)}))))
+        print(*np.subtract(after(range(1000)), after(range(1000, 1000 + {calls}))))
     """
     if not os.path.exists("/proc/self/statm"):
         pytest.skip("it reads the resident memory from Linux's /proc")
-    objects, resident = (-int(word) for word in run(program, device).split())
+    objects, resident = (-int(word) for word in run(program, device, 300 + calls / 100).split())
     print(f"{objects} more objects, and {resident} more bytes")
     assert objects < 1000 and resident < 4 << 20
 

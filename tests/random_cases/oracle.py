@@ -107,8 +107,11 @@ def compare(found, exact, shaken, dtype, computed_in=None):
     """The greatest error, as a share of what is allowed. `shaken(seed)` gives `exact` with random roundings."""
     errors, allowed, slack = {}, {}, _ROUNDINGS[computed_in or dtype]
     for name, actual in found.items():
-        actual, right = np.asarray(actual).astype("float64"), exact[name]
-        assert actual.shape == right.shape, f"{name} has the shape {actual.shape}, and not {right.shape}"
+        own, right = np.asarray(actual), exact[name]
+        assert own.shape == right.shape, f"{name} has the shape {own.shape}, and not {right.shape}"
+        # A number past the range of the result's dtype rounds to infinity.
+        with np.errstate(over="ignore", invalid="ignore"):
+            actual = np.where(np.isinf(own) & (right.astype(own.dtype) == own), right, own.astype("float64"))
         assert not np.isnan(right).any(), f"{name} has no right value"
         wrong = (actual != right) & ~(np.isfinite(actual) & np.isfinite(right))
         assert not wrong.any(), f"{name}{np.argwhere(wrong)[0]} is {actual[wrong][0]}, and not {right[wrong][0]}"
