@@ -138,10 +138,10 @@ class _CWriter(Writer):
         """A statement that runs these, which are compiled on their own."""
         used = sorted((declared.keys() & _NAME.findall(statements)) - set(_OWN.findall(statements)))
         if self._dialect.has_closures:
-            # The address of a captured array would be read again after each store.
-            arrays = [each for each in used if each.startswith(("kept", "own"))]
-            head = f"[&]({', '.join(declared[each] for each in arrays)}) __attribute__((noinline))"
-            return f"{head} {{\n{statements}\n}}({', '.join(arrays)});"
+            # What is captured is read again after each store. So only shared tiles and inline numbers are.
+            passed = [each for each in used if not each.startswith("tile") and "Inline" not in declared[each]]
+            head = f"[&]({', '.join(declared[each] for each in passed)}) __attribute__((noinline))"
+            return f"{head} {{\n{statements}\n}}({', '.join(passed)});"
         assert self._helpers is not None
         name = f"piece{len(self._helpers)}"
         head = f"{self._dialect.outlined} void {name}({', '.join(declared[each] for each in used)})"
