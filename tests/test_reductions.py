@@ -320,11 +320,26 @@ def test_a_chain_of_5000_operations(backend):
 
 @pytest.mark.slow
 def test_a_long_chain_with_many_factors_for_each_row(backend):
-    x, y = normal((3,), (4,))
+    x, y = normal((37,), (150,))
     f, dense = kf.Vj(y), y.astype("float64")
     for step in range(700):
         f, dense = f * kf.Vi(x) / (9 + step) + kf.Vj(y), dense * x[:, None] / (9 + step) + y
     assert_close(f.sum(over="j")[:, 0], dense.sum(1))
+
+
+@pytest.mark.slow
+def test_a_phase_reads_its_values_before_it_writes_over_them(backend):
+    """A recurrence of three terms hands on two values, and forgets neither."""
+    x, y = normal((37,), (150,))
+
+    def term(a, b):
+        before, f = a * b, a - b
+        for step in range(250):
+            before, f = f, f * (0.3 + step / 999) - before
+        return f
+
+    dense = term(x[:, None].astype("float64"), y.astype("float64"))
+    assert_close((term(kf.Vi(x), kf.Vj(y)) ** 2).sum(over="j")[:, 0], (dense**2).sum(1))
 
 
 @pytest.mark.slow

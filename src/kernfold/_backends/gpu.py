@@ -8,12 +8,19 @@ import math
 from kernfold import _threads
 from kernfold._backends.base import NOT_EXPORTED, TILING_CHOICES, Config, GeneratedKernel, Implementation, Job, lowered
 from kernfold._codegen import c
-from kernfold._codegen.layout import LONGEST_HELD, WARP, ceil_div, columns_at_once, default_unroll, row_registers
+from kernfold._codegen.layout import (
+    LONGEST_HELD,
+    MAX_THREADS,
+    WARP,
+    ceil_div,
+    columns_at_once,
+    default_unroll,
+    row_registers,
+)
 from kernfold._problems.folds import Softmax
 from kernfold._problems.problem import Sizes
 from kernfold._runtime.native import Hardware, Program
 
-MAX_THREADS = 128
 SHARED_BYTES = 24 << 10
 # A span shorter than this costs more to merge than to fold.
 _LEAST_SPAN = 32

@@ -22,8 +22,8 @@ MAX_UNROLL = 64
 LARGE = 2000
 # The vectors in a pack for the tensor cores, and so the rows and columns of their tiles.
 PACK = 32
-# A GPU's blocks are multiples of so many lanes.
-WARP = 32
+# A GPU's blocks are multiples of so many lanes, and have at most so many.
+WARP, MAX_THREADS = 32, 128
 # A longer list of the least terms is never kept in registers.
 LONGEST_HELD = 16
 _MAX_INLINE = 512

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
-from kernfold._codegen.layout import LARGE, Layout, scratch_dtype
+import numpy as np
+
+from kernfold._codegen.layout import LARGE, MAX_THREADS, Layout, scratch_dtype
 from kernfold._codegen.vectors import Stored, assign, long
 from kernfold._codegen.writer import Writer, int32
 from kernfold._ir import graph
 from kernfold._ir.graph import J, Node, apply
 
-_GROUP = 32
+_GROUP, _LONG_GROUP = 32, 64
 # So many values are left to the compiler. One that has the kernel in pieces keeps none in registers.
 _MOST_HELD, _MOST_HELD_IN_PIECES = 192, 32
 # Of a phase.
@@ -24,21 +27,42 @@ _VALUES, _OPERATIONS = 96, 400
 _MOST_CARRIED = 8
 
 
+class _Slot(NamedTuple):
+    """An array that holds a value for each column of a group."""
+
+    position: int
+    turn: int
+    dtype: str
+    dim: int
+
+
 class Phases:
-    def __init__(self, writer: Writer, layout: Layout, terms: Sequence[Node]) -> None:
+    def __init__(self, writer: Writer, layout: Layout, terms: Sequence[Node], shared_bytes: int) -> None:
         self._writer, self._unroll = writer, layout.tiling.unroll
         # Several rows or columns at once mean that the work is short.
         is_single = layout.tiling.rows == layout.tiling.columns == 1 and not layout.problem.packed
         self.cuts = _cuts(terms, layout.row_values, self._unroll) if is_single else []
-        # A phase reads what the one before it wrote, so it may write over what was there before that.
-        arrays: dict[tuple[int, int, str, int], Stored] = {}
-        self._places: list[dict[Node, Stored]] = [{} for _ in self.cuts]
-        for phase, cut in enumerate(self.cuts):
-            for position, node in enumerate(cut):
-                if (key := (phase % 2, position, scratch_dtype(node), node.dim)) not in arrays:
-                    buffer, stride = writer.private(scratch_dtype(node), _GROUP * node.dim)
-                    arrays[key] = Stored(buffer, _GROUP * node.dim, long(0), long(stride))
-                self._places[phase][node] = arrays[key]
+        # A phase writes over what it has read. But a wide vector is still read while it is written, so it has two.
+        slots = [
+            {
+                node: _Slot(position, phase % 2 * (node.dim > self._unroll), scratch_dtype(node), node.dim)
+                for position, node in enumerate(cut)
+            }
+            for phase, cut in enumerate(self.cuts)
+        ]
+        distinct = dict.fromkeys(slot for own in slots for slot in own.values())
+        # A GPU's private arrays are pushed out of its caches by the row's values, so shared memory is faster.
+        column_bytes = MAX_THREADS * sum(slot.dim * np.dtype(slot.dtype).itemsize for slot in distinct)
+        fitting = [group for group in (_GROUP, _LONG_GROUP) if group * column_bytes <= shared_bytes]
+        self._group = max(fitting, default=_GROUP)
+        arrays = {slot: self._array(slot.dtype, self._group * slot.dim, bool(fitting)) for slot in distinct}
+        self._places = [{node: arrays[slot] for node, slot in own.items()} for own in slots]
+
+    def _array(self, dtype: str, length: int, is_shared: bool) -> Stored:
+        if is_shared:
+            return Stored(self._writer.shared(dtype, length * MAX_THREADS), length, long(0), long(MAX_THREADS))
+        buffer, stride = self._writer.private(dtype, length)
+        return Stored(buffer, length, long(0), long(stride))
 
     @contextlib.contextmanager
     def last(
@@ -53,8 +77,8 @@ class Phases:
         def carried(phase: int, at: Node) -> dict[Node, Node]:
             return {node: graph.cast(place.read(writer), node.dtype) for node, place in places(phase, at).items()}
 
-        with writer.loop(begin, end, int32(_GROUP)) as first:
-            stop = writer.let(first + apply("minimum", end - first, _GROUP))
+        with writer.loop(begin, end, int32(self._group)) as first:
+            stop = writer.let(first + apply("minimum", end - first, self._group))
             for phase, cut in enumerate(self.cuts):
                 with writer.apart(), writer.loop(first, stop, int32(1)) as at:
                     values = graph.substitute(cut, bind(at) | (carried(phase - 1, at) if phase else {}))

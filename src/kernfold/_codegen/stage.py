@@ -32,7 +32,7 @@ class Stage:
         self._width = width if width <= 2 else ceil_div(width, 4) * 4
         while self._width * itemsize * length > shared_bytes:
             length //= 2
-        self.length = length
+        self.length, self.bytes = length, self._width * itemsize * length
         self._buffer = writer.shared(self._dtype, self._width * length) if width else None
 
     def fill(self, count: Node, bind: Callable[[Node], dict[Node, Node]]) -> None:

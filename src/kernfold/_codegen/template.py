@@ -80,7 +80,8 @@ class _Template:
 
         terms = self._terms() + (cores.weights if cores else [])
         stage = Stage(writer, terms, tiling.unroll, tiling.tile, shared_bytes)
-        phases = Phases(writer, self.layout, decided(terms, quick=False))
+        # `shared_bytes` is at most half of what a block may have.
+        phases = Phases(writer, self.layout, decided(terms, quick=False), shared_bytes * 3 // 2 - stage.bytes)
         may_be_quick = None if phases.cuts else self._may_be_quick([row for _, row in rows])
         top = row_block % self.row_blocks * writer.lanes
         fragment_rows = [self._hoist_row(top + at, units[0]) for at in (cores.fragment_rows() if cores else ())]
