@@ -134,7 +134,9 @@ def defaults(
         short = Tiling(16, 16, warps, 5, min(room // (32 * key_bytes + 2048), 12 // warps), 6)
     elif is_simple and key_bytes <= 320:
         # With so little to read, the barriers between warps would take longer than the loads.
-        short = Tiling(16, 32, 1, 7, min(room // (96 * key_bytes + 2048), 8), 6)
+        # A single warp holds a tile for each stage but one.
+        ahead = 6 if is_roomy else 3
+        short = Tiling(16, 32, 1, ahead + 1, min(room // (32 * ahead * key_bytes + 4096), 8), 4)
     if is_wide:
         return short, Tiling(32, keys(36 if is_roomy else 18, 32), 8, 5, 1, 1)
     if architecture == "sm_90" and is_plain and formats == {shape.dtype} and max(shape.width, shape.value_width) <= 128:
