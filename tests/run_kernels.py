@@ -99,6 +99,9 @@ def attention(backend):
     in_jax(backend, call, *arrays, normal((9, 2)))
     with kf.options(deterministic=True):
         in_jax(backend, functools.partial(kf.attention, window=(70, 3)), *halves(*[(1, 131, 1, 128)] * 3))
+    # Tiles are cut to fit unmasked keys, and short sequences.
+    for rows, columns in (261, 197), (37, 37):
+        in_jax(backend, kf.attention, *halves((2, rows, 1, 40), *[(2, columns, 1, 40)] * 2))
 
 
 def paged():
@@ -107,6 +110,9 @@ def paged():
         case.q, case.k, case.v = case.q.astype("bfloat16"), case.k.astype(stored), case.v.astype(stored)
         call = functools.partial(kf.paged_attention, q_starts=case.starts)
         in_jax("triton", call, *case.arguments, gradients=False)
+    many = Requests([19] * 201, [1] * 201, page_size=7, heads=(8, 8), widths=(24, 24))
+    many.q, many.k, many.v = (each.astype("bfloat16") for each in (many.q, many.k, many.v))
+    in_jax("triton", kf.paged_attention, *many.arguments, gradients=False)
     few = functools.partial(kf.attention, config={"split": 1})
     in_jax("triton", few, *halves((1, 3, 2, 80), (1, 531, 1, 80), (1, 531, 1, 80)), gradients=False)
 
