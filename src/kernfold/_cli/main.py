@@ -15,6 +15,7 @@ from kernfold._cli.check import check_backends
 from kernfold._dispatch import wisdom
 from kernfold._dispatch.report import diagnostics
 from kernfold._errors import KernfoldError, ValidationError
+from kernfold._files import replacing
 from kernfold._registry.wisdom_files import export_wisdom, forget_wisdom, import_wisdom
 from kernfold._runtime import cache
 
@@ -93,7 +94,8 @@ def _bench(arguments: argparse.Namespace) -> int:
         print(f"{name}: {figure:.3g}")
     if arguments.json:
         report = {"devices": machine["devices"], "versions": machine["versions"], "rows": rows, "overheads": overheads}
-        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+        with replacing(arguments.json) as file:
+            file.write(f"{json.dumps(report, indent=2)}\n".encode())
     return 0 if all(row.get("correct", True) for row in rows) else 1
 
 

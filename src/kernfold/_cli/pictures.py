@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kernfold as kf
+from kernfold._files import replacing
 from kernfold._cli.transport import Floats
 
 if TYPE_CHECKING:
@@ -162,8 +163,9 @@ def write(path: Path, before: Pixels, colours: Pixels, after: Pixels) -> None:
         sheet.paste(panel, (x + (cell_width - panel.width) // 2, gap + (cell_height - panel.height) // 2))
         draw.text((x + cell_width // 2, cell_height + 3 * gap), caption, _INK, font, anchor="mm")
     try:
-        # At the default level, compressing a large photograph takes longer than the transport.
-        sheet.save(path, "PNG", compress_level=1)
+        with replacing(path) as file:
+            # At the default level, compressing a large photograph takes longer than the transport.
+            sheet.save(file, "PNG", compress_level=1)
     except OSError as error:
         raise _unwritable(path, error) from error
 

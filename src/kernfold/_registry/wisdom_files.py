@@ -7,13 +7,15 @@ from pathlib import Path
 
 from kernfold._dispatch import tuning, wisdom
 from kernfold._errors import ValidationError
+from kernfold._files import replacing
 from kernfold._options import forget_programs
 from kernfold._registry import catalogue
 
 
 def export_wisdom(path: str | os.PathLike[str]) -> None:
     """Write every tuned configuration to one JSON file."""
-    Path(path).write_text(wisdom.text(wisdom.stored()), encoding="utf-8")
+    with replacing(path) as file:
+        file.write(wisdom.text(wisdom.stored()).encode())
 
 
 def import_wisdom(path: str | os.PathLike[str]) -> None:

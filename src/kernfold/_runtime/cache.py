@@ -10,12 +10,12 @@ import contextlib
 import hashlib
 import os
 import re
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kernfold._errors import ValidationError
+from kernfold._files import replacing
 
 _DEFAULT_MEGABYTES = 512
 _DIGEST = hashlib.sha256().digest_size
@@ -64,13 +64,8 @@ def _digest(key: str, payload: bytes) -> bytes:
 def write(path: Path, contents: bytes) -> None:
     """The file appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle, partial = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
-    try:
-        with open(handle, "wb") as file:
-            file.write(contents)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(contents)
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
