@@ -12,7 +12,7 @@ from support import assert_close, dense_gaussian, exact, gaussian, normal, pytho
 
 import kernfold as kf
 from kernfold._cli.main import main
-from kernfold._runtime import cache
+from kernfold._runtime import cache, cpu, xla_ffi
 
 SUM = 'import kernfold as kf; print(kf.exp(kf.Vj([0.0, 0.0])).sum(over="j", backend="llvm").item())'
 
@@ -80,3 +80,41 @@ def test_the_number_of_threads_changes_no_bit(monkeypatch):
         with kf.options(backend="llvm"):
             results.append(gaussian(*arrays))
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize(
+    ("ours", "openmp", "right"),
+    [("", "", 6), ("", "2", 2), ("", "3,2", 3), ("", "99", 6), ("", "0", 6), ("", "many", 6), ("9", "2", 9)],
+)
+def test_threads_follow_the_environment(monkeypatch, ours, openmp, right):
+    monkeypatch.setattr(cpu, "core_count", lambda: 6)
+    monkeypatch.setenv("KERNFOLD_NUM_THREADS", ours)
+    monkeypatch.setenv("OMP_NUM_THREADS", openmp)
+    assert cpu.thread_count() == right
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has cgroups.")
+def test_threads_follow_a_containers_quota(monkeypatch, tmp_path):
+    (tmp_path / "cpu.max").write_text("100000 100000\n")
+
+    def redirected(function):
+        return lambda path, *rest: function(tmp_path / "cpu.max" if path == "/sys/fs/cgroup/cpu.max" else path, *rest)
+
+    cpu.core_count()  # The library is imported before `open` is replaced.
+    with monkeypatch.context() as patch:
+        patch.setattr("builtins.open", redirected(open))
+        patch.setattr(os.path, "exists", redirected(os.path.exists))
+        assert cpu.core_count.__wrapped__() == 1
+
+
+def test_code_that_calls_a_missing_function_is_not_loaded(capfd):
+    source = "declare void @absent_here()\ndefine void @entry() {\n call void @absent_here()\n ret void\n}"
+    with pytest.raises(kf.BackendUnavailableError, match="C library lacks"):
+        cpu.CpuProgram(source, ["entry"])
+    assert "absent_here" in capfd.readouterr().err
+
+
+def test_the_handler_calls_only_what_windows_has():
+    windows = cpu.Processor("x86_64-pc-windows-msvc", "x86-64", "")
+    assembly = cpu.compile_ir(xla_ffi.handler_source(windows), windows, quickly=True, assembly=True)
+    assert "SwitchToThread" in assembly and "sched_yield" not in assembly

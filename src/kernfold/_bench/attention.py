@@ -66,7 +66,7 @@ def _work(case: Case, builds: Mapping[str, Build], everyone: Any, turn: Any) -> 
 def measure(jobs: Sequence[tuple[Case, Mapping[str, Build]]]) -> list[dict[str, Figures]]:
     """For each job, the figures of each contender."""
     context, found = multiprocessing.get_context("spawn"), []
-    width = max(1, min(cpu.thread_count(), int(cuda.gpu(0).memory / _BYTES_A_PROCESS)))
+    width = max(1, min(cpu.core_count(), int(cuda.gpu(0).memory / _BYTES_A_PROCESS)))
     for batch in (jobs[at : at + width] for at in range(0, len(jobs), width)):
         with concurrent.futures.ProcessPoolExecutor(len(batch), context) as pool, context.Manager() as manager:
             everyone, turn = manager.Barrier(len(batch)), manager.Lock()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kernfold import _threads
-from kernfold._errors import ValidationError
+from kernfold._errors import BackendUnavailableError, ValidationError
 from kernfold._runtime import cache
 from kernfold._runtime.native import Launch, Program
 
@@ -21,8 +21,8 @@ _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
 # Every call of llvmlite is under this, destructors too, or a forked child could inherit llvmlite's own lock held.
 _compiling = _threads.lock()
-# The collector runs at any time, so it leaves the engines of dead programs here for the next one to free.
-_unused: list[Any] = []
+# The collector runs at any time, so it leaves the code of dead programs here for the next one to free.
+_unused: list[_Loaded] = []
 
 
 class Processor(NamedTuple):
@@ -88,6 +88,32 @@ def _optimize(module: Any, machine: Any) -> None:
     builder.getModulePassManager().run(module, builder)
 
 
+class _Loaded(NamedTuple):
+    library: Any
+    linker: Any
+
+    def close(self) -> None:
+        self.library.close()
+        self.linker.close()
+
+
+def _load(code: bytes, names: Sequence[str]) -> _Loaded:
+    """LLVM's ORC linker resolves every symbol first. MCJIT would let the code jump to address 0 for a missing one."""
+    builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in names:
+        builder.export_symbol(name)
+    with _machine(host()) as machine:
+        linker = _llvm().create_lljit_compiler(machine)
+    try:
+        return _Loaded(builder.link(linker, "kernfold"), linker)
+    except RuntimeError as error:
+        linker.close()
+        raise BackendUnavailableError(
+            f"A kernel calls a function that this system's C library lacks, and that LLVM has named on stderr "
+            f'({str(error).strip()}). Pass backend="xla".'
+        ) from error
+
+
 class CpuProgram(Program):
     platform = "cpu"
 
@@ -95,13 +121,11 @@ class CpuProgram(Program):
         identity = ("llvm", version(), *host(), str(quickly), source)
         code = cache.get_or_build(identity, lambda: compile_ir(source, host(), quickly))
         with _compiling:
-            _unused.clear()
-            llvm = _llvm()
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host()))
-            weakref.finalize(self, _unused.append, engine)
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            super().__init__(code, tuple(engine.get_function_address(name) for name in names))
+            while _unused:
+                _unused.pop().close()
+            loaded = _load(code, names)
+            weakref.finalize(self, _unused.append, loaded)
+            super().__init__(code, tuple(loaded.library[name] for name in names))
         self._functions = [_Entry(entry) for entry in self.entries]
 
     def launch(self, launch: Launch, words: bytes, device: int = 0, stream: int = 0) -> None:
@@ -113,13 +137,23 @@ def blocks_in_a_task(work: int) -> int:
     return max(1, _TASK_WORK // work)
 
 
+@functools.cache
+def core_count() -> int:
+    """The cores that this process may use, by its affinity and its container's quota."""
+    import loky
+
+    return loky.cpu_count()
+
+
 def thread_count() -> int:
     text = os.environ.get("KERNFOLD_NUM_THREADS", "").strip()
     if text and not (text.isdecimal() and int(text) > 0):
         raise ValidationError(f"KERNFOLD_NUM_THREADS is {text!r}. Expected a whole number of at least 1.")
     if text:
         return int(text)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # OpenMP takes a number for each level of nesting, and ignores anything else.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(outermost), core_count()) if outermost.isdecimal() and int(outermost) else core_count()
 
 
 @functools.cache
@@ -157,3 +191,4 @@ def _share(run: Any, blocks: int, step: int) -> None:
 
 
 _threads.after_fork(_pool.cache_clear)
+_threads.after_fork(core_count.cache_clear)

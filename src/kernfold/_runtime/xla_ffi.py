@@ -23,10 +23,14 @@ _lock = threading.Lock()
 _listed: dict[int, tuple[Program, ctypes.Array[ctypes.c_int64]]] = {}
 
 
+def handler_source(processor: cpu.Processor) -> str:
+    source = importlib.resources.files(__package__).joinpath("xla_ffi.ll").read_text("utf-8")
+    return source.replace("@sched_yield", "@SwitchToThread") if "windows" in processor.triple else source
+
+
 @functools.cache
 def _handlers() -> cpu.CpuProgram:
-    source = importlib.resources.files(__package__).joinpath("xla_ffi.ll").read_text("utf-8")
-    return cpu.CpuProgram(source, ("run_on_cpu", "run_on_cuda", "list_program"), quickly=True)
+    return cpu.CpuProgram(handler_source(cpu.host()), ("run_on_cpu", "run_on_cuda", "list_program"), quickly=True)
 
 
 @functools.cache

@@ -24,7 +24,7 @@ _CACHED_BYTES = 16 << 20
 
 
 def why_not_hopper(site: Job | Site) -> str | None:
-    if site.interpret and max(cpu.thread_count(), jax.device_count("cpu")) < _INTERPRETER_THREADS:
+    if site.interpret and max(cpu.core_count(), jax.device_count("cpu")) < _INTERPRETER_THREADS:
         return (
             f"the interpreter can hang with fewer than {_INTERPRETER_THREADS} threads in XLA's pool. "
             f"Set JAX_NUM_CPU_DEVICES={_INTERPRETER_THREADS} before JAX starts"
