@@ -155,3 +155,15 @@ def test_what_it_declines():
 
 def test_importing_the_backend_does_not_import_triton():
     assert python("import sys, kernfold._backends.attention.triton; print('triton' in sys.modules)") == "False"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "driver", "newest"), [("sm_90", "12.6", 8.5), ("sm_90", "13.0", 9.0), ("sm_100", "13.0", 9.0)]
+)
+def test_the_ptx_is_of_a_version_that_the_driver_takes(monkeypatch, architecture, driver, newest):
+    monkeypatch.setattr(runtime.cuda, "driver_version", lambda: driver)
+    source = (
+        f"import triton, triton.language as tl\n@triton.jit\ndef one(out):\n    tl.store(out, 1.0)  # on {driver}\n"
+    )
+    compiled = runtime.compile_kernel(runtime.Kernel(source, "one", 1, 1, 1), blanks("float32", (1,)), architecture)
+    assert float(re.search(r"^\.version (\S+)", compiled.assembly, re.MULTILINE)[1]) <= newest

@@ -14,6 +14,7 @@ from kernfold._runtime import cache, native
 from kernfold._runtime.native import Driver, Hardware, Launch, Program, in_one_piece
 
 INSTALL = 'Install the cuda extra: pip install ".[cuda]" in a clone of kernfold.'
+_OLDEST_DRIVER = "13.0"
 # Fused multiply-adds are placed by us: see `contract`.
 _FLAGS = ("--std=c++17", "--fmad=false")
 
@@ -39,6 +40,15 @@ def compiler_version() -> str:
         return ".".join(map(str, _call(_bindings("nvrtc").nvrtcVersion)))
     except (RuntimeError, OSError) as error:
         raise BackendUnavailableError(f"The NVRTC library was not found. {INSTALL}") from error
+
+
+def driver_version() -> str:
+    """The CUDA release that the driver supports. With no driver to ask, it is the oldest that kernfold supports."""
+    try:
+        number = _call(_bindings("driver").cuDriverGetVersion)
+    except (KernfoldError, RuntimeError, OSError):
+        return _OLDEST_DRIVER
+    return f"{number // 1000}.{number % 1000 // 10}"
 
 
 def _start() -> str | None:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from kernfold._errors import UnsupportedError
-from kernfold._runtime import cache
+from kernfold._runtime import cache, cuda
 
 # Triton's interpreter replaces the language's functions while it runs, and nothing can be compiled meanwhile.
 lock = threading.RLock()
@@ -95,6 +95,16 @@ def compile_kernel(kernel: Kernel, arguments: Sequence[Any], architecture: str) 
     )
 
 
+def _ptx_version(capability: int) -> int:
+    """The newest that both Triton's assembler and the driver take.
+
+    XLA hands the PTX to the driver. Left alone, Triton labels it with its assembler's version, which may be newer.
+    """
+    from triton.backends.nvidia import compiler
+
+    return min(map(compiler.ptx_get_version, (compiler.get_ptxas(capability).version, cuda.driver_version())))
+
+
 @functools.lru_cache(maxsize=64)
 def _compile(
     source: str, name: str, types: tuple[Any, ...], warps: int, stages: int, architecture: str, registers: int | None
@@ -106,6 +116,7 @@ def _compile(
     target = GPUTarget("cuda", int(architecture[3:]), 32) if on_nvidia else GPUTarget("hip", architecture, 64)
     options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False, "sanitize_overflow": False}
     options |= {"maxnreg": registers} if registers and on_nvidia else {}
+    options |= {"ptx_version": _ptx_version(target.arch)} if on_nvidia else {}
 
     def build() -> bytes:
         # XLA aligns every buffer.
