@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kernfold as kf
-from kernfold._files import replacing
 from kernfold._cli.transport import Floats
+from kernfold._files import replacing
 
 if TYPE_CHECKING:
     from PIL import Image
