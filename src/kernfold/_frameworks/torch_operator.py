@@ -13,13 +13,16 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from kernfold._errors import ValidationError
+from kernfold._errors import UnsupportedError, ValidationError
 from kernfold._frameworks.base import Builder, Framework, with_new_batch_axis
 from kernfold._frameworks.torch import TORCH, Call, gradients, save, with_host_numbers, with_states
 from kernfold._options import Options, Overrides
 from kernfold._problems import problem as problems
 from kernfold._problems.problem import Problem
 from kernfold._runtime.arrays import Array
+
+# Of what an exported program stores. Raise it when `Problem.text` gains something that an earlier release cannot read.
+VERSION = 1
 
 
 def run(problem: Problem, options: Options, operands: Sequence[Array]) -> Sequence[Tensor]:
@@ -29,8 +32,10 @@ def run(problem: Problem, options: Options, operands: Sequence[Array]) -> Sequen
 
 def _texts(problem: Problem, options: Options) -> tuple[str, str]:
     """An exported program keeps these in its file, and they decide what memory a kernel reads. Hence the checksum."""
-    listed = json.dumps(options)
-    return problem.text, f"{listed} #{_checksum(problem.text, listed)}"
+    # Options go by name, and only those that are set, so that a release can add more.
+    chosen = {name: value for name, value in options._asdict().items() if value != Options._field_defaults[name]}
+    header = {"version": VERSION, "options": chosen, "checksum": _checksum(problem.text, json.dumps(chosen))}
+    return problem.text, json.dumps(header)
 
 
 def _checksum(*texts: str) -> str:
@@ -38,17 +43,22 @@ def _checksum(*texts: str) -> str:
 
 
 @functools.lru_cache(maxsize=512)
-def _from_text(text: str, options: str) -> Call:
-    # The first releases wrote no checksum.
-    listed, has_checksum, checksum = options.partition(" #")
+def _from_text(text: str, header: str) -> Call:
     try:
-        if has_checksum and checksum != _checksum(text, listed):
+        stored = json.loads(header)
+        if stored["version"] > VERSION:
+            raise UnsupportedError(
+                f"A kernfold operator in this program has format version {stored['version']}, "
+                f"and this kernfold reads up to {VERSION}. Upgrade kernfold."
+            )
+        chosen = stored["options"]
+        if stored["checksum"] != _checksum(text, json.dumps(chosen)):
             raise ValueError("its checksum differs")
-        *plain, config = json.loads(listed)
-        return Call(problems.parse(text), Options._make([*plain, tuple(map(tuple, config))]))
+        config = tuple(map(tuple, chosen.pop("config", ())))
+        return Call(problems.parse(text), Options(**chosen, config=config))
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise ValidationError(
-            f"A kernfold operator in this program is damaged, or is from a newer kernfold ({error}). Export it again."
+            f"A kernfold operator in this program is damaged, or has no format version ({error}). Export it again."
         ) from error
 
 
@@ -99,6 +109,11 @@ def _as_operator(problem: Problem, options: Options, operands: Sequence[Array]) 
 def _operator(text: str, options: str, operands: list[Tensor]) -> list[Tensor]:
     call = _from_text(text, options)
     _check_operands(call.problem, operands)
+    if forward_ad._current_level >= 0:  # PyTorch would drop the tangents, and so give derivatives of 0.
+        raise UnsupportedError(
+            "A traced or exported kernfold operator has no forward-mode derivative. "
+            "Use reverse mode, or differentiate the original function."
+        )
     return list(Framework.run(TORCH, call.problem, call.options, with_host_numbers(call.problem, operands)))
 
 
