@@ -104,6 +104,20 @@ def on_torch(request):
         yield setup
 
 
+@pytest.fixture(params=["autocast", "fewer bits"])
+def coarse_products(request, on_torch):
+    """PyTorch's settings under which float32 products round their operands."""
+    import torch
+
+    if request.param == "autocast":
+        with torch.autocast("cuda" if on_torch.on_gpu else "cpu"):
+            yield
+    else:
+        torch.set_float32_matmul_precision("medium")
+        yield
+        torch.set_float32_matmul_precision("highest")
+
+
 @pytest.fixture
 def setup(request):
     """A backend of attention on a device. Tests choose theirs with `attention_support.on`."""

@@ -1,11 +1,15 @@
 """Operators and solves, against dense linear algebra in float64."""
 
+import copy
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse.linalg
-from support import assert_close, exact, host, normal, sqdist
+from jax.sharding import PartitionSpec
+from support import Setup, assert_close, exact, host, need, normal, sqdist
 
 import kernfold as kf
 
@@ -117,11 +121,170 @@ def test_conjugate_gradient_takes_callables_and_a_first_guess():
     assert (stopped.iterations, stopped.converged.tolist()) == (2, [False, True])
 
 
+def test_a_right_side_that_is_the_very_array_of_the_formula(on_jax):
+    with on_jax.allowing("float64"):
+        x = jnp.asarray(X)
+        assert_solves(kernel(x).solve(x, 0.5, rtol=1e-11), np.linalg.solve(K + 0.5 * np.eye(60), X))
+
+
+def test_a_matrix_that_is_not_definite(anywhere):
+    points, b = np.array([0.0, 1, 2, 4]), np.array([[1.0, 0, 1], [-1, 0, 1], [2, 0, 1], [0, 0, 1]])
+    with anywhere.allowing("float64"):
+        x = anywhere.array(points)
+        found = (abs(kf.Vi(x) - kf.Vj(x)) ** 3).solve(anywhere.array(b))
+    assert_solves(found, np.linalg.solve(abs(points[:, None] - points) ** 3, b), 1e-5)
+
+
+@pytest.mark.parametrize("preconditioner", [None, "nystrom", lambda residual: -residual])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float64", 1e-5)])
+def test_distances_negative_matrices_and_a_curvature_of_zero(dtype, tolerance, preconditioner):
+    x, b = X.astype(dtype), np.column_stack([B, np.eye(60)[0]]).astype(dtype)
+    distances = kf.norm(kf.Vi(x) - kf.Vj(x)).solve(b, preconditioner=preconditioner)
+    assert_solves(distances, np.linalg.solve(np.sqrt(sqdist(X, X)[..., 0]), b), tolerance)
+    negative = (-kernel(x)).solve(b, -0.5, preconditioner=preconditioner)
+    assert_solves(negative, np.linalg.solve(-K - 0.5 * np.eye(60), b), tolerance)
+
+
+@pytest.mark.parametrize("preconditioner", [None, "nystrom"])
+@pytest.mark.parametrize(("matrix", "right"), [(1e-33, 1e-33), (1e37, 1e37), (1e-30, 1e5), (1e30, 1e-5), (1, 1e37)])
+def test_matrices_near_the_ends_of_the_dtype(matrix, right, preconditioner):
+    x, b = X.astype("float32"), (B * right).astype("float32")
+    found = (kernel(x) * matrix).solve(b, matrix, preconditioner=preconditioner)
+    assert_solves(found, np.linalg.solve(K + np.eye(60), B) * right / matrix, 1e-4)
+
+
+def test_a_small_residual_does_not_excuse_an_x_without_a_right_digit():
+    """The eigenvalues run from 1 to 1e-8, so rounding the matrix to float32 changes x entirely."""
+    basis, values = np.linalg.qr(normal((12, 12), dtype="float64")).Q, np.repeat([1, 1e-3, 1e-8], 4)
+    matrix = (basis * values @ basis.T + 1e-7 * np.eye(12)).astype("float32")
+    found = kf.conjugate_gradient(lambda v: matrix @ v, (basis @ (values + 1e-4)).astype("float32"))
+    assert found.residual < 0.01
+    assert not found.converged
+
+
+NAMED = kf.compile((kf.exp(-kf.sqdist(kf.Vi("x", 2), kf.Vj("y", 2))) * kf.Vj("w") * kf.Vj("b")).sum_over("j"))
+LOPSIDED = {
+    "formula": lambda x, w, b: (kernel(x) * kf.Vj(w)).solve(b, 10.0, rtol=1e-12),
+    "named": lambda x, w, b: NAMED.solve("b", b, x=x, y=x, w=w, alpha=10.0, eps=1e-12),
+}
+
+
+GENERATED = [
+    pytest.param((framework, backend), id=f"{framework}-{backend}", marks=[pytest.mark.gpu] * (backend == "cuda"))
+    for framework in ("jax", "torch")
+    for backend in ("llvm", "cuda")
+]
+
+
+@pytest.mark.parametrize("autodiff", GENERATED, indirect=True)
+@pytest.mark.parametrize("name", LOPSIDED)
+@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_derivatives_of_a_matrix_that_is_not_symmetric(autodiff, name, order):
+    def derivatives(solve, func):
+        first = func.grad(lambda *arrays: (solve(*arrays) ** 3).sum(), argnums=(0, 1, 2))
+        return first if order == 1 else func.grad(lambda *a: sum((g**2).sum() for g in first(*a)), argnums=(0, 1, 2))
+
+    def dense(x, w, b):
+        return jnp.linalg.solve(dense_kernel(x) * w + 10 * jnp.eye(len(x)), b)
+
+    arrays = (X[:9], np.linspace(0.2, 2, 9), B[:9, 0])
+    fused = derivatives(LOPSIDED[name], autodiff.func)
+    with autodiff.allowing("float64"):
+        found = (jax.jit(fused) if autodiff.framework == "jax" else fused)(*autodiff.arrays(*arrays))
+    for each, expected in zip(found, exact(jax.jit(derivatives(dense, jax)), *arrays), strict=True):
+        assert_solves(each, expected)
+
+
+def test_a_preconditioner_and_a_first_guess_may_depend_on_what_is_differentiated(on_the_cpu):
+    def loss(alpha):
+        diagonal = kf.LinearOperator(kernel(X[:9])).diagonal() + alpha
+        x = jnp.asarray(X[:9])
+        return kernel(x).solve(B[:9, 0].tolist(), alpha, x0=B[:9, 0] / diagonal, preconditioner=lambda r: r / diagonal)[
+            0
+        ]
+
+    inverse = np.linalg.inv(K[:9, :9] + 2 * np.eye(9))
+    assert_solves(jax.grad(jax.jit(loss))(2.0), -(inverse @ inverse @ B[:9, 0])[0], 1e-4)
+
+
+@pytest.mark.parametrize("framework", ["jax", "torch"])
+@pytest.mark.parametrize("op", [lambda s, x: kernel(x, s), lambda s, x: lambda v: s * v], ids=["formula", "callable"])
+def test_conjugate_gradient_refuses_derivatives(framework, op, on_the_cpu):
+    need(framework)
+    setup = Setup(framework, "llvm")
+    x, b, s = setup.arrays(*(array.astype("float32") for array in (X[:9], B[:9, 0], np.array(2))))
+    with pytest.raises(kf.UnsupportedError, match="has no derivative"):
+        setup.func.grad(lambda s: kf.conjugate_gradient(op(s, x), b, alpha=1).x.sum() + s)(s)
+
+
+def test_the_diagonal_has_derivatives(autodiff):
+    def diagonal(x):
+        return kf.LinearOperator(kf.Vi(x).dot(kf.Vj(x)) ** 2).diagonal()
+
+    autodiff.check_derivatives(diagonal, lambda x: (x * x).sum(-1) ** 2, X[:9].astype("float32"))
+
+
+def test_inside_shard_map_with_a_replicated_right_side(on_the_cpu):
+    def local(x, b):
+        own = kf.conjugate_gradient(lambda v: kernel(x[0]) @ v + v, b).x if with_callable else 0
+        return kernel(x[0]).solve(b, 1.0)[None] + own
+
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "d")
+    sharded = jax.shard_map(
+        local, mesh=mesh, in_specs=(PartitionSpec("d"), PartitionSpec()), out_specs=PartitionSpec("d")
+    )
+    x, b, with_callable = X[:18].reshape(2, 9, 2), B[:9, 0], True
+    inverses = np.linalg.inv(exact(dense_kernel, x) + np.eye(9))
+    assert_solves(jax.jit(sharded)(x, b), 2 * inverses @ b, 1e-4)
+    with_callable = False
+    assert_solves(jax.jit(jax.grad(lambda b: sharded(x, b).sum()))(b), inverses.sum((0, 1)), 1e-4)
+
+
+def test_eager_solves_under_jax_are_compiled_once(on_the_cpu):
+    def solves(width):
+        jax.grad(lambda width: kernel(x, width).solve(b, width, rtol=1e-5 * int(width)).sum())(width)
+        kernel(x).solve(b, width, preconditioner=lambda residual: residual / width)
+        kf.conjugate_gradient(lambda v: width * v, b)
+
+    def count(event, duration, **details):
+        compilations.append(event.endswith("backend_compile_duration"))
+
+    x, b, compilations = jnp.asarray(X[:9], "float32"), jnp.asarray(B[:9, 0], "float32"), []
+    jax.monitoring.register_event_duration_secs_listener(count)
+    try:
+        solves(1.0)
+        assert any(compilations)
+        compilations.clear()
+        solves(2.0)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(count)
+    assert not any(compilations)
+
+
+def test_nystrom_under_autocast_and_tf32(on_torch, coarse_products):
+    x, b = on_torch.arrays(X.astype("float32"), B.astype("float32"))
+    found = kernel(x).solve(b.requires_grad_(), 0.1, preconditioner="nystrom")
+    found.sum().backward()
+    inverse = np.linalg.inv(K + 0.1 * np.eye(60))
+    assert found.dtype == b.dtype
+    assert_solves(found, inverse @ B, 1e-4)
+    assert_solves(b.grad, inverse @ np.ones_like(B), 1e-4)
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_operators_can_be_copied(clone):
+    labels, named = np.arange(60) // 20, NAMED.linear_operator("b", x=X, y=X, w=B[:, 0])
+    op = kf.LinearOperator(kernel(X), ranges=kf.ranges_from_labels(labels, labels))
+    assert_close(
+        [clone(op) @ B, clone(named.T) @ B], [K * (labels[:, None] == labels) @ B, B[:, :1] * K @ B], "float64"
+    )
+
+
 FAILURES = {
     "singular": lambda: (kernel(np.zeros((2, 1))), np.array([1.0, -1.0])),
     "NaN in b": lambda: (kernel(np.zeros((2, 1))), np.array([1.0, np.nan])),
     "NaN in the matrix": lambda: (kernel(X * np.nan), B),
-    "negative": lambda: (-kernel(X), B),
+    "singular and negative": lambda: (-kernel(np.repeat(X[:5], 2, 0)), B[:10]),
     "not symmetric": lambda: ((kf.index("i") <= kf.index("j")) + 0 * kernel(X), B),
 }
 
@@ -131,7 +294,7 @@ FAILURES = {
 def test_a_solve_that_fails_says_so(name, preconditioner):
     formula, b = FAILURES[name]()
     with pytest.raises(kf.ConvergenceError, match="did not converge"):
-        formula.solve(b, preconditioner=preconditioner)
+        formula.solve(b, preconditioner=preconditioner, max_iter=600)
 
 
 def test_under_jit_only_the_failed_columns_are_nan(on_jax):
@@ -154,6 +317,11 @@ BAD_INPUT = {
     "preconditioner is 'jacobi'": lambda: kernel(X).solve(B, preconditioner="jacobi"),
     "op is a ndarray": lambda: kf.conjugate_gradient(K, B),
     "turned shape": lambda: kf.conjugate_gradient(lambda v: v[:5], B),
+    'no option rank=. Write preconditioner="nystrom"': lambda: kernel(X).solve(B, rank=200),
+    "no option maxiter=. Write max_iter=": lambda: kernel(X).solve(B, maxiter=3),
+    "no option rank=": lambda: NAMED.solve("b", B[:, :1], x=X, y=X, w=B[:, 0], rank=200),
+    "'alpha' has masked entries": lambda: kernel(X).solve(B, np.ma.masked_less(B[:, 0], 0)),
+    "write op.T @ b": lambda: B[:, 0] @ kf.LinearOperator(kernel(X)),
 }
 
 

@@ -1,7 +1,8 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import Setup, assert_close, need, normal
+from support import Setup, assert_close, need, normal, python
 
 import kernfold as kf
 
@@ -72,6 +73,39 @@ def test_torch_compiles_it(name):
 
     product = torch.compile(lambda a, b: kf.matmul(a, b, backend=name), fullgraph=True, backend="eager")
     assert_close(product(torch.tensor(A), torch.tensor(B)), A.astype("float64") @ B)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autocast_and_tf32_cost_no_accuracy(on_torch, coarse_products, compiled):
+    import torch
+
+    a, b = (array.requires_grad_() for array in on_torch.arrays(A, B))
+    with kf.options(backend=None):
+        product = (torch.compile(kf.matmul, fullgraph=True, backend="aot_eager") if compiled else kf.matmul)(a, b)
+    cotangent = normal(product.shape, seed=1)
+    product.backward(on_torch.array(cotangent))
+    wide = A.astype("float64"), B.astype("float64")
+    assert product.dtype == torch.float32
+    assert_close([product, a.grad, b.grad], [wide[0] @ wide[1], cotangent @ wide[1].T, wide[0].T @ cotangent])
+
+
+def test_the_default_precision_of_jax_costs_no_accuracy(on_jax):
+    with kf.options(backend=None), jax.default_matmul_precision("bfloat16"):
+        found = on_jax.pullback(kf.matmul, (A, B), A @ B)
+    a, b, cotangent = (array.astype("float64") for array in (A, B, A @ B))
+    assert_close(found, (a @ b, (cotangent @ b.T, a.T @ cotangent)))
+
+
+@pytest.mark.gpu
+def test_the_tf32_of_cupy_costs_no_accuracy():
+    need("cupy")
+    program = """
+        import cupy, numpy as np, kernfold as kf
+        a = np.random.default_rng(0).standard_normal((256, 256)).astype("float32")
+        x, right = cupy.asarray(a), a.astype("float64") @ a
+        print(abs(kf.matmul(x, x).get() - right).max() / abs(right).max())
+    """
+    assert float(python(program, CUPY_TF32="1")) < 2e-6
 
 
 def test_bad_input_is_named():

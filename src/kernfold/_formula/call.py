@@ -290,20 +290,6 @@ class Prepared(NamedTuple):
     request: Request
     overrides: Overrides
 
-    def run(self, operands: Sequence[Array], position: int, array: Array) -> Array:
-        """The first result, with another array at `position`. It is left in the working dtype."""
-        arrays = [array if at == position else other for at, other in enumerate(operands)]
-        return self.framework.fold(build, self.request, self.overrides, arrays)[0]
-
-    def run_with(self, operands: Sequence[Array], position: int, weights: Array) -> Array:
-        """A product with other weights, of any width, at `position`. The result is left in the working dtype."""
-        lines, roots, slots, *rest = self.request
-        width = weights.shape[-1]
-        slots = tuple([(slot[0], width, slot[2]) if at == position else slot for at, slot in enumerate(slots)])
-        # The weights and the product are the formula's last two lines.
-        lines = (*lines[:-2], *[(op, args, attr, width, kind) for op, args, attr, _, kind in lines[-2:]])
-        return self._replace(request=(lines, roots, slots, *rest)).run(operands, position, weights)  # type: ignore[arg-type]
-
 
 def compute(spec: Spec, bound: Mapping[str, Any], dtype: str | None = None, overrides: Overrides = ()) -> Any:
     """The reduction's result, or a tuple of them. `bound` gives the named variables."""

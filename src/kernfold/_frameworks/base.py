@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,9 +18,21 @@ from kernfold._runtime.opencl_arrays import OpenclArrays
 # From a request in plain data, and the dtype of indices, to its problem.
 Builder = Callable[[Any, str], Problem]
 Runner = Callable[[Problem, Sequence[Array]], Sequence[Array]]
-# A matrix's product with x, from the matrix's parameters and x; and its inverse, from them, b and a first guess.
-Product = Callable[[Sequence[Array], Array], Array]
-Solver = Callable[[Sequence[Array], Array, Array | None], Array]
+# CuPy's numbers for float16, bfloat16 and TF32.
+_COARSE_COMPUTE_TYPES = (3, 6, 7)
+
+
+class Solvable(Protocol):
+    """A linear system, apart from its arrays. `_linalg` has the one kind."""
+
+    @property
+    def is_reusable(self) -> bool: ...
+
+    def product(self, parameters: Sequence[Array], x: Array) -> Array: ...
+
+    def solution(
+        self, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any, transposed: bool = False
+    ) -> Array: ...
 
 
 class Framework(Arrays):
@@ -56,9 +68,27 @@ class Framework(Arrays):
             state = step(state)
         return state
 
-    def solve(self, product: Product, solver: Solver, parameters: Sequence[Array], b: Array, x0: Array | None) -> Array:
-        """Run `solver` on a symmetric system. Derivatives come from the equation, and not from its iterations."""
-        return solver(parameters, b, x0)
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function as one program for each value of its first argument, where loops would else be built anew."""
+        return function
+
+    def aligned(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        """The arrays, fit to meet in a loop's state."""
+        return arrays
+
+    def opened(self, function: Callable[[Array], Array], like: Array) -> tuple[Callable[..., Array], Sequence[Array]]:
+        """A function that may be called after this trace has ended, and the arrays that it then needs first."""
+        return lambda _, x: function(x), ()
+
+    def solve(
+        self, equation: Solvable, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any
+    ) -> Array:
+        """Derivatives come from the equation, and not from its iterations."""
+        return equation.solution(parameters, b, x0, settings)
+
+    def without_derivative(self, result: Array, sources: Sequence[Array], message: str) -> Array:
+        """The result, whose derivative in any of the sources raises `UnsupportedError`."""
+        return result
 
     def prepare(self, build: Builder, request: Hashable, overrides: Overrides) -> tuple[Problem, Options]:
         options = _options.resolve(overrides)
@@ -77,7 +107,12 @@ class Framework(Arrays):
 
 
 class Cupy(CupyArrays, Framework):
-    pass
+    def matmul(self, a: Array, b: Array) -> Array:
+        # CUPY_TF32 sets the compute type of the whole process. float64 has none that is coarser.
+        core = self._cupy._core._routines_linalg
+        if a.dtype == "float32" and core.get_compute_type(a.dtype) in _COARSE_COMPUTE_TYPES:
+            return (a.astype("float64") @ b.astype("float64")).astype("float32")
+        return a @ b
 
 
 class Pyopencl(OpenclArrays, Framework):

@@ -14,9 +14,9 @@ from jax.interpreters import ad, batching, mlir
 from kernfold._backends import pruned
 from kernfold._codegen.arrays import needs_64_bits
 from kernfold._dispatch import choice
-from kernfold._errors import ValidationError
-from kernfold._frameworks import jax_internals, sharding
-from kernfold._frameworks.base import NUMPY, Framework, Product, Solver, pull_back, with_new_batch_axis
+from kernfold._errors import UnsupportedError, ValidationError
+from kernfold._frameworks import jax_internals, jax_solve, sharding
+from kernfold._frameworks.base import NUMPY, Framework, Solvable, pull_back, with_new_batch_axis
 from kernfold._options import Options
 from kernfold._problems.derivatives import linearize
 from kernfold._problems.problem import Problem
@@ -63,29 +63,35 @@ class Jax(Framework):
         return jax.lax.cond(condition, if_true, if_false)
 
     def while_loop(self, condition: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
+        # An eager loop would be compiled anew at each call.
+        while not self.is_traced(goes_on := condition(state)):
+            if not goes_on:
+                return state
+            state = step(state)
         return jax.lax.while_loop(condition, step, state)
 
-    def solve(self, product: Product, solver: Solver, parameters: Sequence[Array], b: Array, x0: Array | None) -> Array:
-        # Outside the linear solve, values that are concrete stay so, and a failure can raise.
-        fixed = [self.detach(array) for array in parameters]
-        x = solver(fixed, self.detach(b), x0)
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return _with_static_first(function)
 
-        @jax.custom_jvp
-        def known(x: Array, parameters: Sequence[Array], b: Array) -> Array:
-            return x
+    def aligned(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        return with_common_varying_axes(arrays)
 
-        @known.defjvp
-        def change(primals: Any, tangents: Any) -> tuple[Array, Array]:
-            (_, parameters, _), (_, moves, moved_b), x = primals, tangents, known(*primals)
-            _, moved_product = jax.jvp(lambda parameters: product(parameters, x), (parameters,), (moves,))
-            return x, jax.lax.custom_linear_solve(
-                functools.partial(product, parameters),
-                moved_b - moved_product,
-                lambda _, rhs: solver(parameters, rhs, None),
-                symmetric=True,
-            )
+    def opened(self, function: Callable[[Array], Array], like: Array) -> tuple[Callable[..., Array], Sequence[Array]]:
+        closed = jax.make_jaxpr(function)(like)
+        return lambda arrays, x: jax.core.eval_jaxpr(closed.jaxpr, arrays, x)[0], self.detach(closed.consts)
 
-        return known(x, list(parameters), b)
+    def solve(
+        self, equation: Solvable, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any
+    ) -> Array:
+        return jax_solve.solve(equation, parameters, b, x0, settings)
+
+    def without_derivative(self, result: Array, sources: Sequence[Array], message: str) -> Array:
+        def refuse(primals: Any, tangents: Any) -> Any:
+            raise UnsupportedError(message)
+
+        passed = jax.custom_jvp(lambda result, *sources: result)
+        passed.defjvp(refuse)
+        return passed(result, *sources)
 
     def device(self, array: Array) -> str:
         # JAX moves the arrays that the user has not placed.
@@ -143,6 +149,11 @@ class Jax(Framework):
 
 
 JAX = Jax()
+
+
+@functools.cache
+def _with_static_first(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function, static_argnums=0)
 
 
 def with_common_varying_axes(operands: Sequence[Array]) -> Sequence[Array]:

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from kernfold._errors import UnsupportedError
-from kernfold._frameworks.base import Builder, Framework, Product, Solver, pull_back, with_new_batch_axis
+from kernfold._frameworks import torch_solve
+from kernfold._frameworks.base import Builder, Framework, Solvable, pull_back, with_new_batch_axis
 from kernfold._options import Options, Overrides
 from kernfold._problems.derivatives import linearize
 from kernfold._problems.problem import NUMBERS, Problem
@@ -48,10 +49,20 @@ class Torch(Framework):
     def complex(self, real: Tensor, imag: Tensor) -> Tensor:
         return torch.complex(real, imag)
 
-    def solve(self, product: Product, solver: Solver, parameters: Sequence[Array], b: Array, x0: Array | None) -> Array:
-        from kernfold._frameworks.torch_solve import Solve
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        # Neither autocast nor TF32 touches float64, in a backward pass either, and switching them off would reach
+        # other threads.
+        if a.dtype == torch.float32 and a.device.type in ("cpu", "cuda") and _rounds_products(a.device.type):
+            return (a.double() @ b.double()).float()
+        return a @ b
 
-        return Solve.apply(product, solver, x0, b, *parameters)  # type: ignore[no-untyped-call]
+    def solve(
+        self, equation: Solvable, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any
+    ) -> Array:
+        return _solved(equation, settings, False, x0, b, *parameters)
+
+    def without_derivative(self, result: Array, sources: Sequence[Array], message: str) -> Array:
+        return torch_solve.NoDerivative.apply(message, result, *sources)  # type: ignore[no-untyped-call]
 
     def device(self, array: Tensor) -> str:
         return str(array.device)
@@ -135,6 +146,22 @@ def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """After a graph break Dynamo would trace our own code. Importing it takes seconds, so that is left to the user."""
     disabled = functools.cache(lambda: torch.compiler.disable(function))
     return lambda *args: (disabled() if "torch._dynamo" in sys.modules else function)(*args)
+
+
+_solved = _untraced(torch_solve.Solve.apply)
+
+
+def _rounds_products(device_type: str) -> bool:
+    return torch.is_autocast_enabled(device_type) or _allows_fewer_bits(device_type)
+
+
+def _allows_fewer_bits(device_type: str) -> bool:
+    library = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
+    return library.matmul.fp32_precision not in ("ieee", "none")
+
+
+# As torch.compiler.assume_constant_result does, which would import Dynamo.
+_allows_fewer_bits._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @_untraced

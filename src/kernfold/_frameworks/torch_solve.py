@@ -1,4 +1,4 @@
-"""PyTorch: the derivatives of a symmetric linear solve."""
+"""PyTorch: the derivatives of a linear solve."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ class Solve(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> Tensor:
-        _, solver, x0, b, *parameters = inputs
-        return solver(parameters, b, x0)
+        equation, settings, transposed, x0, b, *parameters = inputs
+        return equation.solution(parameters, b, x0, settings, transposed)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.product, ctx.solver, _, _, *parameters = inputs
+        ctx.equation, ctx.settings, ctx.transposed, _, _, *parameters = inputs
         ctx.others = {at: array for at, array in enumerate(parameters) if not isinstance(array, Tensor)}
         ctx.save_for_backward(output, *(None if at in ctx.others else array for at, array in enumerate(parameters)))
 
@@ -28,15 +28,18 @@ class Solve(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
         parameters = [ctx.others.get(at, array) for at, array in enumerate(saved)]
-        adjoint = Solve.apply(ctx.product, ctx.solver, None, cotangents[0], *parameters)  # type: ignore[no-untyped-call]
-        moving = {at: parameters[at] for at, needed in enumerate(ctx.needs_input_grad[4:]) if needed}
+        fixed = ctx.equation, ctx.settings, not ctx.transposed, None
+        adjoint = Solve.apply(*fixed, cotangents[0], *parameters)  # type: ignore[no-untyped-call]
         found: dict[int, Tensor] = {}
-        if moving:
-            pull = torch.func.vjp(lambda m: ctx.product([m.get(at, p) for at, p in enumerate(parameters)], x), moving)[
-                1
-            ]
-            (found,) = pull(-adjoint)
-        return None, None, None, adjoint, *map(found.get, range(len(parameters)))
+        if moving := {at: parameters[at] for at, needed in enumerate(ctx.needs_input_grad[5:]) if needed}:
+            # u · Aᵀ x is x · A u, so no product with the transpose is differentiated.
+            left, right = (x, adjoint) if ctx.transposed else (adjoint, x)
+
+            def product(own: dict[int, Tensor]) -> Tensor:
+                return ctx.equation.product([own.get(at, array) for at, array in enumerate(parameters)], right)
+
+            (found,) = torch.func.vjp(product, moving)[1](-left)
+        return None, None, None, None, adjoint, *map(found.get, range(len(parameters)))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
@@ -49,3 +52,21 @@ class Solve(torch.autograd.Function):
         raise UnsupportedError(
             "Under PyTorch, solve cannot be mapped. Give its arrays batch axes, which it takes as they are."
         )
+
+
+class NoDerivative(torch.autograd.Function):
+    """A result that stays tied to its sources, so that a derivative through it raises instead of being 0."""
+
+    @staticmethod
+    def forward(*inputs: Any) -> Tensor:
+        return inputs[1].clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.message = inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        raise UnsupportedError(ctx.message)
+
+    jvp = backward

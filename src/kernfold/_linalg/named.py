@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from kernfold._errors import UnsupportedError, ValidationError
-from kernfold._formula.call import Prepared, Program, Spec, Variable, compute, prepare
+from kernfold._formula.call import Program, Spec, Variable, compute, prepare
 from kernfold._formula.compiled import Reduction
 from kernfold._formula.terms import Term
 from kernfold._frameworks.base import NUMPY
 from kernfold._frameworks.detect import framework_of
-from kernfold._linalg.solvers import System
+from kernfold._linalg.solvers import with_callables
+from kernfold._linalg.system import MISTAKEN, OPTIONS, System
 from kernfold._runtime.arrays import Array
 
 # No variable of a user has this name.
@@ -122,6 +123,9 @@ class ReductionOperator:
             f"The operand has shape {shape}. Expected (..., {length}, {width}), ({length * width},) or columns of that."
         )
 
+    def __rmatmul__(self, b: Array) -> Array:
+        raise ValidationError("An operator must be on the left of @. For b @ op, write op.T @ b, with b's columns.")
+
     def matvec(self, b: Array) -> Array:
         """`self @ b`."""
         return self @ b
@@ -140,11 +144,9 @@ class ReductionOperator:
                 f"This operator turns {self._shapes[1]} into {self._shapes[0]}, and b has shape "
                 f"{tuple(given.source.shape)}. A solve needs the same shape in all three."
             )
-        call = prepare(*self._arguments(given.array))
-        x = _CoupledSystem(
-            call, self._directions[0][1], alpha, {"rtol": eps, "max_iter": maxiter} | cg
-        ).differentiable()
-        return x.reshape(*x.shape[:-2], *self._shapes[0][: given.source.ndim])
+        call, name = prepare(*self._arguments(b)), self._directions[0][1]
+        options = with_callables({"rtol": eps, "max_iter": maxiter} | cg)
+        return System(call, name, alpha, options, coupled=True).solution()
 
 
 class _AsList:
@@ -161,29 +163,6 @@ def _axis(leaf: Term) -> str:
     return str(leaf.attr.axis if leaf.op == "array" else leaf.attr[1])
 
 
-class _CoupledSystem(System):
-    """The formula may mix the unknown's components, so all of them make one column."""
-
-    def __init__(self, call: Prepared, name: str, alpha: Any, cg: Mapping[str, Any]) -> None:
-        self._coupled, self._unknown = call, [variable.name for variable in call.variables].index(name)
-        b = call.operands[self._unknown]
-        self._shape = (*call.shape[:-2], *b.shape[-2:])
-        column = call.framework.namespace.broadcast_to(b, self._shape).reshape(*call.shape[:-2], -1, 1)
-        if cg.get("x0") is not None:
-            x0 = Variable(cg["x0"], "j", "x0").array
-            if tuple(x0.shape) != self._shape:
-                raise ValidationError(f"x0 has shape {tuple(x0.shape)}. Expected {self._shape}.")
-            cg = {**cg, "x0": x0.reshape(column.shape)}
-        # `_matrix` takes the place of the function.
-        super().__init__(lambda x: x, column, alpha, **cg)
-        self.parameters, self._dtype = [*call.operands, self.parameters[-1]], call.dtype
-
-    def _matrix(self, parameters: Sequence[Array], x: Array) -> Array:
-        columns = (x[..., at].reshape(self._shape) for at in range(x.shape[-1]))
-        products = [self._coupled.run(parameters[:-1], self._unknown, column) for column in columns]
-        return self.framework.namespace.stack(products, -1).reshape(x.shape)
-
-
 def linear_operator(
     self: Reduction, name: str, /, *, inputs: Mapping[str, Any] | None = None, **arrays: Any
 ) -> ReductionOperator:
@@ -195,8 +174,8 @@ def solve(
     self: Reduction, name: str, b: Array, /, *, inputs: Mapping[str, Any] | None = None, **keywords: Any
 ) -> Array:
     """`linear_operator(name, ...).solve(b, ...)`. A variable that is named like an option goes into `inputs`."""
-    known = ("alpha", "eps", "maxiter", "x0", "rtol", "max_iter", "preconditioner")
-    options = {key: keywords.pop(key) for key in known if key in keywords}
+    known = ("alpha", "eps", "maxiter", *OPTIONS)
+    options = {key: keywords.pop(key) for key in list(keywords) if key in known or key in MISTAKEN.keys() - self.names}
     return linear_operator(self, name, inputs=inputs, **keywords).solve(b, **options)
 
 
