@@ -1,42 +1,28 @@
 """`Ranges`: the blocks of pairs that a reduction visits.
 
 Concrete arrays are checked and tidied on the host, once. Traced ones take the same steps in `jax.numpy`
-without the checks, and every position that a kernel reads from them is in bounds by construction.
+and keep what shows their mistakes. Every position that a kernel reads from them is in bounds by construction.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from kernfold import _threads
 from kernfold._errors import ValidationError
+from kernfold._formula.range_mistakes import Listed, Marked
+from kernfold._formula.rectangles import PAST_THE_END, Rectangles, Side, bounds, corners, fingerprint, other_side, side
 from kernfold._frameworks.base import NUMPY, Framework
 from kernfold._frameworks.detect import framework_of
 from kernfold._options import is_torch_compiling
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.containers import plain
 
-_PAST_THE_END = 2**31 - 1
 _NAMES = {"i": ("ranges_i", "slices_i", "redranges_j"), "j": ("ranges_j", "slices_j", "redranges_i")}
-
-
-class _Rectangles(NamedTuple):
-    """Each interval of the other axis belongs to the block that `owners` names. Both are (start, stop)."""
-
-    blocks: Array
-    owners: Array
-    intervals: Array
-
-
-class _Side(NamedTuple):
-    """For one axis: the position that follows n of the `edges` visits intervals[slice(*spans[n])]."""
-
-    edges: Array
-    spans: Array
-    intervals: Array
 
 
 class Ranges:
@@ -63,20 +49,35 @@ class Ranges:
         xp = _namespace(arrays)
         if xp is not np and len(arrays) == 3:
             raise ValidationError("Traced ranges need all six arrays. Add ranges_j, slices_j and redranges_i.")
+        if xp is not np:
+            arrays = [xp.asarray(array.clip(-(array.dtype.kind == "i"), PAST_THE_END), "int32") for array in arrays]
         by_rows = _listed(xp, "i", *arrays[:3])
-        by_columns = _listed(xp, "j", *arrays[3:]) if arrays[3:] else _transposed(by_rows)
-        if xp is np and _fingerprint(*_corners(by_rows)) != _fingerprint(*_corners(by_columns)[::-1]):
+        if len(arrays) == 3:
+            reach = _furthest(by_rows.blocks), _furthest(by_rows.intervals)
+            self._hold((side(np, by_rows), other_side(by_rows)), (), reach)
+            return
+        by_columns = _listed(xp, "j", *arrays[3:])
+        sides = side(xp, by_rows), side(xp, by_columns)
+        if xp is not np:
+            self._hold(sides, (), (0, 0), Listed.of(xp, (by_rows, by_columns), (arrays[1], arrays[4])))
+        elif fingerprint(*corners(by_rows)) == fingerprint(*corners(by_columns)[::-1]):
+            reach = _furthest(by_rows.blocks, by_columns.intervals), _furthest(by_columns.blocks, by_rows.intervals)
+            self._hold(sides, (), reach)
+        else:
             raise ValidationError(
                 "ranges_j, slices_j and redranges_i list other pairs than ranges_i, slices_i and redranges_j. "
                 "Leave them out, and they are derived."
             )
-        reach = (0, 0)
-        if xp is np:
-            reach = _furthest(by_rows.blocks, by_columns.intervals), _furthest(by_columns.blocks, by_rows.intervals)
-        self._hold((_side(xp, by_rows), _side(xp, by_columns)), (), reach)
 
-    def _hold(self, sides: Sequence[_Side], lengths: tuple[int, ...], reach: tuple[int, ...]) -> Ranges:
-        self._sides = tuple(sides)
+    def _hold(
+        self,
+        sides: Sequence[Side],
+        lengths: tuple[int, ...],
+        reach: tuple[int, ...],
+        evidence: Listed | Marked | None = None,
+    ) -> Ranges:
+        # Only what was traced has evidence. The rest has been checked.
+        self._sides, self._evidence = tuple(sides), evidence
         # M and N if labels fix them, and otherwise the least that they can be.
         self._lengths, self._reach = lengths, reach
         self._last_tables: tuple[tuple[int, int], list[Array]] = ((-1, -1), [])
@@ -84,10 +85,14 @@ class Ranges:
             _register_pytree()
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_sides, (self._sides, self._lengths, self._reach, self._evidence)
+
     @property
     def T(self) -> Ranges:  # noqa: N802
         """The same blocks, with i and j exchanged."""
-        return _from_sides(self._sides[::-1], self._lengths[::-1], self._reach[::-1])
+        evidence = self._evidence and self._evidence.transposed()
+        return _from_sides(self._sides[::-1], self._lengths[::-1], self._reach[::-1], evidence)
 
     def __repr__(self) -> str:
         return f"<Ranges of {' by '.join(map(str, self._lengths))} points>" if self._lengths else "<Ranges>"
@@ -109,16 +114,22 @@ class Ranges:
         if remembers and (last := self._last_tables)[0] == (rows, columns):
             return last[1]
         tables = []
-        for side, length, other in ((self._sides[0], rows, columns), (self._sides[1], columns, rows)):
-            passed = xp.searchsorted(side.edges, xp.arange(length, dtype="int32"), side="right")
-            tables += [side.spans[passed], xp.clip(side.intervals, 0, other)]
+        for own, length, other in ((self._sides[0], rows, columns), (self._sides[1], columns, rows)):
+            passed = xp.searchsorted(own.edges, xp.arange(length, dtype="int32"), side="right")
+            tables += [own.spans[passed], xp.clip(own.intervals, 0, other)]
         if remembers:
             self._last_tables = (rows, columns), tables
         return tables
 
+    def _touched(self, tables: Sequence[Array]) -> dict[str, Array] | None:
+        """For "i" and "j", the positions whose pairs a mistake in traced arrays has changed."""
+        return self._evidence and self._evidence.touched(tables)
 
-def _from_sides(sides: Sequence[_Side], lengths: tuple[int, ...], reach: tuple[int, ...] = (0, 0)) -> Ranges:
-    return Ranges.__new__(Ranges)._hold(sides, lengths, reach)
+
+def _from_sides(
+    sides: Sequence[Side], lengths: tuple[int, ...], reach: tuple[int, ...], evidence: Listed | Marked | None
+) -> Ranges:
+    return Ranges.__new__(Ranges)._hold(sides, lengths, reach, evidence)
 
 
 @_threads.once
@@ -127,8 +138,8 @@ def _register_pytree() -> None:
 
     jax.tree_util.register_pytree_node(
         Ranges,
-        lambda ranges: (ranges._sides, (ranges._lengths, ranges._reach)),
-        lambda sizes, sides: _from_sides(sides, *sizes),
+        lambda ranges: ((ranges._sides, ranges._evidence), (ranges._lengths, ranges._reach)),
+        lambda sizes, held: _from_sides(held[0], sizes[0], sizes[1], held[1]),
     )
 
 
@@ -140,21 +151,42 @@ def checked_ranges(ranges: Any) -> Ranges | None:
     )
 
 
-def on_host(value: Any) -> Array:
+def on_host(name: str, value: Any) -> Array:
     """A NumPy array, unless the value is traced."""
+    value = plain(name, value)
     framework = framework_of(value) or NUMPY
     if framework.is_traced(value):
         return value
     if framework is not NUMPY and framework.dtype(value) == "bfloat16":
         value = framework.cast(value, "float32")
-    return np.asarray(framework.to_numpy(value))
+    try:
+        return np.asarray(framework.to_numpy(value))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValidationError(
+            f"{name} cannot be read on the host: {error}. Expected an array with values. Under PyTorch, make ranges "
+            "and labels outside vmap and the other transformations."
+        ) from error
 
 
 def integers(name: str, value: Any) -> Array:
-    array = on_host(value)
+    """The widest signed integers, or else the widest unsigned ones where those would wrap."""
+    array = on_host(name, value)
     if array.dtype.kind not in "iu" and (array.size or value is None):
         raise ValidationError(f"{name} is {'missing' if value is None else array.dtype}. Expected integers.")
-    return array.astype("int64") if isinstance(array, np.ndarray) else array.astype(int)
+    if isinstance(array, np.ndarray):
+        return array.astype("uint64" if array.max(initial=0) >= 2**63 else "int64")
+    return array if array.dtype == f"u{(framework_of(array) or NUMPY).widest_int()}" else array.astype(int)
+
+
+def held_by(dtype: Any, name: str, array: Array) -> Array:
+    """A NumPy array of integers as `dtype`, to meet traced arrays."""
+    limits = np.iinfo(dtype)
+    if array.size and not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
+        raise ValidationError(
+            f"{name} runs from {array.min()} to {array.max()}, but the traced arrays beside it make it {dtype}. "
+            "Set jax_enable_x64, or number the labels from 0."
+        )
+    return array.astype(dtype)
 
 
 def _namespace(arrays: Sequence[Array]) -> Any:
@@ -167,18 +199,36 @@ def ranges_from_labels(labels_i: Array, labels_j: Array, keep: Array | None = No
 
     Clusters a and b interact where the boolean `keep[a, b]` holds, or without it where a equals b.
     """
-    keep = None if keep is None else on_host(keep)
+    keep = None if keep is None else on_host("keep", keep)
     if keep is not None and (keep.ndim != 2 or keep.dtype != bool):
         raise ValidationError(f"keep is {keep.dtype} of shape {keep.shape}. Expected a boolean matrix.")
     counts = (None, None) if keep is None else keep.shape
     first, second = _labels("labels_i", labels_i, counts[0]), _labels("labels_j", labels_j, counts[1])
     xp = _namespace([first, second, keep])
+    evidence = None
+    if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
+        evidence = Marked.of(xp, (first, second), counts)
     if keep is None:
+        first, second = _comparable(first, second)
         both = _equal_labels(xp, first, second), _equal_labels(xp, second, first)
     else:
-        rows, columns = (_bounds(xp, each, xp.arange(n)) for each, n in zip((first, second), counts, strict=True))
+        rows, columns = (bounds(xp, each, xp.arange(n)) for each, n in zip((first, second), counts, strict=True))
         both = _kept(xp, rows, columns, keep), _kept(xp, columns, rows, keep.T)
-    return _from_sides([_side(xp, each) for each in both], (len(first), len(second)))
+    return _from_sides([side(xp, each) for each in both], (len(first), len(second)), (0, 0), evidence)
+
+
+def _comparable(first: Array, second: Array) -> tuple[Array, Array]:
+    """In one dtype, since signed and unsigned integers would meet as floats."""
+    traced = [labels.dtype for labels in (first, second) if not isinstance(labels, np.ndarray)]
+    if not traced:
+        return (first, second) if first.dtype == second.dtype else (first.astype(object), second.astype(object))
+    if traced[0] != traced[-1]:
+        raise ValidationError(f"The traced labels are {traced[0]} and {traced[1]}. Convert them to one dtype.")
+    first, second = (
+        held_by(traced[0], name, labels) if isinstance(labels, np.ndarray) else labels
+        for name, labels in (("labels_i", first), ("labels_j", second))
+    )
+    return first, second
 
 
 def _labels(name: str, value: Any, count: int | None) -> Array:
@@ -199,28 +249,24 @@ def _labels(name: str, value: Any, count: int | None) -> Array:
     return labels
 
 
-def _bounds(xp: Any, labels: Array, values: Array) -> Array:
-    return xp.stack([xp.searchsorted(labels, values, side=side) for side in ("left", "right")], axis=-1)
-
-
-def _equal_labels(xp: Any, own: Array, other: Array) -> _Rectangles:
+def _equal_labels(xp: Any, own: Array, other: Array) -> Rectangles:
     values = np.unique(own) if xp is np else own
-    blocks, numbers = _bounds(xp, own, values), xp.arange(len(values))
+    blocks, numbers = bounds(xp, own, values), xp.arange(len(values))
     if xp is not np:
         # Nothing says how many clusters there are, so each point has a block, which is empty unless it comes first.
         blocks = xp.where((blocks[:, 0] == numbers)[:, None], blocks, 0)
-    return _Rectangles(blocks, numbers, _bounds(xp, other, values))
+    return Rectangles(blocks, numbers, bounds(xp, other, values))
 
 
-def _kept(xp: Any, blocks: Array, others: Array, keep: Array) -> _Rectangles:
+def _kept(xp: Any, blocks: Array, others: Array, keep: Array) -> Rectangles:
     if xp is np:
         owners, chosen = np.nonzero(keep)
-        return _Rectangles(blocks, owners, others[chosen])
+        return Rectangles(blocks, owners, others[chosen])
     owners = xp.repeat(xp.arange(len(blocks)), len(others))
-    return _Rectangles(blocks, owners, xp.where(keep[..., None], others, 0).reshape(-1, 2))
+    return Rectangles(blocks, owners, xp.where(keep[..., None], others, 0).reshape(-1, 2))
 
 
-def _listed(xp: Any, axis: str, blocks: Array, slices: Array, intervals: Array) -> _Rectangles:
+def _listed(xp: Any, axis: str, blocks: Array, slices: Array, intervals: Array) -> Rectangles:
     names = _NAMES[axis]
     blocks, intervals = (array.reshape(0, 2) if array.size == 0 else array for array in (blocks, intervals))
     if blocks.shape[1:] != (2,) or slices.shape != blocks.shape[:1] or intervals.shape[1:] != (2,):
@@ -230,16 +276,16 @@ def _listed(xp: Any, axis: str, blocks: Array, slices: Array, intervals: Array) 
         )
     owners = xp.searchsorted(slices, xp.arange(len(intervals)), side="right")
     if xp is np:
-        if (np.diff(slices, prepend=0) < 0).any() or slices.max(initial=0) != len(intervals):
+        if (slices[1:] < slices[:-1]).any() or slices.min(initial=0) < 0 or slices.max(initial=0) != len(intervals):
             raise ValidationError(f"{names[1]} must ascend from 0 to {len(intervals)}, the length of {names[2]}.")
         _check_disjoint(names[0], np.zeros(len(blocks), int), blocks)
         _check_disjoint(names[2], owners, intervals)
-    return _Rectangles(blocks, owners, intervals)
+    return Rectangles(blocks, owners, intervals)
 
 
 def _check_disjoint(name: str, owners: Array, intervals: Array) -> None:
     starts, stops = intervals.T
-    for at in np.flatnonzero((starts < 0) | (stops < starts) | (stops >= _PAST_THE_END))[:1]:
+    for at in np.flatnonzero((starts < 0) | (stops < starts) | (stops >= PAST_THE_END))[:1]:
         raise ValidationError(
             f"{name}[{at}] is {intervals[at].tolist()}, which is out of bounds. Expected 0 <= start <= stop <= length."
         )
@@ -254,51 +300,5 @@ def _check_disjoint(name: str, owners: Array, intervals: Array) -> None:
         )
 
 
-def _transposed(given: _Rectangles) -> _Rectangles:
-    """The other axis is cut wherever an interval starts or stops."""
-    cuts = np.unique(given.intervals)
-    first, last = np.searchsorted(cuts, given.intervals.T)
-    counts = last - first
-    pieces = np.arange(counts.sum()) + np.repeat(last - counts.cumsum(), counts)
-    return _Rectangles(np.stack([cuts[:-1], cuts[1:]], -1), pieces, given.blocks[np.repeat(given.owners, counts)])
-
-
-def _corners(given: _Rectangles) -> tuple[Array, Array]:
-    return given.blocks[given.owners], given.intervals
-
-
-def _fingerprint(rows: Array, columns: Array) -> int:
-    """A hash of a set of pairs that does not depend on how the set is cut into rectangles."""
-
-    def measure(intervals: Array, odd: int) -> Array:
-        mixed = intervals.astype("uint64") * np.uint64(odd)
-        return np.diff((mixed ^ (mixed >> np.uint64(29))) * np.uint64(odd))
-
-    return int((measure(rows, 0x9E3779B97F4A7C15) * measure(columns, 0xBF58476D1CE4E5B9)).sum())
-
-
 def _furthest(*intervals: Array) -> int:
     return max(int(each.max(initial=0)) for each in intervals)
-
-
-def _side(xp: Any, given: _Rectangles) -> _Side:
-    blocks, owners, intervals = given
-    count = len(blocks)
-    # Empty intervals go to no block, so a row with a span has a column. The others ascend, as ties need.
-    owners = xp.where(intervals[:, 1] > intervals[:, 0], owners, count)
-    order = xp.lexsort((intervals[:, 0], owners))
-    owners, intervals = owners[order], intervals[order]
-    if xp is np and len(owners):
-        # Longer intervals make fuller tiles.
-        apart = (owners[1:] != owners[:-1]) | (intervals[1:, 0] != intervals[:-1, 1])
-        opens, closes = np.append(True, apart), np.append(apart, True)
-        owners, intervals = owners[opens], np.stack([intervals[opens, 0], intervals[closes, 1]], -1)
-    spans = _bounds(xp, owners, xp.arange(count))
-
-    blocks = xp.where(blocks[:, 1:] > blocks[:, :1], blocks, _PAST_THE_END)
-    order = xp.argsort(blocks[:, 0])
-    # What lies before, between and after the blocks has an empty span. No table is empty.
-    nothing = xp.zeros((1, 2), spans.dtype)
-    spans = xp.concatenate([nothing, xp.stack([spans[order], xp.zeros_like(spans)], axis=1).reshape(-1, 2)])
-    tables = blocks[order].reshape(-1), spans, xp.concatenate([intervals, nothing])
-    return _Side(*(table.astype("int32") for table in tables))

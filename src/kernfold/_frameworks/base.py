@@ -46,6 +46,14 @@ class Framework(Arrays):
     def is_traced(self, array: Array) -> bool:
         return False
 
+    def is_differentiated(self, array: Array) -> bool:
+        """Whether a derivative in the array may be asked for."""
+        return self.is_traced(array)
+
+    def sum_by_label(self, values: Array, labels: Array, count: int) -> Array:
+        """(count, D), for values (M, D)."""
+        return self.namespace.stack([self.namespace.bincount(labels, column, count) for column in values.T], -1)
+
     def detach(self, array: Array) -> Array:
         return array
 

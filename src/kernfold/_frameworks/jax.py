@@ -50,6 +50,9 @@ class Jax(Framework):
     def namespace(self) -> Any:
         return jnp
 
+    def sum_by_label(self, values: Array, labels: Array, count: int) -> Array:
+        return jax.ops.segment_sum(values, labels, count)
+
     def detach(self, array: Array) -> Array:
         return jax.lax.stop_gradient(array)
 

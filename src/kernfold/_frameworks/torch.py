@@ -43,6 +43,12 @@ class Torch(Framework):
     def dtype_object(self, name: str) -> Any:
         return getattr(torch, name)
 
+    def is_differentiated(self, array: Tensor) -> bool:
+        return (array.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(array).tangent is not None
+
+    def sum_by_label(self, values: Tensor, labels: Tensor, count: int) -> Tensor:
+        return values.new_zeros(count, values.shape[1]).index_add(0, labels, values)
+
     def detach(self, array: Array) -> Array:
         return array.detach() if isinstance(array, Tensor) else array
 

@@ -10,7 +10,6 @@ from kernfold._errors import ValidationError
 from kernfold._formula import clusters
 from kernfold._formula.clusters import like
 from kernfold._formula.ranges import integers, on_host
-from kernfold._frameworks.base import NUMPY
 from kernfold._frameworks.detect import framework_of
 from kernfold._runtime.arrays import Array
 
@@ -27,7 +26,7 @@ def sort_clusters(x: Array, lab: Array) -> tuple[Array, Array]:
 
 def cluster_ranges(lab: Array, Nlab: Array | None = None) -> Array:  # noqa: N803
     """Where each cluster starts and stops once the points are sorted, (C, 2)."""
-    counts = np.bincount(integers("lab", lab).ravel()) if Nlab is None else on_host(Nlab).astype("int64")
+    counts = np.bincount(integers("lab", lab).ravel()) if Nlab is None else on_host("Nlab", Nlab).astype("int64")
     return like(np.stack([counts.cumsum() - counts, counts.cumsum()], -1), lab)
 
 
@@ -46,15 +45,15 @@ def cluster_ranges_centroids(
     x: Array, lab: Array, weights: Array | None = None, min_weight: float = 1e-9
 ) -> tuple[Array, Array, Array]:
     """Each cluster's range, mean and total weight. Weights below `min_weight` count as that."""
-    masses = np.ones(len(x)) if weights is None else np.maximum(on_host(weights).ravel(), min_weight)
-    centroids = clusters.cluster_centroids(x, lab, masses)
-    totals = np.bincount(integers("lab", lab).ravel(), masses)
-    return cluster_ranges(lab), centroids, like(totals, x, (framework_of(x) or NUMPY).dtype(centroids))
+    if weights is not None:
+        weights = (weights if framework_of(weights) else on_host("weights", weights)).clip(min_weight, None)
+    centroids, totals = clusters.centroids_and_masses(x, lab, weights)
+    return cluster_ranges(lab), centroids, totals
 
 
 def from_matrix(ranges_i: Array, ranges_j: Array, keep: Array) -> tuple[Array, ...]:
     """The six arrays in which block a of the rows meets block b of the columns where keep[a, b] holds."""
-    rows, columns, kept = integers("ranges_i", ranges_i), integers("ranges_j", ranges_j), on_host(keep) != 0
+    rows, columns, kept = integers("ranges_i", ranges_i), integers("ranges_j", ranges_j), on_host("keep", keep) != 0
     if kept.shape != (len(rows), len(columns)):
         raise ValidationError(f"keep has shape {kept.shape}. Expected {(len(rows), len(columns))}, as the ranges say.")
     halves = [
