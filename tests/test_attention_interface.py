@@ -200,7 +200,7 @@ def test_programs_that_forbid_implicit_promotion():
 
 def test_symbolic_shapes_are_refused():
     q = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 5, 4, 8"), "float32")
-    with pytest.raises(kf.UnsupportedError, match="symbolic shapes"):
+    with pytest.raises(kf.UnsupportedError, match="symbolic shape"):
         jax.eval_shape(kf.attention, q, q, q)
 
 

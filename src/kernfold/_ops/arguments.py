@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,35 +12,60 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernfold._errors import UnsupportedError, ValidationError
+from kernfold._errors import ValidationError
 from kernfold._frameworks.detect import framework_of
 from kernfold._options import FLOAT_DTYPES
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.containers import plain
 
 # Differences of positions must fit in 32 bits.
 MOST_TOKENS = 2**30
 _KINDS = {"float": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_}
 
 
-def array(name: str, value: Any, *kinds: str) -> Array:
-    """A JAX array, of one of these kinds if any is given."""
+def unconverted(name: str, value: Any, *kinds: str) -> Array:
+    """A JAX array, or a NumPy array that still has all its bits. It is of one of these kinds if any is given."""
     framework = framework_of(value)
     if framework is not None and framework.name not in ("JAX", "NumPy"):
         raise ValidationError(
             f"{name} is a {framework.name} array, but this operation takes JAX or NumPy arrays. Convert it."
         )
+    result = plain(name, value)
     try:
-        result = jnp.asarray(value if isinstance(value, jax.Array | list | tuple) else np.asarray(value))
+        if not isinstance(result, jax.Array):
+            result = jnp.asarray(result) if _is_traced(result) else np.asarray(result)
+            jnp.result_type(result)  # This refuses strings, dates and objects.
     except (TypeError, ValueError, OverflowError) as error:
         raise ValidationError(f"{name} is a {type(value).__name__} that JAX cannot read. Expected an array.") from error
     if kinds and not any(jnp.issubdtype(result.dtype, _KINDS[kind]) for kind in kinds):
-        raise ValidationError(f"{name} has dtype {result.dtype}. Expected {' or '.join(kinds)} values.")
+        dtype = jax.dtypes.canonicalize_dtype(result.dtype, allow_extended_dtype=True)
+        raise ValidationError(f"{name} has dtype {dtype}. Expected {' or '.join(kinds)} values.")
     return result
+
+
+def array(name: str, value: Any, *kinds: str) -> Array:
+    """A JAX array, of one of these kinds if any is given."""
+    result = unconverted(name, value, *kinds)
+    if isinstance(result, np.ndarray) and result.dtype.kind in "iu" and not _holds(jnp.result_type(result), result):
+        raise ValidationError(
+            f"{name} runs from {result.min()} to {result.max()}, and JAX would keep only the lowest 32 bits. "
+            "Subtract an origin from it, or turn on jax_enable_x64."
+        )
+    return jnp.asarray(result)
+
+
+def _holds(dtype: Any, integers: Array) -> bool:
+    limits = np.iinfo(dtype)
+    return bool(limits.min <= integers.min(initial=0) and integers.max(initial=0) <= limits.max)
+
+
+def _is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
 def known(value: Any) -> Any:
     """A NumPy copy of what is not traced, and otherwise None."""
-    return None if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)) else np.asarray(value)
+    return None if _is_traced(value) else np.asarray(plain("An argument", value))
 
 
 def flag(name: str, value: Any) -> bool:
@@ -53,13 +78,15 @@ def flag(name: str, value: Any) -> bool:
 def number(name: str, value: Any, *kinds: str) -> float | Array:
     """A Python number, or a traced scalar."""
     if not isinstance(value, numbers.Real) or isinstance(value, bool) or ("float" not in kinds and value % 1):
-        checked = array(name, value, *kinds)
-        if checked.shape:
-            raise ValidationError(f"{name} has shape {checked.shape}. Expected one number.")
-        if known(value) is None:
-            is_narrow = "float" in kinds and checked.dtype.itemsize < 4
-            return checked.astype("float32") if is_narrow else checked
-    result = float(value) if "float" in kinds else int(value)
+        value = unconverted(name, value, *kinds)
+        if value.shape:
+            raise ValidationError(f"{name} has shape {value.shape}. Expected one number.")
+        if _is_traced(value):
+            is_narrow = "float" in kinds and value.dtype.itemsize < 4
+            return value.astype("float32") if is_narrow else value
+    if "float" not in kinds:
+        return int(value)
+    result = math.inf if isinstance(value, int) and abs(value) > sys.float_info.max else float(value)
     if not math.isfinite(result):
         raise ValidationError(f"{name} is {result}. Expected a finite number.")
     return result
@@ -74,8 +101,6 @@ def operands(q: Any, k: Any, v: Any) -> list[Array]:
             f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}. "
             f"Cast all three to one of {', '.join(FLOAT_DTYPES)}."
         )
-    if any(jax.export.is_symbolic_dim(length) for each in arrays for length in each.shape):
-        raise UnsupportedError(f"Attention takes no symbolic shapes, so export it once for each size. {expected}")
     if min(each.ndim for each in arrays) < 3:
         raise ValidationError(f"q, k and v need at least 3 axes, since only B may be absent. {expected}")
     if k.shape[-3:-1] != v.shape[-3:-1]:
@@ -109,27 +134,25 @@ def fitted(name: str, value: Array, batch: Sequence[int], own: Sequence[int], me
 
 def lengths(name: str, value: Any, batch: Sequence[int], limit: int) -> Array:
     """int32, with the rank of the batch. Traced lengths that are out of range count as the nearer end."""
-    result = fitted(name, array(name, value, "integer"), batch, (), "(B,)")
-    concrete = known(value)
+    concrete = known(unconverted(name, value, "integer"))
     if concrete is not None and ((concrete < 0) | (concrete > limit)).any():
         raise ValidationError(
             f"{name} runs from {concrete.min()} to {concrete.max()}. "
             f"Expected lengths from 0 to {limit}, the padded length."
         )
+    result = fitted(name, array(name, value), batch, (), "(B,)")
     return jnp.clip(result, 0, min(limit, np.iinfo(result.dtype).max)).astype("int32")
 
 
 def renumbered(parts: Sequence[Any]) -> Sequence[Any]:
-    """NumPy's 64-bit ids as their ranks, since JAX would drop the upper bits and so join segments."""
-    with contextlib.suppress(TypeError, ValueError):  # A list may hold tracers, or be ragged.
-        parts = [np.asarray(ids) if isinstance(ids, list) else ids for ids in parts]
-    if not all(isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.itemsize == 8 for ids in parts):
+    """Ids that need 64 bits as their ranks, since JAX would drop the upper bits and so join segments."""
+    parts = [unconverted("segment_ids", ids, "integer", "boolean") for ids in parts]
+    if _is_traced(parts) or all(isinstance(ids, jax.Array) or _holds("int32", ids) for ids in parts):
         return parts
-    if all((ids.astype("int32") == ids).all() for ids in parts):
-        return parts
-    bits = [ids.astype("uint64") for ids in parts]
-    distinct = np.unique(np.concatenate(bits, axis=None))
-    return [np.searchsorted(distinct, ids).astype("int32") for ids in bits]
+    # As Python's integers, signed and unsigned ids stay apart.
+    exact = [np.asarray(ids, None if len({each.dtype for each in parts}) == 1 else object) for ids in parts]
+    distinct = np.unique(np.concatenate(exact, axis=None))
+    return [np.searchsorted(distinct, ids).astype("int32") for ids in exact]
 
 
 def window(value: Any) -> list[Any]:

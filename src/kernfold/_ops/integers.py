@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -25,8 +24,8 @@ def size(name: str, value: Any, least: int = 1) -> int:
 
 def clipped(name: str, value: Any, low: int, high: int) -> Array:
     """As int32. What is out of range becomes the nearer end, where a cast would wrap it into the range."""
-    result = arguments.array(name, value, "integer")
-    if not isinstance(value, jax.Array) and (concrete := arguments.known(value)) is not None:
-        return jnp.asarray(np.clip(concrete.astype("float64"), low, high).astype("int32"))
+    result = arguments.unconverted(name, value, "integer")
+    if isinstance(result, np.ndarray):
+        return jnp.asarray(np.clip(result.astype("float64"), low, high).astype("int32"))
     limits = np.iinfo(result.dtype)
     return jnp.clip(result, max(low, limits.min), min(high, limits.max)).astype("int32")

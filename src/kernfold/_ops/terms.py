@@ -130,7 +130,7 @@ class Terms:
         is_pair = isinstance(segment_ids, tuple | list) and len(segment_ids) == 2
         # A list of two rows is one array, if that can be (B, T).
         if is_pair and isinstance(segment_ids, list) and shape.rows == shape.columns:
-            first = arguments.array("segment_ids", segment_ids[0])
+            first = arguments.unconverted("segment_ids", segment_ids[0])
             is_pair = (*shape.batch, shape.rows)[0] != 2 or first.ndim != len(shape.batch)
         if not is_pair and shape.rows != shape.columns:
             raise ValidationError(
