@@ -1,6 +1,10 @@
 """Reductions over some blocks of pairs, and operators made from compiled sums."""
 
+import copy
+import itertools
+import pickle
 import time
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -114,7 +118,117 @@ def test_six_arrays_three_and_traced_ones():
     for bound in (300, 2**31):
         wild = [rng.integers(-bound, bound, np.shape(array)) for array in SIX]
         wild[1], wild[4] = np.array(SIX[1]), np.array(SIX[4])
-        assert abs(traced(*wild)).max() < 78 * 7 * abs(X).max() * abs(Y).max()
+        assert not np.nan_to_num(traced(*wild)).any()
+
+
+def listed_pairs(blocks, slices, intervals, shape):
+    """How often each pair is listed. A row that lists a column beyond the shape is NaN."""
+    counts = np.zeros(shape)
+    for (start, stop), first, last in zip(blocks, [0, *slices], slices, strict=False):
+        for left, right in intervals[first:last]:
+            is_inside = 0 <= left <= right <= shape[1]
+            counts[max(start, 0) : max(stop, 0)] += (
+                np.isin(range(shape[1]), range(left, right)) if is_inside else np.nan
+            )
+    return counts
+
+
+def test_any_one_wrong_entry_of_six_traced_arrays_gives_nan_in_the_rows_that_it_changes(on_jax):
+    @jax.jit
+    def visited(*six):
+        f, ranges = kf.Vi(np.ones(12, "float32")) * kf.Vj(np.eye(32, dtype="float32")), kf.Ranges(*six)
+        return f.sum("j", ranges=ranges)
+
+    right, spared = listed_pairs(*SIX[:3], (12, 32)), 0
+    np.testing.assert_array_equal(visited(*map(np.array, SIX)), right)
+    for which, array in enumerate(SIX):
+        for at, change in itertools.product(np.ndindex(np.shape(array)), (-40, -2, -1, 1, 2, 40)):
+            six = [np.array(each) for each in SIX]
+            six[which][at] += change
+            found = np.asarray(visited(*six))
+            clean = ~np.isnan(found).any(1)
+            np.testing.assert_array_equal(found[clean], right[clean], str(six))
+            spared += clean[right.any(1)].any()
+    assert spared > 100
+
+
+@pytest.mark.parametrize(
+    ("labels", "keep"),
+    [([1, 0] * 4, None), ([1, 0] * 4, np.eye(2, dtype=bool)), ([0] * 4 + [2] * 4, np.eye(2, dtype=bool))],
+    ids=["unsorted", "unsorted, with keep", "outside keep"],
+)
+def test_traced_labels_that_are_wrong_give_nan(on_jax, labels, keep):
+    def uses(labels, x):
+        ranges = kf.ranges_from_labels(labels, labels, keep)
+        kernel = kf.exp(-distances(x, x))
+        slope = jax.grad(lambda y: product(x, y, x, ranges)[0, 0])(x)
+        return kernel.sum("i", ranges=ranges), slope, distances(x, x).argmin("j", ranges=ranges)
+
+    x, good = X[:8], np.repeat([0, 1], 4)
+    sums, slopes, nearest = host(jax.jit(jax.vmap(uses, (0, None)))(np.stack([labels, good]), x))
+    assert np.isnan(sums[0]).all()
+    assert np.isnan(slopes[0]).all()
+    assert nearest[..., 0].tolist() == [[-1] * 8, list(range(8))]
+    mask = good[:, None] == good
+    assert_close(sums[1], exact(dense_product, x, x, np.ones((8, 1)), mask))
+    assert_close(slopes[1], exact(jax.grad(lambda y: dense_product(x, y, x, mask)[0, 0]), x))
+
+
+def test_a_solve_with_wrong_traced_labels_is_nan(on_the_cpu):
+    @jax.jit
+    def solve(labels):
+        return kf.exp(-distances(X[:8], X[:8])).solve(B[:8], 1.0, ranges=kf.ranges_from_labels(labels, labels))
+
+    good = np.repeat([0, 1], 4)
+    matrix = np.exp(-sqdist(X[:8], X[:8]))[..., 0] * (good[:, None] == good) + np.eye(8)
+    assert_close(solve(good), np.linalg.solve(matrix, B[:8]))
+    assert np.isnan(solve(good[::-1])).all()
+
+
+@pytest.mark.parametrize("gap", [0, 1])
+def test_triangular_blocks_take_memory_in_proportion_to_their_arrays(gap):
+    starts = np.arange(2000) * 3
+    three = np.stack([starts, starts + 3 - gap], 1), np.arange(1, 2001), np.stack([0 * starts, starts + 3], 1)
+    tracemalloc.start()
+    ranges = kf.Ranges(*three)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30 * sum(array.nbytes for array in three)
+    ones, rows = np.ones(6000), np.arange(6000)
+    counts = (kf.Vi(rows % 3 < 3 - gap) * kf.Vj(ones)).sum("i", ranges=ranges)
+    np.testing.assert_array_equal(counts[:, 0], (2000 - rows // 3) * (3 - gap))
+
+
+def test_the_derived_half_lists_the_same_pairs():
+    rng, pairs = np.random.default_rng(0), kf.Vi(np.eye(90)) * kf.Vj(np.ones(90))
+    for case in range(40):
+        blocks = rng.permutation(np.sort(rng.choice(91, 80, replace=case % 2 == 0)).reshape(-1, 2))
+        lists = [np.sort(rng.integers(0, 91, 2 * rng.integers(4))).reshape(-1, 2) for _ in blocks]
+        if case % 4 == 3:
+            lists = [np.array([[start // 3, stop]]) for start, stop in blocks]
+        three = blocks, np.cumsum([len(each) for each in lists]), np.concatenate(lists)
+        found = pairs.sum("i", ranges=kf.Ranges(*three), backend="llvm")
+        np.testing.assert_array_equal(found.T, listed_pairs(*three, (90, 90)))
+
+
+@pytest.mark.parametrize("first", [2**24, 2**31 - 2, 2**53, 2**63 - 2, -(2**63)])
+def test_labels_keep_all_their_bits(first):
+    labels, ones = np.array([first, first, first + 1, first + 2], "int64" if first < 0 else "uint64"), np.ones(4)
+    found = (kf.Vi(ones) * kf.Vj(ones)).sum("j", ranges=kf.ranges_from_labels(labels, labels))
+    assert found[:, 0].tolist() == [2, 2, 1, 1]
+    assert kf.sort_clusters(np.arange(4), labels[::-1])[0].tolist() == [2, 3, 1, 0]
+    assert kf.grid_cluster(np.append(labels, labels.dtype.type(0)), 1)[:4].tolist() == [
+        label + (first > 0) for label in (0, 0, 1, 2)
+    ]
+    if abs(first + 2) >= 2**31:
+        with pytest.raises(kf.ValidationError, match="jax_enable_x64"):
+            jax.jit(lambda traced: kf.ranges_from_labels(traced, labels))(np.arange(4))
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_ranges_can_be_copied(clone):
+    assert_close(jax.jit(product)(X, Y, B, clone(RANGES.T).T), exact(dense_product, X, Y, B))
+    assert_close(product(X, Y, B, clone(RANGES)), exact(dense_product, X, Y, B))
 
 
 def test_empty_ranges_and_axes(backend):
@@ -183,6 +297,17 @@ def test_clustering(convert):
     assert_close(centroids, [[0.5, 0.5], [0.125, 2.375], [3, 0]])
     with pytest.raises(kf.ValidationError, match="positive"):
         kf.grid_cluster(points, 0)
+
+
+@pytest.mark.parametrize("autodiff", [("jax", "llvm"), ("torch", "llvm")], indirect=True, ids=str)
+def test_centroids_have_derivatives(autodiff):
+    labels = np.array([1, 0, 1, 1, 0])
+
+    def dense(points, weights):
+        shares = (labels == np.arange(2)[:, None]) * weights
+        return shares @ points / shares.sum(1, keepdims=True)
+
+    autodiff.check_derivatives(lambda x, w: kf.cluster_centroids(x, labels, w), dense, X[:5], abs(Y[:5, 0]))
 
 
 def test_an_operator_with_ranges():

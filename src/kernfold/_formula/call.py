@@ -14,6 +14,7 @@ import numpy as np
 from kernfold import _options
 from kernfold._errors import UnsupportedError, ValidationError
 from kernfold._formula.build import Line, Request, build
+from kernfold._formula.range_mistakes import folded
 from kernfold._formula.ranges import Ranges
 from kernfold._formula.terms import MAX_LENGTH, Term, check_operations, plain_number
 from kernfold._frameworks.base import NUMPY, Framework
@@ -297,7 +298,7 @@ def compute(spec: Spec, bound: Mapping[str, Any], dtype: str | None = None, over
 
 
 def complete(call: Prepared) -> Any:
-    results = call.framework.fold(build, call.request, call.overrides, call.operands)
+    results = folded(call, build)
     finished = tuple([_finished(result, call.program, call.framework, call.dtype) for result in results])
     return finished if len(finished) > 1 else finished[0]
 

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from kernfold._formula.rectangles import GOLDEN, Rectangles, corners, measure
+from kernfold._frameworks.base import Builder
 from kernfold._runtime.arrays import Array
+
+if TYPE_CHECKING:
+    from kernfold._formula.call import Prepared
 
 
 class Marked(NamedTuple):
@@ -73,32 +77,56 @@ class Listed(NamedTuple):
         return found
 
 
-def spoiled(result: Array, touched: Array, is_index: bool = False) -> Array:
+def folded(call: Prepared, build: Builder) -> Sequence[Array]:
+    """The results of a call's fold, with NaN in the rows that a mistake in its ranges touches."""
+    if (touched := _touched(call)) is None:
+        return call.framework.fold(build, call.request, call.overrides, call.operands)
+    results = call.framework.fold(build, call.request, call.overrides, _guarded(call, touched))
+    spec = call.program.spec
+    rows = touched["i" if spec.over == "j" else "j"]
+    return [_spoiled(result, rows, is_index=at > 0) for at, result in zip(spec.wanted, results, strict=True)]
+
+
+def for_a_solve(call: Prepared, unknown: int) -> Sequence[Array]:
+    """The operands. Every entry of a solution depends on every pair, so a mistake makes the whole right side NaN."""
+    if (touched := _touched(call)) is None:
+        return call.operands
+    operands = _guarded(call, touched)
+    operands[unknown] = _spoiled(operands[unknown], _anywhere(touched)[None])
+    return operands
+
+
+def _touched(call: Prepared) -> dict[str, Array] | None:
+    """For "i" and "j", the positions whose pairs a mistake has changed."""
+    ranges = call.program.spec.ranges
+    if ranges is None or ranges._evidence is None:
+        return None
+    return ranges._evidence.touched(ranges._tables(*call.shape[-2:]))
+
+
+def _spoiled(result: Array, touched: Array, is_index: bool = False) -> Array:
     """(..., rows, dim) with NaN in these rows. An index becomes -1, and another integer the least that there is."""
     import jax.numpy as jnp
 
     if jnp.issubdtype(result.dtype, jnp.floating):
         # A product, so that the cotangent is NaN too.
-        return result * _factor(touched, result.dtype)[..., None]
+        return _factor(touched, result.dtype)[..., None] * result
     return jnp.where(
         touched[..., None], jnp.asarray(-1 if is_index else np.iinfo(result.dtype).min, result.dtype), result
     )
 
 
-def guarded(operand: Array, axis: str, touched: Mapping[str, Array]) -> Array:
-    """The operand, with NaN derivatives where it is touched. No cotangent would reach it through a lost pair."""
-    import jax
-    import jax.numpy as jnp
-
-    from kernfold._frameworks.jax import JAX
-
-    if not isinstance(operand, jax.core.Tracer) or not jnp.issubdtype(operand.dtype, jnp.floating):
-        return operand
-    own = touched[axis][:, None] if axis else anywhere(touched)
-    return _scaling_tangents()(*JAX.aligned([operand, _factor(own, operand.dtype)]))
+def _guarded(call: Prepared, touched: Mapping[str, Array]) -> list[Array]:
+    """The operands, with NaN derivatives where they are touched. No cotangent would reach them through a lost pair."""
+    operands = list(call.operands)
+    for at, (operand, (layout, *_)) in enumerate(zip(call.operands, call.request[2], strict=True)):
+        if call.framework.is_traced(operand) and operand.dtype.kind == "f":
+            own = touched[layout][:, None] if layout in touched else _anywhere(touched)
+            operands[at] = _scaling_tangents()(*call.framework.aligned([operand, _factor(own, operand.dtype)]))
+    return operands
 
 
-def anywhere(touched: Mapping[str, Array]) -> Array:
+def _anywhere(touched: Mapping[str, Array]) -> Array:
     return touched["i"].any() | touched["j"].any()
 
 

@@ -121,10 +121,6 @@ class Ranges:
             self._last_tables = (rows, columns), tables
         return tables
 
-    def _touched(self, tables: Sequence[Array]) -> dict[str, Array] | None:
-        """For "i" and "j", the positions whose pairs a mistake in traced arrays has changed."""
-        return self._evidence and self._evidence.touched(tables)
-
 
 def _from_sides(
     sides: Sequence[Side], lengths: tuple[int, ...], reach: tuple[int, ...], evidence: Listed | Marked | None

@@ -11,6 +11,7 @@ import numpy as np
 from kernfold import _options
 from kernfold._errors import ValidationError
 from kernfold._formula.call import Prepared, Variable
+from kernfold._formula.range_mistakes import for_a_solve
 from kernfold._formula.terms import whole_number
 from kernfold._frameworks.base import NUMPY, Framework
 from kernfold._linalg.cg import Solution
@@ -53,7 +54,8 @@ class System:
             raise ValidationError(f"A solve has no option {unknown}=. {advice}")
         self._framework: Framework = call.framework
         slot = [variable.name for variable in call.variables].index(name)
-        framework, like, self._dtype = call.framework, call.operands[slot], call.dtype
+        framework, operands, self._dtype = call.framework, for_a_solve(call, slot), call.dtype
+        like = operands[slot]
         if like.shape[-2] == 0:
             raise ValidationError("b has no rows, so there is nothing to solve.")
         shape = (*call.shape[:-2], *like.shape[-2:])
@@ -67,7 +69,6 @@ class System:
         if function is None:
             resolved = _options.resolve(call.overrides)
             matrix = SumMatrix(framework, call.request, call.overrides, resolved, slot, shape if coupled else None)
-            operands = list(call.operands)
         else:
             # One product stands for whatever the function reads.
             operands = [self._on_columns(function, self._b)]
