@@ -50,6 +50,12 @@ PRIMITIVES: dict[str, Primitive] = {
     "mul": Primitive("multiply", lambda out, a, b: (2 * a, None) if a is b else (b, a)),
     "div": Primitive("divide", lambda out, a, b: (1 / b, -out * (1 / b))),
     "quotient": Primitive("floor_divide"),
+    # The last 64 bits of the result. Compilers may assume that the plain forms never overflow.
+    "wrapping_add": Primitive("add"),
+    "wrapping_sub": Primitive("subtract"),
+    "wrapping_mul": Primitive("multiply"),
+    # Its first argument, with the derivatives of the second. Only symbolic derivatives see it.
+    "with_slope_of": Primitive("positive", lambda out, value, slope: (None, 1)),
     "neg": Primitive("negative", lambda out, a: (-1,)),
     "abs": Primitive("abs", lambda out, a: (apply("sign", a),)),
     "sign": Primitive("sign"),

@@ -297,7 +297,8 @@ class Smallest(_Selection):
             values = xp.pad(values, widths, constant_values=graph.largest(values.dtype.name).attr)
             indices = xp.pad(indices, widths)
         # top_k is stable, but it tells the two zeros apart and ranks NaN by its sign.
-        rank = xp.where(values == 0, 0, -values)
         if values.dtype.kind == "f":
-            rank = xp.where(xp.isnan(values), xp.finfo(values.dtype).min, rank)
+            rank = xp.where(xp.isnan(values), xp.finfo(values.dtype).min, xp.where(values == 0, 0, -values))
+        else:
+            rank = ~values  # The least integer has no negative.
         return self._chosen(xp, values, indices, lax.top_k(rank, self.slots)[1])
