@@ -64,6 +64,43 @@ def test_functions(name):
     assert_complex(found, dense(z[:, None], w, x[:, None]), "float64")
 
 
+def linear_functions():
+    (m, _, _), x = WIDE, normal((5, 2), dtype="float64")
+    w, c = np.concatenate([WIDE[1], WIDE[1][::-1]], 1), 1 - 2j
+    z, a, v, matrices = kf.Vi(m), kf.Vj(w), kf.Vi(x), w.reshape(7, 2, 2)
+    wave, waves = kf.exp(c * v), np.exp(c * x)
+    return {
+        "matvecmult": (a.matvecmult(z), np.einsum("jab,ib->ija", matrices, m)),
+        "vecmatmult": (kf.vecmatmult(matrix=a, vector=v), np.einsum("jab,ia->ijb", matrices, x)),
+        "tensorprod": (kf.tensorprod(z, a.real), np.einsum("ia,jb->ijab", m, w.real).reshape(5, 7, 8)),
+        "tensordot": (a.tensordot(z, (2, 2), (2,), (0,), (0,)), np.einsum("jab,ia->ijb", matrices, m)),
+        "kron": (kf.kron(z, a, (1, 2), (2, 2)), [[np.kron(p[None], q).ravel() for q in matrices] for p in m]),
+        "weights": (kf.weightedsqnorm(v, a), np.einsum("ia,jab,ib->ij", x, matrices, x)[..., None]),
+        "magnitudes": (kf.weightedsqdist(z, 0, a), np.einsum("ia,jab,ib->ij", m.conj(), matrices, m)[..., None]),
+        "a diagonal": (z.weightedsqnorm(v) + 0j, (abs(m) ** 2 * x).sum(1, keepdims=True)),
+        "normalize": (z.normalize(), m / np.linalg.norm(m, axis=1, keepdims=True)),
+        "ifelse": (v.ifelse(z, 1), np.where(x >= 0, m, 1)),
+        "grad": (wave.grad(v, z), c * waves * m),
+        "diff": (kf.diff(v * v, v, tangent=z), 2 * x * m),
+        "grad_matrix": (wave.grad_matrix(v), (c * waves[..., None] * np.eye(2)).reshape(5, 4)),
+        "divergence": (wave.divergence(v), c * waves.sum(1, keepdims=True)),
+        "trace_operator": ((z * v).trace_operator(v), m.sum(1, keepdims=True)),
+        "laplacian": (wave.sum().laplacian(v), c * c * waves.sum(1, keepdims=True)),
+    }
+
+
+@pytest.mark.parametrize("name", linear_functions())
+def test_linear_functions(name):
+    formula, dense = linear_functions()[name]
+    assert_complex(formula.evaluate("reference"), dense, "float64")
+
+
+def test_quotients_and_negative_powers_near_the_ends_of_the_dtype():
+    z = np.array([3e38 + 1e38j, 3e7 + 4e7j, 3 + 4j], "complex64")
+    found = kf.cat(kf.Vi(z * np.float32(0.5)) / kf.Vi(z), kf.Vi(z) ** -6).evaluate()
+    np.testing.assert_allclose(found, np.stack([[0.5] * 3, z.astype(complex) ** -6], 1), 1e-6, 1e-38)
+
+
 def test_magnitudes_whose_squares_do_not_fit():
     z = kf.Vi(np.array([3e30 + 4e30j, 3e-30 + 4e-30j], "complex64"))
     np.testing.assert_allclose(
@@ -115,6 +152,9 @@ def test_names_conditions_and_ranges():
         lambda z: z.real < z,
         lambda z: z.real.logsumexp(weight=z),
         kf.exp1j,
+        lambda z: z.real.grad(z),
+        lambda z: z.ifelse(1, 2),
+        lambda z: z.sumsoftmaxweight(z),
         kf.LinearOperator,
     ],
 )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from kernfold._errors import ValidationError
-from kernfold._formula import functions, terms
+from kernfold._errors import UnsupportedError, ValidationError
+from kernfold._formula import calculus, functions, tensors, terms
 from kernfold._formula.call import Spec, Variable, complex_parts
 from kernfold._formula.compiled import overrides_of, run
 from kernfold._formula.formula import Formula, fixed
@@ -88,10 +89,12 @@ class ComplexFormula(Complex):
     def __truediv__(self, other: Any) -> ComplexFormula:
         if not is_complex(other):
             return ComplexFormula(self.real / other, self.imag / other)
-        return self * inv(other)
+        # The divisor's inverse may overflow or lose digits where the quotient does not.
+        scale, unit, squared = _scaled(as_complex(other))
+        return self / scale * (conj(unit) / squared)
 
     def __rtruediv__(self, other: Any) -> ComplexFormula:
-        return inv(self) * other
+        return as_complex(other) / self
 
     def __pow__(self, exponent: Any) -> ComplexFormula:
         exponent = plain_number(exponent)
@@ -100,10 +103,11 @@ class ComplexFormula(Complex):
             return where(vanishes, _ZERO, where(as_complex(exponent) == _ZERO, _ONE, exp(log(self) * exponent)))
         if exponent == 0:
             return as_complex(self.real**0)
-        power, count = self, abs(int(exponent))
+        base, count = self if exponent > 0 else inv(self), abs(int(exponent))
+        power = base
         for bit in range(count.bit_length() - 2, -1, -1):
-            power = power * power * self if count >> bit & 1 else power * power
-        return power if exponent > 0 else inv(power)
+            power = power * power * base if count >> bit & 1 else power * power
+        return power
 
     def __rpow__(self, base: Any) -> ComplexFormula:
         return as_complex(base) ** self
@@ -321,6 +325,49 @@ def norm(z: Any) -> Formula:
 
 
 @_complex_form
+def normalize(z: Any) -> ComplexFormula:
+    return as_complex(z) * functions.rsqrt(sqnorm(z))
+
+
+@_complex_form
+def weightedsqnorm(f: Any, weights: Any) -> Formula | ComplexFormula:
+    """fᴴ W f, which is sure to be real if W is a real number or diagonal."""
+    if not is_complex(f):
+        return ComplexFormula(tensors.weightedsqnorm(f, real(weights)), tensors.weightedsqnorm(f, imag(weights)))
+    z, width = as_complex(f), as_complex(weights).dim
+    if width == z.dim**2 > 1:
+        return dot(conj(z), tensors.matvecmult(weights, z))
+    return tensors.weightedsqnorm(z.real, weights) + tensors.weightedsqnorm(z.imag, weights)
+
+
+@_complex_form
+def weightedsqdist(f: Any, g: Any, weights: Any) -> Formula | ComplexFormula:
+    return weightedsqnorm(as_complex(f) - g if is_complex(f, g) else as_formula(f) - g, weights)
+
+
+@_complex_form
+def ifelse(f: Any, a: Any, b: Any) -> ComplexFormula:
+    return where((as_complex(f) if is_complex(f) else as_formula(f)) >= _ZERO, a, b)
+
+
+@_complex_form
+def sumsoftmaxweight(f: Any, weight: Any, over: str = "j", **arguments: Any) -> Any:
+    if is_complex(f):
+        raise UnsupportedError("A softmax takes real logits only. Apply it to z.real, z.imag or abs(z).")
+    weight, keep = as_complex(weight), arguments.get("where")
+    parts = [f, weight.real, weight.imag, *([keep] if isinstance(keep, Formula) else [])]
+    dim = terms.common_dim("sumsoftmaxweight", [part._term for part in parts])
+
+    def doubled(part: Any) -> Any:
+        return functions.cat(part, part) if isinstance(part, Formula) and part.dim > 1 else part
+
+    joined = functions.cat([part for part in parts[1:3] for _ in range(dim // weight.dim)])
+    others = [arguments.get(name) for name in ("ranges", "backend", "config")]
+    spec = doubled(f)._spec("sumsoftmaxweight", over, doubled(keep), *others, weight=joined)
+    return run(spec._replace(is_complex=True))
+
+
+@_complex_form
 def eq(z: Any, w: Any) -> Formula:
     return as_complex(z) == w
 
@@ -330,6 +377,39 @@ def ne(z: Any, w: Any) -> Formula:
     return as_complex(z) != w
 
 
+def _extend_linearly(function: Callable[..., Any], *linear_in: str) -> None:
+    """Give a function its complex form, which takes the parts of these arguments one at a time."""
+    names = list(inspect.signature(function).parameters)
+
+    def form(*args: Any, **keywords: Any) -> ComplexFormula:
+        for name in linear_in:
+            at = names.index(name)
+            if is_complex(z := args[at] if at < len(args) else keywords.get(name)):
+                first, second = [
+                    function(*args[:at], part, *args[at + 1 :], **keywords)
+                    if at < len(args)
+                    else function(*args, **{**keywords, name: part})
+                    for part in (real(z), imag(z))
+                ]
+                if is_complex(first):
+                    return ComplexFormula(first.real - second.imag, first.imag + second.real)
+                return ComplexFormula(first, second)
+        raise UnsupportedError(
+            f"Only {' and '.join(linear_in)} of {function.__name__} may be complex. "
+            "For a complex variable z, take the derivatives in z.real and in z.imag."
+        )
+
+    COMPLEX_FORMS[function.__name__] = form
+
+
+for _function in (tensors.tensordot, tensors.tensorprod, tensors.kron):
+    _extend_linearly(_function, "f", "g")
+for _function in (tensors.matvecmult, tensors.vecmatmult):
+    _extend_linearly(_function, "matrix", "vector")
+for _function in (calculus.grad_matrix, calculus.divergence, calculus.trace_operator, calculus.laplacian):
+    _extend_linearly(_function, "f")
+_extend_linearly(calculus.grad, "f", "cotangent")
+_extend_linearly(calculus.diff, "f", "tangent")
 COMPLEX_FORMS.update(
     {
         "abs": lambda z: abs(as_complex(z)),
@@ -337,7 +417,7 @@ COMPLEX_FORMS.update(
         "add": lambda a, b: as_complex(a) + b if is_complex(a) else as_complex(b) + a,
         "sub": lambda a, b: as_complex(a) - b if is_complex(a) else -as_complex(b) + a,
         "mul": lambda a, b: as_complex(a) * b if is_complex(a) else as_complex(b) * a,
-        "div": lambda a, b: as_complex(a) / b if is_complex(a) else inv(b) * a,
+        "div": lambda a, b: as_complex(a) / b,
         "pow": lambda a, b: as_complex(a) ** b,
         "matmul": product,
         "complex_formula": complex_formula,
