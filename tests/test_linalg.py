@@ -297,6 +297,11 @@ def test_a_solve_that_fails_says_so(name, preconditioner):
         formula.solve(b, preconditioner=preconditioner, max_iter=600)
 
 
+def test_too_few_iterations_are_named_as_the_cause():
+    with pytest.raises(kf.ConvergenceError, match=r"3 of at most 3 .* Raise max_iter"):
+        kernel(X).solve(B, 0.1, max_iter=3)
+
+
 def test_under_jit_only_the_failed_columns_are_nan(on_jax):
     def solve(b):
         return kernel(jnp.zeros((2, 1))).solve(b)

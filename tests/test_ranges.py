@@ -122,14 +122,11 @@ def test_six_arrays_three_and_traced_ones():
 
 
 def listed_pairs(blocks, slices, intervals, shape):
-    """How often each pair is listed. A row that lists a column beyond the shape is NaN."""
+    """How often each pair is listed."""
     counts = np.zeros(shape)
     for (start, stop), first, last in zip(blocks, [0, *slices], slices, strict=False):
         for left, right in intervals[first:last]:
-            is_inside = 0 <= left <= right <= shape[1]
-            counts[max(start, 0) : max(stop, 0)] += (
-                np.isin(range(shape[1]), range(left, right)) if is_inside else np.nan
-            )
+            counts[start:stop, left:right] += 1
     return counts
 
 

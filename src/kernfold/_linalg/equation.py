@@ -19,6 +19,8 @@ from kernfold._runtime.arrays import Array
 
 # A function of columns. The arrays that it reads come first.
 Function = Callable[[Sequence[Array], Array], Array]
+# They are counted in 32 bits.
+MOST_ITERATIONS = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +73,11 @@ class SumMatrix:
         return found[self.slot].reshape(x.shape) if found else 0 * x
 
 
+def default_max_iter(b: Array) -> int:
+    # Rounding delays a small system by many times its size.
+    return int(min(max(10 * b.shape[-2], 10_000), MOST_ITERATIONS))
+
+
 class Settings(NamedTuple):
     """What steers an iteration. No solution depends on it, so it has no derivative."""
 
@@ -110,12 +117,16 @@ class Equation:
         if self.framework.is_traced(converged):
             return self.framework.namespace.where(converged[..., None, :], x, np.nan)
         if not converged.all():
+            advice = (
+                "Raise max_iter, or try a preconditioner. kf.conjugate_gradient gives the last iterate without raising."
+                if iterations >= settings.max_iter and settings.max_iter < default_max_iter(b)
+                else f"The matrix plus alpha must be finite, symmetric, and not singular in {self.framework.dtype(b)}. "
+                "Try a larger alpha, a preconditioner or float64, or a larger rtol if that residual will do."
+            )
             raise ConvergenceError(
                 f"The solve{' with the transpose, for a gradient,' * transposed} did not converge: after "
                 f"{int(iterations)} of at most {settings.max_iter} iterations, the relative residual is "
-                f"{float(residual.max()):.2g} and rtol is {settings.rtol:g}. The matrix plus alpha must be finite, "
-                f"symmetric, and not singular in {self.framework.dtype(b)}. Try a larger alpha, a preconditioner or "
-                "float64, or a larger rtol if that residual will do."
+                f"{float(residual.max()):.2g} and rtol is {settings.rtol:g}. {advice}"
             )
         return x
 

@@ -15,7 +15,7 @@ from kernfold._formula.range_mistakes import for_a_solve
 from kernfold._formula.terms import whole_number
 from kernfold._frameworks.base import NUMPY, Framework
 from kernfold._linalg.cg import Solution
-from kernfold._linalg.equation import Equation, Function, Settings, SumMatrix
+from kernfold._linalg.equation import MOST_ITERATIONS, Equation, Function, Settings, SumMatrix, default_max_iter
 from kernfold._linalg.nystrom import RANK
 from kernfold._runtime.arrays import Array
 
@@ -28,8 +28,6 @@ MISTAKEN = {
     "rank": f'Write preconditioner="nystrom", whose rank is {RANK}, or pass an approximate inverse of your own.',
     "config": "Solve inside `with kf.options(config=...)`.",
 }
-# Rounding delays a small system by many times its size.
-_LEAST_DEFAULT_ITERATIONS = 10_000
 
 
 class System:
@@ -103,8 +101,9 @@ class System:
         return self._framework.aligned([array.reshape(self._b.shape), self._b])[0]
 
     def _most(self, max_iter: Any) -> int:
-        default = max(10 * self._b.shape[-2], _LEAST_DEFAULT_ITERATIONS)
-        return min(default if max_iter is None else whole_number("max_iter", max_iter, 0), 2**31 - 1)
+        if max_iter is None:
+            return default_max_iter(self._b)
+        return min(whole_number("max_iter", max_iter, 0), MOST_ITERATIONS)
 
     def _preconditioner(self, given: Any) -> tuple[Function | str | None, Sequence[Array]]:
         if given is None or (isinstance(given, str) and given.lower() == "nystrom"):
