@@ -50,6 +50,13 @@ def collectives(compiled):
     return set(re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\(", compiled.as_text()))
 
 
+def assert_highest_precision(function, *arrays):
+    """A CPU ignores precisions, so the program is read."""
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        products = re.findall(r"stablehlo.dot_general.*", jax.jit(function).lower(*arrays).as_text())
+    assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
 def scratch_bytes(function, *shapes):
     arguments = [each if not isinstance(each, tuple) else jax.ShapeDtypeStruct(each, "float32") for each in shapes]
     return quick_jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
@@ -63,11 +70,20 @@ def dense_grouped(x, w, sizes, offset=0):
 
 
 def grouped_by_definition(x, w, d_out, sizes, offset):
-    """The result and both gradients. Sizes below 0 count as 0, and rows and groups that do not exist are left out."""
+    """The result and both gradients. Sizes below 0 count as 0, and rows that do not exist are left out."""
     x, w, d_out = (array.astype("float64") for array in (x, w, d_out))
     out, d_x, d_w, start = np.zeros(d_out.shape), np.zeros(x.shape), np.zeros(w.shape), 0
+    if not 0 <= offset <= len(sizes) - len(w):
+        return out * np.nan, d_x * np.nan, d_w * np.nan
     for group, size in enumerate(sizes, -offset):
         rows = slice(start, start := start + max(size, 0))
         if 0 <= group < len(w):
             out[rows], d_x[rows], d_w[group] = x[rows] @ w[group], d_out[rows] @ w[group].T, x[rows].T @ d_out[rows]
     return out, d_x, d_w
+
+
+def masking(hidden, w, classes, value=-np.inf):
+    """With one more feature, a bias that gives these classes this logit."""
+    bias = np.zeros((1, w.shape[1]), w.dtype)
+    bias[0, classes] = value
+    return np.concatenate([hidden, np.ones((*hidden.shape[:-1], 1), hidden.dtype)], -1), np.concatenate([w, bias])

@@ -10,6 +10,7 @@ from attention_support import with_gradients
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from mesh_support import collectives, mesh_of
+from products_support import assert_highest_precision
 from support import assert_close, exact, normal, quick_jit
 
 import kernfold as kf
@@ -40,6 +41,13 @@ def test_values_and_gradients(operation, devices, backend):
 @both
 def test_two_axes_in_another_order_than_the_mesh_has_them(operation):
     check(on_mesh(operation, mesh_of(a=2, b=3), ("b", "a")), *normal((12, 6), (6, 18)))
+
+
+@both
+@pytest.mark.parametrize("backend", ["xla", "reference"])
+def test_no_default_precision_rounds_the_factors(operation, backend):
+    function = on_mesh(operation, mesh_of(ring=2), backend=backend)
+    assert_highest_precision(functools.partial(with_gradients, function), *normal((4, 4), (4, 4)))
 
 
 def test_bfloat16():

@@ -50,7 +50,7 @@ def compiled(name):
 @settings(max_examples=150)
 @given(
     st.lists(st.integers(-1, 9) | st.sampled_from([0, 22, 2**31 - 1, -(2**31)]), min_size=6, max_size=6),
-    st.integers(-5, 7) | st.sampled_from([0, 2**31 - 1, -(2**31)]),
+    st.integers(0, 2) | st.sampled_from([-1, 3, 7, 2**31 - 1, -(2**31)]),
 )
 def test_any_traced_sizes_and_offset(name, sizes, offset):
     found = compiled(name)(X, W, np.array(sizes, "int32"), np.int32(offset), D_OUT)
@@ -75,6 +75,15 @@ def test_transposed_w_in_bfloat16(name):
     out, d_x, d_w = check(call, lambda x, w: dense(x, w.mT), x, w, dtype="bfloat16")
     assert (out.dtype, d_x.dtype, d_w.dtype) == ("float32", "bfloat16", "bfloat16")
     assert_close(out, exact(quick_jit(lambda x, w: dense(x, w.mT)), x, w))
+
+
+@on_each_backend
+def test_a_float32_cotangent_need_not_fit_float16(name):
+    x, w = (X / 1000).astype("float16"), (W / 1000).astype("float16")
+    pull = quick_jit(
+        lambda *arrays: jax.vjp(functools.partial(grouped, out_dtype="float32", backend=name), *arrays)[1](D_OUT * 1e6)
+    )
+    assert_close(pull(x, w), grouped_by_definition(x, w, D_OUT * 1e6, SIZES, 0)[1:], "float16")
 
 
 def test_the_gradient_of_w_sums_many_tiles_in_float32():
@@ -114,7 +123,8 @@ def test_forward_mode_and_second_derivatives():
             return jax.grad(lambda x, w: jnp.sin(product(x, w)).sum(), (0, 1))(x, w)
 
         reverse = jax.grad(lambda x, w: sum((each**2).sum() for each in gradient(x, w)), (0, 1))(x, w)
-        return jax.jacfwd(product)(x, w), jax.jvp(gradient, (x, w), (x, w))[1], reverse
+        of_forward = jax.grad(lambda *arrays: jnp.sin(jax.jvp(product, arrays, arrays)[1]).sum(), (0, 1))(x, w)
+        return jax.jacfwd(product)(x, w), jax.jvp(gradient, (x, w), (x, w))[1], reverse, of_forward
 
     found = quick_jit(functools.partial(derivatives, grouped))(X, W)
     assert_close(found, exact(quick_jit(functools.partial(derivatives, dense)), X, W))

@@ -12,12 +12,14 @@ from products_support import (
     check,
     collectives,
     make_mesh,
+    masking,
     on_each_backend,
     on_each_mesh,
     placed,
     scratch_bytes,
     with_gradients,
 )
+from scipy import special
 from support import assert_close, exact, need, normal, quick_jit
 
 import kernfold as kf
@@ -118,9 +120,176 @@ def test_an_ignored_token_may_hold_nan(name):
 @on_each_backend
 @pytest.mark.parametrize("label", [-1, 30, 2**31 - 1])
 def test_a_traced_label_out_of_range_gives_nan_for_its_token_alone(name, label):
-    loss, *gradients = entropy(name)(HIDDEN, W, np.where(LABELS < 0, label, LABELS))
-    right, *right_gradients = map(np.asarray, entropy(name)(HIDDEN, W, LABELS))
-    assert_close([loss, *gradients], [np.where(LABELS < 0, np.nan, right), *right_gradients])
+    loss, d_hidden, d_w = entropy(name)(HIDDEN, W, np.where(LABELS < 0, label, LABELS))
+    right, right_d_hidden, _ = map(np.asarray, entropy(name)(HIDDEN, W, LABELS))
+    assert_close(loss, np.where(LABELS < 0, np.nan, right))
+    assert_close([d_hidden, d_w], [np.where(LABELS[..., None] < 0, np.nan, right_d_hidden), W * np.nan])
+
+
+@on_each_backend
+def test_a_nan_token_reaches_only_what_depends_on_it(name):
+    labels = LABELS.clip(0)
+
+    def gradients(losses, weights, *arrays):
+        out, pull = jax.vjp(functools.partial(both_losses, *losses, labels), *arrays)
+        return out, *pull(jnp.broadcast_to(weights, out.shape))
+
+    ours = [functools.partial(loss, **blocks(name)) for loss in (kf.linear_cross_entropy, kf.linear_kl_divergence)]
+    call, is_bad = quick_jit(functools.partial(gradients, ours)), LABELS < 0
+    out, *right = exact(quick_jit(functools.partial(gradients, (dense_entropy, dense_divergence))), ~is_bad, *BOTH)
+    arrays = np.where(is_bad[..., None], np.nan, HIDDEN), *BOTH[1:]
+    assert_close(call(np.float32(~is_bad), *arrays), [np.where(is_bad, np.nan, out), *right])
+    _, d_hidden, d_w, *_ = call(np.ones(is_bad.shape, "float32"), *arrays)
+    assert_close([d_hidden, d_w], [np.where(is_bad[..., None], np.nan, right[0]), W * np.nan])
+
+
+# No label is among them. On xla they fill the first block, and under shard_map the second device's part.
+MASKED = np.r_[0:4, 10:20, 28]
+ALLOWED = np.setdiff1d(np.arange(30), MASKED)
+ALLOWED_LABELS = np.array([[4, 29, -100, 7], [23, 22, 20, 9]], "int32")
+
+
+def masked_losses(hidden, w, teacher_hidden, teacher_w, temperature, **keywords):
+    return jnp.stack(
+        [
+            kf.linear_cross_entropy(hidden, w, ALLOWED_LABELS, z_loss=0.01, **keywords),
+            kf.linear_kl_divergence(
+                hidden, w, teacher_hidden, teacher_w, ALLOWED_LABELS, temperature=temperature, **keywords
+            ),
+        ]
+    )
+
+
+def allowed_losses(hidden, w, teacher_hidden, teacher_w, temperature):
+    """The same, over the other classes alone."""
+    labels = np.where(ALLOWED_LABELS < 0, -100, np.searchsorted(ALLOWED, ALLOWED_LABELS))
+    student, teacher = (hidden, w[:, ALLOWED]), (teacher_hidden, teacher_w[:, ALLOWED])
+    return jnp.stack(
+        [dense_entropy(*student, labels, z_loss=0.01), dense_divergence(*student, *teacher, labels, temperature)]
+    )
+
+
+def masked_arrays(value=-np.inf):
+    return *masking(HIDDEN, W, MASKED, value), *masking(TEACHER_HIDDEN, TEACHER_W, MASKED, value), np.float32(0.5)
+
+
+@functools.cache
+def allowed_by_definition():
+    return exact(quick_jit(with_gradients(allowed_losses)), *masked_arrays())
+
+
+@on_each_backend
+def test_classes_with_no_probability_reach_nothing(name):
+    call = quick_jit(with_gradients(functools.partial(masked_losses, **blocks(name))))
+    for value in -np.inf, np.finfo("float32").min:
+        assert_close(call(*masked_arrays(value)), allowed_by_definition())
+
+
+@pytest.mark.parametrize("name", ["xla", pytest.param("reference", marks=pytest.mark.slow)])
+def test_a_device_whose_classes_all_have_no_probability(name):
+    local, specs = functools.partial(masked_losses, axis_name="b", **blocks(name)), (*[P(), P(None, "b")] * 2, P())
+    call = jax.shard_map(local, mesh=make_mesh(AxisType.Auto), in_specs=specs, out_specs=P())
+    assert_close(quick_jit(with_gradients(call))(*masked_arrays()), allowed_by_definition())
+
+
+@pytest.mark.slow
+def test_higher_derivatives_with_classes_of_no_probability():
+    def derivatives(call, *arrays):
+        changes = [jnp.ones_like(array).cumsum().reshape(array.shape) % 3 - 1 for array in arrays]
+        gradient = jax.grad(lambda *arrays: (call(*arrays) ** 2).sum(), range(5))
+        reverse = jax.grad(lambda *arrays: sum(map(jnp.vdot, gradient(*arrays), changes)), range(5))(*arrays)
+        of_forward = jax.grad(lambda *arrays: jax.jvp(call, arrays, tuple(changes))[1].sum(), range(5))(*arrays)
+        return (
+            jax.jvp(call, arrays, tuple(changes))[1],
+            jax.jvp(gradient, arrays, tuple(changes))[1],
+            reverse,
+            of_forward,
+        )
+
+    found = quick_jit(functools.partial(derivatives, functools.partial(masked_losses, **blocks("xla"))))(
+        *masked_arrays()
+    )
+    assert_close(found, exact(quick_jit(functools.partial(derivatives, allowed_losses)), *masked_arrays()), slack=2)
+
+
+@on_each_backend
+def test_a_target_on_a_class_with_no_probability(name):
+    @quick_jit
+    def losses(hidden, w):
+        student, teacher = masking(HIDDEN, W, []), masking(TEACHER_HIDDEN, TEACHER_W, [])
+        return (
+            kf.linear_cross_entropy(hidden, w, LABELS, **blocks(name)),
+            kf.linear_cross_entropy(hidden, w, LABELS, label_smoothing=0.1, **blocks(name)),
+            kf.linear_kl_divergence(hidden, w, *teacher, **blocks(name)),
+            kf.linear_kl_divergence(*student, hidden, w, **blocks(name)),
+        )
+
+    for value in -np.inf, np.finfo("float32").min:
+        hidden, w = masking(HIDDEN, W, MASKED, value)
+        log_q, log_p = (special.log_softmax(np.float64(a) @ b, -1) for a, b in ((hidden, w), BOTH[2:]))
+        of_label = np.where(LABELS < 0, 0, -np.take_along_axis(log_q, LABELS.clip(0)[..., None], -1)[..., 0])
+        smoothed = np.where(LABELS < 0, 0, 0.9 * of_label - 0.1 * log_q.mean(-1))
+        of_teacher = special.rel_entr(np.exp(log_q), special.softmax(np.float64(HIDDEN) @ W, -1)).sum(-1)
+        right = of_label, smoothed, (np.exp(log_p) * (log_p - log_q)).sum(-1), of_teacher
+        assert_close(losses(hidden, w), right)
+    assert np.isnan(losses(*masking(HIDDEN, W, slice(None)))[0][LABELS >= 0]).all()
+
+
+@on_each_backend
+def test_softcap_of_any_size_and_of_infinite_logits(name):
+    def call(loss, hidden, w, softcap, **keywords):
+        return loss(hidden, w, LABELS, softcap=softcap, **keywords)
+
+    ours = quick_jit(with_gradients(functools.partial(call, kf.linear_cross_entropy, **blocks(name))))
+    dense = quick_jit(with_gradients(functools.partial(call, dense_entropy)))
+    hidden, w = masking(HIDDEN, W, [])
+    for scale, softcap in (1, 3e38), (1, 1e-30), (1e-30, 1e-30), (3e37, 2e38):
+        found, right = ours(*(arrays := (hidden, w * scale, np.float32(softcap)))), exact(dense, *arrays)
+        assert_close(found[:3], right[:3])
+        np.testing.assert_allclose(found[3], right[3], rtol=1e-4, atol=1e-20)
+    right = exact(dense, *masking(HIDDEN, W, MASKED, -1e4), 3)
+    assert_close(ours(*masking(HIDDEN, W, MASKED), np.float32(3)), right)
+
+
+def test_traced_numbers_out_of_range_give_nan():
+    @quick_jit
+    def losses(smoothing, z_loss, softcap, temperature):
+        def both(hidden):
+            first = kf.linear_cross_entropy(
+                hidden, W, LABELS, label_smoothing=smoothing, z_loss=z_loss, softcap=softcap
+            )
+            return first + kf.linear_kl_divergence(hidden, *BOTH[1:], LABELS, temperature=temperature)
+
+        return with_gradients(both)(HIDDEN)
+
+    for at, value in (0, -0.1), (0, 1.5), (1, -1), (2, 0), (2, -3), (3, 0), (3, -2):
+        numbers = np.float32([0, 0, 3, 2])
+        numbers[at] = value
+        loss, d_hidden = losses(*numbers)
+        is_counted = np.where(LABELS < 0, 0, np.nan)
+        assert_close([loss, d_hidden], [is_counted, is_counted[..., None] * HIDDEN])
+
+
+def test_float16_slopes_neither_overflow_nor_underflow():
+    def gradients(loss, hidden, w, scale):
+        return jax.grad(lambda *arrays: (loss(*arrays, LABELS) * scale).sum(), (0, 1))(hidden, w)
+
+    ours, dense = (quick_jit(functools.partial(gradients, loss)) for loss in (kf.linear_cross_entropy, dense_entropy))
+    for hidden, w, scale, at in (HIDDEN / 100, W / 100, 2.0**17, slice(2)), (HIDDEN * 1e4, W / 1e4, 1e-8, 1):
+        arrays = hidden.astype("float16"), w.astype("float16"), np.float32(scale)
+        assert_close(ours(*arrays)[at], exact(dense, *arrays)[at], "float16")
+
+
+def test_ignore_index_is_compared_exactly():
+    labels = np.where(LABELS < 0, 2**32 - 1, 2**31 + np.arange(8).reshape(2, 4)).astype("uint32")
+    right = exact(quick_jit(dense_divergence), *BOTH)
+
+    def call(labels, ignore_index=2**32 - 1):
+        return kf.linear_kl_divergence(*BOTH, labels, ignore_index=ignore_index)
+
+    assert_close(call(labels), right)
+    assert_close(quick_jit(lambda *both: (call(both[0]), call(*both)))(labels, np.uint32(2**32 - 1)), (right, right))
+    assert np.asarray(quick_jit(call)(labels, np.int32(-1))).all()
 
 
 @on_each_backend
@@ -243,6 +412,7 @@ def test_explain():
         ({"label_smoothing": 1.5}, "from 0 to 1"),
         ({"z_loss": -1}, "0 or more"),
         ({"softcap": 0}, "above 0"),
+        ({"softcap": 1e300}, "float32 cannot hold"),
         ({"axis_name": "model"}, "no enclosing shard_map"),
     ],
 )

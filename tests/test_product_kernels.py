@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from products_support import FORMATS, dense_grouped, grouped_by_definition, with_gradients
+from products_support import FORMATS, dense_grouped, grouped_by_definition, masking, with_gradients
 from support import assert_close, exact, need, normal
 
 import kernfold as kf
@@ -50,9 +50,10 @@ SPLITS = [
     ([5, 135, 0, 63, 70, 20], 1),
     ([0, 0, 0, 300, 0, 0], 0),
     ([-7, 2**31 - 1, 4, 4, 4, 4], 0),
-    ([1, 1, 128, 64, 1, 1], 4),
+    ([1, 1, 128, 64, 1, 1], 2),
     ([0] * 6, 0),
     ([50] * 6, -(2**31)),
+    ([50] * 6, 3),
 ]
 WIDE_TILES = {"columns": 256, "stages": 3}
 TPU_TILES = {"rows": 128, "columns": 128, "depth": 128}
@@ -80,7 +81,7 @@ def test_grouped_products_with_traced_sizes(kernel, dtype, k, n, keywords, reque
 
         return pulled_back(call, (x, w), d_out)
 
-    for sizes, offset in SPLITS if request.node.get_closest_marker("gpu") else SPLITS[:1]:
+    for sizes, offset in SPLITS if request.node.get_closest_marker("gpu") else (SPLITS[0], SPLITS[-1]):
         x, w, d_out = normal((300, k), (4, k, n), (300, n), dtype=jnp.dtype(dtype))
         right = grouped_by_definition(x, w, d_out, sizes, offset)
         # What no group uses may hold NaN.
@@ -101,6 +102,22 @@ def test_groups_in_many_waves(kernel, sizes, k, n):
     call = functools.partial(kf.grouped_matmul, group_sizes=sizes, backend=kernel)
     found = jax.jit(functools.partial(pulled_back, call))((x, w), d_out)
     assert_close(found, grouped_by_definition(x, w, d_out, sizes.tolist(), 0), "bfloat16")
+
+
+@pytest.mark.parametrize("kernel", [case("triton-cpu"), case("triton-gpu"), case("pallas-gpu")], indirect=True)
+def test_a_float32_cotangent_need_not_fit_float16(kernel):
+    (x, w, d_out), sizes = normal((30, 16), (3, 16, 24), (30, 24)), [9, 0, 12]
+    # The first group's cotangent would overflow, and the last one's underflow. The other rows are padding.
+    scales = np.float32([1e6, 1, 1e-8])
+    by_row = np.repeat([*scales, 1e30], [*sizes, 9])[:, None].astype("float32")
+    x, w = (
+        np.float16(x * np.where(by_row > 1, 1e-3, 1e4)),
+        np.float16(w * np.where(scales > 1, 1e-3, 1e4)[:, None, None]),
+    )
+    call = functools.partial(kf.grouped_matmul, group_sizes=sizes, out_dtype="float32", backend=kernel)
+    _, d_x, d_w = jax.jit(functools.partial(pulled_back, call))((x, w), d_out * by_row)
+    _, right_d_x, right_d_w = grouped_by_definition(x, w, d_out * by_row, sizes, 0)
+    assert_close([d_x[:9], d_x[9:], *d_w], [right_d_x[:9], right_d_x[9:], *right_d_w], "float16")
 
 
 @on_gpu("pallas", "triton", "xla")
@@ -195,10 +212,11 @@ def test_rows_of_a_group_need_not_be_neighbours(kernel):
 
 @pytest.mark.parametrize("kernel", [case("triton-cpu"), case("triton-gpu")], indirect=True)
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp8"])
-def test_every_small_float_and_nan(kernel, name):
+def test_every_small_float_and_nan(kernel, name, request):
     codes = np.arange(256, dtype="uint8")[None] % (16 if name == "mxfp4" else 255)
     scales = np.full((1, 256), 120, "uint8")
-    scales[0, 1] = 255
+    # The least scale is subnormal, and the interpreter runs on a thread that flushes those.
+    scales[0, 1], scales[0, -3] = 255, 0 if request.node.get_closest_marker("gpu") else 1
 
     @jax.jit
     def both(codes, scales):
@@ -220,6 +238,26 @@ def test_quantized_experts(kernel, name, transpose_w):
     call = functools.partial(kf.grouped_matmul, w=qw, group_sizes=sizes, group_offset=1, transpose_w=transpose_w)
     found = jax.jit(functools.partial(pulled_back, functools.partial(call, backend=kernel)))([x], d_out)
     assert_close(found, grouped_by_definition(x, w, d_out, sizes, 1)[:2], "bfloat16")
+
+
+@pytest.mark.parametrize("kernel", [case("triton-cpu"), case("triton-gpu")], indirect=True)
+def test_weights_that_float16_cannot_hold_and_the_gradient_of_their_scales(kernel):
+    codes, zeros = np.random.default_rng(0).integers(16, size=(64, 16)), np.full((2, 16), 7.5, "float32")
+    x, scales = normal((3, 64), (2, 16))
+
+    def ours(x, scales, zeros):
+        qw = kf.Quantized.from_codes(codes, scales, zeros, format="int4")
+        return kf.quantized_matmul(x, qw, backend=kernel)
+
+    def dense(x, scales, zeros):
+        return x @ ((codes - zeros.repeat(32, 0)) * scales.repeat(32, 0))
+
+    ours, dense = (jax.jit(with_gradients(each)) for each in (ours, dense))
+    for of_x, of_scales in (1e-3, 1e4), (1e4, 1e-9):
+        arrays = np.float16(x * of_x), scales * of_scales, zeros
+        (out, _, *found), (right, _, *right_found) = ours(*arrays), exact(dense, *arrays)
+        assert_close(out, right, "float16")
+        assert_close(found, right_found)
 
 
 def blanks(*shapes, dtype="bfloat16"):
@@ -319,3 +357,32 @@ def test_cross_entropy(kernel, dtype, tokens, width, classes):
     found = jax.jit(with_gradients(functools.partial(kf.linear_cross_entropy, labels=labels, **keywords)))(hidden, w)
     assert_close(found[0], right[0])
     assert_close(found[1:], right[1:], dtype)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "scale"),
+    [case("pallas-cpu", "float16", 2**17), case("pallas-gpu", "float16", 2**17), case("pallas-gpu", "bfloat16", 1)],
+    indirect=["kernel"],
+)
+def test_cross_entropy_with_masked_classes_and_tokens(kernel, dtype, scale):
+    # A whole tile is masked among the classes that are kept, and another among those that are computed again.
+    masked = np.r_[0:256, 300, 512:768]
+    allowed = np.setdiff1d(np.arange(800), masked)
+    hidden, w = masking(*(array / 16 for array in normal((9, 15), (15, 800), dtype=jnp.dtype(dtype))), masked)
+    labels, weights = np.arange(9) * 30, np.float32(np.arange(9) > 1) * scale / 4
+
+    def dense(hidden, w):
+        logits = hidden @ w[:, allowed]
+        lse = jax.nn.logsumexp(logits, 1)
+        return lse - logits[np.arange(9), labels] + 0.01 * lse**2
+
+    # The first token is ignored, and nothing depends on the second. The third's weight is past float16's range.
+    weights[2] *= 2
+    hidden[2, -1] = 0.5
+    loss, *right = exact(jax.jit(lambda *arrays: pulled_back(dense, arrays, weights)), hidden, w)
+    hidden[:2], loss = np.nan, np.r_[0, np.nan, loss[2:]]
+    keywords = {"z_loss": 0.01, "backend": kernel, "config": {"columns": 256, "kept": 512}}
+    call = functools.partial(kf.linear_cross_entropy, labels=np.r_[-100, allowed[labels[1:]]], **keywords)
+    found = jax.jit(functools.partial(pulled_back, call))((hidden, w), weights)
+    assert_close(found[0], loss)
+    assert_close(found[1:], right, dtype)

@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from products_support import (
     FORMATS,
+    assert_highest_precision,
     check,
     collectives,
     dense_grouped,
@@ -142,6 +143,13 @@ def test_extreme_weights(name):
     # The range of a group passes float32's.
     wide = np.copysign(np.float32(2e38), W)
     assert_close(round_trip(name)(wide)[1], rounded(wide, name, size_of(name)))
+    widest = np.float32(W / np.abs(W).max(-2, keepdims=True).astype("float64") * np.finfo("float32").max)
+    assert_close(round_trip(name)(widest)[1], rounded(widest, name, size_of(name)))
+    # The scales would be subnormal. Rounding is no coarser than the format's, or than the least normal number.
+    for scale in 2.0**-112, 2.0**-119, 2.0**-123:
+        tiny = W[..., [0] * 6] * scale
+        error = np.abs(rounded(tiny, name, size_of(name)) - tiny).max()
+        assert np.abs(np.float64(round_trip(name)(tiny)[1]) - tiny).max() <= 2 * error + 2.0**-124
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -160,6 +168,104 @@ def test_the_product_and_its_gradient(name, backend_name):
     qw, w = expert(round_trip(name)(W)[0]), rounded(W[0], name, size_of(name))
     config = {"columns": 4, "stripes": 2} if backend_name == "xla" else None
     check(lambda x: kf.quantized_matmul(x, qw, backend=backend_name, config=config), lambda x: x @ w, X)
+
+
+def with_numbers(qw, numbers):
+    """With other scales and zero points."""
+    given = iter(numbers)
+    return jax.tree.map(lambda leaf: next(given) if leaf.dtype == "float32" else leaf, qw)
+
+
+def numbers_of(qw):
+    return [leaf for leaf in jax.tree.leaves(qw) if leaf.dtype == "float32"]
+
+
+@pytest.mark.parametrize(("name", "backend_name"), [("int3", "xla"), ("nvfp4", "xla"), ("int4", "reference")])
+def test_scales_have_the_gradient_that_dequantize_gives_them(name, backend_name):
+    qw = round_trip(name)(W)[0]
+
+    def ours(x, *numbers):
+        learned = with_numbers(qw, numbers)
+        first = kf.quantized_matmul(x, jax.tree.map(lambda array: array[0], learned), backend=backend_name)
+        return first + kf.grouped_matmul(x, learned, [1, 2], backend=backend_name)
+
+    def dense(x, *numbers):
+        w = kf.dequantize(with_numbers(qw, numbers))
+        return x @ w[0] + dense_grouped(x, w, [1, 2])
+
+    found, right = (quick_jit(with_gradients(each))(X, *numbers_of(qw)) for each in (ours, dense))
+    assert all(np.asarray(each).any() for each in found)
+    assert_close(found, right)
+
+
+@pytest.mark.slow
+def test_forward_mode_and_second_derivatives_in_the_scales():
+    codes = np.random.default_rng(0).integers(16, size=(2, 8, 3))
+
+    def ours(x, scales):
+        qw = kf.Quantized.from_codes(codes, scales, 8, format="int4")
+        return x @ jax.tree.map(lambda array: array[0], qw) + kf.grouped_matmul(x, qw, [1, 2])
+
+    def dense(x, scales):
+        w = (codes - 8) * scales.repeat(4, 1)
+        return x @ w[0] + dense_grouped(x, w, [1, 2])
+
+    def derivatives(product, x, scales):
+        def in_x(scales):
+            return jax.grad(lambda x: (product(x, scales) ** 2).sum())(x)
+
+        def along_x(scales):
+            return jax.jvp(lambda x: product(x, scales), (x,), (x,))[1]
+
+        mixed = [jax.grad(lambda scales, each=each: (each(scales) ** 2).sum())(scales) for each in (in_x, along_x)]
+        return jax.jacfwd(product, 1)(x, scales), jax.jacfwd(in_x)(scales), jax.jacfwd(along_x)(scales), *mixed
+
+    arrays = normal((4, 8), (2, 2, 3))
+    found = quick_jit(functools.partial(derivatives, ours))(*arrays)
+    assert_close(found, exact(quick_jit(functools.partial(derivatives, dense)), *arrays))
+
+
+@on_each_backend
+def test_a_gradient_through_quantize_is_refused_unless_it_is_stopped(name):
+    def through(w):
+        return kf.dequantize(kf.quantize(w, "int4", backend=name))
+
+    with pytest.raises(kf.UnsupportedError, match="straight through"):
+        jax.eval_shape(jax.grad(lambda w: through(w).sum()), W)
+    gradient = quick_jit(jax.grad(lambda w: (w + jax.lax.stop_gradient(through(w) - w)).sum()))(W)
+    np.testing.assert_array_equal(gradient, np.ones_like(W))
+
+
+@pytest.mark.parametrize("name", ["int4", "mxfp4", pytest.param("nvfp8", marks=pytest.mark.slow)])
+def test_float16_rows_take_weights_that_float16_cannot_hold(name):
+    @quick_jit
+    def products(x, qw, d_out):
+        out, pull = jax.vjp(lambda x: kf.quantized_matmul(x, jax.tree.map(lambda array: array[0], qw)), x)
+        return out, *pull(d_out), kf.grouped_matmul(x, qw, [1, 2])
+
+    for of_x, of_w in (2.0**-12, 2.0**14), (2.0**12, 2.0**-30):
+        (qw, w), x = round_trip(name)(W * of_w), np.float16(X * of_x)
+        w, d_out = np.float64(w), x[:, :6]
+        right = (
+            np.float64(x) @ w[0],
+            np.float64(d_out) @ w[0].T,
+            exact(lambda *both: dense_grouped(*both, [1, 2]), x, w),
+        )
+        assert_close(products(x, qw, d_out), right, "float16")
+
+
+@on_each_backend
+def test_no_default_precision_rounds_the_factors(name):
+    def everything(x, w):
+        qw = kf.quantize(jax.lax.stop_gradient(w), "int4")
+        loss = kf.linear_cross_entropy(x, w[0], np.arange(4), backend=name)
+        return (
+            kf.grouped_matmul(x, w, [1, 2], backend=name)
+            + kf.quantized_matmul(jnp.stack([x, x]), qw, backend=name)
+            + loss[:, None]
+        )
+
+    assert_highest_precision(with_gradients(everything), X, W)
 
 
 def test_bfloat16_and_leading_axes():

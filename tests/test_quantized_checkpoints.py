@@ -1,5 +1,7 @@
 """Weights that were quantized elsewhere, and the file of a Quantized."""
 
+import contextlib
+import copy
 import json
 import pickle
 from pathlib import Path
@@ -36,7 +38,9 @@ def words(codes, bits):
 def gptq(bits, less=1):
     codes, zeros = integers(bits, K, N), integers(bits, 3, N)
     zeros[0, :2] = 0, 2**bits - 1
-    return codes, zeros, (words(codes.T, bits).T, words((zeros - less) % 2**bits, bits), SCALES)
+    # Only at 3 bits is the 1 taken from each field on its own.
+    stored = words((zeros - less) % 8, 3) if bits == 3 else words(zeros, bits) - words(np.full_like(zeros, less), bits)
+    return codes, zeros, (words(codes.T, bits).T, stored, SCALES)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +60,53 @@ def test_gptq_v2_with_a_partial_last_group():
     for known in {"g_idx": g_idx}, {"group_size": 40}:
         qw = kf.Quantized.from_gptq(*tensors, checkpoint_format="gptq_v2", **known)
         np.testing.assert_array_equal(decoded(qw), (codes - zeros[g_idx]) * SCALES[g_idx].astype("float64"))
+
+
+def test_a_gptq_zero_point_of_0_has_borrowed_from_its_neighbour():
+    qweight, qzeros = np.zeros((1, 8), "int32"), np.uint32([[0x88888880 - 0x11111111]]).view("int32")
+    qw = kf.Quantized.from_gptq(qweight, qzeros, np.ones((1, 8), "float16"))
+    np.testing.assert_array_equal(decoded(qw)[0], [0] + [-8] * 7)
+
+
+def test_a_group_size_is_inferred_only_where_there_is_no_doubt():
+    def size(rows, groups, **keywords):
+        codes, scales = np.zeros((rows, 1), "uint8"), np.ones((groups, 1), "float32")
+        return jax.eval_shape(lambda: kf.Quantized.from_codes(codes, scales, format="nf4", **keywords)).group_size
+
+    assert [size(192, 1), size(192, 3), size(192, 2, group_size=96)] == [192, 64, 96]
+    assert size(192, 2, group_index=np.arange(192) // 128) == 128
+    codes, zeros = np.zeros((192, 1), "int32"), np.zeros((2, 1), "int32")
+    for call in (
+        lambda: size(192, 2),
+        lambda: size(255, 2),
+        lambda: kf.Quantized.from_awq(codes, zeros, np.ones((2, 8), "float16")),
+        lambda: kf.Quantized.from_gptq(codes.reshape(24, 8), zeros, np.ones((2, 8), "float16")),
+    ):
+        with pytest.raises(kf.ValidationError, match="Pass group_size"):
+            call()
+
+
+def test_traced_integers_out_of_range_give_nan():
+    @quick_jit
+    def weights(codes, index, exponents):
+        indexed = kf.Quantized.from_codes(codes, np.ones((2, 3), "uint8"), 0, format="int4", group_index=index)
+        return kf.dequantize(indexed), kf.dequantize(kf.Quantized.from_codes(codes, exponents, format="mxfp4"))
+
+    for wrong in -1, 256 + 1:
+        codes, index, exponents = np.full((4, 3), 2, "int32"), np.int32([1, 0, wrong, 0]), np.int32([[127, 127, wrong]])
+        codes[1, 0] = wrong
+        first, second = weights(codes, index, exponents)
+        np.testing.assert_array_equal(first, np.outer([1, 1, np.nan, 1], [np.nan, 2, 2]))
+        np.testing.assert_array_equal(second, [[np.nan, 1, np.nan]] * 4)
+
+
+def test_scales_at_the_ends_of_their_ranges():
+    from_codes, largest = kf.Quantized.from_codes, np.uint8([[0x7E]])
+    assert decoded(from_codes(largest, np.uint8([[0]]), format="mxfp8")).item() == 448 * 2.0**-127
+    qw = from_codes(largest, np.uint8([[1]]), format="nvfp8", tensor_scale=2.0**-120)
+    assert decoded(qw).item() == 448 * 2.0**-129
+    qw = from_codes(np.uint8([[15]]), np.float16([[2**15]]), 0, format="int4")
+    assert quick_jit(kf.quantized_matmul)(np.float16([[2**-10]]), qw).item() == 15 * 2**5
 
 
 def test_awq():
@@ -93,6 +144,7 @@ def test_bad_tensors():
         "no tensor_scale": lambda: from_codes(codes, SCALES, format="nf4", tensor_scale=2),
         "Pass group_size": lambda: from_codes(codes[1:], SCALES, format="nf4"),
         r"Expected \(6, 32\)": lambda: from_codes(codes, SCALES, format="nf4", group_size=16),
+        r"past 2\*\*24": lambda: from_codes(codes, SCALES, 2**24 + 1, format="int4"),
         "does not broadcast": lambda: from_codes(codes, SCALES, zeros[:2], format="int4"),
         "scales holds NaN": lambda: from_codes(codes, SCALES * np.nan, format="nf4"),
         "codes holds the code of NaN": lambda: from_codes(codes + 112, SCALES, format="fp8"),
@@ -123,7 +175,7 @@ STORED = {
 def test_files_of_version_1_load_and_save(name, tmp_path):
     qw = kf.Quantized.load(SAMPLES / f"quantized-v1-{name}.npz")
     qw.save(path := str(tmp_path / "größe 1.weights"))
-    for each in qw, kf.Quantized.load(path), pickle.loads(pickle.dumps(qw)):
+    for each in qw, kf.Quantized.load(path), pickle.loads(pickle.dumps(qw)), copy.copy(qw), copy.deepcopy(qw):
         assert jax.tree.structure(each) == jax.tree.structure(qw)
         np.testing.assert_array_equal(np.asarray(decoded(each)).astype("float64"), STORED[name])
 
@@ -149,6 +201,18 @@ def test_damaged_and_foreign_files(tmp_path):
         path.write_bytes(content)
         with pytest.raises(kf.ValidationError, match="is damaged"):
             kf.Quantized.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path):
+    resource = pytest.importorskip("resource", reason="limiting a file's size needs Unix")
+    path, old = tmp_path / "weights", (SAMPLES / "quantized-v1-int3.npz").read_bytes()
+    path.write_bytes(old)
+    qw, limits = kf.Quantized.load(SAMPLES / "quantized-v1-nvfp4.npz"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match="too large"), contextlib.ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        qw.save(path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == old
 
 
 def test_traced_weights_cannot_be_saved(tmp_path):

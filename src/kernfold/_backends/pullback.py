@@ -106,14 +106,36 @@ def _apply(*operands: Array, apply: Flat, **_: Any) -> Sequence[Array]:
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    count, changes = params["count"], list(map(ad.instantiate_zeros, tangents))
-    if all(isinstance(each, ad.Zero) for each in tangents[:count]):
+    count, out = params["count"], _linear.bind(*operands, **params)
+    changes = list(map(ad.instantiate_zeros, tangents[count:]))
+    moving = {
+        at: each
+        for at, each in enumerate(tangents[:count])
+        if not isinstance(each, ad.Zero) and each.dtype != jax.dtypes.float0
+    }
+    if not moving:
         # It is its own derivative, and so keeps its transpose.
-        return _linear.bind(*operands, **params), _linear.bind(*operands[:count], *changes[count:], **params)
-    return jax.jvp(params["apply"], list(operands), changes)
+        return out, _linear.bind(*operands[:count], *changes, **params)
+
+    def joined(fixed: Sequence[Array], replaced: dict[int, Array]) -> list[Array]:
+        return [replaced.get(at, each) for at, each in enumerate(fixed)]
+
+    def function(fixed: Sequence[Array], floats: Any) -> list[Array]:
+        return list(params["apply"](*joined(fixed, floats[0]), *floats[1]))
+
+    def pullback(fixed: Sequence[Array], floats: Any, _out: Any, cotangents: Sequence[Array]) -> Any:
+        # ⟨u, apply(t)⟩ is ⟨transposed(u), t⟩, and only the second has a gradient that was written by hand.
+        found, pull = jax.vjp(lambda some: list(params["transposed"](*joined(fixed, some), *cotangents)), floats[0])
+        return pull(floats[1])[0], found
+
+    floats = {at: operands[at] for at in moving}, list(operands[count:])
+    fixed = [None if at in moving else each for at, each in enumerate(operands[:count])]
+    return out, _tangent(function, pullback, (fixed, floats, list(out)), (moving, changes))
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, transposed: Flat, count: int, **_: Any) -> list[Any]:
+    if all(isinstance(each, ad.Zero) for each in cotangents):
+        return [None] * len(operands)
     found = [None] * count + list(transposed(*operands[:count], *map(ad.instantiate_zeros, cotangents)))
     return [each if ad.is_undefined_primal(operand) else None for each, operand in zip(found, operands, strict=True)]
 

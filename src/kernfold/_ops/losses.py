@@ -37,24 +37,19 @@ def linear_cross_entropy(
     from kernfold._frameworks.jax_products import on_any_mesh, split_of
     from kernfold._ops import loss_parts as parts
 
-    options, vocabulary = _options.of_call(backend, config), parts.Vocabulary(axis_name)
-    head = parts.head("", hidden, w, softcap)
-    classes = head.w.shape[1]
+    options, vocabulary = _options.of_call(backend, config), parts.Vocabulary.along(axis_name)
+    head = parts.head("", hidden, w)
+    classes, dtype = head.w.shape[1], parts.working_dtype(head)
+    head = head._replace(softcap=parts.optional_number("softcap", softcap, dtype))
     labels, ignored = parts.labels(labels, ignore_index, head, classes * vocabulary.devices)
-    smoothing = parts.number("label_smoothing", label_smoothing, "from 0 to 1", lambda value: 0 <= value <= 1)
-    z_loss = parts.number("z_loss", z_loss, "of 0 or more", lambda value: value >= 0)
+    smoothing, z_loss = parts.number("label_smoothing", label_smoothing, dtype), parts.number("z_loss", z_loss, dtype)
 
     def loss(head: Head, labels: Array, ignored: Array, smoothing: Array, z_loss: Array) -> Array:
         own = labels.ravel() - classes * vocabulary.position()
-        is_here = (own >= 0) & (own < classes)
-        own = jnp.where(is_here, own, -1)
-        of_label, uniform, normalizer = parts.fold("linear_cross_entropy", options, [head], ignored, own)
-        log_share, lse = vocabulary.share(normalizer)
-        of_label, uniform = jnp.where(is_here, of_label - log_share, 0), (uniform - log_share) / vocabulary.devices
-        smoothing, z_loss = smoothing.astype(lse.dtype), z_loss.astype(lse.dtype)
-        mine = (1 - smoothing) * of_label + smoothing * uniform + z_loss * lse**2 / vocabulary.devices
+        own = jnp.where((own >= 0) & (own < classes), own, -1)
+        found = parts.fold("linear_cross_entropy", options, [head], ignored, own)
         is_valid = (labels >= 0) & (labels < classes * vocabulary.devices)
-        return jnp.where(ignored, 0, jnp.where(is_valid, mine.reshape(labels.shape), jnp.nan))
+        return parts.entropy(vocabulary, found, own, ignored, is_valid, smoothing, z_loss)
 
     return vocabulary.sum(on_any_mesh(loss, split_of(head.hidden)[:-1], head, labels, ignored, smoothing, z_loss))
 
@@ -85,9 +80,12 @@ def linear_kl_divergence(
     from kernfold._frameworks.jax_products import on_any_mesh, split_of
     from kernfold._ops import loss_parts as parts
 
-    options, vocabulary = _options.of_call(backend, config), parts.Vocabulary(axis_name)
-    student = parts.head("", hidden, w, softcap, temperature)
-    teacher = parts.head("teacher_", teacher_hidden, teacher_w, teacher_softcap, temperature)
+    options, vocabulary = _options.of_call(backend, config), parts.Vocabulary.along(axis_name)
+    student, teacher = parts.head("", hidden, w), parts.head("teacher_", teacher_hidden, teacher_w)
+    dtype = parts.working_dtype(student, teacher)
+    temperature = parts.optional_number("temperature", temperature, dtype)
+    student = Head(*student[:2], parts.optional_number("softcap", softcap, dtype), temperature)
+    teacher = Head(*teacher[:2], parts.optional_number("teacher_softcap", teacher_softcap, dtype), temperature)
     tokens = student.hidden.shape[:-1]
     if tokens != teacher.hidden.shape[:-1] or student.w.shape[1] != teacher.w.shape[1]:
         raise ValidationError(
@@ -97,9 +95,6 @@ def linear_kl_divergence(
     ignored = jnp.zeros(tokens, bool) if labels is None else parts.labels(labels, ignore_index, student, None)[1]
 
     def loss(heads: Any, ignored: Array) -> Array:
-        divergence, *normalizers = parts.fold("linear_kl_divergence", options, heads, ignored)
-        log_q, log_p = (vocabulary.share(normalizer)[0] for normalizer in normalizers)
-        # The chain rule of the divergence: within this device's part, and between the parts.
-        return jnp.where(ignored, 0, (jnp.exp(log_p) * (divergence + log_p - log_q)).reshape(tokens))
+        return parts.divergence(vocabulary, parts.fold("linear_kl_divergence", options, heads, ignored), ignored)
 
     return vocabulary.sum(on_any_mesh(loss, split_of(student.hidden)[:-1], (student, teacher), ignored))

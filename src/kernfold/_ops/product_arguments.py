@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from kernfold._backends.pullback import with_pullback
 from kernfold._errors import UnsupportedError, ValidationError
 from kernfold._ops import arguments
 from kernfold._ops.quantized import Quantized
@@ -53,6 +54,26 @@ def integers(name: str, value: Any) -> tuple[Array, Any]:
     return result.astype("int32"), concrete
 
 
+def are_equal(values: Any, one: Any) -> Array:
+    """Integers and one integer, compared exactly whatever their dtypes."""
+    values, one = (each if isinstance(each, jax.Array) else _host_or_traced(each) for each in (values, one))
+    if not isinstance(one, jax.core.Tracer):
+        limits, one = np.iinfo(values.dtype if values.size else "int32"), int(one)
+        if not limits.min <= one <= limits.max:
+            return jnp.zeros_like(values, bool)
+        return jnp.asarray(values == np.asarray(one, values.dtype))
+    if isinstance(values, np.ndarray):
+        narrow = values.astype(one.dtype)
+        return (one == narrow) & (narrow == values)
+    narrow = values.astype(one.dtype)
+    return (narrow == one) & (narrow.astype(values.dtype) == values) & ((narrow < 0) == (values < 0))
+
+
+def _host_or_traced(value: Any) -> Any:
+    concrete = arguments.known(value)
+    return jnp.asarray(value) if concrete is None else concrete
+
+
 def require_finite(name: str, value: Array) -> None:
     """Traced values pass."""
     if isinstance(value, jax.core.Tracer):
@@ -93,11 +114,15 @@ def groups(group_sizes: Any, group_offset: Any, rows: int, held: int) -> tuple[A
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def bounds(sizes: Array, offset: Array, rows: int, held: int) -> Array:
-    """Where each of w's groups starts, and where the last ends. They ascend within [0, rows], whatever is given."""
+    """Where each of w's groups starts, and where the last ends. They ascend within [0, rows], whatever the sizes.
+
+    They are all -1 if the offset is out of range.
+    """
     # The sum passes `rows` before it can wrap round, and the running maximum then holds it there.
     ends = lax.cummax(jnp.minimum(jnp.cumsum(sizes.clip(0, rows), dtype="uint32"), rows)).astype("int32")
     wanted = offset.clip(-held, len(sizes)) + jnp.arange(held + 1, dtype="int32")
-    return jnp.pad(ends, (1, 0))[wanted.clip(0, len(sizes))]
+    is_valid = (offset >= 0) & (offset <= len(sizes) - held)
+    return jnp.where(is_valid, jnp.pad(ends, (1, 0))[wanted.clip(0, len(sizes))], -1)
 
 
 def group_size(value: Any, format: Format, rows: int) -> int:
@@ -117,6 +142,14 @@ def parts(qw: Any) -> tuple[Storage, Packed]:
     return storage, jax.tree.map(lambda leaf: arguments.array("An array of qw", leaf), packed)
 
 
-def frozen(qw: Any) -> tuple[Storage, Packed]:
-    storage, packed = parts(qw)
-    return storage, lax.stop_gradient(packed)
+def untrainable(w: Array) -> Array:
+    """The weights for `quantize`, with an error for a gradient that reaches them. It would say nothing of rounding."""
+
+    def refuse(*_: Any) -> Array:
+        raise UnsupportedError(
+            "A gradient has reached the weights through kf.quantize, whose rounding has none. To keep them fixed, "
+            "pass jax.lax.stop_gradient(w). To train them straight through, write "
+            "w + jax.lax.stop_gradient(kf.dequantize(kf.quantize(w, ...)) - w)."
+        )
+
+    return with_pullback(lambda _, w: w, refuse, None, w) if isinstance(w, jax.core.Tracer) else w

@@ -39,6 +39,7 @@ def grouped_matmul(
     """
     import jax.numpy as jnp
 
+    from kernfold._backends.products.scaling import in_range
     from kernfold._frameworks.jax_products import ROUTINES, on_any_mesh, split_of
     from kernfold._frameworks.jax_routines import run
     from kernfold._ops import arguments
@@ -47,7 +48,7 @@ def grouped_matmul(
     options, transpose_w = _options.of_call(backend, config), arguments.flag("transpose_w", transpose_w)
     x = checked.floats("x", x)
     if isinstance(w, Quantized):
-        (storage, weights), dtype = checked.frozen(w), x.dtype
+        (storage, weights), dtype = checked.parts(w), x.dtype
         shape, split = w.shape, split_of(weights.codes)
     else:
         storage, weights = None, checked.floats("w", w)
@@ -65,10 +66,13 @@ def grouped_matmul(
     def product(x: Array, w: Any, sizes: Array, offset: Array) -> Array:
         if 0 in (*x.shape, *shape):
             return jnp.zeros_like(x, problem.dtype, (len(x), shape[outer]))
-        arrays = x.astype(dtype), w if storage else w.astype(dtype), checked.bounds(sizes, offset, len(x), shape[0])
-        return run(
-            "grouped_matmul", ROUTINES["grouped_matmul"], options, problem, Sizes((), len(x), shape[outer]), arrays
-        )
+
+        def multiply(problem: Product, *arrays: Any) -> Array:
+            pairs = Sizes((), len(x), shape[outer])
+            return run("grouped_matmul", ROUTINES["grouped_matmul"], options, problem, pairs, arrays)
+
+        bounds = checked.bounds(sizes, offset, len(x), shape[0])
+        return in_range(multiply, problem, x.astype(dtype), w if storage else w.astype(dtype), bounds)
 
     return on_any_mesh(product, (split_of(x)[0], split[outer]), x, weights, sizes, offset)
 
@@ -85,7 +89,7 @@ def quantize(
     """w (..., K, N), rounded to the nearest values of a format, with a scale for each `group_size` rows of a column.
 
     The formats are int2 to int8, nf4, fp8, mxfp4, mxfp8, nvfp4 and nvfp8. A group is by default 32 rows for mx, 16
-    for nv, and otherwise all K. It returns a `Quantized`, and has no gradient.
+    for nv, and otherwise all K. It returns a `Quantized`. A gradient that reaches w through it is refused.
     """
     from kernfold._frameworks.jax_products import ROUTINES, on_any_mesh, split_of
     from kernfold._frameworks.jax_routines import run
@@ -102,7 +106,7 @@ def quantize(
         return run("quantize", ROUTINES["quantize"], options, storage, Sizes(tuple(batch), rows, columns), [w])
 
     *leading, _, last = split_of(w)
-    return Quantized(storage, on_any_mesh(convert, (*leading, None, last), w))
+    return Quantized(storage, on_any_mesh(convert, (*leading, None, last), checked.untrainable(w)))
 
 
 @operation
@@ -137,17 +141,18 @@ def quantized_matmul(
 ) -> Array:
     """x (..., K) times the weights (K, N), in x's dtype, without decoding them all at once.
 
-    Weights (B, K, N) take x (B, M, K), where B may be several axes. Only x has a gradient.
+    Weights (B, K, N) take x (B, M, K), where B may be several axes. Gradients are as through `dequantize`.
     """
     import jax
     import jax.numpy as jnp
 
+    from kernfold._backends.products.scaling import in_range
     from kernfold._frameworks.jax_products import ROUTINES, on_any_mesh, split_of
     from kernfold._frameworks.jax_routines import run
     from kernfold._ops import product_arguments as checked
 
     options, x = _options.of_call(backend, config), checked.floats("x", x)
-    storage, packed = checked.frozen(qw)
+    storage, packed = checked.parts(qw)
     batch, columns = qw.shape[:-2], qw.shape[-1]
     if x.shape[-1:] != (storage.rows,) or (batch and x.shape[:-2] != batch):
         expected = "x (B, M, K) and qw (B, K, N)" if batch else "x (..., K) and qw (K, N)"
@@ -158,11 +163,14 @@ def quantized_matmul(
         shape, rows = (*x.shape[:-1], columns), math.prod(x.shape[:-1])
         if 0 in (*x.shape, columns):
             return jnp.zeros_like(x, problem.dtype, shape)
-        sizes, arrays = Sizes(batch, rows, columns), (x.reshape(rows, storage.rows), packed)
         routines = ROUTINES["quantized_matmul"]
         if rows > _MANY_ROWS or packed.group_index is not None:
             routines = {"xla": routines["xla"], **routines}
-        return run("quantized_matmul", routines, options, problem, sizes, arrays).reshape(shape)
+
+        def multiply(problem: Product, *arrays: Any) -> Array:
+            return run("quantized_matmul", routines, options, problem, Sizes(batch, rows, columns), arrays)
+
+        return in_range(multiply, problem, x.reshape(rows, storage.rows), packed).reshape(shape)
 
     def mapped(x: Array, packed: Any) -> Array:
         if packed.codes.ndim == 2:

@@ -111,7 +111,8 @@ class Quantized:
         """From one code for each weight, (..., K, N), and scales (..., groups, N). Nothing is rounded again.
 
         Integer formats need `zeros`, which broadcast to the scales. nv formats may have a `tensor_scale` for each
-        matrix. `group_index` (..., K) gives each row's group, if groups are not runs of `group_size` rows.
+        matrix, which multiplies. compressed-tensors' `weight_global_scale` divides, so pass its inverse.
+        `group_index` (..., K) gives each row's group, if groups are not runs of `group_size` rows.
         """
         from kernfold._ops import checkpoints
 
@@ -130,7 +131,7 @@ class Quantized:
         checkpoint_format: str = "gptq",
         dtype: Any = "float32",
     ) -> Quantized:
-        """From a GPTQ layer's tensors. "gptq" stores each zero point less one, and "gptq_v2" stores it as it is."""
+        """From a GPTQ layer's tensors. "gptq" stores zero points less one, and "gptq_v2" stores them as they are."""
         from kernfold._ops import checkpoints
 
         return checkpoints.from_gptq(qweight, qzeros, scales, g_idx, bits, group_size, checkpoint_format, dtype)
@@ -152,7 +153,7 @@ class Quantized:
         return checkpoints.from_mxfp4(blocks, scales, dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, at exactly this path."""
+        """Write one file, at exactly this path. If that fails, a file that was there stays as it was."""
         from kernfold._ops import quantized_file
 
         quantized_file.save(self, path)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernfold._errors import ValidationError
+from kernfold._files import replacing
 from kernfold._ops import product_arguments as checked
 from kernfold._ops.quantized import Quantized
 from kernfold._options import FLOAT_DTYPES, parse_dtype
@@ -33,7 +34,7 @@ def save(qw: Quantized, path: str | os.PathLike[str]) -> None:
     arrays: dict[str, Any] = {name: np.asarray(array) for name, array in packed._asdict().items() if array is not None}
     _require_dtypes(storage, arrays)
     arrays[_HEADER] = json.dumps(header)
-    with open(path, "wb") as file:  # Given a name, NumPy would add a suffix to it.
+    with replacing(path) as file:
         np.savez(file, **arrays)
 
 

@@ -25,7 +25,8 @@ class Head(NamedTuple):
 class Normalizer(NamedTuple):
     """Each token's log Σ exp(logit), in two parts, since a large shift would round the other away.
 
-    The shift counts as a constant, so log_sum has the whole derivative.
+    The shift counts as a constant, so log_sum has the whole derivative. If every logit is -inf, the shift is too, and
+    log_sum is 0.
     """
 
     shift: Any

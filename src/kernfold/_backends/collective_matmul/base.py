@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from kernfold._problems.attention import Names
+from kernfold._runtime.arrays import Array
 
 
 class Product(NamedTuple):
@@ -14,6 +15,11 @@ class Product(NamedTuple):
     names: Names
     wants_kernel: bool
     interpret: bool
+
+
+def matmul(a: Array, b: Array, dtype: Any = None) -> Array:
+    """By default, an accelerator would round float32 factors to fewer bits."""
+    return jnp.matmul(a, b, precision="highest", preferred_element_type=dtype)
 
 
 def widened(dtype: Any, wide: str) -> Any:

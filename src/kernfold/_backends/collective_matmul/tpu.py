@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import get_abstract_mesh
 
+from kernfold._backends.collective_matmul.base import matmul
 from kernfold._runtime.arrays import Array
 
 Ref = Any
@@ -48,13 +49,13 @@ def _gathering_forward(plan: Plan, x: Array, w: Array) -> Any:
 
 def _gathering_backward(plan: Plan, saved: Sequence[Array], d_out: Array) -> Any:
     whole, w = saved
-    return _scatter(plan, d_out, w.T), whole.T @ d_out
+    return _scatter(plan, d_out, w.T), matmul(whole.T, d_out)
 
 
 def _scattering_backward(plan: Plan, saved: Sequence[Array], d_out: Array) -> Any:
     x, w = saved
     dx, whole = _gather(plan, d_out, w.T)
-    return dx, x.T @ whole
+    return dx, matmul(x.T, whole)
 
 
 gathering.defvjp(_gathering_forward, _gathering_backward)
@@ -189,7 +190,8 @@ class _Device:
                 pl.when(step + 1 < steps)(lambda: loads(step + 1, "start"))
                 loads(step, "wait")
                 slot = lax.rem(step, 2)
-                scratch.total[...] += jnp.dot(scratch.x[slot], scratch.w[slot], preferred_element_type="float32")
+                a, b, precision = scratch.x[slot], scratch.w[slot], "highest" if x.dtype == "float32" else "default"
+                scratch.total[...] += jnp.dot(a, b, precision=precision, preferred_element_type="float32")
 
             scratch.result[...] = scratch.total[...].astype(out.dtype)
             pltpu.sync_copy(scratch.result, out.at[down, along])

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from kernfold._backends.base import Config, Routine
-from kernfold._backends.collective_matmul.base import Product, widened
+from kernfold._backends.collective_matmul.base import Product, matmul, widened
 from kernfold._problems.attention import Names
 from kernfold._runtime.arrays import Array
 
@@ -23,10 +23,10 @@ class Xla(Routine):
 
 def _gathering(ring: _Ring, x: Array, w: Array) -> Array:
     # Made from a product, whose sharding along any Explicit axes it must have.
-    out = jnp.concatenate([jnp.zeros_like(x @ w.astype(x.dtype))] * ring.size)
+    out = jnp.concatenate([jnp.zeros_like(matmul(x, w.astype(x.dtype)))] * ring.size)
     for turn in range(ring.size):
         x = ring.passed_on(x) if turn else x
-        out = lax.dynamic_update_slice_in_dim(out, x @ w.astype(x.dtype), ring.rank_behind(turn) * len(x), 0)
+        out = lax.dynamic_update_slice_in_dim(out, matmul(x, w.astype(x.dtype)), ring.rank_behind(turn) * len(x), 0)
     return out
 
 
@@ -36,7 +36,7 @@ def _scattering(ring: _Ring, x: Array, w: Array) -> Array:
 
     def part(turn: int) -> Array:
         block = lax.dynamic_slice_in_dim(x, ring.rank_behind(turn + 1) * rows, rows)
-        return jnp.matmul(block, w.astype(x.dtype), preferred_element_type=w.dtype)
+        return matmul(block, w.astype(x.dtype), w.dtype)
 
     total = part(0)
     for turn in range(1, ring.size):

@@ -29,7 +29,7 @@ def varying_as(like: Array, array: Array) -> Array:
     return lax.pcast(array, tuple(missing), to="varying") if missing else array
 
 
-def filled(like: Array, shape: Sequence[int], dtype: Any, value: float = 0) -> Array:
+def filled(like: Array, shape: Sequence[int], dtype: Any, value: float | Array = 0) -> Array:
     return varying_as(like, jnp.full(shape, value, dtype))
 
 

@@ -13,6 +13,9 @@ from jax import lax
 from kernfold._backends.base import Config, Routine
 from kernfold._backends.dots import accumulator
 from kernfold._backends.products.blocks import dot, filled, read, write
+from kernfold._backends.products.learned_scales import with_learned_scales
+from kernfold._backends.products.scaling import needs_scaling
+from kernfold._backends.products.schedule import blank
 from kernfold._backends.pullback import with_pullback
 from kernfold._codegen.packing import decode
 from kernfold._problems.products import Product
@@ -68,7 +71,7 @@ def _products(problem: Product, rows: int, bounds: Array, x: Array, w: Any) -> A
         width = problem.storage.rows if problem.transpose_w else w.codes.shape[2]
     else:
         width = w.shape[1 if problem.transpose_w else 2]
-    return _over_tiles(step, filled(x, (len(x), width), problem.dtype), bounds, len(x), rows)
+    return _over_tiles(step, filled(x, (len(x), width), problem.dtype, blank(bounds)), bounds, len(x), rows)
 
 
 def _outer_products(rows: int, bounds: Array, pair: tuple[Array, Array]) -> Array:
@@ -82,26 +85,31 @@ def _outer_products(rows: int, bounds: Array, pair: tuple[Array, Array]) -> Arra
         return write(out, total[None], tile.group), total
 
     shape = a.shape[1], b.shape[1]
-    state = filled(a, (len(bounds) - 1, *shape), a.dtype), filled(a, shape, accumulator(a.dtype))
+    state = filled(a, (len(bounds) - 1, *shape), a.dtype, blank(bounds)), filled(a, shape, accumulator(a.dtype))
     return _over_tiles(step, state, bounds, len(a), rows)[0]
 
 
 def _product(problem: Product, rows: int, bounds: Array, x: Array, w: Any) -> Array:
     """The gradients of this and of `_outer_product` are these two again, so there is every order."""
     transposed = Product(x.dtype.name, problem.storage, not problem.transpose_w)
+
+    def narrowed(d_out: Array) -> Array:
+        return d_out if needs_scaling(d_out, transposed.dtype) else d_out.astype(transposed.dtype)
+
     if problem.storage:
-        return with_pullback(
+        out = with_pullback(
             lambda fixed, x: _products(problem, rows, fixed[0], x, fixed[1]),
-            lambda fixed, x, _, d_out: _product(transposed, rows, fixed[0], d_out.astype(x.dtype), fixed[1]),
+            lambda fixed, x, _, d_out: _product(transposed, rows, fixed[0], narrowed(d_out), fixed[1]),
             (bounds, w),
             x,
         )
+        return Grouped.with_scales(problem, out, x, w, bounds)
 
     def pullback(bounds: Array, pair: tuple[Array, Array], _: Array, d_out: Array) -> tuple[Array, Array]:
-        x, w = pair
-        d_out = d_out.astype(x.dtype)
-        d_w = _outer_product(rows, bounds, *((d_out, x) if problem.transpose_w else (x, d_out)))
-        return _product(transposed, rows, bounds, d_out, w), d_w
+        (x, w), d_out = pair, narrowed(d_out)
+        rows_in = x.astype(d_out.dtype)
+        d_w = _outer_product(rows, bounds, *((d_out, rows_in) if problem.transpose_w else (rows_in, d_out)))
+        return _product(transposed, rows, bounds, d_out, w), d_w.astype(w.dtype)
 
     return with_pullback(lambda bounds, pair: _products(problem, rows, bounds, *pair), pullback, bounds, (x, w))
 
@@ -128,3 +136,11 @@ class Grouped(Routine):
     def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
         x, w, bounds = arrays
         return _product(problem, config["rows"], bounds, x, w)
+
+    @classmethod
+    def with_scales(cls, problem: Product, out: Array, *arrays: Any) -> Array:
+        def dense(x: Array, w: Array, bounds: Array) -> Array:
+            return cls().by_default(Product(x.dtype.name, None, problem.transpose_w), x, w, bounds)
+
+        assert problem.storage is not None
+        return with_learned_scales(out, dense, problem.storage, *arrays)

@@ -6,11 +6,13 @@ import abc
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from kernfold._backends.base import Config
 from kernfold._backends.kernels import KernelRoutine
 from kernfold._backends.products.grouped import Grouped
 from kernfold._backends.products.quantized import QuantizedProduct
+from kernfold._backends.products.scaling import factors, greatest, needs_scaling
 from kernfold._backends.pullback import with_kernels
 from kernfold._problems.products import Product
 from kernfold._runtime.arrays import Array
@@ -24,7 +26,7 @@ class Launched(KernelRoutine):
         """Each group's rows times its matrix."""
 
     @abc.abstractmethod
-    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array) -> Array:
+    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
         """Each group's aᵀ b."""
 
     def _joining_items(self, problem: Product, config: Config, x: Array, w: Any, *bounds: Array) -> Array:
@@ -46,9 +48,30 @@ class Launched(KernelRoutine):
         product.def_vmap(mapped)
         return product(x, w)
 
+    def _d_x(self, problem: Product, config: Config, x: Array, w: Any, d_out: Array, *bounds: Array) -> Array:
+        transposed = Product(x.dtype.name, problem.storage, not problem.transpose_w)
+        if not needs_scaling(d_out, x.dtype):
+            return self._joining_items(transposed, config, d_out.astype(x.dtype), w, *bounds)
+        factor, inverse = factors(greatest(d_out, 1))
+        scaled = (d_out * factor).astype(x.dtype)
+        found = self._joining_items(transposed._replace(dtype="float32"), config, scaled, w, *bounds)
+        return (found * inverse).astype(x.dtype)
+
+    def _d_w(self, problem: Product, config: Config, x: Array, d_out: Array, bounds: Array) -> Array:
+        def outer(d_out: Array, dtype: str) -> Array:
+            a, b = (d_out.astype(x.dtype), x) if problem.transpose_w else (x, d_out.astype(x.dtype))
+            return self.outer_products(config, a, b, bounds, dtype)
+
+        if not needs_scaling(d_out, x.dtype):
+            return outer(d_out, x.dtype.name)
+        row = jnp.arange(len(x))[:, None]
+        is_own = (bounds[:-1] <= row) & (row < bounds[1:])
+        factor, inverse = factors(greatest(jnp.where(is_own, greatest(d_out, 1), 0), 0))
+        found = outer(d_out * jnp.where(is_own, factor, 0).sum(1, keepdims=True), "float32")
+        return (found * inverse.reshape(-1, 1, 1)).astype(x.dtype)
+
     def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
         twin = Grouped() if len(arrays) == 3 else QuantizedProduct()
-        transposed = Product(arrays[0].dtype.name, problem.storage, not problem.transpose_w)
 
         def plain(constants: Any, floats: Any) -> Array:
             return twin.by_default(problem, *floats, *constants)
@@ -58,13 +81,10 @@ class Launched(KernelRoutine):
 
         def backward(constants: Any, floats: Any, _saved: None, _out: Array, d_out: Array) -> tuple[Array, ...]:
             x, w, *bounds = floats + constants
-            d_out = d_out.astype(x.dtype)
-            d_x = self._joining_items(transposed, config, d_out, w, *bounds)
-            if problem.storage:
-                return (d_x,)
-            a, b = (d_out, x) if problem.transpose_w else (x, d_out)
-            return d_x, self.outer_products(config, a, b, *bounds)
+            d_x = self._d_x(problem, config, x, w, d_out, *bounds)
+            return (d_x,) if problem.storage else (d_x, self._d_w(problem, config, x, d_out, *bounds))
 
-        # Quantized weights have no gradient.
+        # The kernels take quantized weights for constants.
         moving = 1 if problem.storage else 2
-        return with_kernels(plain, forward, backward, arrays[moving:], arrays[:moving], self.site.expected)
+        out = with_kernels(plain, forward, backward, arrays[moving:], arrays[:moving], self.site.expected)
+        return twin.with_scales(problem, out, *arrays) if problem.storage else out

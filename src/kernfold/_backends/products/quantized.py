@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from jax import lax
 from kernfold._backends.base import Config, Routine
 from kernfold._backends.dots import accumulator
 from kernfold._backends.products.blocks import COLUMN_CHOICES, Columns, dot, filled, stripes_of
+from kernfold._backends.products.learned_scales import with_learned_scales
+from kernfold._backends.products.scaling import narrowed_dot
 from kernfold._backends.pullback import with_pullback
 from kernfold._codegen.packing import decode
 from kernfold._problems.formats import Packed
@@ -54,9 +57,15 @@ class QuantizedProduct(Routine):
             columns = Columns(length, config)
 
             def visit(total: Array, step: Array) -> tuple[Array, None]:
-                part = jnp.where(columns.is_new(step), columns.read(columns.striped(d_out), step), 0).astype(x.dtype)
-                return total + dot("msn,ksn->mk", part, _block(problem, columns, w, step).astype(x.dtype)), None
+                part = jnp.where(columns.is_new(step), columns.read(columns.striped(d_out), step), 0)
+                block = _block(problem, columns, w, step).astype(x.dtype)
+                return total + narrowed_dot("msn,ksn->mk", part, block, (1, 2)), None
 
             return lax.scan(visit, filled(x, x.shape, accumulator(x.dtype)), columns.steps)[0].astype(x.dtype)
 
-        return with_pullback(product, pullback, w, x)
+        return self.with_scales(problem, with_pullback(product, pullback, w, x), x, w)
+
+    @staticmethod
+    def with_scales(problem: Product, out: Array, *arrays: Any) -> Array:
+        assert problem.storage is not None
+        return with_learned_scales(out, functools.partial(dot, "mk,kn->mn"), problem.storage, *arrays)

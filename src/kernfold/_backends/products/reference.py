@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,9 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from kernfold._backends.base import Config, Routine
+from kernfold._backends.products import logits
+from kernfold._backends.products.schedule import blank
+from kernfold._backends.pullback import with_pullback
 from kernfold._codegen.packing import decode
 from kernfold._problems.products import Head, Normalizer, Product
 from kernfold._runtime.arrays import Array
+
+# Without it, a default precision that names an algorithm would round the factors.
+_matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 def _weights(problem: Product, w: Any) -> Array:
@@ -27,42 +35,60 @@ class Grouped(Routine):
         def add_group(out: Array, group: tuple[Array, Array, Array]) -> tuple[Array, None]:
             matrix, start, end = group
             inside = (start <= row) & (row < end)
-            return out + jnp.where(inside, jnp.where(inside, x.astype("float64"), 0) @ matrix, 0), None
+            return out + jnp.where(inside, _matmul(jnp.where(inside, x, 0), matrix), 0), None
 
-        w = _weights(problem, w)
+        # A factor of NaN reaches the gradients too.
+        one = 1 + blank(bounds)
+        x, w = x.astype("float64") * one, _weights(problem, w) * one
         out = lax.scan(add_group, jnp.zeros((len(x), w.shape[2]), "float64"), (w, bounds[:-1], bounds[1:]))[0]
-        return out.astype(problem.dtype)
+        return (out * one).astype(problem.dtype)
 
 
 class QuantizedProduct(Routine):
     def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
         x, w = arrays
-        return (x.astype("float64") @ _weights(problem, w)).astype(problem.dtype)
+        return _matmul(x.astype("float64"), _weights(problem, w)).astype(problem.dtype)
 
 
-def _log_softmax(head: Head) -> tuple[Array, Normalizer]:
-    logits = head.hidden.astype("float64") @ head.w.astype("float64")
-    if head.softcap is not None:
-        logits = head.softcap * jnp.tanh(logits / head.softcap)
-    if head.temperature is not None:
-        logits /= head.temperature
-    shift = lax.stop_gradient(logits.max(1).astype(jnp.promote_types(head.w.dtype, "float32")))
-    return jax.nn.log_softmax(logits), Normalizer(shift, jax.nn.logsumexp(logits, 1) - shift)
+def _log_softmax(head: Head, muted: Array) -> tuple[Array, Normalizer]:
+    hidden, w, *numbers = jax.tree.map(lambda array: array.astype("float64"), head)
+    found = logits.shaped(jnp.where(muted[:, None], 0, logits.products(hidden, w[:, None])[:, 0]), *numbers)
+    top = lax.stop_gradient(found.max(1))
+    is_empty, shift = top == -jnp.inf, top.astype(jnp.promote_types(head.w.dtype, "float32"))
+    found -= jnp.where(is_empty, 0, top)[:, None]
+    log_sum = jnp.log(jnp.where(is_empty, 1, jnp.exp(found).sum(1)))
+    return found - log_sum[:, None], Normalizer(shift, jnp.where(jnp.isinf(shift), 0, top - shift) + log_sum)
 
 
-def _rounded(results: Any, head: Head) -> Any:
-    return jax.tree.map(lambda array: array.astype(jnp.promote_types(head.w.dtype, "float32")), results)
+def _loss(definition: Callable[..., Any], labels: Array | None, heads: Sequence[Head]) -> Any:
+    """`definition(labels, *each head's log_softmax)`. Its gradient is JAX's own, without the muted tokens."""
+
+    def dense(labels: Array | None, heads: Sequence[Head], muted: Array) -> Any:
+        results = definition(labels, *(_log_softmax(head, muted) for head in heads))
+        return jax.tree.map(lambda array: array.astype(jnp.promote_types(heads[0].w.dtype, "float32")), results)
+
+    def pullback(labels: Array | None, heads: Sequence[Head], out: Any, cotangents: Any) -> Any:
+        muted = logits.is_muted([each.log_sum for each in out if isinstance(each, Normalizer)], cotangents)
+        return jax.vjp(lambda heads: dense(labels, heads, muted), heads)[1](cotangents)[0]
+
+    return with_pullback(lambda *both: dense(*both, jnp.zeros(len(heads[0].hidden), bool)), pullback, labels, heads)
 
 
 class CrossEntropy(Routine):
     def run(self, problem: None, config: Config, *arrays: Any) -> Any:
-        head, labels = arrays
-        log_p, normalizer = _log_softmax(head)
-        is_label = labels[:, None] == jnp.arange(log_p.shape[1])
-        return _rounded((jnp.where(is_label, -log_p, 0).sum(1), -log_p.mean(1), normalizer), head)
+        def definition(labels: Array, model: tuple[Array, Normalizer]) -> Any:
+            log_p, normalizer = model
+            is_label = labels[:, None] == jnp.arange(log_p.shape[1])
+            return jnp.where(is_label, -log_p, 0).sum(1), -log_p.mean(1), normalizer
+
+        return _loss(definition, arrays[1], arrays[:1])
 
 
 class Divergence(Routine):
     def run(self, problem: None, config: Config, *arrays: Any) -> Any:
-        (log_q, student), (log_p, teacher) = map(_log_softmax, arrays)
-        return _rounded(((jnp.exp(log_p) * (log_p - log_q)).sum(1), student, teacher), arrays[0])
+        def definition(_: None, *models: tuple[Array, Normalizer]) -> Any:
+            (log_q, student), (log_p, teacher) = models
+            p = jnp.exp(log_p)
+            return logits.weighted(p, jnp.where(p == 0, 0, log_p - log_q)).sum(1), student, teacher
+
+        return _loss(definition, None, arrays)

@@ -66,8 +66,8 @@ class Grouped(Launched):
         return self._kernels.products(self.site, config, problem, x, w, bounds)
 
     @jax.enable_x64(False)
-    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array) -> Array:
-        return self._kernels.outer_products(self.site, config, a, b, bounds)
+    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
+        return self._kernels.outer_products(self.site, config, a, b, bounds, dtype)
 
 
 class CrossEntropy(KernelRoutine):

@@ -10,7 +10,7 @@ from kernfold._backends.attention.pallas.hopper import Ref
 from kernfold._backends.attention.pallas.pipeline import aligned, rounded
 from kernfold._backends.base import Config, Site
 from kernfold._backends.products.pallas.pipeline import TILE_ROWS, Kernel, Tile, in_bands, quotient, tile_columns
-from kernfold._backends.products.schedule import END, GROUP, TOP, TOTAL, row_tiles
+from kernfold._backends.products.schedule import END, GROUP, LOST, TOP, TOTAL, row_tiles
 from kernfold._problems.products import Product
 from kernfold._runtime.arrays import Array
 
@@ -30,8 +30,8 @@ def products(site: Site, config: Config, problem: Product, x: Array, w: Array, b
 
     def locate(table: Ref, number: Array) -> Tile:
         row, column = in_bands(number, table[TOTAL, 0], across, config["band"])
-        group, top, end = (table[field, row] for field in (GROUP, TOP, END))
-        return Tile(group, top, end - top, column * columns, jnp.int32(0), jnp.where(group < 0, 0, depth))
+        group, top, end, lost = (table[field, row] for field in (GROUP, TOP, END, LOST))
+        return Tile(group, top, end - top, column * columns, jnp.int32(0), jnp.where(group < 0, 0, depth), lost != 0)
 
     kernel = Kernel(
         "grouped_products",
@@ -48,7 +48,7 @@ def products(site: Site, config: Config, problem: Product, x: Array, w: Array, b
     return kernel(_readable(x, width), _readable(w, length // len(w)), table, out)[0][:, :width]
 
 
-def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array) -> Array:
+def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
     groups, height, width = len(bounds) - 1, a.shape[1], b.shape[1]
     columns = tile_columns(config, width)
     down, across = pl.cdiv(height, TILE_ROWS), pl.cdiv(width, columns)
@@ -57,8 +57,8 @@ def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array
         group = quotient(number, down * across)
         row, column = in_bands(number - group * (down * across), down, across, config["band"])
         start, top = bounds[group], row * TILE_ROWS
-        return Tile(group, top, height - top, column * columns, start, bounds[group + 1] - start)
+        return Tile(group, top, height - top, column * columns, start, bounds[group + 1] - start, start < 0)
 
     kernel = Kernel("outer_products", site, config["stages"], columns, groups * down * across, locate, is_outer=True)
-    out = jax.ShapeDtypeStruct((groups, height, rounded(width, 8)), a.dtype)
+    out = jax.ShapeDtypeStruct((groups, height, rounded(width, 8)), dtype)
     return kernel(_readable(a, width), _readable(b, height), bounds, out)[0][..., :width]

@@ -21,12 +21,17 @@ from kernfold._backends.attention.pallas.pairs import spread
 from kernfold._backends.attention.pallas.pipeline import aligned, rounded
 from kernfold._backends.base import Config, Site
 from kernfold._backends.products.blocks import Columns, dot, filled, read, varying_as
+from kernfold._backends.products.logits import finite, times
+from kernfold._backends.products.losses import Softmax, floored
 from kernfold._backends.products.pallas.pipeline import TILE_ROWS, Kernel, Tile, in_bands, quotient
-from kernfold._problems.products import Head, Normalizer
+from kernfold._backends.products.scaling import factors, greatest
+from kernfold._problems.products import Head
 from kernfold._runtime.arrays import Array
 
 _COLUMNS, _STAGES = 256, 4
 _SHAPE = ROWS, _COLUMNS
+# The exponentials are at most 1. In float16 they are kept times this, so that small ones do not underflow.
+_KEPT_SCALE = 2.0**15
 
 
 def _over_logits(
@@ -61,63 +66,73 @@ def _exp(hopper: Hopper, tile: Array) -> Array:
 def forward(site: Site, config: Config, labels: Array, head: Head, saving: bool) -> tuple[Any, Any]:
     tokens, classes = len(labels), head.w.shape[1]
     kept = min(config["kept"], classes) // config["columns"] * config["columns"] * saving
+    is_scaled = head.w.dtype == "float16"
 
     def finish(hopper: Hopper, others: Any, tile: Tile, logits: Array, label: Array) -> Array:
         def store(field: int, value: Array) -> Array:
             others[0][field, quotient(tile.column, _COLUMNS), pl.ds(tile.top, ROWS)] = value
             return value
 
-        store(0, logits.sum(1))
+        store(0, (logits * (1 / classes)).sum(1))
         store(1, jnp.where(hopper.indices(1, tile.column, _SHAPE) == _wide(label), logits, 0).sum(1))
         if classes % _COLUMNS:
             logits = jnp.where(hopper.indices(1, tile.column, _SHAPE) < classes, logits, -jnp.inf)
-        terms = _exp(hopper, logits - _wide(store(2, logits.max(1))))
+        terms = _exp(hopper, logits - _wide(floored(store(2, logits.max(1)))))
         store(3, terms.sum(1))
-        return terms
+        return terms * _KEPT_SCALE if is_scaled else terms
 
     by_tile = jax.ShapeDtypeStruct((4, pl.cdiv(classes, _COLUMNS), rounded(tokens, ROWS)), "float32")
     like = jax.ShapeDtypeStruct((tokens, kept), head.w.dtype) if kept else None
     terms, found = _over_logits("softmax", site, config, head, [labels], finish, like, by_tile)
-    sums, picked, shifts, totals = found[..., :tokens]
-    shift = shifts.max(0)
-    log_sum = jnp.log((totals * jnp.exp(shifts - shift)).sum(0))
-    of_label = jnp.where(labels < 0, 0, shift - picked.sum(0) + log_sum)
-    out = of_label, shift - sums.sum(0) / classes + log_sum, Normalizer(shift, log_sum)
-    return out, (terms, jnp.exp(shifts[: kept // _COLUMNS] - shift)) if kept else None
+    means, picked, shifts, totals = found[..., :tokens]
+    shares = jnp.exp(shifts - floored(shift := shifts.max(0)))
+    out = Softmax(shift, (totals * shares).sum(0)).entropies(labels, picked.sum(0), means.sum(0))
+    return out, (terms, shares[: kept // _COLUMNS] / (_KEPT_SCALE if is_scaled else 1)) if kept else None
 
 
 def backward(site: Site, config: Config, labels: Array, head: Head, saved: Any, out: Any, cotangents: Any) -> Head:
-    (hidden, w, *_), (shift, log_sum), (d_label, d_uniform, d_normalizer) = head, out[2], cotangents
+    (hidden, w, *_), (shift, log_sum), inverse = head, out[2], None
+    if w.dtype == "float16":
+        scale, inverse = factors(greatest(sum(map(jnp.abs, jax.tree.leaves(cotangents)))))
+        cotangents = jax.tree.map(lambda by_token: by_token * scale, cotangents)
+    d_label, d_uniform, d_normalizer = cotangents
     columns, d_label = Columns(w.shape[1], {**config, "stripes": 1}), jnp.where(labels < 0, 0, d_label)
-    factor, d_each = (d_label + d_uniform + d_normalizer.log_sum) * jnp.exp(-log_sum), d_uniform / w.shape[1]
+    factor, d_each = times(d_label + d_uniform + d_normalizer.log_sum, jnp.exp(-log_sum)), d_uniform / w.shape[1]
+    # A token that holds NaN still gives NaN through its factor, unless that is 0.
+    hidden = finite(hidden)
 
     def finish(hopper: Hopper, _: Any, tile: Tile, logits: Array, *by_token: Array) -> Array:
         label, shift, factor, d_own, d_each = map(_wide, by_token)
         target = jnp.where(hopper.indices(1, tile.column, _SHAPE) == label, d_own, d_each)
-        return factor * _exp(hopper, logits - shift) - target
+        return jnp.where(factor == 0, 0, factor * _exp(hopper, logits - shift)) - target
 
     def computed(step: Array, block: Array) -> Array:
-        by_token = labels - columns.indices(step)[0, 0], shift, factor, d_label + d_each, d_each
+        by_token = labels - columns.indices(step)[0, 0], floored(shift), factor, d_label + d_each, d_each
         like = jax.ShapeDtypeStruct((len(hidden), rounded(columns.width, 8)), w.dtype)
         slopes = _over_logits("softmax_slopes", site, config, Head(hidden, block), by_token, finish, like)[0]
         return slopes[:, : columns.width]
 
     def recalled(step: Array, _: Array) -> Array:
         terms, count = read(saved[0], step * columns.width, columns.width, 1), columns.width // _COLUMNS
-        factors = jnp.repeat((read(saved[1], step * count, count) * factor).T, _COLUMNS, 1)
+        shares = jnp.repeat(times(factor, read(saved[1], step * count, count)).T, _COLUMNS, 1)
         target = jnp.where(columns.indices(step) == labels[:, None], d_label[:, None], 0) + d_each[:, None]
-        return (factors * terms - target).astype(w.dtype)
+        return (jnp.where(shares == 0, 0, shares * terms) - target).astype(w.dtype)
 
     def visit(slopes_of: Callable[[Array, Array], Array], totals: Head, step: Array) -> tuple[Head, None]:
         slopes = slopes_of(step, block := columns.read(w, step))
-        if columns.span % columns.width:
-            block = jnp.where(columns.is_new(step), block, 0)
-        d_w = columns.write(totals.w, hidden.T @ slopes, step)
-        return Head(totals.hidden + dot("tv,dv->td", slopes, block), d_w), None
+        # A class that an infinite weight masks has slopes of 0.
+        is_used = jnp.isfinite(block) & (columns.is_new(step) if columns.span % columns.width else True)
+        if inverse is None:
+            d_w = jnp.matmul(hidden.T, slopes, precision="highest")
+        else:
+            d_w = dot("td,tv->dv", hidden, slopes) * inverse[0]
+        d_hidden = totals.hidden + dot("tv,dv->td", slopes, jnp.where(is_used, block, 0))
+        return Head(d_hidden, columns.write(totals.w, d_w, step)), None
 
     totals = Head(filled(w, hidden.shape, "float32"), varying_as(w, lax.empty(w.shape, w.dtype)))
     known = saved[0].shape[1] // columns.width if saved else 0
     for slopes_of, steps in (recalled, columns.steps[:known]), (computed, columns.steps[known:]):
         if len(steps):
             totals = lax.scan(functools.partial(visit, slopes_of), totals, steps)[0]
-    return totals._replace(hidden=totals.hidden.astype(hidden.dtype))
+    d_hidden = totals.hidden if inverse is None else totals.hidden * inverse[0]
+    return totals._replace(hidden=d_hidden.astype(hidden.dtype))

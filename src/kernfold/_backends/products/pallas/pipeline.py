@@ -50,6 +50,7 @@ class Tile(NamedTuple):
     column: Array
     start: Array
     depth: Array
+    is_lost: Array | None = None  # If so, it is NaN.
 
     @property
     def steps(self) -> Array:
@@ -196,7 +197,8 @@ class Kernel:
             pl.when(at > 0)(lambda: stream.release(step - 1))
             return total
 
-        total = lax.fori_loop(jnp.int32(0), tile.steps, add, as_tile(jnp.float32(0), (ROWS, self.columns)))
+        blank = jnp.float32(0) if tile.is_lost is None else jnp.where(tile.is_lost, jnp.float32("nan"), jnp.float32(0))
+        total = lax.fori_loop(jnp.int32(0), tile.steps, add, as_tile(blank, (ROWS, self.columns)))
         total = hopper.finish(total)
         pl.when(tile.steps > 0)(lambda: stream.release(first + tile.steps - 1))
         return total

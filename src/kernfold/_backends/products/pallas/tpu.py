@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from kernfold._backends.base import Config, Site
-from kernfold._backends.products.schedule import END, GROUP, TOP, TOTAL, row_tiles
+from kernfold._backends.products.schedule import END, GROUP, LOST, TOP, TOTAL, row_tiles
 from kernfold._problems.products import Product
 from kernfold._runtime.arrays import Array
 
@@ -28,7 +28,7 @@ def products(site: Site, config: Config, problem: Product, x: Array, w: Array, b
     def kernel(table: Ref, x: Ref, w: Ref, out: Ref, total: Ref) -> None:
         visit, step = pl.program_id(1), pl.program_id(2)
         first = _block(table, visit, rows, length) * rows
-        _clear_if(step == 0, total)
+        _clear_if(step == 0, total, table)
 
         @pl.when((table[GROUP, visit] >= 0) & (table[TOP, visit] < table[END, visit]))
         def _() -> None:
@@ -53,7 +53,7 @@ def products(site: Site, config: Config, problem: Product, x: Array, w: Array, b
     return _call(site, kernel, lambda table: (across, table[TOTAL, 0], steps), specs, out, table, x, w)
 
 
-def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array) -> Array:
+def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
     (length, height), width, groups = a.shape, b.shape[1], len(bounds) - 1
     rows, depth, columns = _tile(config, length, height, width)
     table = row_tiles(bounds, length, rows, on_grid=True)
@@ -64,7 +64,7 @@ def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array
     def kernel(table: Ref, a: Ref, b: Ref, out: Ref, total: Ref) -> None:
         visit = pl.program_id(2)
         first, group = _block(table, visit, rows, length) * rows, table[GROUP, visit]
-        _clear_if((visit == 0) | (table[GROUP, jnp.maximum(visit - 1, 0)] != group), total)
+        _clear_if((visit == 0) | (table[GROUP, jnp.maximum(visit - 1, 0)] != group), total, table)
         own = (_only(each[...], 0, table[TOP, visit] - first, table[END, visit] - first) for each in (a, b))
         total[...] += _dot(next(own), next(own), 0, 0)
 
@@ -78,7 +78,7 @@ def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array
         pl.BlockSpec((None, depth, columns), lambda k, n, visit, table: (table[GROUP, visit], k, n)),
     ]
     out, tiles = (
-        jax.ShapeDtypeStruct((groups, height, width), a.dtype),
+        jax.ShapeDtypeStruct((groups, height, width), dtype),
         (pl.cdiv(height, depth), pl.cdiv(width, columns)),
     )
     return _call(site, kernel, lambda table: (*tiles, table[TOTAL, 0]), specs, out, table, a, b)
@@ -93,10 +93,10 @@ def _block(table: Ref, visit: Array, rows: int, length: int) -> Array:
     return lax.div(jnp.minimum(table[TOP, visit], length - 1), rows)
 
 
-def _clear_if(condition: Array, total: Ref) -> None:
+def _clear_if(condition: Array, total: Ref, table: Ref) -> None:
     @pl.when(condition)
     def _() -> None:
-        total[...] = jnp.zeros(total.shape, total.dtype)
+        total[...] = jnp.full(total.shape, jnp.where(table[LOST, 0] != 0, jnp.nan, 0), total.dtype)
 
 
 def _only(block: Array, axis: int, start: Any, end: Array, rest: Array | None = None) -> Array:

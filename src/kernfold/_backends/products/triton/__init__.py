@@ -74,7 +74,7 @@ class Triton(Launched, TritonRoutine):
             # For a few rows, a launch of its own would cost more than parting the planes in the kernel.
             constants["IN_PAIRS"] = planes == x.dtype.itemsize == 2 and rows <= 16 and depth % 32 == 0
             x = x if constants["IN_PAIRS"] else _in_planes(x, planes)
-        constants |= {name: getattr(schedule, name) for name in ("GROUP", "TOP", "END")}
+        constants |= {name: getattr(schedule, name) for name in ("GROUP", "TOP", "END", "LOST")}
         constants |= {"M": length, "K": k, "N": n, "LENGTH": depth, "X_LENGTH": x.shape[1], "WIDTH": width}
         constants |= {"TILES": count, "TRANSPOSED": flipped, "IS_GROUPED": tiles is not None}
         constants["OFFSET"] = _Type("int32" if k * n < 2**30 else "int64")
@@ -84,12 +84,12 @@ class Triton(Launched, TritonRoutine):
         out = jax.ShapeDtypeStruct((splits, length, width), "float32" if splits > 1 else problem.dtype)
         return self.launch(kernel, [x, tuple(parts), table], [out])[0].sum(0).astype(problem.dtype)
 
-    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array) -> Array:
+    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
         groups, k, n = shape = len(bounds) - 1, a.shape[1], b.shape[1]
         config = {**config, "rows": max(config["rows"], 64)}
         programs = groups * ceil_div(k, config["rows"]) * ceil_div(n, config["columns"])
         kernel = _kernel("outer_products", config, {"K": k, "N": n}, programs)
-        return self.launch(kernel, [a, b, bounds], [jax.ShapeDtypeStruct(shape, a.dtype)])[0]
+        return self.launch(kernel, [a, b, bounds], [jax.ShapeDtypeStruct(shape, dtype)])[0]
 
 
 def _for_planes(config: Config, storage: Storage, flipped: bool) -> Config:

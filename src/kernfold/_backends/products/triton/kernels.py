@@ -117,7 +117,6 @@ def scale_and_zero(w, matrix, k, word, lane: tl.constexpr, place: tl.constexpr):
     inside = is_column & below(row, K, TILE_K)[None, :]
     if HAS_INDEX:
         group = tl.load(group_index + matrix * K + row, below(row, K, TILE_K), 0)
-        group = tl.where(group < 0, group + SCALE_ROWS, group)
         is_known = ((group >= 0) & (group < SCALE_ROWS))[None, :]
         inside &= is_known
     else:
@@ -126,7 +125,7 @@ def scale_and_zero(w, matrix, k, word, lane: tl.constexpr, place: tl.constexpr):
     scale = by_group(scales + first, group, word, lane, inside)
     if SCALE == "e8m0":
         bits = scale.to(tl.uint32)
-        scale = tl.where(bits == 255, float("nan"), (bits << 23).to(tl.float32, bitcast=True))
+        scale = tl.where(bits == 255, float("nan"), tl.maximum(bits << 23, 1 << 22).to(tl.float32, bitcast=True))
     elif SCALE == "e4m3":
         whole = tl.load(tensor_scale + matrix * N + word[:, None] * LANES + lane, is_column, 0)
         scale = minifloat(scale.to(tl.uint32), 0, E4M3) * whole
@@ -218,10 +217,11 @@ def products(x, w, tiles, out):
         matrix = tl.load(tiles + GROUP * TILES + tile).to(tl.int64)
         top, end = tl.load(tiles + TOP * TILES + tile), tl.load(tiles + END * TILES + tile)
         stop = tl.where(matrix < 0, begin, stop)
+        blank = tl.where(tl.load(tiles + LOST * TILES + tile) != 0, float("nan"), 0.0)
     else:
-        matrix, top, end = tl.full((), 0, tl.int64), tile * ROWS, M
+        matrix, top, end, blank = tl.full((), 0, tl.int64), tile * ROWS, M, 0.0
     row = top + tl.arange(0, ROWS)[None, :]
-    totals = (tl.full((COLUMNS // COLUMN_PLANES, ROWS), 0, tl.float32),) * COLUMN_PLANES
+    totals = (tl.full((COLUMNS // COLUMN_PLANES, ROWS), blank, tl.float32),) * COLUMN_PLANES
     length: tl.constexpr = X_LENGTH // DEPTH_PLANES
     for step in range(begin, stop):
         depth = step * (DEPTH // DEPTH_PLANES) + tl.arange(0, DEPTH // DEPTH_PLANES)[:, None]
@@ -254,7 +254,8 @@ def outer_products(a, b, bounds, out):
     group = tl.program_id(0) // (down * across)
     tile_row, tile_column = in_bands(tl.program_id(0) % (down * across), down, across)
     row, column = tile_row * ROWS + tl.arange(0, ROWS)[:, None], tile_column * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    total, end = tl.full((ROWS, COLUMNS), 0, tl.float32), tl.load(bounds + group + 1)
+    end = tl.load(bounds + group + 1)
+    total = tl.full((ROWS, COLUMNS), tl.where(end < 0, float("nan"), 0.0), tl.float32)
     for start in range(tl.load(bounds + group), end, DEPTH):
         at = start + tl.arange(0, DEPTH)
         left = tl.load(a + at[None, :].to(tl.int64) * K + row, (at < end)[None, :] & below(row, K, ROWS), 0)

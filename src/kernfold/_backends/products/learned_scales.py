@@ -1,0 +1,50 @@
+"""The derivative of a product in the scales and zero points of its quantized weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from kernfold._backends.dots import accumulator
+from kernfold._codegen.packing import decode
+from kernfold._problems.formats import Packed, Storage
+from kernfold._runtime.arrays import Array
+from kernfold._runtime.promotion import usual_promotion
+
+
+def with_learned_scales(
+    out: Array, dense: Callable[..., Array], storage: Storage, x: Array, w: Packed, *bounds: Array
+) -> Array:
+    """`out`, which took w for a constant, with the derivative in w of `dense(x, decoded weights, *bounds)`.
+
+    That decodes all the weights, so it is traced only if JAX asks for it.
+    """
+
+    @jax.custom_jvp
+    def same(out: Array, *_: Any) -> Array:
+        return out
+
+    @usual_promotion()
+    def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        (out, x, w, *bounds), (d_out, _, d_w, *_) = primals, tangents
+        if isinstance(d_out, SymbolicZero):
+            d_out = jax.numpy.zeros_like(out)
+        wide = accumulator(x.dtype)
+
+        def product(arrays: dict[str, Array]) -> Array:
+            return dense(x.astype(wide), decode(w._replace(**arrays), storage._replace(dtype=wide)), *bounds)
+
+        moving = {
+            name: change
+            for name, change in d_w._asdict().items()
+            if change is not None and not isinstance(change, SymbolicZero) and change.dtype != jax.dtypes.float0
+        }
+        if moving:
+            d_out += jax.jvp(product, ({name: getattr(w, name) for name in moving},), (moving,))[1].astype(out.dtype)
+        return same(*primals), d_out
+
+    same.defjvp(rule, symbolic_zeros=True)
+    return same(out, x, w, *bounds)
