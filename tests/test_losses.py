@@ -288,6 +288,7 @@ def test_ignore_index_is_compared_exactly():
         return kf.linear_kl_divergence(*BOTH, labels, ignore_index=ignore_index)
 
     assert_close(call(labels), right)
+    assert_close(call(labels.astype("int64") + 2**40, 2**40 + 2**32 - 1), right)
     assert_close(quick_jit(lambda *both: (call(both[0]), call(*both)))(labels, np.uint32(2**32 - 1)), (right, right))
     assert np.asarray(quick_jit(call)(labels, np.int32(-1))).all()
 
@@ -419,6 +420,19 @@ def test_explain():
 def test_bad_input(changes, message):
     with pytest.raises(kf.ValidationError, match=message):
         kf.linear_cross_entropy(**{"hidden": HIDDEN, "w": W, "labels": LABELS} | changes)
+
+
+def test_an_axis_name_that_does_not_split_the_vocabulary_is_refused():
+    def call(loss, arrays, specs):
+        mapped = jax.shard_map(
+            functools.partial(loss, axis_name="b"), mesh=make_mesh(AxisType.Auto), in_specs=specs, out_specs=P()
+        )
+        jax.eval_shape(mapped, *arrays)
+
+    with pytest.raises(kf.ValidationError, match="but w is the same"):
+        call(kf.linear_cross_entropy, (HIDDEN, W, LABELS), P())
+    with pytest.raises(kf.ValidationError, match="but teacher_w is the same"):
+        call(kf.linear_kl_divergence, BOTH, (P(), P(None, "b"), P(), P()))
 
 
 def test_bad_teachers():

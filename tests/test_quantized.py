@@ -198,6 +198,20 @@ def test_scales_have_the_gradient_that_dequantize_gives_them(name, backend_name)
     assert_close(found, right)
 
 
+@on_each_backend
+def test_nan_in_the_scales_of_an_empty_group_reaches_no_gradient(name):
+    qw = round_trip("int4")(W)[0]
+
+    def ours(x, *numbers):
+        return kf.grouped_matmul(x, with_numbers(qw, numbers), [3, 0], backend=name)
+
+    def dense(x, *numbers):
+        return dense_grouped(x, kf.dequantize(with_numbers(qw, numbers)), [3, 0])
+
+    spoiled = [each.at[1].set(np.nan) for each in numbers_of(qw)]
+    assert_close(quick_jit(with_gradients(ours))(X, *spoiled), quick_jit(with_gradients(dense))(X, *numbers_of(qw)))
+
+
 @pytest.mark.slow
 def test_forward_mode_and_second_derivatives_in_the_scales():
     codes = np.random.default_rng(0).integers(16, size=(2, 8, 3))
@@ -381,6 +395,7 @@ def test_bad_input():
         r"got \(77, 4\) and \(77, 6\)": lambda: kf.quantized_matmul(X.T, expert(qw)),
         r"x \(B, M, K\)": lambda: X @ qw,
         "do not fit together": lambda: kf.dequantize(expert(qw, (0, slice(8)))),
+        "codes as float32": lambda: X @ expert(jax.tree.map(lambda array: array.astype("float32"), qw)),
         "Make a Quantized with": lambda: kf.Quantized(W, W),
     }.items():
         with pytest.raises(kf.ValidationError, match=message):

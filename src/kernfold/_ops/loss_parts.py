@@ -81,7 +81,9 @@ def labels(value: Any, ignore_index: Any, head: Head, classes: int | None) -> tu
             raise ValidationError(
                 f"labels holds {wrong[0]}. Expected classes from 0 to {classes - 1}, or ignore_index ({known_ignore})."
             )
-    return result, are_equal(value, ignore_index)
+    return result, are_equal(
+        arguments.unconverted("labels", value), arguments.unconverted("ignore_index", ignore_index)
+    )
 
 
 def fold(operation: str, options: Options, heads: Sequence[Head], ignored: Array, *more: Array) -> Any:
@@ -114,6 +116,15 @@ class Vocabulary:
                 f"axis_name is {axis_name!r}, but no enclosing shard_map has that axis. "
                 "Leave it out under plain jit, where a sharded w needs no argument."
             ) from None
+
+    def require_parts(self, name: str, w: Array) -> None:
+        """Types show what differs between devices, unless shard_map has `check_vma=False`."""
+        same = jax.typeof(self.position()).manual_axis_type.varying - jax.typeof(w).manual_axis_type.varying
+        if any(lax.axis_size(axis) > 1 for axis in same):
+            raise ValidationError(
+                f"axis_name is {self.axis_name!r}, but {name} is the same on the devices along it. Expected the axis "
+                f"that splits the vocabulary. Split the columns of {name} in in_specs, or leave out axis_name."
+            )
 
     def position(self) -> Array:
         return 0 if self.axis_name is None else lax.axis_index(self.axis_name)

@@ -39,6 +39,7 @@ def linear_cross_entropy(
 
     options, vocabulary = _options.of_call(backend, config), parts.Vocabulary.along(axis_name)
     head = parts.head("", hidden, w)
+    vocabulary.require_parts("w", head.w)
     classes, dtype = head.w.shape[1], parts.working_dtype(head)
     head = head._replace(softcap=parts.optional_number("softcap", softcap, dtype))
     labels, ignored = parts.labels(labels, ignore_index, head, classes * vocabulary.devices)
@@ -82,6 +83,8 @@ def linear_kl_divergence(
 
     options, vocabulary = _options.of_call(backend, config), parts.Vocabulary.along(axis_name)
     student, teacher = parts.head("", hidden, w), parts.head("teacher_", teacher_hidden, teacher_w)
+    vocabulary.require_parts("w", student.w)
+    vocabulary.require_parts("teacher_w", teacher.w)
     dtype = parts.working_dtype(student, teacher)
     temperature = parts.optional_number("temperature", temperature, dtype)
     student = Head(*student[:2], parts.optional_number("softcap", softcap, dtype), temperature)

@@ -13,6 +13,7 @@ from jax import lax
 from kernfold._backends.pullback import with_pullback
 from kernfold._errors import UnsupportedError, ValidationError
 from kernfold._ops import arguments
+from kernfold._ops.integers import clipped
 from kernfold._ops.quantized import Quantized
 from kernfold._options import FLOAT_DTYPES, parse_dtype
 from kernfold._problems.formats import Format, Packed, Storage
@@ -26,8 +27,6 @@ def floats(name: str, value: Any) -> Array:
     result = arguments.array(name, value)
     if result.dtype.name not in FLOAT_DTYPES:
         raise ValidationError(f"{name} has dtype {result.dtype}. Cast it to one of {', '.join(FLOAT_DTYPES)}.")
-    if any(map(jax.export.is_symbolic_dim, result.shape)):
-        raise UnsupportedError(f"{name} has the symbolic shape {result.shape}. Export once for each size.")
     return result
 
 
@@ -42,36 +41,24 @@ def result_dtype(given: Any, default: Any, name: str = "out_dtype") -> str:
 
 def integers(name: str, value: Any) -> tuple[Array, Any]:
     """As int32, where what does not fit saturates, and as NumPy holds it unless it is traced or on other hosts."""
-    result = arguments.array(name, value)
-    if result.size and not jnp.issubdtype(result.dtype, jnp.integer):
-        raise ValidationError(f"{name} has dtype {result.dtype}. Expected integer values.")
+    value = arguments.unconverted(name, value)
+    if not value.size:  # NumPy takes an empty list for floats.
+        value = value.astype("int32")
     is_elsewhere = not isinstance(value, jax.core.Tracer) and not getattr(value, "is_fully_addressable", True)
-    concrete = None if is_elsewhere else arguments.known(value)
-    if concrete is not None and not isinstance(value, jax.Array):  # JAX would drop the upper bits of 64.
-        result = jnp.asarray(concrete.astype("float64").clip(-(2**31), 2**31 - 1).astype("int32"))
-    elif result.size and not np.can_cast(result.dtype, "int32"):
-        result = jnp.clip(result, max(np.iinfo(result.dtype).min, -(2**31)), 2**31 - 1)
-    return result.astype("int32"), concrete
+    return clipped(name, value, -(2**31), 2**31 - 1), None if is_elsewhere else arguments.known(value)
 
 
-def are_equal(values: Any, one: Any) -> Array:
-    """Integers and one integer, compared exactly whatever their dtypes."""
-    values, one = (each if isinstance(each, jax.Array) else _host_or_traced(each) for each in (values, one))
+def are_equal(values: Array, one: Array) -> Array:
+    """Integers and one integer, as `unconverted` gives them, compared exactly whatever their dtypes."""
+    if not values.size:
+        return jnp.zeros_like(values, bool)
     if not isinstance(one, jax.core.Tracer):
-        limits, one = np.iinfo(values.dtype if values.size else "int32"), int(one)
+        limits, one = np.iinfo(values.dtype), int(one)
         if not limits.min <= one <= limits.max:
             return jnp.zeros_like(values, bool)
         return jnp.asarray(values == np.asarray(one, values.dtype))
-    if isinstance(values, np.ndarray):
-        narrow = values.astype(one.dtype)
-        return (one == narrow) & (narrow == values)
     narrow = values.astype(one.dtype)
-    return (narrow == one) & (narrow.astype(values.dtype) == values) & ((narrow < 0) == (values < 0))
-
-
-def _host_or_traced(value: Any) -> Any:
-    concrete = arguments.known(value)
-    return jnp.asarray(value) if concrete is None else concrete
+    return (one == narrow) & (narrow.astype(values.dtype) == values) & ((narrow < 0) == (values < 0))
 
 
 def require_finite(name: str, value: Array) -> None:
@@ -139,7 +126,16 @@ def parts(qw: Any) -> tuple[Storage, Packed]:
         raise ValidationError(f"qw is of type {type(qw).__name__}. Expected a Quantized, as kf.quantize gives.")
     storage, packed = qw._local()
     storage = storage._replace(dtype=jnp.result_type(storage.dtype).name)
-    return storage, jax.tree.map(lambda leaf: arguments.array("An array of qw", leaf), packed)
+    packed = jax.tree.map(lambda leaf: arguments.array("An array of qw", leaf), packed)
+    exact = {"codes": "uint8", "group_index": "int32"} | (
+        {} if storage.format.scale == "float" else {"scales": "uint8"}
+    )
+    for name, dtype in exact.items():
+        if (array := getattr(packed, name)) is not None and array.dtype != dtype:
+            raise ValidationError(
+                f"qw holds its {name} as {array.dtype}. Expected {dtype}. When you cast a model, leave integers alone."
+            )
+    return storage, packed
 
 
 def untrainable(w: Array) -> Array:

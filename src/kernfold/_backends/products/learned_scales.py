@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from kernfold._backends.dots import accumulator
@@ -13,6 +14,13 @@ from kernfold._codegen.packing import decode
 from kernfold._problems.formats import Packed, Storage
 from kernfold._runtime.arrays import Array
 from kernfold._runtime.promotion import usual_promotion
+
+
+def without_empty_groups(w: Packed, bounds: Array) -> Packed:
+    """Their scales may be NaN, which a cotangent of 0 would not clear. Bounds of -1 say nothing of which are empty."""
+    is_empty = ((jnp.diff(bounds) == 0) & (bounds[0] >= 0))[:, None, None]
+    cleared = jax.tree.map(lambda array: jnp.where(is_empty, 0, array), w._replace(codes=None))
+    return cleared._replace(codes=w.codes)
 
 
 def with_learned_scales(
@@ -31,11 +39,12 @@ def with_learned_scales(
     def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
         (out, x, w, *bounds), (d_out, _, d_w, *_) = primals, tangents
         if isinstance(d_out, SymbolicZero):
-            d_out = jax.numpy.zeros_like(out)
+            d_out = jnp.zeros_like(out)
         wide = accumulator(x.dtype)
 
         def product(arrays: dict[str, Array]) -> Array:
-            return dense(x.astype(wide), decode(w._replace(**arrays), storage._replace(dtype=wide)), *bounds)
+            packed = without_empty_groups(w._replace(**arrays), *bounds) if bounds else w._replace(**arrays)
+            return dense(x.astype(wide), decode(packed, storage._replace(dtype=wide)), *bounds)
 
         moving = {
             name: change

@@ -12,6 +12,7 @@ from jax import lax
 
 from kernfold._backends.base import Config, Routine
 from kernfold._backends.products import logits
+from kernfold._backends.products.learned_scales import without_empty_groups
 from kernfold._backends.products.schedule import blank
 from kernfold._backends.pullback import with_pullback
 from kernfold._codegen.packing import decode
@@ -37,6 +38,7 @@ class Grouped(Routine):
             inside = (start <= row) & (row < end)
             return out + jnp.where(inside, _matmul(jnp.where(inside, x, 0), matrix), 0), None
 
+        w = without_empty_groups(w, bounds) if problem.storage else w
         # A factor of NaN reaches the gradients too.
         one = 1 + blank(bounds)
         x, w = x.astype("float64") * one, _weights(problem, w) * one
