@@ -18,7 +18,6 @@ _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv
 _INTEGER_INSTRUCTIONS = (
     {op: op for op in ("add", "sub", "mul", "and", "or", "shl")}
     | {f"wrapping_{op}": op for op in ("add", "sub", "mul")}
-    | {f"wrapping_{op}": op for op in ("add", "sub", "mul")}
     | {"quotient": "udiv", "shr": "ashr"}
     | {op: f"icmp {test}" for op, test in (("lt", "slt"), ("le", "sle"), ("eq", "eq"), ("ne", "ne"))}
 )
@@ -249,8 +248,6 @@ def _conversion(source: str, target: str) -> str:
     if target.startswith("float"):
         widen = "fpext" if target == "float64" else "fptrunc"
         return widen if source.startswith("float") else "uitofp" if source == "bool" else "sitofp"
-    if source.startswith("float"):
-        return "fptosi"
     if source.startswith("float"):
         return "fptosi"
     return "zext" if source == "bool" else "sext" if target == "int64" else "trunc"

@@ -56,12 +56,6 @@ PRIMITIVES: dict[str, Primitive] = {
     "wrapping_mul": Primitive("multiply"),
     # Its first argument, with the derivatives of the second. Only symbolic derivatives see it.
     "with_slope_of": Primitive("positive", lambda out, value, slope: (None, 1)),
-    # The last 64 bits of the result. Compilers may assume that the plain forms never overflow.
-    "wrapping_add": Primitive("add"),
-    "wrapping_sub": Primitive("subtract"),
-    "wrapping_mul": Primitive("multiply"),
-    # Its first argument, with the derivatives of the second. Only symbolic derivatives see it.
-    "with_slope_of": Primitive("positive", lambda out, value, slope: (None, 1)),
     "neg": Primitive("negative", lambda out, a: (-1,)),
     "abs": Primitive("abs", lambda out, a: (apply("sign", a),)),
     "sign": Primitive("sign"),
