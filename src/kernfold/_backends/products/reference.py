@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from kernfold._backends.base import Config, Routine
@@ -73,7 +74,7 @@ def _loss(definition: Callable[..., Any], labels: Array | None, heads: Sequence[
         muted = logits.is_muted([each.log_sum for each in out if isinstance(each, Normalizer)], cotangents)
         return jax.vjp(lambda heads: dense(labels, heads, muted), heads)[1](cotangents)[0]
 
-    return with_pullback(lambda *both: dense(*both, jnp.zeros(len(heads[0].hidden), bool)), pullback, labels, heads)
+    return with_pullback(functools.partial(dense, muted=np.zeros(len(heads[0].hidden), bool)), pullback, labels, heads)
 
 
 class CrossEntropy(Routine):
