@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from kernfold._codegen import template
 from kernfold._codegen.layout import LARGE, MAX_UNROLL, Layout, Tiling
 from kernfold._ir import graph
-from kernfold._problems.numerics import Numerics, with_accumulators, with_fast_arithmetic
+from kernfold._problems.numerics import Lowered, Numerics, with_accumulators, with_fast_arithmetic
 from kernfold._problems.problem import Problem, Sizes
 from kernfold._runtime.arrays import Array, Arrays, Target
 from kernfold._runtime.native import Launch, Program
@@ -31,6 +31,8 @@ class Job(NamedTuple):
     least_width: int | None = None
     # For `configure` alone: the rows in 32s, if they are so few that idle lanes would slow a long call.
     row_warps: int | None = None
+    # If the problem has been planned for tensor cores, the one that was asked for.
+    written: Problem | None = None
 
 
 class Kernel(abc.ABC):
@@ -148,12 +150,17 @@ TILING_CHOICES: Mapping[str, Sequence[int]] = {
 }
 
 
-@functools.lru_cache(maxsize=64)
-def lowered(problem: Problem, numerics: Numerics, shortcuts: bool = False) -> Problem:
+def lowered(problem: Problem, numerics: Numerics) -> Problem:
     """The problem as generated code computes it."""
+    return _forms(problem, None, numerics, False).fast
+
+
+@functools.lru_cache(maxsize=64)
+def _forms(problem: Problem, written: Problem | None, numerics: Numerics, shortcuts: bool) -> Lowered:
+    written = with_accumulators((written or problem).without_hints, numerics)
     # With fast_math, a hint and the pass before it may round a value differently.
     problem = problem if problem.tree and not numerics.fast_math else problem.without_hints
-    return with_fast_arithmetic(with_accumulators(problem, numerics), numerics, shortcuts)
+    return with_fast_arithmetic(with_accumulators(problem, numerics), written, numerics, shortcuts)
 
 
 class GeneratedKernel(Kernel):
@@ -164,9 +171,10 @@ class GeneratedKernel(Kernel):
 
     def __init__(self, job: Job, config: Config, inline_numbers: bool = False, shared_bytes: int = 0) -> None:
         self.job, self.config = job, config
-        problem = lowered(job.problem, job.numerics, bool(config.get("shortcuts")))
+        forms = _forms(job.problem, job.written, job.numerics, bool(config.get("shortcuts")))
+        problem = forms.fast
         tiling = Tiling(**{name: config[name] for name in Tiling._fields if name in config})
-        self.layout = Layout(problem, tiling, job.rank, inline_numbers, self.whole_warps)
+        self.layout = Layout(forms, tiling, job.rank, inline_numbers, self.whole_warps)
         # The warps of a pruned kernel go their own ways, so they cannot wait for each other at a shared tile.
         self.stages = template.stages(self.layout, job.numerics, 0 if problem.tree else shared_bytes)
         self.large = graph.size(problem.results, tiling.unroll) > LARGE

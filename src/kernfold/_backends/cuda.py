@@ -107,7 +107,7 @@ class Cuda(GpuImplementation):
         inline_numbers = job.target.framework != "JAX"
         if not (plan := _plan(job)):
             return tiled_matmul.or_else(CudaKernel(job, config, inline_numbers, SHARED_BYTES))
-        inner = _OnTensorCores(job._replace(problem=plan.problem), config, inline_numbers)
+        inner = _OnTensorCores(job._replace(problem=plan.problem, written=job.problem), config, inline_numbers)
         return wide_kernel.WideKernel(self, job, plan, inner, functools.partial(_load_for, job.target.ordinal))
 
 

@@ -95,6 +95,8 @@ def _value(node: Node, args: list[Array], operands: Sequence[Array], rows: slice
             return getattr(np, PRIMITIVES[node.attr].meaning).reduce(args[0], axis=-1, keepdims=True)
         case "cast":
             return args[0].astype(dtype)
+        case "times":
+            return np.where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
         case "pinned":
             # A shift that is saved in float32 must stay close to the logit that it came from.
             return np.where(abs(args[0]) > 2**28, args[0].astype(node.dtype), args[0])

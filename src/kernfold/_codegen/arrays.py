@@ -78,6 +78,8 @@ def _operation(node: Node, args: Sequence[jax.Array], ones: tuple[int, ...]) -> 
             return _REDUCERS[node.attr](args[0], axis=0, keepdims=True).astype(node.dtype)  # type: ignore[operator]
         case "cast":
             return args[0].astype(node.dtype)
+        case "times":
+            return jnp.where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
         case "pinned":
             return lax.optimization_barrier(args[0])
     meaning = PRIMITIVES[node.op].meaning

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from kernfold._errors import UnsupportedError
 from kernfold._ir import graph
 from kernfold._ir.graph import I, J, Node
 from kernfold._problems.folds import parts
+from kernfold._problems.numerics import Lowered
 from kernfold._problems.problem import NUMBERS, Problem, Sizes
 from kernfold._runtime.native import Launch
 
@@ -26,9 +28,12 @@ PACK = 32
 WARP, MAX_THREADS = 32, 128
 # A longer list of the least terms is never kept in registers.
 LONGEST_HELD = 16
+# The states of a row that is computed again: of all its columns, and of a tile.
+CAREFUL_ROLES = "careful total", "careful running"
 _MAX_INLINE = 512
 _MAX_BLOCKS = 2**31 - 1
 _SPLIT_BYTES = 128 << 20
+_CAREFUL_SHARE = 256
 # A guess at the columns that a row of a pruned problem visits.
 _PRUNED_SPAN = 8192
 
@@ -98,7 +103,8 @@ class Layout:
     They hold the folds' totals, and the vectors that are too wide for registers.
     """
 
-    def __init__(self, problem: Problem, tiling: Tiling, rank: int, inline_numbers: bool, whole_warps: bool) -> None:
+    def __init__(self, forms: Lowered, tiling: Tiling, rank: int, inline_numbers: bool, whole_warps: bool) -> None:
+        problem, self.doubt, self.careful = forms
         self.problem, self.tiling, self.rank, self.whole_warps = problem, tiling, rank, whole_warps
         self.row_values = row_values(problem, tiling.unroll)
         self.widths: collections.Counter[str] = collections.Counter()
@@ -111,10 +117,18 @@ class Layout:
         for role, node, width in kept:
             self.first_column[role, node] = self.widths[scratch_dtype(node)]
             self.widths[scratch_dtype(node)] += width
+        # A row is computed again only when its results are out, so the careful states overwrite the others.
+        taken: collections.Counter[str] = collections.Counter()
+        again = [part for fold in (self.careful.folds if self.careful else ()) for part in parts(fold)]
+        for role, node in itertools.product(CAREFUL_ROLES, (part for part in again if part.dim > tiling.unroll)):
+            self.first_column[role, node] = taken[scratch_dtype(node)]
+            taken[scratch_dtype(node)] += node.dim
+        self.widths |= taken
 
         self.inputs: dict[Node, Buffer] = {}
         tree = (problem.tree.order, problem.tree.homes, *problem.tree.boxes.values()) if problem.tree else ()
-        for node in (*(problem.operands[position] for position in problem.used), *problem.ranges, *tree):
+        used = sorted({*problem.used, *(self.careful.used if self.careful else ())})
+        for node in (*(problem.operands[position] for position in used), *problem.ranges, *tree):
             inline = inline_numbers and node.attr.layout == NUMBERS and node.dim <= _MAX_INLINE
             self.inputs[node] = Buffer(f"in{len(self.inputs)}", node.dtype, node.dim if inline else 0)
         self.results = [Buffer(f"out{at}", result.dtype) for at, result in enumerate(problem.results)]
@@ -149,6 +163,9 @@ class Layout:
         visited = min(span, _PRUNED_SPAN) if self.problem.tree else span
         work = (lanes * rows * visited * self.problem.cost,) * bool(self.problem.folds)
         finish_work = lanes * (self.problem.cost + splits * self.widths.total())
+        if self.careful:
+            # Any row may be computed again, so a long call shares these blocks out too.
+            finish_work += lanes * sizes.columns * self.problem.cost // _CAREFUL_SHARE
         return Launch(blocks, lanes, tuple(numbers), inline, tuple(outputs), (*work, finish_work))
 
     def batch_strides(self, node: Node, shape: Sequence[int]) -> list[int]:

@@ -1,8 +1,9 @@
 """The one kernel template, for every language that has a `Writer`.
 
 `fold` gives each block some rows and a span of the columns, and leaves its totals in scratch
-memory. `finish` merges the spans' totals in order and computes the results from them. Nothing
-is atomic, so equal calls give equal bits.
+memory. `finish` merges the spans' totals in order and computes the results from them. It also
+computes a row again, as written, if the fast form may have left the range there. Nothing is atomic,
+so equal calls give equal bits.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kernfold._codegen.descent import Descent
-from kernfold._codegen.layout import PACK, Layout, scratch_dtype
+from kernfold._codegen.layout import CAREFUL_ROLES, PACK, Layout, scratch_dtype
 from kernfold._codegen.lists import QueuedList
 from kernfold._codegen.phases import Phases
 from kernfold._codegen.stage import Stage
@@ -28,7 +29,7 @@ from kernfold._ir.graph import Node, apply
 from kernfold._problems import pruning, wide
 from kernfold._problems.folds import Term, parts
 from kernfold._problems.numerics import HAS_COLUMNS, Numerics
-from kernfold._problems.problem import decided
+from kernfold._problems.problem import Problem, decided
 
 Bindings = dict[Node, Node]
 _SPANS_IN_A_GROUP = 32
@@ -67,13 +68,25 @@ class _Template:
         running = [{fold: self._running(fold, unit) for fold in self.folds} for unit in units]
         # Summing each tile apart keeps the rounding error from growing with the number of columns.
         tiled = [fold for fold in self.folds if not fold.attr.selects and self.numerics.sum_scheme == "block"]
+        # Sorted columns bring long runs of one sign, so a pruned sum carries its rounding errors along instead.
+        carrying = [fold for fold in tiled if self.layout.problem.tree and fold.attr.may_cancel(fold.args)]
+        tiled = [fold for fold in tiled if fold not in carrying]
         reached = [
             {fold: self._totals(fold, unit) if fold in tiled else states[fold] for fold in self.folds}
+            | {fold: self._running(fold, unit, "total") for fold in carrying}
             for unit, states in zip(units, running, strict=True)
         ]
-        for places in reached:
+        for places, states in zip(reached, running, strict=True):
             for fold in self.folds:
                 self._reset(fold, places[fold])
+            for fold in carrying:
+                self._reset(fold, states[fold])
+
+        def carry() -> None:
+            for (places, states), fold in itertools.product(zip(reached, running, strict=True), carrying):
+                total, recent = fold.attr.carried(self._read(places[fold]), self._read(states[fold]))
+                self._assign([*places[fold], *states[fold]], [*total, *recent])
+
         self.lists = [{fold: self._list(fold, unit) for fold in self.layout.lists} for unit in units]
         for lists, fold in itertools.product(self.lists, self.layout.lists):
             lists[fold].reset()
@@ -87,7 +100,7 @@ class _Template:
         fragment_rows = [self._hoist_row(top + at, units[0]) for at in (cores.fragment_rows() if cores else ())]
         descent = self._descent(row_block, rows, reached)
         with (
-            self._intervals(row_block, [i for i, _ in rows], split, descent) as (first, last, members),
+            self._intervals(row_block, [i for i, _ in rows], self._span(split), descent) as (first, last, members),
             writer.loop(first, last, int32(stage.length)) as start,
         ):
             count = apply("minimum", last - start, stage.length)
@@ -101,6 +114,7 @@ class _Template:
                     columns = [(start + (at + u), stage.read(at + u)) for u in range(width)]
                     given = [cores.in_tile(at, u, width) for u in range(width)] if cores else ()
                     self._visit(rows, running, members, columns, quick, given)
+                    carry()
 
             def in_pair(at: Node) -> Bindings:
                 return self._bind(rows[0][0], start + at) | rows[0][1] | stage.read(at)
@@ -118,6 +132,7 @@ class _Template:
                 if phases.cuts:
                     with phases.last(done, end, in_pair) as (at, carried):
                         self._visit(rows, running, members, [(start + at, stage.read(at) | carried)], False, ())
+                        carry()
                 else:
                     sweep(done, whole, tiling.columns)
                 if tiling.columns > 1:
@@ -127,10 +142,10 @@ class _Template:
                     self._step(fold, self._totals(fold, unit), [self._read(states[fold])])
             stage.release()
 
-        for unit, states in zip(units, running, strict=True):
+        for unit, places in zip(units, reached, strict=True):
             for fold in self.folds:
                 if fold not in tiled:
-                    self._assign(self._totals(fold, unit), self._read(states[fold]))
+                    self._assign(self._totals(fold, unit), self._read(places[fold]))
         if cores:
             cores.finish()
 
@@ -190,16 +205,19 @@ class _Template:
     def _unrolled(self, vector: Node) -> list[Node]:
         return Components(self.writer, self.tiling.unroll, [vector]).unrolled(vector)
 
+    def _span(self, split: Node) -> tuple[Node, Node]:
+        first = split * self.span
+        return first, apply("minimum", self.columns - first, self.span) + first
+
     @contextlib.contextmanager
     def _intervals(
-        self, row_block: Node, rows: Sequence[Node], split: Node, descent: Descent | None
+        self, row_block: Node, rows: Sequence[Node], columns: tuple[Node, Node], descent: Descent | None
     ) -> Iterator[tuple[Node, Node, Sequence[Node | None]]]:
         """Loop over the intervals of columns that the block visits, and say which of a lane's rows take part.
 
         A block's rows may lie in several clusters. They take turns, and the others are masked meanwhile.
         """
-        first = split * self.span
-        last = apply("minimum", self.columns - first, self.span) + first
+        first, last = columns
         if not self.layout.problem.ranges:
             with descent.tiles() if descent else contextlib.nullcontext((first, last)) as (first, last):
                 yield first, last, [None] * len(rows)
@@ -327,7 +345,39 @@ class _Template:
         for fold, state in merged.items():
             bindings.update(zip(parts(fold), state, strict=True))
         position = long(self.batch) * long(self.rows) + long(i if self.layout.problem.tree else row)
-        self._store_results(bindings, position, row < self.rows)
+        self._store_results(self.layout.problem, bindings, position, row < self.rows)
+        if careful := self.layout.careful:
+            (doubt,) = self._unrolled(graph.substitute([self.layout.doubt], bindings)[0])
+            with writer.when(doubt := doubt & (row < self.rows)):
+                # Named anew, so that nothing which depends on it is computed before the branch.
+                i = writer.symbol(writer.value(i), i.dtype, bool(i.axes))
+                states = self._folded_again(careful, row_block, i, unit(int32(0)))
+                self._store_results(careful, self._bind(i=i) | states, position, doubt)
+
+    def _folded_again(self, careful: Problem, row_block: Node, i: Node, unit: Node) -> Bindings:
+        """The final states of a row, from one column after another."""
+        writer, tile = self.writer, self.tiling.tile
+        totals, running = ({fold: self._running(fold, unit, role) for fold in careful.folds} for role in CAREFUL_ROLES)
+        for fold, state in totals.items():
+            self._reset(fold, state)
+        with (
+            self._intervals(row_block, [i], (int32(0), self.columns), None) as (first, last, (member,)),
+            writer.loop(first, last, int32(tile)) as start,
+        ):
+            for fold, state in running.items():
+                self._reset(fold, state)
+            with writer.loop(start, start + apply("minimum", last - start, tile), int32(1)) as j:
+                values: list[Node] = []
+                args = iter(graph.substitute([arg for fold in running for arg in fold.args], self._bind(i, j)))
+                for fold, state in running.items():
+                    term = [next(args) for _ in fold.args]
+                    values += self._stepped(fold, state, [fold.attr.masked(term, member) if member else term])
+                self._assign([place for state in running.values() for place in state], values)
+            for fold, state in running.items():
+                self._step(fold, totals[fold], [self._read(state)])
+        return {
+            part: value for fold in totals for part, value in zip(parts(fold), self._read(totals[fold]), strict=True)
+        }
 
     def _merged(self, fold: Node, unit: Callable[[Node], Node]) -> list[Place]:
         """The state after folding the totals of every span."""
@@ -362,10 +412,11 @@ class _Template:
         self.batch = line // self.rows
         column = writer.block % self.row_blocks * writer.lanes + writer.lane
         bindings = self._bind(line % self.rows, apply("minimum", column, self.columns - 1))
-        self._store_results(bindings, long(line) * long(self.columns) + long(column), column < self.columns)
+        position = long(line) * long(self.columns) + long(column)
+        self._store_results(self.layout.problem, bindings, position, column < self.columns)
 
-    def _store_results(self, bindings: Bindings, position: Node, exists: Node) -> None:
-        results = self.layout.problem.results
+    def _store_results(self, problem: Problem, bindings: Bindings, position: Node, exists: Node) -> None:
+        results = problem.results
         places = [
             Stored(buffer, result.dim, position * result.dim, long(1), exists)
             for buffer, result in zip(self.layout.results, results, strict=True)
@@ -423,11 +474,11 @@ class _Template:
     def _list(self, fold: Node, unit: Node) -> QueuedList:
         return QueuedList(self.writer, self.layout, fold, self._totals(fold, unit))
 
-    def _running(self, fold: Node, unit: Node) -> list[Place]:
+    def _running(self, fold: Node, unit: Node, role: str = "running") -> list[Place]:
         return [
             Registers([self.writer.local(part.dtype) for _ in range(part.dim)])
             if part.dim <= self.tiling.unroll
-            else self._scratch("running", part, unit)
+            else self._scratch(role, part, unit)
             for part in parts(fold)
         ]
 

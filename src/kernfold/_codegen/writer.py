@@ -58,6 +58,7 @@ def in_some_lane(condition: Node) -> Node:
 FALLBACKS: dict[str, Callable[..., Node]] = {
     # Without a vote, each lane decides for itself.
     "in_every_lane": lambda a: a,
+    "times": lambda a, b: where(a.eq(0) | b.eq(0), 0, a * b),
     "sign": lambda a: where(a > 0, 1, where(a < 0, -1, a)),
     "abs": lambda a: where(a < 0, -a, a),
     "minimum": lambda a, b: where((b < a) | b.ne(b), b, a),

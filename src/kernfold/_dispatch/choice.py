@@ -218,6 +218,7 @@ _sizes = functools.lru_cache(maxsize=64)(Problem.sizes)
 def run(
     problem: Problem, options: Options, arrays: Arrays, operands: Sequence[Array], target: Target
 ) -> Sequence[Array]:
+    problem = problem.resolved
     sizes = _sizes(problem, tuple([operand.shape for operand in operands]))
     choice = choose(problem, sizes, options, target)
     calls = getattr(_thread, "calls", None)

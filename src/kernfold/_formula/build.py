@@ -10,7 +10,7 @@ import numpy as np
 
 from kernfold._formula.reductions import DEFINITIONS
 from kernfold._ir import graph
-from kernfold._ir.derivatives import forward, reverse
+from kernfold._ir.coincidence import cotangent_of, tangents_of
 from kernfold._ir.graph import Node, where
 from kernfold._problems.problem import Problem, operand, swap_axes
 
@@ -46,11 +46,11 @@ def _node(line: Line, args: Sequence[Node], operands: Sequence[Node], dtype: str
             return graph.iota(dim)
         case "grad":
             f, variable, cotangent = args
-            found = reverse([(f, graph.broadcast(cotangent, f.dim))], [variable]).get(variable)
+            found = cotangent_of(variable, f, graph.broadcast(cotangent, f.dim))
             return found or graph.broadcast(graph.const(0, dtype), dim)
         case "diff":
             f, variable, tangent = args
-            (found,) = forward([f], {variable: graph.broadcast(tangent, variable.dim)})
+            (found,) = tangents_of([f], {variable: graph.broadcast(tangent, variable.dim)})
             return found or graph.broadcast(graph.const(0, dtype), dim)
         case "floor_divide":
             return _floor_divide(*args)

@@ -170,8 +170,8 @@ class Formula(Reductions):
             return self.sqrt() if exponent > 0 else self.rsqrt()
         if exponent != math.floor(exponent):
             return primitive("pow", self, exponent)
-        if exponent == 0:
-            return primitive("pow", self, fixed(0.0))
+        if exponent == 0 or -(2**24) < exponent < -1:
+            return primitive("pow", self, fixed(float(exponent)))
         # The square of an index fits in 64 bits. Higher powers may not.
         base = self if 0 < exponent <= 2 else Formula(terms.as_kind(self._term, "float"))
         power = base

@@ -247,7 +247,7 @@ def _lower(
 
     def compute(*operands: Array) -> Sequence[Array]:
         if split is not None:
-            return sharding.across_devices(local, problem, split, operands)
+            return sharding.across_devices(local, problem.resolved, split, operands)
         if (explicit := sharding.from_types(problem, ctx.avals_in)).is_split:
             return sharding.on_explicit_mesh(bind_split, problem, explicit, operands)
         # A callback cannot live inside a partitioned call, so XLA gathers its operands.
@@ -259,7 +259,9 @@ def _lower(
     wide = needs_64_bits(problem) or options.acc_dtype == "float64" or JAX.widest_int() == "int64"
     # So do the keys by which pruning sorts.
     sizes = problem.sizes([each.shape for each in ctx.avals_in])
-    with jax.enable_x64(wide or pruned.may_sort(problem, sizes, options.prune, choice.BACKENDS.values(), target)):
+    with jax.enable_x64(
+        wide or pruned.may_sort(problem.resolved, sizes, options.prune, choice.BACKENDS.values(), target)
+    ):
         return jax_internals.lower_without_varying_axes(compute, ctx, values)
 
 

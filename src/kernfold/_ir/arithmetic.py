@@ -2,7 +2,7 @@
 
 They bring in operations that only generated kernels know: `fma`; the `fast_` forms of exp2, div,
 sqrt and rsqrt, which may be two units in the last place off; and `shortcut(allowed, quick, safe)`,
-which is `safe`, but may be `quick` in rows where that is allowed.
+which is `safe`, but may be `quick` in rows where that is allowed. Factors that they regroup are `checked`.
 """
 
 from __future__ import annotations
@@ -10,16 +10,17 @@ from __future__ import annotations
 import collections
 import functools
 import math
-import operator
 from collections.abc import Sequence
 
 from kernfold._ir import graph
+from kernfold._ir.enclosures import either
+from kernfold._ir.factors import PRODUCTS, Factor, losses, regrouped, unchecked
 from kernfold._ir.graph import I, J, Node, apply
 
-# For each operation, the arguments in which a rounding error stays a rounding error.
+# For each operation, the arguments in which a rounding error stays a rounding error, and NaN stays NaN.
 # Anything else may feed a comparison, a floor or the edge of a domain.
 _EVERY = slice(None)
-_FORGIVING = dict.fromkeys(("add", "sub", "mul", "neg", "exp", "broadcast", "slice", "cat"), _EVERY)
+_FORGIVING = dict.fromkeys(("add", "sub", *PRODUCTS, "neg", "exp", "broadcast", "slice", "cat"), _EVERY)
 _FORGIVING |= {"div": slice(1), "where": slice(1, None), "weighted": slice(1)}
 
 _OPAQUE = ("pinned", "part")
@@ -31,49 +32,53 @@ def fast_exp(power: Node) -> Node:
     return apply("fast_exp2", power * math.log2(math.e))
 
 
-def relax(roots: Sequence[Node], exact: Sequence[bool], everywhere: bool = False) -> list[Node]:
-    """Regroup products so that constant factors leave the loop, and use the fast functions.
+def relax(roots: Sequence[Node], everywhere: bool = False, is_logit: bool = False) -> list[Node]:
+    """Terms of sums, with the fast functions, and with a pair's constant factors multiplied together first.
 
-    Roots marked `exact` keep IEEE arithmetic, unless `everywhere` is set.
+    A row whose sum is then not finite, or that has lost a `checked` factor, must be computed again `as_written`.
+    `everywhere` takes the fast functions even for what feeds a comparison.
     """
     order = graph.walk(roots, lambda node: node.op in _OPAQUE)
-    strict = set() if everywhere else _strict(order, [root for root, keep in zip(roots, exact, strict=True) if keep])
+    strict = _strict(order)
     uses = collections.Counter([*roots, *(arg for node in order if node.op not in _OPAQUE for arg in node.args)])
     new: dict[Node, Node] = {}
-    # Products whose factors are still open to regrouping by their only user.
-    pending: dict[Node, list[Node]] = {}
+    # Values of a pair, each with the factors that its only user may still add to.
+    pending: dict[Node, tuple[Node, list[Factor]]] = {}
 
     def finished(node: Node) -> Node:
         if node in pending:
-            new[node] = _product(pending.pop(node))
+            new[node] = _scaled(*pending.pop(node))
         return new[node]
 
-    def factors(node: Node) -> list[Node]:
-        return pending.pop(node) if node in pending and uses[node] == 1 else [finished(node)]
+    def scaled(node: Node, factor: Factor) -> tuple[Node, list[Factor]]:
+        if node in pending and uses[node] == 1 and _may_join([*pending[node][1], factor], is_logit):
+            core, factors = pending.pop(node)
+            return core, [*factors, factor]
+        return finished(node), [factor]
 
     for node in order:
         first, last = (node.args[0], node.args[-1]) if node.args else (node, node)
         if node.op == "pinned":
-            new[node] = graph.pinned(relax([first], [False], everywhere)[0])
+            new[node] = graph.pinned(relax([first], everywhere, is_logit=True)[0])
         elif node.op == "part":
             new[node] = node
-        elif node in strict and node.op in ("add", "sub"):
-            # Left unfused, a · b - b · a is exactly 0.
-            args = map(finished, node.args)
-            new[node] = apply(node.op, *(graph.pinned(arg) if arg.op == "mul" else arg for arg in args))
-        elif node in strict or not node.is_float or node.axes != I | J:
+        elif node in strict:
+            new[node] = _unrelaxed(node, [finished(arg) for arg in node.args], everywhere)
+        elif node.op in PRODUCTS and (first.axes == I | J) != (last.axes == I | J):
+            core, factor = (first, last) if first.axes == I | J else (last, first)
+            pending[node] = scaled(core, Factor(finished(factor)))
+        elif node.op in PRODUCTS:
+            new[node] = finished(first) * finished(last)
+        elif not node.is_float or node.axes != I | J:
             new[node] = graph.rebuild(node, [finished(arg) for arg in node.args])
-        elif node.op == "mul":
-            pending[node] = factors(first)
-            pending[node] += factors(last)
         elif node.op == "neg":
-            pending[node] = [*factors(first), graph.const(-1, node.dtype)]
+            pending[node] = scaled(first, Factor(graph.const(-1, node.dtype)))
         elif node.op == "exp":
-            new[node] = apply("fast_exp2", _product([*factors(first), graph.const(math.log2(math.e), node.dtype)]))
+            new[node] = apply("fast_exp2", _scaled(*scaled(first, Factor(graph.const(math.log2(math.e), node.dtype)))))
         elif node.op == "div" and last.axes != node.axes:
-            pending[node] = [*factors(first), 1 / finished(last)]
+            pending[node] = scaled(first, Factor(finished(last), divides=True))
         elif node.op == "div" and last.op == "sqrt":
-            pending[node] = [*factors(first), apply("fast_rsqrt", finished(last.args[0]))]
+            new[node] = finished(first) * apply("fast_rsqrt", finished(last.args[0]))
         elif node.op in ("add", "sub") and node.dim == 1 and _is_short_dot(last) and uses[last] == 1:
             # The other term starts the chain of multiply-adds, which saves an addition.
             whole = finished(last.args[0])
@@ -86,6 +91,48 @@ def relax(roots: Sequence[Node], exact: Sequence[bool], everywhere: bool = False
         else:
             new[node] = graph.rebuild(node, [finished(arg) for arg in node.args])
     return [finished(root) for root in roots]
+
+
+def _scaled(core: Node, factors: Sequence[Factor]) -> Node:
+    scale = regrouped(factors)
+    if scale.equals(-1) and core.op == "mul":
+        # The sign goes to the cheaper factor, and the product can still be fused into a sum.
+        cheap, other = sorted(core.args, key=lambda arg: (arg.dim, arg.axes.bit_count()))
+        return -cheap * other
+    return scale * core
+
+
+def _may_join(factors: Sequence[Factor], is_logit: bool) -> bool:
+    """Checking a column's product costs as much as it saves. A logit must not depend on which axis is called i."""
+    varied = [factor.value for factor in factors if factor.value.op != "const"]
+    return len(varied) <= 1 or not any(value.axes & (I | J if is_logit else J) for value in varied)
+
+
+def as_written(roots: Sequence[Node], everywhere: bool = False) -> list[Node]:
+    """With IEEE rounding, unless `everywhere` is set. Only logits stay relaxed, wherever that loses nothing."""
+    new: dict[Node, Node] = {}
+    for node in graph.walk(roots, lambda node: node.op in _OPAQUE):
+        if node.op == "pinned":
+            relaxed = relax(node.args, everywhere, is_logit=True)
+            (logit,), lost = unchecked(relaxed), losses(relaxed)
+            if lost or any(each.op == "times" for each in graph.walk(node.args)):
+                logit = graph.where(either(lost) | logit.ne(logit), as_written(node.args, everywhere)[0], logit)
+            new[node] = graph.pinned(logit)
+        else:
+            new[node] = node if node.op == "part" else _unrelaxed(node, [new[arg] for arg in node.args], everywhere)
+    return [new[root] for root in roots]
+
+
+def _unrelaxed(node: Node, args: Sequence[Node], is_fast: bool) -> Node:
+    if is_fast and node.is_float and node.axes == I | J:
+        if node.op == "exp":
+            return fast_exp(*args)
+        if node.op in ("div", "sqrt"):
+            return apply(f"fast_{node.op}", *args)
+    elif node.op in ("add", "sub"):
+        # Left unfused, a · b - b · a is exactly 0.
+        args = [graph.pinned(arg) if arg.op == "mul" else arg for arg in args]
+    return graph.rebuild(node, args)
 
 
 def _is_short_dot(node: Node) -> bool:
@@ -121,23 +168,8 @@ def prescale(roots: Sequence[Node]) -> list[Node]:
     return graph.substitute(roots, shortcuts)
 
 
-def split_row_factors(term: Node) -> tuple[Node, Node]:
-    """A relaxed term as a product: of what is the same in every column, and the rest."""
-    factors: list[Node] = []
-    rest = term
-    # `_product` multiplies from the left, and puts those factors first.
-    while rest.op == "mul" and rest.axes & J:
-        rest, factor = rest.args
-        factors.insert(0, factor)
-    outside = [factor for factor in (rest, *factors) if not factor.axes & J]
-    inside = [factor for factor in (rest, *factors) if factor.axes & J]
-    if not (outside and inside):
-        return graph.const(1, term.dtype), term
-    return _product(outside), _product(inside)
-
-
-def _strict(order: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
-    strict = set(roots)
+def _strict(order: Sequence[Node]) -> set[Node]:
+    strict: set[Node] = set()
     for node in reversed(order):
         if node.op in _OPAQUE:
             continue
@@ -148,18 +180,6 @@ def _strict(order: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
             forgiven = positions
         strict.update(node.args[position] for position in positions if position not in forgiven)
     return strict
-
-
-def _product(factors: Sequence[Node]) -> Node:
-    """Multiply what is constant first, then what depends on one axis, and vectors last.
-
-    The order must not depend on which axis is called i: see `graph.pinned`.
-    """
-    groups: dict[tuple[bool, int], list[Node]] = {}
-    for factor in factors:
-        groups.setdefault((factor.dim > 1, factor.axes), []).append(factor)
-    ranked = sorted(groups, key=lambda group: (group[0], group[1].bit_count()))
-    return functools.reduce(operator.mul, (functools.reduce(operator.mul, groups[group]) for group in ranked))
 
 
 def contract(roots: Sequence[Node]) -> list[Node]:

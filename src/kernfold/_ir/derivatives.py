@@ -10,8 +10,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kernfold._ir import graph
-from kernfold._ir.graph import Node
+from kernfold._ir.graph import Node, Operand
 from kernfold._ir.primitives import PRIMITIVES, Only, Partial
+
+# How a derivative is multiplied by a factor of a partial one.
+Product = Callable[[Node, Operand], Node]
 
 
 def total(nodes: Iterable[Node]) -> Node:
@@ -46,12 +49,15 @@ class _Flow(NamedTuple):
         live = self.live if self.live is None or self.live.dim == 1 else graph.take(self.live, start, dim)
         return _Flow(graph.take(self.value, start, dim), live)
 
-    def through(self, partial: Partial) -> _Flow:
-        if isinstance(partial, Only):
-            live = partial.condition if self.live is None else self.live & partial.condition
-            return _Flow(self.value * partial.factor, live)
+    def through(self, partial: Partial, product: Product, backward: bool = False) -> _Flow:
         assert partial is not None
-        return _Flow(self.value * partial, self.live)
+        live = self.live
+        if isinstance(partial, Only):
+            if not partial.condition.equals(True):
+                live = partial.condition if live is None else live & partial.condition
+            partial = partial.factor
+        factors = partial if isinstance(partial, list) else [partial]
+        return _Flow(functools.reduce(product, factors[::-1] if backward else factors, self.value), live)
 
     def fitted(self, like: Node, dim: int) -> _Flow:
         """As a derivative of `like`, given that it now stands for `dim` components."""
@@ -73,30 +79,32 @@ def _joined(flows: Sequence[_Flow]) -> _Flow:
     return _Flow(total(flow.masked() for flow in flows), anywhere)
 
 
-def forward(
-    roots: Sequence[Node], seeds: Mapping[Node, Node], stop: Callable[[Node], bool] = lambda node: False
-) -> list[Node | None]:
-    """The tangent of each root, given those of some leaves. None stands for zero."""
+def forward(roots: Sequence[Node], seeds: Mapping[Node, Node], product: Product = graph.times) -> list[Node | None]:
+    """The tangent of each root, given those that start at some nodes. None stands for zero."""
     tangents = dict(seeds)
-    for node in graph.walk(roots, stop):
-        if stop(node) or not node.is_float or not any(arg in tangents for arg in node.args):
+    for node in graph.walk(roots, lambda node: not node.is_float):
+        if not node.is_float or not any(arg in tangents for arg in node.args):
             continue
         if node.op in ("slice", "cat"):
-            parts = [tangents.get(arg) or _zeros(arg.dim, arg.dtype) for arg in node.args]
+            parts = [tangents.get(arg) or graph.zeros(arg) for arg in node.args]
             tangents[node] = graph.rebuild(node, parts)
             continue
         flows = [
-            _Flow(tangents[arg]).through(partial).fitted(node, max(arg.dim, node.dim))
+            _Flow(tangents[arg]).through(partial, product).fitted(node, max(arg.dim, node.dim))
             for arg, partial in zip(node.args, _partials(node), strict=True)
             if arg in tangents and partial is not None
         ]
         if flows:
-            tangents[node] = _joined(flows).masked()
+            passed_on = _joined(flows).masked()
+            tangents[node] = passed_on + seeds[node] if node in seeds else passed_on
     return [tangents.get(root) for root in roots]
 
 
 def reverse(
-    seeds: Sequence[tuple[Node, Node]], leaves: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False
+    seeds: Sequence[tuple[Node, Node]],
+    leaves: Iterable[Node],
+    stop: Callable[[Node], bool] = lambda node: False,
+    product: Product = operator.mul,
 ) -> dict[Node, Node]:
     """The cotangent of each leaf that is reached, given (root, cotangent) pairs.
 
@@ -122,7 +130,7 @@ def reverse(
         if node in wanted:
             cotangents[node] = flow.masked()
             continue
-        for arg, onward in zip(node.args, _to_arguments(node, flow, active), strict=True):
+        for arg, onward in zip(node.args, _to_arguments(node, flow, active, product), strict=True):
             if onward is not None and arg in active:
                 arriving.setdefault(arg, []).append((node.attr if node.op == "slice" else 0, onward))
     return cotangents
@@ -146,13 +154,13 @@ def _assembled(node: Node, pieces: Sequence[tuple[int, _Flow]]) -> _Flow:
     return _Flow(value, graph.cat([graph.broadcast(each.live or everywhere, each.value.dim) for each in segments]))
 
 
-def _to_arguments(node: Node, flow: _Flow, active: set[Node]) -> Sequence[_Flow | None]:
+def _to_arguments(node: Node, flow: _Flow, active: set[Node], product: Product) -> Sequence[_Flow | None]:
     if node.op == "slice":
         return [flow]
     if node.op == "cat":
         starts = itertools.accumulate((arg.dim for arg in node.args), initial=0)
         return [flow.part(start, arg.dim) for start, arg in zip(starts, node.args, strict=False)]
     return [
-        flow.through(partial).fitted(arg, node.dim) if partial is not None and arg in active else None
+        flow.through(partial, product, True).fitted(arg, node.dim) if partial is not None and arg in active else None
         for arg, partial in zip(node.args, _partials(node), strict=True)
     ]

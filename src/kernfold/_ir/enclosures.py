@@ -153,7 +153,7 @@ def _arithmetic(node: Node, args: Sequence[Enclosure], doubt: Node) -> Enclosure
         return Enclosure(a.low + b.low, a.high + b.high, doubt)
     if op == "sub":
         return Enclosure(a.low - b.high, a.high - b.low, doubt)
-    if op in ("mul", "fma"):
+    if op in ("mul", "times", "fma"):
         return Enclosure(*_product(args[0], args[1], node.args[0] is node.args[1], *args[2:]), doubt)
     if op == "reduce":
         return _sum(node, args, doubt)

@@ -172,6 +172,12 @@ def _simplified(op: str, args: Sequence[Node], dtype: str) -> Node | None:
     first, last = args[0], args[-1]
     if all(arg.op == "const" for arg in args) and op in _FOLDABLE:
         return const(_FOLDABLE[op](*(arg.attr for arg in args)), dtype)  # type: ignore[operator]
+    if op == "times" and (known := [arg for arg in args if arg.op == "const" and math.isfinite(arg.attr)]):
+        return const(0, dtype) if any(arg.equals(0) for arg in known) else first * last
+    if op in ("and", "or") and (known := [arg for arg in args if arg.op == "const"]):
+        return known[0] if known[0].equals(op == "or") else last if known[0] is first else first
+    if op == "not" and first.op == "const":
+        return const(not first.attr, dtype)
     if op in ("add", "mul"):
         for constant, other in ((first, last), (last, first)):
             if constant.equals(op == "mul"):
@@ -186,11 +192,22 @@ def _simplified(op: str, args: Sequence[Node], dtype: str) -> Node | None:
         return first
     if op == "where" and (first.op == "const" or args[1] is last):
         return args[1] if first.equals(True) else last
+    if op == "where" and args[1].op == "where" and args[1].args[0] is first:
+        return where(first, args[1].args[1], last)
     return None
 
 
 def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
     return apply("where", condition, if_true, if_false)
+
+
+def times(a: Node, b: Operand) -> Node:
+    """The product of the chain rule, which is 0 where either factor is, even if the other is not finite."""
+    return apply("times", a, b)
+
+
+def zeros(like: Node) -> Node:
+    return broadcast(const(0, like.dtype), like.dim)
 
 
 def cast(node: Node, dtype: str) -> Node:

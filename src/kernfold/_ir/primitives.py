@@ -13,10 +13,12 @@ class Only(NamedTuple):
     """A partial derivative that counts where `condition` holds. Elsewhere nothing flows, not even NaN."""
 
     condition: Node
-    factor: Operand = 1
+    factor: Operand | list[Operand] = 1
 
 
-Partial = Operand | Only | None
+# A list is a product that may be out of range by itself. A tangent takes its factors in turn, and a cotangent takes
+# them from the last, so that what lies between them is a derivative too.
+Partial = Operand | list[Operand] | Only | None
 
 
 class Primitive(NamedTuple):
@@ -44,11 +46,38 @@ def _erf_slope(a: Node) -> Node:
     return 2 / math.sqrt(math.pi) * apply("exp", -(a * a))
 
 
+def _product(out: Node, a: Node, b: Node) -> Sequence[Partial]:
+    return ([a, 2], None) if a is b else (b, a)
+
+
+def _power(out: Node, a: Node, b: Node) -> Sequence[Partial]:
+    if is_inverse_power(out):
+        return [1 / a, out, b], None
+    # As for sqrt, a root has the slope 0 at 0.
+    is_root = const(0 <= b.attr < 1, "bool") if b.op == "const" else (b >= 0) & (b < 1)
+    return Only(~(is_root & a.eq(0)), [apply("pow", a, b - 1), b]), Only(a.ne(0), [apply("log", a), out])
+
+
+def is_inverse_power(node: Node) -> bool:
+    """Whether it is x ** -n for a whole n that is compiled in."""
+    exponent = node.args[1].attr if node.op == "pow" and node.args[1].op == "const" else 0.0
+    return -(2**31) <= exponent < 0 and exponent.is_integer()
+
+
+def _angle(out: Node, a: Node, b: Node) -> Sequence[Partial]:
+    # Scaled, since the squares could leave the range.
+    larger = apply("frozen", apply("maximum", apply("abs", a), apply("abs", b)))
+    sine, cosine = a / larger, b / larger
+    squared = sine * sine + cosine * cosine
+    return [1 / larger, cosine / squared], [1 / larger, -sine / squared]
+
+
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive("add", lambda out, a, b: (1, 1)),
     "sub": Primitive("subtract", lambda out, a, b: (1, -1)),
-    "mul": Primitive("multiply", lambda out, a, b: (2 * a, None) if a is b else (b, a)),
-    "div": Primitive("divide", lambda out, a, b: (1 / b, -out * (1 / b))),
+    "mul": Primitive("multiply", _product),
+    "times": Primitive("multiply", _product),  # See `graph.times`.
+    "div": Primitive("divide", lambda out, a, b: (1 / b, [-1, out, 1 / b])),
     "quotient": Primitive("floor_divide"),
     # The last 64 bits of the result. Compilers may assume that the plain forms never overflow.
     "wrapping_add": Primitive("add"),
@@ -63,11 +92,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "ceil": Primitive("ceil"),
     "minimum": Primitive("minimum", _better(lambda a, b: a < b)),
     "maximum": Primitive("maximum", _better(lambda a, b: a > b)),
-    "pow": Primitive(
-        "power",
-        lambda out, a, b: (Only(b.ne(0), b * apply("pow", a, b - 1)), Only(a.ne(0), out * apply("log", a))),
-    ),
-    "sqrt": Primitive("sqrt", lambda out, a: (Only(a.ne(0), 0.5 * (1 / out)),)),
+    "pow": Primitive("power", _power),
+    "sqrt": Primitive("sqrt", lambda out, a: (Only(a.ne(0), [0.5, 1 / out]),)),
     "exp": Primitive("exp", lambda out, a: (out,)),
     "expm1": Primitive("expm1", lambda out, a: (apply("exp", a),)),
     "log": Primitive("log", lambda out, a: (1 / a,)),
@@ -78,7 +104,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "asin": Primitive("arcsin", lambda out, a: (1 / apply("sqrt", (1 - a) * (1 + a)),)),
     "acos": Primitive("arccos", lambda out, a: (-1 / apply("sqrt", (1 - a) * (1 + a)),)),
     "atan": Primitive("arctan", lambda out, a: (1 / (1 + a * a),)),
-    "atan2": Primitive("arctan2", lambda out, a, b: (b / (a * a + b * b), -a / (a * a + b * b))),
+    "atan2": Primitive("arctan2", _angle),
     "sinh": Primitive("sinh", lambda out, a: (apply("cosh", a),)),
     "cosh": Primitive("cosh", lambda out, a: (apply("sinh", a),)),
     "tanh": Primitive("tanh", lambda out, a: (_sech_squared(a),)),
@@ -96,6 +122,9 @@ PRIMITIVES: dict[str, Primitive] = {
     # Its argument, with no derivative: for a shift on which the result does not depend.
     "frozen": Primitive("positive"),
     "pinned": Primitive("positive", lambda out, a: (1,)),
+    # Marks for derivatives, which no backend sees. See `coincidence.py`.
+    "settled": Primitive("positive", lambda out, a: (1,)),
+    "vanishing": Primitive("zeros_like", lambda out, a: (1,)),
     # Its first argument. The second holds wherever that does, and has tighter bounds.
     "implying": Primitive("logical_and"),
     # Only attention has the rest. Integers wrap, and no divisor is 0 and no shift is out of range.

@@ -6,7 +6,8 @@ import functools
 from typing import NamedTuple
 
 from kernfold._ir import graph
-from kernfold._ir.derivatives import forward, reverse
+from kernfold._ir.coincidence import tangents_of
+from kernfold._ir.derivatives import reverse
 from kernfold._ir.graph import Node
 from kernfold._problems.folds import Sum, parts
 from kernfold._problems.problem import Problem, operand, swap_axes
@@ -38,12 +39,11 @@ def linearize(problem: Problem, wrt: tuple[int, ...]) -> Linearization:
     outer_seeds = dict(seeds)
     for fold in problem.folds:
         state = [stand_ins[part] for part in parts(fold)]
-        for part, summand in zip(
-            parts(fold), fold.attr.tangents(fold.args, forward(fold.args, seeds), state), strict=True
-        ):
+        changes = tangents_of(fold.attr.varying(fold.args, state), seeds)
+        for part, summand in zip(parts(fold), fold.attr.tangents(fold.args, changes, state), strict=True):
             if summand is not None:
                 (outer_seeds[stand_ins[part]],) = Sum()(graph.broadcast(summand, part.dim))
-    tangents = forward(graph.substitute(problem.results, stand_ins), outer_seeds)
+    tangents = tangents_of(graph.substitute(problem.results, stand_ins), outer_seeds)
     moved = {at: tangent for at, tangent in enumerate(tangents) if tangent is not None}
 
     needed = set(graph.walk(moved.values()))
@@ -88,9 +88,9 @@ def transpose(problem: Problem, wrt: tuple[int, ...], given: tuple[int, ...]) ->
     by_row: dict[Node, Node] = {}
     if not problem.matrix:
         sums = [parts(fold)[0] for fold in problem.folds if isinstance(fold.attr, Sum)]
-        by_row = reverse(seeds, [*sources, *sums], _is_part)
+        by_row = reverse(seeds, [*sources, *sums], _is_part, graph.times)
         seeds = [(part.args[0].args[0], by_row.pop(part)) for part in sums if part in by_row]
-    by_pair = reverse(seeds, sources)
+    by_pair = reverse(seeds, sources, product=graph.times)
 
     # One pass for each layout. A parameter's gradient joins a pass that runs anyway.
     layouts = {node.attr.layout for node in by_pair}

@@ -82,6 +82,18 @@ class Fold(abc.ABC):
             terms = [xp.take_along_axis(part, order, axis=-1) for part in terms]
         return self.reduce(xp, *terms)
 
+    def carried(self, total: Term, recent: Term) -> tuple[Term, Term]:
+        """`total` with a state of later terms merged in, and a state that holds what rounding lost in that."""
+        return self.step(total, [recent]), self.initial(recent)
+
+    def may_cancel(self, term: Term) -> bool:
+        """Whether its state can grow far past its final value, so that `carried` should round less than `step`."""
+        return False
+
+    def varying(self, term: Term, state: Term) -> Term:
+        """The expressions whose changes `tangents` takes."""
+        return term
+
     @abc.abstractmethod
     def tangents(self, term: Term, changes: Sequence[Node | None], state: Term) -> Sequence[Node | None]:
         """For each part of the state, what to sum over j to get its tangent. None stands for zero."""
@@ -109,6 +121,13 @@ class Sum(Fold):
             masked = value.op == "where" and value.args[2].equals(0)
             running = where(value.args[0], running + value.args[1], running) if masked else running + value
         return [running]
+
+    def carried(self, total: Term, recent: Term) -> tuple[Term, Term]:
+        rounded = total[0] + recent[0]
+        return [rounded], [recent[0] - (rounded - total[0])]
+
+    def may_cancel(self, term: Term) -> bool:
+        return len(term) == 1 and term[0].is_float
 
     def may_need(self, state: Term, term: Sequence[Enclosure], columns: Node) -> Node:
         value = term[0]
@@ -183,6 +202,14 @@ class Softmax(Fold):
         ]
         return [shift, *sums]
 
+    def carried(self, total: Term, recent: Term) -> tuple[Term, Term]:
+        shift, scale = recent[0], fast_exp(total[0] - recent[0])
+        both = [Sum().carried([old * scale], [new]) for old, new in zip(total[1:], recent[1:], strict=True)]
+        return [shift, *(each[0][0] for each in both)], [shift, *(each[1][0] for each in both)]
+
+    def may_cancel(self, term: Term) -> bool:
+        return any(weight.axes for weight in term[1:])
+
     def may_need(self, state: Term, term: Sequence[Enclosure], columns: Node) -> Node:
         (shift, *sums), (logit, *weights) = state, term
         scale = fast_exp(logit.high - shift)
@@ -198,13 +225,12 @@ class Softmax(Fold):
         scale = xp.exp(logit - shift)
         return [shift, *((scale * weight).sum(axis=-1, keepdims=True) for weight in weights)]
 
-    def tangents(self, term: Term, changes: Sequence[Node | None], state: Term) -> Sequence[Node | None]:
+    def varying(self, term: Term, state: Term) -> Term:
         scale = apply("exp", term[0] - state[0])
-        summands: list[Node | None] = [None]
-        for weight, change in zip(term[1:], changes[1:], strict=True):
-            moves = [move for move in (changes[0] and weight * changes[0], change) if move]
-            summands.append(scale * total(moves) if moves else None)
-        return summands
+        return [state[0], *(graph.times(scale, weight) for weight in term[1:])]
+
+    def tangents(self, term: Term, changes: Sequence[Node | None], state: Term) -> Sequence[Node | None]:
+        return changes
 
 
 @dataclasses.dataclass(frozen=True)

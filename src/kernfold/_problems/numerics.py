@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import collections
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kernfold._ir import graph
-from kernfold._ir.arithmetic import contract, prescale, relax, split_row_factors
-from kernfold._ir.graph import Node
+from kernfold._ir.arithmetic import as_written, contract, prescale, relax
+from kernfold._ir.enclosures import FALSE, either
+from kernfold._ir.factors import losses, scaled_sum, split_row_factors, unchecked
+from kernfold._ir.graph import J, Node
 from kernfold._options import Options
 from kernfold._problems.folds import CompensatedSum, Sum
 from kernfold._problems.problem import Problem
@@ -48,20 +53,57 @@ def with_accumulators(problem: Problem, numerics: Numerics) -> Problem:
     return problem.with_results(graph.rewrite(problem.results, accumulate))
 
 
-def with_fast_arithmetic(problem: Problem, numerics: Numerics, shortcuts: bool) -> Problem:
-    """The form that generated kernels compute. Selections and plain evaluations keep IEEE rounding."""
-    terms = [(arg, fold.attr.selects) for fold in problem.folds for arg in fold.args]
-    relaxed = iter(relax([term for term, _ in terms], [exact for _, exact in terms], numerics.fast_math))
-    folds = {fold: graph.rebuild(fold, [next(relaxed) for _ in fold.args]) for fold in problem.folds}
-    finishing = relax(problem.results, [True] * len(problem.results))
-    results = graph.rewrite(graph.substitute(finishing, folds), _with_row_factors_outside)
-    results = prescale(results) if shortcuts and numerics.fp_contract else results
-    return problem.with_results(contract(results) if numerics.fp_contract else results)
+class Lowered(NamedTuple):
+    """The forms of a problem that a generated kernel computes."""
+
+    fast: Problem
+    # Of a row's operands and final states: whether `fast` may have left a range that the formula stays in.
+    doubt: Node = FALSE
+    # The problem as written, for those rows.
+    careful: Problem | None = None
 
 
-def _with_row_factors_outside(node: Node) -> Node:
-    if not _is_float_sum(node):
-        return node
-    outside, inside = split_row_factors(node.args[0].args[0])
-    # An empty sum is 0 even if its factor is not finite.
-    return node if outside.equals(1) else graph.where(HAS_COLUMNS, outside * Sum()(inside)[0], 0)
+def with_fast_arithmetic(problem: Problem, written: Problem, numerics: Numerics, shortcuts: bool) -> Lowered:
+    """`written` is the problem itself, or the one from which it was planned for tensor cores.
+
+    Selections and plain evaluations keep IEEE rounding.
+    """
+
+    def fused(nodes: Sequence[Node]) -> list[Node]:
+        return contract(nodes) if numerics.fp_contract else list(nodes)
+
+    def exactly(problem: Problem) -> Problem:
+        return problem.with_results(fused(unchecked(_with_terms(problem, as_written, numerics.fast_math))))
+
+    if not problem.folds or any(fold.attr.selects for fold in problem.folds):
+        return Lowered(exactly(problem))
+    marked = _with_terms(_with_row_factors_outside(problem), relax, numerics.fast_math)
+    # A column's loss spoils the sums, so it shows in the row's state.
+    lost = [condition for condition in losses(marked) if not condition.axes & J]
+    sums = [graph.apply("abs", node) for node in graph.walk(marked) if node.op == "part" and node.is_float]
+    doubt = either([*lost, *(~(size < math.inf) for size in sums)])
+    both = unchecked([*marked, doubt], spoiled=J)
+    *results, doubt = fused(prescale(both) if shortcuts and numerics.fp_contract else both)
+    may_differ = losses(marked) or problem.tree or problem.packed or any(node.op == "times" for node in problem.nodes)
+    fast = problem.with_results(results)
+    return Lowered(fast, doubt, exactly(written)) if may_differ else Lowered(fast)
+
+
+def _with_terms(problem: Problem, form: Callable[[Sequence[Node], bool], list[Node]], everywhere: bool) -> list[Node]:
+    """The results as written, of folds whose terms are in this form."""
+    terms = iter(form([arg for fold in problem.folds for arg in fold.args], everywhere))
+    folds = {fold: graph.rebuild(fold, [next(terms) for _ in fold.args]) for fold in problem.folds}
+    return graph.substitute(as_written(problem.results), folds)
+
+
+def _with_row_factors_outside(problem: Problem) -> Problem:
+    uses = collections.Counter(arg for node in problem.nodes for arg in node.args)
+
+    def hoist(node: Node) -> Node:
+        if not _is_float_sum(node):
+            return node
+        outside, inside = split_row_factors(node.args[0].args[0], uses)
+        # An empty sum is 0 even if its factor is not finite.
+        return graph.where(HAS_COLUMNS, scaled_sum(outside, Sum()(inside)[0], inside), 0) if outside else node
+
+    return problem.with_results(graph.rewrite(problem.results, hoist))

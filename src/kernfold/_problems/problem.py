@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from kernfold import _threads
 from kernfold._ir import graph
+from kernfold._ir.coincidence import resolved
 from kernfold._ir.graph import I, J, Node
 from kernfold._problems.folds import FOLDS
 
@@ -109,6 +110,12 @@ class Problem:
             return None
         order, homes, indices, *rest = self.operands
         return Tree(order, homes, indices, dict(zip((node for node in rest if node.axes == J), boxes, strict=True)))
+
+    @_threads.cached_property
+    def resolved(self) -> Problem:
+        """What a backend computes: without what only further derivatives need."""
+        results = tuple(resolved(self.results))
+        return self if results == self.results else self.with_results(results)
 
     @_threads.cached_property
     def without_hints(self) -> Problem:

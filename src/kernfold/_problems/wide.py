@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import operator
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kernfold._ir import graph
 from kernfold._ir.derivatives import total
+from kernfold._ir.factors import PRODUCTS, Factor, regrouped, scaled_sum, unchecked
 from kernfold._ir.graph import I, J, Node
 from kernfold._problems.folds import Softmax, Sum, parts
 from kernfold._problems.problem import Problem, Sizes, operand
@@ -97,7 +97,15 @@ def _is_difference(node: Node) -> bool:
 
 
 def _times(nodes: Iterable[Node]) -> Node:
-    return functools.reduce(operator.mul, nodes, _ONE)
+    """Of vectors to be packed. A product that leaves the range is NaN, so that its pairs are computed as written."""
+    return unchecked([regrouped([Factor(node) for node in (_ONE, *nodes)])], spoiled=I | J)[0]
+
+
+def _joined(number: Node, factor: Factor) -> Node:
+    """Two numbers that the formula applies to a vector one after the other."""
+    if number.axes | factor.value.axes == I | J:
+        return number / factor.value if factor.divides else graph.times(number, factor.value)
+    return regrouped([Factor(number), factor])
 
 
 def _both(a: Node, b: Node) -> Node:
@@ -137,9 +145,10 @@ def _polynomial(node: Node, args: Sequence[_Polynomial | None]) -> _Polynomial |
         signed = zip(known, signs, strict=True)
         return _collected((vectors, keep, n * sign) for terms, sign in signed for vectors, keep, n in terms)
     if node.op == "div" and node.args[1].dim == 1:
-        return _collected((vectors, keep, n / node.args[1]) for vectors, keep, n in known[0])
-    if node.op == "mul" and all(known):
-        return _collected((a + b, _both(on, too), m * n) for a, on, m in known[0] for b, too, n in known[1])
+        return _collected((vectors, keep, _joined(n, Factor(node.args[1], True))) for vectors, keep, n in known[0])
+    if node.op in PRODUCTS and all(known):
+        both = itertools.product(*known)
+        return _collected((a + b, _both(on, too), _joined(m, Factor(n))) for (a, on, m), (b, too, n) in both)
     return None
 
 
@@ -204,6 +213,9 @@ class _Finder:
         if len(polynomial := self._expanded(vector) or {}) != 1:
             return None
         ((vectors, keep), number), *_ = polynomial.items()
+        # A selection is never computed again, so its factors stay where they were written.
+        if any(fold.attr.selects for fold in self._problem.folds) and (len(vectors) > 2 or number.op != "const"):
+            return None
         axes = [each.axes for each in vectors if each.axes]
         if len(vectors) == 2 and vectors[0] is vectors[1] and axes[:1] == [I | J]:
             product = self._product(vectors[0].args, vectors[0])
@@ -223,11 +235,11 @@ class _Finder:
         summands = []
         for ((vectors, keep), weight), inside in zip(polynomial.items(), varying, strict=True):
             summed = self._sum(_times(inside), weight, keep) if inside else Sum()(weight, keep=keep)[0]
-            outside = _times(each for each in vectors if not each.axes & J)
+            outside = [Factor(each) for each in vectors if not each.axes & J]
             # A row that keeps no pair is 0, even if its factor is not finite.
-            is_needless = keep is _ALWAYS or outside is _ONE
+            is_needless = keep is _ALWAYS or not outside
             any_kept = _ALWAYS if is_needless else Sum()(graph.cast(keep, "int32"))[0] > 0
-            summands.append(graph.where(any_kept, outside * summed, 0))
+            summands.append(graph.where(any_kept, scaled_sum(outside, summed, weight) if outside else summed, 0))
         return graph.broadcast(total(summands), term.dim)
 
     def _sum(self, vector: Node, weight: Node, keep: Node) -> Node:
