@@ -123,7 +123,8 @@ def _softmax(fold: Node, logits: Array, *weights: Array) -> list[Array]:
     limit = np.finfo(fold.args[0].dtype).max
     greatest = np.fmax.reduce(logits, axis=-2, keepdims=True, initial=-limit)
     shift = np.minimum(greatest, limit).astype(fold.args[0].dtype).astype("float64")
-    return [shift, *((np.exp(logits - shift) * weight).sum(axis=-2, keepdims=True) for weight in weights)]
+    shares = (np.where(logits == -np.inf, 0, np.exp(logits - shift) * weight) for weight in weights)
+    return [shift, *(share.sum(axis=-2, keepdims=True) for share in shares)]
 
 
 def _select(fold: Node, values: Array, indices: Array, nan_rank: int) -> list[Array]:

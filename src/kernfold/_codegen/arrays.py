@@ -78,6 +78,10 @@ def _operation(node: Node, args: Sequence[jax.Array], ones: tuple[int, ...]) -> 
             return _REDUCERS[node.attr](args[0], axis=0, keepdims=True).astype(node.dtype)  # type: ignore[operator]
         case "cast":
             return args[0].astype(node.dtype)
+        case "div" if args[1].size < args[0].size:
+            # XLA multiplies by the reciprocal of a divisor that is broadcast, and would flush a subnormal one to 0.
+            shrink = jnp.where(abs(args[1]) > 2.0**100, 0.25, 1).astype(node.dtype)
+            return args[0] * shrink / (args[1] * shrink)
         case "times":
             return jnp.where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
         case "pinned":

@@ -68,9 +68,10 @@ class _Template:
         running = [{fold: self._running(fold, unit) for fold in self.folds} for unit in units]
         # Summing each tile apart keeps the rounding error from growing with the number of columns.
         tiled = [fold for fold in self.folds if not fold.attr.selects and self.numerics.sum_scheme == "block"]
-        # Sorted columns bring long runs of one sign, so a pruned sum carries its rounding errors along instead.
-        carrying = [fold for fold in tiled if self.layout.problem.tree and fold.attr.may_cancel(fold.args)]
-        tiled = [fold for fold in tiled if fold not in carrying]
+        # Sorted columns bring long runs of one sign, so a pruned sum carries its rounding errors along instead:
+        # after each leaf, and after every few columns if the two sides of a point may cancel.
+        carrying, tiled = (tiled, []) if self.layout.problem.tree else ([], tiled)
+        cancelling = [fold for fold in carrying if fold.attr.may_cancel(fold.args)]
         reached = [
             {fold: self._totals(fold, unit) if fold in tiled else states[fold] for fold in self.folds}
             | {fold: self._running(fold, unit, "total") for fold in carrying}
@@ -82,8 +83,8 @@ class _Template:
             for fold in carrying:
                 self._reset(fold, states[fold])
 
-        def carry() -> None:
-            for (places, states), fold in itertools.product(zip(reached, running, strict=True), carrying):
+        def carry(folds: Sequence[Node]) -> None:
+            for (places, states), fold in itertools.product(zip(reached, running, strict=True), folds):
                 total, recent = fold.attr.carried(self._read(places[fold]), self._read(states[fold]))
                 self._assign([*places[fold], *states[fold]], [*total, *recent])
 
@@ -114,7 +115,7 @@ class _Template:
                     columns = [(start + (at + u), stage.read(at + u)) for u in range(width)]
                     given = [cores.in_tile(at, u, width) for u in range(width)] if cores else ()
                     self._visit(rows, running, members, columns, quick, given)
-                    carry()
+                    carry(cancelling)
 
             def in_pair(at: Node) -> Bindings:
                 return self._bind(rows[0][0], start + at) | rows[0][1] | stage.read(at)
@@ -132,11 +133,12 @@ class _Template:
                 if phases.cuts:
                     with phases.last(done, end, in_pair) as (at, carried):
                         self._visit(rows, running, members, [(start + at, stage.read(at) | carried)], False, ())
-                        carry()
+                        carry(cancelling)
                 else:
                     sweep(done, whole, tiling.columns)
                 if tiling.columns > 1:
                     sweep(whole, end, 1)
+                carry([fold for fold in carrying if fold not in cancelling])
             for unit, states in zip(units, running, strict=True):
                 for fold in tiled:
                     self._step(fold, self._totals(fold, unit), [self._read(states[fold])])
@@ -370,7 +372,7 @@ class _Template:
                 values: list[Node] = []
                 args = iter(graph.substitute([arg for fold in running for arg in fold.args], self._bind(i, j)))
                 for fold, state in running.items():
-                    term = [next(args) for _ in fold.args]
+                    term = fold.attr.guarded([next(args) for _ in fold.args])
                     values += self._stepped(fold, state, [fold.attr.masked(term, member) if member else term])
                 self._assign([place for state in running.values() for place in state], values)
             for fold, state in running.items():

@@ -42,9 +42,7 @@ def _smallest(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[N
 
 
 def _logsumexp(f: Node, weight: Node | None, keep: Node | None, k: int, signed: bool = False) -> list[Node]:
-    if weight is not None:
-        keep = weight.ne(0) if keep is None else keep & weight.ne(0)
-    shift, total = Softmax()(f, weight or graph.const(1, f.dtype), keep=keep)
+    shift, total = Softmax()(f, weight or graph.const(1, f.dtype), keep=keep, weighs=weight and weight.ne(0))
     magnitude = graph.apply("abs", total) if signed else total
     return [where(total.ne(0), shift + graph.apply("log", magnitude), -math.inf), graph.apply("sign", total)]
 

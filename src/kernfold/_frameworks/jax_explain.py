@@ -40,7 +40,7 @@ def collect(program: Any, arguments: Sequence[Recipe], platform: str, reports: l
         name, params, inputs = equation.primitive.name, equation.params, list(map(recipe, equation.invars))
         types, results = [each.aval for each in equation.invars], list[Recipe]()
         if equation.primitive is fold_primitive:
-            problem, sizes = params["problem"], params["problem"].sizes([each.shape for each in types])
+            problem, sizes = params["problem"].resolved, params["problem"].sizes([each.shape for each in types])
             chosen = choice.choose(problem, sizes, params["options"], target_of(platform))
             reports.append(describe(choice.Call(problem, sizes, chosen)))
         elif equation.primitive is jax_attention.primitive:

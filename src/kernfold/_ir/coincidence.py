@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from kernfold._ir import graph
@@ -90,26 +90,40 @@ def _dependents(roots: Sequence[Node], sources: Collection[Node]) -> list[Node]:
 def _smoothed(roots: Sequence[Node], moving: Collection[Node]) -> list[Node]:
     """The same values, to be differentiated once in the `moving` leaves."""
     roots = _woken(roots)
-    radii = {node for node in _dependents(roots, moving) if _is_radius(node) and node.args[0].op != "settled"}
+    angles = {node for node in _dependents(roots, moving) if node.op == "acos" and node.args[0].op != "settled"}
+    roots = _replaced(roots, angles, _angle) if angles else roots
+    radii = [node for node in _dependents(roots, moving) if _is_radius(node) and node.args[0].op != "settled"]
     if not radii:
         return roots
 
-    def settle(apart: Collection[Node]) -> dict[Node, Node]:
-        new: dict[Node, Node] = {}
-        for node in graph.walk(roots):
-            args = [new[arg] for arg in node.args]
-            new[node] = _radius(node.op, *args) if node in radii else graph.rebuild(node, args)
-            new[node] = apply("settled", node) if node in apart else new[node]
-        return new
+    def settled(node: Node) -> Node:
+        return _radius(node.op, *node.args) if node.args else apply("settled", node)
 
     # With leaves of its own, the dormant form shares no derivative with the plain one, which so stays as short.
-    plain, marked = settle(()), settle(moving)
-    series = _Series([marked[node] for node in marked if node in radii])
+    plain, marked = _replaced(roots, set(radii), settled), _replaced([*roots, *radii], {*radii, *moving}, settled)
+    marked, series = marked[: len(roots)], _Series(marked[len(roots) :])
     is_needed = bool(_dependents(series.linear, moving) and series.linear)
     return [
-        where(_dormant(0 if is_needed else 1), marked[root] + terms, plain[root]) if terms else plain[root]
-        for root, terms in zip(roots, series.terms([marked[root] for root in roots]), strict=True)
+        where(_dormant(0 if is_needed else 1), root + terms, otherwise) if terms else otherwise
+        for root, terms, otherwise in zip(marked, series.terms(marked), plain, strict=True)
     ]
+
+
+def _replaced(roots: Sequence[Node], chosen: Collection[Node], rule: Callable[[Node], Node]) -> list[Node]:
+    """As `graph.rewrite`, for the chosen nodes alone."""
+    new: dict[Node, Node] = {}
+    for node in graph.walk(roots):
+        rebuilt = graph.rebuild(node, [new[arg] for arg in node.args])
+        new[node] = rule(rebuilt) if node in chosen else rebuilt
+    return [new[root] for root in roots]
+
+
+def _angle(acos: Node) -> Node:
+    """Where it is 0, an angle is a radius: the root of the series of its square."""
+    (cosine,) = acos.args
+    gap = 1 - cosine
+    radius = apply("sqrt", gap * (2 + gap * (1 / 3 + gap * (4 / 45))))
+    return where(cosine.eq(1), radius, apply("acos", apply("settled", cosine)))
 
 
 def _radius(op: str, argument: Node) -> Node:

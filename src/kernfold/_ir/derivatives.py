@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import functools
 import itertools
 import operator
@@ -21,12 +22,27 @@ def total(nodes: Iterable[Node]) -> Node:
     return functools.reduce(operator.add, nodes)
 
 
-def _zeros(dim: int, dtype: str) -> Node:
-    return graph.broadcast(graph.const(0, dtype), dim)
+def _edges(node: Node) -> list[tuple[Node, Partial]]:
+    """The nodes to which a node's derivative passes, each with its partial. It is no slice or concatenation."""
+    edges = list(zip(node.args, _partials(node), strict=True))
+    if node.op == "div":
+        # The slope in a divisor such as x⁶ leaves the range long before the slope in x does.
+        edges[1:] = [(factor, [-count, node, 1 / factor]) for factor, count in _factors(node.args[1]).items()]
+    return [edge for edge in edges if edge[1] is not None]
+
+
+def _factors(product: Node) -> Mapping[Node, int]:
+    """With their exponents."""
+    counts = collections.Counter([product])
+    for node in reversed(graph.walk([product], lambda node: node.op != "mul")):
+        if node.op == "mul":
+            count = counts.pop(node)
+            for arg in node.args:
+                counts[arg] += count
+    return counts
 
 
 def _partials(node: Node) -> Sequence[Partial]:
-    """The local rule of a node that is not a slice or a concatenation."""
     if node.op == "broadcast" or (node.op == "reduce" and node.attr == "add"):
         return (1,)
     if node.op == "reduce":
@@ -91,8 +107,8 @@ def forward(roots: Sequence[Node], seeds: Mapping[Node, Node], product: Product 
             continue
         flows = [
             _Flow(tangents[arg]).through(partial, product).fitted(node, max(arg.dim, node.dim))
-            for arg, partial in zip(node.args, _partials(node), strict=True)
-            if arg in tangents and partial is not None
+            for arg, partial in _edges(node)
+            if arg in tangents
         ]
         if flows:
             passed_on = _joined(flows).masked()
@@ -130,8 +146,8 @@ def reverse(
         if node in wanted:
             cotangents[node] = flow.masked()
             continue
-        for arg, onward in zip(node.args, _to_arguments(node, flow, active, product), strict=True):
-            if onward is not None and arg in active:
+        for arg, onward in _onward(node, flow, active, product):
+            if arg in active:
                 arriving.setdefault(arg, []).append((node.attr if node.op == "slice" else 0, onward))
     return cotangents
 
@@ -144,7 +160,9 @@ def _assembled(node: Node, pieces: Sequence[tuple[int, _Flow]]) -> _Flow:
         for at in range(bisect.bisect_left(cuts, start), bisect.bisect_left(cuts, start + flow.value.dim)):
             covering[at].append(flow.part(cuts[at] - start, cuts[at + 1] - cuts[at]))
     segments = [
-        _joined(flows) if flows else _Flow(_zeros(end - start, node.dtype), graph.const(False, "bool"))
+        _joined(flows)
+        if flows
+        else _Flow(graph.take(graph.zeros(node), start, end - start), graph.const(False, "bool"))
         for flows, (start, end) in zip(covering, itertools.pairwise(cuts), strict=True)
     ]
     value, lives = graph.cat([segment.value for segment in segments]), [segment.live for segment in segments]
@@ -154,13 +172,11 @@ def _assembled(node: Node, pieces: Sequence[tuple[int, _Flow]]) -> _Flow:
     return _Flow(value, graph.cat([graph.broadcast(each.live or everywhere, each.value.dim) for each in segments]))
 
 
-def _to_arguments(node: Node, flow: _Flow, active: set[Node], product: Product) -> Sequence[_Flow | None]:
+def _onward(node: Node, flow: _Flow, active: set[Node], product: Product) -> list[tuple[Node, _Flow]]:
     if node.op == "slice":
-        return [flow]
+        return [(node.args[0], flow)]
     if node.op == "cat":
         starts = itertools.accumulate((arg.dim for arg in node.args), initial=0)
-        return [flow.part(start, arg.dim) for start, arg in zip(starts, node.args, strict=False)]
-    return [
-        flow.through(partial, product, True).fitted(arg, node.dim) if partial is not None and arg in active else None
-        for arg, partial in zip(node.args, _partials(node), strict=True)
-    ]
+        return [(arg, flow.part(start, arg.dim)) for start, arg in zip(starts, node.args, strict=False)]
+    edges = ((arg, partial) for arg, partial in _edges(node) if arg in active)
+    return [(arg, flow.through(partial, product, backward=True).fitted(arg, node.dim)) for arg, partial in edges]

@@ -69,7 +69,7 @@ def _angle(out: Node, a: Node, b: Node) -> Sequence[Partial]:
     larger = apply("frozen", apply("maximum", apply("abs", a), apply("abs", b)))
     sine, cosine = a / larger, b / larger
     squared = sine * sine + cosine * cosine
-    return [1 / larger, cosine / squared], [1 / larger, -sine / squared]
+    return Only(larger.ne(0), [1 / larger, cosine / squared]), Only(larger.ne(0), [1 / larger, -sine / squared])
 
 
 PRIMITIVES: dict[str, Primitive] = {

@@ -21,7 +21,7 @@ from kernfold._ir import graph
 from kernfold._ir.arithmetic import fast_exp
 from kernfold._ir.derivatives import total
 from kernfold._ir.enclosures import Enclosure, either
-from kernfold._ir.graph import I, Node, apply, where
+from kernfold._ir.graph import I, J, Node, apply, times, where
 
 Term = Sequence[Node]
 
@@ -47,6 +47,10 @@ class Fold(abc.ABC):
 
     def masked(self, term: Term, keep: Node) -> tuple[Node, ...]:
         return tuple(where(keep, part, neutral) for part, neutral in zip(term, self.neutral(term), strict=True))
+
+    def guarded(self, term: Term) -> Term:
+        """The same term, with nothing that is not finite where it does not count. Only rows in doubt pay for it."""
+        return term
 
     @abc.abstractmethod
     def neutral(self, term: Term) -> Term:
@@ -87,7 +91,7 @@ class Fold(abc.ABC):
         return self.step(total, [recent]), self.initial(recent)
 
     def may_cancel(self, term: Term) -> bool:
-        """Whether its state can grow far past its final value, so that `carried` should round less than `step`."""
+        """Whether a term's sign may depend on which side of the row its column lies."""
         return False
 
     def varying(self, term: Term, state: Term) -> Term:
@@ -110,6 +114,16 @@ def _may_show(magnitude: Node, columns: Node, total: Node) -> Node:
     return ~(magnitude * (graph.cast(columns, total.dtype) / rounding) <= apply("abs", total))
 
 
+def _has_signs(term: Node) -> bool:
+    """Whether some factor that depends on the pair is not known to be positive."""
+
+    def is_plain(node: Node) -> bool:
+        is_square = node.op == "mul" and node.args[0] is node.args[1]
+        return node.axes != I | J or not node.is_float or node.op == "fast_exp2" or is_square
+
+    return any(not is_plain(node) and node.op not in ("mul", "where") for node in graph.walk([term], is_plain))
+
+
 class Sum(Fold):
     def neutral(self, term: Term) -> Term:
         return [graph.const(0, part.dtype) for part in term]
@@ -123,11 +137,13 @@ class Sum(Fold):
         return [running]
 
     def carried(self, total: Term, recent: Term) -> tuple[Term, Term]:
+        if len(total) > 1 or not total[0].is_float:
+            return super().carried(total, recent)
         rounded = total[0] + recent[0]
-        return [rounded], [recent[0] - (rounded - total[0])]
+        return [rounded], [where(apply("abs", rounded) < math.inf, recent[0] - (rounded - total[0]), 0)]
 
     def may_cancel(self, term: Term) -> bool:
-        return len(term) == 1 and term[0].is_float
+        return _has_signs(term[0])
 
     def may_need(self, state: Term, term: Sequence[Enclosure], columns: Node) -> Node:
         value = term[0]
@@ -175,7 +191,8 @@ class Softmax(Fold):
     Results must not depend on it, so it has no derivative.
     """
 
-    def __call__(self, *term: Node, keep: Node | None = None) -> list[Node]:
+    def __call__(self, *term: Node, keep: Node | None = None, weighs: Node | None = None) -> list[Node]:
+        """Pairs where `weighs` is false have weights of 0. Those still have a derivative."""
         logit, *weights = term
         if keep is not None:
             logit = where(keep, logit, -math.inf)
@@ -183,7 +200,12 @@ class Softmax(Fold):
             weights = [weight if weight.op == "const" else where(keep, weight, 0) for weight in weights]
         # Derivatives compute the logit again and subtract the shift, so the two must agree to the bit.
         weights = [graph.broadcast(weight, max(weight.dim, logit.dim)) for weight in weights]
-        return super().__call__(graph.pinned(logit), *weights)
+        logit = graph.pinned(logit)
+        return super().__call__(logit if weighs is None else where(weighs, logit, -math.inf), *weights)
+
+    def guarded(self, term: Term) -> Term:
+        logit, *weights = term
+        return [logit, *(each if each.op == "const" else where(logit.ne(-math.inf), each, 0) for each in weights)]
 
     def neutral(self, term: Term) -> Term:
         return [graph.const(-math.inf, term[0].dtype), *(graph.const(0, weight.dtype) for weight in term[1:])]
@@ -208,7 +230,7 @@ class Softmax(Fold):
         return [shift, *(each[0][0] for each in both)], [shift, *(each[1][0] for each in both)]
 
     def may_cancel(self, term: Term) -> bool:
-        return any(weight.axes for weight in term[1:])
+        return any(map(_has_signs, term[1:]))
 
     def may_need(self, state: Term, term: Sequence[Enclosure], columns: Node) -> Node:
         (shift, *sums), (logit, *weights) = state, term
@@ -223,11 +245,18 @@ class Softmax(Fold):
         limit = xp.finfo(logit.dtype).max
         shift = xp.clip(logit.max(axis=-1, keepdims=True), -limit, limit)
         scale = xp.exp(logit - shift)
-        return [shift, *((scale * weight).sum(axis=-1, keepdims=True) for weight in weights)]
+        shares = (xp.where(logit == -math.inf, 0, scale * weight) for weight in weights)
+        return [shift, *(share.sum(axis=-1, keepdims=True) for share in shares)]
 
     def varying(self, term: Term, state: Term) -> Term:
-        scale = apply("exp", term[0] - state[0])
-        return [state[0], *(graph.times(scale, weight) for weight in term[1:])]
+        logit, shift = term[0].args[0] if term[0].op == "broadcast" else term[0], state[0]
+        if logit.op != "where":
+            return [shift, *(times(apply("exp", logit - shift), weight) for weight in term[1:])]
+        weighs, logit, _ = logit.args
+        scale = apply("exp", logit - shift)
+        # A weight of 0 has a slope, unless it hides a logit that is NaN or infinite.
+        slope = where(~weighs & (logit < math.inf), scale, 0)
+        return [shift, *(times(where(weighs, scale, 0), w) + times(slope, apply("vanishing", w)) for w in term[1:])]
 
     def tangents(self, term: Term, changes: Sequence[Node | None], state: Term) -> Sequence[Node | None]:
         return changes

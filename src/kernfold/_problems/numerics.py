@@ -77,16 +77,24 @@ def with_fast_arithmetic(problem: Problem, written: Problem, numerics: Numerics,
 
     if not problem.folds or any(fold.attr.selects for fold in problem.folds):
         return Lowered(exactly(problem))
-    marked = _with_terms(_with_row_factors_outside(problem), relax, numerics.fast_math)
+    hoisted = _with_row_factors_outside(problem)
+    marked = _with_terms(hoisted, relax, numerics.fast_math)
     # A column's loss spoils the sums, so it shows in the row's state.
     lost = [condition for condition in losses(marked) if not condition.axes & J]
-    sums = [graph.apply("abs", node) for node in graph.walk(marked) if node.op == "part" and node.is_float]
-    doubt = either([*lost, *(~(size < math.inf) for size in sums)])
+    if _may_spoil(hoisted) or len(lost) < len(losses(marked)):
+        sums = [node for node in graph.walk(marked) if node.op == "part" and node.is_float]
+        lost += [~(graph.apply("abs", node) < math.inf) for node in sums]
+    doubt = either(lost)
     both = unchecked([*marked, doubt], spoiled=J)
     *results, doubt = fused(prescale(both) if shortcuts and numerics.fp_contract else both)
-    may_differ = losses(marked) or problem.tree or problem.packed or any(node.op == "times" for node in problem.nodes)
-    fast = problem.with_results(results)
-    return Lowered(fast, doubt, exactly(written)) if may_differ else Lowered(fast)
+    return Lowered(problem.with_results(results), doubt, None if doubt is FALSE else exactly(written))
+
+
+def _may_spoil(problem: Problem) -> bool:
+    """Whether a sum can be infinite or NaN in the fast form alone. Otherwise such a row is not worth a second pass."""
+    is_guarded = any(tuple(fold.attr.guarded(fold.args)) != fold.args for fold in problem.folds)
+    is_rewritten = problem.packed or any(node.op in ("times", "checked") for node in problem.nodes)
+    return bool(is_guarded or is_rewritten)
 
 
 def _with_terms(problem: Problem, form: Callable[[Sequence[Node], bool], list[Node]], everywhere: bool) -> list[Node]:
