@@ -121,16 +121,21 @@ def cluster_centroids(points: Array, labels: Array, weights: Array | None = None
     return centroids_and_masses(points, labels, weights)[0]
 
 
+def cluster_count(labels: Array) -> int:
+    count = int(labels.max(initial=0)) + 1 if len(labels) else 0
+    if labels.min(initial=0) < 0 or count > len(labels) + _MOST_EMPTY_CLUSTERS:
+        raise ValidationError(
+            f"labels runs from {labels.min()} to {labels.max()}. Expected labels from 0 up, with few left out. "
+            "np.unique(labels, return_inverse=True) numbers them so."
+        )
+    return count
+
+
 def centroids_and_masses(points: Array, labels: Array, weights: Array | None) -> tuple[Array, Array]:
     own = framework_of(plain("points", points))
     points = _as_rows(_array("points", points))
     keys = _one_each("labels", integers("labels", _concrete("labels", labels)), len(points))
-    count = int(keys.max(initial=0)) + 1 if len(keys) else 0
-    if keys.min(initial=0) < 0 or count > len(keys) + _MOST_EMPTY_CLUSTERS:
-        raise ValidationError(
-            f"labels runs from {keys.min()} to {keys.max()}. Expected labels from 0 up, with few left out. "
-            "np.unique(labels, return_inverse=True) numbers them so."
-        )
+    count = cluster_count(keys)
     masses = np.ones(len(keys)) if weights is None else _real("weights", _array("weights", weights))
     masses = _one_each("weights", masses, len(keys))[:, None]
     dtype = own.dtype(points) if own and "float" in own.dtype(points) else None

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import kernfold as kf
 from kernfold._errors import UnsupportedError, ValidationError
 from kernfold._formula import terms
+from kernfold._frameworks.base import NUMPY
+from kernfold._frameworks.detect import framework_of
 from kernfold._runtime.arrays import Array
 
 LEAVES: tuple[Callable[..., Any], ...] = (kf.Vi, kf.Vj, kf.Param)
@@ -19,8 +24,18 @@ _REDUCTIONS = {
     "SumSoftMaxWeight": "sumsoftmaxweight",
     "SoftMax": "sumsoftmaxweight",
 }
+SHIFTED_SUMS = ("Max_SumShiftExp", "Max_SumShiftExpWeight")
 # They steer PyKeOps's own compiler or choose its device. Here a call runs where its arrays are.
-_IGNORED = ("backend", "device_id", "enable_chunks", "rec_multVar_highdim", "use_fast_math", "dtype", "cuda_type")
+_IGNORED = [
+    "backend",
+    "cuda_type",
+    "device_id",
+    "dtype",
+    "enable_chunks",
+    "optional_flags",
+    "rec_multVar_highdim",
+    "use_fast_math",
+]
 
 
 def symbol(position: int, dim: int, category: int) -> kf.Formula:
@@ -39,11 +54,33 @@ def spanning(f: Any, variable: kf.Formula) -> Any:
     return kf.where(True, f, variable[0])
 
 
+def substituted(f: Any, symbol: kf.Formula, replacement: kf.Formula) -> Any:
+    if isinstance(f, kf.ComplexFormula):
+        return kf.complex_formula(*(substituted(part, symbol, replacement) for part in (f.real, f.imag)))
+    done: dict[terms.Term, terms.Term] = {}
+    stack = [f._term]
+    while stack:
+        term = stack.pop()
+        if term in done:
+            continue
+        if not term.named or not term.args:
+            done[term] = replacement._term if term.named and term.attr == symbol._term.attr else term
+        elif missing := [arg for arg in term.args if arg not in done]:
+            stack += [term, *missing]
+        else:
+            new = done[term] = copy.copy(term)
+            new.args, new.spelling = tuple(done[arg] for arg in term.args), None
+            new.named = any(arg.named for arg in new.args)
+    return kf.Formula(done[f._term])
+
+
 def unit_axis(axis: int) -> kf.Formula:
     return LEAVES[axis]([[0.0]])
 
 
 def options_of(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    if not keywords:
+        return {}
     unknown = set(keywords) - {"dtype_acc", "use_double_acc", "sum_scheme", *_IGNORED}
     if unknown:
         raise ValidationError(f"Unknown keyword: {', '.join(sorted(unknown))}.")
@@ -53,6 +90,11 @@ def options_of(keywords: Mapping[str, Any]) -> dict[str, Any]:
     double = keywords.get("use_double_acc") or "float64" in str(keywords.get("dtype_acc"))
     options = {"sum_scheme": _SCHEMES[scheme], "acc_dtype": "float64" if double else None}
     return {name: value for name, value in options.items() if value}
+
+
+def under(options: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """Most calls have no option, and entering none would slow a small one."""
+    return kf.options(**options) if options else contextlib.nullcontext()
 
 
 def ranges_of(ranges: Any) -> kf.Ranges | None:
@@ -66,7 +108,8 @@ def ranges_of(ranges: Any) -> kf.Ranges | None:
 def reduced(f: Any, reduction_op: str, axis: int, weight: Any = None, k: Any = None, ranges: Any = None) -> Any:
     """The result, or a `ReductionExpr` if the formula has symbols."""
     if reduction_op not in _REDUCTIONS:
-        raise UnsupportedError(f"reduction_op is {reduction_op!r}. Expected one of {', '.join(_REDUCTIONS)}.")
+        known = ", ".join((*_REDUCTIONS, *SHIFTED_SUMS))
+        raise UnsupportedError(f"reduction_op is {reduction_op!r}. Expected one of {known}.")
     if axis not in (0, 1):
         raise ValidationError(f"axis is {axis!r} after any batch axes. Expected 0 to reduce over i, or 1 over j.")
     method, arguments = _REDUCTIONS[reduction_op], {"over": "ij"[axis], "ranges": ranges_of(ranges)}
@@ -77,11 +120,31 @@ def reduced(f: Any, reduction_op: str, axis: int, weight: Any = None, k: Any = N
     return getattr(f, method)(*[k] * ("kmin" in method), **arguments)
 
 
+def shifted_sums(f: Any, axis: int, weight: Any, ranges: Any, arrays: Sequence[Array]) -> Array:
+    """Each row's greatest f, which has no derivative, and then Σ exp(f - greatest) · weight."""
+    if f.dim != 1:
+        raise ValidationError(f"Max_SumShiftExp got a formula of {f.dim} components. Expected 1.")
+    greatest = finished(reduced(f, "Max", axis, ranges=ranges), arrays, None)
+    framework = framework_of(greatest) or NUMPY
+    greatest = framework.detach(greatest)
+    shifted = kf.where(f == -math.inf, 0.0, kf.exp(f - LEAVES[1 - axis](greatest))) * (1 if weight is None else weight)
+    sums = finished(reduced(shifted, "Sum", axis, ranges=ranges), arrays, None)
+    return framework.namespace.concatenate([framework.namespace.broadcast_to(greatest, sums[..., :1].shape), sums], -1)
+
+
 def bound(run: kf.Reduction, arrays: Sequence[Array], without: str | None = None) -> dict[str, Array]:
     positions = {name: int(name.removeprefix("arg")) for name in run.names if name != without}
     if (needed := max(positions.values(), default=-1) + 1) > len(arrays):
         raise ValidationError(f"This reduction needs {needed} arrays, but got {len(arrays)}.")
     return {name: arrays[position] for name, position in positions.items()}
+
+
+def _holds(dtype: str, result: Array) -> bool:
+    """Floats may be rounded to other floats, and integers not at all."""
+    framework = framework_of(result) or NUMPY
+    if "int" in (own := framework.dtype(result)):
+        return bool((framework.cast(framework.cast(result, dtype), own) == result).all())
+    return "complex" in dtype or ("float" in dtype and "float" in own)
 
 
 def finished(result: Any, arrays: Sequence[Array], out: Array | None) -> Any:
@@ -92,5 +155,10 @@ def finished(result: Any, arrays: Sequence[Array], out: Array | None) -> Any:
         return result
     if isinstance(result, tuple) or tuple(out.shape) not in (tuple(result.shape), tuple(result.shape[:-1])):
         raise ValidationError(f"out has shape {tuple(out.shape)}. Expected that of the reduction's one result.")
+    framework = framework_of(result) or NUMPY
+    if framework_of(out) is not framework:
+        raise ValidationError(f"out is a {type(out).__name__}. Expected a {framework.name} array, as the others are.")
+    if (own := framework.dtype(out)) != (dtype := framework.dtype(result)) and not _holds(own, result):
+        raise ValidationError(f"out is {own}, which cannot hold this result. Expected {dtype}.")
     out[...] = result.reshape(out.shape)
     return out

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import kernfold as kf
-from kernfold._errors import ValidationError
+from kernfold._errors import ConvergenceError, ValidationError
 from kernfold._runtime.arrays import Array
 from kernfold.compat.pykeops import _calls
 from kernfold.compat.pykeops._strings import Alias, Parser, parse_alias
+
+_POSITIONAL = [
+    "cuda_type",
+    "dtype_acc",
+    "use_double_acc",
+    "sum_scheme",
+    "enable_chunks",
+    "rec_multVar_highdim",
+    "use_fast_math",
+]
 
 
 class _Routine:
@@ -24,12 +34,28 @@ class _Routine:
         for category in {0, 1} - {alias.category for alias in parser.used}:
             unused = [_calls.symbol(*alias) for _, alias in declared if alias.category == category]
             self._formula = _calls.spanning(self._formula, unused[0] if unused else _calls.unit_axis(category))
+        self._parameters = [alias.position for alias in parser.used if alias.category == 2]
+        self._points = [alias.position for alias in parser.used if alias.category != 2]
         self._count = 1 + max((alias.position for alias in parser.used.union(each for _, each in declared)), default=-1)
 
     def _check(self, arrays: Sequence[Array], keywords: Any) -> dict[str, Any]:
         if len(arrays) != self._count:
             raise ValidationError(f"Got {len(arrays)} arrays. Expected {self._count}, for {', '.join(self.aliases)}.")
         return self._options | _calls.options_of(keywords)
+
+    def _arrays(self, args: Sequence[Array]) -> Sequence[Array]:
+        """In PyKeOps, only the points say how many batch axes there are."""
+        arrays = list(args)
+        for at in self._parameters:
+            if (rank := getattr(args[at], "ndim", 0)) > 1 and self._points:
+                extra = rank - max(2, *(getattr(args[other], "ndim", 2) for other in self._points)) + 1
+                if extra > 0 and set(args[at].shape[:extra]) != {1}:
+                    raise ValidationError(
+                        f"The parameter at position {at} has shape {tuple(args[at].shape)}, and so more batch axes "
+                        "than the points. Flatten a matrix with reshape(-1), or give the points those axes too."
+                    )
+                arrays[at] = args[at][(0,) * extra] if extra > 0 else args[at]
+        return arrays
 
 
 class Genred(_Routine):
@@ -44,17 +70,24 @@ class Genred(_Routine):
         dtype: Any = None,
         opt_arg: int | None = None,
         formula2: str | None = None,
+        *more: Any,
         **keywords: Any,
     ) -> None:
-        super().__init__(formula, formula2, aliases, axis, keywords)
+        super().__init__(formula, formula2, aliases, axis, dict(zip(_POSITIONAL, more, strict=False)) | keywords)
         self.reduction_op, self.opt_arg = reduction_op, opt_arg
-        self._run = kf.compile(_calls.reduced(self._formula, reduction_op, axis, self._weight, opt_arg))
+        first = "Max" if reduction_op in _calls.SHIFTED_SUMS else reduction_op
+        self._run = kf.compile(_calls.reduced(self._formula, first, axis, self._weight, opt_arg))
 
     def __call__(self, *args: Array, ranges: Any = None, out: Array | None = None, **keywords: Any) -> Any:
         blocks = _calls.ranges_of(ranges)
         run = self._run if blocks is None else self._run.with_ranges(blocks)
-        with kf.options(**self._check(args, keywords)):
-            return _calls.finished(run(**_calls.bound(run, args)), (), out)
+        with _calls.under(self._check(args, keywords)):
+            arrays = self._arrays(args)
+            if self.reduction_op in _calls.SHIFTED_SUMS:
+                result = _calls.shifted_sums(self._formula, self.axis, self._weight, blocks, arrays)
+            else:
+                result = run(**_calls.bound(run, arrays))
+            return _calls.finished(result, (), out)
 
 
 class KernelSolve(_Routine):
@@ -64,6 +97,7 @@ class KernelSolve(_Routine):
     """
 
     def __init__(self, formula: str, aliases: Sequence[str], varinvalias: str, axis: int = 0, **keywords: Any) -> None:
+        keywords.pop("opt_arg", None)  # PyKeOps takes it, and a sum has no use for it.
         super().__init__(formula, None, aliases, axis, keywords)
         self._unknown: Alias = self._names.get(varinvalias) or parse_alias(varinvalias, 0)[1]
         self._run = kf.compile(_calls.reduced(self._formula, "Sum", axis))
@@ -71,8 +105,20 @@ class KernelSolve(_Routine):
     def __call__(self, *args: Array, alpha: Any = 1e-10, eps: float = 1e-6, ranges: Any = None, **keywords: Any) -> Any:
         blocks, name = _calls.ranges_of(ranges), f"arg{self._unknown.position}"
         run = self._run if blocks is None else self._run.with_ranges(blocks)
-        with kf.options(**self._check(args, keywords)):
-            return run.solve(name, args[self._unknown.position], alpha=alpha, eps=eps, **_calls.bound(run, args, name))
+        with _calls.under(self._check(args, keywords)):
+            others = _calls.bound(run, self._arrays(args), name)
+            return run.solve(name, args[self._unknown.position], alpha=alpha, eps=eps, **others)
+
+
+def conjugate_gradient_solver(binding: str, linop: Callable[[Array], Array], b: Array, eps: float = 1e-6) -> Array:
+    """a with linop(a) = b. All of b is one vector, so `linop` may mix its columns."""
+    found = kf.conjugate_gradient(lambda a: linop(a.reshape(b.shape)).reshape(-1), b.reshape(-1), rtol=eps)
+    if not found.converged:
+        raise ConvergenceError(
+            f"The solve did not converge: the relative residual is {float(found.residual):.2g} and eps is {eps:g}. "
+            "linop must be linear, symmetric and not singular."
+        )
+    return found.x.reshape(b.shape)
 
 
 def _generic(reduction_op: str, formula: str, output: str, aliases: Sequence[str], keywords: Any) -> Genred:

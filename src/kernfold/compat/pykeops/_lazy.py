@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import kernfold as kf
-from kernfold._errors import ValidationError
+from kernfold._errors import UnsupportedError, ValidationError
 from kernfold._formula.terms import plain_number
 from kernfold._frameworks.detect import framework_of
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.containers import plain
 from kernfold.compat.pykeops import _calls
+from kernfold.compat.pykeops._generic import Genred, KernelSolve
+from kernfold.compat.pykeops._strings import Parser, from_pairs
 from kernfold.compat.pykeops.cluster import swap_axes
 
 
@@ -22,7 +26,7 @@ def _axis_of(x: Array, axis: int | None) -> tuple[Array, int]:
     if axis is not None or x.ndim < 2:
         if axis not in (None, 0, 1, 2):
             raise ValidationError(f"axis is {axis!r}. Expected 0 for i, 1 for j or 2 for a parameter.")
-        return x, 2 if axis is None else axis
+        return x[0] if axis == 2 and x.shape[:-1] == (1,) else x, 2 if axis is None else axis
     if x.ndim == 2 or 1 not in x.shape[-3:-1]:
         raise ValidationError(
             f"A LazyTensor got shape {tuple(x.shape)}. Expected (..., M, 1, D), (..., 1, N, D) or (D,), "
@@ -49,19 +53,26 @@ class LazyTensor:
     variables: tuple[Array, ...] = ()
     # The (position, dim, category) of each array that comes only with the call of a reduction.
     symbolic_variables: tuple[tuple[int, int, int], ...] = ()
+    Genred, KernelSolve = Genred, KernelSolve
+    # A reduction that waits for its call. It takes the tensor, the call's arrays and its keywords.
+    _pending: Callable[..., Any] | None = None
+    _weight: Any = None
+    # A parameter whose shape does not say whether its leading axis is a batch.
+    _may_be_matrix = False
 
     def __init__(self, x: Any = None, axis: int | None = None, is_complex: bool = False) -> None:
         if isinstance(x, tuple):
             if len(x) != 3 or axis is not None:
                 raise ValidationError(f"A LazyTensor got {x!r}. Expected (position, dim, category), without an axis.")
             self._hold(_calls.symbol(*x))
-            self.symbolic_variables, self.axis = (x,), x[2]
-        elif (framework := framework_of(x)) is None:
+            self.symbolic_variables, self.ind, self.axis, self._may_be_matrix = (x,), x[0], x[2], x[2] == 2
+        elif (framework := framework_of(x := plain("A LazyTensor's array", x))) is None:
             if axis not in (None, 2):
                 raise ValidationError(f"A {type(x).__name__} can only be a parameter. Give an array for axis {axis}.")
             self._hold(kf.Param(x))
-            self.axis = 2
+            self.axis, self._may_be_matrix = 2, True
         else:
+            self._may_be_matrix = axis == 2
             x, self.axis = _axis_of(x, axis)
             self._hold(_calls.LEAVES[self.axis](x, complex=is_complex))
             self.variables, self.dtype = (x,), framework.dtype(x) if x.ndim else None
@@ -81,12 +92,21 @@ class LazyTensor:
         result = LazyTensor.__new__(LazyTensor)
         result._hold(formula)
         for part in parts:
+            if part._pending is not None:
+                raise ValidationError("This LazyTensor is already reduced. Call it, and work on the result.")
             for name in ("ni", "nj", "ranges", "backend", "dtype"):
-                own, other = getattr(result, name), getattr(part, name)
-                if own is not None and other is not None and _conflict(name, own, other):
+                if (other := getattr(part, name)) is None:
+                    continue
+                if (own := getattr(result, name)) is None:
+                    setattr(result, name, other)
+                elif _conflict(name, own, other):
                     raise ValidationError(f"LazyTensors with different {name} cannot meet: {own} and {other}.")
-                setattr(result, name, other if own is None else own)
-            result.symbolic_variables = tuple(dict.fromkeys(result.symbolic_variables + part.symbolic_variables))
+            if part.symbolic_variables:
+                result.symbolic_variables = tuple(dict.fromkeys(result.symbolic_variables + part.symbolic_variables))
+            if result.variables:
+                result.variables = tuple({id(each): each for each in result.variables + part.variables}.values())
+            else:
+                result.variables = part.variables
             if part.batchdims not in (None, result.batchdims):
                 try:
                     result.batchdims = np.broadcast_shapes(result.batchdims or (), part.batchdims or ())
@@ -122,21 +142,86 @@ class LazyTensor:
     def __repr__(self) -> str:
         return f"LazyTensor({self._formula!r}, shape={self.shape})"
 
+    @property
+    def formula(self) -> str:
+        """The formula as text, in kernfold's notation."""
+        return repr(self._formula)
+
+    @formula.setter
+    def formula(self, text: str) -> None:
+        raise UnsupportedError("A LazyTensor's formula cannot be edited as text. Use unary, binary, ternary or Genred.")
+
+    @property
+    def formula2(self) -> str | None:
+        """The weight of a reduction that waits for its call, as text."""
+        return None if self._weight is None else repr(self._weight)
+
+    def lt_constructor(self, x: Any = None, axis: int | None = None, is_complex: bool = False) -> LazyTensor:
+        return LazyTensor(x, axis, is_complex)
+
+    def new_variable_index(self) -> int:
+        """The position after those of the symbolic variables."""
+        return 1 + max([-1, *(position for position, _, _ in self.symbolic_variables)])
+
+    def unary(
+        self,
+        operation: str,
+        dimres: int | None = None,
+        opt_arg: Any = None,
+        opt_arg2: Any = None,
+        is_complex: bool | None = None,
+    ) -> LazyTensor:
+        """A function of the formula strings, by its name. The result's width follows from it, whatever `dimres` is."""
+        return _by_name(operation, [self, opt_arg, opt_arg2], is_complex)
+
+    def binary(
+        self,
+        other: Any,
+        operation: str,
+        is_operator: bool = False,
+        dimres: int | None = None,
+        dimcheck: str | None = "sameor1",
+        opt_arg: Any = None,
+        opt_pos: str = "last",
+        rversion: bool = False,
+        is_complex: bool | None = None,
+    ) -> LazyTensor:
+        """As `unary`, or an operator such as "+". `rversion` exchanges the two tensors."""
+        if opt_pos not in ("last", "middle"):
+            raise ValidationError(f'opt_pos is {opt_pos!r}. Expected "last" or "middle".')
+        left, right = _with_widths(dimcheck, operation, self, other)[:: -1 if rversion else 1]
+        args = [left, right, opt_arg] if opt_pos == "last" else [left, opt_arg, right]
+        return _by_name(operation, [left, right] if is_operator else args, is_complex, is_operator)
+
+    def ternary(
+        self,
+        other1: Any,
+        other2: Any,
+        operation: str,
+        dimres: int | None = None,
+        dimcheck: str | None = "sameor1",
+        opt_arg: Any = None,
+    ) -> LazyTensor:
+        """As `unary`, for three tensors."""
+        return _by_name(operation, [*_with_widths(dimcheck, operation, self, other1, other2), opt_arg], False)
+
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
 
     @property
     def real(self) -> LazyTensor:
-        return _apply(kf.real, self)
+        return applied(kf.real, self)
 
     @property
     def imag(self) -> LazyTensor:
-        return _apply(kf.imag, self)
+        return applied(kf.imag, self)
 
     def t(self) -> LazyTensor:
         result = self._of(self._formula.T, [self])
         result.ni, result.nj = self.nj, self.ni
+        result.axis = 1 - self.axis if self.axis in (0, 1) and not self.symbolic_variables else None
+        result.symbolic_variables = tuple((at, dim, (1, 0, 2)[kind]) for at, dim, kind in self.symbolic_variables)
         result.ranges = self.ranges.T if isinstance(self.ranges, kf.Ranges) else swap_axes(self.ranges)
         return result
 
@@ -155,11 +240,20 @@ class LazyTensor:
     def norm(self, dim: int) -> LazyTensor:
         if not self._is_last(dim):
             raise ValidationError(f"norm got dim={dim}. Expected the last axis, -1.")
-        return _apply(kf.norm, self)
+        return applied(kf.norm, self)
+
+    def trace_operator(self, var: LazyTensor) -> LazyTensor:
+        """The trace does not depend on the variable's value, so a symbolic one needs no array."""
+        if not var.symbolic_variables:
+            return applied(kf.trace_operator, self, var)
+        zeros = kf.Param([0.0] * var._formula.dim)
+        result = self._of(kf.trace_operator(_calls.substituted(self._formula, var._formula, zeros), zeros), [self])
+        result.symbolic_variables = tuple(each for each in self.symbolic_variables if each[0] != var.ind)
+        return result
 
     @staticmethod
     def concatenate(tuple_of_lt: Sequence[LazyTensor], axis: int = -1) -> LazyTensor:
-        result = _apply(kf.cat, *tuple_of_lt)
+        result = applied(kf.cat, *tuple_of_lt)
         if not result._is_last(axis):
             raise ValidationError(f"concatenate got axis={axis}. Expected the last axis, -1.")
         return result
@@ -184,25 +278,30 @@ class LazyTensor:
         axis: int | None = None,
         dim: int | None = None,
         call: bool = True,
+        is_complex: bool | None = None,
         **keywords: Any,
     ) -> Any:
-        """The result. With symbolic variables or `call=False`, a function that takes their arrays and gives it."""
-        weight = None if other is None else _lazy(other)
-        whole = self if weight is None else self._of(self._formula, [self, weight])
+        """The result. With symbolic variables or `call=False`, a tensor to call with their arrays."""
+        weight = None if other is None else as_lazy(other)
+        whole = self._of(self._formula, [self] if weight is None else [self, weight])
+        whole._weight = None if weight is None else weight._formula
         axis = dim if axis is None else axis
         if axis is None:
             raise ValidationError("A reduction needs axis= or dim=.")
         over = axis + 3 if axis < 0 else axis - whole.nbatchdims
+        if call and not whole.symbolic_variables:
+            return _reduce(reduction_op, over, opt_arg, whole, (), keywords)
+        return whole._waiting(reduction_op, over, keywords, functools.partial(_reduce, reduction_op, over, opt_arg))
 
-        def run(*arrays: Array, **more: Any) -> Any:
-            given = keywords | more
-            ranges, out = given.pop("ranges", whole.ranges), given.pop("out", None)
-            with kf.options(**_calls.options_of(given)):
-                second = None if weight is None else weight._formula
-                result = _calls.reduced(whole._on_both_axes(), reduction_op, over, second, opt_arg, ranges)
-                return _calls.finished(result, arrays, out)
+    def _waiting(self, name: str, axis: int, keywords: dict[str, Any], pending: Callable[..., Any]) -> LazyTensor:
+        self.reduction_op, self.axis, self.kwargs, self._pending = name, axis, keywords, pending
+        return self
 
-        return run() if call and not whole.symbolic_variables else run
+    def __call__(self, *args: Array, **kwargs: Any) -> Any:
+        """The result of a reduction or solve that waits, for these arrays in the places of its symbolic variables."""
+        if self._pending is None:
+            raise ValidationError("Only a reduced LazyTensor can be called. Reduce it first, as in K.sum(dim=1).")
+        return self._pending(self, args, self.kwargs | kwargs)
 
     def logsumexp(self, axis: int | None = None, dim: int | None = None, weight: Any = None, **keywords: Any) -> Any:
         return self.reduction("LogSumExp", keywords.pop("other", weight), axis=axis, dim=dim, **keywords)
@@ -215,9 +314,12 @@ class LazyTensor:
     def __matmul__(self, v: Array, **keywords: Any) -> Any:
         if self._formula.dim != 1:
             raise ValidationError(f"@ needs a LazyTensor of one component, but this one has shape {self.shape}.")
-        product = _apply(operator.mul, self, LazyTensor(v, axis=1))
+        product = applied(operator.mul, self, LazyTensor(v, axis=1))
         result = product.reduction("Sum", axis=-2, **keywords)
         return result[..., 0] if v.ndim == 1 and keywords.get("out") is None else result
+
+    def __rmatmul__(self, v: Array) -> Any:
+        raise ValidationError("A LazyTensor must be on the left of @. For v @ K, write K.T @ v, with v's columns.")
 
     def matvec(self, v: Array) -> Any:
         return self @ v
@@ -228,21 +330,16 @@ class LazyTensor:
     def solve(self, other: Any, var: LazyTensor | None = None, call: bool = True, **keywords: Any) -> Any:
         """a with (alpha · I + K) a = other. K is this matrix, or with `var` its sum as a function of that symbol."""
         rhs = other if isinstance(other, LazyTensor) else LazyTensor(other, axis=0)
-        if rhs.axis not in (0, 1) or (var is not None and (var.axis is None or not var.symbolic_variables)):
+        is_symbol = var is None or hasattr(var, "ind")
+        if rhs.axis not in (0, 1) or rhs._pending or not is_symbol:
             raise ValidationError("solve needs a variable indexed by i or j, and as var a symbolic one.")
-        symbols = self.symbolic_variables + rhs.symbolic_variables
-        unknown = LazyTensor((1 + max([-1, *(s[0] for s in symbols)]), rhs.ndim, 1 - rhs.axis)) if var is None else var
-        formula, name = self._formula if var is not None else self._formula * unknown._formula, repr(unknown._formula)
-
-        def run(*arrays: Array, **more: Any) -> Any:
-            given = keywords | more
-            cg = {key: given.pop(key) for key in ("alpha", "eps") if key in given}
-            total = _calls.reduced(formula, "Sum", unknown.axis or 0, ranges=given.pop("ranges", self.ranges))
-            compiled = kf.compile(total, **_calls.options_of(given))
-            b = rhs.variables[0] if rhs.variables else arrays[rhs.symbolic_variables[0][0]]
-            return compiled.solve(name, b, **cg, **_calls.bound(compiled, arrays, name))
-
-        return run() if call and not rhs.symbolic_variables else run
+        if rhs.is_complex or self.is_complex:
+            raise UnsupportedError("A solve takes real LazyTensors only. Give real and imaginary parts as components.")
+        position = max(self.new_variable_index(), rhs.new_variable_index())
+        unknown = LazyTensor((position, rhs.ndim, 1 - rhs.axis)) if var is None else var
+        whole = self._of(self._formula if var is not None else self._formula * unknown._formula, [self])
+        whole._waiting("Solve", unknown.axis or 0, keywords, functools.partial(_solve, f"arg{unknown.ind}", rhs))
+        return whole() if call and not rhs.symbolic_variables else whole
 
 
 class ComplexLazyTensor(LazyTensor):
@@ -252,97 +349,87 @@ class ComplexLazyTensor(LazyTensor):
         super().__init__(x, axis, is_complex=True)
 
 
+def _reduce(
+    reduction_op: str, axis: int, k: int | None, tensor: LazyTensor, arrays: Sequence[Array], keywords: dict[str, Any]
+) -> Any:
+    ranges, out = keywords.pop("ranges", tensor.ranges), keywords.pop("out", None)
+    with _calls.under(_calls.options_of(keywords)):
+        if reduction_op in _calls.SHIFTED_SUMS:
+            result = _calls.shifted_sums(tensor._on_both_axes(), axis, tensor._weight, ranges, arrays)
+        else:
+            result = _calls.reduced(tensor._on_both_axes(), reduction_op, axis, tensor._weight, k, ranges)
+        return _calls.finished(result, arrays, out)
+
+
+def _solve(name: str, rhs: LazyTensor, tensor: LazyTensor, arrays: Sequence[Array], keywords: dict[str, Any]) -> Any:
+    cg = {key: keywords.pop(key) for key in ("alpha", "eps") if key in keywords}
+    total = _calls.reduced(tensor._formula, "Sum", tensor.axis or 0, ranges=keywords.pop("ranges", tensor.ranges))
+    compiled = kf.compile(total, **_calls.options_of(keywords))
+    if rhs.symbolic_variables and rhs.ind >= len(arrays):
+        raise ValidationError(f"This solve takes its right side at position {rhs.ind}, but got {len(arrays)} arrays.")
+    b = arrays[rhs.ind] if rhs.symbolic_variables else rhs.variables[0]
+    return compiled.solve(name, b, **cg, **_calls.bound(compiled, arrays, name))
+
+
+def _with_widths(dimcheck: str | None, operation: str, *values: Any) -> list[LazyTensor]:
+    tensors = [as_lazy(value) for value in values]
+    widths = [tensor.ndim for tensor in tensors]
+    fits = {None: True, "same": len(set(widths)) == 1, "sameor1": len({1, *widths}) < 3, "vecand1": widths[1] == 1}
+    if dimcheck not in fits:
+        raise ValidationError(f"dimcheck is {dimcheck!r}. Expected one of {', '.join(map(repr, fits))}.")
+    if not fits[dimcheck]:
+        raise ValidationError(f"{operation} got the widths {widths}, which dimcheck={dimcheck!r} does not allow.")
+    return tensors
+
+
+def _by_name(operation: str, args: Sequence[Any], is_complex: bool | None, is_operator: bool = False) -> LazyTensor:
+    """An argument that is no tensor is read as its text, and None is left out."""
+    tensors = {f"f{at}": arg for at, arg in enumerate(args) if isinstance(arg, LazyTensor)}
+    texts = [f"f{at}" if f"f{at}" in tensors else str(arg) for at, arg in enumerate(args) if arg is not None]
+    text = f" {operation} ".join(texts) if is_operator else f"{operation}({', '.join(texts)})"
+    formula = Parser({}, {name: tensor._formula for name, tensor in tensors.items()}).parse(text)
+    if is_complex is None:
+        is_complex = any(tensor.is_complex for tensor in tensors.values())
+    return LazyTensor._of(from_pairs(formula) if is_complex else formula, list(tensors.values()))
+
+
+def _listed(arrays: Sequence[Array]) -> list[Any]:
+    return [array.tolist() if hasattr(array, "tolist") else array for array in arrays]
+
+
 def _conflict(name: str, own: Any, other: Any) -> bool:
     if name == "ranges" and own is not other:
-        return isinstance(own, kf.Ranges) or any(a.tolist() != b.tolist() for a, b in zip(own, other, strict=True))
+        return isinstance(own, kf.Ranges) or isinstance(other, kf.Ranges) or _listed(own) != _listed(other)
     return name in ("ni", "nj") and own != other
 
 
-def _lazy(value: Any) -> LazyTensor:
+def as_lazy(value: Any) -> LazyTensor:
     return value if isinstance(value, LazyTensor) else LazyTensor(value)
 
 
-def _apply(function: Callable[..., Any], *args: Any) -> LazyTensor:
+def applied(function: Callable[..., Any], *args: Any) -> LazyTensor:
     """Numbers stay numbers, since some functions need a whole one."""
     given = [arg if isinstance(arg, LazyTensor) else plain_number(arg) for arg in args]
-    given = [arg if isinstance(arg, int | float | complex) else _lazy(arg) for arg in given]
+    given = [arg if isinstance(arg, int | float | complex) else as_lazy(arg) for arg in given]
     formula = function(*(arg._formula if isinstance(arg, LazyTensor) else arg for arg in given))
     return LazyTensor._of(formula, [arg for arg in given if isinstance(arg, LazyTensor)])
 
 
-def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[..., LazyTensor]:
-    def method(*args: Any, **keywords: Any) -> LazyTensor:
-        args = (*args, *keywords.values())
-        return _apply(function, *(args[::-1] if reflected else args))
-
-    return method
-
-
-def _with_shapes(function: Callable[..., Any]) -> Callable[..., LazyTensor]:
-    return lambda self, other, *shapes: _apply(lambda f, g: function(f, g, *shapes), self, other)
-
-
-def _reduction(reduction_op: str, or_components: bool = False) -> Callable[..., Any]:
-    def method(self: LazyTensor, axis: int | None = None, dim: int | None = None, **keywords: Any) -> Any:
-        axis = axis if dim is None else dim
-        if or_components and (axis is None or self._is_last(axis)):
-            return _apply(operator.methodcaller(reduction_op.lower()), self)
-        return self.reduction(reduction_op, axis=axis, **keywords)
-
-    return method
-
-
-def _k_reduction(reduction_op: str) -> Callable[..., Any]:
-    def method(self: LazyTensor, K: int, axis: int | None = None, dim: int | None = None, **keywords: Any) -> Any:  # noqa: N803
-        return self.reduction(reduction_op, opt_arg=K, axis=axis, dim=dim, **keywords)
-
-    return method
-
-
-_SAME_NAME = """
-abs acos angle asin atan atan2 bspline clamp conj cos diff divergence elem exp exp1j extract grad grad_matrix ifelse
-imag2complex laplacian log matvecmult mod normalize one_hot real2complex relu round rsqrt sign sin sinc sinxdivx
-softdtw_sqdist sqdist sqrt square step tensorprod trace_operator vecmatmult weightedsqdist weightedsqnorm xlogx
-"""
-_ARITHMETIC = {name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "pow")} | {"or": kf.dot}
-_OVER_PAIRS = ("Sum", "Min", "Max", "ArgMin", "ArgMax", "Min_ArgMin", "Max_ArgMax")
-_K_LEAST = {"Kmin": "KMin", "argKmin": "ArgKMin", "Kmin_argKmin": "KMin_ArgKMin"}
-_METHODS = {
-    **{name: _method(getattr(kf, name)) for name in _SAME_NAME.split()},
-    **{f"__{name}__": _method(getattr(operator, name)) for name in ("neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")},
-    **{f"__{r}{name}__": _method(op, bool(r)) for name, op in _ARITHMETIC.items() for r in ("", "r")},
-    **{name.lower(): _reduction(name, or_components="_" not in name) for name in _OVER_PAIRS},
-    **{f"{name.lower()}_reduction": _reduction(name) for name in _OVER_PAIRS},
-    **{name + suffix: _k_reduction(op) for name, op in _K_LEAST.items() for suffix in ("", "_reduction")},
-    "power": _method(operator.pow),
-    "sqnorm2": _method(kf.sqnorm),
-    "norm2": _method(kf.norm),
-    "concat": _method(kf.cat),
-    "difference_matrix": _method(lambda f, g: kf.cat([component - g for component in f])),
-    "keops_tensordot": _with_shapes(kf.tensordot),
-    "keops_kron": _with_shapes(kf.kron),
-    # Shared terms are always computed once.
-    "factorize": _method(lambda f, shared: f),
-    "auto_factorize": _method(lambda f: f),
-}
-for _name, _function in _METHODS.items():
-    setattr(LazyTensor, _name, _function)
-
-
-def _variable(x_or_ind: Any, dim: int | None, category: int) -> LazyTensor:
-    return LazyTensor(x_or_ind, category) if dim is None else LazyTensor((x_or_ind, dim, category))
+def Var(x_or_ind: Any, dim: int | None = None, cat: int | None = None) -> LazyTensor:  # noqa: N802
+    """`Vi`, `Vj` or `Pm`, for a `cat` of 0, 1 or 2."""
+    return LazyTensor(x_or_ind, cat) if dim is None else LazyTensor((x_or_ind, dim, cat))
 
 
 def Vi(x_or_ind: Any, dim: int | None = None) -> LazyTensor:  # noqa: N802
     """An array (M, D) indexed by i, or the position and width of one that comes later."""
-    return _variable(x_or_ind, dim, 0)
+    return Var(x_or_ind, dim, 0)
 
 
 def Vj(x_or_ind: Any, dim: int | None = None) -> LazyTensor:  # noqa: N802
     """An array (N, D) indexed by j, or the position and width of one that comes later."""
-    return _variable(x_or_ind, dim, 1)
+    return Var(x_or_ind, dim, 1)
 
 
 def Pm(x_or_ind: Any, dim: int | None = None) -> LazyTensor:  # noqa: N802
     """A vector or number that all pairs share, or the position and width of one that comes later."""
-    return _variable(x_or_ind, dim, 2)
+    return Var(x_or_ind, dim, 2)

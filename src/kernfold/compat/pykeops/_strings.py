@@ -35,6 +35,11 @@ def parse_alias(text: str, place: int) -> tuple[str | None, Alias]:
     )
 
 
+def _as_formula(value: Any) -> kf.Formula:
+    # Even two numbers meet as formulas, so Python never computes 9 ** 9 ** 9.
+    return value if isinstance(value, kf.Formula) else floats(kf.constant(value))
+
+
 def _zeros(dim: int) -> kf.Formula:
     return kf.one_hot(kf.constant(-1.0), dim)
 
@@ -45,15 +50,15 @@ def _placed(f: kf.Formula, start: int, dim: int) -> kf.Formula:
     return kf.cat([*([_zeros(start)] if start else []), f, *([_zeros(after)] if after else [])])
 
 
-def _on_pairs(function: Callable[..., Any]) -> Callable[..., kf.Formula]:
+def from_pairs(f: kf.Formula) -> kf.ComplexFormula:
     """In strings, a complex vector is a real one whose components alternate between real and imaginary parts."""
+    if f.dim % 2:
+        raise ValidationError("A complex formula has an even number of components.")
+    return kf.complex_formula(f[0::2], f[1::2])
 
-    def wrapped(*formulas: kf.Formula) -> kf.Formula:
-        if any(f.dim % 2 for f in formulas):
-            raise ValidationError("A complex formula has an even number of components.")
-        return _alternating(function(*(kf.complex_formula(f[0::2], f[1::2]) for f in formulas)))
 
-    return wrapped
+def _on_pairs(function: Callable[..., Any]) -> Callable[..., kf.Formula]:
+    return lambda *formulas: _alternating(function(*map(from_pairs, formulas)))
 
 
 def _alternating(z: Any) -> kf.Formula:
@@ -62,8 +67,8 @@ def _alternating(z: Any) -> kf.Formula:
 
 _SAME_NAME = """
 Abs Acos Asin Atan Atan2 BSpline Clamp ClampInt Cos Diff Divergence Elem Exp Extract Floor Grad IfElse Inv Kron
-Laplacian Log MatVecMult Mod Normalize ReLU Round Rsqrt Sign Sin SinXDivX SoftDTW_SqDist SqDist Sqrt Square Step
-TensorDot TensorProd VecMatMult XLogX
+Laplacian Log Mod Normalize ReLU Round Rsqrt Sign Sin SinXDivX SoftDTW_SqDist SqDist Sqrt Square Step
+TensorDot TensorProd XLogX
 """
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(kf, name.lower()) for name in _SAME_NAME.split()},
@@ -85,8 +90,17 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Concat": kf.cat,
     "OneHot": kf.one_hot,
     "GradMatrix": kf.grad_matrix,
-    "WeightedSqNorm": lambda weights, f: kf.weightedsqnorm(f, weights),
-    "WeightedSqDist": lambda weights, f, g: kf.weightedsqdist(f, g, weights),
+    "TraceOperator": kf.trace_operator,
+    "AdjointOperator": kf.grad,
+    "DiffClampInt": lambda f, low, high: (f >= low) & (f <= high),
+    "DifferenceMatrix": lambda f, g: kf.cat([component - g for component in f]),
+    # An alias declares a matrix's width, so the slice says that leading axes are a batch.
+    "MatVecMult": lambda matrix, vector: kf.matvecmult(matrix[:], vector),
+    "VecMatMult": lambda vector, matrix: kf.vecmatmult(vector, _as_formula(matrix)[:]),
+    **dict.fromkeys(
+        ("WeightedSqNorm", "SqNormIso", "SqNormDiag", "SymSqNorm"), lambda weights, f: kf.weightedsqnorm(f, weights[:])
+    ),
+    "WeightedSqDist": lambda weights, f, g: kf.weightedsqdist(f, g, weights[:]),
     "IntCst": lambda n: kf.constant(float(n)),
     "IntInv": lambda n: kf.constant(1 / n),
     "RatCst": lambda p, q: kf.constant(p / q),
@@ -107,6 +121,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ComplexAngle": _on_pairs(kf.angle),
     "ComplexExp": _on_pairs(kf.exp),
     "ComplexSum": _on_pairs(operator.methodcaller("sum")),
+    "ComplexSumT": lambda f, dim: _alternating(from_pairs(f) + _zeros(dim // 2)),
     "ComplexAdd": _on_pairs(operator.add),
     "ComplexSubtract": _on_pairs(operator.sub),
     "ComplexMult": _on_pairs(operator.mul),
@@ -132,10 +147,10 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 
 
 class Parser:
-    """Reads formulas that share aliases, and notes the variables that they use."""
+    """Reads formulas that share aliases, and notes the variables that they use. A name may stand for a formula too."""
 
-    def __init__(self, names: Mapping[str, Alias]) -> None:
-        self._names, self._text = names, ""
+    def __init__(self, names: Mapping[str, Alias], formulas: Mapping[str, Any] | None = None) -> None:
+        self._names, self._formulas, self._text = names, formulas or {}, ""
         self.used: set[Alias] = set()
 
     def parse(self, text: str) -> kf.Formula:
@@ -147,7 +162,7 @@ class Parser:
             raise self._error(odd.start(), f"{odd[0]!r} has no meaning here")
         self._indent = len(self._text) - len(self._text.lstrip())
         try:
-            return self._formula(self._value(ast.parse(self._text.lstrip(), mode="eval").body))
+            return _as_formula(self._value(ast.parse(self._text.lstrip(), mode="eval").body))
         except SyntaxError as error:
             at = self._indent + error.offset - 1 if error.offset else len(self._text)
             raise self._error(at, error.msg) from None
@@ -159,10 +174,6 @@ class Parser:
         excerpt = f"  {self._text[start : at + 40]}\n  {' ' * (at - start)}^"
         return ValidationError(f"The formula is malformed at position {at}: {fault.rstrip('.')}.\n{excerpt}")
 
-    def _formula(self, value: Any) -> kf.Formula:
-        # Even two numbers meet as formulas, so Python never computes 9 ** 9 ** 9.
-        return value if isinstance(value, kf.Formula) else floats(kf.constant(value))
-
     def _variable(self, *numbers: int) -> kf.Formula:
         self.used.add(Alias(*numbers))
         return symbol(*numbers)
@@ -173,6 +184,8 @@ class Parser:
                 return number
             case ast.UnaryOp(ast.USub(), ast.Constant(value=int() | float() as number)):
                 return -number
+            case ast.Name(name) if name in self._formulas:
+                return _alternating(self._formulas[name])
             case ast.Name(name) if name in self._names:
                 return self._applied(node, self._variable, *self._names[name])
             case ast.Name(name):
@@ -191,7 +204,7 @@ class Parser:
             case ast.Call(ast.Name(name), args, []) if name in _FUNCTIONS:
                 values = [self._value(arg) for arg in args]
                 if values and name not in ("IntCst", "IntInv", "RatCst", "Zero"):
-                    values[0] = self._applied(node, self._formula, values[0])
+                    values[0] = self._applied(node, _as_formula, values[0])
                 return self._applied(node, _FUNCTIONS[name], *values)
             case ast.Call(ast.Name(name), _, []):
                 fault = f"there is no function {name!r}"
@@ -200,7 +213,7 @@ class Parser:
         raise self._error(self._indent + node.col_offset, fault)
 
     def _operator(self, node: ast.expr, op: ast.AST, *operands: ast.expr) -> kf.Formula:
-        formulas = [self._applied(each, self._formula, self._value(each)) for each in operands]
+        formulas = [self._applied(each, _as_formula, self._value(each)) for each in operands]
         return self._applied(node, _OPERATORS[type(op)], *formulas)
 
     def _applied(self, node: ast.expr, function: Callable[..., Any], *args: Any) -> kf.Formula:

@@ -26,7 +26,11 @@ def sort_clusters(x: Array, lab: Array) -> tuple[Array, Array]:
 
 def cluster_ranges(lab: Array, Nlab: Array | None = None) -> Array:  # noqa: N803
     """Where each cluster starts and stops once the points are sorted, (C, 2)."""
-    counts = np.bincount(integers("lab", lab).ravel()) if Nlab is None else on_host("Nlab", Nlab).astype("int64")
+    if Nlab is None:
+        labels = integers("lab", lab).ravel()
+        counts = np.bincount(labels, minlength=clusters.cluster_count(labels))
+    else:
+        counts = on_host("Nlab", Nlab).astype("int64")
     return like(np.stack([counts.cumsum() - counts, counts.cumsum()], -1), lab)
 
 

@@ -1,10 +1,15 @@
-"""`gpu_available`, `numpy_found` and `torch_found`, each looked up when it is asked for."""
+"""PyKeOps's configuration. `gpu_available`, `numpy_found` and `torch_found` are looked up when they are asked for."""
 
 from __future__ import annotations
 
 import importlib.util
 
-from kernfold._runtime import cuda
+from kernfold._runtime import cache, cuda
+
+
+def get_build_folder() -> str:
+    """kernfold's cache of compiled kernels."""
+    return str(cache.folder())
 
 
 def __getattr__(name: str) -> bool:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import kernfold as kf
 from kernfold._errors import ValidationError
 from kernfold._frameworks.base import NUMPY
 from kernfold._frameworks.detect import framework_of
 from kernfold._runtime.arrays import Array
+from kernfold.compat.pykeops import config
 
 
 def _namespace(array: Array) -> Any:
@@ -60,6 +62,28 @@ def grad_np_kernel(x: Array, y: Array, s: Any, kernel: str) -> Array:
     """The derivative of `np_kernel` in the squared distance."""
     value, slope = _logarithm(x, y, s, kernel)
     return _namespace(x).exp(value) * slope()
+
+
+def chain_rules(q: Array, ax: Array, by: Array, Aa: Array, p: Array) -> Array:  # noqa: N803
+    """The gradient in ax of Σ q · (K @ p), where `Aa` is what `grad_np_kernel` gives for K."""
+    weights = 2 * Aa * (q @ p.T)
+    return (differences(ax, by) * weights).sum(-1).T
+
+
+def is_on_device(x: Array) -> bool:
+    """Whether a tensor is on a GPU."""
+    return bool(x.is_cuda)
+
+
+def torchsolve(A: Array, B: Array) -> Array:  # noqa: N803
+    """X with A X = B."""
+    return _namespace(A).linalg.solve(A, B)
+
+
+def WarmUpGpu() -> None:  # noqa: N802
+    """Open the GPU if there is one, so that a timing leaves that out."""
+    if config.gpu_available:
+        kf.sqdist(kf.Vi([[0.0]]), kf.Vj([[1.0]])).sum(over="j", backend="cuda")
 
 
 def np_kernel_sphere(nalpha: Array, nbeta: Array, s: Any, kernel: str) -> Array:

@@ -1,0 +1,45 @@
+"""What PyKeOps's root offers to check and to configure its installation."""
+
+from __future__ import annotations
+
+import pprint
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import kernfold as kf
+from kernfold._runtime.arrays import Array
+from kernfold.compat.pykeops._generic import Genred
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    """kernfold prints nothing unasked, and looks after its own cache."""
+
+
+set_verbose = set_build_folder = clean_pykeops = _do_nothing
+
+
+def _check_bindings(name: str, convert: Callable[[Array], Array]) -> None:
+    x, y = np.arange(15, dtype="float32").reshape(5, 3), np.arange(12, dtype="float32").reshape(4, 3) / 2
+    found = Genred("SqDist(x, y)", ["x = Vi(3)", "y = Vj(3)"], axis=1)(convert(x), convert(y))
+    if not np.allclose(found[:, 0].tolist(), expected := ((x[:, None] - y) ** 2).sum((1, 2))):
+        raise kf.KernfoldError(f"A sum of {name} arrays gave {found}. Expected {expected}. Run `kernfold check`.")
+    print(f"pyKeOps with {name} bindings is working!")
+
+
+def test_numpy_bindings() -> None:
+    """Compile and check one reduction of NumPy arrays, and say that it works."""
+    _check_bindings("numpy", np.asarray)
+
+
+def test_torch_bindings() -> None:
+    """Compile and check one reduction of PyTorch tensors, and say that it works."""
+    import torch
+
+    _check_bindings("torch", torch.from_numpy)
+
+
+def check_health() -> None:
+    """Print `kf.diagnostics()`."""
+    pprint.pprint(kf.diagnostics())
