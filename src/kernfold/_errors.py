@@ -9,6 +9,10 @@ class ValidationError(KernfoldError, ValueError):
     """A shape, name or value is wrong."""
 
 
+class OperandError(ValidationError, TypeError):
+    """A call that Python itself would refuse with a `TypeError`, which some programs catch."""
+
+
 class ConstantConversionError(KernfoldError):
     """`constant` was given something that is not a concrete number."""
 

@@ -12,7 +12,10 @@ from kernfold._formula.terms import Term
 
 
 def _variable(value: Any) -> Formula:
-    if not isinstance(value, Formula) or value._term.op not in ("array", "name", "number", "scalar"):
+    term = value._term if isinstance(value, Formula) else None
+    while term is not None and term.op == "swap":
+        term = term.args[0]
+    if term is None or term.op not in ("array", "name", "number", "scalar"):
         raise ValidationError(
             f"A derivative is with respect to a variable, but got {value!r}. Use what Vi, Vj or Param gave."
         )

@@ -13,20 +13,25 @@ import numpy as np
 
 from kernfold import _options
 from kernfold._errors import UnsupportedError, ValidationError
-from kernfold._formula.build import Line, Request, build
+from kernfold._formula import integers, intent
+from kernfold._formula.build import FLOATS, INTEGERS, Line, Request, build
 from kernfold._formula.range_mistakes import folded
 from kernfold._formula.ranges import Ranges
-from kernfold._formula.terms import MAX_LENGTH, Term, check_operations, plain_number
+from kernfold._formula.terms import MAX_LENGTH, Term, check_operations, in_order, plain_number, rebuilt
 from kernfold._frameworks.base import NUMPY, Framework
 from kernfold._frameworks.detect import framework_of
 from kernfold._options import FLOAT_DTYPES, Overrides
 from kernfold._problems.problem import COLUMN_INTERVALS, NUMBERS, ROW_INTERVALS
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.containers import plain
 
 MAX_ARRAYS = 256
 # What the two halves of a complex named variable add to its name.
 COMPLEX_PARTS = (".real", ".imag")
 _WRAPPERS = {"i": "Vi", "j": "Vj", "": "Param"}
+_LABELS = {axis: f"An array given to {wrapper}" for axis, wrapper in _WRAPPERS.items()}
+# These terms are no operations. They say how their argument is read, or what its arrays must be.
+_MARKS = ("swap", "diagonal", "requires")
 
 
 class Spec(NamedTuple):
@@ -45,9 +50,13 @@ class Spec(NamedTuple):
     # The components are the real parts of the result, and then its imaginary parts.
     is_complex: bool = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuilt, (in_order(self.formula, self.weight, self.keep), Spec, *self)
+
 
 def complex_parts(value: Any) -> tuple[Any, Any]:
     """The real and imaginary parts. Taking them in the array's framework gives its convention for gradients."""
+    value = plain("A complex array", value)
     framework = framework_of(value)
     if framework is None and not isinstance(value, int | float | complex):
         array = np.asarray(value)
@@ -61,44 +70,73 @@ class Variable:
     """An array with its role. A `weak` (0-d) or `foreign` one (a list, say) follows the others in dtype and device."""
 
     def __init__(self, value: Any, axis: str, name: str = "", weak: bool = False) -> None:
-        self.axis, self.name, self.weak = axis, name, weak
+        self.given, self.axis, self.name, self.weak = value, axis, name, weak
+        self.label = repr(name) if name else _LABELS[axis]
         framework = framework_of(value)
         self.foreign = framework is None
-        if framework is None or (framework is NUMPY and type(value) is not np.ndarray):
-            value = self._converted(value)
-        self.source, self.framework = value, framework or NUMPY
-        self.dtype = self.framework.dtype(value)
+        self.source = self._converted(value) if framework is None else plain(self.label, value)
+        self.framework = framework or NUMPY
+        self.dtype = self.framework.dtype(self.source)
+        if self.dtype not in FLOAT_DTYPES:
+            self._check_dtype()
+        shape = tuple(self.source.shape)
+        if axis and not shape:
+            raise ValidationError(f"{self.label} is a single number. Expected (..., length, width), or use kf.Param.")
+        self._form = (self.source.dtype, shape) if self.source is value else None
+        self._lacks_width = len(shape) == len(axis)
+        self.shape: tuple[int, ...] = (*shape, 1) if self._lacks_width else shape
+        self.dim = operator.index(self.shape[-1])
+        if self.dim == 0:
+            raise ValidationError(f"{self.label} has shape {shape}. Its last axis must have a length of at least 1.")
+
+    def _check_dtype(self) -> None:
         if "complex" in self.dtype:
             raise UnsupportedError(
                 f"{self.label} has dtype {self.dtype}. "
                 "Solvers, and names declared without complex=True, take real arrays only."
             )
-        if self.dtype not in FLOAT_DTYPES and self.dtype != "bool" and not self.dtype.startswith(("int", "uint")):
+        if self.dtype != "bool" and not self.dtype.startswith(("int", "uint")):
             raise ValidationError(
                 f"{self.label} has dtype {self.dtype}. Expected {', '.join(FLOAT_DTYPES)} or integers."
             )
-        if axis and value.ndim == 0:
-            raise ValidationError(f"{self.label} is a single number. Expected (..., length, width), or use kf.Param.")
-        self.array = value[..., None] if value.ndim == len(axis) else value
-        self.dim = operator.index(self.array.shape[-1])
-        if self.dim == 0:
-            raise ValidationError(
-                f"{self.label} has shape {tuple(value.shape)}. Its last axis must have a length of at least 1."
-            )
 
     def _converted(self, value: Any) -> Array:
-        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-            raise ValidationError(f"{self.label} has masked entries. Fill them, and leave their pairs out with where=.")
+        checked = plain(self.label, value)
         try:
-            array = np.asarray(value)
-            # pandas gives objects for a table with mixed or nullable columns.
-            return array.astype("float64") if array.dtype == object and hasattr(value, "to_numpy") else array
+            array = plain(self.label, np.asarray(checked))
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValidationError(f"{self.label} is not an array of numbers: {error}") from error
+        # NumPy makes floats or objects of Python's integers if no one type holds them.
+        if array.dtype.kind in "fO" and array.size and _are_integers(value):
+            entries = np.array(value, object)
+            if entries.min() < 0 or entries.max() >= 2**64:
+                raise ValidationError(
+                    f"{self.label} has integers that neither int64 nor uint64 holds. Write floats to have them rounded."
+                )
+            return entries.astype("uint64")
+        return array
 
     @property
-    def label(self) -> str:
-        return repr(self.name) if self.name else f"An array given to {_WRAPPERS[self.axis]}"
+    def array(self) -> Array:
+        """With an axis of components. A view that was kept would not follow the source to other memory."""
+        return self.source[..., None] if self._lacks_width else self.source
+
+    def as_it_is_now(self) -> Variable:
+        """Programs change an array's dtype or shape in place, as `Module.half()` does. JAX's may have been deleted."""
+        given = self.given
+        if self.foreign or (self._form == (given.dtype, given.shape) and self.framework.name != "JAX"):
+            return self
+        now = Variable(given, self.axis, self.name, self.weak)
+        if now.dim != self.dim:
+            raise ValidationError(
+                f"{self.label} had width {self.dim} when the formula was built, and now has shape "
+                f"{tuple(now.source.shape)}. Build the formula again."
+            )
+        return now
+
+
+def _are_integers(value: Any) -> bool:
+    return all(map(_are_integers, value)) if isinstance(value, list | tuple) else isinstance(value, int | np.integer)
 
 
 class Program:
@@ -110,54 +148,108 @@ class Program:
         self.leaves: list[tuple[Term, str]] = []  # with the axis that each has after transpositions
         self.numbers: dict[str, list[Any]] = {"float": [], "int32": []}
         self.indices = ""
-        # A term has a line for each meaning of its i and j: "ij" as written, "ji" in a transpose, "ii" on a diagonal.
-        self._lines_of: dict[str, dict[Term, int]] = {"ij": {}, "ji": {}, "ii": {}, "jj": {}}
+        # The width and kind of each operand that is not a plain array of floats.
+        self.stored: dict[int, tuple[int, str]] = {}
+        self.requirements: list[Term] = []
+        self.leaf_terms: dict[int, Term] = {}  # by line
+        # The lines of the variables that a derivative's formula lacks, each with the lines of that formula's leaves.
+        self.absent: list[tuple[int, list[int]]] = []
+        # A term has a line for each meaning of its i and j: "ij" as written, and "ji" in a transpose. On a diagonal
+        # it is "iI": both run along i, but a derivative must still tell the variables apart.
+        self._lines_of: dict[str, dict[Term, int]] = {"ij": {}, "ji": {}}
+        self._roles: list[str] = []
+        self._places: dict[Any, int] = {}
+        self._derivatives: list[int] = []
         self.roots = tuple(
             [None if root is None else self._add(root) for root in (spec.formula, spec.weight, spec.keep)]
         )
+        if self._derivatives:
+            self._find_variables()
 
     def _add(self, root: Term) -> int:
-        stack = [(root, "ij")]
+        stack = [(root, "ij", False)]
         while stack:
-            term, roles = stack[-1]
-            inner = roles[::-1] if term.op == "swap" else roles[0] * 2 if term.op == "diagonal" else roles
-            missing = [(arg, inner) for arg in term.args[::-1] if arg not in self._lines_of[inner]]
-            if missing:
-                stack.extend(missing)
+            term, roles, has_arguments = stack.pop()
+            op, inner, own = term.op, roles, self._lines_of[roles]
+            if term in own:
                 continue
-            stack.pop()
-            if term not in self._lines_of[roles]:
-                args = tuple([self._lines_of[inner][arg] for arg in term.args])
-                relabels = term.op in ("swap", "diagonal")
-                if not relabels:
-                    self.lines.append(self._line(term, args, roles))
-                self._lines_of[roles][term] = args[0] if relabels else len(self.lines) - 1
-            check_operations(len(self.lines))
+            if not term.args:
+                own[term] = len(self.lines)
+                self.lines.append(self._leaf_line(term, roles))
+                continue
+            if op in _MARKS:
+                inner = roles[::-1] if op == "swap" else roles[0] + roles[0].upper() if op == "diagonal" else roles
+                self._lines_of.setdefault(inner, {})
+            if not has_arguments:
+                stack.append((term, roles, True))
+                for arg in term.args[::-1]:
+                    stack.append((arg, inner, False))
+            elif op in _MARKS:
+                own[term] = self._lines_of[inner][term.args[0]]
+                self.requirements += [term] if op == "requires" else []
+            else:
+                if op in ("grad", "diff"):
+                    self._derivatives.append(len(self.lines))
+                own[term] = len(self.lines)
+                self.lines.append((op, tuple([own[arg] for arg in term.args]), term.attr, term.dim, term.kind))
+        check_operations(len(self.lines))
         return self._lines_of["ij"][root]
 
-    def _line(self, term: Term, args: tuple[int, ...], roles: str) -> Line:
+    def _leaf_line(self, term: Term, roles: str) -> Line:
         op, attr = term.op, term.attr
         if op == "index":
-            attr = roles[0] if attr == "i" else roles[1]
-            self.indices += attr
+            attr = (roles[0] if attr == "i" else roles[1]).lower(), MAX_LENGTH
+            self.indices += attr[0]
         elif op == "number" or (op == "name" and isinstance(self._bound.get(attr[0]), int | float)):
-            self.numbers[term.kind].append(attr if op == "number" else self._bound[attr[0]])
-            op, attr = "operand", (-1 if term.kind == "float" else -2, len(self.numbers[term.kind]) - 1)
+            self.leaf_terms[len(self.lines)] = term
+            op, attr = "operand", (FLOATS if term.kind == "float" else INTEGERS, self._place(term))
         elif op in ("array", "name", "scalar"):
-            axis = attr.axis if op == "array" else attr[1] if op == "name" else ""
+            self.leaf_terms[len(self.lines)], axis = term, _declared_axis(term)
             op, attr = "operand", (self._position(term, roles[0] if axis == "i" else roles[1] if axis else ""), 0)
-        return op, args, attr, term.dim, term.kind
+        return op, (), attr, term.dim, term.kind
 
-    def _position(self, term: Term, axis: str) -> int:
-        for at, (leaf, its_axis) in enumerate(self.leaves):
-            if (leaf.op, leaf.kind, its_axis) == (term.op, term.kind, axis) and _same_leaf(leaf, term):
+    def _place(self, term: Term) -> int:
+        """A number has one place, however it is reached."""
+        numbers, value = self.numbers[term.kind], self._bound[term.attr[0]] if term.op == "name" else term.attr
+        key = term.attr[0] if term.op == "name" else term
+        if term.origin is not None:
+            key = id(term.origin), repr(value), term.kind
+        if key not in self._places:
+            self._places[key] = len(numbers)
+            numbers.append(value)
+        return self._places[key]
+
+    def _position(self, term: Term, role: str) -> int:
+        for at, its_role in enumerate(self._roles):
+            if its_role == role and _same_leaf(self.leaves[at][0], term):
+                if term.op == "array":  # It has a say in the dtype, and a scalar has none.
+                    self.leaves[at] = term, role.lower()
                 return at
         if len(self.leaves) == MAX_ARRAYS:
             raise ValidationError(
                 f"This formula has more than {MAX_ARRAYS} arrays, which is the limit. Join some into wider ones."
             )
-        self.leaves.append((term, axis))
+        self.leaves.append((term, role.lower()))
+        self._roles.append(role)
         return len(self.leaves) - 1
+
+    def _find_variables(self) -> None:
+        """Where a formula holds a derivative's variable only in a transpose, the derivative follows it there."""
+        under: list[int] = []  # For each line, the lines of the leaves that its value reads, as bits.
+        for at, (op, args, _, _, _) in enumerate(self.lines):
+            under.append(1 << at if at in self.leaf_terms else 0)
+            for arg in args[::2] if op in ("grad", "diff") else args:
+                under[at] |= under[arg]
+        for at in self._derivatives:
+            op, (f, variable, direction), attr, dim, kind = self.lines[at]
+            present, term = [line for line in self.leaf_terms if under[f] >> line & 1], self.leaf_terms[variable]
+            if any([self.lines[line][2] == self.lines[variable][2] for line in present]):
+                continue
+            moved = [line for line in present if _declared_axis(self.leaf_terms[line]) == _declared_axis(term) != ""]
+            if moved := [line for line in moved if _same_leaf(self.leaf_terms[line], term)]:
+                self.lines[at] = op, (f, moved[0], direction), attr, dim, kind
+            else:
+                self.absent.append((variable, present))
 
     @property
     def axes(self) -> str:
@@ -171,7 +263,9 @@ class Program:
         return ["int32", "float"] if self.numbers["int32"] else ["float"] if self.numbers["float"] else []
 
     def request(self, float_dtype: str, int_dtype: str) -> Request:
-        spec, slots = self.spec, [(axis, leaf.dim, leaf.kind) for leaf, axis in self.leaves]
+        spec, slots = self.spec, [(axis, leaf.dim, "float") for leaf, axis in self.leaves]
+        for at, (dim, kind) in self.stored.items():
+            slots[at] = slots[at][0], dim, kind
         if spec.ranges is not None:
             slots += [(layout, 2, "int32") for layout in ("i", ROW_INTERVALS, "j", COLUMN_INTERVALS)]
         slots += [(NUMBERS, max(1, len(self.numbers[kind])), kind) for kind in self.number_kinds]
@@ -189,15 +283,23 @@ class Program:
         )
 
 
+def _declared_axis(leaf: Term) -> str:
+    return str(leaf.attr.axis if leaf.op == "array" else leaf.attr[1] if leaf.op == "name" else "")
+
+
 def _same_leaf(a: Term, b: Term) -> bool:
-    if a.op == "name":
-        return bool(a.attr == b.attr and a.dim == b.dim)
-    return bool(a.attr.source is b.attr.source if a.op == "array" else a.attr is b.attr)
+    if a.op == "name" or b.op == "name":
+        return bool(a.op == b.op and a.attr == b.attr and a.dim == b.dim)
+    if (a.attr.given if a.op == "array" else a.attr) is not (b.attr.given if b.op == "array" else b.attr):
+        return False
+    # A list may have been changed between the two.
+    is_list = a is not b and a.op == b.op == "array" and a.attr.foreign
+    return np.array_equal(a.attr.source, b.attr.source, equal_nan=True) if is_list else a.dim == b.dim
 
 
 def _variable(leaf: Term, bound: Mapping[str, Any]) -> Variable:
     if leaf.op == "array":
-        return leaf.attr
+        return leaf.attr.as_it_is_now()
     if leaf.op == "scalar":
         return Variable(leaf.attr, "", weak=True)
     name, axis = leaf.attr
@@ -213,7 +315,7 @@ def _variable(leaf: Term, bound: Mapping[str, Any]) -> Variable:
 def _framework(variables: Sequence[Variable]) -> tuple[Framework, Variable]:
     """The call's framework, and the variable that says on which device it runs."""
     native = [variable for variable in variables if not variable.foreign] or list(variables)
-    if any([variable.framework.is_traced(variable.array) for variable in native]):
+    if any([variable.framework.is_traced(variable.source) for variable in native]):
         # Under a transformation NumPy arrays are constants, as they are to jax.numpy.
         native = [variable for variable in native if variable.framework is not NUMPY]
     leader = ([variable for variable in native if not variable.weak] or native)[0]
@@ -223,7 +325,7 @@ def _framework(variables: Sequence[Variable]) -> tuple[Framework, Variable]:
             raise ValidationError(
                 f"This formula mixes {framework.name} and {variable.framework.name} arrays. Convert them to one kind."
             )
-        own = "" if variable.weak else framework.device(variable.array)
+        own = "" if variable.weak else framework.device(variable.source)
         if own and device and own != device:
             raise ValidationError(
                 f"This formula has arrays on different devices: {device} and {own}. Move them to one device."
@@ -247,7 +349,7 @@ def _checked_shape(program: Program, variables: Sequence[Variable]) -> tuple[int
     lengths: dict[str, Any] = {}
     batch: list[Any] = []
     for (_, axis), variable in zip(program.leaves, variables, strict=True):
-        shape = tuple(variable.array.shape)
+        shape = variable.shape
         if axis and lengths.setdefault(axis, shape[-2]) != shape[-2]:
             raise ValidationError(
                 f"The variables indexed by {axis} have {lengths[axis]} and {shape[-2]} rows. "
@@ -299,38 +401,65 @@ def compute(spec: Spec, bound: Mapping[str, Any], dtype: str | None = None, over
 
 def complete(call: Prepared) -> Any:
     results = folded(call, build)
+    if len(results) > len(call.program.spec.wanted):
+        *results, losses = results
+        integers.check_losses(call, losses)
     finished = tuple([_finished(result, call.program, call.framework, call.dtype) for result in results])
     return finished if len(finished) > 1 else finished[0]
 
 
-def prepare(spec: Spec, bound: Mapping[str, Any], dtype: str | None = None, overrides: Overrides = ()) -> Prepared:
+def prepare(
+    spec: Spec,
+    bound: Mapping[str, Any],
+    dtype: str | None = None,
+    overrides: Overrides = (),
+    as_floats: Sequence[str] = (),
+) -> Prepared:
+    """The variables with the names `as_floats` are plain operands of floats, even if their arrays are integers."""
     program = Program(spec, bound)
     variables = [_variable(leaf, bound) for leaf, _ in program.leaves]
     if not variables:
         raise ValidationError("This formula has no array. Expected at least one made with kf.Vi, kf.Vj or kf.Param.")
+    for requirement in program.requirements:
+        intent.check_requirement(requirement, bound)
+    if program.absent:
+        intent.check_absent_variables(program, variables)
     shape = _checked_shape(program, variables)
     tables = [] if spec.ranges is None else spec.ranges._tables(shape[-2], shape[-1])
     # Traced ranges make the call JAX's, and concrete ones go wherever it runs.
     traced = [Variable(tables[0], "")] if tables and framework_of(tables[0]) is not NUMPY else []
     framework, leader = _framework(variables + traced)
-    dtype = dtype or _float_dtype(framework, variables)
+    is_asked, dtype = dtype is not None, dtype or _float_dtype(framework, variables)
     # Halves are computed in float32.
     working = "float64" if dtype == "float64" else "float32"
 
+    exact: dict[int, Array] = {}
+    whole = {at: v for at, v in enumerate(variables) if v.dtype not in FLOAT_DTYPES and v.name not in as_floats}
+    if whole or integers.has_large_integers(program):
+        exact = integers.keep_exact(program, whole, framework, working, shape)
+
     operands = []
-    for (leaf, _), variable in zip(program.leaves, variables, strict=True):
-        array, wanted = variable.array, working if leaf.kind == "float" else leaf.kind
-        if variable.dtype != wanted or (variable.framework is NUMPY and not array.dtype.isnative):
-            array = variable.framework.cast(array, wanted)
-        operands.append(framework.adopt(array, leader.array) if variable.weak or variable.foreign else array)
+    for at, variable in enumerate(variables):
+        array = exact.get(at, variable.array)
+        if variable.dtype != working and at not in exact:
+            if variable.dtype == "float64" and not is_asked and _is_narrowed_unasked(variable, variables):
+                intent.check_narrowing(program, at, variable)
+            array = variable.framework.cast(array, working)
+        operands.append(framework.adopt(array, leader.source) if variable.weak or variable.foreign else array)
     for table in tables:
-        operands.append(framework.adopt(table, leader.array))
+        operands.append(framework.adopt(table, leader.source))
     for kind in program.number_kinds:
         operands.append(framework.numbers(program.numbers[kind] or [0], working if kind == "float" else kind))
 
     request = program.request(working, framework.widest_int())
     overrides = _options.active() + overrides + spec.overrides
     return Prepared(program, variables, operands, framework, shape, dtype, request, overrides)
+
+
+def _is_narrowed_unasked(variable: Variable, variables: Sequence[Variable]) -> bool:
+    """Numbers follow the call's dtype, and a list follows the narrower floats beside it, if there are any."""
+    followed = [each for each in variables if each.dtype in FLOAT_DTYPES and each.dtype != "float64" and not each.weak]
+    return not variable.weak and not (variable.foreign and followed)
 
 
 def _finished(result: Array, program: Program, framework: Framework, dtype: str) -> Array:

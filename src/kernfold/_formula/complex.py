@@ -13,6 +13,7 @@ from kernfold._formula.call import Spec, Variable, complex_parts
 from kernfold._formula.compiled import overrides_of, run
 from kernfold._formula.formula import Formula, fixed
 from kernfold._formula.functions import as_formula
+from kernfold._formula.reductions import without_axis_numbers
 from kernfold._formula.terms import COMPLEX_FORMS, Complex, Term, complex_form, is_complex, plain_number
 from kernfold._formula.variables import Vj
 
@@ -30,7 +31,8 @@ def _floats(value: Any) -> Formula:
 class ComplexFormula(Complex):
     """A vector of `dim` complex components for each pair (i, j). Its `real` and `imag` are formulas."""
 
-    __array_ufunc__ = None
+    __array_ufunc__ = Formula.__array_ufunc__
+    __rmatmul__ = Formula.__rmatmul__
 
     def __init__(self, real: Any, imag: Any) -> None:
         parts = [_floats(real), _floats(imag)]
@@ -137,6 +139,7 @@ class ComplexFormula(Complex):
     def _joined(self) -> Formula:
         return functions.cat(self.real, self.imag)
 
+    @without_axis_numbers
     def sum(
         self, over: str | None = None, *, where: Any = None, ranges: Any = None, backend: Any = None, config: Any = None
     ) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kernfold import _options
-from kernfold._errors import ValidationError
+from kernfold._errors import OperandError, ValidationError
 from kernfold._formula import terms
 from kernfold._formula.call import Spec, Variable
 from kernfold._formula.compiled import overrides_of, run
@@ -16,7 +16,6 @@ from kernfold._formula.printing import text
 from kernfold._formula.ranges import Ranges, checked_ranges
 from kernfold._formula.reductions import Reductions, checked_axis
 from kernfold._formula.terms import Term, complex_form, is_complex, plain_number, whole_number
-from kernfold._frameworks.detect import framework_of
 
 _Backend = str | None
 _Ranges = Ranges | None
@@ -31,6 +30,23 @@ _TENSOR_OPERATORS = {
     "gt": ("lt", True),
     "ge": ("le", True),
 }
+# The same for NumPy, whose scalars call these functions for their operators.
+_UFUNC_OPERATORS = {
+    **{"add": ("add", False), "bitwise_and": ("and", False), "bitwise_or": ("or", False)},
+    **{"subtract": ("sub", False), "multiply": ("mul", False), "divide": ("div", False), "power": ("pow", False)},
+    **{"less": ("lt", False), "less_equal": ("le", False), "greater": ("lt", True), "greater_equal": ("le", True)},
+    **{"equal": ("eq", False), "not_equal": ("ne", False)},
+}
+_OUR_NAMES = {"absolute": "abs", "ceil": "ceiling", "remainder": "mod", "clip": "clamp"}
+
+
+def _wrong_library(library: str, name: str) -> OperandError:
+    if name in ("matmul", "rmatmul"):
+        return OperandError("A formula must be on the left of @. For b @ f, write f.T @ b, with b's columns.")
+    ours = _OUR_NAMES.get(name, name.replace("arc", "a"))
+    advice = f"Write f.{ours}(...)" if hasattr(Reductions, ours) else f"Write kf.{ours}"
+    advice = advice if hasattr(Formula, ours) else "Use kernfold's functions"
+    return OperandError(f"{library}'s {name} takes arrays, and a formula is not one. {advice}, or evaluate() it first.")
 
 
 def terms_of(*values: Any) -> list[Term]:
@@ -65,9 +81,6 @@ class Formula(Reductions):
     has N rows in place of M. If the formula has named variables, a reduction returns a `ReductionExpr`.
     """
 
-    # So that NumPy's scalars leave `number * formula` to us.
-    __array_ufunc__ = None
-
     def __init__(self, term: Term) -> None:
         self._term = term
 
@@ -94,6 +107,9 @@ class Formula(Reductions):
     def imag(self) -> Formula:
         """Zeros, of the same width."""
         return primitive("cat", *[fixed(0.0)] * self.dim)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return terms.rebuilt, (terms.in_order(self._term), Formula, self._term)
 
     def __repr__(self) -> str:
         return text(self._term)
@@ -131,17 +147,28 @@ class Formula(Reductions):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """torch.compile sends here each operator between a formula and a tensor, always with the tensor first."""
         if _options.is_torch_compiling():
-            from kernfold._frameworks.torch_operator import name_of
+            from kernfold._frameworks.torch_operator import has_swapped_operands, name_of
 
             name = name_of(function)
+            if name == "matmul" and hasattr(args[0], "evaluate"):
+                return args[0].__matmul__(args[1])
+            if name == "matmul" and has_swapped_operands():
+                return args[1].__matmul__(args[0])
         else:
             name = function.__name__.strip("_")
-        if name == "matmul" and _options.is_torch_compiling():
-            return args[1].__matmul__(args[0]) if framework_of(args[0]) else args[0].__matmul__(args[1])
         if name not in _TENSOR_OPERATORS or len(args) != 2 or kwargs:
-            return NotImplemented
+            raise _wrong_library("PyTorch", name)
         op, reflected = _TENSOR_OPERATORS[name]
         return primitive(op, args[1], args[0]) if reflected else primitive(op, *args)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if ufunc.__name__ not in _UFUNC_OPERATORS or method != "__call__" or kwargs:
+            raise _wrong_library("NumPy", ufunc.__name__)
+        op, reflected = _UFUNC_OPERATORS[ufunc.__name__]
+        return primitive(op, *args[:: -1 if reflected else 1])
+
+    def __rmatmul__(self, b: Any) -> Any:
+        raise _wrong_library("Python", "matmul")
 
     def __neg__(self) -> Formula:
         return primitive("neg", self)
@@ -172,7 +199,7 @@ class Formula(Reductions):
             return primitive("pow", self, exponent)
         if exponent == 0 or -(2**24) < exponent < -1:
             return primitive("pow", self, fixed(float(exponent)))
-        # The square of an index fits in 64 bits. Higher powers may not.
+        # A higher power of an index may not fit in 64 bits, so as a result it is a float.
         base = self if 0 < exponent <= 2 else Formula(terms.as_kind(self._term, "float"))
         power = base
         count = abs(operator.index(int(exponent)))

@@ -195,16 +195,15 @@ def round(f: Any, decimals: int = 0) -> Formula:  # noqa: A001
     below = floor(abs(scaled))
     rounded = sign(scaled) * (below + (abs(scaled) - below >= fixed(0.5)))
     # Past 2⁵² there is nothing to round, and the scaling may have overflowed.
-    return where(abs(scaled) < fixed(2.0**52), rounded / scale if decimals >= 0 else rounded * scale, f)
+    result = where(abs(scaled) < fixed(2.0**52), rounded / scale if decimals >= 0 else rounded * scale, f)
+    # The primitive is its first argument if that is whole, and otherwise its second.
+    return primitive("round", f, result) if decimals >= 0 else result
 
 
 @method
 def mod(f: Any, modulus: Any, offset: Any = 0) -> Formula:
     """f - modulus · floor((f - offset) / modulus): up to rounding, in [offset, offset + modulus)."""
-    f, modulus, offset = (Formula(term) for term in terms_of(f, modulus, offset))
-    if any([each._term.kind == "float" for each in (f, modulus, offset)]):
-        return f - modulus * floor((f - offset) / modulus)
-    return f - modulus * primitive("floor_divide", f - offset, modulus)
+    return primitive("mod", f, modulus, _ZERO if type(offset) is int and offset == 0 else offset)
 
 
 @method

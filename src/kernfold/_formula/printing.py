@@ -45,7 +45,7 @@ def text(root: Term) -> str:
             return f"{show(args[0], binding + (binding in (1, 7)))} {symbol} {show(args[1], binding + 1)}", binding
         if op in ("neg", "not"):
             return ("-" if op == "neg" else "~") + show(args[0], _PREFIX), _PREFIX
-        if op == "cast":
+        if op in ("cast", "requires"):
             return spelled(args[0])
         if op in ("number", "const"):
             return str(term.attr), _PREFIX if str(term.attr).startswith("-") else _ATOM
@@ -56,7 +56,7 @@ def text(root: Term) -> str:
             case "name":
                 return str(term.attr[0])
             case "array":
-                return f"{_WRAPPERS[term.attr.axis]}[{', '.join(map(str, term.attr.array.shape))}]"
+                return f"{_WRAPPERS[term.attr.axis]}[{', '.join(map(str, term.attr.shape))}]"
             case "scalar":
                 return "Param[]"
             case "index":

@@ -84,7 +84,8 @@ def folded(call: Prepared, build: Builder) -> Sequence[Array]:
     results = call.framework.fold(build, call.request, call.overrides, _guarded(call, touched))
     spec = call.program.spec
     rows = touched["i" if spec.over == "j" else "j"]
-    return [_spoiled(result, rows, is_index=at > 0) for at, result in zip(spec.wanted, results, strict=True)]
+    spoiled = [_spoiled(result, rows, is_index=at > 0) for at, result in zip(spec.wanted, results, strict=False)]
+    return [*spoiled, *results[len(spoiled) :]]
 
 
 def for_a_solve(call: Prepared, unknown: int) -> Sequence[Array]:

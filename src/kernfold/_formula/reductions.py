@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from kernfold._errors import ValidationError
-from kernfold._formula.terms import Real, check_operations, whole_number
+from kernfold._errors import OperandError, ValidationError
+from kernfold._formula.terms import Real, check_operations, complex_form, is_complex, whole_number
 from kernfold._ir import graph
 from kernfold._ir.graph import Node, where
 from kernfold._problems.folds import Minimum, Smallest, Softmax, Sum
@@ -16,7 +16,14 @@ from kernfold._problems.folds import Minimum, Smallest, Softmax, Sum
 if TYPE_CHECKING:
     from kernfold._formula.ranges import Ranges
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
 _MOST_NEIGHBOURS = 1_000_000
+_HOW_TO_REDUCE = (
+    'Write over="j" for one result for each i, over="i" for one for each j, or no argument to reduce the components.'
+)
+# What the reductions of arrays take.
+_KEYWORDS_OF_ARRAYS = ("axis", "dim", "keepdims", "keepdim", "dtype", "out")
 
 
 def _sum(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
@@ -67,8 +74,22 @@ DEFINITIONS: dict[str, Callable[[Node, Node | None, Node | None, int], list[Node
 
 def checked_axis(name: str, value: Any) -> str:
     if not isinstance(value, str) or value.lower() not in ("i", "j"):
-        raise ValidationError(f'{name} is {value!r}. Expected "i" or "j".')
+        advice = f" {_HOW_TO_REDUCE}" if name == "over" else ""
+        raise ValidationError(f'{name} is {value!r}. Expected "i" or "j".{advice}')
     return value.lower()
+
+
+def without_axis_numbers(method: _Method) -> _Method:
+    """A reduction that says what to write in place of the keywords of arrays."""
+
+    @functools.wraps(method)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        for name in keywords:
+            if name in _KEYWORDS_OF_ARRAYS:
+                raise OperandError(f"A formula's reductions take no {name}=. {_HOW_TO_REDUCE}")
+        return method(*args, **keywords)
+
+    return cast("_Method", checked)
 
 
 class Reductions(Real):
@@ -77,6 +98,7 @@ class Reductions(Real):
     _fold: Callable[..., Any]
     _components: Callable[..., Any]
 
+    @without_axis_numbers
     def sum(
         self,
         over: str | None = None,
@@ -95,6 +117,7 @@ class Reductions(Real):
         """Another spelling of `sum(over=over)`."""
         return self.sum(checked_axis("over", over), **arguments)
 
+    @without_axis_numbers
     def min(
         self,
         over: str | None = None,
@@ -109,6 +132,7 @@ class Reductions(Real):
             return self._components("reduce", "minimum", where, ranges, backend, config)
         return self._fold("min", over, where, ranges, backend, config)
 
+    @without_axis_numbers
     def max(
         self,
         over: str | None = None,
@@ -123,6 +147,7 @@ class Reductions(Real):
             return self._components("reduce", "maximum", where, ranges, backend, config)
         return self._fold("max", over, where, ranges, backend, config)
 
+    @without_axis_numbers
     def argmin(
         self,
         over: str | None = None,
@@ -137,6 +162,7 @@ class Reductions(Real):
             return self._components("first_best", "minimum", where, ranges, backend, config)
         return self._fold("min", over, where, ranges, backend, config, (1,))
 
+    @without_axis_numbers
     def argmax(
         self,
         over: str | None = None,
@@ -151,6 +177,7 @@ class Reductions(Real):
             return self._components("first_best", "maximum", where, ranges, backend, config)
         return self._fold("max", over, where, ranges, backend, config, (1,))
 
+    @without_axis_numbers
     def min_argmin(
         self,
         over: str = "j",
@@ -163,6 +190,7 @@ class Reductions(Real):
         """(min, argmin), from one pass."""
         return self._fold("min", over, where, ranges, backend, config, (0, 1))
 
+    @without_axis_numbers
     def max_argmax(
         self,
         over: str = "j",
@@ -175,6 +203,7 @@ class Reductions(Real):
         """(max, argmax), from one pass."""
         return self._fold("max", over, where, ranges, backend, config, (0, 1))
 
+    @without_axis_numbers
     def kmin(
         self,
         k: int,
@@ -188,6 +217,7 @@ class Reductions(Real):
         """The k least values in ascending order, padded with inf: (..., M, k), or (..., M, k, dim) if dim > 1."""
         return self._fold("kmin", over, where, ranges, backend, config, k=whole_number("k", k, 1, _MOST_NEIGHBOURS))
 
+    @without_axis_numbers
     def argkmin(
         self,
         k: int,
@@ -203,6 +233,7 @@ class Reductions(Real):
             "kmin", over, where, ranges, backend, config, (1,), k=whole_number("k", k, 1, _MOST_NEIGHBOURS)
         )
 
+    @without_axis_numbers
     def kmin_argkmin(
         self,
         k: int,
@@ -218,6 +249,7 @@ class Reductions(Real):
             "kmin", over, where, ranges, backend, config, (0, 1), k=whole_number("k", k, 1, _MOST_NEIGHBOURS)
         )
 
+    @without_axis_numbers
     def logsumexp(
         self,
         over: str = "j",
@@ -236,6 +268,7 @@ class Reductions(Real):
         reduction, wanted = ("signed_logsumexp", (0, 1)) if return_sign else ("logsumexp", (0,))
         return self._fold(reduction, over, where, ranges, backend, config, wanted, weight)
 
+    @without_axis_numbers
     def sumsoftmaxweight(
         self,
         weight: Any,
@@ -249,4 +282,7 @@ class Reductions(Real):
         """Σ softmax(f) · weight: (..., M, dim of weight). A row without any pair gives 0."""
         if weight is None:
             raise ValidationError("sumsoftmaxweight got no weight. Expected a formula or a number to average.")
+        if is_complex(weight):
+            keywords = {"where": where, "ranges": ranges, "backend": backend, "config": config}
+            return complex_form("sumsoftmaxweight")(self, weight, over, **keywords)
         return self._fold("sumsoftmaxweight", over, where, ranges, backend, config, weight=weight)

@@ -11,7 +11,7 @@ import numpy as np
 from kernfold._errors import ValidationError
 from kernfold._formula.formula import Formula, fixed
 from kernfold._formula.functions import as_formula, cat, dot, exp, floor, log, method, sqnorm, square, where
-from kernfold._formula.terms import Term, check_operations, whole_number
+from kernfold._formula.terms import Term, check_operations, requiring, whole_number
 
 # For each pair. Their positions are listed while the formula is built.
 _MOST_PRODUCTS = 10_000_000
@@ -33,6 +33,11 @@ def _rows(what: str, matrix: Formula, count: int | None = None, length: int | No
     return [matrix[start : start + length] for start in range(0, matrix.dim, length)]
 
 
+def _flat(what: str, matrix: Any, rows: int | None, columns: int | None) -> Formula:
+    """A `Param` with the shape of such a matrix would be read as a batch, so it is refused."""
+    return Formula(requiring(as_formula(matrix)._term, "flat", what, rows, columns))
+
+
 def _single(what: str, value: Any) -> Formula:
     formula = as_formula(value)
     if formula.dim != 1:
@@ -44,14 +49,16 @@ def _single(what: str, value: Any) -> Formula:
 def matvecmult(matrix: Any, vector: Any) -> Formula:
     """A matrix of n · p components times a vector of p."""
     vector = as_formula(vector)
-    return cat([dot(row, vector) for row in _rows("matvecmult", as_formula(matrix), length=vector.dim)])
+    matrix = _flat("matvecmult", matrix, None, vector.dim)
+    return cat([dot(row, vector) for row in _rows("matvecmult", matrix, length=vector.dim)])
 
 
 @method
 def vecmatmult(vector: Any, matrix: Any) -> Formula:
     """A vector of n components times a matrix of n · p."""
     vector = as_formula(vector)
-    return _total([vector[at] * row for at, row in enumerate(_rows("vecmatmult", as_formula(matrix), vector.dim))])
+    matrix = _flat("vecmatmult", matrix, vector.dim, None)
+    return _total([vector[at] * row for at, row in enumerate(_rows("vecmatmult", matrix, vector.dim))])
 
 
 @method
@@ -71,7 +78,9 @@ def weightedsqnorm(f: Any, weights: Any) -> Formula:
         )
     if weights.dim == 1:
         return weights * sqnorm(f)
-    return dot(f, weights * f if weights.dim == f.dim else matvecmult(weights, f))
+    if weights.dim == f.dim:
+        return dot(f, _flat("A weighted norm", weights, f.dim, f.dim) * f)
+    return dot(f, matvecmult(weights, f))
 
 
 @method

@@ -13,6 +13,7 @@ from kernfold._errors import UnsupportedError, ValidationError
 from kernfold._frameworks.base import NUMPY
 from kernfold._frameworks.detect import framework_of
 from kernfold._options import is_torch_compiling
+from kernfold._runtime.containers import plain
 
 MAX_DEPTH = 20_000
 MAX_OPERATIONS = 50_000
@@ -22,12 +23,15 @@ MAX_LENGTH = 2_000_000_000
 # A term's kind is one of these. "float" stands for the dtype of the call.
 _KINDS = ("bool", "int32", "int64", "float")
 _COMPARISONS = ("lt", "le", "eq", "ne")
-_EXACT_ON_INTEGERS = ("add", "sub", "mul", "neg", "abs", "sign", "floor_divide")
+_EXACT_ON_INTEGERS = ("add", "sub", "mul", "neg", "abs", "sign", "mod")
 _PICKING = ("minimum", "maximum", "cat", *_COMPARISONS)
 
 
 class Term:
     """An operation of the graph, or a leaf: "array", "name", "number", "scalar", "const" or "index"."""
+
+    # The NumPy array that a "number" came from. Two numbers from one array are one variable.
+    origin: Any = None
 
     def __init__(self, op: str, args: tuple[Term, ...], attr: Any, dim: int, kind: str, spelling: Any = None) -> None:
         self.op, self.args, self.attr, self.dim, self.kind = op, args, attr, dim, kind
@@ -45,6 +49,34 @@ class Term:
             )
         if dim > MAX_LENGTH:
             raise ValidationError(f"This formula has more than {MAX_LENGTH} components, which is the limit.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With terms in place of the formulas in its spelling, each of which would list its terms again."""
+        return vars(self) | {"spelling": self.spelling and (self.spelling[0], _as_terms(self.spelling[1]))}
+
+
+def _as_terms(value: Any) -> Any:
+    return [_as_terms(each) for each in value] if isinstance(value, _SEQUENCES) else getattr(value, "_term", value)
+
+
+def in_order(*roots: Term | None) -> list[Term]:
+    """Every term after those that it refers to. pickle and deepcopy then never recurse far."""
+    order: dict[Term, None] = {}
+    stack: list[tuple[Any, bool]] = [(list(roots), False)]
+    while stack:
+        value, is_finished = stack.pop()
+        if is_finished:
+            order[value] = None
+        elif isinstance(value, list):
+            stack += [(each, False) for each in value]
+        elif isinstance(value, Term) and value not in order:
+            stack += [(value, True), (_as_terms([value.args, value.spelling]), False)]
+    return list(order)
+
+
+def rebuilt(ordered_terms: Sequence[Term], kind: Callable[..., Any], *arguments: Any) -> Any:
+    """What a copy calls, once it has made the terms."""
+    return kind(*arguments)
 
 
 def check_operations(count: int, cause: str = "This formula has") -> None:
@@ -107,12 +139,16 @@ def plain_number(value: Any) -> Any:
     if isinstance(value, int | float):
         return value
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.size == 1 and value.ndim <= 1):
-        return value.item()
+        return (value if type(value) is np.ndarray else plain("A number in this formula", value)).item()
     return float(value) if isinstance(value, numbers.Real) else value
 
 
 def scalar(value: Any, beside_integers: bool) -> Term:
     """A number or 0-d array. It keeps an integer type only beside indices, which must stay exact."""
+    if isinstance(value, np.ndarray) and value.size == 1 and value.ndim <= 1 and not is_torch_compiling():
+        term = scalar(plain("A number in this formula", value).item(), beside_integers)
+        term.origin = value
+        return term
     value = plain_number(value)
     if isinstance(value, bool):
         if is_torch_compiling():
@@ -168,11 +204,24 @@ def _common_kind(terms: Sequence[Term]) -> str:
 
 
 def condition(what: str, term: Term) -> Term:
-    if term.kind != "bool":
+    if term.kind == "bool":
+        return term
+    leaf = term.args[0] if term.op == "cast" else term
+    while leaf.op in ("swap", "slice"):
+        leaf = leaf.args[0]
+    if leaf.op == "name":
+        term = requiring(term, "booleans", what)
+    elif leaf.kind != "bool" and (leaf.op != "array" or leaf.attr.dtype != "bool"):
         raise ValidationError(
-            f"{what} needs a condition, such as x < y, but got a formula of numbers. Write f != 0 to test one."
+            f"{what} needs a condition, such as x < y, or booleans, but got a formula of numbers. "
+            "Write f != 0 to test one."
         )
-    return term
+    return apply("ne", term, Term("const", (), 0, 1, "int32"))
+
+
+def requiring(term: Term, *requirement: Any) -> Term:
+    """The same term. `intent.py` checks its arrays in each call."""
+    return Term("requires", (term,), requirement, term.dim, term.kind)
 
 
 def apply(op: str, *args: Term) -> Term:

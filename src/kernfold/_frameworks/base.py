@@ -36,6 +36,22 @@ class Solvable(Protocol):
 
 
 class Framework(Arrays):
+    def __reduce__(self) -> str:
+        """Frameworks are compared by identity, so a copy is the module's own constant."""
+        return self.name.upper().replace("PYTORCH", "TORCH")
+
+    def is_readable(self, array: Array) -> bool:
+        """Whether the host can have its values now."""
+        return not self.is_traced(array)
+
+    def is_on_host(self, array: Array) -> bool:
+        return self.target(array).platform == "cpu"
+
+    def extent(self, array: Array) -> tuple[int, int]:
+        """The least and the greatest of some integers, which are readable."""
+        array = np.asarray(self.to_numpy(array))
+        return int(array.min()), int(array.max())
+
     def numbers(self, values: Sequence[float], dtype: str) -> Array:
         """A formula's Python numbers. They stay on the host until a kernel needs them."""
         return Arrays.cast(self, np.array(values, "int64" if dtype == "int32" else "float64"), dtype)
@@ -115,6 +131,13 @@ class Framework(Arrays):
 
 
 class Cupy(CupyArrays, Framework):
+    def is_readable(self, array: Array) -> bool:
+        return not self._cupy.cuda.get_current_stream().is_capturing()
+
+    def extent(self, array: Array) -> tuple[int, int]:
+        with array.device:
+            return int(array.min()), int(array.max())
+
     def matmul(self, a: Array, b: Array) -> Array:
         # CUPY_TF32 sets the compute type of the whole process. float64 has none that is coarser.
         core = self._cupy._core._routines_linalg

@@ -46,6 +46,12 @@ class Jax(Framework):
     def is_traced(self, array: Array) -> bool:
         return isinstance(array, jax.core.Tracer)
 
+    def is_readable(self, array: Array) -> bool:
+        return not self.is_traced(array) and array.is_fully_addressable
+
+    def is_on_host(self, array: Array) -> bool:
+        return all(device.platform == "cpu" for device in array.devices())
+
     @property
     def namespace(self) -> Any:
         return jnp

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from kernfold._errors import UnsupportedError
+from kernfold._errors import UnsupportedError, ValidationError
 from kernfold._frameworks import torch_solve
 from kernfold._frameworks.base import Builder, Framework, Solvable, pull_back, with_new_batch_axis
 from kernfold._options import Options, Overrides
@@ -46,6 +46,18 @@ class Torch(Framework):
     def is_differentiated(self, array: Tensor) -> bool:
         return (array.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(array).tangent is not None
 
+    def is_readable(self, array: Tensor) -> bool:
+        if type(array) not in _PLAIN or array.is_meta:
+            return False
+        is_captured = array.is_cuda and torch.cuda.is_current_stream_capturing()
+        return not (is_captured or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+
+    def extent(self, array: Tensor) -> tuple[int, int]:
+        if not array.dtype.is_signed:  # PyTorch has few functions for these.
+            return super().extent(array)
+        low, high = torch.stack(torch.aminmax(array)).tolist()
+        return low, high
+
     def sum_by_label(self, values: Tensor, labels: Tensor, count: int) -> Tensor:
         return values.new_zeros(count, values.shape[1]).index_add(0, labels, values)
 
@@ -70,8 +82,8 @@ class Torch(Framework):
     def without_derivative(self, result: Array, sources: Sequence[Array], message: str) -> Array:
         return torch_solve.NoDerivative.apply(message, result, *sources)  # type: ignore[no-untyped-call]
 
-    def device(self, array: Tensor) -> str:
-        return str(array.device)
+    def device(self, array: Tensor) -> Any:
+        return array.device  # It prints as its name, which takes microseconds to make.
 
     def target(self, array: Tensor) -> Target:
         if array.is_cuda:
@@ -89,7 +101,14 @@ class Torch(Framework):
 
     def contiguous(self, array: Tensor) -> Tensor:
         # Forward mode makes zeros that have no memory, and a view can carry a sign that its memory lacks.
-        return torch.zeros_like(array) if array._is_zerotensor() else array.resolve_neg().contiguous()
+        if not array.data_ptr() and array.numel():
+            if array._is_zerotensor():
+                return torch.zeros_like(array)
+            raise ValidationError(
+                f"The memory of a tensor of shape {tuple(array.shape)} has been freed, as sharded training does "
+                "between uses. Build and reduce the formula while its tensors are whole."
+            )
+        return array.resolve_neg().contiguous()
 
     def pointer(self, array: Tensor) -> int:
         return array.data_ptr()
@@ -200,13 +219,13 @@ def save(ctx: Any, call: Call, operands: Sequence[Array], results: Sequence[Tens
     ctx.call, ctx.numbers = call, {at: array for at, array in enumerate(operands) if isinstance(array, np.ndarray)}
     tensors = [None if at in ctx.numbers else array for at, array in enumerate(operands)]
     tensors += [result if at in needed else None for at, result in enumerate(results)]
-    ctx.save_for_backward(*tensors)
+    torch_solve.save(ctx, tensors)
     return tensors
 
 
 def _linearized(ctx: Any, moving: Sequence[bool]) -> tuple[Problem, list[Array], tuple[int, ...], tuple[int, ...]]:
     """The linear problem, its operands up to the tangents, and the operands and results that move."""
-    problem, saved = ctx.call.problem, ctx.saved_tensors
+    problem, saved = ctx.call.problem, torch_solve.saved(ctx)
     wrt, count = tuple(at for at in problem.used if moving[at]), len(problem.operands)
     _, linear, states, moved = linearize(problem, wrt)
     operands = [*(ctx.numbers.get(at, saved[at]) for at in range(count)), *(saved[count + at] for at in states)]

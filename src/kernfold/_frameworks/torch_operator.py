@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import itertools
 import json
 from collections.abc import Callable, Hashable, Sequence
@@ -99,6 +100,19 @@ def name_of(function: Callable[..., Any]) -> str:
     return function.__name__.strip("_")
 
 
+@torch.compiler.assume_constant_result
+def has_swapped_operands() -> bool:
+    """Whether the operator that Dynamo is tracing had its tensor on the right.
+
+    Dynamo presents `formula @ tensor` just as `tensor @ formula`, and only its own frame knows the difference.
+    If that frame is not found, both are refused.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_handle_insert_op_in_graph":
+        frame = frame.f_back
+    return frame is not None and "tmp" in frame.f_locals
+
+
 def _as_operator(problem: Problem, options: Options, operands: Sequence[Array]) -> Sequence[Tensor]:
     return run(with_states(problem), options, operands)[: len(problem.results)]
 
@@ -109,7 +123,8 @@ def _as_operator(problem: Problem, options: Options, operands: Sequence[Array]) 
 def _operator(text: str, options: str, operands: list[Tensor]) -> list[Tensor]:
     call = _from_text(text, options)
     _check_operands(call.problem, operands)
-    if forward_ad._current_level >= 0:  # PyTorch would drop the tangents, and so give derivatives of 0.
+    # PyTorch would drop the tangents, and so give derivatives of 0. Inside our autograd function there are none.
+    if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
         raise UnsupportedError(
             "A traced or exported kernfold operator has no forward-mode derivative. "
             "Use reverse mode, or differentiate the original function."

@@ -2,12 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernfold._errors import UnsupportedError
+from kernfold._errors import UnsupportedError, ValidationError
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def save(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
+    ctx.save_for_backward(*tensors)
+    ctx.forms = _forms(tensors)
+
+
+def saved(ctx: Any) -> Sequence[Any]:
+    """Autograd notices a write to a saved tensor, but not that its `data` has been replaced."""
+    tensors = ctx.saved_tensors
+    if any(now and then and now != then for now, then in zip(_forms(tensors), ctx.forms, strict=True)):
+        raise ValidationError(
+            "A tensor has changed its dtype, shape or device since the forward pass, as by Module.half() or to(). "
+            "Run the forward pass again."
+        )
+    return tensors
+
+
+def _forms(tensors: Sequence[Tensor | None]) -> list[Any]:
+    # A compiler's tensors cannot change, and their sizes may be symbols.
+    return [each is not None and type(each) in _PLAIN and (each.dtype, each.shape, each.device) for each in tensors]
 
 
 class Solve(torch.autograd.Function):
@@ -22,12 +46,12 @@ class Solve(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.equation, ctx.settings, ctx.transposed, _, _, *parameters = inputs
         ctx.others = {at: array for at, array in enumerate(parameters) if not isinstance(array, Tensor)}
-        ctx.save_for_backward(output, *(None if at in ctx.others else array for at, array in enumerate(parameters)))
+        save(ctx, [output, *(None if at in ctx.others else array for at, array in enumerate(parameters))])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        x, *saved = ctx.saved_tensors
-        parameters = [ctx.others.get(at, array) for at, array in enumerate(saved)]
+        x, *kept = saved(ctx)
+        parameters = [ctx.others.get(at, array) for at, array in enumerate(kept)]
         fixed = ctx.equation, ctx.settings, not ctx.transposed, None
         adjoint = Solve.apply(*fixed, cotangents[0], *parameters)  # type: ignore[no-untyped-call]
         found: dict[int, Tensor] = {}

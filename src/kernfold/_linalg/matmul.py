@@ -26,7 +26,7 @@ def matmul(a: Array, b: Array, *, backend: str | None = None, config: Mapping[st
     transposed = PYOPENCL.transposed_view if right.framework is PYOPENCL else right.framework.transposed
     rows, columns = Vi(a[None] if a.ndim == 1 else a), Vj(transposed(right.array))
     spec = Spec(rows.dot(columns)._term, "evaluate", overrides=overrides_of(backend, config), drop_last_axis=True)
-    call = prepare(spec, {})
+    call = prepare(spec, {}, as_floats=[""])  # Its variables have no names.
     framework = call.framework
     is_sent = framework is NUMPY and _options.resolve(call.overrides).device is not None
     if is_sent or framework is PYOPENCL or config or _options.named_backend(backend):

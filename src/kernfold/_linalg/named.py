@@ -144,7 +144,8 @@ class ReductionOperator:
                 f"This operator turns {self._shapes[1]} into {self._shapes[0]}, and b has shape "
                 f"{tuple(given.source.shape)}. A solve needs the same shape in all three."
             )
-        call, name = prepare(*self._arguments(b)), self._directions[0][1]
+        name = self._directions[0][1]
+        call = prepare(*self._arguments(b), as_floats=[name])
         options = with_callables({"rtol": eps, "max_iter": maxiter} | cg)
         return System(call, name, alpha, options, coupled=True).solution()
 

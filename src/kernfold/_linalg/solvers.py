@@ -104,7 +104,7 @@ class LinearOperator:
 
     def _system(self, b: Array, alpha: Any, cg: dict[str, Any]) -> System:
         self._require_square("A solve")
-        return System(prepare(self._product(_unknown(b)), {"b": b}), "b", alpha, with_callables(cg))
+        return System(prepare(self._product(_unknown(b)), {"b": b}, as_floats=["b"]), "b", alpha, with_callables(cg))
 
 
 def _unknown(b: Array) -> Term:
@@ -151,5 +151,5 @@ def conjugate_gradient(
         return op._system(b, alpha, cg).report()
     if not callable(op):
         raise ValidationError(f"op is a {type(op).__name__}. Expected a formula, a LinearOperator or a callable.")
-    call = prepare(Spec(_unknown(b), "sum", "j"), {"b": b})
+    call = prepare(Spec(_unknown(b), "sum", "j"), {"b": b}, as_floats=["b"])
     return System(call, "b", alpha, with_callables(cg), function=op).report()
