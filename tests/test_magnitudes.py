@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpy as np
 import pytest
 from support import host
@@ -17,6 +18,8 @@ CASES = {
     "the total overflows": (lambda m, x, y, s: x * y, -0.8, 1, 0),
     "numbers overflow": (lambda m, x, y, s: (x - y) * s * s, -0.8, -0.9, 0.7),
     "divisors overflow": (lambda m, x, y, s: (x - y) / s / s, -0.8, -0.9, -0.7),
+    "a later factor hides an underflow": (lambda m, x, y, s: x / y / y * y, 0.9, 0.6, 0),
+    "divisors of one axis underflow": (lambda m, x, y, s: y / y / y * x, -0.1, -0.8, 0),
     "a reciprocal underflows": (lambda m, x, y, s: (x - y) / s, 0.9, 0.8, 1),
     "an exponent's factors underflow": (lambda m, x, y, s: m.exp(-(x * y) * s * s), 0.5, 0.5, -0.5),
     "a decaying term underflows": (lambda m, x, y, s: m.exp(-x * s) * x * y * y, 0.8, -0.6, -0.8),
@@ -55,6 +58,20 @@ def test_only_the_rows_in_doubt_change_with_a_batch_ranges_and_wide_vectors(back
     found = (kf.Vi(x) * kf.Vj(y) * kf.Vi(x)).sum("j", ranges=kf.ranges_from_labels(rows, columns))
     right = x.astype("float64") ** 2 * ((rows[:, None] == columns) @ y.astype("float64"))
     np.testing.assert_allclose(found, right, rtol=2e-6)
+
+
+def test_numbers_that_are_known_while_tracing_stay_apart(on_jax):
+    x, y = np.array([3e-30], "float32"), np.array([1e-30, 2e-30], "float32")
+    for number in (1e25, kf.constant(1e25)):
+        found = jax.jit(lambda x, number=number: ((kf.Vi(x) - kf.Vj(y)) * number * number).sum(over="j"))(x)
+        np.testing.assert_allclose(found, [[3e20]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["llvm", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_sum_of_a_softmax_s_weights_may_be_out_of_range(name):
+    logits, weights = kf.Vj(np.full(4, -50, "float32")), kf.Vj(np.array([3e38, 1e38, 3e38, 1], "float32"))
+    np.testing.assert_allclose(logits.sumsoftmaxweight(weights, backend=name), [[1.75e38]], rtol=3e-6)
+    np.testing.assert_allclose(logits.logsumexp(weight=weights, backend=name), [[math.log(7e38) - 50]], rtol=1e-6)
 
 
 def test_a_logit_whose_factors_overflow_has_its_gradient(autodiff):

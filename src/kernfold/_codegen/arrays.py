@@ -17,6 +17,7 @@ from kernfold._problems.folds import parts
 from kernfold._problems.problem import Problem, Sizes
 
 _REDUCERS = {"add": jnp.sum, "minimum": jnp.min, "maximum": jnp.max, "or": jnp.any}
+_PRODUCTS = ("mul", "div")
 # XLA fuses a short chain of additions into its neighbours, but not a reduction.
 _UNROLL = 16
 # XLA takes very long to compile a deep fusion.
@@ -46,10 +47,13 @@ def evaluate(roots: Sequence[Node], leaves: Mapping[Node, jax.Array], rank: int)
     depths = dict.fromkeys(leaves, 0)
     order = graph.walk(roots, leaves.__contains__)
     pinned = set(graph.walk([node for node in order if node.op == "pinned"], leaves.__contains__))
+    # XLA would multiply two divisors together first, or two factors that it knows.
+    chained = (arg for node in order if node.op in _PRODUCTS for arg in node.args if arg.op in _PRODUCTS)
+    apart = pinned | {node for node in chained if node.op == "div" or not all(arg.axes for arg in node.args)}
     for node in order:
         if node not in leaves:
             values[node] = _operation(node, [values[arg] for arg in node.args], ones)
-            if node in pinned and node.is_float and node.op in ("mul", "div"):
+            if node in apart and node.is_float and node.op in _PRODUCTS:
                 # Each fusion would place its own multiply-adds, but none reaches through a selection.
                 values[node] = jnp.where(jnp.isnan(values[node]), jnp.nan, values[node])
             depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)

@@ -108,8 +108,14 @@ def split_row_factors(term: Node, uses: collections.Counter[Node]) -> tuple[list
 def scaled_sum(factors: Sequence[Factor], total: Node, term: Node) -> Node:
     """The sum of `term`, times the factors that were taken out of it."""
     factor = regrouped(factors)
-    limit = _LARGE_IF_CUT if any(node.op in _CUTTING and node.axes & J for node in graph.walk([term])) else _LARGE
+    inside = [node.op for node in graph.walk([term]) if node.axes & J]
+    is_cut = not _CUTTING.isdisjoint(inside)
+    limit = _LARGE_IF_CUT if is_cut else _LARGE
     if factor.op == "const" and abs(factor.attr) <= limit:
         return total if factor.equals(1) else apply("checked", factor * total, graph.const(False, "bool"))
-    is_tiny = apply("abs", total) < math.sqrt(np.finfo(total.dtype).tiny)
-    return apply("checked", factor * total, either([is_tiny & (apply("abs", factor) > limit)]))
+    size, tiny = apply("abs", factor), math.sqrt(np.finfo(total.dtype).tiny)
+    lost = [(apply("abs", total) < tiny) & (size > limit)]
+    # In a longer product, a later factor can hide an underflow from the total.
+    if not is_cut and sum(op in (*PRODUCTS, "div") for op in inside) > 1:
+        lost.append(size > tiny**-0.75)
+    return apply("checked", factor * total, either(lost))

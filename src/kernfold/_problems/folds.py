@@ -25,6 +25,9 @@ from kernfold._ir.graph import I, J, Node, apply, times, where
 
 Term = Sequence[Node]
 
+# The logarithm of more columns than there can be.
+_HEADROOM = 22
+
 # By name, for problems that travel as text.
 FOLDS: dict[str, type[Fold]] = {}
 
@@ -49,7 +52,7 @@ class Fold(abc.ABC):
         return tuple(where(keep, part, neutral) for part, neutral in zip(term, self.neutral(term), strict=True))
 
     def guarded(self, term: Term) -> Term:
-        """The same term, with nothing that is not finite where it does not count. Only rows in doubt pay for it."""
+        """An equivalent term, for a row whose sums were not finite. So only such rows pay for it."""
         return term
 
     @abc.abstractmethod
@@ -205,7 +208,14 @@ class Softmax(Fold):
 
     def guarded(self, term: Term) -> Term:
         logit, *weights = term
-        return [logit, *(each if each.op == "const" else where(logit.ne(-math.inf), each, 0) for each in weights)]
+        if all(node.op in ("const", "broadcast") for node in graph.walk(weights)):
+            return term
+        weights = [where(logit.ne(-math.inf), weight, 0) for weight in weights]
+        # A huge weight gives some of its size to its logit, so that their sum overflows only if the result does.
+        limit = float(np.finfo(logit.dtype).max) * math.exp(-_HEADROOM)
+        is_huge = either(apply("abs", weight) > limit for weight in weights) & (logit < math.inf)
+        shrink = where(is_huge, apply("exp", logit - (logit + _HEADROOM)), 1)
+        return [where(is_huge, logit + _HEADROOM, logit), *(weight * shrink for weight in weights)]
 
     def neutral(self, term: Term) -> Term:
         return [graph.const(-math.inf, term[0].dtype), *(graph.const(0, weight.dtype) for weight in term[1:])]
