@@ -20,6 +20,7 @@ CASES = {
     "divisors overflow": (lambda m, x, y, s: (x - y) / s / s, -0.8, -0.9, -0.7),
     "a later factor hides an underflow": (lambda m, x, y, s: x / y / y * y, 0.9, 0.6, 0),
     "divisors of one axis underflow": (lambda m, x, y, s: y / y / y * x, -0.1, -0.8, 0),
+    "factors of both axes underflow": (lambda m, x, y, s: x * y * y * x, 0.2, -0.58, 0),
     "a reciprocal underflows": (lambda m, x, y, s: (x - y) / s, 0.9, 0.8, 1),
     "an exponent's factors underflow": (lambda m, x, y, s: m.exp(-(x * y) * s * s), 0.5, 0.5, -0.5),
     "a decaying term underflows": (lambda m, x, y, s: m.exp(-x * s) * x * y * y, 0.8, -0.6, -0.8),

@@ -151,6 +151,25 @@ def test_derivatives(pruning, framework, name):
         )
 
 
+@pytest.mark.parametrize("name", ["sum", *(pytest.param(each, marks=pytest.mark.slow) for each in ("@", "logsumexp"))])
+def test_a_gradient_whose_two_sides_cancel_is_as_accurate_as_without_pruning(pruning, name):
+    x, y = cube((4096, 1), (200_000, 1))
+    b = normal((200_000,)) if name == "@" else np.ones(200_000, "float32")
+    gaps = x[::64].astype("float64") - y.T
+    kernel = np.exp(-5000 * gaps**2)
+    right = -1e4 * (kernel * gaps) @ b / (kernel.sum(1) if name == "logsumexp" else 1)
+
+    def total(x):
+        logit = -5000 * distances(x, y)
+        return (logit.logsumexp() if name == "logsumexp" else kf.exp(logit) @ b).sum()
+
+    def error(prune):
+        with Setup("jax", pruning).entered(), kf.options(prune=prune):
+            return np.linalg.norm(jax.jit(jax.grad(total))(x)[::64, 0] - right)
+
+    assert error(prune=True) <= 2 * error(prune=False)
+
+
 def test_the_gradients_of_neighbours_are_pruned_too(pruning):
     gradient = jax.grad(lambda x, y: distances(x, y).kmin(3, over="j").sum(), (0, 1))
     with Setup("jax", pruning).entered():

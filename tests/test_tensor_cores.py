@@ -182,6 +182,35 @@ def test_what_is_not_finite_propagates_unless_it_is_left_out(cores):
     np.testing.assert_allclose(host(found), right, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
+def test_what_is_left_out_or_behind_a_logit_of_minus_infinity_reaches_no_gradient(cores):
+    x, y, b = clouds(21, 13)
+    spoiled = x, np.concatenate([y, y[:2] * [[np.nan], [1]]], dtype="float32"), np.concatenate([b, b[:2] * np.nan])
+
+    def attend(x, y, b):
+        logit = kf.where(kf.index("j") == 102, -np.inf, -distances(x, y))
+        return logit.sumsoftmaxweight(kf.Vj(b), where=kf.index("j") != 101)
+
+    def dense(x, y, b):
+        return jax.nn.softmax(-sqdist(x, y[:101])[..., 0]) @ b[:101]
+
+    check_gradients(cores, attend, dense, *spoiled)
+
+
+@pytest.mark.slow
+def test_factors_of_wide_vectors_stay_in_range(cores):
+    x, y, b = (np.abs(each) + np.float32(1) for each in clouds(21, 21))
+    x, y, b = x * np.float32(1e25), y * np.float32(1e-30), b * np.float32(1e-20)
+    row, column, weights = kf.Vi(cores.array(x)), kf.Vj(cores.array(y)), kf.Vj(cores.array(b))
+    x, y, b = (each.astype("float64") for each in (x, y, b))
+    for formula, right in [
+        ((row * column * row).sum(), x**2 @ y.sum(0)[:, None]),
+        (row.dot(column) * row * weights, x * (x @ y.T @ b)),
+        (row * column * weights, x * (y * b).sum(0)),
+    ]:
+        np.testing.assert_allclose(host(formula.sum(over="j")), right, rtol=3e-6)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [12, 64, 784])
 def test_large_calls_take_tensor_cores_unasked_and_stay_accurate(width):

@@ -56,6 +56,15 @@ def relax(roots: Sequence[Node], everywhere: bool = False, is_logit: bool = Fals
             return core, [*factors, factor]
         return finished(node), [factor]
 
+    def unscaled(node: Node) -> tuple[Node, list[Factor]]:
+        """Apart from the chain rule's signs, halves and doubles, which mostly cancel further on."""
+        if node not in pending or uses[node] > 1:
+            return finished(node), []
+        core, factors = pending.pop(node)
+        small = [each for each in factors if each.value.op == "const" and abs(each.value.attr) in (0.5, 1, 2)]
+        rest = [each for each in factors if each.value.op != "const" or abs(each.value.attr) not in (0.5, 1, 2)]
+        return _scaled(core, rest), small
+
     for node in order:
         first, last = (node.args[0], node.args[-1]) if node.args else (node, node)
         if node.op == "pinned":
@@ -67,6 +76,9 @@ def relax(roots: Sequence[Node], everywhere: bool = False, is_logit: bool = Fals
         elif node.op in PRODUCTS and (first.axes == I | J) != (last.axes == I | J):
             core, factor = (first, last) if first.axes == I | J else (last, first)
             pending[node] = scaled(core, Factor(finished(factor)))
+        elif node.op == "times" and node.axes == I | J:
+            (a, of_a), (b, of_b) = unscaled(first), unscaled(last)
+            pending[node] = a * b, of_a + of_b
         elif node.op in PRODUCTS:
             new[node] = finished(first) * finished(last)
         elif not node.is_float or node.axes != I | J:
@@ -94,7 +106,7 @@ def relax(roots: Sequence[Node], everywhere: bool = False, is_logit: bool = Fals
 
 
 def _scaled(core: Node, factors: Sequence[Factor]) -> Node:
-    scale = regrouped(factors)
+    scale = regrouped(factors) if factors else graph.const(1, core.dtype)
     if scale.equals(-1) and core.op == "mul":
         # The sign goes to the cheaper factor, and the product can still be fused into a sum.
         cheap, other = sorted(core.args, key=lambda arg: (arg.dim, arg.axes.bit_count()))

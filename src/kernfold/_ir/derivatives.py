@@ -101,7 +101,7 @@ def forward(roots: Sequence[Node], seeds: Mapping[Node, Node], product: Product 
     for node in graph.walk(roots, lambda node: not node.is_float):
         if not node.is_float or not any(arg in tangents for arg in node.args):
             continue
-        if node.op in ("slice", "cat"):
+        if node.op in ("slice", "cat", "settled"):
             parts = [tangents.get(arg) or graph.zeros(arg) for arg in node.args]
             tangents[node] = graph.rebuild(node, parts)
             continue
