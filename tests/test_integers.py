@@ -85,6 +85,7 @@ def test_nanoseconds_beside_a_traced_bandwidth(on_jax):
     assert_close(found[:, 0], np.exp(-(np.subtract(*pairs(t, t)).astype(float) ** 2) / 2).sum(1))
 
 
+@pytest.mark.slow
 def test_compiled_tensors_and_changing_numbers(on_torch):
     import torch
 
@@ -235,3 +236,11 @@ def test_a_cuda_graph_reads_no_data_on_the_host():
     t += 2**60
     graph.replay()
     np.testing.assert_array_equal(host(found)[:, 0], np.arange(20_000) % 7)
+
+
+def test_sharded_columns():
+    t = np.int32([2**31 - 1, -(2**31), 2**31 - 3, 2**31 - 2, 7, 6, 5, -(2**31) + 1])
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:4]), ("points",))
+    split = jax.device_put(t, jax.NamedSharding(mesh, jax.P("points")))
+    found = jax.jit(lambda y: kf.sqdist(kf.Vi(t), kf.Vj(y)).argkmin(2))(split)
+    assert found.tolist() == np.argsort(abs(np.subtract(*pairs(t, t))), kind="stable")[:, :2].tolist()

@@ -198,7 +198,7 @@ class Program:
     def _leaf_line(self, term: Term, roles: str) -> Line:
         op, attr = term.op, term.attr
         if op == "index":
-            attr = (roles[0] if attr == "i" else roles[1]).lower(), MAX_LENGTH
+            attr = (roles[0] if attr == "i" else roles[1]).lower(), integers.SHORT
             self.indices += attr[0]
         elif op == "number" or (op == "name" and isinstance(self._bound.get(attr[0]), int | float)):
             self.leaf_terms[len(self.lines)] = term
@@ -435,7 +435,7 @@ def prepare(
 
     exact: dict[int, Array] = {}
     whole = {at: v for at, v in enumerate(variables) if v.dtype not in FLOAT_DTYPES and v.name not in as_floats}
-    if whole or integers.has_large_integers(program):
+    if whole or integers.has_large_integers(program, shape):
         exact = integers.keep_exact(program, whole, framework, working, shape)
 
     operands = []

@@ -33,16 +33,21 @@ if TYPE_CHECKING:
 _BITS = (8, 10, 16, 23, 30, 31, 52, 62, 63, 64)
 # With fewer pairs, waiting for a device to find the bounds of its data costs more than it saves.
 _WORTH_A_WAIT = 2**28
-# Python integers up to this size are exact as floats, in any short formula of them alone.
-_FEW = 2**8
+# The greatest length for which an index is exact as a float, which lines assume until `keep_exact` has seen them.
+SHORT = EXACT_IN["float32"]
 
 
-def has_large_integers(program: Program) -> bool:
-    """Besides those of its arrays. Most calls have none."""
+def has_large_integers(program: Program, shape: Sequence[int]) -> bool:
+    """Besides those of its arrays. Most calls have none, since floats hold the product of their Python integers."""
+    size = 1
     for number in program.numbers["float"]:
-        if isinstance(number, int) and not -_FEW <= number <= _FEW:
-            return True
-    return bool(program.indices)
+        size *= abs(number) + 1 if isinstance(number, int) else 1
+    return size > SHORT or (bool(program.indices) and (size > 1 or _may_be_long(shape)))
+
+
+def _may_be_long(shape: Sequence[int]) -> bool:
+    # A test of a symbolic length would become a limit on it.
+    return is_torch_compiling() or max(shape[-2:]) > SHORT
 
 
 def keep_exact(
@@ -63,8 +68,8 @@ def keep_exact(
     moduli = {arg for line in lines if line[0] == "mod" for arg in line[1][1:]}
     numbers: dict[int, tuple[str, Any]] = {}
     for at, (op, _, attr, dim, kind) in enumerate(lines):
-        if op == "index" and not is_torch_compiling() and max(shape[-2:]) <= EXACT_IN["float32"]:
-            lines[at] = op, (), (attr[0], EXACT_IN["float32"]), dim, kind
+        if op == "index" and _may_be_long(shape):
+            lines[at] = op, (), (attr[0], MAX_LENGTH), dim, kind
         elif op == "operand" and attr[0] in forms:
             lines[at] = "integers", (), forms[attr[0]], dim, kind
         elif op == "operand" and attr[0] == FLOATS:
@@ -115,10 +120,11 @@ def _number(program: Program, place: int, working: str, is_modulus: bool, is_mix
         number = int(number)
     if isinstance(number, int):
         least = 1 if is_modulus and number > 0 else None
-        for size in (_FEW, EXACT_IN["float32"]):
+        for size in (2**8, SHORT):
             if -size <= number <= size:
                 return "integers", (FLOATS, (place,), (least or -size, size), None)
-        digits, size = [], DIGIT
+        digits: list[int] = []
+        size = DIGIT
         while not -DIGIT <= number < DIGIT:
             number, digits, size = number // DIGIT, [number % DIGIT, *digits], size * DIGIT
         first = len(integers)
@@ -166,7 +172,7 @@ def _greatest_result(call: Prepared) -> int:
     lines = list(program.lines)
     for at, (op, _, attr, dim, kind) in enumerate(lines):
         if op == "index":
-            lines[at] = op, (), (attr[0], min(lengths[attr[0]], MAX_LENGTH)), dim, kind
+            lines[at] = op, (), (attr[0], lengths[attr[0]]), dim, kind
         elif op == "operand" and attr[0] == INTEGERS:
             lines[at] = "const", (), str(program.numbers["int32"][attr[1]]), dim, kind
         elif op == "integers" and kind != "float":
