@@ -36,6 +36,8 @@ KERNELS = {
     "sinc": (lambda x, y: kf.sinxdivx(lengths(x, y)), -1 / 6, 1 / 120),
     "Wendland": (lambda x, y: kf.relu(1 - lengths(x, y)) ** 4 * (4 * lengths(x, y) + 1), -10, None),
     "a power that is not compiled in": (lambda x, y: lengths(x, y) ** kf.Param(2.0), 1, 0),
+    "a root that is not compiled in": (lambda x, y: matern(kf.sqdist(x, y) ** kf.Param(0.5)), -1 / 6, 1 / 24),
+    "weighted distances": (lambda x, y: matern(kf.sqrt(kf.weightedsqdist(x, y, kf.Param([4.0, 4.0])))), -2 / 3, 2 / 3),
     "a cube": (lambda x, y: kf.sqdist(x, y) ** 1.5, 0, None),
 }
 POINT = np.array([[0.5, -0.25]], "float32")
@@ -96,7 +98,7 @@ def test_curvature_passes_through_a_softmax_and_a_selection(on_jax):
 
 
 def test_the_slope_of_a_curvature_in_the_length_scale():
-    x, y, scale = kf.Vi(POINT), kf.Vj(POINT), kf.Param(np.array([2.0], "float32"))
+    x, y, scale = kf.Vi(POINT), kf.Vj(POINT), kf.Param(2.0)
     # The Laplacian is -2 / (3 scale²).
     near(matern(lengths(x, y) / scale).laplacian(x).grad(scale).sum(over="j", backend="reference"), [[1 / 6]])
 
@@ -106,6 +108,16 @@ def test_a_root_of_something_that_is_no_square_has_its_limit():
     near(matern(kf.sqrt(zero)).grad(zero).evaluate("reference"), [[-1 / 6]])
     near((kf.acos(one) ** 2).grad(one).evaluate("reference"), [[-2]])
     near((kf.acos(one) ** 2).laplacian(one).evaluate("reference"), [[2 / 3]])
+
+
+@pytest.mark.slow
+def test_a_derivative_past_the_fifth_at_the_centre_is_nan_and_not_0():
+    x, y = kf.Vi(np.array([0.0, 1.0])), kf.Vj(np.zeros(1))
+    derivatives = [kf.cos(lengths(x, y))]
+    for _ in range(6):
+        derivatives.append(derivatives[-1].grad(x))
+    sine, cosine = math.sin(1), math.cos(1)
+    near(kf.cat(derivatives[4:]).sum(over="j", backend="reference"), [[1, 0, np.nan], [cosine, -sine, -cosine]])
 
 
 def test_a_cusp_has_the_slope_0(backend):

@@ -3,7 +3,7 @@
 A radius is a `sqrt` or an `abs`, and its slope at 0 is taken to be 0. That loses the curvature of a smooth function of
 it, such as r² or a Matérn kernel. So before a formula is differentiated, it gains the even terms of its Taylor series
 in the radii that are 0. These are polynomials in r², which have the value 0 and the missing derivatives, up to the
-fifth. Three marks keep them out of the kernels that do not need them:
+fifth. Those past it are NaN. Three marks keep them out of the kernels that do not need them:
 
 - `settled(x)` is x. A radius of it has had its terms added.
 - `vanishing(x)` has the derivatives of x, and stands only where x is 0.
@@ -13,6 +13,7 @@ fifth. Three marks keep them out of the kernels that do not need them:
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -90,14 +91,14 @@ def _dependents(roots: Sequence[Node], sources: Collection[Node]) -> list[Node]:
 def _smoothed(roots: Sequence[Node], moving: Collection[Node]) -> list[Node]:
     """The same values, to be differentiated once in the `moving` leaves."""
     roots = _woken(roots)
-    angles = {node for node in _dependents(roots, moving) if node.op == "acos" and node.args[0].op != "settled"}
-    roots = _replaced(roots, angles, _angle) if angles else roots
+    hiding = {node for node in _dependents(roots, moving) if node.op in _HIDING and node.args[0].op != "settled"}
+    roots = _replaced(roots, hiding, lambda node: _HIDING[node.op](*node.args)) if hiding else roots
     radii = [node for node in _dependents(roots, moving) if _is_radius(node) and node.args[0].op != "settled"]
     if not radii:
         return roots
 
     def settled(node: Node) -> Node:
-        return _radius(node.op, *node.args) if node.args else apply("settled", node)
+        return _radius(node.op, *node.args) if _is_radius(node) else apply("settled", node)
 
     # With leaves of its own, the dormant form shares no derivative with the plain one, which so stays as short.
     plain, marked = _replaced(roots, set(radii), settled), _replaced([*roots, *radii], {*radii, *moving}, settled)
@@ -118,12 +119,23 @@ def _replaced(roots: Sequence[Node], chosen: Collection[Node], rule: Callable[[N
     return [new[root] for root in roots]
 
 
-def _angle(acos: Node) -> Node:
+def _angle(cosine: Node) -> Node:
     """Where it is 0, an angle is a radius: the root of the series of its square."""
-    (cosine,) = acos.args
     gap = 1 - cosine
     radius = apply("sqrt", gap * (2 + gap * (1 / 3 + gap * (4 / 45))))
     return where(cosine.eq(1), radius, apply("acos", apply("settled", cosine)))
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    """An exponent that is not compiled in may be a half."""
+    if exponent.op == "const":
+        return apply("pow", base, exponent)
+    is_radius = _dormant(1) & exponent.eq(0.5) & base.eq(0)
+    return where(is_radius, apply("sqrt", base), apply("pow", apply("settled", base), exponent))
+
+
+# The functions that are a radius in places, each with a form that shows it.
+_HIDING: Mapping[str, Callable[..., Node]] = {"acos": _angle, "pow": _power}
 
 
 def _radius(op: str, argument: Node) -> Node:
@@ -230,12 +242,22 @@ class _Series:
                     is_flat, curvature = _at_zero([apply("abs", slope) <= _FLAT * size, curvature], group)
                     smooth[at].append(coincide & is_flat)
                     found[at].append(where(smooth[at][-1], curvature * 0.5, 0))
-        if any(found) and len(_dependents(roots, self._speeds)) <= _MOST_FOR_QUARTIC:
-            for own, conditions, quartic in zip(found, smooth, self._quartic(roots), strict=True):
-                if conditions and quartic:
-                    is_needed = _dormant(1 if self.linear else 3) & functools.reduce(operator.or_, conditions)
-                    own.append(where(is_needed, _at_zero([quartic], list(self._speeds))[0], 0))
+        is_short = any(found) and len(_dependents(roots, self._speeds)) <= _MOST_FOR_QUARTIC
+        quartics = self._quartic(roots) if is_short else [None] * len(roots)
+        for own, conditions, quartic in zip(found, smooth, quartics, strict=True):
+            if conditions:
+                is_smooth = functools.reduce(operator.or_, conditions)
+                if quartic:
+                    own.append(where(self._shows(2) & is_smooth, _at_zero([quartic], list(self._speeds))[0], 0))
+                # The first term that is left out makes the derivatives that need it NaN.
+                power, square = 2 + is_short, total(graph.reduce("add", step) for step in self._steps.values())
+                unknown = times(functools.reduce(times, [square] * power), math.nan)
+                own.append(where(self._shows(power) & is_smooth, unknown, 0))
         return [total(own) if own else None for own in found]
+
+    def _shows(self, power: int) -> Node:
+        """Whether the derivative is of such an order that this power of the squares can count."""
+        return _dormant((power if self.linear else 2 * power) - 1)
 
     def _quartic(self, roots: Sequence[Node]) -> list[Node | None]:
         """This combination is right both for multiples of one radius and for products of independent ones."""
