@@ -251,6 +251,16 @@ def test_softcap_of_any_size_and_of_infinite_logits(name):
     assert_close(ours(*masking(HIDDEN, W, MASKED), np.float32(3)), right)
 
 
+def test_a_temperature_of_any_size():
+    def call(loss, *arrays):
+        return loss(*arrays[:4], LABELS, temperature=arrays[4])
+
+    ours, dense = (quick_jit(functools.partial(call, loss)) for loss in (kf.linear_kl_divergence, dense_divergence))
+    for scale, temperature in (1, 1e-20), (2e37, 1e38):
+        arrays = HIDDEN, W * scale, TEACHER_HIDDEN, TEACHER_W * scale, np.float32(temperature)
+        assert_close(ours(*arrays), exact(dense, *arrays))
+
+
 def test_traced_numbers_out_of_range_give_nan():
     @quick_jit
     def losses(smoothing, z_loss, softcap, temperature):

@@ -70,7 +70,9 @@ def _capped_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
 
 @jax.custom_jvp
 def _tempered(x: Array, temperature: Array) -> Array:
-    return x / temperature
+    # As a product by the inverse, it would fuse with the shift, and then the greatest logit would not cancel.
+    is_infinite = jnp.isinf(x)
+    return jnp.where(is_infinite, x, x / jnp.where(is_infinite, 1, temperature))
 
 
 @_tempered.defjvp
