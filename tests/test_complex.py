@@ -95,6 +95,16 @@ def test_linear_functions(name):
     assert_complex(formula.evaluate("reference"), dense, "float64")
 
 
+def test_a_softmax_with_complex_weights():
+    (_, w, _), x = WIDE, normal((5, 2), dtype="float64")
+    logits = kf.Vi(x) * kf.Vj(w.real)
+    shares = np.exp(x[:, None] * w.real) * (w.imag > 0)
+    found = logits.sumsoftmaxweight(kf.Vj(w[:, 0]), where=kf.Vj(w.imag) > 0)
+    assert_complex(found, (shares * w[:, :1]).sum(1) / shares.sum(1), "float64")
+    shares = np.exp(x[:, None, :1] * w.real[:, :1])
+    assert_complex(logits[0].sumsoftmaxweight(kf.Vj(w)), (shares * w).sum(1) / shares.sum(1), "float64")
+
+
 def test_quotients_and_negative_powers_near_the_ends_of_the_dtype():
     z = np.array([3e38 + 1e38j, 3e7 + 4e7j, 3 + 4j], "complex64")
     found = kf.cat(kf.Vi(z * np.float32(0.5)) / kf.Vi(z), kf.Vi(z) ** -6).evaluate()

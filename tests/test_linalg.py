@@ -240,6 +240,31 @@ def test_inside_shard_map_with_a_replicated_right_side(on_the_cpu):
     assert_solves(jax.jit(jax.grad(lambda b: sharded(x, b).sum()))(b), inverses.sum((0, 1)), 1e-4)
 
 
+def test_on_an_explicit_mesh_with_nystrom_and_traced_labels():
+    @jax.jit
+    def solve(x, b, alpha, labels):
+        return kernel(x).solve(b, alpha, preconditioner="nystrom", ranges=kf.ranges_from_labels(labels, labels))
+
+    labels = np.arange(60) // 25
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        found = solve(*jax.device_put((X, B, np.ones(60), labels), PartitionSpec("d")))
+    assert_solves(found, np.linalg.solve(K * (labels[:, None] == labels) + np.eye(60), B), 1e-4)
+
+
+@pytest.mark.parametrize("autodiff", GENERATED, indirect=True)
+def test_a_solve_on_large_integers(autodiff):
+    def solve(b):
+        t = autodiff.array((1_700_000_000 + steps).astype("int32"))
+        return kf.exp(-abs(kf.Vi(t) - kf.Vj(t)) / 5).solve(b, 0.5, preconditioner="nystrom")
+
+    steps, b = np.arange(9) ** 2, B[:9].astype("float32")
+    found, (slope,) = autodiff.pullback(solve, [b], b)
+    expected = np.linalg.solve(np.exp(-abs(steps[:, None] - steps) / 5) + 0.5 * np.eye(9), b)
+    assert_solves(found, expected, 1e-5)
+    assert_solves(slope, expected, 1e-5)
+
+
 def test_eager_solves_under_jax_are_compiled_once(on_the_cpu):
     def solves(width):
         jax.grad(lambda width: kernel(x, width).solve(b, width, rtol=1e-5 * int(width)).sum())(width)
@@ -326,6 +351,7 @@ BAD_INPUT = {
     "no option maxiter=. Write max_iter=": lambda: kernel(X).solve(B, maxiter=3),
     "no option rank=": lambda: NAMED.solve("b", B[:, :1], x=X, y=X, w=B[:, 0], rank=200),
     "'alpha' has masked entries": lambda: kernel(X).solve(B, np.ma.masked_less(B[:, 0], 0)),
+    "operand has masked": lambda: NAMED.linear_operator("b", x=X, y=X, w=X[:, 0]) @ np.ma.masked_less(B, 0),
     "write op.T @ b": lambda: B[:, 0] @ kf.LinearOperator(kernel(X)),
 }
 

@@ -67,6 +67,23 @@ def test_the_default_keeps_the_kind_and_dtype(framework):
 
 
 @pytest.mark.parametrize("name", [None, "llvm"])
+@pytest.mark.parametrize("framework", ["numpy", "jax", "torch"])
+@pytest.mark.parametrize(("large", "dtype"), [(100, "int8"), (2**15 - 2, "int16"), (2**30, "int32"), (2**60, "int64")])
+def test_integers_are_rounded_only_as_a_result(large, dtype, framework, name, on_the_cpu):
+    need(framework)
+    a, b = np.array([[large + 1, -large]], dtype), np.array([[min(large, 2**15 - 2) - 1, 1]] * 2, dtype)
+    with jax.enable_x64(dtype == "int64"):
+        product = kf.matmul(*Setup(framework, None).arrays(a, b), backend=name)
+    assert "float" in str(product.dtype)
+    assert product.tolist() == b[:1].tolist()
+
+
+def test_a_long_product_of_traced_bytes_is_exact():
+    a, b = np.repeat(np.int8([127, -127]), 4001), np.int8([127] * 8001 + [126])
+    assert jax.jit(kf.matmul)(a, b) == 127
+
+
+@pytest.mark.parametrize("name", [None, "llvm"])
 def test_torch_compiles_it(name):
     need("torch")
     import torch

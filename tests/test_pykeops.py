@@ -200,6 +200,20 @@ def test_a_batch_of_weights_that_has_the_shape_of_a_matrix():
     assert_close(routine(X, Y, weights[:1]), right[0], "float64")
     with pytest.raises(kf.ValidationError, match="more batch axes than the points"):
         routine(X, Y, weights)
+    with pytest.raises(kf.ValidationError, match="matrix or a batch"):
+        Vi(X).weightedsqdist(Vj(Y), Pm(weights)).sum(dim=2)
+
+
+def test_integers_stay_exact():
+    t, ones = 2**60 + 10 * np.arange(4)[:, None], np.ones((4, 1), "float32")
+    aliases = ["s = Vi(1)", "t = Vj(1)"]
+    for nearest in (abs(Vi(t) - Vj(t)).argmin(dim=1), Genred("Abs(s - t)", aliases, "ArgMin", 1)(t, t)):
+        assert nearest[:, 0].tolist() == [0, 1, 2, 3]
+    assert ((Vi(t) == Vj(t)) @ ones).tolist() == ones.tolist()
+    assert Vi(t).binary(2**60, "-", is_operator=True).sum(dim=1)[:, 0].tolist() == [0, 10, 20, 30]
+    assert (Vi(t) - Pm([2**60 + 1])).sum(dim=1)[:, 0].tolist() == [-1, 9, 19, 29]
+    assert Genred(f"Mod(s - {2**60 + 1}, 7, 0)", aliases[:1], axis=1)(t)[:, 0].tolist() == [6, 2, 5, 1]
+    assert Genred(f"s - IntCst({2**60 + 1})", aliases[:1], axis=1)(t)[:, 0].tolist() == [-1, 9, 19, 29]
 
 
 def test_a_matrix_that_is_not_definite():

@@ -152,7 +152,7 @@ def on_host(name: str, value: Any) -> Array:
     value = plain(name, value)
     framework = framework_of(value) or NUMPY
     if framework.is_traced(value):
-        return value
+        return framework.gathered(value)
     if framework is not NUMPY and framework.dtype(value) == "bfloat16":
         value = framework.cast(value, "float32")
     try:

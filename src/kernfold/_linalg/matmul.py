@@ -7,11 +7,16 @@ from collections.abc import Mapping
 from kernfold import _options
 from kernfold._dispatch.operations import operation
 from kernfold._errors import ValidationError
-from kernfold._formula.call import Spec, Variable, complete, prepare
+from kernfold._formula.call import Prepared, Spec, Variable, complete, prepare
 from kernfold._formula.compiled import overrides_of
+from kernfold._formula.integers import bounds_of
 from kernfold._formula.variables import Vi, Vj
+from kernfold._formula.whole import EXACT_IN, magnitude
 from kernfold._frameworks.base import NUMPY, PYOPENCL
+from kernfold._options import FLOAT_DTYPES
 from kernfold._runtime.arrays import Array
+
+_NONE_HOLDS_IT = "none"
 
 
 @operation
@@ -29,10 +34,25 @@ def matmul(a: Array, b: Array, *, backend: str | None = None, config: Mapping[st
     call = prepare(spec, {}, as_floats=[""])  # Its variables have no names.
     framework = call.framework
     is_sent = framework is NUMPY and _options.resolve(call.overrides).device is not None
-    if is_sent or framework is PYOPENCL or config or _options.named_backend(backend):
-        product = complete(call)
+    operands, wider = call.operands, _wider_dtype(call)
+    if is_sent or framework is PYOPENCL or config or _options.named_backend(backend) or wider == _NONE_HOLDS_IT:
+        product = complete(prepare(spec, {}) if wider else call)
     else:
-        product = framework.matmul(call.operands[0], framework.transposed(call.operands[1]))
-        product = framework.cast(product, call.dtype)
+        if wider:
+            operands = [framework.cast(framework.adopt(each.array, operands[0]), wider) for each in call.variables]
+        product = framework.cast(framework.matmul(operands[0], framework.transposed(operands[1])), call.dtype)
     product = product[..., 0, :] if a.ndim == 1 else product
     return product[..., 0] if b.ndim == 1 else product
+
+
+def _wider_dtype(call: Prepared) -> str | None:
+    """One in which a product of integers is exact, if it may not be in the call's own floats."""
+    if any([variable.dtype in FLOAT_DTYPES for variable in call.variables]):
+        return None
+    left, right = [magnitude(bounds_of(variable, is_large=True)) for variable in call.variables]
+    greatest = left * right * call.variables[0].dim
+    if greatest <= EXACT_IN["float64" if call.dtype == "float64" else "float32"]:
+        return None
+    if call.framework.widest_int() == "int32":
+        return "int32" if greatest < 2**31 else _NONE_HOLDS_IT
+    return "float64" if greatest <= EXACT_IN["float64"] else _NONE_HOLDS_IT

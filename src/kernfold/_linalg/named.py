@@ -17,6 +17,7 @@ from kernfold._frameworks.detect import framework_of
 from kernfold._linalg.solvers import with_callables
 from kernfold._linalg.system import MISTAKEN, OPTIONS, System
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.containers import plain
 
 # No variable of a user has this name.
 _COTANGENT = " cotangent"
@@ -110,6 +111,7 @@ class ReductionOperator:
 
     def __matmul__(self, b: Array) -> Array:
         """(..., M, dim) for b (..., N, width). A flat b (N · width,), or columns of such, give the same form."""
+        b = plain("The operand", b)
         b = b if framework_of(b) else np.asarray(b)
         (result, (length, width)), shape = self._shapes, tuple(b.shape)
         if shape[-2:] == (length, width):

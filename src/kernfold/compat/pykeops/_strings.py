@@ -101,7 +101,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
         ("WeightedSqNorm", "SqNormIso", "SqNormDiag", "SymSqNorm"), lambda weights, f: kf.weightedsqnorm(f, weights[:])
     ),
     "WeightedSqDist": lambda weights, f, g: kf.weightedsqdist(f, g, weights[:]),
-    "IntCst": lambda n: kf.constant(float(n)),
+    "IntCst": kf.constant,
     "IntInv": lambda n: kf.constant(1 / n),
     "RatCst": lambda p, q: kf.constant(p / q),
     "Zero": _zeros,

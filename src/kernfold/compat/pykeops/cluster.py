@@ -10,6 +10,7 @@ from kernfold._errors import ValidationError
 from kernfold._formula import clusters
 from kernfold._formula.clusters import like
 from kernfold._formula.ranges import integers, on_host
+from kernfold._formula.rectangles import PAST_THE_END
 from kernfold._frameworks.detect import framework_of
 from kernfold._runtime.arrays import Array
 
@@ -64,7 +65,8 @@ def from_matrix(ranges_i: Array, ranges_j: Array, keep: Array) -> tuple[Array, .
         (own, matrix.sum(1).cumsum(), other[matrix.nonzero()[1]])
         for own, other, matrix in ((rows, columns, kept), (columns, rows, kept.T))
     ]
-    return tuple(like(array, keep) for half in halves for array in half)
+    # No index that JAX would wrap is in bounds.
+    return tuple(like(array.clip(-1, PAST_THE_END), keep) for half in halves for array in half)
 
 
 def swap_axes(ranges: Sequence[Array] | None) -> Sequence[Array] | None:
