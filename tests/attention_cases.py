@@ -121,6 +121,7 @@ def everything(slopes, gate, **arrays):
         score=lambda s, b, h, i, j: s * (1 + 0.1 * gate[j]) + 0.01 * slopes[h] * (j - i),
         mask=lambda b, h, i, j: (j != 5 + h) | (b == 0),
         dropout=0.25,
+        q_offset=arrays["kv_lengths"] - arrays["q_lengths"],
         **arrays,
     )
 
@@ -252,7 +253,7 @@ CASES = {
         setups=INTERPRETED,
     ),
     "lookups of pairs, small": Case(
-        lambda table, bias: relative_buckets(table) | dict(bias=bias, causal=True),
+        lambda table, bias: relative_buckets(table) | dict(bias=bias, causal=True, q_offset=120),
         dict(table=normal((48, 1)), bias=normal((140, 260))),
         items=1,
         tokens=(140, 260),

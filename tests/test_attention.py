@@ -186,7 +186,7 @@ def test_axes_of_length_zero(items, rows, columns, value_width):
 
     def results(attention, *arrays):
         def call(q, k, v, sinks):
-            arguments = dict(causal=True, score=lambda s, b, h, i, j: s + sinks[i - j], return_lse=True)
+            arguments = dict(causal=True, q_offset=1, score=lambda s, b, h, i, j: s + sinks[i - j], return_lse=True)
             return *attention(q, k, v, sinks=sinks, **arguments), attention(q, k, v, return_lse=True)[1]
 
         values, pull = jax.vjp(call, *arrays)

@@ -22,7 +22,7 @@ def learned(attention, q, k, v, table, sinks):
     def score(s, b, h, i, j):
         return s * (1 + 0.1 * table[j + b, h]) + table[i - j, h]
 
-    return attention(q, k, v, causal=True, softcap=4.0, score=score, sinks=sinks, return_lse=True)
+    return attention(q, k, v, causal=True, q_offset=-10, softcap=4.0, score=score, sinks=sinks, return_lse=True)
 
 
 def attention_steps(jaxpr):
@@ -177,7 +177,8 @@ def test_float32_stays_float32_under_x64(setup):
     def program(attention, *arrays):
         def call(q, k, v, table):
             score = lambda s, b, h, i, j: s * jnp.cos(0.01 * i * j) + table[i - j, h]  # noqa: E731
-            return attention(q, k, v, score=score, kv_lengths=np.array([60, 9]), window=(50, 3), return_lse=True)
+            lengths = np.array([60, 9])
+            return attention(q, k, v, score=score, kv_lengths=lengths, q_offset=-10, window=(50, 3), return_lse=True)
 
         return with_gradients(call, *arrays)
 

@@ -27,6 +27,7 @@ def documents_and_gates(table):
         segment_ids=tuple(table[:length].astype("int32") for length in (4001, 4096)),
         sinks=table[:16],
         causal=True,
+        q_offset=95,
         softcap=30,
         dropout=0.1,
         key=jax.random.key(0),

@@ -50,6 +50,7 @@ def learned(attention, q, k, v, bias, table, sinks):
         k,
         v,
         causal=True,
+        q_offset=integers(13, -9),
         softcap=3,
         bias=bias,
         score=score,

@@ -18,6 +18,7 @@ from kernfold._backends.attention.pallas.tpu import Tpu
 from kernfold._backends.attention.triton import split
 from kernfold._backends.base import Config
 from kernfold._dispatch import kernel_check, tuning, wisdom
+from kernfold._dispatch.repair import Repaired
 from kernfold._dispatch.report import KernelReport, TileReport
 from kernfold._dispatch.ring import Blocks, InBlocks
 from kernfold._dispatch.selection import require_operation, select
@@ -44,8 +45,10 @@ def _family(name: str, job: Job) -> Implementation:
     return _TPU if name == "pallas" and job.is_for_tpu else backend(name)
 
 
-def _for_job(name: str, job: Job) -> Implementation:
-    return InBlocks(_family(name, job)) if job.problem.ring else _family(name, job)
+def _for_job(name: str, job: Job, repairs: bool = True) -> Implementation:
+    family, is_ring = _family(name, job), job.problem.ring is not None
+    family = family if family.has_every_derivative else Repaired(family, is_ring, repairs)
+    return InBlocks(family) if is_ring else family
 
 
 class Choice(NamedTuple):
@@ -179,7 +182,12 @@ def run(choice: Choice, operands: Sequence[Array], step: Step | None = None) -> 
 def _differentiated(choice: Choice, step: Step, inner: Step, operands: Sequence[Array]) -> list[Array]:
     def function(*moving: Array) -> list[Array]:
         replaced = dict(zip(step.wrt, moving, strict=True))
-        results = run(choice, [replaced.get(at, operands[at]) for at in range(len(inner.operand_roles))], inner)
+        arrays = [replaced.get(at, operands[at]) for at in range(len(inner.operand_roles))]
+        if step.kind == "backward" and inner.of is None:
+            narrowed, in_use = _without_idle_rows(choice, operands)
+            results = run(narrowed, [*arrays, in_use], Step("forward", step.own + 1))
+        else:
+            results = run(choice, arrays, inner)
         return [results[at] for at in inner.varying]
 
     primals = [operands[at] for at in step.wrt]
@@ -209,7 +217,8 @@ def _sink(job: Job, inputs: Inputs, rows: Rows) -> tuple[int | None, Array]:
         return None, None
     shift, log_sum = (each.reshape(shape.blank(ROWS)[0]) for each in rows[:2])
     sinks = inputs.tables[problem.sink.attr][..., None]
-    return FIRST_TABLE + problem.sink.attr, problem.factor * jnp.exp(problem.factor * (sinks - shift) - log_sum)
+    exponent = jnp.where(log_sum == jnp.inf, -jnp.inf, problem.factor * (sinks - shift) - log_sum)
+    return FIRST_TABLE + problem.sink.attr, problem.factor * jnp.exp(exponent)
 
 
 def _tangent(
@@ -225,7 +234,7 @@ def _tangent(
 
 def _row_sums(choice: Choice, inputs: Inputs, rows: Rows, d_out: Array) -> Array:
     """The sum of the cotangents of each row's logits, as the gradient of a number that is added to them all."""
-    job, chosen, config = choice.job, _for_job(choice.backend, choice.job), choice.config
+    job, chosen, config = choice.job, _for_job(choice.backend, choice.job, repairs=False), choice.config
     zeros, at = jnp.zeros(*job.shape.blank(ROWS)), len(inputs.tables)
     problem = dataclasses.replace(job.problem, logit=job.problem.logit + lookup(at, [ROW], "float32"))
     job = job._replace(problem=problem, shape=job.shape._replace(tables=(*job.shape.tables, zeros.shape)))
@@ -236,13 +245,35 @@ def _row_sums(choice: Choice, inputs: Inputs, rows: Rows, d_out: Array) -> Array
     return chosen.backward(job, config, inputs, rows, d_out, [at])[-1].reshape(rows.delta.shape) / problem.factor
 
 
+def _is_idle(job: Job, out: Array, d_out: Array, d_log_sum: Array) -> Array:
+    """The rows whose cotangents are 0, as (..., T, H). They add 0 to every gradient, whatever they have seen."""
+    is_idle = (d_out == 0).all(-1) & (d_log_sum == 0)
+    # A further derivative may move the cotangent away from 0.
+    return is_idle & ~jnp.isfinite(out).all(-1) if job.step.order > 1 else is_idle
+
+
+def _without_idle_rows(choice: Choice, operands: Sequence[Array]) -> tuple[Choice, Array]:
+    """For JAX's own gradient of the forward pass: a choice that masks them by one more table, and that table."""
+    job, (out, _, _, d_out, d_log_sum) = choice.job, operands[-5:]
+    in_use = ~jnp.swapaxes(_is_idle(job, out, d_out, jnp.swapaxes(d_log_sum, -1, -2)), -1, -2)
+    problem = dataclasses.replace(job.problem, keep=job.problem.keep & lookup(len(job.shape.tables), [ROW], "bool"))
+    shape = job.shape._replace(tables=(*job.shape.tables, in_use.shape))
+    return choice._replace(job=job._replace(problem=problem, shape=shape)), in_use
+
+
 def _backward(
     choice: Choice, step: Step, inputs: Inputs, out: Array, shift: Array, log_sum: Array, d_out: Array, d_log_sum: Array
 ) -> Sequence[Array]:
     job, chosen = choice.job, _for_job(choice.backend, choice.job)
-    delta = jnp.swapaxes((out.astype(shift.dtype) * d_out).sum(-1), 1, 2) - d_log_sum
+    is_idle = jnp.swapaxes(_is_idle(job, out, d_out, jnp.swapaxes(d_log_sum, 1, 2)), 1, 2)
+    if job.step.order > 1:
+        out = jnp.where(jnp.swapaxes(is_idle, 1, 2)[..., None], 0, out)
+    # In a row that has only its sink, out is 0 whatever the sink is.
+    factors = jnp.where((out == 0) & ~jnp.isfinite(d_out), 0, d_out) if job.problem.sink.op == "lookup" else d_out
+    delta = jnp.swapaxes((out.astype(shift.dtype) * factors).sum(-1), 1, 2) - d_log_sum
     # A row with no pair has no gradient, even if its cotangent is not finite, as that of an lse of -inf may be.
-    rows = _rows(shift, log_sum, jnp.where(log_sum == -jnp.inf, 0, delta))
+    is_idle |= log_sum == -jnp.inf
+    rows = _rows(jnp.where(is_idle, 0, shift), jnp.where(is_idle, -jnp.inf, log_sum), jnp.where(is_idle, 0, delta))
     sinks, slope = _sink(job, inputs, rows)
     tables = [at - FIRST_TABLE for at in step.wrt if at >= FIRST_TABLE and at != sinks]
     if out.dtype != "float64" and any(map(job.problem.is_shared_by_pairs, tables)):
@@ -250,7 +281,7 @@ def _backward(
         # many pairs share. They should sum to d_log_sum with the sink's, and what they miss that by corrects delta.
         of_sink = 0 if sinks is None else -slope.reshape(delta.shape) / job.problem.factor * rows.delta
         error = _row_sums(choice, inputs, rows, d_out) + of_sink - d_log_sum
-        rows = rows._replace(delta=jnp.where(log_sum == -jnp.inf, 0, rows.delta + error))
+        rows = rows._replace(delta=jnp.where(is_idle, 0, rows.delta + error))
     own = [at for at in tables if chosen.has_gradient(job, at)]
     others = [at for at in tables if at not in own]
     results = list(chosen.backward(job, choice.config, inputs, rows, d_out, own))

@@ -40,7 +40,7 @@ def own_starts(ring: Ring, names: Names, length: int) -> Array:
 
 
 class _Softmax(NamedTuple):
-    """Sums of exp(factor · (logit - shift)) over some keys, with v and without. Each is (N, T, H, width)."""
+    """Over some keys: the result, and the sum of exp(factor · (logit - shift)). Each is (N, T, H, width)."""
 
     shift: Array
     out: Array
@@ -52,12 +52,17 @@ class _Softmax(NamedTuple):
 
     def shifted(self, shift: Array, factor: float) -> _Softmax:
         decay = jnp.exp(factor * (self.least_if_empty - shift))
-        return _Softmax(shift, decay * self.out, decay * self.total)
+        return _Softmax(shift, self.out, decay * self.total)
+
+    def part(self, total: Array) -> Array:
+        """What it adds to the result over more keys, which have this total."""
+        return self.total / jnp.where(total == 0, 1, total) * self.out
 
     def merged(self, other: _Softmax, factor: float) -> _Softmax:
         shift = jnp.maximum(self.least_if_empty, other.least_if_empty)
         a, b = self.shifted(shift, factor), other.shifted(shift, factor)
-        return _Softmax(shift, a.out + b.out, a.total + b.total)
+        total = a.total + b.total
+        return _Softmax(shift, a.part(total) + b.part(total), total)
 
 
 class InBlocks(Implementation):
@@ -87,12 +92,13 @@ class InBlocks(Implementation):
         def visit(block: Inputs, _: ByRole) -> _Softmax:
             out, *rest = self._inner.forward(blocks.job, config, block)
             shift, log_sum = (jnp.swapaxes(each, 1, 2)[..., None] for each in rest)
-            return _Softmax(shift, out * jnp.exp(log_sum), jnp.exp(log_sum))
+            return _Softmax(shift, out, jnp.exp(log_sum))
 
         state = blocks.fold(inputs, {}, visit, empty, lambda a, b, _: a.merged(b, problem.factor), empty)
         if apart := blocks.ring.apart:
             state = state.shifted(lax.pmax(lax.stop_gradient(state.least_if_empty), apart), problem.factor)
-            state = _Softmax(state.shift, *lax.psum(state[1:], apart))
+            total = lax.psum(state.total, apart)
+            state = _Softmax(state.shift, lax.psum(state.part(total), apart), total)
         if problem.sink.op == "lookup":
             sink = jnp.broadcast_to(inputs.tables[problem.sink.attr], (*shape.batch, shape.heads))
             sink = sink.reshape(shape.items, 1, shape.heads, 1).astype(each_row.dtype)
@@ -101,7 +107,7 @@ class InBlocks(Implementation):
         is_empty = state.total == 0
         total = jnp.where(is_empty, 1, state.total)
         rows = jnp.where(is_empty, 0, state.shift), jnp.where(is_empty, -jnp.inf, jnp.log(total))
-        return state.out / total, *(jnp.swapaxes(each[..., 0], 1, 2) for each in rows)
+        return state.out, *(jnp.swapaxes(each[..., 0], 1, 2) for each in rows)
 
     def tangent(self, job: Job, config: Config, inputs: Inputs, rows: Rows, changes: ByRole) -> Sequence[Array]:
         blocks = Blocks(job)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -17,7 +18,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.interpreters import partial_eval
 
+from kernfold._backends.pullback import with_pullback
 from kernfold._errors import ValidationError
 from kernfold._frameworks.jax_internals import (
     ShardingTypeError,
@@ -31,6 +34,7 @@ from kernfold._ir import graph
 from kernfold._ir.graph import I, J, Node, apply
 from kernfold._problems.attention import COLUMN, ROW, Opaque, Shape, lookup
 from kernfold._runtime.arrays import Array
+from kernfold._runtime.promotion import usual_promotion
 
 # The leading axes of a hoisted array, each of length 1 if it does not vary. d counts the diagonals, by i - j.
 _AXES = "bhijd"
@@ -38,6 +42,8 @@ _AXES = "bhijd"
 _CHEAP_NAMES = "add sub mul neg abs min max lt le gt ge eq ne and or not select_n convert_element_type pvary"
 _CHEAP = frozenset(_CHEAP_NAMES.split())
 _LOOKUPS = ("dynamic_slice", "gather")
+# No slope of these can be NaN or infinite.
+_LINEAR = _CHEAP - {"mul"} | {*_LOOKUPS, "broadcast_in_dim", "reshape", "squeeze", "slice", "reduce_sum"}
 _MOST_COMPONENTS = 64
 # A longer jitted function is hoisted in one piece, which JAX traces once.
 _MOST_STEPS_APART = 32
@@ -112,6 +118,7 @@ class Reader:
             arguments.insert(0, _Value(jax.ShapeDtypeStruct((), s.dtype), nodes=np.array(s)))
             examples.insert(0, arguments[0].type)
         traced = _trace(name, function, examples)
+        _refuse_wrapped_integers(name, function, traced)
         dtype, count = traced.out_avals[0].dtype, len(self.tables)
         try:
             (result,) = self._run(traced, arguments, hoist_lookups)
@@ -269,6 +276,8 @@ def _hoisted(equation: Any, args: Sequence[_Value], axes: frozenset[str]) -> lis
     @functools.cache
     def compute() -> list[Array]:
         function: Callable[..., Any] = functools.partial(rebind, equation)
+        if axes - {"b", "h"} and equation.primitive.name not in _LINEAR:
+            function = functools.partial(_apart_from_unread, equation)
         for axis in reversed([axis for axis in _AXES if axis in axes]):
             function = jax.vmap(function, tuple(0 if axis in (arg.axes or ()) else None for arg in args))
         results = function(*(jnp.squeeze(arg.array, _absent(arg.axes)) for arg in args))
@@ -280,6 +289,28 @@ def _hoisted(equation: Any, args: Sequence[_Value], axes: frozenset[str]) -> lis
     return [_Value(each.aval, axes, functools.partial(result, at)) for at, each in enumerate(equation.outvars)]
 
 
+def _apart_from_unread(equation: Any, *args: Array) -> Sequence[Array]:
+    """An entry that no counted pair reads has a cotangent of 0. It then adds 0 to each gradient, whatever its slope."""
+    floats = {
+        at: arg
+        for at, arg in enumerate(args)
+        if isinstance(arg, jax.core.Tracer) and jnp.issubdtype(arg.dtype, jnp.floating) and arg.size <= _MOST_COMPONENTS
+    }
+    is_large = any(jnp.issubdtype(arg.dtype, jnp.floating) and arg.size > _MOST_COMPONENTS for arg in args)
+    if not floats or is_large or not all(jnp.issubdtype(each.aval.dtype, jnp.floating) for each in equation.outvars):
+        return rebind(equation, *args)
+
+    def function(constants: Any, floats: Any) -> list[Array]:
+        return list(rebind(equation, *(each for _, each in sorted((constants | floats).items()))))
+
+    def pullback(constants: Any, floats: Any, _: Any, cotangents: list[Array]) -> Any:
+        is_unread = functools.reduce(jnp.logical_and, ((each == 0).all() for each in cotangents))
+        (found,) = jax.vjp(functools.partial(function, constants), floats)[1](cotangents)
+        return jax.tree.map(lambda each: jnp.where(is_unread & jnp.isnan(each), 0, each), found)
+
+    return with_pullback(function, pullback, {at: arg for at, arg in enumerate(args) if at not in floats}, floats)
+
+
 def _absent(axes: frozenset[str] | None) -> list[int]:
     return [at for at, axis in enumerate(_AXES) if axis not in (axes or ())]
 
@@ -289,6 +320,35 @@ def _name_in_jax(closed: Any) -> str | None:
     return name if place.startswith(os.path.dirname(jax.__file__) + os.sep) else None
 
 
+@usual_promotion()
+def reads_query(name: str, function: Any, dtype: str) -> bool:
+    """Whether the result of `score` or `mask` depends on i. An array does not count, since it has no position."""
+    if not callable(function):
+        return False
+    examples = [*[jax.ShapeDtypeStruct((), dtype)] * (name == "score"), *[jnp.int32(0)] * 4]
+    return partial_eval.dce_jaxpr(_trace(name, function, examples).jaxpr, [True])[1][-2]
+
+
+def _refuse_wrapped_integers(name: str, function: Callable[..., Any], traced: Any) -> None:
+    """JAX drops the upper half of NumPy's 64-bit integers in silence, which shows beside the function's variables."""
+    narrow = [each for each in traced.consts if each.dtype in ("int32", "uint32") and not isinstance(each, jax.Array)]
+    if not narrow or not inspect.isfunction(function):
+        return
+    closure = inspect.getclosurevars(function)
+    for label, wide in (*closure.nonlocals.items(), *closure.globals.items()):
+        if not isinstance(wide, np.ndarray) or wide.dtype not in ("int64", "uint64") or not wide.size:
+            continue
+        wrapped = wide.astype(wide.dtype.name.replace("64", "32"))
+        # Where all have lost the same, the function may have subtracted that itself.
+        if np.ptp(wide - wrapped) and any(np.array_equal(wrapped, each) for each in narrow):
+            raise ValidationError(
+                f"{name} reads {label}, which runs from {wide.min()} to {wide.max()}, and JAX has kept only the "
+                "lowest 32 bits. Subtract an origin from it, or turn on jax_enable_x64."
+            )
+
+
+# Mapped over the pairs, a product of vectors becomes one of matrices, which by default may drop digits.
+@jax.default_matmul_precision("highest")
 def _trace(name: str, function: Callable[..., Any], examples: Sequence[Any]) -> Any:
     signature = f"{name}({'s, ' * (len(examples) - 4)}b, h, i, j)"
     try:
@@ -306,6 +366,11 @@ def _trace(name: str, function: Callable[..., Any], examples: Sequence[Any]) -> 
             f"{signature} could not be traced: {str(error).splitlines()[0].rstrip('.')}. Its arguments are traced "
             "scalars, so use &, | and jnp.where in place of and, or and if, and index JAX arrays, not NumPy's or "
             "lists."
+        ) from error
+    except OverflowError as error:
+        raise ValidationError(
+            f"{signature} could not be traced: {str(error).splitlines()[0].rstrip('.')}. Its indices are int32, so "
+            "subtract an origin from larger numbers."
         ) from error
     except ShardingTypeError as error:
         raise ValidationError(

@@ -179,7 +179,15 @@ def _lower(platform: str, ctx: Any, *values: Any, split: sharding.Split | None, 
         choice = dispatch.choose(localized(problem), Shape.of(*operands[: step.own]), step, options, target)
         if not choice.job.shape.items:
             return [jnp.zeros(each.shape, each.dtype) for each in ctx.avals_out]
-        return dispatch.run(choice, operands)
+        try:
+            return dispatch.run(choice, operands)
+        except ValueError as error:
+            if "Custom VJP" not in str(error) or "{V:" not in str(error):
+                raise
+            raise UnsupportedError(
+                "score applies a custom_vjp function to values that vary between devices. Pass check_vma=False to "
+                "shard_map, or write the derivative with custom_jvp."
+            ) from error
 
     def bind_split(split: sharding.Split, operands: Sequence[Array]) -> Sequence[Array]:
         return primitive.bind(*operands, **params, split=split)

@@ -51,8 +51,9 @@ def attention(
 
     A pair counts if `causal`, `window=(left, right)`, `mask(b, h, i, j)` or a boolean array, `segment_ids` (B, T) and
     the lengths (B,) all allow it. A row with no pair gives 0. `q_offset` is the first query's position among the keys,
-    and by default the last query lines up with the last key. `dropout` is a rate, and needs a random `key`.
-    `residual_name` names the result for `jax.checkpoint`'s policies.
+    and by default the last query lines up with the last key. If `causal` or `window` would move the queries so, and
+    `score` or `mask` reads i, it must be given. `dropout` is a rate, and needs a random `key`. `residual_name` names
+    the result for `jax.checkpoint`'s policies.
     """
     return _attention(SimpleNamespace(**locals()))
 
@@ -75,8 +76,6 @@ def ring_attention(q: Array, k: Array, v: Array, *, axis_name: Any, order: str =
 
 
 def _attention(call: SimpleNamespace, ring: Ring | None = None) -> Any:
-    import jax.numpy as jnp
-
     from kernfold._frameworks.jax_attention import attend
     from kernfold._ops import arguments
     from kernfold._ops.terms import Terms
@@ -86,19 +85,22 @@ def _attention(call: SimpleNamespace, ring: Ring | None = None) -> Any:
     if not isinstance(call.residual_name, str | None):
         raise ValidationError(f"residual_name is {call.residual_name!r}. Expected a string or None.")
     q, k, v = arguments.operands(call.q, call.k, call.v)
+    call.causal = arguments.flag("causal", call.causal)
     with usual_promotion():
         terms = Terms(q, k, v, call.q_lengths, call.kv_lengths, call.q_offset, ring)
+        terms.require_one_position(call)
         problem = terms.problem(
-            logit=terms.logit(call.scale, call.softcap, call.bias, call.score, options.deterministic),
-            keep=terms.keep(arguments.flag("causal", call.causal), call.window, call.mask, call.segment_ids),
+            logit=terms.logit(
+                call.scale, call.softcap, call.bias, call.score, options.deterministic, call.sinks is not None
+            ),
+            keep=terms.keep(call.causal, call.window, call.mask, call.segment_ids),
             weight=terms.weight(call.dropout, call.key),
             sinks=call.sinks,
         )
         out, shift, log_sum = attend(problem, options, call.residual_name, terms.operands(q, k, v))
-        out = terms.without_padding(out, terms.q_lengths)
         if not arguments.flag("return_lse", call.return_lse):
-            return out
-        return out, jnp.swapaxes(problem.factor * shift + log_sum, -1, -2)
+            return terms.out(out)
+        return terms.out(out), terms.lse(problem, shift, log_sum)
 
 
 def merge_attention(outs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
@@ -109,7 +111,10 @@ def merge_attention(outs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array
     from kernfold._ops import arguments
     from kernfold._runtime.promotion import usual_promotion
 
-    outs, lses = ([arguments.array(name, each) for each in parts] for name, parts in (("outs", outs), ("lses", lses)))
+    if not all(np.iterable(parts) for parts in (outs, lses)):
+        raise ValidationError("outs and lses must be sequences, with an array for each part.")
+    outs = [arguments.array("outs", each, "float") for each in outs]
+    lses = [arguments.array("lses", each, "float", "integer") for each in lses]
     shapes = {out.shape for out in outs}
     if len(outs) != len(lses) or len(shapes) != 1 or any(lse.shape != outs[0].shape[:-1] for lse in lses):
         raise ValidationError(
@@ -119,11 +124,12 @@ def merge_attention(outs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array
     with usual_promotion():
         dtype = jnp.result_type(*outs)
         lse = jnp.stack(lses).astype(jnp.result_type(dtype, *lses, "float32"))
+        # A part with no pair counts for nothing, whatever its out and its derivatives hold.
+        has_pairs = lse != -jnp.inf
+        lse, parts = jnp.where(has_pairs, lse, -jnp.inf), jnp.where(has_pairs[..., None], jnp.stack(outs), 0)
         shift = lax.stop_gradient(jnp.maximum(lse.max(0), np.finfo(lse.dtype).min))
         weights = jnp.exp(lse - shift)
         is_empty = weights.sum(0) == 0
         total = jnp.where(is_empty, 1, weights.sum(0))
-        # A part with no pair counts for nothing, whatever its out holds.
-        parts = jnp.where((lse == -jnp.inf)[..., None], 0, jnp.stack(outs))
         out = ((weights / total)[..., None] * parts).sum(0)
         return out.astype(dtype), jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))

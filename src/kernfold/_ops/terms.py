@@ -15,12 +15,15 @@ from jax import lax
 from kernfold._backends.attention.triton import split
 from kernfold._dispatch.ring import own_starts
 from kernfold._errors import ValidationError
-from kernfold._frameworks.hoisting import Reader
+from kernfold._frameworks.hoisting import Reader, reads_query
 from kernfold._ir import graph
 from kernfold._ir.graph import Node, apply
-from kernfold._ops import arguments
+from kernfold._ops import arguments, integers
 from kernfold._problems.attention import COLUMN, ROW, Attention, Ring, Shape, both, dot, split_factor
 from kernfold._runtime.arrays import Array
+
+# Between these, a softcap and its reciprocal join the other factors of a logit with no risk.
+_MODERATE_CAPS = 1e-6, 1e6
 
 
 class Terms:
@@ -38,6 +41,12 @@ class Terms:
             for name, value, limit in (("q_lengths", q_lengths, shape.rows), ("kv_lengths", kv_lengths, shape.columns))
         )
         self._key_lengths: int | None = None
+        # Conditions, each for all the items or for each, under which a traced argument would have been refused.
+        self._mistakes: list[Array] = []
+        # What has been taken from all the logits of a row, and the sinks as they were given.
+        self._centre: Array | None = None
+        self._sinks: Array | None = None
+        self._traced_rate: Array | None = None
         # Where the first query stands among the keys, and what `score` and `mask` see of that.
         self._offset: int | Array = 0
         self._users_offset: int | Array = 0
@@ -50,13 +59,40 @@ class Terms:
             self._offset = keys - (shape.rows if q_lengths is None else self.q_lengths)  # type: ignore[operator]
 
     def _given_offset(self, value: Any) -> int | Array:
-        concrete = arguments.known(value)
-        if concrete is not None and concrete.dtype.kind in "iu" and (abs(concrete) >= arguments.MOST_TOKENS).any():
+        is_number = isinstance(value, int | np.integer) and not isinstance(value, bool)
+        concrete = arguments.known(value if is_number else arguments.unconverted("q_offset", value, "integer"))
+        most = arguments.MOST_TOKENS
+        if concrete is not None and (abs(concrete.astype("float64")) >= most).any():
             raise ValidationError(f"q_offset is {value}. Expected a magnitude under 2**30.")
-        offset = arguments.array("q_offset", value, "integer")
-        if isinstance(value, int | np.integer) and not (self._is_eager and value):
+        if is_number and not (self._is_eager and value):
             return int(value)
-        return arguments.fitted("q_offset", offset, self.shape.batch, (), "(B,)").astype("int32")
+        offset = integers.clipped("q_offset", value, -most, most) if concrete is None else concrete.astype("int32")
+        offset = arguments.fitted("q_offset", jnp.asarray(offset), self.shape.batch, (), "(B,)")
+        if concrete is None:
+            self._mistakes.append(abs(offset) == most)
+        return offset
+
+    def require_one_position(self, call: Any) -> None:
+        """Without `q_offset`, `causal` and `window` may move the queries, while `score` and `mask` count from 0."""
+        sides = [] if call.window is None else arguments.window(call.window)
+        if call.q_offset is not None or not (call.causal or any(side is not None for side in sides)):
+            return
+        shape, is_unclear = self.shape, self.shape.rows != self.shape.columns
+        if not is_unclear and (call.q_lengths is None or call.kv_lengths is None or call.q_lengths is call.kv_lengths):
+            return
+        names = [name for name in ("score", "mask") if reads_query(name, getattr(call, name), shape.accumulator)]
+        lengths = [arguments.known(each) for each in (call.q_lengths, call.kv_lengths)]
+        if names and not is_unclear and any(each is None for each in lengths):
+            self._mistakes.append(self._offset != 0)
+        elif names and (is_unclear or (lengths[0].ravel() != lengths[1].ravel()).any()):
+            cause = f"There are {shape.rows} queries and {shape.columns} keys" if is_unclear else "The lengths differ"
+            has_lengths = call.q_lengths is not None or call.kv_lengths is not None
+            raise ValidationError(
+                f"{cause}, so {'causal' if call.causal else 'window'} would line up the last query with the last key, "
+                f"while {names[0]} would count i from 0. Pass q_offset, which all of them then see: "
+                f"{'kv_lengths - q_lengths' if has_lengths else shape.columns - shape.rows} for the last tokens, "
+                "as in decoding, or 0 for the first."
+            )
 
     def _scalar(self, value: float | Array, dtype: str) -> Node:
         """From a number, a scalar, or a value for each batch item."""
@@ -78,17 +114,21 @@ class Terms:
         indices = {axis: index for axis, index in ((-2, ROW), (-1, COLUMN)) if matrix.shape[axis] != 1}
         return self._reader.add(matrix.squeeze([axis for axis in (-2, -1) if axis not in indices]), *indices.values())
 
-    def logit(self, scale: Any, softcap: Any, bias: Any, score: Any, deterministic: bool) -> Node:
+    def logit(
+        self, scale: Any, softcap: Any, bias: Any, score: Any, deterministic: bool, has_sinks: bool = False
+    ) -> Node:
         dtype = self.shape.accumulator
         scale = self.shape.width**-0.5 if scale is None else arguments.number("scale", scale, "float", "integer")
+        if isinstance(scale, float) and abs(scale) > float(np.finfo(dtype).max):
+            raise ValidationError(f"scale is {scale}, which {dtype} cannot hold. Multiply q and k by a part of it.")
         s = dot(dtype) * self._scalar(scale, dtype)
         if softcap is not None:
-            cap = arguments.number("softcap", softcap, "float", "integer")
-            if isinstance(cap, float) and cap <= 0:
-                raise ValidationError(f"softcap is {softcap}. Expected a positive number, or None for no cap.")
-            s = apply("tanh", s * self._scalar(1 / cap, dtype)) * self._scalar(cap, dtype)
+            s = self._capped(s, softcap)
         if bias is not None:
-            s = s + graph.cast(self._matrix("bias", bias, "float", "integer"), dtype)
+            bias = self._centred(bias, has_sinks) if score is None else bias
+            added = graph.cast(self._matrix("bias", bias, "float", "integer"), dtype)
+            # A bias of -inf masks its pair, even if the product is NaN.
+            s = graph.where(added.eq(-math.inf), -math.inf, s + added)
         if score is None:
             return s
         if not callable(score):
@@ -99,6 +139,44 @@ class Terms:
             raise ValidationError(f"score returned {result}. Expected a real number. A condition belongs in mask.")
         return graph.cast(s, dtype)
 
+    def _capped(self, s: Node, softcap: Any) -> Node:
+        cap, limits = arguments.number("softcap", softcap, "float", "integer"), np.finfo(s.dtype)
+        # Within these ends, both a cap and its reciprocal are normal numbers.
+        least, most = float(limits.tiny), 1 / float(limits.tiny)
+        if not isinstance(cap, float):
+            self._mistakes.append(~(cap > 0))
+            cap = jnp.clip(cap.astype(s.dtype), least, most)
+            # The slope of 1 / cap would square it.
+            nearly = lax.stop_gradient(1 / cap)
+            inverse = nearly / lax.optimization_barrier(cap * nearly)
+        elif cap <= 0:
+            raise ValidationError(f"softcap is {softcap}. Expected a positive number, or None for no cap.")
+        elif _MODERATE_CAPS[0] < cap < _MODERATE_CAPS[1]:
+            return apply("tanh", s * (1 / cap)) * cap
+        elif cap * math.sqrt(limits.eps) > float(limits.max):
+            return s
+        else:
+            cap = min(max(cap, least), most)
+            inverse = 1 / cap
+        size, inverse = self._scalar(cap, s.dtype), self._scalar(inverse, s.dtype)
+        # The quotient may vanish or overflow, but only where tanh is its own argument, or 1.
+        ratio = apply("abs", s * inverse)
+        is_small, is_large = ratio < math.sqrt(limits.eps), ratio > 32
+        curved = apply("tanh", graph.where(is_small | is_large, 0, s) * inverse) * size
+        return graph.where(is_small, s, graph.where(is_large, graph.where(s < 0, -size, size), curved))
+
+    def _centred(self, bias: Any, has_sinks: bool) -> Array:
+        """Large integers keep their differences, which are all that a softmax sees, if each row's are moved to 0."""
+        values = arguments.unconverted("bias", bias, "float", "integer")
+        if values.dtype.kind not in "iu" or values.dtype.itemsize < 4 or not values.size:
+            return values
+        xp = np if isinstance(values, np.ndarray) else jnp
+        # A sink moves with its logits, and a head has only one.
+        values, axes = xp.atleast_2d(values), (-2, -1) if has_sinks else -1
+        centre = xp.clip(xp.zeros((), values.dtype), values.min(axes, keepdims=True), values.max(axes, keepdims=True))
+        self._centre = jnp.asarray(centre.astype(self.shape.accumulator))
+        return values - centre
+
     def keep(self, causal: bool, window: Any, mask: Any, segment_ids: Any) -> Node:
         conditions = []
         left, right = (None, None) if window is None else arguments.window(window)
@@ -106,6 +184,9 @@ class Terms:
             position = ROW + self._scalar(self._offset, "int32")
             conditions += [COLUMN <= position] * causal  # noqa: SIM300
             for reach, distance in ((left, position - COLUMN), (right, COLUMN - position)):
+                if not isinstance(reach, int | None):
+                    reach = integers.clipped("window", reach, -1, 2**31 - 1)
+                    self._mistakes.append(reach < 0)
                 if reach is not None:
                     conditions.append(distance <= self._scalar(reach, "int32"))
         if callable(mask):
@@ -148,7 +229,10 @@ class Terms:
             ids = arguments.fitted("segment_ids", ids, shape.batch, (length,), f"(B, {letter})")
             nodes.append(self._reader.add(ids[..., None, :], index))
         dtype = "int64" if any(node.dtype.endswith("64") for node in nodes) else "int32"
-        return graph.cast(nodes[0], dtype).eq(graph.cast(nodes[1], dtype))
+        first, second = (graph.cast(node, dtype) for node in nodes)
+        # The cast wraps the greatest unsigned ids, which no signed one equals.
+        is_mixed = [node.dtype for node in nodes].count(f"u{dtype}") == 1
+        return first.eq(second) & (first >= 0) if is_mixed else first.eq(second)
 
     def weight(self, dropout: Any, key: Any) -> Node:
         dtype, rate = self.shape.accumulator, arguments.number("dropout", dropout, "float", "integer")
@@ -156,6 +240,9 @@ class Terms:
             raise ValidationError(f"dropout is {rate}. Expected a rate of at least 0 and less than 1.")
         if isinstance(rate, float) and not rate:
             return graph.const(1, dtype)
+        if not isinstance(rate, float):
+            self._mistakes.append(~((rate >= 0) & (rate < 1)))
+            self._traced_rate = rate = rate.astype(dtype)
         function = _random_bits(arguments.key_words(key))
         own = [self._positions(length) for length in (self._own.rows, self._own.columns) if self._ring]
         bits, _ = self._reader.read("dropout", function, None, self._users_offset, positions=own)
@@ -164,13 +251,43 @@ class Terms:
 
     def problem(self, logit: Node, keep: Node, weight: Node, sinks: Any) -> Attention:
         shape, (logit, factor) = self.shape, split_factor(logit)
-        sink = graph.const(-math.inf, shape.accumulator)
+        dtype, each_head = shape.accumulator, None
         if sinks is not None:
             sinks = arguments.array("sinks", sinks, "float", "integer")
             if sinks.shape != (shape.heads,):
                 raise ValidationError(f"sinks has shape {sinks.shape}. Expected (H,) = ({shape.heads},).")
-            sink = self._reader.add((sinks.astype(sink.dtype) / factor).reshape(*(1,) * len(shape.batch), -1))
+            self._sinks = sinks.astype(dtype)
+            each_head = (self._sinks if self._centre is None else self._sinks - self._centres()[..., 0]) / factor
+            each_head = jnp.where(each_head == jnp.inf, np.finfo(dtype).max, each_head)
+        if self._mistakes:
+            # A sink of NaN makes all the results of its item NaN, and costs no pass over any of them.
+            is_wrong = functools.reduce(jnp.logical_or, self._mistakes)[..., None]
+            each_head = jnp.where(is_wrong, jnp.nan, -jnp.inf if each_head is None else each_head).astype(dtype)
+        sink = graph.const(-math.inf, dtype)
+        if each_head is not None:
+            sink = self._reader.add(jnp.expand_dims(each_head, range(len(shape.batch) + 1 - each_head.ndim)))
         return Attention(logit, factor, keep, weight, sink, self._ring, self._key_lengths)
+
+    def _centres(self) -> Array:
+        """As (*batch, H, T), or with axes of length 1."""
+        own = self.shape.heads, self._own.rows, 1
+        return arguments.fitted("bias", self._centre, self.shape.batch, own, "")[..., 0]
+
+    def out(self, out: Array) -> Array:
+        if self._traced_rate is not None:
+            # This is 1, but it gives the rate the derivative that it has through 1 / (1 - rate).
+            change = self._traced_rate - lax.stop_gradient(self._traced_rate)
+            out = (out / (1 - change / lax.stop_gradient(1 - self._traced_rate))).astype(out.dtype)
+        return self.without_padding(out, self.q_lengths)
+
+    def lse(self, problem: Attention, shift: Array, log_sum: Array) -> Array:
+        lse = problem.factor * shift + log_sum
+        lse = lse if self._centre is None else lse + self._centres()
+        if self._sinks is not None:
+            # A sink near the end of the range passes it, once it is divided by the factor.
+            sinks = self._sinks[:, None]
+            lse = jnp.where(jnp.isinf(sinks / problem.factor) & (lse < sinks), sinks, lse)
+        return jnp.swapaxes(lse, -1, -2)
 
     def operands(self, q: Array, k: Array, v: Array) -> list[Array]:
         lengths = (self.q_lengths, *[self.kv_lengths if self._key_lengths is None else None] * 2)

@@ -29,7 +29,8 @@ def call(kernel: Kernel, inputs: Sequence[Any], results: Sequence[Any], zeroed: 
     def run(*given: Any) -> list[Any]:
         arrays = [np.ascontiguousarray(array) for array in given]
         # NaN shows what a kernel fails to write.
-        outputs = [np.full(blank.shape, np.nan, blank.dtype) for blank in blanks[: len(blanks) - zeroed]]
+        with np.errstate(invalid="ignore"):
+            outputs = [np.full(blank.shape, np.nan, blank.dtype) for blank in blanks[: len(blanks) - zeroed]]
         outputs += [array.copy() for array in arrays[len(arrays) - zeroed :]]
         with lock, np.errstate(all="ignore"):
             function = _load(kernel.source)[kernel.name]
@@ -106,6 +107,11 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         if target.scalar == tl.bfloat16:
             return interpreter.TensorHandle(source.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
         return super().cast_impl(_widened(source), target)
+
+    def binary_op(self, a: Any, b: Any, function: Any) -> Any:
+        # A comparison would keep the type of its operands, and so become a float when it is broadcast.
+        values = function(a.data, b.data)
+        return interpreter.TensorHandle(values, tl.int1) if values.dtype == bool else super().binary_op(a, b, function)
 
     def create_dot(self, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
         a, b = _widened(a), _widened(b)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from kernfold._errors import UnsupportedError
+from kernfold._errors import UnsupportedError, ValidationError
+from kernfold._frameworks.hoisting import reads_query
 from kernfold._ops import arguments
 from kernfold._ops.attention import attention
 from kernfold._runtime.arrays import Array
@@ -57,18 +58,34 @@ def attention_fn(
         bias = _with_rank(arguments.array("bias", bias), q.ndim)
     if mask is not None:
         mask = _with_rank(arguments.array("mask", mask).astype(bool), q.ndim)
-    rate = 0.0 if deterministic else dropout_rate
+    rate = 0.0 if deterministic else arguments.number("dropout_rate", dropout_rate, "float", "integer")
+    if mask is not None and q.shape[-3] == 1 < k.shape[-3] and more.get("q_offset") is None:
+        _refuse_positions(is_causal, more)
 
     def attend(q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None) -> Array:
         # Flax lines up the first query with the first key.
         causal: dict[str, Any] = {"causal": True, "q_offset": 0} if is_causal else {}
         return attention(q, k, v, bias=bias, mask=mask, dropout=rate, key=dropout_rng, **causal | more)
 
-    if not (rate and broadcast_dropout):
+    if not broadcast_dropout or (isinstance(rate, float) and not rate):
         return attend(q, k, v, bias, mask)
     if clashing := [name for name in _PER_HEAD if more.get(name) is not None]:
         raise UnsupportedError(f"{clashing[0]} cannot be used with broadcast dropout. Set broadcast_dropout=False.")
     return _as_first_head(attend, q, k, v, bias, mask)
+
+
+def _refuse_positions(is_causal: bool, more: Mapping[str, Any]) -> None:
+    """In decode mode Flax passes one query, the whole cache and a mask, but not where the query stands."""
+    needs_position = {
+        "is_causal": is_causal,
+        "window": more.get("window") is not None,
+        "score": reads_query("score", more.get("score"), "float32"),
+    }
+    if names := [name for name, needs in needs_position.items() if needs]:
+        raise ValidationError(
+            f"{names[0]} needs the query's position, which Flax does not pass in decode mode. Bind q_offset with "
+            "functools.partial. Decode mode is causal already, and binding causal=True is right in both modes."
+        )
 
 
 def _with_rank(array: Array, rank: int) -> Array:

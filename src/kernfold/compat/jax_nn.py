@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from kernfold._errors import ValidationError
-from kernfold._ops import arguments
+from kernfold._ops import arguments, integers
 from kernfold._ops.attention import attention
 from kernfold._runtime.arrays import Array
 
@@ -66,4 +66,4 @@ def _with_four_axes(name: str, value: Any) -> Array:
 
 def _within(name: str, lengths: Any, limit: int) -> Array | None:
     """JAX takes lengths that are out of range."""
-    return None if lengths is None else jnp.clip(arguments.array(name, lengths, "integer"), 0, limit)
+    return None if lengths is None else integers.clipped(name, lengths, 0, limit)

@@ -42,11 +42,16 @@ class Rows(NamedTuple):
     """
 
     shift: Array
-    log_sum: Array  # +inf in a row with no pair, which makes its p 0
+    log_sum: Array  # +inf in a row that has no gradient, which makes its p 0
     delta: Array
 
 
 class Implementation(abc.ABC):
+    """Kernels may let a masked value that is not finite spoil out, dq, dk and dv, though no other result.
+
+    After their results they then give alarms: vectors of integers, with a negative one if that may have happened.
+    """
+
     # For each key of a configuration, the values that it may take.
     choices: Mapping[str, Sequence[int]] = {}
     # Whether it has `tangent`, and JAX can differentiate its steps.

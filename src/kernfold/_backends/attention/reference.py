@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from kernfold._backends.attention import masked
 from kernfold._backends.attention.base import Implementation, Inputs, Job
 from kernfold._backends.base import Config
 from kernfold._codegen.tile import Tile
@@ -31,15 +32,18 @@ class Reference(Implementation):
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         shape, factor = job.shape, job.problem.factor
         size = shape.items, shape.heads, shape.rows, shape.columns
-        tile = Tile(widened(job.problem).located(shape), shape, inputs.matrices(shape), (0,) * 4, size)
-        k, v = (jnp.repeat(each.astype("float64"), shape.group, 2) for each in (inputs.k, inputs.v))
-        logits = tile.guarded_logits(jnp.einsum("nihd,njhd->nhij", inputs.q.astype("float64"), k))
+        tile = Tile(widened(job.problem).located(shape), shape, inputs.matrices(shape), (0,) * 4, size, job.step.order)
+        q, k, v = (jnp.swapaxes(each, 1, 2) for each in (inputs.q, inputs.k, inputs.v))
+        settings = "float64", shape.key_heads
+        tile.narrow(masked.plain_product(masked.PAIRS, q, k, *settings), is_differentiated=job.step.order > 0)
+        logits = tile.guarded_logits(masked.product(masked.PAIRS, tile.keep, q, k, *settings))
         logits = jnp.concatenate([logits, jnp.broadcast_to(tile.sink, (*size[:3], 1))], -1)
         greatest = lax.stop_gradient(jnp.maximum(logits.max(-1), np.finfo(shape.accumulator).min))
         weights = jnp.exp(factor * (logits - greatest[..., None]))
         is_empty = weights.sum(-1) == 0
         total = jnp.where(is_empty, 1, weights.sum(-1))
-        out = jnp.einsum("nhij,njhd->nihd", weights[..., :-1] / total[..., None] * tile.weight, v)
+        p, counts = weights[..., :-1] / total[..., None] * tile.weight, tile.keep & (tile.weight != 0)
+        out = jnp.swapaxes(masked.product(masked.ROWS, counts, p, v, *settings), 1, 2)
         return out, greatest, jnp.where(is_empty, -jnp.inf, jnp.log(total))
 
 

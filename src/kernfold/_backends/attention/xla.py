@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from kernfold._backends.attention import masked
 from kernfold._backends.attention.base import Implementation, Inputs, Job, Rows
 from kernfold._backends.base import Config
 from kernfold._codegen.layout import ceil_div
@@ -46,16 +47,22 @@ class Xla(Implementation):
             (out, shift, total), logits = state, place.tile.logits(place.dot)
             greatest = jnp.maximum(shift, logits.max(-1, keepdims=True))
             p, decay = jnp.exp(factor * (logits - greatest)), jnp.exp(factor * (shift - greatest))
-            out = decay * out + sweep.with_keys(p * place.tile.weight, place.columns(sweep.v))
-            return (out, greatest, decay * total + p.sum(-1, keepdims=True)), None
+            earlier, total = decay * total, decay * total + p.sum(-1, keepdims=True)
+            # `out` stays a mean, since a sum might overflow. But in float16 only small weights are at risk.
+            share, values = 1 / jnp.where(total == 0, 1, total), place.columns(sweep.v)
+            if job.shape.dtype == "float16":
+                part = share * place.weighted(masked.ROWS, p, values)
+            else:
+                part = place.weighted(masked.ROWS, share * p, values)
+            return (earlier * share * out + part, greatest, total), None
 
         (out, shift, total), _ = sweep.run(start, visit, None)
-        return _from_heads(out / jnp.where(total == 0, 1, total)), shift[..., 0], jnp.log(total[..., 0])
+        return _from_heads(out), shift[..., 0], jnp.log(total[..., 0])
 
     def tangent(
         self, job: Job, config: Config, inputs: Inputs, rows: Rows, changes: Mapping[int, Array]
     ) -> Sequence[Array]:
-        sweep, factor = _Sweep(job, self.tile(job, config), inputs), job.problem.factor
+        sweep, factor = _Sweep(job, self.tile(job, config), inputs, rows), job.problem.factor
         dq, dk, dv = (sweep.padded(changes[at], min(at, 1)) if at in changes else None for at in range(FIRST_TABLE))
         tables = {
             at - FIRST_TABLE: change.reshape(job.shape.matrix(at - FIRST_TABLE))
@@ -66,13 +73,13 @@ class Xla(Implementation):
 
         def visit(place: _Place, state: Any, _: None) -> Any:
             pairs = [(a, b) for a, b in ((dq, sweep.k), (sweep.q, dk)) if a is not None and b is not None]
-            d_dot = sum((sweep.pairs(place.rows(a), place.columns(b)) for a, b in pairs), jnp.zeros_like(place.dot))
-            logits, moves = place.tile.push(place.dot, d_dot, tables)
-            p = jnp.exp(factor * (logits - place.rows(shift)) - place.rows(log_sum))
-            moves = p * factor * moves
-            out = state[0] + sweep.with_keys(moves * place.tile.weight, place.columns(sweep.v))
+            products = (place.product(masked.PAIRS, place.rows(a), place.columns(b)) for a, b in pairs)
+            logits, moves = place.tile.push(place.dot, sum(products, jnp.zeros_like(place.dot)), tables)
+            p = jnp.exp(factor * (logits - place.each_pair(shift)) - place.each_pair(log_sum))
+            moves = _share(p, factor * moves)
+            out = state[0] + place.weighted(masked.ROWS, moves, place.columns(sweep.v))
             if dv is not None:
-                out += sweep.with_keys(p * place.tile.weight, place.columns(dv))
+                out += place.weighted(masked.ROWS, p, place.columns(dv))
             return (out, state[1] + moves.sum(-1, keepdims=True)), None
 
         (out, total), _ = sweep.run(lambda _: (sweep.zeros(inputs.v), sweep.zeros(shift)), visit, None)
@@ -81,22 +88,22 @@ class Xla(Implementation):
     def backward(
         self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
     ) -> Sequence[Array]:
-        sweep, factor, shape = _Sweep(job, self.tile(job, config), inputs), job.problem.factor, job.shape
+        sweep, factor, shape = _Sweep(job, self.tile(job, config), inputs, rows), job.problem.factor, job.shape
         (shift, log_sum, delta), d_out = sweep.statistics(rows), sweep.padded(d_out, 0)
         add = add_in_order if job.deterministic and job.target.platform != "cpu" else add_at
 
         def visit(place: _Place, dq: Array, totals: Any) -> Any:
             def probabilities(logits: Array) -> Array:
-                return jnp.exp(factor * (logits - place.rows(shift)) - place.rows(log_sum))
+                return jnp.exp(factor * (logits - place.each_pair(shift)) - place.each_pair(log_sum))
 
             dk, dv, sums = totals
-            dp = sweep.pairs(place.rows(d_out), place.columns(sweep.v)) * place.tile.weight
+            excess = place.weighted(masked.PAIRS, place.rows(d_out), place.columns(sweep.v)) - place.each_pair(delta)
             logits, d_dot, sums = place.tile.pull(
-                place.dot, lambda logits: factor * probabilities(logits) * (dp - place.rows(delta)), sums, add
+                place.dot, lambda logits: _share(factor * probabilities(logits), excess), sums, add
             )
-            dk = place.add(dk, sweep.with_queries(d_dot, place.rows(sweep.q)))
-            dv = place.add(dv, sweep.with_queries(probabilities(logits) * place.tile.weight, place.rows(d_out)))
-            return dq + sweep.with_keys(d_dot, place.columns(sweep.k)), (dk, dv, sums)
+            dk = place.add(dk, place.product(masked.COLUMNS, d_dot, place.rows(sweep.q)))
+            dv = place.add(dv, place.weighted(masked.COLUMNS, probabilities(logits), place.rows(d_out)))
+            return dq + place.product(masked.ROWS, d_dot, place.columns(sweep.k)), (dk, dv, sums)
 
         totals = (
             *(jnp.zeros(each.shape, shape.accumulator) for each in (sweep.k, sweep.v)),
@@ -105,6 +112,11 @@ class Xla(Implementation):
         dq, (dk, dv, sums) = sweep.run(lambda _: sweep.zeros(inputs.q), visit, totals)
         dk, dv = (each[:, :, : shape.columns] for each in (dk, dv))
         return [*map(_from_heads, (dq, dk, dv)), *(sums[at] for at in tables)]
+
+
+def _share(p: Array, values: Array) -> Array:
+    """p · values, which is 0 where p is, whatever the value."""
+    return p * jnp.where(p == 0, 0, values)
 
 
 def _from_heads(array: Array) -> Array:
@@ -116,8 +128,28 @@ class _Place:
 
     def __init__(self, sweep: _Sweep, item: Array, row: Array, column: Array) -> None:
         self._starts = item, jnp.int32(0), row * sweep.size[2], column * sweep.size[3]
-        self.tile = Tile(sweep.located, sweep.job.shape, sweep.matrices, self._starts, sweep.size)
-        self.dot = sweep.pairs(self.rows(sweep.q), self.columns(sweep.k))
+        shape, order = sweep.job.shape, sweep.job.step.order
+        self.tile = Tile(sweep.located, shape, sweep.matrices, self._starts, sweep.size, order)
+        self._settings, is_differentiated = (sweep.product_dtype, shape.key_heads), order > 1
+        q, k = self.rows(sweep.q), self.columns(sweep.k)
+        self.dot = masked.plain_product(masked.PAIRS, q, k, *self._settings)
+        self.tile.narrow(self.dot, sweep.in_use is None or self.rows(sweep.in_use), is_differentiated)
+        if is_differentiated:
+            self.dot = self.product(masked.PAIRS, q, k)
+
+    def product(self, result: str, first: Array, second: Array) -> Array:
+        return masked.product(result, self.tile.keep, first, second, *self._settings)
+
+    def weighted(self, result: str, first: Array, second: Array) -> Array:
+        """A product with the values or their like, in which dropout's weights count."""
+        weight = self.tile.weight
+        counts = self.tile.keep & (weight != 0)
+        if result == masked.PAIRS:
+            return masked.product(result, counts, first, second, *self._settings) * weight
+        return masked.product(result, counts, first * weight, second, *self._settings)
+
+    def each_pair(self, of_rows: Array) -> Array:
+        return self.tile.guarded(self.rows(of_rows))
 
     def _corner(self, axis: int) -> tuple[Array, ...]:
         return self._starts[0], jnp.int32(0), self._starts[axis], jnp.int32(0)
@@ -140,15 +172,16 @@ class _Place:
 
 
 class _Sweep:
-    def __init__(self, job: Job, tile: tuple[int, int], inputs: Inputs) -> None:
+    def __init__(self, job: Job, tile: tuple[int, int], inputs: Inputs, rows: Rows | None = None) -> None:
         shape, problem = job.shape, job.problem.within(job.shape, tile)
         self.job, self.located, self.matrices = job, problem.located(shape), inputs.matrices(shape)
         kinds = tiles.kinds(problem.keep, shape, list(map(lax.stop_gradient, inputs.tables)), tile)
         # A tile holds every head, and every item too unless their masks differ.
         self._visits = jnp.asarray(tiles.visits(kinds.min(1)))
         self.size = (shape.items // len(kinds), shape.heads, *tile)
-        self._product_dtype = shape.accumulator if job.target.platform == "cpu" else shape.dtype
+        self.product_dtype = shape.accumulator if job.target.platform == "cpu" else shape.dtype
         self.q, self.k, self.v = self.padded(inputs.q, 0), self.padded(inputs.k, 1), self.padded(inputs.v, 1)
+        self.in_use = None if rows is None else self.statistics(rows)[1] != jnp.inf
 
     def padded(self, array: Array, axis: int) -> Array:
         """From (N, tokens, heads, width) to whole tiles of (N, heads, tokens, width). Axis 0 is the queries'."""
@@ -159,22 +192,6 @@ class _Sweep:
 
     def zeros(self, like: Array) -> Array:
         return jnp.zeros((*self.size[:3], like.shape[-1]), self.job.shape.accumulator)
-
-    def _product(self, subscripts: str, a: Array, b: Array) -> Array:
-        # The query heads of a key head become more rows.
-        a, b = (
-            x.astype(self._product_dtype).reshape(len(x), self.job.shape.key_heads, -1, x.shape[-1]) for x in (a, b)
-        )
-        return jnp.einsum(subscripts, a, b, precision="highest", preferred_element_type=self.job.shape.accumulator)
-
-    def pairs(self, of_rows: Array, of_columns: Array) -> Array:
-        return self._product("ngid,ngjd->ngij", of_rows, of_columns).reshape(self.size)
-
-    def with_keys(self, matrix: Array, of_columns: Array) -> Array:
-        return self._product("ngij,ngjd->ngid", matrix, of_columns).reshape(*self.size[:3], -1)
-
-    def with_queries(self, matrix: Array, of_rows: Array) -> Array:
-        return self._product("ngij,ngid->ngjd", matrix, of_rows)
 
     def run(self, start: Callable[[Tile], Any], visit: Callable[..., Any], totals: Any) -> tuple[Any, Any]:
         """Each row's final state, and the totals. `visit` maps a place, a state and the totals to the next two."""

@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernfold._backends.attention.base import Inputs, Job, Rows
 from kernfold._backends.attention.pallas import pairs
-from kernfold._backends.attention.pallas.hopper import CHUNK, ROWS, TILE, Ref, View, as_tile
+from kernfold._backends.attention.pallas.hopper import CHUNK, ROWS, TILE, View, as_tile
 from kernfold._backends.attention.pallas.pairs import LOG2E, Pairs, spread
 from kernfold._backends.attention.pallas.pipeline import (
     SHARED_BYTES,
@@ -64,10 +64,11 @@ def backward(
     # In one pass, each warpgroup takes a square of 64 from a tile's dq.
     squares = tile(job, config)[0] // ROWS * -(-shape.width // CHUNK)
     one_pass = bool(config["one_pass"]) and squares == _GROUPS and not job.deterministic and not _is_wide(job)
-    dq, dk, dv, sums = _over_keys(job, config, inputs, operands, tables, one_pass)
+    dq, dk, dv, sums, *alarms = _over_keys(job, config, inputs, operands, tables, one_pass)
     if not one_pass:
-        dq = _over_queries(job, inputs, operands)
-    return [dq[..., : shape.width], dk[..., : shape.width], dv[..., : shape.value_width], *sums]
+        dq, _, of_queries = _over_queries(job, inputs, operands)
+        alarms.append(of_queries)
+    return [dq[..., : shape.width], dk[..., : shape.width], dv[..., : shape.value_width], *sums, *alarms]
 
 
 class _Operands(NamedTuple):
@@ -111,14 +112,23 @@ class _Gradient:
         return p if self._slope.op == "const" else self._masked(values, p * values[self._slope])
 
     def add_to_tables(
-        self, block: Block, sums: Mapping[int, Ref], values: Mapping[Any, Array], cotangent: Array
+        self, block: Block, values: Mapping[Any, Array], p: Array, dp: Array, log_sum: Array, delta: Array
     ) -> None:
+        """A table cannot be repaired, so its terms are found with care."""
+        sums, logit, weight = block.totals[1], values[self.problem.logit], values[self.problem.weight]
+        share = jnp.where((as_tile(logit, p.shape) == -jnp.inf) | (log_sum == jnp.inf), 0, p)
+        cotangent = _times(share, (dp if self.problem.weight.equals(1) else _times(weight, dp)) - delta)
         for fetch, slope in self._fetches.items():
             slab, offsets = (values[arg] for arg in fetch.args)
-            amounts = self._masked(values, cotangent * values[slope]) * self.problem.factor
+            amounts = _times(cotangent, values[slope]) * self.problem.factor
             equal_along = 1 if not fetch.axes & graph.I else 0 if not fetch.axes & graph.J else None
             table = sums[fetch.attr].at[block.group if block.hopper.interpreted else 0]
             block.hopper.scatter_add(table, slab, as_tile(offsets, amounts.shape), amounts, equal_along)
+
+
+def _times(share: Array, factor: Array) -> Array:
+    """A share of 0 stays 0, whatever the factor."""
+    return jnp.where(share == 0, 0, share * factor)
 
 
 def _over_keys(
@@ -171,13 +181,13 @@ def _over_keys(
         {at: jax.ShapeDtypeStruct((_GROUPS if job.interpret else 1, *shape.matrix(at)), "float32") for at in tables},
     )
     lead = shape.items, shape.columns, shape.key_heads
-    results, (dq, sums) = kernel(
+    results, (dq, sums), alarms = kernel(
         operands, [jax.ShapeDtypeStruct((*lead, each.shape[-1]), each.dtype) for each in operands[1:3]], totals
     )
     dk, dv = (
         each.reshape(*lead[:2], -1, parts, each.shape[-1]).sum(3, "float32") if parts > 1 else each for each in results
     )
-    return dq * gradient.scale if one_pass else None, dk, dv, [sums[at].sum(0) for at in tables]
+    return dq * gradient.scale if one_pass else None, dk, dv, [sums[at].sum(0) for at in tables], alarms
 
 
 def _sweep_queries(
@@ -212,12 +222,17 @@ def _sweep_queries(
         if gives_dk:
             dp = hopper.product(v, d_out.T)
         product = hopper.finish(product, later=int(gives_dk))
+        if dq is not None:
+            # This finds a key that is not finite, which spoils dq without showing in dk.
+            block.check(product, by_rows=True)
         p, values = gradient.probabilities(own, is_partial, row, product, statistic(0), statistic(1))
         kept = gradient.weighted(values, p).astype(shape.dtype)
         sloped = hopper.compute_now(gradient.sloped(values, p)) if gives_dk else None
         if gives_dk:
-            excess = gradient.weighted(values, hopper.finish(dp)) - statistic(2)
-            gradient.add_to_tables(block, sums, values, p * excess)
+            dp = hopper.finish(dp)
+            excess = gradient.weighted(values, dp) - statistic(2)
+            if sums:
+                gradient.add_to_tables(block, values, p, dp, statistic(1), statistic(2))
             ds = (sloped * excess).astype(shape.dtype)
         if dq is not None:
             shared = View(staging[0].at[step & 1], 0, columns, 0, rows)
@@ -263,12 +278,14 @@ def _sweep_queries(
     # The other warpgroup may still be reading the buffers through which the results leave.
     hopper.meet(meeting)
     if gives_dk:
+        block.check(dk)
         block.send(dk * gradient.scale, k, block.outputs[0], work.item, column, work.head)
     if gives_dv:
+        block.check(dv)
         block.send(dv, v, block.outputs[1], work.item, column, work.head)
 
 
-def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> Array:
+def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Any, Any, Array]:
     shape = job.shape
     rows, columns = _GROUPS * ROWS, ROWS if _is_wide(job) else 2 * ROWS
     widths = width, value_width = rounded(shape.width), rounded(shape.value_width)
@@ -312,7 +329,8 @@ def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> Array:
 
         block.resident.wait(work.number)
         dq = over_visits(work, gradient.masks, visit, as_tile(jnp.float32(0), (ROWS, width)))
+        block.check(dq)
         block.send(dq * gradient.scale, q, block.outputs, work.item, row, work.head)
 
     kernel = Kernel("queries", job, _GROUPS, shape.heads, tiles.visits(kinds), resident, streams, load, compute)
-    return kernel(operands, jax.ShapeDtypeStruct(operands.q.shape, shape.dtype))[0]
+    return kernel(operands, jax.ShapeDtypeStruct(operands.q.shape, shape.dtype))

@@ -65,10 +65,10 @@ def forward(job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
     )
     statistics = jax.ShapeDtypeStruct((shape.items, shape.heads, rounded(shape.rows, rows)), "float32")
     result = jax.ShapeDtypeStruct((*inputs.q.shape[:-1], rounded(shape.value_width, 8)), shape.dtype)
-    (out, shift, log_sum), _ = kernel(
+    (out, shift, log_sum), _, alarms = kernel(
         (*map(aligned, inputs[:3]), pairs.tables(job, inputs)), (result, statistics, statistics)
     )
-    return out[..., : shape.value_width], shift[..., : shape.rows], log_sum[..., : shape.rows]
+    return out[..., : shape.value_width], shift[..., : shape.rows], log_sum[..., : shape.rows], alarms
 
 
 class _Softmax(NamedTuple):
@@ -172,6 +172,7 @@ class _Warpgroup:
 
     def _deliver(self, block: Block, number: Array, left: _Unfinished, out: Array) -> None:
         (item, row, head), total, (result, shifts, log_sums) = left.place, left.state.total, block.outputs
+        block.check(out)
         out *= spread(1 / jnp.where(total == 0, 1, total), 0, out.shape)
         block.send(out, self._rows(block, number, self._value_width), result, item, row, head)
         shifts[item, head, pl.ds(row, ROWS)] = left.state.shift

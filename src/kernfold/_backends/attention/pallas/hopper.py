@@ -311,6 +311,23 @@ class Hopper:
 
         _inline(take, [(counter, plgpu.RefType()), (ticket, plgpu.RefType())])
 
+    def raise_unless_finite(self, alarm: Ref, tile: Array, by_rows: bool) -> None:
+        """Put -1 in `alarm` unless the tile is finite. `by_rows` says that one entry speaks for its row."""
+        if self.interpreted:
+            alarm[...] = jnp.where(jnp.isfinite(tile).all(), alarm[...], -1)
+            return
+
+        def test(target: Any, array: Any) -> None:
+            words = _in_eights(array)
+            # One multiply-add tests two entries. If it overflows, the alarm is false and costs only time.
+            total = mgpu.c(0, ir.F32Type.get())
+            for first, second in words[:1, :, 0] if by_rows else words.reshape(-1, 2):
+                total = math.fma(first, second, total)
+            text = "{ .reg .pred p; testp.finite.f32 p, $1; @!p st.s32 [$0], -1; }"
+            utils.inline_ptx(text, utils.memref_ptr(target), total)
+
+        _inline(test, [(alarm, plgpu.RefType()), (tile, TILE)])
+
     def meet(self, barrier: Ref) -> None:
         """Wait until every warpgroup's stores are visible to products, and its copies have left shared memory."""
         if self.interpreted:

@@ -186,7 +186,7 @@ class Block:
     outputs: Any
     totals: Any  # arrays in global memory that start at zero
     tickets: Stream
-    counter: Ref
+    counter: Ref  # the tickets drawn, and then the alarm
     resident: Stream
     streams: Sequence[Stream]
     scratch: Any
@@ -197,6 +197,9 @@ class Block:
         plgpu.commit_smem()
         for number, chunk in enumerate(staging.chunks()):
             plgpu.copy_smem_to_gmem(chunk, chunk_of(target, item, pl.ds(row, staging.rows), head, number * CHUNK))
+
+    def check(self, tile: Array, by_rows: bool = False) -> None:
+        self.hopper.raise_unless_finite(self.counter.at[1], tile, by_rows)
 
     def draw(self, number: Array) -> None:
         """Get the ticket for the tile after this one."""
@@ -229,8 +232,8 @@ class Kernel:
     scratch: Any = ()
     scratch_bytes: int = 0
 
-    def __call__(self, inputs: Any, outputs: Any, totals: Any = ()) -> tuple[Any, Any]:
-        """The outputs and the totals, given as their types."""
+    def __call__(self, inputs: Any, outputs: Any, totals: Any = ()) -> tuple[Any, Any, Array]:
+        """The outputs and the totals, given as their types, and the alarms."""
         needed = sum(ring.bytes for ring in (self.resident, *self.streams)) + self.scratch_bytes
         if needed > SHARED_BYTES:
             raise UnsupportedError(
@@ -246,11 +249,14 @@ class Kernel:
         flat, tree = jax.tree.flatten((inputs, jnp.asarray(self.visits)))
         blanks, output_tree = jax.tree.flatten(outputs)
 
+        # The alarm lies beside the counter, so that one launch clears both.
+        alarms = jax.ShapeDtypeStruct((2,), "int32")
+
         @jax.jit
         def call(*arrays: Array) -> Any:
             counter, sums = jax.tree.map(
                 lambda blank: jax.new_ref(jnp.zeros(blank.shape, blank.dtype)),
-                (jax.ShapeDtypeStruct((1,), "int32"), totals),
+                (alarms, totals),
             )
 
             def body(*refs: Ref, tickets: Any, rings: Any, scratch: Any) -> None:
@@ -265,9 +271,9 @@ class Kernel:
             memory = {"tickets": tickets, "rings": rings, "scratch": self.scratch}
             kernel = persistent(body, f"attention_{self.name}", self._blocks, self.groups, self.job, blanks, memory)
             results = kernel(*arrays)
-            return output_tree.unflatten(results), jax.tree.map(jax.freeze, sums)
+            return output_tree.unflatten(results), *jax.tree.map(jax.freeze, (sums, counter))
 
-        return interpreted(call, (outputs, totals), *flat) if self.job.interpret else call(*flat)
+        return interpreted(call, (outputs, totals, alarms), *flat) if self.job.interpret else call(*flat)
 
     @property
     def _blocks(self) -> int:

@@ -64,25 +64,28 @@ class Triton(Implementation):
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         if config["split"]:
-            return split.forward(job, inputs, functools.partial(_run, job))
+            return split.forward(job, inputs, functools.partial(run, job))
         shape = job.shape
         out = jax.ShapeDtypeStruct((*inputs.q.shape[:-1], shape.value_width), shape.dtype)
         each_row = jax.ShapeDtypeStruct((shape.items, shape.heads, shape.rows), "float32")
         kernel, visits = _plan("forward", job, config, inputs.tables)
-        return _run(job, kernel, [*inputs[:FIRST_TABLE], visits, _tables(job, inputs)], [out, each_row, each_row])
+        given = [*inputs[:FIRST_TABLE], visits, tables_of(job, inputs)]
+        return run(job, kernel, given, [out, each_row, each_row, _alarms(kernel)])
 
     def backward(
         self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
     ) -> Sequence[Array]:
-        given, read = [*inputs[:FIRST_TABLE], d_out, *rows], _tables(job, inputs)
+        given, read = [*inputs[:FIRST_TABLE], d_out, *rows], tables_of(job, inputs)
         zeroed = tuple(
             jnp.zeros((1 + source.is_compensated(job.problem, job.shape, at), *job.shape.matrix(at)), "float32")
             for at in tables
         )
         kernel, visits = _plan("dq", job, config, inputs.tables, tables)
-        dq, *sums = _run(job, kernel, [*given, visits, read, zeroed], [inputs.q, zeroed], len(zeroed))
+        like = [inputs.q, _alarms(kernel), zeroed]
+        dq, of_queries, *sums = run(job, kernel, [*given, visits, read, zeroed], like, len(zeroed))
         kernel, visits = _plan("dk", job, config, inputs.tables)
-        return [dq, *_run(job, kernel, [*given, visits, read], [inputs.k, inputs.v]), *(each.sum(0) for each in sums)]
+        dk, dv, of_keys = run(job, kernel, [*given, visits, read], [inputs.k, inputs.v, _alarms(kernel)])
+        return [dq, dk, dv, *(each.sum(0) for each in sums), of_queries, of_keys]
 
 
 def why_faster(job: Job) -> str | None:
@@ -109,7 +112,12 @@ def _main_kernel(job: Job) -> str:
     return "forward" if job.step.kind == "forward" else "dq"
 
 
-def _tables(job: Job, inputs: Inputs) -> tuple[Array, ...]:
+def _alarms(kernel: triton.Kernel) -> Any:
+    """Each program has its own, so nothing has to clear them first."""
+    return jax.ShapeDtypeStruct((kernel.programs,), "int8")
+
+
+def tables_of(job: Job, inputs: Inputs) -> tuple[Array, ...]:
     return tuple(inputs.tables[at].reshape(job.shape.matrix(at)) for at in source.tables_read(job.problem))
 
 
@@ -139,7 +147,7 @@ def _plan(
     return triton.Kernel(text, f"attention_{name}", programs, chosen.warps, chosen.stages), tiles.visits(kinds)
 
 
-def _run(
+def run(
     job: Job, kernel: triton.Kernel, inputs: Sequence[Any], like: Sequence[Any], zeroed: int = 0
 ) -> Sequence[Array]:
     return triton.launch(kernel, inputs, like, None if _is_interpreted(job) else _architecture(job), zeroed)

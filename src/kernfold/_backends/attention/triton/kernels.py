@@ -9,6 +9,7 @@ import triton.language as tl
 from triton import jit
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+INFINITY = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 # From a difference of logits to a power of 2.
 TO_EXPONENT = tl.constexpr(FACTOR * LOG2_E)
@@ -114,6 +115,36 @@ def kept(values, pair, partial: tl.constexpr, otherwise: tl.constexpr = 0.0):
 
 
 @jit
+def is_counted(s, pair, log_sum, partial: tl.constexpr):
+    """Whether a pair has a gradient."""
+    return (kept(tl.broadcast_to(logit(s, *pair), s.shape), pair, partial, -INFINITY) != -INFINITY) & (
+        log_sum != INFINITY
+    )
+
+
+@jit
+def times(share, factor):
+    """A share of 0 stays 0, whatever the factor."""
+    return tl.where(share == 0, 0.0, share * factor)
+
+
+@jit
+def is_finite(values):
+    return tl.abs(values.to(tl.float32)) < INFINITY
+
+
+@jit
+def is_any(conditions):
+    return tl.max(tl.where(conditions, 1.0, 0.0)) > 0
+
+
+@jit
+def report(alarms, total):
+    """Raise this program's alarm unless the total of its results is finite."""
+    tl.store(alarms + tl.program_id(0), tl.where(is_finite(total), 0, -1).to(tl.int8))
+
+
+@jit
 def add_atomically(sums, part, lost_at: tl.constexpr):
     """Unless `lost_at` is 0, the rounding error of the addition is added that far behind the sums."""
     rounded = part.to(tl.float32)
@@ -129,6 +160,28 @@ def probabilities(s, pair, shift, log_sum):
 
 
 @jit
+def before_any_key(tables, n, h):
+    """Each row's weighted values, shift and total."""
+    sinks = tl.broadcast_to(sink(tables, n, h), (ROWS,))
+    shift = tl.maximum(sinks, LOWEST)
+    return zeros(OUT), shift, tl.exp2((sinks - shift) * TO_EXPONENT)
+
+
+@jit
+def softmax_step(logits, shift, total):
+    """A tile's p, the factor that brings earlier sums to the new shift, that shift, and the new total."""
+    greatest = tl.maximum(shift, tl.max(logits, 1))
+    p = tl.exp2((logits - greatest[:, None]) * TO_EXPONENT)
+    decay = tl.exp2((shift - greatest) * TO_EXPONENT)
+    return p, decay, greatest, tl.fma(total, decay, tl.sum(p, 1))
+
+
+@jit
+def normalized(values, total):
+    return values * tl.div_rn(1.0, tl.where(total == 0, 1.0, total))[:, None]
+
+
+@jit
 def fold_tiles(state, queries, k, v, visits, tables, n, h, i, partial: tl.constexpr):
     out, shift, total = state
     start, stop = span(visits, partial)
@@ -136,11 +189,8 @@ def fold_tiles(state, queries, k, v, visits, tables, n, h, i, partial: tl.conste
     for at in range(start, stop):
         pair = tables, n, h, i[:, None], (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
         s = product(queries, tl.trans(load(k, n, h // GROUP, tile, K, partial)))
-        logits = kept(tl.broadcast_to(logit(s, *pair), s.shape), pair, partial, float("-inf"))
-        greatest = tl.maximum(shift, tl.max(logits, 1))
-        p = tl.exp2((logits - greatest[:, None]) * TO_EXPONENT)
-        decay = tl.exp2((shift - greatest) * TO_EXPONENT)
-        shift, total = greatest, tl.fma(total, decay, tl.sum(p, 1))
+        logits = kept(tl.broadcast_to(logit(s, *pair), s.shape), pair, partial, -INFINITY)
+        p, decay, shift, total = softmax_step(logits, shift, total)
         out = product(p * weight(*pair), load(v, n, h // GROUP, tile, V, partial), out * decay[:, None])
         # Reading the next visit a step early hides the wait for it.
         tile = visited(visits, at + 1)
@@ -148,19 +198,18 @@ def fold_tiles(state, queries, k, v, visits, tables, n, h, i, partial: tl.conste
 
 
 @jit
-def attention_forward(q, k, v, visits, tables, out, shifts, log_sums):
+def attention_forward(q, k, v, visits, tables, out, shifts, log_sums, alarms):
     n, h, visits = find_work(visits, HEADS)
     tile = tl.load(visits + TILE)
     i, queries = tile * ROWS + tl.arange(0, ROWS), load(q, n, h, tile, Q, True)
-    sinks = tl.broadcast_to(sink(tables, n, h), (ROWS,))
-    shift = tl.maximum(sinks, LOWEST)
-    state = zeros(OUT), shift, tl.exp2((sinks - shift) * TO_EXPONENT)
+    state = before_any_key(tables, n, h)
     if HAS_MASK:
         state = fold_tiles(state, queries, k, v, visits, tables, n, h, i, True)
     values, shift, total = fold_tiles(state, queries, k, v, visits, tables, n, h, i, False)
-    store(out, n, h, tile, OUT, values * tl.div_rn(1.0, tl.where(total == 0, 1.0, total))[:, None])
+    store(out, n, h, tile, OUT, normalized(values, total))
     tl.store(of_head(shifts, n, h) + i, shift, i < QUERIES)
     tl.store(of_head(log_sums, n, h) + i, libdevice.log(total), i < QUERIES)
+    report(alarms, tl.sum(values))
 
 
 @jit
@@ -172,15 +221,17 @@ def add_to_queries(dq, own, k, v, visits, tables, sums, n, h, i, partial: tl.con
         pair = tables, n, h, i[:, None], (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
         keys, values = load(k, n, h // GROUP, tile, K, partial), load(v, n, h // GROUP, tile, V, partial)
         s, dp = product(queries, tl.trans(keys)), product(d_out, tl.trans(values))
-        p, dp = probabilities(s, pair, shift[:, None], log_sum[:, None]), dp * weight(*pair)
-        dq = product(kept(p * (dp - delta[:, None]) * slope(s, *pair), pair, partial), keys, dq)
-        add_to_tables(sums, p * (dp.to(TERMS) - delta[:, None]), partial, s, *pair)
+        p = probabilities(s, pair, shift[:, None], log_sum[:, None])
+        dq = product(kept(p * (dp * weight(*pair) - delta[:, None]) * slope(s, *pair), pair, partial), keys, dq)
+        # A table cannot be repaired, so its terms are found with care.
+        share = tl.where(is_counted(s, pair, log_sum[:, None], partial), p, 0.0)
+        add_to_tables(sums, times(share, times(weight(*pair), dp).to(TERMS) - delta[:, None]), s, *pair)
         tile = visited(visits, at + 1)
     return dq
 
 
 @jit
-def attention_dq(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, zeroed, dq, sums):
+def attention_dq(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, zeroed, dq, alarms, sums):
     """Also adds the tables' cotangents to `sums`, which is the same memory as `zeroed`."""
     n, h, visits = find_work(visits, HEADS)
     tile = tl.load(visits + TILE)
@@ -197,6 +248,7 @@ def attention_dq(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, zeroe
         total = add_to_queries(total, own, k, v, visits, tables, sums, n, h, i, True)
     total = add_to_queries(total, own, k, v, visits, tables, sums, n, h, i, False)
     store(dq, n, h, tile, Q, total * SLOPE_FACTOR)
+    report(alarms, tl.sum(total))
 
 
 @jit
@@ -223,7 +275,7 @@ def add_to_keys(state, keys, values, of_queries, visits, tables, n, key_head, j,
 
 
 @jit
-def attention_dk(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, dk, dv):
+def attention_dk(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, dk, dv, alarms):
     n, head, visits = find_work(visits, HEADS // GROUP)
     tile = tl.load(visits + TILE)
     j, of_queries = tile * COLUMNS + tl.arange(0, COLUMNS), (q, d_out, shifts, log_sums, deltas)
@@ -234,3 +286,4 @@ def attention_dk(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, dk, d
     state = add_to_keys(state, keys, values, of_queries, visits, tables, n, head, j, False)
     store(dk, n, head, tile, K, state[0] * SLOPE_FACTOR)
     store(dv, n, head, tile, V, state[1])
+    report(alarms, tl.sum(tl.sum(state[0], 1) + tl.sum(state[1], 1)))

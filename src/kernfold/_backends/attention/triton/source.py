@@ -28,9 +28,14 @@ def is_compensated(problem: Attention, shape: Shape, table: int) -> bool:
 
 
 def module(
-    problem: Attention, shape: Shape, tile: tuple[int, int], settings: Mapping[str, int], summed: Sequence[int]
+    problem: Attention,
+    shape: Shape,
+    tile: tuple[int, int],
+    settings: Mapping[str, object],
+    summed: Sequence[int],
+    *files: str,
 ) -> str:
-    """`summed` lists the tables whose cotangents are wanted."""
+    """`summed` lists the tables whose cotangents are wanted, and `files` has any further kernels."""
     read, located = tables_read(problem), _located(problem, shape, tile)
     slope, by_fetch = located.slopes(summed)
     slope, slope_factor = _without_factor(slope)
@@ -43,10 +48,10 @@ def module(
         function.add(f"return {function.value(root)}")
         return function
 
-    adding = Function(f"add_to_tables(sums, d_logit, partial: tl.constexpr, s, {_PAIR})", _NAMES, address)
+    adding = Function(f"add_to_tables(sums, d_logit, s, {_PAIR})", _NAMES, address)
     for fetch, by_entry in by_fetch.items():
         slab, offset, scale = map(adding.value, (*fetch.args, by_entry * problem.factor))
-        adding.add("part = " + _SUMS[fetch.axes].format(f"kept(d_logit * {scale}, ({_PAIR}), partial)"))
+        adding.add("part = " + _SUMS[fetch.axes].format(f"times(d_logit, {scale})"))
         lost_at = math.prod(shape.matrix(fetch.attr)) * is_compensated(problem, shape, fetch.attr)
         adding.add(f"add_atomically({address(fetch, slab, offset, 'sums', summed)}, part, {lost_at})")
 
@@ -68,7 +73,7 @@ def module(
         returning(f"weight({_PAIR})", located.weight),
         returning("sink(tables, n, h)", located.sink),
         adding,
-        kernel_file(__package__, "kernels"),
+        *(kernel_file(__package__, name) for name in ("kernels", *files)),
     ]
     return "\n\n".join(map(str, parts))
 

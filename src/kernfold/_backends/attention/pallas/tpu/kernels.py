@@ -74,7 +74,17 @@ def forward(job: Job, tile: tuple[int, int], inputs: Inputs) -> Sequence[Array]:
     blanks = [_blank(q, shape.dtype, None, None, width), each_row, each_row]
     out, shift, total = sweep.call("forward", "i", given, blanks, [(width, tile[0])], start, visit, finish)
     shift, total = (each[:, :, 0, : shape.rows] for each in (shift, total))
-    return _by_tokens(out, ".i", shape.rows, shape.value_width), shift, jnp.log(total)
+    out = _by_tokens(out, ".i", shape.rows, shape.value_width)
+    return out, shift, jnp.log(total), _alarm(out)
+
+
+def _alarm(result: Array) -> Array:
+    return jnp.where(jnp.isfinite(result).all(), 0, -1).astype("int32")[None]
+
+
+def _times(share: Array, factor: Array) -> Array:
+    """A share of 0 stays 0, whatever the factor."""
+    return jnp.where(share == 0, np.float32(0), share * factor)
 
 
 class _Backward:
@@ -98,9 +108,15 @@ class _Backward:
         q, k, v, d_out, shift, log_sum, delta = (ref[...] for ref in refs[: len(self._given)])
         roots = problem.logit, problem.weight, self._slope, *(self._slopes[node] for node in summed)
         logits, weight, *slopes = pairs.at(_product(k, q, self._dtype), *roots)
-        p = jnp.exp(factor * (pairs.masked(logits, -np.inf) - shift) - log_sum)
-        d_logits = factor * p * (weight * _product(v, d_out, self._dtype) - delta)
-        return [p * weight, *(pairs.masked(d_logits * slope, 0) for slope in slopes)]
+        logits, dp = pairs.masked(logits, -np.inf), _product(v, d_out, self._dtype)
+        p = jnp.exp(factor * (logits - shift) - log_sum)
+        d_dot, others = pairs.masked(factor * p * (weight * dp - delta) * slopes[0], 0), []
+        if summed:
+            # A table cannot be repaired, so its terms are found with care.
+            is_left_out = (logits == -np.inf) | (jnp.broadcast_to(log_sum, p.shape) == np.inf)
+            d_logits = factor * _times(jnp.where(is_left_out, np.float32(0), p), _times(weight, dp) - delta)
+            others = [_times(d_logits, slope) for slope in slopes[1:]]
+        return [p * weight, d_dot, *others]
 
     def queries(self) -> Array:
         sweep, shape, q = self._sweep, self._sweep.job.shape, self._given[0]
@@ -169,4 +185,5 @@ def backward(
         return [jnp.broadcast_to(each, total.shape) for each, total in zip(values, passes.sums.values(), strict=True)]
 
     sums = jax.vjp(read, *(inputs.tables[at].astype("float32") for at in tables))[1](list(passes.sums.values()))
-    return *results, *(each.reshape(job.shape.matrix(at)) for at, each in zip(tables, sums, strict=True))
+    matrices = (each.reshape(job.shape.matrix(at)) for at, each in zip(tables, sums, strict=True))
+    return *results, *matrices, *map(_alarm, results)
