@@ -1,6 +1,7 @@
 """What the tests of paged attention share: a cache laid out by hand, and the definition in NumPy's float64."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -54,6 +55,7 @@ class Requests:
     def arguments(self):
         return self.q, self.paged(self.k), self.paged(self.v), self.table, self.lengths
 
+    @np.errstate(invalid="ignore")
     def dense(
         self, k=None, v=None, *, causal=True, window=(None, None), scale=None, softcap=None, score=None, mask=None,
         sinks=-np.inf,
@@ -74,8 +76,19 @@ class Requests:
             s = np.where(keep, s, -np.inf)
             lse[own] = np.logaddexp(lse[own], np.logaddexp.reduce(s, -1))
             weights = np.exp(s - np.nan_to_num(lse[own])[..., None])
-            out[own] = np.einsum("ihj,jhd->ihd", weights, v[b, :length], optimize=True)
+            if np.isfinite(v[b, :length]).all():
+                out[own] = np.einsum("ihj,jhd->ihd", weights, v[b, :length], optimize=True)
+            else:
+                terms = weights[..., None] * v[b, :length].swapaxes(0, 1)
+                out[own] = np.where((s != -np.inf)[..., None], terms, 0).sum(2)
         return out, lse
+
+    def losing(self, results, *sequences):
+        """With NaN for the tokens of these sequences."""
+        results = [np.array(each) for each in results]
+        for each, b in itertools.product(results, sequences):
+            each[self.starts[b] : self.starts[b + 1]] = np.nan
+        return results
 
 
 def mixed():

@@ -1,5 +1,7 @@
 """`append_pages`, and each layout and format of a cache, written and then read."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -41,6 +43,45 @@ def test_traced_nonsense_writes_nothing(backend):
     written = np.where(np.arange(6) == 5, case.lengths, case.old_lengths)
     actual = append(backend, case, *arrays, page_table=table, kv_lengths=lengths)
     assert_equal(actual, [case.paged(each, written) for each in (case.k, case.v)])
+
+
+@on_backends
+def test_traced_writes_that_lose_a_token_leave_nan(backend):
+    """The first sequence has more tokens than its length, and the next two share a slot."""
+    pages, new = np.zeros((4, 2, 1, 4), "float32"), normal((6, 1, 4))
+    batch = {"page_table": [[0], [1], [1], [2]], "kv_lengths": [2, 1, 1, 2], "q_starts": [0, 3, 4, 5, 6]}
+    actual, _ = compiled(kf.append_pages, backend)(pages, None, new, None, **{k: np.int32(v) for k, v in batch.items()})
+    pages[0], pages[1, 0], pages[2, 1] = np.nan, np.nan, new[5]
+    assert_equal([actual], [pages])
+
+
+def test_many_tokens_are_sorted_to_find_a_shared_slot():
+    pages, new = np.zeros((2, 1024, 1, 1), "float32"), normal((1026, 1, 1))
+    batch = np.int32([[1], [1], [0]]), np.int32([1024, 7, 7])
+    starts = np.int32([0, 1024, 1025, 1026])
+    actual, _ = compiled(kf.append_pages, "xla")(pages, None, new, None, *batch, q_starts=starts)
+    pages[1], pages[0, 6], pages[1, 6] = new[:1024], new[-1], np.nan
+    assert_equal([actual], [pages])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
+def test_with_no_scale_what_does_not_fit_is_refused_or_nan(dtype):
+    pages, new = np.zeros((1, 2, 1, 2), jnp.dtype(dtype)), np.float32([[[1, -1e5]], [[1e9, 0]]])
+    call = functools.partial(kf.append_pages, pages, None, v=None, page_table=[[0]], kv_lengths=[1], q_starts=[0, 1])
+    assert_equal([quick_jit(call)(new)[0].ravel()], [np.array([1, np.nan, 0, 0], pages.dtype)])
+    for size in 1, 1e-15:
+        with pytest.raises(kf.ValidationError, match=f"in k is {1e5 * size:g}, .* Pass k_scale"):
+            call(new * np.float32(size))
+
+
+def test_codes_have_no_derivative():
+    def loss(pages, k):
+        pages, _ = kf.append_pages(pages, None, k, None, [[0]], [1], k_scale=0.1)
+        return jax.tree.leaves(pages)[0].astype("float32").sum()
+
+    for pages in np.zeros((1, 2, 1, 8), "int8"), kf.turboquant_pages((1, 2, 1, 8)):
+        with pytest.raises(kf.UnsupportedError, match="no derivative through int8 or TurboQuant"):
+            jax.grad(loss, 1)(pages, normal((1, 1, 8)))
 
 
 def test_donated_pages_are_written_in_place():
@@ -190,6 +231,8 @@ _GOOD = {
         ({"v": None}, "only a latent cache"),
         ({"v_pages": None}, "v has no pages"),
         ({"k_scale": float("nan")}, "finite"),
+        ({"k_pages": _PAGES.astype("int8")}, "int8, but k_scale is None"),
+        ({"k_pages": kf.TurboQuantPages(*[_PAGES] * 4)}, "not what kf.turboquant_pages gave"),
     ],
 )
 def test_bad_input_to_append(change, message):

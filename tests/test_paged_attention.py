@@ -93,6 +93,14 @@ def test_logits_far_from_zero(backend):
     assert_close(out, case.dense(scale=0)[0])
 
 
+@with_the_kernel
+def test_a_small_scale_keeps_the_products_of_large_keys_in_range(backend):
+    case = Requests([13, 0, 7])
+    q, k_pages, *rest = case.arguments
+    actual = attend(backend, q * 2.0**40, k_pages * 2.0**100, *rest, k_scale=np.float32(2.0**-120), scale=2.0**-20)
+    assert_close(actual, case.dense(scale=1))
+
+
 def test_pages_outside_the_window_may_be_gone():
     case = Requests([30, 21, 3], page_size=3, heads=(10, 2))
     expected = case.dense(window=(5, 0))
@@ -104,21 +112,57 @@ def test_pages_outside_the_window_may_be_gone():
 
 
 @with_the_kernel
-def test_traced_nonsense_reaches_no_other_sequence(backend):
+def test_later_tokens_reach_no_earlier_one(backend):
+    case = mixed()
+    case.v[0, 9, 0, 1], case.v[0, 11, 0, 2], case.v[0, 12, 0, 2:4] = np.nan, np.inf, -np.inf
+    case.v[3, 17] = case.k[5, 30] = case.v[5, 30] = np.nan
+    expected = case.dense()
+    assert np.isfinite(expected[0][:9]).all() and (expected[0][11, :3, 2] == np.inf).all()
+    assert_close(attend(backend, *case.arguments, q_starts=case.starts), expected)
+
+
+@with_the_kernel
+def test_a_traced_page_or_length_that_loses_keys_gives_nan(backend):
     case = mixed()
     q, k_pages, v_pages, table, lengths = case.arguments
-    # The keys of a page that does not exist are left out.
     for page in -1, len(k_pages), 2**31 - 1, -(2**31):
-        table[0, 1] = page
+        # Sequence 4 has no query, and so reads nothing.
+        table[[0, 1, 4], [1, 3, 0]] = page
         actual = attend(backend, q, k_pages, v_pages, table, lengths, q_starts=case.starts)
-        assert_close(actual, case.dense(mask=lambda b, h, i, j: (b != 0) | (j // 4 != 1)))
-    case = Requests([36, 13, 5, 18, 9, 31], [1] * 6, tokens=50, pages=9)
-    out, _ = attend(backend, *case.arguments[:4], np.int32([2**31 - 1, 13, -5, 18, 9, 31]), q_starts=case.starts)
-    case.lengths[2] = 0
-    assert_close(out, case.dense()[0])
-    out, _ = attend(backend, *case.arguments, q_starts=np.int32([-4, 1, 2, 0, 2, -9, 1]))
-    assert_close(out[:2], case.dense()[0][:2])
-    assert not out[2:].any()
+        assert_close(actual, case.losing(case.dense(), 0, 1))
+    case = Requests([36, 36, 0, 36, 9, 31], [1, 2, 1, 1, 1, 1], tokens=50, pages=9)
+    actual = attend(backend, *case.arguments[:4], np.int32([2**31 - 1, 37, -5, 36, 9, 31]), q_starts=case.starts)
+    assert_close(actual, case.losing(case.dense(), 0, 1))
+
+
+@with_the_kernel
+def test_traced_starts_that_lose_tokens_give_nan(backend):
+    case = Requests([36, 13, 5, 18, 0, 0], [2, 2, 2, 2, 0, 0], tokens=50, pages=9)
+    for starts, lost in (
+        ([0, 2, 4, 6, 8, 0, -1], slice(0)),  # Idle sequences are padding.
+        ([0, 2, 4, 3, 8, 8, 8], slice(2, 8)),
+        ([0, 2, 4, 6, 51, 51, 51], slice(6, 50)),
+        ([-4, 2, 4, 6, 8, 8, 8], slice(2)),
+        ([1, 2, 4, 6, 8, 8, 8], slice(2)),
+    ):
+        out, lse = case.dense()
+        out[lost] = lse[lost] = np.nan
+        assert_close(attend(backend, *case.arguments, q_starts=np.int32(starts)), (out, lse))
+
+
+def test_a_step_past_the_table_gives_nan():
+    pages, new = normal((4, 4, 1, 8), (2, 1, 8))
+
+    @quick_jit
+    def step(table, lengths, window):
+        cache = kf.append_pages(pages, pages, new, new, table, lengths)
+        return kf.paged_attention(new, *cache, table, lengths, window=(window, 0))
+
+    table = np.int32([[0, 1], [-1, 3]])
+    assert_close(step(table, np.int32([9, 8]), np.uint32(0)), np.stack([np.nan * new[0], new[1]]))
+    for window, is_lost in (3, False), (4, True), (2**32 - 1, True):
+        assert np.isnan(step(table, np.int32([8, 8]), np.uint32(window))).any((1, 2)).tolist() == [False, is_lost]
+    assert np.isnan(quick_jit(kf.paged_attention)(new, pages, pages, table[:, :0], np.int32([1, 0]))[0]).all()
 
 
 @pytest.mark.parametrize(
@@ -172,7 +216,9 @@ def test_offsets_past_two_to_the_31():
 
     @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 2})  # To clear the cache quickly.
     def function(q, k, batch):
-        pages, _ = kf.append_pages(jnp.zeros((count, 16, 8, 128), "int8"), None, k, None, **batch, q_starts=[0, 40])
+        pages, _ = kf.append_pages(
+            jnp.zeros((count, 16, 8, 128), "int8"), None, k, None, **batch, q_starts=[0, 40], k_scale=1
+        )
         return pages[-1], kf.paged_attention(q, pages, None, **batch, v_dim=16, k_scale=1 / 16)
 
     last, out = function(case.q, case.k[0, :40], batch)
@@ -284,6 +330,9 @@ _GOOD = {"q": _Q, "k_pages": _PAGES, "v_pages": _PAGES, "page_table": [[0, 1], [
         ({"interleaved": True}, "v_pages is None"),
         ({"k_scale": [1.0] * 4}, r"\(G,\) = \(2,\)"),
         ({"v_scale": 0.0}, "positive"),
+        ({"v_scale": 1e-50}, "range of float32"),
+        ({"k_pages": _PAGES.astype("int8")}, "int8, but k_scale is None"),
+        ({"v_pages": _PAGES.astype("int8"), "k_scale": 1}, "int8, but v_scale is None"),
         ({"window": 3}, r"\(left, right\)"),
         ({"softcap": 0}, "positive"),
         ({"sinks": [0.0]}, r"\(H,\)"),

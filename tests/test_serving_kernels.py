@@ -14,6 +14,7 @@ from support import assert_close, exact, need, normal, quick_jit
 
 import kernfold as kf
 from kernfold._backends.base import Site
+from kernfold._backends.paged import storage
 from kernfold._backends.sparse import triton as sparse
 from kernfold._dispatch import kernel_check
 from kernfold._frameworks import jax_routines
@@ -58,15 +59,14 @@ def test_any_mixture_takes_one_compilation(setup):
     for counts in ([0] * 5, [300, 0, 0, 0, 0], [1] * 5, [33, 1, 8, 9, 127], [0, 0, 40, 0, 0], [2, 4, 1, 200, 0]):
         case = rounded(Requests(counts + rng.integers(0, 1700, 5), counts, **sizes), "bfloat16")
         assert_right(function(*case.arguments, q_starts=case.starts), case.dense(), "bfloat16")
-    # The keys of a page that does not exist are left out, in a tile that would need no mask too.
     for page in -1, 2**31 - 1:
         case.table[3, 1] = page
-        expected = case.dense(mask=lambda b, h, i, j: (b != 3) | (j // 16 != 1))
+        expected = case.losing(case.dense(), 3)
         assert_right(function(*case.arguments, q_starts=case.starts), expected, "bfloat16")
     case.k[0, 0] = case.v[1, 0] = np.nan
     out, _ = function(*case.arguments[:4], case.lengths + np.int32([2**30, 0, -9999, 0, 0]), q_starts=case.starts)
     assert_close(out[7:], expected[0][7:], "bfloat16")
-    assert np.isnan(np.float32(out[2:6])).all() and not np.float32(out[6]).any() and function._cache_size() == 1
+    assert np.isnan(np.float32(out[:6])).all() and not np.float32(out[6]).any() and function._cache_size() == 1
 
 
 @cases("dtype", ([SLOW], "float32"), ([GPU], "float16"))
@@ -103,6 +103,68 @@ def test_long_sequences_in_pieces_and_pages_outside_the_window(setup, page_size,
         {"programs": 4, "decode_programs": 4, "columns": 128, "decode_columns": 128} if setup.is_interpreted else {}
     )
     assert_right(attend(setup, case, **keywords, config=config), expected, dtype)
+
+
+@cases(
+    "counts width dtype hiding",
+    ([INTERPRETED], [20, 1, 2], 8, "bfloat16", "window"),
+    ([GPU], [200, 1, 3], 128, "bfloat16", "window"),
+    (["xla", SLOW, GPU], [1, 1, 1], 24, "float32", "mask"),
+    (["xla", GPU], [1, 1, 1], 80, "float16", "score"),
+)
+def test_hidden_keys_reach_nothing(setup, counts, width, dtype, hiding):
+    length = 600 if setup.platform == "cuda" else 30
+    case = rounded(Requests([length, 0, 19], counts, page_size=16, heads=(4, 1), widths=(width, width)), dtype)
+    keywords = {
+        "window": {"window": (length // 4, 0)},
+        "mask": {"mask": lambda b, h, i, j: (j != 18) & ((j != 3) | (h == 0))},
+        "score": {"score": lambda s, b, h, i, j: s + jnp.where((j != 18) & ((j != 3) | (h == 0)), 0, -np.inf)},
+    }[hiding]
+    case.v[2, 3, 0, :2], case.v[2, 18] = (np.inf, np.nan), np.nan
+    case.v[0, 18 if counts[0] == 1 else length - counts[0] - length // 4] = -np.inf
+    expected = case.dense(**keywords)
+    assert 0 < (~np.isfinite(expected[0])).mean() < 0.2
+    call = functools.partial(kf.paged_attention, return_lse=True, **keywords, config={})
+    assert_right(setup.jit(call)(*case.arguments, q_starts=case.starts), expected, dtype)
+
+
+@cases(
+    "counts dtype",
+    (["xla", INTERPRETED, GPU], None, "float32"),
+    ([SLOW, GPU], [40, 1], "bfloat16"),
+    ([GPU], None, "bfloat16"),
+)
+def test_values_at_both_ends_of_the_range(setup, counts, dtype):
+    """The first sequence's sum would overflow, in each of its pieces and where they are joined."""
+    case = Requests([520, 9], counts, page_size=16, heads=(2, 1), widths=(16, 16))
+    case.q, case.v = case.q / 4, np.stack([abs(case.v[0]).clip(0, 1) * 3e38, case.v[1] * 1e-33]).astype("float32")
+    config = {"decode_columns": 128, "decode_programs": 2} if setup.is_interpreted else {}
+    call = setup.jit(functools.partial(kf.paged_attention, config=config))
+    out = call(*rounded(case, dtype).arguments, q_starts=case.starts if counts else None)
+    expected = case.dense()[0]
+    assert_close((out[:-1], out[-1]), (expected[:-1], expected[-1]), dtype)
+
+
+@cases("stored width", (["xla", INTERPRETED, GPU], "int8", 24), ([GPU], "int8", 6), (["xla", GPU], "float8_e4m3fn", 64))
+def test_pages_of_8_bits_keep_nan_for_the_rows_that_see_it(setup, stored, width):
+    case = Requests([3, 4, 2], [3, 4, 2], heads=(2, 2), widths=(width, width))
+    case.q, case.k, case.v = (
+        case.q.astype("bfloat16"),
+        *(np.round(4 * each).clip(-15, 15) / 4 for each in (case.k, case.v)),
+    )
+    expected = case.dense()[0]
+    case.k[0, 1, 0, 5], case.v[1, 3, 1] = np.inf, np.nan
+    expected[1:3, 0] = expected[6, 1] = np.nan
+
+    @setup.jit
+    def step(pages, k, v):
+        batch = {"page_table": case.table, "kv_lengths": case.lengths, "q_starts": case.starts}
+        batch |= {"k_scale": 0.25, "v_scale": 0.25, "config": {}}
+        return kf.paged_attention(case.q, *kf.append_pages(pages, pages, k, v, **batch, backend="xla"), **batch)
+
+    assert_close(
+        step(np.zeros((6, 4, 2, width), jnp.dtype(stored)), case.new(case.k), case.new(case.v)), expected, "bfloat16"
+    )
 
 
 @cases("width dtype", ([GPU], 128, "bfloat16"), ([GPU], 200, "float16"))
@@ -172,7 +234,7 @@ def test_a_step_on_a_huge_cache_is_in_place():
 
     @functools.partial(jax.jit, donate_argnums=0)
     def step(pages, q, k, batch):
-        pages, _ = kf.append_pages(pages, None, k, None, **batch, q_starts=[0, 40])
+        pages, _ = kf.append_pages(pages, None, k, None, **batch, q_starts=[0, 40], k_scale=1)
         return pages, kf.paged_attention(q, pages, None, **batch, v_dim=16, k_scale=1 / 16)
 
     pages = jnp.zeros((count, 16, 4, 256), "int8")
@@ -223,6 +285,19 @@ def test_attention_splits_the_keys_of_few_queries(setup, program, queries, with_
 
     assert_like_dense(setup, both, q, k, v, sinks, bias)
     assert kf.explain(kf.attention, q, k, v).kernels[0].config["split"]
+
+
+@cases("queries causal", ([INTERPRETED, GPU], 1, False), ([SLOW, GPU], 3, True))
+def test_split_attention_leaves_hidden_values_out(setup, queries, causal):
+    keys = 650 if setup.platform == "cuda" else 70
+    q, k, v = (each.astype(jnp.bfloat16) for each in normal((2, queries, 2, 16), (2, keys, 1, 16), (2, keys, 1, 16)))
+    keywords = {"causal": True} if causal else {"mask": np.arange(keys) % 60 != 7}
+    expected = exact(functools.partial(attention_support.dense, **keywords), q, k, v).copy()
+    v[0, -1 if causal else 67] = v[1, 40, 0, 0] = np.nan
+    expected[1, ..., 0] = expected[0, 2:] = np.nan
+    assert_close(
+        setup.jit(functools.partial(kf.attention, **keywords, config={"split": 1}))(q, k, v), expected, "bfloat16"
+    )
 
 
 def test_padding_that_the_split_path_would_skip_is_cleared_for_other_paths():
@@ -298,19 +373,70 @@ def test_selected_attention_and_its_gradients(setup, tokens, heads, widths, size
     assert abs(gradients[3] - expected[0][1][3]) <= terms * jnp.finfo(dtype).eps * (16 if dtype == "float32" else 2)
 
 
+@cases(
+    "by_block size dtype",
+    (["xla", "reference"], None, 4, "float32"),
+    ([INTERPRETED], 1, 4, "float32"),
+    ([SLOW], 0, 4, "float32"),
+    ([GPU], 1, 64, "bfloat16"),
+    ([GPU], 0, 64, "bfloat16"),
+)
+def test_selected_attention_keeps_nan_to_the_rows_that_see_it(setup, by_block, size, dtype):
+    """Each query lists its own block. The last token of each of the first five has a fault, and one list is lost."""
+    tokens, width = 6 * size, 2 * size
+    q, k, v, d_out = (each.astype(dtype) for each in normal(*((1, tokens, heads, width) for heads in (2, 1, 1, 2))))
+    blocks = np.stack([np.arange(tokens) // size, np.full(tokens, -1)], -1).astype("int32")[None, :, None]
+    last, own = np.arange(1, 7) * size - 1, np.arange(tokens) // size
+    # Nothing uses the rows that see a bad key or value.
+    d_out[:, last[:3]] = 0
+
+    def both(attention, q, k, v, d_out):
+        out, pull = jax.vjp(attention, q, k, v)
+        return out, *pull(d_out)
+
+    dense = functools.partial(attention_support.dense, causal=True, mask=own[:, None] == own)
+    out, dq, dk, dv = (np.array(each) for each in exact(quick_jit(functools.partial(both, dense)), q, k, v, d_out))
+    k[:, last[0]], v[:, last[1]], v[:, last[2]] = np.nan, np.nan, np.inf
+    out[:, last[:2]], out[:, last[2]] = np.nan, np.inf
+    # These rows spoil the keys that they see, and not the later ones of their blocks.
+    rows = last[3:] - size + 2
+    q[:, rows[0]], d_out[:, rows[1]], blocks[:, rows[2], :, 1] = np.nan, np.nan, 6
+    out[:, rows[[0, 2]]] = dq[:, rows] = dk[:, [*rows, *rows - 1]] = dv[:, [*rows, *rows - 1]] = np.nan
+    config = None if by_block is None else {"by_block": by_block, "backward_by_block": by_block}
+
+    @setup.jit
+    def ours(blocks, *arrays):
+        call = functools.partial(kf.selected_attention, blocks=blocks, block_size=size, config=config or {})
+        return both(call, *arrays)
+
+    assert_close(ours(blocks, q, k, v, d_out), (out, dq, dk, dv), dtype)
+
+
+@cases("by_block", (["xla"], None), ([INTERPRETED, GPU], 0), ([SLOW, GPU], 1))
+def test_selected_values_whose_sum_would_overflow(setup, by_block):
+    q, k, v = normal((1, 2, 2, 16), (1, 64, 1, 16), (1, 64, 1, 16))
+    q, v, blocks = q / 4, abs(v).clip(0, 1) * np.float32(3e38), np.arange(4).reshape(1, 1, 1, 4)
+    config = {} if by_block is None else {"by_block": by_block}
+    call = functools.partial(kf.selected_attention, blocks=blocks, block_size=16, config=config)
+    assert_close(setup.jit(call)(q, k, v), exact(functools.partial(attention_support.dense, causal=True), q, k, v))
+
+
 @pytest.mark.interpreted
 @pytest.mark.parametrize("stored", ["float32", pytest.param("int8", marks=pytest.mark.slow)])
 def test_the_tpu_kernel_in_the_interpreter(stored):
     if stored == "float32":
         case, sinks = Requests([13, 0, 14, 5], [9, 1, 2, 0], heads=(4, 2), tokens=14), normal((4,))
         keywords = {"window": (6, 0), "sinks": sinks, "score": lambda s, b, h, i, j: s + 0.1 * (i - j) * (h - b)}
-        expected = case.dense(**keywords, mask=lambda b, h, i, j: (b != 0) | (j // 4 != 1))
-        case.table[0, 1], case.k[2, :6], case.v[2, :6] = -1, np.nan, np.nan
+        case.v[0, 0, 0], case.v[0, 11, 1, 0], case.v[0, 12, 1] = np.nan, np.inf, np.nan
+        case.lengths[1], case.table[1], case.k[2, :6], case.v[2, :6] = 3, -1, np.nan, np.nan
+        expected = case.losing(case.dense(**keywords), 1)
         arguments, keywords = case.arguments, keywords | {"q_starts": case.starts, "config": {"tokens": 8, "pages": 2}}
     else:
         case, keywords = Requests([5, 2], widths=(8, 8)), {"interleaved": True, "k_scale": [0.1, 0.2], "v_scale": 3}
         both = (np.stack([case.k, case.v], 3) * 20).astype(stored)
         expected = case.dense(both[..., 0, :] * np.c_[[0.1, 0.2]], both[..., 1, :] * 3.0)
+        both[1, 0, 0, 0] = storage.nan_mark(both)
+        expected[0][1, :3] = expected[1][1, :3] = np.nan
         arguments = case.q, case.paged(both.reshape(2, -1, 4, 8), spare=77), None, case.table, case.lengths
     with kf.options(backend="pallas", interpret="tpu"), jax.default_device(jax.devices("cpu")[0]):
         actual = quick_jit(functools.partial(kf.paged_attention, return_lse=True, **keywords))(*arguments)

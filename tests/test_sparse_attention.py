@@ -91,12 +91,15 @@ def test_a_key_that_every_query_reads_gets_its_gradient_in_full_precision():
 
 
 @mostly_on_xla
-def test_traced_blocks_that_repeat_or_do_not_exist_are_padding(backend):
+@pytest.mark.parametrize("spare", [1, 32])
+def test_traced_blocks_past_the_last_give_nan_and_repeats_are_padding(backend, spare):
     q, k, v, blocks = selection(queries=17)
-    nonsense = np.concatenate([blocks, blocks, np.broadcast_to([4, -2, 2**31 - 1], blocks.shape)], -1)
-    function = quick_jit(jax.vmap(functools.partial(kf.selected_attention, block_size=4, backend=backend)))
     expected = dense(q.astype("float64"), k, v, listed(blocks, 4, 14) & visible(17, 14), xp=np)[0]
-    assert_close(function(q, k, v, nonsense.astype("int32")), expected)
+    blocks = np.pad(np.concatenate([blocks, blocks], -1), [(0, 0)] * 3 + [(0, spare)], constant_values=-2)
+    blocks[0, [0, 5, 9], 1, -1] = 4, 4, 2**31 - 1
+    expected[0, [0, 5, 9], 3:] = np.nan
+    function = quick_jit(jax.vmap(functools.partial(kf.selected_attention, block_size=4, backend=backend)))
+    assert_close(function(q, k, v, blocks), expected)
 
 
 @pytest.mark.parametrize(("queries", "keys", "count"), [(0, 5, 1), (3, 0, 1), (3, 5, 0)])
@@ -132,6 +135,17 @@ def test_indexed_attention(backend, causal):
     out, lse, chosen = quick_jit(functools.partial(call, return_lse=True, return_indices=True))(q, k, v, *index)
     np.testing.assert_array_equal(chosen, indices)
     assert_close((out, lse), dense(q.astype("float64"), k, v, listed(indices, 1, 14)[:, :, None], xp=np)[:2])
+
+
+@mostly_on_xla
+def test_a_choice_among_scores_of_nan_gives_nan(backend):
+    q, k, v, _ = selection(items=1, queries=14)
+    index_k = k[:, :, 0].copy()
+    call = quick_jit(functools.partial(kf.indexed_attention, top_k=6, **small(backend, columns=4)))
+    expected = np.array(call(q, k, v, q, index_k, q[..., 0]))
+    # Up to token 5, a query takes every key that it sees.
+    index_k[:, 4], expected[:, 6:] = np.nan, np.nan
+    assert_close(call(q, k, v, q, index_k, q[..., 0]), expected)
 
 
 def test_the_indexer_and_the_backward_pass_hold_no_matrix():
@@ -190,6 +204,28 @@ def test_gradients_of_native_sparse_attention_with_keys_for_each_branch():
     assert_close(with_gradients(ours)(q, gates, *arrays), exact(right, q, gates, *arrays))
 
 
+@pytest.mark.slow
+def test_later_tokens_reach_no_gradient_of_native_sparse_attention():
+    q, k, v, gates = arrays = normal((1, 30, 2, 8), (1, 30, 1, 8), (1, 30, 1, 8), (3, 1, 30, 2))
+    _, blocks = native_sparse(q.astype("float64"), k, v, gates, xp=np)
+    right = with_gradients(lambda *arrays: native_sparse(*arrays, blocks=blocks)[0][:, :25])
+    expected = exact(right, *arrays)
+    q[:, 28] = k[:, 26] = v[:, 25] = gates[:, :, 27] = np.nan
+    ours = with_gradients(lambda q, k, v, gates: kf.native_sparse_attention(q, k, v, *gates, **_NATIVE)[:, :25])
+    assert_close(ours(*arrays), expected)
+
+
+@pytest.mark.slow
+def test_sizes_past_32_bits_mean_all_the_keys():
+    (q, k), huge = normal((1, 5, 1, 4), (1, 5, 1, 4)), 2**40
+    expected, gate = dense(q.astype("float64"), k, k, visible(5, 5), xp=np)[0], np.ones((1, 5, 1), "float32")
+    sizes = dict.fromkeys(_NATIVE, huge)
+    assert_close(kf.native_sparse_attention(q, k, k, gate, gate, gate, **sizes), 2 * expected)
+    for backend in "xla", "reference":
+        assert_close(kf.selected_attention(q, k, k, [[[[0]]]], block_size=huge, backend=backend), expected)
+        assert_close(kf.mean_pool(k, huge, backend=backend), k.mean(1, keepdims=True))
+
+
 @on_backends
 def test_mean_pool(backend):
     x, sizes = normal((2, 11, 2, 3)), [(4, 4, 3), (6, 4, 3), (3, 1, 9), (64, 64, 1)]
@@ -228,6 +264,29 @@ def test_latent_attention_and_its_gradients(absorb):
 
     arrays, expected = latent_case()
     assert_close(with_gradients(ours)(*arrays), expected)
+
+
+@pytest.mark.parametrize("absorb", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_masked_tokens_reach_no_gradient_of_the_projections(absorb):
+    q, latent, *_ = arrays = normal((1, 5, 2, 4), (1, 9, 6), (6, 2, 4), (6, 2, 3))
+    # The first query sees nothing, and nothing uses the last, which alone sees key 7.
+    keep = np.tri(5, 9, 3, dtype=bool) & (np.arange(5) > 0)[:, None]
+
+    def definition(q, latent, *weights):
+        return dense(q, *(jnp.einsum("bjc,chd->bjhd", latent, each) for each in weights), keep[:, None])[0][:, :4]
+
+    expected = exact(with_gradients(definition), *arrays)
+    q[:, 0], latent[:, 7, 1], latent[:, 8] = np.nan, np.nan, np.inf
+    ours = with_gradients(lambda *arrays: kf.latent_attention(*arrays, mask=keep, absorb=absorb)[:, :4])
+    assert_close(ours(*arrays), expected)
+
+
+def test_absorbed_queries_may_pass_the_range_of_float16():
+    arrays = zip(normal((1, 1, 2, 4), (1, 9, 6), (6, 2, 4), (6, 2, 3)), (2**9, 2**-12, 2**9, 2**9), strict=True)
+    q, latent, *weights = ((each * size).astype("float16") for each, size in arrays)
+    k, v = (np.einsum("bjc,chd->bjhd", latent.astype("float64"), each) for each in weights)
+    out = quick_jit(functools.partial(kf.latent_attention, scale=2**-8, absorb=True))(q, latent, *weights)
+    assert_close(out, dense(q, k, v, True, 2**-8, xp=np)[0], "float16", slack=2)
 
 
 @pytest.mark.parametrize(("queries", "expands"), [(1, False), (4096, True)])

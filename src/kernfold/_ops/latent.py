@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from kernfold._dispatch.operations import operation
@@ -36,13 +37,13 @@ def latent_attention(
 
     from kernfold._backends.dots import product
     from kernfold._ops import arguments
-    from kernfold._ops.sparse_steps import floats
+    from kernfold._ops.sparse_steps import floats, for_each_token
     from kernfold._runtime.promotion import usual_promotion
 
     q, latent = arguments.array("q", q, "float"), arguments.array("latent", latent, "float")
     if q.ndim < 3 or latent.ndim != q.ndim - 1 or latent.shape[:-2] != q.shape[:-3]:
         raise ValidationError(f"Expected q (B, T, H, D) and latent (B, S, C); got {q.shape} and {latent.shape}.")
-    (*batch, queries, heads, width), (keys, rank) = q.shape, latent.shape[-2:]
+    (queries, heads, width), (keys, rank) = q.shape[-3:], latent.shape[-2:]
     w_k = floats("w_k", w_k, (rank, heads, width), "(C, H, D)")
     w_v = floats("w_v", w_v, (rank, heads, "Dv"), "(C, H, Dv)")
     if (q_rope is None) != (k_rope is None):
@@ -61,26 +62,33 @@ def latent_attention(
         expanded = width + w_v.shape[-1]
         absorb = queries * rank * (expanded + 2 * keys) < keys * expanded * (rank + queries)
 
+    dtype = q.dtype
+
     def project(subscripts: str, x: Array, weights: Array) -> Array:
-        return product(subscripts, x, weights, x.dtype).astype(x.dtype)
+        return for_each_token(functools.partial(product, subscripts, dtype=dtype), x, weights)
 
     def joined(x: Array, rope: Array | None) -> Array:
         return x if rope is None else jnp.concatenate([x, jnp.broadcast_to(rope, (*x.shape[:-1], rope.shape[-1]))], -1)
 
-    def in_use(x: Array, name: str) -> Array:
-        """Padding would reach the projections' gradients, as 0 · NaN."""
-        if (lengths := attention_arguments.get(name)) is None:
-            return x
-        lengths = arguments.lengths(name, lengths, batch, x.shape[-3])
-        return jnp.where((jnp.arange(x.shape[-3]) < lengths[..., None])[..., None, None], x, 0)
-
     with usual_promotion():
-        q, latent = in_use(q, "q_lengths"), in_use(latent[..., None, :], "kv_lengths")
+        latent = latent[..., None, :]
         if not arguments.flag("absorb", absorb):
-            k, v = (project("...jc,chd->...jhd", latent[..., 0, :], weights) for weights in (w_k, w_v))
+            k, v = (project("...jgc,chd->...jhd", latent, weights).astype(dtype) for weights in (w_k, w_v))
             return attention(joined(q, q_rope), joined(k, k_rope), v, scale=scale, **attention_arguments)
-        q = project("...ihd,chd->...ihc", q, w_k)
-        result = attention(joined(q, q_rope), joined(latent, k_rope), latent, scale=scale, **attention_arguments)
+        q = joined(project("...ihd,chd->...ihc", q, w_k), q_rope)
+        if dtype == "float16":
+            q, scale = _within_float16(q, arguments.number("scale", scale, "float", "integer"))
+        result = attention(q.astype(dtype), joined(latent, k_rope), latent, scale=scale, **attention_arguments)
         out, *lse = result if isinstance(result, tuple) else (result,)
-        out = project("...ihc,chd->...ihd", out, w_v)
+        out = project("...ihc,chd->...ihd", out, w_v).astype(dtype)
     return (out, *lse) if lse else out
+
+
+def _within_float16(q: Array, scale: float | Array) -> tuple[Array, Array]:
+    """Projected queries may pass its range though no key does. A power of 2 then moves from them into the scale."""
+    import jax.numpy as jnp
+    from jax import lax
+
+    largest = lax.stop_gradient(jnp.where(jnp.isfinite(q), abs(q), 0)).max(initial=0)
+    unit = jnp.ldexp(jnp.float32(1), jnp.maximum(jnp.frexp(largest)[1] - 15, 0))
+    return q / unit, scale * unit

@@ -65,6 +65,7 @@ def paged_attention(
     import jax
     import jax.numpy as jnp
 
+    from kernfold._backends.paged.storage import lost_tokens
     from kernfold._frameworks.jax_attention import localized
     from kernfold._frameworks.jax_auto_axes import leading, with_auto_axes
     from kernfold._frameworks.jax_routines import run
@@ -88,7 +89,7 @@ def paged_attention(
         value_width = paged_arguments.value_width(cache, layout, v_dim)
         batch = paged_arguments.Batch(cache, len(q), page_table, kv_lengths, q_starts)
         left, right = paged_arguments.reach(causal, window)
-        batch.require_pages(left if isinstance(left, int) else 0)
+        sequences = batch.to_read((left, right))
 
         terms = PagedTerms(q, max(batch.count, 1), key_heads, value_width)
         logit = terms.logit(scale, softcap, None, score, deterministic=False)
@@ -106,8 +107,11 @@ def paged_attention(
         if 0 in (q.size, batch.count, batch.capacity, cache.k_pages.shape[0]):
             out = jnp.zeros((*q.shape[:2], value_width), q.dtype)
             lse = jnp.full(q.shape[:2], -jnp.inf if sinks is None else jnp.asarray(sinks), shape.accumulator)
+            if batch.count:
+                is_lost = lost_tokens(sequences, len(q))[:, None]
+                out, lse = jnp.where(is_lost[..., None], jnp.nan, out), jnp.where(is_lost, jnp.nan, lse)
         else:
-            arrays = q, cache, batch.sequences, jnp.array([left, right], "int32"), tables
+            arrays = q, cache, sequences, jnp.array([left, right], "int32"), tables
             out, lse = with_auto_axes(attend, arrays, (leading(q, 2),) * 2)
         return (out, lse) if return_lse else out
 
@@ -137,11 +141,12 @@ def append_pages(
     """(k_pages, v_pages) with the new tokens' k and v, each (tokens, G, D), as their sequences' last.
 
     The other arguments are those of `paged_attention`, so `kv_lengths` counts the new tokens too. Vectors are divided
-    by their scale, and rounded and saturated for pages of 8 bits. A latent cache has None for both v_pages and v.
-    Under `jit`, donated pages are written in place.
+    by their scale, which int8 pages need. With a scale, pages of 8 bits saturate. A latent cache has None for both
+    v_pages and v. Under `jit`, donated pages are written in place.
     """
     import jax
 
+    from kernfold._backends.paged.storage import holds_codes, value_pages
     from kernfold._frameworks.jax_auto_axes import leading, with_auto_axes
     from kernfold._frameworks.jax_routines import run
     from kernfold._ops import paged_arguments
@@ -164,15 +169,32 @@ def append_pages(
             if new is not None and new.shape != expected:
                 raise ValidationError(f"{name} has shape {new.shape}. Expected (tokens, G, D) = {expected}.")
         batch = paged_arguments.Batch(cache, len(k), page_table, kv_lengths, q_starts)
-        batch.require_pages(0)
-        batch.require_own_slots()
+        sequences = batch.to_write()
         if 0 in (len(k), batch.count, batch.capacity, cache.k_pages.shape[0]):
             return cache.k_pages, cache.v_pages
+
+        as_codes = jax.custom_jvp(lambda new, _scale: new)
+        as_codes.defjvp(_no_derivative_of_codes)
+
+        def checked(name: str, new: Array, pages: Any, scale: Array | None) -> Array:
+            if scale is None:
+                batch.require_range(name, new, pages)
+            return as_codes(new, scale) if holds_codes(pages) else new
+
+        k = checked("k", k, cache.k_pages, cache.k_scale)
+        v = None if v is None else checked("v", v, value_pages(cache), cache.v_scale)
 
         def append(*arrays: Any) -> Any:
             return run("append_pages", routines("append_pages"), options, layout, Sizes((heads,), len(k), 1), arrays)
 
-        return with_auto_axes(append, (cache, batch.sequences, k, v), jax.tree.map(leading, cache[:2]))
+        return with_auto_axes(append, (cache, sequences, k, v), jax.tree.map(leading, cache[:2]))
+
+
+def _no_derivative_of_codes(*_: Any) -> Any:
+    raise UnsupportedError(
+        "append_pages has no derivative through int8 or TurboQuant pages. "
+        "Use pages of a float dtype, or put lax.stop_gradient round k, v and the scales."
+    )
 
 
 def turboquant_pages(shape: Sequence[int], *, bits: int = 4, unbiased: bool = False, seed: int = 0) -> TurboQuantPages:

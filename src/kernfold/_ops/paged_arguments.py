@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from kernfold._backends.paged import turboquant
 from kernfold._backends.paged.turboquant import TurboQuantPages
 from kernfold._errors import ValidationError
-from kernfold._ops import arguments, integers
+from kernfold._ops import arguments, integers, paged_mistakes
 from kernfold._ops.arguments import MOST_TOKENS
 from kernfold._options import FLOAT_DTYPES
 from kernfold._problems.paged import Cache, Layout, Sequences
@@ -39,6 +40,13 @@ def cache(k_pages: Any, v_pages: Any, k_scale: Any, v_scale: Any, interleaved: A
             )
     heads = key_heads(k_pages, layout)
     v_scale = k_scale if layout == "latent" and v_scale is None else v_scale
+    of_values = k_pages if v_pages is None else v_pages
+    for name, scale, pages in (("k_scale", k_scale, k_pages), ("v_scale", v_scale, of_values)):
+        if scale is None and getattr(pages, "dtype", None) == "int8":
+            raise ValidationError(
+                f"The pages are int8, but {name} is None. Pass the size of one step, such as the largest magnitude "
+                f"over 127, to both append_pages and paged_attention. For whole numbers, pass {name}=1."
+            )
     return Cache(k_pages, v_pages, _scale("k_scale", k_scale, heads), _scale("v_scale", v_scale, heads)), layout
 
 
@@ -49,6 +57,11 @@ def key_heads(k_pages: Any, layout: Layout) -> int:
 def _pages(name: str, value: Any) -> Any:
     if isinstance(value, TurboQuantPages):
         pages = TurboQuantPages(*(arguments.array(name, field) for field in value))
+        if not turboquant.is_intact(pages):
+            raise ValidationError(
+                f"{name} holds {', '.join(f'{each.dtype}{list(each.shape)}' for each in pages)}, which is not what "
+                "kf.turboquant_pages gave. Leave these pages out of casts and slices of a whole pytree."
+            )
     else:
         pages = arguments.array(name, value)
         if pages.dtype.name not in _PAGE_DTYPES:
@@ -68,9 +81,11 @@ def _scale(name: str, value: Any, heads: int) -> Array | None:
     scale, concrete = arguments.array(name, value, "float", "integer"), arguments.known(value)
     if scale.shape not in ((), (1,), (heads,)):
         raise ValidationError(f"{name} has shape {scale.shape}. Expected one number, or (G,) = ({heads},).")
-    if concrete is not None and not (np.isfinite(concrete) & (concrete > 0)).all():
-        raise ValidationError(f"{name} is {concrete}. Expected positive, finite numbers.")
-    return jnp.broadcast_to(scale if scale.dtype == "float64" else scale.astype("float32"), (heads,))
+    dtype = "float64" if scale.dtype == "float64" else "float32"
+    least, most = float(np.finfo(dtype).tiny), float(np.finfo(dtype).max)
+    if concrete is not None and not all(least <= float(each) <= most for each in concrete.flat):
+        raise ValidationError(f"{name} is {concrete}. Expected positive, finite numbers in the range of {dtype}.")
+    return jnp.broadcast_to(scale.astype(dtype), (heads,))
 
 
 def tokens(name: str, value: Any, expected: str) -> Array:
@@ -99,12 +114,11 @@ def value_width(cache: Cache, layout: Layout, v_dim: Any) -> int:
 
 
 class Batch:
-    """The sequences of a call. What is concrete is checked, and what is traced is made harmless."""
+    """The sequences of a call. What is concrete is checked, and a mistake in what is traced marks them as lost."""
 
     def __init__(self, cache: Cache, tokens: int, page_table: Any, kv_lengths: Any, q_starts: Any) -> None:
         self._page_count, self._page_size = cache.k_pages.shape[:2]
-        table = integers.clipped("page_table", page_table, -1, self._page_count)
-        lengths = integers.clipped("kv_lengths", kv_lengths, 0, MOST_TOKENS)
+        table, lengths = _int32("page_table", page_table), _int32("kv_lengths", kv_lengths)
         if table.ndim != 2 or lengths.shape != table.shape[:1]:
             raise ValidationError(
                 f"page_table has shape {table.shape} and kv_lengths {lengths.shape}. Expected (B, max_pages) and (B,)."
@@ -118,12 +132,13 @@ class Batch:
             raise ValidationError(
                 f"There are {tokens} tokens for {self.count} sequences. Expected one each, or q_starts (B + 1,)."
             )
-        q_starts = np.arange(tokens + 1) if q_starts is None else q_starts
-        starts = integers.clipped("q_starts", q_starts, 0, tokens)
-        if starts.shape != (self.count + 1,):
+        starts = None if q_starts is None else _int32("q_starts", q_starts)
+        if starts is not None and starts.shape != (self.count + 1,):
             raise ValidationError(f"q_starts has shape {starts.shape}. Expected (B + 1,) = ({self.count + 1},).")
-        self.sequences = Sequences(*_harmless(table, lengths, starts, self._page_count))
+        self._given = table, lengths, starts
+        self._sizes = paged_mistakes.Sizes(self._page_count, self._page_size, tokens)
 
+        q_starts = np.arange(tokens + 1) if q_starts is None else q_starts
         self._table, self._lengths, self._starts = (
             None if (each := arguments.known(value)) is None else each.astype("int64")
             for value in (page_table, kv_lengths, q_starts)
@@ -139,7 +154,41 @@ class Batch:
                 f"from 0 up to at most {tokens}."
             )
 
-    def require_pages(self, left: int) -> None:
+    def to_read(self, reach: Sequence[int | Array]) -> Sequences:
+        left, right = reach
+        self._require_pages(left if isinstance(left, int) else 0)
+        return self._sequences((None if isinstance(left, int) and left == MOST_TOKENS else left, right))
+
+    def to_write(self) -> Sequences:
+        self._require_pages(0)
+        self._require_own_slots()
+        return self._sequences(None)
+
+    def require_range(self, name: str, new: Array, pages: Any) -> None:
+        """With no scale, the caller has accepted no loss but that of rounding."""
+        if isinstance(pages, TurboQuantPages) or self._lengths is None or self._starts is None:
+            return
+        held, given = (jnp.finfo(each.dtype) for each in (pages, new))  # type: ignore[no-untyped-call]
+        if held.maxexp >= given.maxexp or (values := arguments.known(new)) is None:
+            return
+        is_written = np.repeat(self._lengths > 0, np.diff(self._starts))
+        sizes = abs(values[: len(is_written)][is_written].astype(np.promote_types(new.dtype, "float32")))
+        largest = sizes.max(initial=0, where=np.isfinite(sizes))
+        if largest > float(held.max) or 0 < largest <= float(held.smallest_subnormal) / 2:
+            raise ValidationError(
+                f"The largest magnitude in {name} is {largest:g}, but {pages.dtype} pages hold those from "
+                f"{float(held.smallest_subnormal):g} to {float(held.max):g}. "
+                f"Pass {name}_scale to both append_pages and paged_attention, or use wider pages."
+            )
+
+    def _sequences(self, reach: tuple[Any, Any] | None) -> Sequences:
+        table, lengths, starts = self._given
+        is_known = all(each is not None for each in (self._table, self._lengths, self._starts))
+        if is_known and all(isinstance(side, int | None) for side in reach or ()):
+            return Sequences(table, lengths, jnp.asarray(self._starts, "int32"))
+        return Sequences(table, *paged_mistakes.marked(self._sizes, table, lengths, starts, reach))
+
+    def _require_pages(self, left: int) -> None:
         """Of the new tokens and `left` positions before them. Any other entry of the table may hold anything."""
         if self._table is None or self._lengths is None or self._starts is None:
             return
@@ -152,7 +201,7 @@ class Batch:
                 f"with a length of {self._lengths[sequence]}. Expected one of the {self._page_count} pages, from 0."
             )
 
-    def require_own_slots(self) -> None:
+    def _require_own_slots(self) -> None:
         """Each new token needs a position, and a slot that no other takes. An empty sequence is idle."""
         if self._lengths is None or self._starts is None:
             return
@@ -175,9 +224,11 @@ class Batch:
             )
 
 
-@jax.jit
-def _harmless(table: Array, lengths: Array, starts: Array, page_count: Array) -> tuple[Array, ...]:
-    return jnp.where(table < 0, page_count, table).astype("int32"), lengths, lax.cummax(starts)
+def _int32(name: str, value: Any) -> Array:
+    """Clipping what has 32 bits already would only add a launch."""
+    if isinstance(value, jax.Array) and value.dtype == "int32":
+        return arguments.array(name, value)
+    return integers.clipped(name, value, -1, 2**31 - 1)
 
 
 def reach(causal: bool, window: Any) -> list[Any]:

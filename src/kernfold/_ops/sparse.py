@@ -86,10 +86,11 @@ def indexed_attention(
         index_k = steps.floats("index_k", index_k, (*k.shape[:-2], index_q.shape[-1]), "(B, S, Di)")
         index_weights = steps.floats("index_weights", index_weights, index_q.shape[:-1], "(B, T, Hi)")
         problem = BestKeys(min(integers.size("top_k", top_k), k.shape[-3]), causal)
-        indices = steps.choose_keys(
+        indices, is_unsure = steps.choose_keys(
             problem, _for_choosing(options), index_q.astype(jnp.result_type(index_q, index_k)), index_k, index_weights
         )
-        blocks = jnp.broadcast_to(indices[..., None, :], (*q.shape[:-2], k.shape[-2], problem.kept))
+        blocks = steps.lost_where(is_unsure, indices)[..., None, :]
+        blocks = jnp.broadcast_to(blocks, (*q.shape[:-2], k.shape[-2], problem.kept))
         options = options._replace(config=tuple(entry for entry in options.config if entry[0] != "columns"))
         out, lse = steps.attend(Selected(1, causal), options, q, k, v, blocks, steps.scale_of(scale, q))
     extras = [each for each, is_wanted in zip((lse, indices), wanted, strict=True) if is_wanted]
@@ -149,6 +150,9 @@ def native_sparse_attention(
             for name, gate in (("g_cmp", g_cmp), ("g_slc", g_slc), ("g_swa", g_swa))
         ]
         count = max((keys - size) // stride + 1, 0)
+        # Sizes beyond the keys all mean the same, and could pass 32 bits.
+        size, stride = (size, stride) if count else (keys + 1, 1)
+        block_size = min(block_size, (keys // stride + 1) * stride)
         if compressed_kv is None:
             pooling = _for_choosing(options)._replace(config=())
             pool = functools.partial(steps.pool, Pool(size, stride), pooling, axis=k.ndim - 3)
@@ -158,14 +162,15 @@ def native_sparse_attention(
 
         factor = steps.scale_of(scale, q)
         problem = BestBlocks(min(block_count, -(-keys // block_size)), block_size, size, stride, keys)
-        blocks = steps.choose_blocks(problem, _for_choosing(options), q, compressed_kv[0], factor)
+        blocks, is_unsure = steps.choose_blocks(problem, _for_choosing(options), q, compressed_kv[0], factor)
         dense = functools.partial(attention, q, scale=scale, backend=backend, config=config)
         branches = (
             dense(*compressed_kv, mask=lambda b, h, i, j: j * stride + (size - 1) <= i + (keys - queries)),
-            steps.attend(Selected(block_size, True), options, q, k, v, blocks, factor)[0],
+            steps.attend(Selected(block_size, True), options, q, k, v, steps.lost_where(is_unsure, blocks), factor)[0],
             dense(*window_kv, window=(window_size - 1, 0)),
         )
-        out = sum(gate[..., None].astype(factor.dtype) * branch for gate, branch in zip(gates, branches, strict=True))
+        gated = [(gate[..., None].astype(factor.dtype), branch) for gate, branch in zip(gates, branches, strict=True)]
+        out = steps.for_each_token(lambda gated, _: sum(gate * branch for gate, branch in gated), gated, None)
         out = jnp.astype(out, q.dtype)
     return (out, blocks) if return_blocks else out
 

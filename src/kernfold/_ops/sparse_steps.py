@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,14 +13,15 @@ from jax import lax
 
 from kernfold._backends.base import Routine
 from kernfold._backends.dots import accumulator
-from kernfold._backends.sparse import reference, triton, xla
+from kernfold._backends.pullback import with_pullback
+from kernfold._backends.sparse import lists, reference, triton, xla
 from kernfold._errors import ValidationError
 from kernfold._frameworks.jax_auto_axes import leading, with_auto_axes
 from kernfold._frameworks.jax_routines import run
 from kernfold._ops import arguments, integers
 from kernfold._options import FLOAT_DTYPES, Options
 from kernfold._problems.problem import Sizes
-from kernfold._problems.sparse import BestBlocks, BestKeys, Pool, Selected
+from kernfold._problems.sparse import LOST, BestBlocks, BestKeys, Pool, Selected
 from kernfold._runtime.arrays import Array
 
 ROUTINES: Mapping[str, Mapping[str, Routine]] = {
@@ -48,7 +49,7 @@ def scale_of(scale: Any, q: Array) -> Array:
 
 
 def checked_blocks(blocks: Any, q: Array, k: Array, block_size: int) -> Array:
-    """(..., T, G, n), in which a traced block that is out of range or repeated has become padding."""
+    """(..., T, G, n), in which a traced block past the last is LOST, and one that repeats or is negative is -1."""
     count = -(-k.shape[-3] // block_size)
     result, shape = integers.clipped("blocks", blocks, -1, count), (*q.shape[:-2], k.shape[-2])
     if result.ndim != q.ndim or any(n not in (1, m) for n, m in zip(result.shape, shape, strict=False)):
@@ -77,7 +78,26 @@ def _distinct(blocks: Array, count: Array) -> Array:
     else:
         blocks = jnp.sort(blocks)
         is_repeat = (blocks == jnp.roll(blocks, 1, -1)) & (jnp.arange(listed) > 0)
-    return jnp.where(is_repeat | (blocks == count), -1, blocks)
+    return jnp.where(blocks == count, LOST, jnp.where(is_repeat, -1, blocks))
+
+
+def lost_where(is_unsure: Array, blocks: Array) -> Array:
+    """A choice that rests on a score of NaN is no choice."""
+    return jnp.where(is_unsure[..., None] & (jnp.arange(blocks.shape[-1]) == blocks.shape[-1] - 1), LOST, blocks)
+
+
+def for_each_token(function: Callable[[Any, Any], Array], own: Any, shared: Any) -> Array:
+    """`function(own, shared)`, which is (..., T, H, D). The arrays of `own` are (..., T, any, any).
+
+    A token whose result nothing uses adds nothing to the gradient, where it would add 0 · NaN.
+    """
+
+    def pullback(_: None, floats: Any, _out: Array, cotangent: Array) -> Any:
+        is_used = (cotangent != 0).any((-2, -1), keepdims=True)
+        own = jax.tree.map(lambda each: jnp.where(is_used | jnp.isfinite(each), each, 0), floats[0])
+        return jax.vjp(function, own, floats[1])[1](cotangent)
+
+    return with_pullback(lambda _, floats: function(*floats), pullback, None, (own, shared))
 
 
 def _run(name: str, options: Options, problem: Any, q: Array, columns: int, arrays: Sequence[Array]) -> Any:
@@ -90,28 +110,33 @@ def _run(name: str, options: Options, problem: Any, q: Array, columns: int, arra
         return jax.tree.map(lambda each: each.reshape(*batch, *each.shape[1:]), results)
 
     # Only attention's results have q's heads.
-    specs = (leading(q, -1),) * 2 if isinstance(problem, Selected) else leading(q, -2)
+    specs = (leading(q, -1 if isinstance(problem, Selected) else -2),) * 2
     return with_auto_axes(with_one_batch_axis, arrays, specs)
 
 
 def attend(problem: Selected, options: Options, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Any:
     """out and lse."""
     if 0 in (q.size, k.size, blocks.size):
-        return jnp.zeros((*q.shape[:-1], v.shape[-1]), q.dtype), jnp.full(q.shape[:-1], -jnp.inf, scale.dtype)
+        rows = jnp.repeat(lists.losses(blocks), q.shape[-2] // k.shape[-2], -1)
+        out = jnp.broadcast_to(rows[..., None], (*q.shape[:-1], v.shape[-1]))
+        return out.astype(q.dtype), (rows - jnp.inf).astype(scale.dtype)
     columns = min(blocks.shape[-1] * problem.block_size, k.shape[-3])
     return _run("selected_attention", options, problem, q, columns, (q, k, v, blocks, scale))
 
 
-def choose_keys(problem: BestKeys, options: Options, q: Array, k: Array, weights: Array) -> Array:
+def choose_keys(problem: BestKeys, options: Options, q: Array, k: Array, weights: Array) -> tuple[Array, Array]:
     if 0 in (q.size, k.size):
-        return jnp.full((*q.shape[:-2], problem.kept), -1, "int32")
+        return jnp.full((*q.shape[:-2], problem.kept), -1, "int32"), jnp.zeros(q.shape[:-2], bool)
     return _run("choose_keys", options, problem, q, k.shape[-2], lax.stop_gradient((q, k, weights)))
 
 
-def choose_blocks(problem: BestBlocks, options: Options, q: Array, compressed: Array, scale: Array) -> Array:
+def choose_blocks(
+    problem: BestBlocks, options: Options, q: Array, compressed: Array, scale: Array
+) -> tuple[Array, Array]:
     *batch, count, key_heads, width = compressed.shape
     if 0 in (q.size, problem.keys):
-        return jnp.full((*q.shape[:-2], key_heads, problem.kept), -1, "int32")
+        shape = *q.shape[:-2], key_heads
+        return jnp.full((*shape, problem.kept), -1, "int32"), jnp.zeros(shape, bool)
     if not count:  # No query sees this key, since its tokens run past the last.
         compressed = jnp.zeros((*batch, 1, key_heads, width), compressed.dtype)
     return _run("choose_blocks", options, problem, q, count, lax.stop_gradient((q, compressed, scale)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
+from kernfold._ir import graph
 from kernfold._problems.attention import Attention, Shape
 
 # Values have pages of their own, alternate with the keys along the heads, or are the keys' first components.
@@ -17,6 +18,17 @@ class Paged(NamedTuple):
     is_decode: bool  # whether each sequence is known to have one token
     is_banded: bool  # whether `causal` and `window` alone say which pairs count
 
+    @property
+    def hides_keys(self) -> bool:
+        """Whether a token may leave out a key within its reach."""
+        return not self.is_banded or may_drop_kept_pairs(self.pairs)
+
+
+def may_drop_kept_pairs(pairs: Attention) -> bool:
+    """By dropout, or by a logit of -inf. Scaling and capping the product give none."""
+    ops = {node.op for node in graph.walk([pairs.logit]) if node.axes}
+    return not (pairs.weight.equals(1) and ops <= {"dot", "mul", "div", "tanh"})
+
 
 class Cache(NamedTuple):
     k_pages: Any  # (P, page_size, G, D), or TurboQuantPages
@@ -28,6 +40,16 @@ class Cache(NamedTuple):
 class Sequences(NamedTuple):
     """All int32, and within the stated ranges whatever the caller passed."""
 
-    table: Any  # (B, max_pages), with P in place of whatever is no page
-    lengths: Any  # (B,), from 0 to 2**30, which may be more than the table holds
+    table: Any  # (B, max_pages). Only the entries that a call reads are known to be pages
+    marked_lengths: Any  # (B,), with the bits of a lost sequence's inverted
     starts: Any  # (B + 1,), ascending, from 0 to the number of tokens
+
+    @property
+    def is_lost(self) -> Any:
+        """For each, whether a traced mistake has lost some of its keys or tokens, so that it gets NaN."""
+        return self.marked_lengths < 0
+
+    @property
+    def lengths(self) -> Any:
+        """From 0 to 2**30 + 1, and 0 for a lost sequence that is to be read."""
+        return self.marked_lengths ^ (self.marked_lengths >> 31)

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+# In a list of blocks, where a traced mistake has lost one. The list's rows are NaN.
+LOST = -2
+
 
 class Selected(NamedTuple):
-    """Attention of q (B, T, H, D) over the blocks (B, T, G, n) of k and v. Blocks are distinct, or -1."""
+    """Attention of q (B, T, H, D) over the blocks (B, T, G, n) of k and v. Blocks are distinct, -1 or LOST."""
 
     block_size: int
     causal: bool
 
 
 class BestKeys(NamedTuple):
-    """The `kept` keys with the greatest Σ weight · relu(q·k), summed over the heads of q."""
+    """The `kept` keys with the greatest Σ weight · relu(q·k), summed over the heads of q.
+
+    This choice and the next also say for each list whether a score that it rests on is NaN.
+    """
 
     kept: int
     causal: bool

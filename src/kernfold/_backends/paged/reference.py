@@ -10,6 +10,7 @@ from jax import lax
 
 from kernfold._backends.attention.reference import widened
 from kernfold._backends.base import Config, Routine
+from kernfold._backends.dots import product
 from kernfold._backends.paged import storage
 from kernfold._codegen.tile import Tile
 from kernfold._problems.paged import Cache, Layout, Paged
@@ -24,17 +25,19 @@ class Attend(Routine):
 
         def vectors(stored: Array, pages: Any, scale: Array | None) -> Array:
             stored, basis = stored.astype("float64"), storage.basis(pages)
-            stored = stored if basis is None else stored @ basis.astype("float64")
+            stored = stored if basis is None else product("jgf,fd->jgd", stored, basis, "float64")
             return jnp.repeat(stored if scale is None else stored * scale[:, None], shape.group, 1)
 
         def attend(arguments: tuple[Array, ...]) -> tuple[Array, Array]:
             query, sequence, position, is_token = arguments
             place, in_use = storage.locate(cache, sequences, sequence, keys, is_token)
             k, v = storage.read(cache, problem.layout, place)
-            k = vectors(k, cache.k_pages, cache.k_scale)
+            k = vectors(
+                storage.with_nan(k.astype("float64"), storage.nan_mark(cache.k_pages)), cache.k_pages, cache.k_scale
+            )
             v = vectors(v, storage.value_pages(cache), cache.v_scale)[..., : shape.value_width]
             tile = Tile(pairs, shape, tables, (sequence, 0, position, 0), (1, shape.heads, 1, len(keys)))
-            logits = tile.logits(jnp.einsum("hd,jhd->hj", query.astype("float64"), k)[None, :, None])[0, :, 0]
+            logits = tile.logits(product("hd,jhd->hj", query, k, "float64")[None, :, None])[0, :, 0]
             logits = jnp.where(in_use, logits, -jnp.inf)
             sink = jnp.broadcast_to(jnp.reshape(tile.sink, (-1, 1)), (shape.heads, 1))
             every = pairs.factor * jnp.concatenate([logits, sink], -1)
@@ -42,7 +45,9 @@ class Attend(Routine):
             out = jnp.where(counts, jax.nn.softmax(every)[:, :-1].T[..., None] * v, 0).sum(0)
             return out.astype(q.dtype), jax.nn.logsumexp(every, -1).astype(shape.accumulator)
 
-        return lax.map(attend, (q, *storage.owners(sequences, len(q))))
+        out, lse = lax.map(attend, (q, *storage.owners(sequences, len(q))))
+        is_lost = storage.lost_tokens(sequences, len(q))[:, None]
+        return jnp.where(is_lost[..., None], jnp.nan, out), jnp.where(is_lost, jnp.nan, lse)
 
 
 class Append(Routine):
@@ -50,8 +55,7 @@ class Append(Routine):
         cache, sequences, k, v = arrays
 
         def append(pages: tuple[Any, Any], token: Any) -> tuple[tuple[Any, Any], None]:
-            k, v, *owner = jax.tree.map(lambda each: each[None], token)
-            place, _ = storage.locate(cache, sequences, *owner)
+            place, k, v = jax.tree.map(lambda each: each[None], token)
             return storage.write(Cache(*pages, *cache[2:]), problem, place, k, v, "float64"), None
 
-        return lax.scan(append, cache[:2], (k, v, *storage.owners(sequences, len(k))))[0]
+        return lax.scan(append, cache[:2], storage.destinations(cache, sequences, k, v))[0]

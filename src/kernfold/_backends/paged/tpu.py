@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from kernfold._backends.attention.pallas.tpu.sweep import RULES, interpreted
+from kernfold._backends.paged import storage
 from kernfold._backends.paged.runs import Runs
 from kernfold._codegen.layout import ceil_div
 from kernfold._codegen.scalars import evaluate
@@ -38,6 +39,7 @@ class _Visit(NamedTuple):
     position: Array  # that the tile's first token would have in the sequence
     first_key: Array
     end_key: Array
+    is_lost: Array
 
 
 def _visits(runs: Runs, reach: Array, band: int, tiles: int, room: int) -> _Visit:
@@ -54,7 +56,7 @@ def _visits(runs: Runs, reach: Array, band: int, tiles: int, room: int) -> _Visi
     first = jnp.clip(position + first_token - reach[0], 0, own.end_key)
     end = jnp.minimum(position + end_token - 1 + reach[1], own.end_key - 1) + 1
     first, end = (jnp.where(is_spare | (end <= first), 0, each) for each in (first, end))
-    return _Visit(tile, own.sequence, first_token, end_token, position, first, end)
+    return _Visit(tile, own.sequence, first_token, end_token, position, first, end, own.is_lost.astype("int32"))
 
 
 def _fetches(problem: Paged) -> list[Node]:
@@ -67,7 +69,9 @@ def attend(
     problem: Paged, band: int, span: int, interpret: bool, q: Array, cache: Cache, sequences: Sequences, *rest: Any
 ) -> tuple[Array, Array]:
     (reach, tables), shape, tokens = rest, problem.shape, len(q)
-    runs = Runs.of(sequences, tokens, cache.k_pages.shape[1], reach, problem.is_decode)
+    runs = Runs.of(sequences, tokens, reach, problem.is_decode)
+    balanced, k_scale = storage.balanced(q, cache.k_scale)
+    q, cache = balanced.astype(q.dtype), cache._replace(k_scale=k_scale)
     tiles, rows = ceil_div(tokens, band), band * shape.group
     room = tiles + (len(runs.tokens) - 1) * (band > 1)
     scalars = jnp.stack(_visits(runs, reach, band, tiles, room), 1).ravel(), sequences.table.ravel()
@@ -128,10 +132,10 @@ def attend(
 def _kernel(
     problem: Paged, table_width: int, visits: Ref, table: Ref, q: Ref, facts: Sequence[Ref], *refs: Any
 ) -> None:
-    sides, out, lse, buffers, arrived, (sums, shifts, totals) = refs
+    sides, out, lse, buffers, arrived, (means, shifts, totals) = refs
     pairs, shape, step, fields = problem.pairs, problem.shape, pl.program_id(0), len(_Visit._fields)
     visit = _Visit(*(visits[step * fields + at] for at in range(fields)))
-    (page_count, page_size), span = sides[0].shape[:2], buffers[0].shape[1]
+    page_size, span = sides[0].shape[1], buffers[0].shape[1]
     size = q.shape[1], span * page_size
     first_page, end_page = lax.div(visit.first_key, page_size), lax.div(visit.end_key + page_size - 1, page_size)
 
@@ -142,62 +146,82 @@ def _kernel(
 
     @pl.when((step == 0) | (visit.tile != visits[jnp.maximum(step - 1, 0) * fields]))
     def _() -> None:
-        sums[...] = jnp.zeros(sums.shape, "float32")
+        means[...] = jnp.zeros(means.shape, "float32")
         for head in range(shape.key_heads):
             sink = jnp.broadcast_to(evaluate([pairs.sink], given(head, (size[0], 1)))[0], (size[0], 1))
             shifts[head] = jnp.maximum(sink, _LOWEST)
             totals[head] = jnp.exp(pairs.factor * (sink - shifts[head]))
 
-    def over_pages(number: Array, act: Callable[[Any], None]) -> Array:
-        """Starts or awaits the copies of a span's pages. Gives 1 for each key whose page exists."""
-        start, half, column = first_page + number * span, number & 1, lax.broadcasted_iota("int32", (1, size[1]), 1)
+    def keep_own(ref: Ref, head: int, new: Array) -> None:
+        """The tile's other tokens keep what they have, even if this sequence holds NaN."""
+        token = jnp.broadcast_to(facts[0][head], new.shape)
+        ref[head] = jnp.where((visit.first_token <= token) & (token < visit.end_token), new, ref[head])
 
-        def one(at: Array, exists: Array) -> Array:
+    @pl.when(visit.is_lost != 0)
+    def _() -> None:
+        for head in range(shape.key_heads):
+            for ref in means, totals:
+                keep_own(ref, head, jnp.full(ref.shape[1:], jnp.nan, "float32"))
+
+    def over_pages(number: Array, act: Callable[[Any], None]) -> None:
+        """Starts or awaits the copies of a span's pages."""
+        start, half = first_page + number * span, number & 1
+
+        def one(at: Array, _: None) -> None:
             page = table[visit.sequence * table_width + start + at]
+            for pages, buffer in zip(sides, buffers, strict=True):
+                act(pltpu.make_async_copy(pages.at[page], buffer.at[half, at], arrived.at[half]))
 
-            @pl.when(page < page_count)
-            def _() -> None:
-                for pages, buffer in zip(sides, buffers, strict=True):
-                    act(pltpu.make_async_copy(pages.at[page], buffer.at[half, at], arrived.at[half]))
-
-            @pl.when(page == page_count)
-            def _() -> None:
-                buffers[-1][half, at] = jnp.zeros(buffers[-1].shape[2:], buffers[-1].dtype)
-
-            return jnp.where(column >= at * page_size, (page < page_count).astype("int32"), exists)
-
-        return lax.fori_loop(0, jnp.clip(end_page - start, 0, span), one, jnp.zeros_like(column))
+        lax.fori_loop(0, jnp.clip(end_page - start, 0, span), one, None)
 
     def fold(number: Array, _: None) -> None:
         over_pages(number + 1, lambda copy: copy.start())
-        exists, start = over_pages(number, lambda copy: copy.wait()), (first_page + number * span) * page_size
+        over_pages(number, lambda copy: copy.wait())
+        start = (first_page + number * span) * page_size
         # Only numbers of 32 bits can be taken apart along the heads.
         stored = [each[number & 1].astype("float32").reshape(size[1], *each.shape[3:]) for each in buffers]
         j = start + lax.broadcasted_iota("int32", size, 1)
         down = start + lax.broadcasted_iota("int32", (size[1], shape.value_width), 0)
-        in_use = (visit.first_key <= j) & (j < visit.end_key) & (jnp.broadcast_to(exists, size) != 0)
+        in_use = (visit.first_key <= j) & (j < visit.end_key)
         for head in range(shape.key_heads):
             of_keys, of_values = (2 * head, 2 * head + 1) if problem.layout == "interleaved" else (head, head)
             values = stored[-1][:, of_values, : shape.value_width]
             values = jnp.where((visit.first_key <= down) & (down < visit.end_key), values, 0.0)
             dtype = q.dtype if all(each.dtype != "float32" for each in buffers) else "float32"
-            s = _product(q[head], stored[0][:, of_keys, :], 1, dtype) * facts[1][head]
+            keys = storage.with_nan(stored[0][:, of_keys, :], storage.nan_mark(buffers[0]))
+            s = _product(q[head], keys, 1, dtype) * facts[1][head]
             leaves = {dot(): s, ROW: jnp.broadcast_to(visit.position + facts[0][head], size), COLUMN: j}
             logits, keep = evaluate([pairs.logit, pairs.keep], given(head, size) | leaves, RULES)
             logits = jnp.where(in_use & keep, logits, -jnp.inf)
             shift = jnp.maximum(shifts[head], logits.max(1, keepdims=True))
             p, decay = jnp.exp(pairs.factor * (logits - shift)), jnp.exp(pairs.factor * (shifts[head] - shift))
-            news = sums[head] * decay + _product(p, values, 0, dtype), shift, totals[head] * decay + p.sum(1)[:, None]
-            # The tile's other tokens keep what they have, even if this sequence holds NaN.
-            for ref, new in zip((sums, shifts, totals), news, strict=True):
-                token = jnp.broadcast_to(facts[0][head], new.shape)
-                ref[head] = jnp.where((visit.first_token <= token) & (token < visit.end_token), new, ref[head])
+            earlier = totals[head] * decay
+            total = earlier + p.sum(1)[:, None]
+            share = 1 / jnp.where(total == 0, 1.0, total)
+            if size[0] > shape.group or problem.hides_keys:
+                more = _product_over(logits != -jnp.inf, p * share, values, dtype)
+            else:
+                more = _product(p * share, values, 0, dtype)
+            news = means[head] * (earlier * share) + more, shift, total
+            for ref, new in zip((means, shifts, totals), news, strict=True):
+                keep_own(ref, head, new)
 
     over_pages(jnp.int32(0), lambda copy: copy.start())
     lax.fori_loop(0, lax.div(end_page - first_page + span - 1, span), fold, None)
-    total = totals[...]
-    out[...] = (sums[...] * (facts[2][...] / jnp.where(total == 0, 1.0, total))).astype(out.dtype)
-    lse[...] = pairs.factor * shifts[...] + jnp.log(total)
+    out[...] = (means[...] * facts[2][...]).astype(out.dtype)
+    lse[...] = pairs.factor * shifts[...] + jnp.log(totals[...])
+
+
+def _product_over(counts: Array, p: Array, values: Array, dtype: Any) -> Array:
+    """In a plain product, the pairs that do not count add 0 · value, which may be NaN."""
+    is_finite, weights = abs(values) < jnp.inf, jnp.where(counts, 1.0, 0.0)
+
+    def with_care() -> Array:
+        sides = (jnp.where(side, 0.0, 1.0) for side in (values < jnp.inf, values > -jnp.inf))
+        rises, falls = (jnp.where(_product(weights, side, 0, "bfloat16") > 0, jnp.inf, 0.0) for side in sides)
+        return _product(p, jnp.where(is_finite, values, 0.0), 0, dtype) + rises - falls
+
+    return lax.cond(jnp.where(is_finite, 0.0, 1.0).max() > 0, with_care, lambda: _product(p, values, 0, dtype))
 
 
 def _product(a: Array, b: Array, axis_of_b: int, dtype: Any) -> Array:

@@ -48,6 +48,16 @@ class TurboQuantPages(NamedTuple):
         return jnp.matmul(coordinates(self), self.basis, precision="highest")
 
 
+def is_intact(pages: TurboQuantPages) -> bool:
+    """Whether the fields still fit each other. A kernel would read past the end of one that does not."""
+    codes, norms, basis, codebook = pages
+    if [(each.ndim, each.dtype.name) for each in pages] != [(5, "uint8"), *((n, "float32") for n in (4, 2, 1))]:
+        return False
+    width, parts = basis.shape[1], 1 + pages.unbiased
+    shapes = (*norms.shape[:3], pages.bits, -(-width // 8)), (*codes.shape[:3], parts), (parts * width, width)
+    return (codes.shape, norms.shape, basis.shape) == shapes and len(codebook) == 2 ** (pages.bits - pages.unbiased)
+
+
 def coordinates(pages: TurboQuantPages) -> Array:
     import jax.numpy as jnp
 

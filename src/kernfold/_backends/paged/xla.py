@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -28,12 +29,13 @@ from kernfold._runtime.devices import jax_platform
 _FEW_ROWS = 8
 # A step with taller bands than this has fewer lanes, in proportion.
 _MOST_ROWS_FOR_ALL_LANES = 16
+_WEIGHING = "lgij,ljgd->lgid"
 
 
 class _Softmax(NamedTuple):
     """For each token and head. Arrays are (..., H, width), with a width of 1 for the last two."""
 
-    out: Array
+    out: Array  # a mean, since a sum could overflow
     shift: Array
     total: Array
 
@@ -77,11 +79,12 @@ class Attend(Routine):
             if room:
                 state = sweep.run(state, sweep.bands(own, height, room, reach), height, config)
 
-        out = state.out / jnp.where(state.total == 0, 1, state.total)
+        is_lost = storage.lost_tokens(sequences, tokens)[:, None, None]
+        out, total = (jnp.where(is_lost, jnp.nan, each) for each in (state.out, state.total))
         if (basis := storage.basis(storage.value_pages(cache))) is not None:
             out = product("thf,fd->thd", out, basis[:, : shape.value_width], out.dtype)
         out = _scaled(out, cache.v_scale)
-        return out.astype(q.dtype), (factor * state.shift + jnp.log(state.total))[..., 0]
+        return out.astype(q.dtype), (factor * state.shift + jnp.log(total))[..., 0]
 
 
 def _scaled(array: Array, scale: Array | None) -> Array:
@@ -95,6 +98,9 @@ class _Sweep:
         self._capacity = sequences.table.shape[1] * cache.k_pages.shape[1]
         k_basis, v_basis = storage.basis(cache.k_pages), storage.basis(storage.value_pages(cache))
         self._q = q if k_basis is None else product("thd,fd->thf", q, k_basis, problem.shape.accumulator)
+        self._k_scale, self._dtype = cache.k_scale, _common(q, cache)
+        if self._dtype != "float16":
+            self._q, self._k_scale = storage.balanced(self._q, cache.k_scale)
         self._value_width = problem.shape.value_width if v_basis is None else len(v_basis)
 
     def _tile(self, starts: Sequence[Any], size: Sequence[int]) -> Tile:
@@ -110,12 +116,12 @@ class _Sweep:
 
     def bands(self, counts: Array, height: int, room: int, reach: Array) -> _Bands:
         """`room` bands, which cover `counts` tokens of each sequence."""
-        _, lengths, starts = self._sequences
+        lengths, starts = self._sequences.lengths, self._sequences.starts
         sequence, band = _Runs(-(-counts // height)).find(jnp.arange(room, dtype="int32"))
         rows = jnp.clip(counts[sequence] - band * height, 0, height)
         position = lengths[sequence] - counts[sequence] + jnp.where(rows > 0, band * height, 0)
         first = jnp.maximum(position - reach[0], 0)
-        last = jnp.minimum(position + (rows - 1) + reach[1], jnp.minimum(lengths[sequence], self._capacity) - 1)
+        last = jnp.minimum(position + (rows - 1) + reach[1], lengths[sequence] - 1)
         end = jnp.where(rows > 0, jnp.maximum(last + 1, first), first)
         return _Bands(sequence, starts[sequence] + band * height, position, rows, first, end)
 
@@ -142,7 +148,8 @@ class _Sweep:
         # XLA may convert pages in order to gather them. Tied to this step, that cannot move before the loop.
         cache, place = lax.optimization_barrier((self._cache, place))
         k, v = storage.read(cache, self._problem.layout, place)
-        dtype = _common(shape.dtype, k.dtype, v.dtype)
+        dtype = self._dtype
+        k = storage.with_nan(k.astype(dtype), storage.nan_mark(cache.k_pages))
         grouped = (lanes, shape.key_heads, shape.group * height)
 
         def by_head(array: Array) -> Array:
@@ -150,7 +157,7 @@ class _Sweep:
 
         size = lanes, shape.heads, height, columns
         dot = product("lgid,ljgd->lgij", by_head(self._q).reshape(*grouped, k.shape[-1]), k, dtype)
-        dot = _scaled(dot.reshape(lanes, shape.heads, -1), self._cache.k_scale).reshape(size).astype(shape.accumulator)
+        dot = _scaled(dot.reshape(lanes, shape.heads, -1), self._k_scale).reshape(size).astype(shape.accumulator)
         # A tile counts its items up from the start, but each lane has a sequence of its own.
         item, first_row, first_column = (
             each.reshape(-1, 1, 1, 1) for each in (own.sequence - lane, own.position, own.first_key)
@@ -163,20 +170,35 @@ class _Sweep:
         old = _Softmax(*map(by_head, state))
         shift = jnp.maximum(old.shift, jnp.where(together, logits.max(-1, keepdims=True), -jnp.inf).max(1))
         p, decay = jnp.exp(factor * (logits - shift)), jnp.exp(factor * (old.shift - shift))
-        out = product("lgij,ljgd->lgid", p.reshape(*grouped, columns), v[..., : self._value_width], dtype)
-        out, total = (
-            decay * before + jnp.where(together, part.reshape(before.shape).astype(p.dtype), 0).sum(1)
-            for before, part in ((old.out, out), (old.total, p.sum(-1)))
-        )
+        earlier = decay * old.total
+        total = earlier + jnp.where(together, p.sum(-1, keepdims=True), 0).sum(1)
+        share = 1 / jnp.where(total == 0, 1, total)
+        # In float16 no sum overflows, but small weights would vanish.
+        before, after = (1, share) if dtype == "float16" else (share, 1)
+        weights, values = (before * p).reshape(*grouped, columns), v[..., : self._value_width]
+        out = product(_WEIGHING, weights, values, dtype)
+        if height > 1 or self._problem.hides_keys:
+            counts = (logits != -jnp.inf).reshape(weights.shape)
+            out = lax.cond(jnp.isfinite(out).all(), lambda: out, lambda: _with_care(weights, counts, values, dtype))
+        more = jnp.where(together, out.reshape(old.out.shape).astype(p.dtype), 0).sum(1)
+        out = earlier * share * old.out + after * more
         is_first = (lane == 0) | (band != jnp.roll(band, 1))
         token = jnp.where(is_first[:, None] & (row < own.rows[:, None]), token, len(self._q))
         news = (jnp.swapaxes(each, 1, 2) for each in (out, shift, total))
         return _Softmax(*(whole.at[token].set(new, mode="drop") for whole, new in zip(state, news, strict=True)))
 
 
-def _common(q_dtype: str, *stored: Any) -> Any:
+def _with_care(weights: Array, counts: Array, values: Array, dtype: Any) -> Array:
+    """The product over the pairs that count. In a plain one the others add 0 · value, which may be NaN."""
+    values = values.astype(dtype)
+    rises, falls = (product(_WEIGHING, counts, ~side, dtype) > 0 for side in (values < jnp.inf, values > -jnp.inf))
+    finite = product(_WEIGHING, weights, jnp.where(jnp.isfinite(values), values, 0), dtype)
+    return finite + jnp.where(rises, jnp.inf, 0) - jnp.where(falls, jnp.inf, 0)
+
+
+def _common(q: Array, cache: Cache) -> Any:
     """A dtype that holds both the queries and the pages. Any of 16 bits holds those of 8."""
-    return jnp.result_type(q_dtype, *(dtype for dtype in stored if dtype.itemsize > 1))
+    return jnp.result_type(q, *(each for each in jax.tree.leaves(cache[:2]) if each.dtype.itemsize > 1))
 
 
 class _Runs:
@@ -198,5 +220,5 @@ class Append(Routine):
 
     def run(self, problem: Layout, config: Config, *arrays: Any) -> tuple[Any, Any]:
         cache, sequences, k, v = arrays
-        place, _ = storage.locate(cache, sequences, *storage.owners(sequences, len(k)))
+        place, k, v = storage.destinations(cache, sequences, k, v)
         return storage.write(cache, problem, place, k, v, accumulator(k.dtype if v is None else jnp.result_type(k, v)))

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from kernfold._backends.base import Config, Routine
 from kernfold._backends.dots import accumulator
+from kernfold._backends.sparse import lists
 from kernfold._problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, BestBlocks, BestKeys, Pool, Selected
 from kernfold._runtime.arrays import Array
 
 _MOST_PAIRS = 2**28
+_einsum = functools.partial(jnp.einsum, precision="highest")
 
 
 class _Dense(Routine):
@@ -30,11 +34,9 @@ def _positions(queries: int, keys: int) -> Array:
     return jnp.arange(keys - queries, keys)[:, None, None]
 
 
-def _softmax(q: Array, k: Array, scale: Array, keep: Array) -> tuple[Array, Array]:
-    """The weights (B, T, H, S), and the log normalizer."""
-    q = jnp.where(keep.any(-1, keepdims=True), q.astype("float64"), 0)
-    k = jnp.repeat(k.astype("float64"), q.shape[2] // k.shape[2], 2)
-    logits = jnp.where(keep, scale * jnp.einsum("bihd,bjhd->bihj", q, k), -jnp.inf)
+def _softmax(logits: Array, keep: Array) -> tuple[Array, Array]:
+    """The weights, and the log normalizer."""
+    logits = jnp.where(keep, logits, -jnp.inf)
     shift = lax.stop_gradient(logits.max(-1, initial=np.finfo("float64").min))
     weights = jnp.exp(logits - shift[..., None])
     is_empty = weights.sum(-1) == 0
@@ -50,40 +52,54 @@ def _best(scores: Array, count: int) -> Array:
 class Attend(_Dense):
     def run(self, problem: Selected, config: Config, *arrays: Any) -> tuple[Array, Array]:
         q, k, v, blocks, scale = arrays
-        keys, group = jnp.arange(k.shape[1]), q.shape[2] // k.shape[2]
-        keep = (blocks[..., None] == keys // problem.block_size).any(-2)
-        if problem.causal:
-            keep &= keys <= _positions(q.shape[1], len(keys))
-        # A key that no query sees may hold NaN.
-        k, v = (jnp.where(jnp.swapaxes(keep.any(1), 1, 2)[..., None], each, 0) for each in (k, v))
-        weights, lse = _softmax(q, k, scale, jnp.repeat(keep, group, 2))
-        out = jnp.einsum("bihj,bjhd->bihd", weights, jnp.repeat(v.astype("float64"), group, 2))
-        return out.astype(q.dtype), lse.astype(accumulator(q.dtype))
+        return lists.attend(functools.partial(self._attend, problem), blocks, (q, k, v, scale))
+
+    def _attend(self, problem: Selected, blocks: Array, floats: Any) -> tuple[Array, Array]:
+        q, k, v, scale = (each.astype("float64") for each in floats)
+        (items, queries, heads, _), keys = q.shape, jnp.arange(k.shape[1])
+
+        def attend(own: tuple[Array, ...]) -> tuple[Array, Array]:
+            """One token of each item. What it does not see may hold NaN."""
+            q, blocks, position = own
+            keep = (blocks[..., None] == keys // problem.block_size).any(-2)
+            keep &= keys <= (position if problem.causal else len(keys))
+            own_k, own_v = (jnp.where(keep[..., None], jnp.swapaxes(each, 1, 2), 0) for each in (k, v))
+            q = jnp.where(keep.any(-1)[..., None, None], q.reshape(items, k.shape[2], -1, q.shape[-1]), 0)
+            factor = 1 + lists.losses(blocks)[..., None]
+            weights, lse = _softmax(scale * _einsum("bgrd,bgjd->bgrj", q, own_k), keep[:, :, None])
+            out = _einsum("bgrj,bgjd->bgrd", weights, own_v) * factor[..., None]
+            return out.reshape(items, heads, v.shape[3]), (lse * factor).reshape(items, heads)
+
+        tokens = jnp.swapaxes(q, 0, 1), jnp.swapaxes(blocks, 0, 1), _positions(queries, len(keys)).ravel()
+        out, lse = (jnp.swapaxes(each, 0, 1) for each in lax.map(jax.checkpoint(attend), tokens))
+        return out.astype(floats[0].dtype), lse.astype(accumulator(floats[0].dtype))
 
 
 class ChooseKeys(_Dense):
-    def run(self, problem: BestKeys, config: Config, *arrays: Any) -> Array:
+    def run(self, problem: BestKeys, config: Config, *arrays: Any) -> tuple[Array, Array]:
         q, k, weights = (each.astype("float64") for each in arrays)
-        scores = jnp.einsum("bih,bihj->bij", weights, jnp.maximum(jnp.einsum("bihd,bjd->bihj", q, k), 0))
-        scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
+        scores = lists.ranked(_einsum("bih,bihj->bij", weights, jnp.maximum(_einsum("bihd,bjd->bihj", q, k), 0)))
         if problem.causal:
             scores = jnp.where(jnp.arange(k.shape[1]) <= _positions(q.shape[1], k.shape[1])[:, 0], scores, -jnp.inf)
-        return _best(scores, problem.kept)
+        return _best(scores, problem.kept), (scores == jnp.inf).any(-1) & ((scores > -jnp.inf).sum(-1) > problem.kept)
 
 
 class ChooseBlocks(_Dense):
-    def run(self, problem: BestBlocks, config: Config, *arrays: Any) -> Array:
-        q, compressed, scale = arrays
+    def run(self, problem: BestBlocks, config: Config, *arrays: Any) -> tuple[Array, Array]:
+        q, compressed, scale = (each.astype("float64") for each in arrays)
         positions, size = _positions(q.shape[1], problem.keys), problem.block_size
         starts = jnp.arange(compressed.shape[1]) * problem.compress_stride
         ends, blocks = starts + problem.compress_size, jnp.arange(-(-problem.keys // size))
-        weights, _ = _softmax(q, compressed, scale, ends - 1 <= positions)
+        logits = scale * _einsum("bihd,bjhd->bihj", q, jnp.repeat(compressed, q.shape[2] // compressed.shape[2], 2))
+        weights, _ = _softmax(logits, ends - 1 <= positions)
         overlaps = jnp.minimum(ends[:, None], (blocks + 1) * size) - jnp.maximum(starts[:, None], blocks * size)
-        importance = (weights @ jnp.maximum(overlaps, 0)).reshape(*q.shape[:2], compressed.shape[2], -1, len(blocks))
+        importance = _einsum("bihj,jn->bihn", weights, jnp.maximum(overlaps, 0))
+        importance = importance.reshape(*q.shape[:2], compressed.shape[2], -1, len(blocks)).sum(3)
         own = positions // size
         is_fixed = (blocks < INITIAL_BLOCKS) | (own - blocks < LOCAL_BLOCKS)
-        importance = jnp.where(is_fixed, jnp.inf, jnp.nan_to_num(importance.sum(3)))
-        return _best(jnp.where(blocks <= own, importance, -jnp.inf), problem.kept)
+        is_unsure = (jnp.isnan(importance) & ~is_fixed & (own >= problem.kept)).any(-1)
+        importance = jnp.where(is_fixed, jnp.inf, jnp.nan_to_num(importance))
+        return _best(jnp.where(blocks <= own, importance, -jnp.inf), problem.kept), is_unsure
 
 
 class MeanPool(Routine):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from jax import lax
 
 from kernfold._backends.base import Config, Routine
 from kernfold._backends.dots import accumulator, product, stackable
+from kernfold._backends.sparse import lists
 from kernfold._codegen.layout import ceil_div
 from kernfold._problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, BestBlocks, BestKeys, Pool, Selected
 from kernfold._runtime.arrays import Array
@@ -89,6 +91,10 @@ class Attend(Routine):
 
     def run(self, problem: Selected, config: Config, *arrays: Any) -> tuple[Array, Array]:
         q, k, v, blocks, scale = arrays
+        return lists.attend(functools.partial(self._attend, problem, config), blocks, (q, k, v, scale))
+
+    def _attend(self, problem: Selected, config: Config, blocks: Array, floats: Any) -> tuple[Array, Array]:
+        q, k, v, scale = floats
         (length, key_heads), size = k.shape[1:3], min(problem.block_size, k.shape[1])
         wide_k, wide_v = (each.astype(accumulator(q.dtype)) for each in (k, v))
 
@@ -102,8 +108,11 @@ class Attend(Routine):
             grouped = jnp.where(keep.any(-1, keepdims=True), q.reshape(*q.shape[:2], key_heads, -1, q.shape[3]), 0)
             logits = scale * product("bigrd,bigjd->bigrj", grouped, _gather(k, wide_k, keys), q.dtype)
             weights, shift, total = _exponentials(logits, keep)
+            total *= 1 + lists.losses(blocks)[..., None, None]
             is_empty, total = total == 0, jnp.where(total == 0, 1, total)
-            out = product("bigrj,bigjd->bigrd", weights, _gather(v, wide_v, keys), q.dtype) / total
+            # A sum could overflow, except in float16, where small weights would vanish.
+            before, after = (1, total) if q.dtype == "float16" else (total, 1)
+            out = product("bigrj,bigjd->bigrd", weights / before, _gather(v, wide_v, keys), q.dtype) / after
             lse = jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))
             return stackable(out.reshape(*q.shape[:3], v.shape[3]).astype(q.dtype)), lse.reshape(q.shape[:3])
 
@@ -127,11 +136,11 @@ class ChooseKeys(Routine):
         columns = min(max(4 * problem.kept, 1024), k.shape[1], _SIZES[-1])
         return {"rows": _rows(len(q) * q.shape[2] * columns), "columns": columns}
 
-    def run(self, problem: BestKeys, config: Config, *arrays: Any) -> Array:
+    def run(self, problem: BestKeys, config: Config, *arrays: Any) -> tuple[Array, Array]:
         q, k, weights = arrays
         length, columns = k.shape[1], min(config["columns"], k.shape[1])
 
-        def band(positions: Array, q: Array, weights: Array) -> Array:
+        def band(positions: Array, q: Array, weights: Array) -> tuple[Array, Array]:
             last = positions if problem.causal else jnp.full_like(positions, length - 1)
 
             def step(number: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -140,7 +149,7 @@ class ChooseKeys(Routine):
                 keys = start + jnp.arange(columns, dtype="int32")
                 dots = product("bihd,bjd->bihj", q, lax.dynamic_slice_in_dim(k, start, columns, 1), q.dtype)
                 scores = (weights[..., None].astype(dots.dtype) * jnp.maximum(dots, 0)).sum(2)
-                scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
+                scores = lists.ranked(scores)
                 scores = jnp.where((keys >= number * columns) & (keys <= last[:, None]), scores, -jnp.inf)
                 news = scores, jnp.broadcast_to(keys, scores.shape)
                 scores, keys = (jnp.concatenate(both, -1) for both in zip(best, news, strict=True))
@@ -148,7 +157,8 @@ class ChooseKeys(Routine):
 
             shape = (*q.shape[:2], problem.kept)
             none = jnp.full(shape, -jnp.inf, accumulator(q.dtype)), jnp.full(shape, -1, "int32")
-            return lax.fori_loop(jnp.int32(0), jnp.minimum(last[-1], length - 1) // columns + 1, step, none)[1]
+            best, chosen = lax.fori_loop(jnp.int32(0), jnp.minimum(last[-1], length - 1) // columns + 1, step, none)
+            return chosen, (best[..., 0] == jnp.inf) & (last[None] >= problem.kept)
 
         return _in_bands(band, config["rows"], length, q, weights)
 
@@ -160,7 +170,7 @@ class ChooseBlocks(Routine):
         q, compressed, _ = arrays
         return {"rows": _rows(len(q) * q.shape[2] * compressed.shape[1])}
 
-    def run(self, problem: BestBlocks, config: Config, *arrays: Any) -> Array:
+    def run(self, problem: BestBlocks, config: Config, *arrays: Any) -> tuple[Array, Array]:
         q, compressed, scale = arrays
         (count, key_heads), stride = compressed.shape[1:3], problem.compress_stride
         blocks = jnp.arange(ceil_div(problem.keys, problem.block_size), dtype="int32")
@@ -168,7 +178,7 @@ class ChooseBlocks(Routine):
         # In cells of one stride: how many a compressed key covers, and how many a block holds.
         covered, held = problem.compress_size // stride, problem.block_size // stride
 
-        def band(positions: Array, q: Array) -> Array:
+        def band(positions: Array, q: Array) -> tuple[Array, Array]:
             positions = positions[:, None, None]
             grouped = q.reshape(*q.shape[:2], key_heads, -1, q.shape[3])
             logits = scale * product("bigrd,bjgd->bigrj", grouped, compressed, q.dtype)
@@ -178,9 +188,10 @@ class ChooseBlocks(Routine):
             importance = cells.reshape(*cells.shape[:3], len(blocks), held).sum(-1)
             own = positions // problem.block_size
             is_fixed = (blocks < INITIAL_BLOCKS) | (blocks > own - LOCAL_BLOCKS)
+            is_unsure = (jnp.isnan(importance) & ~is_fixed & (own >= problem.kept)).any(-1)
             importance = jnp.where(is_fixed, jnp.inf, jnp.where(jnp.isnan(importance), 0, importance))
             best, chosen = lax.top_k(jnp.where(blocks <= own, importance, -jnp.inf), problem.kept)
-            return jnp.where(best == -jnp.inf, -1, chosen)
+            return jnp.where(best == -jnp.inf, -1, chosen), is_unsure
 
         return _in_bands(band, config["rows"], problem.keys, q)
 

@@ -56,8 +56,8 @@ class Attend(TritonRoutine):
             q = product("thd,fd->thf", q, k_basis, "float32")
         gpu = self.site.gpu or (80, 1)
         given = q, cache, (sequences.table,), reach, tables, gpu, self.launch
-        call = launch.Call(problem.pairs, shape, problem.layout, *given)
-        runs = Runs.of(sequences, tokens, cache.k_pages.shape[1], reach, problem.is_decode)
+        call = launch.Call(problem.pairs, shape, problem.layout, *given, problem.hides_keys)
+        runs = Runs.of(sequences, tokens, reach, problem.is_decode)
         each_row = jax.ShapeDtypeStruct(q.shape[:2], "float32")
         out = jax.ShapeDtypeStruct((*q.shape[:2], shape.value_width), dtype if v_basis is None else "float32")
         results: Any = out, each_row, each_row
@@ -67,10 +67,9 @@ class Attend(TritonRoutine):
         most = tiling.most_short_tokens(shape, short)
         if not problem.is_decode and tokens > most:
             is_tall, height = runs.tokens > most, tiling.band(shape, tall)
-            whole_end = _whole_end(runs, sequences.table, cache) if problem.is_banded else None
             own = runs._replace(tokens=jnp.where(is_tall, runs.tokens, 0))
             bands = tokens // height + min(entries, tokens // (most + 1))
-            results = launch.attend(call._replace(whole_end=whole_end), own, tall, height, bands, results)
+            results = launch.attend(call._replace(has_full_tiles=problem.is_banded), own, tall, height, bands, results)
             runs = runs._replace(tokens=runs.tokens - own.tokens)
         bands = min(tokens, entries * ceil_div(most, band), ceil_div(tokens, band) + entries)
         out, shift, log_sum = launch.attend(call, runs, short, band, bands, results)
@@ -95,11 +94,3 @@ def _in_coordinates(problem: Paged, cache: Cache) -> Shape:
     return shape._replace(
         width=width(cache.k_pages, shape.width), value_width=width(storage.value_pages(cache), shape.value_width)
     )
-
-
-def _whole_end(runs: Runs, table: Array, cache: Cache) -> Array:
-    """Each run's first key that has no page."""
-    count, size = cache.k_pages.shape[:2]
-    starts = jnp.arange(table.shape[1], dtype="int32") * size
-    is_missing = (table == count) & (starts + size > runs.first_key[1:-1, None])
-    return jnp.minimum(jnp.pad(jnp.where(is_missing, starts, runs.end_key[1:-1, None]).min(1), 1), runs.end_key)

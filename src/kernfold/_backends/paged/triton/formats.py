@@ -136,6 +136,16 @@ def read(pages, place, side: tl.constexpr, first: tl.constexpr, size: tl.constex
 
 
 @jit
+def is_marked(pages, place):
+    """Which keys of int8 start with the mark that stands for NaN."""
+    first = (place[0] + place[1]) * K[1] + (place[2] * K[2] + K[3])
+    words, found = pages[0].to(tl.pointer_type(WORD)) + first * (K[4] // WORD_BYTES), place[3]
+    for at in tl.static_range(MARK_WORDS):
+        found &= tl.load(words + at, place[3], 0) == MARK[at]
+    return found
+
+
+@jit
 def byte_of_pairs(pairs, side: tl.constexpr, which: tl.constexpr):
     if ON_NVIDIA and (side[0] == "int8" or (side[0] == "float8_e4m3fn" and CONVERTS_FP8)):
         text: tl.constexpr = (INT8_OF_PAIRS if side[0] == "int8" else FP8_OF_PAIRS)[which]

@@ -14,7 +14,10 @@ TO_EXPONENT = tl.constexpr(FACTOR * 1.4426950408889634)
 LANES_OF_GROUP = tl.constexpr((GROUP + TILE_HEADS - 1) // TILE_HEADS)
 # The keys in a tile that needs its mask, where others do not.
 EDGE = tl.constexpr(max(COLUMNS.value // 2, 16))
+# The rows and the keys in a tile of the second attempt. With more, the first one would be short of registers too.
+CAREFUL_ROWS, CAREFUL = tl.constexpr(min(ROWS.value, 32)), tl.constexpr(min(COLUMNS.value, 32))
 LIVE_ROWS = tl.constexpr(TOKENS * TILE_HEADS)
+MAY_OVERFLOW = tl.constexpr(tl.float16 != OPERAND)
 
 
 @jit
@@ -49,17 +52,29 @@ def product(a, b, total=None):
 
 
 @jit
+def above(total):
+    """The next power of 2. Sums of values are held in this unit, in which they cannot overflow."""
+    return (((total.to(tl.int32, bitcast=True) >> 23) + 1) << 23).to(tl.float32, bitcast=True)
+
+
+@jit
+def per_unit(total):
+    """1 / above(total), with no division."""
+    return (0x7E800000 - (total.to(tl.int32, bitcast=True) & 0x7F800000)).to(tl.float32, bitcast=True)
+
+
+@jit
 def load_queries(q, place, first: tl.constexpr, size: tl.constexpr):
     component = first + tl.arange(0, size)[None, :]
     return tl.load(q + place[:, None] * WIDTH + component, component < WIDTH, 0.0)
 
 
 @jit
-def prepare_queries(q, place):
+def prepare_queries(q, place, scales, key_head):
     """Their two parts, and the factor of each row's products."""
     main = load_queries(q, place, 0, MAIN)
     rest = load_queries(q, place, MAIN, REST) if REST else main
-    factor = tl.full((ROWS,), 1.0, tl.float32)
+    factor = tl.full(place.shape, 1.0, tl.float32)
     if RESCALES_QUERIES:
         # A power of 2 brings each query into the range of float16.
         main, rest = main.to(tl.float32), rest.to(tl.float32)
@@ -67,6 +82,14 @@ def prepare_queries(q, place):
         exponent = tl.minimum(tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 15), 254)
         up = ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
         main, rest, factor = main * up, rest * up, ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+    if HAS_K_SCALE:
+        scale = tl.load(scales[0] + key_head)
+        if MAY_OVERFLOW:
+            # As in `storage.balanced`.
+            exponent = (tl.minimum(tl.abs(scale).to(tl.int32, bitcast=True) >> 23, 127) + 127) >> 1
+            down = (exponent << 23).to(tl.float32, bitcast=True)
+            main, rest, scale = main.to(tl.float32) * down, rest.to(tl.float32) * down, tl.div_rn(scale, down)
+        factor *= scale
     return main.to(OPERAND), rest.to(OPERAND), factor
 
 
@@ -91,7 +114,8 @@ def pages_of(span, start, j, entry, is_full: tl.constexpr):
         else:
             return tl.where((first <= j) & (j < end), tl.load(own + tl.minimum(entry, TABLE_WIDTH - 1)), PAGES)
     elif TABLE == "tiles":
-        j += tl.load(table[0] + n.to(tl.int64) * TABLE_WIDTH + start // COLUMNS, start < end, PAGES) - start
+        j += tl.load(table[0] + n.to(tl.int64) * TABLE_WIDTH + start // COLUMNS, start < end, PAGES)
+        j -= start // COLUMNS * COLUMNS
         return tl.where(j < tl.load(table[1] + n), j, PAGES)
     else:
         return tl.where((first <= j) & (j < end), j, PAGES)
@@ -108,21 +132,40 @@ def place_of(page, slot, n, key_head, is_full: tl.constexpr):
 
 
 @jit
-def add_values(sums, p, decay, v, place, keys):
-    """The two sums are of the even and the odd components if PAIRS, and else of the main ones and the rest."""
-    if PAIRS:
-        values = read_pairs(v, place, V, VALUE_MAIN)
-        return product(p, values[0], sums[0] * decay), product(p, values[1], sums[1] * decay)
+def weigh(p, counts, values, total):
+    """Given which pairs count, the others add nothing, even if their values are not finite."""
+    if counts is None:
+        return product(p, values, total)
     else:
-        main = product(p, keys if VALUES_ARE_KEYS else read(v, place, V, 0, VALUE_MAIN), sums[0] * decay)
-        if IS_CROWDED and ON_NVIDIA:
-            # Any use waits for the product. One that ran on into the next tile would keep the registers of p.
-            main = tl.inline_asm_elementwise("", "=f,0", [main], tl.float32, True, 1)
-        return main, product(p, read(v, place, V, VALUE_MAIN, VALUE_REST), sums[1] * decay) if VALUE_REST else sums[1]
+        wide, counts = values.to(tl.float32), tl.where(counts, 1.0, 0.0).to(tl.float16)
+        total = product(p, tl.where(tl.abs(wide) < float("inf"), wide, 0.0).to(OPERAND), total)
+        # NaN both rises and falls.
+        rises = product(counts, tl.where(wide < float("inf"), 0.0, 1.0).to(tl.float16)) > 0
+        falls = product(counts, tl.where(wide > float("-inf"), 0.0, 1.0).to(tl.float16)) > 0
+        return total + tl.where(rises, float("inf"), 0.0) - tl.where(falls, float("inf"), 0.0)
 
 
 @jit
-def fold_tile(state, queries, cache, rows, span, start, columns: tl.constexpr, is_full: tl.constexpr):
+def add_values(sums, p, counts, decay, v, place, keys):
+    """The two sums are of the even and the odd components if PAIRS, and else of the main ones and the rest."""
+    if PAIRS:
+        values = read_pairs(v, place, V, VALUE_MAIN)
+        return weigh(p, counts, values[0], sums[0] * decay), weigh(p, counts, values[1], sums[1] * decay)
+    else:
+        main = weigh(p, counts, keys if VALUES_ARE_KEYS else read(v, place, V, 0, VALUE_MAIN), sums[0] * decay)
+        if IS_CROWDED and ON_NVIDIA:
+            # Any use waits for the product. One that ran on into the next tile would keep the registers of p.
+            main = tl.inline_asm_elementwise("", "=f,0", [main], tl.float32, True, 1)
+        if VALUE_REST:
+            return main, weigh(p, counts, read(v, place, V, VALUE_MAIN, VALUE_REST), sums[1] * decay)
+        else:
+            return main, sums[1]
+
+
+@jit
+def fold_tile(
+    state, queries, cache, rows, span, start, columns: tl.constexpr, is_full: tl.constexpr, is_careful: tl.constexpr
+):
     """Every pair of a full tile counts."""
     sums, shift, total = state
     main, rest, factor = queries
@@ -139,6 +182,8 @@ def fold_tile(state, queries, cache, rows, span, start, columns: tl.constexpr, i
         s = product(rest, tl.trans(read(k, place, K, MAIN, REST)), s)
     if RESCALES_QUERIES or HAS_K_SCALE:
         s *= factor[:, None]
+    if MARK_WORDS:
+        s = tl.where(is_marked(k, place)[None, :], float("nan"), s)
     j = page if TABLE == "tiles" else j
     pair = tables, n, h[:, None], i[:, None], j[None, :]
     logits = tl.broadcast_to(logit(s, *pair), s.shape)
@@ -146,28 +191,46 @@ def fold_tile(state, queries, cache, rows, span, start, columns: tl.constexpr, i
         logits = tl.where((page < PAGES)[None, :] & keep(*pair), logits, float("-inf"))
     greatest = tl.maximum(shift, tl.max(logits, 1))
     p, decay = tl.exp2((logits - greatest[:, None]) * TO_EXPONENT), tl.exp2((shift - greatest) * TO_EXPONENT)
-    total = tl.fma(total, decay, tl.sum(p, 1))
-    return add_values(sums, (p * weight(*pair)).to(OPERAND), decay[:, None], v, place, keys), greatest, total
+    earlier, total = total, tl.fma(total, decay, tl.sum(p, 1))
+    if MAY_OVERFLOW and (is_careful or not HIDES_KEYS):
+        share = per_unit(total)
+        p, decay = p * share[:, None], decay * (above(earlier) * share)
+    counts = tl.where(logits == float("-inf"), 0.0, weight(*pair)) != 0 if is_careful else None
+    return add_values(sums, (p * weight(*pair)).to(OPERAND), counts, decay[:, None], v, place, keys), greatest, total
 
 
 @jit
-def fold_tiles(queries, cache, rows, span, full):
+def fold_tiles(queries, cache, rows, span, full, is_careful: tl.constexpr):
     """Over the keys of `span`. Every pair counts from `full[0]` to `full[1]`."""
-    main = tl.full((ROWS, VALUE_MAIN // (1 + PAIRS)), 0, tl.float32)
-    sums = main, tl.full((ROWS, VALUE_REST), 0, tl.float32) if VALUE_REST else main
-    state = sums, tl.full((ROWS,), LOWEST, tl.float32), tl.full((ROWS,), 0, tl.float32)
-    if HAS_FULL_TILES:
+    height: tl.constexpr = CAREFUL_ROWS if is_careful else ROWS
+    main = tl.full((height, VALUE_MAIN // (1 + PAIRS)), 0, tl.float32)
+    sums = main, tl.full((height, VALUE_REST), 0, tl.float32) if VALUE_REST else main
+    state = sums, tl.full((height,), LOWEST, tl.float32), tl.full((height,), 0, tl.float32)
+    if is_careful:
+        for start in tl.range(span[2] // CAREFUL * CAREFUL, span[3], CAREFUL, num_stages=1):
+            state = fold_tile(state, queries, cache, rows, span, start, CAREFUL, False, True)
+    elif HAS_FULL_TILES:
         # In one loop with the masks, the products would be short of registers and wait for each other.
         gap = (full[0] + COLUMNS - 1) // COLUMNS * COLUMNS
         length = tl.maximum(tl.minimum(full[1], span[3]) - gap, 0) // COLUMNS * COLUMNS
         for at in range(span[2] // EDGE * EDGE, span[3] - length, EDGE):
-            state = fold_tile(state, queries, cache, rows, span, tl.where(at < gap, at, at + length), EDGE, False)
+            start = tl.where(at < gap, at, at + length)
+            state = fold_tile(state, queries, cache, rows, span, start, EDGE, False, False)
         for start in range(gap, gap + length, COLUMNS):
-            state = fold_tile(state, queries, cache, rows, span, start, COLUMNS, True)
+            state = fold_tile(state, queries, cache, rows, span, start, COLUMNS, True, False)
     else:
         for start in range(span[2] // COLUMNS * COLUMNS, span[3], COLUMNS):
-            state = fold_tile(state, queries, cache, rows, span, start, COLUMNS, False)
+            state = fold_tile(state, queries, cache, rows, span, start, COLUMNS, False, False)
     return state
+
+
+@jit
+def is_spoiled(sums, total):
+    """Whether a row with finite weights has overflowed, or met a value that is not finite and may be left out."""
+    every = tl.sum(sums[0], 1)
+    if PAIRS or VALUE_REST:
+        every += tl.sum(sums[1], 1)
+    return tl.max(tl.where(tl.abs(every) < float("inf"), 0.0, tl.where(total >= 0, 1.0, 0.0))) > 0
 
 
 @jit
@@ -179,7 +242,8 @@ def store_part(rows, exists, first: tl.constexpr, values):
 @jit
 def store_sums(rows, exists, sums, factor):
     """`rows` are the addresses of their first components."""
-    store_part(rows, exists, 0, (tl.reshape(tl.join(*sums), (ROWS, VALUE_MAIN)) if PAIRS else sums[0]) * factor)
+    main = tl.reshape(tl.join(*sums), (rows.shape[0], VALUE_MAIN)) if PAIRS else sums[0]
+    store_part(rows, exists, 0, main * factor)
     if VALUE_REST:
         store_part(rows, exists, VALUE_MAIN, sums[1] * factor)
 
@@ -198,20 +262,15 @@ def finish(shift, total, scales, tables, n, h):
 
 
 @jit
-def fold_pieces(q, k, v, scales, table, reach, plan, tables, earlier, parts, part_rows, out, shifts, log_sums):
-    """`earlier` is the same memory as the last three, if another launch has written some of their tokens."""
+def fold_piece(q, k, v, scales, table, reach, plan, tables, results, row, is_careful: tl.constexpr):
+    """It stores the piece's results, and gives its sums and totals."""
+    parts, part_rows, out, shifts, log_sums = results
     number, lane = tl.program_id(0) // LANES, tl.program_id(0) % LANES
-    entry = find(plan, PROGRAM_END, number)
-    if entry >= ENTRIES:
-        return
-    plan += entry
     # The last band of a sequence has the most keys, and so comes first.
     back, pieces, n = field(plan, PROGRAM_END) - 1 - number, field(plan, PIECES), field(plan, SEQUENCE)
-    band, piece, key_head, row = back // pieces, pieces - 1 - back % pieces, lane // LANES_OF_GROUP, tl.arange(0, ROWS)
+    band, piece, key_head = back // pieces, pieces - 1 - back % pieces, lane // LANES_OF_GROUP
     h, i, place, exists = rows_of(plan, band, lane, row)
-    main, rest, factor = prepare_queries(q, place)
-    if HAS_K_SCALE:
-        factor *= tl.load(scales[0] + key_head)
+    main, rest, factor = prepare_queries(q, place, scales, key_head)
 
     lowest = field(plan, POSITION) + band * TOKENS
     highest = field(plan, POSITION) + tl.minimum(field(plan, RUN_TOKENS), (band + 1) * TOKENS) - 1
@@ -223,21 +282,46 @@ def fold_pieces(q, k, v, scales, table, reach, plan, tables, earlier, parts, par
     stop = start + tiles // pieces + (piece < tiles % pieces).to(tl.int32)
     first, end = tl.maximum(first, start * COLUMNS), tl.where(stop > start, tl.minimum(end, stop * COLUMNS), 0)
     span = table, n, first, end
-    full = tl.maximum(highest - left, first), tl.minimum(lowest + right, field(plan, WHOLE_END) - 1) + 1
-    sums, shift, total = fold_tiles((main, rest, factor), (k, v, key_head), (tables, n, h, i), span, full)
+    full = tl.maximum(highest - left, first), tl.minimum(lowest + right, field(plan, END_KEY) - 1) + 1
+    sums, shift, total = fold_tiles((main, rest, factor), (k, v, key_head), (tables, n, h, i), span, full, is_careful)
+    unit = above(total) if MAY_OVERFLOW and (is_careful or not HIDES_KEYS) else 1.0
+    total = tl.where(field(plan, IS_LOST) != 0, float("nan"), total)
 
     # Reading this again has the rows computed again. Kept from before the loops, they would crowd the registers.
     h, _, place, exists = rows_of(plan, back // tl.load(plan + PIECES * ENTRIES, volatile=True), lane, row)
     if pieces == 1:
         factor, shift, log_sum = finish(shift, total, scales, tables, n, h)
-        store_sums(out + place * VALUE_WIDTH, exists, sums, factor[:, None])
+        store_sums(out + place * VALUE_WIDTH, exists, sums, (factor * unit)[:, None])
         tl.store(shifts + place, shift, exists)
         tl.store(log_sums + place, log_sum, exists)
     else:
         at = ((field(plan, SLOT_END) - 1 - back) * LANES + lane).to(tl.int64) * LIVE_ROWS + row
-        store_sums(parts + at * VALUE_WIDTH, exists, sums, 1.0)
+        store_sums(parts + at * VALUE_WIDTH, exists, sums, (unit * per_unit(total))[:, None])
         tl.store(part_rows + 2 * at, shift, exists)
         tl.store(part_rows + 2 * at + 1, total, exists)
+    return sums, total
+
+
+@jit(noinline=True)
+def fold_with_care(q, k, v, scales, table, reach, plan, tables, results):
+    """Inlined, it would take registers from the loops of the first attempt."""
+    for first in range(0, LIVE_ROWS, CAREFUL_ROWS):
+        fold_piece(q, k, v, scales, table, reach, plan, tables, results, first + tl.arange(0, CAREFUL_ROWS), True)
+
+
+@jit
+def fold_pieces(q, k, v, scales, table, reach, plan, tables, earlier, parts, part_rows, out, shifts, log_sums):
+    """`earlier` is the same memory as the last three, if another launch has written some of their tokens."""
+    entry = find(plan, PROGRAM_END, tl.program_id(0) // LANES)
+    if entry >= ENTRIES:
+        return
+    results = parts, part_rows, out, shifts, log_sums
+    sums, total = fold_piece(q, k, v, scales, table, reach, plan + entry, tables, results, tl.arange(0, ROWS), False)
+    if HIDES_KEYS:  # noqa: SIM102
+        if is_spoiled(sums, total):
+            # Other threads may store a row this time.
+            tl.debug_barrier()
+            fold_with_care(q, k, v, scales, table, reach, plan + entry, tables, results)
 
 
 @jit
@@ -265,9 +349,11 @@ def join_pieces(parts, part_rows, scales, plan, tables, earlier, out, shifts, lo
         theirs, totals = tl.load(part_rows + 2 * at, is_piece, LOWEST), tl.load(part_rows + 2 * at + 1, is_piece, 0.0)
         greatest = tl.maximum(shift, tl.max(theirs))
         shares, decay = tl.exp2((theirs - greatest) * TO_EXPONENT), tl.exp2((shift - greatest) * TO_EXPONENT)
-        values = values * decay + tl.sum(more * shares[:, None], 0)
-        shift, total = greatest, total * decay + tl.sum(totals * shares)
+        before, shift, total = total, greatest, total * decay + tl.sum(totals * shares)
+        share = per_unit(total)
+        values = values * (decay * above(before) * share) + tl.sum(more * (shares * above(totals) * share)[:, None], 0)
     factor, shift, log_sum = finish(shift, total, scales, tables, field(plan, SEQUENCE), h)
-    tl.store(out + place * VALUE_WIDTH + component, (values * factor).to(out.dtype.element_ty), component < VALUE_WIDTH)
+    values *= factor * above(total)
+    tl.store(out + place * VALUE_WIDTH + component, values.to(out.dtype.element_ty), component < VALUE_WIDTH)
     tl.store(shifts + place, shift)
     tl.store(log_sums + place, log_sum)

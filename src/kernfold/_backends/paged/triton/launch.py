@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from kernfold._backends.paged.runs import Runs
-from kernfold._backends.paged.storage import value_pages
+from kernfold._backends.paged.storage import nan_mark, value_pages
 from kernfold._backends.paged.triton import plan
 from kernfold._backends.paged.triton.tiling import Tiling, has_pairs, operand_dtype, parts_of_keys, parts_of_values
 from kernfold._backends.paged.turboquant import TurboQuantPages
@@ -37,8 +39,8 @@ class Call(NamedTuple):
     tables: Sequence[Array]  # as matrices
     gpu: tuple[int, int]
     launch: Callable[..., Sequence[Array]]  # as `TritonRoutine.launch`
-    # For each run, a key before which every pair within the reach counts. Tiles of such pairs need no mask.
-    whole_end: Array | None = None
+    hides_keys: bool  # whether a band of one token may leave out a key that it reads
+    has_full_tiles: bool = False  # whether every pair within the reach counts, so that a tile of them needs no mask
 
     @property
     def is_paged(self) -> bool:
@@ -55,7 +57,7 @@ def attend(
     wave = max(min(call.gpu[1] * tiling.programs // lanes, most_bands * (capacity // plan.FEWEST_KEYS)), 1)
     # The pieces of a single band are equal, so one wave of them is best.
     waves = plan.most_waves(most_bands * capacity, wave, tiling.waves if most_bands > 1 else 1)
-    work, shares = plan.plan(runs, call.whole_end, band, most_bands, wave, waves), wave * waves
+    work, shares = plan.plan(runs, band, most_bands, wave, waves), wave * waves
     joined = max(min(most_bands, shares // 2), 1)
     read = sorted({node.attr for node in call.pairs.nodes if node.op == "fetch"})
     sizes = {"TOKENS": band, "TILE_HEADS": heads, "LANES": lanes, "ENTRIES": work.shape[1]}
@@ -93,6 +95,13 @@ def _side(pages: Any, layout: Layout, is_values: bool) -> tuple[Any, ...]:
     return pages.dtype.name, *heads, pages.shape[3]
 
 
+def _nan_mark(pages: Any) -> dict[str, Any]:
+    """In words, which are as long as the keys' alignment allows."""
+    size = math.gcd(pages.shape[3], 8)
+    words = np.array(nan_mark(pages), "int8").view(f"<i{size}").tolist()
+    return {"MARK": tuple(words), "MARK_WORDS": len(words), "WORD_BYTES": size}
+
+
 def _module(call: Call, tiling: Tiling, sizes: dict[str, int], read: Sequence[int]) -> str:
     shape, cache, pairs = call.shape, call.cache, call.pairs
     operand, (main, rest) = operand_dtype(shape, cache), parts_of_keys(shape, call.layout)
@@ -124,7 +133,9 @@ def _module(call: Call, tiling: Tiling, sizes: dict[str, int], read: Sequence[in
         "TABLE_WIDTH": call.table[0].shape[1] if call.table else 0,
         "HAS_K_SCALE": cache.k_scale is not None,
         "HAS_V_SCALE": cache.v_scale is not None,
-        "HAS_FULL_TILES": call.whole_end is not None,
+        "HAS_FULL_TILES": call.has_full_tiles,
+        "HIDES_KEYS": call.hides_keys or sizes["TOKENS"] > 1,
+        **_nan_mark(cache.k_pages),
         "RESCALES_QUERIES": operand == "float16" != shape.dtype,
         "CONVERTS_FP8": call.gpu[0] >= 89,
         "FACTOR": pairs.factor,
@@ -141,7 +152,7 @@ def _module(call: Call, tiling: Tiling, sizes: dict[str, int], read: Sequence[in
     parts = [
         PRELUDE,
         constant_lines(constants),
-        f"OPERAND = tl.constexpr(tl.{operand})\n",
+        f"OPERAND = tl.constexpr(tl.{operand})\nWORD = tl.constexpr(tl.int{8 * constants['WORD_BYTES']})\n",
         returning(f"logit(s, {_PAIR})", pairs.logit),
         returning(f"keep({_PAIR})", pairs.keep),
         returning(f"weight({_PAIR})", pairs.weight),

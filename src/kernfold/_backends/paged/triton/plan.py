@@ -19,7 +19,7 @@ _MOST_SUMMED_AT_ONCE = 1024
 # results, and one of bands to join.
 FIELDS = (
     *("PROGRAM_END", "SLOT_END", "JOIN_END", "PIECES"),
-    *("SEQUENCE", "TOKEN", "RUN_TOKENS", "POSITION", "FIRST_KEY", "END_KEY", "WHOLE_END"),
+    *("SEQUENCE", "TOKEN", "RUN_TOKENS", "POSITION", "FIRST_KEY", "END_KEY", "IS_LOST"),
 )
 
 
@@ -27,14 +27,14 @@ def most_waves(most_keys: int, wave: int, limit: int) -> int:
     return min(max(most_keys // (wave * 2 * FEWEST_KEYS), 1), limit)
 
 
-def plan(runs: Runs, whole_end: Array | None, band: int, most_bands: int, wave: int, waves: int) -> Array:
+def plan(runs: Runs, band: int, most_bands: int, wave: int, waves: int) -> Array:
     """For bands of `band` tokens. There are at most `wave * waves` slots, and as many programs more than bands."""
     bands, keys = -(-runs.tokens // band), runs.end_key - runs.first_key
     # With nothing to balance, the plan takes a single launch.
     pieces = jnp.clip(keys // FEWEST_KEYS, 1, wave) if most_bands == 1 else _pieces(bands, keys, wave, waves)
     joined = jnp.where(pieces > 1, bands, 0)
     ends = map(_totals, (bands * pieces, joined * pieces, joined))
-    return jnp.stack([*ends, pieces, *runs, runs.first_key if whole_end is None else whole_end])
+    return jnp.stack([*ends, pieces, *(each.astype("int32") for each in runs)])
 
 
 def _pieces(bands: Array, keys: Array, wave: int, waves: int) -> Array:

@@ -2,6 +2,8 @@
 
 By query, every query reads all of its keys, at the rate of the L2 cache. By block, the visits are sorted, so a block is
 read once for all of them. Each visit then writes its own part of the result, a chunk of tokens at a time.
+
+A block's later keys still enter its products, as 0 · value. So a list that may meet NaN that way goes by query.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from jax import lax
 from kernfold._backends.base import Config
 from kernfold._backends.kernels import TritonRoutine
 from kernfold._backends.pullback import with_kernels
-from kernfold._backends.sparse import xla
+from kernfold._backends.sparse import lists, xla
 from kernfold._codegen.layout import ceil_div
 from kernfold._codegen.triton import PRELUDE, constant_lines, kernel_file, padded
 from kernfold._problems.sparse import Selected
@@ -28,6 +30,8 @@ from kernfold._runtime.arrays import Array
 _PREFIXES = "", "backward_"
 _CHOICES = {"by_block": (0, 1), "tile": (16, 32, 64, 128), "warps": (1, 2, 4, 8), "stages": range(1, 10)}
 _JOINED_ROWS = 16
+# The lists that one program looks at, where few are to go by query.
+_SPAN = 64
 
 
 class Attend(TritonRoutine):
@@ -74,7 +78,11 @@ class Attend(TritonRoutine):
             return xla.Attend().by_default(problem, *floats[:3], blocks, floats[3])
 
         def forward(blocks: Array, floats: Any, _saving: bool) -> Any:
-            out, shift, total = _Pass(self, problem, config, "", blocks, floats).forward()
+            losses, main = lists.losses(blocks), _Pass(self, problem, config, "", blocks, floats)
+            out, shift, total = results = main.forward(losses)
+            if main.has_later_keys:
+                careful = _Pass(self, problem, _by_query(config, ""), "", blocks, floats)
+                out, shift, total = careful.forward_of_some(losses, main.is_beside_nan(floats[2]), results)
             return (out, shift + jnp.log(total)), (shift, 1 / total)
 
         def backward(blocks: Array, floats: Any, saved: Any, results: Any, cotangents: Any) -> Any:
@@ -82,11 +90,29 @@ class Attend(TritonRoutine):
                 return jax.vjp(functools.partial(plain, blocks), floats)[1](cotangents)[0]
             (_, k, v, scale), (d_out, d_lse) = floats, cotangents
             delta = (results[0].astype("float32") * d_out).sum(-1) - d_lse
-            dq, dk, dv = _Pass(self, problem, config, "backward_", blocks, floats).backward(d_out, (*saved, delta))
+            blocks = lists.without_unused(blocks, ~jnp.isfinite(delta), cotangents)
+            dq, dk, dv = self._backward(problem, config, blocks, floats, d_out, (*saved, delta))
             # A key that no query sees may hold NaN.
             return dq, (dk * scale).astype(k.dtype), dv.astype(v.dtype), jnp.where(dk == 0, 0, dk * k).sum()
 
         return with_kernels(plain, forward, backward, blocks, (q, k, v, scale), self.site.expected)
+
+    def _backward(
+        self, problem: Selected, config: Config, blocks: Array, floats: Any, d_out: Array, rows: Sequence[Array]
+    ) -> Sequence[Array]:
+        main = _Pass(self, problem, config, "backward_", blocks, floats)
+        if not main.has_later_keys:
+            return main.backward(d_out, rows)
+        is_spoiled = ~(jnp.isfinite(rows[1]) & jnp.isfinite(rows[2])).reshape(*blocks.shape[:3], -1).all(-1)
+        chosen = (is_spoiled | main.is_beside_nan(floats[1])) & (blocks >= 0).any(-1)
+        main = _Pass(self, problem, config, "backward_", jnp.where(chosen[..., None], -1, blocks), floats)
+        careful = _Pass(self, problem, _by_query(config, "backward_"), "backward_", blocks, floats)
+        return careful.backward_of_some(d_out, rows, chosen, main.backward(d_out, rows))
+
+
+def _by_query(config: Config, prefix: str) -> Config:
+    """With a tile that compiles quickly."""
+    return {**config, **{prefix + key: value for key, value in zip(_CHOICES, (0, 32, 4, 1), strict=True)}}
 
 
 def _size(problem: Selected, k: Array) -> int:
@@ -119,6 +145,7 @@ class _Pass:
             last = jnp.arange(keys - queries, keys, dtype="int32")[:, None, None] if problem.causal else keys - 1
             blocks, size = jnp.where((blocks >= 0) & (blocks <= last // held), blocks, -1), held
             rows, columns = tile, padded(held)
+        self.has_later_keys, self._size = bool(self._by_block) and problem.causal and size > 1, size
         self._blocks, self._block_count, listed = blocks, ceil_div(keys, size), blocks.shape[3]
         self._targets = items * key_heads * self._block_count
         token_bytes = heads * listed * (max(k.shape[3], v.shape[3]) * q.dtype.itemsize + 8)
@@ -131,7 +158,7 @@ class _Pass:
             **{"QUERIES": queries, "KEYS": keys, "KEY_HEADS": key_heads, "GROUP": group, "CAUSAL": problem.causal},
             **{"SIZE": size, "LISTED": listed, "BLOCKS": self._block_count, "TARGETS": self._targets},
             **{"VISITS": blocks.size, "CHUNK": self._chunk, "RUN": config["run"], "JOINED_ROWS": _JOINED_ROWS},
-            **{"ROWS": rows, "COLUMNS": columns},
+            **{"ROWS": rows, "COLUMNS": columns, "PROGRAMS": self._lists, "SPAN": _SPAN},
             **{name: (each.shape[3], padded(each.shape[3])) for name, each in (("K", k), ("V", v))},
         }
         self._text = "\n\n".join([PRELUDE, constant_lines(constants), kernel_file(__package__, "kernels")])
@@ -156,18 +183,40 @@ class _Pass:
     def _joins(self) -> int:
         return ceil_div(self._chunk * self._floats[0].shape[2], _JOINED_ROWS)
 
-    def forward(self) -> Sequence[Array]:
+    def is_beside_nan(self, array: Array) -> Array:
+        """For each list, whether k or v has a number that is not finite in the block of the list's own token."""
+        queries, keys, size = self._blocks.shape[1], array.shape[1], self._size
+        first = max(keys - queries, 0) // size * size
+        is_bad = jnp.pad(~jnp.isfinite(array[:, first:]).all(-1), [(0, 0), (0, -keys % size), (0, 0)])
+        own = jnp.maximum(jnp.arange(keys - queries, keys, dtype="int32") - first, 0) // size
+        return is_bad.reshape(len(array), -1, size, array.shape[2]).any(2)[:, own]
+
+    def _of_some(self, name: str, inputs: Sequence[Any], chosen: Array, results: Sequence[Array]) -> Any:
+        programs = jnp.repeat(jnp.swapaxes(chosen, 1, 2).ravel(), self._lists // chosen.size).astype("int8")
+        return self._launch(name, ceil_div(self._lists, _SPAN), [*self._floats, *inputs, programs], [], results)
+
+    def forward_of_some(self, losses: Array, chosen: Array, results: Sequence[Array]) -> Sequence[Array]:
+        """`results`, with the rows of the chosen lists replaced."""
+        return self._of_some("forward_of_some", [self._blocks, losses], chosen, results)
+
+    def backward_of_some(
+        self, d_out: Array, rows: Sequence[Array], chosen: Array, results: Sequence[Array]
+    ) -> Sequence[Array]:
+        """`results`, which lack the chosen lists, with them."""
+        return self._of_some("backward_of_some", [d_out, tuple(rows), self._blocks], chosen, results)
+
+    def forward(self, losses: Array) -> Sequence[Array]:
         """out, and each row's shift and total."""
         q, _, v, _ = self._floats
         each_row = jax.ShapeDtypeStruct(q.shape[:3], "float32")
         like = jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype), each_row, each_row
         if not self._by_block:
-            return self._launch("forward_by_query", self._lists, [*self._floats, self._blocks], like)
+            return self._launch("forward_by_query", self._lists, [*self._floats, self._blocks, losses], like)
         blanks = [jax.ShapeDtypeStruct((self._parts, n), dtype) for n, dtype in ((v.shape[3], q.dtype), (2, "float32"))]
 
         def step(targets: Array, visits: Array, chunk: Array, results: Any) -> Any:
             parts = self._launch("forward_by_block", self._runs, [*self._floats, targets, visits, chunk], blanks)
-            return list(self._launch("join_parts", self._joins, [*parts, self._blocks, chunk], [], results))
+            return list(self._launch("join_parts", self._joins, [*parts, self._blocks, losses, chunk], [], results))
 
         return self._in_chunks(step, [lax.empty(each.shape, each.dtype) for each in like])
 

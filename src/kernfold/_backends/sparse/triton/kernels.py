@@ -23,6 +23,18 @@ def product(a, b, total=None):
 
 
 @jit
+def above(total):
+    """The next power of 2. Sums of values are held in this unit, in which they cannot overflow."""
+    return (((total.to(tl.int32, bitcast=True) >> 23) + 1) << 23).to(tl.float32, bitcast=True)
+
+
+@jit
+def per_unit(total):
+    """1 / above(total), with no division."""
+    return (0x7E800000 - (total.to(tl.int32, bitcast=True) & 0x7F800000)).to(tl.float32, bitcast=True)
+
+
+@jit
 def vectors(array, at, exists, side: tl.constexpr):
     """Their addresses in an array (any, width), and which exist. A side is that width, and a tile's."""
     component = tl.arange(0, side[1])[None, :]
@@ -64,10 +76,10 @@ def of_rows(rows, at, exists):
 
 
 @jit
-def own_list():
+def own_list(program):
     """Its token and key head, and its rows of q. The tokens of a key head run together, and share its keys in L2."""
     lanes: tl.constexpr = (GROUP + ROWS - 1) // ROWS
-    lane, number = tl.program_id(0) % lanes, tl.program_id(0) // lanes
+    lane, number = program % lanes, program // lanes
     token, key_head = number // (QUERIES * KEY_HEADS) * QUERIES + number % QUERIES, number // QUERIES % KEY_HEADS
     member = lane * ROWS + tl.arange(0, ROWS)
     return token, key_head, (token * KEY_HEADS + key_head) * GROUP + member, member < GROUP
@@ -88,9 +100,19 @@ def place_of_keys(item, key_head, j):
 
 
 @jit
-def forward_by_query(q, k, v, scale, blocks, out, shifts, totals):
-    token, key_head, at, exists = own_list()
+def finish(values, unit, shift, total, at, exists, losses, out, shifts, totals):
+    """`losses` has NaN for each list that is lost, and 0 for the others."""
+    total += tl.load(losses + at // GROUP, exists, 0.0)
+    store(out, at, exists, V, values * tl.div_rn(unit, tl.where(total == 0, 1.0, total))[:, None])
+    tl.store(shifts + at, shift, exists)
+    tl.store(totals + at, total, exists)
+
+
+@jit
+def attend_list(program, q, k, v, scale, blocks, losses, out, shifts, totals):
+    token, key_head, at, exists = own_list(program)
     queries, factor = load(q, at, exists, K), tl.load(scale)
+    may_overflow: tl.constexpr = queries.dtype != tl.float16
     values = tl.full((ROWS, V[1]), 0, tl.float32)
     shift, total = tl.full((ROWS,), LOWEST, tl.float32), tl.full((ROWS,), 0, tl.float32)
     ahead = listed(blocks, token, key_head, 0)
@@ -101,17 +123,18 @@ def forward_by_query(q, k, v, scale, blocks, out, shifts, totals):
         logits = tl.where(j[None, :] >= 0, s * factor, float("-inf"))
         greatest = tl.maximum(shift, tl.max(logits, 1))
         p, decay = tl.exp2((logits - greatest[:, None]) * LOG2_E), tl.exp2((shift - greatest) * LOG2_E)
-        shift, total = greatest, tl.fma(total, decay, tl.sum(p, 1))
+        before, shift, total = total, greatest, tl.fma(total, decay, tl.sum(p, 1))
+        if may_overflow:
+            share = per_unit(total)
+            p, decay = p * share[:, None], decay * (above(before) * share)
         values = product(p, load(v, place, j >= 0, V), values * decay[:, None])
-    store(out, at, exists, V, values * tl.div_rn(1.0, tl.where(total == 0, 1.0, total))[:, None])
-    tl.store(shifts + at, shift, exists)
-    tl.store(totals + at, total, exists)
+    finish(values, above(total) if may_overflow else 1.0, shift, total, at, exists, losses, out, shifts, totals)
 
 
 @jit
-def backward_by_query(q, k, v, scale, d_out, rows, blocks, earlier, dq, dk, dv):
-    """It adds to dk and dv, which are the same memory as `earlier`. dk lacks the scale."""
-    token, key_head, at, exists = own_list()
+def pull_list(program, q, k, v, scale, d_out, rows, blocks, dq, dk, dv):
+    """It adds to dk and dv. dk lacks the scale."""
+    token, key_head, at, exists = own_list(program)
     queries, d_outs, factor = load(q, at, exists, K), load(d_out, at, exists, V), tl.load(scale)
     shift, inverse, delta = of_rows(rows, at, exists)
     total = tl.full((ROWS, K[1]), 0, tl.float32)
@@ -127,6 +150,42 @@ def backward_by_query(q, k, v, scale, d_out, rows, blocks, earlier, dq, dk, dv):
         add(dk, place, j >= 0, K, product(tl.trans(d_logit), queries))
         add(dv, place, j >= 0, V, product(tl.trans(p), d_outs))
     store(dq, at, exists, K, total * factor)
+
+
+@jit
+def forward_by_query(q, k, v, scale, blocks, losses, out, shifts, totals):
+    attend_list(tl.program_id(0), q, k, v, scale, blocks, losses, out, shifts, totals)
+
+
+@jit
+def backward_by_query(q, k, v, scale, d_out, rows, blocks, earlier, dq, dk, dv):
+    """dk and dv are the same memory as `earlier`."""
+    pull_list(tl.program_id(0), q, k, v, scale, d_out, rows, blocks, dq, dk, dv)
+
+
+@jit
+def own_span(chosen):
+    """SPAN programs of a kernel by query, as a range. It is empty if none of them is chosen."""
+    start = tl.program_id(0) * SPAN
+    at = start + tl.arange(0, SPAN)
+    has_any = tl.max(tl.load(chosen + at, at < PROGRAMS, 0).to(tl.float32)) > 0
+    return start, tl.where(has_any, tl.minimum(start + SPAN, PROGRAMS), start)
+
+
+@jit
+def forward_of_some(q, k, v, scale, blocks, losses, chosen, earlier, out, shifts, totals):
+    start, stop = own_span(chosen)
+    for program in range(start, stop):
+        if tl.load(chosen + program) != 0:
+            attend_list(program, q, k, v, scale, blocks, losses, out, shifts, totals)
+
+
+@jit
+def backward_of_some(q, k, v, scale, d_out, rows, blocks, chosen, earlier, dq, dk, dv):
+    start, stop = own_span(chosen)
+    for program in range(start, stop):
+        if tl.load(chosen + program) != 0:
+            pull_list(program, q, k, v, scale, d_out, rows, blocks, dq, dk, dv)
 
 
 @jit
@@ -176,10 +235,8 @@ def forward_by_block(q, k, v, scale, targets, visits, chunk, parts, part_rows):
                 logits = tl.where(is_seen[None, :] & (j[None, :] <= last[:, None]), s * factor, float("-inf"))
                 shift = tl.maximum(tl.max(logits, 1), LOWEST)
                 p = tl.exp2((logits - shift[:, None]) * LOG2_E)
-                total, summed = tl.sum(p, 1), product(p, values)
-                if parts.dtype.element_ty == tl.float16:  # It holds a mean, since the sum could overflow.
-                    summed *= (1 / tl.where(total == 0, 1.0, total))[:, None]
-                store(parts, part, visit >= 0, V, summed)
+                total = tl.sum(p, 1)
+                store(parts, part, visit >= 0, V, product(p * per_unit(total)[:, None], values))
                 tl.store(part_rows + 2 * part, shift, visit >= 0)
                 tl.store(part_rows + 2 * part + 1, total, visit >= 0)
         start = end
@@ -222,7 +279,7 @@ def rows_to_join(blocks, chunk):
 
 
 @jit
-def join_parts(parts, part_rows, blocks, chunk, earlier, out, shifts, totals):
+def join_parts(parts, part_rows, blocks, losses, chunk, earlier, out, shifts, totals):
     at, exists, lists, first = rows_to_join(blocks, chunk)
     values = tl.full((JOINED_ROWS, V[1]), 0, tl.float32)
     shift, total = tl.full((JOINED_ROWS,), LOWEST, tl.float32), tl.full((JOINED_ROWS,), 0, tl.float32)
@@ -231,14 +288,12 @@ def join_parts(parts, part_rows, blocks, chunk, earlier, out, shifts, totals):
         theirs = tl.load(part_rows + 2 * part, is_part, LOWEST)
         greatest = tl.maximum(shift, theirs)
         factor, decay = tl.exp2((theirs - greatest) * LOG2_E), tl.exp2((shift - greatest) * LOG2_E)
-        share = tl.load(part_rows + 2 * part + 1, is_part, 0.0) * factor
-        if parts.dtype.element_ty == tl.float16:
-            factor = share
+        more = tl.load(part_rows + 2 * part + 1, is_part, 0.0)
+        before, shift, total = total, greatest, tl.fma(total, decay, more * factor)
+        share = per_unit(total)
+        factor, decay = factor * above(more) * share, decay * above(before) * share
         values = tl.fma(load(parts, part, is_part, V).to(tl.float32), factor[:, None], values * decay[:, None])
-        shift, total = greatest, tl.fma(total, decay, share)
-    store(out, at, exists, V, values * tl.div_rn(1.0, tl.where(total == 0, 1.0, total))[:, None])
-    tl.store(shifts + at, shift, exists)
-    tl.store(totals + at, total, exists)
+    finish(values, above(total), shift, total, at, exists, losses, out, shifts, totals)
 
 
 @jit
