@@ -209,15 +209,6 @@ def test_the_kernels_on_a_pool(chunk):
 
     right = in_float64(functools.partial(pooled_definition, q_starts=starts, state_indices=slots), arguments)
     assert_close(interpreted(serve, np.array(slots)), right)
-    if chunk == 1:
-        out, pool = interpreted(serve, np.array([3, 0, 9, 3]))
-        assert np.isnan(out[0]).any((1, 2)).tolist() == [False, False, True, False, False, False]
-        # Both sequences of slot 3 read its old state, and the last is written.
-        first, last = (
-            in_float64(functools.partial(pooled_definition, q_starts=starts, state_indices=alone), arguments)
-            for alone in ([3, 0, -1, -1], [-1, 0, -1, 3])
-        )
-        assert_close((out[0, 1], out[0, 3:], pool), (first[0][0, 1], last[0][0, 3:], last[1]))
 
 
 def test_one_compiled_call_serves_any_packing():

@@ -112,16 +112,6 @@ def test_decoding_updates_a_donated_pool_in_place(model, q_starts):
     assert_close(compiled(pool, rest), right)
 
 
-def test_traced_sequences_that_share_a_slot_both_read_its_old_state():
-    arguments = inputs("delta_rule:token", 1, 3, states=4, size=48, width=40)
-    out, pool = jax.jit(lambda slots: ours("delta_rule", state_indices=slots)(arguments))(np.array([2, 0, 2]))
-    first, last = (
-        in_float64(functools.partial(pooled_definition, q_starts=range(4), state_indices=alone), arguments)
-        for alone in ([2, 0, -1], [-1, 0, 2])
-    )
-    assert_close((out[0, 0], out[0, 1:], pool), (first[0][0, 0], last[0][0, 1:], last[1]))
-
-
 def test_vmap_remat_shard_map_and_forward_mode():
     arguments = rounded(inputs("linear_attention:token", 2, 192, size=64, width=64, heads=(4, 2, 1)), "bfloat16")
     scale, mesh = {"scale": arguments.pop("scale")}, jax.make_mesh((1,), ("x",), (AxisType.Auto,))

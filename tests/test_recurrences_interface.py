@@ -18,6 +18,7 @@ from recurrence_support import (
     on_tokens,
     operation,
     ours,
+    with_gradients,
 )
 from support import assert_close, need, quick_jit
 
@@ -134,6 +135,22 @@ def test_explain_shows_the_step_for_few_tokens_and_chunks_for_many():
     assert kernel(1, backend="reference").backend == kf.Backend.REFERENCE
 
 
+@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize("model", ["delta_rule:channel", "selective_scan"])
+def test_no_product_takes_its_precision_from_the_program(model):
+    with jax.default_matmul_precision("bfloat16"):
+        text = jax.jit(with_gradients(ours(model, config=SMALL))).lower(inputs(model, 1, 8)).as_text()
+    products = re.findall("dot_general.*", text)
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+
+
+def test_segment_ids_that_differ_only_past_32_bits():
+    ones = np.ones((4, 1, 1), "float32")
+    out = kf.linear_attention(ones, ones, ones, segment_ids=np.array([0, 0, 1, 1]) << 32)
+    assert out.ravel().tolist() == [1, 2, 1, 2]
+
+
 def zeros(*shape, dtype="float32"):
     return np.zeros(shape, dtype)
 
@@ -154,6 +171,10 @@ POOL = {"initial_state": zeros(3, 4, 5, 3)}
         ("delta_rule", {"k": zeros(1, 7, 2, 5)}, "k has shape (1, 7, 2, 5)"),
         ("delta_rule", {"k": zeros(1, 6, 2, 5, dtype="float16")}, "k has dtype float16"),
         ("delta_rule", {"scale": np.inf}, "Expected a finite number"),
+        ("delta_rule", {"scale": 1e-50}, "float32 cannot hold"),
+        ("delta_rule", {"scale": -1e50}, "float32 cannot hold"),
+        ("delta_rule", {"q_starts": np.array([0, 2**32 + 6])}, "ascend within 0 to 6"),
+        ("delta_rule", {"q_starts": [0, 6], "state_indices": np.array([2**32]), **POOL}, "slots from 0 to 2"),
         ("delta_rule", {"segment_ids": zeros(1, 6)}, "Expected integer or boolean"),
         ("delta_rule", {"segment_ids": [[0] * 5]}, "segment_ids has shape (1, 5)"),
         ("delta_rule", {"config": {"chunk": 48}, "backend": "xla"}, "config['chunk'] is 48"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -113,20 +114,20 @@ def _error(model: str, backward: bool, arrays: tuple[Named, Named, Any], found: 
 
 
 def _scan(model: str, tokens: Named, weights: Named, cotangent: Any) -> Entrant:
-    """The definition in float32."""
+    """The definition in float32, with JAX's own gradient."""
     import jax
     import jax.numpy as jnp
 
     from kernfold._backends.recurrences.base import Recurrence
-    from kernfold._backends.recurrences.reference import STEPS
+    from kernfold._backends.recurrences.reference import Definitions
 
-    problem = Recurrence(model, cotangent.shape, "float32", softplus=False)
+    definition = Definitions(Recurrence(model, cotangent.shape, "float32", softplus=False), operator.call)
     state = jax.eval_shape(functools.partial(getattr(recurrences, model), return_state=True), **tokens, **weights)[1]
 
     def scanned(tokens: Named, weights: Named) -> Any:
         def step(state: Any, token: Named) -> Any:
             wide = {name: array.astype("float32") for name, array in token.items()}
-            return STEPS[model](problem, state, {"scale": _SIZE**-0.5, **wide, **weights})
+            return definition.step(state, {"scale": _SIZE**-0.5, **wide, **weights})
 
         return jax.vmap(lambda *row: jax.lax.scan(step, *row)[1])(jnp.zeros(state.shape), tokens)
 

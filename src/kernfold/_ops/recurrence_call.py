@@ -18,12 +18,12 @@ from kernfold._backends.recurrences.base import Packing, Recurrence
 from kernfold._backends.recurrences.reference import Reference
 from kernfold._backends.recurrences.triton import Triton
 from kernfold._backends.recurrences.xla import Xla
-from kernfold._errors import UnsupportedError, ValidationError
+from kernfold._errors import ValidationError
 from kernfold._frameworks import jax_routines
 from kernfold._frameworks.jax import with_common_varying_axes
 from kernfold._frameworks.jax_auto_axes import with_auto_axes
 from kernfold._frameworks.jax_internals import is_split
-from kernfold._ops import arguments
+from kernfold._ops import arguments, integers
 from kernfold._problems.problem import Sizes
 from kernfold._runtime.arrays import Array
 
@@ -48,8 +48,6 @@ class Call:
         if others or self.dtype not in _options.FLOAT_DTYPES:
             found = ", ".join(f"{name} has dtype {array.dtype}" for name, array in arrays.items())
             raise ValidationError(f"{found}. Cast to one of {', '.join(_options.FLOAT_DTYPES)}, the same for each.")
-        if any(jax.export.is_symbolic_dim(length) for array in arrays.values() for length in array.shape):
-            raise UnsupportedError(f"{model} takes no symbolic shapes, so export it once for each size.")
         self.accumulator = "float64" if self.dtype == "float64" else "float32"
         batches = [len(array) for name, array in arrays.items() if array.ndim == len(operands[name][1].split())]
         self.is_batched = bool(batches)
@@ -92,7 +90,12 @@ class Call:
     def scale(self, value: Any) -> None:
         """An operand, so that a new one compiles nothing."""
         scale = arguments.number("scale", value, "float", "integer")
-        is_number = isinstance(scale, numbers.Real)
+        is_number, limits = isinstance(scale, numbers.Real), np.finfo(self.accumulator)
+        if is_number and scale and not float(limits.tiny) <= abs(scale) <= float(limits.max):
+            raise ValidationError(
+                f"scale is {scale}, which the sums' {self.accumulator} cannot hold. Expected 0, or a size from "
+                f"{limits.tiny:.2g} to {limits.max:.2g}. Move a part of it into the values."
+            )
         self.weights["scale"] = (np if is_number else jnp).asarray(scale, self.accumulator)
 
     def require_divides(self, part: str, whole: str) -> None:
@@ -161,39 +164,58 @@ class Call:
 
 
 def _vector(name: str, value: Any, meaning: str) -> tuple[Array, Any]:
-    """As int32, and as NumPy's if it is not traced."""
+    """As int32, in which what is out of range stays so, and as NumPy's if it is not traced."""
     is_empty = isinstance(value, list | tuple) and not value
-    array = arguments.array(name, np.zeros(0, "int32") if is_empty else value, "integer")
+    array = integers.clipped(name, np.zeros(0, "int32") if is_empty else value, -2, 2**31 - 1)
     if array.ndim != 1:
         raise ValidationError(f"{name} has shape {array.shape}. Expected {meaning} for n sequences.")
-    return array.astype("int32"), arguments.known(value)
+    return array, arguments.known(value)
 
 
 def _packing(q_starts: Any, state_indices: Any, length: int, slots: int | None) -> Packing:
-    starts, count, is_used = None, length, np.ones(length, bool)
+    """What is known is checked here. Where traced values fail the same checks, their sequences are lost."""
+    starts, count, is_used, is_lost = None, length, np.ones(length, bool), None
     if q_starts is not None:
         starts, known = _vector("q_starts", q_starts, "(n + 1,)")
         if not len(starts) or (known is not None and (np.diff(known.astype("int64"), 1, 0, 0, length) < 0).any()):
             raise ValidationError(f"q_starts is {q_starts}. Expected n + 1 offsets that ascend within 0 to {length}.")
         count = len(starts) - 1
-        is_used = np.zeros(count, bool) if known is None else np.diff(known) > 0
-        starts = lax.cummax(starts.clip(0, length)) if known is None else starts
+        if known is None:
+            starts, is_lost = _in_order(starts, length)
+            is_used = (jnp.diff(starts) > 0) | is_lost
+        else:
+            is_used = np.diff(known) > 0
     if state_indices is None:
         if slots not in (None, count):
             raise ValidationError(
                 f"initial_state has {slots} states for {count} sequences. Pass one for each, or state_indices."
             )
-        return Packing(starts, np.arange(count, dtype="int32"))
+        where = np.where if is_lost is None else jnp.where
+        return Packing(starts, where(is_used, np.arange(count, dtype="int32"), -1), is_lost)
     indices, known = _vector("state_indices", state_indices, "(n,)")
     if not slots:
         raise ValidationError("state_indices needs a pool. Pass it as initial_state, with at least one slot.")
     if len(indices) != count:
         source = "q_starts has" if q_starts is not None else "without q_starts each token is a sequence, so there are"
         raise ValidationError(f"state_indices has {len(indices)} entries, but {source} {count} sequences.")
-    if known is not None:
-        if ((known < -1) | (known >= slots)).any():
-            raise ValidationError(f"state_indices is {known}. Expected slots from 0 to {slots - 1}, or -1 for none.")
-        written = known[is_used & (known >= 0)]
-        if len(np.unique(written)) < len(written):
+    if known is not None and ((known < -1) | (known >= slots)).any():
+        raise ValidationError(f"state_indices is {known}. Expected slots from 0 to {slots - 1}, or -1 for none.")
+    if known is not None and is_lost is None:
+        taken = np.where(is_used, known.astype("int32"), -1)
+        if len(np.unique(taken[taken >= 0])) < (taken >= 0).sum():
             raise ValidationError(f"state_indices is {known}, so two sequences write one slot. Give each its own.")
-    return Packing(starts, indices)
+        return Packing(starts, taken)
+    is_outside = (indices < -1) | (indices >= slots)
+    taken = jnp.where(is_used & ~is_outside, indices, -1)
+    is_shared = (taken >= 0) & ((taken[:, None] == taken[None]).sum(1) > 1)
+    return Packing(starts, taken, is_outside | is_shared | (False if is_lost is None else is_lost))
+
+
+def _in_order(starts: Array, length: int) -> tuple[Array, Array]:
+    """Bounds that ascend within the row and span the same tokens, and the sequences that had a bound out of place."""
+    highest = lax.cummax(starts)
+    # Zeros or -1 at the end are padding, which loses no token.
+    starts = jnp.where(lax.cummax(starts, reverse=True) <= 0, highest, starts)
+    lowest = lax.cummin(starts, reverse=True)
+    is_misplaced = (highest != lowest) | (starts < 0) | (starts > length)
+    return jnp.concatenate([lowest[:1], highest[1:]]).clip(0, length), is_misplaced[:-1] | is_misplaced[1:]

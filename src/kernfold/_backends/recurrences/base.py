@@ -4,20 +4,44 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from kernfold._backends.base import Config, Routine
+from kernfold._backends.recurrences.pointwise import times
 from kernfold._runtime.arrays import Array
 
 Named = Mapping[str, Array]
 
 # Stands for a log decay of -inf wherever that could meet a factor of 0. Sums of millions still fit in float32.
 FORGET = -1e30
-# RWKV-4's bounds, which change no weight: a key outweighs what is forgotten, and exp(time_decay) stays finite.
-LEAST_KEY, MOST_TIME_DECAY = -1e20, 60.0
+# A chunk's score below this may have lost bits to underflow, which a large value would bring back into range.
+LEAST_SCORE = 2.0**-100
+# A score or a result above this is large enough to do that to a chunk's decays and other products.
+MOST_RESULT = 2.0**48
+# The most by which the rounding of RWKV-4's shift may move its denominator.
+MOST_DRIFT = 2.0**30
+# A weight that changes no mean, even in float64.
+_LIGHT = 2.0**-64
+
+
+def least_key(dtype: Any) -> float:
+    """Stands for an RWKV-4 key of -inf, and for the shift of an empty state."""
+    return float(jnp.finfo(dtype).min)
+
+
+def mean_log_decay(time_decay: Array) -> Array:
+    """RWKV-4's. It stays finite, since padding multiplies it by 0."""
+    return -jnp.exp(time_decay.clip(max=math.log(jnp.finfo(time_decay.dtype).max / 2)))
+
+
+def finite_rates(rates: Array) -> Array:
+    """Mamba's A, which a step of 0 multiplies, and which a kernel takes to base 2."""
+    return jnp.where(rates == -jnp.inf, FORGET, rates.clip(float(jnp.finfo(rates.dtype).min) * 0.69))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +63,9 @@ class Packing(NamedTuple):
     """Several sequences in one row, each with a slot in a pool of states."""
 
     starts: Array | None  # (n + 1,), ascending and within the row. None is one token each
-    slots: Array  # (n,)
+    slots: Array  # (n,), within the pool. -1 is none, as for every empty sequence that is not lost
+    # (n,), if anything is traced: the sequences that a mistake touches. Their outputs and states become NaN.
+    is_lost: Array | None = None
 
     @property
     def bounds(self) -> Array:
@@ -55,28 +81,27 @@ class Packing(NamedTuple):
         return only((at >= self.bounds[0])[None] & (at < self.bounds[-1]), array)
 
     def read(self, pool: Array) -> Array:
-        """A slot past the pool's end reads as NaN, since a traced one cannot be refused."""
-        states = pool.at[jnp.maximum(self.slots, 0)].get(mode="fill", fill_value=jnp.nan)
-        return only(self._has_slot, states)
+        return only(self.slots >= 0, pool.at[self.slots].get(mode="clip"))
 
     def write(self, pool: Array, states: Array) -> Array:
-        return pool.at[jnp.where(self._has_slot, self.slots, len(pool))].set(states.astype(pool.dtype), mode="drop")
+        return pool.at[jnp.where(self.slots >= 0, self.slots, len(pool))].set(states.astype(pool.dtype), mode="drop")
 
-    def turns(self) -> Array:
-        """For a kernel that works in place, where sequences that share a slot would race, so the first runs them all.
+    def with_losses(self, out: Array, states: Array) -> tuple[Array, Array]:
+        """NaN is a factor here, so a gradient through it is NaN too."""
+        if self.is_lost is None:
+            return out, states
 
-        For each sequence: its slot, itself if it is the first with that slot, and the next with it. -1 is none.
-        """
-        at = jnp.arange(len(self.slots), dtype="int32")
-        shares = (self.slots[:, None] == self.slots) & self._has_slot[:, None] & self._has_slot
-        later = shares & (at[:, None] < at)
-        following = jnp.where(later.any(1), later.argmax(1), -1)
-        columns = jnp.where(self._has_slot, self.slots, -1), jnp.where(later.any(0), -1, at), following
-        return jnp.stack(columns, axis=1).astype("int32")
+        def spoiled(array: Array, is_lost: Array) -> Array:
+            factor = jnp.where(is_lost, jnp.nan, 1).astype(array.dtype)
+            return times(array, jnp.expand_dims(factor, range(factor.ndim, array.ndim)))
 
-    @property
-    def _has_slot(self) -> Array:
-        return (self.slots >= 0) & (jnp.diff(self.bounds) > 0)
+        owners = self.is_lost if self.starts is None else self.is_lost[self.owners(out.shape[1])]
+        return spoiled(out, owners[None]), spoiled(states, self.is_lost)
+
+    def slot_table(self) -> Array:
+        """For a kernel that works in place: each sequence's slot, and whether it is lost."""
+        is_lost = jnp.zeros_like(self.slots) if self.is_lost is None else self.is_lost.astype("int32")
+        return jnp.stack([self.slots, is_lost], axis=1)
 
 
 def only(condition: Array, array: Array, otherwise: Array | float = 0) -> Array:
@@ -87,6 +112,19 @@ def only(condition: Array, array: Array, otherwise: Array | float = 0) -> Array:
 def repeated(array: Array, count: int, axis: int) -> Array:
     """With `count` heads, each group of which shares one of the array's."""
     return array if array.shape[axis] == count else jnp.repeat(array, count // array.shape[axis], axis)
+
+
+def _opened(problem: Recurrence, tokens: Named, weights: Named, states: Array, packing: Packing | None) -> Array:
+    """An empty RWKV-4 state as one that is too light to matter, since the cores pass no gradient to an empty one."""
+    if problem.model != "rwkv4" or not problem.ends[0]:
+        return states
+    key = tokens["k"][0].at[packing.bounds[:-1]].get(mode="clip") if packing else tokens["k"][:, 0]
+    shift = lax.stop_gradient(key + jnp.minimum(weights["time_first"], 0) - 1)[:, None]
+    is_empty = (states[:, 1:2] == 0) & jnp.isfinite(shift)
+    sums = jnp.where(is_empty, states[:, :2], 0)
+    factor = jnp.nan_to_num(jnp.exp(states[:, 2:] - shift))
+    sums = (sums - lax.stop_gradient(sums)) * lax.stop_gradient(factor) + jnp.array([[[0], [_LIGHT]]], states.dtype)
+    return jnp.where(is_empty, jnp.concatenate([sums, shift], 1), states)
 
 
 class RecurrenceRoutine(Routine):
@@ -103,10 +141,12 @@ class RecurrenceRoutine(Routine):
             restarts = None
             if segment_ids is not None:
                 restarts = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)))
-            out, last = self.rows(problem, config, tokens, weights, state, restarts)
+            first = _opened(problem, tokens, weights, state, None)
+            out, last = self.rows(problem, config, tokens, weights, first, restarts)
             return out.astype(problem.dtype), last.astype(state.dtype)
         tokens = {name: packing.without_unused(array) for name, array in tokens.items()}
-        out, last = self.packed(problem, config, tokens, weights, packing.read(state), packing)
+        first = _opened(problem, tokens, weights, packing.read(state).astype(problem.accumulator), packing)
+        out, last = packing.with_losses(*self.packed(problem, config, tokens, weights, first, packing))
         return packing.without_unused(out.astype(problem.dtype)), packing.write(state, last)
 
     @staticmethod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import math
 from typing import Any
 
 import jax
@@ -11,12 +12,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from kernfold._backends.recurrences.base import Named, Packing, only
+from kernfold._backends.recurrences.careful import with_fallback
 from kernfold._codegen.layout import ceil_div
 from kernfold._runtime.arrays import Array
 
+# On the careful path, a gradient keeps one state for each run of this many tokens.
+_RUN = 64
+
 
 class Core(abc.ABC):
-    """A family of recurrences. A token whose arrays are all 0 must leave the state as it is, since that is padding."""
+    """A family of recurrences. A token whose arrays are all 0 must leave the state as it is, since that is padding.
+
+    Tokens may have `restart`, which is 1 where the state before them is 0.
+    """
 
     def load(self, state: Array) -> Array:
         """From the layout that users see to the core's own."""
@@ -33,6 +41,10 @@ class Core(abc.ABC):
     def advance(self, state: Array, prepared: Any) -> tuple[Array, Array]:
         """The state after one chunk, and its output (B, heads, chunk, size)."""
 
+    @abc.abstractmethod
+    def step(self, state: Array, token: Named) -> tuple[Array, Array]:
+        """The same for a chunk of one token, as it is defined and by `pointwise` functions. It ignores `restart`."""
+
 
 def over_rows(core: Core, tokens: Named, states: Array, chunk: int, span: int) -> tuple[Array, Array]:
     """`tokens` are (B, T, heads, size). A gradient keeps one state for each span of chunks, and computes it again."""
@@ -47,17 +59,46 @@ def over_rows(core: Core, tokens: Named, states: Array, chunk: int, span: int) -
         return array.reshape(batch, spans, together, chunk, *array.shape[2:]).transpose(1, 2, 0, 4, 3, 5)
 
     def one_span(state: Array, tokens: Named) -> tuple[Array, Array]:
-        wide = {name: array.astype(state.dtype) for name, array in tokens.items()}
-        return _scan(core.advance, state, core.prepare(wide), together)
+        if chunk == 1:
+            return _by_token(core, state, tokens)
+        return with_fallback(_by_chunk, _by_run, (core, state, tokens))
 
-    body = jax.checkpoint(one_span, prevent_cse=False) if spans > 1 else one_span
-    last, out = _scan(body, core.load(states), jax.tree.map(cut, tokens), spans)
+    body = jax.checkpoint(one_span, prevent_cse=False) if spans > 1 and chunk == 1 else one_span
+    last, out = _scan(body, core.load(states), jax.tree.map(cut, tokens))
     out = out.transpose(2, 0, 1, 4, 3, 5)
     return out.reshape(batch, padded, *out.shape[4:])[:, :length], core.store(last)
 
 
-def _scan(body: Any, state: Array, inputs: Any, count: int) -> tuple[Array, Array]:
-    if count > 1:
+def _by_chunk(span: tuple[Core, Array, Named]) -> tuple[Array, Array]:
+    core, state, tokens = span
+    return _scan(core.advance, state, core.prepare({name: each.astype(state.dtype) for name, each in tokens.items()}))
+
+
+def _by_token(core: Core, state: Array, tokens: Named) -> tuple[Array, Array]:
+    def step(state: Array, token: Named) -> tuple[Array, Array]:
+        if "restart" in token:
+            state = only(token["restart"][:, 0, 0, 0] == 0, state)
+        return core.step(state, token)
+
+    return _scan(step, state, {name: each.astype(state.dtype) for name, each in tokens.items()})
+
+
+def _by_run(span: tuple[Core, Array, Named]) -> tuple[Array, Array]:
+    """What `_by_chunk` gives, token by token."""
+    core, state, tokens = span
+    count, batch, _, chunk, _ = next(iter(tokens.values())).shape
+    run = math.gcd(count * chunk, _RUN)
+
+    def cut(array: Array) -> Array:
+        return jnp.moveaxis(array, 3, 1).reshape(-1, run, batch, array.shape[2], 1, array.shape[4])
+
+    one_run = jax.checkpoint(functools.partial(_by_token, core), prevent_cse=False)
+    state, out = _scan(one_run, state, jax.tree.map(cut, tokens))
+    return state, jnp.moveaxis(out.reshape(count, chunk, batch, out.shape[3], -1), 1, 3)
+
+
+def _scan(body: Any, state: Array, inputs: Any) -> tuple[Array, Array]:
+    if len(jax.tree.leaves(inputs)[0]) > 1:
         return lax.scan(body, state, inputs)
     state, out = body(state, jax.tree.map(lambda array: array[0], inputs))
     return state, out[None]

@@ -21,8 +21,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernfold._backends.recurrences.base import FORGET, Named, repeated
+from kernfold._backends.recurrences.base import FORGET, LEAST_SCORE, MOST_RESULT, Named, repeated
 from kernfold._backends.recurrences.chunks import Core
+from kernfold._backends.recurrences.pointwise import pointwise, reading, times
 from kernfold._runtime.arrays import Array
 
 _HEADS = -3
@@ -56,6 +57,12 @@ def _feedback(lower: Array) -> Array:
 def _feedback_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = _feedback(*primals)
     return inverse, _exact(_exact(inverse, jnp.tril(tangents[0], -1)), inverse)
+
+
+def _is_extreme(vectors: Array) -> Array:
+    """Whether each is so tiny or so huge that a score of two such may be."""
+    size = abs(lax.stop_gradient(vectors)).max(-1, keepdims=True)
+    return (size > MOST_RESULT**0.5) | ((size > 0) & (size < LEAST_SCORE**0.5))
 
 
 class _Decays:
@@ -147,10 +154,12 @@ class Matrix(Core):
     def store(self, state: Array) -> Array:
         return self.load(state)
 
-    def prepare(self, tokens: Named) -> Named | _Chunk:
+    def prepare(self, tokens: Named) -> _Chunk:
         q, k, v = tokens["q"], tokens["k"], repeated(tokens["v"], self.heads, _HEADS)
-        if q.shape[-2] == 1:
-            return tokens
+        for name in "qkab":
+            if name in tokens:
+                # NaN sends the chunks down the careful path.
+                v += jnp.where(repeated(_is_extreme(tokens[name]), self.heads, _HEADS), jnp.nan, 0)
         decays = _Decays(tokens.get("g"), q.shape[-2], self.heads, self.precision)
         write = _Write(decays.scores(q, k, self.lag), decays.to_end(k))
         chunk = _Chunk(decays.from_start(q, self.lag), decays.whole(), write, v)
@@ -168,9 +177,7 @@ class Matrix(Core):
             )
         return chunk
 
-    def advance(self, state: Array, prepared: Named | _Chunk) -> tuple[Array, Array]:
-        if not isinstance(prepared, _Chunk):
-            return self._step(state, prepared)
+    def advance(self, state: Array, prepared: _Chunk) -> tuple[Array, Array]:
         chunk, values = prepared, None
         if chunk.indirect:
             values = self._dot(chunk.feedback, chunk.offsets + self._dot(chunk.readers, state))
@@ -183,18 +190,15 @@ class Matrix(Core):
                 state += jnp.einsum("...cd,...ce->...de", write.keys, written, precision=self.precision)
         return state, self.scale * out
 
-    def _step(self, before: Array, token: Named) -> tuple[Array, Array]:
-        """One token, with no work on pairs."""
-        x = {name: repeated(array, self.heads, _HEADS) for name, array in token.items()}
-
-        def read(state: Array, name: str) -> Array:
-            return _exact(x[name], state)
-
-        state = before * jnp.exp(x["g"].mT) if "g" in x else before
-        state += x["k"].mT * (x["beta"] * (x["v"] - read(state, "k")) if "beta" in x else x["v"])
+    def step(self, state: Array, token: Named) -> tuple[Array, Array]:
+        x, before = {name: repeated(array, self.heads, _HEADS) for name, array in token.items()}, state
+        if "g" in x:
+            # A log decay of -inf drops even a state that has overflowed.
+            state = jnp.where(x["g"].mT <= FORGET, 0, times(before, pointwise(jnp.exp, x["g"].mT)))
+        state += times(x["k"].mT, times(x["beta"], x["v"] - reading(x["k"], state)) if "beta" in x else x["v"])
         if "a" in x:
-            state += x["b"].mT * read(before, "a")
-        return state, self.scale * read(before if self.lag else state, "q")
+            state += times(x["b"].mT, reading(x["a"], before))
+        return state, times(self.scale, reading(x["q"], before if self.lag else state))
 
     def _dot(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=self.precision)

@@ -8,22 +8,25 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from kernfold._backends.base import Config
 from kernfold._backends.recurrences import faults
 from kernfold._backends.recurrences.base import (
     FORGET,
-    MOST_TIME_DECAY,
     Named,
     Packing,
     Recurrence,
     RecurrenceRoutine,
+    finite_rates,
+    mean_log_decay,
     only,
     repeated,
 )
 from kernfold._backends.recurrences.chunks import Core
 from kernfold._backends.recurrences.diagonal import Selective, WeightedMean
 from kernfold._backends.recurrences.matrix import Matrix
+from kernfold._backends.recurrences.pointwise import pointwise, times
 from kernfold._runtime.arrays import Array
 
 DIAGONAL = ("rwkv4", "selective_scan")
@@ -38,7 +41,7 @@ class Model(NamedTuple):
 def _matrix(
     problem: Recurrence, restarts: Array | None, scale: Array, lag: int = 0, **given: Array | None
 ) -> tuple[Matrix, Named]:
-    """A new segment is a decay of -inf, and a token that sees nothing if it reads before its own decay."""
+    """In a chunk, a new segment is a decay of -inf, and a token that sees nothing if it reads before its own decay."""
     tokens = {name: each if each.ndim == 4 else each[..., None] for name, each in given.items() if each is not None}
     if restarts is not None:
         decay = tokens.get("g", jnp.zeros((*problem.shape[:3], 1), problem.accumulator))
@@ -57,9 +60,13 @@ def _linear_attention(problem: Recurrence, x: Named, restarts: Array | None) -> 
 
 def _rwkv6(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
     r, k, v = (repeated(x[name], problem.shape[2], 2) for name in "rkv")
-    own = (r * x["u"] * k).sum(-1, keepdims=True) * v
+    # The definition multiplies k by v first. So a key's size moves to v, lest r · k alone leave the range.
+    size = abs(lax.stop_gradient(k)).max(-1, keepdims=True).astype(problem.accumulator)
+    size = jnp.where((size > 2.0**24) | ((size > 0) & (size < 2.0**-24)), size.clip(2.0**-126, 2.0**126), 1)
+    score = pointwise(lambda r, u, k, inverse: r * (u * (k * inverse)), r, x["u"], k, 1 / size).sum(-1, keepdims=True)
+    own = pointwise(lambda scale, score, v, size: scale * (score * (v * size)), x["scale"], score, v, size)
     parts = _matrix(problem, restarts, x["scale"], lag=1, q=x["r"], k=x["k"], v=x["v"], g=x["w"])
-    return Model(*parts, lambda out: out + x["scale"] * own)
+    return Model(*parts, lambda out: out + own)
 
 
 def _rwkv7(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
@@ -68,18 +75,18 @@ def _rwkv7(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
 
 def _step_size(problem: Recurrence, x: Named) -> Array:
     step = x["dt"] + x["dt_bias"] if "dt_bias" in x else x["dt"]
-    return jax.nn.softplus(step) if problem.softplus else step
+    return pointwise(jax.nn.softplus, step) if problem.softplus else step
 
 
 def _gated(out: Array, x: Named) -> Array:
     if "D" in x:
-        out += (x["D"][:, None] if x["D"].ndim < out.ndim - 2 else x["D"]) * x["x"]
-    return out * jax.nn.silu(x["z"]) if "z" in x else out
+        out += times(x["D"][:, None] if x["D"].ndim < out.ndim - 2 else x["D"], x["x"])
+    return pointwise(lambda out, z: out * jax.nn.silu(z), out, x["z"]) if "z" in x else out
 
 
 def _ssd(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
     step = _step_size(problem, x)
-    operands = {"q": x["C"], "k": x["B"], "v": step[..., None] * x["x"], "g": step * x["A"].clip(FORGET)}
+    operands = {"q": x["C"], "k": x["B"], "v": times(step[..., None], x["x"]), "g": times(step, finite_rates(x["A"]))}
     parts = _matrix(problem, restarts, jnp.ones((), problem.accumulator), **operands)
     return Model(*parts, lambda out: _gated(out, x))
 
@@ -88,18 +95,15 @@ def _selective_scan(problem: Recurrence, x: Named, restarts: Array | None) -> Mo
     step, size = _step_size(problem, x), x["A"].shape[1]
     tokens = {name: x[name].reshape(*problem.shape[:2], -1, size) for name in "BC"}
     grouped = (*tokens["B"].shape[:3], -1)
-    tokens |= {"dt": step.reshape(grouped), "v": (step * x["x"]).reshape(grouped)}
-    if restarts is not None:
-        tokens["g"] = jnp.where(restarts, FORGET, 0)[..., None, None]
-    core = Selective(x["A"].clip(FORGET).reshape(grouped[2], -1, size).mT)
+    tokens |= {"dt": step.reshape(grouped), "v": times(step, x["x"]).reshape(grouped)}
+    core = Selective(finite_rates(x["A"]).reshape(grouped[2], -1, size).mT)
     return Model(core, tokens, lambda out: _gated(out.reshape(problem.shape), x))
 
 
 def _rwkv4(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
     count = jnp.ones((*problem.shape[:2], 1), problem.accumulator)
-    forget = 0 * count if restarts is None else only(restarts, FORGET * count)
-    tokens = {"k": x["k"], "v": x["v"], "count": count, "forget": forget}
-    core = WeightedMean(x["time_first"], -jnp.exp(x["time_decay"].clip(max=MOST_TIME_DECAY)))
+    tokens = {"k": x["k"], "v": x["v"], "count": count}
+    core = WeightedMean(x["time_first"], mean_log_decay(x["time_decay"]))
     one_head = {name: array[:, :, None] for name, array in tokens.items()}
     return Model(core, one_head, lambda out: out[:, :, 0])
 
@@ -127,6 +131,9 @@ class CoreRoutine(RecurrenceRoutine):
     ) -> tuple[Array, Array]:
         def run(tokens: Named, states: Array) -> tuple[Array, Array]:
             model = MODELS[problem.model](problem, {**tokens, **weights}, restarts)
+            if restarts is not None:
+                marks = restarts[..., None, None].astype(problem.accumulator)
+                model = model._replace(tokens={**model.tokens, "restart": marks})
             out, states = self.over_core(problem, config, model, states, None)
             return model.finish(out), states
 
@@ -136,5 +143,5 @@ class CoreRoutine(RecurrenceRoutine):
         self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, packing: Packing
     ) -> tuple[Array, Array]:
         model = MODELS[problem.model](problem, {**tokens, **weights}, None)
-        out, states = self.over_core(problem, config, model, states.astype(problem.accumulator), packing)
+        out, states = self.over_core(problem, config, model, states, packing)
         return model.finish(packing.without_unused(out)), states

@@ -93,7 +93,7 @@ class Triton(TritonRoutine, CoreRoutine):
         model = MODELS[problem.model](problem, {**tokens, **weights}, None)
         program = self._program(problem, config, packing)
         steps = Stepwise(program, config, problem, model.core, model.tokens)
-        (out, pool), _ = steps.forward(pool, False, packing.turns())
+        (out, pool), _ = steps.forward(pool, False, packing.slot_table())
         return program.used(model.finish(out).astype(problem.dtype)), pool
 
     def over_core(
@@ -116,7 +116,7 @@ class Triton(TritonRoutine, CoreRoutine):
         def backward(packing: Packing | None, floats: Any, saved: Any, _out: Any, cotangent: Any) -> Any:
             if not has_gradient:
                 return jax.vjp(functools.partial(plain, packing), floats)[1](cotangent)[0]
-            d_weights, *rest = kernels(packing, floats).backward(saved, *cotangent)
+            d_weights, *rest = kernels(packing, floats).backward(floats[2], saved, *cotangent)
             return jax.tree.unflatten(jax.tree.structure(floats[0]), d_weights), *rest
 
         return with_kernels(plain, forward, backward, packing, (model.core, model.tokens, states), self.site.expected)

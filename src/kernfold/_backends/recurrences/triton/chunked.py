@@ -1,4 +1,8 @@
-"""The matrix core on tensor cores. `prepare` and `gradients` take all chunks at once, and `carry` one by one."""
+"""The matrix core on tensor cores. `prepare` and `gradients` take all chunks at once, and `carry` one by one.
+
+Products multiply what is excluded by 0, and group the factors anew. So the kernels flag each head of a sequence that
+comes out huge or NaN, and `Stepwise` computes those again.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,7 @@ from kernfold._backends.recurrences.triton.program import (
     matrix_constants,
     working_dtype,
 )
+from kernfold._backends.recurrences.triton.stepwise import Stepwise
 from kernfold._codegen.layout import ceil_div
 from kernfold._codegen.triton import padded
 from kernfold._runtime import triton
@@ -49,7 +54,8 @@ class Chunked:
         self.by_channel = bool(core.lag) or "a" in tokens or ("g" in tokens and tokens["g"].shape[3] > 1)
         self.feeds, self.is_direct = "beta" in tokens or "a" in tokens, "beta" not in tokens
         self.tokens = {
-            name: x if name in ("g", "beta") else _aligned(x.astype(self.dtype)) for name, x in tokens.items()
+            name: x if name in ("g", "beta", "restart") else _aligned(x.astype(self.dtype))
+            for name, x in tokens.items()
         }
         if self.by_channel:
             self.tokens["g"] = _aligned(
@@ -65,37 +71,47 @@ class Chunked:
             **{"PADDED_SIZE": self.padded_size, "SIZE_STEP": _step(self.size, step)},
             **{"PADDED_VALUES": self.padded_values, "VALUE_STEP": _step(self.values, step)},
             **{"BY_CHANNEL": self.by_channel, "LEVELS": program.chunk.bit_length() - 1},
-            "IN_BFLOAT16": self.dtype == "bfloat16",
+            **{"IN_BFLOAT16": self.dtype == "bfloat16", "FLAGS": self.padded_values // self.value_tile},
             "PRECISION": "tf32x3" if problem.dtype == "float32" else "tf32",
         }
+        self.steps = Stepwise(program, config, problem, core, self.tokens)
 
     def forward(self, first: Array, saving: bool) -> tuple[tuple[Array, Array], Any]:
-        prepared = self._prepare()
-        out, fed, states, last = self._carry(prepared, self.tokens["v"], first, reverse=False, saving=saving)
-        return (out[..., : self.given["v"].shape[3]], last), (prepared, fed, states) if saving else None
+        prepared, wide = self._prepare(), _aligned(first, (2, 3))
+        out, fed, states, last, flags = self._carry(prepared, self.tokens["v"], wide, reverse=False, saving=saving)
+        out, last = self.steps.forward_again(flags, wide, out, last, self.ends)
+        results = out[..., : self.given["v"].shape[3]], _state_like(last, first, self.ends[1])
+        return results, (prepared, fed, states) if saving else None
 
-    def backward(self, saved: Any, d_out: Array, d_last: Array) -> tuple[list[Array], Named, Array]:
+    def backward(self, first: Array, saved: Any, d_out: Array, d_last: Array) -> tuple[list[Array], Named, Array]:
         """The cotangents of the core's weights, of the tokens and of the first state."""
-        (prepared, fed, states), d_out = saved, _aligned(d_out)
-        d_v, d_fed, d_states, d_first = self._carry(prepared.reversed(), d_out, d_last, reverse=True, saving=True)
+        (prepared, fed, states), d_out, d_last = saved, _aligned(d_out), _aligned(d_last, (2, 3))
+        d_v, d_fed, d_states, d_first, flags = self._carry(prepared.reversed(), d_out, d_last, True, saving=True)
         like = {name: self.tokens.get(name, d_v) for name in MATRIX_TOKENS if name != "v"}
         blanks = tuple(self._each_token(x.shape[3], x.dtype, name in self.tokens) for name, x in like.items())
-        inputs = (fed, states), (d_out, d_fed if self.is_direct else d_v, d_states)
-        found, d_scale = self._each_chunk("gradients", inputs, [blanks, self._each_token(1, "float32")])
-        changes = dict(zip(like, found, strict=True)) | {"v": d_v}
-        d_tokens = {name: _summed_like(self.program.used(changes[name]), array) for name, array in self.given.items()}
-        return [self.program.used(d_scale).sum()], d_tokens, d_first
+        inputs = (fed, states), (d_out, d_fed if self.is_direct else d_v, d_states), flags
+        results = [blanks, self._each_token(1, "float32"), flags]
+        found, d_scale, flags = self._each_chunk("gradients", inputs, results, in_place=1)
+        changes = dict(zip((*MATRIX_TOKENS, "scale"), (*found[:2], d_v, *found[2:], d_scale), strict=True))
+        wide = _aligned(first, (2, 3))
+        *found, d_scale, d_first = self.steps.backward_again(flags, wide, d_out, d_last, changes, [d_first], self.ends)
+        changes = dict(zip(MATRIX_TOKENS, found, strict=True))
+        d_tokens = {
+            name: _summed_like(self.program.used(changes[name]), array) if name in changes else jnp.zeros_like(array)
+            for name, array in self.given.items()
+        }
+        return [self.program.used(d_scale).sum()], d_tokens, _state_like(d_first, first, self.ends[0])
 
     def _each_token(self, width: int, dtype: Any, is_needed: bool = True) -> Any:
         return blank((*self.program.rows, self.core.heads, width), dtype, is_needed)
 
-    def _each_chunk(self, name: str, inputs: Any, results: Any) -> Any:
+    def _each_chunk(self, name: str, inputs: Any, results: Any, in_place: int = 0) -> Any:
         inputs = [tuple(self.tokens.get(name) for name in MATRIX_TOKENS), self.core.scale, *inputs]
         files = "products", "by_channel" if self.by_channel else "by_head"
         constants = self.constants | {"CHANNEL_TILE": _step(self.size, self.config["channels"])}
         # One warp for each 16 tokens, which are the rows of one instruction.
         grid = Grid(self.program.chunks * self.core.heads, self.program.chunk // 16)
-        return self.program.launch(files, name, constants, grid, inputs, results)
+        return self.program.launch(files, name, constants, grid, inputs, results, in_place)
 
     def _prepare(self) -> _Prepared:
         count, chunk = self.program.chunks * self.core.heads, self.program.chunk
@@ -112,6 +128,7 @@ class Chunked:
         return _Prepared(_those(has_side, sides), factors, _those(has_scores, scores), whole)
 
     def _carry(self, prepared: _Prepared, values: Array, first: Array, reverse: bool, saving: bool) -> Any:
+        """Out, what was fed, the chunks' states, the last state and the flags."""
         sides = dict(zip("QRKB", prepared.sides, strict=True))
         tile, (has_first, has_last) = self.value_tile, self.ends[:: -1 if reverse else 1]
         constants = self.constants | {
@@ -125,12 +142,12 @@ class Chunked:
             self._each_token(self.values, self.dtype, saving and self.feeds and sides["Q"] is not None),
             blank((self.program.chunks, self.core.heads, self.padded_values, self.size), self.dtype, saving),
         )
-        programs = self.program.sequences * self.core.heads * self.padded_values // tile
-        grid, wide = Grid(programs, self.config["warps"], self._stages(tile)), _aligned(first, (2, 3))
-        inputs = [flag(saving), *prepared[:3], values, prepared.whole, wide if has_first else None]
-        blanks = [results, blank(wide.shape, wide.dtype, has_last)]
-        found, last = self.program.launch(("products", "carry"), "carry", constants, grid, inputs, blanks)
-        return *found, last[..., : first.shape[2], : first.shape[3]] if has_last else jnp.zeros_like(first)
+        flags = blank((self.program.sequences * self.core.heads, self.padded_values // tile), "float32")
+        grid = Grid(flags.size, self.config["warps"], self._stages(tile))
+        inputs = [flag(saving), *prepared[:3], values, prepared.whole, first if has_first else None]
+        blanks = [results, blank(first.shape, first.dtype, has_last), flags]
+        found, *rest = self.program.launch(("products", "carry"), "carry", constants, grid, inputs, blanks)
+        return *found, *rest
 
     def _stages(self, tile: int) -> int:
         """As many as fit in shared memory beside the results, since finding that out by compiling is slow."""
@@ -150,6 +167,10 @@ def _step(width: int, most: int) -> int:
 
 def _aligned(array: Array, axes: tuple[int, ...] = (3,)) -> Array:
     return jnp.pad(array, [(0, -size % _ALIGNMENT * (axis in axes)) for axis, size in enumerate(array.shape)])
+
+
+def _state_like(aligned: Array, state: Array, is_written: bool) -> Array:
+    return aligned[..., : state.shape[2], : state.shape[3]] if is_written else jnp.zeros_like(state)
 
 
 def _those(are_there: tuple[bool, ...], arrays: Four) -> Four:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from kernfold._backends.kernels import TritonRoutine
-from kernfold._backends.recurrences.base import FORGET, LEAST_KEY, Named, Packing
+from kernfold._backends.recurrences.base import FORGET, LEAST_SCORE, MOST_DRIFT, MOST_RESULT, Named, Packing, least_key
 from kernfold._backends.recurrences.matrix import Matrix
 from kernfold._codegen.layout import ceil_div
 from kernfold._codegen.triton import constant_lines, kernel_file
@@ -105,7 +105,8 @@ class Program:
         """The table comes before the inputs, of which any may be None. The results keep their tuples."""
         constants = {
             **{"PACKED": self.is_packed, "CHUNK": self.chunk},
-            **{"RAGGED": self.is_packed or self.length % self.chunk != 0, "FORGET": FORGET, "LEAST_KEY": LEAST_KEY},
+            **{"RAGGED": self.is_packed or self.length % self.chunk != 0, "FORGET": FORGET, "LEAST_SCORE": LEAST_SCORE},
+            **{"LEAST_KEY": least_key("float32"), "MOST_DRIFT": MOST_DRIFT, "MOST_RESULT": MOST_RESULT},
             **constants,
         }
         texts = [kernel_file(__package__, f"kernels/{file}") for file in ("common", *files)]

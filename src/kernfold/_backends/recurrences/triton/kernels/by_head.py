@@ -50,13 +50,15 @@ def prepare(table, tokens, scale, factors, scores, whole):
     if where[1] > 0:
         log_decay, strength, factor = load_decay(g, where), load_strength(beta, where), tl.load(scale)
         qk = with_keys(q, k, where, Q_HEADS)
+        qk *= factor
+        strength += nan_if_extreme(qk, tokens, factor, where)
         kk = with_keys(k, k, where, K_HEADS) if DELTA else qk
         between, from_start, to_end, over_all = decays(log_decay)
         tl.store(whole + tl.program_id(0), over_all)
         at = factors + (tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)) * 4
         tl.store(at, from_start * factor)
         between *= strength[None, :]
-        store_pairs(scores[1 if DELTA else 0], qk * between * factor)
+        store_pairs(scores[1 if DELTA else 0], qk * between)
         tl.store(at + (3 if DELTA else 2), to_end * strength)
         if DELTA:
             tl.store(at + 1, -from_start)
@@ -64,7 +66,7 @@ def prepare(table, tokens, scale, factors, scores, whole):
 
 
 @jit
-def gradients(table, tokens, scale, forward, backward, d_tokens, d_scale):
+def gradients(table, tokens, scale, forward, backward, _flags, d_tokens, d_scale, flags):
     q, k, v, g, beta, _, _ = tokens
     fed, states = forward
     d_out, d_fed, d_states = backward
@@ -113,8 +115,14 @@ def gradients(table, tokens, scale, forward, backward, d_tokens, d_scale):
                 d_whole += whole_cotangent(states, d_states, channels)
 
         store_each(d_scale, where, d_factor)
+        # Every term of the gradients of q and k has a part in these sums.
+        total = d_factor + end_shares
         if DELTA:
             store_each(d_beta, where, d_strength + end_shares)
+            total += d_strength
         if HAS_G:
             to_edges = tl.sum(tl.where(j <= i, start_shares[:, None], (end_shares * strength)[:, None]), 0)
-            store_each(d_g, where, spanning + to_edges + over_all * tl.sum(d_whole, 0))
+            d_log_decay = spanning + to_edges + over_all * tl.sum(d_whole, 0)
+            store_each(d_g, where, d_log_decay)
+            total += d_log_decay
+        flag_unless_moderate(flags, table, total)

@@ -79,6 +79,7 @@ def through_chunks(state, where, index, column, is_saved, sides, factors, scores
     inverse = of_pairs(scores[3], index, count) if FEEDS else v
     saved_fed = of_tokens(results[1], where, HEADS, VALUES, VALUE_TILE) if HAS_Q and FEEDS else v
 
+    total = tl.full((VALUE_TILE,), 0.0, tl.float32)
     # Triton's own pipeline would have every thread copy these small vectors.
     ahead = load_decays(factors, whole, index + (count - 1 if REVERSE else 0) * HEADS, True)
     for step in range(0, count):
@@ -108,12 +109,16 @@ def through_chunks(state, where, index, column, is_saved, sides, factors, scores
         else:
             result = fed
         out.store([token, column], tl.trans(result.to(WORK)))
-    return state
+        total += tl.sum(result, 1)
+    return state, total
 
 
 @jit
-def carry(table, saving, sides, factors, scores, v, whole, first_state, results, last_state):
-    """The results are out and, if `saving`, what was fed and the state before each chunk."""
+def carry(table, saving, sides, factors, scores, v, whole, first_state, results, last_state, flags):
+    """The results are out and, if `saving`, what was fed and the state before each chunk.
+
+    A program's flag says that its part of out or of the last state is huge or NaN.
+    """
     tiles: tl.constexpr = PADDED_VALUES // VALUE_TILE
     owner, column = tl.program_id(0) // tiles, tl.program_id(0) % tiles * VALUE_TILE
     columns, channels = column + tl.arange(0, VALUE_TILE)[:, None], tl.arange(0, PADDED_SIZE)[None, :]
@@ -121,9 +126,12 @@ def carry(table, saving, sides, factors, scores, v, whole, first_state, results,
     is_entry = (columns < VALUES) & (channels < SIZE)
     state = tl.load(first_state + entries, is_entry, 0.0) if HAS_FIRST else tl.full(entries.shape, 0.0, tl.float32)
     start, length, first = sequence(table, owner // HEADS)
+    total = tl.full((VALUE_TILE,), 0.0, tl.float32)
     if length > 0:
         where, index = (start, length, owner % HEADS), first.to(tl.int64) * HEADS + owner % HEADS
         is_saved = REVERSE or tl.load(saving) != 0
-        state = through_chunks(state, where, index, column, is_saved, sides, factors, scores, v, whole, results)
+        state, total = through_chunks(state, where, index, column, is_saved, sides, factors, scores, v, whole, results)
     if HAS_LAST:
+        total += tl.sum(state, 1)
         tl.store(last_state + entries, state, is_entry)
+    tl.store(flags + tl.program_id(0), tl.where(is_moderate(tl.sum(total, 0)), 0.0, 1.0))

@@ -23,12 +23,17 @@ def sequence(table, n):
 
 
 @jit
-def own_chunk(table):
-    """For a program that has one head of one chunk: the first token, how many are left from there, and the head."""
+def own_sequence(table):
+    """For a program that has one head of one chunk."""
     chunk, size = tl.program_id(0) // HEADS, tl.load(table)
-    n = tl.load(table + 2 * size + 3 + chunk) if PACKED else chunk // ((size + CHUNK - 1) // CHUNK)
-    start, length, first = sequence(table, n)
-    done = (chunk - first) * CHUNK
+    return tl.load(table + 2 * size + 3 + chunk) if PACKED else chunk // ((size + CHUNK - 1) // CHUNK)
+
+
+@jit
+def own_chunk(table):
+    """For such a program: the first token, how many are left from there, and the head."""
+    start, length, first = sequence(table, own_sequence(table))
+    done = (tl.program_id(0) // HEADS - first) * CHUNK
     return start + done, length - done, tl.program_id(0) % HEADS
 
 
@@ -80,6 +85,12 @@ def block(array, index, height: tl.constexpr, width: tl.constexpr, rows, columns
 @jit
 def exp(x):
     return tl.exp2(x * LOG2_E)
+
+
+@jit
+def is_moderate(x):
+    """Neither huge nor NaN."""
+    return tl.abs(x) < MOST_RESULT
 
 
 @jit

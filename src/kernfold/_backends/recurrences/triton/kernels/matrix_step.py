@@ -1,4 +1,4 @@
-"""One token of the models with a matrix state."""
+"""One token of the models with a matrix state, and its gradient."""
 
 # ruff: noqa: F821
 import triton.language as tl
@@ -6,7 +6,7 @@ from triton import jit
 
 
 @jit
-def load_weights(weights):
+def load_weights(weights, own):
     return tl.load(weights[0])
 
 
@@ -16,13 +16,59 @@ def read(state, reader):
 
 
 @jit
+def after_decay(state, g):
+    """A log decay of -inf drops even a state that has overflowed."""
+    return tl.where(g <= FORGET, 0.0, state * exp(g)) if HAS_G else state
+
+
+@jit
 def step(state, token, scale):
     q, k, v, g, beta, a, b = token
     before = state[0]
-    after = before * exp(g) if HAS_G else before
+    after = after_decay(before, g)
     if DELTA:
         v = beta * (v - read(after, k))
     elif FEEDS:
         after += b * read(before, a)
     after += k * v
     return (after,), scale * read(before if LAG else after, q)
+
+
+@jit
+def along_rows(d_values, values):
+    return tl.sum(times(d_values, values), 1, keep_dims=True)
+
+
+@jit
+def along_columns(d_state, vector):
+    return tl.sum(times(d_state, vector), 0, keep_dims=True)
+
+
+@jit
+def step_back(state, token, scale, d_state, d_out, d_weights):
+    """The scale's cotangent comes after the token's, since `gradients` gives it for each token too."""
+    q, k, v, g, beta, a, b = token
+    before = state[0]
+    decayed = after_decay(before, g)
+    seen = before if LAG else step(state, token, scale)[0][0]
+    d_read = times(d_out, scale)
+    d_after = d_state[0] if LAG else d_state[0] + times(d_read, q)
+    d_v, d_beta, d_a, d_b, d_g = along_columns(d_after, k), 0.0, 0.0, 0.0, 0.0
+    if DELTA:
+        error = v - read(decayed, k)
+        d_beta, d_v = tl.sum(times(d_v, error)), times(d_v, beta)
+        d_k = along_rows(d_after, beta * error) - along_rows(d_v, decayed)
+        d_before = d_after - times(d_v, k)
+    else:
+        d_k, d_before = along_rows(d_after, v), d_after
+    if HAS_G:
+        d_before = unless(g <= FORGET, times(d_before, exp(g)))
+        d_g = along_rows(d_before, before) if TOKENS[3][1] == ROWS else tl.sum(times(d_before, before))
+    if FEEDS and not DELTA:
+        d_fed = along_columns(d_after, b)
+        d_a, d_b = along_rows(d_fed, before), along_rows(d_after, read(before, a))
+        d_before += times(d_fed, a)
+    if LAG:
+        d_before += times(d_read, q)
+    d_q, d_scale = along_rows(d_read, seen), tl.sum(times(d_out, read(seen, q)))
+    return (d_before,), (d_q, d_k, d_v, d_g, d_beta, d_a, d_b, d_scale), d_weights

@@ -6,37 +6,38 @@ from triton import jit
 
 
 @jit
-def load_weights(weights):
-    return load_weight(weights[0]), load_weight(weights[1])
+def load_weights(weights, own):
+    return load_weight(weights[0], own), load_weight(weights[1], own)
 
 
 @jit
 def weighed(state, log_decay, key):
-    """The weights of the state and of a new token, their new shift, and the state's part in that shift."""
-    shift = tl.where(state[1] == 0, FORGET, state[2])
-    top = tl.maximum(shift + log_decay, key)
-    # In this order the rounding of the shift cancels. The bound is for shifts near FORGET.
-    old = exp(-at_least((top - shift) - log_decay, -1.0))
-    return (
-        old,
-        exp(key - top),
-        top,
-        tl.where(shift + log_decay > key, 1.0, tl.where(shift + log_decay == key, 0.5, 0.0)),
-    )
+    """The weights of the state and of a new token, their new shift, and the state's part in that shift.
+
+    `_joined` of the `xla` core explains the order and the bounds.
+    """
+    shift = tl.where(state[1] == 0, LEAST_KEY, state[2])
+    decayed = shift + log_decay
+    top = tl.maximum(decayed, key)
+    least = tl.where(decayed > key, tl.where(state[1] > 1 / MOST_DRIFT, -1.0, 0.0), float("-inf"))
+    most = tl.where(state[1] < MOST_DRIFT, 1.0, 0.0)
+    exponent = tl.clamp((shift - top) + log_decay, least, most, tl.PropagateNan.ALL)
+    return exp(exponent), exp(key - top), top, tl.where(decayed > key, 1.0, tl.where(decayed == key, 0.5, 0.0))
 
 
 @jit
 def both_weights(state, token, weights):
-    """For the token's output, and for the next state."""
-    k, _, count, forget = token
-    key = at_least(k, LEAST_KEY)
-    now = weighed(state, forget, key + weights[0])
-    return now, weighed(state, weights[1] * count + forget, tl.where(count == 0, FORGET, key))
+    """For the token's output, where nothing decays and so nothing is rounded, and for the next state."""
+    k, _, count = token
+    key, shift = at_least(k, LEAST_KEY), tl.where(state[1] == 0, LEAST_KEY, state[2])
+    top = tl.maximum(shift, key + weights[0])
+    now = exp(shift - top), exp((key + weights[0]) - top)
+    return now, weighed(state, weights[1] * count, tl.where(count == 0, LEAST_KEY, key))
 
 
 @jit
 def step(state, token, weights):
-    _, v, count, _ = token
+    _, v, count = token
     now, later = both_weights(state, token, weights)
     after = later[0] * state[0] + later[1] * v, later[0] * state[1] + later[1] * count, later[2]
     return after, (now[0] * state[0] + now[1] * v) / (now[0] * state[1] + now[1])
@@ -44,20 +45,22 @@ def step(state, token, weights):
 
 @jit
 def step_back(state, token, weights, d_state, d_out, d_weights):
-    k, v, count, _ = token
+    k, v, count = token
     now, later = both_weights(state, token, weights)
     share = 1 / (now[0] * state[1] + now[1])
-    out, d_sum = (now[0] * state[0] + now[1] * v) * share, d_out * share
-    d_own = d_sum * now[1] * (v - out)
+    out, d_sum = (now[0] * state[0] + now[1] * v) * share, times(d_out, share)
+    d_past, d_present = times(d_sum, now[0]), times(d_sum, now[1])
+    d_own = times(d_present, v - out)
 
-    d_old = later[0] * (state[0] * d_state[0] + state[1] * d_state[1])
-    d_new = later[1] * (v * d_state[0] + count * d_state[1])
+    is_last = (d_state[0] == 0) & (d_state[1] == 0) & (d_state[2] == 0)
+    d_old = unless(is_last, later[0] * (state[0] * d_state[0] + state[1] * d_state[1]))
+    d_new = unless(is_last, later[1] * (v * d_state[0] + count * d_state[1]))
     d_top = d_state[2] - d_old - d_new
     d_old, d_new = d_old + later[3] * d_top, d_new + (1 - later[3]) * d_top
     d_before = (
-        later[0] * d_state[0] + now[0] * d_sum,
-        later[0] * d_state[1] - now[0] * d_sum * out,
-        tl.where(state[1] == 0, 0.0, d_old + now[0] * d_sum * (state[0] - out * state[1])),
+        times(d_state[0], later[0]) + d_past,
+        times(d_state[1], later[0]) - times(d_past, out),
+        tl.where(state[1] == 0, 0.0, d_old + times(d_past, state[0] - out * state[1])),
     )
-    d_token = tl.where(k < LEAST_KEY, 0.0, d_own + d_new), now[1] * d_sum + later[1] * d_state[0]
+    d_token = tl.where(k < LEAST_KEY, 0.0, d_own + d_new), d_present + times(d_state[0], later[1])
     return d_before, d_token, (d_weights[0] + d_own, d_weights[1] + d_old * count)

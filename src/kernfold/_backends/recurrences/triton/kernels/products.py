@@ -7,6 +7,8 @@ from triton import jit
 WORK = tl.constexpr(tl.bfloat16 if IN_BFLOAT16 else tl.float32)
 # For the inverse. With the bits of the operands, keys that are alike would lose several more there.
 FINER = tl.constexpr("tf32" if IN_BFLOAT16 else "tf32x3")
+# The scale goes into the scores and the decays. Up to this factor, it takes no score from LEAST_SCORE to an underflow.
+MOST_SCALE = tl.constexpr(2.0**20)
 
 
 @jit
@@ -107,3 +109,39 @@ def whole_cotangent(states, d_states, channels):
         state, d_state = saved_state(states, columns, channels), saved_state(d_states, columns, channels)
         total = tl.fma(state.to(tl.float32), d_state.to(tl.float32), total)
     return tl.sum(total, 0)
+
+
+@jit
+def least_size(array, where, heads: tl.constexpr):
+    """Of the tokens' vectors that are not 0, by their greatest components, and at most 1."""
+    sizes = tl.full((CHUNK,), 0.0, tl.float32)
+    for first in range(0, SIZE, 16):
+        vectors = load(array, where, heads, SIZE, first + tl.arange(0, 16)).to(tl.float32)
+        sizes = tl.maximum(sizes, tl.max(tl.abs(vectors), 1))
+    return -tl.max(tl.where(sizes > 0, -tl.minimum(sizes, 1.0), -1.0), 0)
+
+
+@jit
+def nan_if_extreme(scores, tokens, scale, where):
+    """NaN, which sends the sequence down the careful path, if the scale or the scores are tiny or huge, and else 0.
+
+    Where all of a token's scores are tiny, the operands are read again, to tell an underflow from a true 0.
+    """
+    rows, greatest = tl.arange(0, CHUNK), tl.max(tl.abs(scores), 1)
+    is_tiny = (rows >= LAG) & (rows < where[1]) & (greatest < LEAST_SCORE)
+    worst = tl.max(tl.where(greatest > MOST_RESULT, 2.0, tl.where(is_tiny, 1.0, 0.0)), 0)
+    size = tl.where(scale == 0, 1.0, tl.abs(scale))
+    is_extreme = (worst == 2) | (size > MOST_SCALE) | (size < 1 / MOST_SCALE)
+    if worst == 1:
+        reader, writer = least_size(tokens[0], where, Q_HEADS), least_size(tokens[1], where, K_HEADS)
+        if FEEDS and not DELTA:
+            writer = tl.minimum(writer, least_size(tokens[6], where, HEADS))
+        is_extreme |= reader * writer < LEAST_SCORE
+    return tl.where(is_extreme, float("nan"), 0.0)
+
+
+@jit
+def flag_unless_moderate(flags, table, sums):
+    """Flags this program's head and sequence, if a token's sum of its results is huge or NaN."""
+    owner = own_sequence(table) * HEADS + tl.program_id(0) % HEADS
+    tl.store(flags + owner * FLAGS + tl.full((CHUNK,), 0, tl.int32), 1.0, ~is_moderate(sums))

@@ -5,6 +5,7 @@ core's file. A token is a tuple too, of tiles that broadcast against the state. 
 chunk ahead. Those past the end are zeros, which leave the state as it is.
 
 TOKENS has the heads, and the direction, of each of a token's arrays and then of the output. No heads means absent.
+The last array is 1 where the state restarts, and the core does not see it.
 """
 
 # ruff: noqa: F821, RUF005
@@ -15,46 +16,89 @@ TILES = tl.constexpr((VALUES + VALUE_TILE - 1) // VALUE_TILE)
 
 
 @jit
-def own_entries():
-    """This program's sequence, head, rows and columns."""
-    owner, first = tl.program_id(0) // TILES, tl.program_id(0) % TILES * VALUE_TILE
+def entries(owner, first):
+    """A tile's sequence, head, rows and columns."""
+    owner = tl.cast(owner, tl.int32)
     return owner // HEADS, owner % HEADS, tl.arange(0, PADDED_SIZE)[:, None], first + tl.arange(0, VALUE_TILE)[None, :]
 
 
 @jit
-def state_at(array, index):
+def own_entries():
+    return entries(tl.program_id(0) // TILES, tl.program_id(0) % TILES * VALUE_TILE)
+
+
+@jit
+def unless(is_excluded, x):
+    """Only the CAREFUL kernels select. In the others x is 0 there already, or else NaN, which gets them flagged."""
+    return tl.where(is_excluded, 0.0, x) if CAREFUL else x
+
+
+@jit
+def times(share, x):
+    return unless(share == 0, share * x)
+
+
+@jit
+def restarted(state, token):
+    found = ()
+    for part in tl.static_range(PARTS):
+        found = found + (times(1 - token[-1], state[part]) if RESTARTS else state[part],)
+    return found
+
+
+@jit
+def advance(state, token, fixed):
+    return step(restarted(state, token), token[:-1], fixed)
+
+
+@jit
+def advance_back(state, token, fixed, d_state, d_out, d_fixed):
+    d_state, d_token, d_fixed = step_back(restarted(state, token), token[:-1], fixed, d_state, d_out, d_fixed)
+    return restarted(d_state, token), d_token, d_fixed
+
+
+@jit
+def no_changes(weights):
+    found = ()
+    for _each in tl.static_range(len(weights)):
+        found = found + (tl.full((PADDED_SIZE, VALUE_TILE), 0.0, tl.float32),)
+    return found
+
+
+@jit
+def state_at(array, own, index):
     """In an array of states as users see them, or of weights that are laid out alike."""
-    _, head, rows, columns = own_entries()
+    _, head, rows, columns = own
     corner = array + (index.to(tl.int64) * HEADS + head) * (SIZE * VALUES)
     return corner + (rows * ROW_STRIDE + columns * COLUMN_STRIDE), (rows < SIZE) & (columns < VALUES)
 
 
 @jit
-def load_weight(array):
-    addresses, is_entry = state_at(array, tl.full((), 0, tl.int32))
+def load_weight(array, own):
+    addresses, is_entry = state_at(array, own, tl.full((), 0, tl.int32))
     return tl.load(addresses, is_entry, 0.0)
 
 
 @jit
-def load_state(array, index, exists):
+def load_state(array, own, index, exists):
     state = ()
     for part in tl.static_range(PARTS):
-        addresses, is_entry = state_at(array, index * PARTS + part)
+        addresses, is_entry = state_at(array, own, index * PARTS + part)
         state = state + (tl.load(addresses, is_entry & exists, 0.0).to(tl.float32),)
     return state
 
 
 @jit
-def store_state(array, index, exists, state):
+def store_state(array, own, index, exists, state):
     for part in tl.static_range(PARTS):
-        addresses, is_entry = state_at(array, index * PARTS + part)
+        addresses, is_entry = state_at(array, own, index * PARTS + part)
         tl.store(addresses, state[part].to(array.dtype.element_ty), is_entry & exists)
 
 
 @jit
-def vector_at(array, token, heads: tl.constexpr, along: tl.constexpr):
+def vector_at(array, own, token, heads: tl.constexpr, along: tl.constexpr):
     """A token's addresses, which of them exist, and the distance to the next token's."""
-    _, head, rows, columns = own_entries()
+    _, head, rows, columns = own
     vector = token * heads + head * heads // HEADS
     if along == ROWS:
         return array + vector * SIZE + rows, rows < SIZE, heads * SIZE
@@ -73,14 +117,18 @@ def are_tokens(done, length):
 
 
 @jit
-def load_chunk(arrays, start, done, length):
+def load_chunk(arrays, own, start, done, length):
     """For each array, a tuple over the tokens."""
     chunk, exists = (), are_tokens(done, length)
     for each in tl.static_range(len(arrays)):
-        addresses, is_entry, stride = vector_at(arrays[each], start + done, TOKENS[each][0], TOKENS[each][1])
+        addresses, is_entry, stride = vector_at(arrays[each], own, start + done, TOKENS[each][0], TOKENS[each][1])
         vectors = ()
         for at in tl.static_range(CHUNK if TOKENS[each][0] > 0 else 0):
-            vectors = vectors + (tl.load(addresses + at * stride, exists[at] & is_entry, 0.0),)
+            if TOKENS[each][1] == ONE:
+                # A load that all threads share is awaited at once, and not a chunk later.
+                vectors = vectors + (tl.where(exists[at], 1.0, 0.0) if RAGGED else tl.full((), 1.0, tl.float32),)
+            else:
+                vectors = vectors + (tl.load(addresses + at * stride, exists[at] & is_entry, 0.0),)
         chunk = chunk + (vectors,)
     return chunk
 
@@ -94,19 +142,18 @@ def token_of(chunk, at: tl.constexpr):
 
 
 @jit
-def through_sequence(table, n, state, is_right, saving, tokens, weights, out, states):
-    """The state after sequence n. Unless `is_right`, its outputs are NaN."""
-    start, length, first = sequence(table, n)
-    fixed, is_saved = load_weights(weights), tl.load(saving) != 0
-    ahead = load_chunk(tokens, start, 0, length)
+def through_sequence(table, own, state, factor, saving, tokens, weights, out, states):
+    start, length, first = sequence(table, own[0])
+    fixed, is_saved = load_weights(weights, own), tl.load(saving) != 0
+    ahead = load_chunk(tokens, own, start, 0, length)
     for done in range(0, length, CHUNK):
-        chunk, ahead, results = ahead, load_chunk(tokens, start, done + CHUNK, length), ()
+        chunk, ahead, results = ahead, load_chunk(tokens, own, start, done + CHUNK, length), ()
         if not IN_PLACE:
-            store_state(states, first + done // CHUNK, is_saved, state)
+            store_state(states, own, first + done // CHUNK, is_saved, state)
         for at in tl.static_range(CHUNK):
-            state, result = step(state, token_of(chunk, at), fixed)
-            results = results + (tl.where(is_right, result, float("nan")) if IN_PLACE else result,)
-        addresses, is_entry, stride = vector_at(out, start + done, HEADS, COLUMNS)
+            state, result = advance(state, token_of(chunk, at), fixed)
+            results = results + (result * factor if IN_PLACE else result,)
+        addresses, is_entry, stride = vector_at(out, own, start + done, HEADS, COLUMNS)
         exists = are_tokens(done, length)
         for at in tl.static_range(CHUNK):
             tl.store(addresses + at * stride, results[at].to(out.dtype.element_ty), exists[at] & is_entry)
@@ -114,47 +161,43 @@ def through_sequence(table, n, state, is_right, saving, tokens, weights, out, st
 
 
 @jit
-def steps(table, saving, turns, tokens, weights, first_state, out, states, last_state):
-    """If IN_PLACE, the two states are one pool, and `turns` are those of `Packing`. A slot past the pool gives NaN."""
-    n = own_entries()[0]
+def steps(table, saving, slots, tokens, weights, first_state, out, states, last_state):
+    """If IN_PLACE, the two states are one pool, and `slots` has each sequence's slot and whether it is lost."""
+    own, last = own_entries(), ()
+    slot = tl.load(slots + 2 * own[0]) if IN_PLACE else own[0]
+    factor = tl.where(tl.load(slots + 2 * own[0] + 1) != 0, float("nan"), 1.0) if IN_PLACE else 1.0
+    state = load_state(first_state, own, slot, slot >= 0)
+    state = through_sequence(table, own, state, factor, saving, tokens, weights, out, states)
+    for part in tl.static_range(PARTS):
+        last = last + (state[part] * factor,)
     if IN_PLACE:
-        slot, n = tl.load(turns + 3 * n), tl.load(turns + 3 * n + 1)
-        has_slot = (slot >= 0) & (slot < SLOTS)
-        while n >= 0:
-            state = load_state(first_state, slot, has_slot)
-            state = through_sequence(table, n, state, slot < SLOTS, saving, tokens, weights, out, states)
-            n = tl.load(turns + 3 * n + 2)
-            tl.debug_barrier()  # Several warps may have read one entry.
-            store_state(last_state, slot, has_slot & (n < 0), state)
-    else:
-        state = load_state(first_state, n, True)
-        store_state(last_state, n, True, through_sequence(table, n, state, True, saving, tokens, weights, out, states))
+        tl.debug_barrier()  # Several warps may have read one entry.
+    store_state(last_state, own, slot, slot >= 0, last)
 
 
 @jit
 def steps_back(table, tokens, weights, states, d_out, d_last, _zeros, d_first, d_weights, d_columns, d_rows):
     """Each sequence has its own cotangent of a weight. The tiles add those of vectors along the rows into SUMS sums."""
-    n, head, rows, _ = own_entries()
+    own = own_entries()
+    n, head, rows, _ = own
     start, length, first = sequence(table, n)
-    d_state, fixed, d_fixed = load_state(d_last, n, True), load_weights(weights), ()
-    for _each in tl.static_range(len(weights)):
-        d_fixed = d_fixed + (tl.full((PADDED_SIZE, VALUE_TILE), 0.0, tl.float32),)
+    d_state, fixed, d_fixed = load_state(d_last, own, n, True), load_weights(weights, own), no_changes(weights)
     count = (length + CHUNK - 1) // CHUNK
-    ahead = load_chunk(tokens + (d_out,), start, (count - 1) * CHUNK, length)
-    saved = load_state(states, first + count - 1, count > 0)
+    ahead = load_chunk(tokens + (d_out,), own, start, (count - 1) * CHUNK, length)
+    saved = load_state(states, own, first + count - 1, count > 0)
     for back in range(0, count):
         done = (count - 1 - back) * CHUNK
-        chunk, ahead = ahead, load_chunk(tokens + (d_out,), start, done - CHUNK, length)
-        befores, saved, changes = (saved,), load_state(states, first + count - 2 - back, done > 0), ()
+        chunk, ahead = ahead, load_chunk(tokens + (d_out,), own, start, done - CHUNK, length)
+        befores, saved, changes = (saved,), load_state(states, own, first + count - 2 - back, done > 0), ()
         for at in tl.static_range(CHUNK - 1):
-            befores = befores + (step(befores[at], token_of(chunk, at)[:-1], fixed)[0],)
+            befores = befores + (advance(befores[at], token_of(chunk, at)[:-1], fixed)[0],)
         for at in tl.static_range(CHUNK - 1, -1, -1):
             token = token_of(chunk, at)
-            d_state, d_token, d_fixed = step_back(befores[at], token[:-1], fixed, d_state, token[-1], d_fixed)
+            d_state, d_token, d_fixed = advance_back(befores[at], token[:-1], fixed, d_state, token[-1], d_fixed)
             changes = (d_token,) + changes
         exists = are_tokens(done, length)
         for each in tl.static_range(len(d_columns)):
-            addresses, is_entry, stride = vector_at(d_columns[each], start + done, HEADS, COLUMNS)
+            addresses, is_entry, stride = vector_at(d_columns[each], own, start + done, HEADS, COLUMNS)
             for at in tl.static_range(CHUNK):
                 tl.store(
                     addresses + at * stride,
@@ -166,7 +209,7 @@ def steps_back(table, tokens, weights, states, d_out, d_last, _zeros, d_first, d
             for at in tl.static_range(CHUNK):
                 change = changes[at][len(d_columns) + each]
                 tl.atomic_add(sums + at * (HEADS * SUMS * SIZE), change, exists[at] & (rows < SIZE), sem="relaxed")
-    store_state(d_first, n, True, d_state)
+    store_state(d_first, own, n, True, d_state)
     for each in tl.static_range(len(weights)):
-        addresses, is_entry = state_at(d_weights[each], n)
+        addresses, is_entry = state_at(d_weights[each], own, n)
         tl.store(addresses, d_fixed[each], is_entry)
