@@ -152,6 +152,21 @@ def test_a_file_of_version_1_opens_whole(exported, capsys):
     assert exported() == {"version": 1, "entries": []}
 
 
+def test_wisdom_of_version_1_still_finds_its_formula(tmp_path, exported):
+    def density(x):
+        return kf.exp(-kf.sqdist(kf.Vi(x), kf.Vj(x))).sum(over="j")
+
+    x = ARRAYS[0].astype("float32")
+    with kf.options(backend="llvm", tune=True):
+        density(x)
+    here = exported()["entries"][0]["device"]
+    kf.forget_wisdom()
+    (tmp_path / "old.json").write_text(SAMPLE.read_text().replace('"AMD EPYC"', json.dumps(here)))
+    kf.import_wisdom(tmp_path / "old.json")
+    with kf.options(backend="llvm"):
+        assert origin(density, x) == "wisdom"
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
