@@ -6,7 +6,7 @@ options, widths and dtype. The case draws the data, and whatever sizes, lengths 
 
 import functools
 
-from random_cases import attention, formulas, products, recurrences
+from random_cases import attention, extremes, formulas, products, recurrences
 from random_cases.draws import Draw
 
 # Programs take these families in turn. Formulas compile fastest and have the most forms, so they get more programs.
@@ -14,10 +14,12 @@ _TURNS = (
     *(formulas.dense, attention.training, formulas.ranges, recurrences.recurrences, formulas.wide, formulas.dense),
     *(products.grouped, formulas.pruned, attention.paged, formulas.dense, formulas.ranges, products.losses),
     *(formulas.wide, attention.selected, formulas.dense, products.quantized, formulas.pruned, attention.training),
+    *(formulas.integers, extremes.magnitudes, extremes.coincident, extremes.zero_weights) * 2,
 )
 FAMILIES = sorted({each.__name__ for each in _TURNS})
+_PAIRWISE = formulas.__name__, extremes.__name__
 # For each seed of a round, its family and its place among the program's cases.
-_ROUND = [(each, at) for each in _TURNS for at in range(10 if each.__module__ == formulas.__name__ else 20)]
+_ROUND = [(each, at) for each in _TURNS for at in range(10 if each.__module__ in _PAIRWISE else 20)]
 
 
 def family(seed):

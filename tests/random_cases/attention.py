@@ -1,5 +1,7 @@
 """Random calls of attention: for training, over a paged cache, and over selected blocks."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from paged_support import Requests
 
 import kernfold as kf
 from random_cases import oracle
-from random_cases.draws import Backends
+from random_cases.draws import Backends, filled, scaled
 
 DTYPES = ("bfloat16", "bfloat16", "bfloat16", "float16", "float16", "float32")
 HEADS = ((1, 1), (2, 2), (3, 1), (4, 2), (7, 1), (8, 2), (6, 3), (16, 1))
@@ -73,7 +75,37 @@ def _definition(
     keep = keep & (position - left <= grid[3]) & (grid[3] <= position + (0 if causal else right))
     keep = keep if mask is None else keep & (mask(*grid) if callable(mask) else mask)
     shares, lse = oracle.softmax(s, keep, sink=None if sinks is None else sinks[:, None, None])
-    return {"out": torch.einsum("bhij,bjhd->bihd", shares * weights, v), "lse": lse.transpose(1, 2)}
+    out = torch.einsum("bhij,bjhd->bihd", shares * weights, v)
+    return {"out": out, "lse": lse.transpose(1, 2), "keep": keep.expand(s.shape)}
+
+
+def _check_with_junk(draw, run, definition, arrays, dtype, drops_pairs=False):
+    """Junk stands wherever no pair reads. One key or query may have diverged too, and spoils only what it meets."""
+    keep, junk = oracle.evaluate(definition, arrays, ())["keep"], draw.junk()
+    items, columns = len(keep), keep.shape[3]
+
+    def by_key(pairs):
+        return pairs.reshape(items, arrays["k"].shape[2], -1, columns).any(2).swapaxes(1, 2)[..., None]
+
+    def by_query(pairs):
+        return pairs.any(3).swapaxes(1, 2)[..., None]
+
+    given, diverged = dict(arrays), draw.one("diverged", None, None, "q", "k", "v")
+    for name, is_read in (("q", by_query(keep)), ("k", by_key(keep)), ("v", by_key(keep))):
+        given[name] = filled(arrays[name], ~is_read, junk)
+    if "bias" in arrays:
+        shared = tuple(axis for axis, length in enumerate(arrays["bias"].shape) if length == 1)
+        given["bias"] = filled(arrays["bias"], ~keep.any(shared, keepdims=True), junk)
+    if not diverged:
+        return oracle.check(run(given), definition, arrays, dtype)
+    item, token = draw.note("at", draw.rng.integers([items, arrays[diverged].shape[1]]).tolist())
+    given[diverged][item, token] = np.nan
+    b, _, i, j = np.indices(keep.shape, sparse=True)
+    meets = (keep & (b == item) & ((i if diverged == "q" else j) == token)).any(3, keepdims=True)
+    found, queries, keys = run(given), by_query(meets), by_key(keep & meets)
+    assert drops_pairs or np.isnan(found["out"].astype("float32"))[queries[..., 0]].all(), "a NaN was lost"
+    spoiled = dict.fromkeys(found, meets.any()) | {"out": queries, "lse": queries[..., 0], "d_q": queries}
+    return oracle.check(found, definition, arrays, dtype, spoiled=spoiled | {"d_k": keys, "d_v": keys})
 
 
 def _grid(size):
@@ -87,7 +119,9 @@ def _operands(draw, size, key_heads, widths, dtype):
     if draw.chance("growing keys", 0.25):
         k = (k * np.linspace(0, 3, columns, dtype="float32")[:, None, None]).astype(dtype)
     q = draw.normal(items, rows, heads, widths[0], dtype=dtype, scale=draw.one("sharpness", 0.1, 1, 2, 2, 5))
-    return {"q": q, "k": k, "v": v}
+    size = draw.magnitude(dtype)
+    factors = draw.one(None, (size, 1 / size, 1), (1, 1, size))
+    return {name: scaled(each, factor) for name, each, factor in zip("qkv", (q, k, v), factors, strict=True)}
 
 
 def _items(draw, entries):
@@ -107,6 +141,9 @@ def training(draw):
     items = _items(draw, rows * heads * widths[0])
     size = draw.note("size", (items, heads, rows, columns))
     given = [name for name in ("q_lengths", "kv_lengths", "q_offset", "documents") if draw.chance(name, 0.35)]
+    if (variant.score or variant.mask) and (variant.fixed["causal"] or "window" in variant.fixed):
+        # Unless the offset is sure to be 0, the i that these functions see would be ambiguous without it.
+        given += ["q_offset"] * (rows != columns or {"q_lengths", "kv_lengths"} <= set(given))
     tables = {
         name: draw.note(name, tuple(draw.one(None, 1, n, n) for n in size))
         for name in ("bias", "mask")
@@ -132,7 +169,7 @@ def training(draw):
         position = i + (q_offset[b] if q_offset is not None else 0 if is_padded_self_attention else keys - queries)
         grid = b, h, i if q_offset is None else position, j
         results = _definition(q, k, v, keep, grid, position, weights=weights, **variant.keywords(**arrays))
-        return results if has_lse else {"out": results["out"]}
+        return {name: each for name, each in results.items() if has_lse or name != "lse"}
 
     def check(draw):
         arrays = _operands(draw, size, key_heads, widths, dtype) | variant.arrays(draw, size)
@@ -143,17 +180,14 @@ def training(draw):
         if "documents" in given:
             count = draw.one("documents", 1, 3, 12)
             arrays["of_q"], arrays["of_k"] = (np.stack([draw.labels(count, n) for _ in range(items)]) for n in size[2:])
-            arrays["of_k"] = arrays["of_q" if rows == columns else "of_k"]
+            ids = draw.ids(np.hstack([arrays["of_q"], arrays["of_q" if rows == columns else "of_k"]]))
+            arrays["of_q"], arrays["of_k"] = ids[:, :rows], ids[:, rows:]
         if "bias" in tables:
             arrays["bias"] = draw.normal(*tables["bias"])
         if "mask" in tables:
             arrays["mask"] = draw.rng.random(tables["mask"]) < draw.one(None, 0.02, 0.5, 0.99)
-        padded = dict(arrays)
-        for name, lengths in (("q", "q_lengths"), ("k", "kv_lengths"), ("v", "kv_lengths")):
-            if lengths in given:
-                padded[name] = arrays[name].copy()
-                padded[name][np.arange(arrays[name].shape[1]) >= arrays[lengths][:, None]] = np.nan
-        return oracle.check(backends.run(draw, fused, padded), definition, arrays, dtype)
+        run = functools.partial(backends.run, draw, fused)
+        return _check_with_junk(draw, run, definition, arrays, dtype, drops_pairs=bool(dropout))
 
     return check
 
@@ -194,8 +228,16 @@ def paged(draw):
         held = [each.astype(stored) for each in (held[0], held[0][..., : widths[1]] if layout == "latent" else held[1])]
         k, v = (each.astype("float32") * (scales[:, None] if is_small else 1) for each in held)
         q, extras = (2 * case.q).astype(dtype), variant.arrays(draw, (items, heads, tokens, k.shape[1]))
+        # One position of each sequence, old or new, may have diverged.
+        has_diverged = stored != "int8" and draw.chance("diverged", 0.4)
+        is_nan = np.arange(k.shape[1]) == (draw.rng.integers(lengths)[:, None] if has_diverged else [[-1]] * items)
+        held, given = (
+            [filled(each, is_nan[..., None, None], np.nan) if has_diverged else each for each in pair]
+            for pair in (held, (k, v))
+        )
         old = [case.paged(each, case.old_lengths, 127 if stored == "int8" else np.nan) for each in held]
-        arguments = q, case.new(k), case.new(v), *old, case.table, case.lengths, case.starts, scales, extras
+        arguments = q, *map(case.new, given), *old, case.table, case.lengths, case.starts, scales, extras
+        meets = np.zeros((tokens, heads), bool)
 
         def definition(q, k, v, **arrays):
             results = {"out": q.new_zeros(tokens, heads, widths[1]), "lse": q.new_full((tokens, heads), -torch.inf)}
@@ -204,11 +246,15 @@ def paged(draw):
                 b, h, i, j = _grid((1, heads, count, length))
                 grid, own = (b + item, h, i + int(length - count), j), slice(start, start + count)
                 operands = q[None, own], k[None, item, :length], v[None, item, :length]
-                for name, each in _definition(*operands, True, grid, grid[2], **variant.keywords(**arrays)).items():
-                    results[name][own] = each[0]
+                each = _definition(*operands, True, grid, grid[2], **variant.keywords(**arrays))
+                results["out"][own], results["lse"][own] = each["out"][0], each["lse"][0]
+                meets[own] = (each["keep"][0].numpy(force=True) & is_nan[item, :length]).any(-1).T
             return results
 
-        return oracle.check(backends.run(draw, fused, *arguments), definition, dict(q=q, k=k, v=v) | extras, dtype)
+        found, spoiled = backends.run(draw, fused, *arguments), {"out": meets[..., None], "lse": meets}
+        share = oracle.check(found, definition, dict(q=q, k=k, v=v) | extras, dtype, spoiled=spoiled)
+        assert np.isnan(found["out"].astype("float32"))[meets].all(), "a NaN was lost"
+        return share
 
     return check
 
@@ -236,6 +282,6 @@ def selected(draw):
         ranks = draw.rng.random((size[0], size[2], key_heads, len(choices)))
         ranks += draw.one("popularity", 0, 1, 100) * draw.rng.random(len(choices))
         arrays = _operands(draw, size, key_heads, widths, dtype) | {"blocks": choices[ranks.argsort()[..., :count]]}
-        return oracle.check(backends.run(draw, fused, arrays), definition, arrays, dtype)
+        return _check_with_junk(draw, functools.partial(backends.run, draw, fused), definition, arrays, dtype)
 
     return check

@@ -50,10 +50,32 @@ class Draw:
     def labels(self, count, total):
         return np.searchsorted(self.bounds(count - 1, total)[1:], np.arange(total), "right").astype("int32")
 
+    def ids(self, labels, dtype="int32"):
+        """Small labels in their order, moved to where a float32 cannot tell them apart."""
+        limits = np.iinfo(dtype)
+        return labels.astype(dtype) + self.one(None, 0, limits.max // 64, limits.max - 100, limits.min)
+
+    def junk(self):
+        """What stands in the places that nothing may read."""
+        return self.one("junk", np.nan, np.nan, np.inf, -np.inf)
+
+    def magnitude(self, dtype):
+        """1, or a power of 2 near an end of the dtype's range. It leaves room for sums and for small weights."""
+        exponent = 5 if dtype == "float16" else 90
+        return 2.0 ** self.one("exponent", 0, 0, 0, exponent, -exponent)
+
     def normal(self, *shape, dtype="float32", scale=1):
         return np.asarray(
             self.rng.standard_normal(shape, "float64" if dtype == "float64" else "float32") * scale
         ).astype(dtype)
+
+
+def scaled(array, factor):
+    return (array.astype("float64") * factor).astype(array.dtype)
+
+
+def filled(array, where, junk):
+    return np.where(where, np.array(junk, array.dtype), array)
 
 
 class Backends:

@@ -1,17 +1,16 @@
-"""Random formulas and reductions: dense, with ranges, pruned, and on wide points."""
+"""Random formulas and reductions: dense, with ranges, pruned, and on wide or integer points."""
 
-import importlib.util
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 import torch
-from support import Setup, host
+from support import host
 
 import kernfold as kf
 from random_cases import oracle
-from random_cases.draws import on_gpu
+from random_cases.draws import filled
+from random_cases.frameworks import Framework
 
 # A formula and a tensor (..., M, N, dim) have the same methods, but for these three.
 
@@ -160,15 +159,32 @@ def wide(draw):
     return _of_clouds(draw, name, points, draw.one("channels", 1, 1, 3, 16, 24, 33))
 
 
+def integers(draw):
+    """Points that are close beside their distance from 0, as timestamps are, or that span a narrow type."""
+    width, name = draw.one("width", 1, 1, 2, 3, 16, 70), draw.one("logit", "distance", "laplace")
+    stored = draw.one("points", "uint8", "int8", "int16", "int32", "int32", "int64", "int64")
+
+    def points(draw, batches):
+        limits, spread = np.iinfo(stored), draw.one("spread", 3, 20, 255)
+        least = draw.one("least", limits.min, limits.max - spread, max(limits.min, limits.max // 5 - spread))
+        shapes = [(*batch, draw.length(None, 500), width) for batch in batches]
+        x, y = ((least + draw.rng.integers(spread + 1, size=shape)).astype(stored) for shape in shapes)
+        return Points(x, y, 2.0 ** min(15, round(np.log2(width * spread**2 / 20))), name == "distance")
+
+    options = draw.some(0.3, prune=(True,))
+    return _of_clouds(draw, name, points, draw.one("channels", 1, 3), integers=stored, **options)
+
+
 class _Reduction:
     """One reduction: of `kernel` if it is a sum, and otherwise of `logit`. Both take x, y and a number."""
 
-    def __init__(self, draw, kernel, logit, points, channels, reduction, has_ranges=False, **options):
+    def __init__(self, draw, kernel, logit, points, channels, reduction, has_ranges=False, integers="int32", **options):
         self.formula = kernel if reduction in ("sum", "product") else logit
         self.points, self.channels, self.reduction, self.has_ranges = points, channels, reduction, has_ranges
         self.dtype, self.over = draw.one("dtype", *DTYPES), draw.one("over", "j", "j", "i")
         self.k = draw.one("k", 1, 2, 5, 10, 20, 33, 70, 200) if reduction == "kmin" else 1
-        self.condition = draw.one("where", None, None, "off the diagonal", "labels")
+        self.condition = draw.one("where", None, None, "off the diagonal", "labels", "labels")
+        self.is_branch = self.condition and reduction == "sum" and draw.chance("as a branch", 0.5)
         self.batches = draw.one("batches", *[((), ())] * 4, ((3,), (3,)), ((2,), ()), ((2, 1), (1, 2)))
         self.options = options | draw.some(
             0.12,
@@ -177,29 +193,35 @@ class _Reduction:
             fp_contract=(False,),
             index_dtype=("int32",),
         )
-        framework = draw.one(None, *["torch"] * 12, "jax", "jax", "numpy", "cupy")
-        if framework == "cupy" and not (on_gpu() and importlib.util.find_spec("cupy") and self.dtype != "bfloat16"):
-            framework = "numpy"
-        self.setup = Setup(draw.note("framework", framework), draw.note("backend", "cuda" if on_gpu() else "llvm"))
-        self._under_jax = oracle.with_gradients(self._fused)
-        # Under JAX new lengths compile again, so a program has two sets of them.
-        self._seeds = draw.rng.integers(2**30, size=2).tolist() if framework == "jax" else None
+        self.framework = Framework(draw, self._fused, "float64" if integers == "int64" else self.dtype)
+        self.label_dtype = "int32" if self.framework.setup.framework == "jax" else draw.one(None, "int32", "int64")
 
     def _arrays(self, draw):
-        source = type(draw)(draw.one(None, *self._seeds), draw.notes) if self._seeds else draw
+        source = self.framework.for_lengths(draw)
         x, y, s, has_exact_ties = self.points(source, self.batches)
         rows, columns = draw.note("lengths", (x.shape[-2], y.shape[-2]))
-        floats = {"x": draw.rng.permutation(x, axis=-2), "y": y, "s": np.array([s])}
+        data = {"x": draw.rng.permutation(x, axis=-2), "y": y, "s": np.array([s])}
         if self.reduction in ("product", "weighted logsumexp", "softmax"):
-            floats["b"] = draw.normal(*(y if self.over == "j" else x).shape[:-1], self.channels)
-        arrays = {name: array.astype(self.dtype) for name, array in floats.items()}
+            b = draw.normal(*(y if self.over == "j" else x).shape[:-1], self.channels)
+            data["b"] = b * (draw.rng.random(b.shape) >= draw.one("zero weights", 0, 0, 0.5))
+        arrays = {name: each.astype(self.dtype) if oracle.is_float(each) else each for name, each in data.items()}
         if self.condition == "labels":
-            arrays |= {name: draw.rng.integers(4, size=n, dtype="int32") for name, n in (("u", rows), ("v", columns))}
+            labels = draw.ids(draw.rng.integers(4, size=rows + columns), self.label_dtype)
+            arrays |= {"u": labels[:rows], "v": labels[rows:]}
         if self.has_ranges:
             count = source.one("clusters", 1, 3, 10, 100)
             arrays |= {"of_i": draw.labels(count, rows), "of_j": draw.labels(count, columns)}
             arrays["near"] = draw.rng.random((count, count)) < draw.one(None, 0.1, 0.5, 0.9)
         return arrays, has_exact_ties
+
+    def _with_junk(self, draw, arrays):
+        """In each row and column that has no pair."""
+        keep, junk = host(self._counted(**{name: oracle.tensor(each) for name, each in arrays.items()})), draw.junk()
+        idle = {"x": ~keep.any(1), "y": ~keep.any(0), "b": ~keep.any(0 if self.over == "j" else 1)}
+        return {
+            name: filled(each, idle[name], junk) if name in idle and oracle.is_float(each) else each
+            for name, each in arrays.items()
+        }
 
     def _keep(self, i, j, u, v):
         return i != j if self.condition == "off the diagonal" else u > v
@@ -212,29 +234,36 @@ class _Reduction:
         if self.has_ranges:
             keywords["ranges"] = kf.ranges_from_labels(of_i, of_j, near)
         b = None if b is None else (kf.Vj if self.over == "j" else kf.Vi)(b)
+        f, b, keywords = self.framework.copied((f, b, keywords))
+        if self.is_branch:
+            f = kf.where(keywords.pop("where"), f, 0)
         if self.reduction in SELECTIONS:
             select = getattr(f, f"{self.reduction}_arg{self.reduction}")
             return dict(zip(("out", "at"), select(*[self.k] * (self.reduction == "kmin"), **keywords), strict=True))
         if self.reduction == "softmax":
             return {"out": f.sumsoftmaxweight(b, **keywords)}
         if self.reduction.endswith("logsumexp"):
-            return {"out": f.logsumexp(weight=None if b is None else 1 + b**2, **keywords)}
+            return {"out": f.logsumexp(weight=None if b is None else b**2, **keywords)}
         return {"out": (f if b is None else f * b).sum(**keywords)}
 
-    def _pairs(self, x, y, s, u=None, v=None, of_i=None, of_j=None, near=None, b=None):
-        """The formula and which pairs count, with the reduced axis at -2."""
-        f = self.formula(x[..., :, None, :], y[..., None, :, :], s)
+    def _counted(self, x, y, u=None, v=None, of_i=None, of_j=None, near=None, **_):
         i, j = oracle.tensor(np.arange(x.shape[-2]))[:, None], oracle.tensor(np.arange(y.shape[-2]))
         keep = self._keep(i, j, None if u is None else u[:, None], v) if self.condition else i + j >= 0
-        keep = (keep & near[of_i[:, None], of_j] if self.has_ranges else keep)[..., None]
+        return (keep & near[of_i[:, None], of_j] if self.has_ranges else keep)[..., None]
+
+    def _pairs(self, x, y, s, **others):
+        """The formula and which pairs count, with the reduced axis at -2."""
+        f, keep = self.formula(x[..., :, None, :], y[..., None, :, :], s), self._counted(x, y, **others)
         return (f, keep) if self.over == "j" else (f.transpose(-2, -3), keep.transpose(-2, -3))
 
     def _folded(self, b=None, **arrays):
         (f, keep), b = self._pairs(**arrays), 1 if b is None else b[..., None, :, :]
         if self.reduction == "softmax":
             return {"out": (oracle.softmax(f, keep, -2)[0] * b).sum(-2)}
+        if self.reduction == "weighted logsumexp":
+            f, keep = f + (b**2).where(b != 0, 1).log(), keep & (b != 0)
         if self.reduction.endswith("logsumexp"):
-            return {"out": oracle.softmax(f + (1 + b**2).log() if torch.is_tensor(b) else f, keep, -2)[1]}
+            return {"out": oracle.softmax(f, keep, -2)[1]}
         return {"out": (f.where(keep, 0) * b).sum(-2)}
 
     def _selected(self, at, **arrays):
@@ -246,25 +275,9 @@ class _Reduction:
         results = {"out": sign * chosen, "best": sign * best, "at": first.where(best != torch.inf, -1)}
         return {name: each.reshape(at.shape) for name, each in results.items()}
 
-    def _found(self, draw, arrays):
-        if self.setup.framework == "jax":
-            return jax.device_get(self._under_jax(arrays))
-        given = {name: self.setup.array(array) for name, array in arrays.items()}
-        if draw.chance("column-major", 0.3):
-            given["x"] = self.setup.array(arrays["x"].swapaxes(-1, -2).copy()).swapaxes(-1, -2)
-        if self.setup.framework != "torch":
-            return {name: host(each) for name, each in self._fused(**given).items()}
-        varied = {name: each.requires_grad_() for name, each in given.items() if each.is_floating_point()}
-        results = self._fused(**given)
-        cotangent = torch.from_numpy(oracle.cotangent(results["out"].shape)).to(results["out"])
-        gradients = torch.autograd.grad(results["out"], list(varied.values()), cotangent, materialize_grads=True)
-        results |= {f"d_{name}": each for name, each in zip(varied, gradients, strict=True)}
-        return {name: host(each) for name, each in results.items()}
-
     def check(self, draw):
         arrays, has_exact_ties = self._arrays(draw)
-        with kf.options(backend=self.setup.backend, **self.options), self.setup.allowing(self.dtype):
-            found = self._found(draw, arrays)
+        found = self.framework.run(draw, self._with_junk(draw, arrays), **self.options)
         definition = self._folded
         if self.reduction in SELECTIONS:
             definition, arrays["at"], found["best"] = self._selected, found.pop("at"), found["out"]
@@ -274,8 +287,4 @@ class _Reduction:
             if has_exact_ties:
                 right = self._selected(**{name: oracle.tensor(array) for name, array in arrays.items()})["at"]
                 assert (host(right) == arrays["at"]).all(), "a tie did not go to the lowest index"
-        # Pruning sorts the points, so the terms from one side add up before those from the other cancel them.
-        clouds = [arrays[name] for name in "xy" if self.options.get("prune")]
-        orders = [np.argsort(cloud.reshape(-1, *cloud.shape[-2:])[0, :, 0].astype("float64")) for cloud in clouds]
-        computed_in = "float64" if self.dtype == "float64" else "float32"
-        return oracle.check(found, definition, arrays, self.dtype, computed_in, orders)
+        return oracle.check(found, definition, arrays, self.dtype, "float64" if self.dtype == "float64" else "float32")

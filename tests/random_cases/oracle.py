@@ -58,24 +58,20 @@ def with_gradients(function):
 
 
 class _RoundedAtRandom(TorchDispatchMode):
-    """Kernels round products and softmax weights to the operands' dtype, and the rest to at least float32."""
+    """As a plain program in this dtype rounds: products and quotients to it, and the rest to at least float32."""
 
-    def __init__(self, dtype, seed, orders):
+    def __init__(self, dtype, seed):
         super().__init__()
         wide = epsilon(jnp.promote_types(dtype, "float32"))
         self._sizes = dict.fromkeys(("mm", "bmm", "div"), epsilon(dtype))
         self._sizes |= dict.fromkeys(_ROUNDED, wide)
-        self._orders = {len(order): tensor(order) for order in orders}
         torch.manual_seed(seed)
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result, name = operation(*args, **kwargs or {}), operation.overloadpacket.__name__
-        if name not in self._sizes or not result.is_floating_point():
-            return result
-        scale, axes = result, args[1] if name == "sum" and len(args) > 1 else ()
-        if len(axes) == 1 and (order := self._orders.get(args[0].shape[axes[0]])) is not None:
-            scale = args[0].index_select(axes[0], order).cumsum(axes[0]).abs().amax(axes[0]).reshape(result.shape)
-        return result + scale.nan_to_num(0, 0, 0) * self._sizes[name] * (2 * torch.rand_like(result) - 1)
+        result, size = operation(*args, **kwargs or {}), self._sizes.get(operation.overloadpacket.__name__)
+        if size and result.is_floating_point():
+            return result * (1 + size * (2 * torch.rand_like(result) - 1))
+        return result
 
 
 def evaluate(definition, arrays, wanted):
@@ -90,21 +86,25 @@ def evaluate(definition, arrays, wanted):
     return {name: each.numpy(force=True) for name, each in results.items()}
 
 
-def check(found, definition, arrays, dtype, computed_in=None, orders=()):
-    """`definition` takes the arrays by name, and gives the results of `found` that are not gradients.
-
-    A sum with as many terms as one of `orders` adds them in that order, and is rounded at its largest partial sum.
-    """
-
+def shaker(definition, arrays, wanted, dtype):
     def shaken(seed):
-        with _RoundedAtRandom(computed_in or dtype, seed, orders):
-            return evaluate(definition, arrays, found)
+        with _RoundedAtRandom(dtype, seed):
+            return evaluate(definition, arrays, wanted)
 
-    return compare(found, evaluate(definition, arrays, found), shaken, dtype, computed_in)
+    return shaken
 
 
-def compare(found, exact, shaken, dtype, computed_in=None):
-    """The greatest error, as a share of what is allowed. `shaken(seed)` gives `exact` with random roundings."""
+def check(found, definition, arrays, dtype, computed_in=None, spoiled=None):
+    """`definition` takes the arrays by name, and gives the results of `found` that are not gradients."""
+    exact, shaken = evaluate(definition, arrays, found), shaker(definition, arrays, found, computed_in or dtype)
+    return compare(found, exact, shaken, dtype, computed_in, spoiled)
+
+
+def compare(found, exact, shaken, dtype, computed_in=None, spoiled=None):
+    """The greatest error, as a share of what is allowed. `shaken(seed)` gives `exact` with random roundings.
+
+    `spoiled` has, for some results, a mask of the entries that depend on a NaN which the definition was not given.
+    """
     errors, allowed, slack = {}, {}, _ROUNDINGS[computed_in or dtype]
     for name, actual in found.items():
         own, right = np.asarray(actual), exact[name]
@@ -112,6 +112,7 @@ def compare(found, exact, shaken, dtype, computed_in=None):
         # A number past the range of the result's dtype rounds to infinity.
         with np.errstate(over="ignore", invalid="ignore"):
             actual = np.where(np.isinf(own) & (right.astype(own.dtype) == own), right, own.astype("float64"))
+        actual = np.where((spoiled or {}).get(name, False), right, actual)
         assert not np.isnan(right).any(), f"{name} has no right value"
         wrong = (actual != right) & ~(np.isfinite(actual) & np.isfinite(right))
         assert not wrong.any(), f"{name}{np.argwhere(wrong)[0]} is {actual[wrong][0]}, and not {right[wrong][0]}"

@@ -1,5 +1,8 @@
 """Random grouped and quantized products, and losses."""
 
+import copy
+import pickle
+
 import jax
 import numpy as np
 import torch
@@ -8,7 +11,7 @@ from support import quick_jit
 
 import kernfold as kf
 from random_cases import oracle
-from random_cases.draws import Backends
+from random_cases.draws import Backends, filled, scaled
 
 DTYPES = ("bfloat16", "bfloat16", "bfloat16", "float16", "float32")
 
@@ -28,7 +31,8 @@ def _quantized(draw, shape, dtype):
         return weights, kf.dequantize(weights, backend="xla")
 
     with jax.default_device(jax.devices("cpu")[0]):
-        return jax.device_get(quick_jit(both)(draw.normal(*shape, dtype=dtype)))
+        weights, decoded = jax.device_get(quick_jit(both)(draw.normal(*shape, dtype=dtype)))
+    return draw.one(None, weights, copy.deepcopy(weights), pickle.loads(pickle.dumps(weights))), decoded
 
 
 def grouped(draw):
@@ -50,14 +54,17 @@ def grouped(draw):
             bounds[-1] = rows
         x, sizes = draw.normal(rows, shape[1], dtype=dtype), np.int32(draw.note("sizes", np.diff(bounds).tolist()))
         w, bounds = decoded if weights else draw.normal(*shape, dtype=dtype), bounds[offset : offset + groups + 1]
+        size, junk = draw.magnitude(dtype), draw.junk()
+        x, w = scaled(x, size), w if weights else scaled(w, 1 / size)
 
         def definition(x, w):
             parts = [x[start:end] @ each for start, end, each in zip(bounds, bounds[1:], w, strict=False)]
             return {"out": torch.nn.functional.pad(torch.cat(parts), (0, 0, int(bounds[0]), rows - int(bounds[-1])))}
 
         padded = x.copy()
-        padded[: bounds[0]] = padded[bounds[-1] :] = np.nan
-        found = backends.run(draw, fused, {"x": padded, "w": weights or w, "sizes": sizes, "offset": np.int32(offset)})
+        padded[: bounds[0]] = padded[bounds[-1] :] = junk
+        given = {"x": padded, "w": weights or filled(w, np.diff(bounds)[:, None, None] == 0, junk)}
+        found = backends.run(draw, fused, given | {"sizes": sizes, "offset": np.int32(offset)})
         return oracle.check(found, definition, {"x": x, "w": w}, dtype)
 
     return check
@@ -70,7 +77,7 @@ def quantized(draw):
     fused = oracle.with_gradients(lambda x, w: {"out": kf.quantized_matmul(x, w)})
 
     def check(draw):
-        arrays = {"x": draw.normal(*draw.one("rows", *rows), shape[0], dtype=dtype)}
+        arrays = {"x": draw.normal(*draw.one("rows", *rows), shape[0], dtype=dtype, scale=draw.magnitude(dtype))}
         found = backends.run(draw, fused, arrays | {"w": weights})
         return oracle.check(found, lambda x, w: {"out": x @ w}, arrays | {"w": decoded}, dtype)
 
@@ -111,8 +118,16 @@ def losses(draw):
         for model in models:
             arrays[f"{model}hidden"] = draw.normal(tokens, width, dtype=dtype)
             arrays[f"{model}w"] = draw.normal(width, classes, dtype=dtype, scale=scale / width**0.5)
-        padded = arrays["hidden"].copy()
-        padded[is_ignored] = np.nan
-        return oracle.check(backends.run(draw, fused, arrays | {"hidden": padded}), definition, arrays, dtype)
+        given = dict(arrays)
+        if "label_smoothing" not in numbers and draw.chance("banned classes", 0.3):
+            # Their logits are -inf. In the definition they are finite, and so low that their probability is 0 too.
+            is_banned = (draw.rng.random(classes) < draw.one(None, 0.01, 0.9)) & ~np.isin(range(classes), labels)
+            for model in models:
+                arrays[f"{model}hidden"][:, 0] = 1
+                entries = (np.arange(width) == 0)[:, None] & is_banned
+                given[f"{model}w"] = filled(arrays[f"{model}w"], entries, -np.inf)
+                arrays[f"{model}w"] = filled(arrays[f"{model}w"].astype("float64"), entries, -1e6)
+        given["hidden"] = filled(arrays["hidden"], is_ignored[:, None], draw.junk())
+        return oracle.check(backends.run(draw, fused, given), definition, arrays, dtype)
 
     return check

@@ -9,7 +9,7 @@ import torch
 from recurrence_support import inputs, is_token, ours
 
 from random_cases import oracle
-from random_cases.draws import Backends
+from random_cases.draws import Backends, scaled
 
 MODELS = (
     *(f"{name}:{form}" for name in ("linear_attention", "delta_rule") for form in ("none", "head", "token", "channel")),
@@ -90,6 +90,25 @@ def _fused(model, **arrays):
     return {"out": out, "state": state}
 
 
+def _diverge(draw, arrays):
+    """The arrays with a NaN in one token, and which entries of each result may depend on it."""
+    tokens = [name for name, each in arrays.items() if oracle.is_float(each) and is_token(name, each)]
+    name = draw.one("diverged", *tokens)
+    (items, length), states = arrays[name].shape[:2], np.arange(len(arrays["initial_state"]))
+    item, token = draw.note("at", draw.rng.integers([items, length]).tolist())
+    given = arrays | {name: arrays[name].copy()}
+    given[name][item, token] = np.nan
+    ids, first, last = arrays.get("segment_ids", np.zeros((items, length))), states == item, states == item
+    if "q_starts" in arrays:
+        ids = np.searchsorted(arrays["q_starts"][1:], np.arange(length), "right")[None]
+        first = last = states == np.append(arrays["state_indices"], -1)[ids[0, token]]
+    own = (ids == ids[item, token]) & (np.arange(items) == item)[:, None]
+    if "segment_ids" in arrays:
+        first, last = first & own[item, 0], last & own[item, -1]
+    reached = {"out": own & (np.arange(length) >= token), "state": last, "d_initial_state": first}
+    return given, reached | {f"d_{name}": own for name in tokens}
+
+
 def recurrences(draw):
     model, dtype = draw.one("model", *MODELS), draw.one("dtype", "bfloat16", "bfloat16", "float16", "float32")
     packing = draw.one("packing", None, None, "segments", "pool")
@@ -109,14 +128,25 @@ def recurrences(draw):
     def check(draw):
         drawn = inputs(model, items, length, **sizes, harsh=draw.chance("harsh", 0.3), seed=draw.rng.integers(2**30))
         arrays = {name: array.astype(dtype) if name in _NARROW else array for name, array in drawn.items()}
+        if model != "rwkv4":
+            # The others are linear in their values and their state together.
+            size = draw.magnitude(dtype)
+            arrays |= {name: scaled(arrays[name], size) for name in ("v", "x", "initial_state") if name in arrays}
         if packing == "segments":
-            arrays["segment_ids"] = np.stack([draw.labels(draw.one(None, 1, 3, 9), length) for _ in range(items)])
+            labels = np.stack([draw.labels(draw.one(None, 1, 3, 9), length) for _ in range(items)])
+            arrays["segment_ids"] = draw.ids(labels)
         if packing == "pool":
             arrays["q_starts"] = np.int32(draw.note("q_starts", draw.bounds(sequences, length).tolist()))
             slots = draw.rng.permutation(sequences + 3)[:sequences] - 1
             arrays["state_indices"] = np.int32(draw.note("slots", slots.tolist()))
 
-        found = backends.run(draw, fused, arrays)
+        given, reached = _diverge(draw, arrays) if draw.chance(None, 0.4) else (arrays, {})
+        found, spoiled = backends.run(draw, fused, given), {}
+        for name, each in found.items() if reached else ():
+            # All tokens share the other operands. The state of RWKV-4 is compared with its two parts first.
+            mask = reached.get(name, np.True_)
+            mask = mask[None] if (name, model) == ("state", "rwkv4") else mask
+            spoiled[name] = np.expand_dims(mask, tuple(range(mask.ndim, each.ndim)))
 
         def evaluate(seed=None):
             rng, size = np.random.default_rng(seed), 0 if seed is None else oracle.epsilon(dtype)
@@ -124,6 +154,6 @@ def recurrences(draw):
             shaken = {name: array * (1 + size * rng.uniform(-1, 1, array.shape)) for name, array in floats.items()}
             return oracle.evaluate(_definition, arrays | shaken, found)
 
-        return oracle.compare(found, evaluate(), evaluate, dtype)
+        return oracle.compare(found, evaluate(), evaluate, dtype, spoiled=spoiled)
 
     return check
