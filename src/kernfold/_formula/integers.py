@@ -57,7 +57,7 @@ def keep_exact(
     lines, forms, arrays = program.lines, {}, {}
     is_large = not is_torch_compiling() and math.prod(shape) >= _WORTH_A_WAIT
     for position, variable in integers.items():
-        bounds = _bounds(variable, is_large)
+        bounds = bounds_of(variable, is_large)
         starts = [0]
         if magnitude(bounds) > EXACT_IN[working]:
             arrays[position], kind = _as_integers(variable, bounds, framework)
@@ -79,7 +79,7 @@ def keep_exact(
     return arrays
 
 
-def _bounds(variable: Variable, is_large: bool) -> Bounds:
+def bounds_of(variable: Variable, is_large: bool) -> Bounds:
     """Those of the data where they are cheap to find, and otherwise those of its dtype."""
     bits = 1 if variable.dtype == "bool" else int(variable.dtype.lstrip("uint"))
     bounds = (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if variable.dtype[0] == "i" else (0, 2**bits - 1)

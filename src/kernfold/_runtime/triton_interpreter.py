@@ -103,11 +103,6 @@ def _widened(handle: Any) -> Any:
 
 
 class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
-    def binary_op(self, lhs: Any, rhs: Any, op: Any) -> Any:
-        """The interpreter gives a comparison its operands' type, which a mask may not have."""
-        found = super().binary_op(lhs, rhs, op)
-        return interpreter.TensorHandle(found.data, tl.int1) if found.data.dtype == bool else found
-
     def cast_impl(self, source: Any, target: Any) -> Any:
         if target.scalar == tl.bfloat16:
             return interpreter.TensorHandle(source.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
