@@ -151,7 +151,7 @@ def centroids_and_masses(points: Array, labels: Array, weights: Array | None) ->
         for name, each in (("points", points), ("weights", masses))
     ]
     with np.errstate(all="ignore"):
-        found = _means(framework, *(like(each, model, working) for each in arrays), keys, count)
+        found = _means(framework, like(arrays[0], model, working), like(arrays[1], model, working), keys, count)
     centroids, totals = (
         like(each, model if moving else points, working if dtype == "float64" and moving else dtype) for each in found
     )

@@ -405,6 +405,7 @@ def _extend_linearly(function: Callable[..., Any], *linear_in: str) -> None:
     COMPLEX_FORMS[function.__name__] = form
 
 
+_function: Callable[..., Any]
 for _function in (tensors.tensordot, tensors.tensorprod, tensors.kron):
     _extend_linearly(_function, "f", "g")
 for _function in (tensors.matvecmult, tensors.vecmatmult):

@@ -100,6 +100,10 @@ class Framework(Arrays):
         """The arrays, fit to meet in a loop's state."""
         return arrays
 
+    def gathered(self, array: Array) -> Array:
+        """The whole array on each device, for functions that cannot take one that is split."""
+        return array
+
     def opened(self, function: Callable[[Array], Array], like: Array) -> tuple[Callable[..., Array], Sequence[Array]]:
         """A function that may be called after this trace has ended, and the arrays that it then needs first."""
         return lambda _, x: function(x), ()

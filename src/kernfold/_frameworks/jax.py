@@ -85,6 +85,10 @@ class Jax(Framework):
     def aligned(self, arrays: Sequence[Array]) -> Sequence[Array]:
         return with_common_varying_axes(arrays)
 
+    def gathered(self, array: Array) -> Array:
+        placed = jax.typeof(array).sharding
+        return jax.sharding.reshard(array, placed.update(spec=jax.P())) if any(placed.spec) else array
+
     def opened(self, function: Callable[[Array], Array], like: Array) -> tuple[Callable[..., Array], Sequence[Array]]:
         closed = jax.make_jaxpr(function)(like)
         return lambda arrays, x: jax.core.eval_jaxpr(closed.jaxpr, arrays, x)[0], self.detach(closed.consts)

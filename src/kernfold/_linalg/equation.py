@@ -137,6 +137,7 @@ def _iterate(
     (equation, transposed), (*operands, alpha) = fixed, parameters
     framework, matrix, given = equation.framework, equation.matrix, equation.preconditioner
     times = matrix.transposed if transposed and isinstance(matrix, SumMatrix) else matrix
+    precondition: Callable[[Array], Array] | None
     if isinstance(given, str):
         precondition = nystrom(framework, lambda x: matrix(operands, x), alpha, b)
     else:

@@ -34,9 +34,8 @@ def nystrom(framework: Framework, product: Product, alpha: Array, like: Array) -
     values, vectors = xp.linalg.eigh(times(sketch.swapaxes(-1, -2), image))
     root = times(image, vectors / xp.maximum(values[..., None, :], shift / 2) ** 0.5)
     basis, singular, _ = xp.linalg.svd(root, full_matrices=False)
-    shifted = singular[..., None] ** 2 + (abs(framework.gathered(alpha)).mean(axis=-2, keepdims=True) / scale).clip(
-        0, 1 / noise**2
-    )
+    ridge = abs(framework.gathered(alpha)).mean(axis=-2, keepdims=True) / scale
+    shifted = singular[..., None] ** 2 + ridge.clip(0, 1 / noise**2)
     # Below this the subtraction cancels, and the preconditioner is no longer positive.
     damping = (shifted[..., -1:, :] / shifted).clip(noise * 16, 1) - 1
     return lambda residual: residual + times(basis, damping * times(basis.swapaxes(-1, -2), residual))

@@ -201,7 +201,7 @@ def _packing(q_starts: Any, state_indices: Any, length: int, slots: int | None) 
     if known is not None and ((known < -1) | (known >= slots)).any():
         raise ValidationError(f"state_indices is {known}. Expected slots from 0 to {slots - 1}, or -1 for none.")
     if known is not None and is_lost is None:
-        taken = np.where(is_used, known.astype("int32"), -1)
+        taken: Array = np.where(is_used, known.astype("int32"), -1)
         if len(np.unique(taken[taken >= 0])) < (taken >= 0).sum():
             raise ValidationError(f"state_indices is {known}, so two sequences write one slot. Give each its own.")
         return Packing(starts, taken)

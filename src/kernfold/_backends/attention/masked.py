@@ -49,7 +49,7 @@ def _compute(counts: Array, first: Array, second: Array, *, result: str, dtype: 
 
     def careful() -> Array:
         # The matrix is not rounded here, since a cotangent may be too large for float16.
-        total = plain(matrix, jnp.where(jnp.isfinite(second), second, 0), matrix.dtype)
+        total = plain(matrix, jnp.where(jnp.isfinite(second), second, 0), matrix.dtype.name)
         ends = jnp.concatenate([~(second < jnp.inf), ~(second > -jnp.inf)], -1)
         above, below = jnp.split(jnp.where(plain(counts, ends, "float32") > 0, jnp.inf, 0), 2, -1)
         return jnp.where(jnp.isfinite(quick), quick, total + (above - below))

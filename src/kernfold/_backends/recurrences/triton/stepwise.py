@@ -108,7 +108,7 @@ class Stepwise:
         """Likewise the tokens' cotangents, in the order of `step_back`, and then the weights' and the first state's."""
         along = {name: self.along[name] for name in self.tokens} | {"scale": _NUMBER}
         constants = {"CHANGES": tuple(along.get(name, -1) for name in changes)}
-        tile = self.constants["PARTS"], self.constants["PADDED_SIZE"], self._careful_tile
+        tile: Any = self.constants["PARTS"], self.constants["PADDED_SIZE"], self._careful_tile
         kept = blank((self.program.chunks, self.heads, *tile), "float32")
         inputs = [first if ends[0] else None, d_out, d_last if ends[1] else None]
         return self._again("steps_back_again", constants, flags, ends, inputs, [kept], (*changes.values(), *rest))
