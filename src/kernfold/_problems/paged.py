@@ -20,14 +20,10 @@ class Paged(NamedTuple):
 
     @property
     def hides_keys(self) -> bool:
-        """Whether a token may leave out a key within its reach."""
-        return not self.is_banded or may_drop_kept_pairs(self.pairs)
-
-
-def may_drop_kept_pairs(pairs: Attention) -> bool:
-    """By dropout, or by a logit of -inf. Scaling and capping the product give none."""
-    ops = {node.op for node in graph.walk([pairs.logit]) if node.axes}
-    return not (pairs.weight.equals(1) and ops <= {"dot", "mul", "div", "tanh"})
+        """Whether a token may leave out a key within its reach: by a mask, by dropout, or by a logit of -inf."""
+        ops = {node.op for node in graph.walk([self.pairs.logit]) if node.axes}
+        # Scaling and capping the product give no -inf.
+        return not (self.is_banded and self.pairs.weight.equals(1) and ops <= {"dot", "mul", "div", "tanh"})
 
 
 class Cache(NamedTuple):

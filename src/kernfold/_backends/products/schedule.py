@@ -6,6 +6,7 @@ If it is not known which rows are whose, every bound is -1, and every product is
 from __future__ import annotations
 
 import jax.numpy as jnp
+from jax import lax
 
 from kernfold._runtime.arrays import Array
 
@@ -26,6 +27,8 @@ def row_tiles(bounds: Array, length: int, rows: int, on_grid: bool = False) -> A
     empty group has one too.
     """
     groups, is_lost, bounds = len(bounds) - 1, bounds[0] < 0, jnp.maximum(bounds, 0)
+    # XLA would otherwise compute the bounds again in each term of the running sum.
+    bounds = lax.optimization_barrier(bounds)
     starts, ends = jnp.pad(bounds, (1, 0)), jnp.pad(bounds, (0, 1), constant_values=length)
     origins = starts // rows * rows if on_grid else starts
     counts = jnp.maximum((ends - origins + (rows - 1)) // rows, int(on_grid))

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernfold._backends.attention.base import Inputs, Job
 from kernfold._backends.attention.pallas import pairs
-from kernfold._backends.attention.pallas.hopper import ROWS, TILE, View, as_tile
+from kernfold._backends.attention.pallas.hopper import ROWS, View, as_tile, for_rows
 from kernfold._backends.attention.pallas.pairs import LOG2E, Pairs, spread
 from kernfold._backends.attention.pallas.pipeline import (
     SHARED_BYTES,
@@ -96,7 +95,7 @@ class _Warpgroup:
 
     def nothing(self) -> _Unfinished:
         p, zero = as_tile(jnp.zeros((), self._dtype), (ROWS, self._config["columns"])), jnp.int32(0)
-        return _Unfinished(_Softmax(p, self._zeros(), _for_rows(0.0), _for_rows(0.0)), (zero, zero, zero))
+        return _Unfinished(_Softmax(p, self._zeros(), for_rows(0.0), for_rows(0.0)), (zero, zero, zero))
 
     def compute(self, block: Block, work: Work, first: Array, left: _Unfinished) -> _Unfinished:
         """With two resident buffers, a tile's first step also finishes the tile before, so the products never pause."""
@@ -136,7 +135,7 @@ class _Warpgroup:
         if not overlaps:
             has_previous(lambda: self.finish(block, work.number, first, left))
             block.release_previous(work.number)
-        sink = _for_rows(own.uniform(problem.sink))
+        sink = for_rows(own.uniform(problem.sink))
         shift = jnp.maximum(sink, np.finfo("float32").min)
         block.resident.wait(work.number)
         start = left.state._replace(shift=shift, total=jnp.exp2((sink - shift) * self._rate))
@@ -180,7 +179,3 @@ class _Warpgroup:
 
     def _rows(self, block: Block, number: Array, width: int) -> View:
         return block.resident.view(number, width)._replace(row=block.group * ROWS, rows=ROWS)
-
-
-def _for_rows(value: Any) -> Array:
-    return plgpu.layout_cast(jnp.full((ROWS,), value, "float32"), TILE.reduce(1))

@@ -64,6 +64,10 @@ def as_tile(value: Array, shape: Sequence[int]) -> Array:
     return plgpu.layout_cast(jnp.broadcast_to(value, shape), TILE)
 
 
+def for_rows(value: Any) -> Array:
+    return plgpu.layout_cast(jnp.full((ROWS,), value, "float32"), TILE.reduce(1))
+
+
 def _inline(function: Callable[..., Any], args: Sequence[tuple[Any, Any]], results: Sequence[Array] = ()) -> Any:
     """Call Mosaic itself on (value, layout or reference type) pairs. `results` are arrays to imitate."""
     types = [plgpu.ShapeDtypeStruct(each.shape, each.dtype, TILE) for each in results]
@@ -320,9 +324,12 @@ class Hopper:
         def test(target: Any, array: Any) -> None:
             words = _in_eights(array)
             # One multiply-add tests two entries. If it overflows, the alarm is false and costs only time.
-            total = mgpu.c(0, ir.F32Type.get())
-            for first, second in words[:1, :, 0] if by_rows else words.reshape(-1, 2):
-                total = math.fma(first, second, total)
+            pairs = words[:1, :, 0] if by_rows else words.reshape(-1, 2)
+            # In a single chain, each would wait for the one before.
+            chains = [arith.mulf(*pair) for pair in pairs[:4]]
+            for at, (first, second) in enumerate(pairs[4:]):
+                chains[at % 4] = math.fma(first, second, chains[at % 4])
+            total = functools.reduce(arith.addf, chains)
             text = "{ .reg .pred p; testp.finite.f32 p, $1; @!p st.s32 [$0], -1; }"
             utils.inline_ptx(text, utils.memref_ptr(target), total)
 

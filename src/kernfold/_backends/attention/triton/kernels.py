@@ -139,9 +139,16 @@ def is_any(conditions):
 
 
 @jit
-def report(alarms, total):
-    """Raise this program's alarm unless the total of its results is finite."""
-    tl.store(alarms + tl.program_id(0), tl.where(is_finite(total), 0, -1).to(tl.int8))
+def clear(alarms):
+    tl.store(alarms + tl.program_id(0), 0)
+    tl.debug_barrier()
+
+
+@jit
+def report(alarms, totals):
+    """Raise this program's alarm unless each row's total is finite. One total of them all would need barriers."""
+    own = alarms + tl.program_id(0) + tl.full(totals.shape, 0, tl.int32)
+    tl.store(own, tl.full(totals.shape, -1, tl.int8), is_finite(totals) == 0)
 
 
 @jit
@@ -199,6 +206,7 @@ def fold_tiles(state, queries, k, v, visits, tables, n, h, i, partial: tl.conste
 
 @jit
 def attention_forward(q, k, v, visits, tables, out, shifts, log_sums, alarms):
+    clear(alarms)
     n, h, visits = find_work(visits, HEADS)
     tile = tl.load(visits + TILE)
     i, queries = tile * ROWS + tl.arange(0, ROWS), load(q, n, h, tile, Q, True)
@@ -209,7 +217,7 @@ def attention_forward(q, k, v, visits, tables, out, shifts, log_sums, alarms):
     store(out, n, h, tile, OUT, normalized(values, total))
     tl.store(of_head(shifts, n, h) + i, shift, i < QUERIES)
     tl.store(of_head(log_sums, n, h) + i, libdevice.log(total), i < QUERIES)
-    report(alarms, tl.sum(values))
+    report(alarms, tl.sum(values, 1))
 
 
 @jit
@@ -233,6 +241,7 @@ def add_to_queries(dq, own, k, v, visits, tables, sums, n, h, i, partial: tl.con
 @jit
 def attention_dq(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, zeroed, dq, alarms, sums):
     """Also adds the tables' cotangents to `sums`, which is the same memory as `zeroed`."""
+    clear(alarms)
     n, h, visits = find_work(visits, HEADS)
     tile = tl.load(visits + TILE)
     i = tile * ROWS + tl.arange(0, ROWS)
@@ -248,7 +257,7 @@ def attention_dq(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, zeroe
         total = add_to_queries(total, own, k, v, visits, tables, sums, n, h, i, True)
     total = add_to_queries(total, own, k, v, visits, tables, sums, n, h, i, False)
     store(dq, n, h, tile, Q, total * SLOPE_FACTOR)
-    report(alarms, tl.sum(total))
+    report(alarms, tl.sum(total, 1))
 
 
 @jit
@@ -276,6 +285,7 @@ def add_to_keys(state, keys, values, of_queries, visits, tables, n, key_head, j,
 
 @jit
 def attention_dk(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, dk, dv, alarms):
+    clear(alarms)
     n, head, visits = find_work(visits, HEADS // GROUP)
     tile = tl.load(visits + TILE)
     j, of_queries = tile * COLUMNS + tl.arange(0, COLUMNS), (q, d_out, shifts, log_sums, deltas)
@@ -286,4 +296,4 @@ def attention_dk(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, dk, d
     state = add_to_keys(state, keys, values, of_queries, visits, tables, n, head, j, False)
     store(dk, n, head, tile, K, state[0] * SLOPE_FACTOR)
     store(dv, n, head, tile, V, state[1])
-    report(alarms, tl.sum(tl.sum(state[0], 1) + tl.sum(state[1], 1)))
+    report(alarms, tl.sum(state[0], 1) + tl.sum(state[1], 1))

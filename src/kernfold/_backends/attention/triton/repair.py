@@ -14,7 +14,6 @@ from kernfold._problems.attention import FIRST_TABLE
 from kernfold._runtime import triton
 from kernfold._runtime.arrays import Array
 
-_PROGRAMS_A_MULTIPROCESSOR = 2
 _MOST_ALARMS_AT_ONCE = 8192
 
 
@@ -45,8 +44,7 @@ def _launch(
         "IEEE": tiling.number_bytes(shape) == 4,
     }
     text = source.module(job.problem, shape, (side, side), settings, (), "repair_kernels")
-    most = _PROGRAMS_A_MULTIPROCESSOR * (job.gpu[1] if job.gpu else 1)
-    programs = min(shape.items * shape.heads * max(row_tiles, column_tiles), most)
+    programs = min(shape.items * shape.heads * max(row_tiles, column_tiles), job.gpu[1] if job.gpu else 2)
     kernel = triton.Kernel(text, f"attention_repair_{name}", programs, warps=8, stages=1)
     given = [*inputs[:FIRST_TABLE], *more, tuple(alarms), backend.tables_of(job, inputs), results]
     return backend.run(job, kernel, given, [results], FIRST_TABLE if more else 1)

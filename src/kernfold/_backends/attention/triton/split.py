@@ -18,8 +18,8 @@ from kernfold._codegen.layout import ceil_div
 from kernfold._ir import graph
 from kernfold._ir.graph import Node
 from kernfold._prepare import tiles
-from kernfold._problems.attention import Attention, H, Shape
-from kernfold._problems.paged import Cache, may_drop_kept_pairs
+from kernfold._problems.attention import Attention, Shape
+from kernfold._problems.paged import Cache
 from kernfold._runtime import triton
 from kernfold._runtime.arrays import Array
 
@@ -120,10 +120,7 @@ def forward(job: Job, inputs: Inputs, run: Callable[..., Sequence[Array]]) -> Se
 
     q, reach = inputs.q.reshape(-1, shape.heads, shape.width), jnp.full(2, _ANY_DISTANCE, "int32")
     given = q, cache, table, reach, inputs.matrices(shape), gpu, run
-    pairs = job.problem.located(shape)
-    # One query whose heads all see the same run of keys reads no others.
-    is_one_run = shape.rows == 1 and not _may_have_gaps(job.problem.keep) and H not in graph.walk([pairs.keep])
-    call = launch.Call(pairs, shape, "separate", *given, hides_keys=not is_one_run or may_drop_kept_pairs(pairs))
+    call = launch.Call(job.problem.located(shape), shape, "separate", *given)
     each_row = jax.ShapeDtypeStruct(q.shape[:2], "float32")
     blanks = jax.ShapeDtypeStruct((*q.shape[:2], shape.value_width), shape.dtype), each_row, each_row
     out, *rows = launch.attend(call, runs, chosen, band, shape.items * ceil_div(shape.rows, band), blanks)

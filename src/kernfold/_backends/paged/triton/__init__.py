@@ -56,7 +56,7 @@ class Attend(TritonRoutine):
             q = product("thd,fd->thf", q, k_basis, "float32")
         gpu = self.site.gpu or (80, 1)
         given = q, cache, (sequences.table,), reach, tables, gpu, self.launch
-        call = launch.Call(problem.pairs, shape, problem.layout, *given, problem.hides_keys)
+        call = launch.Call(problem.pairs, shape, problem.layout, *given)
         runs = Runs.of(sequences, tokens, reach, problem.is_decode)
         each_row = jax.ShapeDtypeStruct(q.shape[:2], "float32")
         out = jax.ShapeDtypeStruct((*q.shape[:2], shape.value_width), dtype if v_basis is None else "float32")

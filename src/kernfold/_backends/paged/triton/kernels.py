@@ -192,7 +192,7 @@ def fold_tile(
     greatest = tl.maximum(shift, tl.max(logits, 1))
     p, decay = tl.exp2((logits - greatest[:, None]) * TO_EXPONENT), tl.exp2((shift - greatest) * TO_EXPONENT)
     earlier, total = total, tl.fma(total, decay, tl.sum(p, 1))
-    if MAY_OVERFLOW and (is_careful or not HIDES_KEYS):
+    if MAY_OVERFLOW and is_careful:
         share = per_unit(total)
         p, decay = p * share[:, None], decay * (above(earlier) * share)
     counts = tl.where(logits == float("-inf"), 0.0, weight(*pair)) != 0 if is_careful else None
@@ -284,7 +284,7 @@ def fold_piece(q, k, v, scales, table, reach, plan, tables, results, row, is_car
     span = table, n, first, end
     full = tl.maximum(highest - left, first), tl.minimum(lowest + right, field(plan, END_KEY) - 1) + 1
     sums, shift, total = fold_tiles((main, rest, factor), (k, v, key_head), (tables, n, h, i), span, full, is_careful)
-    unit = above(total) if MAY_OVERFLOW and (is_careful or not HIDES_KEYS) else 1.0
+    unit = above(total) if MAY_OVERFLOW and is_careful else 1.0
     total = tl.where(field(plan, IS_LOST) != 0, float("nan"), total)
 
     # Reading this again has the rows computed again. Kept from before the loops, they would crowd the registers.
@@ -317,11 +317,10 @@ def fold_pieces(q, k, v, scales, table, reach, plan, tables, earlier, parts, par
         return
     results = parts, part_rows, out, shifts, log_sums
     sums, total = fold_piece(q, k, v, scales, table, reach, plan + entry, tables, results, tl.arange(0, ROWS), False)
-    if HIDES_KEYS:  # noqa: SIM102
-        if is_spoiled(sums, total):
-            # Other threads may store a row this time.
-            tl.debug_barrier()
-            fold_with_care(q, k, v, scales, table, reach, plan + entry, tables, results)
+    if is_spoiled(sums, total):
+        # Other threads may store a row this time.
+        tl.debug_barrier()
+        fold_with_care(q, k, v, scales, table, reach, plan + entry, tables, results)
 
 
 @jit

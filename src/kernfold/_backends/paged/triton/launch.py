@@ -39,7 +39,6 @@ class Call(NamedTuple):
     tables: Sequence[Array]  # as matrices
     gpu: tuple[int, int]
     launch: Callable[..., Sequence[Array]]  # as `TritonRoutine.launch`
-    hides_keys: bool  # whether a band of one token may leave out a key that it reads
     has_full_tiles: bool = False  # whether every pair within the reach counts, so that a tile of them needs no mask
 
     @property
@@ -134,7 +133,6 @@ def _module(call: Call, tiling: Tiling, sizes: dict[str, int], read: Sequence[in
         "HAS_K_SCALE": cache.k_scale is not None,
         "HAS_V_SCALE": cache.v_scale is not None,
         "HAS_FULL_TILES": call.has_full_tiles,
-        "HIDES_KEYS": call.hides_keys or sizes["TOKENS"] > 1,
         **_nan_mark(cache.k_pages),
         "RESCALES_QUERIES": operand == "float16" != shape.dtype,
         "CONVERTS_FP8": call.gpu[0] >= 89,

@@ -20,7 +20,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from kernfold._backends.attention.pallas.hopper import CHUNK, ROWS, SCALAR, SWIZZLE, Hopper, Ref, View, as_tile
+from kernfold._backends.attention.pallas.hopper import (
+    CHUNK,
+    ROWS,
+    SCALAR,
+    SWIZZLE,
+    Hopper,
+    Ref,
+    View,
+    as_tile,
+    for_rows,
+)
 from kernfold._backends.attention.pallas.pipeline import (
     SHARED_BYTES,
     Buffer,
@@ -197,11 +207,12 @@ class Kernel:
             pl.when(at > 0)(lambda: stream.release(step - 1))
             return total
 
-        blank = jnp.float32(0) if tile.is_lost is None else jnp.where(tile.is_lost, jnp.float32("nan"), jnp.float32(0))
-        total = lax.fori_loop(jnp.int32(0), tile.steps, add, as_tile(blank, (ROWS, self.columns)))
+        total = lax.fori_loop(jnp.int32(0), tile.steps, add, as_tile(jnp.float32(0), (ROWS, self.columns)))
         total = hopper.finish(total)
         pl.when(tile.steps > 0)(lambda: stream.release(first + tile.steps - 1))
-        return total
+        if tile.is_lost is None:
+            return total
+        return hopper.rarely("mul", total, for_rows(jnp.where(tile.is_lost, jnp.float32("nan"), jnp.float32(1))))
 
     def _store(self, hopper: Hopper, total: Array, staging: Ref, out: Ref, own: Tile) -> None:
         slots, _, width = staging.shape

@@ -32,6 +32,8 @@ Four = tuple[Array | None, ...]
 
 # A descriptor's rows are multiples of 16 bytes, and a product's sides are at least 16.
 _ALIGNMENT, _LEAST_TILE = 8, 16
+# With no more registers, three programs of four warps share a multiprocessor.
+_THIRD = 168
 
 
 class _Prepared(NamedTuple):
@@ -105,12 +107,12 @@ class Chunked:
     def _each_token(self, width: int, dtype: Any, is_needed: bool = True) -> Any:
         return blank((*self.program.rows, self.core.heads, width), dtype, is_needed)
 
-    def _each_chunk(self, name: str, inputs: Any, results: Any, in_place: int = 0) -> Any:
+    def _each_chunk(self, name: str, inputs: Any, results: Any, in_place: int = 0, registers: int | None = None) -> Any:
         inputs = [tuple(self.tokens.get(name) for name in MATRIX_TOKENS), self.core.scale, *inputs]
         files = "products", "by_channel" if self.by_channel else "by_head"
         constants = self.constants | {"CHANNEL_TILE": _step(self.size, self.config["channels"])}
         # One warp for each 16 tokens, which are the rows of one instruction.
-        grid = Grid(self.program.chunks * self.core.heads, self.program.chunk // 16)
+        grid = Grid(self.program.chunks * self.core.heads, self.program.chunk // 16, registers=registers)
         return self.program.launch(files, name, constants, grid, inputs, results, in_place)
 
     def _prepare(self) -> _Prepared:
@@ -123,7 +125,8 @@ class Chunked:
             tuple(blank((count, chunk, chunk), self.dtype, each) for each in has_scores),
             blank((count, self.padded_size if self.by_channel else 1), "float32"),
         ]
-        decayed, scores, whole = self._each_chunk("prepare", (), results)
+        is_light = self.feeds and self.dtype == "bfloat16" and "g" not in self.tokens
+        decayed, scores, whole = self._each_chunk("prepare", (), results, registers=_THIRD if is_light else None)
         sides, factors = (decayed, None) if self.by_channel else (tuple(self.tokens[name] for name in "qkkk"), decayed)
         return _Prepared(_those(has_side, sides), factors, _those(has_scores, scores), whole)
 

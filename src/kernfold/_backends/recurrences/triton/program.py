@@ -25,6 +25,7 @@ class Grid(NamedTuple):
     programs: int
     warps: int
     stages: int = 1
+    registers: int | None = None
 
 
 def working_dtype(dtype: str) -> str:

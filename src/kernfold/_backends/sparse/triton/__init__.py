@@ -3,7 +3,8 @@
 By query, every query reads all of its keys, at the rate of the L2 cache. By block, the visits are sorted, so a block is
 read once for all of them. Each visit then writes its own part of the result, a chunk of tokens at a time.
 
-A block's later keys still enter its products, as 0 · value. So a list that may meet NaN that way goes by query.
+A block's later keys still enter its products, as 0 · value, and its sums may overflow before they are normalized. So a
+list that may have met either goes by query.
 """
 
 from __future__ import annotations
@@ -80,9 +81,10 @@ class Attend(TritonRoutine):
         def forward(blocks: Array, floats: Any, _saving: bool) -> Any:
             losses, main = lists.losses(blocks), _Pass(self, problem, config, "", blocks, floats)
             out, shift, total = results = main.forward(losses)
-            if main.has_later_keys:
+            if config["by_block"]:
                 careful = _Pass(self, problem, _by_query(config, ""), "", blocks, floats)
-                out, shift, total = careful.forward_of_some(losses, main.is_beside_nan(floats[2]), results)
+                is_spoiled = jnp.isnan(total).reshape(*blocks.shape[:3], -1).any(-1)
+                out, shift, total = careful.forward_of_some(losses, is_spoiled, results)
             return (out, shift + jnp.log(total)), (shift, 1 / total)
 
         def backward(blocks: Array, floats: Any, saved: Any, results: Any, cotangents: Any) -> Any:

@@ -109,10 +109,11 @@ def finish(values, unit, shift, total, at, exists, losses, out, shifts, totals):
 
 
 @jit
-def attend_list(program, q, k, v, scale, blocks, losses, out, shifts, totals):
+def attend_list(program, q, k, v, scale, blocks, losses, out, shifts, totals, is_careful: tl.constexpr):
+    """It stores the list's results, and gives its sums. With care, those cannot overflow."""
     token, key_head, at, exists = own_list(program)
     queries, factor = load(q, at, exists, K), tl.load(scale)
-    may_overflow: tl.constexpr = queries.dtype != tl.float16
+    has_unit: tl.constexpr = is_careful and queries.dtype != tl.float16
     values = tl.full((ROWS, V[1]), 0, tl.float32)
     shift, total = tl.full((ROWS,), LOWEST, tl.float32), tl.full((ROWS,), 0, tl.float32)
     ahead = listed(blocks, token, key_head, 0)
@@ -124,11 +125,17 @@ def attend_list(program, q, k, v, scale, blocks, losses, out, shifts, totals):
         greatest = tl.maximum(shift, tl.max(logits, 1))
         p, decay = tl.exp2((logits - greatest[:, None]) * LOG2_E), tl.exp2((shift - greatest) * LOG2_E)
         before, shift, total = total, greatest, tl.fma(total, decay, tl.sum(p, 1))
-        if may_overflow:
+        if has_unit:
             share = per_unit(total)
             p, decay = p * share[:, None], decay * (above(before) * share)
         values = product(p, load(v, place, j >= 0, V), values * decay[:, None])
-    finish(values, above(total) if may_overflow else 1.0, shift, total, at, exists, losses, out, shifts, totals)
+    finish(values, above(total) if has_unit else 1.0, shift, total, at, exists, losses, out, shifts, totals)
+    return values
+
+
+@jit(noinline=True)
+def attend_with_care(program, q, k, v, scale, blocks, losses, out, shifts, totals):
+    attend_list(program, q, k, v, scale, blocks, losses, out, shifts, totals, True)
 
 
 @jit
@@ -154,7 +161,10 @@ def pull_list(program, q, k, v, scale, d_out, rows, blocks, dq, dk, dv):
 
 @jit
 def forward_by_query(q, k, v, scale, blocks, losses, out, shifts, totals):
-    attend_list(tl.program_id(0), q, k, v, scale, blocks, losses, out, shifts, totals)
+    values = attend_list(tl.program_id(0), q, k, v, scale, blocks, losses, out, shifts, totals, False)
+    if not tl.abs(tl.sum(tl.sum(values, 1))) < float("inf"):
+        tl.debug_barrier()
+        attend_with_care(tl.program_id(0), q, k, v, scale, blocks, losses, out, shifts, totals)
 
 
 @jit
@@ -177,7 +187,7 @@ def forward_of_some(q, k, v, scale, blocks, losses, chosen, earlier, out, shifts
     start, stop = own_span(chosen)
     for program in range(start, stop):
         if tl.load(chosen + program) != 0:
-            attend_list(program, q, k, v, scale, blocks, losses, out, shifts, totals)
+            attend_list(program, q, k, v, scale, blocks, losses, out, shifts, totals, True)
 
 
 @jit
@@ -235,8 +245,10 @@ def forward_by_block(q, k, v, scale, targets, visits, chunk, parts, part_rows):
                 logits = tl.where(is_seen[None, :] & (j[None, :] <= last[:, None]), s * factor, float("-inf"))
                 shift = tl.maximum(tl.max(logits, 1), LOWEST)
                 p = tl.exp2((logits - shift[:, None]) * LOG2_E)
-                total = tl.sum(p, 1)
-                store(parts, part, visit >= 0, V, product(p * per_unit(total)[:, None], values))
+                total, summed = tl.sum(p, 1), product(p, values)
+                if parts.dtype.element_ty == tl.float16:  # It holds a mean, since the sum would often overflow.
+                    summed *= (1 / tl.where(total == 0, 1.0, total))[:, None]
+                store(parts, part, visit >= 0, V, summed)
                 tl.store(part_rows + 2 * part, shift, visit >= 0)
                 tl.store(part_rows + 2 * part + 1, total, visit >= 0)
         start = end
@@ -280,6 +292,7 @@ def rows_to_join(blocks, chunk):
 
 @jit
 def join_parts(parts, part_rows, blocks, losses, chunk, earlier, out, shifts, totals):
+    """A row whose sums are not finite gets a total of NaN, which has its list computed again by query."""
     at, exists, lists, first = rows_to_join(blocks, chunk)
     values = tl.full((JOINED_ROWS, V[1]), 0, tl.float32)
     shift, total = tl.full((JOINED_ROWS,), LOWEST, tl.float32), tl.full((JOINED_ROWS,), 0, tl.float32)
@@ -288,12 +301,13 @@ def join_parts(parts, part_rows, blocks, losses, chunk, earlier, out, shifts, to
         theirs = tl.load(part_rows + 2 * part, is_part, LOWEST)
         greatest = tl.maximum(shift, theirs)
         factor, decay = tl.exp2((theirs - greatest) * LOG2_E), tl.exp2((shift - greatest) * LOG2_E)
-        more = tl.load(part_rows + 2 * part + 1, is_part, 0.0)
-        before, shift, total = total, greatest, tl.fma(total, decay, more * factor)
-        share = per_unit(total)
-        factor, decay = factor * above(more) * share, decay * above(before) * share
+        share = tl.load(part_rows + 2 * part + 1, is_part, 0.0) * factor
+        if parts.dtype.element_ty == tl.float16:
+            factor = share
         values = tl.fma(load(parts, part, is_part, V).to(tl.float32), factor[:, None], values * decay[:, None])
-    finish(values, above(total), shift, total, at, exists, losses, out, shifts, totals)
+        shift, total = greatest, tl.fma(total, decay, share)
+    total = tl.where(tl.abs(tl.sum(values, 1)) < float("inf"), total, float("nan"))
+    finish(values, 1.0, shift, total, at, exists, losses, out, shifts, totals)
 
 
 @jit

@@ -74,7 +74,7 @@ def prepare(table, tokens, scale, sides, scores, whole):
                     rb += tl.where(is_pair, dot(r * factor, tl.trans(b * factor)), 0.0)
                 if DIRECT and FEEDS:
                     rk += tl.where(is_pair, dot(r * factor, tl.trans(k * factor)), 0.0)
-        lost = nan_if_extreme(qk if DIRECT else qb, tokens, tl.load(scale), where)
+        lost = nan_if_extreme(tl.max(tl.abs(qk if DIRECT else qb), 1), tokens, tl.load(scale), where)
         if DIRECT:
             store_pairs(scores[0], qk + lost)
         if DIRECT and FEEDS:
@@ -115,7 +115,6 @@ def gradients(table, tokens, scale, forward, backward, _flags, d_tokens, d_scale
         if DIRECT and FEEDS:
             d_rk = pair_cotangent(d_fed, v, where, V_HEADS).to(WORK)
         d_factor, d_strength = tl.full((CHUNK,), 0.0, tl.float32), tl.full((CHUNK,), 0.0, tl.float32)
-        total = tl.full((CHUNK,), 0.0, tl.float32)
         for first in range(0, SIZE, CHANNEL_TILE):
             channels = first + tl.arange(0, CHANNEL_TILE)
             g, q, r, k, b = operands(tokens, where, channels)
@@ -150,7 +149,7 @@ def gradients(table, tokens, scale, forward, backward, _flags, d_tokens, d_scale
             if DELTA:
                 d_g += d_r * r
             store(d_tokens[2], where, SIZE, channels, d_g)
-            total += tl.sum(d_g, 1)
+            flag_unless_moderate(flags, table, tl.sum(d_g, 1))
             g, q, r, k, b = operands(tokens, where, channels)
             d_q, d_r = with_own_decay(g, d_q, d_r)
             if DIRECT and not LAG:
@@ -166,11 +165,11 @@ def gradients(table, tokens, scale, forward, backward, _flags, d_tokens, d_scale
                 store(d_tokens[4], where, SIZE, channels, d_r)
                 store(d_tokens[5], where, SIZE, channels, d_b)
             store(d_tokens[1], where, SIZE, channels, d_k)
-            total += tl.sum(d_k + d_r + d_b if DIRECT and FEEDS else d_k, 1)
+            flag_unless_moderate(flags, table, tl.sum(d_k + d_r + d_b if DIRECT and FEEDS else d_k, 1))
         store_each(d_scale, where, d_factor)
         if DELTA:
             store_each(d_tokens[3], where, d_strength)
-        flag_unless_moderate(flags, table, total + d_factor + d_strength)
+        flag_unless_moderate(flags, table, d_factor + d_strength)
 
 
 @jit

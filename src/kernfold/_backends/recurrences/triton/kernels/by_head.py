@@ -51,10 +51,9 @@ def prepare(table, tokens, scale, factors, scores, whole):
         log_decay, strength, factor = load_decay(g, where), load_strength(beta, where), tl.load(scale)
         qk = with_keys(q, k, where, Q_HEADS)
         qk *= factor
-        strength += nan_if_extreme(qk, tokens, factor, where)
+        greatest = tl.max(tl.abs(qk), 1)
         kk = with_keys(k, k, where, K_HEADS) if DELTA else qk
         between, from_start, to_end, over_all = decays(log_decay)
-        tl.store(whole + tl.program_id(0), over_all)
         at = factors + (tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)) * 4
         tl.store(at, from_start * factor)
         between *= strength[None, :]
@@ -63,6 +62,7 @@ def prepare(table, tokens, scale, factors, scores, whole):
         if DELTA:
             tl.store(at + 1, -from_start)
             store_pairs(scores[3], inverted(-kk * between))
+        tl.store(whole + tl.program_id(0), over_all + nan_if_extreme(greatest, tokens, factor, where))
 
 
 @jit
@@ -104,13 +104,17 @@ def gradients(table, tokens, scale, forward, backward, _flags, d_tokens, d_scale
             store(d_q, where, SIZE, channels, change * factor)
 
             change = through_state(written, d_states, where, heads, channels) * to_end[:, None]
-            end_shares += tl.sum(change * keys.to(tl.float32), 1)
+            if DELTA or HAS_G:
+                end_shares += tl.sum(change * keys.to(tl.float32), 1)
             change = change * strength[:, None] + dot(tl.trans(d_qk), queries) * factor
             if DELTA:
                 as_reader = through_state(d_fed, states, where, HEADS, channels) * -from_start[:, None]
                 start_shares += tl.sum(as_reader * keys.to(tl.float32), 1)
                 change = dot(tl.trans(d_kk), keys, dot(d_kk, keys, change + as_reader))
             store(d_k, where, SIZE, channels, change)
+            if not DELTA and not HAS_G:
+                # No share is needed then, and this is the cheaper check.
+                end_shares += tl.sum(change, 1)
             if HAS_G:
                 d_whole += whole_cotangent(states, d_states, channels)
 

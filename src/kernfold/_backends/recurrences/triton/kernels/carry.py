@@ -131,7 +131,7 @@ def carry(table, saving, sides, factors, scores, v, whole, first_state, results,
         where, index = (start, length, owner % HEADS), first.to(tl.int64) * HEADS + owner % HEADS
         is_saved = REVERSE or tl.load(saving) != 0
         state, total = through_chunks(state, where, index, column, is_saved, sides, factors, scores, v, whole, results)
+    total += tl.sum(state, 1)
     if HAS_LAST:
-        total += tl.sum(state, 1)
         tl.store(last_state + entries, state, is_entry)
     tl.store(flags + tl.program_id(0), tl.where(is_moderate(tl.sum(total, 0)), 0.0, 1.0))

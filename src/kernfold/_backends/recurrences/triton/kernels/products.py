@@ -122,12 +122,13 @@ def least_size(array, where, heads: tl.constexpr):
 
 
 @jit
-def nan_if_extreme(scores, tokens, scale, where):
+def nan_if_extreme(greatest, tokens, scale, where):
     """NaN, which sends the sequence down the careful path, if the scale or the scores are tiny or huge, and else 0.
 
-    Where all of a token's scores are tiny, the operands are read again, to tell an underflow from a true 0.
+    `greatest` is each token's score of the most magnitude. Where it is tiny, the operands are read again, to tell an
+    underflow from a true 0.
     """
-    rows, greatest = tl.arange(0, CHUNK), tl.max(tl.abs(scores), 1)
+    rows = tl.arange(0, CHUNK)
     is_tiny = (rows >= LAG) & (rows < where[1]) & (greatest < LEAST_SCORE)
     worst = tl.max(tl.where(greatest > MOST_RESULT, 2.0, tl.where(is_tiny, 1.0, 0.0)), 0)
     size = tl.where(scale == 0, 1.0, tl.abs(scale))
