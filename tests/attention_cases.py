@@ -114,14 +114,15 @@ def sink_all_logits(q, k, v):
 
 
 def everything(slopes, gate, **arrays):
+    offsets = jnp.asarray(arrays["kv_lengths"] - arrays["q_lengths"])
     return dict(
         causal=True,
         window=(200, None),
         softcap=5.0,
-        score=lambda s, b, h, i, j: s * (1 + 0.1 * gate[j]) + 0.01 * slopes[h] * (j - i),
+        score=lambda s, b, h, i, j: s * (1 + 0.1 * gate[j]) + 0.01 * slopes[h] * (j - i + offsets[b]),
         mask=lambda b, h, i, j: (j != 5 + h) | (b == 0),
         dropout=0.25,
-        q_offset=arrays["kv_lengths"] - arrays["q_lengths"],
+        q_offset=offsets,
         **arrays,
     )
 

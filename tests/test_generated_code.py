@@ -55,7 +55,7 @@ def jobs(name, width=3, dtype="float32", framework="PyTorch", numerics=Numerics(
         traced = jax.make_jaxpr(jax.grad(lambda *a: CASES[name](*a).sum(), (0, 1, 2)))(*arrays)
     problems = [equation.params["problem"] for equation in traced.eqns if equation.primitive is fold_primitive]
     assert problems
-    return [Job(problem, 1, numerics, Target(framework, "cuda")) for problem in problems]
+    return [Job(problem.resolved, 1, numerics, Target(framework, "cuda")) for problem in problems]
 
 
 @pytest.mark.parametrize(

@@ -265,11 +265,9 @@ def test_heads_split_over_devices(kind):
     assert_close(results, (expected, *case.arguments[1:3]))
     for result, spec in zip(results, specs, strict=False):
         assert result.sharding.is_equivalent_to(NamedSharding(mesh, spec), result.ndim)
-    # Only the slopes may travel.
-    assert set(re.findall(r"(\S+?)(?:{\S*})? all-(?:gather|reduce|to-all)\(", program.as_text())) <= {
-        "f32[6]",
-        "f32[6,1]",
-    }
+    # Only the slopes may travel, and the one bit that chooses the careful path.
+    sent = re.findall(r"(\S+?)(?:{\S*})? all-(?:gather|reduce|to-all)\(", program.as_text())
+    assert set(sent) <= {"f32[6]", "f32[6,1]", "pred[]"}
 
 
 def test_float64_and_strict_promotion():

@@ -101,7 +101,9 @@ def replaced(array, tokens, value):
 
 def assert_same_but(case, found, right, spoiled):
     """The outputs of the first row's `spoiled` tokens are not all finite, and nothing else has changed."""
-    assert not np.isfinite(np.asarray(found["out"], "float32")[0, spoiled]).all()
+    # `reference` works in float64, where a mean of values that fit cannot overflow.
+    is_mean = (case.model, case.backend) == ("rwkv4", "reference")
+    assert is_mean or not np.isfinite(np.asarray(found["out"], "float32")[0, spoiled]).all()
     case.assert_same(*(each | {"out": replaced(each["out"], spoiled, 0)} for each in (found, right)))
 
 

@@ -314,7 +314,7 @@ def test_a_chain_of_5000_operations(backend):
     x, y = normal((3,), (4,))
     f, dense = kf.Vi(x) - kf.Vj(y), x[:, None] - y.astype("float64")
     for step in range(1250):
-        f, dense = kf.sin(f * 0.9 + step / 1250) * 0.5, np.sin(dense * 0.9 + step / 1250) * 0.5
+        f, dense = kf.sin((f + step / 1250) * 0.9) * 0.5, np.sin((dense + step / 1250) * 0.9) * 0.5
     assert_close(f.sum(over="j")[:, 0], dense.sum(1))
 
 

@@ -74,14 +74,15 @@ def test_forward_and_backward_compile(compile_for, architecture, dtype, tokens, 
     shapes = (2, tokens, 4, widths[0]), (2, tokens, 2, widths[0]), (2, tokens, 2, widths[1]), (tokens, tokens), (4,)
     operands = *blanks(dtype, *shapes), *blanks("int8", (2, tokens))
     program, kernels = compile_for(architecture, jax.grad(loss, range(5)), *operands)
-    assert sorted(kernels) == ["attention_dk", "attention_dq", "attention_forward"]
-    assert all(product in kernel.assembly for kernel in kernels.values())
-    # The gradient of the bias is added to zeros that XLA makes anew for each call.
-    assert program.count("output_operand_aliases") == 1
+    main, repairs = ["attention_dk", "attention_dq", "attention_forward"], ["backward", "forward"]
+    assert sorted(kernels) == [*main, *(f"attention_repair_{name}" for name in repairs)]
+    assert all(product in kernels[name].assembly for name in main)
+    # The repairs work in place, and the gradient of the bias is added to zeros that XLA makes anew for each call.
+    assert program.count("output_operand_aliases") == 3
     if architecture.startswith("sm_"):
         # XLA passes every operand and every result, so a kernel must take just as many pointers.
         calls = [line for line in program.splitlines() if "xla.gpu.ptx" in line]
-        assert len(calls) == 3
+        assert len(calls) == 5
         for call in calls:
             assert len(re.findall(r"\.param \.u64 \.ptr", call)) == call.rpartition("} : ")[2].count("tensor<")
 

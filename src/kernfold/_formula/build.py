@@ -47,7 +47,8 @@ def _float(value: _Value) -> Node:
 
 
 def _either(conditions: Sequence[Node]) -> Node:
-    kept = [graph.reduce("or", each) for each in dict.fromkeys(conditions) if each is not _NEVER]
+    narrow = (each.args[0] if each.op == "broadcast" else each for each in conditions)
+    kept = [graph.reduce("or", each) for each in dict.fromkeys(narrow) if each is not _NEVER]
     return functools.reduce(operator.or_, kept) if kept else _NEVER
 
 

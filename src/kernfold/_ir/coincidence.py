@@ -46,6 +46,9 @@ def resolved(roots: Sequence[Node]) -> list[Node]:
     """The same values without the marks, and with inverse powers as products."""
 
     def rule(node: Node) -> Node:
+        if node.op == "broadcast":
+            # An argument that has become a broadcast leaves its operation inside one.
+            return graph.broadcast(rule(node.args[0]), node.dim)
         if node.op == "settled":
             return node.args[0]
         if is_inverse_power(node):

@@ -28,9 +28,9 @@ def _method(function: Callable[..., Any], names: str = "", reflected: bool = Fal
 
 
 def _with_shapes(function: Callable[..., Any], names: str) -> Callable[..., LazyTensor]:
-    def method(*args: Any, **keywords: Any) -> LazyTensor:
-        self, other, *shapes = _in_order(names, args, keywords)
-        return applied(lambda f, g: function(f, g, *shapes), self, other)
+    def method(self: LazyTensor, other: Any, *shapes: Any, **keywords: Any) -> LazyTensor:
+        given = _in_order(names, (self, other, *shapes), keywords)[2:]
+        return applied(lambda f, g: function(f, g, *given), self, other)
 
     return method
 

@@ -29,8 +29,9 @@ def step(state, token, scale):
     if DELTA:
         v = beta * (v - read(after, k))
     elif FEEDS:
-        after += b * read(before, a)
-    after += k * v
+        after += times(b, read(before, a))
+    # The rows that pad the state must stay 0, since no decay drops what they hold.
+    after += times(k, v)
     return (after,), scale * read(before if LAG else after, q)
 
 
