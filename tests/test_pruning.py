@@ -153,8 +153,9 @@ def test_derivatives(pruning, framework, name):
 
 @pytest.mark.parametrize("name", ["sum", *(pytest.param(each, marks=pytest.mark.slow) for each in ("@", "logsumexp"))])
 def test_a_gradient_whose_two_sides_cancel_is_as_accurate_as_without_pruning(pruning, name):
-    x, y = cube((4096, 1), (200_000, 1))
-    b = normal((200_000,)) if name == "@" else np.ones(200_000, "float32")
+    # PoCL, unoptimized, would take minutes over so many pairs.
+    x, y = cube((1024, 1), (20_000, 1)) if pruning == "opencl" else cube((4096, 1), (200_000, 1))
+    b = normal((len(y),)) if name == "@" else np.ones(len(y), "float32")
     gaps = x[::64].astype("float64") - y.T
     kernel = np.exp(-5000 * gaps**2)
     right = -1e4 * (kernel * gaps) @ b / (kernel.sum(1) if name == "logsumexp" else 1)
