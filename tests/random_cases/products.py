@@ -119,7 +119,9 @@ def losses(draw):
             arrays[f"{model}hidden"] = draw.normal(tokens, width, dtype=dtype)
             arrays[f"{model}w"] = draw.normal(width, classes, dtype=dtype, scale=scale / width**0.5)
         given = dict(arrays)
-        if "label_smoothing" not in numbers and draw.chance("banned classes", 0.3):
+        # A target that gives them a share makes the loss infinite, which no finite stand-in does.
+        has_share = "label_smoothing" in numbers or ("teacher_softcap" in numbers and "softcap" not in numbers)
+        if not has_share and draw.chance("banned classes", 0.3):
             # Their logits are -inf. In the definition they are finite, and so low that their probability is 0 too.
             is_banned = (draw.rng.random(classes) < draw.one(None, 0.01, 0.9)) & ~np.isin(range(classes), labels)
             for model in models:
