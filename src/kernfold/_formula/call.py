@@ -56,7 +56,7 @@ class Spec(NamedTuple):
 
 def complex_parts(value: Any) -> tuple[Any, Any]:
     """The real and imaginary parts. Taking them in the array's framework gives its convention for gradients."""
-    value = plain("A complex array", value)
+    value = plain("An array of the formula", value)
     framework = framework_of(value)
     if framework is None and not isinstance(value, int | float | complex):
         array = np.asarray(value)
