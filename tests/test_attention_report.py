@@ -76,7 +76,11 @@ def every_function(s, b, h, i, j):
 
 
 LOWERED = {
-    "one pass": (128, 128, lambda table: dict(causal=True, softcap=30, score=lambda s, b, h, i, j: s + table[i - j])),
+    "one pass": (
+        128,
+        128,
+        lambda table: dict(causal=True, q_offset=95, softcap=30, score=lambda s, b, h, i, j: s + table[i - j]),
+    ),
     "wide": (256, 192, lambda table: dict(mask=lambda b, h, i, j: table[i // 8] < table[j // 8], sinks=table[:16])),
     "narrow": (20, 64, lambda table: dict(window=(99, 0), dropout=0.1, key=jax.random.key(0))),
     "every function": (64, 64, lambda table: dict(score=every_function)),

@@ -20,6 +20,9 @@ from kernfold._runtime import cache, cuda
 # Triton's interpreter replaces the language's functions while it runs, and nothing can be compiled meanwhile.
 lock = threading.RLock()
 
+# With no more registers for each thread, three programs of four warps share a multiprocessor.
+THIRD_OF_REGISTERS = 168
+
 _OLDEST = (3, 6)
 _INSTALL = 'Install the triton extra: pip install ".[triton]" in a clone of kernfold.'
 _SHARED_KILOBYTES = {"sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227, "sm_110": 227}

@@ -20,6 +20,7 @@ from kernfold._problems.products import Head, Normalizer
 from kernfold._runtime.arrays import Array
 
 _BLOCK = (1, 2)  # the axes of the vocabulary in a block of logits
+_ROUNDINGS = 4
 
 
 def _wide(by_token: Array) -> Array:
@@ -75,7 +76,12 @@ class Softmax(NamedTuple):
 
 
 def _log_softmax(logits: Array, normalizer: Normalizer) -> Array:
-    return logits - _wide(floored(normalizer.shift)) - _wide(normalizer.log_sum)
+    """Computed again, the greatest logit may round another way. If it is huge, its share would then be 0 or inf."""
+    shift = _wide(floored(normalizer.shift))
+    gaps = logits - shift
+    has_all = _wide(normalizer.log_sum == 0)
+    is_greatest = has_all & (abs(gaps) <= _ROUNDINGS * jnp.finfo(gaps.dtype).eps * abs(shift))
+    return gaps - lax.stop_gradient(jnp.where(is_greatest, gaps, 0)) - _wide(normalizer.log_sum)
 
 
 def _without(muted: Array, results: Any) -> Any:

@@ -64,10 +64,11 @@ def forward(job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
     )
     statistics = jax.ShapeDtypeStruct((shape.items, shape.heads, rounded(shape.rows, rows)), "float32")
     result = jax.ShapeDtypeStruct((*inputs.q.shape[:-1], rounded(shape.value_width, 8)), shape.dtype)
-    (out, shift, log_sum), _, alarms = kernel(
+    (out, shift, total), _, alarms = kernel(
         (*map(aligned, inputs[:3]), pairs.tables(job, inputs)), (result, statistics, statistics)
     )
-    return out[..., : shape.value_width], shift[..., : shape.rows], log_sum[..., : shape.rows], alarms
+    # In the kernel, the logarithm would hold up the next product.
+    return out[..., : shape.value_width], shift[..., : shape.rows], jnp.log(total[..., : shape.rows]), alarms
 
 
 class _Softmax(NamedTuple):
@@ -170,12 +171,12 @@ class _Warpgroup:
         self._deliver(block, number - 1, left, out)
 
     def _deliver(self, block: Block, number: Array, left: _Unfinished, out: Array) -> None:
-        (item, row, head), total, (result, shifts, log_sums) = left.place, left.state.total, block.outputs
+        (item, row, head), total, (result, shifts, totals) = left.place, left.state.total, block.outputs
         block.check(out)
         out *= spread(1 / jnp.where(total == 0, 1, total), 0, out.shape)
         block.send(out, self._rows(block, number, self._value_width), result, item, row, head)
         shifts[item, head, pl.ds(row, ROWS)] = left.state.shift
-        log_sums[item, head, pl.ds(row, ROWS)] = jnp.log(total)
+        totals[item, head, pl.ds(row, ROWS)] = total
 
     def _rows(self, block: Block, number: Array, width: int) -> View:
         return block.resident.view(number, width)._replace(row=block.group * ROWS, rows=ROWS)

@@ -32,9 +32,9 @@ _REGISTERS = {2: (24, 240), 3: (32, 160)}
 _TICKETS = 2
 # The interpreter keeps its state in globals, so it runs one kernel at a time.
 _interpreter = threading.Lock()
-# Tiles are handed out busiest first within a section of heads. Longer sections balance better, but leave the L2 cache,
-# and a head takes more of that in the backward kernels.
-_WAVES_IN_A_SECTION = {"forward": 4, "keys": 2, "queries": 2}
+# Tiles are handed out busiest first within a section of heads. Short sections stay in the L2 cache, of which a head
+# takes more in the backward kernels. The last section has at least the second length, since it must even out the load.
+_WAVES_IN_A_SECTION = {"forward": (1, 4), "keys": (1, 2), "queries": (1, 2)}
 
 
 def rounded(width: int, multiple: int = 16) -> int:
@@ -285,17 +285,14 @@ class Kernel:
 
     def _work(self, visits: Ref, ticket: Array, number: Array) -> Work:
         units, count = self.job.shape.items * self.heads, visits.shape[2]
-        size = min(-(-_WAVES_IN_A_SECTION[self.name] * self._blocks // count), units)
-        # The short section comes first, since the last one must even out the load.
-        short = units % size
-        section, within = _divide(ticket - short * count, size * count)
-        rank, unit = _divide(within, size)
-        unit += short + section * size
-        if short:
-            rank, unit = (
-                jnp.where(ticket < short * count, *pair)
-                for pair in zip(_divide(ticket, short), (rank, unit), strict=True)
-            )
+        size, least = (-(-waves * self._blocks // count) for waves in _WAVES_IN_A_SECTION[self.name])
+        early = max(units - least, 0) // size * size
+        rank, unit = _divide(ticket - early * count, units - early)
+        unit += early
+        if early:
+            section, within = _divide(ticket, size * count)
+            (own_rank, own_unit), is_early = _divide(within, size), ticket < early * count
+            rank, unit = jnp.where(is_early, own_rank, rank), jnp.where(is_early, own_unit + section * size, unit)
         item, head = _divide(unit, self.heads)
         row = visits.at[item if visits.shape[0] > 1 else 0, head if visits.shape[1] > 1 else 0, rank]
         tile, partial, total = (row[at] for at in (tiles.TILE, tiles.PARTIAL_COUNT, tiles.COUNT))

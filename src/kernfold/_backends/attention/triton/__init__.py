@@ -70,7 +70,8 @@ class Triton(Implementation):
         each_row = jax.ShapeDtypeStruct((shape.items, shape.heads, shape.rows), "float32")
         kernel, visits = _plan("forward", job, config, inputs.tables)
         given = [*inputs[:FIRST_TABLE], visits, tables_of(job, inputs)]
-        return run(job, kernel, given, [out, each_row, each_row, _alarms(kernel)])
+        out, shift, total, alarms = run(job, kernel, given, [out, each_row, each_row, _alarms(kernel)])
+        return out, shift, jnp.log(total), alarms
 
     def backward(
         self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
@@ -144,7 +145,11 @@ def _plan(
     }
     text = source.module(job.problem, shape, chosen.tile, settings, summed)
     programs = shape.items * heads * own_tiles
-    return triton.Kernel(text, f"attention_{name}", programs, chosen.warps, chosen.stages), tiles.visits(kinds)
+    # A program with a single visit has nothing to load ahead, so only other programs hide its waits.
+    is_brief = name == "forward" and other_tiles == 1 and max(chosen.tile) <= 64 and token_bytes <= 512
+    registers = triton.THIRD_OF_REGISTERS if is_brief and chosen.warps == 4 else None
+    kernel = triton.Kernel(text, f"attention_{name}", programs, chosen.warps, chosen.stages, registers)
+    return kernel, tiles.visits(kinds)
 
 
 def run(

@@ -11,6 +11,11 @@ from triton import jit
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)
+TEST_EIGHT = tl.constexpr(
+    "{ .reg .pred p; .reg .f32 t; mul.f32 t, $8, $9; fma.rn.f32 t, $10, $11, t; fma.rn.f32 t, $12, $13, t; "
+    "fma.rn.f32 t, $14, $15, t; testp.finite.f32 p, t; @!p st.global.b8 [$16], -1; }"
+)
+OF_EIGHT = tl.constexpr(",".join(["=r"] * 8 + ["f"] * 8 + ["l"] * 8))
 # From a difference of logits to a power of 2.
 TO_EXPONENT = tl.constexpr(FACTOR * LOG2_E)
 FLOAT32_PRODUCTS = tl.constexpr("tf32x3" if ON_NVIDIA and not IEEE else "ieee")
@@ -145,10 +150,14 @@ def clear(alarms):
 
 
 @jit
-def report(alarms, totals):
-    """Raise this program's alarm unless each row's total is finite. One total of them all would need barriers."""
-    own = alarms + tl.program_id(0) + tl.full(totals.shape, 0, tl.int32)
-    tl.store(own, tl.full(totals.shape, -1, tl.int8), is_finite(totals) == 0)
+def report(alarms, values):
+    """Raise this program's alarm unless the values are finite."""
+    own = alarms + tl.program_id(0)
+    if ON_NVIDIA:
+        # A sum over the threads would wait behind the other programs' loads. An overflow is only a false alarm.
+        tl.inline_asm_elementwise(TEST_EIGHT, OF_EIGHT, [values, own.to(tl.int64)], tl.int32, False, 8)
+    else:
+        tl.store(own, -1, is_finite(tl.sum(values)) == 0)
 
 
 @jit
@@ -205,7 +214,7 @@ def fold_tiles(state, queries, k, v, visits, tables, n, h, i, partial: tl.conste
 
 
 @jit
-def attention_forward(q, k, v, visits, tables, out, shifts, log_sums, alarms):
+def attention_forward(q, k, v, visits, tables, out, shifts, totals, alarms):
     clear(alarms)
     n, h, visits = find_work(visits, HEADS)
     tile = tl.load(visits + TILE)
@@ -215,9 +224,10 @@ def attention_forward(q, k, v, visits, tables, out, shifts, log_sums, alarms):
         state = fold_tiles(state, queries, k, v, visits, tables, n, h, i, True)
     values, shift, total = fold_tiles(state, queries, k, v, visits, tables, n, h, i, False)
     store(out, n, h, tile, OUT, normalized(values, total))
-    tl.store(of_head(shifts, n, h) + i, shift, i < QUERIES)
-    tl.store(of_head(log_sums, n, h) + i, libdevice.log(total), i < QUERIES)
-    report(alarms, tl.sum(values, 1))
+    # As one store, the two pass through shared memory once.
+    both = tl.where(tl.arange(0, 2)[None, :] == 0, of_head(shifts, n, h), of_head(totals, n, h))
+    tl.store(both + i[:, None], tl.join(shift, total), i[:, None] < QUERIES)
+    report(alarms, values)
 
 
 @jit
@@ -257,7 +267,7 @@ def attention_dq(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, zeroe
         total = add_to_queries(total, own, k, v, visits, tables, sums, n, h, i, True)
     total = add_to_queries(total, own, k, v, visits, tables, sums, n, h, i, False)
     store(dq, n, h, tile, Q, total * SLOPE_FACTOR)
-    report(alarms, tl.sum(total, 1))
+    report(alarms, total)
 
 
 @jit
@@ -296,4 +306,5 @@ def attention_dk(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, dk, d
     state = add_to_keys(state, keys, values, of_queries, visits, tables, n, head, j, False)
     store(dk, n, head, tile, K, state[0] * SLOPE_FACTOR)
     store(dv, n, head, tile, V, state[1])
-    report(alarms, tl.sum(state[0], 1) + tl.sum(state[1], 1))
+    report(alarms, state[0])
+    report(alarms, state[1])

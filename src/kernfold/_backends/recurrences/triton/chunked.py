@@ -32,8 +32,6 @@ Four = tuple[Array | None, ...]
 
 # A descriptor's rows are multiples of 16 bytes, and a product's sides are at least 16.
 _ALIGNMENT, _LEAST_TILE = 8, 16
-# With no more registers, three programs of four warps share a multiprocessor.
-_THIRD = 168
 
 
 class _Prepared(NamedTuple):
@@ -93,7 +91,7 @@ class Chunked:
         blanks = tuple(self._each_token(x.shape[3], x.dtype, name in self.tokens) for name, x in like.items())
         inputs = (fed, states), (d_out, d_fed if self.is_direct else d_v, d_states), flags
         results = [blanks, self._each_token(1, "float32"), flags]
-        found, d_scale, flags = self._each_chunk("gradients", inputs, results, in_place=1)
+        found, d_scale, flags = self._each_chunk("gradients", inputs, results, 1, crowded=not self.feeds)
         changes = dict(zip((*MATRIX_TOKENS, "scale"), (*found[:2], d_v, *found[2:], d_scale), strict=True))
         wide = _aligned(first, (2, 3))
         *found, d_scale, d_first = self.steps.backward_again(flags, wide, d_out, d_last, changes, [d_first], self.ends)
@@ -107,12 +105,19 @@ class Chunked:
     def _each_token(self, width: int, dtype: Any, is_needed: bool = True) -> Any:
         return blank((*self.program.rows, self.core.heads, width), dtype, is_needed)
 
-    def _each_chunk(self, name: str, inputs: Any, results: Any, in_place: int = 0, registers: int | None = None) -> Any:
+    def _each_chunk(self, name: str, inputs: Any, results: Any, in_place: int = 0, crowded: bool = False) -> Any:
+        """`crowded` says that without a decay the kernel would take just too many registers for a third program."""
         inputs = [tuple(self.tokens.get(name) for name in MATRIX_TOKENS), self.core.scale, *inputs]
         files = "products", "by_channel" if self.by_channel else "by_head"
         constants = self.constants | {"CHANNEL_TILE": _step(self.size, self.config["channels"])}
+        fits = crowded and self.dtype == "bfloat16" and "g" not in self.tokens
         # One warp for each 16 tokens, which are the rows of one instruction.
-        grid = Grid(self.program.chunks * self.core.heads, self.program.chunk // 16, registers=registers)
+        grid = Grid(
+            self.program.chunks * self.core.heads,
+            self.program.chunk // 16,
+            1,
+            triton.THIRD_OF_REGISTERS if fits else None,
+        )
         return self.program.launch(files, name, constants, grid, inputs, results, in_place)
 
     def _prepare(self) -> _Prepared:
@@ -125,8 +130,7 @@ class Chunked:
             tuple(blank((count, chunk, chunk), self.dtype, each) for each in has_scores),
             blank((count, self.padded_size if self.by_channel else 1), "float32"),
         ]
-        is_light = self.feeds and self.dtype == "bfloat16" and "g" not in self.tokens
-        decayed, scores, whole = self._each_chunk("prepare", (), results, registers=_THIRD if is_light else None)
+        decayed, scores, whole = self._each_chunk("prepare", (), results, crowded=self.feeds)
         sides, factors = (decayed, None) if self.by_channel else (tuple(self.tokens[name] for name in "qkkk"), decayed)
         return _Prepared(_those(has_side, sides), factors, _those(has_scores, scores), whole)
 
