@@ -14,7 +14,7 @@ from typing import Any
 from kernfold._ir import graph
 from kernfold._ir.graph import Node
 
-# What printed functions need. The runtime defines ON_NVIDIA.
+# What printed functions and the kernels round them need. The runtime defines ON_NVIDIA.
 PRELUDE = """\
 import triton.language as tl
 from triton import jit
@@ -34,6 +34,18 @@ def truncated_quotient(a, b):
     # Triton takes neighbours to have equal quotients, as they would if a were never negative.
     size = (tl.abs(a).to(tl.uint32) // tl.abs(b).to(tl.uint32)).to(tl.int32)
     return tl.where((a ^ b) < 0, 0 - size, size)
+
+
+@jit
+def above(total):
+    # The next power of 2. Sums of values are held in this unit, in which they cannot overflow.
+    return (((total.to(tl.int32, bitcast=True) >> 23) + 1) << 23).to(tl.float32, bitcast=True)
+
+
+@jit
+def per_unit(total):
+    # 1 / above(total), with no division.
+    return (0x7E800000 - (total.to(tl.int32, bitcast=True) & 0x7F800000)).to(tl.float32, bitcast=True)
 """
 
 _OPERATORS = {

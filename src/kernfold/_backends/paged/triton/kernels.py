@@ -52,18 +52,6 @@ def product(a, b, total=None):
 
 
 @jit
-def above(total):
-    """The next power of 2. Sums of values are held in this unit, in which they cannot overflow."""
-    return (((total.to(tl.int32, bitcast=True) >> 23) + 1) << 23).to(tl.float32, bitcast=True)
-
-
-@jit
-def per_unit(total):
-    """1 / above(total), with no division."""
-    return (0x7E800000 - (total.to(tl.int32, bitcast=True) & 0x7F800000)).to(tl.float32, bitcast=True)
-
-
-@jit
 def load_queries(q, place, first: tl.constexpr, size: tl.constexpr):
     component = first + tl.arange(0, size)[None, :]
     return tl.load(q + place[:, None] * WIDTH + component, component < WIDTH, 0.0)
