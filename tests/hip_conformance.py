@@ -14,12 +14,12 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from kernfold._backends import hip as backend
-from kernfold._backends.base import Job
-from kernfold._dispatch import choice
-from kernfold._problems import problem
-from kernfold._runtime import cache, hip
-from kernfold._runtime.arrays import Target
+from kernfold._core.runtime import cache, hip
+from kernfold._core.runtime.arrays import Target
+from kernfold._pairwise.backends import hip as backend
+from kernfold._pairwise.backends.base import Job
+from kernfold._pairwise.dispatch import choice
+from kernfold._pairwise.problems import problem
 
 ARCHITECTURES = "gfx90a", "gfx942"
 # Starting hiprtc takes longer than compiling a kernel, so one program holds many.

@@ -15,7 +15,7 @@ from jax._src import compiler
 from jax._src.interpreters import mlir
 from support import ON_REQUEST, UNOPTIMIZED
 
-from kernfold._runtime import cuda
+from kernfold._core.runtime import cuda
 
 # In characters. Eager operations and most dense formulas are shorter, and longer programs seldom come twice.
 _SHORT = 30_000

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import kernfold as kf
-from kernfold._runtime import cuda
+from kernfold._core.runtime import cuda
 
 # The conformance suite is slow on opencl and sycl, so it takes them only if TESTS_BACKENDS names them.
 ON_REQUEST = tuple(filter(None, os.environ.get("TESTS_BACKENDS", "").split(",")))
@@ -38,9 +38,9 @@ def need(name):
     if name in ("cuda", "opencl", "sycl"):
         reason = kf.diagnostics()["backends"][name]["reason"]
     elif name in ("pallas", "triton"):
-        from kernfold._dispatch.attention import backend
+        from kernfold._attention.dispatch.ops import DENSE
 
-        reason = backend(name).why_unavailable()
+        reason = DENSE.backends[name].why_unavailable()
     else:
         try:
             __import__(name)

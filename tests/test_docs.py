@@ -19,9 +19,10 @@ from docs_support import PAGES, ROOT, blocks, read, table_rows, tokens
 from support import need, unavailable
 
 import kernfold as kf
-from kernfold import _outside
 from kernfold._cli.main import _parser
-from kernfold._dispatch import wisdom
+from kernfold._core import plugins
+from kernfold._core.dispatch import wisdom
+from kernfold._core.options import Options
 
 
 def pages_with(language):
@@ -44,7 +45,7 @@ def run(arguments, folder, **environment):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_block_has_a_check(page):
-    checked = {"python", "sh", "json", "toml", *["text"] * (page == "docs/demo.md")}
+    checked = {"python", "sh", "json", "toml", *["text"] * (page in ("docs/demo.md", "docs/architecture.md"))}
     assert not [f"line {block.map[0] + 1}: {block.info!r}" for block in blocks(page) if block.info not in checked]
 
 
@@ -173,7 +174,7 @@ def test_json_is_wisdom(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", pages_with("toml"))
 def test_toml_declares_an_entry_point(page):
     for text in contents(page, "toml"):
-        assert list(tomllib.loads(text)["project"]["entry-points"]) == [_outside.ENTRY_POINTS]
+        assert list(tomllib.loads(text)["project"]["entry-points"]) == [plugins.ENTRY_POINTS]
 
 
 def links(page):
@@ -207,9 +208,15 @@ def test_every_page_and_example_is_listed():
     assert {f"../examples/{path.name}" for path in ROOT.glob("examples/*.py")} <= set(links("docs/examples.md"))
 
 
+def test_the_diagram_shows_every_package():
+    (diagram,) = contents("docs/architecture.md", "text")
+    packages = {path.parent.name for path in ROOT.glob("src/kernfold/*/__init__.py")}
+    assert set(re.findall(r"\b(?:_\w+|compat)\b", diagram)) == packages
+
+
 def test_every_option_is_described():
     described = {row["Option"].content.strip("`") for _, row in table_rows("docs/options.md") if "Option" in row}
-    assert described | {"config"} == set(kf._options.Options._fields)
+    assert described | {"config"} == set(Options._fields)
 
 
 def test_the_generated_pages_are_current(tmp_path):

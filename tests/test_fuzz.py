@@ -12,8 +12,9 @@ import pytest
 from support import assert_close, dense_gaussian, exact, gaussian, need, normal
 
 import kernfold as kf
-from kernfold._dispatch import choice, wisdom
-from kernfold._problems.problem import parse
+from kernfold._core.dispatch import wisdom
+from kernfold._core.dispatch.dry_run import dry_run
+from kernfold._pairwise.problems.problem import parse
 from kernfold.compat.pykeops._generic import Genred
 from kernfold.compat.pykeops._strings import _FUNCTIONS
 
@@ -77,7 +78,7 @@ def test_a_formula_string_is_refused_or_runs_and_its_problem_survives_as_text():
             reduce = Genred(text, aliases, reduction, axis=1, opt_arg=2)
             if reduce._formula.dim > 10**5:
                 continue
-            with kf.options(backend="reference"), choice.dry_run() as calls:
+            with kf.options(backend="reference"), dry_run() as calls:
                 reduce(*ARRAYS)
             with kf.options(backend="reference"):
                 reduce(*ARRAYS)

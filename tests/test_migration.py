@@ -12,11 +12,11 @@ from attention_support import dense_with_pairs
 from docs_support import ROOT, code_spans, table_rows
 from mesh_support import mesh_of
 from paged_support import Requests
+from sparse_support import NATIVE, dense, native_sparse
 from support import assert_close, exact, need, normal, quick_jit
-from test_sparse_attention import _NATIVE, dense, native_sparse
 
 import kernfold as kf
-from kernfold._dispatch import wisdom
+from kernfold._core.dispatch import wisdom
 from kernfold.compat import pykeops
 
 # By the peer, and the first name in the row's first cell.
@@ -282,7 +282,7 @@ def _turboquant(row):
 @checks("ejkernel", "native_sparse_attention")
 def _native(row):
     q, k, v, gates = normal((1, 5, 4, 8), (1, 30, 2, 8), (1, 30, 2, 5), (3, 1, 5, 4))
-    found = row.jitted({"sizes": _NATIVE}, q=q, k=k, v=v, g_cmp=gates[0], g_slc=gates[1], g_swa=gates[2])
+    found = row.jitted({"sizes": NATIVE}, q=q, k=k, v=v, g_cmp=gates[0], g_slc=gates[1], g_swa=gates[2])
     assert_close(found, native_sparse(q.astype("float64"), k, v, gates, xp=np)[0])
 
 

@@ -16,12 +16,12 @@ from pathlib import Path
 import pytest
 
 import kernfold as kf
-from kernfold import _options
 from kernfold._cli.main import _parser
-from kernfold._dispatch.report import KernelReport, Report, TileReport
-from kernfold._linalg.cg import Solution
+from kernfold._core import options
+from kernfold._core.dispatch.report import KernelReport, Report, TileReport
+from kernfold._core.runtime.devices import Device
+from kernfold._pairwise.linalg.cg import Solution
 from kernfold._registry import catalogue
-from kernfold._runtime.devices import Device
 
 RECORD = Path(__file__).parent / "samples/public-interface.txt"
 PROMISE = (
@@ -110,9 +110,9 @@ def command_line(path, parser):
 
 
 def settings():
-    yield from (f"option {name}, by default {value!r}" for name, value in _options.Options()._asdict().items())
+    yield from (f"option {name}, by default {value!r}" for name, value in options.Options()._asdict().items())
     sources = "".join(path.read_text("utf-8") for path in Path(kf.__file__).parent.rglob("*.py"))
-    variables = {*_options._VARIABLES.values(), *re.findall(r'"(KERNFOLD_[A-Z_]+)"', sources)}
+    variables = {*options._VARIABLES.values(), *re.findall(r'"(KERNFOLD_[A-Z_]+)"', sources)}
     yield from (f"variable {name}" for name in variables)
     yield from (f"operation {name}" for name in kf.kernel_registry.operations())
     for operation, backends in catalogue.backends().items():

@@ -11,11 +11,12 @@ import pytest
 from support import assert_close, dense_gaussian, exact, gaussian, normal, python
 
 import kernfold as kf
-from kernfold import _outside
-from kernfold._backends.llvm import LlvmKernel
-from kernfold._backends.reference import Reference
 from kernfold._cli.main import main
-from kernfold._dispatch import choice
+from kernfold._core import plugins
+from kernfold._pairwise.backends.llvm import LlvmKernel
+from kernfold._pairwise.backends.reference import Reference
+from kernfold._pairwise.dispatch import choice
+from kernfold._pairwise.dispatch.ops import BACKENDS
 
 registry = kf.kernel_registry
 Q = normal((1, 8, 1, 4))
@@ -23,8 +24,8 @@ Q = normal((1, 8, 1, 4))
 
 @pytest.fixture(autouse=True)
 def _nothing_added(monkeypatch):
-    monkeypatch.setattr(_outside, "BACKENDS", {})
-    monkeypatch.setattr(_outside, "KERNELS", {})
+    monkeypatch.setattr(plugins, "BACKENDS", {})
+    monkeypatch.setattr(plugins, "KERNELS", {})
 
 
 def test_every_name_gives_an_operation_tied_to_its_backend():
@@ -110,7 +111,7 @@ def test_a_backend_for_formulas_runs_only_where_it_is_named(monkeypatch, request
             return {"mark": self.mark}
 
     arrays = normal((5, 3), (6, 3), (6, 1))
-    monkeypatch.setitem(choice.BACKENDS, "mine", None)
+    monkeypatch.setitem(BACKENDS, "mine", None)
     request.addfinalizer(choice._choose.cache_clear)
     for mark in 1, 2:  # The second replaces the first.
         kf.register_backend("mine", Marked(mark))

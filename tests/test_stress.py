@@ -138,7 +138,7 @@ def test_llvm_is_called_only_where_a_fork_would_wait():
     program = """
         import gc
         from llvmlite.binding import ffi
-        from kernfold._runtime import cpu
+        from kernfold._core.runtime import cpu
 
         guarded, source = set(), "define void @f() { ret void }"
         ffi.register_lock_callback(lambda: guarded.add(cpu._compiling._is_owned()), lambda: None)

@@ -7,9 +7,9 @@ import re
 import textwrap
 
 import kernfold as kf
-from kernfold._dispatch.report import KernelReport, Report, TileReport
-from kernfold._linalg.cg import Solution
-from kernfold._runtime.devices import Device
+from kernfold._core.dispatch.report import KernelReport, Report, TileReport
+from kernfold._core.runtime.devices import Device
+from kernfold._pairwise.linalg.cg import Solution
 from kernfold.compat import flax, jax_nn, pykeops
 
 HEAD = """\
@@ -24,22 +24,34 @@ Names are those of `import kernfold as kf`. A bad shape, name or value raises `V
 
 # Each section's title, its page in the manual, and the modules that define its names.
 SECTIONS = [
-    ("Variables", "formulas.md#variables", "_formula.variables"),
-    ("Formulas and reductions", "formulas.md#reductions", "_formula.formula"),
-    ("Functions", "formulas.md#operators-and-functions", "_formula.functions _formula.tensors _formula.calculus"),
-    ("Complex formulas", "formulas.md#complex-formulas", "_formula.complex"),
-    ("Named variables", "formulas.md#named-variables", "_formula.compiled"),
-    ("Ranges and clusters", "ranges.md", "_formula.ranges _formula.clusters"),
-    ("Linear algebra", "solvers.md", "_linalg"),
-    ("Attention", "attention.md", "_ops.attention"),
-    ("Serving and sparse attention", "serving.md", "_ops.paged _backends.paged _ops.latent _ops.sparse"),
-    ("Linear attention and scans", "recurrences.md", "_ops.recurrences"),
-    ("Matrix products and losses", "products.md", "_ops.products _ops.quantized _ops.losses"),
-    ("Products with a collective", "devices.md#products-joined-with-a-collective", "_ops.collective_matmul"),
-    ("Options and reports", "options.md", "_options _frameworks.explain _dispatch.report _runtime.devices"),
+    ("Variables", "formulas.md#variables", "_pairwise.formula.variables"),
+    ("Formulas and reductions", "formulas.md#reductions", "_pairwise.formula.formula"),
+    (
+        "Functions",
+        "formulas.md#operators-and-functions",
+        "_pairwise.formula.functions _pairwise.formula.tensors _pairwise.formula.calculus",
+    ),
+    ("Complex formulas", "formulas.md#complex-formulas", "_pairwise.formula.complex"),
+    ("Named variables", "formulas.md#named-variables", "_pairwise.formula.compiled"),
+    ("Ranges and clusters", "ranges.md", "_pairwise.formula.ranges _pairwise.formula.clusters"),
+    ("Linear algebra", "solvers.md", "_pairwise.linalg"),
+    ("Attention", "attention.md", "_attention.calls.dense"),
+    (
+        "Serving and sparse attention",
+        "serving.md",
+        "_attention.calls.paged _attention.backends.turboquant _attention.calls.latent _attention.calls.sparse",
+    ),
+    ("Linear attention and scans", "recurrences.md", "_recurrences"),
+    (
+        "Matrix products and losses",
+        "products.md",
+        "_matmul.calls.products _matmul.calls.quantized _matmul.calls.losses",
+    ),
+    ("Products with a collective", "devices.md#products-joined-with-a-collective", "_matmul.calls.collective"),
+    ("Options and reports", "options.md", "_core.options _core.dispatch _registry.diagnostics _core.runtime.devices"),
     ("Wisdom", "tuning.md#wisdom", "_registry.wisdom_files"),
     ("The registry", "how-to/add-a-backend.md", "_registry.kernels"),
-    ("Errors", "formulas.md#errors", "_errors"),
+    ("Errors", "formulas.md#errors", "_core.errors"),
 ]
 DROP_INS = [(jax_nn, "attention.md#drop-ins"), (flax, "attention.md#drop-ins"), (pykeops, "pykeops.md")]
 # Calls return these, and nothing exports them.

@@ -2,7 +2,7 @@
 
 import re
 
-from kernfold._dispatch.operations import OPERATIONS
+from kernfold._core.dispatch.operations import OPERATIONS
 from kernfold._registry import catalogue
 
 FORMULAS = "formula matmul"

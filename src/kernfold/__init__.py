@@ -1,8 +1,12 @@
 """Fused, differentiable reductions over all pairs (i, j), which never store the matrix."""
 
-from kernfold._backends.paged.turboquant import TurboQuantPages
-from kernfold._dispatch.report import diagnostics
-from kernfold._errors import (
+from kernfold._attention.backends.turboquant import TurboQuantPages
+from kernfold._attention.calls.dense import attention, merge_attention, ring_attention
+from kernfold._attention.calls.latent import latent_attention
+from kernfold._attention.calls.paged import append_pages, paged_attention, turboquant_pages
+from kernfold._attention.calls.sparse import indexed_attention, mean_pool, native_sparse_attention, selected_attention
+from kernfold._core.dispatch.explain import explain
+from kernfold._core.errors import (
     BackendUnavailableError,
     ConstantConversionError,
     ConvergenceError,
@@ -10,10 +14,16 @@ from kernfold._errors import (
     UnsupportedError,
     ValidationError,
 )
-from kernfold._formula.calculus import diff, divergence, grad, grad_matrix, laplacian, trace_operator
-from kernfold._formula.clusters import cluster_centroids, grid_cluster, sort_clusters
-from kernfold._formula.compiled import RangedReduction, Reduction, ReductionExpr, compile
-from kernfold._formula.complex import (
+from kernfold._core.options import Backend, Platform, options
+from kernfold._core.runtime.devices import devices
+from kernfold._matmul.calls.collective import all_gather_matmul, reduce_scatter_matmul
+from kernfold._matmul.calls.losses import linear_cross_entropy, linear_kl_divergence
+from kernfold._matmul.calls.products import dequantize, grouped_matmul, quantize, quantized_matmul
+from kernfold._matmul.calls.quantized import Quantized
+from kernfold._pairwise.formula.calculus import diff, divergence, grad, grad_matrix, laplacian, trace_operator
+from kernfold._pairwise.formula.clusters import cluster_centroids, grid_cluster, sort_clusters
+from kernfold._pairwise.formula.compiled import RangedReduction, Reduction, ReductionExpr, compile
+from kernfold._pairwise.formula.complex import (
     ComplexFormula,
     angle,
     complex_formula,
@@ -24,8 +34,8 @@ from kernfold._formula.complex import (
     real,
     real2complex,
 )
-from kernfold._formula.formula import Formula
-from kernfold._formula.functions import (
+from kernfold._pairwise.formula.formula import Formula
+from kernfold._pairwise.formula.functions import (
     abs,
     acos,
     asin,
@@ -75,8 +85,8 @@ from kernfold._formula.functions import (
     where,
     xlogx,
 )
-from kernfold._formula.ranges import Ranges, ranges_from_labels
-from kernfold._formula.tensors import (
+from kernfold._pairwise.formula.ranges import Ranges, ranges_from_labels
+from kernfold._pairwise.formula.tensors import (
     bspline,
     kron,
     matvecmult,
@@ -88,24 +98,22 @@ from kernfold._formula.tensors import (
     weightedsqdist,
     weightedsqnorm,
 )
-from kernfold._formula.variables import Param, Vi, Vj, constant, index
-from kernfold._frameworks.explain import explain
-from kernfold._linalg.matmul import matmul
-from kernfold._linalg.named import ReductionOperator
-from kernfold._linalg.solvers import LinearOperator, conjugate_gradient, solve
-from kernfold._ops.attention import attention, merge_attention, ring_attention
-from kernfold._ops.collective_matmul import all_gather_matmul, reduce_scatter_matmul
-from kernfold._ops.latent import latent_attention
-from kernfold._ops.losses import linear_cross_entropy, linear_kl_divergence
-from kernfold._ops.paged import append_pages, paged_attention, turboquant_pages
-from kernfold._ops.products import dequantize, grouped_matmul, quantize, quantized_matmul
-from kernfold._ops.quantized import Quantized
-from kernfold._ops.recurrences import delta_rule, linear_attention, rwkv4, rwkv6, rwkv7, selective_scan, ssd
-from kernfold._ops.sparse import indexed_attention, mean_pool, native_sparse_attention, selected_attention
-from kernfold._options import Backend, Platform, options
+from kernfold._pairwise.formula.variables import Param, Vi, Vj, constant, index
+from kernfold._pairwise.linalg.matmul import matmul
+from kernfold._pairwise.linalg.named import ReductionOperator
+from kernfold._pairwise.linalg.solvers import LinearOperator, conjugate_gradient, solve
+from kernfold._recurrences.calls.recurrences import (
+    delta_rule,
+    linear_attention,
+    rwkv4,
+    rwkv6,
+    rwkv7,
+    selective_scan,
+    ssd,
+)
+from kernfold._registry.diagnostics import diagnostics
 from kernfold._registry.kernels import get_backend, kernel_registry, register_backend
 from kernfold._registry.wisdom_files import export_wisdom, forget_wisdom, import_wisdom
-from kernfold._runtime.devices import devices
 
 __version__ = "0.1.0"
 

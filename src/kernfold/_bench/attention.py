@@ -12,12 +12,12 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from kernfold._attention.calls.dense import attention
 from kernfold._bench import attention_cases as cases
 from kernfold._bench.attention_cases import CASES, TRITON_REQUIRED, Case
 from kernfold._bench.attention_contenders import CONTENDERS, Build, Contender
 from kernfold._bench.timing import seconds_a_call
-from kernfold._ops.attention import attention
-from kernfold._runtime import cpu, cuda
+from kernfold._core.runtime import cpu, cuda
 
 # Forward and backward together count as this many forward passes.
 _BOTH = 3.5

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernfold._runtime.arrays import Array
+from kernfold._core.runtime.arrays import Array
 
 SOFTCAP, WINDOW = 30.0, 1024
 _DOCUMENTS = (3000, 517, 4096, 1200, 77, 2500, 900, 4094)

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from kernfold._attention.calls.dense import attention
 from kernfold._bench.attention_cases import SOFTCAP, WINDOW, Case
-from kernfold._ops.attention import attention
-from kernfold._runtime.arrays import Array
+from kernfold._core.runtime.arrays import Array
 
 
 class Contender(NamedTuple):

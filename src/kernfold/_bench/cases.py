@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernfold._runtime.arrays import Array
+from kernfold._core.runtime.arrays import Array
 
 _CHECKED = 64
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernfold._bench.cases import Case
-from kernfold._formula.functions import exp, sqdist
-from kernfold._formula.variables import Vi, Vj
-from kernfold._options import options
-from kernfold._runtime.arrays import Array
-from kernfold._runtime.cpu import thread_count
+from kernfold._core.options import options
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.cpu import thread_count
+from kernfold._pairwise.formula.functions import exp, sqdist
+from kernfold._pairwise.formula.variables import Vi, Vj
 
 
 class Contender(NamedTuple):

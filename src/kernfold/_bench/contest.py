@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernfold._bench.timing import seconds_a_call
-from kernfold._runtime import cuda
+from kernfold._core.runtime import cuda
 
 
 class Entrant(NamedTuple):

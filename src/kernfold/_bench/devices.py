@@ -14,11 +14,11 @@ import numpy as np
 
 from kernfold._bench import attention_cases, attention_contenders, cases, contenders, contest
 from kernfold._bench.contest import Case, Contest, Entrant
-from kernfold._dispatch.choice import BACKENDS
-from kernfold._linalg.matmul import matmul
-from kernfold._options import options
-from kernfold._runtime import cuda, devices, opencl
-from kernfold._runtime.arrays import Array
+from kernfold._core.options import options
+from kernfold._core.runtime import cuda, devices, opencl
+from kernfold._core.runtime.arrays import Array
+from kernfold._pairwise.dispatch.ops import BACKENDS
+from kernfold._pairwise.linalg.matmul import matmul
 
 _TOLERANCE = 2e-6
 _NEARLY = 0.91  # An untuned call may take 10% longer.

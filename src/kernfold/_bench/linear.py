@@ -12,7 +12,8 @@ import numpy as np
 
 from kernfold._bench import contest
 from kernfold._bench.contest import Case, Contest, Entrant, in_jax
-from kernfold._ops import recurrences
+from kernfold._recurrences.calls import recurrences
+from kernfold._recurrences.problems import Recurrence
 
 describe = contest.describe
 
@@ -118,8 +119,7 @@ def _scan(model: str, tokens: Named, weights: Named, cotangent: Any) -> Entrant:
     import jax
     import jax.numpy as jnp
 
-    from kernfold._backends.recurrences.base import Recurrence
-    from kernfold._backends.recurrences.reference import Definitions
+    from kernfold._recurrences.backends.reference import Definitions
 
     definition = Definitions(Recurrence(model, cotangent.shape, "float32", softplus=False), operator.call)
     state = jax.eval_shape(functools.partial(getattr(recurrences, model), return_state=True), **tokens, **weights)[1]

@@ -16,7 +16,7 @@ import numpy as np
 import kernfold as kf
 from kernfold._bench import contest
 from kernfold._bench.contest import Case, Contest, Entrant, in_jax
-from kernfold._runtime.arrays import Array
+from kernfold._core.runtime.arrays import Array
 
 # In the Euclidean norm, rounding a result to bfloat16 costs 1.7e-3.
 _TOLERANCE = 4e-3

@@ -11,8 +11,8 @@ import numpy as np
 
 from kernfold._bench import cases, contenders, programs, startup
 from kernfold._bench.timing import seconds_a_call
-from kernfold._dispatch.report import diagnostics
-from kernfold._runtime.arrays import Array
+from kernfold._core.runtime.arrays import Array
+from kernfold._registry.diagnostics import diagnostics
 
 CASES: Sequence[cases.Case | programs.Program] = (*cases.CASES, *cases.OTHER_SHAPES, *programs.PROGRAMS)
 # A row counts only if its error is at most this, or PyKeOps's own.

@@ -12,6 +12,7 @@ import kernfold as kf
 from kernfold._bench import contest
 from kernfold._bench.contest import Case, Contest, Entrant, describe, in_jax
 from kernfold._bench.timing import seconds_a_call
+from kernfold._core.runtime import cuda
 
 __all__ = ["CASES", "describe", "overheads", "rows"]
 
@@ -204,7 +205,5 @@ def _append_seconds(pages: int) -> float:
 
 def overheads() -> dict[str, float]:
     """Appending 64 tokens to a donated cache takes the same time, whatever its size."""
-    from kernfold._runtime import cuda
-
     sizes = () if cuda.why_unavailable() else (64, 65536)
     return {f"append_pages, cache of {pages // 16} MB, s": _append_seconds(pages) for pages in sizes}

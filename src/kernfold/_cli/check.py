@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from kernfold._dispatch.choice import BACKENDS
-from kernfold._dispatch.report import diagnostics
-from kernfold._formula.functions import exp, sqdist
-from kernfold._formula.variables import Vi, Vj
-from kernfold._ops.attention import attention
-from kernfold._runtime.arrays import Array
+from kernfold._attention.calls.dense import attention
+from kernfold._core.runtime.arrays import Array
+from kernfold._pairwise.formula.functions import exp, sqdist
+from kernfold._pairwise.formula.variables import Vi, Vj
+from kernfold._registry import catalogue
+from kernfold._registry.diagnostics import diagnostics
 
 
 def _formula(backend: str) -> tuple[Array, Array, float]:
@@ -33,10 +33,12 @@ def check_backends() -> Iterator[dict[str, Any]]:
     """For each check, its operation, its backend, and an error that is None if it passed."""
     # JAX would otherwise take most of the GPU's memory from the other backends.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    from kernfold._dispatch.attention import NAMES
-
     known = diagnostics()["backends"]
-    for operation, names, call in (("a formula", BACKENDS, _formula), ("attention", NAMES, _attention)):
+    tables = catalogue.backends()
+    for operation, names, call in (
+        ("a formula", tables["formula"], _formula),
+        ("attention", tables["attention"], _attention),
+    ):
         for name in (name for name in names if known[name]["available"]):
             try:
                 found, expected, tolerance = call(name)

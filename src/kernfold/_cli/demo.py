@@ -18,7 +18,7 @@ import kernfold as kf
 from kernfold._cli import pictures, transport
 from kernfold._cli.pictures import Pixels
 from kernfold._cli.transport import Cloud, Floats
-from kernfold._runtime.devices import Device
+from kernfold._core.runtime.devices import Device
 
 # Colours lie in the unit cube. A smaller epsilon matches the target more closely, but gives harsher gradients.
 EPSILON = 0.02

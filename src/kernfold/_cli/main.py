@@ -12,12 +12,12 @@ from typing import Any
 
 from kernfold import __version__
 from kernfold._cli.check import check_backends
-from kernfold._dispatch import wisdom
-from kernfold._dispatch.report import diagnostics
-from kernfold._errors import KernfoldError, ValidationError
-from kernfold._files import replacing
+from kernfold._core.dispatch import wisdom
+from kernfold._core.errors import KernfoldError, ValidationError
+from kernfold._core.files import replacing
+from kernfold._core.runtime import cache
+from kernfold._registry.diagnostics import diagnostics
 from kernfold._registry.wisdom_files import export_wisdom, forget_wisdom, import_wisdom
-from kernfold._runtime import cache
 
 
 def _demo(arguments: argparse.Namespace) -> int:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import kernfold as kf
 from kernfold._cli.transport import Floats
-from kernfold._files import replacing
+from kernfold._core.files import replacing
 
 if TYPE_CHECKING:
     from PIL import Image

@@ -6,8 +6,9 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from kernfold._dispatch import choice
-from kernfold._options import Backend, Platform
+from kernfold._core.dispatch.op import Op
+from kernfold._core.options import Backend, Platform
+from kernfold._pairwise.dispatch.ops import FORMULA
 
 # The other backends run on every platform.
 PLATFORMS: Mapping[str, tuple[Platform, ...]] = {
@@ -44,20 +45,16 @@ ALIASES = {alias: operation for operation, names in _OTHER_NAMES.items() for ali
 @functools.cache
 def backends() -> Mapping[str, Mapping[str, Any]]:
     """By operation, or by a step that has wisdom of its own. Each backend has `choices`. This imports JAX."""
-    from kernfold._backends import collective_matmul
-    from kernfold._dispatch import attention
-    from kernfold._frameworks import jax_products
-    from kernfold._ops import paged, recurrence_call, sparse_steps
+    from kernfold._attention.dispatch import ops as attention
+    from kernfold._matmul.dispatch import ops as matmul
+    from kernfold._recurrences.dispatch import ops as recurrences
 
-    attends = {name: attention.backend(name) for name in attention.NAMES}
-    recurrences = "linear_attention", "delta_rule", "rwkv4", "rwkv6", "rwkv7", "selective_scan", "ssd"
-    return {
-        **dict.fromkeys(("formula", "matmul"), choice.BACKENDS),
-        **dict.fromkeys(("attention", "ring_attention", "latent_attention"), attends),
-        **{name: paged.routines(name) for name in ("paged_attention", "append_pages")},
-        **sparse_steps.ROUTINES,
-        **dict.fromkeys(("indexed_attention", "native_sparse_attention"), sparse_steps.ROUTINES["selected_attention"]),
-        **dict.fromkeys(recurrences, recurrence_call.ROUTINES),
-        **jax_products.ROUTINES,
-        **dict.fromkeys(("all_gather_matmul", "reduce_scatter_matmul"), collective_matmul.ROUTINES),
+    ops: dict[str, Op[Any]] = {
+        **dict.fromkeys(("formula", "matmul"), FORMULA),
+        **dict.fromkeys(("attention", "ring_attention", "latent_attention"), attention.DENSE),
+        **attention.OPS,
+        **dict.fromkeys(("indexed_attention", "native_sparse_attention"), attention.OPS["selected_attention"]),
+        **recurrences.OPS,
+        **matmul.OPS,
     }
+    return {name: op.backends for name, op in ops.items()}

@@ -9,12 +9,12 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from kernfold import _options, _outside
-from kernfold._backends.base import Implementation
-from kernfold._dispatch import choice
-from kernfold._dispatch.operations import OPERATIONS
-from kernfold._errors import UnsupportedError, ValidationError
-from kernfold._options import Backend, Platform
+from kernfold._core import options, plugins
+from kernfold._core.dispatch.operations import OPERATIONS
+from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._core.options import Backend, Platform
+from kernfold._pairwise.backends.base import FormulaBackend
+from kernfold._pairwise.dispatch import choice
 from kernfold._registry import catalogue
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
@@ -45,7 +45,7 @@ class KernelRegistry:
 
     def operations(self) -> list[str]:
         """Every name that `get_kernel` knows."""
-        return sorted({*OPERATIONS, *catalogue.ALIASES, *(operation for operation, _ in _outside.KERNELS)})
+        return sorted({*OPERATIONS, *catalogue.ALIASES, *(operation for operation, _ in plugins.KERNELS)})
 
     def _operation(self, name: str) -> str:
         if name not in self.operations():
@@ -58,16 +58,16 @@ class KernelRegistry:
         Raises `UnsupportedError` if the backend has no such kernel, or none for that platform.
         """
         operation, (backend, platform) = self._operation(name), _sorted_out(backend, platform)
-        backend = _options.named_backend(backend) if backend else None
+        backend = options.named_backend(backend) if backend else None
         if backend is None and operation in OPERATIONS:
             return OPERATIONS[operation]
-        added = [each for added_to, each in _outside.KERNELS if added_to == operation]
+        added = [each for added_to, each in plugins.KERNELS if added_to == operation]
         for each in [backend] if backend else added:
-            if kernel := _outside.kernel(operation, each, platform):
+            if kernel := plugins.kernel(operation, each, platform):
                 return _tied(operation, each) if operation in OPERATIONS and platform is None else kernel
         own = catalogue.backends().get(operation, {})
         able = [each for each in own if platform is None or platform in catalogue.PLATFORMS.get(each, Platform)]
-        if backend is None or (_outside.base(backend) or backend) not in able:
+        if backend is None or (plugins.base(backend) or backend) not in able:
             raise UnsupportedError(
                 f"{name} has no kernel for {' on '.join(filter(None, (backend, platform)))}. "
                 f"Its backends are: {', '.join([*own, *added])}."
@@ -83,8 +83,8 @@ class KernelRegistry:
         def add(kernel: Kernel) -> Kernel:
             if not callable(kernel):
                 raise ValidationError(f"The kernel is {kernel!r}. Expected a function.")
-            _outside.KERNELS.setdefault(key, {})[chosen] = kernel
-            _options.forget_backends()
+            plugins.KERNELS.setdefault(key, {})[chosen] = kernel
+            options.forget_backends()
             return kernel
 
         return add
@@ -105,12 +105,12 @@ class KernelRegistry:
 def _faults(operation: str) -> Iterator[str]:
     kernels = [
         (backend, kernel)
-        for (added_to, backend), each in _outside.KERNELS.items()
+        for (added_to, backend), each in plugins.KERNELS.items()
         if added_to == operation
         for kernel in each.values()
     ]
-    names = [name for name in {**_outside.installed(), **_outside.BACKENDS} if _outside.knows(name)]
-    kernels += [(name, kernel) for name in names if (kernel := getattr(_outside.BACKENDS[name], operation, None))]
+    names = [name for name in {**plugins.installed(), **plugins.BACKENDS} if plugins.knows(name)]
+    kernels += [(name, kernel) for name in names if (kernel := getattr(plugins.BACKENDS[name], operation, None))]
     expected = inspect.signature(OPERATIONS.get(operation) or kernels[0][1]).parameters
     for backend, kernel in kernels:
         found = inspect.signature(kernel).parameters
@@ -156,21 +156,21 @@ def register_backend(name: str, backend: Any) -> None:
         raise ValidationError(f"{name!r} is the name of a built-in backend or platform. Choose another.")
     if base is not None and base not in tuple(Backend):
         raise ValidationError(f"The backend's base is {base!r}. Expected one of: {', '.join(Backend)}.")
-    if isinstance(backend, Implementation):
+    if isinstance(backend, FormulaBackend):
         choice.add(name, backend)
     elif base is None and not any(callable(getattr(backend, operation, None)) for operation in OPERATIONS):
         raise ValidationError(
             f"{backend!r} is no backend. Expected an attribute base, or a method for one of: {', '.join(OPERATIONS)}."
         )
-    _outside.BACKENDS[name] = backend
-    _options.forget_backends()
+    plugins.BACKENDS[name] = backend
+    options.forget_backends()
 
 
 def get_backend(name: str) -> Any:
     """The object that was registered under this name, or one that stands for the built-in backend."""
-    found = _options.backend_name("name", name)
+    found = options.backend_name("name", name)
     if found in tuple(Backend):
         return _BuiltIn(Backend(found))
-    if found not in _outside.BACKENDS:
+    if found not in plugins.BACKENDS:
         raise ValidationError(f"{name!r} has single kernels, and no object. Use kernel_registry.get_kernel.")
-    return _outside.BACKENDS[found]
+    return plugins.BACKENDS[found]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from kernfold._dispatch import tuning, wisdom
-from kernfold._errors import ValidationError
-from kernfold._files import replacing
-from kernfold._options import forget_programs
+from kernfold._core.dispatch import tuning, wisdom
+from kernfold._core.errors import ValidationError
+from kernfold._core.files import replacing
+from kernfold._core.options import forget_programs
 from kernfold._registry import catalogue
 
 

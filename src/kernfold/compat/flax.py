@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kernfold._errors import UnsupportedError, ValidationError
-from kernfold._frameworks.hoisting import reads_query
-from kernfold._ops import arguments
-from kernfold._ops.attention import attention
-from kernfold._runtime.arrays import Array
+from kernfold._attention.calls import dense_arguments
+from kernfold._attention.calls.dense import attention
+from kernfold._attention.calls.hoisting import reads_query
+from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._core.jax import arguments
+from kernfold._core.runtime.arrays import Array
 
 __all__ = ["attention_fn"]
 
@@ -52,7 +53,7 @@ def attention_fn(
     operands = list(map(arguments.array, ("query", "key", "value"), (query, key, value)))
     if dtype is None:
         dtype = jnp.result_type(*operands, float)
-    q, k, v = arguments.operands(*(operand.astype(dtype) for operand in operands))
+    q, k, v = dense_arguments.operands(*(operand.astype(dtype) for operand in operands))
     # Flax's masks may be floats, and broadcast from the right.
     if bias is not None:
         bias = _with_rank(arguments.array("bias", bias), q.ndim)

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax import lax
 
-from kernfold._errors import ValidationError
-from kernfold._ops import arguments, integers
-from kernfold._ops.attention import attention
-from kernfold._runtime.arrays import Array
+from kernfold._attention.calls.dense import attention
+from kernfold._core.errors import ValidationError
+from kernfold._core.jax import arguments
+from kernfold._core.runtime.arrays import Array
 
 __all__ = ["dot_product_attention"]
 
@@ -66,4 +66,4 @@ def _with_four_axes(name: str, value: Any) -> Array:
 
 def _within(name: str, lengths: Any, limit: int) -> Array | None:
     """JAX takes lengths that are out of range."""
-    return None if lengths is None else integers.clipped(name, lengths, 0, limit)
+    return None if lengths is None else arguments.clipped(name, lengths, 0, limit)

@@ -7,8 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from kernfold._errors import UnsupportedError
-from kernfold._runtime import cuda
+from kernfold._core.errors import UnsupportedError
+from kernfold._core.runtime import cuda
 from kernfold.compat.pykeops import _methods, cluster, config, utils
 from kernfold.compat.pykeops._generic import (
     Genred,

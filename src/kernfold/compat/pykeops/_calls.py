@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import kernfold as kf
-from kernfold._errors import UnsupportedError, ValidationError
-from kernfold._formula import terms
-from kernfold._frameworks.base import NUMPY
-from kernfold._frameworks.detect import framework_of
-from kernfold._runtime.arrays import Array
+from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._core.runtime.arrays import Array
+from kernfold._pairwise.formula import terms
+from kernfold._pairwise.frameworks.base import NUMPY
+from kernfold._pairwise.frameworks.detect import framework_of
 
 LEAVES: tuple[Callable[..., Any], ...] = (kf.Vi, kf.Vj, kf.Param)
 _SCHEMES = {"auto": None, "direct_sum": "direct", "block_sum": "block", "kahan_scheme": "kahan"}

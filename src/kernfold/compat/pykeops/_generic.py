@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import kernfold as kf
-from kernfold._errors import ConvergenceError, ValidationError
-from kernfold._runtime.arrays import Array
+from kernfold._core.errors import ConvergenceError, ValidationError
+from kernfold._core.runtime.arrays import Array
 from kernfold.compat.pykeops import _calls
 from kernfold.compat.pykeops._strings import Alias, Parser, parse_alias
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import kernfold as kf
-from kernfold._runtime.arrays import Array
+from kernfold._core.runtime.arrays import Array
 from kernfold.compat.pykeops._generic import Genred
 
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import kernfold as kf
-from kernfold._errors import UnsupportedError, ValidationError
-from kernfold._formula.terms import plain_number
-from kernfold._frameworks.detect import framework_of
-from kernfold._runtime.arrays import Array
-from kernfold._runtime.containers import plain
+from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.containers import plain
+from kernfold._pairwise.formula.terms import plain_number
+from kernfold._pairwise.frameworks.detect import framework_of
 from kernfold.compat.pykeops import _calls
 from kernfold.compat.pykeops._generic import Genred, KernelSolve
 from kernfold.compat.pykeops._strings import Parser, from_pairs

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import kernfold as kf
-from kernfold._errors import ValidationError
+from kernfold._core.errors import ValidationError
 from kernfold.compat.pykeops._lazy import LazyTensor, applied, as_lazy
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import kernfold as kf
-from kernfold._errors import ValidationError
+from kernfold._core.errors import ValidationError
 from kernfold.compat.pykeops._calls import floats, symbol
 
 _CATEGORIES = {"Vi": 0, "Vj": 1, "Pm": 2}

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernfold._errors import ValidationError
-from kernfold._formula import clusters
-from kernfold._formula.clusters import like
-from kernfold._formula.ranges import integers, on_host
-from kernfold._formula.rectangles import PAST_THE_END
-from kernfold._frameworks.detect import framework_of
-from kernfold._runtime.arrays import Array
+from kernfold._core.errors import ValidationError
+from kernfold._core.runtime.arrays import Array
+from kernfold._pairwise.formula import clusters
+from kernfold._pairwise.formula.clusters import like
+from kernfold._pairwise.formula.ranges import integers, on_host
+from kernfold._pairwise.formula.rectangles import PAST_THE_END
+from kernfold._pairwise.frameworks.detect import framework_of
 
 
 def grid_cluster(x: Array, size: float) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 
-from kernfold._runtime import cache, cuda
+from kernfold._core.runtime import cache, cuda
 
 
 def get_build_folder() -> str:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import kernfold as kf
-from kernfold._errors import ValidationError
-from kernfold._frameworks.base import NUMPY
-from kernfold._frameworks.detect import framework_of
-from kernfold._runtime.arrays import Array
+from kernfold._core.errors import ValidationError
+from kernfold._core.runtime.arrays import Array
+from kernfold._pairwise.frameworks.base import NUMPY
+from kernfold._pairwise.frameworks.detect import framework_of
 from kernfold.compat.pykeops import config
 
 

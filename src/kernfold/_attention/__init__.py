@@ -1,0 +1,1 @@
+"""Dense, ring, paged and sparse attention."""

@@ -1,0 +1,1 @@
+"""A package for each backend, and beside them what they share."""

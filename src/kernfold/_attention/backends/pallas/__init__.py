@@ -1,0 +1,1 @@
+"""Pallas kernels, for Hopper GPUs and for TPUs."""

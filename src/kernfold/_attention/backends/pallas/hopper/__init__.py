@@ -1,0 +1,110 @@
+"""Hopper GPUs: Mosaic GPU kernels, with wgmma, TMA and specialized warpgroups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
+from kernfold._attention.backends.pallas.tpu import Tpu
+from kernfold._attention.problems.dense import Attention, along_diagonals
+from kernfold._core.dispatch.backend import Config, Site
+from kernfold._core.hopper.support import _INTERPRETER_THREADS as _INTERPRETER_THREADS
+from kernfold._core.hopper.support import _OLDEST_JAX as _OLDEST_JAX
+from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
+from kernfold._core.ir import graph
+from kernfold._core.runtime import cpu as cpu
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.sizes import ceil_div
+
+# What the backward pass may read again and again, and still find in the L2 cache.
+_CACHED_BYTES = 16 << 20
+
+
+def _head_parts(job: Job) -> int:
+    """A block visits all the query heads of its keys, unless they would leave the cache or the GPU would be idle."""
+    shape, multiprocessors = job.shape, job.gpu[1] if job.gpu else 1
+    # q, the cotangent, and dq in float32.
+    head_bytes = shape.rows * (6 * shape.width + 2 * shape.value_width)
+    tiles = shape.items * shape.key_heads * -(-shape.columns // 128)
+    wanted = max(shape.group * head_bytes / _CACHED_BYTES, 2 * multiprocessors / max(tiles, 1), 1)
+    return min(
+        256,
+        next((count for count in range(1, shape.group) if count >= wanted and shape.group % count == 0), shape.group),
+    )
+
+
+def _cost(problem: Attention) -> float:
+    """A long score, or one that loads a value for each column, needs registers of its own."""
+    roots = problem.logit, problem.weight
+    halved = along_diagonals(roots)
+    nodes = (node for node in graph.walk(roots) if node.axes & graph.J)
+    return sum((4 if node.op == "lookup" else node.axes != graph.J) / (1 + (node in halved)) for node in nodes)
+
+
+class Pallas(AttentionBackend):
+    choices = {
+        "groups": (2, 3),
+        "columns": range(32, 257, 16),
+        "stages": range(1, 5),
+        "turns": (0, 1),
+        "one_pass": (0, 1),
+        "head_parts": range(1, 257),
+        # Wisdom is checked by the backend's name, whatever its device.
+        **Tpu.choices,
+    }
+
+    def at(self, site: Site) -> Any:
+        return Tpu() if site.platform == "tpu" else self
+
+    def why_unavailable(self) -> str | None:
+        return why_no_mosaic_gpu()
+
+    def why_unsupported(self, job: Job) -> str | None:
+        shape, platform = job.shape, job.target.platform
+        if platform != ("cpu" if job.interpret else "cuda"):
+            return f"it needs a Hopper GPU, a TPU, or the CPU with interpret=True, and the platform is {platform}"
+        if reason := why_not_hopper(job.site):
+            return reason
+        if shape.dtype not in ("float16", "bfloat16"):
+            return f"it takes float16 and bfloat16, not {shape.dtype}"
+        if max(shape.width, shape.value_width) > 256:
+            return "a head has more than 256 components"
+        return job.problem.why_not_in_a_kernel()
+
+    def configure(self, job: Job) -> Config:
+        width = max(job.shape.width, job.shape.value_width)
+        columns = 128 if width <= 128 else 96 if width <= 192 else 80
+        # The narrowest tiles of which no more are needed. But a mask cuts fewer of those that are as wide as tall.
+        count, is_unmasked = ceil_div(job.shape.columns, columns), job.problem.keep.equals(True)
+        if count == 1 or (count and is_unmasked):
+            columns = max(ceil_div(job.shape.columns, 16 * count) * 16, 64)
+        cost = _cost(job.problem)
+        # With narrow heads the softmax takes as long as the products, and a third warpgroup fills the gaps.
+        is_narrow = width <= 64
+        groups = 3 if is_narrow and cost <= 2 and job.shape.rows >= (257 if is_unmasked else 2048) else 2
+        return {
+            "groups": groups,
+            "columns": columns if cost <= (10 if width <= 128 else 4) else 64,
+            "stages": 3 if is_narrow else 2,
+            "turns": int(groups == 3 or not is_narrow),
+            "one_pass": 1,
+            "head_parts": _head_parts(job),
+        }
+
+    def tile(self, job: Job, config: Config) -> tuple[int, int]:
+        from kernfold._attention.backends.pallas.hopper import backward, forward
+
+        return (forward if job.step.kind == "forward" else backward).tile(job, config)
+
+    def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
+        from kernfold._attention.backends.pallas.hopper.forward import forward
+
+        return forward(job, config, inputs)
+
+    def backward(
+        self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
+    ) -> Sequence[Array]:
+        from kernfold._attention.backends.pallas.hopper.backward import backward
+
+        return backward(job, config, inputs, rows, d_out, tables)

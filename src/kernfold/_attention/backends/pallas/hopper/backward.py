@@ -1,0 +1,325 @@
+"""The backward kernels.
+
+One holds a tile of keys, visits the queries, and gives dk and dv. In one pass, with five products in all, it also
+adds to dq in global memory. Otherwise a second kernel holds a tile of queries and gives dq: that order of additions
+is fixed, and wide heads leave no room for the first way.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from kernfold._attention.backends import tiles
+from kernfold._attention.backends.base import Inputs, Job, Rows
+from kernfold._attention.backends.pallas.hopper import pairs
+from kernfold._attention.backends.pallas.hopper.pairs import LOG2E, Pairs
+from kernfold._attention.backends.pallas.hopper.pipeline import Block, Kernel, Work, load_visits, over_visits
+from kernfold._attention.problems.dense import COLUMN, ROW, Attention
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.hopper.instructions import CHUNK, ROWS, TILE, View, as_tile, spread
+from kernfold._core.hopper.pipeline import SHARED_BYTES, Buffer, CircularBuffer, aligned, chunk_of, rounded
+from kernfold._core.ir import graph
+from kernfold._core.runtime.arrays import Array
+
+_GROUPS = 2
+
+
+def _is_wide(job: Job) -> bool:
+    """Whether a warpgroup's registers hold only one of dk and dv. The two warpgroups then share 64 keys."""
+    return max(job.shape.width, job.shape.value_width) > 2 * CHUNK
+
+
+def tile(job: Job, config: Config) -> tuple[int, int]:
+    is_narrow = max(job.shape.width, job.shape.value_width) <= CHUNK
+    return 2 * ROWS if is_narrow else ROWS, ROWS if _is_wide(job) else 2 * ROWS
+
+
+def backward(
+    job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
+) -> Sequence[Array]:
+    shape = job.shape
+    # Fused into the concatenation, the sums behind delta would lose their coalesced reads.
+    statistics = jnp.stack([rows.shift, rows.log_sum * LOG2E, lax.optimization_barrier(rows.delta)], 2)
+    statistics = jnp.pad(statistics, [(0, 0)] * 3 + [(0, -shape.rows % (_GROUPS * ROWS))])
+    operands = _Operands._make([*map(aligned, (*inputs[:3], d_out)), statistics, pairs.tables(job, inputs)])
+    # In one pass, each warpgroup takes a square of 64 from a tile's dq.
+    squares = tile(job, config)[0] // ROWS * -(-shape.width // CHUNK)
+    one_pass = bool(config["one_pass"]) and squares == _GROUPS and not job.deterministic and not _is_wide(job)
+    dq, dk, dv, sums, *alarms = _over_keys(job, config, inputs, operands, tables, one_pass)
+    if not one_pass:
+        dq, _, of_queries = _over_queries(job, inputs, operands)
+        alarms.append(of_queries)
+    return [dq[..., : shape.width], dk[..., : shape.width], dv[..., : shape.value_width], *sums, *alarms]
+
+
+class _Operands(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    d_out: Array
+    statistics: Array
+    tables: Sequence[Array]
+
+
+class _Gradient:
+    """A tile's probabilities and cotangents, as both kernels compute them."""
+
+    def __init__(self, problem: Attention, tables: Sequence[int] = ()) -> None:
+        self.problem = problem
+        self.masks = not problem.keep.equals(True)
+        self._slope, self._fetches = problem.slopes(tables)
+        # Constant factors wait until the sums are done.
+        self.scale = problem.factor * (self._slope.attr if self._slope.op == "const" else 1)
+        places = (arg for fetch in self._fetches for arg in fetch.args)
+        self.roots = [problem.logit, problem.weight, problem.keep, self._slope, *self._fetches.values(), *places]
+
+    def probabilities(
+        self, own: Pairs, is_partial: bool, at: Array, product: Array, shift: Array, log_sum: Array
+    ) -> Any:
+        """p, and the values of the other expressions. In a full tile, `keep` is not among them."""
+        values = dict(zip(self.roots, own.at(at, product, *self.roots), strict=True))
+        p = own.exp2((values[self.problem.logit] - shift) * (self.problem.factor * LOG2E) - log_sum)
+        if not is_partial:
+            values.pop(self.problem.keep)
+        return self._masked(values, p), values
+
+    def _masked(self, values: Mapping[Any, Array], array: Array) -> Array:
+        return jnp.where(values[self.problem.keep], array, 0) if self.problem.keep in values else array
+
+    def weighted(self, values: Mapping[Any, Array], array: Array) -> Array:
+        return array if self.problem.weight.equals(1) else array * values[self.problem.weight]
+
+    def sloped(self, values: Mapping[Any, Array], p: Array) -> Array:
+        return p if self._slope.op == "const" else self._masked(values, p * values[self._slope])
+
+    def add_to_tables(
+        self, block: Block, values: Mapping[Any, Array], p: Array, dp: Array, log_sum: Array, delta: Array
+    ) -> None:
+        """A table cannot be repaired, so its terms are found with care."""
+        sums, logit, weight = block.totals[1], values[self.problem.logit], values[self.problem.weight]
+        share = jnp.where((as_tile(logit, p.shape) == -jnp.inf) | (log_sum == jnp.inf), 0, p)
+        cotangent = _times(share, (dp if self.problem.weight.equals(1) else _times(weight, dp)) - delta)
+        for fetch, slope in self._fetches.items():
+            slab, offsets = (values[arg] for arg in fetch.args)
+            amounts = _times(cotangent, values[slope]) * self.problem.factor
+            equal_along = 1 if not fetch.axes & graph.I else 0 if not fetch.axes & graph.J else None
+            table = sums[fetch.attr].at[block.group if block.hopper.interpreted else 0]
+            block.hopper.scatter_add(table, slab, as_tile(offsets, amounts.shape), amounts, equal_along)
+
+
+def _times(share: Array, factor: Array) -> Array:
+    """A share of 0 stays 0, whatever the factor."""
+    return jnp.where(share == 0, 0, share * factor)
+
+
+def _over_keys(
+    job: Job, config: Config, inputs: Inputs, operands: _Operands, tables: Sequence[int], one_pass: bool
+) -> Any:
+    """Each part of a key head's query heads counts as a key head of its own, and their results are added last."""
+    parts = max(count for count in range(1, config["head_parts"] + 1) if job.shape.group % count == 0)
+    job = job._replace(shape=job.shape._replace(key_heads=job.shape.key_heads * parts))
+    shape, (rows, columns) = job.shape, tile(job, config)
+    gradient = _Gradient(pairs.located(job, (rows, columns)), tables)
+    kinds = tiles.kinds(job.problem.within(shape, (rows, columns)).keep, shape, inputs.tables, (rows, columns))
+    resident = CircularBuffer(1, [Buffer(columns, width, shape.dtype) for width in (shape.width, shape.value_width)])
+    streams = [
+        CircularBuffer(2, [Buffer(rows, shape.width, shape.dtype), Buffer(3, rows, "float32", is_matrix=False)]),
+        CircularBuffer(2, [Buffer(rows, shape.value_width, shape.dtype)]),
+    ]
+    # Two tiles of the logits' cotangents, and a square of dq for each warpgroup.
+    staging = [Buffer(columns, rows, shape.dtype), Buffer(ROWS, CHUNK, "float32")] * one_pass
+
+    def load(block: Block, work: Work, step: Array) -> None:
+        q, k, v, d_out, statistics, _ = block.inputs
+        of_keys = work._replace(head=lax.div(work.head, jnp.int32(parts)))
+        load_visits(block, of_keys, step, [k, v], [[q, statistics], [d_out]], work.head * shape.group, shape.group)
+
+    def compute(block: Block, work: Work, step: Array, _: None) -> None:
+        sweep = functools.partial(_sweep_queries, job, config, gradient, block, work, step)
+        block.release_previous(work.number)
+        if _is_wide(job):
+            lax.cond(block.group == 0, lambda: sweep(True, False), lambda: sweep(False, True))
+        else:
+            sweep(True, True)
+
+    kernel = Kernel(
+        "keys",
+        job,
+        _GROUPS,
+        shape.key_heads,
+        tiles.visits(tiles.for_key_heads(kinds, shape)),
+        resident,
+        streams,
+        load,
+        compute,
+        repeats=shape.group,
+        scratch=(plgpu.Barrier(num_arrivals=_GROUPS), *(buffer.allocate(2) for buffer in staging)),
+        scratch_bytes=sum(2 * buffer.bytes for buffer in staging),
+    )
+    totals = (
+        jax.ShapeDtypeStruct(operands.q.shape, "float32") if one_pass else None,
+        # The interpreter has no atomic addition, so there each warpgroup has a sum of its own.
+        {at: jax.ShapeDtypeStruct((_GROUPS if job.interpret else 1, *shape.matrix(at)), "float32") for at in tables},
+    )
+    lead = shape.items, shape.columns, shape.key_heads
+    results, (dq, sums), alarms = kernel(
+        operands, [jax.ShapeDtypeStruct((*lead, each.shape[-1]), each.dtype) for each in operands[1:3]], totals
+    )
+    dk, dv = (
+        each.reshape(*lead[:2], -1, parts, each.shape[-1]).sum(3, "float32") if parts > 1 else each for each in results
+    )
+    return dq * gradient.scale if one_pass else None, dk, dv, [sums[at].sum(0) for at in tables], alarms
+
+
+def _sweep_queries(
+    job: Job,
+    config: Config,
+    gradient: _Gradient,
+    block: Block,
+    work: Work,
+    first: Array,
+    gives_dk: bool,
+    gives_dv: bool,
+) -> None:
+    """The tile is transposed, with keys down its rows, so that p and its cotangent enter products from registers."""
+    hopper, (queries, cotangents), shape = block.hopper, block.streams, job.shape
+    (rows, columns), (meeting, *staging), (dq, sums) = tile(job, config), block.scratch, block.totals
+    widths = width, value_width = rounded(shape.width), rounded(shape.value_width)
+    start = block.group * ROWS if gives_dk and gives_dv else 0
+    k, v = (block.resident.view(work.number, widths[at], at)._replace(row=start, rows=ROWS) for at in range(2))
+    column = work.tile * columns + start
+
+    def visit(own: Pairs, head: Array, first: Array, is_partial: bool, at: Array, state: Any) -> Any:
+        (dk, dv), step, row = state, first + at, work.visited(at)
+        q, d_out = queries.view(step, width), cotangents.view(step, value_width)
+
+        def statistic(number: int) -> Array:
+            vector = plgpu.load(queries.buffer(step, 1).at[number], layout=TILE.reduce(0), optimized=False)
+            return spread(vector, 1, own.shape)
+
+        queries.wait(step)
+        product = hopper.product(k, q.T)
+        cotangents.wait(step)
+        if gives_dk:
+            dp = hopper.product(v, d_out.T)
+        product = hopper.finish(product, later=int(gives_dk))
+        if dq is not None:
+            # This finds a key that is not finite, which spoils dq without showing in dk.
+            block.check(product, by_rows=True)
+        p, values = gradient.probabilities(own, is_partial, row, product, statistic(0), statistic(1))
+        kept = gradient.weighted(values, p).astype(shape.dtype)
+        sloped = hopper.compute_now(gradient.sloped(values, p)) if gives_dk else None
+        if gives_dk:
+            dp = hopper.finish(dp)
+            excess = gradient.weighted(values, dp) - statistic(2)
+            if sums:
+                gradient.add_to_tables(block, values, p, dp, statistic(1), statistic(2))
+            ds = (sloped * excess).astype(shape.dtype)
+        if dq is not None:
+            shared = View(staging[0].at[step & 1], 0, columns, 0, rows)
+            hopper.store(ds, shared._replace(row=start, rows=ROWS))
+        if gives_dv:
+            dv = hopper.product(kept, d_out, dv)
+        if dq is not None:
+            hopper.meet(meeting)
+            top, left = (start, 0) if rows > ROWS else (0, start)
+            square = hopper.product(
+                shared._replace(column=top, columns=ROWS).T, View(k.matrix, 0, columns, left, CHUNK)
+            )
+        if gives_dk:
+            dk = hopper.product(ds, q, dk)
+        if gives_dv:
+            dv = hopper.finish(dv, later=gives_dk + (dq is not None))
+        cotangents.release(step)
+        if dq is not None:
+            outgoing = View(staging[1].at[block.group], 0, ROWS, 0, CHUNK)
+            hopper.store(hopper.finish(square, later=1), outgoing)
+            plgpu.commit_smem()
+            for number, chunk in enumerate(outgoing.chunks()):
+                tokens = pl.ds(row * rows + top, ROWS)
+                hopper.add_out(chunk, chunk_of(dq, work.item, tokens, head, left + number * chunk.shape[1]))
+        if gives_dk:
+            dk = hopper.finish(dk)
+        queries.release(step)
+        return dk, dv
+
+    def each_head(repeat: Array, state: Any) -> Any:
+        head = work.head * shape.group + repeat
+        own = Pairs(hopper, block.inputs.tables, gradient.roots, rows, COLUMN, column, work.item, head)
+        return over_visits(
+            work, gradient.masks, functools.partial(visit, own, head, first + repeat * work.count), state
+        )
+
+    zeros = tuple(
+        as_tile(jnp.float32(0), (ROWS, n)) if gives else None
+        for n, gives in zip(widths, (gives_dk, gives_dv), strict=True)
+    )
+    block.resident.wait(work.number)
+    dk, dv = lax.fori_loop(jnp.int32(0), jnp.int32(shape.group), each_head, zeros)
+    # The other warpgroup may still be reading the buffers through which the results leave.
+    hopper.meet(meeting)
+    if gives_dk:
+        block.check(dk)
+        block.send(dk * gradient.scale, k, block.outputs[0], work.item, column, work.head)
+    if gives_dv:
+        block.check(dv)
+        block.send(dv, v, block.outputs[1], work.item, column, work.head)
+
+
+def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Any, Any, Array]:
+    shape = job.shape
+    rows, columns = _GROUPS * ROWS, ROWS if _is_wide(job) else 2 * ROWS
+    widths = width, value_width = rounded(shape.width), rounded(shape.value_width)
+    gradient = _Gradient(pairs.located(job, (rows, columns), masks_rows=False))
+    kinds = tiles.kinds(job.problem.within(shape, (1, columns)).keep, shape, inputs.tables, (rows, columns))
+    resident = CircularBuffer(1, [Buffer(rows, each, shape.dtype) for each in widths])
+    streams = [CircularBuffer(2, [Buffer(columns, each, shape.dtype)]) for each in widths]
+    # Values are done with first, so they miss a stage least.
+    if sum(ring.bytes for ring in (resident, *streams)) > SHARED_BYTES:
+        streams[1] = streams[1]._replace(stages=1)
+
+    def load(block: Block, work: Work, step: Array) -> None:
+        q, k, v, d_out, *_ = block.inputs
+        load_visits(block, work, step, [q, d_out], [[k], [v]], lax.div(work.head, jnp.int32(shape.group)))
+
+    def compute(block: Block, work: Work, first: Array, _: None) -> None:
+        hopper, (keys, values), start = block.hopper, block.streams, block.group * ROWS
+        row = work.tile * rows + start
+        own = Pairs(hopper, block.inputs.tables, gradient.roots, columns, ROW, row, work.item, work.head)
+        q, d_out = (block.resident.view(work.number, widths[at], at)._replace(row=start, rows=ROWS) for at in range(2))
+        block.release_previous(work.number)
+        vectors = (block.inputs.statistics.at[work.item, work.head, number, pl.ds(row, ROWS)] for number in range(3))
+        shift, log_sum, delta = (
+            spread(plgpu.load(ref, layout=TILE.reduce(1), optimized=False), 0, own.shape) for ref in vectors
+        )
+
+        def visit(is_partial: bool, at: Array, dq: Array) -> Array:
+            step, column = first + at, work.visited(at)
+            k = keys.view(step, width)
+            keys.wait(step)
+            product = hopper.product(q, k.T)
+            values.wait(step)
+            dp = hopper.product(d_out, values.view(step, value_width).T)
+            p, found = gradient.probabilities(own, is_partial, column, hopper.finish(product, later=1), shift, log_sum)
+            sloped = hopper.compute_now(gradient.sloped(found, p))
+            excess = gradient.weighted(found, hopper.finish(dp)) - delta
+            values.release(step)
+            dq = hopper.finish(hopper.product((sloped * excess).astype(shape.dtype), k, dq))
+            keys.release(step)
+            return dq
+
+        block.resident.wait(work.number)
+        dq = over_visits(work, gradient.masks, visit, as_tile(jnp.float32(0), (ROWS, width)))
+        block.check(dq)
+        block.send(dq * gradient.scale, q, block.outputs, work.item, row, work.head)
+
+    kernel = Kernel("queries", job, _GROUPS, shape.heads, tiles.visits(kinds), resident, streams, load, compute)
+    return kernel(operands, jax.ShapeDtypeStruct(operands.q.shape, shape.dtype))

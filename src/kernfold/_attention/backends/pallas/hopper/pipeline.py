@@ -1,0 +1,265 @@
+"""What the kernels share: persistent blocks that draw tiles, one warpgroup that loads, and others that compute.
+
+A tile's own operands are `resident`. Those of the tiles that it visits arrive in streams.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from kernfold._attention.backends import tiles
+from kernfold._attention.backends.base import Job
+from kernfold._core.errors import UnsupportedError
+from kernfold._core.hopper.instructions import CHUNK, Hopper, Ref, View
+from kernfold._core.hopper.pipeline import (
+    SHARED_BYTES,
+    CircularBuffer,
+    Stream,
+    chunk_of,
+    interpreted,
+    multiprocessors,
+    persistent,
+)
+from kernfold._core.runtime.arrays import Array
+
+# Of the loading warpgroup and of each computing one, by the number of the latter.
+_REGISTERS = {2: (24, 240), 3: (32, 160)}
+_TICKETS = 2
+# Tiles are handed out busiest first within a section of heads. Short sections stay in the L2 cache, of which a head
+# takes more in the backward kernels. The last section has at least the second length, since it must even out the load.
+_WAVES_IN_A_SECTION = {"forward": (1, 4), "keys": (1, 2), "queries": (1, 2)}
+
+
+class Work(NamedTuple):
+    """A tile of one head, and the tiles that it visits."""
+
+    item: Array
+    head: Array
+    tile: Array
+    partial_count: Array
+    count: Array
+    visited: Callable[[Any], Array]
+    number: Array  # among this block's tiles, which is the step of the resident stream
+
+
+@dataclasses.dataclass
+class Block:
+    """What a kernel's functions get."""
+
+    hopper: Hopper
+    group: Array
+    inputs: Any
+    outputs: Any
+    totals: Any  # arrays in global memory that start at zero
+    tickets: Stream
+    counter: Ref  # the tickets drawn, and then the alarm
+    resident: Stream
+    streams: Sequence[Stream]
+    scratch: Any
+
+    def send(self, value: Array, staging: View, target: Ref, item: Array, row: Array, head: Array) -> None:
+        """Start writing a warpgroup's rows of a result, through a resident buffer that it no longer reads."""
+        self.hopper.store(value, staging)
+        plgpu.commit_smem()
+        for number, chunk in enumerate(staging.chunks()):
+            plgpu.copy_smem_to_gmem(chunk, chunk_of(target, item, pl.ds(row, staging.rows), head, number * CHUNK))
+
+    def check(self, tile: Array, by_rows: bool = False) -> None:
+        self.hopper.raise_unless_finite(self.counter.at[1], tile, by_rows)
+
+    def draw(self, number: Array) -> None:
+        """Get the ticket for the tile after this one."""
+        self.tickets.acquire(number)
+        self.hopper.draw(self.counter.at[0], self.tickets.buffer(number))
+        self.tickets.publish(number)
+
+    def release_previous(self, number: Array) -> None:
+        """Free the resident buffers of the tile before this one, once its results have left them."""
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        self.resident.release(number - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    name: str
+    job: Job
+    groups: int
+    heads: int
+    visits: Array
+    resident: CircularBuffer
+    streams: Sequence[CircularBuffer]
+    # Both take the block, the work, and the streams' first step. `compute` must call `release_previous` once.
+    load: Callable[[Block, Work, Array], None]
+    compute: Callable[[Block, Work, Array, Any], Any]
+    # `compute` may leave work unfinished, and gets it back with the next tile. These begin and end that chain.
+    nothing_left: Callable[[], Any] = lambda: None
+    finish: Callable[[Block, Array, Array, Any], None] = lambda block, number, step, left: None
+    repeats: int = 1  # the steps for each visit
+    scratch: Any = ()
+    scratch_bytes: int = 0
+
+    def __call__(self, inputs: Any, outputs: Any, totals: Any = ()) -> tuple[Any, Any, Array]:
+        """The outputs and the totals, given as their types, and the alarms."""
+        needed = sum(ring.bytes for ring in (self.resident, *self.streams)) + self.scratch_bytes
+        if needed > SHARED_BYTES:
+            raise UnsupportedError(
+                f"This config needs {needed} bytes of shared memory, but a block has {SHARED_BYTES}."
+            )
+        tickets = (
+            [plgpu.SMEM((_TICKETS,), jnp.int32)],
+            *(plgpu.Barrier(num_arrivals=count, num_barriers=_TICKETS) for count in (1, self.groups)),
+        )
+        rings = [ring.allocate(self.groups) for ring in (self.resident, *self.streams)]
+        tree: Any
+        output_tree: Any
+        flat, tree = jax.tree.flatten((inputs, jnp.asarray(self.visits)))
+        blanks, output_tree = jax.tree.flatten(outputs)
+
+        # The alarm lies beside the counter, so that one launch clears both.
+        alarms = jax.ShapeDtypeStruct((2,), "int32")
+
+        @jax.jit
+        def call(*arrays: Array) -> Any:
+            counter, sums = jax.tree.map(
+                lambda blank: jax.new_ref(jnp.zeros(blank.shape, blank.dtype)),
+                (alarms, totals),
+            )
+
+            def body(*refs: Ref, tickets: Any, rings: Any, scratch: Any) -> None:
+                (own, visits), results = tree.unflatten(refs[: len(flat)]), output_tree.unflatten(refs[len(flat) :])
+                resident, *streams = (Stream(*ring) for ring in rings)
+                hopper = Hopper(self.job.interpret)
+                group, own_tickets = lax.axis_index("group"), Stream(*tickets)
+                self._run(
+                    Block(hopper, group, own, results, sums, own_tickets, counter, resident, streams, scratch), visits
+                )
+
+            memory = {"tickets": tickets, "rings": rings, "scratch": self.scratch}
+            kernel = persistent(
+                body, f"attention_{self.name}", self._blocks, self.groups, self.job.site, blanks, memory
+            )
+            results = kernel(*arrays)
+            return output_tree.unflatten(results), *jax.tree.map(jax.freeze, (sums, counter))
+
+        return interpreted(call, (outputs, totals, alarms), *flat) if self.job.interpret else call(*flat)
+
+    @property
+    def _blocks(self) -> int:
+        return min(self._tiles, multiprocessors(self.job.site))
+
+    @property
+    def _tiles(self) -> int:
+        return self.job.shape.items * self.heads * self.visits.shape[2]
+
+    def _work(self, visits: Ref, ticket: Array, number: Array) -> Work:
+        units, count = self.job.shape.items * self.heads, visits.shape[2]
+        size, least = (-(-waves * self._blocks // count) for waves in _WAVES_IN_A_SECTION[self.name])
+        early = max(units - least, 0) // size * size
+        rank, unit = _divide(ticket - early * count, units - early)
+        unit += early
+        if early:
+            section, within = _divide(ticket, size * count)
+            (own_rank, own_unit), is_early = _divide(within, size), ticket < early * count
+            rank, unit = jnp.where(is_early, own_rank, rank), jnp.where(is_early, own_unit + section * size, unit)
+        item, head = _divide(unit, self.heads)
+        row = visits.at[item if visits.shape[0] > 1 else 0, head if visits.shape[1] > 1 else 0, rank]
+        tile, partial, total = (row[at] for at in (tiles.TILE, tiles.PARTIAL_COUNT, tiles.COUNT))
+        return Work(item, head, tile, partial, total, lambda at: row[tiles.FIRST_VISIT + at], number)
+
+    def _run(self, block: Block, visits: Ref) -> None:
+        tickets, blocks = block.tickets, self._blocks
+        rings = (tickets, block.resident, *block.streams)
+
+        def each_tile(function: Callable[[Block, Work, Array, Any], Any], left: Any, computes: bool) -> Any:
+            def turn(state: Any) -> Any:
+                ticket, number, step, left = state
+                work = self._work(visits, ticket, number)
+                left = function(block, work, step, left)
+                tickets.wait(number)
+                ticket = tickets.buffer(number)[...] + blocks
+                if computes:
+                    tickets.release(number)
+                return ticket, number + 1, step + work.count * self.repeats, left
+
+            first = lax.axis_index("block"), jnp.int32(0), jnp.int32(0), left
+            return lax.while_loop(lambda state: state[0] < self._tiles, turn, first)[1:]
+
+        def loader() -> None:
+            plgpu.set_max_registers(_REGISTERS[self.groups][0], action="decrease")
+            each_tile(lambda block, work, step, _: self.load(block, work, step), None, computes=False)
+            # Every phase of a barrier must be awaited.
+            for stream in rings:
+                for slot in range(stream.stages):
+                    stream.acquire(slot)
+
+        def computer() -> None:
+            plgpu.set_max_registers(_REGISTERS[self.groups][1], action="increase")
+            for stream in rings:
+                # `release_previous` frees the last resident slot.
+                for slot in range(stream.stages - (stream is block.resident)):
+                    stream.release(slot)
+            pl.when(block.group == self.groups - 1)(functools.partial(block.hopper.give_turn, jnp.int32(0)))
+            number, step, left = each_tile(self.compute, self.nothing_left(), computes=True)
+            self.finish(block, number, step, left)
+            block.release_previous(number)
+            plgpu.wait_smem_to_gmem(0)
+
+        lax.cond(block.group == self.groups, loader, computer)
+
+
+def _divide(number: Array, divisor: int) -> tuple[Array, Array]:
+    return lax.div(number, jnp.int32(divisor)), lax.rem(number, jnp.int32(divisor))
+
+
+def over_visits(work: Work, masks: bool, visit: Callable[..., Any], state: Any, first: int = 0) -> Any:
+    """One loop over the partial tiles and one over the full ones. `visit` takes (is partial, position, state)."""
+    start: Any = jnp.int32(first)
+    if masks:
+        state, start = (
+            lax.fori_loop(start, work.partial_count, functools.partial(visit, True), state),
+            work.partial_count,
+        )
+    return lax.fori_loop(start, work.count, functools.partial(visit, False), state)
+
+
+def load_visits(
+    block: Block,
+    work: Work,
+    step: Array,
+    resident: Sequence[Ref],
+    streamed: Sequence[Sequence[Ref]],
+    heads: Any,
+    repeats: int = 1,
+) -> None:
+    """`heads` is the first of `repeats` heads whose tiles are visited."""
+
+    def load_resident() -> None:
+        block.resident.load(work.number, resident, work.item, work.tile, work.head)
+
+    def after_first_visit() -> None:
+        # With one stage, the resident buffers are the last to come free.
+        if block.resident.stages == 1:
+            load_resident()
+        block.draw(work.number)
+
+    def load(repeat: Array, at: Array, _: None) -> None:
+        tile = work.visited(at)
+        for stream, sources in zip(block.streams, streamed, strict=True):
+            stream.load(step + repeat * work.count + at, sources, work.item, tile, heads + repeat)
+        pl.when(repeat + at == 0)(after_first_visit)
+
+    def each_visit(repeat: Array, _: None) -> None:
+        lax.fori_loop(jnp.int32(0), work.count, functools.partial(load, repeat), None)
+
+    if block.resident.stages > 1:
+        load_resident()
+    lax.fori_loop(jnp.int32(0), jnp.int32(repeats), each_visit, None)

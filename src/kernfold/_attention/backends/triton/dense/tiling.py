@@ -1,0 +1,100 @@
+"""The tiles, warps and pipeline stages of the three kernels."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kernfold._attention.problems.dense import Attention, Shape
+from kernfold._core.codegen.triton import padded
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.ir.graph import I, J
+from kernfold._core.runtime.triton import shared_bytes
+
+# For each kernel, what the names of its keys in a configuration start with.
+PREFIXES = {"forward": "", "dq": "dq_", "dk": "dk_"}
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+    @classmethod
+    def of(cls, kernel: str, config: Config) -> Tiling:
+        return cls(*(config[PREFIXES[kernel] + field] for field in cls._fields))
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+
+_SIDES = (16, 32, 64, 128, 256)
+_CHOICES = {"rows": _SIDES, "columns": _SIDES, "warps": (1, 2, 4, 8, 16), "stages": (1, 2, 3, 4, 5)}
+CHOICES = {
+    **{prefix + key: values for prefix in PREFIXES.values() for key, values in _CHOICES.items()},
+    # Heads run together until what they read again and again fills this much of the L2 cache.
+    "l2_megabytes": tuple(2**power for power in range(9)),
+    # 0 multiplies float32 as three products of its halves on the tensor cores, which is quicker but less accurate.
+    "ieee": (0, 1),
+    # 1 takes the forward pass of `split.py`, which has tiles of its own.
+    "split": (0, 1),
+}
+
+# For each family of GPUs, the size of a number and the greatest width: the tilings of forward, dq and dk.
+_DEFAULTS = {
+    "hopper": {
+        (2, 64): ((128, 64, 4, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
+        (2, 128): ((128, 128, 8, 3), (128, 64, 8, 3), (64, 128, 8, 3)),
+        (2, 256): ((128, 64, 8, 2), (128, 32, 8, 2), (64, 64, 8, 2)),
+    },
+    "blackwell": {
+        (2, 128): ((128, 64, 8, 3), (128, 64, 8, 2), (64, 128, 8, 2)),
+        (2, 256): ((128, 32, 8, 2), (64, 32, 4, 2), (32, 32, 8, 2)),
+    },
+    "ampere": {
+        (2, 64): ((128, 64, 4, 3), (64, 64, 4, 3), (32, 64, 4, 3)),
+        (2, 128): ((128, 64, 8, 3), (128, 32, 8, 3), (32, 128, 8, 3)),
+        (2, 256): ((128, 32, 8, 2), (64, 32, 8, 2), (32, 32, 8, 2)),
+    },
+    # These fit in 99 KB of shared memory, and so on any NVIDIA GPU.
+    "small": {
+        (2, 64): ((128, 64, 4, 3), (64, 64, 4, 3), (32, 64, 4, 3)),
+        (2, 128): ((128, 32, 8, 3), (64, 32, 4, 3), (32, 64, 4, 2)),
+        (2, 256): ((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2)),
+        (4, 64): ((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2)),
+        (4, 128): ((32, 32, 4, 2), (32, 16, 4, 2), (16, 32, 4, 2)),
+        (4, 256): ((16, 16, 4, 2), (16, 16, 4, 1), (16, 16, 4, 1)),
+    },
+}
+_FAMILIES = {"sm_80": "ampere", "sm_87": "ampere", "sm_90": "hopper"}
+
+
+def number_bytes(shape: Shape) -> int:
+    return 4 if shape.dtype == "float32" else 2
+
+
+def default(problem: Attention, shape: Shape, architecture: str) -> Config:
+    family = _FAMILIES.get(architecture, "blackwell" if shared_bytes(architecture) > 200_000 else "small")
+    width = max(shape.width, shape.value_width)
+    tilings = next(
+        tilings
+        for (size, widest), tilings in (*_DEFAULTS[family].items(), *_DEFAULTS["small"].items())
+        if size == number_bytes(shape) and widest >= width
+    )
+    reads_for_each_pair = any(node.op == "lookup" and node.axes == I | J for node in problem.nodes)
+    config = {"l2_megabytes": 2 if family == "small" else 16, "ieee": 1}
+    for (kernel, prefix), numbers in zip(PREFIXES.items(), tilings, strict=True):
+        chosen = dict(zip(Tiling._fields, numbers, strict=True))
+        own, visited = ("columns", "rows") if kernel == "dk" else ("rows", "columns")
+        # A tile of such a table takes room in every stage, and an address for each entry.
+        if reads_for_each_pair and chosen[visited] > 32:
+            chosen[visited] //= 2
+        for side in (own, visited):
+            chosen[side] = min(chosen[side], padded(getattr(shape, side)))
+        if getattr(shape, visited) <= chosen[visited]:
+            chosen["stages"] = 1
+        if chosen[own] < 128 and width <= 128:
+            chosen["warps"] = 4
+        config |= {prefix + key: value for key, value in chosen.items()}
+    return config

@@ -1,0 +1,238 @@
+"""NVIDIA GPUs from Ampere on: selected attention and its gradient, by query or by block.
+
+By query, every query reads all of its keys, at the rate of the L2 cache. By block, the visits are sorted, so a block is
+read once for all of them. Each visit then writes its own part of the result, a chunk of tokens at a time.
+
+A block's later keys still enter its products, as 0 · value, and its sums may overflow before they are normalized. So a
+list that may have met either goes by query.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kernfold._attention.backends import lists
+from kernfold._attention.problems.sparse import Selected
+from kernfold._core.codegen.triton import PRELUDE, constant_lines, kernel_file, padded
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.dispatch.kernel_routine import TritonRoutine
+from kernfold._core.jax.pullback import with_kernels
+from kernfold._core.runtime import triton
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.sizes import ceil_div
+
+_PREFIXES = "", "backward_"
+_CHOICES = {"by_block": (0, 1), "tile": (16, 32, 64, 128), "warps": (1, 2, 4, 8), "stages": range(1, 10)}
+_JOINED_ROWS = 16
+# The lists that one program looks at, where few are to go by query.
+_SPAN = 64
+
+
+class Attend(TritonRoutine):
+    choices = {
+        **{prefix + key: values for prefix in _PREFIXES for key, values in _CHOICES.items()},
+        "run": tuple(2**power for power in range(2, 11)),
+        "megabytes": tuple(2**power for power in range(13)),
+    }
+
+    def why_unsupported(self, problem: Selected, *arrays: Any) -> str | None:
+        q, k, v, blocks, _ = arrays
+        if q.dtype == "float64":
+            return "it does not take float64"
+        if not v.shape[3] or max(k.shape[3], v.shape[3]) > 256:
+            return f"a head has {'more than 256' if v.shape[3] else 'no'} components"
+        if q.dtype == "float32" and max(k.shape[3], v.shape[3]) > 128:
+            return "its float32 kernels take minutes to compile for heads of more than 128 components"
+        pieces = _size(problem, k) // _held(_size(problem, k), _most_keys(k, v))
+        counts = math.prod(q.shape[:3]), math.prod(k.shape[:3]), blocks.size * pieces
+        if max(*counts, blocks.shape[3] * _size(problem, k)) >= 2**30:
+            return "there are 2**30 or more queries, keys or listed blocks"
+        return None
+
+    def configure(self, problem: Selected, *arrays: Any) -> Config:
+        q, k, v, blocks, _ = arrays
+        group, held = q.shape[2] // k.shape[2], _held(_size(problem, k), _most_keys(k, v))
+        visitors = q.shape[1] * blocks.shape[3] * group / ceil_div(k.shape[1], problem.block_size)
+        by_block, tile = held >= 16 and visitors >= 64, min(_most_keys(k, v), 64)
+        # A part goes to memory and back, while keys come from the L2 cache.
+        by_query = (0, 32, 2, 3) if group <= 16 and tile == 64 else (0, tile, 4, 3)
+        forward = (1, tile, 4, 5) if by_block and 8 * group <= held else by_query
+        backward = by_block, tile // 2, 4, 3
+        config = {
+            prefix + key: int(value)
+            for prefix, values in zip(_PREFIXES, (forward, backward), strict=True)
+            for key, value in zip(_CHOICES, values, strict=True)
+        }
+        return config | {"run": max(min(1024 // padded(group, 1), 256), 4), "megabytes": 512}
+
+    def run(self, problem: Selected, config: Config, *arrays: Any) -> tuple[Array, Array]:
+        q, k, v, blocks, scale = arrays
+
+        def plain(blocks: Array, floats: Any) -> Any:
+            return self.fallback.by_default(problem, *floats[:3], blocks, floats[3])
+
+        def forward(blocks: Array, floats: Any, _saving: bool) -> Any:
+            losses, main = lists.losses(blocks), _Pass(self, problem, config, "", blocks, floats)
+            out, shift, total = results = main.forward(losses)
+            if config["by_block"]:
+                careful = _Pass(self, problem, _by_query(config, ""), "", blocks, floats)
+                is_spoiled = jnp.isnan(total).reshape(*blocks.shape[:3], -1).any(-1)
+                out, shift, total = careful.forward_of_some(losses, is_spoiled, results)
+            return (out, shift + jnp.log(total)), (shift, 1 / total)
+
+        def backward(blocks: Array, floats: Any, saved: Any, results: Any, cotangents: Any) -> Any:
+            if self.site.deterministic:  # The kernels add to dk and dv in no fixed order.
+                return jax.vjp(functools.partial(plain, blocks), floats)[1](cotangents)[0]
+            (_, k, v, scale), (d_out, d_lse) = floats, cotangents
+            delta = (results[0].astype("float32") * d_out).sum(-1) - d_lse
+            blocks = lists.without_unused(blocks, ~jnp.isfinite(delta), cotangents)
+            dq, dk, dv = self._backward(problem, config, blocks, floats, d_out, (*saved, delta))
+            # A key that no query sees may hold NaN.
+            return dq, (dk * scale).astype(k.dtype), dv.astype(v.dtype), jnp.where(dk == 0, 0, dk * k).sum()
+
+        return with_kernels(plain, forward, backward, blocks, (q, k, v, scale), self.site.expected)
+
+    def _backward(
+        self, problem: Selected, config: Config, blocks: Array, floats: Any, d_out: Array, rows: Sequence[Array]
+    ) -> Sequence[Array]:
+        main = _Pass(self, problem, config, "backward_", blocks, floats)
+        if not main.has_later_keys:
+            return main.backward(d_out, rows)
+        is_spoiled = ~(jnp.isfinite(rows[1]) & jnp.isfinite(rows[2])).reshape(*blocks.shape[:3], -1).all(-1)
+        chosen = (is_spoiled | main.is_beside_nan(floats[1])) & (blocks >= 0).any(-1)
+        main = _Pass(self, problem, config, "backward_", jnp.where(chosen[..., None], -1, blocks), floats)
+        careful = _Pass(self, problem, _by_query(config, "backward_"), "backward_", blocks, floats)
+        return careful.backward_of_some(d_out, rows, chosen, main.backward(d_out, rows))
+
+
+def _by_query(config: Config, prefix: str) -> Config:
+    """With a tile that compiles quickly."""
+    return {**config, **{prefix + key: value for key, value in zip(_CHOICES, (0, 32, 4, 1), strict=True)}}
+
+
+def _size(problem: Selected, k: Array) -> int:
+    return min(problem.block_size, padded(k.shape[1]))
+
+
+def _most_keys(k: Array, v: Array) -> int:
+    """In a tile, which then takes at most 32 KB."""
+    return 64 if (padded(k.shape[3]) + padded(v.shape[3])) * k.dtype.itemsize <= 512 else 32
+
+
+def _held(size: int, most: int) -> int:
+    """A block is held in equal pieces of this many keys."""
+    return max(count for count in range(1, most + 1) if size % count == 0)
+
+
+class _Pass:
+    def __init__(
+        self, routine: Attend, problem: Selected, config: Config, prefix: str, blocks: Array, floats: Any
+    ) -> None:
+        self._routine, self._floats, (q, k, v, _) = routine, floats, floats
+        self._by_block, tile, self._warps, self._stages = (config[prefix + key] for key in _CHOICES)
+        (items, queries, heads, _), (keys, key_heads) = q.shape, k.shape[1:3]
+        group, size, self._tokens = heads // key_heads, _size(problem, k), items * queries
+        rows, columns = min(padded(group), _most_keys(k, v)), tile
+        if self._by_block:
+            held = _held(size, _most_keys(k, v))
+            pieces = jnp.arange(size // held, dtype="int32")
+            blocks = (blocks[..., None] * len(pieces) + pieces).reshape(*blocks.shape[:3], -1)
+            last = jnp.arange(keys - queries, keys, dtype="int32")[:, None, None] if problem.causal else keys - 1
+            blocks, size = jnp.where((blocks >= 0) & (blocks <= last // held), blocks, -1), held
+            rows, columns = tile, padded(held)
+        self.has_later_keys, self._size = bool(self._by_block) and problem.causal and size > 1, size
+        self._blocks, self._block_count, listed = blocks, ceil_div(keys, size), blocks.shape[3]
+        self._targets = items * key_heads * self._block_count
+        token_bytes = heads * listed * (max(k.shape[3], v.shape[3]) * q.dtype.itemsize + 8)
+        chunks = min(ceil_div(self._tokens * token_bytes, config["megabytes"] << 20), 2**31 // (self._targets + 1))
+        self._chunk = ceil_div(self._tokens, max(chunks, 1))
+        self._lists = self._tokens * key_heads * ceil_div(group, rows)
+        self._runs = ceil_div(self._chunk * key_heads * listed, config["run"])
+        self._parts = self._chunk * heads * listed
+        constants = {
+            **{"QUERIES": queries, "KEYS": keys, "KEY_HEADS": key_heads, "GROUP": group, "CAUSAL": problem.causal},
+            **{"SIZE": size, "LISTED": listed, "BLOCKS": self._block_count, "TARGETS": self._targets},
+            **{"VISITS": blocks.size, "CHUNK": self._chunk, "RUN": config["run"], "JOINED_ROWS": _JOINED_ROWS},
+            **{"ROWS": rows, "COLUMNS": columns, "PROGRAMS": self._lists, "SPAN": _SPAN},
+            **{name: (each.shape[3], padded(each.shape[3])) for name, each in (("K", k), ("V", v))},
+        }
+        self._text = "\n\n".join([PRELUDE, constant_lines(constants), kernel_file(__package__, "kernels")])
+
+    def _launch(self, name: str, programs: int, inputs: Any, like: Any, updated: Sequence[Array] = ()) -> Any:
+        warps, stages = (4, 1) if name.endswith("_parts") else (self._warps, self._stages)
+        kernel = triton.Kernel(self._text, name, programs, warps, stages)
+        inputs = [*inputs, tuple(updated)] if updated else inputs
+        return self._routine.launch(kernel, inputs, [*like, *updated], len(updated))
+
+    def _in_chunks(self, step: Callable[..., Any], results: Any) -> Any:
+        """`step(targets, visits, chunk, results)`. Visits are sorted by chunk and target, and padding comes last."""
+        item, query, head, _ = jnp.indices(self._blocks.shape, "int32", sparse=True)
+        target = (item * head.size + head) * self._block_count + self._blocks
+        chunk = (item * query.size + query) // self._chunk
+        targets = (chunk * (self._targets + 1) + jnp.where(self._blocks < 0, self._targets, target)).ravel()
+        order = lax.sort_key_val(targets, jnp.arange(targets.size, dtype="int32"))
+        chunks = jnp.arange(ceil_div(self._tokens, self._chunk), dtype="int32")
+        return lax.scan(lambda results, chunk: (step(*order, chunk, results), None), results, chunks)[0]
+
+    @property
+    def _joins(self) -> int:
+        return ceil_div(self._chunk * self._floats[0].shape[2], _JOINED_ROWS)
+
+    def is_beside_nan(self, array: Array) -> Array:
+        """For each list, whether k or v has a number that is not finite in the block of the list's own token."""
+        queries, keys, size = self._blocks.shape[1], array.shape[1], self._size
+        first = max(keys - queries, 0) // size * size
+        is_bad = jnp.pad(~jnp.isfinite(array[:, first:]).all(-1), [(0, 0), (0, -keys % size), (0, 0)])
+        own = jnp.maximum(jnp.arange(keys - queries, keys, dtype="int32") - first, 0) // size
+        return is_bad.reshape(len(array), -1, size, array.shape[2]).any(2)[:, own]
+
+    def _of_some(self, name: str, inputs: Sequence[Any], chosen: Array, results: Sequence[Array]) -> Any:
+        programs = jnp.repeat(jnp.swapaxes(chosen, 1, 2).ravel(), self._lists // chosen.size).astype("int8")
+        return self._launch(name, ceil_div(self._lists, _SPAN), [*self._floats, *inputs, programs], [], results)
+
+    def forward_of_some(self, losses: Array, chosen: Array, results: Sequence[Array]) -> Sequence[Array]:
+        """`results`, with the rows of the chosen lists replaced."""
+        return self._of_some("forward_of_some", [self._blocks, losses], chosen, results)
+
+    def backward_of_some(
+        self, d_out: Array, rows: Sequence[Array], chosen: Array, results: Sequence[Array]
+    ) -> Sequence[Array]:
+        """`results`, which lack the chosen lists, with them."""
+        return self._of_some("backward_of_some", [d_out, tuple(rows), self._blocks], chosen, results)
+
+    def forward(self, losses: Array) -> Sequence[Array]:
+        """out, and each row's shift and total."""
+        q, _, v, _ = self._floats
+        each_row = jax.ShapeDtypeStruct(q.shape[:3], "float32")
+        like = jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype), each_row, each_row
+        if not self._by_block:
+            return self._launch("forward_by_query", self._lists, [*self._floats, self._blocks, losses], like)
+        blanks = [jax.ShapeDtypeStruct((self._parts, n), dtype) for n, dtype in ((v.shape[3], q.dtype), (2, "float32"))]
+
+        def step(targets: Array, visits: Array, chunk: Array, results: Any) -> Any:
+            parts = self._launch("forward_by_block", self._runs, [*self._floats, targets, visits, chunk], blanks)
+            return list(self._launch("join_parts", self._joins, [*parts, self._blocks, losses, chunk], [], results))
+
+        return self._in_chunks(step, [lax.empty(each.shape, each.dtype) for each in like])
+
+    def backward(self, d_out: Array, rows: Sequence[Array]) -> Sequence[Array]:
+        """dq, and in float32 dk without the scale and dv."""
+        q, k, v, _ = self._floats
+        given, sums = [*self._floats, d_out, tuple(rows)], [jnp.zeros(each.shape, "float32") for each in (k, v)]
+        if not self._by_block:
+            return self._launch("backward_by_query", self._lists, [*given, self._blocks], [q], sums)
+        blank = jax.ShapeDtypeStruct((self._parts, q.shape[3]), q.dtype)
+
+        def step(targets: Array, visits: Array, chunk: Array, results: Any) -> Any:
+            inputs = [*given, targets, visits, chunk]
+            parts, *sums = self._launch("backward_by_block", self._runs, inputs, [blank], results[1:])
+            return [*self._launch("add_parts", self._joins, [parts, self._blocks, chunk], [], results[:1]), *sums]
+
+        return self._in_chunks(step, [lax.empty(q.shape, q.dtype), *sums])

@@ -1,0 +1,228 @@
+"""Any device that JAX has: loops over the tiles that are not empty, in `jax.numpy`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kernfold._attention.backends import masked, tiles
+from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
+from kernfold._attention.backends.tile import Tile, add_at, add_in_order
+from kernfold._attention.problems.dense import FIRST_TABLE
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.sizes import ceil_div
+
+
+class Xla(AttentionBackend):
+    choices = dict.fromkeys(("rows", "columns"), range(1, 2**16 + 1))
+    has_every_derivative = True
+
+    def configure(self, job: Job) -> Config:
+        # A CPU wants a tile's logits in its cache, and an accelerator wants few steps.
+        shape, on_cpu = job.shape, job.target.platform == "cpu"
+        pairs = (1 << (19 if on_cpu else 26)) // max(shape.items * shape.heads, 1)
+        side = min(max(2 ** (pairs.bit_length() // 2), 128), 256 if on_cpu else 1024)
+        return {"rows": side, "columns": side * max(1, side // max(shape.rows, 16))}
+
+    def tile(self, job: Job, config: Config) -> tuple[int, int]:
+        return min(config["rows"], job.shape.rows), min(config["columns"], job.shape.columns)
+
+    def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
+        sweep, factor = _Sweep(job, self.tile(job, config), inputs), job.problem.factor
+
+        def start(tile: Tile) -> Any:
+            sink = jnp.broadcast_to(tile.sink, (*tile.size[:3], 1))
+            shift = jnp.maximum(sink, np.finfo(sink.dtype).min)
+            return sweep.zeros(inputs.v), shift, jnp.exp(factor * (sink - shift))
+
+        def visit(place: _Place, state: Any, _: None) -> Any:
+            (out, shift, total), logits = state, place.tile.logits(place.dot)
+            greatest = jnp.maximum(shift, logits.max(-1, keepdims=True))
+            p, decay = jnp.exp(factor * (logits - greatest)), jnp.exp(factor * (shift - greatest))
+            earlier, total = decay * total, decay * total + p.sum(-1, keepdims=True)
+            # `out` stays a mean, since a sum might overflow. But in float16 only small weights are at risk.
+            share, values = 1 / jnp.where(total == 0, 1, total), place.columns(sweep.v)
+            if job.shape.dtype == "float16":
+                part = share * place.weighted(masked.ROWS, p, values)
+            else:
+                part = place.weighted(masked.ROWS, share * p, values)
+            return (earlier * share * out + part, greatest, total), None
+
+        (out, shift, total), _ = sweep.run(start, visit, None)
+        return _from_heads(out), shift[..., 0], jnp.log(total[..., 0])
+
+    def tangent(
+        self, job: Job, config: Config, inputs: Inputs, rows: Rows, changes: Mapping[int, Array]
+    ) -> Sequence[Array]:
+        sweep, factor = _Sweep(job, self.tile(job, config), inputs, rows), job.problem.factor
+        dq, dk, dv = (sweep.padded(changes[at], min(at, 1)) if at in changes else None for at in range(FIRST_TABLE))
+        tables = {
+            at - FIRST_TABLE: change.reshape(job.shape.matrix(at - FIRST_TABLE))
+            for at, change in changes.items()
+            if at >= FIRST_TABLE
+        }
+        shift, log_sum, _ = sweep.statistics(rows)
+
+        def visit(place: _Place, state: Any, _: None) -> Any:
+            pairs = [(a, b) for a, b in ((dq, sweep.k), (sweep.q, dk)) if a is not None and b is not None]
+            products = (place.product(masked.PAIRS, place.rows(a), place.columns(b)) for a, b in pairs)
+            logits, moves = place.tile.push(place.dot, sum(products, jnp.zeros_like(place.dot)), tables)
+            p = jnp.exp(factor * (logits - place.each_pair(shift)) - place.each_pair(log_sum))
+            moves = _share(p, factor * moves)
+            out = state[0] + place.weighted(masked.ROWS, moves, place.columns(sweep.v))
+            if dv is not None:
+                out += place.weighted(masked.ROWS, p, place.columns(dv))
+            return (out, state[1] + moves.sum(-1, keepdims=True)), None
+
+        (out, total), _ = sweep.run(lambda _: (sweep.zeros(inputs.v), sweep.zeros(shift)), visit, None)
+        return _from_heads(out), total[..., 0]
+
+    def backward(
+        self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
+    ) -> Sequence[Array]:
+        sweep, factor, shape = _Sweep(job, self.tile(job, config), inputs, rows), job.problem.factor, job.shape
+        (shift, log_sum, delta), d_out = sweep.statistics(rows), sweep.padded(d_out, 0)
+        add = add_in_order if job.deterministic and job.target.platform != "cpu" else add_at
+
+        def visit(place: _Place, dq: Array, totals: Any) -> Any:
+            def probabilities(logits: Array) -> Array:
+                return jnp.exp(factor * (logits - place.each_pair(shift)) - place.each_pair(log_sum))
+
+            dk, dv, sums = totals
+            excess = place.weighted(masked.PAIRS, place.rows(d_out), place.columns(sweep.v)) - place.each_pair(delta)
+            logits, d_dot, sums = place.tile.pull(
+                place.dot, lambda logits: _share(factor * probabilities(logits), excess), sums, add
+            )
+            dk = place.add(dk, place.product(masked.COLUMNS, d_dot, place.rows(sweep.q)))
+            dv = place.add(dv, place.weighted(masked.COLUMNS, probabilities(logits), place.rows(d_out)))
+            return dq + place.product(masked.ROWS, d_dot, place.columns(sweep.k)), (dk, dv, sums)
+
+        totals = (
+            *(jnp.zeros(each.shape, shape.accumulator) for each in (sweep.k, sweep.v)),
+            {at: jnp.zeros(shape.matrix(at), shape.accumulator) for at in tables},
+        )
+        dq, (dk, dv, sums) = sweep.run(lambda _: sweep.zeros(inputs.q), visit, totals)
+        dk, dv = (each[:, :, : shape.columns] for each in (dk, dv))
+        return [*map(_from_heads, (dq, dk, dv)), *(sums[at] for at in tables)]
+
+
+def _share(p: Array, values: Array) -> Array:
+    """p · values, which is 0 where p is, whatever the value."""
+    return p * jnp.where(p == 0, 0, values)
+
+
+def _from_heads(array: Array) -> Array:
+    return jnp.swapaxes(array, 1, 2)
+
+
+class _Place:
+    """A tile, and the parts of (N, heads, tokens, width) arrays that it covers."""
+
+    def __init__(self, sweep: _Sweep, item: Array, row: Array, column: Array) -> None:
+        self._starts = item, jnp.int32(0), row * sweep.size[2], column * sweep.size[3]
+        shape, order = sweep.job.shape, sweep.job.step.order
+        self.tile = Tile(sweep.located, shape, sweep.matrices, self._starts, sweep.size, order)
+        self._settings, is_differentiated = (sweep.product_dtype, shape.key_heads), order > 1
+        q, k = self.rows(sweep.q), self.columns(sweep.k)
+        self.dot = masked.plain_product(masked.PAIRS, q, k, *self._settings)
+        self.tile.narrow(self.dot, sweep.in_use is None or self.rows(sweep.in_use), is_differentiated)
+        if is_differentiated:
+            self.dot = self.product(masked.PAIRS, q, k)
+
+    def product(self, result: str, first: Array, second: Array) -> Array:
+        return masked.product(result, self.tile.keep, first, second, *self._settings)
+
+    def weighted(self, result: str, first: Array, second: Array) -> Array:
+        """A product with the values or their like, in which dropout's weights count."""
+        weight = self.tile.weight
+        counts = self.tile.keep & (weight != 0)
+        if result == masked.PAIRS:
+            return masked.product(result, counts, first, second, *self._settings) * weight
+        return masked.product(result, counts, first * weight, second, *self._settings)
+
+    def each_pair(self, of_rows: Array) -> Array:
+        return self.tile.guarded(self.rows(of_rows))
+
+    def _corner(self, axis: int) -> tuple[Array, ...]:
+        return self._starts[0], jnp.int32(0), self._starts[axis], jnp.int32(0)
+
+    def _part(self, array: Array, axis: int) -> Array:
+        size = self.tile.size
+        return lax.dynamic_slice(array, self._corner(axis), (size[0], array.shape[1], size[axis], array.shape[3]))
+
+    def rows(self, array: Array) -> Array:
+        return self._part(array, 2)
+
+    def columns(self, array: Array) -> Array:
+        return self._part(array, 3)
+
+    def add(self, total: Array, part: Array) -> Array:
+        return lax.dynamic_update_slice(total, self.columns(total) + part, self._corner(3))
+
+    def put(self, whole: Array, part: Array) -> Array:
+        return lax.dynamic_update_slice(whole, part, self._corner(2))
+
+
+class _Sweep:
+    def __init__(self, job: Job, tile: tuple[int, int], inputs: Inputs, rows: Rows | None = None) -> None:
+        shape, problem = job.shape, job.problem.within(job.shape, tile)
+        self.job, self.located, self.matrices = job, problem.located(shape), inputs.matrices(shape)
+        kinds = tiles.kinds(problem.keep, shape, list(map(lax.stop_gradient, inputs.tables)), tile)
+        # A tile holds every head, and every item too unless their masks differ.
+        self._visits = jnp.asarray(tiles.visits(kinds.min(1)))
+        self.size = (shape.items // len(kinds), shape.heads, *tile)
+        self.product_dtype = shape.accumulator if job.target.platform == "cpu" else shape.dtype
+        self.q, self.k, self.v = self.padded(inputs.q, 0), self.padded(inputs.k, 1), self.padded(inputs.v, 1)
+        self.in_use = None if rows is None else self.statistics(rows)[1] != jnp.inf
+
+    def padded(self, array: Array, axis: int) -> Array:
+        """From (N, tokens, heads, width) to whole tiles of (N, heads, tokens, width). Axis 0 is the queries'."""
+        return jnp.pad(_from_heads(array), [(0, 0), (0, 0), (0, -array.shape[1] % self.size[2 + axis]), (0, 0)])
+
+    def statistics(self, rows: Rows) -> list[Array]:
+        return [self.padded(_from_heads(each[..., None]), 0) for each in rows]
+
+    def zeros(self, like: Array) -> Array:
+        return jnp.zeros((*self.size[:3], like.shape[-1]), self.job.shape.accumulator)
+
+    def run(self, start: Callable[[Tile], Any], visit: Callable[..., Any], totals: Any) -> tuple[Any, Any]:
+        """Each row's final state, and the totals. `visit` maps a place, a state and the totals to the next two."""
+        shape, zero = self.job.shape, jnp.int32(0)
+        visits = self._visits.reshape(-1, self._visits.shape[-1])
+
+        def band(number: Array, carried: Any) -> Any:
+            item, row = number // self._visits.shape[1] * self.size[0], visits[number, tiles.TILE]
+            first = _Place(self, item, row, zero)
+            state, totals = self._repeat(
+                visits[number, tiles.COUNT],
+                ceil_div(shape.columns, self.size[3]),
+                lambda at, held: visit(_Place(self, item, row, visits[number, tiles.FIRST_VISIT + at]), *held),
+                (start(first.tile), carried[1]),
+            )
+            return jax.tree.map(first.put, carried[0], state), totals
+
+        blank = jax.eval_shape(lambda: start(_Place(self, zero, zero, zero).tile))
+        whole = jax.tree.map(lambda part: jnp.zeros((*self.q.shape[:3], part.shape[3]), part.dtype), blank)
+        count = math.prod(self._visits.shape[:2])
+        whole, totals = self._repeat(jnp.int32(count), count, band, (whole, totals))
+        return jax.tree.map(lambda each: each[:, :, : shape.rows], whole), totals
+
+    def _repeat(self, count: Array, most: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
+        if most == 1:
+            return body(jnp.int32(0), state)
+        if self.job.step.order < 2:
+            return lax.fori_loop(jnp.int32(0), count, body, state)
+
+        # JAX differentiates only loops of a fixed length. Reverse mode recomputes tiles, or it would keep them all.
+        @jax.checkpoint
+        def step(state: Any, at: Array) -> Any:
+            return lax.cond(at < count, body, lambda _, same: same, at, state), None
+
+        return lax.scan(step, state, jnp.arange(most, dtype="int32"))[0]

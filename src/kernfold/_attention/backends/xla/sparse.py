@@ -1,0 +1,218 @@
+"""Any device that JAX has: a loop over bands of queries, each of which holds only what it reads."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kernfold._attention.backends import lists
+from kernfold._attention.problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, BestBlocks, BestKeys, Pool, Selected
+from kernfold._core.dispatch.backend import Config, Routine
+from kernfold._core.jax.dots import accumulator, product, stackable
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.devices import jax_platform
+from kernfold._core.sizes import ceil_div
+
+_SIZES = range(1, 2**16 + 1)
+
+
+def _rows(numbers_for_each: int) -> int:
+    """A CPU wants a band in its cache, and an accelerator wants few steps."""
+    return min(max(2 ** (20 if jax_platform() == "cpu" else 27) // max(numbers_for_each, 1), 1), 1024)
+
+
+def _in_bands(function: Callable[..., Any], rows: int, keys: int, *arrays: Array) -> Any:
+    """`function(positions, *bands)` for bands of (B, T, ...) arrays. A derivative computes each band again."""
+    tokens = arrays[0].shape[1]
+    count = ceil_div(tokens, rows)
+    rows = ceil_div(tokens, count)
+    positions = jnp.arange(count * rows, dtype="int32").reshape(count, rows) + (keys - tokens)
+    if count == 1:
+        return jax.checkpoint(function)(positions[0], *arrays)
+
+    def split(array: Array) -> Array:
+        # Copies of the last query read nothing new. Zeros would read block 0, which may hold NaN.
+        array = jnp.pad(array, [(0, 0), (0, count * rows - tokens)] + [(0, 0)] * (array.ndim - 2), "edge")
+        return jnp.swapaxes(array.reshape(len(array), count, rows, *array.shape[2:]), 0, 1)
+
+    def join(array: Array) -> Array:
+        return jnp.swapaxes(array, 0, 1).reshape(array.shape[1], count * rows, *array.shape[3:])[:, :tokens]
+
+    def band(own: tuple[Array, ...]) -> Any:
+        return function(own[0], *(part.astype(whole.dtype) for part, whole in zip(own[1:], arrays, strict=True)))
+
+    bands = positions, *(split(stackable(array)) for array in arrays)
+    return jax.tree.map(join, lax.map(jax.checkpoint(band, prevent_cse=False), bands))
+
+
+def _exponentials(logits: Array, keep: Array) -> tuple[Array, Array, Array]:
+    """Unnormalized weights, their shift, and their total, which is 0 for a row with no pair."""
+    logits = jnp.where(keep, logits, -jnp.inf)
+    shift = lax.stop_gradient(jnp.maximum(logits.max(-1, keepdims=True), np.finfo(logits.dtype).min))
+    weights = jnp.exp(logits - shift)
+    return weights, shift, weights.sum(-1, keepdims=True)
+
+
+def _take(array: Array, keys: Array) -> Array:
+    """Keys (B, T, G, n) of (B, S, G, D), with 0 for key S."""
+    items, _, heads, _ = jnp.indices(keys.shape, "int32", sparse=True)
+    return array.at[items, keys, heads].get(mode="fill", fill_value=0)
+
+
+@jax.custom_jvp
+def _gather(array: Array, wide: Array, keys: Array) -> Array:
+    """Values come from `array`, and derivatives from `wide`, which is the same in the accumulator's dtype.
+
+    So the gradient adds up in full precision, and yet `wide` itself is never computed.
+    """
+    # XLA may convert an array in order to gather from it. Tied to this band, that cannot move before the loop.
+    return _take(*lax.optimization_barrier((array, keys))).astype(wide.dtype)
+
+
+@_gather.defjvp
+def _gather_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    return _gather(*primals), _take(tangents[1], primals[2])
+
+
+class Attend(Routine):
+    choices = {"rows": _SIZES}
+
+    def configure(self, problem: Selected, *arrays: Any) -> Config:
+        q, k, v, blocks, _ = arrays
+        keys = len(q) * blocks.shape[3] * problem.block_size
+        return {"rows": _rows(keys * (k.shape[2] * (k.shape[3] + v.shape[3]) + q.shape[2]))}
+
+    def run(self, problem: Selected, config: Config, *arrays: Any) -> tuple[Array, Array]:
+        q, k, v, blocks, scale = arrays
+        return lists.attend(functools.partial(self._attend, problem, config), blocks, (q, k, v, scale))
+
+    def _attend(self, problem: Selected, config: Config, blocks: Array, floats: Any) -> tuple[Array, Array]:
+        q, k, v, scale = floats
+        (length, key_heads), size = k.shape[1:3], min(problem.block_size, k.shape[1])
+        wide_k, wide_v = (each.astype(accumulator(q.dtype)) for each in (k, v))
+
+        def band(positions: Array, q: Array, blocks: Array) -> tuple[Array, Array]:
+            keys = (blocks[..., None] * size + jnp.arange(size, dtype="int32")).reshape(*blocks.shape[:3], -1)
+            keep = (keys >= 0) & (keys < length)
+            if problem.causal:
+                keep &= keys <= positions[:, None, None]
+            keys, keep = jnp.where(keep, keys, length), keep[..., None, :]
+            # A query that sees nothing may hold NaN.
+            grouped = jnp.where(keep.any(-1, keepdims=True), q.reshape(*q.shape[:2], key_heads, -1, q.shape[3]), 0)
+            logits = scale * product("bigrd,bigjd->bigrj", grouped, _gather(k, wide_k, keys), q.dtype)
+            weights, shift, total = _exponentials(logits, keep)
+            total *= 1 + lists.losses(blocks)[..., None, None]
+            is_empty, total = total == 0, jnp.where(total == 0, 1, total)
+            # A sum could overflow, except in float16, where small weights would vanish.
+            before, after = (1, total) if q.dtype == "float16" else (total, 1)
+            out = product("bigrj,bigjd->bigrd", weights / before, _gather(v, wide_v, keys), q.dtype) / after
+            lse = jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))
+            return stackable(out.reshape(*q.shape[:3], v.shape[3]).astype(q.dtype)), lse.reshape(q.shape[:3])
+
+        out, lse = _in_bands(band, config["rows"], length, q, blocks)
+        return out.astype(q.dtype), lse
+
+
+def _greatest(scores: Array, indices: Array, count: int) -> tuple[Array, Array]:
+    """Of equal scores the first wins, so -0 must not count as less than 0."""
+    scores, at = lax.top_k(jnp.where(scores == 0, 0, scores), count)
+    return scores, jnp.take_along_axis(indices, at, -1)
+
+
+class ChooseKeys(Routine):
+    choices = {"rows": _SIZES, "columns": _SIZES}
+    tracks_varying_axes = False
+
+    def configure(self, problem: BestKeys, *arrays: Any) -> Config:
+        q, k, _ = arrays
+        # Each step sorts the best keys so far again, so it should bring many new ones.
+        columns = min(max(4 * problem.kept, 1024), k.shape[1], _SIZES[-1])
+        return {"rows": _rows(len(q) * q.shape[2] * columns), "columns": columns}
+
+    def run(self, problem: BestKeys, config: Config, *arrays: Any) -> tuple[Array, Array]:
+        q, k, weights = arrays
+        length, columns = k.shape[1], min(config["columns"], k.shape[1])
+
+        def band(positions: Array, q: Array, weights: Array) -> tuple[Array, Array]:
+            last = positions if problem.causal else jnp.full_like(positions, length - 1)
+
+            def step(number: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+                # The last span overlaps the one before, where padding would copy the keys.
+                start = jnp.minimum(number * columns, length - columns)
+                keys = start + jnp.arange(columns, dtype="int32")
+                dots = product("bihd,bjd->bihj", q, lax.dynamic_slice_in_dim(k, start, columns, 1), q.dtype)
+                scores = (weights[..., None].astype(dots.dtype) * jnp.maximum(dots, 0)).sum(2)
+                scores = lists.ranked(scores)
+                scores = jnp.where((keys >= number * columns) & (keys <= last[:, None]), scores, -jnp.inf)
+                news = scores, jnp.broadcast_to(keys, scores.shape)
+                scores, keys = (jnp.concatenate(both, -1) for both in zip(best, news, strict=True))
+                return _greatest(scores, keys, problem.kept)
+
+            shape = (*q.shape[:2], problem.kept)
+            none = jnp.full(shape, -jnp.inf, accumulator(q.dtype)), jnp.full(shape, -1, "int32")
+            best, chosen = lax.fori_loop(jnp.int32(0), jnp.minimum(last[-1], length - 1) // columns + 1, step, none)
+            return chosen, (best[..., 0] == jnp.inf) & (last[None] >= problem.kept)
+
+        return _in_bands(band, config["rows"], length, q, weights)
+
+
+class ChooseBlocks(Routine):
+    choices = {"rows": _SIZES}
+
+    def configure(self, problem: BestBlocks, *arrays: Any) -> Config:
+        q, compressed, _ = arrays
+        return {"rows": _rows(len(q) * q.shape[2] * compressed.shape[1])}
+
+    def run(self, problem: BestBlocks, config: Config, *arrays: Any) -> tuple[Array, Array]:
+        q, compressed, scale = arrays
+        (count, key_heads), stride = compressed.shape[1:3], problem.compress_stride
+        blocks = jnp.arange(ceil_div(problem.keys, problem.block_size), dtype="int32")
+        ends = jnp.arange(count, dtype="int32") * stride + problem.compress_size
+        # In cells of one stride: how many a compressed key covers, and how many a block holds.
+        covered, held = problem.compress_size // stride, problem.block_size // stride
+
+        def band(positions: Array, q: Array) -> tuple[Array, Array]:
+            positions = positions[:, None, None]
+            grouped = q.reshape(*q.shape[:2], key_heads, -1, q.shape[3])
+            logits = scale * product("bigrd,bjgd->bigrj", grouped, compressed, q.dtype)
+            weights, _, total = _exponentials(logits, ends <= positions[..., None] + 1)
+            shares = (weights / jnp.where(total == 0, 1, total)).sum(3)
+            cells = _window_sums(shares, 3, covered, 1, (covered - 1, len(blocks) * held - count))
+            importance = cells.reshape(*cells.shape[:3], len(blocks), held).sum(-1)
+            own = positions // problem.block_size
+            is_fixed = (blocks < INITIAL_BLOCKS) | (blocks > own - LOCAL_BLOCKS)
+            is_unsure = (jnp.isnan(importance) & ~is_fixed & (own >= problem.kept)).any(-1)
+            importance = jnp.where(is_fixed, jnp.inf, jnp.where(jnp.isnan(importance), 0, importance))
+            best, chosen = lax.top_k(jnp.where(blocks <= own, importance, -jnp.inf), problem.kept)
+            return jnp.where(best == -jnp.inf, -1, chosen), is_unsure
+
+        return _in_bands(band, config["rows"], problem.keys, q)
+
+
+def _window_sums(array: Array, axis: int, size: int, stride: int, padding: tuple[int, int]) -> Array:
+    def along(value: Any, elsewhere: Any) -> list[Any]:
+        return [value if at == axis else elsewhere for at in range(array.ndim)]
+
+    zero = np.zeros((), array.dtype)
+    return lax.reduce_window(array, zero, lax.add, along(size, 1), along(stride, 1), along(padding, (0, 0)))
+
+
+class MeanPool(Routine):
+    def run(self, problem: Pool, config: Config, *arrays: Any) -> Array:
+        (x,) = arrays
+        tokens, windows = x.shape[1], problem.windows(x.shape[1])
+        size, stride = min(problem.size, tokens), min(problem.stride, tokens)
+        # Windows are made of whole cells, so each token is read once however much they overlap.
+        cell, end = math.gcd(size, stride), (windows - 1) * stride + size
+        padded = jnp.pad(x.astype(accumulator(x.dtype)), [(0, 0), (0, end - tokens), (0, 0)])
+        cells = padded.reshape(len(x), end // cell, cell, x.shape[2]).sum(2)
+        sums = _window_sums(cells, 1, size // cell, stride // cell, (0, 0))
+        counts = jnp.minimum(tokens - jnp.arange(windows, dtype="int32") * stride, size)
+        return (sums / counts[:, None]).astype(x.dtype)

@@ -1,0 +1,103 @@
+"""Checking the arguments of attention, and bringing each into one form."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kernfold._attention.problems.dense import Ring
+from kernfold._core.errors import ValidationError
+from kernfold._core.jax.arguments import array, fitted, known, number, unconverted
+from kernfold._core.jax.mesh import manual_axes, varying
+from kernfold._core.options import FLOAT_DTYPES
+from kernfold._core.runtime.arrays import Array
+
+# Differences of positions must fit in 32 bits.
+MOST_TOKENS = 2**30
+# How many stretches of a sequence each device holds.
+_CHUNKS = {"contiguous": 1, "zigzag": 2}
+
+
+def operands(q: Any, k: Any, v: Any) -> list[Array]:
+    """q, k and v, with equal batch axes."""
+    q, k, v = arrays = [array(name, value) for name, value in zip("qkv", (q, k, v), strict=True)]
+    expected = f"Expected q (B, T, H, D), k (B, S, G, D) and v (B, S, G, Dv); got {q.shape}, {k.shape} and {v.shape}."
+    if not q.dtype == k.dtype == v.dtype or q.dtype.name not in FLOAT_DTYPES:
+        raise ValidationError(
+            f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}. "
+            f"Cast all three to one of {', '.join(FLOAT_DTYPES)}."
+        )
+    if min(each.ndim for each in arrays) < 3:
+        raise ValidationError(f"q, k and v need at least 3 axes, since only B may be absent. {expected}")
+    if k.shape[-3:-1] != v.shape[-3:-1]:
+        raise ValidationError(f"k and v differ in their tokens or heads. {expected}")
+    if q.shape[-1] != k.shape[-1] or not q.shape[-1]:
+        raise ValidationError(f"The heads of q and k must have one size, of at least 1. {expected}")
+    if not k.shape[-2] or q.shape[-2] % k.shape[-2]:
+        hint = " If the layout is (B, H, T, D), swap axes 1 and 2." * (q.shape[-3] % max(k.shape[-3], 1) == 0)
+        raise ValidationError(f"k has {k.shape[-2]} heads, which does not divide q's {q.shape[-2]}. {expected}{hint}")
+    if max(q.shape[-3], k.shape[-3]) > MOST_TOKENS:
+        raise ValidationError(f"A sequence has at most 2**30 tokens. {expected}")
+    try:
+        batch = np.broadcast_shapes(*(each.shape[:-3] for each in arrays))
+    except ValueError:
+        raise ValidationError(f"The batch axes of q, k and v do not broadcast. {expected}") from None
+    return [jnp.broadcast_to(each, (*batch, *each.shape[-3:])) for each in arrays]
+
+
+def lengths(name: str, value: Any, batch: Sequence[int], limit: int) -> Array:
+    """int32, with the rank of the batch. Traced lengths that are out of range count as the nearer end."""
+    concrete = known(unconverted(name, value, "integer"))
+    if concrete is not None and ((concrete < 0) | (concrete > limit)).any():
+        raise ValidationError(
+            f"{name} runs from {concrete.min()} to {concrete.max()}. "
+            f"Expected lengths from 0 to {limit}, the padded length."
+        )
+    result = fitted(name, array(name, value), batch, (), "(B,)")
+    return jnp.clip(result, 0, min(limit, np.iinfo(result.dtype).max)).astype("int32")
+
+
+def window(value: Any) -> list[Any]:
+    """The left and right reach, each None, a number or a traced scalar."""
+    if getattr(value, "shape", None) != (2,) and (not isinstance(value, tuple | list) or len(value) != 2):
+        raise ValidationError(
+            f"window is {value!r}. Expected (left, right), the keys seen on each side besides the query's own, "
+            "with None for an open side. A causal window of n keys is (n - 1, 0)."
+        )
+    sides = [None if side is None else number("window", side, "integer") for side in value]
+    if any(isinstance(side, int) and side < 0 for side in sides):
+        raise ValidationError(f"window is {value!r}, but neither side may be negative. Use None for an open side.")
+    return [min(side, 2**31 - 1) if isinstance(side, int) else side for side in sides]
+
+
+def key_words(key: Any) -> Array:
+    if key is None:
+        raise ValidationError("dropout needs a key. Pass key=jax.random.key(seed), or dropout=0.")
+    key = array("key", key)
+    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.shape:
+        return jax.random.key_data(key)
+    if key.dtype != "uint32" or key.shape not in ((2,), (4,)):
+        raise ValidationError(f"key is {key.dtype}{list(key.shape)}. Expected one key, as jax.random.key(seed) gives.")
+    return key
+
+
+def ring_operands(q: Any, k: Any, v: Any, axis_name: Any, order: Any) -> tuple[Ring | None, list[Array]]:
+    """One device needs no ring."""
+    names, (q, k, v) = manual_axes(axis_name), operands(q, k, v)
+    if not isinstance(order, str) or order not in _CHUNKS:
+        raise ValidationError(f"order is {order!r}. Expected {' or '.join(map(repr, _CHUNKS))}.")
+    devices, lengths = lax.axis_size(names), (q.shape[-3], k.shape[-3])
+    if any(length % _CHUNKS[order] for length in lengths):
+        raise ValidationError(
+            f"In zigzag order a device holds two equal chunks, but it has {lengths[0]} queries and {lengths[1]} keys. "
+            f"Pad the sequences to a multiple of {2 * devices}, and pass q_lengths and kv_lengths."
+        )
+    if max(lengths) * devices > MOST_TOKENS:
+        raise ValidationError(f"A sequence has at most 2**30 tokens, but {devices} devices have {max(lengths)} each.")
+    ring = Ring.on(jax.sharding.get_abstract_mesh(), names, names, _CHUNKS[order])
+    return ring if devices > 1 else None, [varying(q, names), k, v]

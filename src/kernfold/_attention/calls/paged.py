@@ -1,0 +1,206 @@
+"""`paged_attention`, `append_pages` and `turboquant_pages`. JAX is imported by their first call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from kernfold._attention.backends import turboquant
+from kernfold._attention.backends.turboquant import TurboQuantPages
+from kernfold._attention.problems.paged import Paged
+from kernfold._core.dispatch.operations import operation
+from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._core.options import call_options
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.sizes import Sizes
+
+
+@operation
+def paged_attention(
+    q: Array,
+    k_pages: Array | TurboQuantPages,
+    v_pages: Array | TurboQuantPages | None,
+    page_table: Array,
+    kv_lengths: Array,
+    *,
+    q_starts: Array | None = None,
+    causal: bool = True,
+    window: tuple[int | None, int | None] | None = None,
+    scale: float | Array | None = None,
+    softcap: float | Array | None = None,
+    score: Callable[..., Array] | None = None,
+    mask: Callable[..., Array] | None = None,
+    sinks: Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    v_dim: int | None = None,
+    interleaved: bool = False,
+    return_lse: bool = False,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+) -> Any:
+    """Attention of new tokens over a paged cache that already holds their keys. Forward only.
+
+    q is (tokens, H, D), the pages (P, page_size, G, D), `page_table` (B, max_pages) and `kv_lengths` (B,). Sequence b
+    has the tokens from `q_starts[b]` to `q_starts[b + 1]`, or else one, and they are its last. The result is
+    (tokens, H, Dv), and with `return_lse` also the log normalizer (tokens, H).
+
+    `score` and `mask` get the sequence as b, and positions within it as i and j. They, `window`, `softcap` and `sinks`
+    mean what they do in `attention`.
+
+    `k_scale` and `v_scale`, numbers or (G,), multiply what the pages hold. With `v_pages=None`, the values are the
+    first `v_dim` components of the keys, or with `interleaved` the pages are (P, page_size, 2G, D): K0, V0, K1, V1.
+    """
+    import jax
+    import jax.numpy as jnp
+
+    from kernfold._attention.backends.storage import lost_tokens
+    from kernfold._attention.calls import paged_arguments
+    from kernfold._attention.calls.paged_terms import PagedTerms
+    from kernfold._attention.dispatch.ops import OPS
+    from kernfold._attention.dispatch.primitive import localized
+    from kernfold._core.dispatch.routines import run
+    from kernfold._core.jax import arguments
+    from kernfold._core.jax.auto_axes import leading, with_auto_axes
+    from kernfold._core.jax.promotion import usual_promotion
+
+    options = call_options(backend, config)
+    causal, return_lse = arguments.flag("causal", causal), arguments.flag("return_lse", return_lse)
+    if mask is not None and not callable(mask):
+        raise ValidationError("mask must be a function mask(b, h, i, j). To use an array, index it in that function.")
+    with usual_promotion():
+        q = paged_arguments.tokens("q", q, "(tokens, H, D)")
+        cache, layout = paged_arguments.cache(k_pages, v_pages, k_scale, v_scale, interleaved)
+        key_heads = paged_arguments.key_heads(cache.k_pages, layout)
+        if q.shape[2] != cache.k_pages.shape[3] or q.shape[1] % key_heads:
+            raise ValidationError(
+                f"q has shape {q.shape}, but the cache has {key_heads} key heads of size {cache.k_pages.shape[3]}. "
+                "Expected q (tokens, H, D) and k_pages (P, page_size, G, D), where G divides H."
+            )
+        value_width = paged_arguments.value_width(cache, layout, v_dim)
+        batch = paged_arguments.Batch(cache, len(q), page_table, kv_lengths, q_starts)
+        left, right = paged_arguments.reach(causal, window)
+        sequences = batch.to_read((left, right))
+
+        terms = PagedTerms(q, max(batch.count, 1), key_heads, value_width)
+        logit = terms.logit(scale, softcap, None, score, deterministic=False)
+        pairs, shape, tables = terms.located(
+            terms.problem(logit, terms.keep(causal, window, mask, None), terms.weight(0.0, None), sinks)
+        )
+        sizes = Sizes((shape.heads,), len(q), batch.capacity)
+
+        @jax.custom_jvp
+        def attend(*arrays: Any) -> Any:
+            problem = Paged(localized(pairs), shape, layout, q_starts is None, mask is None)
+            return run(OPS["paged_attention"], options, problem, sizes, arrays)
+
+        attend.defjvp(_no_derivative)
+        if 0 in (q.size, batch.count, batch.capacity, cache.k_pages.shape[0]):
+            out = jnp.zeros((*q.shape[:2], value_width), q.dtype)
+            lse = jnp.full(q.shape[:2], -jnp.inf if sinks is None else jnp.asarray(sinks), shape.accumulator)
+            if batch.count:
+                is_lost = lost_tokens(sequences, len(q))[:, None]
+                out, lse = jnp.where(is_lost[..., None], jnp.nan, out), jnp.where(is_lost, jnp.nan, lse)
+        else:
+            arrays = q, cache, sequences, jnp.array([left, right], "int32"), tables
+            out, lse = with_auto_axes(attend, arrays, (leading(q, 2),) * 2)
+        return (out, lse) if return_lse else out
+
+
+def _no_derivative(*_: Any) -> Any:
+    raise UnsupportedError(
+        "paged_attention is forward only. Train with kf.attention, or put lax.stop_gradient round the arguments."
+    )
+
+
+@operation
+def append_pages(
+    k_pages: Array | TurboQuantPages,
+    v_pages: Array | TurboQuantPages | None,
+    k: Array,
+    v: Array | None,
+    page_table: Array,
+    kv_lengths: Array,
+    *,
+    q_starts: Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    interleaved: bool = False,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+) -> tuple[Any, Any]:
+    """(k_pages, v_pages) with the new tokens' k and v, each (tokens, G, D), as their sequences' last.
+
+    The other arguments are those of `paged_attention`, so `kv_lengths` counts the new tokens too. Vectors are divided
+    by their scale, which int8 pages need. With a scale, pages of 8 bits saturate. A latent cache has None for both
+    v_pages and v. Under `jit`, donated pages are written in place.
+    """
+    import jax
+
+    from kernfold._attention.backends.storage import holds_codes, value_pages
+    from kernfold._attention.calls import paged_arguments
+    from kernfold._attention.dispatch.ops import OPS
+    from kernfold._core.dispatch.routines import run
+    from kernfold._core.jax.auto_axes import leading, with_auto_axes
+    from kernfold._core.jax.promotion import usual_promotion
+
+    options = call_options(backend, config)
+    with usual_promotion():
+        cache, layout = paged_arguments.cache(k_pages, v_pages, k_scale, v_scale, interleaved)
+        if (v is None) != (layout == "latent"):
+            raise ValidationError(
+                "v is None, but only a latent cache, with v_pages=None, takes no values."
+                if v is None
+                else "v has no pages. Pass v_pages or interleaved=True, or v=None for a latent cache."
+            )
+        k = paged_arguments.tokens("k", k, "(tokens, G, D)")
+        v = None if v is None else paged_arguments.tokens("v", v, "(tokens, G, Dv)")
+        heads = paged_arguments.key_heads(cache.k_pages, layout)
+        for name, new, pages in (("k", k, cache.k_pages), ("v", v, cache.v_pages)):
+            expected = len(k), heads, (cache.k_pages if pages is None else pages).shape[3]
+            if new is not None and new.shape != expected:
+                raise ValidationError(f"{name} has shape {new.shape}. Expected (tokens, G, D) = {expected}.")
+        batch = paged_arguments.Batch(cache, len(k), page_table, kv_lengths, q_starts)
+        sequences = batch.to_write()
+        if 0 in (len(k), batch.count, batch.capacity, cache.k_pages.shape[0]):
+            return cache.k_pages, cache.v_pages
+
+        as_codes = jax.custom_jvp(lambda new, _scale: new)
+        as_codes.defjvp(_no_derivative_of_codes)
+
+        def checked(name: str, new: Array, pages: Any, scale: Array | None) -> Array:
+            if scale is None:
+                batch.require_range(name, new, pages)
+            return as_codes(new, scale) if holds_codes(pages) else new
+
+        k = checked("k", k, cache.k_pages, cache.k_scale)
+        v = None if v is None else checked("v", v, value_pages(cache), cache.v_scale)
+
+        def append(*arrays: Any) -> Any:
+            return run(OPS["append_pages"], options, layout, Sizes((heads,), len(k), 1), arrays)
+
+        return with_auto_axes(append, (cache, sequences, k, v), jax.tree.map(leading, cache[:2]))
+
+
+def _no_derivative_of_codes(*_: Any) -> Any:
+    raise UnsupportedError(
+        "append_pages has no derivative through int8 or TurboQuant pages. "
+        "Use pages of a float dtype, or put lax.stop_gradient round k, v and the scales."
+    )
+
+
+def turboquant_pages(shape: Sequence[int], *, bits: int = 4, unbiased: bool = False, seed: int = 0) -> TurboQuantPages:
+    """Empty pages for vectors (P, page_size, G, D), which keep `bits` for each component and each vector's norm.
+
+    They stand in for k_pages or v_pages. By default the squared error is least. With `unbiased`, one of the bits
+    makes products with a vector right on average, over the rotations that `seed` chooses from.
+    """
+    from kernfold._core.jax import arguments
+
+    if not isinstance(shape, tuple | list) or len(shape) != 4:
+        raise ValidationError(f"shape is {shape!r}. Expected (P, page_size, G, D).")
+    names = "P", "page_size", "G", "D"
+    shape = tuple(map(arguments.size, names, shape, (0, 1, 1, 2)))
+    if (bits := arguments.size("bits", bits)) > 8:
+        raise ValidationError(f"bits is {bits}. Expected 1 to 8.")
+    return turboquant.empty(shape, bits, arguments.flag("unbiased", unbiased), arguments.size("seed", seed, 0))

@@ -1,0 +1,42 @@
+"""The arguments that paged attention shares with `attention`, as the same expressions of one pair."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from kernfold._attention.calls.hoisting import Reader
+from kernfold._attention.calls.terms import Terms
+from kernfold._attention.problems.dense import Attention, Shape
+from kernfold._core.runtime.arrays import Array
+
+
+class _PagedReader(Reader):
+    """Hoists nothing along i or j, since a table would be as long as the longest sequence that the cache could hold."""
+
+    def __init__(self, shape: Shape) -> None:
+        # So no array passes for one with an entry for each position.
+        super().__init__(shape._replace(rows=0, columns=0))
+
+    def _indices(self, *arguments: Any) -> list[Any]:  # type: ignore[override]
+        b, h, *positions = super()._indices(*arguments)
+        return [b, h, *(dataclasses.replace(each, axes=None, slopes=None) for each in positions)]
+
+
+class PagedTerms(Terms):
+    """A sequence is a batch item. Rows and columns are both positions in it, so nothing depends on any length."""
+
+    def __init__(self, q: Array, sequences: int, key_heads: int, value_width: int) -> None:
+        heads, width = q.shape[1:]
+        shapes = (heads, width), (key_heads, width), (key_heads, value_width)
+        q, k, v = (jax.ShapeDtypeStruct((sequences, 1, *own), q.dtype) for own in shapes)
+        super().__init__(q, k, v, None, None, None)
+        self._reader = _PagedReader(self.shape)
+
+    def located(self, problem: Attention) -> tuple[Attention, Shape, list[Array]]:
+        """The problem as a tile evaluates it, with its shape and its tables as matrices."""
+        tables = self._reader.tables
+        shape = self.shape._replace(tables=tuple(table.shape for table in tables))
+        return problem.located(shape), shape, [table.reshape(shape.matrix(at)) for at, table in enumerate(tables)]

@@ -1,0 +1,150 @@
+"""The steps of sparse attention, on checked arrays with any batch axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kernfold._attention.backends import lists
+from kernfold._attention.dispatch.ops import OPS
+from kernfold._attention.problems.sparse import LOST, BestBlocks, BestKeys, Pool, Selected
+from kernfold._core.dispatch.routines import run
+from kernfold._core.errors import ValidationError
+from kernfold._core.jax import arguments
+from kernfold._core.jax.auto_axes import leading, with_auto_axes
+from kernfold._core.jax.dots import accumulator
+from kernfold._core.jax.pullback import with_pullback
+from kernfold._core.options import FLOAT_DTYPES, Options
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.sizes import Sizes
+
+
+def floats(name: str, value: Any, shape: Sequence[int | str], meaning: str) -> Array:
+    """An array of exactly this shape, in which a letter stands for any length of at least 1."""
+    result = arguments.array(name, value)
+    if result.dtype.name not in FLOAT_DTYPES:
+        raise ValidationError(f"{name} has dtype {result.dtype}. Cast it to one of {', '.join(FLOAT_DTYPES)}.")
+    fits = (n > 0 if isinstance(m, str) else n == m for n, m in zip(result.shape, shape, strict=False))
+    if result.ndim != len(shape) or not all(fits):
+        raise ValidationError(f"{name} has shape {result.shape}. Expected {meaning} = ({', '.join(map(str, shape))}).")
+    return result
+
+
+def scale_of(scale: Any, q: Array) -> Array:
+    number = q.shape[-1] ** -0.5 if scale is None else arguments.number("scale", scale, "float", "integer")
+    return jnp.asarray(number, accumulator(q.dtype))
+
+
+def checked_blocks(blocks: Any, q: Array, k: Array, block_size: int) -> Array:
+    """(..., T, G, n), in which a traced block past the last is LOST, and one that repeats or is negative is -1."""
+    count = -(-k.shape[-3] // block_size)
+    result, shape = arguments.clipped("blocks", blocks, -1, count), (*q.shape[:-2], k.shape[-2])
+    if result.ndim != q.ndim or any(n not in (1, m) for n, m in zip(result.shape, shape, strict=False)):
+        raise ValidationError(
+            f"blocks has shape {result.shape}. Expected (B, T, G, n) = ({', '.join(map(str, shape))}, n)."
+        )
+    if (concrete := arguments.known(blocks)) is not None:
+        if ((concrete < -1) | (concrete >= count)).any():
+            raise ValidationError(
+                f"blocks runs from {concrete.min()} to {concrete.max()}, but {k.shape[-3]} keys make {count} blocks of "
+                f"{block_size}. Expected their numbers, from 0, and -1 for padding."
+            )
+        ordered = np.sort(concrete)
+        for *query, at in np.argwhere((np.diff(ordered) == 0) & (ordered[..., 1:] >= 0)).tolist():
+            raise ValidationError(
+                f"blocks{query} lists block {ordered[*query, at]} twice. Expected distinct blocks, and -1 for padding."
+            )
+    return jnp.broadcast_to(_distinct(result, count), (*shape, result.shape[-1]))
+
+
+@jax.jit
+def _distinct(blocks: Array, count: Array) -> Array:
+    if (listed := blocks.shape[-1]) <= 32:  # So few are compared sooner than they are sorted.
+        is_earlier = jnp.broadcast_to(jnp.tri(listed, k=-1, dtype=bool), (*blocks.shape, listed))
+        is_repeat = ((blocks[..., None] == blocks[..., None, :]) & is_earlier).any(-1)
+    else:
+        blocks = jnp.sort(blocks)
+        is_repeat = (blocks == jnp.roll(blocks, 1, -1)) & (jnp.arange(listed) > 0)
+    return jnp.where(blocks == count, LOST, jnp.where(is_repeat, -1, blocks))
+
+
+def lost_where(is_unsure: Array, blocks: Array) -> Array:
+    """A choice that rests on a score of NaN is no choice."""
+    return jnp.where(is_unsure[..., None] & (jnp.arange(blocks.shape[-1]) == blocks.shape[-1] - 1), LOST, blocks)
+
+
+def for_each_token(function: Callable[[Any, Any], Array], own: Any, shared: Any) -> Array:
+    """`function(own, shared)`, which is (..., T, H, D). The arrays of `own` are (..., T, any, any).
+
+    A token whose result nothing uses adds nothing to the gradient, where it would add 0 · NaN.
+    """
+
+    def pullback(_: None, floats: Any, _out: Array, cotangent: Array) -> Any:
+        is_used = (cotangent != 0).any((-2, -1), keepdims=True)
+        own = jax.tree.map(lambda each: jnp.where(is_used | jnp.isfinite(each), each, 0), floats[0])
+        return jax.vjp(function, own, floats[1])[1](cotangent)
+
+    return with_pullback(lambda _, floats: function(*floats), pullback, None, (own, shared))
+
+
+def _run(name: str, options: Options, problem: Any, q: Array, columns: int, arrays: Sequence[Array]) -> Any:
+    batch = q.shape[:-3]
+    sizes = Sizes((*batch, q.shape[-2]), q.shape[-3], columns)
+
+    def with_one_batch_axis(*arrays: Array) -> Any:
+        flat = [each.reshape(math.prod(batch), *each.shape[len(batch) :]) if each.ndim else each for each in arrays]
+        results = run(OPS[name], options, problem, sizes, flat)
+        return jax.tree.map(lambda each: each.reshape(*batch, *each.shape[1:]), results)
+
+    # Only attention's results have q's heads.
+    specs = (leading(q, -1 if isinstance(problem, Selected) else -2),) * 2
+    return with_auto_axes(with_one_batch_axis, arrays, specs)
+
+
+def attend(problem: Selected, options: Options, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Any:
+    """out and lse."""
+    if 0 in (q.size, k.size, blocks.size):
+        rows = jnp.repeat(lists.losses(blocks), q.shape[-2] // k.shape[-2], -1)
+        out = jnp.broadcast_to(rows[..., None], (*q.shape[:-1], v.shape[-1]))
+        return out.astype(q.dtype), (rows - jnp.inf).astype(scale.dtype)
+    columns = min(blocks.shape[-1] * problem.block_size, k.shape[-3])
+    return _run("selected_attention", options, problem, q, columns, (q, k, v, blocks, scale))
+
+
+def choose_keys(problem: BestKeys, options: Options, q: Array, k: Array, weights: Array) -> tuple[Array, Array]:
+    if 0 in (q.size, k.size):
+        return jnp.full((*q.shape[:-2], problem.kept), -1, "int32"), jnp.zeros(q.shape[:-2], bool)
+    return _run("choose_keys", options, problem, q, k.shape[-2], lax.stop_gradient((q, k, weights)))
+
+
+def choose_blocks(
+    problem: BestBlocks, options: Options, q: Array, compressed: Array, scale: Array
+) -> tuple[Array, Array]:
+    *batch, count, key_heads, width = compressed.shape
+    if 0 in (q.size, problem.keys):
+        shape = *q.shape[:-2], key_heads
+        return jnp.full((*shape, problem.kept), -1, "int32"), jnp.zeros(shape, bool)
+    if not count:  # No query sees this key, since its tokens run past the last.
+        compressed = jnp.zeros((*batch, 1, key_heads, width), compressed.dtype)
+    return _run("choose_blocks", options, problem, q, count, lax.stop_gradient((q, compressed, scale)))
+
+
+def pool(problem: Pool, options: Options, x: Array, axis: int) -> Array:
+    before, tokens, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    shape = (*before, problem.windows(tokens), *after)
+    if not x.size:
+        return jnp.zeros(shape, x.dtype)
+    sizes = Sizes(before, shape[axis], problem.size)
+
+    def with_three_axes(x: Array) -> Array:
+        flat = x.reshape(math.prod(before), tokens, math.prod(after))
+        return run(OPS["mean_pool"], options, problem, sizes, [flat]).reshape(shape)
+
+    spec = jax.sharding.PartitionSpec(*(None if at == axis else names for at, names in enumerate(leading(x))))
+    return with_auto_axes(with_three_axes, [x], spec)

@@ -1,0 +1,1 @@
+"""The backends of each operation, and the JAX primitive of dense attention."""

@@ -1,0 +1,51 @@
+"""A call on a paged cache: what is static in it, and its arrays."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+from kernfold._attention.problems.dense import Attention, Shape
+from kernfold._core.ir import graph
+
+# Values have pages of their own, alternate with the keys along the heads, or are the keys' first components.
+Layout = Literal["separate", "interleaved", "latent"]
+
+
+class Paged(NamedTuple):
+    pairs: Attention  # located, with the sequence as the item, and positions within it as the row and the column
+    shape: Shape
+    layout: Layout
+    is_decode: bool  # whether each sequence is known to have one token
+    is_banded: bool  # whether `causal` and `window` alone say which pairs count
+
+    @property
+    def hides_keys(self) -> bool:
+        """Whether a token may leave out a key within its reach: by a mask, by dropout, or by a logit of -inf."""
+        ops = {node.op for node in graph.walk([self.pairs.logit]) if node.axes}
+        # Scaling and capping the product give no -inf.
+        return not (self.is_banded and self.pairs.weight.equals(1) and ops <= {"dot", "mul", "div", "tanh"})
+
+
+class Cache(NamedTuple):
+    k_pages: Any  # (P, page_size, G, D), or TurboQuantPages
+    v_pages: Any  # None unless the layout is "separate"
+    k_scale: Any  # (G,), or None
+    v_scale: Any
+
+
+class Sequences(NamedTuple):
+    """All int32, and within the stated ranges whatever the caller passed."""
+
+    table: Any  # (B, max_pages). Only the entries that a call reads are known to be pages
+    marked_lengths: Any  # (B,), with the bits of a lost sequence's inverted
+    starts: Any  # (B + 1,), ascending, from 0 to the number of tokens
+
+    @property
+    def is_lost(self) -> Any:
+        """For each, whether a traced mistake has lost some of its keys or tokens, so that it gets NaN."""
+        return self.marked_lengths < 0
+
+    @property
+    def lengths(self) -> Any:
+        """From 0 to 2**30 + 1, and 0 for a lost sequence that is to be read."""
+        return self.marked_lengths ^ (self.marked_lengths >> 31)

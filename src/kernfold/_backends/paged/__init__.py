@@ -1,1 +1,0 @@
-"""The backends of attention over a paged cache, and of writing to one."""

@@ -1,1 +1,0 @@
-"""Grouped and quantized matrix products, and losses over a vocabulary."""

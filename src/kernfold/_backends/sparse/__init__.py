@@ -1,1 +1,0 @@
-"""The backends of sparse attention, and of choosing its keys."""

@@ -1,1 +1,0 @@
-"""Turning a problem into source code, or into array operations."""

@@ -1,0 +1,1 @@
+"""What every family shares. It knows none of them."""

@@ -1,0 +1,68 @@
+"""Routines that launch kernels of their own, and so need to know their device."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+from kernfold._core.dispatch.backend import Routine, Site
+from kernfold._core.jax import triton_call
+from kernfold._core.jax.fallback import only_on
+from kernfold._core.options import Options
+from kernfold._core.runtime import triton
+from kernfold._core.runtime.arrays import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelRoutine(Routine):
+    # Plain JAX, which gives the derivatives that the kernels lack, and runs where they cannot.
+    fallback: Routine
+    site: Site = dataclasses.field(default_factory=Site)
+    # The platforms that its kernels are for. Elsewhere only an interpreter runs them.
+    platforms: ClassVar[tuple[str, ...]] = ("cuda",)
+    # A kernel's results do not say how they vary.
+    tracks_varying_axes = False
+
+    def at(self, site: Site) -> Self:
+        return dataclasses.replace(self, site=site)
+
+    def why_not_by_default(self, options: Options, problem: Any, *arrays: Any) -> str | None:
+        if self.site.interpret:
+            return "an interpreter runs it only when it is named"
+        # Kernels have keys of the same names, whose good values are others.
+        if options.config and all(value in self.fallback.choices.get(key, ()) for key, value in options.config):
+            return "config is one for the xla backend"
+        return None
+
+    def has_run_here(self, problem: Any, *arrays: Any) -> bool:
+        return self.site.interpret or self.site.architecture == "sm_90"
+
+    def why_not_here(self) -> str | None:
+        site = self.site
+        if site.platform not in self.platforms and not site.interpret:
+            needed = " or ".join({"cuda": "an NVIDIA GPU", "tpu": "a TPU"}[each] for each in self.platforms)
+            return f"it needs {needed}, or the CPU with interpret=True, and the platform is {site.platform}"
+        if site.is_split:
+            return "its kernels take one device's arrays, so call it inside a shard_map over every axis of the mesh"
+        return None
+
+    def or_else(self, problem: Any, kernels: Callable[..., Any], *arrays: Any) -> Any:
+        """`kernels(*arrays)`, or the fallback where they cannot go. Those that have a derivative use `with_kernels`."""
+        return only_on(self.site.expected, kernels, functools.partial(self.fallback.by_default, problem), *arrays)
+
+
+class TritonRoutine(KernelRoutine):
+    def why_unavailable(self) -> str | None:
+        return triton.why_unavailable()
+
+    def why_not_here(self) -> str | None:
+        if self.site.gpu and self.site.gpu[0] < 80:
+            return f"its kernels are for Ampere and later, and this GPU is sm_{self.site.gpu[0]}"
+        return super().why_not_here()
+
+    def launch(
+        self, kernel: triton.Kernel, inputs: Sequence[Any], like: Sequence[Any], zeroed: int = 0
+    ) -> Sequence[Array]:
+        return triton_call.launch(kernel, inputs, like, None if self.site.interpret else self.site.architecture, zeroed)

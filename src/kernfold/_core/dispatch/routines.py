@@ -1,0 +1,95 @@
+"""Operations whose backends are plain JAX functions, which JAX itself differentiates, maps and shards."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+
+from kernfold._core.dispatch import tuning, wisdom
+from kernfold._core.dispatch.backend import Config, Routine, Site
+from kernfold._core.dispatch.dry_run import NeedsTracingError, is_dry_run
+from kernfold._core.dispatch.op import Op
+from kernfold._core.dispatch.report import KernelReport
+from kernfold._core.jax import internals
+from kernfold._core.jax.float64 import in_float64
+from kernfold._core.jax.promotion import usual_promotion
+from kernfold._core.options import Backend, Options
+from kernfold._core.runtime.devices import jax_gpu_figures, jax_platform
+from kernfold._core.sizes import Sizes
+
+# By the name of the jitted function, which is all that `explain` finds of a routine in a traced program.
+REPORTS: dict[str, KernelReport] = {}
+
+
+def run(op: Op[Routine], options: Options, problem: Hashable, sizes: Sizes, arrays: Sequence[Any]) -> Any:
+    """Choose a backend, and run it. `sizes` are the pairs that `explain` shows.
+
+    `problem` holds what is static, and each of `arrays` is an array, a pytree of them or None.
+    """
+    name, routine, passed_over = op.select(_site(options, jax.tree.leaves(arrays)), options, problem, *arrays)
+    if is_dry_run() and not internals.is_tracing():
+        raise NeedsTracingError
+    config, source = _configured(op.name, name, routine, options, problem, arrays)
+    key = hashlib.sha256(repr((op.name, sizes, passed_over, config, source)).encode()).hexdigest()
+    label = f"kernfold_{op.name}_{name}_{key[:8]}"
+    REPORTS[label] = KernelReport(op.name, key, *sizes, Backend(name), passed_over, config, source, "")
+    return _jitted(label, routine, problem, tuple(config.items()), name == Backend.REFERENCE)(*arrays)
+
+
+def _site(options: Options, leaves: Sequence[Any]) -> Site:
+    placed = [leaf for leaf in leaves if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", False)]
+    devices = {device for leaf in placed for device in leaf.devices()}
+    platform = next(iter(devices)).platform if devices else jax_platform()
+    gpu = jax_gpu_figures() if platform in ("gpu", "cuda") else None
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in leaves)]
+    is_split = len(devices) > 1 or any(
+        size > 1 and name not in mesh.manual_axes for mesh in meshes for name, size in mesh.shape.items()
+    )
+    interpret = bool(options.interpret) and platform == "cpu"
+    platform = "tpu" if interpret and options.interpret == "tpu" else platform
+    return Site("cuda" if gpu else platform, gpu, interpret, options.deterministic, is_split)
+
+
+def _configured(
+    operation: str, name: str, routine: Routine, options: Options, problem: Hashable, arrays: Sequence[Any]
+) -> tuple[Config, str]:
+    leaves, tree = jax.tree.flatten(arrays)
+    default, types, platform = routine.configure(problem, *arrays), list(map(jax.typeof, leaves)), jax_platform()
+    key = wisdom.digest(problem, [each.dtype.name for each in types])
+    size_class = wisdom.size_class(length for each in types for length in each.shape)
+    topic = wisdom.Topic(operation, name, tuning.device_name(platform), key, size_class)
+    config, source = tuning.configured(topic, routine.choices, default, options)
+    traced = [each for leaf, each in zip(leaves, types, strict=True) if isinstance(leaf, jax.core.Tracer)]
+    # Integers, such as lengths, say how much work there is. And a trial runs alone on one device.
+    is_known = all("float" in each.dtype.name for each in traced) and jax.sharding.get_abstract_mesh().empty
+    if not tuning.is_wanted(options, routine.choices, source) or not is_known or is_dry_run():
+        return config, source
+
+    def data() -> Sequence[Any]:
+        made = iter(tuning.samples([(each.shape, each.dtype.name) for each in traced]))
+        return jax.tree.unflatten(tree, [next(made) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves])
+
+    trial = tuning.in_jax(usual_promotion()(functools.partial(routine.run, problem)), data, platform)
+    tuning.tune(topic, routine.choices, default, trial)
+    return tuning.configured(topic, routine.choices, default, options)
+
+
+@functools.lru_cache(maxsize=256)
+def _jitted(
+    label: str, routine: Routine, problem: Hashable, config: tuple[tuple[str, int], ...], is_oracle: bool
+) -> Callable[..., Any]:
+    def function(*arrays: Any) -> Any:
+        plain = usual_promotion()(functools.partial(routine.run, problem, dict(config)))
+        if is_oracle:
+            return in_float64(plain, *arrays)
+        if not routine.tracks_varying_axes and jax.sharding.get_abstract_mesh().manual_axes:
+            # That primitive hides the varying axes too. Inside it, the program's own precision holds again.
+            return in_float64(jax.enable_x64(jax.enable_x64.value)(plain), *arrays)
+        return plain(*arrays)
+
+    function.__name__ = function.__qualname__ = label
+    return jax.jit(function)

@@ -1,0 +1,385 @@
+"""The instructions that Pallas lacks, each beside what it means, which is what the interpreter runs.
+
+A matrix in shared memory is cut into chunks of 128 bytes a row, as (chunks, rows, columns of a chunk). TMA fills
+such a chunk from any number of rows and columns, so no operand is padded. Pallas's own wgmma cannot read it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, math, vector
+
+from kernfold._core.runtime.arrays import Array
+
+Ref = Any
+TILE, SCALAR = plgpu.Layout.WGMMA, plgpu.Layout.WG_SPLAT(())
+SWIZZLE = (plgpu.SwizzleTransform(128),)
+# The rows of one wgmma, and the 16-bit columns of a chunk.
+ROWS = CHUNK = 64
+# A descriptor's upper word: groups of 8 rows lie 1024 bytes apart, swizzled in 128 bytes.
+_DESCRIPTOR = 1024 >> 4 | 1 << 30
+_NO_WRAP = arith.IntegerOverflowFlags.nsw
+# Mosaic uses the lowest named barriers.
+_FIRST_TURN = 8
+# From JAX 0.12 on, a kernel must say that it only reads an input.
+_READ_ONLY = plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})
+
+
+class View(NamedTuple):
+    """A block of a matrix in shared memory. `column` is at the start of a chunk."""
+
+    matrix: Ref
+    row: Any
+    rows: int
+    column: Any
+    columns: int
+    transposed: bool = False
+
+    @property
+    def T(self) -> View:  # noqa: N802
+        return self._replace(transposed=not self.transposed)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
+
+    def chunks(self) -> list[Ref]:
+        width = self.matrix.shape[-1]
+        first = self.column // width if isinstance(self.column, int) else pl.multiple_of(self.column, width) // width
+        return [self.matrix.at[first + at, pl.ds(self.row, self.rows)] for at in range(-(-self.columns // width))]
+
+
+def as_tile(value: Array, shape: Sequence[int]) -> Array:
+    return plgpu.layout_cast(jnp.broadcast_to(value, shape), TILE)
+
+
+def for_rows(value: Any) -> Array:
+    return plgpu.layout_cast(jnp.full((ROWS,), value, "float32"), TILE.reduce(1))
+
+
+def _inline(function: Callable[..., Any], args: Sequence[tuple[Any, Any]], results: Sequence[Array] = ()) -> Any:
+    """Call Mosaic itself on (value, layout or reference type) pairs. `results` are arrays to imitate."""
+    types = [plgpu.ShapeDtypeStruct(each.shape, each.dtype, TILE) for each in results]
+    call = plgpu.inline_mgpu(arg_types=[kind for _, kind in args], return_type=types)
+    return call(lambda _, *values: function(*values) or [])(*(value for value, _ in args))
+
+
+def _words(array: Any) -> list[Any]:
+    """A thread's registers, in the order in which wgmma names them."""
+    if utils.bitwidth(array.mlir_dtype) == 16:
+        return [utils.bitcast(pair, ir.IntegerType.get_signless(32)) for pair in array.registers.flat]
+    return [vector.extract(pair, [], [at]) for pair in array.registers.flat for at in range(2)]
+
+
+def _in_eights(array: Any) -> Any:
+    """Of every eight columns, a thread has two neighbours in each of two rows."""
+    return np.reshape(_words(array), (-1, 2, 2))
+
+
+def _from_words(words: Sequence[Any], shape: Sequence[int], is_signed: bool | None = None) -> Any:
+    registers = np.empty(len(words) // 2, object)
+    registers[:] = [
+        vector.from_elements(ir.VectorType.get((2,), pair[0].type), pair)
+        for pair in np.reshape(words, (-1, 2)).tolist()
+    ]
+    layout = TILE.to_mgpu()
+    return mgpu.FragmentedArray(
+        _registers=registers.reshape(layout.registers_shape(shape)), _layout=layout, _is_signed=is_signed
+    )
+
+
+def _assembly(text: str, count: int, updated: Sequence[Any], inputs: Sequence[Any] = ()) -> list[Any]:
+    """PTX that writes `count` floats, which start from `updated` if it is given, and reads 32-bit integers."""
+    f32 = ir.F32Type.get()
+    constraints = ",".join(["=f"] * count + ["r"] * len(inputs) + list(map(str, range(len(updated)))))
+    results = llvm.inline_asm(
+        llvm.StructType.get_literal([f32] * count), [*inputs, *updated], text, constraints, has_side_effects=True
+    )
+    return [llvm.extractvalue(f32, results, [at]) for at in range(count)]
+
+
+def _address(matrix: Any, row: Any, column: Any) -> Any:
+    """A descriptor's lower word: the block's address and the distance between chunks, in units of 16 bytes."""
+    i32, chunk = ir.IntegerType.get_signless(32), matrix.type.shape[1] * 8
+    start = mgpu.FragmentedArray.splat(llvm.ptrtoint(i32, utils.memref_ptr(matrix)), (), is_signed=True)
+    return (((start & 0x3FFFF) >> 4) + row * 8 + (column >> 6) * chunk + (chunk << 16)).registers.item()
+
+
+class Hopper:
+    def __init__(self, interpreted: bool) -> None:
+        self.interpreted = interpreted
+
+    def product(self, a: View | Array, b: View, total: Array | None = None) -> Array:
+        """Start total + a @ b. Nothing may read the result before `finish` has returned it."""
+        blank = jnp.zeros((ROWS, b.shape[1]), "float32")
+        if self.interpreted:
+            left, right = (_read(each) if isinstance(each, View) else each for each in (a, b))
+            return jnp.dot(left.astype("float32"), right.astype("float32")) + (blank if total is None else total)
+        views = [each for each in (b, a) if isinstance(each, View)]
+        count, kind = b.shape[1] // 2, {"float16": "f16", "bfloat16": "bf16"}[b.matrix.dtype.name]
+        # B's depth runs along its rows and A's along its columns, unless they are transposed.
+        along_rows = [not b.transposed, *(view.transposed for view in views[1:])]
+
+        def step(depth: int) -> str:
+            moves = []
+            for at, view in enumerate(views):
+                ahead = depth * 8 if along_rows[at] else depth // CHUNK * view.matrix.shape[1] * 8 + depth % CHUNK // 8
+                moves.append(f"add.s32 low, ${count + at}, {ahead}; mov.b64 d{at}, {{low, {_DESCRIPTOR}}};")
+            left = "d1" if len(views) == 2 else _list(range(count + 1 + depth // 4, count + 5 + depth // 4))
+            flags = ", ".join(str(int(flag)) for flag in (depth > 0 or total is not None, 1, 1, *along_rows[::-1]))
+            shape = f"m64n{b.shape[1]}k16.f32.{kind}.{kind}"
+            return f"{' '.join(moves)} wgmma.mma_async.sync.aligned.{shape} {_list(range(count))}, {left}, d0, {flags};"
+
+        steps = "\n".join(map(step, range(0, b.shape[0], 16)))
+        text = "{ .reg .b32 low; .reg .b64 d0, d1; wgmma.fence.sync.aligned;\n"
+        text += steps + "\nwgmma.commit_group.sync.aligned; }"
+
+        def issue(*values: Any) -> Any:
+            inputs = [_address(*values[at : at + 3]) for at in range(0, 3 * len(views), 3)]
+            inputs += _words(values[3]) if len(views) == 1 else []
+            return [
+                _from_words(_assembly(text, count, [] if total is None else _words(values[-1]), inputs), blank.shape)
+            ]
+
+        args: list[tuple[Any, Any]] = [
+            each
+            for view in views
+            for each in (
+                (view.matrix, plgpu.RefType(SWIZZLE)),
+                (jnp.int32(view.row), SCALAR),
+                (jnp.int32(view.column), SCALAR),
+            )
+        ]
+        args += [(each, TILE) for each in (a, total) if each is not None and not isinstance(each, View)]
+        return _inline(issue, args, [blank])[0]
+
+    def finish(self, result: Array, later: int = 0) -> Array:
+        """Wait for a product, after which `later` more have been started."""
+        return self._pass_through(f"wgmma.wait_group.sync.aligned {later};", result)
+
+    def compute_now(self, value: Array) -> Array:
+        """Keep the work behind `value` ahead of the next wait, where it overlaps a product."""
+        # ptxas moves a wait up as far as the last branch, so here is one that is never taken.
+        test = "mov.u32 id, %smid; setp.eq.s32 never, id, -1;"
+        return self._pass_through(f"{{ .reg .pred never; .reg .b32 id; again: {test} @never bra.uni again; }}", value)
+
+    def _pass_through(self, text: str, value: Array) -> Array:
+        def through(array: Any) -> Any:
+            return [_from_words(_assembly(text, value.shape[1] // 2, _words(array)), value.shape)]
+
+        return value if self.interpreted else _inline(through, [(value, TILE)], [value])[0]
+
+    def rarely(self, name: str, tile: Array, of_rows: Array) -> Array:
+        """`mul` or `sub` with a number for each row. A warp skips it if its numbers would change nothing."""
+        operand = plgpu.layout_cast(lax.broadcast_in_dim(of_rows, (ROWS, 8), [0]), TILE)
+        if self.interpreted:
+            return getattr(lax, name)(tile, operand[:, :1])
+        count, neutral = tile.shape[1] // 2, float(name == "mul")
+        text = (
+            f"{{ .reg .pred p; setp.neu.f32 p, ${count}, {neutral}; setp.neu.or.f32 p, ${count + 1}, {neutral}, p; "
+            "vote.sync.any.pred p, p, 0xffffffff; @!p bra.uni done; "
+            + " ".join(f"{name}.rn.f32 ${at}, ${at}, ${count + at // 2 % 2};" for at in range(count))
+            + " done: }"
+        )
+
+        def update(array: Any, numbers: Any) -> Any:
+            inputs = [arith.bitcast(ir.IntegerType.get_signless(32), word) for word in _words(numbers)[::2]]
+            return [_from_words(_assembly(text, count, _words(array), inputs), tile.shape)]
+
+        return _inline(update, [(tile, TILE), (operand, TILE)], [tile])[0]
+
+    def store(self, value: Array, view: View) -> None:
+        width = view.matrix.shape[-1]
+        if overhang := -value.shape[1] % width:
+            value = jnp.concatenate([value, as_tile(jnp.zeros((), value.dtype), (ROWS, overhang))], 1)
+
+        def write(part: Any, chunk: Any) -> None:
+            part.store_tiled(mgpu.memref_reshape(chunk, (ROWS // 8, 1, 8, width)), swizzle=128)
+
+        for at, chunk in enumerate(view.chunks()):
+            part = value[:, at * width : (at + 1) * width].astype(view.matrix.dtype)
+            if self.interpreted:
+                chunk[...] = part
+            else:
+                _inline(write, [(part, TILE), (chunk, plgpu.RefType(SWIZZLE))])
+
+    def add_out(self, source: Ref, target: Ref) -> None:
+        """Start adding a chunk in shared memory to global memory, atomically."""
+        if self.interpreted:
+            source[...] += target[...]
+            plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(source, target, reduction_op=None if self.interpreted else "add")
+
+    def indices(self, axis: int, start: Array, shape: Sequence[int]) -> Array:
+        """start, start + 1, ... along one axis of a tile."""
+        if self.interpreted:
+            return lax.broadcasted_iota("int32", shape, axis) + start
+
+        def count(first: Any) -> Any:
+            i32 = ir.IntegerType.get_signless(32)
+            thread = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=True)
+            own = (thread & 3) * 2 if axis else (thread >> 5 & 3) * 16 + (thread >> 2 & 7)
+            # If the compiler saw the thread's part, it would keep each of its sums in a register throughout.
+            base = utils.inline_ptx(
+                "mov.b32 $0, $1;", (own + first).registers.item(), result_types=i32, has_side_effects=True
+            )
+            steps = (at // 4 * 8 + at % 2 if axis else at % 4 // 2 * 8 for at in range(shape[1] // 2))
+            # Without wrapping, a step becomes the constant part of an address.
+            words = [arith.addi(base, mgpu.c(step, i32), overflow_flags=_NO_WRAP) for step in steps]
+            return [_from_words(words, shape, is_signed=True)]
+
+        return _inline(count, [(jnp.int32(start), SCALAR)], [jnp.zeros(shape, "int32")])[0]
+
+    def repeat_diagonals(self, value: Array) -> Array:
+        """The same tile, given that it is constant along its diagonals. Half of the work behind it is then dead."""
+        if self.interpreted:
+            return value.at[8:, 8:].set(value[:-8, :-8])
+
+        def repeat(array: Any) -> Any:
+            words = _in_eights(array)
+            words[1:, 1] = words[:-1, 0]
+            return [_from_words(words.ravel().tolist(), value.shape, array.is_signed)]
+
+        return _inline(repeat, [(value, TILE)], [value])[0]
+
+    def math(self, name: str, shape: Sequence[int], *args: Array) -> Array:
+        """A function of jax.lax, on each element. exp2 and tanh are the hardware's approximations."""
+        args = tuple(as_tile(arg, shape) for arg in args)
+        if self.interpreted:
+            return getattr(lax, name)(*args)
+
+        def compute(first: Any, *rest: Any) -> Any:
+            if name in ("exp2", "tanh"):
+                return [getattr(first, name)(approx=True)]
+            return [first._pointwise(getattr(math, "powf" if name == "pow" else name), *rest)]
+
+        return _inline(compute, [(arg, TILE) for arg in args], args[:1])[0]
+
+    def gather(self, table: Ref, slab: Array, offsets: Array, dtype: str) -> Array:
+        """table[slab, offsets], widened to `dtype`."""
+        if self.interpreted:
+            return table[slab][offsets].astype(dtype)
+        widen = {"f": arith.extf, "V": arith.extf, "i": arith.extsi, "u": arith.extui}[table.dtype.kind]
+
+        def read(row: Any, places: Any) -> Any:
+            def one(offset: Any, _: Any) -> Any:
+                stored = row.type.element_type
+                value = llvm.load(stored, utils.getelementptr(utils.memref_ptr(row), [offset], stored), invariant=True)
+                return value if table.dtype.itemsize == 4 else widen(utils.dtype_to_ir_type(dtype), value)
+
+            return [places.foreach(one, create_array=True, is_signed=utils.is_signed(jnp.dtype(dtype)))]
+
+        return _inline(read, [(table.at[slab], _READ_ONLY), (offsets, TILE)], [offsets.astype(dtype)])[0]
+
+    def scatter_add(self, table: Ref, slab: Array, offsets: Array, values: Array, equal_along: int | None) -> None:
+        """table[slab, offsets] += values, atomically. Along an axis of equal offsets, values are summed first."""
+        if self.interpreted:
+            table[slab] = table[slab].at[offsets].add(values)
+            return
+
+        def add(row: Any, places: Any, amounts: Any) -> None:
+            at, terms = (_in_eights(each) for each in (places, amounts))
+            if equal_along == 1:
+                at, terms = at[0, :, 0], [functools.reduce(arith.addf, terms[:, half].flat) for half in range(2)]
+            elif equal_along == 0:
+                at, terms = at[:, 0], list(map(_sum_down_warp, terms[:, 0].flat, terms[:, 1].flat))
+            text = "{ .reg .pred p; .reg .b64 at; setp.neu.f32 p, $1, 0.0; cvta.to.global.u64 at, $0; "
+            for offset, amount in zip(at.flat, np.ravel(terms), strict=True):
+                pointer = utils.getelementptr(utils.memref_ptr(row), [offset], amount.type)
+                utils.inline_ptx(text + "@p red.global.add.f32 [at], $1; }", pointer, amount)
+
+        _inline(add, [(table.at[slab], plgpu.RefType()), (offsets, TILE), (values, TILE)])
+
+    def draw(self, counter: Ref, ticket: Ref) -> None:
+        """One thread adds 1 to the counter, and puts its old value in shared memory."""
+        if self.interpreted:
+            ticket[...] = counter[...]
+            counter[...] += 1
+            return
+
+        def take(source: Any, target: Any) -> None:
+            text = "{ .reg .b32 old; @$2 atom.add.s32 old, [$0], 1; @$2 st.shared.b32 [$1], old; }"
+            elected = mgpu.single_thread_predicate(mgpu.ThreadSubset.WARPGROUP)
+            utils.inline_ptx(text, utils.memref_ptr(source), utils.memref_ptr(target), elected)
+
+        _inline(take, [(counter, plgpu.RefType()), (ticket, plgpu.RefType())])
+
+    def raise_unless_finite(self, alarm: Ref, tile: Array, by_rows: bool) -> None:
+        """Put -1 in `alarm` unless the tile is finite. `by_rows` says that one entry speaks for its row."""
+        if self.interpreted:
+            alarm[...] = jnp.where(jnp.isfinite(tile).all(), alarm[...], -1)
+            return
+
+        def test(target: Any, array: Any) -> None:
+            words = _in_eights(array)
+            # One multiply-add tests two entries. If it overflows, the alarm is false and costs only time.
+            pairs = words[:1, :, 0] if by_rows else words.reshape(-1, 2)
+            # In a single chain, each would wait for the one before.
+            chains = [arith.mulf(*pair) for pair in pairs[:4]]
+            for at, (first, second) in enumerate(pairs[4:]):
+                chains[at % 4] = math.fma(first, second, chains[at % 4])
+            total = functools.reduce(arith.addf, chains)
+            text = "{ .reg .pred p; testp.finite.f32 p, $1; @!p st.s32 [$0], -1; }"
+            utils.inline_ptx(text, utils.memref_ptr(target), total)
+
+        _inline(test, [(alarm, plgpu.RefType()), (tile, TILE)])
+
+    def meet(self, barrier: Ref) -> None:
+        """Wait until every warpgroup's stores are visible to products, and its copies have left shared memory."""
+        if self.interpreted:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            plgpu.commit_smem()
+        else:
+            # Pallas would add a barrier of its own to each.
+            _inline(lambda: utils.inline_ptx("cp.async.bulk.wait_group.read 0; fence.proxy.async.shared::cta;"), [])
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_wait(barrier)
+
+    def await_turn(self, group: Array) -> None:
+        """Warpgroups take turns to start products, so that one's softmax runs beside another's products."""
+        self._turn("sync", group)
+
+    def give_turn(self, group: Array) -> None:
+        self._turn("arrive", group)
+
+    def _turn(self, action: str, group: Array) -> None:
+        def meet(number: Any) -> None:
+            utils.inline_ptx(f"bar.{action} $0, 256;", number.registers.item())
+
+        # Turns change only the timing.
+        if not self.interpreted:
+            _inline(meet, [(group + _FIRST_TURN, SCALAR)])
+
+
+def _sum_down_warp(upper: Any, lower: Any) -> Any:
+    """The sum over a warp's 16 rows, in the threads of its first row, and 0 in the others."""
+    total = arith.addf(upper, lower)
+    for distance in (4, 8, 16):
+        total = arith.addf(total, utils.shfl_bfly(total, distance))
+    is_first = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=True) & 31 < 4
+    return arith.select(is_first.registers.item(), total, mgpu.c(0, total.type))
+
+
+def _list(operands: Sequence[int]) -> str:
+    return "{" + ", ".join(f"${at}" for at in operands) + "}"
+
+
+def _read(view: View) -> Array:
+    block = jnp.concatenate([chunk[...] for chunk in view.chunks()], 1)[:, : view.columns]
+    return block.T if view.transposed else block
+
+
+def spread(vector: Array, axis: int, shape: Sequence[int]) -> Array:
+    """A tile in which `vector` runs along `axis`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), TILE)

@@ -1,0 +1,150 @@
+"""Warp specialization: persistent blocks in which one warpgroup loads by TMA, into circular buffers, for the others."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from kernfold._core.dispatch.backend import Site
+from kernfold._core.hopper.instructions import CHUNK, SWIZZLE, Ref, View
+from kernfold._core.runtime.arrays import Array
+
+# What a block may have, less the barriers and tickets. Each buffer starts at a multiple of 1024.
+SHARED_BYTES = 225 << 10
+# The interpreter keeps its state in globals, so it runs one kernel at a time.
+_interpreter = threading.Lock()
+
+
+def rounded(width: int, multiple: int = 16) -> int:
+    return -(-width // multiple) * multiple
+
+
+def aligned(array: Array, multiple: int = 16) -> Array:
+    """TMA needs rows that start at multiples of 16 bytes."""
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % (multiple // array.dtype.itemsize))])
+
+
+def multiprocessors(site: Site) -> int:
+    return 1 if site.interpret else site.gpu[1] if site.gpu else 132
+
+
+def persistent(
+    body: Callable[..., None], name: str, blocks: int, groups: int, site: Site, results: Any, memory: Any
+) -> Callable[..., Any]:
+    """A kernel whose blocks have a loading warpgroup after the computing ones, and place every barrier themselves."""
+    return plgpu.kernel(
+        body,
+        out_type=results,
+        scratch_types=memory,
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=groups + 1,
+        thread_name="group",
+        kernel_name=f"kernfold_{name}",
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+        ),
+        interpret=plgpu.InterpretGPUParams(out_of_bounds_reads="uninitialized") if site.interpret else None,
+    )
+
+
+def interpreted(call: Callable[..., Any], results: Any, *arrays: Any) -> Any:
+    def alone(*arrays: Array) -> Any:
+        with _interpreter:
+            return jax.device_get(jax.jit(call)(*arrays))
+
+    return jax.pure_callback(alone, results, *arrays, vmap_method="sequential")
+
+
+class Buffer(NamedTuple):
+    rows: int
+    columns: int
+    dtype: str
+    is_matrix: bool = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        width = CHUNK * 2 // jnp.dtype(self.dtype).itemsize
+        return (-(-self.columns // width), self.rows, width) if self.is_matrix else (self.rows, self.columns)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+    def allocate(self, count: int) -> Any:
+        return plgpu.SMEM((count, *self.shape), jnp.dtype(self.dtype), transforms=SWIZZLE * self.is_matrix)
+
+
+class CircularBuffer(NamedTuple):
+    """The plan of a stream: buffers that are filled together, in so many stages."""
+
+    stages: int
+    buffers: Sequence[Buffer]
+
+    @property
+    def bytes(self) -> int:
+        return sum(rounded(self.stages * buffer.bytes, 1024) for buffer in self.buffers)
+
+    def allocate(self, groups: int) -> Any:
+        copies = sum(buffer.shape[0] if buffer.is_matrix else 1 for buffer in self.buffers)
+        barriers = (plgpu.Barrier(num_arrivals=count, num_barriers=self.stages) for count in (copies, groups))
+        return [buffer.allocate(self.stages) for buffer in self.buffers], *barriers
+
+
+class Stream:
+    """Steps count through all of a block's tiles, so that loads run ahead into the next one."""
+
+    def __init__(self, buffers: Sequence[Ref], ready: Ref, free: Ref) -> None:
+        self._buffers, self._ready, self._free, self.stages = buffers, ready, free, ready.shape[0]
+
+    def _slot(self, step: Any) -> Any:
+        return (
+            step & (self.stages - 1)
+            if self.stages & (self.stages - 1) == 0
+            else lax.rem(step + self.stages, self.stages)
+        )
+
+    def buffer(self, step: Any, number: int = 0) -> Ref:
+        return self._buffers[number].at[self._slot(step)]
+
+    def view(self, step: Any, columns: int, number: int = 0) -> View:
+        matrix = self.buffer(step, number)
+        return View(matrix, 0, matrix.shape[1], 0, columns)
+
+    def acquire(self, step: Any) -> None:
+        plgpu.barrier_wait(self._free.at[self._slot(step)])
+
+    def load(self, step: Any, sources: Sequence[Ref], item: Array, tile: Array, head: Array) -> None:
+        """A tile of each source: a matrix of (N, tokens, heads, width), or vectors of (N, heads, count, tokens)."""
+        self.acquire(step)
+        ready = self._ready.at[self._slot(step)]
+        for number, source in enumerate(sources):
+            target = self.buffer(step, number)
+            tokens = pl.ds(tile * target.shape[1], target.shape[1])
+            if len(target.shape) == 2:
+                plgpu.copy_gmem_to_smem(source.at[item, head, :, tokens], target, ready)
+                continue
+            for chunk in range(target.shape[0]):
+                plgpu.copy_gmem_to_smem(chunk_of(source, item, tokens, head, chunk * CHUNK), target.at[chunk], ready)
+
+    def publish(self, step: Any) -> None:
+        plgpu.barrier_arrive(self._ready.at[self._slot(step)])
+
+    def wait(self, step: Any) -> None:
+        plgpu.barrier_wait(self._ready.at[self._slot(step)])
+
+    def release(self, step: Any) -> None:
+        plgpu.barrier_arrive(self._free.at[self._slot(step)])
+
+
+def chunk_of(array: Ref, item: Array, tokens: Any, head: Array, column: Any) -> Ref:
+    # It may overhang, which Pallas allows only for a start that is traced.
+    return array.at[item, tokens, head, pl.ds(item * 0 + column, CHUNK * 2 // array.dtype.itemsize)]

@@ -1,0 +1,30 @@
+"""Where the Hopper kernels can run. Asking does not import Pallas."""
+
+from __future__ import annotations
+
+import jax
+
+from kernfold._core.dispatch.backend import Site
+from kernfold._core.runtime import cpu
+
+# Pallas changes between releases.
+_OLDEST_JAX = (0, 11, 2)
+# Each warpgroup may block one while it waits at a barrier.
+_INTERPRETER_THREADS = 6
+
+
+def why_not_hopper(site: Site) -> str | None:
+    if site.interpret and max(cpu.core_count(), jax.device_count("cpu")) < _INTERPRETER_THREADS:
+        return (
+            f"the interpreter can hang with fewer than {_INTERPRETER_THREADS} threads in XLA's pool. "
+            f"Set JAX_NUM_CPU_DEVICES={_INTERPRETER_THREADS} before JAX starts"
+        )
+    if site.gpu and site.gpu[0] != 90:
+        return f"its kernels are for Hopper, and this GPU is sm_{site.gpu[0]}"
+    return None
+
+
+def why_no_mosaic_gpu() -> str | None:
+    if jax.__version_info__ < _OLDEST_JAX:
+        return f"It needs JAX {'.'.join(map(str, _OLDEST_JAX))} and Python 3.12, but JAX is {jax.__version__}."
+    return None

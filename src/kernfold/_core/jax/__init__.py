@@ -1,0 +1,1 @@
+"""What operations on JAX arrays share: checks of arguments, meshes, derivatives and fallbacks."""

@@ -1,0 +1,47 @@
+"""The axes of a mesh: which are manual, and along which an array varies or is split."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from kernfold._core.errors import ValidationError
+from kernfold._core.runtime.arrays import Array, Names
+
+
+def manual_axes(axis_name: Any) -> Names:
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if not names or any(name not in manual or names.count(name) > 1 for name in names):
+        found = f"The axes mapped here are {manual}." if manual else "Make this call inside jax.shard_map."
+        raise ValidationError(
+            f"axis_name is {axis_name!r}. Expected a mesh axis that shard_map maps, or a tuple of distinct ones. "
+            + found
+        )
+    return names
+
+
+def varying(array: Array, names: Names) -> Array:
+    """Typed as differing between the devices, as any result that depends on their rank does."""
+    missing = tuple(name for name in names if name not in jax.typeof(array).manual_axis_type.varying)
+    return lax.pcast(array, missing, to="varying") if missing else array
+
+
+def with_common_varying_axes(operands: Sequence[Array]) -> Sequence[Array]:
+    """Inside shard_map, an operand that varies less than the others would get one device's share of its gradient."""
+    varying = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
+    union = frozenset().union(*varying)
+    return [
+        jax.lax.pcast(operand, tuple(union - own), to="varying") if own != union else operand
+        for operand, own in zip(operands, varying, strict=True)
+    ]
+
+
+def placed_like(array: Array, like: Any) -> Array:
+    """On an explicit mesh, a cotangent must be split as its operand is."""
+    if like.sharding.mesh.explicit_axes and jax.typeof(array).sharding.spec != like.sharding.spec:
+        return jax.sharding.reshard(array, like.sharding)
+    return array

@@ -1,0 +1,161 @@
+"""A gradient written by hand, which unlike `jax.custom_vjp` keeps forward mode.
+
+JAX's own gradient of a loop over slices of w would add an array as large as all of w in every step.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from kernfold._core.jax.fallback import Flat, only_on
+from kernfold._core.jax.promotion import usual_promotion
+from kernfold._core.runtime.arrays import Array
+
+# `apply(*fixed, *tangents)`, which is linear in the tangents and has the transpose `transposed(*fixed, *cotangents)`.
+_linear = core.Primitive("kernfold_linear")
+_linear.multiple_results = True
+
+
+def with_pullback(function: Callable[..., Any], pullback: Callable[..., Any], constants: Any, floats: Any) -> Any:
+    """`function(constants, floats)`, whose gradient in `floats` is `pullback(constants, floats, out, cotangent)`.
+
+    All of these are pytrees of arrays, and `out` holds only floats. Neither function closes over a tracer.
+    """
+    # Derivatives are traced after the call has returned.
+    function, pullback = map(usual_promotion(), (function, pullback))
+    wrapped = jax.custom_jvp(function)
+
+    @wrapped.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        out = wrapped(*primals)
+        return out, _tangent(function, pullback, (*primals, out), tangents[1])
+
+    return wrapped(constants, floats)
+
+
+def with_kernels(
+    plain: Callable[..., Any],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    constants: Any,
+    floats: Any,
+    platform: str | None = None,
+) -> Any:
+    """`plain(constants, floats)` and its gradient by kernels. Every other derivative is JAX's own of `plain`.
+
+    `forward(constants, floats, saving)` gives `(out, saved)`, where `saved` may be None unless `saving`.
+    `backward(constants, floats, saved, out, cotangent)` gives the cotangents of `floats`.
+    Given the kernels' `platform`, `plain` takes their place on the others and in exports.
+    """
+    plain, forward, backward = map(usual_promotion(), (plain, forward, backward))
+
+    def plain_backward(constants: Any, floats: Any, _saved: Any, _out: Any, cotangent: Any) -> Any:
+        return jax.vjp(functools.partial(plain, constants), floats)[1](cotangent)[0]
+
+    def run(is_saving: bool, *primals: Any) -> Any:
+        return only_on(platform, lambda *primals: forward(*primals, is_saving), plain, *primals)
+
+    pullback = jax.custom_jvp(lambda *known: only_on(platform, backward, plain_backward, *known))
+    pullback.defjvp(lambda primals, tangents: jax.jvp(plain_backward, primals, tangents))
+    saving = jax.custom_jvp(lambda *primals: run(True, *primals))
+
+    @saving.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        out, saved = saving(*primals)
+        change = _tangent(plain, pullback, (*primals, saved, out), tangents[1])
+        return (out, saved), (change, jax.tree.map(jax.custom_derivatives.zero_from_primal, saved))
+
+    wrapped = jax.custom_jvp(lambda *primals: run(False, *primals)[0])
+
+    @wrapped.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        out, saved = saving(*primals)
+        return out, _tangent(plain, pullback, (*primals, saved, out), tangents[1])
+
+    return wrapped(constants, floats)
+
+
+def _tangent(function: Callable[..., Any], pullback: Callable[..., Any], known: Sequence[Any], change: Any) -> Any:
+    """`known` starts with the function's two arguments, and ends with its result."""
+    fixed, fixed_tree = jax.tree.flatten(known)
+    moving, moving_tree = jax.tree.flatten(change)
+    count, out_tree = len(fixed), jax.tree.structure(known[-1])
+
+    def apply(*leaves: Array) -> Sequence[Array]:
+        constants, floats, *_ = jax.tree.unflatten(fixed_tree, leaves[:count])
+        change = jax.tree.unflatten(moving_tree, leaves[count:])
+        return jax.tree.leaves(jax.jvp(lambda floats: function(constants, floats), (floats,), (change,))[1])
+
+    def transposed(*leaves: Array) -> Sequence[Array]:
+        cotangent = jax.tree.unflatten(out_tree, leaves[count:])
+        return jax.tree.leaves(pullback(*jax.tree.unflatten(fixed_tree, leaves[:count]), cotangent))
+
+    types = tuple(jax.typeof(leaf) for leaf in jax.tree.leaves(known[-1]))
+    changes = _linear.bind(*fixed, *moving, apply=apply, transposed=transposed, count=count, types=types)
+    return jax.tree.unflatten(out_tree, changes)
+
+
+def _apply(*operands: Array, apply: Flat, **_: Any) -> Sequence[Array]:
+    return apply(*operands)
+
+
+def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    count, out = params["count"], _linear.bind(*operands, **params)
+    changes = list(map(ad.instantiate_zeros, tangents[count:]))
+    moving = {
+        at: each
+        for at, each in enumerate(tangents[:count])
+        if not isinstance(each, ad.Zero) and each.dtype != jax.dtypes.float0
+    }
+    if not moving:
+        # It is its own derivative, and so keeps its transpose.
+        return out, _linear.bind(*operands[:count], *changes, **params)
+
+    def joined(fixed: Sequence[Array], replaced: dict[int, Array]) -> list[Array]:
+        return [replaced.get(at, each) for at, each in enumerate(fixed)]
+
+    def function(fixed: Sequence[Array], floats: Any) -> list[Array]:
+        return list(params["apply"](*joined(fixed, floats[0]), *floats[1]))
+
+    def pullback(fixed: Sequence[Array], floats: Any, _out: Any, cotangents: Sequence[Array]) -> Any:
+        # ⟨u, apply(t)⟩ is ⟨transposed(u), t⟩, and only the second has a gradient that was written by hand.
+        found, pull = jax.vjp(lambda some: list(params["transposed"](*joined(fixed, some), *cotangents)), floats[0])
+        return pull(floats[1])[0], found
+
+    floats = {at: operands[at] for at in moving}, list(operands[count:])
+    fixed = [None if at in moving else each for at, each in enumerate(operands[:count])]
+    return out, _tangent(function, pullback, (fixed, floats, list(out)), (moving, changes))
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, transposed: Flat, count: int, **_: Any) -> list[Any]:
+    if all(isinstance(each, ad.Zero) for each in cotangents):
+        return [None] * len(operands)
+    found = [None] * count + list(transposed(*operands[:count], *map(ad.instantiate_zeros, cotangents)))
+    return [each if ad.is_undefined_primal(operand) else None for each, operand in zip(found, operands, strict=True)]
+
+
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, apply: Flat, transposed: Flat, count: int, types: Any
+) -> Any:
+    def mapped(*leaves: Array) -> Sequence[Array]:
+        found = zip(jax.vmap(transposed, (*axes[:count], *[0] * len(types)))(*leaves), axes[count:], strict=True)
+        return [each.sum(0) if axis is None else jax.numpy.moveaxis(each, 0, axis) for each, axis in found]
+
+    # The last of the fixed operands are the results themselves, so they give the types.
+    shown = jax.make_jaxpr(jax.vmap(lambda *leaves: leaves[count - len(types) : count], tuple(axes)))(*operands)
+    params = {"apply": jax.vmap(apply, tuple(axes)), "transposed": mapped, "types": tuple(shown.out_avals)}
+    return _linear.bind(*operands, count=count, **params), [0] * len(types)
+
+
+_linear.def_impl(_apply)
+_linear.def_abstract_eval(lambda *_, types, **params: types)
+ad.primitive_jvps[_linear] = _jvp
+ad.primitive_transposes[_linear] = _transpose
+batching.primitive_batchers[_linear] = _batch
+mlir.register_lowering(_linear, mlir.lower_fun(_apply))

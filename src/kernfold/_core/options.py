@@ -1,0 +1,218 @@
+"""Options: from a call's arguments, else `with options(...)`, else the environment."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from kernfold._core import plugins, threads
+from kernfold._core.errors import ValidationError
+
+
+class Backend(enum.StrEnum):
+    """The ways in which kernfold can run an operation."""
+
+    REFERENCE = "reference"
+    XLA = "xla"
+    PALLAS = "pallas"
+    TRITON = "triton"
+    CUDA = "cuda"
+    LLVM = "llvm"
+    OPENCL = "opencl"
+    HIP = "hip"
+    SYCL = "sycl"
+
+
+class Platform(enum.StrEnum):
+    """The kinds of device."""
+
+    CPU = "cpu"
+    GPU = "gpu"
+    TPU = "tpu"
+
+
+class Options(NamedTuple):
+    """Every option's value for one call. Plain data, so that it can travel as text."""
+
+    backend: str | None = None
+    device: int | None = None
+    fast_math: bool = False
+    fp_contract: bool = True
+    acc_dtype: str | None = None
+    index_dtype: str | None = None
+    sum_scheme: str = "block"
+    prune: bool | None = None
+    deterministic: bool = False
+    tune: bool = False
+    interpret: bool | str = False
+    config: tuple[tuple[str, int], ...] = ()
+
+
+Overrides = tuple[tuple[str, Any], ...]
+
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_DTYPE_ALIASES = {"half": "float16", "single": "float32", "double": "float64", "float": "float64", "int": "int64"}
+_FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_BACKENDS = tuple(backend.value for backend in Backend)
+
+
+def _choice(name: str, value: Any, allowed: tuple[str, ...]) -> str:
+    text = str(value).strip().lower()
+    if text not in allowed:
+        raise ValidationError(f"{name} is {value!r}. Expected one of: {', '.join(allowed)}.")
+    return text
+
+
+def backend_name(name: str, value: Any) -> str:
+    text = str(value).strip().lower()
+    if text in _BACKENDS or plugins.knows(text):
+        return text
+    return _choice(name, value, (*_BACKENDS, *{**plugins.installed(), **plugins.BACKENDS}))
+
+
+def parse_dtype(name: str, value: Any, allowed: tuple[str, ...]) -> str:
+    """The name of a dtype that is given as text or as any framework's object."""
+    text = (value.__name__ if isinstance(value, type) else str(value)).removeprefix("torch.")
+    return _choice(name, _DTYPE_ALIASES.get(text, text), allowed)
+
+
+def _flag(name: str, value: Any) -> bool:
+    return _FLAGS[_choice(name, value, tuple(_FLAGS))]
+
+
+def _interpreter(name: str, value: Any) -> bool | str:
+    return _FLAGS.get(_choice(name, value, (*_FLAGS, "tpu")), "tpu")
+
+
+def _device(name: str, value: Any) -> int:
+    index = value if isinstance(value, str) else getattr(value, "index", value)
+    if not str(index).strip().isdecimal() or type(value).__module__ == "torch":
+        raise ValidationError(f"{name} is {value!r}. Expected an entry of kf.devices(), or its index.")
+    return int(index)
+
+
+def _config(name: str, value: Any) -> tuple[tuple[str, int], ...]:
+    if not isinstance(value, Mapping) or not all(hasattr(size, "__index__") for size in value.values()):
+        raise ValidationError(f"{name} is {value!r}. Expected a dict of whole numbers, as kf.explain shows it.")
+    return tuple(sorted((str(key), operator.index(size)) for key, size in value.items()))
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "backend": backend_name,
+    "device": _device,
+    "fast_math": _flag,
+    "fp_contract": _flag,
+    "acc_dtype": lambda name, value: parse_dtype(name, value, FLOAT_DTYPES),
+    "index_dtype": lambda name, value: parse_dtype(name, value, ("int32", "int64")),
+    "sum_scheme": lambda name, value: _choice(name, value, ("direct", "block", "kahan")),
+    "prune": _flag,
+    "deterministic": _flag,
+    "tune": _flag,
+    "interpret": _interpreter,
+    "config": _config,
+}
+_VARIABLES = {name: f"KERNFOLD_{name.upper()}" for name in _PARSERS if name != "config"}
+
+
+def parse(given: Mapping[str, Any]) -> Overrides:
+    """Validate options by name. None stays None, which asks for the default."""
+    for name in given:
+        if name not in _PARSERS:
+            raise ValidationError(f"There is no option {name!r}. The options are: {', '.join(_PARSERS)}.")
+    return tuple((name, None if value is None else _PARSERS[name](name, value)) for name, value in given.items())
+
+
+# A threading.local and not a ContextVar, because torch.compile can trace only the former.
+_thread = threading.local()
+
+
+def active() -> Overrides:
+    """What the enclosing `with options(...)` blocks set, outermost first."""
+    return getattr(_thread, "overrides", ())
+
+
+def call_options(backend: str | None, config: Mapping[str, int] | None) -> Options:
+    """The options of a call that was given these two arguments."""
+    given = {name: value for name, value in (("backend", backend), ("config", config)) if value is not None}
+    return resolve(active() + parse(given))
+
+
+def resolve(overrides: Overrides) -> Options:
+    """The environment's options, with `overrides` on top."""
+    return _resolve(tuple(map(os.environ.get, _VARIABLES.values())), overrides)
+
+
+@functools.lru_cache(maxsize=256)
+def _resolve(environment: tuple[str | None, ...], overrides: Overrides) -> Options:
+    texts = zip(_VARIABLES.items(), environment, strict=True)
+    values = {name: _PARSERS[name](variable, text) for (name, variable), text in texts if text and text.strip()}
+    values.update(overrides)
+    if values.get("backend"):
+        values["backend"] = plugins.base(values["backend"]) or values["backend"]
+    return Options(**{name: value for name, value in values.items() if value is not None})
+
+
+def named_backend(given: Any) -> str | None:
+    """The backend that a call names, itself or through its options. One from outside keeps its own name."""
+    variable = _VARIABLES["backend"]
+    if given is not None:
+        return backend_name("backend", given)
+    if "backend" in (overrides := dict(active())):
+        return overrides["backend"]
+    return backend_name(variable, text) if (text := os.environ.get(variable, "").strip()) else None
+
+
+def forget_backends() -> None:
+    """For when a name has come to mean another backend."""
+    _resolve.cache_clear()
+    forget_programs()
+
+
+def forget_programs() -> None:
+    """What JAX has compiled would keep its backends and configurations."""
+    if jax := threads.imported("jax"):
+        jax.clear_caches()
+
+
+@threads.once
+def _jit_cache_key() -> Any:
+    return threads.imported("jax").make_user_context(())
+
+
+class options(contextlib.ContextDecorator):  # noqa: N801 - it reads as a function in `with kf.options(...)`
+    """Set options for the calls that this thread makes inside a `with` block.
+
+    They are `backend`, `device`, `sum_scheme`, `acc_dtype`, `index_dtype`, `fast_math`, `fp_contract`, `deterministic`,
+    `interpret`, `prune`, `tune` and `config`. Blocks nest, and None restores an option's default.
+    """
+
+    def __init__(self, **given: Any) -> None:
+        self._overrides = parse(given)
+
+    def __enter__(self) -> None:
+        outer, jit_key = active(), None
+        _thread.overrides = outer + self._overrides
+        # Without this, a function that JAX has already compiled would keep its old options.
+        if "jax" in sys.modules and not is_torch_compiling():
+            jit_key = _jit_cache_key()(_thread.overrides)
+            jit_key.__enter__()
+        _thread.blocks = (*getattr(_thread, "blocks", ()), (outer, jit_key))
+
+    def __exit__(self, *exception: Any) -> None:
+        _thread.overrides, jit_key = _thread.blocks[-1]
+        _thread.blocks = _thread.blocks[:-1]
+        if jit_key is not None:
+            jit_key.__exit__(*exception)
+
+
+def is_torch_compiling() -> bool:
+    # Dynamo cannot trace `_threads.imported`, and a PyTorch that another thread is still importing has no compiler.
+    torch = sys.modules["torch"] if "torch" in sys.modules else None  # noqa: SIM401
+    return hasattr(torch, "compiler") and torch.compiler.is_compiling()  # type: ignore[union-attr]

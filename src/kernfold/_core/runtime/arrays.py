@@ -1,0 +1,214 @@
+"""What kernfold needs from each kind of array, and how each kind reaches each kind of kernel."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernfold._core.runtime.native import Blank, Launch, Program
+
+Array = Any
+Names = tuple[Any, ...]  # of mesh axes
+Function = Callable[..., Sequence[Array]]
+
+
+class Target(NamedTuple):
+    """Where a call's operands are."""
+
+    framework: str
+    platform: str  # "cpu", "cuda", "rocm", "opencl", "tpu", ...
+    # Among a backend's devices, the one that holds them or, for operands on the CPU, to which they could be copied.
+    ordinal: int = 0
+    # The program is being saved, so it cannot refer to code that lives in this process.
+    exported: bool = False
+
+
+class Arrays:
+    """NumPy's arrays. Other libraries replace what they do differently."""
+
+    name = "NumPy"
+    index_dtype = "int64"
+
+    @property
+    def namespace(self) -> Any:
+        """The module that has NumPy's functions for these arrays."""
+        return np
+
+    def argsort(self, keys: Array) -> Array:
+        """Equal calls give equal orders."""
+        return self.namespace.argsort(keys)
+
+    def cond(self, condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        return if_true() if condition else if_false()
+
+    def default_float(self) -> str:
+        return "float64"
+
+    def widest_int(self) -> str:
+        return "int64"
+
+    def dtype(self, array: Array) -> str:
+        return _dtype_name(array.dtype)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        with np.errstate(over="ignore"):
+            return array.astype(numpy_dtype(dtype), copy=False)
+
+    def device(self, array: Array) -> str:
+        """A name that differs between devices whose arrays cannot meet in one call."""
+        return "cpu"
+
+    def target(self, array: Array) -> Target:
+        return Target(self.name, "cpu")
+
+    def adopt(self, array: Array, like: Array) -> Array:
+        """A NumPy array, or one of this kind, on the device of `like`."""
+        return array
+
+    def to_numpy(self, array: Array) -> Array:
+        return array
+
+    def empty(self, blank: Blank, like: Array) -> Array:
+        return np.empty(*blank)
+
+    def zeros(self, blank: Blank, like: Array) -> Array:
+        return self.adopt(np.zeros(*blank), like)
+
+    def contiguous(self, array: Array) -> Array:
+        return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+    def pointer(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
+    def stream(self, ordinal: int) -> int:
+        return 0
+
+    def call_numpy(self, function: Function, operands: Sequence[Array], results: Sequence[Blank]) -> Sequence[Array]:
+        """Run a function of NumPy arrays. The first operand is always of this kind, and the others may be NumPy's."""
+        arrays = (array if isinstance(array, np.ndarray) else self.to_numpy(array) for array in operands)
+        return [self.adopt(result, operands[0]) for result in function(*arrays)]
+
+    def call_jax(self, function: Function, operands: Sequence[Array], results: Sequence[Blank]) -> Sequence[Array]:
+        """Run a jitted function."""
+        import jax
+
+        def on_host(*arrays: Array) -> Sequence[Array]:
+            with jax.enable_x64(True), jax.core.eval_context():
+                return [np.array(result) for result in function(*arrays)]
+
+        return self.call_numpy(on_host, operands, results)
+
+    def call_native(
+        self, program: Program, launch: Launch, inputs: Sequence[Array], like: Array, target: Target, count: int
+    ) -> Sequence[Array]:
+        """Run a compiled program, and return its first `count` outputs."""
+        inputs = [
+            array if inline else self.contiguous(self.adopt(array, like))
+            for array, inline in zip(inputs, launch.inline, strict=True)
+        ]
+        if program.platform != target.platform:
+            return self._call_on_copies(program, launch, inputs, like, target.ordinal, count)
+        outputs = [self.empty(blank, like) for blank in launch.outputs]
+        arguments = [
+            array if inline else self.pointer(array) for array, inline in zip(inputs, launch.inline, strict=True)
+        ]
+        words = pack([*arguments, *map(self.pointer, outputs)], launch)
+        program.launch(launch, words, target.ordinal, 0 if target.platform == "cpu" else self.stream(target.ordinal))
+        return outputs[:count]
+
+    def _call_on_copies(
+        self, program: Program, launch: Launch, inputs: Sequence[Array], like: Array, ordinal: int, count: int
+    ) -> Sequence[Array]:
+        sizes = [array.nbytes for array in inputs]
+        sizes += [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in launch.outputs]
+        results = [self.empty(blank, like) for blank in launch.outputs[:count]]
+        with program.visit(ordinal) as visit:
+            arguments: list[Any] = visit.allocate(sizes)
+            for at, (array, inline) in enumerate(zip(inputs, launch.inline, strict=True)):
+                if inline:
+                    arguments[at] = array
+                else:
+                    visit.upload(arguments[at], self.pointer(array), array.nbytes)
+            program.launch(launch, pack(arguments, launch), ordinal, 0)
+            for result, pointer in zip(results, arguments[len(inputs) :], strict=False):
+                visit.download(self.pointer(result), pointer, result.nbytes)
+        return results
+
+
+def pack(arguments: Sequence[Any], launch: Launch) -> bytes:
+    """Pointers, inline arrays and sizes, each padded to whole words."""
+    return b"".join(
+        [
+            *(
+                struct.pack("Q", argument)
+                if isinstance(argument, int)
+                else argument.tobytes() + bytes(-argument.nbytes % 8)
+                for argument in arguments
+            ),
+            struct.pack(f"{len(launch.sizes)}q", *launch.sizes),
+        ]
+    )
+
+
+@functools.cache
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy builds this string anew each time, which takes microseconds.
+
+
+def numpy_dtype(name: str) -> Any:
+    if name != "bfloat16":
+        return name
+    import ml_dtypes
+
+    return ml_dtypes.bfloat16
+
+
+class CupyArrays(Arrays):
+    name = "CuPy"
+
+    @functools.cached_property
+    def _cupy(self) -> Any:
+        import cupy
+
+        return cupy
+
+    @property
+    def namespace(self) -> Any:
+        return self._cupy
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        with array.device:
+            return super().cast(array, dtype)
+
+    def device(self, array: Array) -> str:
+        return f"cuda:{array.device.id}"
+
+    def target(self, array: Array) -> Target:
+        return Target(self.name, "rocm" if self._cupy.cuda.runtime.is_hip else "cuda", array.device.id)
+
+    def adopt(self, array: Array, like: Array) -> Array:
+        if not isinstance(array, np.ndarray):
+            return array
+        with like.device:
+            return self._cupy.asarray(array)
+
+    def to_numpy(self, array: Array) -> Array:
+        return array.get()
+
+    def empty(self, blank: Blank, like: Array) -> Array:
+        with like.device:
+            return self._cupy.empty(*blank)
+
+    def contiguous(self, array: Array) -> Array:
+        return array if array.flags.c_contiguous else array.copy()
+
+    def pointer(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def stream(self, ordinal: int) -> int:
+        return int(self._cupy.cuda.get_current_stream(ordinal).ptr)

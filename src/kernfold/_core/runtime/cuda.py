@@ -1,0 +1,218 @@
+"""NVRTC and the CUDA driver, through NVIDIA's bindings."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from kernfold._core.errors import BackendUnavailableError, KernfoldError
+from kernfold._core.runtime import cache, native
+from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, in_one_piece
+
+INSTALL = 'Install the cuda extra: pip install ".[cuda]" in a clone of kernfold.'
+_OLDEST_DRIVER = "13.0"
+# Fused multiply-adds are placed by us: see `contract`.
+_FLAGS = ("--std=c++17", "--fmad=false")
+
+
+@functools.cache
+def _bindings(name: str) -> Any:
+    try:
+        return importlib.import_module(f"cuda.bindings.{name}")
+    except ImportError as error:
+        raise BackendUnavailableError(f"cuda-bindings is not installed. {INSTALL}") from error
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
+    status, *values = function(*args)
+    if status:
+        kind = MemoryError if "OUT_OF_MEMORY" in status.name else KernfoldError
+        raise kind(f"{function.__name__} failed with {status.name}.")
+    return values[0] if len(values) == 1 else values
+
+
+def compiler_version() -> str:
+    try:
+        return ".".join(map(str, _call(_bindings("nvrtc").nvrtcVersion)))
+    except (RuntimeError, OSError) as error:
+        raise BackendUnavailableError(f"The NVRTC library was not found. {INSTALL}") from error
+
+
+def driver_version() -> str:
+    """The CUDA release that the driver supports. With no driver to ask, it is the oldest that kernfold supports."""
+    try:
+        number = _call(_bindings("driver").cuDriverGetVersion)
+    except (KernfoldError, RuntimeError, OSError):
+        return _OLDEST_DRIVER
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def _start() -> str | None:
+    no_driver = "No NVIDIA GPU with a working driver was found"
+    try:
+        driver = _bindings("driver")
+        try:
+            _call(driver.cuInit, 0)
+        except (KernfoldError, RuntimeError, OSError) as error:
+            return f"{no_driver} ({str(error).splitlines()[0].rstrip('.')})."
+        compiler, supported = compiler_version(), _call(driver.cuDriverGetVersion) // 1000
+    except BackendUnavailableError as error:
+        return str(error)
+    if int(compiler.split(".")[0]) > supported:
+        return f"NVRTC is {compiler}, but the driver supports only CUDA {supported}. Update the driver."
+    return None
+
+
+why_unavailable = Driver("CUDA", _start).why_unavailable
+
+
+def device_count() -> int:
+    return 0 if why_unavailable() else int(_call(_bindings("driver").cuDeviceGetCount))
+
+
+def _attribute(ordinal: int, name: str) -> int:
+    driver = _bindings("driver")
+    which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_call(driver.cuDeviceGetAttribute, which, _call(driver.cuDeviceGet, ordinal)))
+
+
+def most_shared_bytes(ordinal: int) -> int:
+    """For a block that asks for more than the usual."""
+    return _attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+
+
+@functools.cache
+def gpu(ordinal: int) -> Hardware:
+    driver, attribute = _bindings("driver"), functools.partial(_attribute, ordinal)
+    device = _call(driver.cuDeviceGet, ordinal)
+    return Hardware(
+        _call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode().strip(),
+        f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
+        attribute("MULTIPROCESSOR_COUNT"),
+        attribute("MAX_THREADS_PER_BLOCK"),
+        int(_call(driver.cuDeviceTotalMem, device)),
+        attribute("MAX_SHARED_MEMORY_PER_BLOCK"),
+        attribute("CLOCK_RATE") // 1000,
+    )
+
+
+def compile_source(source: str, architecture: str) -> bytes:
+    """A cubin, which unlike PTX also loads on a driver that is a little older than NVRTC. It needs no GPU."""
+    nvrtc = _bindings("nvrtc")
+    flags = [*_FLAGS, f"--gpu-architecture={architecture}"]
+
+    def build() -> bytes:
+        program = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"kernfold.cu", 0, [], [])
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+            if status:
+                log = bytearray(_call(nvrtc.nvrtcGetProgramLogSize, program))
+                _call(nvrtc.nvrtcGetProgramLog, program, log)
+                raise KernfoldError(f"NVRTC could not compile a kernel for {architecture}:\n{log.decode()[:2000]}")
+            code = bytearray(_call(nvrtc.nvrtcGetCUBINSize, program))
+            _call(nvrtc.nvrtcGetCUBIN, program, code)
+            return bytes(code)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    return cache.get_or_build(("nvrtc", compiler_version(), *flags, source), build)
+
+
+@functools.cache
+def _primary_context(ordinal: int) -> Any:
+    driver = _bindings("driver")
+    return _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, ordinal))
+
+
+@contextlib.contextmanager
+def _on_device(ordinal: int) -> Iterator[Any]:
+    """Use the context that JAX, PyTorch and CuPy share, and leave the thread's own as it was."""
+    driver = _bindings("driver")
+    _call(driver.cuCtxPushCurrent, _primary_context(ordinal))
+    try:
+        yield driver
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def launcher_address() -> int:
+    """cuLaunchKernel, for callers that are not Python."""
+    return int(_call(_bindings("driver").cuGetProcAddress, b"cuLaunchKernel", 12000, 0)[0])
+
+
+class CudaProgram(Program):
+    """Loaded as a library, whose kernels run in any context."""
+
+    platform = "cuda"
+
+    def __init__(self, source: str, names: Sequence[str], architecture: str, shared_bytes: int = 0) -> None:
+        driver = _bindings("driver")
+        self._code = compile_source(source, architecture)
+        self._library = _call(driver.cuLibraryLoadData, self._code, [], [], 0, [], [], 0)
+        kernels = (_call(driver.cuLibraryGetKernel, self._library, name.encode()) for name in names)
+        super().__init__(self._code, tuple(map(int, kernels)))
+        self._functions = [driver.CUfunction(entry) for entry in self.entries]
+        self.shared_bytes, most = (
+            shared_bytes,
+            driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+        )
+        for ordinal in range(device_count()) if shared_bytes else ():
+            for entry in self.entries if gpu(ordinal).architecture == architecture.rstrip("a") else ():
+                _call(
+                    driver.cuKernelSetAttribute,
+                    most,
+                    shared_bytes,
+                    driver.CUkernel(entry),
+                    _call(driver.cuDeviceGet, ordinal),
+                )
+
+    def launch(self, launch: Launch, words: bytes, device: int, stream: int) -> None:
+        packed = ctypes.create_string_buffer(words)
+        # The `extra` list of cuLaunchKernel: 1 announces the packed arguments, 2 their size, and 0 ends it.
+        extra = (ctypes.c_int64 * 6)(1, ctypes.addressof(packed), 2, 0, 0, len(words))
+        address = ctypes.addressof(extra)
+        extra[3] = address + 40
+        with _on_device(device) as driver:
+            for function, blocks in zip(self._functions, launch.blocks, strict=True):
+                _call(
+                    driver.cuLaunchKernel,
+                    function,
+                    blocks,
+                    1,
+                    1,
+                    launch.lanes,
+                    1,
+                    1,
+                    self.shared_bytes,
+                    stream,
+                    0,
+                    address,
+                )
+
+    def visit(self, ordinal: int) -> Visit:
+        return Visit(ordinal)
+
+
+class Visit(native.Visit):
+    def __enter__(self) -> Visit:
+        self._driver = self._stack.enter_context(_on_device(self._ordinal))
+        return self
+
+    def allocate(self, sizes: Sequence[int]) -> list[int]:
+        return in_one_piece(sizes, self._allocate)
+
+    def _allocate(self, size: int) -> int:
+        memory = _call(self._driver.cuMemAlloc, size)
+        self._stack.callback(self._driver.cuMemFree, memory)
+        return int(memory)
+
+    def upload(self, target: int, source: int, size: int) -> None:
+        if size:
+            _call(self._driver.cuMemcpyHtoD, target, source, size)
+
+    def download(self, target: int, source: int, size: int) -> None:
+        _call(self._driver.cuMemcpyDtoH, target, source, size)

@@ -1,1 +1,0 @@
-"""Choosing a backend and a configuration, and saying why."""

@@ -1,0 +1,1 @@
+"""Grouped, quantized and collective matrix products, and losses over a vocabulary."""

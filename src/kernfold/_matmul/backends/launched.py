@@ -1,0 +1,89 @@
+"""What the products in kernels share. A backend gives two kernels, and the gradients are made of them."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.dispatch.kernel_routine import KernelRoutine
+from kernfold._core.jax.pullback import with_kernels
+from kernfold._core.runtime.arrays import Array
+from kernfold._matmul.backends.learned_scales import PlainProduct
+from kernfold._matmul.backends.scaling import factors, greatest, needs_scaling
+from kernfold._matmul.problems.products import Product
+
+
+class Launched(KernelRoutine):
+    """The arrays are x, w and the groups' bounds. Without bounds, w is one quantized matrix."""
+
+    fallback: PlainProduct
+
+    @abc.abstractmethod
+    def products(self, problem: Product, config: Config, x: Array, w: Any, bounds: Array | None = None) -> Array:
+        """Each group's rows times its matrix."""
+
+    @abc.abstractmethod
+    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
+        """Each group's aᵀ b."""
+
+    def _joining_items(self, problem: Product, config: Config, x: Array, w: Any, *bounds: Array) -> Array:
+        """`products`. Under vmap, items that share one quantized matrix are its rows, so that it is read only once."""
+        if bounds:
+            return self.products(problem, config, x, w, *bounds)
+
+        def alone(x: Array, w: Any) -> Array:
+            return self.products(problem, config, x, w)
+
+        def mapped(size: int, is_mapped: Any, x: Array, w: Any) -> tuple[Array, bool]:
+            if any(jax.tree.leaves(is_mapped[1])) or not size:
+                return jax.vmap(alone, jax.tree.map(lambda flag: 0 if flag else None, is_mapped))(x, w), True
+            rows = x.reshape(-1, x.shape[2])
+            out = self._joining_items(problem, self.configure(problem, rows, w), rows, w)
+            return out.reshape(*x.shape[:2], -1), True
+
+        product = jax.custom_batching.custom_vmap(alone)
+        product.def_vmap(mapped)
+        return product(x, w)
+
+    def _d_x(self, problem: Product, config: Config, x: Array, w: Any, d_out: Array, *bounds: Array) -> Array:
+        transposed = Product(x.dtype.name, problem.storage, not problem.transpose_w)
+        if not needs_scaling(d_out, x.dtype):
+            return self._joining_items(transposed, config, d_out.astype(x.dtype), w, *bounds)
+        factor, inverse = factors(greatest(d_out, 1))
+        scaled = (d_out * factor).astype(x.dtype)
+        found = self._joining_items(transposed._replace(dtype="float32"), config, scaled, w, *bounds)
+        return (found * inverse).astype(x.dtype)
+
+    def _d_w(self, problem: Product, config: Config, x: Array, d_out: Array, bounds: Array) -> Array:
+        def outer(d_out: Array, dtype: str) -> Array:
+            a, b = (d_out.astype(x.dtype), x) if problem.transpose_w else (x, d_out.astype(x.dtype))
+            return self.outer_products(config, a, b, bounds, dtype)
+
+        if not needs_scaling(d_out, x.dtype):
+            return outer(d_out, x.dtype.name)
+        row = jnp.arange(len(x))[:, None]
+        is_own = (bounds[:-1] <= row) & (row < bounds[1:])
+        factor, inverse = factors(greatest(jnp.where(is_own, greatest(d_out, 1), 0), 0))
+        found = outer(d_out * jnp.where(is_own, factor, 0).sum(1, keepdims=True), "float32")
+        return (found * inverse.reshape(-1, 1, 1)).astype(x.dtype)
+
+    def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
+        def plain(constants: Any, floats: Any) -> Array:
+            return self.fallback.by_default(problem, *floats, *constants)
+
+        def forward(constants: Any, floats: Any, _saving: bool) -> tuple[Array, None]:
+            return self._joining_items(problem, config, *floats, *constants), None
+
+        def backward(constants: Any, floats: Any, _saved: None, _out: Array, d_out: Array) -> tuple[Array, ...]:
+            x, w, *bounds = floats + constants
+            d_x = self._d_x(problem, config, x, w, d_out, *bounds)
+            return (d_x,) if problem.storage else (d_x, self._d_w(problem, config, x, d_out, *bounds))
+
+        # The kernels take quantized weights for constants.
+        moving = 1 if problem.storage else 2
+        out = with_kernels(plain, forward, backward, arrays[moving:], arrays[:moving], self.site.expected)
+        return self.fallback.with_scales(problem, out, *arrays) if problem.storage else out

@@ -1,0 +1,92 @@
+"""The steps from a head to its logits, whose derivatives let a share of exactly 0 add 0 even beside an infinity."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from kernfold._core.jax.pullback import with_pullback
+from kernfold._core.runtime.arrays import Array
+from kernfold._matmul.backends.blocks import dot
+
+# Past this, tanh is 1 in float64.
+_SATURATED = 40.0
+
+
+def finite(array: Array) -> Array:
+    return jnp.where(jnp.isfinite(array), array, 0)
+
+
+def times(share: Array, value: Array) -> Array:
+    """The product, which is 0 where the share is, whatever the value."""
+    return share * jnp.where(share == 0, finite(value), value)
+
+
+def weighted(share: Array, value: Array) -> Array:
+    """`times` of arrays of one type, where a cotangent of 0 gives 0 too."""
+    return with_pullback(
+        lambda _, pair: times(*pair),
+        lambda _, pair, __, cotangent: (times(cotangent, pair[1]), times(cotangent, pair[0])),
+        None,
+        (share, value),
+    )
+
+
+@jax.custom_jvp
+def products(hidden: Array, w: Array) -> Array:
+    """An operand that is not finite gives products that have no share, or else make the loss NaN or infinite."""
+    return dot("td,dsv->tsv", hidden, w)
+
+
+products.defjvps(
+    lambda d_hidden, _, hidden, w: dot("td,dsv->tsv", d_hidden, finite(w)),
+    lambda d_w, _, hidden, w: dot("td,dsv->tsv", finite(hidden), d_w),
+)
+
+
+def _ratio(x: Array, softcap: Array) -> Array:
+    # XLA multiplies by the inverse of a divisor that is a plain broadcast, and that of a huge one is 0.
+    is_saturated = jnp.abs(x) / _SATURATED > softcap
+    ratio = jnp.where(is_saturated, 0, x) / jnp.where(is_saturated, 1, softcap)
+    return jnp.where(is_saturated, jnp.sign(x) * _SATURATED, ratio)
+
+
+@jax.custom_jvp
+def _capped(x: Array, softcap: Array) -> Array:
+    ratio = _ratio(x, softcap)
+    # A small ratio is its own tanh, and may have underflowed.
+    return jnp.where(ratio**2 < jnp.finfo(x.dtype).eps, x, softcap * jnp.tanh(ratio))
+
+
+@_capped.defjvp
+def _capped_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+    tanh = jnp.tanh(ratio := _ratio(*primals))
+    slope = (1 - tanh) * (1 + tanh)
+    return _capped(*primals), slope * tangents[0] + (tanh - ratio * slope) * tangents[1]
+
+
+@jax.custom_jvp
+def _tempered(x: Array, temperature: Array) -> Array:
+    # As a product by the inverse, it would fuse with the shift, and then the greatest logit would not cancel.
+    is_infinite = jnp.isinf(x)
+    return jnp.where(is_infinite, x, x / jnp.where(is_infinite, 1, temperature))
+
+
+@_tempered.defjvp
+def _tempered_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+    logits = _tempered(*primals)
+    return logits, (tangents[0] - finite(logits) * tangents[1]) / primals[1]
+
+
+def shaped(products: Array, softcap: Array | None, temperature: Array | None) -> Array:
+    logits = products if softcap is None else _capped(products, softcap)
+    return logits if temperature is None else _tempered(logits, temperature)
+
+
+def is_muted(results: Sequence[Array], cotangents: Any) -> Array:
+    """The tokens that have a result that is not finite, and that nothing depends on. Gradients leave them out."""
+    is_unused = (jnp.stack(jax.tree.leaves(cotangents)) == 0).all(0)
+    return is_unused & ~jnp.isfinite(jnp.stack(results)).all(0)

@@ -1,0 +1,107 @@
+"""`grouped_matmul` on Hopper and on TPUs, and the cross-entropy on Hopper. The first call imports Pallas."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import jax
+
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.dispatch.kernel_routine import KernelRoutine
+from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
+from kernfold._core.jax.pullback import with_kernels
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.sizes import ceil_div
+from kernfold._matmul.backends.launched import Launched
+from kernfold._matmul.problems.products import Product
+
+
+class Grouped(Launched):
+    platforms = ("cuda", "tpu")
+    # Hopper reads `columns`, `stages` and `band`, and a TPU `rows`, `columns` and `depth`.
+    choices = {
+        "rows": range(16, 1025, 16),
+        "columns": range(64, 2049, 64),
+        "depth": range(128, 2049, 128),
+        "stages": range(2, 9),
+        "band": range(1, 65),
+    }
+
+    @property
+    def _on_tpu(self) -> bool:
+        return self.site.platform == "tpu"
+
+    def why_unavailable(self) -> str | None:
+        return None if self._on_tpu else why_no_mosaic_gpu()
+
+    def why_unsupported(self, problem: Product, *arrays: Any) -> str | None:
+        taken, dtype = ("bfloat16", "float32" if self._on_tpu else "float16"), arrays[0].dtype.name
+        if problem.storage:
+            return "it takes no quantized weights"
+        if dtype not in taken or problem.dtype not in (*taken, "float32"):
+            return f"it takes {' and '.join(taken)}, and gives those or float32, but this is {dtype} to {problem.dtype}"
+        if self._on_tpu:
+            return "its indices have 32 bits, so jax_enable_x64 must be off" if jax.enable_x64.value else None
+        return why_not_hopper(self.site)
+
+    def configure(self, problem: Product, *arrays: Any) -> Config:
+        x, w, _ = arrays
+        if self._on_tpu:
+            return {"rows": 512 if len(x) >= 512 * len(w) else 128, "columns": 512, "depth": 512}
+        # With few rows, narrower tiles keep more multiprocessors reading the weights.
+        tiles = max(len(x) // 128, min(len(w), len(x))) * w.shape[1 if problem.transpose_w else 2] // 256
+        columns, stages = (256, 4) if tiles >= 100 else (128, 6) if tiles >= 50 else (64, 8)
+        return {"columns": columns, "stages": stages, "band": 8}
+
+    @property
+    def _kernels(self) -> Any:
+        return importlib.import_module(f"{__name__}.{'tpu' if self._on_tpu else 'hopper'}")
+
+    @jax.enable_x64(False)
+    def products(self, problem: Product, config: Config, x: Array, w: Any, bounds: Array | None = None) -> Array:
+        return self._kernels.products(self.site, config, problem, x, w, bounds)
+
+    @jax.enable_x64(False)
+    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
+        return self._kernels.outer_products(self.site, config, a, b, bounds, dtype)
+
+
+class CrossEntropy(KernelRoutine):
+    # Otherwise a gradient inside shard_map would run the forward pass again.
+    tracks_varying_axes = True
+    choices = {"columns": range(256, 2**20 + 1, 256), "kept": range(0, 2**24 + 1, 256), "band": range(1, 65)}
+
+    def why_unavailable(self) -> str | None:
+        return why_no_mosaic_gpu()
+
+    def why_unsupported(self, problem: None, *arrays: Any) -> str | None:
+        if (dtype := arrays[0].w.dtype.name) not in ("bfloat16", "float16"):
+            return f"it takes bfloat16 and float16, not {dtype}"
+        if arrays[0].softcap is not None or 0 in arrays[0].hidden.shape:
+            return "it takes no softcap and no empty operand"
+        if len(arrays[1]) * arrays[0].w.shape[1] > 2**36:
+            return "the sums of its tiles would take more than 4 GiB"
+        return why_not_hopper(self.site)
+
+    def configure(self, problem: None, *arrays: Any) -> Config:
+        tokens, (width, classes) = len(arrays[1]), arrays[0].w.shape
+        # A block of the logits' gradient, in 16 bits, is no larger than the sum for that of `hidden`.
+        steps = ceil_div(classes, min(max(2 * width, 2048), 8192))
+        columns = ceil_div(classes, 256 * steps) * 256
+        # What is kept is never larger than w.
+        kept = min(classes // 2, width * classes // tokens)
+        return {"columns": columns, "kept": min(kept, 2**24) // columns * columns, "band": 16}
+
+    def run(self, problem: None, config: Config, *arrays: Any) -> Any:
+        from kernfold._matmul.backends.pallas.losses import backward, forward
+
+        return with_kernels(
+            lambda labels, head: self.fallback.by_default(None, head, labels),
+            functools.partial(forward, self.site, config),
+            functools.partial(backward, self.site, config),
+            arrays[1],
+            arrays[0],
+            self.site.expected,
+        )

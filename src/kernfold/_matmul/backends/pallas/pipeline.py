@@ -1,0 +1,266 @@
+"""A matrix product on Hopper. One block on each multiprocessor walks over tiles of the result.
+
+One warpgroup loads by TMA, and runs ahead into the next tile. Two others each multiply 64 of a tile's rows.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from kernfold._core.dispatch.backend import Config, Site
+from kernfold._core.errors import UnsupportedError
+from kernfold._core.hopper.instructions import CHUNK, ROWS, SCALAR, SWIZZLE, Hopper, Ref, View, as_tile, for_rows
+from kernfold._core.hopper.pipeline import (
+    SHARED_BYTES,
+    Buffer,
+    CircularBuffer,
+    Stream,
+    interpreted,
+    multiprocessors,
+    persistent,
+    rounded,
+)
+from kernfold._core.runtime.arrays import Array
+
+_GROUPS = 2
+TILE_ROWS, _DEPTH = _GROUPS * ROWS, CHUNK
+_ROW_BYTES = 128  # of a chunk
+_MOST_COLUMNS = 256
+
+
+class Tile(NamedTuple):
+    """A block of the result, and the stretch of the contracted axis that it sums over."""
+
+    matrix: Any  # of the operand or the result that has one for each group
+    top: Array
+    rows: Any
+    column: Array
+    start: Array
+    depth: Array
+    is_lost: Array | None = None  # If so, it is NaN.
+
+    @property
+    def steps(self) -> Array:
+        return quotient(self.depth + (_DEPTH - 1), _DEPTH)
+
+
+def tile_columns(config: Config, width: int) -> int:
+    """The narrowest tiles of which no more are needed."""
+    return rounded(pl.cdiv(width, pl.cdiv(width, min(config["columns"], _MOST_COLUMNS))), CHUNK)
+
+
+def quotient(number: Array, divisor: Any) -> Array:
+    return lax.div(number, jnp.int32(divisor))
+
+
+def in_bands(number: Array, down: Any, across: int, band: int) -> tuple[Array, Array]:
+    """A tile's row and column. Tiles that run together lie in a few rows, and so share operands in the L2 cache."""
+    first = quotient(number, band * across) * band
+    within, height = number - first * across, jnp.minimum(down - first, band)
+    column = quotient(within, height)
+    return first + within - column * height, column
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """Its operands are two matrices, and a table that only these functions read."""
+
+    name: str
+    site: Site
+    stages: int
+    columns: int
+    most_tiles: int
+    locate: Callable[[Ref, Array], Tile]  # from the table and a tile's number
+    count: Callable[[Ref], Array] | None = None  # the tiles in use, if they are not all
+    is_ragged: bool = False  # whether a tile's rows may end before the result's do
+    is_outer: bool = False  # If so, it sums over a group's rows, and the left operand is transposed.
+    transpose_right: bool = False
+    # Called with (hopper, table, the other results, a warpgroup's part of a tile) before the tile's products. It gives
+    # a function of their sum, whose value is stored in the sum's place.
+    epilogue: Callable[..., Callable[[Array], Array]] = lambda *_: lambda total: total
+
+    def __call__(self, left: Array, right: Array, table: Any, out: Any, *others: Any) -> Sequence[Array]:
+        """The results, given as their types. `out` gets the tiles that it has room for, and may be None."""
+        shapes = (
+            (_DEPTH, TILE_ROWS) if self.is_outer else (TILE_ROWS, _DEPTH),
+            (self.columns, _DEPTH) if self.transpose_right else (_DEPTH, self.columns),
+        )
+        ring = CircularBuffer(self.stages, [Buffer(*shape, left.dtype.name) for shape in shapes])
+        slots = min((SHARED_BYTES - ring.bytes) // (TILE_ROWS * _ROW_BYTES), 4)
+        if slots < 1:
+            raise UnsupportedError(f"{self.stages} stages of these tiles do not fit in shared memory. Pass fewer.")
+        dtype = (out or left).dtype
+        staging, results = Buffer(ROWS, slots * _ROW_BYTES // dtype.itemsize, dtype.name), [out, *others]
+
+        @jax.enable_x64(False)
+        def call(*arrays: Array) -> Sequence[Array]:
+            memory = {"ring": ring.allocate(_GROUPS), "staging": staging.allocate(_GROUPS)}
+            return persistent(self._body, self.name, self._blocks, _GROUPS, self.site, results, memory)(*arrays)
+
+        if self.site.interpret:
+            return interpreted(call, results, left, right, table)
+        return jax.custom_batching.sequential_vmap(call)(left, right, table)
+
+    @property
+    def _blocks(self) -> int:
+        return min(self.most_tiles, multiprocessors(self.site))
+
+    def _body(self, left: Ref, right: Ref, table: Ref, out: Ref, *others: Ref, ring: Any, staging: Ref) -> None:
+        stream, group, hopper = Stream(*ring), lax.axis_index("group"), Hopper(self.site.interpret)
+        tiles = self.count(table) if self.count else self.most_tiles
+
+        def each_tile(function: Callable[[Tile, Array], None]) -> None:
+            def turn(state: tuple[Array, Array]) -> tuple[Array, Array]:
+                number, step = state
+                function(tile := self.locate(table, number), step)
+                return number + self._blocks, step + tile.steps
+
+            lax.while_loop(lambda state: state[0] < tiles, turn, (lax.axis_index("block"), jnp.int32(0)))
+
+        def loader() -> None:
+            plgpu.set_max_registers(40, action="decrease")
+            each_tile(functools.partial(self._load, stream, ring[1], (left, right)))
+            # Every phase of a barrier must be awaited.
+            for slot in range(self.stages):
+                stream.acquire(slot)
+
+        def compute(tile: Tile, first: Array) -> None:
+            own = tile._replace(top=tile.top + group * ROWS, rows=tile.rows - group * ROWS)
+
+            def work() -> None:
+                finish = self.epilogue(hopper, table, others, own)
+                result = finish(self._multiply(hopper, stream, group, tile, first))
+                if out is not None:
+                    pl.when(own.column < out.shape[-1])(
+                        lambda: self._store(hopper, result, staging.at[group], out, own)
+                    )
+
+            def skip(step: Array, _: None) -> None:
+                stream.wait(step)
+                stream.release(step)
+
+            lax.cond(own.rows > 0, work, lambda: lax.fori_loop(first, first + tile.steps, skip, None))
+
+        def computer() -> None:
+            plgpu.set_max_registers(232, action="increase")
+            for slot in range(self.stages):
+                stream.release(slot)
+            each_tile(compute)
+            plgpu.wait_smem_to_gmem(0)
+
+        lax.cond(group == _GROUPS, loader, computer)
+
+    def _load(self, stream: Stream, ready: Ref, sources: Sequence[Ref], tile: Tile, first: Array) -> None:
+        def load(at: Array, _: None) -> None:
+            step, start = first + at, tile.start + at * _DEPTH
+            stream.acquire(step)
+            corners = (
+                (start, tile.top) if self.is_outer else (tile.top, start),
+                (tile.column, start) if self.transpose_right else (start, tile.column),
+            )
+            for number, (source, (row, column)) in enumerate(zip(sources, corners, strict=True)):
+                target = stream.buffer(step, number)
+                for chunk in range(target.shape[0]):
+                    block = _block(source, tile, row, target.shape[1], column + chunk * CHUNK)
+                    plgpu.copy_gmem_to_smem(block, target.at[chunk], ready.at[stream._slot(step)])
+
+        lax.fori_loop(jnp.int32(0), tile.steps, load, None)
+
+    def _multiply(self, hopper: Hopper, stream: Stream, group: Array, tile: Tile, first: Array) -> Array:
+        def add(at: Array, total: Array) -> Array:
+            step, left = first + at, stream.buffer(first + at)
+            a = (
+                View(left, 0, _DEPTH, group * ROWS, ROWS).T
+                if self.is_outer
+                else View(left, group * ROWS, ROWS, 0, _DEPTH)
+            )
+            b = stream.view(step, _DEPTH, 1).T if self.transpose_right else stream.view(step, self.columns, 1)
+            stream.wait(step)
+            if self.is_outer:
+                kept = tile.depth - at * _DEPTH
+                pl.when(kept < _DEPTH)(lambda: _clear_rows(hopper, [*a.chunks(), *b.chunks()], kept))
+            total = hopper.product(a, b, total)
+            _await_all_but_one(hopper)
+            pl.when(at > 0)(lambda: stream.release(step - 1))
+            return total
+
+        total = lax.fori_loop(jnp.int32(0), tile.steps, add, as_tile(jnp.float32(0), (ROWS, self.columns)))
+        total = hopper.finish(total)
+        pl.when(tile.steps > 0)(lambda: stream.release(first + tile.steps - 1))
+        if tile.is_lost is None:
+            return total
+        return hopper.rarely("mul", total, for_rows(jnp.where(tile.is_lost, jnp.float32("nan"), jnp.float32(1))))
+
+    def _store(self, hopper: Hopper, total: Array, staging: Ref, out: Ref, own: Tile) -> None:
+        slots, _, width = staging.shape
+
+        def send(columns: Sequence[int], row: Any = 0, rows: int = ROWS) -> None:
+            for slot, column in enumerate(columns):
+                target = _block(out, own, own.top + row, rows, own.column + column)
+                plgpu.copy_smem_to_gmem(staging.at[slot, pl.ds(row, rows)], target)
+
+        def send_some(columns: Sequence[int]) -> None:
+            # A copy has a fixed size, so there is one for each bit of the number of rows.
+            for size in (32, 16, 8, 4, 2, 1):
+                pl.when(own.rows & size != 0)(functools.partial(send, columns, own.rows & -2 * size, size))
+
+        for first in range(0, self.columns, slots * width):
+            columns = range(first, min(first + slots * width, self.columns), width)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            hopper.store(total[:, first : columns.stop], View(staging, 0, ROWS, 0, columns.stop - first))
+            plgpu.commit_smem()
+            if self.is_ragged:
+                lax.cond(own.rows >= ROWS, functools.partial(send, columns), functools.partial(send_some, columns))
+            else:
+                send(columns)
+
+
+def _block(array: Ref, tile: Tile, row: Array, rows: int, column: Array) -> Ref:
+    """TMA reads zeros where it overhangs, and writes nothing there."""
+    width = _ROW_BYTES // array.dtype.itemsize
+    return array.at[*[tile.matrix] * (array.ndim - 2), pl.ds(row, rows), pl.ds(column, width)]
+
+
+def _await_all_but_one(hopper: Hopper) -> None:
+    """Unlike `Hopper.finish`, it leaves the registers of the product that is still running alone."""
+
+    @plgpu.inline_mgpu()
+    def wait(_: Any) -> None:
+        utils.inline_ptx("wgmma.wait_group.sync.aligned 1;")
+
+    if not hopper.interpreted:
+        wait()
+
+
+def _clear_rows(hopper: Hopper, chunks: list[Ref], kept: Array) -> None:
+    """Zero the rows from `kept` on, which are another group's. Both operands need it, since they may hold NaN."""
+
+    @plgpu.inline_mgpu(arg_types=[plgpu.RefType(SWIZZLE), SCALAR])
+    def clear(_: Any, chunk: Any, kept: Any) -> None:
+        # The swizzle moves nothing between rows, so eight threads clear a row.
+        text = "{ .reg .pred p; .reg .b32 at, low; shl.b32 at, $1, 4; shl.b32 low, $2, 7; add.s32 low, low, $0; "
+        text += "add.s32 at, at, $0; "
+        text += "setp.ge.u32 p, at, low; @p st.shared.v4.b32 [at], {0, 0, 0, 0}; add.s32 at, at, 2048; " * 4 + "}"
+        thread = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=True) & 127
+        start = llvm.ptrtoint(ir.IntegerType.get_signless(32), utils.memref_ptr(chunk))
+        utils.inline_ptx(text, start, thread.registers.item(), kept.registers.item())
+
+    for chunk in chunks:
+        if hopper.interpreted:
+            chunk[...] = jnp.where(lax.broadcasted_iota("int32", chunk.shape, 0) < kept, chunk[...], 0)
+        else:
+            clear(chunk, kept)
+    plgpu.commit_smem()

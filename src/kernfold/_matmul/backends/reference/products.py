@@ -1,0 +1,97 @@
+"""The products and losses from their definitions, densely and in float64."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kernfold._core.dispatch.backend import Config, Routine
+from kernfold._core.jax.pullback import with_pullback
+from kernfold._core.runtime.arrays import Array
+from kernfold._matmul.backends import logits
+from kernfold._matmul.backends.learned_scales import without_empty_groups
+from kernfold._matmul.backends.packing import decode
+from kernfold._matmul.backends.schedule import blank
+from kernfold._matmul.problems.products import Head, Normalizer, Product
+
+# Without it, a default precision that names an algorithm would round the factors.
+_matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+def _weights(problem: Product, w: Any) -> Array:
+    dense = (decode(w, problem.storage, "float64") if problem.storage else w).astype("float64")
+    return dense.mT if problem.transpose_w else dense
+
+
+class Grouped(Routine):
+    def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
+        x, w, bounds = arrays
+        row = jnp.arange(len(x))[:, None]
+
+        def add_group(out: Array, group: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            matrix, start, end = group
+            inside = (start <= row) & (row < end)
+            return out + jnp.where(inside, _matmul(jnp.where(inside, x, 0), matrix), 0), None
+
+        w = without_empty_groups(w, bounds) if problem.storage else w
+        # A factor of NaN reaches the gradients too.
+        one = 1 + blank(bounds)
+        x, w = x.astype("float64") * one, _weights(problem, w) * one
+        out = lax.scan(add_group, jnp.zeros((len(x), w.shape[2]), "float64"), (w, bounds[:-1], bounds[1:]))[0]
+        return (out * one).astype(problem.dtype)
+
+
+class QuantizedProduct(Routine):
+    def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
+        x, w = arrays
+        return _matmul(x.astype("float64"), _weights(problem, w)).astype(problem.dtype)
+
+
+def _log_softmax(head: Head, muted: Array) -> tuple[Array, Normalizer]:
+    hidden, w, *numbers = jax.tree.map(lambda array: array.astype("float64"), head)
+    found = logits.shaped(jnp.where(muted[:, None], 0, logits.products(hidden, w[:, None])[:, 0]), *numbers)
+    top = lax.stop_gradient(found.max(1))
+    is_empty, shift = top == -jnp.inf, top.astype(jnp.promote_types(head.w.dtype, "float32"))
+    found -= jnp.where(is_empty, 0, top)[:, None]
+    log_sum = jnp.log(jnp.where(is_empty, 1, jnp.exp(found).sum(1)))
+    return found - log_sum[:, None], Normalizer(shift, jnp.where(jnp.isinf(shift), 0, top - shift) + log_sum)
+
+
+def _loss(definition: Callable[..., Any], labels: Array | None, heads: Sequence[Head]) -> Any:
+    """`definition(labels, *each head's log_softmax)`. Its gradient is JAX's own, without the muted tokens."""
+
+    def dense(labels: Array | None, heads: Sequence[Head], muted: Array) -> Any:
+        results = definition(labels, *(_log_softmax(head, muted) for head in heads))
+        return jax.tree.map(lambda array: array.astype(jnp.promote_types(heads[0].w.dtype, "float32")), results)
+
+    def pullback(labels: Array | None, heads: Sequence[Head], out: Any, cotangents: Any) -> Any:
+        muted = logits.is_muted([each.log_sum for each in out if isinstance(each, Normalizer)], cotangents)
+        return jax.vjp(lambda heads: dense(labels, heads, muted), heads)[1](cotangents)[0]
+
+    return with_pullback(functools.partial(dense, muted=np.zeros(len(heads[0].hidden), bool)), pullback, labels, heads)
+
+
+class CrossEntropy(Routine):
+    def run(self, problem: None, config: Config, *arrays: Any) -> Any:
+        def definition(labels: Array, model: tuple[Array, Normalizer]) -> Any:
+            log_p, normalizer = model
+            is_label = labels[:, None] == jnp.arange(log_p.shape[1])
+            return jnp.where(is_label, -log_p, 0).sum(1), -log_p.mean(1), normalizer
+
+        return _loss(definition, arrays[1], arrays[:1])
+
+
+class Divergence(Routine):
+    def run(self, problem: None, config: Config, *arrays: Any) -> Any:
+        def definition(_: None, *models: tuple[Array, Normalizer]) -> Any:
+            (log_q, student), (log_p, teacher) = models
+            p = jnp.exp(log_p)
+            return logits.weighted(p, jnp.where(p == 0, 0, log_p - log_q)).sum(1), student, teacher
+
+        return _loss(definition, None, arrays)

@@ -1,0 +1,166 @@
+"""NVIDIA GPUs from Ampere on: grouped products, and quantized ones that are decoded in registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from kernfold._core.codegen.triton import constant_lines, kernel_file, padded
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.dispatch.kernel_routine import TritonRoutine
+from kernfold._core.options import Options
+from kernfold._core.runtime import triton
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.sizes import ceil_div
+from kernfold._matmul.backends import schedule
+from kernfold._matmul.backends.launched import Launched
+from kernfold._matmul.problems.formats import E4M3, Minifloat, Packed, Storage
+from kernfold._matmul.problems.products import Product
+
+# A kernel decodes the weights again for each tile of rows, and `xla` only once. On an H100 they are even about here.
+_MANY_ROWS = 1024
+
+
+class Triton(Launched, TritonRoutine):
+    choices = {
+        "rows": (8, 16, 32, 64, 128, 256),
+        "columns": (32, 64, 128, 256, 512),
+        "depth": (16, 32, 64, 128, 256),
+        "splits": range(1, 33),
+        "warps": (1, 2, 4, 8),
+        "stages": range(1, 9),
+    }
+
+    def why_not_by_default(self, options: Options, problem: Product, *arrays: Any) -> str | None:
+        x, w, *bounds = arrays
+        if not bounds and (len(x) > _MANY_ROWS or w.group_index is not None):
+            return "xla is faster"
+        return super().why_not_by_default(options, problem, *arrays)
+
+    def why_unsupported(self, problem: Product, *arrays: Any) -> str | None:
+        if "float64" in (arrays[0].dtype.name, problem.dtype, problem.storage and problem.storage.dtype):
+            return "it takes float16, bfloat16 and float32, not float64"
+        if problem.storage and arrays[1].codes.dtype != "uint8":
+            return f"the codes have been cast to {arrays[1].codes.dtype}"
+        return None
+
+    def configure(self, problem: Product, *arrays: Any) -> Config:
+        (x, w, *bounds), storage = arrays, problem.storage
+        groups = min(len(bounds[0]) - 1, len(x)) if bounds else 1
+        # Most groups should fit one tile, though they are uneven.
+        usual = ceil_div(len(x) * (2 if bounds else 1), groups)
+        is_large = triton.shared_bytes(self.site.architecture) > 100 << 10 and x.dtype != "float32"
+        rows = min(padded(usual, 8), 128 if is_large else 64)
+        if not storage:
+            columns, depth = 256 if rows == 128 else 128, 128 // x.dtype.itemsize
+            return {"rows": rows, "columns": columns, "depth": depth, "splits": 1, "warps": columns // 32, "stages": 3}
+        depth = 128 if storage.format.bits < 8 else 64
+        columns, warps = (128, 2) if rows <= 16 else (256, 4) if rows == 32 else (256, 8) if is_large else (128, 4)
+        # Wider operands, or a scale for each weight, leave less shared memory.
+        if x.dtype == "float32" or _run(storage, w, depth) < 16:
+            columns, depth, warps = 64, 32, 4
+        width = storage.rows if problem.transpose_w else w.codes.shape[-1]
+        programs = max(ceil_div(len(x), rows), groups) * ceil_div(width, columns)
+        # With few tiles, the contracted axis is split until every multiprocessor has work for many warps.
+        wanted = (self.site.gpu[1] if self.site.gpu else 1) * (28 if rows <= 16 else 14 if rows == 32 else 8) // warps
+        splits = max(min(wanted // programs, x.shape[1] // (2 * depth), 32), 1)
+        return {"rows": rows, "columns": columns, "depth": depth, "splits": splits, "warps": warps, "stages": 3}
+
+    def products(self, problem: Product, config: Config, x: Array, w: Any, bounds: Array | None = None) -> Array:
+        storage, flipped = problem.storage, problem.transpose_w
+        k, n = (storage.rows, w.codes.shape[-1]) if storage else w.shape[-2:]
+        (length, depth), width, rows, splits = x.shape, k if flipped else n, config["rows"], config["splits"]
+        tiles = None if bounds is None else schedule.row_tiles(bounds, length, rows)
+        count = ceil_div(length, rows) if tiles is None else tiles.shape[1]
+        constants: dict[str, Any] = {"ELEMENT": "plain", "COLUMN_PLANES": 1, "DEPTH_PLANES": 1, "IN_PAIRS": False}
+        if storage:
+            config = _for_planes(config, storage, flipped)
+            constants = _decoding(storage, w, config, flipped)
+            planes = constants["DEPTH_PLANES"]
+            # For a few rows, a launch of its own would cost more than parting the planes in the kernel.
+            constants["IN_PAIRS"] = planes == x.dtype.itemsize == 2 and rows <= 16 and depth % 32 == 0
+            x = x if constants["IN_PAIRS"] else _in_planes(x, planes)
+        constants |= {name: getattr(schedule, name) for name in ("GROUP", "TOP", "END", "LOST")}
+        constants |= {"M": length, "K": k, "N": n, "LENGTH": depth, "X_LENGTH": x.shape[1], "WIDTH": width}
+        constants |= {"TILES": count, "TRANSPOSED": flipped, "IS_GROUPED": tiles is not None}
+        constants["OFFSET"] = _Type("int32" if k * n < 2**30 else "int64")
+        # An array that is absent is never read, so x stands in for it.
+        *parts, table = (x if each is None else each for each in (*(w if storage else [w]), tiles))
+        kernel = _kernel("products", config, constants, splits * count * ceil_div(width, config["columns"]))
+        out = jax.ShapeDtypeStruct((splits, length, width), "float32" if splits > 1 else problem.dtype)
+        return self.launch(kernel, [x, tuple(parts), table], [out])[0].sum(0).astype(problem.dtype)
+
+    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
+        groups, k, n = shape = len(bounds) - 1, a.shape[1], b.shape[1]
+        config = {**config, "rows": max(config["rows"], 64)}
+        programs = groups * ceil_div(k, config["rows"]) * ceil_div(n, config["columns"])
+        kernel = _kernel("outer_products", config, {"K": k, "N": n}, programs)
+        return self.launch(kernel, [a, b, bounds], [jax.ShapeDtypeStruct(shape, dtype)])[0]
+
+
+def _for_planes(config: Config, storage: Storage, flipped: bool) -> Config:
+    """Each place in a unit of codes makes a product of its own, which must be at least 16 long."""
+    least = 16 * storage.format.unit[0]
+    if flipped:  # Every column of a step then has its own scale, in every thread.
+        return {**config, "columns": max(config["columns"], least), "depth": min(config["depth"], 32)}
+    return {**config, "depth": max(config["depth"], least)}
+
+
+def _in_planes(x: Array, count: int) -> Array:
+    """Each row with every `count`th entry together, as the codes at one place of the units are."""
+    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % (16 * count))))
+    return x.reshape(len(x), -1, count).mT.reshape(x.shape)
+
+
+class _Type(str):
+    """A dtype, as Triton's language names it."""
+
+    def __repr__(self) -> str:
+        return f"tl.{self}"
+
+
+def _minifloat(kind: Minifloat) -> tuple[int, int, int]:
+    """Its bits of exponent and of mantissa, and how many of its positive codes are numbers."""
+    steps = round(kind.largest * 2.0 ** (kind.mantissa_bits - kind.greatest_exponent))
+    return *kind[:2], (kind.greatest_exponent - kind.least_exponent << kind.mantissa_bits) + steps + 1
+
+
+def _element(element: Minifloat | tuple[float, ...] | None) -> dict[str, Any]:
+    if element is None:
+        return {"ELEMENT": "integer"}
+    if isinstance(element, Minifloat):
+        return {"ELEMENT": "minifloat", "MINIFLOAT": _minifloat(element)}
+    # Each thread picks one entry, which the assembler does only once, and reads the others' by a shuffle.
+    cases = " ".join(f"setp.eq.u32 p, at, {at}; selp.f32 own, {entry!r}, own, p;" for at, entry in enumerate(element))
+    own = f"mov.u32 at, %laneid; and.b32 at, at, {len(element) - 1}; mov.f32 own, 0.0; {cases}"
+    text = f"{{ .reg .pred p; .reg .b32 at; .reg .f32 own; {own} shfl.sync.idx.b32 $0, own, $1, 31, -1; }}"
+    return {"ELEMENT": "table", "TABLE": element, "LOOK_UP": text}
+
+
+def _run(storage: Storage, w: Packed, rows: int) -> int:
+    """How many neighbouring rows of a tile surely share a scale."""
+    return 1 if w.group_index is not None else rows if storage.groups == 1 else math.gcd(storage.group_size, rows)
+
+
+def _decoding(storage: Storage, w: Packed, config: Config, flipped: bool) -> dict[str, Any]:
+    kind, (count, size) = storage.format, storage.format.unit
+    tile_k, tile_n = (config["columns"], config["depth"]) if flipped else (config["depth"], config["columns"])
+    # A warp takes 16 columns at a time.
+    lanes = 1 if flipped else math.gcd(w.codes.shape[-1], 4, max(tile_n // (16 * config["warps"]), 1))
+    constants = _element(kind.element) | {"BITS": kind.bits, "COUNT": count, "SIZE": size}
+    constants |= {"SCALE": kind.scale, "E4M3": _minifloat(E4M3), "STORED": _Type(storage.dtype)}
+    constants |= {"GROUP_SIZE": storage.group_size, "SCALE_ROWS": storage.groups, "RUN": _run(storage, w, tile_k)}
+    constants |= {"TILE_K": tile_k, "TILE_N": tile_n, "UNITS": tile_k // count}
+    constants |= {"ALL_UNITS": ceil_div(storage.rows, count)}
+    constants |= {"LANES": lanes, "WORD": _Type(f"uint{8 * lanes}"), "HAS_INDEX": w.group_index is not None}
+    return constants | {"COLUMN_PLANES": count if flipped else lanes, "DEPTH_PLANES": 1 if flipped else count}
+
+
+def _kernel(name: str, config: Config, constants: Mapping[str, Any], programs: int) -> triton.Kernel:
+    sizes = {key.upper(): config[key] for key in ("rows", "columns", "depth", "splits")}
+    source = kernel_file(__package__, "kernels") + "\n\n" + constant_lines({**sizes, **constants})
+    return triton.Kernel(source, name, programs, config["warps"], config["stages"])

@@ -1,0 +1,1 @@
+"""Plain `jax.numpy`, for any device that JAX has."""

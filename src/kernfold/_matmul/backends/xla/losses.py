@@ -1,0 +1,169 @@
+"""The losses on `xla`: a running softmax over blocks of the vocabulary, whose logits the gradient computes again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kernfold._core.dispatch.backend import Config, Routine
+from kernfold._core.jax.dots import accumulator
+from kernfold._core.jax.pullback import with_pullback
+from kernfold._core.runtime.arrays import Array
+from kernfold._matmul.backends.blocks import COLUMN_CHOICES, Columns, filled, stripes_of
+from kernfold._matmul.backends.logits import finite, is_muted, products, shaped, times
+from kernfold._matmul.backends.scaling import narrowed_dot
+from kernfold._matmul.backends.softmax import BLOCK, Softmax, floored, for_each_token, over_block
+from kernfold._matmul.problems.products import Head, Normalizer
+
+_ROUNDINGS = 4
+
+
+def _products(head: Head, columns: Columns, step: Array) -> Array:
+    return products(head.hidden, columns.read(columns.striped(head.w), step))
+
+
+def _logits(head: Head, columns: Columns, step: Array) -> Array:
+    return shaped(_products(head, columns, step), head.softcap, head.temperature)
+
+
+def _log_softmax(logits: Array, normalizer: Normalizer) -> Array:
+    """Computed again, the greatest logit may round another way. If it is huge, its share would then be 0 or inf."""
+    shift = over_block(floored(normalizer.shift))
+    gaps = logits - shift
+    has_all = over_block(normalizer.log_sum == 0)
+    is_greatest = has_all & (abs(gaps) <= _ROUNDINGS * jnp.finfo(gaps.dtype).eps * abs(shift))
+    return gaps - lax.stop_gradient(jnp.where(is_greatest, gaps, 0)) - over_block(normalizer.log_sum)
+
+
+def _without(muted: Array, results: Any) -> Any:
+    return jax.tree.map(lambda by_token: jnp.where(muted, 0, by_token), results)
+
+
+def _gradients(
+    heads: Sequence[Head], columns: Columns, muted: Array, slopes: Callable[..., Sequence[Array]]
+) -> list[Head]:
+    """`slopes(step, *logits)` gives the gradient in each head's block of logits."""
+
+    def visit(totals: list[Head], step: Array) -> tuple[list[Head], None]:
+        pairs = [
+            jax.vjp(shaped, jnp.where(over_block(muted), 0, _products(head, columns, step)), *head[2:])
+            for head in heads
+        ]
+        found = slopes(step, *(logits for logits, _ in pairs))
+        updated = []
+        for head, total, (_, pull), slope in zip(heads, totals, pairs, found, strict=True):
+            d_products, *d_numbers = pull(jnp.where(columns.is_new(step), slope, 0))
+            block = finite(columns.read(columns.striped(head.w), step))
+            d_hidden = total.hidden + narrowed_dot("tsv,dsv->td", d_products, block, BLOCK)
+            d_w = columns.write(total.w, narrowed_dot("tsv,td->dsv", d_products, finite(head.hidden), (0,)), step)
+            updated.append(Head(d_hidden, d_w, *jax.tree.map(jnp.add, list(total[2:]), d_numbers)))
+        return updated, None
+
+    def start(head: Head) -> Head:
+        zeros = jax.tree.map(lambda array: filled(array, array.shape, array.dtype), head)
+        return zeros._replace(hidden=zeros.hidden.astype(accumulator(head.w.dtype)), w=columns.striped(zeros.w))
+
+    # Backwards, so that the zeros of the columns that the last step repeats are written over.
+    totals = lax.scan(visit, list(map(start, heads)), columns.steps, reverse=True)[0]
+    return [each._replace(hidden=each.hidden.astype(each.w.dtype), w=columns.joined(each.w)) for each in totals]
+
+
+def _cross_entropy(config: Config, labels: Array, head: Head) -> tuple[Array, Array, Normalizer]:
+    classes = head.w.shape[1]
+    columns = Columns(classes, config)
+
+    def visit(state: tuple[Softmax, Array, Array], step: Array) -> tuple[Any, None]:
+        softmax, picked, mean = state
+        logits, is_new = _logits(head, columns, step), columns.is_new(step)
+        picked += jnp.where(is_new & (columns.indices(step) == over_block(labels)), logits, 0).sum(BLOCK)
+        # Each is divided first, since classes that are masked by the least float would overflow their sum.
+        mean += jnp.where(is_new, logits / classes, 0).sum(BLOCK)
+        return (softmax.with_block(logits, is_new)[0], picked, mean), None
+
+    softmax, picked, mean = lax.scan(
+        visit, (Softmax.empty(head), for_each_token(head), for_each_token(head)), columns.steps
+    )[0]
+    return softmax.entropies(labels, picked, mean)
+
+
+def _cross_entropy_pullback(config: Config, labels: Array, head: Head, out: Any, cotangents: Any) -> Head:
+    classes = head.w.shape[1]
+    columns = Columns(classes, config)
+    d_label, d_uniform, d_normalizer = cotangents
+    d_label, muted = jnp.where(labels < 0, 0, d_label), is_muted([out[2].log_sum], cotangents)
+    normalizer = _without(muted, out[2])
+
+    def slopes(step: Array, logits: Array) -> list[Array]:
+        target = jnp.where(columns.indices(step) == over_block(labels), over_block(d_label), 0) + over_block(
+            d_uniform / classes
+        )
+        return [
+            over_block(d_label + d_uniform + d_normalizer.log_sum) * jnp.exp(_log_softmax(logits, normalizer)) - target
+        ]
+
+    return _gradients([head], columns, muted, slopes)[0]
+
+
+def _divergence(config: Config, _: None, heads: list[Head]) -> tuple[Array, Normalizer, Normalizer]:
+    classes = heads[0].w.shape[1]
+    # The teacher's terms sum to at most the number of classes, so with this divisor their gaps cannot overflow.
+    columns, divisor = Columns(classes, config), 2.0 ** classes.bit_length()
+
+    def visit(state: tuple[Softmax, Softmax, Array], step: Array) -> tuple[Any, None]:
+        student, teacher, gap = state
+        ours, theirs = (_logits(head, columns, step) for head in heads)
+        teacher, factor, terms = teacher.with_block(theirs, columns.is_new(step))
+        gap = times(factor, gap) + times(terms, (theirs - ours) / divisor).sum(BLOCK)
+        return (student.with_block(ours, columns.is_new(step))[0], teacher, gap), None
+
+    start = Softmax.empty(heads[0]), Softmax.empty(heads[1]), for_each_token(heads[0])
+    student, teacher, gap = lax.scan(visit, start, columns.steps)[0]
+    shifts = floored(teacher.shift) - floored(student.shift)
+    divergence = gap / (teacher.divisor / divisor) - shifts - jnp.log(teacher.divisor / student.divisor)
+    return divergence, student.finished(), teacher.finished()
+
+
+def _divergence_pullback(config: Config, _: None, heads: list[Head], out: Any, cotangents: Any) -> list[Head]:
+    muted = is_muted([out[0], out[1].log_sum, out[2].log_sum], cotangents)
+    divergence, student, teacher = _without(muted, out)
+    d_divergence, d_student, d_teacher = jax.tree.map(over_block, cotangents)
+
+    def slopes(step: Array, ours: Array, theirs: Array) -> list[Array]:
+        log_q, log_p = _log_softmax(ours, student), _log_softmax(theirs, teacher)
+        q, p = jnp.exp(log_q), jnp.exp(log_p)
+        d_theirs = times(d_divergence, times(p, log_p - log_q - over_block(divergence))) + d_teacher.log_sum * p
+        return [d_divergence * (q - p) + d_student.log_sum * q, d_theirs]
+
+    return _gradients(heads, Columns(heads[0].w.shape[1], config), muted, slopes)
+
+
+class _Loss(Routine):
+    choices = COLUMN_CHOICES
+
+    def configure(self, problem: None, *arrays: Any) -> Config:
+        width, classes = arrays[0].w.shape
+        # As many columns as `hidden` has make a block of logits no larger than the sum for its gradient.
+        columns = min(max(width, 512), 4096, max(classes // 16, 128))
+        return {"columns": 2 ** (columns.bit_length() - 1), "stripes": stripes_of(arrays[0].w)}
+
+
+class CrossEntropy(_Loss):
+    """Against the label, which gives 0 if it is -1, and against the uniform distribution. Then the normalizer."""
+
+    def run(self, problem: None, config: Config, *arrays: Any) -> Any:
+        head, labels = arrays
+        forward, backward = (functools.partial(each, config) for each in (_cross_entropy, _cross_entropy_pullback))
+        return with_pullback(forward, backward, labels, head)
+
+
+class Divergence(_Loss):
+    """KL(teacher ‖ student), and the normalizers of the student and the teacher."""
+
+    def run(self, problem: None, config: Config, *arrays: Any) -> Any:
+        forward, backward = (functools.partial(each, config) for each in (_divergence, _divergence_pullback))
+        return with_pullback(forward, backward, None, list(arrays))

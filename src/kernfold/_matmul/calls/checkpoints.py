@@ -1,0 +1,259 @@
+"""Weights that were quantized elsewhere: from plain codes, and from the tensors of GPTQ, AWQ and MXFP4."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax import lax
+
+from kernfold._core.errors import ValidationError
+from kernfold._core.jax import arguments
+from kernfold._core.jax.promotion import usual_promotion
+from kernfold._core.runtime.arrays import Array
+from kernfold._matmul.backends import packing
+from kernfold._matmul.calls import quantized_arguments as checked
+from kernfold._matmul.problems.formats import E2M1, E4M3, E8M0_NAN, FORMATS, Format, Packed, Storage, format_named
+
+_pack = jax.jit(packing.pack, static_argnums=1)
+_unpack = jax.jit(packing.unpack, static_argnums=(1, 2))
+# ml_dtypes' types, whose bits are the codes.
+_SMALL_FLOATS: dict[Any, Any] = {
+    E2M1: ml_dtypes.float4_e2m1fn,
+    E4M3: ml_dtypes.float8_e4m3fn,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e8m0": ml_dtypes.float8_e8m0fnu,
+}
+_EXACT = 2**24  # float32 holds every integer up to this
+# Where the eight columns of an AWQ word lie, counted in nibbles from its low end.
+_AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
+
+
+def _within(name: str, value: Any, count: int, meaning: str) -> tuple[Array, Array | None]:
+    """Integers from 0 to count - 1. If they are traced, also which of them are not."""
+    result = arguments.array(name, value, "integer")
+    known, limits = arguments.known(value), np.iinfo(result.dtype)
+    if known is not None and known.size and (known.min() < 0 or int(known.max()) >= count):
+        raise ValidationError(
+            f"{name} runs from {known.min()} to {known.max()}. Expected {meaning} from 0 to {count - 1}."
+        )
+    if known is not None or (limits.min == 0 and limits.max < count):
+        return result, None
+    return result, (result < 0) | (result > np.asarray(min(count - 1, limits.max), result.dtype))
+
+
+def _bit_patterns(name: str, value: Any, bits: int, kind: Any) -> tuple[Array, Array | None]:
+    """uint8, from unsigned codes or from the small floats that they stand for, and the traced ones that are none."""
+    if kind in _SMALL_FLOATS and getattr(value, "dtype", None) == np.dtype(_SMALL_FLOATS[kind]):
+        if isinstance(value, np.ndarray):
+            value = value.view("uint8")
+        else:
+            value = lax.bitcast_convert_type(value, jnp.dtype(f"uint{bits}")).astype("uint8")
+    result, is_wrong = _within(name, value, 2**bits, "unsigned codes")
+    if kind in (E4M3, "e4m3", "e8m0") and (known := arguments.known(value)) is not None:
+        nans = (E8M0_NAN,) if kind == "e8m0" else (0x7F, 0xFF)
+        if any((known.astype("uint8") == nan).any() for nan in nans):
+            raise ValidationError(f"{name} holds the code of NaN. Expected finite values.")
+    return result.astype("uint8") & np.uint8(2**bits - 1), is_wrong
+
+
+def _spoiled(scales: Array, format: Format, is_wrong: Array | None) -> Array:
+    """With NaN where something is wrong. 255 is NaN in both kinds of byte."""
+    if is_wrong is None:
+        return scales
+    return jnp.where(is_wrong, jnp.nan if format.scale == "float" else np.uint8(E8M0_NAN), scales)
+
+
+def _scale_bytes(value: Any, format: Format) -> Array:
+    scales, is_wrong = _bit_patterns("scales", value, 8, format.scale)
+    return _spoiled(scales, format, is_wrong)
+
+
+def _numbers(name: str, value: Any) -> Array:
+    """float32, or a smaller type that NumPy too can store."""
+    result = arguments.array(name, value, "float", "integer")
+    checked.require_finite(name, result)
+    if result.dtype.name in ("uint8", "float16"):
+        return result
+    if result.dtype.itemsize < 4 or not jnp.issubdtype(result.dtype, jnp.integer):
+        return result.astype("float32")
+    known = arguments.known(value)
+    if known is not None and (np.abs(known.astype("float64")) > _EXACT).any():
+        raise ValidationError(
+            f"{name} holds integers past 2**24, which float32 would round. Unpack them, or pass them as floats."
+        )
+    return jnp.where((result <= _EXACT) & (result.astype("float32") >= -_EXACT), result.astype("float32"), jnp.nan)
+
+
+def _with_room(packed: Packed, format: Format) -> Packed:
+    """A product with float16 x takes float16 scales to mean that the weights fit float16 too."""
+    if packed.scales.dtype != "float16":
+        return packed
+    parts = packed._replace(codes=None, group_index=None)
+    if not any(isinstance(array, jax.core.Tracer) for array in parts):
+        with jax.ensure_compile_time_eval():
+            if _reach(parts, format) > np.finfo("float16").max:
+                return packed._replace(scales=packed.scales.astype("float32"))
+    return packed
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _reach(packed: Packed, format: Format) -> Array:
+    return packing.reach(packed, format).max(initial=0)
+
+
+def _spread(name: str, value: Array, shape: tuple[int, ...], meaning: str) -> Array:
+    return jnp.broadcast_to(arguments.fitted(name, value, (), shape, meaning), shape)
+
+
+def _require_fitting_parts(format: Format, zeros: Any, tensor_scale: Any) -> None:
+    if format.element is None and zeros is None:
+        raise ValidationError(
+            f"{format.name} needs zeros, since a weight is (code - zero) * scale with unsigned codes. "
+            f"For signed codes, add {2 ** (format.bits - 1)} to them and pass that number as zeros."
+        )
+    if format.element is not None and zeros is not None:
+        raise ValidationError(f"{format.name} has no zero points. Leave out zeros.")
+    if format.scale != "e4m3" and tensor_scale is not None:
+        raise ValidationError(f"{format.name} has no tensor_scale. Leave it out, or multiply it into the scales.")
+
+
+def _group_size(given: Any, format: Format, rows: int, groups: int, has_index: bool) -> int:
+    """If it is not given, the scales must leave no doubt. With an index it decides no weight."""
+    if given is None and format.block is None and 1 < groups <= rows:
+        even = -(-rows // groups)
+        usual = 1 << (even - 1).bit_length()
+        if not has_index and usual * groups != rows:
+            raise ValidationError(
+                f"K = {rows} with {groups} rows of scales does not show how long a group is, since the last may be "
+                "shorter. Pass group_size, as the checkpoint's configuration gives it."
+            )
+        given = usual if -(-rows // usual) == groups else even
+    return checked.group_size(given, format, rows)
+
+
+@usual_promotion()
+def from_codes(
+    codes: Any, scales: Any, zeros: Any, name: str, group_size: Any, tensor_scale: Any, group_index: Any, dtype: Any
+) -> tuple[Storage, Packed]:
+    kind = format_named(name)
+    _require_fitting_parts(kind, zeros, tensor_scale)
+    codes, is_no_code = _bit_patterns("codes", codes, kind.bits, kind.element)
+    scales = _numbers("scales", scales) if kind.scale == "float" else _scale_bytes(scales, kind)
+    if codes.ndim < 2 or scales.ndim != codes.ndim:
+        raise ValidationError(
+            f"Expected codes (..., K, N) and scales (..., groups, N); got {codes.shape} and {scales.shape}."
+        )
+    *batch, rows, columns = codes.shape
+    size = _group_size(group_size, kind, rows, scales.shape[-2], group_index is not None)
+    storage = Storage(kind, rows, size, arguments.result_dtype(dtype, "float32", "dtype"))
+    shapes = storage.shapes(batch, columns)
+    if scales.shape != shapes["scales"]:
+        raise ValidationError(
+            f"scales has shape {scales.shape}. Expected {shapes['scales']} for {codes.shape} in groups of {size} rows."
+        )
+    if zeros is not None:
+        zeros = _spread("zeros", _numbers("zeros", zeros), scales.shape, "(..., groups, N)")
+    if kind.scale == "e4m3":
+        whole = _numbers("tensor_scale", 1.0 if tensor_scale is None else tensor_scale).astype("float32")
+        whole = _spread("tensor_scale", whole, tuple(batch), "the leading axes")
+        tensor_scale = jnp.broadcast_to(whole[..., None, None], shapes["tensor_scale"])
+    if group_index is not None:
+        known = arguments.known(group_index)
+        index, is_no_group = _within("group_index", group_index, storage.groups, "groups")
+        # A row in no group is NaN.
+        index = index.astype("int32") if is_no_group is None else jnp.where(is_no_group, -1, index.astype("int32"))
+        if index.shape[-1:] != (rows,):
+            raise ValidationError(f"group_index has shape {index.shape}. Expected a group for each of {rows} rows.")
+        index = _spread("group_index", index, (*batch, rows), "(..., K)")[..., None]
+        group_index = None if known is not None and (known == np.arange(rows) // size).all() else index
+    packed = _with_room(Packed(_pack(codes, kind), scales, zeros, tensor_scale, group_index), kind)
+    if is_no_code is not None:
+        scales = packed.scales.astype("float32") if kind.scale == "float" and scales.dtype == "uint8" else packed.scales
+        packed = packed._replace(scales=_spoiled(scales, kind, is_no_code.any(-2, keepdims=True)))
+    return storage, packed
+
+
+def _words(name: str, value: Any) -> Array:
+    result = arguments.array(name, value, "integer")
+    if result.dtype.itemsize != 4 or result.ndim < 2:
+        raise ValidationError(f"{name} is {result.dtype}{list(result.shape)}. Expected a matrix of int32, as stored.")
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _down_columns(words: Array, format: Format) -> Array:
+    """The codes that the words of each column hold, lowest bits first."""
+    octets = (words[..., None, :] >> np.arange(0, 32, 8, dtype=words.dtype)[:, None]).astype("uint8")
+    stream = lax.collapse(octets, words.ndim - 2, words.ndim)
+    return packing.unpack(stream, format, words.shape[-2] * 32 // format.bits)
+
+
+@usual_promotion()
+def from_gptq(
+    qweight: Any, qzeros: Any, scales: Any, g_idx: Any, bits: Any, group_size: Any, checkpoint_format: Any, dtype: Any
+) -> tuple[Storage, Packed]:
+    if not isinstance(bits := arguments.number("bits", bits, "integer"), int) or bits not in (2, 3, 4, 8):
+        raise ValidationError(f"bits is {bits}. GPTQ has 2, 3, 4 or 8.")
+    if (version := str(checkpoint_format).lower()) not in ("gptq", "gptq_v2"):
+        raise ValidationError(f"checkpoint_format is {checkpoint_format!r}. Expected 'gptq' or 'gptq_v2'.")
+    kind, scales = FORMATS[f"int{bits}"], arguments.array("scales", scales, "float")
+    qweight, qzeros = _words("qweight", qweight), _words("qzeros", qzeros)
+    if qzeros.shape[:-1] != scales.shape[:-1] or not (
+        qweight.shape[-1] * bits == scales.shape[-1] * bits == qzeros.shape[-1] * 32
+    ):
+        raise ValidationError(
+            f"Expected qweight (K * bits / 32, N), qzeros (groups, N * bits / 32) and scales (groups, N), with bits = "
+            f"{bits}; got {qweight.shape}, {qzeros.shape} and {scales.shape}. Check bits, and that this is not AWQ."
+        )
+    if version == "gptq" and bits != 3:
+        # A 1 for each field was subtracted from the whole word, so a zero point of 0 has borrowed from the next.
+        qzeros += np.asarray((2**32 - 1) // (2**bits - 1), qzeros.dtype)
+    zeros = _down_columns(qzeros.mT, kind).mT
+    if version == "gptq" and bits == 3:
+        zeros = (zeros + 1) & np.uint8(7)
+    return from_codes(
+        _down_columns(qweight, kind), scales, zeros, kind.name, _without_minus_one(group_size), None, g_idx, dtype
+    )
+
+
+def _without_minus_one(group_size: Any) -> Any:
+    """Checkpoints write -1 for one group."""
+    return 2**31 if isinstance(group_size, int | np.integer) and group_size == -1 else group_size
+
+
+@jax.jit
+def _awq_codes(words: Array) -> Array:
+    nibbles = (words[..., None] >> (4 * _AWQ_NIBBLES).astype(words.dtype)) & 15
+    return lax.collapse(nibbles.astype("uint8"), words.ndim - 1)
+
+
+@usual_promotion()
+def from_awq(qweight: Any, qzeros: Any, scales: Any, group_size: Any, dtype: Any) -> tuple[Storage, Packed]:
+    qweight, qzeros = _words("qweight", qweight), _words("qzeros", qzeros)
+    scales = arguments.array("scales", scales, "float")
+    if scales.shape != (*qzeros.shape[:-1], qzeros.shape[-1] * 8) or qweight.shape[-1] != qzeros.shape[-1]:
+        raise ValidationError(
+            "Expected the GEMM layout: qweight (K, N / 8), qzeros (groups, N / 8) and scales (groups, N); "
+            f"got {qweight.shape}, {qzeros.shape} and {scales.shape}."
+        )
+    return from_codes(
+        _awq_codes(qweight), scales, _awq_codes(qzeros), "int4", _without_minus_one(group_size), None, None, dtype
+    )
+
+
+@usual_promotion()
+def from_mxfp4(blocks: Any, scales: Any, dtype: Any) -> tuple[Storage, Packed]:
+    blocks, scales = arguments.array("blocks", blocks), _scale_bytes(scales, FORMATS["mxfp4"])
+    if blocks.dtype != "uint8" or scales.ndim < 2 or blocks.shape != (*scales.shape, 16):
+        raise ValidationError(
+            "Expected uint8 blocks (..., N, K / 32, 16) and scales (..., N, K / 32); "
+            f"got {blocks.dtype}{list(blocks.shape)} and {scales.shape}."
+        )
+    stream = lax.collapse(blocks, blocks.ndim - 2).mT
+    codes = _unpack(stream, FORMATS["mxfp4"], 2 * stream.shape[-2])
+    return from_codes(codes, scales.mT, None, "mxfp4", None, None, None, dtype)

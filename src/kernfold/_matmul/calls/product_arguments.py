@@ -1,0 +1,120 @@
+"""Checking the arguments of the matrix products and losses, and bringing each into one form."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._core.jax import arguments
+from kernfold._core.jax.arguments import clipped
+from kernfold._core.jax.promotion import usual_promotion
+from kernfold._core.jax.pullback import with_pullback
+from kernfold._core.options import FLOAT_DTYPES
+from kernfold._core.runtime.arrays import Array
+from kernfold._matmul.calls.quantized import Quantized
+from kernfold._matmul.problems.formats import Packed, Storage
+
+
+def floats(name: str, value: Any) -> Array:
+    if isinstance(value, Quantized):
+        raise ValidationError(f"{name} is quantized, but must be an array here. Pass kf.dequantize({name}).")
+    result = arguments.array(name, value)
+    if result.dtype.name not in FLOAT_DTYPES:
+        raise ValidationError(f"{name} has dtype {result.dtype}. Cast it to one of {', '.join(FLOAT_DTYPES)}.")
+    return result
+
+
+def promoted(*arrays: Array) -> Any:
+    with usual_promotion():
+        return jnp.result_type(*(array.dtype for array in arrays))
+
+
+def integers(name: str, value: Any) -> tuple[Array, Any]:
+    """As int32, where what does not fit saturates, and as NumPy holds it unless it is traced or on other hosts."""
+    value = arguments.unconverted(name, value)
+    if not value.size:  # NumPy takes an empty list for floats.
+        value = value.astype("int32")
+    is_elsewhere = not isinstance(value, jax.core.Tracer) and not getattr(value, "is_fully_addressable", True)
+    return clipped(name, value, -(2**31), 2**31 - 1), None if is_elsewhere else arguments.known(value)
+
+
+def are_equal(values: Array, one: Array) -> Array:
+    """Integers and one integer, as `unconverted` gives them, compared exactly whatever their dtypes."""
+    if not values.size:
+        return jnp.zeros_like(values, bool)
+    if not isinstance(one, jax.core.Tracer):
+        limits, one = np.iinfo(values.dtype), int(one)
+        if not limits.min <= one <= limits.max:
+            return jnp.zeros_like(values, bool)
+        return jnp.asarray(values == np.asarray(one, values.dtype))
+    narrow = values.astype(one.dtype)
+    return (one == narrow) & (narrow.astype(values.dtype) == values) & ((narrow < 0) == (values < 0))
+
+
+def groups(group_sizes: Any, group_offset: Any, rows: int, held: int) -> tuple[Array, Array]:
+    """The sizes, and the offset as a scalar. `held` is the number of groups in w."""
+    sizes, concrete = integers("group_sizes", group_sizes)
+    offset, first = integers("group_offset", group_offset)
+    if sizes.ndim != 1 or len(sizes) < held:
+        raise ValidationError(f"group_sizes has shape {sizes.shape}. Expected a size for each of w's {held} groups.")
+    if offset.size != 1:
+        raise ValidationError(f"group_offset has shape {offset.shape}. Expected one number.")
+    if concrete is not None and (concrete < 0).any():
+        raise ValidationError(f"group_sizes holds {concrete.min()}. Expected sizes of 0 or more.")
+    if concrete is not None and (total := sum(concrete.tolist())) > rows:
+        raise ValidationError(f"group_sizes sums to {total}, but x has {rows} rows. Expected a sum of at most {rows}.")
+    if first is not None and not 0 <= first.item() <= len(sizes) - held:
+        raise ValidationError(
+            f"group_offset is {first.item()}. Expected 0 to {len(sizes) - held}, "
+            f"since w holds {held} of the {len(sizes)} groups in group_sizes."
+        )
+    return sizes, offset.reshape(())
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def bounds(sizes: Array, offset: Array, rows: int, held: int) -> Array:
+    """Where each of w's groups starts, and where the last ends. They ascend within [0, rows], whatever the sizes.
+
+    They are all -1 if the offset is out of range.
+    """
+    # The sum passes `rows` before it can wrap round, and the running maximum then holds it there.
+    ends = lax.cummax(jnp.minimum(jnp.cumsum(sizes.clip(0, rows), dtype="uint32"), rows)).astype("int32")
+    wanted = offset.clip(-held, len(sizes)) + jnp.arange(held + 1, dtype="int32")
+    is_valid = (offset >= 0) & (offset <= len(sizes) - held)
+    return jnp.where(is_valid, jnp.pad(ends, (1, 0))[wanted.clip(0, len(sizes))], -1)
+
+
+def parts(qw: Any) -> tuple[Storage, Packed]:
+    if not isinstance(qw, Quantized):
+        raise ValidationError(f"qw is of type {type(qw).__name__}. Expected a Quantized, as kf.quantize gives.")
+    storage, packed = qw._local()
+    storage = storage._replace(dtype=jnp.result_type(storage.dtype).name)
+    packed = jax.tree.map(lambda leaf: arguments.array("An array of qw", leaf), packed)
+    exact = {"codes": "uint8", "group_index": "int32"} | (
+        {} if storage.format.scale == "float" else {"scales": "uint8"}
+    )
+    for name, dtype in exact.items():
+        if (array := getattr(packed, name)) is not None and array.dtype != dtype:
+            raise ValidationError(
+                f"qw holds its {name} as {array.dtype}. Expected {dtype}. When you cast a model, leave integers alone."
+            )
+    return storage, packed
+
+
+def untrainable(w: Array) -> Array:
+    """The weights for `quantize`, with an error for a gradient that reaches them. It would say nothing of rounding."""
+
+    def refuse(*_: Any) -> Array:
+        raise UnsupportedError(
+            "A gradient has reached the weights through kf.quantize, whose rounding has none. To keep them fixed, "
+            "pass jax.lax.stop_gradient(w). To train them straight through, write "
+            "w + jax.lax.stop_gradient(kf.dequantize(kf.quantize(w, ...)) - w)."
+        )
+
+    return with_pullback(lambda _, w: w, refuse, None, w) if isinstance(w, jax.core.Tracer) else w

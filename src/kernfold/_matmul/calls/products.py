@@ -1,0 +1,182 @@
+"""`grouped_matmul`, `quantize`, `dequantize` and `quantized_matmul`. JAX is imported by their first call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from kernfold._core.dispatch.operations import operation
+from kernfold._core.errors import ValidationError
+from kernfold._core.options import call_options
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.sizes import Sizes
+from kernfold._matmul.calls.quantized import Quantized
+from kernfold._matmul.problems.formats import Storage, format_named
+from kernfold._matmul.problems.products import Product
+
+
+@operation
+def grouped_matmul(
+    x: Array,
+    w: Array | Quantized,
+    group_sizes: Array,
+    *,
+    group_offset: int | Array = 0,
+    transpose_w: bool = False,
+    out_dtype: Any = None,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+) -> Array:
+    """The first group_sizes[0] rows of x (M, K) times w[0], the next group_sizes[1] times w[1], and so on.
+
+    w is (G, K, N), or (G, N, K) with `transpose_w`, and may be quantized. It holds the groups from `group_offset`
+    on. The rows of other groups, and those past the last, give 0. The result is (M, N), by default in the dtype to
+    which x and w promote, or in x's if w is quantized.
+    """
+    import jax.numpy as jnp
+
+    from kernfold._core.dispatch.routines import run
+    from kernfold._core.jax import arguments
+    from kernfold._core.jax.arguments import result_dtype
+    from kernfold._core.jax.auto_axes import on_any_mesh, split_of
+    from kernfold._matmul.backends.scaling import in_range
+    from kernfold._matmul.calls import product_arguments as checked
+    from kernfold._matmul.dispatch.ops import OPS
+
+    options, transpose_w = call_options(backend, config), arguments.flag("transpose_w", transpose_w)
+    x = checked.floats("x", x)
+    if isinstance(w, Quantized):
+        (storage, weights), dtype = checked.parts(w), x.dtype
+        shape, split = w.shape, split_of(weights.codes)
+    else:
+        storage, weights = None, checked.floats("w", w)
+        shape, split, dtype = weights.shape, split_of(weights), checked.promoted(x, weights)
+    inner, outer = (2, 1) if transpose_w else (1, 2)
+    if x.ndim != 2 or len(shape) != 3 or x.shape[1] != shape[inner]:
+        fits_swapped = x.ndim == 2 and len(shape) == 3 and x.shape[1] == shape[outer]
+        raise ValidationError(
+            f"Expected x (M, K) and w {'(G, N, K)' if transpose_w else '(G, K, N)'}; got {x.shape} and {shape}."
+            + f" These fit transpose_w={not transpose_w}." * fits_swapped
+        )
+    sizes, offset = checked.groups(group_sizes, group_offset, len(x), shape[0])
+    problem = Product(result_dtype(out_dtype, dtype), storage, transpose_w)
+
+    def product(x: Array, w: Any, sizes: Array, offset: Array) -> Array:
+        if 0 in (*x.shape, *shape):
+            return jnp.zeros_like(x, problem.dtype, (len(x), shape[outer]))
+
+        def multiply(problem: Product, *arrays: Any) -> Array:
+            pairs = Sizes((), len(x), shape[outer])
+            return run(OPS["grouped_matmul"], options, problem, pairs, arrays)
+
+        bounds = checked.bounds(sizes, offset, len(x), shape[0])
+        return in_range(multiply, problem, x.astype(dtype), w if storage else w.astype(dtype), bounds)
+
+    return on_any_mesh(product, (split_of(x)[0], split[outer]), x, weights, sizes, offset)
+
+
+@operation
+def quantize(
+    w: Array,
+    format: str,
+    group_size: int | None = None,
+    *,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+) -> Quantized:
+    """w (..., K, N), rounded to the nearest values of a format, with a scale for each `group_size` rows of a column.
+
+    The formats are int2 to int8, nf4, fp8, mxfp4, mxfp8, nvfp4 and nvfp8. A group is by default 32 rows for mx, 16
+    for nv, and otherwise all K. It returns a `Quantized`. A gradient that reaches w through it is refused.
+    """
+    from kernfold._core.dispatch.routines import run
+    from kernfold._core.jax.auto_axes import on_any_mesh, split_of
+    from kernfold._matmul.calls import product_arguments as checked
+    from kernfold._matmul.calls import quantized_arguments
+    from kernfold._matmul.dispatch.ops import OPS
+
+    options, kind, w = call_options(backend, config), format_named(format), checked.floats("w", w)
+    if w.ndim < 2:
+        raise ValidationError(f"w has shape {w.shape}. Expected (..., K, N).")
+    quantized_arguments.require_finite("w", w)
+    *batch, rows, columns = w.shape
+    storage = Storage(kind, rows, quantized_arguments.group_size(group_size, kind, rows), w.dtype.name)
+
+    def convert(w: Array) -> Any:
+        return run(OPS["quantize"], options, storage, Sizes(tuple(batch), rows, columns), [w])
+
+    *leading, _, last = split_of(w)
+    return Quantized(storage, on_any_mesh(convert, (*leading, None, last), checked.untrainable(w)))
+
+
+@operation
+def dequantize(
+    qw: Quantized, dtype: Any = None, *, backend: str | None = None, config: Mapping[str, int] | None = None
+) -> Array:
+    """The weights (..., K, N) that `qw` stands for, by default in `qw.dtype`."""
+    from kernfold._core.dispatch.routines import run
+    from kernfold._core.jax.arguments import result_dtype
+    from kernfold._core.jax.auto_axes import on_any_mesh, split_of
+    from kernfold._matmul.calls import product_arguments as checked
+    from kernfold._matmul.dispatch.ops import OPS
+
+    options = call_options(backend, config)
+    storage, packed = checked.parts(qw)
+    storage = storage._replace(dtype=result_dtype(dtype, storage.dtype, "dtype"))
+    sizes = Sizes(qw.shape[:-2], *qw.shape[-2:])
+
+    def convert(packed: Any) -> Array:
+        return run(OPS["dequantize"], options, storage, sizes, [packed])
+
+    *leading, _, last = split_of(packed.codes)
+    return on_any_mesh(convert, (*leading, None, last), packed)
+
+
+@operation
+def quantized_matmul(
+    x: Array,
+    qw: Quantized,
+    *,
+    out_dtype: Any = None,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+) -> Array:
+    """x (..., K) times the weights (K, N), in x's dtype, without decoding them all at once.
+
+    Weights (B, K, N) take x (B, M, K), where B may be several axes. Gradients are as through `dequantize`.
+    """
+    import jax
+    import jax.numpy as jnp
+
+    from kernfold._core.dispatch.routines import run
+    from kernfold._core.jax.arguments import result_dtype
+    from kernfold._core.jax.auto_axes import on_any_mesh, split_of
+    from kernfold._matmul.backends.scaling import in_range
+    from kernfold._matmul.calls import product_arguments as checked
+    from kernfold._matmul.dispatch.ops import OPS
+
+    options, x = call_options(backend, config), checked.floats("x", x)
+    storage, packed = checked.parts(qw)
+    batch, columns = qw.shape[:-2], qw.shape[-1]
+    if x.shape[-1:] != (storage.rows,) or (batch and x.shape[:-2] != batch):
+        expected = "x (B, M, K) and qw (B, K, N)" if batch else "x (..., K) and qw (K, N)"
+        raise ValidationError(f"Expected {expected}; got {x.shape} and {qw.shape}.")
+    problem = Product(result_dtype(out_dtype, x.dtype), storage)
+
+    def product(x: Array, packed: Any) -> Array:
+        shape, rows = (*x.shape[:-1], columns), math.prod(x.shape[:-1])
+        if 0 in (*x.shape, columns):
+            return jnp.zeros_like(x, problem.dtype, shape)
+
+        def multiply(problem: Product, *arrays: Any) -> Array:
+            return run(OPS["quantized_matmul"], options, problem, Sizes(batch, rows, columns), arrays)
+
+        return in_range(multiply, problem, x.reshape(rows, storage.rows), packed).reshape(shape)
+
+    def mapped(x: Array, packed: Any) -> Array:
+        if packed.codes.ndim == 2:
+            return product(x, packed)
+        return jax.vmap(mapped)(x, packed)
+
+    return on_any_mesh(mapped, (*split_of(x)[:-1], split_of(packed.codes)[-1]), x, packed)

@@ -1,0 +1,164 @@
+"""`Quantized`: packed weights as a pytree. JAX is imported when the first is made."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+
+from kernfold._core import threads
+from kernfold._core.dispatch.operations import OPERATIONS
+from kernfold._core.errors import ValidationError
+from kernfold._core.runtime.arrays import Array, numpy_dtype
+from kernfold._matmul.problems.formats import Packed, Storage
+
+
+class Quantized:
+    """Weights (..., K, N) in a quantized format. `kf.quantize`, `load` and the `from_` methods make them.
+
+    It is a pytree whose arrays have the weights' rank and leading axes, so it can be stacked, mapped, scanned over
+    and sharded. What the arrays hold is private.
+    """
+
+    __array_ufunc__ = None  # So NumPy leaves `x @ qw` to this class.
+
+    def __init__(self, storage: Storage, packed: Packed) -> None:
+        if not isinstance(storage, Storage):
+            raise ValidationError("Make a Quantized with kf.quantize, Quantized.load or Quantized.from_codes.")
+        _register()
+        self._storage, self._packed = storage, packed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Quantized, (self._storage, self._packed)
+
+    def __rmatmul__(self, x: Array) -> Array:
+        return OPERATIONS["quantized_matmul"](x, self)
+
+    @property
+    def format(self) -> str:
+        """The format's name, as `quantize` takes it."""
+        return self._storage.format.name
+
+    @property
+    def group_size(self) -> int:
+        """The rows of a column that share a scale."""
+        return self._storage.group_size
+
+    @property
+    def dtype(self) -> Any:
+        """That of the decoded weights."""
+        return np.dtype(numpy_dtype(self._storage.dtype))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the decoded weights, (..., K, N)."""
+        storage, packed = self._local()
+        return (*packed.codes.shape[:-2], storage.rows, packed.codes.shape[-1])
+
+    @property
+    def ndim(self) -> int:
+        """The length of `shape`."""
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the codes and all that goes with them."""
+        return sum(array.size * array.dtype.itemsize for array in self._packed if array is not None)
+
+    def __repr__(self) -> str:
+        try:
+            held = f"shape={self.shape}"
+        except (AttributeError, ValidationError):  # A pytree may hold anything, such as shardings.
+            held = repr(self._packed)
+        return f"Quantized({self.format}, {held}, group_size={self.group_size}, dtype={self._storage.dtype})"
+
+    def _local(self) -> tuple[Storage, Packed]:
+        return self._storage.held_by(self._packed), self._packed
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: Array,
+        scales: Array,
+        zeros: Array | None = None,
+        *,
+        format: str,
+        group_size: int | None = None,
+        tensor_scale: Array | None = None,
+        group_index: Array | None = None,
+        dtype: Any = "float32",
+    ) -> Quantized:
+        """From one code for each weight, (..., K, N), and scales (..., groups, N). Nothing is rounded again.
+
+        Integer formats need `zeros`, which broadcast to the scales. nv formats may have a `tensor_scale` for each
+        matrix, which multiplies. compressed-tensors' `weight_global_scale` divides, so pass its inverse.
+        `group_index` (..., K) gives each row's group, if groups are not runs of `group_size` rows.
+        """
+        from kernfold._matmul.calls import checkpoints
+
+        return Quantized(
+            *checkpoints.from_codes(codes, scales, zeros, format, group_size, tensor_scale, group_index, dtype)
+        )
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: Array,
+        qzeros: Array,
+        scales: Array,
+        g_idx: Array | None = None,
+        *,
+        bits: int = 4,
+        group_size: int | None = None,
+        checkpoint_format: str = "gptq",
+        dtype: Any = "float32",
+    ) -> Quantized:
+        """From a GPTQ layer's tensors. "gptq" stores zero points less one, and "gptq_v2" stores them as they are."""
+        from kernfold._matmul.calls import checkpoints
+
+        return Quantized(
+            *checkpoints.from_gptq(qweight, qzeros, scales, g_idx, bits, group_size, checkpoint_format, dtype)
+        )
+
+    @classmethod
+    def from_awq(
+        cls, qweight: Array, qzeros: Array, scales: Array, *, group_size: int | None = None, dtype: Any = "float32"
+    ) -> Quantized:
+        """From a 4-bit AWQ layer's tensors, in the GEMM layout."""
+        from kernfold._matmul.calls import checkpoints
+
+        return Quantized(*checkpoints.from_awq(qweight, qzeros, scales, group_size, dtype))
+
+    @classmethod
+    def from_mxfp4(cls, blocks: Array, scales: Array, *, dtype: Any = "float32") -> Quantized:
+        """Weights (..., K, N) from gpt-oss's uint8 blocks (..., N, K / 32, 16) and scales (..., N, K / 32)."""
+        from kernfold._matmul.calls import checkpoints
+
+        return Quantized(*checkpoints.from_mxfp4(blocks, scales, dtype))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, at exactly this path. If that fails, a file that was there stays as it was."""
+        from kernfold._matmul.calls import quantized_file
+
+        quantized_file.save(*self._local(), path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Quantized:
+        """Read what `save` wrote, in this or an earlier release."""
+        from kernfold._matmul.calls import quantized_file
+
+        return Quantized(*quantized_file.load(path))
+
+
+@threads.once
+def _register() -> None:
+    from jax import tree_util
+
+    keys = [tree_util.GetAttrKey(name) for name in Packed._fields]
+    tree_util.register_pytree_with_keys(
+        Quantized,
+        lambda qw: (list(zip(keys, qw._packed, strict=True)), qw._storage),
+        lambda storage, arrays: Quantized(storage, Packed(*arrays)),
+        lambda qw: (qw._packed, qw._storage),
+    )

@@ -1,0 +1,40 @@
+"""Checking what quantized weights are made from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from kernfold._core.errors import ValidationError
+from kernfold._core.jax import arguments
+from kernfold._core.runtime.arrays import Array
+from kernfold._matmul.problems.formats import Format
+
+
+def require_finite(name: str, value: Array) -> None:
+    """Traced values pass."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    with jax.ensure_compile_time_eval():
+        count = int(_count_not_finite(value))
+    if count:
+        raise ValidationError(
+            f"{name} holds NaN, an infinity or a value past float32's range, in {count} of its {value.size} entries. "
+            "Expected finite values: repair them first, for example with jnp.nan_to_num."
+        )
+
+
+@jax.jit
+def _count_not_finite(value: Array) -> Array:
+    return (~jnp.isfinite(value.astype("float32"))).astype("float32").sum()
+
+
+def group_size(value: Any, format: Format, rows: int) -> int:
+    """A group that is longer than the matrix is the same as one that is as long."""
+    if value is not None:
+        value = arguments.number("group_size", value, "integer")
+        if not isinstance(value, int) or value < 1:
+            raise ValidationError(f"group_size is {value}. Expected None or at least 1, and static under jit.")
+    return max(min(value or format.block or rows, rows), 1)

@@ -1,0 +1,1 @@
+"""The backends of each operation, and how they are checked."""

@@ -1,0 +1,44 @@
+"""The backends of each operation, fastest first."""
+
+from __future__ import annotations
+
+from kernfold._core.dispatch.backend import Routine
+from kernfold._core.dispatch.op import Op
+from kernfold._matmul.backends import pallas
+from kernfold._matmul.backends.conversions import Conversion
+from kernfold._matmul.backends.packing import decode, encode
+from kernfold._matmul.backends.pallas.collective import Pallas
+from kernfold._matmul.backends.reference import products as reference
+from kernfold._matmul.backends.reference.collective import Reference
+from kernfold._matmul.backends.triton import Triton
+from kernfold._matmul.backends.xla.collective import Xla
+from kernfold._matmul.backends.xla.grouped import Grouped
+from kernfold._matmul.backends.xla.losses import CrossEntropy, Divergence
+from kernfold._matmul.backends.xla.quantized import QuantizedProduct
+from kernfold._matmul.dispatch.probes import PROBES
+
+_COLLECTIVE: dict[str, Routine] = {"pallas": Pallas(), "xla": Xla(), "reference": Reference()}
+_BACKENDS: dict[str, dict[str, Routine]] = {
+    "grouped_matmul": {
+        "pallas": pallas.Grouped(fallback=Grouped()),
+        "triton": Triton(fallback=Grouped()),
+        "xla": Grouped(),
+        "reference": reference.Grouped(),
+    },
+    "quantized_matmul": {
+        "triton": Triton(fallback=QuantizedProduct()),
+        "xla": QuantizedProduct(),
+        "reference": reference.QuantizedProduct(),
+    },
+    "quantize": {"xla": Conversion(encode, "float32"), "reference": Conversion(encode, "float64")},
+    "dequantize": {"xla": Conversion(decode, "float32"), "reference": Conversion(decode, "float64")},
+    "linear_cross_entropy": {
+        "pallas": pallas.CrossEntropy(fallback=CrossEntropy()),
+        "xla": CrossEntropy(),
+        "reference": reference.CrossEntropy(),
+    },
+    "linear_kl_divergence": {"xla": Divergence(), "reference": reference.Divergence()},
+    "all_gather_matmul": _COLLECTIVE,
+    "reduce_scatter_matmul": _COLLECTIVE,
+}
+OPS = {name: Op(name, backends, PROBES.get(name)) for name, backends in _BACKENDS.items()}

@@ -1,0 +1,29 @@
+"""The small calls by which kernels are checked on hardware where they have never run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from kernfold._core.dispatch.operations import OPERATIONS
+from kernfold._core.dispatch.probe import TOKENS, WIDTH, Probe, unit
+from kernfold._core.runtime.arrays import Array
+
+_HEAD = (TOKENS, 2 * WIDTH), (2 * WIDTH, 5 * WIDTH)
+
+
+def _quantized_matmul(operation: Any, x: Array, w: Array) -> Any:
+    packed = OPERATIONS["quantize"](jax.lax.stop_gradient(w), "int4", 128, backend="xla")
+    return operation(x, packed), operation(x[:3], packed)
+
+
+PROBES = {
+    "grouped_matmul": Probe(
+        lambda call, x, w: call(x, w, np.array([150, 0, 131], "int32")), (_HEAD[0], (3, *_HEAD[1]))
+    ),
+    "quantized_matmul": Probe(_quantized_matmul, _HEAD),
+    "linear_cross_entropy": Probe(lambda call, hidden, w: call(hidden, unit(w), 2 * np.arange(TOKENS)), _HEAD),
+    "linear_kl_divergence": Probe(lambda call, a, w, b, u: call(a, unit(w), b, unit(u)), _HEAD * 2),
+}

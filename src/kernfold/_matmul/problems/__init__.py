@@ -1,0 +1,1 @@
+"""What is static in a call."""

@@ -1,0 +1,1 @@
+"""Reductions of a formula over all pairs, and linear solves with its matrix."""

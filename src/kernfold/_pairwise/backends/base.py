@@ -1,0 +1,116 @@
+"""What a backend of formulas is, and the kernel that the code-generating ones share."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kernfold._core.dispatch.backend import Config, Implementation
+from kernfold._core.ir import graph
+from kernfold._core.runtime.arrays import Array, Arrays, Target
+from kernfold._core.runtime.native import Launch, Program
+from kernfold._core.sizes import Sizes
+from kernfold._pairwise.problems.numerics import Lowered, Numerics, with_accumulators, with_fast_arithmetic
+from kernfold._pairwise.problems.problem import Problem
+from kernfold._pairwise.template import kernel
+from kernfold._pairwise.template.layout import LARGE, MAX_UNROLL, Layout, Tiling
+
+NOT_EXPORTED = "an exported program cannot call kernels that live in this process"
+
+
+class Job(NamedTuple):
+    """Everything that a kernel depends on. Sizes enter only by a few classes."""
+
+    problem: Problem
+    rank: int  # the number of batch axes
+    numerics: Numerics
+    target: Target
+    # From which width on vectors are worth packing for tensor cores. None if the call is too small.
+    least_width: int | None = None
+    # For `configure` alone: the rows in 32s, if they are so few that idle lanes would slow a long call.
+    row_warps: int | None = None
+    # If the problem has been planned for tensor cores, the one that was asked for.
+    written: Problem | None = None
+
+
+class Kernel(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def source(self) -> str:
+        """What `explain` shows. Asking for it compiles nothing."""
+
+    @abc.abstractmethod
+    def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+        """The problem's results, none of which is empty."""
+
+
+class FormulaBackend(Implementation[Job]):
+    def device_name(self, job: Job) -> str | None:
+        """The device that runs the job, if the backend chooses it. Otherwise it is the one that holds the arrays."""
+        return None
+
+    def least_pruned_pairs(self, target: Target) -> float:
+        """From how many pairs on it costs under 3% to look whether pruning pays. Infinite where it is not measured."""
+        return math.inf
+
+    @abc.abstractmethod
+    def build(self, job: Job, config: Config) -> Kernel: ...
+
+
+TILING_CHOICES: Mapping[str, Sequence[int]] = {
+    "rows": range(1, 17),
+    "columns": (1, 2, 4, 8, 16),
+    "tile": (16, 32, 64, 128, 256, 512, 1024),
+    "unroll": range(1, MAX_UNROLL + 1),
+}
+
+
+def lowered(problem: Problem, numerics: Numerics) -> Problem:
+    """The problem as generated code computes it."""
+    return _forms(problem, None, numerics, False).fast
+
+
+@functools.lru_cache(maxsize=64)
+def _forms(problem: Problem, written: Problem | None, numerics: Numerics, shortcuts: bool) -> Lowered:
+    written = with_accumulators((written or problem).without_hints, numerics)
+    # With fast_math, a hint and the pass before it may round a value differently.
+    problem = problem if problem.tree and not numerics.fast_math else problem.without_hints
+    return with_fast_arithmetic(with_accumulators(problem, numerics), written, numerics, shortcuts)
+
+
+class GeneratedKernel(Kernel):
+    """The template, in some language. Subclasses print it, load it and choose the grid."""
+
+    # Whether the lanes of a block are always a multiple of `WARP`.
+    whole_warps = False
+
+    def __init__(self, job: Job, config: Config, inline_numbers: bool = False, shared_bytes: int = 0) -> None:
+        self.job, self.config = job, config
+        forms = _forms(job.problem, job.written, job.numerics, bool(config.get("shortcuts")))
+        problem = forms.fast
+        tiling = Tiling(**{name: config[name] for name in Tiling._fields if name in config})
+        self.layout = Layout(forms, tiling, job.rank, inline_numbers, self.whole_warps)
+        # The warps of a pruned kernel go their own ways, so they cannot wait for each other at a shared tile.
+        self.stages = kernel.stages(self.layout, job.numerics, 0 if problem.tree else shared_bytes)
+        self.large = graph.size(problem.results, tiling.unroll) > LARGE
+        self._positions = [node.attr.position for node in self.layout.inputs]
+        self._launch = functools.lru_cache(maxsize=32)(self._plan)
+
+    @property
+    @abc.abstractmethod
+    def program(self) -> Program: ...
+
+    @abc.abstractmethod
+    def grid(self, sizes: Sizes) -> tuple[int, int]:
+        """The lanes in a block, and into how many spans to cut the columns."""
+
+    def _plan(self, shapes: tuple[tuple[int, ...], ...], sizes: Sizes) -> Launch:
+        return self.layout.launch(shapes, sizes, *self.grid(sizes))
+
+    def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+        launch = self._launch(tuple([operand.shape for operand in operands]), sizes)
+        inputs = [operands[position] for position in self._positions]
+        return arrays.call_native(self.program, launch, inputs, operands[0], self.job.target, len(self.layout.results))

@@ -1,0 +1,137 @@
+"""NVIDIA GPUs: the template as CUDA C, compiled by NVRTC."""
+
+from __future__ import annotations
+
+import functools
+
+from kernfold._core.codegen import c
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.runtime import cuda
+from kernfold._core.runtime.arrays import Target
+from kernfold._core.runtime.native import Hardware, Program
+from kernfold._pairwise.backends import tiled_matmul, wide_kernel
+from kernfold._pairwise.backends.base import NOT_EXPORTED, Job, Kernel
+from kernfold._pairwise.backends.gpu import CUDA_LIKE, SHARED_BYTES, GpuImplementation, GpuKernel
+from kernfold._pairwise.problems import wide
+from kernfold._pairwise.problems.problem import Problem
+from kernfold._pairwise.template import tensor_cores
+from kernfold._pairwise.template.layout import PACK
+
+# What is left for the columns' own values beside the tensor cores' tiles.
+_STAGED_BYTES = 8 << 10
+_PREAMBLE = """\
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fffffff)
+#define APPROXIMATE(name, instruction) \\
+  __device__ inline float name(float a) { asm(instruction " %0, %0;" : "+f"(a)); return a; }
+APPROXIMATE(fast_exp2, "ex2.approx.ftz.f32")
+APPROXIMATE(fast_sqrt, "sqrt.approx.f32")
+APPROXIMATE(fast_rsqrt, "rsqrt.approx.f32")
+__device__ inline float fast_div(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+"""
+
+DIALECT = CUDA_LIKE._replace(
+    preamble=CUDA_LIKE.preamble + _PREAMBLE,
+    operations={
+        ("in_every_lane", "bool"): "__all_sync(0xffffffff, {0})",
+        ("fast_exp2", "float32"): "fast_exp2({0})",
+        ("fast_sqrt", "float32"): "fast_sqrt({0})",
+        ("fast_rsqrt", "float32"): "fast_rsqrt({0})",
+        ("fast_rsqrt", "float64"): "rsqrt({0})",
+        ("fast_div", "float32"): "fast_div({0}, {1})",
+    },
+)
+
+
+class CudaKernel(GpuKernel):
+    @property
+    def dialect(self) -> c.Dialect:
+        return DIALECT
+
+    @property
+    def hardware(self) -> Hardware:
+        return cuda.gpu(self.job.target.ordinal)
+
+    def load(self, source: str, names: tuple[str, ...]) -> Program:
+        return _load(source, names, self.hardware.architecture)
+
+
+class _OnTensorCores(CudaKernel):
+    """The template for a problem that `wide.plan` has made. Its blocks have one size, and a row for each lane."""
+
+    def __init__(self, job: Job, config: Config, inline_numbers: bool) -> None:
+        fixed = {"rows": 1, "tile": max(config["tile"], PACK), "threads": tensor_cores.THREADS}
+        super().__init__(job, {**config, **fixed}, inline_numbers, _STAGED_BYTES)
+
+    @property
+    def dialect(self) -> c.Dialect:
+        return DIALECT._replace(preamble=DIALECT.preamble + tensor_cores.header())
+
+    def threads(self, length: int) -> int:
+        return tensor_cores.THREADS
+
+    def load(self, source: str, names: tuple[str, ...]) -> Program:
+        # Only a cubin for exactly this GPU may have wgmma.
+        architecture = {"sm_90": "sm_90a"}.get(self.hardware.architecture, self.hardware.architecture)
+        return _load(source, names, architecture, 4 * tensor_cores.shared_words(self.job.problem)[-1])
+
+
+class Cuda(GpuImplementation):
+    votes = True
+
+    def why_unavailable(self) -> str | None:
+        return cuda.why_unavailable()
+
+    def why_unsupported(self, job: Job) -> str | None:
+        if job.target.exported:
+            return NOT_EXPORTED
+        copies = job.target.platform == "cpu" and job.target.framework != "JAX"
+        if job.target.platform != "cuda" and not copies:
+            return f"the arrays are on the {job.target.platform} platform, not on an NVIDIA GPU"
+        return None
+
+    def device_name(self, job: Job) -> str | None:
+        return cuda.gpu(job.target.ordinal).name
+
+    def has_run_here(self, job: Job) -> bool:
+        return cuda.gpu(job.target.ordinal).architecture == "sm_90"
+
+    def least_pruned_pairs(self, target: Target) -> float:
+        # Arrays are sorted where they are, and the host is slow at that.
+        return 2**37 if target.platform == "cuda" else 2**41
+
+    def configure(self, job: Job) -> Config:
+        if not (plan := _plan(job)):
+            return tiled_matmul.configured(job, super().configure(job))
+        return wide_kernel.configure(super().configure(job._replace(problem=plan.problem)), plan)
+
+    def build(self, job: Job, config: Config) -> Kernel:
+        inline_numbers = job.target.framework != "JAX"
+        if not (plan := _plan(job)):
+            return tiled_matmul.or_else(CudaKernel(job, config, inline_numbers, SHARED_BYTES))
+        inner = _OnTensorCores(job._replace(problem=plan.problem, written=job.problem), config, inline_numbers)
+        return wide_kernel.WideKernel(self, job, plan, inner, functools.partial(_load_for, job.target.ordinal))
+
+
+def _plan(job: Job) -> wide.Plan | None:
+    """Tensor cores sum in their own way, so they stay out of what the options ask to be summed in another."""
+    numerics = job.numerics
+    if not (job.least_width and numerics.fp_contract) or int(cuda.gpu(job.target.ordinal).architecture[3:]) < 80:
+        return None
+    with_sums = numerics.sum_scheme != "kahan" and numerics.acc_dtype != "float64"
+    return _planned(job.problem, job.least_width, with_sums, cuda.most_shared_bytes(job.target.ordinal) - _STAGED_BYTES)
+
+
+@functools.lru_cache(maxsize=512)
+def _planned(problem: Problem, least_width: int, with_sums: bool, room: int) -> wide.Plan | None:
+    return wide.plan(
+        problem, least_width, with_sums, lambda planned: 4 * tensor_cores.shared_words(planned)[-1] <= room
+    )
+
+
+def _load_for(ordinal: int, source: str, names: tuple[str, ...]) -> Program:
+    return _load(DIALECT.preamble + source, names, cuda.gpu(ordinal).architecture)
+
+
+# A launch may still be queued when its kernel leaves our other caches, so nothing is unloaded.
+_load = functools.cache(cuda.CudaProgram)

@@ -1,0 +1,101 @@
+"""CPUs: the template as LLVM IR, with one row in each element of a vector register."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+
+from kernfold._core import threads
+from kernfold._core.codegen import llvm
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.ir import graph
+from kernfold._core.runtime import cpu
+from kernfold._core.runtime.arrays import Target
+from kernfold._core.runtime.native import Program
+from kernfold._core.sizes import Sizes, ceil_div
+from kernfold._pairwise.backends.base import (
+    NOT_EXPORTED,
+    TILING_CHOICES,
+    FormulaBackend,
+    GeneratedKernel,
+    Job,
+    Kernel,
+    lowered,
+)
+from kernfold._pairwise.problems.folds import Softmax
+from kernfold._pairwise.problems.problem import Problem
+from kernfold._pairwise.template.layout import LONGEST_HELD, columns_at_once, default_unroll, row_registers
+
+# Fixed, and not the number of threads, so that the threads do not change a result's bits.
+_BLOCKS = 64
+_LEAST_SPAN, _LONGEST_SPAN = 4096, 1 << 20
+
+
+class Llvm(FormulaBackend):
+    choices = {**TILING_CHOICES, "lanes": (2, 4, 8, 16)}
+
+    def why_unavailable(self) -> str | None:
+        return None if importlib.util.find_spec("llvmlite") else "llvmlite is not installed. Install it with pip."
+
+    def why_unsupported(self, job: Job) -> str | None:
+        if job.target.exported:
+            return NOT_EXPORTED
+        if job.target.platform != "cpu":
+            return f"the arrays are on the {job.target.platform} platform, not on the CPU"
+        return None
+
+    def has_run_here(self, job: Job) -> bool:
+        return "+avx2" in cpu.host().features.split(",")
+
+    def least_pruned_pairs(self, target: Target) -> float:
+        # JAX compiles the sort whether or not it then runs, which takes a second or two.
+        return math.inf if target.platform != "cpu" else 2**30 if target.framework == "JAX" else 2**28
+
+    def configure(self, job: Job) -> Config:
+        problem = lowered(job.problem, job.numerics)
+        unroll = default_unroll(problem)
+        double = any(node.dtype == "float64" for node in problem.operands)
+        fixed = {"tile": 128, "lanes": cpu.host().vector_bytes // (8 if double else 4)}
+        if blocked := _register_block(problem):
+            return {**blocked, **fixed}
+        # Softmax rescales its sums once for each group of columns, so it gains more from columns than from rows.
+        rescales = any(isinstance(fold.attr, Softmax) for fold in problem.folds)
+        held = row_registers(problem, unroll) // (2 if double else 1)
+        spare = 20 if cpu.host().vector_bytes == 64 else 10
+        rows = next((rows for rows in (4, 2) if rows * held <= spare and problem.cost < 200), 1)
+        # The clusters that share a block take turns, so with ranges a block is short.
+        rows = rows if problem.folds and not rescales and not problem.ranges else 1
+        columns = columns_at_once(problem, unroll, rows, 400 if rescales else 150)
+        return {"rows": rows, "columns": columns, "unroll": unroll, **fixed}
+
+    def build(self, job: Job, config: Config) -> Kernel:
+        return LlvmKernel(job, config)
+
+
+def _register_block(problem: Problem) -> Config | None:
+    """Wide vectors as loops, each shared by a block of pairs whose sums stay in registers, as in a matrix product."""
+    terms = [arg for fold in problem.folds for arg in fold.args]
+    unroll = max([4, *(fold.attr.slots for fold in problem.folds if fold.attr.slots <= LONGEST_HELD)])
+    wide = [node for node in graph.walk(terms) if node.axes & graph.J and node.dim > unroll]
+    # One that fits in the registers with a few others is better unrolled, and a loop computes every part of a `cat`.
+    fits = all(node.dim < cpu.host().vector_bytes // 4 for node in wide)
+    if fits or any(node.op == "cat" for node in wide) or graph.size(terms, unroll) > 100:
+        return None
+    rows, columns = (1, 8) if problem.ranges else (2, 4)
+    return {"rows": rows, "columns": columns, "unroll": unroll}
+
+
+class LlvmKernel(GeneratedKernel):
+    @threads.cached_property
+    def source(self) -> str:
+        return llvm.source(self.config["lanes"], self.layout.signature, self.stages, self.large)
+
+    @threads.cached_property
+    def program(self) -> Program:
+        return cpu.CpuProgram(self.source, tuple(self.stages), self.large)
+
+    def grid(self, sizes: Sizes) -> tuple[int, int]:
+        lanes = self.config["lanes"]
+        blocks = math.prod(sizes.batch) * ceil_div(sizes.rows, lanes * self.config["rows"])
+        enough = min(ceil_div(_BLOCKS, blocks), sizes.columns // _LEAST_SPAN)
+        return lanes, max(enough, ceil_div(sizes.columns, _LONGEST_SPAN))

@@ -1,0 +1,150 @@
+"""The oracle: NumPy in float64, straight from the definitions. It shares no pass with the other backends."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.ir import graph
+from kernfold._core.ir.graph import Node
+from kernfold._core.ir.primitives import PRIMITIVES
+from kernfold._core.runtime.arrays import Array, Arrays
+from kernfold._core.sizes import Sizes
+from kernfold._pairwise.backends.base import FormulaBackend, Job, Kernel
+from kernfold._pairwise.problems.folds import Fold, Minimum, Smallest, Softmax, Sum
+from kernfold._pairwise.problems.problem import Problem
+
+# Rows are taken in bands, so that all the arrays of a band hold about this many numbers.
+_BAND_NUMBERS = 1 << 24
+
+
+class Reference(FormulaBackend):
+    def build(self, job: Job, config: Config) -> Kernel:
+        return ReferenceKernel(job.problem.without_hints)
+
+
+class ReferenceKernel(Kernel):
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+
+    @property
+    def source(self) -> str:
+        return graph.listing(self._problem.results)
+
+    def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+        return arrays.call_numpy(self._compute, operands, self._problem.blanks(sizes))
+
+    def _compute(self, *operands: Array) -> list[Array]:
+        problem = self._problem
+        sizes = problem.sizes([operand.shape for operand in operands])
+        results = [np.empty(*blank) for blank in problem.blanks(sizes)]
+        if problem.has_batched_ranges(operands):
+            for index in np.ndindex(sizes.batch):
+                for result, entry in zip(results, self._compute(*problem.batch_entry(operands, index)), strict=True):
+                    result[index] = entry
+            return results
+        with np.errstate(all="ignore"):
+            for rows, columns in self._bands(operands, sizes):
+                # Every value is (..., rows, columns, dim), with length 1 where it does not vary.
+                values: dict[Node, Array] = {}
+                for node in problem.nodes:
+                    values[node] = _value(node, [values[arg] for arg in node.args], operands, rows, columns)
+                for result, node in zip(results, problem.results, strict=True):
+                    (result if problem.matrix else result[..., None, :])[..., rows, :, :] = values[node]
+        return results
+
+    def _bands(self, operands: Sequence[Array], sizes: Sizes) -> Iterator[tuple[slice, Array]]:
+        """Some rows, and the columns that all of them visit."""
+        spans, intervals = np.tile([0, 1], (sizes.rows, 1)), np.array([[0, sizes.columns]])
+        if self._problem.ranges:
+            spans, intervals = (np.asarray(operands[node.attr.position]) for node in self._problem.ranges)
+        changes = np.flatnonzero(np.diff(spans, axis=0).any(axis=1)) + 1
+        for first, last in itertools.pairwise([0, *changes, sizes.rows]):
+            columns = np.concatenate([np.arange(0), *(np.arange(*each) for each in intervals[slice(*spans[first])])])
+            band = max(1, _BAND_NUMBERS // (math.prod(sizes.batch) * max(len(columns), 1) * self._problem.cost))
+            for top in range(first, last, band):
+                yield slice(top, min(top + band, last)), columns
+
+
+def _value(node: Node, args: list[Array], operands: Sequence[Array], rows: slice, columns: Array) -> Array:
+    dtype = "float64" if node.is_float else node.dtype
+    match node.op:
+        case "operand":
+            array = np.asarray(operands[node.attr.position])
+            array = array.swapaxes(-2, -3) if node.attr.axes == "ji" else array
+            array = array if "j" in node.attr.axes else array[..., None, :]
+            array = array[..., rows, :, :] if "i" in node.attr.axes else array[..., None, :, :]
+            return (array[..., columns, :] if "j" in node.attr.axes else array).astype(dtype)
+        case "const":
+            return np.full((1, 1, 1), node.attr, dtype)
+        case "index":
+            i, j = np.arange(rows.start, rows.stop, dtype=dtype), columns.astype(dtype)
+            return i[:, None, None] if node.attr == "i" else j[None, :, None]
+        case "iota":
+            return np.arange(node.dim, dtype=dtype)[None, None]
+        case "broadcast":
+            return np.repeat(args[0], node.dim, axis=-1)
+        case "slice":
+            return args[0][..., node.attr : node.attr + node.dim]
+        case "cat":
+            shape = np.broadcast_shapes(*(arg.shape[:-1] for arg in args))
+            return np.concatenate([np.broadcast_to(arg, (*shape, arg.shape[-1])) for arg in args], axis=-1)
+        case "reduce":
+            return getattr(np, PRIMITIVES[node.attr].meaning).reduce(args[0], axis=-1, keepdims=True)
+        case "cast":
+            return args[0].astype(dtype)
+        case "times":
+            return np.where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
+        case "pinned":
+            # A shift that is saved in float32 must stay close to the logit that it came from.
+            return np.where(abs(args[0]) > 2**28, args[0].astype(node.dtype), args[0])
+        case "fold":
+            shape = np.broadcast_shapes((1, len(columns)), *(arg.shape[:-1] for arg in args))
+            terms = (np.broadcast_to(arg, (*shape, arg.shape[-1])) for arg in args)
+            return _FOLDS.get(type(node.attr), _as_it_reduces)(node, *terms)
+        case "part":
+            return args[0][node.attr]
+    meaning = PRIMITIVES[node.op].meaning
+    return (getattr(np, meaning, None) or np.vectorize(getattr(math, meaning), "d"))(*args)
+
+
+def _as_it_reduces(fold: Node, *terms: Array) -> list[Array]:
+    """A fold with no plainer definition than its own, on all the columns at once."""
+    return [part.swapaxes(-1, -2) for part in fold.attr.reduce(np, *(term.swapaxes(-1, -2) for term in terms))]
+
+
+def _sum(fold: Node, values: Array) -> list[Array]:
+    return [values.sum(axis=-2, keepdims=True)]
+
+
+def _softmax(fold: Node, logits: Array, *weights: Array) -> list[Array]:
+    limit = np.finfo(fold.args[0].dtype).max
+    greatest = np.fmax.reduce(logits, axis=-2, keepdims=True, initial=-limit)
+    shift = np.minimum(greatest, limit).astype(fold.args[0].dtype).astype("float64")
+    shares = (np.where(logits == -np.inf, 0, np.exp(logits - shift) * weight) for weight in weights)
+    return [shift, *(share.sum(axis=-2, keepdims=True) for share in shares)]
+
+
+def _select(fold: Node, values: Array, indices: Array, nan_rank: int) -> list[Array]:
+    """The first `slots` candidates: by value, with NaN before or after the numbers."""
+    nothing, padding = (
+        graph.largest(fold.args[0].dtype).attr,
+        [(0, 0)] * (values.ndim - 2) + [(0, fold.attr.slots), (0, 0)],
+    )
+    values, indices = np.pad(values, padding, constant_values=nothing), np.pad(indices, padding)
+    rank = np.where(values == nothing, 2, np.where(np.isnan(values), nan_rank, 0))
+    order = np.lexsort((values, rank), axis=-2)[..., : fold.attr.slots, :]
+    values, indices = (np.take_along_axis(part, order, axis=-2) for part in (values, indices))
+    return [part.reshape(*part.shape[:-2], 1, -1) for part in (values, np.where(values == nothing, -1, indices))]
+
+
+_FOLDS: dict[type[Fold], Callable[..., list[Array]]] = {
+    Sum: _sum,
+    Softmax: _softmax,
+    Minimum: lambda fold, values, indices: _select(fold, values, indices, nan_rank=-1),
+    Smallest: lambda fold, values, indices: _select(fold, values, indices, nan_rank=1),
+}

@@ -1,0 +1,115 @@
+"""The operands of a pruned kernel: points in the order of a space-filling curve, and boxes round runs of them.
+
+This is written once, on the functions that NumPy, JAX, PyTorch and CuPy share, so the arrays stay on their device.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from kernfold._core.runtime.arrays import Array, Arrays
+from kernfold._core.sizes import Sizes
+from kernfold._pairwise.problems import pruning
+from kernfold._pairwise.problems.problem import Problem
+from kernfold._pairwise.problems.pruning import LEVELS
+
+_KEY_BITS = 62
+
+
+def tree_operands(arrays: Arrays, problem: Problem, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
+    """The operands of `pruning.with_tree(problem)`."""
+    xp, batch, entries = arrays.namespace, sizes.batch, math.prod(sizes.batch)
+
+    def listed(array: Array) -> Array:
+        """With the entries of the batch one after another. One sort then serves them all."""
+        return xp.broadcast_to(array, (*batch, *array.shape[-2:])).reshape(-1, array.shape[-1])
+
+    def batched(array: Array, length: int) -> Array:
+        return array.reshape(*batch, length, -1)
+
+    def within_entry(positions: Array, length: int) -> Array:
+        return arrays.cast(positions % length if entries > 1 else positions, "int32")
+
+    def both(each: pruning.Coordinates) -> Array:
+        sides = (each.row, each.row_start), (each.column, each.column_start)
+        return xp.concatenate([listed(operands[at][..., start : start + each.dim]) for at, start in sides])
+
+    clouds = [_in_unit_cube(xp, both(each)) for each in pruning.coordinates(problem)]
+    keys = _keys(arrays, xp.concatenate(clouds, axis=-1), _KEY_BITS - entries.bit_length())
+    row_keys, column_keys = (
+        _by_entry(xp, side, entries) for side in (keys[: entries * sizes.rows], keys[entries * sizes.rows :])
+    )
+    row_order, column_order = arrays.argsort(row_keys), arrays.argsort(column_keys)
+    # A place past the last column of an entry comes round to its first, which costs a few rows some time.
+    homes = xp.searchsorted(column_keys[column_order], row_keys[row_order]) % sizes.columns
+
+    data, boxes = [], []
+    for at in problem.used:
+        node = problem.operands[at]
+        is_column = node.attr.layout == "j"
+        data.append(batched(listed(operands[at])[column_order], sizes.columns) if is_column else operands[at])
+        boxes += [_boxes(xp, data[-1], node.is_float)] if is_column else []
+    return [
+        batched(within_entry(row_order, sizes.rows), sizes.rows),
+        batched(arrays.cast(homes, "int32"), sizes.rows),
+        batched(within_entry(column_order, sizes.columns), sizes.columns),
+        *data,
+        *boxes,
+    ]
+
+
+def _in_unit_cube(xp: Any, points: Array) -> Array:
+    """Moved, and scaled alike along each axis. What is not finite goes anywhere."""
+    points = xp.where(xp.isfinite(points), points / 2, 0)
+    points = points - xp.amin(points, 0)
+    extent = points.max()
+    return points / xp.where(extent > 0, extent, 1)
+
+
+def _keys(arrays: Arrays, points: Array, most_bits: int) -> Array:
+    """Places on the Z-order curve, which are the coordinates' bits in turn."""
+    axes = points.shape[1]
+    bits = min(most_bits // axes, 22)
+    spread = arrays.cast(points * (2**bits - 1), "int64")
+    for run in (16, 8, 4, 2, 1):
+        if run < bits and axes > 1:
+            mask = sum(1 << (bit // run * run * axes + bit % run) for bit in range(bits))
+            spread = (spread | (spread << run * (axes - 1))) & mask
+    return sum(spread[:, at] << at for at in range(axes))
+
+
+def _by_entry(xp: Any, keys: Array, entries: int) -> Array:
+    """With the number of the batch's entry in the highest bits."""
+    if entries == 1:
+        return keys
+    entry = (xp.ones_like(keys).cumsum(0) - 1) // (len(keys) // entries)
+    return keys | (entry << _KEY_BITS - entries.bit_length())
+
+
+def _boxes(xp: Any, columns: Array, is_float: bool) -> Array:
+    """The least and then the greatest value of each component, in each box of each level.
+
+    A box that holds NaN is NaN. Not every framework's least value is, so NaN travels as a box without ends.
+    """
+    ends = [xp.where(xp.isnan(columns), end, columns) if is_float else columns for end in (-math.inf, math.inf)]
+    levels = []
+    for smaller, larger in itertools.pairwise((1, *LEVELS)):
+        ends = [
+            choose(_grouped(xp, each, larger // smaller), -2)
+            for each, choose in zip(ends, (xp.amin, xp.amax), strict=True)
+        ]
+        levels.append(ends)
+    low, high = (xp.concatenate(each, axis=-2) for each in zip(*levels, strict=True))
+    return xp.concatenate(
+        [xp.where((low == -math.inf) & (high == math.inf), math.nan, low) if is_float else low, high], axis=-1
+    )
+
+
+def _grouped(xp: Any, columns: Array, size: int) -> Array:
+    """The last column fills the last group."""
+    *batch, length, dim = columns.shape
+    filling = xp.broadcast_to(columns[..., -1:, :], (*batch, -length % size, dim))
+    return xp.concatenate([columns, filling], axis=-2).reshape(*batch, -1, size, dim)

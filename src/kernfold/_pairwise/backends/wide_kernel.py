@@ -1,0 +1,95 @@
+"""A problem with wide vectors on NVIDIA's tensor cores: pack the vectors, and run what `wide.plan` made of it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.ir import graph
+from kernfold._core.ir.graph import J, Node
+from kernfold._core.runtime.arrays import Array, Arrays
+from kernfold._core.runtime.native import Launch, Program
+from kernfold._core.sizes import Sizes, ceil_div
+from kernfold._pairwise.backends.base import FormulaBackend, Job, Kernel
+from kernfold._pairwise.problems import wide
+from kernfold._pairwise.problems.problem import Problem, swap_axes
+from kernfold._pairwise.template import tensor_cores
+from kernfold._pairwise.template.layout import PACK
+
+
+def configure(config: Config, plan: wide.Plan) -> Config:
+    """The default configuration, from the one that the planned problem would have without tensor cores."""
+    selects = any(fold.attr.selects for fold in plan.problem.folds)
+    terms = [arg for fold in plan.problem.folds for arg in fold.args]
+    is_long = graph.size(terms) - sum(node.dim for node in plan.problem.packed) > 40
+    columns = 4 if is_long or tensor_cores.uses_fragments(plan.problem) else 16 if config["queues"] else 8
+    return {**config, "rows": 1, "columns": columns, "tile": 512, "warps": 12 if selects else 256, "shortcuts": 0}
+
+
+class WideKernel(Kernel):
+    def __init__(
+        self,
+        backend: FormulaBackend,
+        job: Job,
+        plan: wide.Plan,
+        inner: Kernel,
+        load: Callable[[str, tuple[str, ...]], Program],
+    ) -> None:
+        self._backend, self._job, self._plan, self._inner = backend, job, plan, inner
+        self._for_sums = bool(wide.sums(plan.problem))
+        self._kernel = functools.cache(self._build)
+        self._packer = functools.cache(lambda *kind: load(tensor_cores.packing_source(*kind), ("kernfold_pack",)))
+
+    @property
+    def source(self) -> str:
+        return self._inner.source
+
+    @property
+    def computes_logits(self) -> bool:
+        logits = [node for node in self._plan.problem.nodes if node.op == "pinned"]
+        return any(node.op == "product" for node in graph.walk(logits))
+
+    def _build(self, problem: Problem) -> Kernel:
+        job = self._job._replace(problem=problem)
+        return self._backend.build(job, self._backend.configure(job))
+
+    def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+        evaluated = functools.cache(functools.partial(self._evaluated, arrays, operands, sizes))
+        shifts = self._kernel(self._plan.shifts).run(arrays, operands, sizes) if self._plan.shifts else ()
+        packs = []
+        for vectors, difference in self._plan.packs:
+            # The cloud with the smaller batch gives the centre, so that it need not be packed once for each entry.
+            clouds = map(evaluated, difference.args[::-1] if difference else [vectors])
+            cloud = min(clouds, key=lambda cloud: math.prod(cloud.shape[:-2]))
+            packs.append(self._packed(arrays, evaluated(vectors), cloud, difference is not None, vectors.axes != J))
+        return self._inner.run(arrays, [*operands, *shifts, *packs], sizes)
+
+    def _evaluated(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes, vectors: Node) -> Array:
+        if vectors.op == "operand":
+            return operands[vectors.attr.position]
+        nodes = [vectors, *self._job.problem.operands]
+        result, *own = swap_axes(nodes) if vectors.axes == J else nodes
+        problem = Problem(tuple(own), (result,))
+        batches = (own[at].attr.batch(operands[at].shape) for at in problem.used)
+        batch = np.broadcast_shapes((1,) * len(sizes.batch), *batches)
+        length = sizes.columns if vectors.axes == J else sizes.rows
+        return self._kernel(problem).run(arrays, operands, Sizes(batch, length, 1))[0]
+
+    def _packed(self, arrays: Arrays, vectors: Array, cloud: Array, is_distance: bool, is_rows: bool) -> Array:
+        is_shared = math.prod(cloud.shape[:-2]) == 1
+        if not is_shared:
+            batch = np.broadcast_shapes(vectors.shape[:-2], cloud.shape[:-2])
+            vectors, cloud = (arrays.namespace.broadcast_to(each, batch + each.shape[-2:]) for each in (vectors, cloud))
+        *entries, length, width = vectors.shape
+        threads = tensor_cores.THREADS
+        blank = (*entries, ceil_div(length, PACK), tensor_cores.pack_words(width, self._for_sums)), "float32"
+        numbers = length, cloud.shape[-2], 0 if is_shared else cloud.shape[-2] * width
+        launch = Launch(
+            (math.prod(entries) * ceil_div(length, threads),), threads, numbers, (False,) * 2, (blank,), (0,)
+        )
+        program = self._packer(width, self._for_sums, is_distance, is_rows)
+        return arrays.call_native(program, launch, [vectors, cloud], vectors, self._job.target, 1)[0]

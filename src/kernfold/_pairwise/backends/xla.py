@@ -1,0 +1,156 @@
+"""Any device that JAX has: two loops over tiles, in `jax.numpy`."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.ir import graph
+from kernfold._core.runtime.arrays import Array, Arrays
+from kernfold._core.sizes import Sizes, ceil_div
+from kernfold._pairwise.backends.base import FormulaBackend, Job, Kernel
+from kernfold._pairwise.problems.numerics import with_accumulators
+
+
+class Xla(FormulaBackend):
+    choices = {"elements": range(1, 2**30 + 1)}
+
+    def why_unavailable(self) -> str | None:
+        return None if importlib.util.find_spec("jax") else "JAX is not installed. Install it with pip."
+
+    def configure(self, job: Job) -> Config:
+        # The numbers in a tile's widest array: a CPU wants it in its cache, an accelerator wants few steps.
+        return {"elements": 1 << (18 if job.target.platform == "cpu" else 25)}
+
+    def build(self, job: Job, config: Config) -> Kernel:
+        return XlaKernel(job, config["elements"])
+
+
+class XlaKernel(Kernel):
+    def __init__(self, job: Job, elements: int) -> None:
+        import jax
+
+        self._problem, self._elements = with_accumulators(job.problem.without_hints, job.numerics), elements
+        self._jitted = jax.jit(self._compute)
+
+    @property
+    def source(self) -> str:
+        return graph.listing(self._problem.results)
+
+    def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+        return arrays.call_jax(self._jitted, operands, self._problem.blanks(sizes))
+
+    def _compute(self, *operands: Array) -> Sequence[Array]:
+        import jax.numpy as jnp
+        from jax import lax
+
+        from kernfold._pairwise.backends.arrays import finish
+
+        sizes = self._problem.sizes([operand.shape for operand in operands])
+        if self._problem.has_batched_ranges(operands):
+            indices = jnp.indices(sizes.batch, "int32").reshape(len(sizes.batch), -1)
+            entries = lax.map(lambda index: self._compute(*self._problem.batch_entry(operands, index)), list(indices))
+            return [entry.reshape(*sizes.batch, *entry.shape[1:]) for entry in entries]
+        return finish(self._problem, self._states(operands, sizes) if self._problem.folds else [], operands, sizes)
+
+    def _tile(self, sizes: Sizes) -> tuple[int, int]:
+        widest = max((node.dim for node in self._problem.nodes if node.axes == graph.I | graph.J), default=1)
+        pairs = max(1, self._elements // (widest * math.prod(sizes.batch)))
+        if self._problem.ranges:
+            # Small, since a tile is computed whole however little of it is kept.
+            side = max(1, math.isqrt(pairs) // 4)
+            return min(sizes.rows, side), max(1, min(sizes.columns, 2 * side))
+        columns = max(1, min(sizes.columns, max(4 * math.isqrt(pairs), pairs // sizes.rows)))
+        rows = max(1, min(sizes.rows, pairs // columns))
+        # Even tiles, so that the last one repeats little of the one before it.
+        return ceil_div(sizes.rows, ceil_div(sizes.rows, rows)), columns
+
+    def _states(self, operands: Sequence[Array], sizes: Sizes) -> Any:
+        import jax
+        import jax.numpy as jnp
+        from jax import lax
+
+        from kernfold._pairwise.backends.arrays import arrange, evaluate, indices
+
+        problem, rank, (height, width) = self._problem, len(sizes.batch), self._tile(sizes)
+        folds = problem.folds
+        arranged = {problem.operands[at]: arrange(problem.operands[at], operands[at], rank) for at in problem.used}
+
+        def initial(rows: int) -> Any:
+            return [
+                [
+                    jnp.full((arg.dim, *sizes.batch, rows, fold.attr.slots), value.attr, arg.dtype)
+                    for arg, value in zip(fold.args, fold.attr.initial(fold.args), strict=True)
+                ]
+                for fold in folds
+            ]
+
+        def visit(top: Array, start: Array, states: Any, stop: Array = None, members: Array = None) -> Any:
+            # The last tile moves back to fit, and leaves out the columns that it would repeat.
+            left = jnp.minimum(start, sizes.columns - width)
+            leaves = {
+                graph.index("i"): indices("i", top, height, rank),
+                graph.index("j"): indices("j", left, width, rank),
+            }
+            for node, array in arranged.items():
+                array = lax.dynamic_slice_in_dim(array, top, height, -2) if node.axes & graph.I else array
+                leaves[node] = lax.dynamic_slice_in_dim(array, left, width, -1) if node.axes & graph.J else array
+            values = iter(evaluate([arg for fold in folds for arg in fold.args], leaves, rank))
+            j = leaves[graph.index("j")]
+            fresh = j >= start if stop is None else (j >= start) & (j < stop) & members[:, None]
+            masks = stop is not None or sizes.columns % width
+            merged = []
+            for fold, state in zip(folds, states, strict=True):
+                term = []
+                for arg, neutral in zip(fold.args, fold.attr.neutral(fold.args), strict=True):
+                    value = jnp.broadcast_to(next(values), (arg.dim, *sizes.batch, height, width))
+                    term.append(jnp.where(fresh, value, neutral.attr) if masks else value)
+                merged.append(list(fold.attr.merge(jnp, state, fold.attr.reduce(jnp, *term))))
+            return merged
+
+        def in_ranges(top: Array) -> Any:
+            """The clusters that share a band take turns, and the others are masked meanwhile."""
+            spans, intervals = (operands[node.attr.position] for node in problem.ranges)
+            spans = lax.dynamic_slice_in_dim(spans, top, height)
+
+            def cluster(carried: tuple[Array, Any]) -> tuple[Array, Any]:
+                waiting, states = carried
+                span = spans[waiting.argmax()]
+                members = (spans == span).all(axis=-1)
+
+                def interval(at: Array, states: Any) -> Any:
+                    start, stop = intervals[at]
+                    tiles = (stop - start + width - 1) // width
+                    return lax.fori_loop(
+                        jnp.int32(0), tiles, lambda n, held: visit(top, start + n * width, held, stop, members), states
+                    )
+
+                return waiting & ~members, lax.fori_loop(span[0], span[1], interval, states)
+
+            start = spans[:, 0] < spans[:, 1], initial(height)
+            return lax.while_loop(lambda carried: carried[0].any(), cluster, start)[1]
+
+        def band(step: Array, everything: Any) -> Any:
+            top = jnp.minimum(step * height, sizes.rows - height)
+            if problem.ranges and sizes.columns:
+                states = in_ranges(top)
+            else:
+                tiles = ceil_div(sizes.columns, width)
+                states = _repeat(tiles, lambda at, held: visit(top, at * width, held), initial(height))
+            return jax.tree.map(
+                lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, top, -2), everything, states
+            )
+
+        return _repeat(ceil_div(sizes.rows, height), band, initial(sizes.rows))
+
+
+def _repeat(count: int, body: Any, state: Any) -> Any:
+    import jax.numpy as jnp
+    from jax import lax
+
+    if count <= 1:
+        return body(jnp.int32(0), state) if count else state
+    return lax.fori_loop(jnp.int32(0), jnp.int32(count), body, state)

@@ -1,0 +1,1 @@
+"""Choosing a device and a backend for a problem."""

@@ -1,0 +1,208 @@
+"""Choosing a backend and a configuration, and running the result."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from kernfold._core import threads
+from kernfold._core.dispatch import tuning, wisdom
+from kernfold._core.dispatch.backend import Config, Site
+from kernfold._core.dispatch.dry_run import is_dry_run, record
+from kernfold._core.dispatch.report import KernelReport
+from kernfold._core.errors import BackendUnavailableError
+from kernfold._core.options import Backend, Options
+from kernfold._core.runtime import cpu
+from kernfold._core.runtime.arrays import Array, Arrays, Target
+from kernfold._core.sizes import Sizes
+from kernfold._pairwise.backends import gpu, pruned
+from kernfold._pairwise.backends.base import FormulaBackend, Job, Kernel
+from kernfold._pairwise.dispatch.ops import BACKENDS, FORMULA
+from kernfold._pairwise.dispatch.placement import place
+from kernfold._pairwise.problems import wide
+from kernfold._pairwise.problems.numerics import Numerics
+from kernfold._pairwise.problems.problem import NUMBERS, ROW_INTERVALS, Problem
+
+# Rough rates, to judge whether NumPy arrays should travel to a GPU.
+_CORE_OPERATIONS_A_SECOND = 3e10
+_COPIED_NUMBERS_A_SECOND = 1e9
+_VISIT_SECONDS = 2e-3
+# Tuning times a smaller call in place of one with more operations than this.
+_TIMED_ON_CPU, _TIMED_ELSEWHERE = 1 << 32, 1 << 38
+
+
+class Choice(NamedTuple):
+    backend: Backend | str  # a string for one from outside
+    kernel: Kernel
+    config: Config
+    config_source: str
+    passed_over: Mapping[str, str]
+    pruning: str
+    job: Job
+    topic: wisdom.Topic
+
+
+def add(name: str, backend: FormulaBackend) -> None:
+    """After the reference, which takes everything, so that it runs only where it is named."""
+    BACKENDS[name] = backend
+    _choose.cache_clear()
+    _build.cache_clear()
+
+
+def require(name: str) -> FormulaBackend:
+    """The backend that the user named, if this machine can run it."""
+    if name not in BACKENDS:
+        raise BackendUnavailableError(
+            f"This version of kernfold has no {name} backend for formulas. Use None, or one of {', '.join(BACKENDS)}."
+        )
+    if reason := BACKENDS[name].why_unavailable():
+        raise BackendUnavailableError(f"The {name} backend cannot run here. {reason} Or pass backend=None.")
+    return BACKENDS[name]
+
+
+def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> Choice:
+    travels = (
+        target.framework == "NumPy" and (options.backend, options.device) == (None, None) and _pays(problem, sizes)
+    )
+    # A dry run leaves out the check on first use, so its choice must not serve a real call.
+    state = wisdom.state(), is_dry_run()
+    return _choose(problem, options, target, travels, wide.least_width(problem, sizes), _scale(sizes), state)
+
+
+class _Scale(NamedTuple):
+    """What a choice knows of a call's sizes."""
+
+    rank: int
+    size_class: tuple[int, ...]
+    pairs: int
+    row_warps: int | None
+
+
+@functools.lru_cache(maxsize=64)
+def _scale(sizes: Sizes) -> _Scale:
+    size_class = wisdom.size_class((math.prod(sizes.batch), sizes.rows, sizes.columns))
+    return _Scale(len(sizes.batch), size_class, pruned.magnitude(sizes), gpu.row_warps(sizes))
+
+
+def _pays(problem: Problem, sizes: Sizes) -> bool:
+    if any(node.attr.layout == ROW_INTERVALS for node in problem.operands):
+        return False  # Sizes do not say how many pairs are kept.
+    lengths = {"i": sizes.rows, "j": sizes.columns}
+    numbers = sum(node.dim * math.prod(lengths[axis] for axis in node.attr.axes) for node in problem.operands)
+    numbers += sum(result.dim for result in problem.results) * sizes.rows * (sizes.columns if problem.matrix else 1)
+    pairs = sizes.pairs if problem.folds or problem.matrix else math.prod(sizes.batch) * sizes.rows
+    on_cpu = pairs * problem.cost / (_CORE_OPERATIONS_A_SECOND * cpu.thread_count())
+    return on_cpu > _VISIT_SECONDS + math.prod(sizes.batch) * numbers / _COPIED_NUMBERS_A_SECOND
+
+
+@functools.lru_cache(maxsize=512)
+def _choose(
+    problem: Problem,
+    options: Options,
+    target: Target,
+    travels: bool,
+    least_width: int | None,
+    scale: _Scale,
+    _state: Hashable,
+) -> Choice:
+    placement = place(options, target)
+    job = Job(problem, scale.rank, Numerics.of(options), placement.target, least_width)
+
+    if options.backend is not None:
+        require(options.backend)
+    site = Site(target.platform, ordinal=job.target.ordinal)
+    name, backend, passed_over = FORMULA.select(
+        site, options._replace(backend=placement.backend), job, ruled_out=lambda name: placement.why_not(name, travels)
+    )
+    platform = target.platform if target.framework == "JAX" else "cpu"
+    device_name = backend.device_name(job) or tuning.device_name(platform)
+    topic = wisdom.Topic("formula", name, device_name, wisdom.digest(problem.key, *job.numerics), scale.size_class)
+    default = backend.configure(job._replace(row_warps=scale.row_warps))
+    config, source = tuning.configured(topic, backend.choices, default, options)
+    kernel, pruning = _build(name, job, tuple(config.items()), options.prune, scale.pairs)
+    named = Backend(name) if name in tuple(Backend) else name
+    return Choice(named, kernel, config, source, passed_over, pruning, job, topic)
+
+
+# A forked child cannot use the drivers that its parent has started, so it chooses again.
+threads.after_fork(_choose.cache_clear)
+
+
+@functools.lru_cache(maxsize=512)
+def _build(
+    name: str, job: Job, config: tuple[tuple[str, int], ...], prune: bool | None, pairs: int
+) -> tuple[Kernel, str]:
+    return pruned.build(BACKENDS[name], job, dict(config), prune, pairs)
+
+
+def _tune(choice: Choice, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> None:
+    job, backend = choice.job, BACKENDS[choice.backend]
+    problem, on_cpu = job.problem, choice.topic.device == tuning.device_name("cpu")
+    while sizes.pairs * problem.cost > (_TIMED_ON_CPU if on_cpu else _TIMED_ELSEWHERE) and max(sizes[1:]) > 1:
+        longer = "rows" if sizes.rows >= sizes.columns else "columns"
+        sizes = sizes._replace(**{longer: getattr(sizes, longer) // 2})
+    lengths = {"i": sizes.rows, "j": sizes.columns}
+    data = tuning.samples(
+        [
+            ((*node.attr.batch(array.shape), *map(lengths.__getitem__, node.attr.axes), node.dim), node.dtype)
+            for node, array in zip(problem.operands, operands, strict=True)
+        ]
+    )
+
+    def traced(config: Config, *data: Array) -> Sequence[Array]:
+        return backend.build(job, config).run(arrays, data, sizes)
+
+    def eager(config: Config) -> Callable[[], Sequence[Array]]:
+        kernel = backend.build(job, config)
+        placed = [
+            array if node.attr.layout == NUMBERS else arrays.adopt(array, operands[0])
+            for node, array in zip(problem.operands, data, strict=True)
+        ]
+        return lambda: [arrays.to_numpy(result) for result in kernel.run(arrays, placed, sizes)]
+
+    trial = tuning.in_jax(traced, lambda: data, job.target.platform) if job.target.framework == "JAX" else eager
+    tuning.tune(choice.topic, backend.choices, choice.config, trial)
+
+
+class Call(NamedTuple):
+    problem: Problem
+    sizes: Sizes
+    choice: Choice
+
+    def report(self) -> KernelReport:
+        problem, sizes, choice = self
+        return KernelReport(
+            problem.name,
+            problem.key,
+            *sizes,
+            choice.backend,
+            dict(choice.passed_over),
+            dict(choice.config),
+            choice.config_source,
+            choice.kernel.source,
+            pruning=choice.pruning,
+        )
+
+
+# An eager call's time is that of its Python.
+_sizes = functools.lru_cache(maxsize=64)(Problem.sizes)
+
+
+def run(
+    problem: Problem, options: Options, arrays: Arrays, operands: Sequence[Array], target: Target
+) -> Sequence[Array]:
+    problem = problem.resolved
+    sizes = _sizes(problem, tuple([operand.shape for operand in operands]))
+    choice = choose(problem, sizes, options, target)
+    if is_dry := is_dry_run():
+        record(Call(problem, sizes, choice))
+    if is_dry or 0 in sizes.batch or not sizes.rows or (problem.matrix and not sizes.columns):
+        return [arrays.zeros(blank, operands[0]) for blank in problem.blanks(sizes)]
+    # How long a call with ranges takes depends on their values, which a traced one lacks.
+    wanted = tuning.is_wanted(options, BACKENDS[choice.backend].choices, choice.config_source)
+    if wanted and not problem.ranges and not target.exported:
+        _tune(choice, arrays, operands, sizes)
+        choice = choose(problem, sizes, options, target)
+    return choice.kernel.run(arrays, operands, sizes)

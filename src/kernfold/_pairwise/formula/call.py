@@ -1,0 +1,221 @@
+"""One call of a reduction: find its arrays, check them, and hand them to their framework.
+
+torch.compile traces this file, so it keeps to lists, tuples and dicts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernfold._core import options
+from kernfold._core.errors import ValidationError
+from kernfold._core.options import FLOAT_DTYPES, Overrides
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.containers import plain
+from kernfold._pairwise.formula import integers, intent
+from kernfold._pairwise.formula.build import build
+from kernfold._pairwise.formula.program import (
+    WRAPPERS,
+    Prepared,
+    Program,
+    Spec,
+    Variable,
+)
+from kernfold._pairwise.formula.range_mistakes import folded
+from kernfold._pairwise.formula.terms import MAX_LENGTH, Term, plain_number
+from kernfold._pairwise.frameworks.base import NUMPY, Framework
+from kernfold._pairwise.frameworks.detect import framework_of
+
+# What the two halves of a complex named variable add to its name.
+COMPLEX_PARTS = (".real", ".imag")
+
+
+def complex_parts(value: Any) -> tuple[Any, Any]:
+    """The real and imaginary parts. Taking them in the array's framework gives its convention for gradients."""
+    value = plain("An array of the formula", value)
+    framework = framework_of(value)
+    if framework is None and not isinstance(value, int | float | complex):
+        array = np.asarray(value)
+        return array.real.tolist(), array.imag.tolist()
+    if framework is None or "complex" in framework.dtype(value):
+        return value.real, value.imag
+    return value, framework.namespace.zeros_like(value)
+
+
+def _variable(leaf: Term, bound: Mapping[str, Any]) -> Variable:
+    if leaf.op == "array":
+        return leaf.attr.as_it_is_now()
+    if leaf.op == "scalar":
+        return Variable(leaf.attr, "", weak=True)
+    name, axis = leaf.attr
+    variable = Variable(bound[name], axis, name, weak=getattr(bound[name], "ndim", None) == 0)
+    if variable.dim != leaf.dim:
+        expected = f"(..., {'length, ' if axis else ''}{leaf.dim})"
+        raise ValidationError(
+            f"{name!r} has width {variable.dim}, but was declared with {leaf.dim}. Expected shape {expected}."
+        )
+    return variable
+
+
+def _framework(variables: Sequence[Variable]) -> tuple[Framework, Variable]:
+    """The call's framework, and the variable that says on which device it runs."""
+    native = [variable for variable in variables if not variable.foreign] or list(variables)
+    if any([variable.framework.is_traced(variable.source) for variable in native]):
+        # Under a transformation NumPy arrays are constants, as they are to jax.numpy.
+        native = [variable for variable in native if variable.framework is not NUMPY]
+    leader = ([variable for variable in native if not variable.weak] or native)[0]
+    framework, device = leader.framework, ""
+    for variable in native:
+        if variable.framework is not framework:
+            raise ValidationError(
+                f"This formula mixes {framework.name} and {variable.framework.name} arrays. Convert them to one kind."
+            )
+        own = "" if variable.weak else framework.device(variable.source)
+        if own and device and own != device:
+            raise ValidationError(
+                f"This formula has arrays on different devices: {device} and {own}. Move them to one device."
+            )
+        device = device or own
+    return framework, leader
+
+
+def _float_dtype(framework: Framework, variables: Sequence[Variable]) -> str:
+    floats = [variable for variable in variables if variable.dtype in FLOAT_DTYPES]
+    strong = [variable for variable in floats if not (variable.weak or variable.foreign)]
+    names = [v.dtype for v in strong or [v for v in floats if v.framework is framework and not v.weak]]
+    if not names:
+        return framework.default_float()
+    widest = "float64" if "float64" in names else names[0] if len(set(names)) == 1 else "float32"
+    return "float32" if widest == "float64" and framework.widest_int() == "int32" else widest
+
+
+def _checked_shape(program: Program, variables: Sequence[Variable]) -> tuple[int, ...]:
+    """(*batch, M, N)."""
+    lengths: dict[str, Any] = {}
+    batch: list[Any] = []
+    for (_, axis), variable in zip(program.leaves, variables, strict=True):
+        shape = variable.shape
+        if axis and lengths.setdefault(axis, shape[-2]) != shape[-2]:
+            raise ValidationError(
+                f"The variables indexed by {axis} have {lengths[axis]} and {shape[-2]} rows. "
+                f"Expected the same number in each. {variable.label} has shape {shape}, read as (..., rows, width)."
+            )
+        if axis and shape[-2] > MAX_LENGTH:
+            raise ValidationError(
+                f"{variable.label} has {shape[-2]} rows, and the limit is {MAX_LENGTH}. Reduce it in parts."
+            )
+        for back, length in enumerate(shape[: -1 - len(axis)][::-1]):
+            if back == len(batch):
+                batch.append(length)
+            elif batch[back] == 1:
+                batch[back] = length
+            elif length != 1 and length != batch[back]:
+                raise ValidationError(
+                    f"The batch shapes {tuple(batch[::-1])} and {shape[: -1 - len(axis)]} do not broadcast. "
+                    f"{variable.label} has shape {shape}. "
+                    "Expected batch axes that are equal or 1, counted from the right."
+                )
+    ranges = program.spec.ranges
+    if ranges is not None and ranges._lengths:
+        lengths = {"i": ranges._lengths[0], "j": ranges._lengths[1], **lengths}
+    for axis in program.indices + (program.spec.over if ranges is None else "ij"):
+        if axis not in lengths:
+            raise ValidationError(
+                f"This formula has no {WRAPPERS[axis]} variable, so nothing says how far {axis} runs. Add one."
+            )
+    return (*batch[::-1], lengths.get("i", 1), lengths.get("j", 1))
+
+
+def compute(spec: Spec, bound: Mapping[str, Any], dtype: str | None = None, overrides: Overrides = ()) -> Any:
+    """The reduction's result, or a tuple of them. `bound` gives the named variables."""
+    return complete(prepare(spec, bound, dtype, overrides))
+
+
+def complete(call: Prepared) -> Any:
+    results = folded(call, build)
+    if len(results) > len(call.program.spec.wanted):
+        *results, losses = results
+        integers.check_losses(call, losses)
+    finished = tuple([_finished(result, call.program, call.framework, call.dtype) for result in results])
+    return finished if len(finished) > 1 else finished[0]
+
+
+def prepare(
+    spec: Spec,
+    bound: Mapping[str, Any],
+    dtype: str | None = None,
+    overrides: Overrides = (),
+    as_floats: Sequence[str] = (),
+) -> Prepared:
+    """The variables with the names `as_floats` are plain operands of floats, even if their arrays are integers."""
+    program = Program(spec, bound)
+    variables = [_variable(leaf, bound) for leaf, _ in program.leaves]
+    if not variables:
+        raise ValidationError("This formula has no array. Expected at least one made with kf.Vi, kf.Vj or kf.Param.")
+    for requirement in program.requirements:
+        intent.check_requirement(requirement, bound)
+    if program.absent:
+        intent.check_absent_variables(program, variables)
+    shape = _checked_shape(program, variables)
+    tables = [] if spec.ranges is None else spec.ranges._tables(shape[-2], shape[-1])
+    # Traced ranges make the call JAX's, and concrete ones go wherever it runs.
+    traced = [Variable(tables[0], "")] if tables and framework_of(tables[0]) is not NUMPY else []
+    framework, leader = _framework(variables + traced)
+    is_asked, dtype = dtype is not None, dtype or _float_dtype(framework, variables)
+    # Halves are computed in float32.
+    working = "float64" if dtype == "float64" else "float32"
+
+    exact: dict[int, Array] = {}
+    whole = {at: v for at, v in enumerate(variables) if v.dtype not in FLOAT_DTYPES and v.name not in as_floats}
+    if whole or integers.has_large_integers(program, shape):
+        exact = integers.keep_exact(program, whole, framework, working, shape)
+
+    operands = []
+    for at, variable in enumerate(variables):
+        array = exact.get(at, variable.array)
+        if variable.dtype != working and at not in exact:
+            if variable.dtype == "float64" and not is_asked and _is_narrowed_unasked(variable, variables):
+                intent.check_narrowing(program, at, variable)
+            array = variable.framework.cast(array, working)
+        operands.append(framework.adopt(array, leader.source) if variable.weak or variable.foreign else array)
+    for table in tables:
+        operands.append(framework.adopt(table, leader.source))
+    for kind in program.number_kinds:
+        operands.append(framework.numbers(program.numbers[kind] or [0], working if kind == "float" else kind))
+
+    request = program.request(working, framework.widest_int())
+    overrides = options.active() + overrides + spec.overrides
+    return Prepared(program, variables, operands, framework, shape, dtype, request, overrides)
+
+
+def _is_narrowed_unasked(variable: Variable, variables: Sequence[Variable]) -> bool:
+    """Numbers follow the call's dtype, and a list follows the narrower floats beside it, if there are any."""
+    followed = [each for each in variables if each.dtype in FLOAT_DTYPES and each.dtype != "float64" and not each.weak]
+    return not variable.weak and not (variable.foreign and followed)
+
+
+def _finished(result: Array, program: Program, framework: Framework, dtype: str) -> Array:
+    spec = program.spec
+    if spec.is_complex:
+        half = result.shape[-1] // 2
+        result = framework.complex(result[..., :half], result[..., half:])
+    elif spec.reduction == "evaluate" and spec.formula.kind == "bool":
+        result = framework.cast(result, "bool")
+    elif dtype.endswith("16") and framework.dtype(result) == "float32":
+        result = framework.cast(result, dtype)
+    if spec.reduction == "kmin" and result.shape[-1] > spec.k:
+        result = framework.transposed(result.reshape((*result.shape[:-1], result.shape[-1] // spec.k, spec.k)))
+    if spec.reduction == "evaluate" and not program.axes:
+        result = result[..., 0, :]
+    return result[..., 0] if spec.drop_last_axis else result
+
+
+def as_bound(value: Any, axis: str, dim: int) -> Any:
+    """A number for a named parameter travels like the formula's other numbers."""
+    number = plain_number(value) if not axis and dim == 1 else value
+    if isinstance(number, int | float) and (axis or dim != 1):
+        return np.asarray(number)
+    return number

@@ -1,0 +1,261 @@
+"""The functions of formulas. Each is also a method, and each takes numbers in place of formulas."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from kernfold._core.errors import ValidationError
+from kernfold._pairwise.formula import terms
+from kernfold._pairwise.formula.formula import Formula, fixed, primitive, terms_of
+from kernfold._pairwise.formula.terms import complex_form, is_complex, whole_number
+
+_Function = TypeVar("_Function", bound=Callable[..., Formula])
+
+_ZERO, _ONE = fixed(0), fixed(1)
+
+
+def method(function: _Function) -> _Function:
+    """Make a function of formulas a method too, and let its results print as a call of it."""
+    name = function.__name__
+
+    @functools.wraps(function)
+    def spelled(*args: Any, **kwargs: Any) -> Formula:
+        if is_complex(*args, *kwargs.values()):
+            return complex_form(name)(*args, **kwargs)
+        return function(*args, **kwargs)._spelled(name, (*args, *kwargs.values()))
+
+    setattr(Formula, name, spelled)
+    return cast("_Function", spelled)
+
+
+def _unary(name: str, meaning: str, op: str | None = None) -> Callable[[Any], Formula]:
+    def function(f: Any) -> Formula:
+        return primitive(op or name, f)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{meaning}, for each component."
+    return method(function)
+
+
+def as_formula(value: Any) -> Formula:
+    return value if isinstance(value, Formula) else Formula(terms_of(value)[0])
+
+
+exp = _unary("exp", "e to the power f")
+expm1 = _unary("expm1", "exp(f) - 1, accurate near 0")
+log = _unary("log", "The natural logarithm")
+log1p = _unary("log1p", "log(1 + f), accurate near 0")
+sqrt = _unary("sqrt", "The square root, whose derivative at 0 is 0")
+sin = _unary("sin", "The sine")
+cos = _unary("cos", "The cosine")
+tan = _unary("tan", "The tangent")
+asin = _unary("asin", "The inverse sine")
+acos = _unary("acos", "The inverse cosine")
+atan = _unary("atan", "The inverse tangent")
+sinh = _unary("sinh", "The hyperbolic sine")
+cosh = _unary("cosh", "The hyperbolic cosine")
+tanh = _unary("tanh", "The hyperbolic tangent")
+erf = _unary("erf", "The error function")
+erfc = _unary("erfc", "1 - erf(f), accurate for large f")
+abs = _unary("abs", "The absolute value")  # noqa: A001
+sign = _unary("sign", "-1, 0 or 1")
+floor = _unary("floor", "The greatest whole number not above f")
+ceiling = _unary("ceiling", "The least whole number not below f", "ceil")
+
+
+@method
+def atan2(y: Any, x: Any) -> Formula:
+    """The angle of the point (x, y)."""
+    return primitive("atan2", y, x)
+
+
+@method
+def minimum(f: Any, g: Any) -> Formula:
+    """The lesser of each two components. Where they tie, each gets half the derivative."""
+    return primitive("minimum", f, g)
+
+
+@method
+def maximum(f: Any, g: Any) -> Formula:
+    """The greater of each two components. Where they tie, each gets half the derivative."""
+    return primitive("maximum", f, g)
+
+
+@method
+def eq(f: Any, g: Any) -> Formula:
+    """f == g."""
+    return primitive("eq", f, g)
+
+
+@method
+def ne(f: Any, g: Any) -> Formula:
+    """f != g."""
+    return primitive("ne", f, g)
+
+
+@method
+def where(condition: Any, a: Any, b: Any) -> Formula:
+    """a where the condition holds, else b. The other branch reaches neither value nor gradient, even if it is NaN."""
+    return Formula(terms.apply("where", terms_of(condition)[0], *terms_of(a, b)))
+
+
+@method
+def ifelse(f: Any, a: Any, b: Any) -> Formula:
+    """a where f >= 0, else b."""
+    return where(as_formula(f) >= _ZERO, a, b)
+
+
+@method
+def square(f: Any) -> Formula:
+    """f · f."""
+    return as_formula(f) ** 2
+
+
+@method
+def inv(f: Any) -> Formula:
+    """1 / f."""
+    return _ONE / f
+
+
+@method
+def rsqrt(f: Any) -> Formula:
+    """1 / sqrt(f), and 0 at 0."""
+    f = as_formula(f)
+    return where(f != _ZERO, _ONE / sqrt(f), _ZERO)
+
+
+@method
+def sigmoid(f: Any) -> Formula:
+    """1 / (1 + exp(-f))."""
+    f = as_formula(f)
+    # The exponent is never positive, so neither the value nor a derivative overflows.
+    decay = exp(where(f < _ZERO, f, -f))
+    return where(f < _ZERO, decay, _ONE) / (_ONE + decay)
+
+
+@method
+def relu(f: Any) -> Formula:
+    """max(f, 0), whose derivative at 0 is 0."""
+    f = as_formula(f)
+    return where(f <= _ZERO, _ZERO, f)
+
+
+@method
+def step(f: Any) -> Formula:
+    """0 where f < 0, else 1."""
+    return minimum(sign(f) + _ONE, _ONE)
+
+
+@method
+def clamp(f: Any, low: Any, high: Any) -> Formula:
+    """low where f < low, high where f > high, else f."""
+    f, low, high = (Formula(term) for term in terms_of(f, low, high))
+    return where((f < low) | (low != low), low, where((f > high) | (high != high), high, f))  # noqa: PLR0124
+
+
+@method
+def clampint(f: Any, low: int, high: int) -> Formula:
+    """`clamp` between two whole numbers."""
+    return clamp(f, whole_number("low", low), whole_number("high", high))
+
+
+@method
+def sinxdivx(f: Any) -> Formula:
+    """sin(f) / f, and 1 at 0."""
+    f = as_formula(f)
+    # Near 0 the quotient's derivatives cancel, and those of Taylor's series do not.
+    series, squared = fixed(0.0), square(f)
+    for power in range(8, -1, -1):
+        series = series * squared + fixed((-1) ** power / math.factorial(2 * power + 1))
+    return where(abs(f) < _ONE, series, sin(f) / f)
+
+
+@method
+def sinc(f: Any) -> Formula:
+    """sin(πf) / (πf), and 1 at 0."""
+    return sinxdivx(fixed(math.pi) * f)
+
+
+@method
+def xlogx(f: Any) -> Formula:
+    """f · log(f), and 0 at 0."""
+    f = as_formula(f)
+    return where(f != _ZERO, f * log(f), _ZERO)
+
+
+@method
+def round(f: Any, decimals: int = 0) -> Formula:  # noqa: A001
+    """f to so many decimal places. Halves round away from zero."""
+    decimals = whole_number("decimals", decimals)
+    scale = fixed(10.0 ** (min(decimals, 308) if decimals >= 0 else min(-decimals, 38)))
+    scaled = as_formula(f) * scale if decimals >= 0 else as_formula(f) / scale
+    below = floor(abs(scaled))
+    rounded = sign(scaled) * (below + (abs(scaled) - below >= fixed(0.5)))
+    # Past 2⁵² there is nothing to round, and the scaling may have overflowed.
+    result = where(abs(scaled) < fixed(2.0**52), rounded / scale if decimals >= 0 else rounded * scale, f)
+    # The primitive is its first argument if that is whole, and otherwise its second.
+    return primitive("round", f, result) if decimals >= 0 else result
+
+
+@method
+def mod(f: Any, modulus: Any, offset: Any = 0) -> Formula:
+    """f - modulus · floor((f - offset) / modulus): up to rounding, in [offset, offset + modulus)."""
+    return primitive("mod", f, modulus, _ZERO if type(offset) is int and offset == 0 else offset)
+
+
+@method
+def cat(*formulas: Any) -> Formula:
+    """The components of all the formulas, one after another. They may also be given as one list."""
+    parts = formulas[0] if len(formulas) == 1 and isinstance(formulas[0], list | tuple) else formulas
+    if len(parts) == 0:
+        raise ValidationError("cat got no formula. Expected at least one.")
+    return primitive("cat", *parts)
+
+
+@method
+def elem(f: Formula, at: int) -> Formula:
+    """f[at]."""
+    return as_formula(f)[whole_number("at", at)]
+
+
+@method
+def extract(f: Formula, start: int, dim: int) -> Formula:
+    """`dim` components, from `start` on."""
+    f, start, dim = as_formula(f), whole_number("start", start, 0), whole_number("dim", dim, 1)
+    if start + dim > f.dim:
+        raise ValidationError(f"extract asks for components {start} to {start + dim - 1}, but the formula has {f.dim}.")
+    return f[start : start + dim]
+
+
+@method
+def dot(f: Any, g: Any) -> Formula:
+    """Σ f · g over the components."""
+    return primitive("mul", f, g).sum()
+
+
+@method
+def sqnorm(f: Any) -> Formula:
+    """Σ f² over the components."""
+    f = as_formula(f)
+    return dot(f, f)
+
+
+@method
+def sqdist(f: Any, g: Any) -> Formula:
+    """Σ (f - g)² over the components."""
+    return sqnorm(primitive("sub", f, g))
+
+
+@method
+def norm(f: Any) -> Formula:
+    """The Euclidean length, whose derivative at 0 is 0."""
+    return sqrt(sqnorm(f))
+
+
+@method
+def normalize(f: Any) -> Formula:
+    """f / norm(f), and 0 at 0."""
+    return rsqrt(sqnorm(f)) * f

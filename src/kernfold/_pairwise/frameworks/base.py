@@ -1,0 +1,201 @@
+"""A framework is a kind of array that can also run a fold, and the rules that its transformations share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from kernfold._core.options import Options, Overrides, resolve
+from kernfold._core.runtime.arrays import Array, Arrays, CupyArrays, numpy_dtype
+from kernfold._core.runtime.opencl_arrays import OpenclArrays
+from kernfold._pairwise.dispatch import choice
+from kernfold._pairwise.problems.derivatives import transpose
+from kernfold._pairwise.problems.problem import Problem
+
+# From a request in plain data, and the dtype of indices, to its problem.
+Builder = Callable[[Any, str], Problem]
+Runner = Callable[[Problem, Sequence[Array]], Sequence[Array]]
+# CuPy's numbers for float16, bfloat16 and TF32.
+_COARSE_COMPUTE_TYPES = (3, 6, 7)
+
+
+class Solvable(Protocol):
+    """A linear system, apart from its arrays. `linalg` has the one kind."""
+
+    @property
+    def is_reusable(self) -> bool: ...
+
+    def product(self, parameters: Sequence[Array], x: Array) -> Array: ...
+
+    def solution(
+        self, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any, transposed: bool = False
+    ) -> Array: ...
+
+
+class Framework(Arrays):
+    def __reduce__(self) -> str:
+        """Frameworks are compared by identity, so a copy is the module's own constant."""
+        return self.name.upper().replace("PYTORCH", "TORCH")
+
+    def is_readable(self, array: Array) -> bool:
+        """Whether the host can have its values now."""
+        return not self.is_traced(array)
+
+    def is_on_host(self, array: Array) -> bool:
+        return self.target(array).platform == "cpu"
+
+    def extent(self, array: Array) -> tuple[int, int]:
+        """The least and the greatest of some integers, which are readable."""
+        array = np.asarray(self.to_numpy(array))
+        return int(array.min()), int(array.max())
+
+    def numbers(self, values: Sequence[float], dtype: str) -> Array:
+        """A formula's Python numbers. They stay on the host until a kernel needs them."""
+        return Arrays.cast(self, np.array(values, "int64" if dtype == "int32" else "float64"), dtype)
+
+    def dtype_object(self, name: str) -> Any:
+        return np.dtype(numpy_dtype(name))
+
+    def is_traced(self, array: Array) -> bool:
+        return False
+
+    def is_differentiated(self, array: Array) -> bool:
+        """Whether a derivative in the array may be asked for."""
+        return self.is_traced(array)
+
+    def sum_by_label(self, values: Array, labels: Array, count: int) -> Array:
+        """(count, D), for values (M, D)."""
+        return self.namespace.stack([self.namespace.bincount(labels, column, count) for column in values.T], -1)
+
+    def detach(self, array: Array) -> Array:
+        return array
+
+    def complex(self, real: Array, imag: Array) -> Array:
+        """Not real + 1j * imag, in which an infinite imaginary part would make the real one NaN."""
+        result = real + 0j
+        result.imag = imag
+        return result
+
+    def transposed(self, array: Array) -> Array:
+        """With the last two axes exchanged."""
+        return array.swapaxes(-1, -2)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        """At the arrays' full precision."""
+        return a @ b
+
+    def while_loop(self, condition: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
+        while condition(state):
+            state = step(state)
+        return state
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function as one program for each value of its first argument, where loops would else be built anew."""
+        return function
+
+    def aligned(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        """The arrays, fit to meet in a loop's state."""
+        return arrays
+
+    def gathered(self, array: Array) -> Array:
+        """The whole array on each device, for functions that cannot take one that is split."""
+        return array
+
+    def opened(self, function: Callable[[Array], Array], like: Array) -> tuple[Callable[..., Array], Sequence[Array]]:
+        """A function that may be called after this trace has ended, and the arrays that it then needs first."""
+        return lambda _, x: function(x), ()
+
+    def solve(
+        self, equation: Solvable, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any
+    ) -> Array:
+        """Derivatives come from the equation, and not from its iterations."""
+        return equation.solution(parameters, b, x0, settings)
+
+    def without_derivative(self, result: Array, sources: Sequence[Array], message: str) -> Array:
+        """The result, whose derivative in any of the sources raises `UnsupportedError`."""
+        return result
+
+    def prepare(self, build: Builder, request: Hashable, overrides: Overrides) -> tuple[Problem, Options]:
+        options = resolve(overrides)
+        if options.backend is not None:
+            choice.require(options.backend)
+        return build(request, options.index_dtype or self.index_dtype), options
+
+    def fold(
+        self, build: Builder, request: Hashable, overrides: Overrides, operands: Sequence[Array]
+    ) -> Sequence[Array]:
+        """The results of a request. Building it is left to the framework, which may be tracing Python itself."""
+        return self.run(*self.prepare(build, request, overrides), operands)
+
+    def run(self, problem: Problem, options: Options, operands: Sequence[Array]) -> Sequence[Array]:
+        return choice.run(problem, options, self, operands, self.target(operands[0]))
+
+
+class Cupy(CupyArrays, Framework):
+    def is_readable(self, array: Array) -> bool:
+        return not self._cupy.cuda.get_current_stream().is_capturing()
+
+    def extent(self, array: Array) -> tuple[int, int]:
+        with array.device:
+            return int(array.min()), int(array.max())
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        # CUPY_TF32 sets the compute type of the whole process. float64 has none that is coarser.
+        core = self._cupy._core._routines_linalg
+        if a.dtype == "float32" and core.get_compute_type(a.dtype) in _COARSE_COMPUTE_TYPES:
+            return (a.astype("float64") @ b.astype("float64")).astype("float32")
+        return a @ b
+
+
+class Pyopencl(OpenclArrays, Framework):
+    def complex(self, real: Array, imag: Array) -> Array:
+        return self.adopt(super().complex(self.to_numpy(real), self.to_numpy(imag)), real)
+
+    def transposed(self, array: Array) -> Array:
+        """A copy, since few of pyopencl's functions take a view."""
+        return self.contiguous(self.transposed_view(array))
+
+    def transposed_view(self, array: Array) -> Array:
+        return array.transpose((*range(array.ndim - 2), array.ndim - 1, array.ndim - 2))
+
+
+NUMPY, CUPY, PYOPENCL = Framework(), Cupy(), Pyopencl()
+
+
+def pull_back(
+    run: Runner, problem: Problem, operands: Sequence[Array], wrt: Sequence[int], cotangents: Sequence[Array | None]
+) -> dict[int, Array]:
+    """The cotangents of the operands `wrt`, in which `problem` is linear. Only their shapes are read."""
+    given = {at: cotangent for at, cotangent in enumerate(cotangents) if cotangent is not None}
+    found: dict[int, Array] = {}
+    for pullback in transpose(problem, tuple(wrt), tuple(given)):
+        results = run(pullback.problem, [*operands, *given.values()])
+        for position, result in zip(pullback.targets, results, strict=False):
+            if not problem.operands[position].attr.axes:
+                result = result.sum(axis=-2)
+            result = _unbroadcast(result, tuple(operands[position].shape))
+            found[position] = found[position] + result if position in found else result
+    return found
+
+
+def _unbroadcast(array: Array, shape: tuple[int, ...]) -> Array:
+    if added := tuple(range(array.ndim - len(shape))):
+        array = array.sum(axis=added)
+    stretched = tuple(axis for axis, length in enumerate(shape) if length != array.shape[axis])
+    return array.sum(axis=stretched, keepdims=True) if stretched else array
+
+
+def with_new_batch_axis(
+    problem: Problem, operands: Sequence[Array], axes: Sequence[int | None], move: Callable[..., Array]
+) -> list[Array]:
+    """For vmap: bring each mapped axis in front of all the batch axes."""
+    ranks = [
+        len(node.attr.batch(array.shape)) - (axis is not None)
+        for node, array, axis in zip(problem.operands, operands, axes, strict=True)
+    ]
+    return [
+        array if axis is None else move(array, axis, 0)[(slice(None), *[None] * (max(ranks) - rank))]
+        for array, axis, rank in zip(operands, axes, ranks, strict=True)
+    ]

@@ -1,0 +1,49 @@
+"""JAX: the derivatives of a linear solve."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from kernfold._core.runtime.arrays import Array
+from kernfold._pairwise.frameworks.base import Solvable
+
+
+def solve(equation: Solvable, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any) -> Array:
+    # Outside the linear solve, values that are concrete stay so, and a failure can raise.
+    x = equation.solution(*jax.lax.stop_gradient((list(parameters), b)), x0, settings)
+    return _known(equation, x, list(parameters), b, settings)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _known(equation: Solvable, x: Array, parameters: Sequence[Array], b: Array, settings: Any) -> Array:
+    return x
+
+
+@functools.partial(_known.defjvp, symbolic_zeros=True)
+def _change(equation: Solvable, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (_, parameters, _, settings), (_, moves, moved_b, _), x = primals, tangents, _known(equation, *primals)
+    rhs = jax.numpy.zeros_like(x) if isinstance(moved_b, SymbolicZero) else moved_b
+    if moving := {at: move for at, move in enumerate(moves) if not isinstance(move, SymbolicZero)}:
+
+        def product(own: dict[int, Array]) -> Array:
+            return equation.product([own.get(at, array) for at, array in enumerate(parameters)], x)
+
+        rhs = rhs - jax.jvp(product, ({at: parameters[at] for at in moving},), (moving,))[1]
+    return x, (_compiled_inverse if equation.is_reusable else _inverse)(equation, parameters, rhs, settings)
+
+
+def _inverse(equation: Solvable, parameters: Sequence[Array], rhs: Array, settings: Any) -> Array:
+    return jax.lax.custom_linear_solve(
+        functools.partial(equation.product, parameters),
+        rhs,
+        lambda _, rhs: equation.solution(parameters, rhs, None, settings),
+        lambda _, rhs: equation.solution(parameters, rhs, None, settings, transposed=True),
+    )
+
+
+_compiled_inverse = jax.jit(_inverse, static_argnums=0)

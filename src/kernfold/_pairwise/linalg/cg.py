@@ -1,0 +1,163 @@
+"""Conjugate gradients, then MINRES where they fail, written once for every framework."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernfold._core.runtime.arrays import Array
+from kernfold._pairwise.frameworks.base import Framework
+from kernfold._pairwise.linalg.columns import Estimate, Product, dot, norm, scale_of
+from kernfold._pairwise.linalg.minres import minres
+
+# Even if rounding explains its residual, a solution has failed if that, or the estimate of x's error, is above these.
+_WORST_RESIDUAL, _WORST_ERROR = 0.01, 0.05
+# Repeated to any length, it starts the power method.
+_PROBE = np.random.default_rng(0).uniform(-0.5, 1, (1021, 1))
+
+
+class Solution(NamedTuple):
+    """What `conjugate_gradient` found.
+
+    For each right-hand side, `residual` is |b - A x| / |b| from one more product, and `converged` says whether that is
+    small enough.
+    """
+
+    x: Any
+    iterations: Any
+    residual: Any
+    converged: Any
+
+
+class _State(NamedTuple):
+    iterations: Array
+    x: Array
+    residual: Array
+    direction: Array
+    alignment: Array  # residual · preconditioned residual
+    inverse_norm: Array
+    running: Array
+
+
+class _Attempt(NamedTuple):
+    iterations: Array
+    x: Array
+    missed: Array  # b - A x, from a product
+    to_beat: Array  # The next round is the last, unless its residual is below this.
+    inverse_norm: Array
+    converged: Array
+    hopeful: Array
+
+
+def iterate(
+    framework: Framework,
+    product: Product,
+    b: Array,
+    x0: Array | None,
+    rtol: Array,
+    max_iter: Array,
+    precondition: Product | None,
+) -> Solution:
+    """Solve each column on its own."""
+    xp, eps = framework.namespace, float(np.finfo(framework.dtype(b)).eps)
+    # With b and the matrix both of about 1, nothing overflows or underflows.
+    scale, root = scale_of(xp, b), _matrix_norm(framework, product, b) ** 0.5
+    b, unit = b / scale, scale / root
+    length = norm(b)
+    goal = rtol * length
+
+    def scaled(x: Array) -> Array:
+        return product(x / root) / root
+
+    def judged(found: Estimate) -> tuple[Array, Array, Array, Array]:
+        """The true residual, its length, whether rounding explains it, and whether x will do."""
+        missed = b - scaled(found.x)
+        error, size = norm(missed), norm(found.x)
+        # Rounding alone leaves about eps |A| |x|.
+        explained = found.settled & (error <= goal + 16 * eps * (size + length))
+        harmless = (error <= _WORST_RESIDUAL * length) & (error * found.inverse_norm <= _WORST_ERROR * size)
+        return missed, error, explained, (error <= goal) | (explained & harmless)
+
+    def refine(last: _Attempt) -> _Attempt:
+        """MINRES loses more to rounding than a matrix's condition explains, so it runs again on what it missed."""
+        change = minres(framework, scaled, xp.where(last.hopeful, last.missed, 0), goal / 2, last.iterations, max_iter)
+        x, inverse_norm = last.x + change.x, xp.maximum(last.inverse_norm, change.inverse_norm)
+        missed, error, _, converged = judged(change._replace(x=x, inverse_norm=inverse_norm))
+        taken = last.hopeful & (converged | ~last.converged)
+        new = (x, missed, error / 2, inverse_norm, converged)
+        kept = [xp.where(taken, *both) for both in zip(new, last[1:-1], strict=True)]
+        hopeful = taken & change.settled & (error > goal) & (error < last.to_beat)
+        return _Attempt._make([change.iterations, *kept, hopeful])
+
+    start = None if x0 is None else xp.where(length == 0, 0, x0 / unit * root)
+    first = _conjugate_gradients(framework, scaled, b, start, goal**2, max_iter, precondition)
+    missed, error, explained, converged = judged(first)
+    hopeful = ~(converged | explained) & (error < np.inf) & (first.iterations < max_iter)
+    # Without positive curvature, conjugate gradients may have ended further off than 0 is.
+    astray = hopeful & (error > length)
+    x, missed = xp.where(astray, 0, first.x), xp.where(astray, b, missed)
+    attempt = _Attempt(first.iterations, x, missed, length + np.inf, first.inverse_norm, converged, hopeful)
+    found = framework.while_loop(lambda last: last.hopeful.any() & (last.iterations < max_iter), refine, attempt)
+    x, relative = found.x / root * unit, norm(found.missed) / xp.where(length == 0, 1, length)
+    return Solution(x, found.iterations, relative[..., 0, :], found.converged[..., 0, :])
+
+
+def _matrix_norm(framework: Framework, product: Product, like: Array) -> Array:
+    """An estimate from two steps of the power method. It is positive and finite, whatever the matrix."""
+    xp, dtype, length = framework.namespace, framework.dtype(like), like.shape[-2]
+    probe = xp.tile(framework.adopt(_PROBE[:length].astype(dtype), like), (-(-length // len(_PROBE)), 1))
+    probe = xp.zeros_like(like) + probe[:length]
+    for _ in range(2):
+        probe = product(probe / norm(probe))
+        scale = scale_of(xp, probe)
+        probe = probe / scale
+    estimate, most = norm(probe) * scale, float(np.finfo(dtype).max)
+    return xp.where(estimate == 0, 1, xp.where(estimate < most, estimate, most))
+
+
+def _conjugate_gradients(
+    framework: Framework,
+    product: Product,
+    b: Array,
+    x0: Array | None,
+    squared_goal: Array,
+    max_iter: Array,
+    precondition: Product | None,
+) -> Estimate:
+    """A column stops when it meets NaN, or a direction without positive curvature."""
+    xp = framework.namespace
+
+    def step(state: _State) -> _State:
+        image = product(state.direction)
+        curvature = dot(state.direction, image)
+        running = state.running & (curvature > 0)
+        curvature = xp.where(running, curvature, np.inf)
+        length = state.alignment / curvature
+        residual = state.residual - length * image
+        size = alignment = dot(residual, residual)
+        smoothed, running = residual, running & (size > squared_goal)
+        if precondition is not None:
+            smoothed = precondition(residual) / gain
+            alignment = dot(residual, smoothed)
+            running = running & (alignment > 0)
+        return _State(
+            state.iterations + 1,
+            state.x + length * state.direction,
+            residual,
+            smoothed + alignment / xp.where(running, state.alignment, np.inf) * state.direction,
+            alignment,
+            xp.maximum(state.inverse_norm, dot(state.direction, state.direction) / curvature),
+            running,
+        )
+
+    x, residual = (xp.zeros_like(b), b) if x0 is None else (x0, b - product(x0))
+    direction, size = residual, dot(residual, residual)
+    if precondition is not None:
+        direction = precondition(residual)
+        gain = scale_of(xp, direction) / scale_of(xp, residual)
+        direction = direction / gain
+    alignment = dot(residual, direction)
+    start = _State(0, x, residual, direction, alignment, xp.zeros_like(size), (size > squared_goal) & (alignment > 0))
+    end = framework.while_loop(lambda state: state.running.any() & (state.iterations < max_iter), step, start)
+    return Estimate(end.x, end.iterations, dot(end.residual, end.residual) <= squared_goal, end.inverse_norm)

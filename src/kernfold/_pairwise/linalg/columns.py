@@ -1,0 +1,33 @@
+"""Vectors as the columns of (..., N, E) arrays. What is measured of them is (..., 1, E)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kernfold._core.runtime.arrays import Array
+
+Product = Callable[[Array], Array]
+
+
+class Estimate(NamedTuple):
+    """Where a Krylov method ended."""
+
+    x: Array
+    iterations: Array
+    settled: Array  # Its recurrence's residual reached the goal.
+    inverse_norm: Array  # The most that it saw the inverse matrix stretch a vector.
+
+
+def dot(a: Array, b: Array) -> Array:
+    return (a * b).sum(axis=-2, keepdims=True)
+
+
+def norm(a: Array) -> Array:
+    return dot(a, a) ** 0.5
+
+
+def scale_of(xp: Any, a: Array) -> Array:
+    """The greatest magnitude, or 1 for zeros. Divided by it, a column's square neither overflows nor underflows."""
+    greatest = xp.amax(abs(a), axis=-2, keepdims=True)
+    return xp.where(greatest == 0, 1, greatest)

@@ -1,0 +1,187 @@
+"""A compiled sum that is linear in one of its variables, as an operator on that variable."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.containers import plain
+from kernfold._pairwise.formula.call import compute, prepare
+from kernfold._pairwise.formula.compiled import Reduction
+from kernfold._pairwise.formula.program import Program, Spec, Variable
+from kernfold._pairwise.formula.terms import Term
+from kernfold._pairwise.frameworks.base import NUMPY
+from kernfold._pairwise.frameworks.detect import framework_of
+from kernfold._pairwise.linalg.solvers import with_callables
+from kernfold._pairwise.linalg.system import MISTAKEN, OPTIONS, System
+
+# No variable of a user has this name.
+_COTANGENT = " cotangent"
+_ZERO, _FIXED, _LINEAR, _OTHER = range(4)
+
+
+def _is_linear(program: Program, name: str) -> bool:
+    """Whether the formula is linear in the variable by its very form."""
+    unknown = [at for at, (leaf, _) in enumerate(program.leaves) if leaf.op == "name" and leaf.attr[0] == name]
+    forms: list[int] = []
+    for op, args, attr, _, kind in program.lines:
+        given = [forms[arg] for arg in args]
+        if not args:
+            is_zero = op == "const" and float(attr) == 0
+            forms.append(_LINEAR if op == "operand" and attr[0] in unknown else _ZERO if is_zero else _FIXED)
+        elif max(given) < _LINEAR:
+            forms.append(given[0] if op == "cast" else _FIXED)
+        else:
+            additive = op in ("add", "sub", "neg", "cat", "slice") or (op, attr) == ("reduce", "add")
+            linear = (
+                (additive and set(given) <= {_ZERO, _LINEAR})
+                or (op == "where" and given[0] < _LINEAR and set(given[1:]) <= {_ZERO, _LINEAR})
+                or (op in ("mul", "grad", "diff") and sum(form >= _LINEAR for form in given) == 1)
+                or (op == "div" and given[1] < _LINEAR)
+            )
+            forms.append(_LINEAR if linear and _OTHER not in given and kind == "float" else _OTHER)
+    return (
+        len(unknown) == 1
+        and forms[program.roots[0] or 0] == _LINEAR
+        and all(forms[root] < _LINEAR for root in program.roots[1:] if root is not None)
+    )
+
+
+class ReductionOperator:
+    """The (..., M · dim, N · width) matrix from a variable of that width to a sum of `dim` components."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, run: Reduction, name: str, inputs: Mapping[str, Any]) -> None:
+        spec = run._spec
+        if spec.is_complex:
+            raise UnsupportedError("An operator must be real. Give the real and imaginary parts as components.")
+        if spec.reduction != "sum" or name not in run._declared or not _is_linear(Program(spec, {}), name):
+            raise ValidationError(f"{run!r} is not a sum that is linear in {name!r}, so it is no operator on it.")
+        ((leaf, axis),) = [
+            each for each in Program(spec, {}).leaves if each[0].op == "name" and each[0].attr[0] == name
+        ]
+        if (axis, leaf.attr[1]) != (spec.over, spec.over):
+            raise ValidationError(f"{name!r} must be a V{spec.over} variable, since the sum is over {spec.over}.")
+        self._run, self._bound = run, run._bind(inputs, without=name)
+        # The transpose is the gradient in the unknown, which does not depend on the unknown's value.
+        kept = "i" if axis == "j" else "j"
+        cotangent = Term("name", (), (_COTANGENT, kept), spec.formula.dim, "float")
+        pulled = Term("grad", (spec.formula, leaf, cotangent), None, leaf.dim, "float")
+        self._directions = [(spec, name), (spec._replace(formula=pulled, over=kept), _COTANGENT)]
+
+        self._name = name
+        calls = [prepare(self._without_unknown(spec)._replace(over=over), self._bound, run._dtype) for over in "ij"]
+        lengths = dict(zip("ij", calls[0].shape[-2:], strict=True))
+        self.batch: tuple[int, ...] = calls[0].shape[:-2]
+        self.dtype: Any = calls[0].framework.dtype_object(calls[0].dtype)
+        self._shapes = [(lengths[kept], spec.formula.dim), (lengths[axis], leaf.dim)]
+
+    def _without_unknown(self, spec: Spec) -> Spec:
+        """A formula of all the other leaves."""
+        leaves = [
+            leaf if leaf.op == "scalar" or axis == _axis(leaf) else Term("swap", (leaf,), None, leaf.dim, leaf.kind)
+            for leaf, axis in Program(spec, self._bound).leaves
+            if leaf.op != "name" or leaf.attr[0] != self._name
+        ]
+        return spec._replace(formula=Term("cat", tuple(leaves), None, 1, "float"), keep=None)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(..., M · dim, N · width)."""
+        return (*self.batch, *(length * width for length, width in self._shapes))
+
+    @property
+    def T(self) -> ReductionOperator:  # noqa: N802
+        """The transpose."""
+        transposed = copy.copy(self)
+        transposed._directions, transposed._shapes = self._directions[::-1], self._shapes[::-1]
+        return transposed
+
+    def _arguments(self, b: Array) -> tuple[Spec, dict[str, Any], str | None, Any]:
+        spec, name = self._directions[0]
+        bound = {**self._bound, name: b}
+        if name == _COTANGENT:
+            bound[self._name] = _AsList(self._shapes[0])
+        return spec, bound, self._run._dtype, self._run._overrides
+
+    def __matmul__(self, b: Array) -> Array:
+        """(..., M, dim) for b (..., N, width). A flat b (N · width,), or columns of such, give the same form."""
+        b = plain("The operand", b)
+        b = b if framework_of(b) else np.asarray(b)
+        (result, (length, width)), shape = self._shapes, tuple(b.shape)
+        if shape[-2:] == (length, width):
+            return compute(*self._arguments(b))
+        if shape == (length * width,):
+            return (self @ b.reshape(length, width)).reshape(*self.batch, result[0] * result[1])
+        if len(shape) == 2 and shape[0] == length * width:
+            columns = [self @ b[:, at] for at in range(shape[1])]
+            return (framework_of(columns[0]) or NUMPY).namespace.stack(columns, -1)
+        raise ValidationError(
+            f"The operand has shape {shape}. Expected (..., {length}, {width}), ({length * width},) or columns of that."
+        )
+
+    def __rmatmul__(self, b: Array) -> Array:
+        raise ValidationError("An operator must be on the left of @. For b @ op, write op.T @ b, with b's columns.")
+
+    def matvec(self, b: Array) -> Array:
+        """`self @ b`."""
+        return self @ b
+
+    def rmatvec(self, b: Array) -> Array:
+        """The product with the transpose."""
+        return self.T @ b
+
+    matmat, rmatmat = matvec, rmatvec
+
+    def solve(self, b: Array, alpha: Any = 1e-10, *, eps: float = 1e-6, maxiter: int | None = None, **cg: Any) -> Array:
+        """x with (K + alpha · I) x = b, as `LinearOperator.solve`. `eps` is `rtol`, and `maxiter` is `max_iter`."""
+        given = Variable(b, "j", "b")
+        if self._shapes[0] != self._shapes[1] or tuple(given.array.shape[-2:]) != self._shapes[0]:
+            raise ValidationError(
+                f"This operator turns {self._shapes[1]} into {self._shapes[0]}, and b has shape "
+                f"{tuple(given.source.shape)}. A solve needs the same shape in all three."
+            )
+        name = self._directions[0][1]
+        call = prepare(*self._arguments(b), as_floats=[name])
+        options = with_callables({"rtol": eps, "max_iter": maxiter} | cg)
+        return System(call, name, alpha, options, coupled=True).solution()
+
+
+class _AsList:
+    """Zeros that, like a list, follow the other arrays in framework, device and dtype."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Array:
+        return np.zeros(self._shape, "float32")
+
+
+def _axis(leaf: Term) -> str:
+    return str(leaf.attr.axis if leaf.op == "array" else leaf.attr[1])
+
+
+def linear_operator(
+    self: Reduction, name: str, /, *, inputs: Mapping[str, Any] | None = None, **arrays: Any
+) -> ReductionOperator:
+    """This sum as an operator on the variable `name`, in which it must be linear. Give all the other variables."""
+    return ReductionOperator(self, name, {**(inputs or {}), **arrays})
+
+
+def solve(
+    self: Reduction, name: str, b: Array, /, *, inputs: Mapping[str, Any] | None = None, **keywords: Any
+) -> Array:
+    """`linear_operator(name, ...).solve(b, ...)`. A variable that is named like an option goes into `inputs`."""
+    known = ("alpha", "eps", "maxiter", *OPTIONS)
+    options = {key: keywords.pop(key) for key in list(keywords) if key in known or key in MISTAKEN.keys() - self.names}
+    return linear_operator(self, name, inputs=inputs, **keywords).solve(b, **options)
+
+
+setattr(Reduction, "linear_operator", linear_operator)  # noqa: B010
+setattr(Reduction, "solve", solve)  # noqa: B010

@@ -1,0 +1,156 @@
+"""`LinearOperator`, `solve` and `conjugate_gradient`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kernfold._core.errors import ValidationError
+from kernfold._core.runtime.arrays import Array
+from kernfold._pairwise.formula import terms
+from kernfold._pairwise.formula.call import compute, prepare
+from kernfold._pairwise.formula.compiled import overrides_of
+from kernfold._pairwise.formula.formula import Formula
+from kernfold._pairwise.formula.program import Prepared, Spec, Variable
+from kernfold._pairwise.formula.ranges import Ranges, checked_ranges
+from kernfold._pairwise.formula.terms import Term
+from kernfold._pairwise.formula.variables import index
+from kernfold._pairwise.linalg.cg import Solution
+from kernfold._pairwise.linalg.system import System
+
+
+class LinearOperator:
+    """A formula of one component, as an (..., M, N) matrix that is never stored. It is 0 outside `ranges`.
+
+    SciPy's `aslinearoperator` takes it.
+    """
+
+    __array_ufunc__ = None
+
+    def __init__(self, formula: Formula, *, ranges: Ranges | None = None, backend: str | None = None) -> None:
+        if not isinstance(formula, Formula) or formula.dim != 1 or formula._term.named:
+            raise ValidationError(
+                f"LinearOperator got {formula!r}. Expected a real formula of arrays, with one component."
+            )
+        self._formula, self._ranges, self._backend = formula, checked_ranges(ranges), backend
+        self._overrides = overrides_of(backend, None)
+        # Each direction is checked, so that both lengths are known.
+        self._sum("i")
+        self._sum("j")
+
+    def _sum(self, over: str) -> Prepared:
+        return prepare(Spec(self._formula._term, "sum", over, ranges=self._ranges), {})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(..., M, N)."""
+        return self._sum("j").shape
+
+    @property
+    def dtype(self) -> Any:
+        """That of its products."""
+        call = self._sum("j")
+        return call.framework.dtype_object(call.dtype)
+
+    def __repr__(self) -> str:
+        return f"LinearOperator({self._formula!r}, shape={self.shape})"
+
+    @property
+    def T(self) -> LinearOperator:  # noqa: N802
+        """The transpose."""
+        return LinearOperator(self._formula.T, ranges=self._ranges and self._ranges.T, backend=self._backend)
+
+    def _product(self, weights: Term) -> Spec:
+        term = terms.apply("mul", self._formula._term, weights)
+        return Spec(term, "sum", "j", overrides=self._overrides, ranges=self._ranges)
+
+    def __matmul__(self, b: Array) -> Array:
+        """(..., M, E) for b (..., N, E), and (..., M) for b (N,)."""
+        variable = Variable(b, "j")
+        spec = self._product(Term("array", (), variable, variable.dim, "float"))
+        return compute(spec._replace(drop_last_axis=variable.source.ndim == 1), {})
+
+    def __rmatmul__(self, b: Array) -> Array:
+        raise ValidationError("An operator must be on the left of @. For b @ op, write op.T @ b, with b's columns.")
+
+    def matvec(self, b: Array) -> Array:
+        """`self @ b`."""
+        return self @ b
+
+    def rmatvec(self, b: Array) -> Array:
+        """The product with the transpose."""
+        return self.T @ b
+
+    matmat, rmatmat = matvec, rmatvec
+
+    def _require_square(self, what: str) -> None:
+        if (shape := self.shape)[-2] != shape[-1]:
+            raise ValidationError(f"{what} needs a square matrix, but this one has shape {shape}.")
+
+    def diagonal(self) -> Array:
+        """(..., N), in time linear in N, or with ranges in the pairs kept."""
+        self._require_square("diagonal")
+        if self._ranges is not None:
+            entries, where = Formula(terms.as_kind(self._formula._term, "float")), index("i") == index("j")
+            return entries.sum("j", where=where, ranges=self._ranges, backend=self._backend)[..., 0]
+        term = Term("diagonal", (terms.as_kind(self._formula._term, "float"),), None, 1, "float")
+        return compute(Spec(term, "evaluate", overrides=self._overrides, drop_last_axis=True), {})
+
+    def solve(self, b: Array, alpha: Any = 0.0, **cg: Any) -> Array:
+        """x with (K + alpha · I) x = b, for a symmetric matrix. `cg` has the options of `conjugate_gradient`.
+
+        b and x are (..., N, E) or (N,), and `alpha` is a number or (N,).
+        Raises `ConvergenceError` if it fails. Under `jit` or `vmap` the columns that failed are NaN.
+        """
+        return self._system(b, alpha, cg).solution()
+
+    def _system(self, b: Array, alpha: Any, cg: dict[str, Any]) -> System:
+        self._require_square("A solve")
+        return System(prepare(self._product(_unknown(b)), {"b": b}, as_floats=["b"]), "b", alpha, with_callables(cg))
+
+
+def _unknown(b: Array) -> Term:
+    """It is named, so that it is an operand of its own even if the formula holds the same array."""
+    return Term("name", (), ("b", "j"), Variable(b, "j", "b").dim, "float")
+
+
+def with_callables(cg: dict[str, Any]) -> dict[str, Any]:
+    given = cg.get("preconditioner")
+    return {**cg, "preconditioner": given.__matmul__} if isinstance(given, Formula | LinearOperator) else cg
+
+
+def solve(
+    formula: Formula, b: Array, alpha: Any = 0.0, *, ranges: Ranges | None = None, backend: str | None = None, **cg: Any
+) -> Array:
+    """x with (formula + alpha · I) x = b, differentiably. It is `LinearOperator(formula).solve(b, alpha, **cg)`."""
+    return LinearOperator(formula, ranges=ranges, backend=backend).solve(b, alpha, **cg)
+
+
+setattr(Formula, "solve", solve)  # noqa: B010
+
+
+def conjugate_gradient(
+    op: Any,
+    b: Array,
+    *,
+    alpha: Any = 0.0,
+    x0: Array | None = None,
+    rtol: float = 1e-6,
+    max_iter: int | None = None,
+    preconditioner: Any = None,
+    backend: str | None = None,
+) -> Solution:
+    """Solve (op + alpha · I) x = b, and report how that went. For gradients, use `solve`.
+
+    `op` is a formula, a `LinearOperator`, or any callable that takes an array of b's shape. So is
+    `preconditioner`, which may also be "nystrom". b and `x0` are (..., N, E) or (N,), and `alpha` is a number or (N,).
+    It stops when the residual is below `rtol` times the norm of b, or after `max_iter` iterations: by default
+    10 N, and at least 10,000. It returns a `Solution`, and raises nothing if that has not converged.
+    """
+    cg = {"x0": x0, "rtol": rtol, "max_iter": max_iter, "preconditioner": preconditioner}
+    op = LinearOperator(op, backend=backend) if isinstance(op, Formula) else op
+    if isinstance(op, LinearOperator):
+        return op._system(b, alpha, cg).report()
+    if not callable(op):
+        raise ValidationError(f"op is a {type(op).__name__}. Expected a formula, a LinearOperator or a callable.")
+    call = prepare(Spec(_unknown(b), "sum", "j"), {"b": b}, as_floats=["b"])
+    return System(call, "b", alpha, with_callables(cg), function=op).report()

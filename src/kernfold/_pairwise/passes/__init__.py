@@ -1,0 +1,1 @@
+"""The passes over the graph that only formulas need."""

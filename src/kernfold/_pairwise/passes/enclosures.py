@@ -1,0 +1,223 @@
+"""Bounds on a formula over a box of its operands, as further expressions, so that a kernel can compute them.
+
+Rounding is monotonic, so an operation on the ends of its arguments bounds the very value that the kernel computes.
+Only the functions that are not correctly rounded need slack. That keeps zeros and ties exact, which the bounds on
+arrays in `intervals.py` do not.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernfold._core.ir import graph
+from kernfold._core.ir.graph import Node, apply, where
+
+TRUE, FALSE = graph.const(True, "bool"), graph.const(False, "bool")
+# The least argument of each function that rises or falls throughout its domain.
+_RISING = dict.fromkeys(
+    ("exp", "fast_exp2", "expm1", "tanh", "erf", "atan", "sinh", "floor", "ceil", "sign"), -math.inf
+)
+_RISING |= {"sqrt": 0, "fast_sqrt": 0, "log": 0, "log1p": -1}
+_FALLING = {"erfc": -math.inf, "fast_rsqrt": 0}
+_CORRECTLY_ROUNDED = frozenset({"sqrt", "floor", "ceil", "sign", "div"})
+# No backend's function is further off than this, in units of the last place.
+_SLACK = 64
+_MOST_UNROLLED = 16
+
+
+class Enclosure(NamedTuple):
+    """Each component lies from `low` to `high`, infinities included, unless `doubt` holds. False is less than true."""
+
+    low: Node
+    high: Node
+    doubt: Node = FALSE  # One for all components. With it, a value may be anything, or NaN.
+
+    @property
+    def magnitude(self) -> Node:
+        """At least the absolute value."""
+        return apply("abs", self.low) if self.low is self.high else _greatest([-self.low, self.high])
+
+    @property
+    def is_unbounded(self) -> Node:
+        """Whether arithmetic on it could meet NaN or make one."""
+        return either([self.doubt, ~(self.high - self.low < math.inf)]) if self.low.op != "const" else self._constant()
+
+    def _constant(self) -> Node:
+        if self.low is not self.high:
+            return either([self.doubt, ~(self.magnitude < math.inf)])
+        return self.doubt if math.isfinite(self.low.attr) else TRUE
+
+
+def box(low: Node, high: Node) -> Enclosure:
+    return Enclosure(low, high, either([~(low <= high)]) if low.is_float else FALSE)
+
+
+def either(conditions: Iterable[Node]) -> Node:
+    """Whether any component of any condition holds."""
+    kept = [graph.reduce("or", each) for each in dict.fromkeys(conditions) if each is not FALSE]
+    return TRUE if TRUE in kept else functools.reduce(operator.or_, kept) if kept else FALSE
+
+
+def enclose(roots: Sequence[Node], boxes: Mapping[Node, Enclosure]) -> list[Enclosure]:
+    """The enclosures of `roots` for one row, given those of the leaves that depend on j."""
+    found = dict(boxes)
+    for node in graph.walk(roots, lambda node: node in boxes or not node.axes & graph.J):
+        if node in found:
+            continue
+        if node.op == "const":
+            found[node] = Enclosure(node, node, TRUE if math.isnan(node.attr) else FALSE)
+        elif not node.axes & graph.J:
+            found[node] = box(node, node)
+        else:
+            bounded = _rule(node, [found[arg] for arg in node.args]) if node.args else None
+            found[node] = bounded or _anything(node)
+    return [found[root] for root in roots]
+
+
+def _anything(node: Node) -> Enclosure:
+    if node.dtype == "bool":
+        return Enclosure(graph.broadcast(FALSE, node.dim), graph.broadcast(TRUE, node.dim))
+    zero = graph.broadcast(graph.const(0, node.dtype), node.dim)
+    return Enclosure(zero, zero, TRUE)
+
+
+def _rule(node: Node, args: Sequence[Enclosure]) -> Enclosure | None:
+    op, a, b = node.op, args[0], args[-1]
+    doubt = either(arg.doubt for arg in args)
+    if op in ("pinned", "frozen"):
+        return a
+    if op in ("slice", "cat", "broadcast", "and", "or", "minimum", "maximum") or _keeps_order(node):
+        lows, highs, _ = zip(*args, strict=True)
+        return Enclosure(graph.rebuild(node, lows), graph.rebuild(node, highs), doubt)
+    if op == "not":
+        return Enclosure(~a.high, ~a.low)
+    if op == "implying":
+        return Enclosure(a.low & b.low, a.high & b.high)
+    if op == "where":
+        return _where(*args)
+    if op in graph.COMPARISONS:
+        return _compare(op, a, b, doubt) if node.args[0].dtype != "bool" else None
+    if not (node.is_float and node.args[0].is_float):
+        return None
+    if op == "neg":
+        return Enclosure(-a.high, -a.low, doubt)
+    if op == "abs":
+        return _absolute(a)
+    if op in _RISING or op in _FALLING:
+        least, ends = (_RISING[op], a[:2]) if op in _RISING else (_FALLING[op], a[1::-1])
+        outside = a.low < least if least > -math.inf else FALSE
+        return _widened(op, Enclosure(apply(op, ends[0]), apply(op, ends[1]), either([doubt, outside])))
+    return _arithmetic(node, args, either(arg.is_unbounded for arg in args))
+
+
+def _keeps_order(node: Node) -> bool:
+    if node.op == "cast":
+        return node.dtype != "bool" and (node.is_float or node.args[0].dtype == "bool")
+    return node.op == "reduce" and node.attr in ("and", "or", "minimum", "maximum")
+
+
+def _where(condition: Enclosure, a: Enclosure, b: Enclosure) -> Enclosure:
+    least, greatest = (operator.and_, operator.or_) if a.low.dtype == "bool" else (_minimum, _maximum)
+    return Enclosure(
+        where(condition.low, a.low, where(condition.high, least(a.low, b.low), b.low)),
+        where(condition.low, a.high, where(condition.high, greatest(a.high, b.high), b.high)),
+        either(
+            taken & each.doubt for taken, each in ((condition.high, a), (~condition.low, b)) if each.doubt is not FALSE
+        ),
+    )
+
+
+def _compare(op: str, a: Enclosure, b: Enclosure, doubt: Node) -> Enclosure:
+    if op in ("lt", "le"):
+        return Enclosure(apply(op, a.high, b.low) & ~doubt, apply(op, a.low, b.high) | doubt)
+    may_equal = ((a.low <= b.high) & (b.low <= a.high)) | doubt
+    must_equal = a.low.eq(b.high) & a.high.eq(b.low) & ~doubt
+    return Enclosure(must_equal, may_equal) if op == "eq" else Enclosure(~may_equal, ~must_equal)
+
+
+def _absolute(a: Enclosure) -> Enclosure:
+    return Enclosure(_greatest([a.low, -a.high, graph.const(0, a.low.dtype)]), a.magnitude, a.doubt)
+
+
+def _arithmetic(node: Node, args: Sequence[Enclosure], doubt: Node) -> Enclosure | None:
+    """Of finite arguments, or else `doubt` holds."""
+    op, a, b = node.op, args[0], args[-1]
+    if op == "add":
+        return Enclosure(a.low + b.low, a.high + b.high, doubt)
+    if op == "sub":
+        return Enclosure(a.low - b.high, a.high - b.low, doubt)
+    if op in ("mul", "times", "fma"):
+        return Enclosure(*_product(args[0], args[1], node.args[0] is node.args[1], *args[2:]), doubt)
+    if op == "reduce":
+        return _sum(node, args, doubt)
+    if op in ("div", "fast_div", "pow"):
+        at_pole = a.low <= 0 if op == "pow" else (b.low <= 0) & (b.high >= 0)
+        values = [apply(op, *ends) for ends in itertools.product(a[:2], b[:2])]
+        return _widened(op, Enclosure(_least(values), _greatest(values), either([doubt, at_pole])))
+    if op in ("sin", "cos"):
+        one = graph.broadcast(graph.const(1, node.dtype), node.dim)
+        return _widened(op, Enclosure(-one, one, doubt))
+    return None
+
+
+def _product(a: Enclosure, b: Enclosure, is_square: bool, added: Enclosure | None = None) -> tuple[Node, Node]:
+    def times(factors: Sequence[Node], end: int) -> Node:
+        return factors[0] * factors[1] if added is None else apply("fma", *factors, added[end])
+
+    if is_square:
+        low, high, _ = _absolute(a)
+        return times([low, low], 0), times([high, high], 1)
+    corners = list(itertools.product(a[:2], b[:2]))
+    return _least([times(factors, 0) for factors in corners]), _greatest([times(factors, 1) for factors in corners])
+
+
+def _sum(node: Node, args: Sequence[Enclosure], doubt: Node) -> Enclosure | None:
+    """Of the components, or of their products. Partial sums may overflow, but they never make NaN."""
+    if node.attr == "add" or node.args[0] is node.args[1]:
+        ends = args[0] if node.attr == "add" else _absolute(args[0])
+        return Enclosure(
+            graph.rebuild(node, [ends.low] * len(args)), graph.rebuild(node, [ends.high] * len(args)), doubt
+        )
+    if node.args[0].dim > _MOST_UNROLLED:
+        return None
+    total = None
+    for at in range(node.args[0].dim):
+        a, b = (Enclosure(graph.take(arg.low, at, 1), graph.take(arg.high, at, 1)) for arg in args)
+        total = Enclosure(*_product(a, b, False, total), doubt)
+    return total
+
+
+def _widened(op: str, a: Enclosure) -> Enclosure:
+    if op in _CORRECTLY_ROUNDED:
+        return a
+    limits = np.finfo(a.low.dtype)
+    more, less, tiny = 1 + _SLACK * float(limits.eps), 1 - _SLACK * float(limits.eps), float(limits.tiny)
+
+    def above(end: Node) -> Node:
+        return where(end > 0, end * more + tiny, end * less)
+
+    return Enclosure(-above(-a.low), above(a.high), a.doubt)
+
+
+# These may drop NaN, which only `doubt` reports.
+def _maximum(a: Node, b: Node) -> Node:
+    return where(b > a, b, a)
+
+
+def _minimum(a: Node, b: Node) -> Node:
+    return where(b < a, b, a)
+
+
+def _greatest(values: Iterable[Node]) -> Node:
+    return functools.reduce(_maximum, dict.fromkeys(values))
+
+
+def _least(values: Iterable[Node]) -> Node:
+    return functools.reduce(_minimum, dict.fromkeys(values))

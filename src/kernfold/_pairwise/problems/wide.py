@@ -1,0 +1,252 @@
+"""Finding the matrix products in a problem: distances and dot products of wide vectors, and their weighted sums."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from kernfold._core.ir import graph
+from kernfold._core.ir.derivatives import total
+from kernfold._core.ir.graph import I, J, Node
+from kernfold._core.sizes import Sizes
+from kernfold._pairwise.passes.factors import PRODUCTS, Factor, regrouped, scaled_sum, unchecked
+from kernfold._pairwise.problems.folds import Softmax, Sum, parts
+from kernfold._pairwise.problems.problem import Problem, operand
+
+# Narrower vectors are faster without, and are often so close that they must be subtracted after all.
+LEAST_WIDTH = 12
+MOST_WIDTH = 8192
+# Weights alone must be this wide.
+_LEAST_WEIGHTS = 14
+# The driver sets aside local memory for the sums of every thread that the GPU can hold, here 1 GB.
+_MOST_WEIGHTS = 1024
+_MOST_MONOMIALS = 8
+_ONE, _ALWAYS = graph.const(1, "float32"), graph.const(True, "bool")
+
+
+class Product(NamedTuple):
+    """Describes a leaf "product", which is one number for each pair."""
+
+    packs: tuple[int, int]  # the positions of the operands that hold the rows' vectors and the columns'
+    width: int
+    is_distance: bool
+    # Whether the formula names the row's vector first. A pass with i and j exchanged must round alike.
+    rows_first: bool
+
+
+class Weighted(NamedTuple):
+    """Describes a term "weighted" of (weight, keep): the weight times the column's vector, or the row's less that."""
+
+    packs: tuple[int, ...]  # as above, with or without the rows'
+    width: int
+    distance: Product | None  # of the difference, if it is one
+
+
+class Pack(NamedTuple):
+    """Vectors that are prepared for the tensor cores. Both sides of a difference are moved by one centre."""
+
+    vectors: Node
+    difference: Node | None
+
+
+class Plan(NamedTuple):
+    problem: Problem  # its operands are the original ones, then the results of `shifts`, then the packs
+    shifts: Problem | None  # the greatest logits of softmaxes with wide weights, which become plain sums
+    packs: tuple[Pack, ...]
+
+
+def least_width(problem: Problem, sizes: Sizes) -> int | None:
+    """From which width on packing pays. The batch plays no part, since a gradient's may be larger."""
+    least = max(LEAST_WIDTH, 2**25 >> (sizes.rows * sizes.columns).bit_length())
+    return least if min(sizes.rows, sizes.columns) >= 64 and least <= problem.cost else None
+
+
+def plan(problem: Problem, least: int, with_sums: bool, fits: Callable[[Problem], bool]) -> Plan | None:
+    """One whose problem `fits` the device. None if the problem is better off as it is."""
+    if problem.ranges or problem.tree or not problem.folds:
+        return None
+    problem = problem.without_hints
+    finder = _Finder(problem, least)
+    found = finder.plan(problem.nodes, with_sums)
+    is_whole = all(node.op == "weighted" or not finder.is_wide(node) for node in _by_pair(found.problem))
+    # A logit must have the same bits in every pass, even in one that gains nothing by it.
+    logits = graph.walk(node for node in problem.nodes if node.op == "pinned")
+    if not (is_whole and fits(found.problem)):
+        found = _Finder(problem, least).plan(logits, with_sums=False)
+    pays = products(found.problem) or any(node.dim >= _LEAST_WEIGHTS for node in found.problem.packed)
+    return found if pays and fits(found.problem) else None
+
+
+def products(problem: Problem) -> list[Product]:
+    found = (node.attr if node.op == "product" else node.attr.distance for node in problem.packed)
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def sums(problem: Problem) -> list[Node]:
+    """The folds whose term is "weighted"."""
+    return [fold for fold in problem.folds if fold.args[0].op == "weighted"]
+
+
+def _by_pair(problem: Problem) -> list[Node]:
+    terms = graph.walk([arg for fold in problem.folds for arg in fold.args], lambda node: node.axes != I | J)
+    return [node for node in terms if node.axes == I | J]
+
+
+def _is_difference(node: Node) -> bool:
+    return node.op == "sub" and {(arg.axes, arg.dim) for arg in node.args} == {(I, node.dim), (J, node.dim)}
+
+
+def _times(nodes: Iterable[Node]) -> Node:
+    """Of vectors to be packed. A product that leaves the range is NaN, so that its pairs are computed as written."""
+    return unchecked([regrouped([Factor(node) for node in (_ONE, *nodes)])], spoiled=I | J)[0]
+
+
+def _joined(number: Node, factor: Factor) -> Node:
+    """Two numbers that the formula applies to a vector one after the other."""
+    if number.axes | factor.value.axes == I | J:
+        return number / factor.value if factor.divides else graph.times(number, factor.value)
+    return regrouped([Factor(number), factor])
+
+
+def _both(a: Node, b: Node) -> Node:
+    return b if a is _ALWAYS else a if b is _ALWAYS else a & b
+
+
+# A vector as a sum: for some vectors that are multiplied and a condition, the number that scales them where it holds.
+# Each of those vectors depends on one axis at most, or is the difference of a row's and a column's.
+_Polynomial = Mapping[tuple[tuple[Node, ...], Node], Node]
+
+
+def _collected(terms: Iterable[tuple[tuple[Node, ...], Node, Node]]) -> _Polynomial | None:
+    found: dict[tuple[tuple[Node, ...], Node], Node] = {}
+    for vectors, keep, number in terms:
+        found[vectors, keep] = found[vectors, keep] + number if (vectors, keep) in found else number
+    return found if len(found) <= _MOST_MONOMIALS and all(len(vectors) <= 4 for vectors, _ in found) else None
+
+
+def _polynomial(node: Node, args: Sequence[_Polynomial | None]) -> _Polynomial | None:
+    """`args` are the polynomials of the node's arguments."""
+    if node.dtype != "float32":
+        return None
+    if node.dim == 1:
+        return {} if node.equals(0) else {((), _ALWAYS): node}
+    if node.op == "broadcast":
+        return args[0]
+    if node.axes != I | J or _is_difference(node):
+        return {((node,), _ALWAYS): _ONE}
+    known = [[(*key, number) for key, number in each.items()] for each in args if each is not None]
+    if node.op == "where" and node.args[0].dim == 1 and len(known) == 2:
+        branches = zip(known, (node.args[0], ~node.args[0]), strict=True)
+        return _collected((vectors, _both(keep, on), n) for terms, on in branches for vectors, keep, n in terms)
+    if len(known) < len(args):
+        return None
+    if node.op in ("add", "sub", "neg"):
+        signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}[node.op]
+        signed = zip(known, signs, strict=True)
+        return _collected((vectors, keep, n * sign) for terms, sign in signed for vectors, keep, n in terms)
+    if node.op == "div" and node.args[1].dim == 1:
+        return _collected((vectors, keep, _joined(n, Factor(node.args[1], True))) for vectors, keep, n in known[0])
+    if node.op in PRODUCTS and all(known):
+        both = itertools.product(*known)
+        return _collected((a + b, _both(on, too), _joined(m, Factor(n))) for (a, on, m), (b, too, n) in both)
+    return None
+
+
+class _Finder:
+    def __init__(self, problem: Problem, least: int) -> None:
+        self._problem, self._least = problem, least
+        self._packs: dict[Pack, int] = {}
+        self._polynomials: dict[Node, _Polynomial | None] = {}
+
+    def is_wide(self, node: Node) -> bool:
+        return self._least <= node.dim <= MOST_WIDTH
+
+    def plan(self, eligible: Sequence[Node], with_sums: bool) -> Plan:
+        """Of the reductions over components, only the `eligible` ones become products."""
+        operands, results = list(self._problem.operands), list(self._problem.results)
+        softmaxes = [fold for fold in self._problem.folds if with_sums and self._has_wide_weights(fold)]
+        for fold in softmaxes:
+            operands.append(shift := operand(len(operands), "i", 1, "float32"))
+            scale = graph.apply("exp", fold.args[0] - shift)
+            state = [shift, *(Sum()(scale * weight)[0] for weight in fold.args[1:])]
+            results = graph.substitute(results, dict(zip(parts(fold), state, strict=True)))
+        self._first, allowed = len(operands), set(eligible)
+
+        new: dict[Node, Node] = {}
+        for old in graph.walk(results):
+            node = graph.rebuild(old, [new[arg] for arg in old.args])
+            if old in allowed and node.op == "reduce" and node.attr == "add" and node.axes == I | J:
+                node = self._as_product(node.args[0]) or node
+            elif with_sums and node.op == "part" and type(node.args[0].attr) is Sum:
+                node = self._as_sums(node.args[0].args[0]) or node
+            new[old] = node
+        operands += [operand(at, "ij"[pack.vectors.axes == J], 1, "float32") for pack, at in self._packs.items()]
+        shifts = [parts(graph.make("fold", fold.args[:1], fold.attr, 0, "bool", I))[0] for fold in softmaxes]
+        return Plan(
+            Problem(tuple(operands), tuple(new[result] for result in results)),
+            self._problem.with_results(shifts) if shifts else None,
+            tuple(self._packs),
+        )
+
+    def _has_wide_weights(self, fold: Node) -> bool:
+        is_plain = isinstance(fold.attr, Softmax) and (fold.args[0].dim, fold.args[0].dtype) == (1, "float32")
+        return is_plain and any(map(self.is_wide, fold.args[1:]))
+
+    def _expanded(self, root: Node) -> _Polynomial | None:
+        known = self._polynomials
+        for node in graph.walk([root], lambda node: node in known or node.dim == 1) if self.is_wide(root) else ():
+            if node not in known:
+                known[node] = _polynomial(node, [known.get(arg) for arg in node.args])
+        return known.get(root) if self.is_wide(root) else None
+
+    def _pack(self, vectors: Node, difference: Node | None = None) -> int:
+        return self._packs.setdefault(Pack(vectors, difference), self._first + len(self._packs))
+
+    def _product(self, sides: Iterable[Node], difference: Node | None = None) -> Product:
+        first, second = sides
+        row, column = (first, second) if first.axes == I else (second, first)
+        packs = self._pack(row, difference), self._pack(column, difference)
+        return Product(packs, row.dim, difference is not None, row is first)
+
+    def _as_product(self, vector: Node) -> Node | None:
+        """The sum of its components. Several monomials might cancel, so it takes only one."""
+        if len(polynomial := self._expanded(vector) or {}) != 1:
+            return None
+        ((vectors, keep), number), *_ = polynomial.items()
+        # A selection is never computed again, so its factors stay where they were written.
+        if any(fold.attr.selects for fold in self._problem.folds) and (len(vectors) > 2 or number.op != "const"):
+            return None
+        axes = [each.axes for each in vectors if each.axes]
+        if len(vectors) == 2 and vectors[0] is vectors[1] and axes[:1] == [I | J]:
+            product = self._product(vectors[0].args, vectors[0])
+        elif set(axes) == {I, J}:
+            sides = (_times(each for each in vectors if (each.axes in (0, axes[0])) == is_it) for is_it in (1, 0))
+            product = self._product(sides)
+        else:
+            return None
+        return graph.where(keep, number * graph.make("product", (), product, 1, "float32", I | J), 0)
+
+    def _as_sums(self, term: Node) -> Node | None:
+        """Its sum over j."""
+        polynomial = self._expanded(term) if term.axes == I | J and term.dim <= _MOST_WEIGHTS else None
+        varying = [[each for each in vectors if each.axes & J] for vectors, _ in polynomial or ()]
+        if not polynomial or any(len(each) > 1 and any(map(_is_difference, each)) for each in varying):
+            return None
+        summands = []
+        for ((vectors, keep), weight), inside in zip(polynomial.items(), varying, strict=True):
+            summed = self._sum(_times(inside), weight, keep) if inside else Sum()(weight, keep=keep)[0]
+            outside = [Factor(each) for each in vectors if not each.axes & J]
+            # A row that keeps no pair is 0, even if its factor is not finite.
+            is_needless = keep is _ALWAYS or not outside
+            any_kept = _ALWAYS if is_needless else Sum()(graph.cast(keep, "int32"))[0] > 0
+            summands.append(graph.where(any_kept, scaled_sum(outside, summed, weight) if outside else summed, 0))
+        return graph.broadcast(total(summands), term.dim)
+
+    def _sum(self, vector: Node, weight: Node, keep: Node) -> Node:
+        distance = self._product(vector.args, vector) if _is_difference(vector) else None
+        described = Weighted(distance.packs if distance else (self._pack(vector),), vector.dim, distance)
+        # The indices say that it depends on both axes, whatever its weight does.
+        args = weight, keep, graph.index("i"), graph.index("j")
+        (summed,) = Sum()(graph.make("weighted", args, described, vector.dim, "float32"))
+        return -summed if distance and not distance.rows_first else summed

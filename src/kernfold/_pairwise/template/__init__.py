@@ -1,0 +1,1 @@
+"""The tiled kernel, written once for every language."""

@@ -1,0 +1,511 @@
+"""The one kernel template, for every language that has a `Writer`.
+
+`fold` gives each block some rows and a span of the columns, and leaves its totals in scratch
+memory. `finish` merges the spans' totals in order and computes the results from them. It also
+computes a row again, as written, if the fast form may have left the range there. Nothing is atomic,
+so equal calls give equal bits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from kernfold._core.codegen.vectors import Components, Place, Registers, Stored, array, assign, long
+from kernfold._core.codegen.writer import Buffer, Writer, int32, load
+from kernfold._core.ir import graph
+from kernfold._core.ir.graph import Node, apply
+from kernfold._pairwise.passes.arithmetic import contract
+from kernfold._pairwise.passes.enclosures import Enclosure
+from kernfold._pairwise.problems import pruning, wide
+from kernfold._pairwise.problems.folds import Term, parts
+from kernfold._pairwise.problems.numerics import HAS_COLUMNS, Numerics
+from kernfold._pairwise.problems.problem import Problem, decided
+from kernfold._pairwise.template.descent import Descent
+from kernfold._pairwise.template.layout import CAREFUL_ROLES, PACK, Layout, scratch_dtype
+from kernfold._pairwise.template.lists import QueuedList
+from kernfold._pairwise.template.phases import Phases
+from kernfold._pairwise.template.stage import Stage
+from kernfold._pairwise.template.tensor_cores import Pair, TensorCores
+
+Bindings = dict[Node, Node]
+_SPANS_IN_A_GROUP = 32
+
+
+def stages(layout: Layout, numerics: Numerics, shared_bytes: int = 0) -> dict[str, Callable[[Writer], None]]:
+    """The functions to write, by name, in the order in which they run."""
+    name = f"kernfold_{layout.problem.name}"
+    if layout.problem.matrix:
+        return {name: lambda writer: _Template(writer, layout, numerics).fill_matrix()}
+    fold = {name: lambda writer: _Template(writer, layout, numerics).fold(shared_bytes)} if layout.problem.folds else {}
+    return fold | {f"{name}_finish": lambda writer: _Template(writer, layout, numerics).finish()}
+
+
+def _same(span: Sequence[Node], other: Sequence[Node]) -> Node:
+    return span[0].eq(other[0]) & span[1].eq(other[1])
+
+
+class _Template:
+    def __init__(self, writer: Writer, layout: Layout, numerics: Numerics) -> None:
+        self.writer, self.layout, self.numerics = writer, layout, numerics
+        self.tiling = layout.tiling
+        # Those whose state the template itself keeps. The others are lists in memory, or sums on tensor cores.
+        self.folds = [fold for fold in layout.problem.folds if fold not in layout.lists]
+        self.rows, self.columns, self.row_blocks, self.splits, self.span = (
+            graph.cast(writer.size(name), "int32") for name in ("rows", "columns", "row_blocks", "splits", "span")
+        )
+
+    def fold(self, shared_bytes: int) -> None:
+        writer, tiling = self.writer, self.tiling
+        row_block, split = writer.block // self.splits, writer.block % self.splits
+        self.batch = row_block // self.row_blocks
+        units = [long(writer.block) * tiling.rows + r for r in range(tiling.rows)]
+        rows = [self._hoist_row(self._row(row_block, int32(r)), unit) for r, unit in enumerate(units)]
+        cores = self._tensor_cores(row_block, split, units[0])
+        running = [{fold: self._running(fold, unit) for fold in self.folds} for unit in units]
+        # Summing each tile apart keeps the rounding error from growing with the number of columns.
+        tiled = [fold for fold in self.folds if not fold.attr.selects and self.numerics.sum_scheme == "block"]
+        # Sorted columns bring long runs of one sign, so a pruned sum carries its rounding errors along instead:
+        # after each leaf, and after every few columns if the two sides of a point may cancel.
+        carrying, tiled = (tiled, []) if self.layout.problem.tree else ([], tiled)
+        cancelling = [fold for fold in carrying if fold.attr.may_cancel(fold.args)]
+        reached = [
+            {fold: self._totals(fold, unit) if fold in tiled else states[fold] for fold in self.folds}
+            | {fold: self._running(fold, unit, "total") for fold in carrying}
+            for unit, states in zip(units, running, strict=True)
+        ]
+        for places, states in zip(reached, running, strict=True):
+            for fold in self.folds:
+                self._reset(fold, places[fold])
+            for fold in carrying:
+                self._reset(fold, states[fold])
+
+        def carry(folds: Sequence[Node]) -> None:
+            for (places, states), fold in itertools.product(zip(reached, running, strict=True), folds):
+                total, recent = fold.attr.carried(self._read(places[fold]), self._read(states[fold]))
+                self._assign([*places[fold], *states[fold]], [*total, *recent])
+
+        self.lists = [{fold: self._list(fold, unit) for fold in self.layout.lists} for unit in units]
+        for lists, fold in itertools.product(self.lists, self.layout.lists):
+            lists[fold].reset()
+
+        terms = self._terms() + (cores.weights if cores else [])
+        stage = Stage(writer, terms, tiling.unroll, tiling.tile, shared_bytes)
+        # `shared_bytes` is at most half of what a block may have.
+        phases = Phases(writer, self.layout, decided(terms, quick=False), shared_bytes * 3 // 2 - stage.bytes)
+        may_be_quick = None if phases.cuts else self._may_be_quick([row for _, row in rows])
+        top = row_block % self.row_blocks * writer.lanes
+        fragment_rows = [self._hoist_row(top + at, units[0]) for at in (cores.fragment_rows() if cores else ())]
+        descent = self._descent(row_block, rows, reached)
+        with (
+            self._intervals(row_block, [i for i, _ in rows], self._span(split), descent) as (first, last, members),
+            writer.loop(first, last, int32(stage.length)) as start,
+        ):
+            count = apply("minimum", last - start, stage.length)
+            stage.fill(count, lambda at: self._bind(j=start + at))
+            for states in running:
+                for fold in tiled:
+                    self._reset(fold, states[fold])
+
+            def sweep(begin: Node, end: Node, width: int, quick: bool = False) -> None:
+                with writer.loop(begin, end, int32(width)) as at:
+                    columns = [(start + (at + u), stage.read(at + u)) for u in range(width)]
+                    given = [cores.in_tile(at, u, width) for u in range(width)] if cores else ()
+                    self._visit(rows, running, members, columns, quick, given)
+                    carry(cancelling)
+
+            def in_pair(at: Node) -> Bindings:
+                return self._bind(rows[0][0], start + at) | rows[0][1] | stage.read(at)
+
+            cut: contextlib.AbstractContextManager[tuple[Node, Node]] = contextlib.nullcontext((int32(0), count))
+            if descent:
+                cut = descent.leaves(start, count)
+            elif cores:
+                cut = self._packs(cores, fragment_rows, running[0], stage, start, count)
+            with cut as (done, end):
+                whole = end - end % tiling.columns
+                if may_be_quick is not None:
+                    begin, done = done, graph.where(may_be_quick, whole, done)
+                    sweep(begin, done, tiling.columns, quick=True)
+                if phases.cuts:
+                    with phases.last(done, end, in_pair) as (at, carried):
+                        self._visit(rows, running, members, [(start + at, stage.read(at) | carried)], False, ())
+                        carry(cancelling)
+                else:
+                    sweep(done, whole, tiling.columns)
+                if tiling.columns > 1:
+                    sweep(whole, end, 1)
+                carry([fold for fold in carrying if fold not in cancelling])
+            for unit, states in zip(units, running, strict=True):
+                for fold in tiled:
+                    self._step(fold, self._totals(fold, unit), [self._read(states[fold])])
+            stage.release()
+
+        for unit, places in zip(units, reached, strict=True):
+            for fold in self.folds:
+                if fold not in tiled:
+                    self._assign(self._totals(fold, unit), self._read(places[fold]))
+        if cores:
+            cores.finish()
+
+    def _terms(self) -> list[Node]:
+        return [arg for fold in (*self.folds, *self.layout.lists) for arg in fold.args]
+
+    def _tensor_cores(self, row_block: Node, split: Node, unit: Node) -> TensorCores | None:
+        """They take over the wide sums, which so leave `self.folds`. A lane then has one row."""
+        problem = self.layout.problem
+        if not problem.packed:
+            return None
+        totals = {fold: self._totals(fold, unit)[0] for fold in wide.sums(problem)}
+        self.folds = [fold for fold in self.folds if fold not in totals]
+        for fold, total in totals.items():
+            self._reset(fold, [total])
+        packs = {node.attr.position: (each, self._batch_start(each)) for node, each in self.layout.inputs.items()}
+        row = apply("minimum", self._row(row_block, int32(0)) // PACK * PACK, self.rows - 1)
+        return TensorCores(self.writer, problem, packs, row, split * self.span, totals, self.tiling.unroll)
+
+    @contextlib.contextmanager
+    def _packs(
+        self,
+        cores: TensorCores,
+        rows: Sequence[tuple[Node, Bindings]],
+        running: Mapping[Node, Sequence[Place]],
+        stage: Stage,
+        start: Node,
+        count: Node,
+    ) -> Iterator[tuple[Node, Node]]:
+        """Loop over a tile's packs, and give the columns of each that were not folded in the fragments' `rows`."""
+        writer = self.writer
+        states = [{fold: self._running(fold, long(0)) for fold in self.folds} for _ in rows]
+        for state, fold in itertools.product(states, self.folds):
+            self._reset(fold, state[fold])
+        with cores.packs(start, count, self.columns) as (first, last, in_fragments):
+            # It is computed in any case, and kept only if it is right, so that no branch parts it from the products.
+            last_column = self.columns - 1
+            columns = [(apply("minimum", start + at, last_column), stage.read(at)) for at in cores.fragment_columns()]
+            for r, (row, state) in enumerate(zip(rows, states, strict=True)):
+                places = [place for fold in self.folds for place in state[fold]]
+                before, given = self._read(places), [cores.in_fragment(r, u) for u in range(len(columns))]
+                self._visit([row], [state], [None], columns, False, given)
+                kept = [graph.where(in_fragments, *pair) for pair in zip(self._read(places), before, strict=True)]
+                self._assign(places, kept)
+            with writer.when(~in_fragments):
+                cores.share()
+                yield first, last
+        for fold, quarter in itertools.product(self.folds if rows else (), range(4)):
+            term = [
+                graph.cat(
+                    [cores.of_own_row(quarter, by_row) for by_row in zip(*map(self._unrolled, part), strict=True)]
+                )
+                for part in zip(*(self._read(state[fold]) for state in states), strict=True)
+            ]
+            self._step(fold, running[fold], [term])
+
+    def _unrolled(self, vector: Node) -> list[Node]:
+        return Components(self.writer, self.tiling.unroll, [vector]).unrolled(vector)
+
+    def _span(self, split: Node) -> tuple[Node, Node]:
+        first = split * self.span
+        return first, apply("minimum", self.columns - first, self.span) + first
+
+    @contextlib.contextmanager
+    def _intervals(
+        self, row_block: Node, rows: Sequence[Node], columns: tuple[Node, Node], descent: Descent | None
+    ) -> Iterator[tuple[Node, Node, Sequence[Node | None]]]:
+        """Loop over the intervals of columns that the block visits, and say which of a lane's rows take part.
+
+        A block's rows may lie in several clusters. They take turns, and the others are masked meanwhile.
+        """
+        first, last = columns
+        if not self.layout.problem.ranges:
+            with descent.tiles() if descent else contextlib.nullcontext((first, last)) as (first, last):
+                yield first, last, [None] * len(rows)
+            return
+        writer, (spans, intervals) = self.writer, self.layout.problem.ranges
+        own = [self._entry(spans, i) for i in rows]
+        height = writer.lanes * self.tiling.rows
+        top = row_block % self.row_blocks * height
+        with writer.loop(top, top + apply("minimum", self.rows - top, height), int32(1)) as row:
+            span = self._entry(spans, row)
+            repeats = (row > top) & _same(span, self._entry(spans, apply("maximum", row - 1, top)))
+            with writer.loop(span[0], graph.where(repeats, span[0], span[1]), int32(1)) as at:
+                start, stop = self._entry(intervals, at)
+                members = [_same(span, each) for each in own]
+                yield apply("maximum", start, first), apply("minimum", stop, last), members
+
+    def _entry(self, table: Node, at: Node) -> list[Node]:
+        """A (start, stop) of the ranges."""
+        buffer = self.layout.inputs[table]
+        return [load(buffer, self._batch_start(buffer) + long(at) * 2 + end) for end in range(2)]
+
+    def _descent(
+        self, row_block: Node, rows: Sequence[tuple[Node, Bindings]], reached: Sequence[Mapping[Node, Sequence[Place]]]
+    ) -> Descent | None:
+        if not (tree := self.layout.problem.tree):
+            return None
+
+        def matters(boxes: Mapping[Node, Enclosure]) -> Node:
+            tests = []
+            for (i, row), places, lists in zip(rows, reached, self.lists, strict=True):
+                states = {fold: self._read(places[fold]) for fold in self.folds}
+                states |= {fold: each.bound() for fold, each in lists.items()}
+                tests += graph.substitute([pruning.matters(states, boxes, self.columns)], self._bind(i) | row)
+            test = functools.reduce(operator.or_, tests)
+            return Components(self.writer, self.tiling.unroll, [test]).at(test, 0)
+
+        height = self.writer.lanes * self.tiling.rows
+        middle = apply("minimum", row_block % self.row_blocks * height + height // 2, self.rows - 1)
+        buffers = {node: self.layout.inputs[boxes] for node, boxes in tree.boxes.items()}
+        located = {node: (buffer, self._batch_start(buffer)) for node, buffer in buffers.items()}
+        return Descent(self.writer, located, self.columns, self._number(tree.homes, middle), matters)
+
+    def _number(self, table: Node, at: Node) -> Node:
+        buffer = self.layout.inputs[table]
+        return load(buffer, self._batch_start(buffer) + long(at))
+
+    def _row_at(self, place: Node) -> Node:
+        """The row that a lane has. Lanes past the last one repeat it."""
+        place, tree = apply("minimum", place, self.rows - 1), self.layout.problem.tree
+        return self._number(tree.order, place) if tree else place
+
+    def _may_be_quick(self, rows: Sequence[Bindings]) -> Node | None:
+        """Whether to take the shortcuts. Lanes decide together, or they would wait for each other's loops."""
+        allowed = [row[node.args[0]] for node in self.layout.problem.nodes if node.op == "shortcut" for row in rows]
+        return self.writer.let(apply("in_every_lane", functools.reduce(operator.and_, allowed))) if allowed else None
+
+    def _visit(
+        self,
+        rows: Sequence[tuple[Node, Bindings]],
+        running: Sequence[Mapping[Node, Sequence[Place]]],
+        members: Sequence[Node | None],
+        columns: Sequence[tuple[Node, Bindings]],
+        quick: bool,
+        given: Sequence[Pair],
+    ) -> None:
+        """Fold a few columns into each of the lane's rows. Tensor cores have one row, whose pairs are `given`."""
+        writer, unroll = self.writer, self.tiling.unroll
+        args = [*self._terms(), *(weight for pair in given[:1] for _, weight in pair.weights)]
+        forms = decided(args, quick)
+        if given:
+            columns = [(j, {**column, **pair.products}) for (j, column), pair in zip(columns, given, strict=True)]
+        places: list[Place] = []
+        values: list[Node] = []
+        selections = []
+        for (i, row), states, lists, member in zip(rows, running, self.lists, members, strict=True):
+            pairs = [
+                dict(zip(args, graph.substitute(forms, self._bind(i, j) | row | column), strict=True))
+                for j, column in columns
+            ]
+            for own, pair in zip(given, pairs, strict=False):
+                places += [place for place, _ in own.weights]
+                values += [pair[weight] for _, weight in own.weights]
+            for fold in (*self.folds, *lists):
+                terms = [[pair[arg] for arg in fold.args] for pair in pairs]
+                if member is not None:
+                    terms = [fold.attr.masked(term, member) for term in terms]
+                if fold.attr.selects:
+                    selections.append((fold, lists.get(fold) or states[fold], terms))
+                else:
+                    places += states[fold]
+                    values += self._stepped(fold, states[fold], terms)
+        candidates = [part for _, _, terms in selections for term in terms for part in term]
+        components = Components(writer, unroll, [*values, *candidates])
+        assign(writer, unroll, places, values, components)
+        for fold, state, terms in selections:
+            known = [[graph.cat(components.unrolled(p)) if p.dim <= unroll else p for p in term] for term in terms]
+            if isinstance(state, QueuedList):
+                # Columns are left over only at the end, unless the loops jump about.
+                jumps = self.layout.problem.ranges or self.layout.problem.tree
+                state.offer(known, are_last=len(columns) < self.tiling.columns and not jumps)
+                continue
+            # Few terms change a selection, so one test covers several.
+            with writer.when(self._may_change(fold, state, known)):
+                for term in known:
+                    self._select(fold, state, term)
+
+    def finish(self) -> None:
+        writer, rows = self.writer, self.tiling.rows
+        row_block, r = writer.block // rows, writer.block % rows
+        self.batch = row_block // self.row_blocks
+        row = self._row(row_block, r)
+
+        def unit(split: Node) -> Node:
+            return long(row_block * self.splits + split) * rows + long(r)
+
+        merged = {fold: self._read(self._merged(fold, unit)) for fold in self.folds}
+        for fold in self.layout.lists:
+            whole = self._list(fold, unit(int32(0)))
+            with writer.count(self.splits) as split:
+                whole.absorb(self._totals(fold, unit(split)), split.eq(0))
+            merged[fold] = whole.state()
+        i, ranges = self._row_at(row), self.layout.problem.ranges
+        has_columns = apply("lt", *self._entry(ranges[0], i)) if ranges else self.columns > 0
+        bindings = self._bind(i=i) | {HAS_COLUMNS: has_columns}
+        for fold, state in merged.items():
+            bindings.update(zip(parts(fold), state, strict=True))
+        position = long(self.batch) * long(self.rows) + long(i if self.layout.problem.tree else row)
+        self._store_results(self.layout.problem, bindings, position, row < self.rows)
+        if careful := self.layout.careful:
+            (doubt,) = self._unrolled(graph.substitute([self.layout.doubt], bindings)[0])
+            with writer.when(doubt := doubt & (row < self.rows)):
+                # Named anew, so that nothing which depends on it is computed before the branch.
+                i = writer.symbol(writer.value(i), i.dtype, bool(i.axes))
+                states = self._folded_again(careful, row_block, i, unit(int32(0)))
+                self._store_results(careful, self._bind(i=i) | states, position, doubt)
+
+    def _folded_again(self, careful: Problem, row_block: Node, i: Node, unit: Node) -> Bindings:
+        """The final states of a row, from one column after another."""
+        writer, tile = self.writer, self.tiling.tile
+        totals, running = ({fold: self._running(fold, unit, role) for fold in careful.folds} for role in CAREFUL_ROLES)
+        for fold, state in totals.items():
+            self._reset(fold, state)
+        with (
+            self._intervals(row_block, [i], (int32(0), self.columns), None) as (first, last, (member,)),
+            writer.loop(first, last, int32(tile)) as start,
+        ):
+            for fold, state in running.items():
+                self._reset(fold, state)
+            with writer.loop(start, start + apply("minimum", last - start, tile), int32(1)) as j:
+                values: list[Node] = []
+                args = iter(graph.substitute([arg for fold in running for arg in fold.args], self._bind(i, j)))
+                for fold, state in running.items():
+                    term = fold.attr.guarded([next(args) for _ in fold.args])
+                    values += self._stepped(fold, state, [fold.attr.masked(term, member) if member else term])
+                self._assign([place for state in running.values() for place in state], values)
+            for fold, state in running.items():
+                self._step(fold, totals[fold], [self._read(state)])
+        return {
+            part: value for fold in totals for part, value in zip(parts(fold), self._read(totals[fold]), strict=True)
+        }
+
+    def _merged(self, fold: Node, unit: Callable[[Node], Node]) -> list[Place]:
+        """The state after folding the totals of every span."""
+        writer = self.writer
+
+        def merge(state: Sequence[Place], first: Node, last: Node) -> None:
+            self._reset(fold, state)
+            with writer.loop(first, last, int32(1)) as split, writer.count(fold.attr.slots) as slot:
+                totals = zip(self._totals(fold, unit(split)), fold.args, strict=True)
+                term = self._read([total.part(slot * arg.dim, arg.dim) for total, arg in totals])
+                if fold.attr.selects:
+                    self._select(fold, state, term)
+                else:
+                    self._step(fold, state, [term])
+
+        state = self._running(fold, unit(int32(0)))
+        if fold.attr.selects or any(isinstance(place, Stored) for place in state):
+            merge(state, int32(0), self.splits)
+            return state
+        # There may be thousands of spans, so they too are summed in groups.
+        self._reset(fold, state)
+        group = self._running(fold, unit(int32(0)))
+        with writer.loop(int32(0), self.splits, int32(_SPANS_IN_A_GROUP)) as first:
+            merge(group, first, apply("minimum", first + _SPANS_IN_A_GROUP, self.splits))
+            self._step(fold, state, [self._read(group)])
+        return state
+
+    def fill_matrix(self) -> None:
+        """The lanes of a block lie along one row."""
+        writer = self.writer
+        line = writer.block // self.row_blocks
+        self.batch = line // self.rows
+        column = writer.block % self.row_blocks * writer.lanes + writer.lane
+        bindings = self._bind(line % self.rows, apply("minimum", column, self.columns - 1))
+        position = long(line) * long(self.columns) + long(column)
+        self._store_results(self.layout.problem, bindings, position, column < self.columns)
+
+    def _store_results(self, problem: Problem, bindings: Bindings, position: Node, exists: Node) -> None:
+        results = problem.results
+        places = [
+            Stored(buffer, result.dim, position * result.dim, long(1), exists)
+            for buffer, result in zip(self.layout.results, results, strict=True)
+        ]
+        self._assign(places, graph.substitute(results, bindings))
+
+    def _row(self, row_block: Node, r: Node) -> Node:
+        return (row_block % self.row_blocks * self.tiling.rows + r) * self.writer.lanes + self.writer.lane
+
+    def _bind(self, i: Node | None = None, j: Node | None = None) -> Bindings:
+        """The indices, and the operands that they locate, for one row, column or pair."""
+        indices = {axis: at for axis, at in (("i", i), ("j", j)) if at is not None}
+        bindings = {graph.index(axis): at for axis, at in indices.items()}
+        lengths = {"i": self.rows, "j": self.columns}
+        for node, buffer in self.layout.inputs.items():
+            if set(node.attr.axes) <= indices.keys():
+                position = long(0)
+                for axis in node.attr.axes:
+                    position = long(indices[axis]) + (0 if position.equals(0) else position * long(lengths[axis]))
+                bindings[node] = array(buffer, node.dim, self._batch_start(buffer) + position * node.dim, long(1))
+        return bindings
+
+    def _batch_start(self, buffer: Buffer) -> Node:
+        start, rest = long(0), self.batch
+        for axis in reversed(range(0 if buffer.inline else self.layout.rank)):
+            length = graph.cast(self.writer.size(f"batch{axis}"), "int32")
+            start = start + long(rest % length) * self.writer.size(f"{buffer.name}_stride{axis}")
+            rest = rest // length
+        return start
+
+    def _hoist_row(self, row: Node, unit: Node) -> tuple[Node, Bindings]:
+        """Compute what does not depend on j."""
+        i = self._row_at(row)
+        nodes, unroll = self.layout.row_values, self.tiling.unroll
+        values = graph.substitute(nodes, self._bind(i=i))
+        components = Components(self.writer, unroll, values)
+        hoisted = {}
+        for node, value in zip(nodes, values, strict=True):
+            if node.dim <= unroll:
+                hoisted[node] = graph.cat(components.unrolled(value))
+            else:
+                copy = self._scratch("row", node, unit)
+                assign(self.writer, unroll, [copy], [graph.cast(value, copy.buffer.dtype)], components)
+                hoisted[node] = graph.cast(copy.read(self.writer), node.dtype)
+        return i, hoisted
+
+    def _scratch(self, role: str, node: Node, unit: Node) -> Stored:
+        dtype, lanes = scratch_dtype(node), long(self.writer.lanes)
+        column = unit * self.layout.widths[dtype] + self.layout.first_column[role, node]
+        return Stored(self.layout.scratch[dtype], node.dim, column * lanes, lanes)
+
+    def _totals(self, fold: Node, unit: Node) -> list[Stored]:
+        return [self._scratch("total", part, unit) for part in parts(fold)]
+
+    def _list(self, fold: Node, unit: Node) -> QueuedList:
+        return QueuedList(self.writer, self.layout, fold, self._totals(fold, unit))
+
+    def _running(self, fold: Node, unit: Node, role: str = "running") -> list[Place]:
+        return [
+            Registers([self.writer.local(part.dtype) for _ in range(part.dim)])
+            if part.dim <= self.tiling.unroll
+            else self._scratch(role, part, unit)
+            for part in parts(fold)
+        ]
+
+    def _read(self, state: Sequence[Place]) -> list[Node]:
+        return [place.read(self.writer) for place in state]
+
+    def _assign(self, places: Sequence[Place], values: Sequence[Node]) -> None:
+        assign(self.writer, self.tiling.unroll, places, values)
+
+    def _reset(self, fold: Node, state: Sequence[Place]) -> None:
+        initial = zip(fold.attr.initial(fold.args), parts(fold), strict=True)
+        self._assign(state, [graph.broadcast(value, part.dim) for value, part in initial])
+
+    def _stepped(self, fold: Node, state: Sequence[Place], terms: Sequence[Term]) -> Sequence[Node]:
+        stepped: Sequence[Node] = fold.attr.step(self._read(state), terms)
+        return contract(stepped) if self.numerics.fp_contract else stepped
+
+    def _step(self, fold: Node, state: Sequence[Place], terms: Sequence[Term]) -> None:
+        self._assign(state, self._stepped(fold, state, terms))
+
+    def _may_change(self, fold: Node, state: Sequence[Place], terms: Sequence[Term]) -> Node:
+        held = self._read(state)
+        test = functools.reduce(operator.or_, (fold.attr.may_change(held, term) for term in terms))
+        return Components(self.writer, self.tiling.unroll, [test]).at(test, 0)
+
+    def _select(self, fold: Node, state: Sequence[Place], term: Term) -> None:
+        with self.writer.when(self._may_change(fold, state, [term])):
+            self._step(fold, state, [term])

@@ -1,0 +1,175 @@
+"""The arguments, scratch memory and grid of a generated kernel. Sizes enter only in `Layout.launch`."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernfold._core.codegen.writer import Buffer, Signature
+from kernfold._core.errors import UnsupportedError
+from kernfold._core.ir import graph
+from kernfold._core.ir.graph import I, J, Node
+from kernfold._core.runtime.native import Launch
+from kernfold._core.sizes import Sizes, ceil_div
+from kernfold._pairwise.problems.folds import parts
+from kernfold._pairwise.problems.numerics import Lowered
+from kernfold._pairwise.problems.problem import NUMBERS, Problem
+
+MAX_UNROLL = 64
+# Past this many scalar operations for one pair, a kernel is written for short compile times.
+LARGE = 2000
+# The vectors in a pack for the tensor cores, and so the rows and columns of their tiles.
+PACK = 32
+# A GPU's blocks are multiples of so many lanes, and have at most so many.
+WARP, MAX_THREADS = 32, 128
+# A longer list of the least terms is never kept in registers.
+LONGEST_HELD = 16
+# The states of a row that is computed again: of all its columns, and of a tile.
+CAREFUL_ROLES = "careful total", "careful running"
+_MAX_INLINE = 512
+_MAX_BLOCKS = 2**31 - 1
+_SPLIT_BYTES = 128 << 20
+_CAREFUL_SHARE = 256
+# A guess at the columns that a row of a pruned problem visits.
+_PRUNED_SPAN = 8192
+
+
+class Tiling(NamedTuple):
+    rows: int  # for each lane
+    columns: int  # in one turn of the inner loop
+    tile: int  # columns that are summed apart, and on a GPU loaded together
+    unroll: int  # the widest vector that is kept in registers
+    queues: int = 0  # whether even short lists are kept in memory, behind a queue
+
+
+class ListShape(NamedTuple):
+    """The entries of a list in memory. See `lists.py`."""
+
+    batch: int  # that are merged at once
+    length: int  # of the list, in whole batches
+    size: int  # with the queue
+
+
+def list_shapes(problem: Problem, tiling: Tiling) -> dict[Node, ListShape]:
+    """For each fold whose list is kept in memory."""
+    shapes = {}
+    for fold in problem.folds:
+        slots = fold.attr.slots
+        if slots > (1 if tiling.queues else min(tiling.unroll, LONGEST_HELD)):
+            batch = max(tiling.columns, 8 if slots <= 32 else 16 if slots <= 128 else 32)
+            length = ceil_div(slots, batch) * batch
+            shapes[fold] = ListShape(batch, length, length + 2 * batch)
+    return shapes
+
+
+def default_unroll(problem: Problem) -> int:
+    """The greatest width at which unrolling leaves the kernel small."""
+    return next((limit for limit in (MAX_UNROLL, 16, 4) if graph.size(problem.results, limit) <= LARGE), 1)
+
+
+def row_values(problem: Problem, unroll: int) -> list[Node]:
+    """The parts of the terms that are the same in every column, and worth keeping."""
+
+    def is_kept(node: Node) -> bool:
+        return not node.axes & J and node.op not in ("const", "broadcast") and (node.dim <= unroll or node.axes == I)
+
+    return graph.frontier([arg for fold in problem.folds for arg in fold.args], is_kept)
+
+
+def row_registers(problem: Problem, unroll: int) -> int:
+    """How many 32-bit registers each row holds throughout the inner loop."""
+    states = [part for fold in problem.folds if fold.attr.slots <= LONGEST_HELD for part in parts(fold)]
+    held = [*(node for node in row_values(problem, unroll) if node.axes), *states]
+    return sum(node.dim * max(1, np.dtype(node.dtype).itemsize // 4) for node in held if node.dim <= unroll)
+
+
+def columns_at_once(problem: Problem, unroll: int, rows: int, operations: int) -> int:
+    """As many columns as keep one turn of the inner loop within about so many operations."""
+    each = rows * graph.size([arg for fold in problem.folds for arg in fold.args], unroll)
+    return next((columns for columns in (16, 8, 4, 2) if columns * each <= operations), 1)
+
+
+class Layout:
+    """Each lane owns some columns of scratch memory for each of its rows.
+
+    They hold the folds' totals, and the vectors that are too wide for registers.
+    """
+
+    def __init__(self, forms: Lowered, tiling: Tiling, rank: int, inline_numbers: bool, whole_warps: bool) -> None:
+        problem, self.doubt, self.careful = forms
+        self.problem, self.tiling, self.rank, self.whole_warps = problem, tiling, rank, whole_warps
+        self.row_values = row_values(problem, tiling.unroll)
+        self.widths: collections.Counter[str] = collections.Counter()
+        self.first_column: dict[Hashable, int] = {}
+        self.lists = list_shapes(problem, tiling)
+        states = [part for fold in problem.folds if fold not in self.lists for part in parts(fold)]
+        kept = [("total", part, shape.size) for fold, shape in self.lists.items() for part in parts(fold)]
+        for role, nodes in (("total", states), ("running", states), ("row", self.row_values)):
+            kept += [(role, node, node.dim) for node in nodes if role == "total" or node.dim > tiling.unroll]
+        for role, node, width in kept:
+            self.first_column[role, node] = self.widths[scratch_dtype(node)]
+            self.widths[scratch_dtype(node)] += width
+        # A row is computed again only when its results are out, so the careful states overwrite the others.
+        taken: collections.Counter[str] = collections.Counter()
+        again = [part for fold in (self.careful.folds if self.careful else ()) for part in parts(fold)]
+        for role, node in itertools.product(CAREFUL_ROLES, (part for part in again if part.dim > tiling.unroll)):
+            self.first_column[role, node] = taken[scratch_dtype(node)]
+            taken[scratch_dtype(node)] += node.dim
+        self.widths |= taken
+
+        self.inputs: dict[Node, Buffer] = {}
+        tree = (problem.tree.order, problem.tree.homes, *problem.tree.boxes.values()) if problem.tree else ()
+        used = sorted({*problem.used, *(self.careful.used if self.careful else ())})
+        for node in (*(problem.operands[position] for position in used), *problem.ranges, *tree):
+            inline = inline_numbers and node.attr.layout == NUMBERS and node.dim <= _MAX_INLINE
+            self.inputs[node] = Buffer(f"in{len(self.inputs)}", node.dtype, node.dim if inline else 0)
+        self.results = [Buffer(f"out{at}", result.dtype) for at, result in enumerate(problem.results)]
+        self.scratch = {dtype: Buffer(f"scratch_{dtype}", dtype) for dtype in self.widths}
+        sizes = ["rows", "columns", "row_blocks", "splits", "span", *(f"batch{axis}" for axis in range(rank))]
+        sizes += [f"{buffer.name}_stride{axis}" for buffer in self.inputs.values() for axis in range(rank)]
+        self.signature = Signature(tuple(self.inputs.values()), (*self.results, *self.scratch.values()), tuple(sizes))
+
+    def launch(self, shapes: Sequence[Sequence[int]], sizes: Sizes, lanes: int, splits: int) -> Launch:
+        """The launch that cuts the columns into about `splits` spans."""
+        batch, rows = math.prod(sizes.batch), self.tiling.rows
+        row_blocks = ceil_div(sizes.columns, lanes) if self.problem.matrix else ceil_div(sizes.rows, lanes * rows)
+        owners = batch * row_blocks * rows * lanes
+        split_bytes = owners * sum(width * np.dtype(dtype).itemsize for dtype, width in self.widths.items())
+        splits = 1 if self.problem.tree else max(1, min(splits, _SPLIT_BYTES // max(split_bytes, 1)))
+        step = PACK if self.problem.packed else self.tiling.columns
+        span = max(1, ceil_div(sizes.columns, splits * step)) * step
+        splits = max(1, ceil_div(sizes.columns, span))
+
+        finishing = batch * row_blocks * (sizes.rows if self.problem.matrix else rows)
+        blocks = (batch * row_blocks * splits, finishing) if self.problem.folds else (finishing,)
+        if max(blocks) > _MAX_BLOCKS:
+            raise UnsupportedError(
+                f"This call needs {max(blocks)} blocks, and one launch has at most {_MAX_BLOCKS}. Split the batch."
+            )
+        numbers = [sizes.rows, sizes.columns, row_blocks, splits, span, *sizes.batch]
+        for node in self.inputs:
+            numbers += self.batch_strides(node, shapes[node.attr.position])
+        outputs = self.problem.blanks(sizes)
+        outputs += [((owners * splits * width,), dtype) for dtype, width in self.widths.items()]
+        inline = tuple(bool(buffer.inline) for buffer in self.inputs.values())
+        visited = min(span, _PRUNED_SPAN) if self.problem.tree else span
+        work = (lanes * rows * visited * self.problem.cost,) * bool(self.problem.folds)
+        finish_work = lanes * (self.problem.cost + splits * self.widths.total())
+        if self.careful:
+            # Any row may be computed again, so a long call shares these blocks out too.
+            finish_work += lanes * sizes.columns * self.problem.cost // _CAREFUL_SHARE
+        return Launch(blocks, lanes, tuple(numbers), inline, tuple(outputs), (*work, finish_work))
+
+    def batch_strides(self, node: Node, shape: Sequence[int]) -> list[int]:
+        own = node.attr.batch(shape)
+        strides = [0 if length == 1 else math.prod(shape[axis + 1 :]) for axis, length in enumerate(own)]
+        return [0] * (self.rank - len(own)) + strides
+
+
+def scratch_dtype(node: Node) -> str:
+    return "int32" if node.dtype == "bool" else node.dtype

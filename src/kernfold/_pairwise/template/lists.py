@@ -1,0 +1,146 @@
+"""The part of the kernel template that keeps a row's k least terms in scratch memory.
+
+Inserting a term takes k steps, and every lane waits for it. So each lane only queues its candidates. Once one has a
+batch, all sort theirs and merge them into their lists, without a branch.
+
+Entries are (value, index), and are ordered by both. A NaN is held as the largest value, and so is a missing entry,
+with an index that follows every other.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+from kernfold._core.codegen.vectors import Components, Registers, Stored, assign, long
+from kernfold._core.codegen.writer import Writer, in_some_lane, int32
+from kernfold._core.ir import graph
+from kernfold._core.ir.graph import Node, where
+from kernfold._pairwise.problems.folds import Term
+from kernfold._pairwise.template.layout import WARP, Layout
+
+_MISSING = graph.largest("int32")
+
+
+def _in_order(a: Term, b: Term) -> list[Term]:
+    swaps = (b[0] < a[0]) | (b[0].eq(a[0]) & (b[1] < a[1]))
+    return [[where(swaps, *parts) for parts in zip(*pair, strict=True)] for pair in ((b, a), (a, b))]
+
+
+def _neighbours_in_order(entries: Sequence[Term], first: int) -> list[Term]:
+    ordered = list(entries)
+    for at in range(first, len(ordered) - 1, 2):
+        ordered[at : at + 2] = _in_order(*ordered[at : at + 2])
+    return ordered
+
+
+class QueuedList:
+    def __init__(self, writer: Writer, layout: Layout, fold: Node, memory: Sequence[Stored]) -> None:
+        """`memory` has the values and the indices: those of the list, and then those of the queue."""
+        self._writer, self._fold, self._shape, self._whole_warps = writer, fold, layout.lists[fold], layout.whole_warps
+        self._memory = self._by_warp(memory)
+        self._missing = graph.largest(fold.args[0].dtype), _MISSING
+        self._worst, self._count = writer.local(fold.args[0].dtype), writer.local("int32")
+
+    def _by_warp(self, memory: Sequence[Stored]) -> Sequence[Stored]:
+        """The same memory with a constant stride. Otherwise compilers keep every entry's address in registers."""
+        if not self._whole_warps:
+            return memory
+        skipped = long(self._writer.lane // WARP) * (WARP * (self._shape.size - 1))
+        return [part._replace(start=part.start + skipped, stride=long(WARP)) for part in memory]
+
+    def reset(self) -> None:
+        writer = self._writer
+        with writer.count(self._shape.size) as at:
+            for part, value in zip(self._memory, self._missing, strict=True):
+                part.write(writer, at, value)
+        writer.write(self._worst, self._missing[0])
+        writer.write(self._count, int32(0))
+
+    def bound(self) -> list[Node]:
+        """A state that turns away the same terms as the list."""
+        return [graph.broadcast(self._writer.read(self._worst), self._fold.attr.slots)]
+
+    def offer(self, terms: Sequence[Term], are_last: bool) -> None:
+        """There must be no more terms than a batch. The last ones, again no more than that, are left to `absorb`."""
+        writer, shape, bound = self._writer, self._shape, self.bound()
+        tests = [self._scalar(self._fold.attr.may_change(bound, term)) for term in terms]
+        with writer.when(in_some_lane(functools.reduce(operator.or_, tests))):
+            count = writer.read(self._count)
+            for term, test in zip(terms, tests, strict=True):
+                passes = test if self._fold.attr.ascending else test & term[0].ne(self._missing[0])
+                for part, value in zip(self._memory, term, strict=True):
+                    queue = part.part(int32(shape.length), 1).start + long(writer.lane)
+                    writer.store(part.buffer, queue + long(count) * part.stride, value, passes)
+                count = where(passes, count + 1, count)
+            writer.write(self._count, count)
+            if not are_last:
+                with writer.when(in_some_lane(count >= shape.batch)):
+                    self._flush(shape.batch - 1 + len(terms))
+
+    def _flush(self, most: int) -> None:
+        writer, shape = self._writer, self._shape
+        queue = self._load(self._memory, int32(shape.length), most)
+        self._store(int32(shape.length), queue[shape.batch :] + [self._missing] * shape.batch)
+        writer.write(self._count, graph.apply("maximum", writer.read(self._count) - shape.batch, 0))
+        self._merge(queue[: shape.batch])
+        writer.write(self._worst, self._last())
+
+    def _last(self) -> Node:
+        return self._load(self._memory[:1], int32(self._fold.attr.slots - 1), 1)[0][0]
+
+    def absorb(self, memory: Sequence[Stored], is_own: Node) -> None:
+        """Merge what a span has left. Of the list's own memory, that is the queue."""
+        writer, shape = self._writer, self._shape
+        with writer.loop(where(is_own, int32(shape.length), 0), int32(shape.size), int32(shape.batch)) as first:
+            batch = self._load(self._by_warp(memory), first, shape.batch)
+            # A list ascends, and a queue is filled from its start.
+            matters = batch[0][1].ne(_MISSING) & ((first >= shape.length) | (batch[0][0] <= self._last()))
+            with writer.when(in_some_lane(matters)):
+                self._merge(batch)
+
+    def state(self) -> list[Node]:
+        """As the fold defines it."""
+        values, indices = (part.part(int32(0), self._fold.attr.slots).read(self._writer) for part in self._memory)
+        is_missing = indices.eq(_MISSING)
+        if values.is_float:
+            values = where(values.eq(math.inf) & ~is_missing, math.nan, values)
+        return [values, where(is_missing, -1, indices)]
+
+    def _merge(self, batch: Sequence[Term]) -> None:
+        """Each batch of the list keeps the lesser half of itself and the new entries, and hands on the rest."""
+        writer, shape, size = self._writer, self._shape, self._shape.batch
+        held = [Registers([writer.local(arg.dtype) for arg in self._fold.args]) for _ in range(2 * size)]
+        kept, carried = held[:size], held[size:]
+        self._hold(carried, [(where(value.eq(value), value, self._missing[0]), index) for value, index in batch])
+        # Both networks repeat one stage, which keeps the code short.
+        with writer.loop(int32(0), int32(size), int32(2)):
+            self._hold(carried, _neighbours_in_order(_neighbours_in_order(self._held(carried), 0), 1))
+        with writer.loop(int32(0), int32(shape.length), int32(size)) as first:
+            self._hold(kept, self._load(self._memory, first, size)[::-1])
+            # A bitonic merge, whose stages are alike because each shuffles the two halves together.
+            with writer.count(size.bit_length()):
+                pairs = map(_in_order, self._held(kept), self._held(carried))
+                self._hold(held, [entry for pair in pairs for entry in pair])
+            self._store(first, self._held(kept))
+
+    def _held(self, places: Sequence[Registers]) -> list[Term]:
+        return [[self._writer.read(local) for local in place.locals] for place in places]
+
+    def _hold(self, places: Sequence[Registers], entries: Sequence[Term]) -> None:
+        for place, entry in zip(places, entries, strict=True):
+            for at, value in enumerate(entry):
+                place.write(self._writer, at, value)
+
+    def _load(self, memory: Sequence[Stored], first: Node, count: int) -> list[Term]:
+        parts = [part.part(first, count).read(self._writer) for part in memory]
+        return list(zip(*map(Components(self._writer, count, parts).unrolled, parts), strict=True))
+
+    def _store(self, first: Node, entries: Sequence[Term]) -> None:
+        places = [part.part(first, len(entries)) for part in self._memory]
+        assign(self._writer, len(entries), places, [graph.cat(part) for part in zip(*entries, strict=True)])
+
+    def _scalar(self, node: Node) -> Node:
+        return Components(self._writer, 1, [node]).at(node, 0)

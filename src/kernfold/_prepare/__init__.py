@@ -1,1 +1,0 @@
-"""The steps round a kernel, which every backend shares."""

@@ -1,0 +1,1 @@
+"""Linear attention, the delta rule, RWKV and state space models."""

@@ -1,0 +1,151 @@
+"""What the backends of the recurrences share: the form of a call, and the pool of states."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from kernfold._core.dispatch.backend import Config, Routine
+from kernfold._core.runtime.arrays import Array
+from kernfold._recurrences.backends.pointwise import times
+from kernfold._recurrences.problems import Recurrence
+
+Named = Mapping[str, Array]
+
+# Stands for a log decay of -inf wherever that could meet a factor of 0. Sums of millions still fit in float32.
+FORGET = -1e30
+# A chunk's score below this may have lost bits to underflow, which a large value would bring back into range.
+LEAST_SCORE = 2.0**-100
+# A score or a result above this is large enough to do that to a chunk's decays and other products.
+MOST_RESULT = 2.0**48
+# The most by which the rounding of RWKV-4's shift may move its denominator.
+MOST_DRIFT = 2.0**30
+# A weight that changes no mean, even in float64.
+_LIGHT = 2.0**-64
+
+
+def least_key(dtype: Any) -> float:
+    """Stands for an RWKV-4 key of -inf, and for the shift of an empty state."""
+    return float(jnp.finfo(dtype).min)
+
+
+def mean_log_decay(time_decay: Array) -> Array:
+    """RWKV-4's. It stays finite, since padding multiplies it by 0."""
+    return -jnp.exp(time_decay.clip(max=math.log(jnp.finfo(time_decay.dtype).max / 2)))
+
+
+def finite_rates(rates: Array) -> Array:
+    """Mamba's A, which a step of 0 multiplies, and which a kernel takes to base 2."""
+    return jnp.where(rates == -jnp.inf, FORGET, rates.clip(float(jnp.finfo(rates.dtype).min) * 0.69))
+
+
+class Packing(NamedTuple):
+    """Several sequences in one row, each with a slot in a pool of states."""
+
+    starts: Array | None  # (n + 1,), ascending and within the row. None is one token each
+    slots: Array  # (n,), within the pool. -1 is none, as for every empty sequence that is not lost
+    # (n,), if anything is traced: the sequences that a mistake touches. Their outputs and states become NaN.
+    is_lost: Array | None = None
+
+    @property
+    def bounds(self) -> Array:
+        return jnp.arange(len(self.slots) + 1, dtype="int32") if self.starts is None else self.starts
+
+    def owners(self, length: int) -> Array:
+        """Each token's sequence. That of an unused token is meaningless, but in range."""
+        found = jnp.searchsorted(self.bounds, jnp.arange(length, dtype="int32"), "right", method="compare_all")
+        return jnp.clip(found - 1, 0, len(self.slots) - 1)
+
+    def without_unused(self, array: Array) -> Array:
+        at = jnp.arange(array.shape[1], dtype="int32")
+        return only((at >= self.bounds[0])[None] & (at < self.bounds[-1]), array)
+
+    def read(self, pool: Array) -> Array:
+        return only(self.slots >= 0, pool.at[self.slots].get(mode="clip"))
+
+    def write(self, pool: Array, states: Array) -> Array:
+        return pool.at[jnp.where(self.slots >= 0, self.slots, len(pool))].set(states.astype(pool.dtype), mode="drop")
+
+    def with_losses(self, out: Array, states: Array) -> tuple[Array, Array]:
+        """NaN is a factor here, so a gradient through it is NaN too."""
+        if self.is_lost is None:
+            return out, states
+
+        def spoiled(array: Array, is_lost: Array) -> Array:
+            factor = jnp.where(is_lost, jnp.nan, 1).astype(array.dtype)
+            return times(array, jnp.expand_dims(factor, range(factor.ndim, array.ndim)))
+
+        owners = self.is_lost if self.starts is None else self.is_lost[self.owners(out.shape[1])]
+        return spoiled(out, owners[None]), spoiled(states, self.is_lost)
+
+    def slot_table(self) -> Array:
+        """For a kernel that works in place: each sequence's slot, and whether it is lost."""
+        is_lost = jnp.zeros_like(self.slots) if self.is_lost is None else self.is_lost.astype("int32")
+        return jnp.stack([self.slots, is_lost], axis=1)
+
+
+def only(condition: Array, array: Array, otherwise: Array | float = 0) -> Array:
+    """`where`, with the condition on the leading axes."""
+    return jnp.where(jnp.expand_dims(condition, range(condition.ndim, array.ndim)), array, otherwise)
+
+
+def repeated(array: Array, count: int, axis: int) -> Array:
+    """With `count` heads, each group of which shares one of the array's."""
+    return array if array.shape[axis] == count else jnp.repeat(array, count // array.shape[axis], axis)
+
+
+def _opened(problem: Recurrence, tokens: Named, weights: Named, states: Array, packing: Packing | None) -> Array:
+    """An empty RWKV-4 state as one that is too light to matter, since the cores pass no gradient to an empty one."""
+    if problem.model != "rwkv4" or not problem.ends[0]:
+        return states
+    key = tokens["k"][0].at[packing.bounds[:-1]].get(mode="clip") if packing else tokens["k"][:, 0]
+    shift = lax.stop_gradient(key + jnp.minimum(weights["time_first"], 0) - 1)[:, None]
+    is_empty = (states[:, 1:2] == 0) & jnp.isfinite(shift)
+    sums = jnp.where(is_empty, states[:, :2], 0)
+    factor = jnp.nan_to_num(jnp.exp(states[:, 2:] - shift))
+    sums = (sums - lax.stop_gradient(sums)) * lax.stop_gradient(factor) + jnp.array([[[0], [_LIGHT]]], states.dtype)
+    return jnp.where(is_empty, jnp.concatenate([sums, shift], 1), states)
+
+
+class RecurrenceRoutine(Routine):
+    """`tokens` are (B, T, ...), and `weights` have neither axis. Both go by the names of the operation's arguments.
+
+    With a `Packing`, `state` is the pool. The results are the output and the state, or the pool.
+    """
+
+    def run(self, problem: Recurrence, config: Config, *arrays: Array) -> tuple[Array, Array]:
+        tokens, weights, state, segment_ids, packing = arrays
+        if self.is_empty(problem, state, packing):
+            return jnp.zeros(problem.shape, problem.dtype), state
+        if packing is None:
+            restarts = None
+            if segment_ids is not None:
+                restarts = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)))
+            first = _opened(problem, tokens, weights, state, None)
+            out, last = self.rows(problem, config, tokens, weights, first, restarts)
+            return out.astype(problem.dtype), last.astype(state.dtype)
+        tokens = {name: packing.without_unused(array) for name, array in tokens.items()}
+        first = _opened(problem, tokens, weights, packing.read(state).astype(problem.accumulator), packing)
+        out, last = packing.with_losses(*self.packed(problem, config, tokens, weights, first, packing))
+        return packing.without_unused(out.astype(problem.dtype)), packing.write(state, last)
+
+    @staticmethod
+    def is_empty(problem: Recurrence, state: Array, packing: Packing | None) -> bool:
+        return 0 in problem.shape or not state.size or (packing is not None and not len(packing.slots))
+
+    @abc.abstractmethod
+    def rows(
+        self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, restarts: Array | None
+    ) -> tuple[Array, Array]:
+        """One state for each row. It is 0 before each token at which `restarts` (B, T) is true."""
+
+    @abc.abstractmethod
+    def packed(
+        self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, packing: Packing
+    ) -> tuple[Array, Array]:
+        """One state for each sequence. What comes back for unused tokens and empty sequences is dropped."""

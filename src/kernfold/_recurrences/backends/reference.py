@@ -1,0 +1,140 @@
+"""Each recurrence as it is defined: token by token, in float64."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.runtime.arrays import Array
+from kernfold._recurrences.backends.base import (
+    FORGET,
+    Named,
+    Packing,
+    RecurrenceRoutine,
+    finite_rates,
+    least_key,
+    mean_log_decay,
+    repeated,
+)
+from kernfold._recurrences.backends.pointwise import pointwise
+from kernfold._recurrences.problems import Recurrence
+
+Pair = tuple[Array, Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Definitions:
+    """A step takes a state, and one token's arguments with the weights. It returns the new state and the output."""
+
+    problem: Recurrence
+    # How an elementwise function is applied to its arguments.
+    apply: Callable[..., Any] = pointwise
+
+    def step(self, state: Array, x: Named) -> Pair:
+        name = "mamba" if self.problem.model in ("selective_scan", "ssd") else self.problem.model
+        step: Callable[[Array, Named], Pair] = getattr(self, f"_{name}")
+        return step(state, x)
+
+    def _times(self, a: Array, b: Array) -> Array:
+        return self.apply(operator.mul, a, b)
+
+    def _read(self, state: Array, query: Array) -> Array:
+        return self._times(repeated(query, len(state), 0)[:, :, None], state).sum(1)
+
+    def _outer(self, state: Array, key: Array, value: Array) -> Array:
+        return self._times(repeated(key, len(state), 0)[:, :, None], repeated(value, len(state), 0)[:, None, :])
+
+    def _decayed(self, state: Array, log_decay: Array | None) -> Array:
+        if log_decay is None:
+            return state
+        log_decay = log_decay.reshape(len(state), -1, 1)
+        return jnp.where(log_decay <= FORGET, 0, self._times(self.apply(jnp.exp, log_decay), state))
+
+    def _linear_attention(self, state: Array, x: Named) -> Pair:
+        state = self._decayed(state, x.get("log_decay")) + self._outer(state, x["k"], x["v"])
+        return state, self._times(x["scale"], self._read(state, x["q"]))
+
+    def _delta_rule(self, state: Array, x: Named) -> Pair:
+        state = self._decayed(state, x.get("log_decay"))
+        error = repeated(x["v"], len(state), 0) - self._read(state, x["k"])
+        state = state + self._outer(state, x["k"], self._times(x["beta"][:, None], error))
+        return state, self._times(x["scale"], self._read(state, x["q"]))
+
+    def _rwkv6(self, state: Array, x: Named) -> Pair:
+        new = self._outer(state, x["k"], x["v"])
+        seen = state + self._times(x["u"][:, :, None], new)
+        return self._decayed(state, x["w"]) + new, self._times(x["scale"], self._read(seen, x["r"]))
+
+    def _rwkv7(self, state: Array, x: Named) -> Pair:
+        fed = self._outer(state, x["b"], self._read(state, x["a"]))
+        state = self._decayed(state, x["w"]) + fed + self._outer(state, x["k"], x["v"])
+        return state, self._times(x["scale"], self._read(state, x["r"]))
+
+    def _rwkv4(self, state: Array, x: Named) -> Pair:
+        least = least_key(self.problem.accumulator)
+
+        def advanced(numerator: Array, denominator: Array, shift: Array, k: Array, v: Array, *weights: Array) -> Any:
+            shift, key = jnp.where(denominator == 0, least, shift), jnp.where(k < least, least, k)
+
+            def added(old: Array, new: Array) -> tuple[Array, ...]:
+                top = jnp.maximum(old, new)
+                old, new = jnp.exp(old - top), jnp.exp(new - top)
+                return old * numerator + new * v, old * denominator + new, top
+
+            now = added(shift, key + weights[0])
+            return added(shift + mean_log_decay(weights[1]), key), now[0] / now[1]
+
+        after, out = self.apply(advanced, *state, x["k"], x["v"], x["time_first"], x["time_decay"])
+        return jnp.stack(after), out
+
+    def _mamba(self, state: Array, x: Named) -> Pair:
+        """Mamba-1 is Mamba-2 with heads of size 1, and a rate for each entry of the state."""
+        heads, size, times = len(state), state.shape[-1], self._times
+        step = x["dt"] + x.get("dt_bias", 0)
+        step = (self.apply(jax.nn.softplus, step) if self.problem.softplus else step)[:, None, None]
+        rate, value = finite_rates(x["A"]).reshape(heads, 1, -1), x["x"].reshape(heads, -1)
+        into, out_of = (repeated(x[name].reshape(-1, 1, size), heads, 0) for name in "BC")
+        decay = self.apply(jnp.exp, times(step, rate))
+        new = times(decay, state.reshape(heads, -1, size)) + times(times(step, value[:, :, None]), into)
+        out = times(new, out_of).sum(-1) + (times(x["D"].reshape(heads, -1), value) if "D" in x else 0)
+        out = out.reshape(x["x"].shape)
+        return new.reshape(state.shape), times(out, self.apply(jax.nn.silu, x["z"])) if "z" in x else out
+
+
+def _wide(tree: Any) -> Any:
+    return jax.tree.map(lambda array: array.astype("float64"), tree)
+
+
+class Reference(RecurrenceRoutine):
+    def rows(
+        self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, restarts: Array | None
+    ) -> Pair:
+        def step(state: Array, inputs: tuple[Named, Array | None]) -> Pair:
+            token, restart = inputs
+            state = state if restart is None else jnp.where(restart, 0, state)
+            return Definitions(problem).step(state, {**token, **wide_weights})
+
+        wide_weights = _wide(weights)
+        last, out = jax.vmap(lambda *row: lax.scan(step, *row))(_wide(states), (_wide(tokens), restarts))
+        return out, last
+
+    def packed(
+        self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, packing: Packing
+    ) -> Pair:
+        def step(states: Array, inputs: tuple[Named, Array, Array]) -> Pair:
+            token, owner, is_used = inputs
+            state, out = Definitions(problem).step(states[owner], {**token, **wide_weights})
+            return states.at[owner].set(jnp.where(is_used, state, states[owner])), out
+
+        wide_weights, length = _wide(weights), problem.shape[1]
+        row = {name: array[0] for name, array in _wide(tokens).items()}
+        is_used = packing.without_unused(jnp.ones((1, length), "int32"))[0] == 1
+        last, out = lax.scan(step, _wide(states), (row, packing.owners(length), is_used))
+        return out[None], last

@@ -1,0 +1,132 @@
+"""The `triton` backend, for NVIDIA GPUs from Ampere on. It runs the three cores by kernels."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Self
+
+import jax
+
+from kernfold._core.codegen.triton import padded
+from kernfold._core.dispatch.backend import Config, Site
+from kernfold._core.dispatch.kernel_routine import TritonRoutine
+from kernfold._core.jax.pullback import with_kernels
+from kernfold._core.runtime.arrays import Array
+from kernfold._recurrences.backends.base import Packing
+from kernfold._recurrences.backends.models import DIAGONAL, LEAST_CHUNK, MODELS, CoreRoutine, Model
+from kernfold._recurrences.backends.triton.chunked import Chunked
+from kernfold._recurrences.backends.triton.program import Program
+from kernfold._recurrences.backends.triton.stepwise import Stepwise
+from kernfold._recurrences.problems import Recurrence
+
+_MOST_SIZE = 256
+# Fewer tokens than this make no matrix product.
+_LEAST_PRODUCT = 16
+# More would take minutes to compile.
+_MOST_UNROLLED = 16
+
+
+class Triton(TritonRoutine, CoreRoutine):
+    fallback: CoreRoutine
+    choices = {
+        "tokens": (1, 4, 8, 16, 32, 64),
+        "columns": (4, 8, 16, 32, 64, 128),
+        "warps": (1, 2, 4, 8),
+        "stages": (1, 2, 3, 4),
+        "channels": (16, 32, 64),
+    }
+
+    def at(self, site: Site) -> Self:
+        """Triton 3.6 fails on these kernels with Blackwell's own instructions. Every later GPU runs Ampere's."""
+        return super().at(site._replace(gpu=(86, site.gpu[1])) if site.gpu and site.gpu[0] > 90 else site)
+
+    def why_unsupported(self, problem: Recurrence, *arrays: Array) -> str | None:
+        if problem.dtype == "float64":
+            return "it takes float16, bfloat16 and float32, not float64"
+        if arrays[2].dtype.itemsize < 2:
+            return f"it takes no pool of {arrays[2].dtype.name}"
+        is_narrow = problem.dtype == "bfloat16" or _is_stepwise(problem, self.configure(problem, *arrays))
+        if _state_rows(problem, arrays[2]) > (most := _MOST_SIZE if is_narrow else _MOST_SIZE // 2):
+            return f"a key, or Mamba's state, has more than the {most} components that fit its registers here"
+        return None
+
+    def configure(self, problem: Recurrence, *arrays: Array) -> Config:
+        tokens, _, state, _, packing = arrays
+        length, size = problem.shape[1], padded(_state_rows(problem, state), 1)
+        is_short = length <= 4 * len(packing.slots) if packing else length < LEAST_CHUNK
+        by_channel = problem.model in ("rwkv6", "rwkv7") or ("log_decay" in tokens and tokens["log_decay"].ndim == 4)
+        config = {"tokens": 32, "columns": 64, "warps": 4, "stages": 3, "channels": 32}
+        if problem.model in DIAGONAL:
+            # Within one warp, the sums over the state need no barrier. Longer chunks would compile too slowly.
+            config |= {
+                "tokens": 1 if is_short else 4 if problem.model == "rwkv4" else 8,
+                "columns": min(32, max(8, 128 // size)),
+                "warps": min(8, max(1, size // 16)),
+            }
+        elif is_short:
+            config |= {"tokens": 1, "columns": 32}
+        else:
+            if problem.dtype == "bfloat16" and not by_channel:
+                config |= {"tokens": 64, "channels": 64}
+            if length <= config["tokens"]:
+                # There is nothing to load ahead, which leaves room for more columns.
+                is_small = size <= 128 and problem.dtype == "bfloat16"
+                config |= {"tokens": padded(length), "stages": 1, "columns": 128 if is_small else 64}
+        return config
+
+    def run(self, problem: Recurrence, config: Config, *arrays: Array) -> tuple[Array, Array]:
+        """Steps work on a pool in place. Their derivatives take the sequences' states out of it, as chunks do."""
+        _, _, state, _, packing = arrays
+        general = functools.partial(super().run, problem, config)
+        if not packing or not _is_stepwise(problem, config) or self.is_empty(problem, state, packing):
+            return general(*arrays)
+        on_pool = functools.partial(self._on_pool, problem, config)
+        in_place = jax.custom_jvp(functools.partial(self.or_else, problem, on_pool))
+        in_place.defjvp(lambda primals, tangents: jax.jvp(general, primals, tangents))
+        return in_place(*arrays)
+
+    def _program(self, problem: Recurrence, config: Config, packing: Packing | None) -> Program:
+        chunk = min(config["tokens"], _MOST_UNROLLED) if problem.model in DIAGONAL else config["tokens"]
+        return Program(self, problem.shape[:2], packing, chunk)
+
+    def _on_pool(self, problem: Recurrence, config: Config, *arrays: Array) -> tuple[Array, Array]:
+        tokens, weights, pool, _, packing = arrays
+        model = MODELS[problem.model](problem, {**tokens, **weights}, None)
+        program = self._program(problem, config, packing)
+        steps = Stepwise(program, config, problem, model.core, model.tokens)
+        (out, pool), _ = steps.forward(pool, False, packing.slot_table())
+        return program.used(model.finish(out).astype(problem.dtype)), pool
+
+    def over_core(
+        self, problem: Recurrence, config: Config, model: Model, states: Array, packing: Packing | None
+    ) -> tuple[Array, Array]:
+        kind = Stepwise if _is_stepwise(problem, config) else Chunked
+        has_gradient = kind is Chunked or problem.model in DIAGONAL
+
+        def kernels(packing: Packing | None, floats: Any) -> Any:
+            return kind(self._program(problem, config, packing), config, problem, *floats[:2])
+
+        def plain(packing: Packing | None, floats: Any) -> tuple[Array, Array]:
+            default = self.fallback.configure(problem, {}, packing)
+            out, last = self.fallback.over_core(problem, default, Model(*floats[:2]), floats[2], packing)
+            return out.astype(kernels(packing, floats).dtype), last
+
+        def forward(packing: Packing | None, floats: Any, saving: bool) -> Any:
+            return kernels(packing, floats).forward(floats[2], saving and has_gradient)
+
+        def backward(packing: Packing | None, floats: Any, saved: Any, _out: Any, cotangent: Any) -> Any:
+            if not has_gradient:
+                return jax.vjp(functools.partial(plain, packing), floats)[1](cotangent)[0]
+            d_weights, *rest = kernels(packing, floats).backward(floats[2], saved, *cotangent)
+            return jax.tree.unflatten(jax.tree.structure(floats[0]), d_weights), *rest
+
+        return with_kernels(plain, forward, backward, packing, (model.core, model.tokens, states), self.site.expected)
+
+
+def _is_stepwise(problem: Recurrence, config: Config) -> bool:
+    return problem.model in DIAGONAL or config["tokens"] < _LEAST_PRODUCT
+
+
+def _state_rows(problem: Recurrence, state: Array) -> int:
+    """How many entries of the state make one of the output."""
+    return 1 if problem.model == "rwkv4" else state.shape[-1 if problem.model in ("ssd", "selective_scan") else -2]

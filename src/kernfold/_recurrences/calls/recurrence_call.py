@@ -1,0 +1,218 @@
+"""Checking the arguments of a recurrence against layouts such as "B T H D", and running it."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from kernfold._core.dispatch import routines
+from kernfold._core.errors import ValidationError
+from kernfold._core.jax import arguments
+from kernfold._core.jax.auto_axes import with_auto_axes
+from kernfold._core.jax.internals import is_split
+from kernfold._core.jax.mesh import with_common_varying_axes
+from kernfold._core.options import FLOAT_DTYPES, call_options
+from kernfold._core.runtime.arrays import Array
+from kernfold._core.sizes import Sizes
+from kernfold._recurrences.backends.base import Packing
+from kernfold._recurrences.dispatch.ops import OPS
+from kernfold._recurrences.problems import Recurrence
+
+
+def _written(axes: Sequence[Any]) -> str:
+    return f"({', '.join(map(str, axes))}{',' * (len(axes) == 1)})"
+
+
+class Call:
+    """The operands set the dtype and the batch. Each axis takes its size from the first array that has it."""
+
+    def __init__(self, model: str, **operands: tuple[Any, str]) -> None:
+        self.model, self.softplus = model, False
+        self.sizes: dict[str, int] = {}
+        self.tokens: dict[str, Array] = {}
+        self.weights: dict[str, Array] = {}
+        arrays = {name: arguments.array(name, value) for name, (value, _) in operands.items()}
+        self._given = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
+        self.dtype, *others = dict.fromkeys(array.dtype.name for array in arrays.values())
+        if others or self.dtype not in FLOAT_DTYPES:
+            found = ", ".join(f"{name} has dtype {array.dtype}" for name, array in arrays.items())
+            raise ValidationError(f"{found}. Cast to one of {', '.join(FLOAT_DTYPES)}, the same for each.")
+        self.accumulator = "float64" if self.dtype == "float64" else "float32"
+        batches = [len(array) for name, array in arrays.items() if array.ndim == len(operands[name][1].split())]
+        self.is_batched = bool(batches)
+        self.sizes["B"] = next((batch for batch in batches if batch != 1), 1)
+        self._last = list(arrays)[-1]
+        for name, array in arrays.items():
+            self.tokens[name] = self._fitted(name, array, operands[name][1])
+
+    def _fitted(self, name: str, array: Array, *layouts: str) -> Array:
+        """In the first layout of its rank, or else of its rank without B. B alone may be absent, or be 1."""
+        whole = [layout.split() for layout in layouts]
+        short = [axes[1:] for axes in whole if axes[0] == "B"]
+        forms = [*whole, *short] if self.is_batched else [*short, *whole]
+        axes = next((axes for axes in forms if len(axes) == array.ndim), None)
+        found = dict(zip(axes or (), array.shape, strict=False))
+        if axes is None or any(self.sizes.get(axis, n) != n and (axis, n) != ("B", 1) for axis, n in found.items()):
+            shown = [axes[1:] if axes[0] == "B" and not self.is_batched else axes for axes in whole]
+            expected = " or ".join(
+                f"{_written(axes)} = {_written([self.sizes.get(axis, axis) for axis in axes])}" for axes in shown
+            )
+            raise ValidationError(f"{name} has shape {array.shape}. Expected {expected}, given {self._given}.")
+        self.sizes = found | self.sizes
+        if axes in short:
+            return jnp.broadcast_to(array, (self.sizes["B"], *array.shape))
+        return jnp.broadcast_to(array, (self.sizes["B"], *array.shape[1:])) if axes[0] == "B" else array
+
+    def add(self, name: str, value: Any, *layouts: str, optional: bool = False) -> None:
+        """A further argument, of any real dtype. It is a token's if its last layout has T, and else a weight."""
+        if value is None and optional:
+            return
+        array = arguments.array(name, value, "float", "integer", "boolean").astype(self.accumulator)
+        array = self._fitted(name, array, *layouts)
+        if "T" not in layouts[-1].split():
+            self.weights[name] = array
+        elif array.ndim == 1:
+            self.tokens[name] = jnp.broadcast_to(array, (self.sizes["B"], self.sizes["T"], len(array)))
+        else:
+            self.tokens[name] = array
+
+    def scale(self, value: Any) -> None:
+        """An operand, so that a new one compiles nothing."""
+        scale = arguments.number("scale", value, "float", "integer")
+        is_number, limits = isinstance(scale, numbers.Real), np.finfo(self.accumulator)
+        if is_number and scale and not float(limits.tiny) <= abs(scale) <= float(limits.max):
+            raise ValidationError(
+                f"scale is {scale}, which the sums' {self.accumulator} cannot hold. Expected 0, or a size from "
+                f"{limits.tiny:.2g} to {limits.max:.2g}. Move a part of it into the values."
+            )
+        self.weights["scale"] = (np if is_number else jnp).asarray(scale, self.accumulator)
+
+    def require_divides(self, part: str, whole: str) -> None:
+        if not self.sizes[part] or self.sizes[whole] % self.sizes[part]:
+            raise ValidationError(
+                f"{part} is {self.sizes[part]}, which does not divide {whole} = {self.sizes[whole]}. Expected heads "
+                f"that share evenly, with tokens on the axis before them; got {self._given}."
+            )
+
+    def require_some(self, axis: str) -> None:
+        if not self.sizes[axis]:
+            raise ValidationError(f"{axis} is 0. Expected a size of at least 1; got {self._given}.")
+
+    def run(
+        self,
+        out_layout: str,
+        state_layout: str,
+        segment_ids: Any,
+        initial_state: Any,
+        return_state: Any,
+        q_starts: Any,
+        state_indices: Any,
+        backend: str | None,
+        config: Mapping[str, int] | None,
+    ) -> Any:
+        """The layouts leave out B, and T too."""
+        options, return_state = call_options(backend, config), arguments.flag("return_state", return_state)
+        batch, length = self.sizes["B"], self.sizes["T"]
+        shape = (batch, length, *(self.sizes[axis] for axis in out_layout.split()))
+        is_packed = q_starts is not None or state_indices is not None
+        if is_packed and (batch != 1 or segment_ids is not None):
+            raise ValidationError(
+                "q_starts and state_indices describe sequences packed into one row. Expected B = 1 and no "
+                f"segment_ids; got {self._given}{' and segment_ids' * (segment_ids is not None)}."
+            )
+        if segment_ids is not None:
+            ids = arguments.array("segment_ids", *arguments.renumbered([segment_ids]), "integer", "boolean")
+            segment_ids = self._fitted("segment_ids", ids, "B T")
+        state = None if initial_state is None else arguments.array("initial_state", initial_state, "float")
+        own = [self.sizes[axis] for axis in state_layout.split()]
+        packing = None
+        if is_packed:
+            state = None if state is None else self._fitted("initial_state", state, f"slots {state_layout}")
+            packing = _packing(q_starts, state_indices, length, None if state is None else len(state))
+        elif state is not None:
+            state = self._fitted("initial_state", state.astype(self.accumulator), f"B {state_layout}")
+        if state is None:
+            state = jnp.zeros((len(packing.slots) if packing else batch, *own), self.accumulator)
+
+        problem = Recurrence(self.model, shape, self.dtype, self.softplus, (initial_state is not None, return_state))
+        sizes = Sizes((batch, shape[2]), length, length)
+        leaves, tree = jax.tree.flatten((self.tokens, self.weights, state, segment_ids, packing))
+        arrays = jax.tree.unflatten(tree, with_common_varying_axes(leaves))
+        run = functools.partial(routines.run, OPS[self.model], options, problem, sizes)
+        out, state = with_auto_axes(run, [arrays], self._result_specs(state, is_packed))
+        if not self.is_batched:
+            out, state = out[0], state if is_packed else state[0]
+        return (out, state) if return_state else out
+
+    def _result_specs(self, state: Array, is_packed: bool) -> tuple[PartitionSpec, PartitionSpec]:
+        """The output is split like the values, and so is a state that was not split before."""
+        spec, kept = jax.typeof(self.tokens[self._last]).sharding.spec, jax.typeof(state).sharding.spec
+        if not is_split(state) and not is_packed:
+            kept = PartitionSpec(spec[0], *[None] * (self.model == "rwkv4"), spec[2])
+        return spec, kept
+
+
+def _vector(name: str, value: Any, meaning: str) -> tuple[Array, Any]:
+    """As int32, in which what is out of range stays so, and as NumPy's if it is not traced."""
+    is_empty = isinstance(value, list | tuple) and not value
+    array = arguments.clipped(name, np.zeros(0, "int32") if is_empty else value, -2, 2**31 - 1)
+    if array.ndim != 1:
+        raise ValidationError(f"{name} has shape {array.shape}. Expected {meaning} for n sequences.")
+    return array, arguments.known(value)
+
+
+def _packing(q_starts: Any, state_indices: Any, length: int, slots: int | None) -> Packing:
+    """What is known is checked here. Where traced values fail the same checks, their sequences are lost."""
+    starts, count, is_used, is_lost = None, length, np.ones(length, bool), None
+    if q_starts is not None:
+        starts, known = _vector("q_starts", q_starts, "(n + 1,)")
+        if not len(starts) or (known is not None and (np.diff(known.astype("int64"), 1, 0, 0, length) < 0).any()):
+            raise ValidationError(f"q_starts is {q_starts}. Expected n + 1 offsets that ascend within 0 to {length}.")
+        count = len(starts) - 1
+        if known is None:
+            starts, is_lost = _in_order(starts, length)
+            is_used = (jnp.diff(starts) > 0) | is_lost
+        else:
+            is_used = np.diff(known) > 0
+    if state_indices is None:
+        if slots not in (None, count):
+            raise ValidationError(
+                f"initial_state has {slots} states for {count} sequences. Pass one for each, or state_indices."
+            )
+        where = np.where if is_lost is None else jnp.where
+        return Packing(starts, where(is_used, np.arange(count, dtype="int32"), -1), is_lost)
+    indices, known = _vector("state_indices", state_indices, "(n,)")
+    if not slots:
+        raise ValidationError("state_indices needs a pool. Pass it as initial_state, with at least one slot.")
+    if len(indices) != count:
+        source = "q_starts has" if q_starts is not None else "without q_starts each token is a sequence, so there are"
+        raise ValidationError(f"state_indices has {len(indices)} entries, but {source} {count} sequences.")
+    if known is not None and ((known < -1) | (known >= slots)).any():
+        raise ValidationError(f"state_indices is {known}. Expected slots from 0 to {slots - 1}, or -1 for none.")
+    if known is not None and is_lost is None:
+        taken: Array = np.where(is_used, known.astype("int32"), -1)
+        if len(np.unique(taken[taken >= 0])) < (taken >= 0).sum():
+            raise ValidationError(f"state_indices is {known}, so two sequences write one slot. Give each its own.")
+        return Packing(starts, taken)
+    is_outside = (indices < -1) | (indices >= slots)
+    taken = jnp.where(is_used & ~is_outside, indices, -1)
+    is_shared = (taken >= 0) & ((taken[:, None] == taken[None]).sum(1) > 1)
+    return Packing(starts, taken, is_outside | is_shared | (False if is_lost is None else is_lost))
+
+
+def _in_order(starts: Array, length: int) -> tuple[Array, Array]:
+    """Bounds that ascend within the row and span the same tokens, and the sequences that had a bound out of place."""
+    highest = lax.cummax(starts)
+    # Zeros or -1 at the end are padding, which loses no token.
+    starts = jnp.where(lax.cummax(starts, reverse=True) <= 0, highest, starts)
+    lowest = lax.cummin(starts, reverse=True)
+    is_misplaced = (highest != lowest) | (starts < 0) | (starts > length)
+    return jnp.concatenate([lowest[:1], highest[1:]]).clip(0, length), is_misplaced[:-1] | is_misplaced[1:]

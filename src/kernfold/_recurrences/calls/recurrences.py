@@ -1,0 +1,274 @@
+"""Linear attention and the other recurrences. JAX is imported by their first call.
+
+All take the same arguments for states and packing, which `linear_attention` describes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from kernfold._core.dispatch.operations import operation
+from kernfold._core.runtime.arrays import Array
+
+if TYPE_CHECKING:
+    from kernfold._recurrences.calls.recurrence_call import Call
+
+# Mamba's matrices keep the capitals of its papers.
+# ruff: noqa: N803
+
+
+def _call(model: str, **operands: tuple[Any, str]) -> Call:
+    from kernfold._recurrences.calls.recurrence_call import Call
+
+    return Call(model, **operands)
+
+
+def _with_heads(model: str, query_name: str, q: Array, k: Array, v: Array, scale: float | Array | None) -> Call:
+    call = _call(model, **{query_name: (q, "B T Hq D")}, k=(k, "B T Hk D"), v=(v, "B T Hv Dv"))
+    counts = ("Hq", "Hk", "Hv")
+    call.sizes["H"] = max(call.sizes[count] for count in counts)
+    for count in counts:
+        call.require_divides(count, "H")
+    call.require_some("D")
+    call.scale(call.sizes["D"] ** -0.5 if scale is None else scale)
+    return call
+
+
+def _softplus(value: Any) -> bool:
+    from kernfold._core.jax import arguments
+
+    return arguments.flag("dt_softplus", value)
+
+
+@operation
+def linear_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    log_decay: Array | None = None,
+    scale: float | Array | None = None,
+    segment_ids: Array | None = None,
+    initial_state: Array | None = None,
+    return_state: bool = False,
+    q_starts: Array | None = None,
+    state_indices: Array | None = None,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+) -> Any:
+    """S_t = diag(exp g_t) S_{t-1} + k_t v_tᵀ, and o_t = scale · S_tᵀ q_t.
+
+    q and k are (B, T, heads, D), and v is (B, T, heads, Dv). H is the largest of the head counts, and the others
+    divide it. `log_decay` g is (H,), (B, T, H) or (B, T, H, D), and `scale` defaults to D ** -0.5. The result is
+    (B, T, H, Dv), and with `return_state` also the last state, float32 (B, H, D, Dv).
+
+    The state starts as `initial_state`, and restarts from 0 wherever `segment_ids` (B, T) changes.
+
+    For serving, B is 1 and `q_starts` (n + 1,) bounds n sequences. `initial_state` is then a pool (slots, H, D, Dv),
+    in which `state_indices` (n,) gives each sequence's slot, or -1 for none. `return_state` returns the new pool.
+    """
+    call = _with_heads("linear_attention", "q", q, k, v, scale)
+    call.add("log_decay", log_decay, "H", "B T H", "B T H D", optional=True)
+    return call.run(
+        "H Dv", "H D Dv", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config
+    )
+
+
+@operation
+def delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    beta: Array,
+    *,
+    log_decay: Array | None = None,
+    scale: float | Array | None = None,
+    segment_ids: Array | None = None,
+    initial_state: Array | None = None,
+    return_state: bool = False,
+    q_starts: Array | None = None,
+    state_indices: Array | None = None,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+) -> Any:
+    """S_t = S' + beta_t k_t (v_t - S'ᵀ k_t)ᵀ with S' = diag(exp g_t) S_{t-1}, and o_t = scale · S_tᵀ q_t.
+
+    `beta` is (B, T, H), and the rest is as in `linear_attention`. Keys are not normalized here, and the state can
+    grow without bound unless beta · |k|² lies between 0 and 2.
+    """
+    call = _with_heads("delta_rule", "q", q, k, v, scale)
+    call.add("beta", beta, "B T H")
+    call.add("log_decay", log_decay, "H", "B T H", "B T H D", optional=True)
+    return call.run(
+        "H Dv", "H D Dv", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config
+    )
+
+
+@operation
+def rwkv4(
+    time_decay: Array,
+    time_first: Array,
+    k: Array,
+    v: Array,
+    *,
+    segment_ids: Array | None = None,
+    initial_state: Array | None = None,
+    return_state: bool = False,
+    q_starts: Array | None = None,
+    state_indices: Array | None = None,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+) -> Any:
+    """RWKV-4's WKV: for each channel, the mean of v so far with weights exp(k), which decay by exp(-exp(time_decay)).
+
+    k, v and the result are (B, T, C). `time_decay` and `time_first` are (C,), and the latter is added to a token's
+    own key. The state (B, 3, C) is a numerator, a denominator, and the log of the factor taken out of both. One
+    whose denominator is 0 is empty. States and packing are as in `linear_attention`.
+    """
+    call = _call("rwkv4", k=(k, "B T C"), v=(v, "B T C"))
+    call.add("time_decay", time_decay, "C")
+    call.add("time_first", time_first, "C")
+    call.sizes["3"] = 3
+    return call.run("C", "3 C", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config)
+
+
+@operation
+def rwkv6(
+    r: Array,
+    k: Array,
+    v: Array,
+    w: Array,
+    u: Array,
+    *,
+    scale: float | Array = 1.0,
+    segment_ids: Array | None = None,
+    initial_state: Array | None = None,
+    return_state: bool = False,
+    q_starts: Array | None = None,
+    state_indices: Array | None = None,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+) -> Any:
+    """RWKV-6: o_t = scale · (S_{t-1} + diag(u) k_t v_tᵀ)ᵀ r_t, and S_t = diag(exp w_t) S_{t-1} + k_t v_tᵀ.
+
+    The log decay w is (B, T, H, D), or (H,) or (B, T, H), and u is (H, D). The rest is as in `linear_attention`.
+    """
+    call = _with_heads("rwkv6", "r", r, k, v, scale)
+    call.add("w", w, "H", "B T H", "B T H D")
+    call.add("u", u, "H D")
+    return call.run(
+        "H Dv", "H D Dv", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config
+    )
+
+
+@operation
+def rwkv7(
+    r: Array,
+    w: Array,
+    k: Array,
+    v: Array,
+    a: Array,
+    b: Array,
+    *,
+    scale: float | Array = 1.0,
+    segment_ids: Array | None = None,
+    initial_state: Array | None = None,
+    return_state: bool = False,
+    q_starts: Array | None = None,
+    state_indices: Array | None = None,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+) -> Any:
+    """RWKV-7: S_t = (diag(exp w_t) + b_t a_tᵀ) S_{t-1} + k_t v_tᵀ, and o_t = scale · S_tᵀ r_t.
+
+    The log decay w, a and b are (B, T, H, D). The model passes minus its unit removal key as a, and that key times
+    the learning rate as b. The rest is as in `linear_attention`.
+    """
+    call = _with_heads("rwkv7", "r", r, k, v, scale)
+    call.add("w", w, "H", "B T H", "B T H D")
+    call.add("a", a, "B T H D")
+    call.add("b", b, "B T H D")
+    return call.run(
+        "H Dv", "H D Dv", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config
+    )
+
+
+@operation
+def selective_scan(
+    x: Array,
+    dt: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    D: Array | None = None,
+    *,
+    z: Array | None = None,
+    dt_bias: Array | None = None,
+    dt_softplus: bool = False,
+    segment_ids: Array | None = None,
+    initial_state: Array | None = None,
+    return_state: bool = False,
+    q_starts: Array | None = None,
+    state_indices: Array | None = None,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+) -> Any:
+    """Mamba-1: h_t = exp(Δ_t A) h_{t-1} + Δ_t x_t B_tᵀ, and y_t = (h_t C_t + D x_t) · silu(z_t).
+
+    Δ is `dt + dt_bias`, through a softplus if `dt_softplus`. x, dt, z and the result are (B, T, E), A is (E, N), and
+    D and `dt_bias` are (E,). B and C are (B, T, N), or (B, T, G, N) for G groups of channels. The state is
+    (B, E, N). States and packing are as in `linear_attention`.
+    """
+    call = _call("selective_scan", x=(x, "B T E"))
+    call.add("dt", dt, "B T E")
+    call.add("A", A, "E N")
+    call.add("B", B, "B T N", "B T G N")
+    call.sizes.setdefault("G", 1)
+    call.add("C", C, "B T G N" if call.tokens["B"].ndim == 4 else "B T N")
+    call.require_divides("G", "E")
+    call.require_some("N")
+    call.add("D", D, "E", optional=True)
+    call.add("z", z, "B T E", optional=True)
+    call.add("dt_bias", dt_bias, "E", optional=True)
+    call.softplus = _softplus(dt_softplus)
+    return call.run("E", "E N", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config)
+
+
+@operation
+def ssd(
+    x: Array,
+    dt: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    D: Array | None = None,
+    *,
+    z: Array | None = None,
+    dt_bias: Array | None = None,
+    dt_softplus: bool = False,
+    segment_ids: Array | None = None,
+    initial_state: Array | None = None,
+    return_state: bool = False,
+    q_starts: Array | None = None,
+    state_indices: Array | None = None,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+) -> Any:
+    """Mamba-2: the recurrence of `selective_scan`, with one step size and one rate for each head.
+
+    x, z and the result are (B, T, H, P), and dt is (B, T, H). A and `dt_bias` are (H,), and D is (H,) or (H, P).
+    B and C are (B, T, G, N), where G divides H. The state is (B, H, P, N).
+    """
+    call = _call("ssd", x=(x, "B T H P"))
+    call.add("dt", dt, "B T H")
+    call.add("A", A, "H")
+    call.add("B", B, "B T G N")
+    call.add("C", C, "B T G N")
+    call.require_divides("G", "H")
+    call.require_some("N")
+    call.add("D", D, "H", "H P", optional=True)
+    call.add("z", z, "B T H P", optional=True)
+    call.add("dt_bias", dt_bias, "H", optional=True)
+    call.softplus = _softplus(dt_softplus)
+    return call.run("H P", "H P N", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config)

@@ -1,0 +1,62 @@
+"""`diagnostics`: what works on this machine."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import platform
+from typing import Any
+
+from kernfold._core import options
+from kernfold._core.runtime import cache, cuda
+from kernfold._core.runtime.devices import devices
+from kernfold._pairwise.dispatch.ops import BACKENDS
+from kernfold._registry import catalogue
+
+_PACKAGES = ("kernfold", "numpy", "jax", "llvmlite", "triton", "torch", "cuda-bindings")
+
+
+def diagnostics() -> dict[str, Any]:
+    """What works on this machine, and how to enable what does not. The result is plain JSON data."""
+    reasons = {name: backend.why_unavailable() for name, backend in BACKENDS.items()} | _attention_only()
+    entries = cache.entries()
+    existing = next(
+        folder for folder in (cache.folder().absolute(), *cache.folder().absolute().parents) if os.path.exists(folder)
+    )
+    return {
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
+        "devices": [dataclasses.asdict(device) for device in devices()],
+        "backends": {name: {"available": reason is None, "reason": reason} for name, reason in reasons.items()},
+        "options": {
+            name: value for name, value in options.resolve(options.active())._asdict().items() if name != "config"
+        },
+        "cache": {
+            "folder": str(cache.folder()),
+            "writable": existing.is_dir() and os.access(existing, os.W_OK),
+            "entries": len(entries),
+            "bytes": sum(status.st_size for _, status in entries),
+            "limit": cache.limit(),
+        },
+    }
+
+
+def _attention_only() -> dict[str, str | None]:
+    """The GPU is asked through the driver, because JAX would reserve most of its memory."""
+    if missing := cuda.why_unavailable():
+        return {
+            "pallas": None if _version("libtpu") else f'{missing} For a TPU: pip install ".[tpu]".',
+            "triton": missing,
+        }
+    backends = catalogue.backends()["attention"]
+    gpu = cuda.gpu(0).architecture
+    other_gpu = None if gpu == "sm_90" else f"Its kernels are for Hopper, and this GPU is {gpu}."
+    return {"pallas": other_gpu or backends["pallas"].why_unavailable(), "triton": backends["triton"].why_unavailable()}
+
+
+def _version(package: str) -> str | None:
+    import importlib.metadata  # It takes a quarter of the time of `import kernfold`.
+
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

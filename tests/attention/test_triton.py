@@ -1,0 +1,170 @@
+"""The Triton kernels of attention, compiled for GPUs that need not be here. The conformance suite runs them."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_close, need, normal, python
+
+import kernfold as kf
+from kernfold._attention.backends.triton import dense as triton_backend
+from kernfold._attention.dispatch import dense as dispatch
+from kernfold._core.runtime import triton as runtime
+
+
+@pytest.fixture(autouse=True)
+def _triton(monkeypatch, tmp_path):
+    need("triton")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Lower a function as if this architecture were here. Gives the program's text, and each kernel by name."""
+    kernels, compile_kernel = {}, runtime.compile_kernel
+
+    def record(kernel, *rest):
+        kernels[kernel.name] = compile_kernel(kernel, *rest)
+        return kernels[kernel.name]
+
+    def lower(architecture, function, *operands):
+        monkeypatch.setattr(runtime, "compile_kernel", record)
+        monkeypatch.setattr(dispatch, "jax_gpu_figures", lambda: (80, 108))
+        monkeypatch.setattr(triton_backend, "_architecture", lambda job: architecture)
+        # A GPU that is here could not run these kernels to check them.
+        monkeypatch.setattr(triton_backend.Triton, "has_run_here", lambda *_: True)
+        return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text(), kernels
+
+    return lower
+
+
+def blanks(dtype, *shapes):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "tokens", "widths", "product"),
+    [
+        ("sm_80", "float32", 1000, (40, 24), "mma.sync"),
+        ("sm_100", "bfloat16", 1024, (128, 128), "tcgen05.mma"),
+        ("gfx942", "float16", 512, (64, 48), "v_mfma"),
+    ],
+)
+@pytest.mark.slow
+def test_forward_and_backward_compile(compile_for, architecture, dtype, tokens, widths, product):
+    def loss(q, k, v, bias, sinks, documents):
+        out = kf.attention(
+            *(q, k, v),
+            causal=True,
+            softcap=30.0,
+            bias=bias,
+            sinks=sinks,
+            score=lambda s, b, h, i, j: s + 0.5**h * (j - i),
+            segment_ids=documents,
+            dropout=0.1,
+            key=jax.random.key(0),
+            backend="triton",
+            config={"ieee": 0},
+        )
+        return out.astype("float32").sum()
+
+    shapes = (2, tokens, 4, widths[0]), (2, tokens, 2, widths[0]), (2, tokens, 2, widths[1]), (tokens, tokens), (4,)
+    operands = *blanks(dtype, *shapes), *blanks("int8", (2, tokens))
+    program, kernels = compile_for(architecture, jax.grad(loss, range(5)), *operands)
+    main, repairs = ["attention_dk", "attention_dq", "attention_forward"], ["backward", "forward"]
+    assert sorted(kernels) == [*main, *(f"attention_repair_{name}" for name in repairs)]
+    assert all(product in kernels[name].assembly for name in main)
+    # The repairs work in place, and the gradient of the bias is added to zeros that XLA makes anew for each call.
+    assert program.count("output_operand_aliases") == 3
+    if architecture.startswith("sm_"):
+        # XLA passes every operand and every result, so a kernel must take just as many pointers.
+        calls = [line for line in program.splitlines() if "xla.gpu.ptx" in line]
+        assert len(calls) == 5
+        for call in calls:
+            assert len(re.findall(r"\.param \.u64 \.ptr", call)) == call.rpartition("} : ")[2].count("tensor<")
+
+
+def every_operation(q, k, v, backend):
+    narrow = [jnp.arange(-10, 10).astype(dtype) for dtype in ("bool", "int8", "uint16", "float16", "bfloat16")]
+    functions = "sin cos tan arcsin arccos arctan sinh cosh tanh exp expm1 log1p negative"
+
+    def score(s, b, h, i, j):
+        x, n = jnp.clip(s / 8, -0.9, 0.9), i + j - 16
+        bits = (i * j).astype("uint32") * np.uint32(0x9E3779B9)
+        terms = [getattr(jnp, name)(x) for name in functions.split()]
+        terms += [lax.erf(x), lax.erfc(x), jnp.log(x + 1), jnp.sqrt(x + 1), (x + 1) ** x, jnp.arctan2(x, 2.0)]
+        terms += [1 / (x + 2), jnp.floor(n / 4), jnp.ceil(n / 4), jnp.sign(n / 3), (n / 4).astype(int)]
+        terms += [(n / 7).astype("bfloat16"), (n / 7).astype("float16")]
+        terms += [lax.div(n, 4), lax.rem(n, -4), abs(n), jnp.sign(-n), n >> 2, (n << 1) & 7, (~n | 3) ^ 1]
+        terms += [bits >> 30, bits % 5, bits // 2**30, jnp.sign(bits), bits > 2**30, jnp.minimum(bits, 3)]
+        terms += [table[(i * j) % 20] for table in narrow]
+        return sum(term.astype("float32") for term in terms) / 8
+
+    def mask(b, h, i, j):
+        return ~(i == j + 1) & ((i < j) ^ (i + j > 9)) | (j == 0)
+
+    return kf.attention(q, k, v, score=score, mask=mask, backend=backend)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "gfx942"])
+@pytest.mark.slow
+def test_every_operation_compiles(compile_for, architecture):
+    operands = blanks("float32", *[(16, 1, 16)] * 3)
+    assert compile_for(architecture, lambda *qkv: every_operation(*qkv, "triton"), *operands)[1]
+
+
+def test_every_operation_has_its_meaning():
+    operands = normal(*[(16, 1, 16)] * 3)
+    with kf.options(interpret=True), jax.default_device(jax.devices("cpu")[0]):
+        assert_close(*(jax.jit(every_operation, static_argnums=3)(*operands, name) for name in ("triton", "xla")))
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
+def test_in_float32_the_terms_of_a_shared_table_are_added_in_float64(compile_for, architecture):
+    def loss(slopes, gate, q):
+        return kf.attention(q, q, q, score=lambda s, b, h, i, j: s * gate[j] + slopes[h] * j, backend="triton").sum()
+
+    _, kernels = compile_for(architecture, jax.grad(loss, (0, 1)), *blanks("float32", (1,), (16,), (16, 1, 16)))
+    assert [name for name, kernel in kernels.items() if "f64" in kernel.assembly] == ["attention_dq"]
+
+
+def test_stages_give_way_to_shared_memory(compile_for, monkeypatch):
+    def attend(x):
+        return kf.attention(x, x, x, backend="triton", config={"rows": 32, "columns": 128, "stages": 3})
+
+    (x,) = blanks("float16", (512, 1, 128))
+    assert compile_for("sm_86", attend, x)[1]["attention_forward"].shared_bytes <= 99 * 1024
+    monkeypatch.setattr(runtime, "shared_bytes", lambda architecture: 1024)
+    with pytest.raises(kf.UnsupportedError, match="smaller tiles"):
+        compile_for("sm_86", lambda x: attend(x), x)
+
+
+def test_what_it_declines():
+    def attend(x):
+        return kf.attention(x, x, x, backend="triton")
+
+    with pytest.raises(kf.UnsupportedError, match="interpret=True"):
+        jax.jit(attend).trace(*blanks("float16", (8, 1, 8))).lower(lowering_platforms=("cpu",))
+    with pytest.raises(kf.UnsupportedError, match="more than 256"):
+        jax.jit(attend).trace(*blanks("float16", (8, 1, 257))).lower(lowering_platforms=("cuda",))
+    with pytest.raises(kf.UnsupportedError, match="exported"):
+        jax.export.export(jax.jit(attend), platforms=["cuda"])(*blanks("float16", (8, 1, 8)))
+
+
+def test_importing_the_backend_does_not_import_triton():
+    assert python("import sys, kernfold._attention.backends.triton.dense; print('triton' in sys.modules)") == "False"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "driver", "newest"), [("sm_90", "12.6", 8.5), ("sm_90", "13.0", 9.0), ("sm_100", "13.0", 9.0)]
+)
+def test_the_ptx_is_of_a_version_that_the_driver_takes(monkeypatch, architecture, driver, newest):
+    monkeypatch.setattr(runtime.cuda, "driver_version", lambda: driver)
+    source = (
+        f"import triton, triton.language as tl\n@triton.jit\ndef one(out):\n    tl.store(out, 1.0)  # on {driver}\n"
+    )
+    compiled = runtime.compile_kernel(runtime.Kernel(source, "one", 1, 1, 1), blanks("float32", (1,)), architecture)
+    assert float(re.search(r"^\.version (\S+)", compiled.assembly, re.MULTILINE)[1]) <= newest

@@ -1,0 +1,101 @@
+"""What every operation on JAX arrays shares: the choice of a backend, its report, and the float64 of `reference`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+from support import assert_close, need, normal
+
+import kernfold as kf
+from kernfold._core.dispatch import routines
+from kernfold._core.dispatch.backend import Site
+from kernfold._core.jax.float64 import in_float64
+from kernfold._core.jax.pullback import with_kernels
+from kernfold._core.runtime import triton
+
+
+def cancelling(x, y):
+    """Both are 0 in float32."""
+
+    def wide(x, y):
+        product = (x.astype("float64") ** 2 * y + 1e9) - 1e9
+        return product.astype(x.dtype), (product > 0).astype("int32")
+
+    return in_float64(wide, x, y)[0]
+
+
+def test_float64_holds_under_every_transformation():
+    x, y = normal((6, 3), (3,))
+    assert_close(cancelling(x, y), x**2 * y)
+    assert_close(jax.jit(jax.vmap(cancelling, (0, None)))(x, y), x**2 * y)
+    assert_close(jax.grad(lambda y: cancelling(x, y).sum())(y), (x**2).sum(0))
+    assert_close(jax.hessian(lambda x: cancelling(x, y).sum())(x[0]), np.diag(2 * y))
+
+
+def test_float64_on_a_mesh():
+    x, y = normal((6, 3), (3,))
+    mesh = jax.make_mesh((2,), ("rows",), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        split = jax.device_put(x, P("rows"))
+        for function in cancelling, jax.shard_map(cancelling, in_specs=(P("rows"), P()), out_specs=P("rows")):
+            gradient = jax.jit(jax.grad(lambda y, x, f=function: f(x, y).sum()))
+            assert_close(gradient(jnp.asarray(y), split), (x**2).sum(0))
+
+
+def test_kernels_give_the_gradient_and_the_plain_twin_every_other_derivative():
+    def plain(power, x):
+        return jnp.sin(x) ** power
+
+    def opaque(function, *arrays):
+        like = jax.ShapeDtypeStruct(arrays[-1].shape, "float32")
+        return jax.pure_callback(lambda *a: function(*map(np.asarray, a)), like, *arrays, vmap_method="sequential")
+
+    def forward(power, x, saving):
+        return opaque(lambda n, x: np.sin(x) ** int(n), power, x), opaque(np.cos, x) if saving else None
+
+    def backward(power, x, cosine, out, cotangent):
+        return opaque(lambda n, x, c, g: int(n) * np.sin(x) ** int(n - 1) * c * g, power, x, cosine, cotangent)
+
+    def fast(x):
+        return with_kernels(plain, forward, backward, jnp.int32(3), x).sum()
+
+    x = normal((2, 4))
+    assert "cos " not in str(jax.make_jaxpr(jax.grad(fast))(x))
+    # Inside shard_map, kernels are wrapped in this.
+    assert "cosine(" not in jax.jit(jax.grad(lambda x: in_float64(fast, x))).lower(x).compile().as_text()
+    for transform in (jax.grad, jax.jacfwd, jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))):
+        assert_close(jax.vmap(transform(fast))(x), jax.vmap(transform(lambda x: plain(3, x).sum()))(x))
+
+
+def _with_gradient(function):
+    return jax.value_and_grad(lambda x: jnp.sin(function(x).astype("float32")).sum())
+
+
+def _on_a_pool(x):
+    return kf.linear_attention(x, x, x, initial_state=jnp.ones((2, 1, 16, 16)), state_indices=[1, 0], return_state=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (jax.vmap(_with_gradient(lambda x: kf.linear_attention(x, x, x))), (2, 20, 1, 16)),
+        (_on_a_pool, (2, 1, 16)),
+        (lambda x: kf.paged_attention(x[0], x, x, [[1], [0]], [2, 1]), (2, 2, 1, 16)),
+        (_with_gradient(lambda x: kf.grouped_matmul(x[0], x, [9, 7])), (2, 16, 16)),
+    ],
+    ids=["gradient under vmap", "pool", "serving", "product"],
+)
+def test_kernels_give_way_in_an_export_and_on_another_platform(function, shape, monkeypatch):
+    need("triton")
+    monkeypatch.setattr(routines, "_site", lambda *_: Site("cuda", (90, 132)))
+    monkeypatch.setattr(triton, "compile_kernel", lambda *_: triton.Compiled("never run", 128, 0, 0))
+    x, jitted = jax.device_put(normal(shape) / 4, jax.devices("cpu")[0]), jax.jit(function)
+    assert "xla.gpu.ptx" in jitted.trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    exported = jax.export.export(jitted, platforms=["cuda", "cpu"])(x)
+    assert "xla.gpu.ptx" not in exported.mlir_module() + jitted.lower(x).as_text()
+    with kf.options(backend="reference"):
+        expected = jitted(x)
+    assert_close(exported.call(x), expected)
+    with kf.options(backend="triton"), pytest.raises(ValueError, match=r"xla\.gpu\.ptx"):
+        jax.export.export(jitted, platforms=["cuda"])(x)

@@ -1,0 +1,388 @@
+"""The kernels of the grouped and quantized products: on a GPU, in interpreters, and compiled for absent devices."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from products_support import FORMATS, dense_grouped, grouped_by_definition, masking, with_gradients
+from support import assert_close, exact, need, normal
+
+import kernfold as kf
+from kernfold._core.dispatch import routines
+from kernfold._core.dispatch.backend import Site
+
+gpu, interpreted, slow = pytest.mark.gpu, pytest.mark.interpreted, pytest.mark.slow
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    return lambda *site: monkeypatch.setattr(routines, "_site", lambda *_: Site(*site))
+
+
+@pytest.fixture
+def kernel(request):
+    name, _, place = request.param.partition("-")
+    if name != "xla" and place != "tpu":
+        need(name)
+    device = jax.devices("cuda" if place == "gpu" else "cpu")[0]
+    with jax.default_device(device), kf.options(interpret="tpu" if place == "tpu" else place == "cpu"):
+        yield name
+
+
+def case(name, *values):
+    marks = [gpu] if name.endswith("gpu") else [interpreted]
+    return pytest.param(name, *values, marks=marks + [slow] * (name == "pallas-tpu"))
+
+
+def on_gpu(*names):
+    return pytest.mark.parametrize("kernel", [case(f"{name}-gpu") for name in names], indirect=True)
+
+
+def pulled_back(function, arrays, d_out):
+    out, pull = jax.vjp(function, *arrays)
+    return out, *pull(d_out.astype(out.dtype))
+
+
+# Six sizes and the offset of w's four groups. 63 rows take a copy of every size.
+SPLITS = [
+    ([5, 135, 0, 63, 70, 20], 1),
+    ([0, 0, 0, 300, 0, 0], 0),
+    ([-7, 2**31 - 1, 4, 4, 4, 4], 0),
+    ([1, 1, 128, 64, 1, 1], 2),
+    ([0] * 6, 0),
+    ([50] * 6, -(2**31)),
+    ([50] * 6, 3),
+]
+WIDE_TILES = {"columns": 256, "stages": 3}
+TPU_TILES = {"rows": 128, "columns": 128, "depth": 128}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "k", "n", "keywords"),
+    [
+        case("triton-cpu", "bfloat16", 77, 40, {"transpose_w": True, "config": {"columns": 64, "splits": 2}}),
+        case("pallas-cpu", "bfloat16", 77, 40, {}),
+        case("pallas-tpu", "bfloat16", 140, 8, {"config": TPU_TILES}),
+        case("pallas-gpu", "bfloat16", 333, 517, {}),
+        case("pallas-gpu", "float16", 3, 1024, {"transpose_w": True, "out_dtype": "float32", "config": WIDE_TILES}),
+        case("triton-gpu", "bfloat16", 333, 517, {"transpose_w": True}),
+        case("triton-gpu", "float32", 200, 136, {}),
+    ],
+    indirect=["kernel"],
+)
+def test_grouped_products_with_traced_sizes(kernel, dtype, k, n, keywords, request):
+    @jax.jit
+    def both(x, w, sizes, offset, d_out):
+        def call(x, w):
+            w = w.mT if "transpose_w" in keywords else w
+            return kf.grouped_matmul(x, w, sizes, group_offset=offset, backend=kernel, **keywords)
+
+        return pulled_back(call, (x, w), d_out)
+
+    for sizes, offset in SPLITS if request.node.get_closest_marker("gpu") else (SPLITS[0], SPLITS[-1]):
+        x, w, d_out = normal((300, k), (4, k, n), (300, n), dtype=jnp.dtype(dtype))
+        right = grouped_by_definition(x, w, d_out, sizes, offset)
+        # What no group uses may hold NaN.
+        is_unused = ~right[0].any(1)
+        x[is_unused] = d_out[is_unused] = w[~right[2].any((1, 2))] = np.nan
+        for found, expected in zip(both(x, w, np.int32(sizes), np.int32(offset), d_out), right, strict=True):
+            assert_close(found, expected, found.dtype.name)
+
+
+@on_gpu("pallas", "triton")
+@pytest.mark.parametrize(
+    ("sizes", "k", "n"),
+    [(np.random.default_rng(0).integers(0, 200, 60, "int32"), 264, 520), (np.int32([3000, 99]), 1544, 1555)],
+    ids=["many groups", "unaligned rows that are read often"],
+)
+def test_groups_in_many_waves(kernel, sizes, k, n):
+    x, w, d_out = normal((sizes.sum() + 9, k), (len(sizes), k, n), (sizes.sum() + 9, n), dtype=jnp.bfloat16)
+    call = functools.partial(kf.grouped_matmul, group_sizes=sizes, backend=kernel)
+    found = jax.jit(functools.partial(pulled_back, call))((x, w), d_out)
+    assert_close(found, grouped_by_definition(x, w, d_out, sizes.tolist(), 0), "bfloat16")
+
+
+@pytest.mark.parametrize("kernel", [case("triton-cpu"), case("triton-gpu"), case("pallas-gpu")], indirect=True)
+def test_a_float32_cotangent_need_not_fit_float16(kernel):
+    (x, w, d_out), sizes = normal((30, 16), (3, 16, 24), (30, 24)), [9, 0, 12]
+    # The first group's cotangent would overflow, and the last one's underflow. The other rows are padding.
+    scales = np.float32([1e6, 1, 1e-8])
+    by_row = np.repeat([*scales, 1e30], [*sizes, 9])[:, None].astype("float32")
+    x, w = (
+        np.float16(x * np.where(by_row > 1, 1e-3, 1e4)),
+        np.float16(w * np.where(scales > 1, 1e-3, 1e4)[:, None, None]),
+    )
+    call = functools.partial(kf.grouped_matmul, group_sizes=sizes, out_dtype="float32", backend=kernel)
+    _, d_x, d_w = jax.jit(functools.partial(pulled_back, call))((x, w), d_out * by_row)
+    _, right_d_x, right_d_w = grouped_by_definition(x, w, d_out * by_row, sizes, 0)
+    assert_close([d_x[:9], d_x[9:], *d_w], [right_d_x[:9], right_d_x[9:], *right_d_w], "float16")
+
+
+@on_gpu("pallas", "triton", "xla")
+def test_offsets_past_two_to_the_31(kernel):
+    rows, call = 560_000, jax.jit(functools.partial(kf.grouped_matmul, backend=kernel))
+    x, w = normal((rows, 16), (2, 16, 4096), dtype=jnp.bfloat16)
+    last = call(x, w, np.int32([1000, rows - 1000]))[-8:]
+    assert_close(last, x[-8:].astype("float64") @ w[1].astype("float64"), "bfloat16")
+
+
+@on_gpu("pallas")
+def test_every_transformation(kernel):
+    sizes = np.int32([9, 0, 12])
+
+    def transformed(product, xs, ws):
+        def layers(x, ws):
+            return jax.lax.scan(jax.checkpoint(lambda x, w: (product(x, w), None)), x, ws)[0]
+
+        gradients = with_gradients(jax.vmap(layers, (0, None)))
+        return gradients(xs, ws), jax.jvp(with_gradients(product), (xs[0], ws[0]), (xs[1], ws[1]))[1]
+
+    arrays = normal((2, 22, 16), (2, 3, 16, 16), dtype="float16")
+    found = jax.jit(functools.partial(transformed, lambda x, w: kf.grouped_matmul(x, w, sizes, backend=kernel)))(
+        *arrays
+    )
+    right = exact(jax.jit(functools.partial(transformed, functools.partial(dense_grouped, sizes=sizes))), *arrays)
+    assert_close(found, right, "float16", slack=2)  # Two products round in turn.
+
+
+def quantized(w, name, size):
+    """With its weights before they are rounded to 16 bits. Other tests check those against the formats' definitions."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        qw, w = jax.device_get(jax.jit(lambda w: (qw := kf.quantize(w, name, size), kf.dequantize(qw, "float32")))(w))
+    return qw, w.astype("float64")
+
+
+def check_quantized(kernel, qw, w, rows, dtype="bfloat16"):
+    x, d_out = normal((rows, len(w)), (rows, w.shape[1]), dtype=jnp.dtype(dtype))
+    # A weight within float32's rounding of a tie may go either way. Any other that is off by one bit shows.
+    low, w, high = ((w * (1 + nudge)).astype(x.dtype).astype("float64") for nudge in (-(2**-22), 0, 2**-22))
+    doubt = np.abs(x.astype("float64")) @ np.abs(high - low) * (dtype != "float32")
+
+    def both(x, qw, d_out):
+        return pulled_back(lambda x: kf.quantized_matmul(x, qw, out_dtype="float32", backend=kernel), [x], d_out)
+
+    out, d_x = jax.jit(both)(x, qw, d_out)
+    right = x.astype("float64") @ w
+    assert_close(out, np.clip(np.nan_to_num(out), right - doubt, right + doubt))
+    assert_close(d_x, d_out.astype("float64") @ w.T, dtype)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name", "size", "rows", "k", "n", "dtype"),
+    [
+        case("triton-cpu", "int4", 32, 3, 160, 12, "bfloat16"),
+        case("triton-cpu", "int3", 20, 3, 77, 5, "float32"),
+        case("triton-cpu", "nf4", None, 3, 77, 6, "float16"),
+        *(
+            case("triton-gpu", name, None if name[:2] in ("mx", "nv") else 128, 5, 600, 272, "bfloat16")
+            for name in FORMATS
+        ),
+        case("triton-gpu", "int4", 128, 1, 1024, 512, "bfloat16"),
+        case("triton-gpu", "int4", 64, 16, 1024, 520, "float16"),
+        case("triton-gpu", "int4", None, 40, 333, 77, "bfloat16"),
+        case("triton-gpu", "int4", 128, 300, 1024, 512, "bfloat16"),
+        case("triton-gpu", "int8", 7, 70, 200, 136, "float32"),
+    ],
+    indirect=["kernel"],
+)
+def test_quantized_products(kernel, name, size, rows, k, n, dtype):
+    check_quantized(kernel, *quantized(normal((k, n), dtype=jnp.dtype(dtype)), name, size), rows, dtype)
+
+
+@pytest.mark.parametrize("kernel", [case("triton-cpu")], indirect=True)
+def test_vmap_reads_shared_quantized_weights_once(kernel):
+    (qw, w), x = quantized(normal((2, 32, 8)), "int8", None), normal((2, 3, 32))
+    call, first = functools.partial(kf.quantized_matmul, backend=kernel), jax.tree.map(lambda array: array[0], qw)
+    shared = jax.jit(with_gradients(jax.vmap(jax.vmap(lambda x: call(x, first)))))
+    assert "while" not in shared.lower(x).as_text()
+    assert_close(shared(x), exact(with_gradients(lambda x: x @ w[0]), x))
+    assert_close(call(x, qw), x @ w)
+
+
+@pytest.mark.parametrize("kernel", [case("triton-cpu"), case("triton-gpu")], indirect=True)
+def test_rows_of_a_group_need_not_be_neighbours(kernel):
+    rng = np.random.default_rng(0)
+    codes, zeros = rng.integers(16, size=(96, 8), dtype="uint8"), rng.integers(16, size=(3, 8), dtype="uint8")
+    scales, index = normal((3, 8), dtype="float16"), rng.permutation(96) // 32
+    qw = kf.Quantized.from_codes(codes, scales, zeros, format="int4", group_index=index)
+    check_quantized(kernel, qw, (codes.astype("float64") - zeros[index]) * scales[index], 3)
+
+
+@pytest.mark.parametrize("kernel", [case("triton-cpu"), case("triton-gpu")], indirect=True)
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8"])
+def test_every_small_float_and_nan(kernel, name, request):
+    codes = np.arange(256, dtype="uint8")[None] % (16 if name == "mxfp4" else 255)
+    scales = np.full((1, 256), 120, "uint8")
+    # The least scale is subnormal, and the interpreter runs on a thread that flushes those.
+    scales[0, 1], scales[0, -3] = 255, 0 if request.node.get_closest_marker("gpu") else 1
+
+    @jax.jit
+    def both(codes, scales):
+        qw = kf.Quantized.from_codes(codes, scales, format=name)
+        return kf.quantized_matmul(jnp.ones((1, 1), "bfloat16"), qw, backend=kernel), kf.dequantize(qw, "bfloat16")
+
+    np.testing.assert_array_equal(*(np.asarray(each, "float32") for each in both(codes, scales)))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name", "transpose_w"),
+    [case("triton-cpu", "nvfp4", False), case("triton-gpu", "mxfp4", False), case("triton-gpu", "int4", True)],
+    indirect=["kernel"],
+)
+def test_quantized_experts(kernel, name, transpose_w):
+    (qw, w), sizes = quantized(normal((3, 96, 72), dtype=jnp.bfloat16), name, 32), [3, 20, 0, 9]
+    w = w.mT if transpose_w else w
+    x, d_out = normal((35, w.shape[1]), (35, w.shape[2]), dtype=jnp.bfloat16)
+    call = functools.partial(kf.grouped_matmul, w=qw, group_sizes=sizes, group_offset=1, transpose_w=transpose_w)
+    found = jax.jit(functools.partial(pulled_back, functools.partial(call, backend=kernel)))([x], d_out)
+    assert_close(found, grouped_by_definition(x, w, d_out, sizes, 1)[:2], "bfloat16")
+
+
+@pytest.mark.parametrize("kernel", [case("triton-cpu"), case("triton-gpu")], indirect=True)
+def test_weights_that_float16_cannot_hold_and_the_gradient_of_their_scales(kernel):
+    codes, zeros = np.random.default_rng(0).integers(16, size=(64, 16)), np.full((2, 16), 7.5, "float32")
+    x, scales = normal((3, 64), (2, 16))
+
+    def ours(x, scales, zeros):
+        qw = kf.Quantized.from_codes(codes, scales, zeros, format="int4")
+        return kf.quantized_matmul(x, qw, backend=kernel)
+
+    def dense(x, scales, zeros):
+        return x @ ((codes - zeros.repeat(32, 0)) * scales.repeat(32, 0))
+
+    ours, dense = (jax.jit(with_gradients(each)) for each in (ours, dense))
+    for of_x, of_scales in (1e-3, 1e4), (1e4, 1e-9):
+        arrays = np.float16(x * of_x), scales * of_scales, zeros
+        (out, _, *found), (right, _, *right_found) = ours(*arrays), exact(dense, *arrays)
+        assert_close(out, right, "float16")
+        assert_close(found, right_found)
+
+
+def blanks(*shapes, dtype="bfloat16"):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+def lowered(platform, function, *operands):
+    return jax.jit(with_gradients(function)).trace(*operands).lower(lowering_platforms=(platform,)).as_text()
+
+
+def experts(x, w, **keywords):
+    return kf.grouped_matmul(x, w, np.int32([600, 0, 300]), **keywords)
+
+
+@slow
+def test_ampere_takes_triton_unasked_and_the_cpu_xla(pretend, monkeypatch, tmp_path):
+    need("triton")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    pretend("cuda", (86, 84))
+    operands = blanks((1000, 64), (3, 64, 64))
+    assert lowered("cuda", experts, *operands).count("xla.gpu.ptx") == 3
+    assert "custom_call" not in lowered("cpu", experts, *operands)
+    qw = jax.eval_shape(lambda w: kf.quantize(w, "int4", 128), *blanks((512, 512)))
+    call = functools.partial(kf.quantized_matmul, config={"depth": 32})
+    assert "mma.sync" in jax.jit(call).trace(*blanks((1, 512)), qw).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@slow
+def test_the_pallas_kernels_lower_for_hopper(pretend):
+    need("pallas")
+    pretend("cuda", (90, 132))
+    assert lowered("cuda", experts, *blanks((1000, 250), (3, 250, 390))).count("@mosaic_gpu") == 3
+    mesh = jax.sharding.AbstractMesh((2,), ("v",), (jax.sharding.AxisType.Auto,))
+    loss = functools.partial(kf.linear_cross_entropy, labels=np.arange(9), axis_name="v")
+    split = jax.shard_map(loss, mesh=mesh, in_specs=(jax.P(), jax.P(None, "v")), out_specs=jax.P())
+    program = jax.jit(split).trace(*blanks((9, 64), (64, 512))).lower(lowering_platforms=("cuda",))
+    assert "@mosaic_gpu" in program.as_text()
+
+
+@slow
+def test_the_pallas_kernels_lower_for_a_tpu(pretend):
+    pretend("tpu")
+    chip = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice("TPU v5e", 1, "tpu"))
+    with jax.sharding.use_abstract_mesh(chip):
+        assert lowered("tpu", experts, *blanks((1000, 600), (3, 600, 700))).count("@tpu_custom_call") == 3
+
+
+def test_a_config_for_xla_still_goes_there(pretend):
+    pretend("cuda", (90, 132))
+    call = functools.partial(experts, config={"rows": 5})
+    assert kf.explain(call, *blanks((900, 8), (3, 8, 8))).kernels[0].backend == "xla"
+
+
+def test_many_rows_share_one_decoding_on_xla(pretend):
+    need("triton")
+    pretend("cuda", (90, 132))
+    qw = jax.eval_shape(lambda w: kf.quantize(w, "int8"), *blanks((8, 8)))
+    reports = [kf.explain(kf.quantized_matmul, x, qw).kernels[0] for x in blanks((1024, 8), (1025, 8))]
+    assert [report.backend for report in reports] == ["triton", "xla"]
+
+
+def test_what_the_kernels_decline(pretend):
+    need("triton")
+    x, w = blanks((900, 8), (3, 8, 8), dtype="float32")
+    with pytest.raises(kf.UnsupportedError, match="needs an NVIDIA GPU"), jax.default_device(jax.devices("cpu")[0]):
+        jax.eval_shape(functools.partial(experts, backend="triton"), x, w)
+    pretend("cuda", (90, 132))
+    (report,) = kf.explain(experts, x, w).kernels
+    assert report.backend == "triton" and "float32" in report.passed_over["pallas"]
+    with jax.enable_x64(True):
+        assert kf.explain(functools.partial(experts, out_dtype="float64"), x, w).kernels[0].backend == "xla"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "tokens", "width", "classes"),
+    [
+        case("pallas-cpu", "bfloat16", 9, 20, 300),
+        case("pallas-gpu", "bfloat16", 333, 100, 5003),
+        case("pallas-gpu", "float16", 1024, 256, 3072),
+    ],
+    indirect=["kernel"],
+)
+def test_cross_entropy(kernel, dtype, tokens, width, classes):
+    hidden, w = normal((tokens, width), (width, classes), dtype=jnp.dtype(dtype))
+    labels = np.random.default_rng(0).integers(classes, size=tokens)
+    labels[:3] = -100, 0, classes - 1
+    config = {"columns": 256 * (1 + classes // 2000), "kept": classes // 768 * 256 or 256}
+    keywords = {"label_smoothing": 0.1, "z_loss": 0.01, "backend": kernel, "config": config}
+
+    def dense(hidden, w):
+        log_p = jax.nn.log_softmax(logits := hidden @ w)
+        loss = -0.9 * log_p[np.arange(tokens), labels] - 0.1 * log_p.mean(1) + 0.01 * jax.nn.logsumexp(logits, 1) ** 2
+        return jnp.where(labels < 0, 0, loss)
+
+    right = exact(jax.jit(with_gradients(dense)), hidden, w)
+    hidden[0] = np.nan
+    found = jax.jit(with_gradients(functools.partial(kf.linear_cross_entropy, labels=labels, **keywords)))(hidden, w)
+    assert_close(found[0], right[0])
+    assert_close(found[1:], right[1:], dtype)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "scale"),
+    [case("pallas-cpu", "float16", 2**17), case("pallas-gpu", "float16", 2**17), case("pallas-gpu", "bfloat16", 1)],
+    indirect=["kernel"],
+)
+def test_cross_entropy_with_masked_classes_and_tokens(kernel, dtype, scale):
+    # A whole tile is masked among the classes that are kept, and another among those that are computed again.
+    masked = np.r_[0:256, 300, 512:768]
+    allowed = np.setdiff1d(np.arange(800), masked)
+    hidden, w = masking(*(array / 16 for array in normal((9, 15), (15, 800), dtype=jnp.dtype(dtype))), masked)
+    labels, weights = np.arange(9) * 30, np.float32(np.arange(9) > 1) * scale / 4
+
+    def dense(hidden, w):
+        logits = hidden @ w[:, allowed]
+        lse = jax.nn.logsumexp(logits, 1)
+        return lse - logits[np.arange(9), labels] + 0.01 * lse**2
+
+    # The first token is ignored, and nothing depends on the second. The third's weight is past float16's range.
+    weights[2] *= 2
+    hidden[2, -1] = 0.5
+    loss, *right = exact(jax.jit(lambda *arrays: pulled_back(dense, arrays, weights)), hidden, w)
+    hidden[:2], loss = np.nan, np.r_[0, np.nan, loss[2:]]
+    keywords = {"z_loss": 0.01, "backend": kernel, "config": {"columns": 256, "kept": 512}}
+    call = functools.partial(kf.linear_cross_entropy, labels=np.r_[-100, allowed[labels[1:]]], **keywords)
+    found = jax.jit(functools.partial(pulled_back, call))((hidden, w), weights)
+    assert_close(found[0], loss)
+    assert_close(found[1:], right, dtype)

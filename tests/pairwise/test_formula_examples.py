@@ -1,0 +1,41 @@
+"""The programs in examples/ that use formulas."""
+
+import runpy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from support import need, sqdist
+
+
+def run(name):
+    need("sklearn")
+    return SimpleNamespace(
+        **runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"), None, "__main__")
+    )
+
+
+def test_the_gaussian_process_has_the_dense_posterior():
+    gp = run("gaussian_process")
+    own, across = (np.exp(-sqdist(gp.x, points)[..., 0] / (2 * gp.WIDTH**2)) for points in (gp.x, gp.queries))
+    solved = np.linalg.solve(own + gp.NOISE * np.eye(len(own)), across)
+    np.testing.assert_allclose([gp.mean, gp.variance], [gp.y @ solved, 1 - (across * solved).sum(0)], atol=1e-7)
+
+
+def test_digits_are_clustered_and_classified():
+    digits = run("digits")
+    means = np.stack([digits.images[digits.clusters == cluster].mean(0) for cluster in range(10)])
+    np.testing.assert_array_equal(digits.clusters, sqdist(digits.images, means)[..., 0].argmin(1))
+    assert digits.agreeing > 0.75 * len(digits.labels)
+    assert digits.right.mean() > 0.96
+
+
+def test_registration_undoes_the_motion(tmp_path, monkeypatch):
+    need("PIL")
+    monkeypatch.setattr(sys, "argv", ["registration.py", str(tmp_path / "picture.png")])
+    found = run("registration")
+    original = (found.source - found.SHIFT) @ found.rotation(-found.ANGLE)
+    # Within one pixel of the photograph, which is 427 high.
+    assert abs(found.source @ found.turn + found.shift - original).max() < 1 / 427
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")

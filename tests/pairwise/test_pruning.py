@@ -1,0 +1,295 @@
+"""Pruning skips work and changes no result: neighbours are exact, and each row of a sum keeps its own precision."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ON_REQUEST, Setup, assert_close, exact, host, need, normal, sqdist
+
+import kernfold as kf
+from kernfold._pairwise.backends import pruned
+
+M, N = 300, 2500
+
+
+@pytest.fixture(params=["llvm", pytest.param("cuda", marks=pytest.mark.gpu), *ON_REQUEST])
+def pruning(request):
+    with kf.options(backend=request.param, prune=True):
+        yield request.param
+
+
+def cube(*shapes, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.random(shape, "float32") for shape in shapes]
+
+
+def distances(x, y):
+    return kf.sqdist(kf.Vi(x), kf.Vj(y))
+
+
+def dense(x, y):
+    return sqdist(x.astype("float64"), y.astype("float64"))[..., 0]
+
+
+def how(function, *arrays):
+    return [kernel.pruning for kernel in kf.explain(function, *arrays).kernels]
+
+
+def test_neighbours_on_a_lattice_break_ties_by_the_lowest_index(pruning):
+    x, y = (np.floor(points * 12) for points in cube((M, 3), (N, 3)))
+    expected = dense(x, y)
+    for k in (10, 21):  # in registers, and in memory
+        order = np.argsort(expected, axis=1, kind="stable")[:, :k]
+        values, indices = distances(x, y).kmin_argkmin(k, over="j")
+        np.testing.assert_array_equal(indices, order)
+        np.testing.assert_array_equal(values, np.take_along_axis(expected, order, 1))
+    np.testing.assert_array_equal(distances(x, y).argmin(over="j")[:, 0], expected.argmin(1))
+    np.testing.assert_array_equal(distances(x, y).argmax(over="i")[:, 0], expected.argmax(0))
+
+
+@pytest.mark.parametrize("columns", [1, 7, 31, 33, 257, 2049, 16385, 40000])
+def test_every_column_is_found_whatever_their_number(pruning, columns):
+    (y,) = cube((columns, 3))
+    x = y[-500:] + np.float32(1e-3)
+    values, indices = distances(x, y).kmin_argkmin(10, over="j")
+    with kf.options(prune=False):
+        expected = distances(x, y).kmin_argkmin(10, over="j")
+    np.testing.assert_array_equal(indices, expected[1])
+    np.testing.assert_array_equal(values, expected[0])
+    np.testing.assert_array_equal(indices[:20, 0], dense(x[:20], y).argmin(1))
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float16", 3), ("float64", 1), ("float32", 8)])
+def test_other_types_and_widths(pruning, dtype, width):
+    x, y = (np.floor(points * 16).astype(dtype) for points in cube((M, width), (N, width)))
+    np.testing.assert_array_equal(distances(x, y).argmin(over="j")[:, 0], dense(x, y).argmin(1))
+
+
+def test_a_condition_sees_the_callers_indices(pruning):
+    (x,) = cube((N, 2))
+    nearest = distances(x, x).argmin(over="j", where=kf.index("i") != kf.index("j"))
+    np.testing.assert_array_equal(nearest[:, 0], (dense(x, x) + np.diag(np.full(N, np.inf))).argmin(1))
+
+
+SUMS = {
+    "gaussian": lambda m, d: m.exp(-d * 256),
+    "laplacian": lambda m, d: m.exp(-m.sqrt(d) * 64),
+    "compact": lambda m, d: m.maximum(1 - d * 64, 0) ** 2,
+    "cut off": lambda m, d: m.where(d < 1 / 64, 1 / (d + 0.25), 0),
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_each_row_of_a_sum_is_right_to_its_own_size(pruning, name):
+    # Multiples of 1/256, so that the distances are exact and the error is that of the sum.
+    x, y, b = (np.floor(points * 256) / 256 for points in cube((M, 3), (N, 3), (N, 2)))
+    x[:4] = [[1.25, 0.5, 0.5], [-0.375, 0, 0], [1.25, 1.25, 1.125], [9, 9, 9]]
+    b[y[:, 0] > 0.5, 1] *= 2.0**-40
+    assert how(lambda x: SUMS[name](kf, distances(x, y)) @ b, x) == ["always"]
+    expected = SUMS[name](np, dense(x, y)) @ b
+    np.testing.assert_allclose(SUMS[name](kf, distances(x, y)) @ b, expected, rtol=1e-5, atol=1e-37)
+
+
+def test_a_far_column_of_great_weight_counts(pruning):
+    x, y, b = cube((M, 3), (N, 3), (N, 2))
+    b[17] = 1e30
+    expected = np.exp(-dense(x, y) * 64) @ b
+    np.testing.assert_allclose(kf.exp(-distances(x, y) * 64) @ b, expected, rtol=3e-5)
+
+
+def test_logsumexp_and_softmax(pruning):
+    x, y, b = cube((M, 3), (N, 3), (N, 2))
+    x[0] = 50
+    logits = -dense(x, y) * 500 + 100 * b[:, 0]
+    formula = -distances(x, y) * 500 + 100 * kf.Vj(b[:, :1])
+    np.testing.assert_allclose(formula.logsumexp(over="j")[:, 0], np.logaddexp.reduce(logits, 1), 1e-6, 3e-5)
+    weights = np.exp(logits - logits.max(1, keepdims=True))
+    expected = weights @ b / weights.sum(1, keepdims=True)
+    assert_close(formula.sumsoftmaxweight(kf.Vj(b), over="j")[1:], expected[1:], slack=8)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 3e38])
+@pytest.mark.parametrize("spoiled", range(3))
+def test_values_that_are_not_finite_act_as_without_pruning(pruning, value, spoiled):
+    arrays = x, y, b = cube((M, 3), (N, 3), (N, 2))
+    arrays[spoiled][[5, 290], 1] = value
+
+    def results():
+        d = distances(x, y)
+        return d.kmin_argkmin(10, over="j"), d.argmin(over="j"), kf.exp(-d * 256) @ b
+
+    neighbours, nearest, total = results()
+    with kf.options(prune=False):
+        expected = results()
+    np.testing.assert_array_equal(neighbours, expected[0])
+    np.testing.assert_array_equal(nearest, expected[1])
+    np.testing.assert_allclose(total, expected[2], rtol=1e-5, atol=1e-37)
+
+
+DIFFERENTIATED = {
+    "gaussian": (lambda d, b: kf.exp(-d * 100) @ b, lambda d, b: jnp.exp(-d * 100) @ b),
+    "logsumexp": (
+        lambda d, b: (kf.Vj(b) - d * 100).logsumexp(over="j"),
+        lambda d, b: jax.nn.logsumexp(b.T - d * 100, axis=1, keepdims=True),
+    ),
+    "neighbours": (lambda d, b: d.kmin(3, over="j") + b[0], lambda d, b: -jax.lax.top_k(-d, 3)[0] + b[0]),
+}
+
+
+@pytest.mark.parametrize(("framework", "name"), [*(("jax", name) for name in DIFFERENTIATED), ("torch", "gaussian")])
+def test_derivatives(pruning, framework, name):
+    need(framework)
+    ours, plain = DIFFERENTIATED[name]
+    with Setup(framework, pruning).entered() as setup:
+        setup.check_derivatives(
+            lambda x, y, b: ours(distances(x, y), b),
+            lambda x, y, b: plain(sqdist(x, y)[..., 0], b),
+            *cube((M, 2), (600, 2), (600, 1)),
+            slack=4,
+        )
+
+
+@pytest.mark.parametrize("name", ["sum", *(pytest.param(each, marks=pytest.mark.slow) for each in ("@", "logsumexp"))])
+def test_a_gradient_whose_two_sides_cancel_is_as_accurate_as_without_pruning(pruning, name):
+    # PoCL, unoptimized, would take minutes over so many pairs.
+    x, y = cube((1024, 1), (20_000, 1)) if pruning == "opencl" else cube((4096, 1), (200_000, 1))
+    b = normal((len(y),)) if name == "@" else np.ones(len(y), "float32")
+    gaps = x[::64].astype("float64") - y.T
+    kernel = np.exp(-5000 * gaps**2)
+    right = -1e4 * (kernel * gaps) @ b / (kernel.sum(1) if name == "logsumexp" else 1)
+
+    def total(x):
+        logit = -5000 * distances(x, y)
+        return (logit.logsumexp() if name == "logsumexp" else kf.exp(logit) @ b).sum()
+
+    def error(prune):
+        with Setup("jax", pruning).entered(), kf.options(prune=prune):
+            return np.linalg.norm(jax.jit(jax.grad(total))(x)[::64, 0] - right)
+
+    assert error(prune=True) <= 2 * error(prune=False)
+
+
+def test_the_gradients_of_neighbours_are_pruned_too(pruning):
+    gradient = jax.grad(lambda x, y: distances(x, y).kmin(3, over="j").sum(), (0, 1))
+    with Setup("jax", pruning).entered():
+        assert set(how(gradient, *map(jnp.asarray, cube((M, 2), (N, 2))))) == {"always"}
+
+
+def test_a_far_column_keeps_its_small_gradient(pruning):
+    x, y, b = cube((600, 2), (M, 2), (M, 1))
+    y[0] = 1.5
+    gradient = jax.jit(jax.grad(lambda b: (kf.exp(-distances(x, y) * 64) @ b).sum()))
+    with Setup("jax", pruning).entered():
+        np.testing.assert_allclose(gradient(jnp.asarray(b))[:, 0], np.exp(-dense(x, y) * 64).sum(0), rtol=2e-5)
+
+
+def test_batches_broadcast_and_map(pruning):
+    x, y = cube((2, 1, 70, 2), (3, 600, 2))
+    expected = dense(x, y).argmin(-1)[..., None]
+    np.testing.assert_array_equal(distances(x, y).argmin(over="j"), expected)
+    with Setup("jax", pruning).entered():
+        mapped = jax.jit(jax.vmap(lambda x: distances(x, y).argmin(over="j")))(x)
+    np.testing.assert_array_equal(mapped, expected)
+
+
+@pytest.mark.parametrize("framework", ["numpy", "jax"])
+def test_a_sample_decides_in_a_large_call(framework, monkeypatch):
+    x, y = cube((32768, 3), (32768, 3))
+    x, y = Setup(framework, "llvm").arrays(x, y)
+    decisions = []
+    pays = pruned._Pruned._pays
+
+    def recorded(*arguments):
+        decision = pays(*arguments)
+        jax.debug.callback(lambda value: decisions.append(bool(value)), decision)
+        return decision
+
+    def total(x, y, sharpness):
+        return kf.exp(-distances(x, y) * sharpness).sum(over="j", backend="llvm")
+
+    monkeypatch.setattr(pruned._Pruned, "_pays", recorded)
+    with Setup(framework, "llvm").entered():
+        run = jax.jit(total) if framework == "jax" else total
+        for sharpness in (1.0, 2000.0):
+            expected = exact(lambda x, y, s=sharpness: jnp.exp(-sqdist(x, y) * s).sum(1), x[:50], y)
+            assert_close(host(run(x, y, sharpness))[:50], expected)
+    jax.effects_barrier()
+    assert decisions == [False, True]
+
+
+def test_explain_says_why_nothing_is_pruned():
+    x, wide = normal((20000, 3), (20000, 20))
+
+    def nearest(x):
+        return distances(x, x).min(over="j", backend="llvm")
+
+    assert "sample" in how(nearest, x)[0]
+    assert "too small" in how(nearest, x[:100])[0]
+    assert "20 coordinates" in how(nearest, wide)[0]
+    assert "no difference" in how(lambda x: kf.Vi(x).dot(kf.Vj(x)).sum(over="j", backend="llvm"), x)[0]
+    with kf.options(prune=False):
+        assert "prune is False" in how(nearest, x)[0]
+
+
+UNARY = [kf.exp, kf.abs, kf.square, kf.tanh, kf.sqrt, kf.log, kf.floor, kf.sin, kf.relu, kf.erfc, kf.inv, kf.rsqrt]
+BINARY = [
+    lambda f, g: f + g,
+    lambda f, g: f - g,
+    lambda f, g: f * g,
+    lambda f, g: f / g,
+    kf.minimum,
+    kf.maximum,
+    lambda f, g: kf.where(f < g, f, 0),
+    lambda f, g: kf.where(f >= 1, g, f),
+]
+LEAVES = [
+    lambda x, y, b: kf.sqdist(x, y) * 30,
+    lambda x, y, b: -kf.sqdist(x, y) * 200,
+    lambda x, y, b: (x - y)[0] * 4,
+    lambda x, y, b: abs(x - y).max(),
+    lambda x, y, b: x.dot(y),
+    lambda x, y, b: b,
+]
+FORMULAS = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda inner: st.one_of(
+        st.builds(lambda op, f: lambda *a: op(f(*a)), st.sampled_from(UNARY), inner),
+        st.builds(lambda op, f, g: lambda *a: op(f(*a), g(*a)), st.sampled_from(BINARY), inner, inner),
+    ),
+    max_leaves=4,
+)
+
+
+@pytest.mark.slow
+@settings(max_examples=20)
+@given(FORMULAS)
+def test_bounds_never_hide_the_least_value_of_a_random_formula(formula):
+    x, y, b = cube((40, 2), (1000, 2), (1000, 1))
+    x, y, b = kf.Vi(x), kf.Vj(y), kf.Vj(b - 0.5)
+    value = formula(x, y, b) + kf.sqdist(x, y)
+    results = []
+    for prune in (False, True):
+        with kf.options(backend="llvm", prune=prune):
+            results.append(kf.cat([value, -value]).min_argmin(over="j"))
+    np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.slow
+def test_torch_compile(pruning):
+    need("torch")
+    import torch
+
+    x, y = cube((M, 3), (N, 3))
+    compiled = torch.compile(lambda x, y: distances(x, y).argmin(over="j"), backend="aot_eager", fullgraph=True)
+    np.testing.assert_array_equal(host(compiled(*Setup("torch", pruning).arrays(x, y)))[:, 0], dense(x, y).argmin(1))
+
+
+def test_on_a_mesh():
+    x, y = cube((M, 3), (M, 3))
+    mesh = jax.make_mesh((2,), ("points",), devices=jax.devices("cpu")[:2], axis_types=(jax.sharding.AxisType.Auto,))
+    split = jax.device_put((x, y), jax.NamedSharding(mesh, jax.P("points")))
+    with kf.options(backend="llvm", prune=True):
+        nearest = jax.jit(lambda x, y: distances(x, y).argmin(over="j"))(*split)
+    np.testing.assert_array_equal(nearest[:, 0], dense(x, y).argmin(1))
