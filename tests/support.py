@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import resource
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -127,6 +129,18 @@ def python(program, seconds=300, **environment):
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=seconds)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+@contextlib.contextmanager
+def full_disk():
+    """No file can grow past a few bytes. A module imported meanwhile would leave damaged bytecode for later runs."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with mock.patch.object(sys, "dont_write_bytecode", True):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (16, limits[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 class Setup:

@@ -1,27 +1,16 @@
 """A write that fails leaves the old file, and one that works leaves the file what it was to the system."""
 
-import contextlib
 import os
-import resource
 import stat
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import full_disk
 
 import kernfold as kf
 from kernfold._cli import pictures
 from kernfold._core.files import replacing
-
-
-@contextlib.contextmanager
-def full_disk():
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (16, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def draw(path):

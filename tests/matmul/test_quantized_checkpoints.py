@@ -1,6 +1,5 @@
 """Weights that were quantized elsewhere, and the file of a Quantized."""
 
-import contextlib
 import copy
 import json
 import pickle
@@ -12,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from products_support import check
-from support import normal, python, quick_jit
+from support import full_disk, normal, python, quick_jit
 
 import kernfold as kf
 
@@ -204,13 +203,10 @@ def test_damaged_and_foreign_files(tmp_path):
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path):
-    resource = pytest.importorskip("resource", reason="limiting a file's size needs Unix")
     path, old = tmp_path / "weights", (SAMPLES / "quantized-v1-int3.npz").read_bytes()
     path.write_bytes(old)
-    qw, limits = kf.Quantized.load(SAMPLES / "quantized-v1-nvfp4.npz"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(OSError, match="too large"), contextlib.ExitStack() as stack:
-        stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    qw = kf.Quantized.load(SAMPLES / "quantized-v1-nvfp4.npz")
+    with pytest.raises(OSError, match="too large"), full_disk():
         qw.save(path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == old
 
