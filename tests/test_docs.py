@@ -106,7 +106,7 @@ def check_without_running(words):
             assert is_used_by_the_project(name) and is_used_by_the_project(PurePosixPath(path).name)
         case ["pip" | "apt", "install", *packages]:
             for package in packages:
-                own = re.fullmatch(r"\.(?:\[(.*)\])?", package)
+                own = re.fullmatch(r"(?:\.|kernfold)(?:\[(.*)\])?(?: @ (?:file|git\+https)://.*)?", package)
                 assert (
                     set(re.findall(r"[^,]+", own[1] or "")) <= set(extras) if own else is_used_by_the_project(package)
                 )
