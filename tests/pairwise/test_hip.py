@@ -126,6 +126,7 @@ def test_a_device_that_fails_its_check_is_passed_over(on_rocm, built, monkeypatc
         return built[1](source.replace("__syncthreads();", ""), architecture)
 
     monkeypatch.setattr(hip, "compile_source", compile_badly)
+    assert kf.explain(gaussian, *on_rocm).kernels[0].backend == "hip"
     with warnings.catch_warnings(record=True, action="always") as warned:
         for _ in range(2):
             assert_close(gaussian(*on_rocm), exact(dense_gaussian, *DATA))

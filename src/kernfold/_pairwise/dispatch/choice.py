@@ -66,9 +66,9 @@ def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> 
     travels = (
         target.framework == "NumPy" and (options.backend, options.device) == (None, None) and _pays(problem, sizes)
     )
-    # A dry run leaves out the check on first use, so its choice must not serve a real call.
-    state = wisdom.state(), is_dry_run()
-    return _choose(problem, options, target, travels, wide.least_width(problem, sizes), _scale(sizes), state)
+    # A dry run leaves out the check on first use, which may yet change the choice.
+    chooser = _choose.__wrapped__ if is_dry_run() else _choose
+    return chooser(problem, options, target, travels, wide.least_width(problem, sizes), _scale(sizes), wisdom.state())
 
 
 class _Scale(NamedTuple):
@@ -105,7 +105,7 @@ def _choose(
     travels: bool,
     least_width: int | None,
     scale: _Scale,
-    _state: Hashable,
+    _wisdom: Hashable,
 ) -> Choice:
     placement = place(options, target)
     job = Job(problem, scale.rank, Numerics.of(options), placement.target, least_width)
