@@ -65,6 +65,7 @@ def test_jax_nn_without_a_batch_and_without_keys():
 def flax():
     need("flax")
     import flax.linen
+    import flax.nnx
 
     return flax
 
