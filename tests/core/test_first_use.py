@@ -14,7 +14,7 @@ from kernfold._core.dispatch import first_use
 from kernfold._core.dispatch.backend import Site
 from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.dispatch.op import Op
-from kernfold._core.dispatch.probe import Probe
+from kernfold._core.dispatch.probe import JaxProbe
 from kernfold._matmul.dispatch import ops as matmul
 from kernfold._recurrences.dispatch import ops as recurrences
 
@@ -50,7 +50,7 @@ def product(x, **keywords):
 
 @pytest.mark.parametrize("fault", ["", "RuntimeError", "2 of 3 arrays differ"])
 def test_a_routine_that_fails_is_passed_over_with_one_warning(fault, monkeypatch):
-    small = Probe(lambda call, x, w: call(x, w, np.array([2, 4])), (X.shape, W.shape))
+    small = JaxProbe(lambda call, x, w: call(x, w, np.array([2, 4])), (X.shape, W.shape))
     reference = matmul.OPS["grouped_matmul"].backends["reference"]
     backends = {"triton": StandIn(XLA, fault=fault), "xla": XLA, "reference": reference}
     monkeypatch.setitem(matmul.OPS, "grouped_matmul", Op("grouped_matmul", backends, small))

@@ -10,9 +10,9 @@ import numpy as np
 
 from kernfold._attention.calls.dense import attention
 from kernfold._core.runtime.arrays import Array
+from kernfold._pairwise.dispatch.ops import FORMULA
 from kernfold._pairwise.formula.functions import exp, sqdist
 from kernfold._pairwise.formula.variables import Vi, Vj
-from kernfold._registry import catalogue
 from kernfold._registry.diagnostics import diagnostics
 
 
@@ -33,13 +33,11 @@ def check_backends() -> Iterator[dict[str, Any]]:
     """For each check, its operation, its backend, and an error that is None if it passed."""
     # JAX would otherwise take most of the GPU's memory from the other backends.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from kernfold._attention.dispatch.ops import DENSE
+
     known = diagnostics()["backends"]
-    tables = catalogue.backends()
-    for operation, names, call in (
-        ("a formula", tables["formula"], _formula),
-        ("attention", tables["attention"], _attention),
-    ):
-        for name in (name for name in names if known[name]["available"]):
+    for operation, op, call in (("a formula", FORMULA, _formula), ("attention", DENSE, _attention)):
+        for name in (name for name in op.backends if known[name]["available"]):
             try:
                 found, expected, tolerance = call(name)
                 off = np.abs(np.asarray(found) - expected).max() / np.abs(expected).max()

@@ -11,7 +11,6 @@ from kernfold._core import options
 from kernfold._core.runtime import cache, cuda
 from kernfold._core.runtime.devices import devices
 from kernfold._pairwise.dispatch.ops import BACKENDS
-from kernfold._registry import catalogue
 
 _PACKAGES = ("kernfold", "numpy", "jax", "llvmlite", "triton", "torch", "cuda-bindings")
 
@@ -47,7 +46,9 @@ def _attention_only() -> dict[str, str | None]:
             "pallas": None if _version("libtpu") else f'{missing} For a TPU: pip install ".[tpu]".',
             "triton": missing,
         }
-    backends = catalogue.backends()["attention"]
+    from kernfold._attention.dispatch.ops import DENSE
+
+    backends = DENSE.backends
     gpu = cuda.gpu(0).architecture
     other_gpu = None if gpu == "sm_90" else f"Its kernels are for Hopper, and this GPU is {gpu}."
     return {"pallas": other_gpu or backends["pallas"].why_unavailable(), "triton": backends["triton"].why_unavailable()}

@@ -137,7 +137,7 @@ class Batch:
         if starts is not None and starts.shape != (self.count + 1,):
             raise ValidationError(f"q_starts has shape {starts.shape}. Expected (B + 1,) = ({self.count + 1},).")
         self._given = table, lengths, starts
-        self._sizes = paged_mistakes.Sizes(self._page_count, self._page_size, tokens)
+        self._limits = paged_mistakes.Limits(self._page_count, self._page_size, tokens)
 
         q_starts = np.arange(tokens + 1) if q_starts is None else q_starts
         self._table, self._lengths, self._starts = (
@@ -187,7 +187,7 @@ class Batch:
         is_known = all(each is not None for each in (self._table, self._lengths, self._starts))
         if is_known and all(isinstance(side, int | None) for side in reach or ()):
             return Sequences(table, lengths, jnp.asarray(self._starts, "int32"))
-        return Sequences(table, *paged_mistakes.marked(self._sizes, table, lengths, starts, reach))
+        return Sequences(table, *paged_mistakes.marked(self._limits, table, lengths, starts, reach))
 
     def _require_pages(self, left: int) -> None:
         """Of the new tokens and `left` positions before them. Any other entry of the table may hold anything."""

@@ -16,33 +16,33 @@ from kernfold._core.runtime.arrays import Array
 _MOST_COMPARED = 1024
 
 
-class Sizes(NamedTuple):
+class Limits(NamedTuple):
     pages: int
     page_size: int
     tokens: int
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def marked(sizes: Sizes, table: Array, lengths: Array, starts: Array | None, reach: Any) -> tuple[Array, Array]:
+def marked(limits: Limits, table: Array, lengths: Array, starts: Array | None, reach: Any) -> tuple[Array, Array]:
     """The marked lengths and the starts of `Sequences`. With no reach, the call writes. An open left side is None."""
     lengths = jnp.clip(lengths, 0, MOST_TOKENS + 1)
-    ordered = jnp.arange(sizes.tokens + 1, dtype="int32") if starts is None else _running_maximum(starts)
-    ordered = jnp.clip(ordered, 0, sizes.tokens)
+    ordered = jnp.arange(limits.tokens + 1, dtype="int32") if starts is None else _running_maximum(starts)
+    ordered = jnp.clip(ordered, 0, limits.tokens)
     counts, left = 1 if starts is None else jnp.diff(ordered), 0 if reach is None else reach[0]
     is_active = (counts > 0) & (lengths > 0)
-    position = jnp.arange(table.shape[1], dtype="int32")[None] * sizes.page_size
+    position = jnp.arange(table.shape[1], dtype="int32")[None] * limits.page_size
     in_use = position < lengths[:, None]
-    is_wrong = (lengths > table.shape[1] * sizes.page_size) | (counts > lengths if reach is None else reach[1] < 0)
+    is_wrong = (lengths > table.shape[1] * limits.page_size) | (counts > lengths if reach is None else reach[1] < 0)
     if left is not None:
-        in_use &= (lengths - counts - jnp.maximum(left, 0))[:, None] < position + sizes.page_size
+        in_use &= (lengths - counts - jnp.maximum(left, 0))[:, None] < position + limits.page_size
         is_wrong |= left < 0
     # Either form is one launch. As an unsigned number, a negative page is too large.
     pages = jnp.where(in_use, table.astype("uint32"), 0)
     if starts is None:
-        is_lost = is_active & (is_wrong | (pages.max(1, initial=0) >= sizes.pages))
+        is_lost = is_active & (is_wrong | (pages.max(1, initial=0) >= limits.pages))
     else:
-        reasons = [is_active[:, None] & each for each in (is_wrong[:, None], pages >= sizes.pages)]
-        is_lost = jnp.concatenate([*reasons, *_doubts(starts, ordered, lengths > 0, sizes.tokens)], 1).any(1)
+        reasons = [is_active[:, None] & each for each in (is_wrong[:, None], pages >= limits.pages)]
+        is_lost = jnp.concatenate([*reasons, *_doubts(starts, ordered, lengths > 0, limits.tokens)], 1).any(1)
     return jnp.where(is_lost, ~lengths if reach is None else ~0, lengths), ordered
 
 

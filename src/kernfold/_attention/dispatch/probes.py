@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernfold._core.dispatch.probe import TOKENS, WIDTH, Probe
+from kernfold._core.dispatch.probe import TOKENS, WIDTH, JaxProbe
 from kernfold._core.runtime.arrays import Array
 
 _QUERIES, _KEYS = ((1, TOKENS, heads, WIDTH) for heads in (4, 2))
@@ -34,10 +34,10 @@ def _selected_attention(operation: Any, q: Array, k: Array, v: Array) -> Array:
 
 
 PROBES = {
-    "attention": Probe(_attention, (_QUERIES, _KEYS, _KEYS, (4,))),
-    "paged_attention": Probe(_paged_attention, ((30, 8, WIDTH), _PAGES, _PAGES), False),
-    "append_pages": Probe(
+    "attention": JaxProbe(_attention, (_QUERIES, _KEYS, _KEYS, (4,))),
+    "paged_attention": JaxProbe(_paged_attention, ((30, 8, WIDTH), _PAGES, _PAGES), False),
+    "append_pages": JaxProbe(
         lambda call, *arrays: call(*arrays, _TABLE, _LENGTHS), (_PAGES, _PAGES, *[(2, 2, WIDTH)] * 2), False
     ),
-    "selected_attention": Probe(_selected_attention, ((1, TOKENS, 32, WIDTH), _KEYS, _KEYS)),
+    "selected_attention": JaxProbe(_selected_attention, ((1, TOKENS, 32, WIDTH), _KEYS, _KEYS)),
 }

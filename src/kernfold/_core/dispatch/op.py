@@ -56,16 +56,15 @@ class Op(Generic[Kind]):
             reasons: dict[str, str] = {}
             for name, backend in backends.items():
                 if not (reason := why_not(name)):
-                    slower = {other: f"{name} is faster" for other in list(backends)[len(reasons) + 1 :]}
-                    return Selection(name, backend, reasons | slower)
+                    others = {other: reasons.get(other, f"{name} is faster") for other in backends if other != name}
+                    return Selection(name, backend, others)
                 reasons[name] = reason
             raise AssertionError(f"No backend takes this call of {self.name}: {reasons}")
         if asked not in backends:
             raise UnsupportedError(
                 f"The {asked} backend has no {self.name}. Use None, or one of {', '.join(backends)}."
             )
-        if reason := backends[asked].why_unavailable():
-            raise BackendUnavailableError(f"The {asked} backend cannot run here. {reason} Or pass backend=None.")
+        require_available(asked, backends[asked])
         if reason := why_not(asked):
             raise UnsupportedError(
                 f"The {asked} backend cannot run this call: {reason}. Pass backend=None to let kernfold choose."
@@ -83,3 +82,8 @@ class Op(Generic[Kind]):
 
         key = self.name, name, site.platform, site.ordinal
         return first_use.checked(key, check, f"{name} for {self.name}", site.is_named)
+
+
+def require_available(name: str, backend: Implementation[*tuple[Any, ...]]) -> None:
+    if reason := backend.why_unavailable():
+        raise BackendUnavailableError(f"The {name} backend cannot run here. {reason} Or pass backend=None.")

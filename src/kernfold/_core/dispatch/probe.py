@@ -23,7 +23,7 @@ TOKENS, WIDTH = 300, 128
 _TOLERANCE = 0.03
 
 
-class Probe(NamedTuple):
+class JaxProbe(NamedTuple):
     # Takes the operation, and then an array of normal values in bfloat16 for each shape.
     call: Callable[..., Any]
     shapes: Sequence[tuple[int, ...]]

@@ -24,7 +24,7 @@ def floored(shift: Array) -> Array:
     return jnp.maximum(shift, jnp.finfo(shift.dtype).min)
 
 
-def for_each_token(head: Head, value: float = 0) -> Array:
+def per_token(head: Head, value: float = 0) -> Array:
     return filled(head.hidden, (len(head.hidden),), accumulator(head.hidden.dtype), value)
 
 
@@ -36,7 +36,7 @@ class Softmax(NamedTuple):
 
     @classmethod
     def empty(cls, head: Head) -> Softmax:
-        return cls(for_each_token(head, -jnp.inf), for_each_token(head))
+        return cls(per_token(head, -jnp.inf), per_token(head))
 
     def with_block(self, logits: Array, is_new: Array) -> tuple[Softmax, Array, Array]:
         """The next state, the factor by which earlier terms shrink, and the block's terms."""

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from kernfold._core.dispatch.operations import OPERATIONS
-from kernfold._core.dispatch.probe import TOKENS, WIDTH, Probe, unit
+from kernfold._core.dispatch.probe import TOKENS, WIDTH, JaxProbe, unit
 from kernfold._core.runtime.arrays import Array
 
 _HEAD = (TOKENS, 2 * WIDTH), (2 * WIDTH, 5 * WIDTH)
@@ -20,10 +20,10 @@ def _quantized_matmul(operation: Any, x: Array, w: Array) -> Any:
 
 
 PROBES = {
-    "grouped_matmul": Probe(
+    "grouped_matmul": JaxProbe(
         lambda call, x, w: call(x, w, np.array([150, 0, 131], "int32")), (_HEAD[0], (3, *_HEAD[1]))
     ),
-    "quantized_matmul": Probe(_quantized_matmul, _HEAD),
-    "linear_cross_entropy": Probe(lambda call, hidden, w: call(hidden, unit(w), 2 * np.arange(TOKENS)), _HEAD),
-    "linear_kl_divergence": Probe(lambda call, a, w, b, u: call(a, unit(w), b, unit(u)), _HEAD * 2),
+    "quantized_matmul": JaxProbe(_quantized_matmul, _HEAD),
+    "linear_cross_entropy": JaxProbe(lambda call, hidden, w: call(hidden, unit(w), 2 * np.arange(TOKENS)), _HEAD),
+    "linear_kl_divergence": JaxProbe(lambda call, a, w, b, u: call(a, unit(w), b, unit(u)), _HEAD * 2),
 }

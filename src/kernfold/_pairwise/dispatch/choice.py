@@ -11,6 +11,7 @@ from kernfold._core import threads
 from kernfold._core.dispatch import tuning, wisdom
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.dispatch.dry_run import is_dry_run, record
+from kernfold._core.dispatch.op import require_available
 from kernfold._core.dispatch.report import KernelReport
 from kernfold._core.errors import BackendUnavailableError
 from kernfold._core.options import Backend, Options
@@ -51,15 +52,13 @@ def add(name: str, backend: FormulaBackend) -> None:
     _build.cache_clear()
 
 
-def require(name: str) -> FormulaBackend:
-    """The backend that the user named, if this machine can run it."""
+def require(name: str) -> None:
+    """Refuse a name that is no backend of formulas, or one that this machine cannot run."""
     if name not in BACKENDS:
         raise BackendUnavailableError(
             f"This version of kernfold has no {name} backend for formulas. Use None, or one of {', '.join(BACKENDS)}."
         )
-    if reason := BACKENDS[name].why_unavailable():
-        raise BackendUnavailableError(f"The {name} backend cannot run here. {reason} Or pass backend=None.")
-    return BACKENDS[name]
+    require_available(name, BACKENDS[name])
 
 
 def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> Choice:

@@ -11,7 +11,7 @@ from kernfold._pairwise.backends.opencl import Opencl
 from kernfold._pairwise.backends.reference import Reference
 from kernfold._pairwise.backends.sycl import Sycl
 from kernfold._pairwise.backends.xla import Xla
-from kernfold._pairwise.dispatch.probe import Probe
+from kernfold._pairwise.dispatch.probe import FormulaProbe
 
 # Fastest first.
 BACKENDS: dict[str, FormulaBackend] = {
@@ -23,4 +23,4 @@ BACKENDS: dict[str, FormulaBackend] = {
     "xla": Xla(),
     "reference": Reference(),
 }
-FORMULA = Op("formula", BACKENDS, Probe())
+FORMULA = Op("formula", BACKENDS, FormulaProbe())

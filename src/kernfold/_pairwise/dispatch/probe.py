@@ -46,7 +46,7 @@ def job(ordinal: int) -> Job:
     return Job(_case()[0], 1, Numerics(), Target(Arrays.name, "cpu", ordinal))
 
 
-class Probe:
+class FormulaProbe:
     def discrepancy(self, op: Op[FormulaBackend], name: str, site: Site) -> str | None:
         (problem, operands), task = _case(), job(site.ordinal)
         sizes = problem.sizes([array.shape for array in operands])

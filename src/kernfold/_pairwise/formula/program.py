@@ -187,7 +187,7 @@ class Program:
             self.leaf_terms[len(self.lines)] = term
             op, attr = "operand", (FLOATS if term.kind == "float" else INTEGERS, self._place(term))
         elif op in ("array", "name", "scalar"):
-            self.leaf_terms[len(self.lines)], axis = term, declared_axis(term)
+            self.leaf_terms[len(self.lines)], axis = term, _declared_axis(term)
             op, attr = "operand", (self._position(term, roles[0] if axis == "i" else roles[1] if axis else ""), 0)
         return op, (), attr, term.dim, term.kind
 
@@ -228,7 +228,7 @@ class Program:
             present, term = [line for line in self.leaf_terms if under[f] >> line & 1], self.leaf_terms[variable]
             if any([self.lines[line][2] == self.lines[variable][2] for line in present]):
                 continue
-            moved = [line for line in present if declared_axis(self.leaf_terms[line]) == declared_axis(term) != ""]
+            moved = [line for line in present if _declared_axis(self.leaf_terms[line]) == _declared_axis(term) != ""]
             if moved := [line for line in moved if _same_leaf(self.leaf_terms[line], term)]:
                 self.lines[at] = op, (f, moved[0], direction), attr, dim, kind
             else:
@@ -266,7 +266,7 @@ class Program:
         )
 
 
-def declared_axis(leaf: Term) -> str:
+def _declared_axis(leaf: Term) -> str:
     return str(leaf.attr.axis if leaf.op == "array" else leaf.attr[1] if leaf.op == "name" else "")
 
 

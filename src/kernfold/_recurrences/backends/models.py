@@ -31,6 +31,9 @@ from kernfold._recurrences.problems import Recurrence
 
 DIAGONAL = ("rwkv4", "selective_scan")
 
+# Shorter calls go token by token.
+LEAST_CHUNK = 8
+
 
 class Model(NamedTuple):
     core: Core
@@ -145,7 +148,3 @@ class CoreRoutine(RecurrenceRoutine):
         model = MODELS[problem.model](problem, {**tokens, **weights}, None)
         out, states = self.over_core(problem, config, model, states, packing)
         return model.finish(packing.without_unused(out)), states
-
-
-# Shorter calls go token by token.
-LEAST_CHUNK = 8

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jax
 
-from kernfold._core.dispatch.probe import TOKENS, WIDTH, Probe, unit
+from kernfold._core.dispatch.probe import TOKENS, WIDTH, JaxProbe, unit
 from kernfold._core.runtime.arrays import Array
 
 _KEYS = 1, TOKENS, 2, WIDTH
@@ -15,19 +15,21 @@ def _decay(values: Array) -> Array:
 
 
 PROBES = {
-    "linear_attention": Probe(lambda call, g, *qkv: call(*qkv, log_decay=_decay(g)), (_KEYS[:3], *[_KEYS] * 3)),
-    "delta_rule": Probe(
+    "linear_attention": JaxProbe(lambda call, g, *qkv: call(*qkv, log_decay=_decay(g)), (_KEYS[:3], *[_KEYS] * 3)),
+    "delta_rule": JaxProbe(
         lambda call, g, beta, q, k, v: call(q, unit(k), v, jax.nn.sigmoid(beta), log_decay=_decay(g)),
         (*[_KEYS[:3]] * 2, *[_KEYS] * 3),
     ),
-    "rwkv4": Probe(lambda call, *arrays: call(*arrays), (*[(WIDTH,)] * 2, *[(1, TOKENS, WIDTH)] * 2)),
-    "rwkv6": Probe(lambda call, r, k, v, w, u: call(r, k, v, _decay(w), u), (*[(1, TOKENS, 2, 64)] * 4, (2, 64))),
-    "rwkv7": Probe(lambda call, r, w, k, v, a: call(r, _decay(w), k, v, -unit(a), unit(a)), [(1, TOKENS, 2, 64)] * 5),
-    "selective_scan": Probe(
+    "rwkv4": JaxProbe(lambda call, *arrays: call(*arrays), (*[(WIDTH,)] * 2, *[(1, TOKENS, WIDTH)] * 2)),
+    "rwkv6": JaxProbe(lambda call, r, k, v, w, u: call(r, k, v, _decay(w), u), (*[(1, TOKENS, 2, 64)] * 4, (2, 64))),
+    "rwkv7": JaxProbe(
+        lambda call, r, w, k, v, a: call(r, _decay(w), k, v, -unit(a), unit(a)), [(1, TOKENS, 2, 64)] * 5
+    ),
+    "selective_scan": JaxProbe(
         lambda call, x, dt, a, b, c: call(x, dt, _decay(a), b, c, dt_softplus=True),
         (*[(1, TOKENS, WIDTH)] * 2, (WIDTH, 16), *[(1, TOKENS, 16)] * 2),
     ),
-    "ssd": Probe(
+    "ssd": JaxProbe(
         lambda call, x, dt, a, b, c: call(x, dt, _decay(a), b, c, dt_softplus=True),
         ((1, TOKENS, 16, 64), (1, TOKENS, 16), (16,), *[(1, TOKENS, 1, 64)] * 2),
     ),

@@ -45,7 +45,6 @@ class Pallas(Routine):
         from kernfold._matmul.backends.pallas import collective_kernel
 
         (x, w), plan = arrays, collective_kernel.Plan(problem.names[0], interpret=problem.interpret, **config)
-        out = (collective_kernel.gathering if problem.gathers else collective_kernel.scattering)(
-            plan, x.reshape(-1, len(w)), w
-        )
+        kernel = collective_kernel.gathering if problem.gathers else collective_kernel.scattering
+        out = kernel(plan, x.reshape(-1, len(w)), w)
         return out.reshape(-1, *x.shape[1:-1], w.shape[1])

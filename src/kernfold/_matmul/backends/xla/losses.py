@@ -17,7 +17,7 @@ from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.blocks import COLUMN_CHOICES, Columns, filled, stripes_of
 from kernfold._matmul.backends.logits import finite, is_muted, products, shaped, times
 from kernfold._matmul.backends.scaling import narrowed_dot
-from kernfold._matmul.backends.softmax import BLOCK, Softmax, floored, for_each_token, over_block
+from kernfold._matmul.backends.softmax import BLOCK, Softmax, floored, over_block, per_token
 from kernfold._matmul.problems.products import Head, Normalizer
 
 _ROUNDINGS = 4
@@ -85,9 +85,7 @@ def _cross_entropy(config: Config, labels: Array, head: Head) -> tuple[Array, Ar
         mean += jnp.where(is_new, logits / classes, 0).sum(BLOCK)
         return (softmax.with_block(logits, is_new)[0], picked, mean), None
 
-    softmax, picked, mean = lax.scan(
-        visit, (Softmax.empty(head), for_each_token(head), for_each_token(head)), columns.steps
-    )[0]
+    softmax, picked, mean = lax.scan(visit, (Softmax.empty(head), per_token(head), per_token(head)), columns.steps)[0]
     return softmax.entropies(labels, picked, mean)
 
 
@@ -99,12 +97,10 @@ def _cross_entropy_pullback(config: Config, labels: Array, head: Head, out: Any,
     normalizer = _without(muted, out[2])
 
     def slopes(step: Array, logits: Array) -> list[Array]:
-        target = jnp.where(columns.indices(step) == over_block(labels), over_block(d_label), 0) + over_block(
-            d_uniform / classes
-        )
-        return [
-            over_block(d_label + d_uniform + d_normalizer.log_sum) * jnp.exp(_log_softmax(logits, normalizer)) - target
-        ]
+        of_label = jnp.where(columns.indices(step) == over_block(labels), over_block(d_label), 0)
+        target = of_label + over_block(d_uniform / classes)
+        d_total = over_block(d_label + d_uniform + d_normalizer.log_sum)
+        return [d_total * jnp.exp(_log_softmax(logits, normalizer)) - target]
 
     return _gradients([head], columns, muted, slopes)[0]
 
@@ -121,7 +117,7 @@ def _divergence(config: Config, _: None, heads: list[Head]) -> tuple[Array, Norm
         gap = times(factor, gap) + times(terms, (theirs - ours) / divisor).sum(BLOCK)
         return (student.with_block(ours, columns.is_new(step))[0], teacher, gap), None
 
-    start = Softmax.empty(heads[0]), Softmax.empty(heads[1]), for_each_token(heads[0])
+    start = Softmax.empty(heads[0]), Softmax.empty(heads[1]), per_token(heads[0])
     student, teacher, gap = lax.scan(visit, start, columns.steps)[0]
     shifts = floored(teacher.shift) - floored(student.shift)
     divergence = gap / (teacher.divisor / divisor) - shifts - jnp.log(teacher.divisor / student.divisor)

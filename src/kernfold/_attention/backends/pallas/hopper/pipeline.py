@@ -30,6 +30,7 @@ from kernfold._core.hopper.pipeline import (
     persistent,
 )
 from kernfold._core.runtime.arrays import Array
+from kernfold._core.sizes import ceil_div
 
 # Of the loading warpgroup and of each computing one, by the number of the latter.
 _REGISTERS = {2: (24, 240), 3: (32, 160)}
@@ -162,7 +163,7 @@ class Kernel:
 
     def _work(self, visits: Ref, ticket: Array, number: Array) -> Work:
         units, count = self.job.shape.items * self.heads, visits.shape[2]
-        size, least = (-(-waves * self._blocks // count) for waves in _WAVES_IN_A_SECTION[self.name])
+        size, least = (ceil_div(waves * self._blocks, count) for waves in _WAVES_IN_A_SECTION[self.name])
         early = max(units - least, 0) // size * size
         rank, unit = _divide(ticket - early * count, units - early)
         unit += early
