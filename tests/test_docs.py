@@ -1,4 +1,4 @@
-"""The manual: each block of code, each link, and the generated pages."""
+"""The manual: each block of code, each link, the generated pages, and the examples in docstrings."""
 
 import ast
 import importlib
@@ -11,11 +11,11 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pytest
-from docs_support import PAGES, ROOT, blocks, read, table_rows, tokens
+from docs_support import DROP_INS, PAGES, ROOT, blocks, public_docstrings, read, run_examples, table_rows, tokens
 from support import need, unavailable
 
 import kernfold as kf
@@ -35,17 +35,20 @@ def contents(page, language):
 
 def run(arguments, folder, **environment):
     """Python, in a folder of its own and with a cache of its own, since pages tune and clear it."""
-    environment = os.environ | {"KERNFOLD_CACHE_DIR": str(folder / "cache")} | environment
+    source = str(Path(kf.__file__).parents[1])
+    environment = os.environ | {"KERNFOLD_CACHE_DIR": str(folder / "cache"), "PYTHONPATH": source} | environment
     done = subprocess.run(
         [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True, timeout=300
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_block_has_a_check(page):
     checked = {"python", "sh", "json", "toml", *["text"] * (page in ("docs/demo.md", "docs/architecture.md"))}
+    if page == "docs/api.md":
+        checked = {"pycon"}  # copied from the docstrings
     assert not [f"line {block.map[0] + 1}: {block.info!r}" for block in blocks(page) if block.info not in checked]
 
 
@@ -81,6 +84,20 @@ def test_the_python_runs(page, tmp_path):
         unavailable("c++", "there is no C++ compiler")
     (tmp_path / "page.py").write_text(program, "utf-8")
     run(["page.py"], tmp_path)
+
+
+@pytest.mark.slow
+def test_the_examples_in_docstrings_run(tmp_path):
+    """They have a process of their own, since an example may register a backend or forget wisdom."""
+    run([str(ROOT / "tests/docs_support.py")], tmp_path)
+
+
+def test_docstrings_are_found_and_a_wrong_example_fails():
+    found = set(public_docstrings().values())
+    public = kf.attention, kf.Formula.argkmin, kf.Formula.T, kf.Quantized.load, kf.kernel_registry.get_kernel
+    assert {each.__doc__ for each in public} <= found
+    assert run_examples({"right": ">>> kf.Vi(np.ones((5, 3))).dim\n3"}) == 0
+    assert run_examples({"wrong": ">>> kf.Vi(np.ones((5, 3))).dim\n5"}) == 1
 
 
 def commands(page):
@@ -226,5 +243,5 @@ def test_the_generated_pages_are_current(tmp_path):
 def test_every_public_name_is_in_the_reference():
     page = read("docs/api.md")
     assert set(re.findall(r"\*\*`kf\.(\w+)`\*\*", page)) == set(kf.__all__)
-    for module in "flax", "jax_nn", "pykeops":
+    for module in DROP_INS:
         assert all(f"**`{name}`**" in page for name in importlib.import_module(f"kernfold.compat.{module}").__all__)

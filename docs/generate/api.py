@@ -114,17 +114,31 @@ def entry(name, value):
     return "\n".join(lines)
 
 
+def markdown(paragraph, indent):
+    """A docstring's paragraph as blocks of Markdown. Sections may be in Google's style or in NumPy's."""
+    if title := re.match(r"([A-Z][\w ]+)(?::\n(?= )|\n-{3,}\n)", paragraph):
+        yield f"{indent}*{title[1]}*"
+        paragraph = paragraph[title.end() :]
+    prose, prompt, example = textwrap.dedent(paragraph).partition(">>> ")
+    if prose.startswith("- "):
+        yield textwrap.indent(prose.rstrip(), indent)
+    elif re.match(r"[\w*, ]+ : .*\n ", prose) or (title and re.match(r"[\w*, ]+: ", prose)):
+        entries = re.split(r"\n(?! )", prose.strip())
+        entries = (re.sub(r"^([\w*, ]+?) ?: ", r"`\1`: ", re.sub(r"^(.* : .*)\n", r"\1.\n", each)) for each in entries)
+        yield "\n".join(wrapped(f"{indent}- {' '.join(each.split())}", indent + "  ") for each in entries)
+    elif prose.strip():
+        yield wrapped(indent + " ".join(prose.split()), indent)
+    if prompt:
+        yield textwrap.indent(f"```pycon\n{prompt}{example}\n```", indent)
+
+
 def item(head, text, indent=""):
     first, *rest = text.split("\n\n")
     inner = indent + "  "
     head, first = f"{indent}- {head}", " ".join(first.split())
     fits = len(head) + len(first) <= 118
     parts = [f"{head}: {first}" if fits else f"{wrapped(head, inner)}\\\n{wrapped(inner + first, inner)}"]
-    for paragraph in rest:
-        is_list = paragraph.startswith("- ")
-        parts.append(
-            textwrap.indent(paragraph, inner) if is_list else wrapped(inner + " ".join(paragraph.split()), inner)
-        )
+    parts += [part for paragraph in rest for part in markdown(paragraph, inner)]
     return "\n\n".join(parts) + "\n" * bool(rest)
 
 
