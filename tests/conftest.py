@@ -17,6 +17,8 @@ from attention_support import SETUPS
 from hypothesis import settings
 from support import BACKENDS, FRAMEWORKS, ON_REQUEST, Setup, need
 
+from kernfold._core.runtime import triton
+
 if os.environ.get("TESTS_UNOPTIMIZED"):
     quick_compiling.install()
 jax.config.update("jax_num_cpu_devices", 8)
@@ -45,6 +47,20 @@ def _forget_compiled_programs():
     """JAX would keep thousands, which take gigabytes."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def triton_kernels(monkeypatch):
+    """Each Triton kernel that the test compiles, by name."""
+    need("triton")
+    kernels, compile_kernel = {}, triton.compile_kernel
+
+    def record(kernel, *rest):
+        kernels[kernel.name] = compile_kernel(kernel, *rest)
+        return kernels[kernel.name]
+
+    monkeypatch.setattr(triton, "compile_kernel", record)
+    return kernels
 
 
 @pytest.fixture

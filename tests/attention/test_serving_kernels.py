@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from attention_support import assert_as_accurate, assert_like_dense, exact_and_plain, on, with_gradients
 from paged_support import Requests, mixed
-from support import assert_close, exact, need, normal, quick_jit
+from support import assert_close, exact, normal, quick_jit
 
 import kernfold as kf
 from kernfold._attention.backends import storage
@@ -476,10 +476,9 @@ def test_the_tpu_kernel_lowers_and_declines_gathers(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_triton_kernels_compile_for_ampere(monkeypatch):
-    need("triton")
+def test_the_triton_kernels_compile_for_ampere(monkeypatch, triton_kernels):
     traced = traced_for(
         monkeypatch, Site("cuda", (86, 84)), "float8_e4m3fn", 64, config={"decode_columns": 16, "decode_stages": 1}
     )
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("xla.gpu.ptx") == 2 and "mma.sync" in text
+    assert text.count("kernfold_cuda") == 2 and "mma.sync" in triton_kernels["fold_pieces"].assembly

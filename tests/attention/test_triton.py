@@ -1,7 +1,5 @@
 """The Triton kernels of attention, compiled for GPUs that need not be here. The conformance suite runs them."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,21 +20,15 @@ def _triton(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def compile_for(monkeypatch):
+def compile_for(monkeypatch, triton_kernels):
     """Lower a function as if this architecture were here. Gives the program's text, and each kernel by name."""
-    kernels, compile_kernel = {}, runtime.compile_kernel
-
-    def record(kernel, *rest):
-        kernels[kernel.name] = compile_kernel(kernel, *rest)
-        return kernels[kernel.name]
 
     def lower(architecture, function, *operands):
-        monkeypatch.setattr(runtime, "compile_kernel", record)
         monkeypatch.setattr(dispatch, "jax_gpu_figures", lambda: (80, 108))
         monkeypatch.setattr(triton_backend, "_architecture", lambda job: architecture)
         # A GPU that is here could not run these kernels to check them.
         monkeypatch.setattr(triton_backend.Triton, "has_run_here", lambda *_: True)
-        return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text(), kernels
+        return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text(), triton_kernels
 
     return lower
 
@@ -79,12 +71,7 @@ def test_forward_and_backward_compile(compile_for, architecture, dtype, tokens, 
     assert all(product in kernels[name].assembly for name in main)
     # The repairs work in place, and the gradient of the bias is added to zeros that XLA makes anew for each call.
     assert program.count("output_operand_aliases") == 3
-    if architecture.startswith("sm_"):
-        # XLA passes every operand and every result, so a kernel must take just as many pointers.
-        calls = [line for line in program.splitlines() if "xla.gpu.ptx" in line]
-        assert len(calls) == 5
-        for call in calls:
-            assert len(re.findall(r"\.param \.u64 \.ptr", call)) == call.rpartition("} : ")[2].count("tensor<")
+    assert program.count("kernfold_cuda") == 5
 
 
 def every_operation(q, k, v, backend):
@@ -156,15 +143,3 @@ def test_what_it_declines():
 
 def test_importing_the_backend_does_not_import_triton():
     assert python("import sys, kernfold._attention.backends.triton.dense; print('triton' in sys.modules)") == "False"
-
-
-@pytest.mark.parametrize(
-    ("architecture", "driver", "newest"), [("sm_90", "12.6", 8.5), ("sm_90", "13.0", 9.0), ("sm_100", "13.0", 9.0)]
-)
-def test_the_ptx_is_of_a_version_that_the_driver_takes(monkeypatch, architecture, driver, newest):
-    monkeypatch.setattr(runtime.cuda, "driver_version", lambda: driver)
-    source = (
-        f"import triton, triton.language as tl\n@triton.jit\ndef one(out):\n    tl.store(out, 1.0)  # on {driver}\n"
-    )
-    compiled = runtime.compile_kernel(runtime.Kernel(source, "one", 1, 1, 1), blanks("float32", (1,)), architecture)
-    assert float(re.search(r"^\.version (\S+)", compiled.assembly, re.MULTILINE)[1]) <= newest

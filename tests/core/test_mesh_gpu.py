@@ -39,7 +39,7 @@ def placed(way, function, spec):
     return function, mesh_of_one(AxisType.Auto if way == "auto" else AxisType.Explicit)
 
 
-CALLS = {"pallas": "mosaic_gpu", "triton": "xla.gpu.ptx"}
+CALLS = {"pallas": "mosaic_gpu", "triton": "kernfold_cuda"}
 in_each_way = pytest.mark.parametrize(
     ("way", "name"), [("shard_map", "pallas"), ("explicit", "pallas"), ("shard_map", "triton"), ("auto", "triton")]
 )

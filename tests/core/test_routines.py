@@ -89,13 +89,13 @@ def _on_a_pool(x):
 def test_kernels_give_way_in_an_export_and_on_another_platform(function, shape, monkeypatch):
     need("triton")
     monkeypatch.setattr(routines, "_site", lambda *_: Site("cuda", (90, 132)))
-    monkeypatch.setattr(triton, "compile_kernel", lambda *_: triton.Compiled("never run", 128, 0, 0))
+    monkeypatch.setattr(triton, "compile_kernel", lambda *_: triton.Compiled("unrun", "sm_0", b"", "", 128, 0, 0, 0))
     x, jitted = jax.device_put(normal(shape) / 4, jax.devices("cpu")[0]), jax.jit(function)
-    assert "xla.gpu.ptx" in jitted.trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    assert "kernfold_cuda" in jitted.trace(x).lower(lowering_platforms=("cuda",)).as_text()
     exported = jax.export.export(jitted, platforms=["cuda", "cpu"])(x)
-    assert "xla.gpu.ptx" not in exported.mlir_module() + jitted.lower(x).as_text()
+    assert "kernfold_cuda" not in exported.mlir_module() + jitted.lower(x).as_text()
     with kf.options(backend="reference"):
         expected = jitted(x)
     assert_close(exported.call(x), expected)
-    with kf.options(backend="triton"), pytest.raises(ValueError, match=r"xla\.gpu\.ptx"):
+    with kf.options(backend="triton"), pytest.raises(ValueError, match="kernfold_cuda"):
         jax.export.export(jitted, platforms=["cuda"])(x)

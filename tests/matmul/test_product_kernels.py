@@ -273,16 +273,17 @@ def experts(x, w, **keywords):
 
 
 @slow
-def test_ampere_takes_triton_unasked_and_the_cpu_xla(pretend, monkeypatch, tmp_path):
+def test_ampere_takes_triton_unasked_and_the_cpu_xla(pretend, monkeypatch, tmp_path, triton_kernels):
     need("triton")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     pretend("cuda", (86, 84))
     operands = blanks((1000, 64), (3, 64, 64))
-    assert lowered("cuda", experts, *operands).count("xla.gpu.ptx") == 3
+    assert lowered("cuda", experts, *operands).count("kernfold_cuda") == 3
     assert "custom_call" not in lowered("cpu", experts, *operands)
     qw = jax.eval_shape(lambda w: kf.quantize(w, "int4", 128), *blanks((512, 512)))
     call = functools.partial(kf.quantized_matmul, config={"depth": 32})
-    assert "mma.sync" in jax.jit(call).trace(*blanks((1, 512)), qw).lower(lowering_platforms=("cuda",)).as_text()
+    jax.jit(call).trace(*blanks((1, 512)), qw).lower(lowering_platforms=("cuda",))
+    assert "mma.sync" in triton_kernels["products"].assembly
 
 
 @slow

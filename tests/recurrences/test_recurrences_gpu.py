@@ -107,7 +107,7 @@ def test_decoding_updates_a_donated_pool_in_place(model, q_starts):
     rest = arguments | {"q_starts": q_starts and np.array(q_starts), "state_indices": np.array(slots)}
     step = jax.jit(lambda pool, rest: ours(model)(rest | {"initial_state": pool}), donate_argnums=0)
     compiled = step.lower(pool, rest).compile()
-    assert "__gpu$xla.gpu.ptx" in compiled.as_text()
+    assert "kernfold_cuda" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < pool.nbytes / 10
     assert_close(compiled(pool, rest), right)
 

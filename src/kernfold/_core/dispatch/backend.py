@@ -33,7 +33,7 @@ class Site(NamedTuple):
 
     @property
     def architecture(self) -> str:
-        """Every later GPU runs the PTX of sm_80."""
+        """A program that is lowered where there is no GPU gets the oldest."""
         return f"sm_{self.gpu[0] if self.gpu else 80}"
 
 

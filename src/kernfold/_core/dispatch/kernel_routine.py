@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from kernfold._core.dispatch.backend import Routine, Site
-from kernfold._core.jax import triton_call
 from kernfold._core.jax.fallback import only_on
+from kernfold._core.jax.launcher import JaxLauncher
 from kernfold._core.options import Options
 from kernfold._core.runtime import triton
-from kernfold._core.runtime.arrays import Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +61,6 @@ class TritonRoutine(KernelRoutine):
             return f"its kernels are for Ampere and later, and this GPU is sm_{self.site.gpu[0]}"
         return super().why_not_here()
 
-    def launch(
-        self, kernel: triton.Kernel, inputs: Sequence[Any], like: Sequence[Any], zeroed: int = 0
-    ) -> Sequence[Array]:
-        return triton_call.launch(kernel, inputs, like, None if self.site.interpret else self.site.architecture, zeroed)
+    @property
+    def launch(self) -> JaxLauncher:
+        return JaxLauncher(None if self.site.interpret else self.site.architecture)

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from kernfold._core.runtime import cache, native
 from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, in_one_piece
 
 INSTALL = 'Install the cuda extra: pip install ".[cuda]" in a clone of kernfold.'
-_OLDEST_DRIVER = "13.0"
 # Fused multiply-adds are placed by us: see `contract`.
 _FLAGS = ("--std=c++17", "--fmad=false")
 
@@ -42,24 +42,25 @@ def compiler_version() -> str:
         raise BackendUnavailableError(f"The NVRTC library was not found. {INSTALL}") from error
 
 
-def driver_version() -> str:
-    """The CUDA release that the driver supports. With no driver to ask, it is the oldest that kernfold supports."""
-    try:
-        number = _call(_bindings("driver").cuDriverGetVersion)
-    except (KernfoldError, RuntimeError, OSError):
-        return _OLDEST_DRIVER
-    return f"{number // 1000}.{number % 1000 // 10}"
-
-
 def _start() -> str | None:
-    no_driver = "No NVIDIA GPU with a working driver was found"
     try:
         driver = _bindings("driver")
-        try:
-            _call(driver.cuInit, 0)
-        except (KernfoldError, RuntimeError, OSError) as error:
-            return f"{no_driver} ({str(error).splitlines()[0].rstrip('.')})."
-        compiler, supported = compiler_version(), _call(driver.cuDriverGetVersion) // 1000
+    except BackendUnavailableError as error:
+        return str(error)
+    try:
+        _call(driver.cuInit, 0)
+    except (KernfoldError, RuntimeError, OSError) as error:
+        return f"No NVIDIA GPU with a working driver was found ({str(error).splitlines()[0].rstrip('.')})."
+    return None
+
+
+_why_no_driver = Driver("CUDA", _start).why_unavailable
+
+
+@functools.cache
+def _why_no_compiler() -> str | None:
+    try:
+        compiler, supported = compiler_version(), _call(_bindings("driver").cuDriverGetVersion) // 1000
     except BackendUnavailableError as error:
         return str(error)
     if int(compiler.split(".")[0]) > supported:
@@ -67,7 +68,8 @@ def _start() -> str | None:
     return None
 
 
-why_unavailable = Driver("CUDA", _start).why_unavailable
+def why_unavailable() -> str | None:
+    return _why_no_driver() or _why_no_compiler()
 
 
 def device_count() -> int:
@@ -145,56 +147,46 @@ def launcher_address() -> int:
 
 
 class CudaProgram(Program):
-    """Loaded as a library, whose kernels run in any context."""
+    """A cubin, loaded as a library, whose kernels run in any context.
+
+    JAX may lower a program for a GPU that is not here. It then has no entries.
+    """
 
     platform = "cuda"
 
-    def __init__(self, source: str, names: Sequence[str], architecture: str, shared_bytes: int = 0) -> None:
-        driver = _bindings("driver")
-        self._code = compile_source(source, architecture)
-        self._library = _call(driver.cuLibraryLoadData, self._code, [], [], 0, [], [], 0)
-        kernels = (_call(driver.cuLibraryGetKernel, self._library, name.encode()) for name in names)
-        super().__init__(self._code, tuple(map(int, kernels)))
+    def __init__(self, code: bytes, names: Sequence[str], architecture: str, shared_bytes: int = 0) -> None:
+        driver, self.shared_bytes, self._code = _bindings("driver"), shared_bytes, code
+        count = 0 if _why_no_driver() else _call(driver.cuDeviceGetCount)
+        ordinals = [ordinal for ordinal in range(count) if gpu(ordinal).architecture == architecture.rstrip("a")]
+        library = _call(driver.cuLibraryLoadData, code, [], [], 0, [], [], 0) if ordinals else None
+        kernels = [_call(driver.cuLibraryGetKernel, library, name.encode()) for name in names if ordinals]
+        super().__init__(code, tuple(map(int, kernels)))
         self._functions = [driver.CUfunction(entry) for entry in self.entries]
-        self.shared_bytes, most = (
-            shared_bytes,
-            driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-        )
-        for ordinal in range(device_count()) if shared_bytes else ():
-            for entry in self.entries if gpu(ordinal).architecture == architecture.rstrip("a") else ():
-                _call(
-                    driver.cuKernelSetAttribute,
-                    most,
-                    shared_bytes,
-                    driver.CUkernel(entry),
-                    _call(driver.cuDeviceGet, ordinal),
-                )
+        most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        for kernel, ordinal in itertools.product(kernels, ordinals if shared_bytes else ()):
+            _call(driver.cuKernelSetAttribute, most, shared_bytes, kernel, _call(driver.cuDeviceGet, ordinal))
 
     def launch(self, launch: Launch, words: bytes, device: int, stream: int) -> None:
+        self.run(launch.blocks, launch.lanes, words, device, stream)
+
+    def run(self, blocks: Sequence[int], threads: int, words: bytes, device: int, stream: int) -> None:
+        """Launch each entry with its number of blocks."""
         packed = ctypes.create_string_buffer(words)
         # The `extra` list of cuLaunchKernel: 1 announces the packed arguments, 2 their size, and 0 ends it.
         extra = (ctypes.c_int64 * 6)(1, ctypes.addressof(packed), 2, 0, 0, len(words))
         address = ctypes.addressof(extra)
         extra[3] = address + 40
         with _on_device(device) as driver:
-            for function, blocks in zip(self._functions, launch.blocks, strict=True):
-                _call(
-                    driver.cuLaunchKernel,
-                    function,
-                    blocks,
-                    1,
-                    1,
-                    launch.lanes,
-                    1,
-                    1,
-                    self.shared_bytes,
-                    stream,
-                    0,
-                    address,
-                )
+            for function, count in zip(self._functions, blocks, strict=True):
+                grid = count, 1, 1, threads, 1, 1
+                _call(driver.cuLaunchKernel, function, *grid, self.shared_bytes, stream, 0, address)
 
     def visit(self, ordinal: int) -> Visit:
         return Visit(ordinal)
+
+
+# A library is never unloaded, since a captured graph or a compiled program may still launch it.
+load = functools.cache(CudaProgram)
 
 
 class Visit(native.Visit):

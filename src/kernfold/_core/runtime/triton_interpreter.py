@@ -12,37 +12,35 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
 import triton.language as tl
 from triton.runtime import JITFunction, interpreter
 
 from kernfold._core.ir.primitives import PRIMITIVES
-from kernfold._core.runtime.triton import Kernel, load, lock, pointer_type
+from kernfold._core.runtime import launch
+from kernfold._core.runtime.triton import load, lock
 
 
-def call(kernel: Kernel, inputs: Sequence[Any], results: Sequence[Any], zeroed: int = 0) -> Sequence[jax.Array]:
-    """As `triton_call.call`."""
-    blanks, structure = jax.tree.leaves(results), jax.tree.structure((*inputs, *results))
+def run(kernel: launch.Kernel, signature: tuple[Any, ...], addresses: Sequence[int]) -> None:
+    """`addresses` are those of the signature's pointers, in the host's memory."""
+    remaining = iter(addresses)
 
-    def run(*given: Any) -> list[Any]:
-        arrays = [np.ascontiguousarray(array) for array in given]
-        # NaN shows what a kernel fails to write.
-        with np.errstate(invalid="ignore"):
-            outputs = [np.full(blank.shape, np.nan, blank.dtype) for blank in blanks[: len(blanks) - zeroed]]
-        outputs += [array.copy() for array in arrays[len(arrays) - zeroed :]]
-        with lock, np.errstate(all="ignore"):
-            function = _load(kernel.source)[kernel.name]
-            with _interpreting(function) as builder:
-                arguments = jax.tree.unflatten(structure, map(_pointer, [*arrays, *outputs]))
-                builder.set_grid_dim(kernel.programs, 1, 1)
-                for program in range(kernel.programs):
-                    builder.set_grid_idx(program, 0, 0)
-                    function(*arguments)
-        return outputs
+    def argument(parameter: launch.Parameter) -> Any:
+        if parameter.constant is not None:
+            return parameter.constant
+        kind = tl.str_to_ty(parameter.type, None)
+        value, dtype = (next(remaining), "uint64") if parameter.is_pointer else (parameter.value, kind.name)
+        return tl.tensor(interpreter.TensorHandle(np.array([value], dtype), kind), kind)
 
-    return jax.pure_callback(run, blanks, *jax.tree.leaves(inputs), vmap_method="sequential")
+    with lock, np.errstate(all="ignore"):
+        function = _load(kernel.source)[kernel.name]
+        with _interpreting(function) as builder:
+            arguments = launch.mapped(argument, signature)
+            builder.set_grid_dim(kernel.programs, 1, 1)
+            for program in range(kernel.programs):
+                builder.set_grid_idx(program, 0, 0)
+                function(*arguments)
 
 
 @functools.lru_cache(maxsize=16)
@@ -62,11 +60,6 @@ def _range(*ends: Any, **_hints: Any) -> Iterator[Any]:
     """A loop's counter is a tensor, as it is when compiled."""
     tensor = interpreter.interpreter_semantic.to_tensor
     return map(tensor, range(*(tensor(end).handle.data.item() for end in ends)))
-
-
-def _pointer(array: Any) -> Any:
-    kind = tl.str_to_ty(pointer_type(array), None)
-    return tl.tensor(interpreter.TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
 
 
 def _floats(values: Any, shape: Sequence[int], kind: Any = tl.float32) -> Any:

@@ -1,7 +1,8 @@
 ; XLA FFI handlers that run kernfold's programs. The layouts follow xla/ffi/api/c_api.h, API 0.1.
 ;
 ; A call has one attribute, the plan: an array of i64 that holds the program's id, the number of
-; stages, the most threads to use, (blocks, width) for each stage, and then the kernel's sizes.
+; stages, the most threads to use, (blocks, width) for each stage, the place of each operand and
+; then of each result among the kernel's words, and those words. Each buffer's address goes to its place.
 ; The width is a block's threads on a GPU, and the blocks in one task on a CPU.
 
 %Buffers = type { i64, ptr, i64, ptr, ptr }             ; size at 2, items at 4
@@ -82,8 +83,8 @@ define internal ptr @context(ptr %frame) {
   ret ptr %context
 }
 
-; Append each buffer's address to %words, and return the end.
-define internal ptr @append_buffers(ptr %buffers, ptr %words) {
+; Write each buffer's address into %words at the next of %places, and return the places that are left.
+define internal ptr @place_buffers(ptr %buffers, ptr %places, ptr %words) {
 start:
   %count = call i64 @word(ptr %buffers, i64 2)
   %items.at = getelementptr %Buffers, ptr %buffers, i64 0, i32 4
@@ -91,7 +92,7 @@ start:
   br label %test
 test:
   %at = phi i64 [0, %start], [%after, %copy]
-  %target = getelementptr ptr, ptr %words, i64 %at
+  %place.at = getelementptr i64, ptr %places, i64 %at
   %more = icmp slt i64 %at, %count
   br i1 %more, label %copy, label %done
 copy:
@@ -99,11 +100,13 @@ copy:
   %item = load ptr, ptr %item.at
   %data.at = getelementptr %Buffer, ptr %item, i64 0, i32 3
   %data = load ptr, ptr %data.at
+  %place = load i64, ptr %place.at
+  %target = getelementptr ptr, ptr %words, i64 %place
   store ptr %data, ptr %target
   %after = add i64 %at, 1
   br label %test
 done:
-  ret ptr %target
+  ret ptr %place.at
 }
 
 define internal ptr @handle(ptr %frame, ptr %run_stage) {
@@ -153,17 +156,18 @@ pack:
   %outputs = getelementptr %Frame, ptr %frame, i64 0, i32 6
   %input_count = call i64 @word(ptr %inputs, i64 2)
   %output_count = call i64 @word(ptr %outputs, i64 2)
-  %sizes = getelementptr [2 x i64], ptr %pairs, i64 %stages
+  %buffer_count = add i64 %input_count, %output_count
+  %places = getelementptr [2 x i64], ptr %pairs, i64 %stages
+  %given = getelementptr i64, ptr %places, i64 %buffer_count
   %pair_words = shl i64 %stages, 1
   %header = add i64 %pair_words, 3
-  %size_count = sub i64 %length, %header
-  %size_bytes = shl i64 %size_count, 3
-  %buffer_count = add i64 %input_count, %output_count
-  %count = add i64 %buffer_count, %size_count
+  %before_words = add i64 %header, %buffer_count
+  %count = sub i64 %length, %before_words
+  %bytes = shl i64 %count, 3
   %words = alloca i64, i64 %count
-  %after_inputs = call ptr @append_buffers(ptr %inputs, ptr %words)
-  %after_outputs = call ptr @append_buffers(ptr %outputs, ptr %after_inputs)
-  call void @llvm.memcpy.p0.p0.i64(ptr %after_outputs, ptr %sizes, i64 %size_bytes, i1 false)
+  call void @llvm.memcpy.p0.p0.i64(ptr %words, ptr %given, i64 %bytes, i1 false)
+  %output_places = call ptr @place_buffers(ptr %inputs, ptr %places, ptr %words)
+  call ptr @place_buffers(ptr %outputs, ptr %output_places, ptr %words)
   br label %run
 run:
   %stage = phi i64 [0, %pack], [%next_stage, %run]

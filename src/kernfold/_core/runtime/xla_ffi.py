@@ -10,7 +10,7 @@ import ctypes
 import functools
 import importlib.resources
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -42,16 +42,33 @@ def _target(platform: str) -> str:
 
 
 def call(program: Program, launch: Launch, inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    on_gpu = program.platform == "cuda"
+    """A generated kernel, which takes the addresses of its inputs and its outputs, and then its sizes."""
+    widths = [launch.lanes if program.platform == "cuda" else cpu.blocks_in_a_task(work) for work in launch.work]
+    count, stages = len(inputs) + len(launch.outputs), list(zip(launch.blocks, widths, strict=True))
+    results = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in launch.outputs]
+    return run(program, stages, [0] * count + list(launch.sizes), range(count), inputs, results, {})
+
+
+def run(
+    program: Program,
+    stages: Sequence[tuple[int, int]],
+    words: Iterable[int],
+    places: Iterable[int],
+    operands: Sequence[jax.Array],
+    results: Sequence[jax.ShapeDtypeStruct],
+    aliases: Mapping[int, int],
+) -> Sequence[jax.Array]:
+    """The first four arguments make the plan that `xla_ffi.ll` describes."""
     with _lock:
         target = _target(program.platform)
-        if program.id not in _listed:
-            entry = (ctypes.c_int64 * 5)(0, program.id, cuda.launcher_address() if on_gpu else 0, *program.entries)
+        if program.entries and program.id not in _listed:
+            launcher = cuda.launcher_address() if program.platform == "cuda" else 0
+            entry = (ctypes.c_int64 * 5)(0, program.id, launcher, *program.entries)
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_handlers().entries[2])(entry)
             _listed[program.id] = program, entry
-    plan = [program.id, len(launch.blocks), cpu.thread_count()]
-    for blocks, work in zip(launch.blocks, launch.work, strict=True):
-        plan += [blocks, launch.lanes | program.shared_bytes << 32 if on_gpu else cpu.blocks_in_a_task(work)]
+    plan = [program.id, len(stages), cpu.thread_count()]
+    for blocks, width in stages:
+        plan += [blocks, width | program.shared_bytes << 32]
+    function = jax.ffi.ffi_call(target, results, input_output_aliases=dict(aliases), vmap_method="sequential")
     # NumPy's attributes keep their 64 bits, whatever JAX's default is.
-    results = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in launch.outputs]
-    return jax.ffi.ffi_call(target, results)(*inputs, plan=np.array([*plan, *launch.sizes], np.int64))
+    return function(*operands, plan=np.array([*plan, *places, *words], np.int64))

@@ -134,4 +134,6 @@ def _load_for(ordinal: int, source: str, names: tuple[str, ...]) -> Program:
 
 
 # A launch may still be queued when its kernel leaves our other caches, so nothing is unloaded.
-_load = functools.cache(cuda.CudaProgram)
+@functools.cache
+def _load(source: str, names: tuple[str, ...], architecture: str, shared_bytes: int = 0) -> cuda.CudaProgram:
+    return cuda.load(cuda.compile_source(source, architecture), names, architecture, shared_bytes)

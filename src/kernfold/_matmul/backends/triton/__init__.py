@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from kernfold._core.codegen.triton import constant_lines, kernel_file, padded
@@ -15,6 +14,7 @@ from kernfold._core.dispatch.kernel_routine import TritonRoutine
 from kernfold._core.options import Options
 from kernfold._core.runtime import triton
 from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.launch import Kernel, Output
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends import schedule
 from kernfold._matmul.backends.launched import Launched
@@ -91,15 +91,15 @@ class Triton(Launched, TritonRoutine):
         # An array that is absent is never read, so x stands in for it.
         *parts, table = (x if each is None else each for each in (*(w if storage else [w]), tiles))
         kernel = _kernel("products", config, constants, splits * count * ceil_div(width, config["columns"]))
-        out = jax.ShapeDtypeStruct((splits, length, width), "float32" if splits > 1 else problem.dtype)
-        return self.launch(kernel, [x, tuple(parts), table], [out])[0].sum(0).astype(problem.dtype)
+        out = Output((splits, length, width), "float32" if splits > 1 else problem.dtype)
+        return self.launch(kernel, x, tuple(parts), table, out)[0].sum(0).astype(problem.dtype)
 
     def outer_products(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
         groups, k, n = shape = len(bounds) - 1, a.shape[1], b.shape[1]
         config = {**config, "rows": max(config["rows"], 64)}
         programs = groups * ceil_div(k, config["rows"]) * ceil_div(n, config["columns"])
         kernel = _kernel("outer_products", config, {"K": k, "N": n}, programs)
-        return self.launch(kernel, [a, b, bounds], [jax.ShapeDtypeStruct(shape, dtype)])[0]
+        return self.launch(kernel, a, b, bounds, Output(shape, str(dtype)))[0]
 
 
 def _for_planes(config: Config, storage: Storage, flipped: bool) -> Config:
@@ -160,7 +160,7 @@ def _decoding(storage: Storage, w: Packed, config: Config, flipped: bool) -> dic
     return constants | {"COLUMN_PLANES": count if flipped else lanes, "DEPTH_PLANES": 1 if flipped else count}
 
 
-def _kernel(name: str, config: Config, constants: Mapping[str, Any], programs: int) -> triton.Kernel:
+def _kernel(name: str, config: Config, constants: Mapping[str, Any], programs: int) -> Kernel:
     sizes = {key.upper(): config[key] for key in ("rows", "columns", "depth", "splits")}
     source = kernel_file(__package__, "kernels") + "\n\n" + constant_lines({**sizes, **constants})
-    return triton.Kernel(source, name, programs, config["warps"], config["stages"])
+    return Kernel(source, name, programs, config["warps"], config["stages"])

@@ -14,6 +14,7 @@ from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime import triton
 from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.launch import InPlace
 from kernfold._core.sizes import ceil_div
 from kernfold._recurrences.backends.base import Named
 from kernfold._recurrences.backends.matrix import Matrix
@@ -90,9 +91,9 @@ class Chunked:
         d_v, d_fed, d_states, d_first, flags = self._carry(prepared.reversed(), d_out, d_last, True, saving=True)
         like = {name: self.tokens.get(name, d_v) for name in MATRIX_TOKENS if name != "v"}
         blanks = tuple(self._each_token(x.shape[3], x.dtype, name in self.tokens) for name, x in like.items())
-        inputs = (fed, states), (d_out, d_fed if self.is_direct else d_v, d_states), flags
-        results = [blanks, self._each_token(1, "float32"), flags]
-        found, d_scale, flags = self._each_chunk("gradients", inputs, results, 1, crowded=not self.feeds)
+        inputs = (fed, states), (d_out, d_fed if self.is_direct else d_v, d_states)
+        results = [blanks, self._each_token(1, "float32"), InPlace(flags)]
+        found, d_scale, flags = self._each_chunk("gradients", inputs, results, crowded=not self.feeds)
         changes = dict(zip((*MATRIX_TOKENS, "scale"), (*found[:2], d_v, *found[2:], d_scale), strict=True))
         wide = _aligned(first, (2, 3))
         *found, d_scale, d_first = self.steps.backward_again(flags, wide, d_out, d_last, changes, [d_first], self.ends)
@@ -106,7 +107,7 @@ class Chunked:
     def _each_token(self, width: int, dtype: Any, is_needed: bool = True) -> Any:
         return blank((*self.program.rows, self.core.heads, width), dtype, is_needed)
 
-    def _each_chunk(self, name: str, inputs: Any, results: Any, in_place: int = 0, crowded: bool = False) -> Any:
+    def _each_chunk(self, name: str, inputs: Any, results: Any, crowded: bool = False) -> Any:
         """`crowded` says that without a decay the kernel would take just too many registers for a third program."""
         inputs = [tuple(self.tokens.get(name) for name in MATRIX_TOKENS), self.core.scale, *inputs]
         files = "products", "by_channel" if self.by_channel else "by_head"
@@ -119,7 +120,7 @@ class Chunked:
             1,
             triton.THIRD_OF_REGISTERS if fits else None,
         )
-        return self.program.launch(files, name, constants, grid, inputs, results, in_place)
+        return self.program.launch(files, name, constants, grid, inputs, results)
 
     def _prepare(self) -> _Prepared:
         count, chunk = self.program.chunks * self.core.heads, self.program.chunk
@@ -151,7 +152,7 @@ class Chunked:
             blank((self.program.chunks, self.core.heads, self.padded_values, self.size), self.dtype, saving),
         )
         flags = blank((self.program.sequences * self.core.heads, self.padded_values // tile), "float32")
-        grid = Grid(flags.size, self.config["warps"], self._stages(tile))
+        grid = Grid(flags.shape[0] * flags.shape[1], self.config["warps"], self._stages(tile))
         inputs = [flag(saving), *prepared[:3], values, prepared.whole, first if has_first else None]
         blanks = [results, blank(first.shape, first.dtype, has_last), flags]
         found, *rest = self.program.launch(("products", "carry"), "carry", constants, grid, inputs, blanks)

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from kernfold._core.codegen.triton import constant_lines, kernel_file
 from kernfold._core.dispatch.kernel_routine import TritonRoutine
-from kernfold._core.runtime import triton
 from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.launch import Kernel, Output
 from kernfold._core.sizes import ceil_div
 from kernfold._recurrences.backends.base import FORGET, LEAST_SCORE, MOST_DRIFT, MOST_RESULT, Named, Packing, least_key
 from kernfold._recurrences.backends.matrix import Matrix
@@ -35,7 +35,7 @@ def working_dtype(dtype: str) -> str:
 
 def blank(shape: Sequence[int], dtype: Any, is_needed: bool = True) -> Any:
     """A result. A kernel has the same arguments for every model, so one that it does not write is just tiny."""
-    return jax.ShapeDtypeStruct(shape if is_needed else (1,), dtype)
+    return Output(tuple(shape) if is_needed else (1,), jnp.dtype(dtype).name)
 
 
 def flag(value: bool) -> Array:
@@ -101,7 +101,6 @@ class Program:
         grid: Grid,
         inputs: Sequence[Any],
         results: Sequence[Any],
-        in_place: int = 0,
     ) -> Any:
         """The table comes before the inputs, of which any may be None. The results keep their tuples."""
         constants = {
@@ -114,5 +113,5 @@ class Program:
         source = "\n\n".join(["import triton.language as tl", constant_lines(constants), *texts])
         # The table also stands in for what is missing, which no kernel reads.
         given = jax.tree.map(lambda x: self.table if x is None else x, [None, *inputs], is_leaf=lambda x: x is None)
-        found = self.routine.launch(triton.Kernel(source, name, *grid), given, results, in_place)
+        found = self.routine.launch(Kernel(source, name, *grid), *given, *results)
         return jax.tree.unflatten(jax.tree.structure(results), found)

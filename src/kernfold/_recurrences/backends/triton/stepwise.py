@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.launch import InPlace, Output
 from kernfold._core.sizes import ceil_div
 from kernfold._recurrences.backends.base import Named
 from kernfold._recurrences.backends.chunks import Core
@@ -64,9 +65,10 @@ class Stepwise:
     def forward(self, first: Array, saving: bool, slots: Array | None = None) -> tuple[tuple[Array, Array], Any]:
         """With the `slots` of `Packing.slot_table`, `first` is a pool that is updated in place."""
         out = blank((*self.program.rows, self.heads, self.values), self.dtype)
-        results = [out, blank((self.program.chunks, *first.shape[1:]), "float32", saving), first]
-        inputs, in_place = [flag(saving), slots, *self._operands(), first], slots is not None
-        out, states, last = self._launch("steps", {"IN_PLACE": in_place}, inputs, results, int(in_place))
+        states, in_place = blank((self.program.chunks, *first.shape[1:]), "float32", saving), slots is not None
+        results = [out, states, InPlace(first) if in_place else Output.like(first)]
+        inputs = [flag(saving), slots, *self._operands(), None if in_place else first]
+        out, states, last = self._launch("steps", {"IN_PLACE": in_place}, inputs, results)
         return (out, last), (states, last) if saving else None
 
     def backward(self, first: Array, saved: Any, d_out: Array, d_last: Array) -> tuple[list[Array], Named, Array]:
@@ -74,12 +76,12 @@ class Stepwise:
         columns, rows = ([name for name in self.along if self.along[name] == each] for each in (_COLUMNS, _ROWS))
         sums = self.tiles if self.program.routine.site.deterministic else 1
         shape = (*self.program.rows, self.heads, sums, self.size) if rows else (1,)
-        zeros = tuple(jnp.zeros(shape, "float32") for _ in range(max(len(rows), 1)))
+        zeros = tuple(InPlace(jnp.zeros(shape, "float32")) for _ in range(max(len(rows), 1)))
         d_weights = tuple(blank((self.program.sequences, *weight.shape), "float32") for weight in self.weights)
         (states, last), constants = saved, {"SUMS": sums, "CAREFUL": False}
-        inputs = [*self._operands(), states, d_out, d_last, zeros]
-        results = [d_last, d_weights, tuple(self.tokens[name] for name in columns), zeros]
-        d_first, d_weights, d_columns, d_rows = self._launch("steps_back", constants, inputs, results, len(zeros))
+        inputs = [*self._operands(), states, d_out, d_last]
+        results = [Output.like(d_last), d_weights, tuple(Output.like(self.tokens[name]) for name in columns), zeros]
+        d_first, d_weights, d_columns, d_rows = self._launch("steps_back", constants, inputs, results)
 
         # A NaN that any token meets ends up in one of these.
         total = sum((0 * each).reshape(len(last), -1).sum(1) for each in (last, d_first, *d_weights))
@@ -124,15 +126,13 @@ class Stepwise:
         constants = self.constants | constants | {"VALUE_TILE": self._careful_tile, "OWNERS": _CAREFUL_OWNERS}
         constants |= {"FLAGS": flags.shape[1], "HAS_FIRST": ends[0], "HAS_LAST": ends[1]}
         grid = Grid(max(min(len(flags), _CAREFUL_PROGRAMS), ceil_div(len(flags), _CAREFUL_OWNERS)), 8)
-        inputs = [jnp.full(1, len(flags), "int32"), flags, *self._operands(), *inputs, results]
+        inputs = [jnp.full(1, len(flags), "int32"), flags, *self._operands(), *inputs]
         files = "steps", self.file, "careful"
-        return self.program.launch(files, name, constants, grid, inputs, [*scratch, results], len(results))[-1]
+        return self.program.launch(files, name, constants, grid, inputs, [*scratch, tuple(map(InPlace, results))])[-1]
 
     def _operands(self) -> tuple[Any, Any]:
         return tuple(self.tokens.get(name) for name in self.along), self.weights
 
-    def _launch(self, name: str, constants: Any, inputs: Any, results: Any, in_place: int = 0) -> Any:
+    def _launch(self, name: str, constants: Any, inputs: Any, results: Any) -> Any:
         grid = Grid(self.program.sequences * self.heads * self.tiles, self.config["warps"])
-        return self.program.launch(
-            ("steps", self.file), name, self.constants | constants, grid, inputs, results, in_place
-        )
+        return self.program.launch(("steps", self.file), name, self.constants | constants, grid, inputs, results)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from kernfold._attention.backends import tiles
@@ -15,9 +13,10 @@ from kernfold._attention.backends.triton.dense import source, split, tiling
 from kernfold._attention.backends.triton.dense.tiling import Tiling
 from kernfold._attention.problems.dense import FIRST_TABLE
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.jax import triton_call
+from kernfold._core.jax.launcher import JaxLauncher
 from kernfold._core.runtime import triton
 from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.launch import InPlace, Kernel, Output
 
 # Offsets within a tile are 32-bit.
 _MOST_HEADS = 2**15
@@ -65,13 +64,13 @@ class Triton(AttentionBackend):
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         if config["split"]:
-            return split.forward(job, inputs, functools.partial(run, job))
+            return split.forward(job, inputs, launcher(job))
         shape = job.shape
-        out = jax.ShapeDtypeStruct((*inputs.q.shape[:-1], shape.value_width), shape.dtype)
-        each_row = jax.ShapeDtypeStruct((shape.items, shape.heads, shape.rows), "float32")
+        like_out = Output((*inputs.q.shape[:-1], shape.value_width), shape.dtype)
+        each_row = Output((shape.items, shape.heads, shape.rows), "float32")
         kernel, visits = _plan("forward", job, config, inputs.tables)
         given = [*inputs[:FIRST_TABLE], visits, tables_of(job, inputs)]
-        out, shift, total, alarms = run(job, kernel, given, [out, each_row, each_row, _alarms(kernel)])
+        out, shift, total, alarms = launcher(job)(kernel, *given, like_out, each_row, each_row, _alarms(kernel))
         return out, shift, jnp.log(total), alarms
 
     def backward(
@@ -79,14 +78,14 @@ class Triton(AttentionBackend):
     ) -> Sequence[Array]:
         given, read = [*inputs[:FIRST_TABLE], d_out, *rows], tables_of(job, inputs)
         zeroed = tuple(
-            jnp.zeros((1 + source.is_compensated(job.problem, job.shape, at), *job.shape.matrix(at)), "float32")
+            InPlace(jnp.zeros((1 + source.is_compensated(job.problem, job.shape, at), *job.shape.matrix(at)), "f4"))
             for at in tables
         )
         kernel, visits = _plan("dq", job, config, inputs.tables, tables)
-        like = [inputs.q, _alarms(kernel), zeroed]
-        dq, of_queries, *sums = run(job, kernel, [*given, visits, read, zeroed], like, len(zeroed))
+        launch, (like_q, *like_kv) = launcher(job), map(Output.like, inputs[:FIRST_TABLE])
+        dq, of_queries, *sums = launch(kernel, *given, visits, read, like_q, _alarms(kernel), zeroed)
         kernel, visits = _plan("dk", job, config, inputs.tables)
-        dk, dv, of_keys = run(job, kernel, [*given, visits, read], [inputs.k, inputs.v, _alarms(kernel)])
+        dk, dv, of_keys = launch(kernel, *given, visits, read, *like_kv, _alarms(kernel))
         return [dq, dk, dv, *(each.sum(0) for each in sums), of_queries, of_keys]
 
 
@@ -106,7 +105,6 @@ def _is_interpreted(job: Job) -> bool:
 
 
 def _architecture(job: Job) -> str:
-    """Every later GPU runs the PTX of sm_80."""
     return f"sm_{job.gpu[0] if job.gpu else 80}"
 
 
@@ -114,9 +112,9 @@ def _main_kernel(job: Job) -> str:
     return "forward" if job.step.kind == "forward" else "dq"
 
 
-def _alarms(kernel: triton.Kernel) -> Any:
+def _alarms(kernel: Kernel) -> Any:
     """Each program has its own, so nothing has to clear them first."""
-    return jax.ShapeDtypeStruct((kernel.programs,), "int8")
+    return Output((kernel.programs,), "int8")
 
 
 def tables_of(job: Job, inputs: Inputs) -> tuple[Array, ...]:
@@ -125,7 +123,7 @@ def tables_of(job: Job, inputs: Inputs) -> tuple[Array, ...]:
 
 def _plan(
     name: str, job: Job, config: Config, tables: Sequence[Array | None], summed: Sequence[int] = ()
-) -> tuple[triton.Kernel, Array]:
+) -> tuple[Kernel, Array]:
     """A kernel, and the visits of its programs."""
     shape, chosen = job.shape, Tiling.of(name, config)
     kinds = tiles.kinds(job.problem.within(shape, chosen.tile).keep, shape, tables, chosen.tile)
@@ -149,11 +147,9 @@ def _plan(
     # A program with a single visit has nothing to load ahead, so only other programs hide its waits.
     is_brief = name == "forward" and other_tiles == 1 and max(chosen.tile) <= 64 and token_bytes <= 512
     registers = triton.THIRD_OF_REGISTERS if is_brief and chosen.warps == 4 else None
-    kernel = triton.Kernel(text, f"attention_{name}", programs, chosen.warps, chosen.stages, registers)
+    kernel = Kernel(text, f"attention_{name}", programs, chosen.warps, chosen.stages, registers)
     return kernel, tiles.visits(kinds)
 
 
-def run(
-    job: Job, kernel: triton.Kernel, inputs: Sequence[Any], like: Sequence[Any], zeroed: int = 0
-) -> Sequence[Array]:
-    return triton_call.launch(kernel, inputs, like, None if _is_interpreted(job) else _architecture(job), zeroed)
+def launcher(job: Job) -> JaxLauncher:
+    return JaxLauncher(None if _is_interpreted(job) else _architecture(job))

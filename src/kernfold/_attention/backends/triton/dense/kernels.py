@@ -249,8 +249,8 @@ def add_to_queries(dq, own, k, v, visits, tables, sums, n, h, i, partial: tl.con
 
 
 @jit
-def attention_dq(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, zeroed, dq, alarms, sums):
-    """Also adds the tables' cotangents to `sums`, which is the same memory as `zeroed`."""
+def attention_dq(q, k, v, d_out, shifts, log_sums, deltas, visits, tables, dq, alarms, sums):
+    """Also adds the tables' cotangents to `sums`."""
     clear(alarms)
     n, h, visits = find_work(visits, HEADS)
     tile = tl.load(visits + TILE)

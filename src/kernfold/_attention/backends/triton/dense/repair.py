@@ -10,22 +10,22 @@ from kernfold._attention.backends.triton import dense as backend
 from kernfold._attention.backends.triton.dense import source, tiling
 from kernfold._attention.problems.dense import FIRST_TABLE
 from kernfold._core.codegen.triton import padded
-from kernfold._core.runtime import triton
 from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.launch import InPlace, Kernel
 from kernfold._core.sizes import ceil_div
 
 _MOST_ALARMS_AT_ONCE = 8192
 
 
 def forward(job: Job, inputs: Inputs, alarms: Sequence[Array], out: Array) -> Array:
-    return _launch("forward", job, inputs, [], alarms, out)[0]
+    return _launch("forward", job, inputs, [], alarms, InPlace(out))[0]
 
 
 def backward(
     job: Job, inputs: Inputs, rows: Rows, d_out: Array, alarms: Sequence[Array], gradients: Sequence[Array]
 ) -> Sequence[Array]:
     """dq, dk and dv."""
-    return _launch("backward", job, inputs, [d_out, *rows], alarms, tuple(gradients))
+    return _launch("backward", job, inputs, [d_out, *rows], alarms, tuple(map(InPlace, gradients)))
 
 
 def _launch(
@@ -45,6 +45,6 @@ def _launch(
     }
     text = source.module(job.problem, shape, (side, side), settings, (), "repair_kernels")
     programs = min(shape.items * shape.heads * max(row_tiles, column_tiles), job.gpu[1] if job.gpu else 2)
-    kernel = triton.Kernel(text, f"attention_repair_{name}", programs, warps=8, stages=1)
+    kernel = Kernel(text, f"attention_repair_{name}", programs, warps=8, stages=1)
     given = [*inputs[:FIRST_TABLE], *more, tuple(alarms), backend.tables_of(job, inputs), results]
-    return backend.run(job, kernel, given, [results], FIRST_TABLE if more else 1)
+    return backend.launcher(job)(kernel, *given)

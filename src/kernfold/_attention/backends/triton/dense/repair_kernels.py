@@ -75,8 +75,7 @@ def counted_product(weights, counts, b, total):
 
 
 @jit
-def attention_repair_forward(q, k, v, alarms, tables, spoiled, out):
-    """`out` is the same memory as `spoiled`."""
+def attention_repair_forward(q, k, v, alarms, tables, out):
     if is_raised(alarms):
         for work in range(tl.program_id(0), ITEMS * HEADS * ROW_TILES, tl.num_programs(0)):
             n, h, tile = place(work, HEADS, ROW_TILES)
@@ -101,8 +100,8 @@ def attended(q, k, v, tables, n, h, own):
 
 
 @jit
-def attention_repair_backward(q, k, v, d_out, shifts, log_sums, deltas, alarms, tables, spoiled, results):
-    """`results` are dq, dk and dv, in the same memory as `spoiled`."""
+def attention_repair_backward(q, k, v, d_out, shifts, log_sums, deltas, alarms, tables, results):
+    """`results` are dq, dk and dv."""
     if is_raised(alarms):
         given = q, k, v, d_out, shifts, log_sums, deltas, tables
         for work in range(tl.program_id(0), ITEMS * HEADS * ROW_TILES, tl.num_programs(0)):

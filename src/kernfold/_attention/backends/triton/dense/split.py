@@ -19,8 +19,8 @@ from kernfold._attention.backends.triton.paged import launch, tiling
 from kernfold._attention.problems.paged import Cache
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
-from kernfold._core.runtime import triton
 from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.launch import InPlace, Kernel, Output
 from kernfold._core.sizes import ceil_div
 
 # The queries in a tile of the training kernels.
@@ -73,9 +73,10 @@ def tile(job: Job) -> tuple[int, int]:
 def source(job: Job) -> str:
     shape, texts = job.shape, []
 
-    def record(kernel: triton.Kernel, _inputs: Any, like: Sequence[Any], _zeroed: int) -> list[Array]:
+    def record(kernel: Kernel, *arguments: Any) -> list[Array]:
         texts.append(kernel.source)
-        return [jnp.zeros(each.shape, each.dtype) for each in like]
+        written: Any = (getattr(each, "array", each) for each in arguments if isinstance(each, Output | InPlace))
+        return [jnp.zeros(each.shape, each.dtype) for each in written]
 
     sides = (
         (shape.rows, shape.heads, shape.width),
@@ -98,8 +99,8 @@ def forward(job: Job, inputs: Inputs, run: Callable[..., Sequence[Array]]) -> Se
     q, reach = inputs.q.reshape(-1, shape.heads, shape.width), jnp.full(2, _ANY_DISTANCE, "int32")
     given = q, cache, table, reach, inputs.matrices(shape), gpu, run
     call = launch.Call(job.problem.located(shape), shape, "separate", *given)
-    each_row = jax.ShapeDtypeStruct(q.shape[:2], "float32")
-    blanks = jax.ShapeDtypeStruct((*q.shape[:2], shape.value_width), shape.dtype), each_row, each_row
+    each_row = Output(q.shape[:2], "float32")
+    blanks = Output((*q.shape[:2], shape.value_width), shape.dtype), each_row, each_row
     out, *rows = launch.attend(call, runs, chosen, band, shape.items * ceil_div(shape.rows, band), blanks)
     sides = inputs.q.shape[:3]
     return out.reshape(*sides, -1), *(jnp.swapaxes(each.reshape(sides), 1, 2) for each in rows)

@@ -18,6 +18,7 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.kernel_routine import TritonRoutine
 from kernfold._core.jax.dots import product
 from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.launch import Output
 from kernfold._core.sizes import ceil_div
 
 # The keys of a short sequence, and the programs for each multiprocessor that are many.
@@ -58,8 +59,8 @@ class Attend(TritonRoutine):
         given = q, cache, (sequences.table,), reach, tables, gpu, self.launch
         call = launch.Call(problem.pairs, shape, problem.layout, *given)
         runs = Runs.of(sequences, tokens, reach, problem.is_decode)
-        each_row = jax.ShapeDtypeStruct(q.shape[:2], "float32")
-        out = jax.ShapeDtypeStruct((*q.shape[:2], shape.value_width), dtype if v_basis is None else "float32")
+        each_row = Output(q.shape[:2], "float32")
+        out = Output((*q.shape[:2], shape.value_width), dtype.name if v_basis is None else "float32")
         results: Any = out, each_row, each_row
 
         short, tall = tiling.from_config(config)

@@ -298,8 +298,7 @@ def fold_with_care(q, k, v, scales, table, reach, plan, tables, results):
 
 
 @jit
-def fold_pieces(q, k, v, scales, table, reach, plan, tables, earlier, parts, part_rows, out, shifts, log_sums):
-    """`earlier` is the same memory as the last three, if another launch has written some of their tokens."""
+def fold_pieces(q, k, v, scales, table, reach, plan, tables, parts, part_rows, out, shifts, log_sums):
     entry = find(plan, PROGRAM_END, tl.program_id(0) // LANES)
     if entry >= ENTRIES:
         return
@@ -312,7 +311,7 @@ def fold_pieces(q, k, v, scales, table, reach, plan, tables, earlier, parts, par
 
 
 @jit
-def join_pieces(parts, part_rows, scales, plan, tables, earlier, out, shifts, log_sums):
+def join_pieces(parts, part_rows, scales, plan, tables, out, shifts, log_sums):
     """A program has some components of one row, of a band that has several pieces."""
     blocks: tl.constexpr = (VALUE_WIDTH + JOIN_WIDTH - 1) // JOIN_WIDTH
     own, component = tl.program_id(0) // blocks, tl.program_id(0) % blocks * JOIN_WIDTH + tl.arange(0, JOIN_WIDTH)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from kernfold._attention.backends.runs import Runs
@@ -24,8 +23,8 @@ from kernfold._attention.problems.dense import COLUMN, ROW, Attention, H, N, Sha
 from kernfold._attention.problems.paged import Cache, Layout
 from kernfold._core.codegen.triton import PRELUDE, Function, constant_lines, kernel_file, padded
 from kernfold._core.ir.graph import Node
-from kernfold._core.runtime import triton
 from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.launch import InPlace, Kernel, Output
 from kernfold._core.sizes import ceil_div
 
 _NAMES = {dot(): "s", N: "n", H: "h", ROW: "i", COLUMN: "j"}
@@ -75,17 +74,17 @@ def attend(
     k, v = _arrays(cache.k_pages), _arrays(value_pages(cache))
     scales = tuple(scale.astype("float32") for scale in cache[2:] if scale is not None)
     tables = tuple(call.tables[at] for at in read)
-    earlier = () if isinstance(results[0], jax.ShapeDtypeStruct) else tuple(results)
+    results = [each if isinstance(each, Output) else InPlace(each) for each in results]
     rows = shares * lanes * band * heads
-    blanks = [jax.ShapeDtypeStruct((rows, width), "float32") for width in (shape.value_width, 2)]
-    kernel = triton.Kernel(text, "fold_pieces", (most_bands + shares) * lanes, tiling.warps, tiling.stages, registers)
-    inputs = [call.q, k, v, scales, call.table, call.reach, work, tables, earlier]
-    parts, part_rows, *results = call.launch(kernel, inputs, [*blanks, *results], len(earlier))
+    blanks = [Output((rows, width), "float32") for width in (shape.value_width, 2)]
+    kernel = Kernel(text, "fold_pieces", (most_bands + shares) * lanes, tiling.warps, tiling.stages, registers)
+    inputs = [call.q, k, v, scales, call.table, call.reach, work, tables]
+    parts, part_rows, *results = call.launch(kernel, *inputs, *blanks, *results)
     if shares == 1 or capacity < 2 * plan.FEWEST_KEYS:
         return results
     programs = joined * lanes * band * heads * ceil_div(shape.value_width, _JOIN_WIDTH)
-    kernel = triton.Kernel(text, "join_pieces", programs, sizes["JOIN_PIECES"] // 16, 1)
-    return call.launch(kernel, [parts, part_rows, scales, work, tables, tuple(results)], results, 3)
+    kernel = Kernel(text, "join_pieces", programs, sizes["JOIN_PIECES"] // 16, 1)
+    return call.launch(kernel, parts, part_rows, scales, work, tables, *map(InPlace, results))
 
 
 def _arrays(pages: Any) -> tuple[Array, ...]:

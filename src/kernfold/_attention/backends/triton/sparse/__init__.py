@@ -24,8 +24,8 @@ from kernfold._core.codegen.triton import PRELUDE, constant_lines, kernel_file, 
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.kernel_routine import TritonRoutine
 from kernfold._core.jax.pullback import with_kernels
-from kernfold._core.runtime import triton
 from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.launch import InPlace, Kernel, Output
 from kernfold._core.sizes import ceil_div
 
 _PREFIXES = "", "backward_"
@@ -167,9 +167,8 @@ class _Pass:
 
     def _launch(self, name: str, programs: int, inputs: Any, like: Any, updated: Sequence[Array] = ()) -> Any:
         warps, stages = (4, 1) if name.endswith("_parts") else (self._warps, self._stages)
-        kernel = triton.Kernel(self._text, name, programs, warps, stages)
-        inputs = [*inputs, tuple(updated)] if updated else inputs
-        return self._routine.launch(kernel, inputs, [*like, *updated], len(updated))
+        kernel = Kernel(self._text, name, programs, warps, stages)
+        return self._routine.launch(kernel, *inputs, *map(Output.like, like), *map(InPlace, updated))
 
     def _in_chunks(self, step: Callable[..., Any], results: Any) -> Any:
         """`step(targets, visits, chunk, results)`. Visits are sorted by chunk and target, and padding comes last."""

@@ -156,8 +156,8 @@ def forward_by_query(q, k, v, scale, blocks, losses, out, shifts, totals):
 
 
 @jit
-def backward_by_query(q, k, v, scale, d_out, rows, blocks, earlier, dq, dk, dv):
-    """dk and dv are the same memory as `earlier`."""
+def backward_by_query(q, k, v, scale, d_out, rows, blocks, dq, dk, dv):
+    """It adds to dk and dv."""
     pull_list(tl.program_id(0), q, k, v, scale, d_out, rows, blocks, dq, dk, dv)
 
 
@@ -171,7 +171,7 @@ def own_span(chosen):
 
 
 @jit
-def forward_of_some(q, k, v, scale, blocks, losses, chosen, earlier, out, shifts, totals):
+def forward_of_some(q, k, v, scale, blocks, losses, chosen, out, shifts, totals):
     start, stop = own_span(chosen)
     for program in range(start, stop):
         if tl.load(chosen + program) != 0:
@@ -179,7 +179,7 @@ def forward_of_some(q, k, v, scale, blocks, losses, chosen, earlier, out, shifts
 
 
 @jit
-def backward_of_some(q, k, v, scale, d_out, rows, blocks, chosen, earlier, dq, dk, dv):
+def backward_of_some(q, k, v, scale, d_out, rows, blocks, chosen, dq, dk, dv):
     start, stop = own_span(chosen)
     for program in range(start, stop):
         if tl.load(chosen + program) != 0:
@@ -243,7 +243,7 @@ def forward_by_block(q, k, v, scale, targets, visits, chunk, parts, part_rows):
 
 
 @jit
-def backward_by_block(q, k, v, scale, d_out, rows, targets, visits, chunk, earlier, parts, dk, dv):
+def backward_by_block(q, k, v, scale, d_out, rows, targets, visits, chunk, parts, dk, dv):
     """As `backward_by_query`, with each visit's part of dq."""
     start, stop = own_visits(chunk)
     factor = tl.load(scale)
@@ -279,7 +279,7 @@ def rows_to_join(blocks, chunk):
 
 
 @jit
-def join_parts(parts, part_rows, blocks, losses, chunk, earlier, out, shifts, totals):
+def join_parts(parts, part_rows, blocks, losses, chunk, out, shifts, totals):
     """A row whose sums are not finite gets a total of NaN, which has its list computed again by query."""
     at, exists, lists, first = rows_to_join(blocks, chunk)
     values = tl.full((JOINED_ROWS, V[1]), 0, tl.float32)
@@ -299,7 +299,7 @@ def join_parts(parts, part_rows, blocks, losses, chunk, earlier, out, shifts, to
 
 
 @jit
-def add_parts(parts, blocks, chunk, earlier, dq):
+def add_parts(parts, blocks, chunk, dq):
     at, exists, lists, first = rows_to_join(blocks, chunk)
     total = tl.full((JOINED_ROWS, K[1]), 0, tl.float32)
     for entry in tl.range(0, LISTED, loop_unroll_factor=4):

@@ -100,7 +100,7 @@ def diagonal(matrix):
 
 
 @jit
-def gradients(table, tokens, scale, forward, backward, _flags, d_tokens, d_scale, flags):
+def gradients(table, tokens, scale, forward, backward, d_tokens, d_scale, flags):
     v = tokens[2]
     fed, states = forward
     d_out, d_fed, d_states = backward

@@ -66,7 +66,7 @@ def prepare(table, tokens, scale, factors, scores, whole):
 
 
 @jit
-def gradients(table, tokens, scale, forward, backward, _flags, d_tokens, d_scale, flags):
+def gradients(table, tokens, scale, forward, backward, d_tokens, d_scale, flags):
     q, k, v, g, beta, _, _ = tokens
     fed, states = forward
     d_out, d_fed, d_states = backward

@@ -46,7 +46,7 @@ def after_tokens(state, tokens, fixed, own, start, count):
 
 
 @jit
-def steps_again(table, owners, flags, tokens, weights, first_state, _results, results):
+def steps_again(table, owners, flags, tokens, weights, first_state, results):
     """The results are the output and the last state."""
     count = tl.load(owners)
     if has_work(flags, count):
@@ -115,7 +115,7 @@ def tile_back(table, own, is_later_tile, tokens, weights, first_state, d_out, d_
 
 
 @jit
-def steps_back_again(table, owners, flags, tokens, weights, first_state, d_out, d_last, _results, kept, results):
+def steps_back_again(table, owners, flags, tokens, weights, first_state, d_out, d_last, kept, results):
     """The results are the cotangents of the tokens, of each sequence's weights, and of the first state."""
     count = tl.load(owners)
     if has_work(flags, count):

@@ -162,11 +162,11 @@ def through_sequence(table, own, state, factor, saving, tokens, weights, out, st
 
 @jit
 def steps(table, saving, slots, tokens, weights, first_state, out, states, last_state):
-    """If IN_PLACE, the two states are one pool, and `slots` has each sequence's slot and whether it is lost."""
+    """If IN_PLACE, `last_state` is a pool of states, and `slots` has each sequence's slot and whether it is lost."""
     own, last = own_entries(), ()
     slot = tl.load(slots + 2 * own[0]) if IN_PLACE else own[0]
     factor = tl.where(tl.load(slots + 2 * own[0] + 1) != 0, float("nan"), 1.0) if IN_PLACE else 1.0
-    state = load_state(first_state, own, slot, slot >= 0)
+    state = load_state(last_state if IN_PLACE else first_state, own, slot, slot >= 0)
     state = through_sequence(table, own, state, factor, saving, tokens, weights, out, states)
     for part in tl.static_range(PARTS):
         last = last + (state[part] * factor,)
@@ -176,7 +176,7 @@ def steps(table, saving, slots, tokens, weights, first_state, out, states, last_
 
 
 @jit
-def steps_back(table, tokens, weights, states, d_out, d_last, _zeros, d_first, d_weights, d_columns, d_rows):
+def steps_back(table, tokens, weights, states, d_out, d_last, d_first, d_weights, d_columns, d_rows):
     """Each sequence has its own cotangent of a weight. The tiles add those of vectors along the rows into SUMS sums."""
     own = own_entries()
     n, head, rows, _ = own

@@ -1,0 +1,1 @@
+"""What operations on PyTorch tensors share."""

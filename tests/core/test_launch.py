@@ -1,0 +1,71 @@
+"""One description of a launch, which JAX and PyTorch both run."""
+
+import jax
+import numpy as np
+import pytest
+from support import need
+
+from kernfold._core.jax.launcher import JaxLauncher
+from kernfold._core.runtime import cuda
+from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
+
+SOURCE = """
+import triton.language as tl
+from triton import jit
+
+
+@jit
+def add_rows(x, heads, total, far, out):
+    pointer, token_stride, head_stride = x
+    token, head, column = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.arange(0, 8)
+    row = tl.load(pointer + token * token_stride + head * head_stride + column)
+    tl.store(out + tl.program_id(0) * 8 + column, row + (far >> 40))
+    tl.atomic_add(total + column, row)
+"""
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def add_rows(launch, x, total):
+    tokens, heads, _ = x.shape
+    kernel = Kernel(SOURCE, "add_rows", tokens * heads, warps=1, stages=1)
+    return launch(kernel, Strided(x, fixed_axes=2), heads, InPlace(total), 3 << 40, Output.like(x))
+
+
+def numbers(tokens):
+    return np.arange(tokens * 3 * 8, dtype="float32").reshape(tokens, 3, 8)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_jax_runs_a_launch(device):
+    need("triton")
+    launch, x = JaxLauncher(cuda.gpu(0).architecture if device == "cuda" else None), numbers(5)
+    with jax.default_device(jax.devices(device)[0]):
+        ones = jax.numpy.ones(8)
+        total, out = jax.jit(lambda *arrays: add_rows(launch, *arrays))(x, ones)
+    np.testing.assert_array_equal(out, x + 3)
+    np.testing.assert_array_equal(total, x.sum((0, 1)) + 1)
+    np.testing.assert_array_equal(ones, 1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_pytorch_runs_it_on_views_and_a_new_length_compiles_nothing(device, triton_kernels):
+    need("torch")
+    import torch
+
+    from kernfold._core.torch.launcher import TorchLauncher
+
+    views = {
+        "contiguous": lambda x: x,
+        "transposed": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+        "unaligned": lambda x: torch.nn.functional.pad(x, (1, 0))[..., 1:],
+        "by columns": lambda x: x.mT.contiguous().mT,
+    }
+    for view in views.values():
+        compiled = set()
+        for tokens in (5, 16, 33):
+            x = view(torch.tensor(numbers(tokens), device=device))
+            given = torch.ones(8, device=device)
+            total, out = add_rows(TorchLauncher(x.device), x, given)
+            assert total is given and torch.equal(total, x.sum((0, 1)) + 1) and torch.equal(out, x + 3)
+            compiled.add(triton_kernels.get("add_rows"))
+        assert len(compiled) == 1
