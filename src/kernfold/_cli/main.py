@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kernfold import __version__
+from kernfold._cli import demo
 from kernfold._cli.check import check_backends
 from kernfold._core.dispatch import wisdom
 from kernfold._core.errors import KernfoldError, ValidationError
@@ -21,7 +22,6 @@ from kernfold._registry.wisdom_files import export_wisdom, forget_wisdom, import
 
 
 def _demo(arguments: argparse.Namespace) -> int:
-    from kernfold._cli import demo
 
     demo.run(arguments.source, arguments.target, arguments.out)
     return 0

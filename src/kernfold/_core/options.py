@@ -138,10 +138,15 @@ def active() -> Overrides:
     return getattr(_thread, "overrides", ())
 
 
+def overrides_of(backend: str | None, config: Mapping[str, int] | None) -> Overrides:
+    if backend is None and config is None:
+        return ()
+    return parse({name: value for name, value in (("backend", backend), ("config", config)) if value is not None})
+
+
 def call_options(backend: str | None, config: Mapping[str, int] | None) -> Options:
     """The options of a call that was given these two arguments."""
-    given = {name: value for name, value in (("backend", backend), ("config", config)) if value is not None}
-    return resolve(active() + parse(given))
+    return resolve(active() + overrides_of(backend, config))
 
 
 def resolve(overrides: Overrides) -> Options:

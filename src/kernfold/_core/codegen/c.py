@@ -14,16 +14,15 @@ from kernfold._core.codegen.vector_math import FUNCTIONS
 from kernfold._core.codegen.writer import Buffer, Local, Signature, Writer, int32
 from kernfold._core.ir.graph import Node
 
+TYPES = {"bool": "bool", "int32": "int", "int64": "long long", "float32": "float", "float64": "double"}
+
 
 class Dialect(NamedTuple):
     preamble: str
     kernel: str  # what precedes a kernel's name
     outlined: str  # what precedes a function that must not be inlined
-    has_closures: bool
-    types: Mapping[str, str]
     input: str  # parameters, from {type}, {name} and {count}
     output: str
-    inline: str
     shared: str
     barrier: str
     lane: str
@@ -31,12 +30,14 @@ class Dialect(NamedTuple):
     block: str
     # Spellings by (operation, dtype), which replace or add to the common ones.
     operations: Mapping[tuple[str, str], str]
+    inline: str = ""  # a parameter that is passed by value
+    types: Mapping[str, str] = TYPES
+    has_closures: bool = True
     library: str = ""  # what precedes the name of a mathematical function
     # The functions that are written out as in `vector_math`, for a compiler that cannot vectorize its own.
     written_out: frozenset[str] = frozenset()
 
 
-TYPES = {"bool": "bool", "int32": "int", "int64": "long long", "float32": "float", "float64": "double"}
 _OPERATORS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",

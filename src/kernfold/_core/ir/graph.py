@@ -206,6 +206,14 @@ def times(a: Node, b: Operand) -> Node:
     return apply("times", a, b)
 
 
+def whole_power(base: Any, count: int) -> Any:
+    """base ** count by repeated squaring, for a count of at least 1. `base` is a node, or anything else with `*`."""
+    power = base
+    for bit in range(count.bit_length() - 2, -1, -1):
+        power = power * power * base if count >> bit & 1 else power * power
+    return power
+
+
 def zeros(like: Node) -> Node:
     return broadcast(const(0, like.dtype), like.dim)
 

@@ -39,10 +39,6 @@ class Arrays:
         """The module that has NumPy's functions for these arrays."""
         return np
 
-    def argsort(self, keys: Array) -> Array:
-        """Equal calls give equal orders."""
-        return self.namespace.argsort(keys)
-
     def cond(self, condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         return if_true() if condition else if_false()
 
@@ -114,9 +110,7 @@ class Arrays:
         if program.platform != target.platform:
             return self._call_on_copies(program, launch, inputs, like, target.ordinal, count)
         outputs = [self.empty(blank, like) for blank in launch.outputs]
-        arguments = [
-            array if inline else self.pointer(array) for array, inline in zip(inputs, launch.inline, strict=True)
-        ]
+        arguments = [each if inline else self.pointer(each) for each, inline in zip(inputs, launch.inline, strict=True)]
         words = pack([*arguments, *map(self.pointer, outputs)], launch)
         program.launch(launch, words, target.ordinal, 0 if target.platform == "cpu" else self.stream(target.ordinal))
         return outputs[:count]
@@ -142,17 +136,13 @@ class Arrays:
 
 def pack(arguments: Sequence[Any], launch: Launch) -> bytes:
     """Pointers, inline arrays and sizes, each padded to whole words."""
-    return b"".join(
-        [
-            *(
-                struct.pack("Q", argument)
-                if isinstance(argument, int)
-                else argument.tobytes() + bytes(-argument.nbytes % 8)
-                for argument in arguments
-            ),
-            struct.pack(f"{len(launch.sizes)}q", *launch.sizes),
-        ]
-    )
+    words = [struct.pack("Q", a) if isinstance(a, int) else a.tobytes() + bytes(-a.nbytes % 8) for a in arguments]
+    return b"".join(words) + struct.pack(f"{len(launch.sizes)}q", *launch.sizes)
+
+
+def transposed_view(array: Any) -> Array:
+    """Exchange the last two axes. PyOpenCL's arrays have no `swapaxes`."""
+    return array.transpose((*range(array.ndim - 2), array.ndim - 1, array.ndim - 2))
 
 
 @functools.cache
@@ -172,14 +162,10 @@ class CupyArrays(Arrays):
     name = "CuPy"
 
     @functools.cached_property
-    def _cupy(self) -> Any:
+    def namespace(self) -> Any:
         import cupy
 
         return cupy
-
-    @property
-    def namespace(self) -> Any:
-        return self._cupy
 
     def cast(self, array: Array, dtype: str) -> Array:
         with array.device:
@@ -189,20 +175,20 @@ class CupyArrays(Arrays):
         return f"cuda:{array.device.id}"
 
     def target(self, array: Array) -> Target:
-        return Target(self.name, "rocm" if self._cupy.cuda.runtime.is_hip else "cuda", array.device.id)
+        return Target(self.name, "rocm" if self.namespace.cuda.runtime.is_hip else "cuda", array.device.id)
 
     def adopt(self, array: Array, like: Array) -> Array:
         if not isinstance(array, np.ndarray):
             return array
         with like.device:
-            return self._cupy.asarray(array)
+            return self.namespace.asarray(array)
 
     def to_numpy(self, array: Array) -> Array:
         return array.get()
 
     def empty(self, blank: Blank, like: Array) -> Array:
         with like.device:
-            return self._cupy.empty(*blank)
+            return self.namespace.empty(*blank)
 
     def contiguous(self, array: Array) -> Array:
         return array if array.flags.c_contiguous else array.copy()
@@ -211,4 +197,4 @@ class CupyArrays(Arrays):
         return int(array.data.ptr)
 
     def stream(self, ordinal: int) -> int:
-        return int(self._cupy.cuda.get_current_stream(ordinal).ptr)
+        return int(self.namespace.cuda.get_current_stream(ordinal).ptr)

@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import platformdirs
+
 from kernfold._core.errors import ValidationError
 from kernfold._core.files import replacing
 
@@ -27,7 +29,6 @@ _ABANDONED_SECONDS = 3600
 def folder() -> Path:
     if chosen := os.environ.get("KERNFOLD_CACHE_DIR", "").strip():
         return Path(chosen).expanduser()
-    import platformdirs
 
     return platformdirs.user_cache_path("kernfold")
 

@@ -12,14 +12,8 @@ from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._core.threads import cached_property
 from kernfold._pairwise.backends.base import NOT_EXPORTED, TILING_CHOICES, FormulaBackend, GeneratedKernel, Job, lowered
 from kernfold._pairwise.problems.folds import Softmax
-from kernfold._pairwise.template.layout import (
-    LONGEST_HELD,
-    MAX_THREADS,
-    WARP,
-    columns_at_once,
-    default_unroll,
-    row_registers,
-)
+from kernfold._pairwise.template import layout
+from kernfold._pairwise.template.layout import LONGEST_HELD, MAX_THREADS, WARP, columns_at_once
 
 SHARED_BYTES = 24 << 10
 # A span shorter than this costs more to merge than to fold.
@@ -40,8 +34,6 @@ CUDA_LIKE = c.Dialect(
     preamble=_INLINE,
     kernel=f'extern "C" __global__ void __launch_bounds__({MAX_THREADS})',
     outlined="__device__ __noinline__",
-    has_closures=True,
-    types=c.TYPES,
     input="const {type}* __restrict__ {name}",
     output="{type}* __restrict__ {name}",
     inline="const Inline<{type}, {count}> {name}",
@@ -73,12 +65,12 @@ class GpuImplementation(FormulaBackend):
 
     def configure(self, job: Job) -> Config:
         problem = lowered(job.problem, job.numerics)
-        unroll = default_unroll(problem)
+        unroll = layout.default_unroll(problem)
         selects = any(fold.attr.selects for fold in problem.folds)
         rescales = any(isinstance(fold.attr, Softmax) for fold in problem.folds)
         double = any(node.dtype == "float64" for node in problem.operands)
         # More rows share each load of a column, until their registers crowd out other warps.
-        registers = row_registers(problem, unroll)
+        registers = layout.row_registers(problem, unroll)
         fitting = (rows for rows in (8, 4, 2) if rows * registers <= (40 if rows == 8 else 80))
         rows = min(next(fitting, 1), 2 if selects or double else 4 if rescales else 8) if problem.cost <= 250 else 1
         operations = 100 if double else 200 if selects else 1000 if rescales else 800

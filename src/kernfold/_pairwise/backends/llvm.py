@@ -13,15 +13,7 @@ from kernfold._core.runtime import cpu
 from kernfold._core.runtime.arrays import Target
 from kernfold._core.runtime.native import Program
 from kernfold._core.sizes import Sizes, ceil_div
-from kernfold._pairwise.backends.base import (
-    NOT_EXPORTED,
-    TILING_CHOICES,
-    FormulaBackend,
-    GeneratedKernel,
-    Job,
-    Kernel,
-    lowered,
-)
+from kernfold._pairwise.backends.base import NOT_EXPORTED, TILING_CHOICES, FormulaBackend, GeneratedKernel, Job, lowered
 from kernfold._pairwise.problems.folds import Softmax
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.template.layout import LONGEST_HELD, columns_at_once, default_unroll, row_registers
@@ -68,7 +60,7 @@ class Llvm(FormulaBackend):
         columns = columns_at_once(problem, unroll, rows, 400 if rescales else 150)
         return {"rows": rows, "columns": columns, "unroll": unroll, **fixed}
 
-    def build(self, job: Job, config: Config) -> Kernel:
+    def build(self, job: Job, config: Config) -> LlvmKernel:
         return LlvmKernel(job, config)
 
 

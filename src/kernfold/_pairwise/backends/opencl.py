@@ -34,7 +34,6 @@ DIALECT = c.Dialect(
     types=c.TYPES | {"int64": "long"},
     input="__global const {type}* restrict {name}",
     output="__global {type}* restrict {name}",
-    inline="",
     shared="__local {type} {name}[{count}] __attribute__((aligned(16)));",
     barrier="barrier(CLK_LOCAL_MEM_FENCE);",
     lane="get_local_id(0)",

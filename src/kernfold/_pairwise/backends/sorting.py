@@ -42,7 +42,7 @@ def tree_operands(arrays: Arrays, problem: Problem, operands: Sequence[Array], s
     row_keys, column_keys = (
         _by_entry(xp, side, entries) for side in (keys[: entries * sizes.rows], keys[entries * sizes.rows :])
     )
-    row_order, column_order = arrays.argsort(row_keys), arrays.argsort(column_keys)
+    row_order, column_order = xp.argsort(row_keys), xp.argsort(column_keys)
     # A place past the last column of an entry comes round to its first, which costs a few rows some time.
     homes = xp.searchsorted(column_keys[column_order], row_keys[row_order]) % sizes.columns
 

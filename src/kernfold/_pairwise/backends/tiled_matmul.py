@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kernfold._core import threads
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.runtime.arrays import Array, Arrays
+from kernfold._core.runtime.arrays import Array, Arrays, transposed_view
 from kernfold._core.runtime.native import Launch, Program
 from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._pairwise.backends.base import Job, Kernel
@@ -48,7 +48,7 @@ def _untransposed(array: Array) -> Array | None:
     """The contiguous array of which this is a transposed view, as `kf.matmul` makes one. It needs no copy."""
     if not hasattr(array, "flags") or array.flags.c_contiguous:
         return None
-    stored = array.transpose((*range(array.ndim - 2), array.ndim - 1, array.ndim - 2))
+    stored = transposed_view(array)
     return stored if stored.flags.c_contiguous else None
 
 

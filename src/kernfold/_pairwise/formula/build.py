@@ -15,6 +15,7 @@ from kernfold._pairwise.formula.reductions import DEFINITIONS
 from kernfold._pairwise.formula.terms import check_operations
 from kernfold._pairwise.formula.whole import INT32, INT64, Whole
 from kernfold._pairwise.passes.coincidence import cotangent_of, tangents_of
+from kernfold._pairwise.passes.enclosures import FALSE, either
 from kernfold._pairwise.problems.folds import Sum
 from kernfold._pairwise.problems.problem import Problem, operand, swap_axes
 
@@ -37,7 +38,6 @@ _CLOSED = (
     *("add", "sub", "mul", "neg", "abs", "sign", "floor", "ceil", "minimum", "maximum", "mod"),
     *("cat", "slice", "reduce", "cast", "round"),
 )
-_NEVER = graph.const(False, "bool")
 
 _Value = Node | Whole
 
@@ -47,9 +47,7 @@ def _float(value: _Value) -> Node:
 
 
 def _either(conditions: Sequence[Node]) -> Node:
-    narrow = (each.args[0] if each.op == "broadcast" else each for each in conditions)
-    kept = [graph.reduce("or", each) for each in dict.fromkeys(narrow) if each is not _NEVER]
-    return functools.reduce(operator.or_, kept) if kept else _NEVER
+    return either(each.args[0] if each.op == "broadcast" else each for each in conditions)
 
 
 class _Lines:
@@ -225,9 +223,9 @@ def _build(request: Request, index_dtype: str) -> Problem:
 
     lost = _either([built.lost[at] for at in roots[:2] if at is not None])
     if keep and roots[2] is not None:
-        lost = _either([lost if lost is _NEVER else lost & keep, built.lost[roots[2]]])
-    losses = [lost if lost is _NEVER or reduction == "evaluate" else Sum()(cast(lost, "int32"))[0] > 0]
-    overflows = _NEVER
+        lost = _either([lost if lost is FALSE else lost & keep, built.lost[roots[2]]])
+    losses = [lost if lost is FALSE or reduction == "evaluate" else Sum()(cast(lost, "int32"))[0] > 0]
+    overflows = FALSE
     # A sum of floats is as accurate as its dtype if nothing cancels.
     if (
         isinstance(f, Whole)
@@ -253,7 +251,7 @@ def _build(request: Request, index_dtype: str) -> Problem:
         results[at] if results[at].is_float else cast(results[at], index_dtype if at else int_dtype) for at in wanted
     ]
     lost, overflows = _either(losses), _either([overflows])
-    if (spoiled := _either([lost, overflows])) is not _NEVER:
+    if (spoiled := _either([lost, overflows])) is not FALSE:
         results = [_spoiled(result, spoiled, is_index=at > 0) for at, result in zip(wanted, results, strict=True)]
         results.append(where(lost, 2, cast(overflows, "int32")))
     return Problem(tuple(built.operands), tuple(whole.without_slopes(results)), matrix=over == "")

@@ -17,15 +17,8 @@ from kernfold._core.runtime.arrays import Array
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula import integers, intent
 from kernfold._pairwise.formula.build import build
-from kernfold._pairwise.formula.program import (
-    WRAPPERS,
-    Prepared,
-    Program,
-    Spec,
-    Variable,
-)
-from kernfold._pairwise.formula.range_mistakes import folded
-from kernfold._pairwise.formula.terms import MAX_LENGTH, Term, plain_number
+from kernfold._pairwise.formula.program import Prepared, Program, Spec, Variable
+from kernfold._pairwise.formula.terms import MAX_LENGTH, WRAPPERS, Term, plain_number
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
 from kernfold._pairwise.frameworks.detect import framework_of
 
@@ -135,8 +128,12 @@ def compute(spec: Spec, bound: Mapping[str, Any], dtype: str | None = None, over
 
 
 def complete(call: Prepared) -> Any:
-    results = folded(call, build)
-    if len(results) > len(call.program.spec.wanted):
+    spec, (operands, poison) = call.program.spec, call.poisoned()
+    results = list(call.framework.fold(build, call.request, call.overrides, operands))
+    if poison is not None:
+        for at, wanted in enumerate(spec.wanted):
+            results[at] = poison.result(results[at], "i" if spec.over == "j" else "j", is_index=wanted > 0)
+    if len(results) > len(spec.wanted):
         *results, losses = results
         integers.check_losses(call, losses)
     finished = tuple([_finished(result, call.program, call.framework, call.dtype) for result in results])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kernfold._core.errors import ValidationError
-from kernfold._core.options import FLOAT_DTYPES, Options, Overrides, parse, parse_dtype
+from kernfold._core.options import FLOAT_DTYPES, Options, parse, parse_dtype
 from kernfold._pairwise.dispatch import choice
 from kernfold._pairwise.formula.build import build
 from kernfold._pairwise.formula.call import COMPLEX_PARTS, as_bound, complex_parts, compute
@@ -25,12 +25,6 @@ class ReductionExpr:
     def __repr__(self) -> str:
         over = f" over {self._spec.over}" if self._spec.over else ""
         return f"<ReductionExpr: {self._spec.reduction}{over} of {text(self._spec.formula)}>"
-
-
-def overrides_of(backend: str | None, config: Mapping[str, int] | None) -> Overrides:
-    if backend is None and config is None:
-        return ()
-    return parse({name: value for name, value in (("backend", backend), ("config", config)) if value is not None})
 
 
 def run(spec: Spec) -> Any:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._core.ir.graph import whole_power
+from kernfold._core.options import overrides_of
 from kernfold._pairwise.formula import calculus, functions, tensors, terms
 from kernfold._pairwise.formula.call import complex_parts
-from kernfold._pairwise.formula.compiled import overrides_of, run
-from kernfold._pairwise.formula.formula import Formula, fixed
+from kernfold._pairwise.formula.compiled import run
+from kernfold._pairwise.formula.formula import Formula, check_is_matrix, fixed
 from kernfold._pairwise.formula.functions import as_formula
 from kernfold._pairwise.formula.program import Spec, Variable
-from kernfold._pairwise.formula.reductions import without_axis_numbers
+from kernfold._pairwise.formula.reductions import Keywords, with_keywords
 from kernfold._pairwise.formula.terms import COMPLEX_FORMS, Complex, Term, complex_form, is_complex, plain_number
 from kernfold._pairwise.formula.variables import Vj
 
@@ -42,9 +44,6 @@ class ComplexFormula(Complex):
 
     def __repr__(self) -> str:
         return f"complex_formula({self.real!r}, {self.imag!r})"
-
-    def _each(self, function: Callable[[Formula], Formula]) -> ComplexFormula:
-        return ComplexFormula(function(self.real), function(self.imag))
 
     @property
     def T(self) -> ComplexFormula:  # noqa: N802
@@ -103,14 +102,11 @@ class ComplexFormula(Complex):
         exponent = plain_number(exponent)
         if not isinstance(exponent, int | float) or not abs(exponent) < 2**31 or exponent != math.floor(exponent):
             vanishes = (self == _ZERO) & (real(exponent) > _ZERO)
-            return where(vanishes, _ZERO, where(as_complex(exponent) == _ZERO, _ONE, exp(log(self) * exponent)))
+            power = functions.exp(functions.log(self) * exponent)
+            return where(vanishes, _ZERO, where(as_complex(exponent) == _ZERO, _ONE, power))
         if exponent == 0:
             return as_complex(self.real**0)
-        base, count = self if exponent > 0 else inv(self), abs(int(exponent))
-        power = base
-        for bit in range(count.bit_length() - 2, -1, -1):
-            power = power * power * base if count >> bit & 1 else power * power
-        return power
+        return whole_power(self if exponent > 0 else inv(self), abs(int(exponent)))
 
     def __rpow__(self, base: Any) -> ComplexFormula:
         return as_complex(base) ** self
@@ -140,17 +136,15 @@ class ComplexFormula(Complex):
     def _joined(self) -> Formula:
         return functions.cat(self.real, self.imag)
 
-    @without_axis_numbers
-    def sum(
-        self, over: str | None = None, *, where: Any = None, ranges: Any = None, backend: Any = None, config: Any = None
-    ) -> Any:
+    @with_keywords
+    def sum(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
         """The sum, (..., M, dim). Without `over`, the formula that sums the components."""
         if over is None:
-            return self._each(lambda part: part.sum(where=where, ranges=ranges, backend=backend, config=config))
-        if isinstance(where, Formula) and where.dim > 1:
-            widened = ComplexFormula(functions.where(where, self.real, _ZERO), functions.where(where, self.imag, _ZERO))
-            return widened.sum(over, ranges=ranges, backend=backend, config=config)
-        return run(self._joined()._spec("sum", over, where, ranges, backend, config)._replace(is_complex=True))
+            return ComplexFormula(self.real.sum(**keywords), self.imag.sum(**keywords))
+        if isinstance(keep := keywords.get("where"), Formula) and keep.dim > 1:
+            keywords["where"] = None
+            return ComplexFormula(keep.where(self.real, _ZERO), keep.where(self.imag, _ZERO)).sum(over, **keywords)
+        return run(self._joined()._spec("sum", over, **keywords)._replace(is_complex=True))
 
     def sum_over(self, over: str, **arguments: Any) -> Any:
         """Another spelling of `sum(over=over)`."""
@@ -179,14 +173,12 @@ def as_complex(value: Any) -> ComplexFormula:
 
 def product(f: Formula | ComplexFormula, b: Any) -> Any:
     """f @ b, where either is complex."""
-    if f.dim != 1:
-        raise ValidationError(f"@ needs a formula of width 1, but this one has {f.dim}. Sum its components first.")
+    check_is_matrix(f.dim)
     if isinstance(b, Formula | ComplexFormula):
         return (f * b).sum(over="j")
     term = as_complex(f * Vj(b))._joined()._term
-    return run(
-        Spec(term, "sum", "j", drop_last_axis=Variable(complex_parts(b)[0], "j").source.ndim == 1, is_complex=True)
-    )
+    is_vector = Variable(complex_parts(b)[0], "j").source.ndim == 1
+    return run(Spec(term, "sum", "j", drop_last_axis=is_vector, is_complex=True))
 
 
 def _scaled(z: ComplexFormula) -> tuple[Formula, ComplexFormula, Formula]:
@@ -260,29 +252,9 @@ def imag(z: Any) -> Formula:
 
 
 @_complex_form
-def exp(z: Any) -> ComplexFormula:
-    return exp1j(imag(z)) * functions.exp(real(z))
-
-
-@_complex_form
-def log(z: Any) -> ComplexFormula:
-    return ComplexFormula(functions.log(abs(as_complex(z))), angle(z))
-
-
-@_complex_form
-def sqrt(z: Any) -> ComplexFormula:
-    return exp1j(angle(z) * fixed(0.5)) * functions.sqrt(abs(as_complex(z)))
-
-
-@_complex_form
 def inv(z: Any) -> ComplexFormula:
     scale, unit, squared = _scaled(as_complex(z))
     return conj(unit) / squared / scale
-
-
-@_complex_form
-def square(z: Any) -> ComplexFormula:
-    return as_complex(z) ** 2
 
 
 @_complex_form
@@ -299,59 +271,14 @@ def cat(*formulas: Any) -> ComplexFormula:
 
 
 @_complex_form
-def elem(z: Any, at: int) -> ComplexFormula:
-    return ComplexFormula(functions.elem(real(z), at), functions.elem(imag(z), at))
-
-
-@_complex_form
-def extract(z: Any, start: int, dim: int) -> ComplexFormula:
-    return ComplexFormula(functions.extract(real(z), start, dim), functions.extract(imag(z), start, dim))
-
-
-@_complex_form
-def dot(z: Any, w: Any) -> ComplexFormula:
-    return (as_complex(z) * w).sum()
-
-
-@_complex_form
-def sqnorm(z: Any) -> Formula:
-    return functions.sqnorm(as_complex(z)._joined())
-
-
-@_complex_form
-def sqdist(z: Any, w: Any) -> Formula:
-    return sqnorm(as_complex(z) - w)
-
-
-@_complex_form
-def norm(z: Any) -> Formula:
-    return functions.sqrt(sqnorm(z))
-
-
-@_complex_form
-def normalize(z: Any) -> ComplexFormula:
-    return as_complex(z) * functions.rsqrt(sqnorm(z))
-
-
-@_complex_form
 def weightedsqnorm(f: Any, weights: Any) -> Formula | ComplexFormula:
     """fᴴ W f, which is sure to be real if W is a real number or diagonal."""
     if not is_complex(f):
         return ComplexFormula(tensors.weightedsqnorm(f, real(weights)), tensors.weightedsqnorm(f, imag(weights)))
     z, width = as_complex(f), as_complex(weights).dim
     if width == z.dim**2 > 1:
-        return dot(conj(z), tensors.matvecmult(weights, z))
+        return functions.dot(conj(z), tensors.matvecmult(weights, z))
     return tensors.weightedsqnorm(z.real, weights) + tensors.weightedsqnorm(z.imag, weights)
-
-
-@_complex_form
-def weightedsqdist(f: Any, g: Any, weights: Any) -> Formula | ComplexFormula:
-    return weightedsqnorm(as_complex(f) - g if is_complex(f, g) else as_formula(f) - g, weights)
-
-
-@_complex_form
-def ifelse(f: Any, a: Any, b: Any) -> ComplexFormula:
-    return where((as_complex(f) if is_complex(f) else as_formula(f)) >= _ZERO, a, b)
 
 
 @_complex_form
@@ -366,19 +293,8 @@ def sumsoftmaxweight(f: Any, weight: Any, over: str = "j", **arguments: Any) -> 
         return functions.cat(part, part) if isinstance(part, Formula) and part.dim > 1 else part
 
     joined = functions.cat([part for part in parts[1:3] for _ in range(dim // weight.dim)])
-    others = [arguments.get(name) for name in ("ranges", "backend", "config")]
-    spec = doubled(f)._spec("sumsoftmaxweight", over, doubled(keep), *others, weight=joined)
+    spec = doubled(f)._spec("sumsoftmaxweight", over, weight=joined, **{**arguments, "where": doubled(keep)})
     return run(spec._replace(is_complex=True))
-
-
-@_complex_form
-def eq(z: Any, w: Any) -> Formula:
-    return as_complex(z) == w
-
-
-@_complex_form
-def ne(z: Any, w: Any) -> Formula:
-    return as_complex(z) != w
 
 
 def _extend_linearly(function: Callable[..., Any], *linear_in: str) -> None:
@@ -415,16 +331,31 @@ for _function in (calculus.grad_matrix, calculus.divergence, calculus.trace_oper
     _extend_linearly(_function, "f")
 _extend_linearly(calculus.grad, "f", "cotangent")
 _extend_linearly(calculus.diff, "f", "tangent")
-COMPLEX_FORMS.update(
-    {
-        "abs": lambda z: abs(as_complex(z)),
-        # The primitives behind the operators.
-        "add": lambda a, b: as_complex(a) + b if is_complex(a) else as_complex(b) + a,
-        "sub": lambda a, b: as_complex(a) - b if is_complex(a) else -as_complex(b) + a,
-        "mul": lambda a, b: as_complex(a) * b if is_complex(a) else as_complex(b) * a,
-        "div": lambda a, b: as_complex(a) / b,
-        "pow": lambda a, b: as_complex(a) ** b,
-        "matmul": product,
-        "complex_formula": complex_formula,
-    }
-)
+COMPLEX_FORMS |= {
+    "abs": lambda f: abs(as_complex(f)),
+    "exp": lambda f: exp1j(imag(f)) * functions.exp(real(f)),
+    "log": lambda f: ComplexFormula(functions.log(abs(as_complex(f))), angle(f)),
+    "sqrt": lambda f: exp1j(angle(f) * fixed(0.5)) * functions.sqrt(abs(as_complex(f))),
+    "square": lambda f: as_complex(f) ** 2,
+    "elem": lambda f, at: ComplexFormula(real(f).elem(at), imag(f).elem(at)),
+    "extract": lambda f, start, dim: ComplexFormula(real(f).extract(start, dim), imag(f).extract(start, dim)),
+    "dot": lambda f, g: (as_complex(f) * g).sum(),
+    "sqnorm": lambda f: functions.sqnorm(as_complex(f)._joined()),
+    "sqdist": lambda f, g: functions.sqnorm(as_complex(f) - g),
+    "norm": lambda f: functions.sqrt(functions.sqnorm(f)),
+    "normalize": lambda f: as_complex(f) * functions.rsqrt(functions.sqnorm(f)),
+    "weightedsqdist": lambda f, g, weights: weightedsqnorm(
+        as_complex(f) - g if is_complex(f, g) else as_formula(f) - g, weights
+    ),
+    "ifelse": lambda f, a, b: where((as_complex(f) if is_complex(f) else as_formula(f)) >= _ZERO, a, b),
+    "complex_formula": complex_formula,
+    # The primitives behind the operators.
+    "add": lambda a, b: as_complex(a) + b if is_complex(a) else as_complex(b) + a,
+    "sub": lambda a, b: as_complex(a) - b if is_complex(a) else -as_complex(b) + a,
+    "mul": lambda a, b: as_complex(a) * b if is_complex(a) else as_complex(b) * a,
+    "div": lambda a, b: as_complex(a) / b,
+    "pow": lambda a, b: as_complex(a) ** b,
+    "eq": lambda f, g: as_complex(f) == g,
+    "ne": lambda f, g: as_complex(f) != g,
+    "matmul": product,
+}

@@ -9,17 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from kernfold._core import options
 from kernfold._core.errors import OperandError, ValidationError
+from kernfold._core.ir.graph import whole_power
+from kernfold._core.options import overrides_of
 from kernfold._pairwise.formula import terms
-from kernfold._pairwise.formula.compiled import overrides_of, run
+from kernfold._pairwise.formula.compiled import run
 from kernfold._pairwise.formula.printing import text
 from kernfold._pairwise.formula.program import Spec, Variable
 from kernfold._pairwise.formula.ranges import Ranges, checked_ranges
 from kernfold._pairwise.formula.reductions import Reductions, checked_axis
 from kernfold._pairwise.formula.terms import Term, complex_form, is_complex, plain_number, whole_number
-
-_Backend = str | None
-_Ranges = Ranges | None
-_Config = Mapping[str, int] | None
 
 # From PyTorch's name for an operator to our primitive, and whether its arguments come in the other order.
 _TENSOR_OPERATORS = {
@@ -67,6 +65,11 @@ def fixed(number: float) -> Formula:
     kind = "float" if isinstance(number, float) or abs(number) >= 2**63 else "int32" if abs(number) < 2**31 else "int64"
     # As text, because NaN and the two zeros do not compare as cache keys must.
     return Formula(Term("const", (), repr(number), 1, kind))
+
+
+def check_is_matrix(dim: int) -> None:
+    if dim != 1:
+        raise ValidationError(f"@ needs a formula of width 1, but this one has {dim}. Sum its components first.")
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Formula, Any], Formula]:
@@ -201,10 +204,7 @@ class Formula(Reductions):
             return primitive("pow", self, fixed(float(exponent)))
         # A higher power of an index may not fit in 64 bits, so as a result it is a float.
         base = self if 0 < exponent <= 2 else Formula(terms.as_kind(self._term, "float"))
-        power = base
-        count = abs(operator.index(int(exponent)))
-        for bit in range(count.bit_length() - 2, -1, -1):
-            power = power * power * base if count >> bit & 1 else power * power
+        power = whole_power(base, abs(operator.index(int(exponent))))
         return power if exponent > 0 else fixed(1.0) / power
 
     def __getitem__(self, key: Any) -> Formula:
@@ -237,10 +237,7 @@ class Formula(Reductions):
         """Σ_j f(i, j) · b[j]: (..., M, E) for b (..., N, E), and (..., M) for b (N,)."""
         if is_complex(b):
             return complex_form("matmul")(self, b)
-        if self.dim != 1:
-            raise ValidationError(
-                f"@ needs a formula of width 1, but this one has {self.dim}. Sum its components first."
-            )
+        check_is_matrix(self.dim)
         if isinstance(b, Formula):
             return (self * b).sum(over="j")
         variable = Variable(b, "j")
@@ -254,10 +251,10 @@ class Formula(Reductions):
         self,
         reduction: str,
         over: Any,
-        where: Any,
-        ranges: _Ranges,
-        backend: _Backend,
-        config: _Config,
+        where: Any = None,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
         wanted: tuple[int, ...] = (0,),
         weight: Any = None,
         k: int = 0,
@@ -273,15 +270,15 @@ class Formula(Reductions):
         over, overrides = checked_axis("over", over), overrides_of(backend, config)
         return Spec(term, reduction, over, weight, where, k, wanted, overrides, ranges=checked_ranges(ranges))
 
-    def _components(self, op: str, combine: str, *pair_arguments: Any) -> Formula:
-        if any([argument is not None for argument in pair_arguments]):
+    def _components(self, op: str, combine: str, keywords: Mapping[str, Any]) -> Formula:
+        if any([value is not None for value in keywords.values()]):
             raise ValidationError(
                 'where=, ranges=, backend= and config= apply to a reduction over pairs. Add over="i" or over="j".'
             )
         term = terms.countable(self._term) if combine == "add" else terms.ordered(self._term)
         return Formula(Term(op, (term,), combine, 1, "int32" if op == "first_best" else term.kind))
 
-    def evaluate(self, backend: _Backend = None, *, config: _Config = None) -> Any:
+    def evaluate(self, backend: str | None = None, *, config: Mapping[str, int] | None = None) -> Any:
         """The values, unreduced.
 
         They are (..., M, dim) if they depend on i alone, (..., N, dim) if on j alone, and else (..., M, N, dim).

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from kernfold._pairwise.formula.terms import Term
+from kernfold._pairwise.formula.terms import WRAPPERS, Term
 
 # Each operator's symbol, and how tightly it binds.
 _INFIX = {
@@ -19,7 +19,6 @@ _INFIX = {
 }
 _PREFIX, _ATOM = 6, 8
 _NAMES = {"add": "sum", "minimum": "min", "maximum": "max"}
-_WRAPPERS = {"i": "Vi", "j": "Vj", "": "Param"}
 # Shared terms are printed each time, so the text could be exponentially long.
 _MOST_TERMS = 120
 
@@ -56,7 +55,7 @@ def text(root: Term) -> str:
             case "name":
                 return str(term.attr[0])
             case "array":
-                return f"{_WRAPPERS[term.attr.axis]}[{', '.join(map(str, term.attr.shape))}]"
+                return f"{WRAPPERS[term.attr.axis]}[{', '.join(map(str, term.attr.shape))}]"
             case "scalar":
                 return "Param[]"
             case "index":

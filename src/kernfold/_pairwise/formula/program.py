@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,16 +14,18 @@ from kernfold._core.runtime.arrays import Array
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula.build import FLOATS, INTEGERS, Line, Request
 from kernfold._pairwise.formula.ranges import Ranges
-from kernfold._pairwise.formula.terms import Term, check_operations, in_order, rebuilt
+from kernfold._pairwise.formula.terms import WRAPPERS, Term, check_operations, in_order, rebuilt
 from kernfold._pairwise.formula.whole import EXACT_IN
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
 from kernfold._pairwise.frameworks.detect import framework_of
 from kernfold._pairwise.problems.problem import COLUMN_INTERVALS, NUMBERS, ROW_INTERVALS
 
+if TYPE_CHECKING:
+    from kernfold._pairwise.formula.traced_ranges import Poison
+
 MAX_ARRAYS = 256
 # The greatest length for which an index is exact as a float, which lines assume until `keep_exact` has seen them.
 SHORT = EXACT_IN["float32"]
-WRAPPERS = {"i": "Vi", "j": "Vj", "": "Param"}
 _LABELS = {axis: f"An array given to {wrapper}" for axis, wrapper in WRAPPERS.items()}
 # These terms are no operations. They say how their argument is read, or what its arrays must be.
 _MARKS = ("swap", "diagonal", "requires")
@@ -187,7 +189,7 @@ class Program:
             self.leaf_terms[len(self.lines)] = term
             op, attr = "operand", (FLOATS if term.kind == "float" else INTEGERS, self._place(term))
         elif op in ("array", "name", "scalar"):
-            self.leaf_terms[len(self.lines)], axis = term, _declared_axis(term)
+            self.leaf_terms[len(self.lines)], axis = term, declared_axis(term)
             op, attr = "operand", (self._position(term, roles[0] if axis == "i" else roles[1] if axis else ""), 0)
         return op, (), attr, term.dim, term.kind
 
@@ -228,7 +230,7 @@ class Program:
             present, term = [line for line in self.leaf_terms if under[f] >> line & 1], self.leaf_terms[variable]
             if any([self.lines[line][2] == self.lines[variable][2] for line in present]):
                 continue
-            moved = [line for line in present if _declared_axis(self.leaf_terms[line]) == _declared_axis(term) != ""]
+            moved = [line for line in present if declared_axis(self.leaf_terms[line]) == declared_axis(term) != ""]
             if moved := [line for line in moved if _same_leaf(self.leaf_terms[line], term)]:
                 self.lines[at] = op, (f, moved[0], direction), attr, dim, kind
             else:
@@ -252,21 +254,11 @@ class Program:
         if spec.ranges is not None:
             slots += [(layout, 2, "int32") for layout in ("i", ROW_INTERVALS, "j", COLUMN_INTERVALS)]
         slots += [(NUMBERS, max(1, len(self.numbers[kind])), kind) for kind in self.number_kinds]
-        over = spec.over or {"ij": "", "j": "i"}.get(self.axes, "j")
-        return (
-            tuple(self.lines),
-            self.roots,
-            tuple(slots),
-            spec.reduction,
-            over,
-            spec.k,
-            spec.wanted,
-            float_dtype,
-            int_dtype,
-        )
+        reduction = spec.reduction, spec.over or {"ij": "", "j": "i"}.get(self.axes, "j"), spec.k, spec.wanted
+        return tuple(self.lines), self.roots, tuple(slots), *reduction, float_dtype, int_dtype
 
 
-def _declared_axis(leaf: Term) -> str:
+def declared_axis(leaf: Term) -> str:
     return str(leaf.attr.axis if leaf.op == "array" else leaf.attr[1] if leaf.op == "name" else "")
 
 
@@ -291,3 +283,13 @@ class Prepared(NamedTuple):
     dtype: str
     request: Request
     overrides: Overrides
+
+    def poisoned(self) -> tuple[list[Array], Poison | None]:
+        """The operands and, if the ranges are traced, what their errors affect. Derivatives are then NaN there."""
+        ranges = self.program.spec.ranges
+        if ranges is None or ranges._errors is None:
+            return self.operands, None
+        poison = ranges._errors.poison(ranges._tables(*self.shape[-2:]))
+        return [
+            poison.operand(each, slot[0]) for each, slot in zip(self.operands, self.request[2], strict=True)
+        ], poison

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.options import is_torch_compiling
 from kernfold._core.runtime.arrays import Array
 from kernfold._core.runtime.containers import plain
-from kernfold._pairwise.formula.range_evidence import Listed, Marked
 from kernfold._pairwise.formula.rectangles import (
     PAST_THE_END,
     Rectangles,
@@ -28,8 +27,16 @@ from kernfold._pairwise.formula.rectangles import (
     other_side,
     side,
 )
-from kernfold._pairwise.frameworks.base import NUMPY, Framework
+from kernfold._pairwise.frameworks.base import NUMPY
 from kernfold._pairwise.frameworks.detect import framework_of
+
+if TYPE_CHECKING:
+    from kernfold._pairwise.formula.traced_ranges import Poison, Unchecked
+
+    # What shows the errors of traced ranges. Concrete ones have been checked, and have None.
+    _Errors = Poison | Unchecked | None
+
+_Lengths = tuple[int, ...]
 
 _NAMES = {"i": ("ranges_i", "slices_i", "redranges_j"), "j": ("ranges_j", "slices_j", "redranges_i")}
 
@@ -68,7 +75,9 @@ class Ranges:
         by_columns = _listed(xp, "j", *arrays[3:])
         sides = side(xp, by_rows), side(xp, by_columns)
         if xp is not np:
-            self._hold(sides, (), (0, 0), Listed.of(xp, (by_rows, by_columns), (arrays[1], arrays[4])))
+            from kernfold._pairwise.formula.traced_ranges import Unchecked
+
+            self._hold(sides, (), (0, 0), Unchecked.of((by_rows, by_columns), (arrays[1], arrays[4])))
         elif fingerprint(*corners(by_rows)) == fingerprint(*corners(by_columns)[::-1]):
             reach = _furthest(by_rows.blocks, by_columns.intervals), _furthest(by_columns.blocks, by_rows.intervals)
             self._hold(sides, (), reach)
@@ -78,15 +87,8 @@ class Ranges:
                 "Leave them out, and they are derived."
             )
 
-    def _hold(
-        self,
-        sides: Sequence[Side],
-        lengths: tuple[int, ...],
-        reach: tuple[int, ...],
-        evidence: Listed | Marked | None = None,
-    ) -> Ranges:
-        # Only what was traced has evidence. The rest has been checked.
-        self._sides, self._evidence = tuple(sides), evidence
+    def _hold(self, sides: Sequence[Side], lengths: _Lengths, reach: _Lengths, errors: _Errors = None) -> Ranges:
+        self._sides, self._errors = tuple(sides), errors
         # M and N if labels fix them, and otherwise the least that they can be.
         self._lengths, self._reach = lengths, reach
         self._last_tables: tuple[tuple[int, int], list[Array]] = ((-1, -1), [])
@@ -95,13 +97,13 @@ class Ranges:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_sides, (self._sides, self._lengths, self._reach, self._evidence)
+        return _from_sides, (self._sides, self._lengths, self._reach, self._errors)
 
     @property
     def T(self) -> Ranges:  # noqa: N802
         """The same blocks, with i and j exchanged."""
-        evidence = self._evidence and self._evidence.transposed()
-        return _from_sides(self._sides[::-1], self._lengths[::-1], self._reach[::-1], evidence)
+        errors = self._errors and self._errors.transposed()
+        return _from_sides(self._sides[::-1], self._lengths[::-1], self._reach[::-1], errors)
 
     def __repr__(self) -> str:
         return f"<Ranges of {' by '.join(map(str, self._lengths))} points>" if self._lengths else "<Ranges>"
@@ -131,10 +133,8 @@ class Ranges:
         return tables
 
 
-def _from_sides(
-    sides: Sequence[Side], lengths: tuple[int, ...], reach: tuple[int, ...], evidence: Listed | Marked | None
-) -> Ranges:
-    return Ranges.__new__(Ranges)._hold(sides, lengths, reach, evidence)
+def _from_sides(sides: Sequence[Side], lengths: _Lengths, reach: _Lengths, errors: _Errors) -> Ranges:
+    return Ranges.__new__(Ranges)._hold(sides, lengths, reach, errors)
 
 
 @threads.once
@@ -143,7 +143,7 @@ def _register_pytree() -> None:
 
     jax.tree_util.register_pytree_node(
         Ranges,
-        lambda ranges: ((ranges._sides, ranges._evidence), (ranges._lengths, ranges._reach)),
+        lambda ranges: ((ranges._sides, ranges._errors), (ranges._lengths, ranges._reach)),
         lambda sizes, held: _from_sides(held[0], sizes[0], sizes[1], held[1]),
     )
 
@@ -195,8 +195,7 @@ def held_by(dtype: Any, name: str, array: Array) -> Array:
 
 
 def _namespace(arrays: Sequence[Array]) -> Any:
-    frameworks: list[Framework] = [framework_of(array) or NUMPY for array in arrays]
-    return next((framework for framework in frameworks if framework is not NUMPY), NUMPY).namespace
+    return next((each for each in map(framework_of, arrays) if each and each is not NUMPY), NUMPY).namespace
 
 
 def ranges_from_labels(labels_i: Array, labels_j: Array, keep: Array | None = None) -> Ranges:
@@ -210,16 +209,18 @@ def ranges_from_labels(labels_i: Array, labels_j: Array, keep: Array | None = No
     counts = (None, None) if keep is None else keep.shape
     first, second = _labels("labels_i", labels_i, counts[0]), _labels("labels_j", labels_j, counts[1])
     xp = _namespace([first, second, keep])
-    evidence = None
+    errors = None
     if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
-        evidence = Marked.of(xp, (first, second), counts)
+        from kernfold._pairwise.formula.traced_ranges import Poison
+
+        errors = Poison.of_labels((first, second), counts)
     if keep is None:
         first, second = _comparable(first, second)
         both = _equal_labels(xp, first, second), _equal_labels(xp, second, first)
     else:
         rows, columns = (bounds(xp, each, xp.arange(n)) for each, n in zip((first, second), counts, strict=True))
         both = _kept(xp, rows, columns, keep), _kept(xp, columns, rows, keep.T)
-    return _from_sides([side(xp, each) for each in both], (len(first), len(second)), (0, 0), evidence)
+    return _from_sides([side(xp, each) for each in both], (len(first), len(second)), (0, 0), errors)
 
 
 def _comparable(first: Array, second: Array) -> tuple[Array, Array]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from kernfold._core.errors import OperandError, ValidationError
 from kernfold._core.ir import graph
@@ -20,16 +21,15 @@ _MOST_NEIGHBOURS = 1_000_000
 _HOW_TO_REDUCE = (
     'Write over="j" for one result for each i, over="i" for one for each j, or no argument to reduce the components.'
 )
-# What the reductions of arrays take.
-_KEYWORDS_OF_ARRAYS = ("axis", "dim", "keepdims", "keepdim", "dtype", "out")
 
 
-def _sum(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
-    return Sum()(f, keep=keep)
+class Keywords(TypedDict, total=False):
+    """The keyword arguments of every reduction."""
 
-
-def _least(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
-    return Minimum()(f, keep=keep)
+    where: Any
+    ranges: Ranges | None
+    backend: str | None
+    config: Mapping[str, int] | None
 
 
 def _greatest(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
@@ -60,8 +60,8 @@ def _softmax_average(f: Node, weight: Node | None, keep: Node | None, k: int) ->
 
 # From the formula, the weight, the condition and k to the results. Any result but the first is a sign or indices.
 DEFINITIONS: dict[str, Callable[[Node, Node | None, Node | None, int], list[Node]]] = {
-    "sum": _sum,
-    "min": _least,
+    "sum": lambda f, weight, keep, k: Sum()(f, keep=keep),
+    "min": lambda f, weight, keep, k: Minimum()(f, keep=keep),
     "max": _greatest,
     "kmin": _smallest,
     "logsumexp": _logsumexp,
@@ -77,16 +77,25 @@ def checked_axis(name: str, value: Any) -> str:
     return value.lower()
 
 
-def without_axis_numbers(method: _Method) -> _Method:
-    """A reduction that says what to write in place of the keywords of arrays."""
+def _checked_k(k: Any) -> int:
+    return whole_number("k", k, 1, _MOST_NEIGHBOURS)
+
+
+def with_keywords(method: _Method) -> _Method:
+    """Spell out `Keywords` in a reduction's signature, and say what to write in place of others, such as axis=."""
+    signature = inspect.signature(method)
+    *own, _ = signature.parameters.values()
+    own += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in Keywords.__annotations__]
+    names = tuple(parameter.name for parameter in own)
 
     @functools.wraps(method)
     def checked(*args: Any, **keywords: Any) -> Any:
         for name in keywords:
-            if name in _KEYWORDS_OF_ARRAYS:
+            if name not in names:
                 raise OperandError(f"A formula's reductions take no {name}=. {_HOW_TO_REDUCE}")
         return method(*args, **keywords)
 
+    checked.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
     return cast("_Method", checked)
 
 
@@ -96,191 +105,86 @@ class Reductions(Real):
     _fold: Callable[..., Any]
     _components: Callable[..., Any]
 
-    @without_axis_numbers
-    def sum(
-        self,
-        over: str | None = None,
-        *,
-        where: Any = None,
-        ranges: Ranges | None = None,
-        backend: str | None = None,
-        config: Mapping[str, int] | None = None,
-    ) -> Any:
+    @with_keywords
+    def sum(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
         """The sum, (..., M, dim). Without `over`, the formula that sums the components."""
         if over is None:
-            return self._components("reduce", "add", where, ranges, backend, config)
-        return self._fold("sum", over, where, ranges, backend, config)
+            return self._components("reduce", "add", keywords)
+        return self._fold("sum", over, **keywords)
 
     def sum_over(self, over: str, **arguments: Any) -> Any:
         """Another spelling of `sum(over=over)`."""
         return self.sum(checked_axis("over", over), **arguments)
 
-    @without_axis_numbers
-    def min(
-        self,
-        over: str | None = None,
-        *,
-        where: Any = None,
-        ranges: Ranges | None = None,
-        backend: str | None = None,
-        config: Mapping[str, int] | None = None,
-    ) -> Any:
+    @with_keywords
+    def min(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
         """The least value, (..., M, dim), or inf if there is no pair. Without `over`, the least component."""
         if over is None:
-            return self._components("reduce", "minimum", where, ranges, backend, config)
-        return self._fold("min", over, where, ranges, backend, config)
+            return self._components("reduce", "minimum", keywords)
+        return self._fold("min", over, **keywords)
 
-    @without_axis_numbers
-    def max(
-        self,
-        over: str | None = None,
-        *,
-        where: Any = None,
-        ranges: Ranges | None = None,
-        backend: str | None = None,
-        config: Mapping[str, int] | None = None,
-    ) -> Any:
+    @with_keywords
+    def max(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
         """The greatest value, (..., M, dim), or -inf if there is no pair. Without `over`, the greatest component."""
         if over is None:
-            return self._components("reduce", "maximum", where, ranges, backend, config)
-        return self._fold("max", over, where, ranges, backend, config)
+            return self._components("reduce", "maximum", keywords)
+        return self._fold("max", over, **keywords)
 
-    @without_axis_numbers
-    def argmin(
-        self,
-        over: str | None = None,
-        *,
-        where: Any = None,
-        ranges: Ranges | None = None,
-        backend: str | None = None,
-        config: Mapping[str, int] | None = None,
-    ) -> Any:
+    @with_keywords
+    def argmin(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
         """The lowest index of the least value, (..., M, dim), or -1. Without `over`, among the components."""
         if over is None:
-            return self._components("first_best", "minimum", where, ranges, backend, config)
-        return self._fold("min", over, where, ranges, backend, config, (1,))
+            return self._components("first_best", "minimum", keywords)
+        return self._fold("min", over, wanted=(1,), **keywords)
 
-    @without_axis_numbers
-    def argmax(
-        self,
-        over: str | None = None,
-        *,
-        where: Any = None,
-        ranges: Ranges | None = None,
-        backend: str | None = None,
-        config: Mapping[str, int] | None = None,
-    ) -> Any:
+    @with_keywords
+    def argmax(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
         """The lowest index of the greatest value, (..., M, dim), or -1. Without `over`, among the components."""
         if over is None:
-            return self._components("first_best", "maximum", where, ranges, backend, config)
-        return self._fold("max", over, where, ranges, backend, config, (1,))
+            return self._components("first_best", "maximum", keywords)
+        return self._fold("max", over, wanted=(1,), **keywords)
 
-    @without_axis_numbers
-    def min_argmin(
-        self,
-        over: str = "j",
-        *,
-        where: Any = None,
-        ranges: Ranges | None = None,
-        backend: str | None = None,
-        config: Mapping[str, int] | None = None,
-    ) -> Any:
+    @with_keywords
+    def min_argmin(self, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
         """(min, argmin), from one pass."""
-        return self._fold("min", over, where, ranges, backend, config, (0, 1))
+        return self._fold("min", over, wanted=(0, 1), **keywords)
 
-    @without_axis_numbers
-    def max_argmax(
-        self,
-        over: str = "j",
-        *,
-        where: Any = None,
-        ranges: Ranges | None = None,
-        backend: str | None = None,
-        config: Mapping[str, int] | None = None,
-    ) -> Any:
+    @with_keywords
+    def max_argmax(self, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
         """(max, argmax), from one pass."""
-        return self._fold("max", over, where, ranges, backend, config, (0, 1))
+        return self._fold("max", over, wanted=(0, 1), **keywords)
 
-    @without_axis_numbers
-    def kmin(
-        self,
-        k: int,
-        over: str = "j",
-        *,
-        where: Any = None,
-        ranges: Ranges | None = None,
-        backend: str | None = None,
-        config: Mapping[str, int] | None = None,
-    ) -> Any:
+    @with_keywords
+    def kmin(self, k: int, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
         """The k least values in ascending order, padded with inf: (..., M, k), or (..., M, k, dim) if dim > 1."""
-        return self._fold("kmin", over, where, ranges, backend, config, k=whole_number("k", k, 1, _MOST_NEIGHBOURS))
+        return self._fold("kmin", over, k=_checked_k(k), **keywords)
 
-    @without_axis_numbers
-    def argkmin(
-        self,
-        k: int,
-        over: str = "j",
-        *,
-        where: Any = None,
-        ranges: Ranges | None = None,
-        backend: str | None = None,
-        config: Mapping[str, int] | None = None,
-    ) -> Any:
+    @with_keywords
+    def argkmin(self, k: int, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
         """The indices of `kmin`, padded with -1."""
-        return self._fold(
-            "kmin", over, where, ranges, backend, config, (1,), k=whole_number("k", k, 1, _MOST_NEIGHBOURS)
-        )
+        return self._fold("kmin", over, wanted=(1,), k=_checked_k(k), **keywords)
 
-    @without_axis_numbers
-    def kmin_argkmin(
-        self,
-        k: int,
-        over: str = "j",
-        *,
-        where: Any = None,
-        ranges: Ranges | None = None,
-        backend: str | None = None,
-        config: Mapping[str, int] | None = None,
-    ) -> Any:
+    @with_keywords
+    def kmin_argkmin(self, k: int, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
         """(kmin, argkmin), from one pass."""
-        return self._fold(
-            "kmin", over, where, ranges, backend, config, (0, 1), k=whole_number("k", k, 1, _MOST_NEIGHBOURS)
-        )
+        return self._fold("kmin", over, wanted=(0, 1), k=_checked_k(k), **keywords)
 
-    @without_axis_numbers
+    @with_keywords
     def logsumexp(
-        self,
-        over: str = "j",
-        weight: Any = None,
-        return_sign: bool = False,
-        *,
-        where: Any = None,
-        ranges: Ranges | None = None,
-        backend: str | None = None,
-        config: Mapping[str, int] | None = None,
+        self, over: str = "j", weight: Any = None, return_sign: bool = False, **keywords: Unpack[Keywords]
     ) -> Any:
         """log Σ weight · exp(f), without overflow: (..., M, dim). A zero weight drops its pair.
 
         With `return_sign`, the log of the sum's magnitude, and its sign.
         """
         reduction, wanted = ("signed_logsumexp", (0, 1)) if return_sign else ("logsumexp", (0,))
-        return self._fold(reduction, over, where, ranges, backend, config, wanted, weight)
+        return self._fold(reduction, over, wanted=wanted, weight=weight, **keywords)
 
-    @without_axis_numbers
-    def sumsoftmaxweight(
-        self,
-        weight: Any,
-        over: str = "j",
-        *,
-        where: Any = None,
-        ranges: Ranges | None = None,
-        backend: str | None = None,
-        config: Mapping[str, int] | None = None,
-    ) -> Any:
+    @with_keywords
+    def sumsoftmaxweight(self, weight: Any, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
         """Σ softmax(f) · weight: (..., M, dim of weight). A row without any pair gives 0."""
         if weight is None:
             raise ValidationError("sumsoftmaxweight got no weight. Expected a formula or a number to average.")
         if is_complex(weight):
-            keywords = {"where": where, "ranges": ranges, "backend": backend, "config": config}
             return complex_form("sumsoftmaxweight")(self, weight, over, **keywords)
-        return self._fold("sumsoftmaxweight", over, where, ranges, backend, config, weight=weight)
+        return self._fold("sumsoftmaxweight", over, weight=weight, **keywords)

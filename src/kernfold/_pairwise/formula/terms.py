@@ -23,6 +23,7 @@ MAX_LENGTH = 2_000_000_000
 # A term's kind is one of these. "float" stands for the dtype of the call.
 _KINDS = ("bool", "int32", "int64", "float")
 _COMPARISONS = ("lt", "le", "eq", "ne")
+WRAPPERS = {"i": "Vi", "j": "Vj", "": "Param"}
 _EXACT_ON_INTEGERS = ("add", "sub", "mul", "neg", "abs", "sign", "mod")
 _PICKING = ("minimum", "maximum", "cat", *_COMPARISONS)
 

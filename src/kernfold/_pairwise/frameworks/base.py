@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from kernfold._core.options import Options, Overrides, resolve
-from kernfold._core.runtime.arrays import Array, Arrays, CupyArrays, numpy_dtype
+from kernfold._core.runtime.arrays import Array, Arrays, CupyArrays, numpy_dtype, transposed_view
 from kernfold._core.runtime.opencl_arrays import OpenclArrays
 from kernfold._pairwise.dispatch import choice
 from kernfold._pairwise.problems.derivatives import transpose
@@ -135,7 +135,7 @@ class Framework(Arrays):
 
 class Cupy(CupyArrays, Framework):
     def is_readable(self, array: Array) -> bool:
-        return not self._cupy.cuda.get_current_stream().is_capturing()
+        return not self.namespace.cuda.get_current_stream().is_capturing()
 
     def extent(self, array: Array) -> tuple[int, int]:
         with array.device:
@@ -143,7 +143,7 @@ class Cupy(CupyArrays, Framework):
 
     def matmul(self, a: Array, b: Array) -> Array:
         # CUPY_TF32 sets the compute type of the whole process. float64 has none that is coarser.
-        core = self._cupy._core._routines_linalg
+        core = self.namespace._core._routines_linalg
         if a.dtype == "float32" and core.get_compute_type(a.dtype) in _COARSE_COMPUTE_TYPES:
             return (a.astype("float64") @ b.astype("float64")).astype("float32")
         return a @ b
@@ -155,10 +155,7 @@ class Pyopencl(OpenclArrays, Framework):
 
     def transposed(self, array: Array) -> Array:
         """A copy, since few of pyopencl's functions take a view."""
-        return self.contiguous(self.transposed_view(array))
-
-    def transposed_view(self, array: Array) -> Array:
-        return array.transpose((*range(array.ndim - 2), array.ndim - 1, array.ndim - 2))
+        return self.contiguous(transposed_view(array))
 
 
 NUMPY, CUPY, PYOPENCL = Framework(), Cupy(), Pyopencl()

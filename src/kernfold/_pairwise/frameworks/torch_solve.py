@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from kernfold._core.errors import UnsupportedError, ValidationError
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def save(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
@@ -31,7 +30,10 @@ def saved(ctx: Any) -> Sequence[Any]:
 
 def _forms(tensors: Sequence[Tensor | None]) -> list[Any]:
     # A compiler's tensors cannot change, and their sizes may be symbols.
-    return [each is not None and type(each) in _PLAIN and (each.dtype, each.shape, each.device) for each in tensors]
+    return [
+        each is not None and type(each) in (Tensor, Parameter) and (each.dtype, each.shape, each.device)
+        for each in tensors
+    ]
 
 
 class Solve(torch.autograd.Function):

@@ -19,8 +19,7 @@ from kernfold._pairwise.linalg.nystrom import nystrom
 
 # A function of columns. The arrays that it reads come first.
 Function = Callable[[Sequence[Array], Array], Array]
-# They are counted in 32 bits.
-MOST_ITERATIONS = 2**31 - 1
+MAX_ITER = 2**31 - 1  # Iterations are counted in 32 bits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +74,7 @@ class SumMatrix:
 
 def default_max_iter(b: Array) -> int:
     # Rounding delays a small system by many times its size.
-    return int(min(max(10 * b.shape[-2], 10_000), MOST_ITERATIONS))
+    return int(min(max(10 * b.shape[-2], 10_000), MAX_ITER))
 
 
 class Settings(NamedTuple):

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from kernfold._core import options
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
-from kernfold._core.options import FLOAT_DTYPES
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.options import FLOAT_DTYPES, overrides_of
+from kernfold._core.runtime.arrays import Array, transposed_view
 from kernfold._pairwise.formula.call import complete, prepare
-from kernfold._pairwise.formula.compiled import overrides_of
 from kernfold._pairwise.formula.integers import bounds_of
 from kernfold._pairwise.formula.program import Prepared, Spec, Variable
 from kernfold._pairwise.formula.variables import Vi, Vj
@@ -29,7 +28,7 @@ def matmul(a: Array, b: Array, *, backend: str | None = None, config: Mapping[st
         raise ValidationError(
             f"a has shape {tuple(a.shape)} and b has {tuple(b.shape)}. Expected (..., M, K) and (..., K, N)."
         )
-    transposed = PYOPENCL.transposed_view if right.framework is PYOPENCL else right.framework.transposed
+    transposed = transposed_view if right.framework is PYOPENCL else right.framework.transposed
     rows, columns = Vi(a[None] if a.ndim == 1 else a), Vj(transposed(right.array))
     spec = Spec(rows.dot(columns)._term, "evaluate", overrides=overrides_of(backend, config), drop_last_axis=True)
     call = prepare(spec, {}, as_floats=[""])  # Its variables have no names.

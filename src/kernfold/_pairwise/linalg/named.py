@@ -13,11 +13,11 @@ from kernfold._core.runtime.arrays import Array
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula.call import compute, prepare
 from kernfold._pairwise.formula.compiled import Reduction
-from kernfold._pairwise.formula.program import Program, Spec, Variable
+from kernfold._pairwise.formula.program import Program, Spec, Variable, declared_axis
 from kernfold._pairwise.formula.terms import Term
 from kernfold._pairwise.frameworks.base import NUMPY
 from kernfold._pairwise.frameworks.detect import framework_of
-from kernfold._pairwise.linalg.solvers import with_callables
+from kernfold._pairwise.linalg.solvers import MatrixFree, with_callables
 from kernfold._pairwise.linalg.system import MISTAKEN, OPTIONS, System
 
 # No variable of a user has this name.
@@ -52,20 +52,16 @@ def _is_linear(program: Program, name: str) -> bool:
     )
 
 
-class ReductionOperator:
+class ReductionOperator(MatrixFree):
     """The (..., M · dim, N · width) matrix from a variable of that width to a sum of `dim` components."""
-
-    __array_ufunc__ = None
 
     def __init__(self, run: Reduction, name: str, inputs: Mapping[str, Any]) -> None:
         spec = run._spec
         if spec.is_complex:
             raise UnsupportedError("An operator must be real. Give the real and imaginary parts as components.")
-        if spec.reduction != "sum" or name not in run._declared or not _is_linear(Program(spec, {}), name):
+        if spec.reduction != "sum" or name not in run._declared or not _is_linear(program := Program(spec, {}), name):
             raise ValidationError(f"{run!r} is not a sum that is linear in {name!r}, so it is no operator on it.")
-        ((leaf, axis),) = [
-            each for each in Program(spec, {}).leaves if each[0].op == "name" and each[0].attr[0] == name
-        ]
+        ((leaf, axis),) = [each for each in program.leaves if each[0].op == "name" and each[0].attr[0] == name]
         if (axis, leaf.attr[1]) != (spec.over, spec.over):
             raise ValidationError(f"{name!r} must be a V{spec.over} variable, since the sum is over {spec.over}.")
         self._run, self._bound = run, run._bind(inputs, without=name)
@@ -85,7 +81,7 @@ class ReductionOperator:
     def _without_unknown(self, spec: Spec) -> Spec:
         """A formula of all the other leaves."""
         leaves = [
-            leaf if leaf.op == "scalar" or axis == _axis(leaf) else Term("swap", (leaf,), None, leaf.dim, leaf.kind)
+            leaf if axis == declared_axis(leaf) else Term("swap", (leaf,), None, leaf.dim, leaf.kind)
             for leaf, axis in Program(spec, self._bound).leaves
             if leaf.op != "name" or leaf.attr[0] != self._name
         ]
@@ -126,19 +122,6 @@ class ReductionOperator:
             f"The operand has shape {shape}. Expected (..., {length}, {width}), ({length * width},) or columns of that."
         )
 
-    def __rmatmul__(self, b: Array) -> Array:
-        raise ValidationError("An operator must be on the left of @. For b @ op, write op.T @ b, with b's columns.")
-
-    def matvec(self, b: Array) -> Array:
-        """`self @ b`."""
-        return self @ b
-
-    def rmatvec(self, b: Array) -> Array:
-        """The product with the transpose."""
-        return self.T @ b
-
-    matmat, rmatmat = matvec, rmatvec
-
     def solve(self, b: Array, alpha: Any = 1e-10, *, eps: float = 1e-6, maxiter: int | None = None, **cg: Any) -> Array:
         """x with (K + alpha · I) x = b, as `LinearOperator.solve`. `eps` is `rtol`, and `maxiter` is `max_iter`."""
         given = Variable(b, "j", "b")
@@ -161,10 +144,6 @@ class _AsList:
 
     def __array__(self, *args: Any, **kwargs: Any) -> Array:
         return np.zeros(self._shape, "float32")
-
-
-def _axis(leaf: Term) -> str:
-    return str(leaf.attr.axis if leaf.op == "array" else leaf.attr[1])
 
 
 def linear_operator(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from kernfold._core.errors import ValidationError
+from kernfold._core.options import overrides_of
 from kernfold._core.runtime.arrays import Array
 from kernfold._pairwise.formula import terms
 from kernfold._pairwise.formula.call import compute, prepare
-from kernfold._pairwise.formula.compiled import overrides_of
 from kernfold._pairwise.formula.formula import Formula
 from kernfold._pairwise.formula.program import Prepared, Spec, Variable
 from kernfold._pairwise.formula.ranges import Ranges, checked_ranges
@@ -18,13 +18,30 @@ from kernfold._pairwise.linalg.cg import Solution
 from kernfold._pairwise.linalg.system import System
 
 
-class LinearOperator:
+class MatrixFree:
+    """The products by SciPy's names, for a class that has `@` and `T`."""
+
+    __array_ufunc__ = None
+
+    def __rmatmul__(self, b: Array) -> Array:
+        raise ValidationError("An operator must be on the left of @. For b @ op, write op.T @ b, with b's columns.")
+
+    def matvec(self: Any, b: Array) -> Array:
+        """Return `self @ b`."""
+        return self @ b
+
+    def rmatvec(self: Any, b: Array) -> Array:
+        """Return `self.T @ b`."""
+        return self.T @ b
+
+    matmat, rmatmat = matvec, rmatvec
+
+
+class LinearOperator(MatrixFree):
     """A formula of one component, as an (..., M, N) matrix that is never stored. It is 0 outside `ranges`.
 
     SciPy's `aslinearoperator` takes it.
     """
-
-    __array_ufunc__ = None
 
     def __init__(self, formula: Formula, *, ranges: Ranges | None = None, backend: str | None = None) -> None:
         if not isinstance(formula, Formula) or formula.dim != 1 or formula._term.named:
@@ -68,19 +85,6 @@ class LinearOperator:
         variable = Variable(b, "j")
         spec = self._product(Term("array", (), variable, variable.dim, "float"))
         return compute(spec._replace(drop_last_axis=variable.source.ndim == 1), {})
-
-    def __rmatmul__(self, b: Array) -> Array:
-        raise ValidationError("An operator must be on the left of @. For b @ op, write op.T @ b, with b's columns.")
-
-    def matvec(self, b: Array) -> Array:
-        """`self @ b`."""
-        return self @ b
-
-    def rmatvec(self, b: Array) -> Array:
-        """The product with the transpose."""
-        return self.T @ b
-
-    matmat, rmatmat = matvec, rmatvec
 
     def _require_square(self, what: str) -> None:
         if (shape := self.shape)[-2] != shape[-1]:

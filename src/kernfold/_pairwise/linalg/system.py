@@ -12,18 +12,10 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.options import resolve
 from kernfold._core.runtime.arrays import Array
 from kernfold._pairwise.formula.program import Prepared, Variable
-from kernfold._pairwise.formula.range_mistakes import for_a_solve
 from kernfold._pairwise.formula.terms import whole_number
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
 from kernfold._pairwise.linalg.cg import Solution
-from kernfold._pairwise.linalg.equation import (
-    MOST_ITERATIONS,
-    Equation,
-    Function,
-    Settings,
-    SumMatrix,
-    default_max_iter,
-)
+from kernfold._pairwise.linalg.equation import MAX_ITER, Equation, Function, Settings, SumMatrix, default_max_iter
 from kernfold._pairwise.linalg.nystrom import RANK
 
 OPTIONS = ("x0", "rtol", "max_iter", "preconditioner")
@@ -59,7 +51,9 @@ class System:
             raise ValidationError(f"A solve has no option {unknown}=. {advice}")
         self._framework: Framework = call.framework
         slot = [variable.name for variable in call.variables].index(name)
-        framework, operands, self._dtype = call.framework, for_a_solve(call, slot), call.dtype
+        framework, (operands, poison), self._dtype = call.framework, call.poisoned(), call.dtype
+        if poison is not None:  # Every entry of a solution depends on every pair, so all of b becomes NaN.
+            operands[slot] = poison.result(operands[slot], "")
         like = operands[slot]
         if like.shape[-2] == 0:
             raise ValidationError("b has no rows, so there is nothing to solve.")
@@ -110,7 +104,7 @@ class System:
     def _most(self, max_iter: Any) -> int:
         if max_iter is None:
             return default_max_iter(self._b)
-        return min(whole_number("max_iter", max_iter, 0), MOST_ITERATIONS)
+        return min(whole_number("max_iter", max_iter, 0), MAX_ITER)
 
     def _preconditioner(self, given: Any) -> tuple[Function | str | None, Sequence[Array]]:
         if given is None or (isinstance(given, str) and given.lower() == "nystrom"):

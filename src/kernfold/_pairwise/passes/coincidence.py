@@ -52,17 +52,10 @@ def resolved(roots: Sequence[Node]) -> list[Node]:
         if node.op == "settled":
             return node.args[0]
         if is_inverse_power(node):
-            return 1 / _whole_power(node.args[0], -int(node.args[1].attr))
+            return 1 / graph.whole_power(node.args[0], -int(node.args[1].attr))
         return graph.zeros(node) if node.op in ("vanishing", "dormant") else _without_zeros(node)
 
     return graph.rewrite(roots, rule)
-
-
-def _whole_power(base: Node, count: int) -> Node:
-    power = base
-    for bit in range(count.bit_length() - 2, -1, -1):
-        power = power * power * base if count >> bit & 1 else power * power
-    return power
 
 
 def _without_zeros(node: Node) -> Node:
@@ -146,11 +139,8 @@ def _radius(op: str, argument: Node) -> Node:
 
 
 def _inner(radius: Node) -> Node:
-    return _unmarked(radius.args[0])
-
-
-def _unmarked(node: Node) -> Node:
-    return node.args[0] if node.op == "settled" else node
+    (argument,) = radius.args
+    return argument.args[0] if argument.op == "settled" else argument
 
 
 class _Square(NamedTuple):
@@ -215,9 +205,7 @@ class _Series:
         radii = [radius.args[0] if radius.op == "broadcast" else radius for radius in radii]
         groups: dict[frozenset[Node], list[Node]] = {}
         for radius in radii:
-            groups.setdefault(frozenset(_data(radius)) if len(radii) <= _MOST_GROUPS else frozenset(), []).append(
-                radius
-            )
+            groups.setdefault(frozenset(_data(radius) if len(radii) <= _MOST_GROUPS else ()), []).append(radius)
         self._groups = list(groups.values())
         squares = {radius: _squared(radius) for radius in radii}
         self.linear = [term for square in squares.values() for term in square.linear]

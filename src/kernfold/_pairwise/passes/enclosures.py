@@ -30,6 +30,8 @@ _CORRECTLY_ROUNDED = frozenset({"sqrt", "floor", "ceil", "sign", "div"})
 # No backend's function is further off than this, in units of the last place.
 _SLACK = 64
 _MOST_UNROLLED = 16
+# The operations that can make a term decay or vanish.
+CUTTING = graph.COMPARISONS | {"exp", "erfc", "minimum", "maximum", "pow"}
 
 
 class Enclosure(NamedTuple):
@@ -47,9 +49,8 @@ class Enclosure(NamedTuple):
     @property
     def is_unbounded(self) -> Node:
         """Whether arithmetic on it could meet NaN or make one."""
-        return either([self.doubt, ~(self.high - self.low < math.inf)]) if self.low.op != "const" else self._constant()
-
-    def _constant(self) -> Node:
+        if self.low.op != "const":
+            return either([self.doubt, ~(self.high - self.low < math.inf)])
         if self.low is not self.high:
             return either([self.doubt, ~(self.magnitude < math.inf)])
         return self.doubt if math.isfinite(self.low.attr) else TRUE

@@ -16,7 +16,7 @@ import numpy as np
 
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node, apply, where
-from kernfold._pairwise.passes.enclosures import FALSE, either
+from kernfold._pairwise.passes.enclosures import CUTTING, FALSE, either
 
 PRODUCTS = ("mul", "times")
 # Constants are multiplied at once while their product lies between this and its inverse.
@@ -27,7 +27,6 @@ _SLIGHT = 8
 _LARGE = 2.0**10
 # The same for sums that are often tiny by right: of terms that decay or are cut off, or in only some components.
 _LARGE_IF_CUT = 2.0**34
-_CUTTING = graph.COMPARISONS | {"exp", "erfc", "minimum", "maximum", "pow"}
 
 
 class Factor(NamedTuple):
@@ -135,7 +134,7 @@ def _magnified(size: Node, total: Node, term: Node) -> list[Node]:
     """Where a factor of this size may have kept the term from underflowing."""
     inside = [node.op for node in graph.walk([term], lambda node: node.op == "checked") if node.axes & J]
     lost = [_is_tiny(total) & (size > _LARGE_IF_CUT)]
-    if _CUTTING.isdisjoint(inside):
+    if CUTTING.isdisjoint(inside):
         lost.append(~either([~_is_tiny(total)]) & (size > _LARGE))
         # In a longer product, a later factor can hide an underflow from the total.
         if sum(op in (*PRODUCTS, "div", "checked") for op in inside) > 1:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node
-from kernfold._pairwise.passes.enclosures import Enclosure, box, enclose
+from kernfold._pairwise.passes.enclosures import CUTTING, Enclosure, box, enclose
 from kernfold._pairwise.problems.folds import Softmax, Sum, parts
 from kernfold._pairwise.problems.problem import BOXES, Problem, operand
 
@@ -19,8 +19,6 @@ LEVELS = (32, 256, 2048, 16384)
 MOST_COORDINATES = 8
 # Each level has its own copy of the bounds, which are several times the formula's size.
 _MOST_OPERATIONS = 500
-# Operations through which a difference can make a term vanish.
-_CUTTING = graph.COMPARISONS | {"exp", "erfc", "minimum", "maximum", "pow"}
 
 
 class Coordinates(NamedTuple):
@@ -37,7 +35,7 @@ class Coordinates(NamedTuple):
 def coordinates(problem: Problem) -> tuple[Coordinates, ...]:
     """The space in which to sort the points. It decides how much is skipped, but never what is right."""
     roots = [fold.args[0] for fold in problem.folds if fold.attr.selects or isinstance(fold.attr, Softmax)]
-    roots += [node for node in problem.nodes if node.op in _CUTTING and node.axes == I | J]
+    roots += [node for node in problem.nodes if node.op in CUTTING and node.axes == I | J]
     found: dict[Coordinates, None] = {}
     for node in graph.walk(roots, lambda node: node.axes != I | J):
         if node.op == "sub" and node.is_float and {arg.axes for arg in node.args} == {I, J}:

@@ -1,9 +1,11 @@
-"""The one kernel template, for every language that has a `Writer`.
+"""A tiled map-reduce with split-K, written once for every language that has a `Writer`.
 
-`fold` gives each block some rows and a span of the columns, and leaves its totals in scratch
-memory. `finish` merges the spans' totals in order and computes the results from them. It also
-computes a row again, as written, if the fast form may have left the range there. Nothing is atomic,
-so equal calls give equal bits.
+    partial[i, s] = ⊕ F(x[i], y[j]) over the columns j of split s      the main loop, here
+    out[i] = G(x[i], partial[i, 0] ⊕ partial[i, 1] ⊕ ...)              `epilogue.py`
+
+⊕ is the step of a fold: a sum, an online log-sum-exp, a minimum or a top-k. A block takes some rows and one split of
+the columns. It keeps the rows' values in registers and streams the columns past them in tiles, so the M by N matrix is
+never stored. Nothing is atomic, so equal calls give equal bits.
 """
 
 from __future__ import annotations
@@ -14,50 +16,34 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from kernfold._core.codegen.vectors import Components, Place, Registers, Stored, array, assign, long
-from kernfold._core.codegen.writer import Buffer, Writer, int32, load
+from kernfold._core.codegen.vectors import Components, Place, assign, long
+from kernfold._core.codegen.writer import Writer, int32
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
-from kernfold._pairwise.passes.arithmetic import contract
 from kernfold._pairwise.passes.enclosures import Enclosure
 from kernfold._pairwise.problems import pruning, wide
-from kernfold._pairwise.problems.folds import Term, parts
-from kernfold._pairwise.problems.numerics import HAS_COLUMNS, Numerics
-from kernfold._pairwise.problems.problem import Problem, decided
+from kernfold._pairwise.problems.numerics import Numerics
+from kernfold._pairwise.problems.problem import decided
 from kernfold._pairwise.template.descent import Descent
-from kernfold._pairwise.template.layout import CAREFUL_ROLES, PACK, Layout, scratch_dtype
+from kernfold._pairwise.template.emitter import Bindings, Emitter
+from kernfold._pairwise.template.epilogue import Epilogue
+from kernfold._pairwise.template.layout import PACK, Layout
 from kernfold._pairwise.template.lists import QueuedList
 from kernfold._pairwise.template.phases import Phases
 from kernfold._pairwise.template.stage import Stage
 from kernfold._pairwise.template.tensor_cores import Pair, TensorCores
-
-Bindings = dict[Node, Node]
-_SPANS_IN_A_GROUP = 32
 
 
 def stages(layout: Layout, numerics: Numerics, shared_bytes: int = 0) -> dict[str, Callable[[Writer], None]]:
     """The functions to write, by name, in the order in which they run."""
     name = f"kernfold_{layout.problem.name}"
     if layout.problem.matrix:
-        return {name: lambda writer: _Template(writer, layout, numerics).fill_matrix()}
-    fold = {name: lambda writer: _Template(writer, layout, numerics).fold(shared_bytes)} if layout.problem.folds else {}
-    return fold | {f"{name}_finish": lambda writer: _Template(writer, layout, numerics).finish()}
+        return {name: lambda writer: Epilogue(writer, layout, numerics).fill_matrix()}
+    fold = {name: lambda writer: _MainLoop(writer, layout, numerics).fold(shared_bytes)} if layout.problem.folds else {}
+    return fold | {f"{name}_finish": lambda writer: Epilogue(writer, layout, numerics).finish()}
 
 
-def _same(span: Sequence[Node], other: Sequence[Node]) -> Node:
-    return span[0].eq(other[0]) & span[1].eq(other[1])
-
-
-class _Template:
-    def __init__(self, writer: Writer, layout: Layout, numerics: Numerics) -> None:
-        self.writer, self.layout, self.numerics = writer, layout, numerics
-        self.tiling = layout.tiling
-        # Those whose state the template itself keeps. The others are lists in memory, or sums on tensor cores.
-        self.folds = [fold for fold in layout.problem.folds if fold not in layout.lists]
-        self.rows, self.columns, self.row_blocks, self.splits, self.span = (
-            graph.cast(writer.size(name), "int32") for name in ("rows", "columns", "row_blocks", "splits", "span")
-        )
-
+class _MainLoop(Emitter):
     def fold(self, shared_bytes: int) -> None:
         writer, tiling = self.writer, self.tiling
         row_block, split = writer.block // self.splits, writer.block % self.splits
@@ -151,131 +137,6 @@ class _Template:
         if cores:
             cores.finish()
 
-    def _terms(self) -> list[Node]:
-        return [arg for fold in (*self.folds, *self.layout.lists) for arg in fold.args]
-
-    def _tensor_cores(self, row_block: Node, split: Node, unit: Node) -> TensorCores | None:
-        """They take over the wide sums, which so leave `self.folds`. A lane then has one row."""
-        problem = self.layout.problem
-        if not problem.packed:
-            return None
-        totals = {fold: self._totals(fold, unit)[0] for fold in wide.sums(problem)}
-        self.folds = [fold for fold in self.folds if fold not in totals]
-        for fold, total in totals.items():
-            self._reset(fold, [total])
-        packs = {node.attr.position: (each, self._batch_start(each)) for node, each in self.layout.inputs.items()}
-        row = apply("minimum", self._row(row_block, int32(0)) // PACK * PACK, self.rows - 1)
-        return TensorCores(self.writer, problem, packs, row, split * self.span, totals, self.tiling.unroll)
-
-    @contextlib.contextmanager
-    def _packs(
-        self,
-        cores: TensorCores,
-        rows: Sequence[tuple[Node, Bindings]],
-        running: Mapping[Node, Sequence[Place]],
-        stage: Stage,
-        start: Node,
-        count: Node,
-    ) -> Iterator[tuple[Node, Node]]:
-        """Loop over a tile's packs, and give the columns of each that were not folded in the fragments' `rows`."""
-        writer = self.writer
-        states = [{fold: self._running(fold, long(0)) for fold in self.folds} for _ in rows]
-        for state, fold in itertools.product(states, self.folds):
-            self._reset(fold, state[fold])
-        with cores.packs(start, count, self.columns) as (first, last, in_fragments):
-            # It is computed in any case, and kept only if it is right, so that no branch parts it from the products.
-            last_column = self.columns - 1
-            columns = [(apply("minimum", start + at, last_column), stage.read(at)) for at in cores.fragment_columns()]
-            for r, (row, state) in enumerate(zip(rows, states, strict=True)):
-                places = [place for fold in self.folds for place in state[fold]]
-                before, given = self._read(places), [cores.in_fragment(r, u) for u in range(len(columns))]
-                self._visit([row], [state], [None], columns, False, given)
-                kept = [graph.where(in_fragments, *pair) for pair in zip(self._read(places), before, strict=True)]
-                self._assign(places, kept)
-            with writer.when(~in_fragments):
-                cores.share()
-                yield first, last
-        for fold, quarter in itertools.product(self.folds if rows else (), range(4)):
-            term = [
-                graph.cat(
-                    [cores.of_own_row(quarter, by_row) for by_row in zip(*map(self._unrolled, part), strict=True)]
-                )
-                for part in zip(*(self._read(state[fold]) for state in states), strict=True)
-            ]
-            self._step(fold, running[fold], [term])
-
-    def _unrolled(self, vector: Node) -> list[Node]:
-        return Components(self.writer, self.tiling.unroll, [vector]).unrolled(vector)
-
-    def _span(self, split: Node) -> tuple[Node, Node]:
-        first = split * self.span
-        return first, apply("minimum", self.columns - first, self.span) + first
-
-    @contextlib.contextmanager
-    def _intervals(
-        self, row_block: Node, rows: Sequence[Node], columns: tuple[Node, Node], descent: Descent | None
-    ) -> Iterator[tuple[Node, Node, Sequence[Node | None]]]:
-        """Loop over the intervals of columns that the block visits, and say which of a lane's rows take part.
-
-        A block's rows may lie in several clusters. They take turns, and the others are masked meanwhile.
-        """
-        first, last = columns
-        if not self.layout.problem.ranges:
-            with descent.tiles() if descent else contextlib.nullcontext((first, last)) as (first, last):
-                yield first, last, [None] * len(rows)
-            return
-        writer, (spans, intervals) = self.writer, self.layout.problem.ranges
-        own = [self._entry(spans, i) for i in rows]
-        height = writer.lanes * self.tiling.rows
-        top = row_block % self.row_blocks * height
-        with writer.loop(top, top + apply("minimum", self.rows - top, height), int32(1)) as row:
-            span = self._entry(spans, row)
-            repeats = (row > top) & _same(span, self._entry(spans, apply("maximum", row - 1, top)))
-            with writer.loop(span[0], graph.where(repeats, span[0], span[1]), int32(1)) as at:
-                start, stop = self._entry(intervals, at)
-                members = [_same(span, each) for each in own]
-                yield apply("maximum", start, first), apply("minimum", stop, last), members
-
-    def _entry(self, table: Node, at: Node) -> list[Node]:
-        """A (start, stop) of the ranges."""
-        buffer = self.layout.inputs[table]
-        return [load(buffer, self._batch_start(buffer) + long(at) * 2 + end) for end in range(2)]
-
-    def _descent(
-        self, row_block: Node, rows: Sequence[tuple[Node, Bindings]], reached: Sequence[Mapping[Node, Sequence[Place]]]
-    ) -> Descent | None:
-        if not (tree := self.layout.problem.tree):
-            return None
-
-        def matters(boxes: Mapping[Node, Enclosure]) -> Node:
-            tests = []
-            for (i, row), places, lists in zip(rows, reached, self.lists, strict=True):
-                states = {fold: self._read(places[fold]) for fold in self.folds}
-                states |= {fold: each.bound() for fold, each in lists.items()}
-                tests += graph.substitute([pruning.matters(states, boxes, self.columns)], self._bind(i) | row)
-            test = functools.reduce(operator.or_, tests)
-            return Components(self.writer, self.tiling.unroll, [test]).at(test, 0)
-
-        height = self.writer.lanes * self.tiling.rows
-        middle = apply("minimum", row_block % self.row_blocks * height + height // 2, self.rows - 1)
-        buffers = {node: self.layout.inputs[boxes] for node, boxes in tree.boxes.items()}
-        located = {node: (buffer, self._batch_start(buffer)) for node, buffer in buffers.items()}
-        return Descent(self.writer, located, self.columns, self._number(tree.homes, middle), matters)
-
-    def _number(self, table: Node, at: Node) -> Node:
-        buffer = self.layout.inputs[table]
-        return load(buffer, self._batch_start(buffer) + long(at))
-
-    def _row_at(self, place: Node) -> Node:
-        """The row that a lane has. Lanes past the last one repeat it."""
-        place, tree = apply("minimum", place, self.rows - 1), self.layout.problem.tree
-        return self._number(tree.order, place) if tree else place
-
-    def _may_be_quick(self, rows: Sequence[Bindings]) -> Node | None:
-        """Whether to take the shortcuts. Lanes decide together, or they would wait for each other's loops."""
-        allowed = [row[node.args[0]] for node in self.layout.problem.nodes if node.op == "shortcut" for row in rows]
-        return self.writer.let(apply("in_every_lane", functools.reduce(operator.and_, allowed))) if allowed else None
-
     def _visit(
         self,
         rows: Sequence[tuple[Node, Bindings]],
@@ -326,128 +187,12 @@ class _Template:
                 for term in known:
                     self._select(fold, state, term)
 
-    def finish(self) -> None:
-        writer, rows = self.writer, self.tiling.rows
-        row_block, r = writer.block // rows, writer.block % rows
-        self.batch = row_block // self.row_blocks
-        row = self._row(row_block, r)
+    def _terms(self) -> list[Node]:
+        return [arg for fold in (*self.folds, *self.layout.lists) for arg in fold.args]
 
-        def unit(split: Node) -> Node:
-            return long(row_block * self.splits + split) * rows + long(r)
-
-        merged = {fold: self._read(self._merged(fold, unit)) for fold in self.folds}
-        for fold in self.layout.lists:
-            whole = self._list(fold, unit(int32(0)))
-            with writer.count(self.splits) as split:
-                whole.absorb(self._totals(fold, unit(split)), split.eq(0))
-            merged[fold] = whole.state()
-        i, ranges = self._row_at(row), self.layout.problem.ranges
-        has_columns = apply("lt", *self._entry(ranges[0], i)) if ranges else self.columns > 0
-        bindings = self._bind(i=i) | {HAS_COLUMNS: has_columns}
-        for fold, state in merged.items():
-            bindings.update(zip(parts(fold), state, strict=True))
-        position = long(self.batch) * long(self.rows) + long(i if self.layout.problem.tree else row)
-        self._store_results(self.layout.problem, bindings, position, row < self.rows)
-        if careful := self.layout.careful:
-            (doubt,) = self._unrolled(graph.substitute([self.layout.doubt], bindings)[0])
-            with writer.when(doubt := doubt & (row < self.rows)):
-                # Named anew, so that nothing which depends on it is computed before the branch.
-                i = writer.symbol(writer.value(i), i.dtype, bool(i.axes))
-                states = self._folded_again(careful, row_block, i, unit(int32(0)))
-                self._store_results(careful, self._bind(i=i) | states, position, doubt)
-
-    def _folded_again(self, careful: Problem, row_block: Node, i: Node, unit: Node) -> Bindings:
-        """The final states of a row, from one column after another."""
-        writer, tile = self.writer, self.tiling.tile
-        totals, running = ({fold: self._running(fold, unit, role) for fold in careful.folds} for role in CAREFUL_ROLES)
-        for fold, state in totals.items():
-            self._reset(fold, state)
-        with (
-            self._intervals(row_block, [i], (int32(0), self.columns), None) as (first, last, (member,)),
-            writer.loop(first, last, int32(tile)) as start,
-        ):
-            for fold, state in running.items():
-                self._reset(fold, state)
-            with writer.loop(start, start + apply("minimum", last - start, tile), int32(1)) as j:
-                values: list[Node] = []
-                args = iter(graph.substitute([arg for fold in running for arg in fold.args], self._bind(i, j)))
-                for fold, state in running.items():
-                    term = fold.attr.guarded([next(args) for _ in fold.args])
-                    values += self._stepped(fold, state, [fold.attr.masked(term, member) if member else term])
-                self._assign([place for state in running.values() for place in state], values)
-            for fold, state in running.items():
-                self._step(fold, totals[fold], [self._read(state)])
-        return {
-            part: value for fold in totals for part, value in zip(parts(fold), self._read(totals[fold]), strict=True)
-        }
-
-    def _merged(self, fold: Node, unit: Callable[[Node], Node]) -> list[Place]:
-        """The state after folding the totals of every span."""
-        writer = self.writer
-
-        def merge(state: Sequence[Place], first: Node, last: Node) -> None:
-            self._reset(fold, state)
-            with writer.loop(first, last, int32(1)) as split, writer.count(fold.attr.slots) as slot:
-                totals = zip(self._totals(fold, unit(split)), fold.args, strict=True)
-                term = self._read([total.part(slot * arg.dim, arg.dim) for total, arg in totals])
-                if fold.attr.selects:
-                    self._select(fold, state, term)
-                else:
-                    self._step(fold, state, [term])
-
-        state = self._running(fold, unit(int32(0)))
-        if fold.attr.selects or any(isinstance(place, Stored) for place in state):
-            merge(state, int32(0), self.splits)
-            return state
-        # There may be thousands of spans, so they too are summed in groups.
-        self._reset(fold, state)
-        group = self._running(fold, unit(int32(0)))
-        with writer.loop(int32(0), self.splits, int32(_SPANS_IN_A_GROUP)) as first:
-            merge(group, first, apply("minimum", first + _SPANS_IN_A_GROUP, self.splits))
-            self._step(fold, state, [self._read(group)])
-        return state
-
-    def fill_matrix(self) -> None:
-        """The lanes of a block lie along one row."""
-        writer = self.writer
-        line = writer.block // self.row_blocks
-        self.batch = line // self.rows
-        column = writer.block % self.row_blocks * writer.lanes + writer.lane
-        bindings = self._bind(line % self.rows, apply("minimum", column, self.columns - 1))
-        position = long(line) * long(self.columns) + long(column)
-        self._store_results(self.layout.problem, bindings, position, column < self.columns)
-
-    def _store_results(self, problem: Problem, bindings: Bindings, position: Node, exists: Node) -> None:
-        results = problem.results
-        places = [
-            Stored(buffer, result.dim, position * result.dim, long(1), exists)
-            for buffer, result in zip(self.layout.results, results, strict=True)
-        ]
-        self._assign(places, graph.substitute(results, bindings))
-
-    def _row(self, row_block: Node, r: Node) -> Node:
-        return (row_block % self.row_blocks * self.tiling.rows + r) * self.writer.lanes + self.writer.lane
-
-    def _bind(self, i: Node | None = None, j: Node | None = None) -> Bindings:
-        """The indices, and the operands that they locate, for one row, column or pair."""
-        indices = {axis: at for axis, at in (("i", i), ("j", j)) if at is not None}
-        bindings = {graph.index(axis): at for axis, at in indices.items()}
-        lengths = {"i": self.rows, "j": self.columns}
-        for node, buffer in self.layout.inputs.items():
-            if set(node.attr.axes) <= indices.keys():
-                position = long(0)
-                for axis in node.attr.axes:
-                    position = long(indices[axis]) + (0 if position.equals(0) else position * long(lengths[axis]))
-                bindings[node] = array(buffer, node.dim, self._batch_start(buffer) + position * node.dim, long(1))
-        return bindings
-
-    def _batch_start(self, buffer: Buffer) -> Node:
-        start, rest = long(0), self.batch
-        for axis in reversed(range(0 if buffer.inline else self.layout.rank)):
-            length = graph.cast(self.writer.size(f"batch{axis}"), "int32")
-            start = start + long(rest % length) * self.writer.size(f"{buffer.name}_stride{axis}")
-            rest = rest // length
-        return start
+    def _span(self, split: Node) -> tuple[Node, Node]:
+        first = split * self.span
+        return first, apply("minimum", self.columns - first, self.span) + first
 
     def _hoist_row(self, row: Node, unit: Node) -> tuple[Node, Bindings]:
         """Compute what does not depend on j."""
@@ -465,47 +210,78 @@ class _Template:
                 hoisted[node] = graph.cast(copy.read(self.writer), node.dtype)
         return i, hoisted
 
-    def _scratch(self, role: str, node: Node, unit: Node) -> Stored:
-        dtype, lanes = scratch_dtype(node), long(self.writer.lanes)
-        column = unit * self.layout.widths[dtype] + self.layout.first_column[role, node]
-        return Stored(self.layout.scratch[dtype], node.dim, column * lanes, lanes)
+    def _may_be_quick(self, rows: Sequence[Bindings]) -> Node | None:
+        """Whether to take the shortcuts. Lanes decide together, or they would wait for each other's loops."""
+        allowed = [row[node.args[0]] for node in self.layout.problem.nodes if node.op == "shortcut" for row in rows]
+        return self.writer.let(apply("in_every_lane", functools.reduce(operator.and_, allowed))) if allowed else None
 
-    def _totals(self, fold: Node, unit: Node) -> list[Stored]:
-        return [self._scratch("total", part, unit) for part in parts(fold)]
+    def _descent(
+        self, row_block: Node, rows: Sequence[tuple[Node, Bindings]], reached: Sequence[Mapping[Node, Sequence[Place]]]
+    ) -> Descent | None:
+        if not (tree := self.layout.problem.tree):
+            return None
 
-    def _list(self, fold: Node, unit: Node) -> QueuedList:
-        return QueuedList(self.writer, self.layout, fold, self._totals(fold, unit))
+        def matters(boxes: Mapping[Node, Enclosure]) -> Node:
+            tests = []
+            for (i, row), places, lists in zip(rows, reached, self.lists, strict=True):
+                states = {fold: self._read(places[fold]) for fold in self.folds}
+                states |= {fold: each.bound() for fold, each in lists.items()}
+                tests += graph.substitute([pruning.matters(states, boxes, self.columns)], self._bind(i) | row)
+            test = functools.reduce(operator.or_, tests)
+            return Components(self.writer, self.tiling.unroll, [test]).at(test, 0)
 
-    def _running(self, fold: Node, unit: Node, role: str = "running") -> list[Place]:
-        return [
-            Registers([self.writer.local(part.dtype) for _ in range(part.dim)])
-            if part.dim <= self.tiling.unroll
-            else self._scratch(role, part, unit)
-            for part in parts(fold)
-        ]
+        height = self.writer.lanes * self.tiling.rows
+        middle = apply("minimum", row_block % self.row_blocks * height + height // 2, self.rows - 1)
+        buffers = {node: self.layout.inputs[boxes] for node, boxes in tree.boxes.items()}
+        located = {node: (buffer, self._batch_start(buffer)) for node, buffer in buffers.items()}
+        return Descent(self.writer, located, self.columns, self._number(tree.homes, middle), matters)
 
-    def _read(self, state: Sequence[Place]) -> list[Node]:
-        return [place.read(self.writer) for place in state]
+    def _tensor_cores(self, row_block: Node, split: Node, unit: Node) -> TensorCores | None:
+        """They take over the wide sums, which so leave `self.folds`. A lane then has one row."""
+        problem = self.layout.problem
+        if not problem.packed:
+            return None
+        totals = {fold: self._totals(fold, unit)[0] for fold in wide.sums(problem)}
+        self.folds = [fold for fold in self.folds if fold not in totals]
+        for fold, total in totals.items():
+            self._reset(fold, [total])
+        packs = {node.attr.position: (each, self._batch_start(each)) for node, each in self.layout.inputs.items()}
+        row = apply("minimum", self._row(row_block, int32(0)) // PACK * PACK, self.rows - 1)
+        return TensorCores(self.writer, problem, packs, row, split * self.span, totals, self.tiling.unroll)
 
-    def _assign(self, places: Sequence[Place], values: Sequence[Node]) -> None:
-        assign(self.writer, self.tiling.unroll, places, values)
-
-    def _reset(self, fold: Node, state: Sequence[Place]) -> None:
-        initial = zip(fold.attr.initial(fold.args), parts(fold), strict=True)
-        self._assign(state, [graph.broadcast(value, part.dim) for value, part in initial])
-
-    def _stepped(self, fold: Node, state: Sequence[Place], terms: Sequence[Term]) -> Sequence[Node]:
-        stepped: Sequence[Node] = fold.attr.step(self._read(state), terms)
-        return contract(stepped) if self.numerics.fp_contract else stepped
-
-    def _step(self, fold: Node, state: Sequence[Place], terms: Sequence[Term]) -> None:
-        self._assign(state, self._stepped(fold, state, terms))
-
-    def _may_change(self, fold: Node, state: Sequence[Place], terms: Sequence[Term]) -> Node:
-        held = self._read(state)
-        test = functools.reduce(operator.or_, (fold.attr.may_change(held, term) for term in terms))
-        return Components(self.writer, self.tiling.unroll, [test]).at(test, 0)
-
-    def _select(self, fold: Node, state: Sequence[Place], term: Term) -> None:
-        with self.writer.when(self._may_change(fold, state, [term])):
-            self._step(fold, state, [term])
+    @contextlib.contextmanager
+    def _packs(
+        self,
+        cores: TensorCores,
+        rows: Sequence[tuple[Node, Bindings]],
+        running: Mapping[Node, Sequence[Place]],
+        stage: Stage,
+        start: Node,
+        count: Node,
+    ) -> Iterator[tuple[Node, Node]]:
+        """Loop over a tile's packs, and give the columns of each that were not folded in the fragments' `rows`."""
+        writer = self.writer
+        states = [{fold: self._running(fold, long(0)) for fold in self.folds} for _ in rows]
+        for state, fold in itertools.product(states, self.folds):
+            self._reset(fold, state[fold])
+        with cores.packs(start, count, self.columns) as (first, last, in_fragments):
+            # It is computed in any case, and kept only if it is right, so that no branch parts it from the products.
+            last_column = self.columns - 1
+            columns = [(apply("minimum", start + at, last_column), stage.read(at)) for at in cores.fragment_columns()]
+            for r, (row, state) in enumerate(zip(rows, states, strict=True)):
+                places = [place for fold in self.folds for place in state[fold]]
+                before, given = self._read(places), [cores.in_fragment(r, u) for u in range(len(columns))]
+                self._visit([row], [state], [None], columns, False, given)
+                kept = [graph.where(in_fragments, *pair) for pair in zip(self._read(places), before, strict=True)]
+                self._assign(places, kept)
+            with writer.when(~in_fragments):
+                cores.share()
+                yield first, last
+        for fold, quarter in itertools.product(self.folds if rows else (), range(4)):
+            term = [
+                graph.cat(
+                    [cores.of_own_row(quarter, by_row) for by_row in zip(*map(self._unrolled, part), strict=True)]
+                )
+                for part in zip(*(self._read(state[fold]) for state in states), strict=True)
+            ]
+            self._step(fold, running[fold], [term])

@@ -19,14 +19,7 @@ from kernfold.compat.pykeops._generic import (
     generic_logsumexp,
     generic_sum,
 )
-from kernfold.compat.pykeops._installation import (
-    check_health,
-    clean_pykeops,
-    set_build_folder,
-    set_verbose,
-    test_numpy_bindings,
-    test_torch_bindings,
-)
+from kernfold.compat.pykeops._installation import check_health, test_numpy_bindings, test_torch_bindings
 from kernfold.compat.pykeops._lazy import ComplexLazyTensor, LazyTensor, Pm, Var, Vi, Vj
 from kernfold.compat.pykeops.config import get_build_folder
 
@@ -48,6 +41,13 @@ __all__ = [
     "utils",
 ]
 __version__, verbose, default_device_id = "2.3", False, 0
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    """kernfold prints nothing unasked, and looks after its own cache."""
+
+
+set_verbose = set_build_folder = clean_pykeops = _do_nothing
 
 
 def _package(name: str, **members: Any) -> ModuleType:

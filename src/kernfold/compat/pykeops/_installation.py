@@ -1,10 +1,9 @@
-"""What PyKeOps's root offers to check and to configure its installation."""
+"""What PyKeOps's root offers to check its installation."""
 
 from __future__ import annotations
 
 import pprint
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -13,18 +12,11 @@ from kernfold._core.runtime.arrays import Array
 from kernfold.compat.pykeops._generic import Genred
 
 
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
-    """kernfold prints nothing unasked, and looks after its own cache."""
-
-
-set_verbose = set_build_folder = clean_pykeops = _do_nothing
-
-
 def _check_bindings(name: str, convert: Callable[[Array], Array]) -> None:
     x, y = np.arange(15, dtype="float32").reshape(5, 3), np.arange(12, dtype="float32").reshape(4, 3) / 2
     found = Genred("SqDist(x, y)", ["x = Vi(3)", "y = Vj(3)"], axis=1)(convert(x), convert(y))
     if not np.allclose(found[:, 0].tolist(), expected := ((x[:, None] - y) ** 2).sum((1, 2))):
-        raise kf.KernfoldError(f"A sum of {name} arrays gave {found}. Expected {expected}. Run `kernfold check`.")
+        raise kf.KernfoldError(f"A {name} sum gave {found}. Expected {expected}. Run `kernfold diagnostics --check`.")
     print(f"pyKeOps with {name} bindings is working!")
 
 

@@ -1,38 +1,28 @@
-"""Any device that JAX has: two loops over tiles, in `jax.numpy`."""
+"""A tiled map-reduce in `jax.numpy`: a loop over bands of rows, around a loop over tiles of columns.
+
+state[band] = merge(state[band], reduce over j in tile of F(i, j))
+"""
 
 from __future__ import annotations
 
-import importlib.util
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from kernfold._core.dispatch.backend import Config
+import jax
+import jax.numpy as jnp
+from jax import lax
+
 from kernfold._core.ir import graph
 from kernfold._core.runtime.arrays import Array, Arrays
 from kernfold._core.sizes import Sizes, ceil_div
-from kernfold._pairwise.backends.base import FormulaBackend, Job, Kernel
+from kernfold._pairwise.backends.arrays import arrange, evaluate, finish, indices
+from kernfold._pairwise.backends.base import Job, Kernel
 from kernfold._pairwise.problems.numerics import with_accumulators
-
-
-class Xla(FormulaBackend):
-    choices = {"elements": range(1, 2**30 + 1)}
-
-    def why_unavailable(self) -> str | None:
-        return None if importlib.util.find_spec("jax") else "JAX is not installed. Install it with pip."
-
-    def configure(self, job: Job) -> Config:
-        # The numbers in a tile's widest array: a CPU wants it in its cache, an accelerator wants few steps.
-        return {"elements": 1 << (18 if job.target.platform == "cpu" else 25)}
-
-    def build(self, job: Job, config: Config) -> Kernel:
-        return XlaKernel(job, config["elements"])
 
 
 class XlaKernel(Kernel):
     def __init__(self, job: Job, elements: int) -> None:
-        import jax
-
         self._problem, self._elements = with_accumulators(job.problem.without_hints, job.numerics), elements
         self._jitted = jax.jit(self._compute)
 
@@ -44,11 +34,6 @@ class XlaKernel(Kernel):
         return arrays.call_jax(self._jitted, operands, self._problem.blanks(sizes))
 
     def _compute(self, *operands: Array) -> Sequence[Array]:
-        import jax.numpy as jnp
-        from jax import lax
-
-        from kernfold._pairwise.backends.arrays import finish
-
         sizes = self._problem.sizes([operand.shape for operand in operands])
         if self._problem.has_batched_ranges(operands):
             indices = jnp.indices(sizes.batch, "int32").reshape(len(sizes.batch), -1)
@@ -69,12 +54,6 @@ class XlaKernel(Kernel):
         return ceil_div(sizes.rows, ceil_div(sizes.rows, rows)), columns
 
     def _states(self, operands: Sequence[Array], sizes: Sizes) -> Any:
-        import jax
-        import jax.numpy as jnp
-        from jax import lax
-
-        from kernfold._pairwise.backends.arrays import arrange, evaluate, indices
-
         problem, rank, (height, width) = self._problem, len(sizes.batch), self._tile(sizes)
         folds = problem.folds
         arranged = {problem.operands[at]: arrange(problem.operands[at], operands[at], rank) for at in problem.used}
@@ -148,9 +127,6 @@ class XlaKernel(Kernel):
 
 
 def _repeat(count: int, body: Any, state: Any) -> Any:
-    import jax.numpy as jnp
-    from jax import lax
-
     if count <= 1:
         return body(jnp.int32(0), state) if count else state
     return lax.fori_loop(jnp.int32(0), jnp.int32(count), body, state)
