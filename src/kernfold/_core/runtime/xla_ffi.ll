@@ -124,7 +124,8 @@ describe:
   %metadata.at = getelementptr %Extension, ptr %extension, i64 0, i32 3
   %metadata = load ptr, ptr %metadata.at
   %version.at = getelementptr %Metadata, ptr %metadata, i64 0, i32 1
-  store { i64, ptr, i32, i32, i32 } { i64 24, ptr null, i32 0, i32 1, i32 0 }, ptr %version.at
+  ; The trait 1 lets XLA capture these launches in a CUDA graph.
+  store { i64, ptr, i32, i32, i32 } { i64 24, ptr null, i32 0, i32 1, i32 1 }, ptr %version.at
   ret ptr null
 read_plan:
   %attributes.at = getelementptr %Frame, ptr %frame, i64 0, i32 7, i32 5
