@@ -81,7 +81,7 @@ def test_tensor_core_kernels_compile(architecture, compiled_for, monkeypatch):
     need("cuda.bindings")
     monkeypatch.setattr(cuda, "gpu", lambda ordinal: Hardware("absent", architecture, 1, 1024, 2**30, 48 << 10, 1))
     monkeypatch.setattr(cuda, "most_shared_bytes", lambda ordinal: 99 << 10)
-    job = jobs("gaussian", width=20)[1]._replace(least_width=12)
+    job = jobs("gaussian", width=20)[1]._replace(min_width=12)
     source = Cuda().build(job, Cuda().configure(job)).source
     assert "> weighted0(" in source
     assert cuda.compile_source(source, compiled_for).startswith(b"\x7fELF")

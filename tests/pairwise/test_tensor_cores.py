@@ -36,7 +36,7 @@ class HostProgram(Program):
 @pytest.fixture(params=["emulated", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("torch", "jax"))])
 def cores(request, monkeypatch, tmp_path_factory):
     """The cuda backend, taking tensor cores even for few points."""
-    monkeypatch.setattr(wide, "least_width", lambda problem, sizes: wide.LEAST_WIDTH)
+    monkeypatch.setattr(wide, "min_width", lambda problem, sizes: wide.MIN_WIDTH)
     setup = Setup("jax" if request.param == "jax" else "torch", "cuda")
     need(setup.framework)
     if request.param == "emulated":

@@ -17,7 +17,7 @@ from kernfold._pairwise.backends.base import FormulaBackend
 from kernfold._pairwise.dispatch import choice
 from kernfold._registry import catalogue
 
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _new_name(what: str, name: Any) -> str:
@@ -74,13 +74,13 @@ class KernelRegistry:
             )
         return _tied(operation, backend)
 
-    def register(self, name: str, backend: str, platform: str | None = None) -> Callable[[Kernel], Kernel]:
+    def register(self, name: str, backend: str, platform: str | None = None) -> Callable[[_Function], _Function]:
         """A decorator that adds one kernel, for a known operation or a new one. No platform means every one."""
         operation = catalogue.ALIASES.get(_new_name("operation", name), name)
         backend_name, chosen = _sorted_out(backend, platform)
         key = operation, _new_name("backend", backend_name)
 
-        def add(kernel: Kernel) -> Kernel:
+        def add(kernel: _Function) -> _Function:
             if not callable(kernel):
                 raise ValidationError(f"The kernel is {kernel!r}. Expected a function.")
             plugins.KERNELS.setdefault(key, {})[chosen] = kernel

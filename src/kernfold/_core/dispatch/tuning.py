@@ -23,7 +23,7 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.options import Options
 from kernfold._core.runtime import devices
 from kernfold._core.runtime.arrays import Array, numpy_dtype
-from kernfold._core.runtime.native import Blank
+from kernfold._core.runtime.native import ShapeDtype
 
 # Builds a configuration, and gives a function that runs it and waits for its results.
 Trial = Callable[[Config], Callable[[], Sequence[Array]]]
@@ -136,12 +136,12 @@ def _progress(title: str, seconds: float) -> Iterator[Callable[[float], None]]:
         yield lambda spent: bar.update(task, completed=spent)
 
 
-def samples(blanks: Sequence[Blank]) -> list[Array]:
+def samples(types: Sequence[ShapeDtype]) -> list[Array]:
     """Data to time with, since a call that is being traced has none. Floats are from 0 to 1, and the rest 0."""
     rng = np.random.default_rng(0)
     return [
         (rng.random(shape, "float32") if "float" in dtype else np.zeros(shape)).astype(numpy_dtype(dtype))
-        for shape, dtype in blanks
+        for shape, dtype in types
     ]
 
 

@@ -15,7 +15,7 @@ from kernfold._core.ir.graph import Node, Operand
 from kernfold._core.ir.primitives import PRIMITIVES, Only, Partial
 
 # How a derivative is multiplied by a factor of a partial one.
-Product = Callable[[Node, Operand], Node]
+Multiply = Callable[[Node, Operand], Node]
 
 
 def total(nodes: Iterable[Node]) -> Node:
@@ -65,7 +65,7 @@ class _Flow(NamedTuple):
         live = self.live if self.live is None or self.live.dim == 1 else graph.take(self.live, start, dim)
         return _Flow(graph.take(self.value, start, dim), live)
 
-    def through(self, partial: Partial, product: Product, backward: bool = False) -> _Flow:
+    def through(self, partial: Partial, product: Multiply, backward: bool = False) -> _Flow:
         assert partial is not None
         live = self.live
         if isinstance(partial, Only):
@@ -95,7 +95,7 @@ def _joined(flows: Sequence[_Flow]) -> _Flow:
     return _Flow(total(flow.masked() for flow in flows), anywhere)
 
 
-def forward(roots: Sequence[Node], seeds: Mapping[Node, Node], product: Product = graph.times) -> list[Node | None]:
+def forward(roots: Sequence[Node], seeds: Mapping[Node, Node], product: Multiply = graph.times) -> list[Node | None]:
     """The tangent of each root, given those that start at some nodes. None stands for zero."""
     tangents = dict(seeds)
     for node in graph.walk(roots, lambda node: not node.is_float):
@@ -120,7 +120,7 @@ def reverse(
     seeds: Sequence[tuple[Node, Node]],
     leaves: Iterable[Node],
     stop: Callable[[Node], bool] = lambda node: False,
-    product: Product = operator.mul,
+    product: Multiply = operator.mul,
 ) -> dict[Node, Node]:
     """The cotangent of each leaf that is reached, given (root, cotangent) pairs.
 
@@ -172,7 +172,7 @@ def _assembled(node: Node, pieces: Sequence[tuple[int, _Flow]]) -> _Flow:
     return _Flow(value, graph.cat([graph.broadcast(each.live or everywhere, each.value.dim) for each in segments]))
 
 
-def _onward(node: Node, flow: _Flow, active: set[Node], product: Product) -> list[tuple[Node, _Flow]]:
+def _onward(node: Node, flow: _Flow, active: set[Node], product: Multiply) -> list[tuple[Node, _Flow]]:
     if node.op == "slice":
         return [(node.args[0], flow)]
     if node.op == "cat":

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernfold._core.runtime.native import Blank, Launch, Program
+from kernfold._core.runtime.native import Launch, Program, ShapeDtype
 
 Array = Any
 Names = tuple[Any, ...]  # of mesh axes
@@ -69,11 +69,11 @@ class Arrays:
     def to_numpy(self, array: Array) -> Array:
         return array
 
-    def empty(self, blank: Blank, like: Array) -> Array:
-        return np.empty(*blank)
+    def empty(self, shape_dtype: ShapeDtype, like: Array) -> Array:
+        return np.empty(*shape_dtype)
 
-    def zeros(self, blank: Blank, like: Array) -> Array:
-        return self.adopt(np.zeros(*blank), like)
+    def zeros(self, shape_dtype: ShapeDtype, like: Array) -> Array:
+        return self.adopt(np.zeros(*shape_dtype), like)
 
     def contiguous(self, array: Array) -> Array:
         return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
@@ -84,12 +84,14 @@ class Arrays:
     def stream(self, ordinal: int) -> int:
         return 0
 
-    def call_numpy(self, function: Function, operands: Sequence[Array], results: Sequence[Blank]) -> Sequence[Array]:
+    def call_numpy(
+        self, function: Function, operands: Sequence[Array], results: Sequence[ShapeDtype]
+    ) -> Sequence[Array]:
         """Run a function of NumPy arrays. The first operand is always of this kind, and the others may be NumPy's."""
         arrays = (array if isinstance(array, np.ndarray) else self.to_numpy(array) for array in operands)
         return [self.adopt(result, operands[0]) for result in function(*arrays)]
 
-    def call_jax(self, function: Function, operands: Sequence[Array], results: Sequence[Blank]) -> Sequence[Array]:
+    def call_jax(self, function: Function, operands: Sequence[Array], results: Sequence[ShapeDtype]) -> Sequence[Array]:
         """Run a jitted function."""
         import jax
 
@@ -109,7 +111,7 @@ class Arrays:
         ]
         if program.platform != target.platform:
             return self._call_on_copies(program, launch, inputs, like, target.ordinal, count)
-        outputs = [self.empty(blank, like) for blank in launch.outputs]
+        outputs = [self.empty(shape_dtype, like) for shape_dtype in launch.outputs]
         arguments = [each if inline else self.pointer(each) for each, inline in zip(inputs, launch.inline, strict=True)]
         words = pack([*arguments, *map(self.pointer, outputs)], launch)
         program.launch(launch, words, target.ordinal, 0 if target.platform == "cpu" else self.stream(target.ordinal))
@@ -120,17 +122,17 @@ class Arrays:
     ) -> Sequence[Array]:
         sizes = [array.nbytes for array in inputs]
         sizes += [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in launch.outputs]
-        results = [self.empty(blank, like) for blank in launch.outputs[:count]]
-        with program.visit(ordinal) as visit:
-            arguments: list[Any] = visit.allocate(sizes)
+        results = [self.empty(shape_dtype, like) for shape_dtype in launch.outputs[:count]]
+        with program.staging(ordinal) as staging:
+            arguments: list[Any] = staging.allocate(sizes)
             for at, (array, inline) in enumerate(zip(inputs, launch.inline, strict=True)):
                 if inline:
                     arguments[at] = array
                 else:
-                    visit.upload(arguments[at], self.pointer(array), array.nbytes)
+                    staging.upload(arguments[at], self.pointer(array), array.nbytes)
             program.launch(launch, pack(arguments, launch), ordinal, 0)
             for result, pointer in zip(results, arguments[len(inputs) :], strict=False):
-                visit.download(self.pointer(result), pointer, result.nbytes)
+                staging.download(self.pointer(result), pointer, result.nbytes)
         return results
 
 
@@ -186,9 +188,9 @@ class CupyArrays(Arrays):
     def to_numpy(self, array: Array) -> Array:
         return array.get()
 
-    def empty(self, blank: Blank, like: Array) -> Array:
+    def empty(self, shape_dtype: ShapeDtype, like: Array) -> Array:
         with like.device:
-            return self.namespace.empty(*blank)
+            return self.namespace.empty(*shape_dtype)
 
     def contiguous(self, array: Array) -> Array:
         return array if array.flags.c_contiguous else array.copy()

@@ -181,16 +181,16 @@ class CudaProgram(Program):
                 grid = count, 1, 1, threads, 1, 1
                 _call(driver.cuLaunchKernel, function, *grid, self.shared_bytes, stream, 0, address)
 
-    def visit(self, ordinal: int) -> Visit:
-        return Visit(ordinal)
+    def staging(self, ordinal: int) -> Staging:
+        return Staging(ordinal)
 
 
 # A library is never unloaded, since a captured graph or a compiled program may still launch it.
 load = functools.cache(CudaProgram)
 
 
-class Visit(native.Visit):
-    def __enter__(self) -> Visit:
+class Staging(native.Staging):
+    def __enter__(self) -> Staging:
         self._driver = self._stack.enter_context(_on_device(self._ordinal))
         return self
 

@@ -19,7 +19,7 @@ from typing import Any, Self
 
 from kernfold._core.errors import BackendUnavailableError, KernfoldError, UnsupportedError
 from kernfold._core.runtime import cache
-from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, Visit, in_one_piece, loaded_library
+from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, Staging, in_one_piece, loaded_library
 
 INSTALL = (
     "Install ROCm 6 or later, or its runtime alone: conda install -c conda-forge hip-runtime-amd. "
@@ -28,7 +28,7 @@ INSTALL = (
 # Fused multiply-adds are placed by us: see `contract`.
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off")
 _OUT_OF_MEMORY = 2
-_MOST_THREADS = 2**32 - 1
+_MAX_THREADS = 2**32 - 1
 # What is read from hipDeviceProp_tR0600, which has 1472 bytes: its offset and its format.
 _PROPERTIES = {
     "name": (0, "256s"),
@@ -165,9 +165,9 @@ class HipProgram(Program):
         super().__init__(self._code, tuple(entries))
 
     def launch(self, launch: Launch, words: bytes, device: int, stream: int) -> None:
-        if (threads := max(launch.blocks) * launch.lanes) > _MOST_THREADS:
+        if (threads := max(launch.blocks) * launch.lanes) > _MAX_THREADS:
             raise UnsupportedError(
-                f"This call needs {threads} threads, and one launch has at most {_MOST_THREADS}. Split the batch."
+                f"This call needs {threads} threads, and one launch has at most {_MAX_THREADS}. Split the batch."
             )
         packed, size = ctypes.create_string_buffer(words), c_size_t(len(words))
         # The `extra` list: 1 announces the packed arguments, 2 their size, and 3 ends it.
@@ -177,11 +177,11 @@ class HipProgram(Program):
                 grid = blocks, 1, 1, launch.lanes, 1, 1
                 _call("hipModuleLaunchKernel", c_void_p(entry), *grid, 0, c_void_p(stream), None, extra)
 
-    def visit(self, ordinal: int) -> Visit:
-        return _Visit(ordinal)
+    def staging(self, ordinal: int) -> Staging:
+        return _Staging(ordinal)
 
 
-class _Visit(Visit):
+class _Staging(Staging):
     def __enter__(self) -> Self:
         self._stack.enter_context(_on_device(self._ordinal))
         return self

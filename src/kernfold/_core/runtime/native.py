@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 # The shape and dtype of an array that does not exist yet.
-Blank = tuple[tuple[int, ...], str]
+ShapeDtype = tuple[tuple[int, ...], str]
 
 
 class Hardware(NamedTuple):
@@ -36,11 +36,11 @@ class Launch(NamedTuple):
     lanes: int
     sizes: tuple[int, ...]
     inline: tuple[bool, ...]  # for each input, whether it travels by value
-    outputs: tuple[Blank, ...]  # the results, then the scratch buffers
+    outputs: tuple[ShapeDtype, ...]  # the results, then the scratch buffers
     work: tuple[int, ...]  # for each stage, roughly the scalar operations in one block
 
 
-class Visit(abc.ABC):
+class Staging(abc.ABC):
     """Device memory for host arrays, which lasts until the `with` block ends."""
 
     def __init__(self, ordinal: int) -> None:
@@ -85,7 +85,7 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def launch(self, launch: Launch, words: bytes, device: int, stream: int) -> None: ...
 
-    def visit(self, ordinal: int) -> Visit:
+    def staging(self, ordinal: int) -> Staging:
         """Only programs that do not run on the host's own memory have it."""
         raise NotImplementedError
 

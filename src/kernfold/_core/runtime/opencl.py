@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kernfold._core.errors import BackendUnavailableError, KernfoldError
-from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, Visit
+from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, Staging
 
 INSTALL = 'Install the opencl extra: pip install ".[opencl]" in a clone of kernfold.'
 # A kernel object holds its arguments, so setting them and launching it must not be interleaved.
@@ -142,8 +142,8 @@ class OpenclProgram(Program):
                     grid = (blocks * launch.lanes,), (launch.lanes,)
                     before = [cl.enqueue_nd_range_kernel(queue, kernel, *grid, wait_for=before)]
 
-    def visit(self, ordinal: int) -> Visit:
-        return _Visit(ordinal)
+    def staging(self, ordinal: int) -> Staging:
+        return _Staging(ordinal)
 
 
 def new_buffer(queue: Any, size: int) -> Any:
@@ -153,7 +153,7 @@ def new_buffer(queue: Any, size: int) -> Any:
         return cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, max(size, 1))
 
 
-class _Visit(Visit):
+class _Staging(Staging):
     def allocate(self, sizes: Sequence[int]) -> list[int]:
         with calling():
             self._queue = own_queue(self._ordinal)

@@ -13,7 +13,7 @@ import numpy as np
 from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.runtime import opencl
 from kernfold._core.runtime.arrays import Array, Arrays, Target, pack
-from kernfold._core.runtime.native import Blank, Launch, Program
+from kernfold._core.runtime.native import Launch, Program, ShapeDtype
 
 _TYPES = {"bool": "uchar", "float16": "half", "float32": "float", "float64": "double"} | {
     f"{sign}int{bits}": sign + name
@@ -100,8 +100,8 @@ class OpenclArrays(Arrays):
         with opencl.calling():
             return self.contiguous(array).get(_queue(array))
 
-    def empty(self, blank: Blank, like: Array) -> Array:
-        (shape, dtype), queue = blank, _queue(like)
+    def empty(self, shape_dtype: ShapeDtype, like: Array) -> Array:
+        (shape, dtype), queue = shape_dtype, _queue(like)
         data = opencl.new_buffer(queue, math.prod(shape) * np.dtype(dtype).itemsize)
         return importlib.import_module("pyopencl.array").Array(queue, shape, dtype, data=data)
 
@@ -124,21 +124,23 @@ class OpenclArrays(Arrays):
 
     def _converted(self, array: Array, dtype: str) -> Array:
         """A contiguous copy."""
-        source, blank = self.dtype(array), (array.shape, dtype)
+        source, shape_dtype = self.dtype(array), (array.shape, dtype)
         if source not in _TYPES or dtype not in _TYPES or not array.dtype.isnative:
             raise UnsupportedError(f"OpenCL cannot convert {array.dtype} to {dtype}. Pass arrays of float32.")
         hardware = opencl.hardware(self.target(array).ordinal)
         if "float64" in (source, dtype) and not hardware.has_float64:
             raise UnsupportedError(f"{hardware.name} has no float64. Pass arrays of float32.")
         if not array.size:
-            return self.empty(blank, array)
+            return self.empty(shape_dtype, array)
         axes = (number for axis in zip(array.shape, array.strides, strict=True) for number in axis)
         lanes = min(_LANES, hardware.max_threads)
-        launch = Launch((-(-array.size // lanes),), lanes, (array.size, array.offset, *axes), (False,), (blank,), ())
+        launch = Launch(
+            (-(-array.size // lanes),), lanes, (array.size, array.offset, *axes), (False,), (shape_dtype,), ()
+        )
         return self._run(_converter(source, dtype, array.ndim), launch, [array], array)[0]
 
     def _run(self, program: Program, launch: Launch, inputs: Sequence[Array], like: Array) -> list[Array]:
-        queue, outputs = _queue(like), [self.empty(blank, like) for blank in launch.outputs]
+        queue, outputs = _queue(like), [self.empty(shape_dtype, like) for shape_dtype in launch.outputs]
         words = pack([self.pointer(array) for array in (*inputs, *outputs)], launch)
         with opencl.calling() as cl:
             if awaited := [event for array in inputs for event in array.events]:

@@ -17,7 +17,7 @@ from typing import Any
 
 from kernfold._core.errors import BackendUnavailableError, KernfoldError
 from kernfold._core.runtime import cache
-from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, Visit, loaded_library
+from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, Staging, loaded_library
 
 INSTALL = 'Install the sycl extra: pip install ".[sycl]" in a clone of kernfold.'
 # Intel's compiler reorders arithmetic by default. Fused multiply-adds are placed by us: see `contract`.
@@ -137,11 +137,11 @@ class SyclProgram(Program):
             grid = c_size_t(blocks), c_size_t(launch.lanes)
             _call("launch", device, c_void_p(entry), *grid, words, count - len(launch.sizes), count)
 
-    def visit(self, ordinal: int) -> Visit:
-        return _Visit(ordinal)
+    def staging(self, ordinal: int) -> Staging:
+        return _Staging(ordinal)
 
 
-class _Visit(Visit):
+class _Staging(Staging):
     def allocate(self, sizes: Sequence[int]) -> list[int]:
         memory, queue = importlib.import_module("dpctl.memory"), _queue(self._ordinal)
         try:

@@ -22,7 +22,7 @@ _PRODUCTS = ("mul", "div")
 # XLA fuses a short chain of additions into its neighbours, but not a reduction.
 _UNROLL = 16
 # XLA takes very long to compile a deep fusion.
-_DEEPEST_FUSION = 48
+_MAX_FUSION_DEPTH = 48
 
 # For each fold, the parts of its state, shaped (dim, *batch, rows, slots).
 States = Sequence[Sequence[jax.Array]]
@@ -58,7 +58,7 @@ def evaluate(roots: Sequence[Node], leaves: Mapping[Node, jax.Array], rank: int)
                 # Each fusion would place its own multiply-adds, but none reaches through a selection.
                 values[node] = jnp.where(jnp.isnan(values[node]), jnp.nan, values[node])
             depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
-            if depths[node] > _DEEPEST_FUSION:
+            if depths[node] > _MAX_FUSION_DEPTH:
                 values[node], depths[node] = lax.optimization_barrier(values[node]), 0
     return [values[root] for root in roots]
 
@@ -106,7 +106,7 @@ def finish(problem: Problem, states: States, operands: Sequence[jax.Array], size
     results = (jnp.moveaxis(value, 0, -1) for value in evaluate(problem.results, leaves, rank))
     return [
         jnp.broadcast_to(result if problem.matrix else result[..., 0, :], shape)
-        for result, (shape, _) in zip(results, problem.blanks(sizes), strict=True)
+        for result, (shape, _) in zip(results, problem.result_types(sizes), strict=True)
     ]
 
 

@@ -29,14 +29,14 @@ class Job(NamedTuple):
     numerics: Numerics
     target: Target
     # From which width on vectors are worth packing for tensor cores. None if the call is too small.
-    least_width: int | None = None
+    min_width: int | None = None
     # For `configure` alone: the rows in 32s, if they are so few that idle lanes would slow a long call.
     row_warps: int | None = None
     # If the problem has been planned for tensor cores, the one that was asked for.
     written: Problem | None = None
 
 
-class Kernel(abc.ABC):
+class FormulaKernel(abc.ABC):
     @property
     @abc.abstractmethod
     def source(self) -> str:
@@ -52,12 +52,12 @@ class FormulaBackend(Implementation[Job]):
         """The device that runs the job, if the backend chooses it. Otherwise it is the one that holds the arrays."""
         return None
 
-    def least_pruned_pairs(self, target: Target) -> float:
+    def min_pruned_pairs(self, target: Target) -> float:
         """From how many pairs on it costs under 3% to look whether pruning pays. Infinite where it is not measured."""
         return math.inf
 
     @abc.abstractmethod
-    def build(self, job: Job, config: Config) -> Kernel: ...
+    def build(self, job: Job, config: Config) -> FormulaKernel: ...
 
 
 TILING_CHOICES: Mapping[str, Sequence[int]] = {
@@ -77,11 +77,11 @@ def lowered(problem: Problem, numerics: Numerics) -> Problem:
 def _forms(problem: Problem, written: Problem | None, numerics: Numerics, shortcuts: bool) -> Lowered:
     written = with_accumulators((written or problem).without_hints, numerics)
     # With fast_math, a hint and the pass before it may round a value differently.
-    problem = problem if problem.tree and not numerics.fast_math else problem.without_hints
+    problem = problem if problem.bvh and not numerics.fast_math else problem.without_hints
     return with_fast_arithmetic(with_accumulators(problem, numerics), written, numerics, shortcuts)
 
 
-class GeneratedKernel(Kernel):
+class GeneratedKernel(FormulaKernel):
     """The template, in some language. Subclasses print it, load it and choose the grid."""
 
     # Whether the lanes of a block are always a multiple of `WARP`.
@@ -94,7 +94,7 @@ class GeneratedKernel(Kernel):
         tiling = Tiling(**{name: config[name] for name in Tiling._fields if name in config})
         self.layout = Layout(forms, tiling, job.rank, inline_numbers, self.whole_warps)
         # The warps of a pruned kernel go their own ways, so they cannot wait for each other at a shared tile.
-        self.stages = kernel.stages(self.layout, job.numerics, 0 if problem.tree else shared_bytes)
+        self.stages = kernel.stages(self.layout, job.numerics, 0 if problem.bvh else shared_bytes)
         self.large = graph.size(problem.results, tiling.unroll) > LARGE
         self._positions = [node.attr.position for node in self.layout.inputs]
         self._launch = functools.lru_cache(maxsize=32)(self._plan)

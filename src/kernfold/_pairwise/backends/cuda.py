@@ -10,8 +10,8 @@ from kernfold._core.runtime import cuda
 from kernfold._core.runtime.arrays import Target
 from kernfold._core.runtime.native import Hardware, Program
 from kernfold._pairwise.backends import tiled_matmul, wide_kernel
-from kernfold._pairwise.backends.base import NOT_EXPORTED, Job, Kernel
-from kernfold._pairwise.backends.gpu import CUDA_LIKE, SHARED_BYTES, GpuImplementation, GpuKernel
+from kernfold._pairwise.backends.base import NOT_EXPORTED, FormulaKernel, Job
+from kernfold._pairwise.backends.gpu import CUDA_LIKE, SHARED_BYTES, GpuBackend, GpuKernel
 from kernfold._pairwise.problems import wide
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.template import tensor_cores
@@ -76,7 +76,7 @@ class _OnTensorCores(CudaKernel):
         return _load(source, names, architecture, 4 * tensor_cores.shared_words(self.job.problem)[-1])
 
 
-class Cuda(GpuImplementation):
+class Cuda(GpuBackend):
     votes = True
 
     def why_unavailable(self) -> str | None:
@@ -96,7 +96,7 @@ class Cuda(GpuImplementation):
     def has_run_here(self, job: Job) -> bool:
         return cuda.gpu(job.target.ordinal).architecture == "sm_90"
 
-    def least_pruned_pairs(self, target: Target) -> float:
+    def min_pruned_pairs(self, target: Target) -> float:
         # Arrays are sorted where they are, and the host is slow at that.
         return 2**37 if target.platform == "cuda" else 2**41
 
@@ -105,7 +105,7 @@ class Cuda(GpuImplementation):
             return tiled_matmul.configured(job, super().configure(job))
         return wide_kernel.configure(super().configure(job._replace(problem=plan.problem)), plan)
 
-    def build(self, job: Job, config: Config) -> Kernel:
+    def build(self, job: Job, config: Config) -> FormulaKernel:
         inline_numbers = job.target.framework != "JAX"
         if not (plan := _plan(job)):
             return tiled_matmul.or_else(CudaKernel(job, config, inline_numbers, SHARED_BYTES))
@@ -116,17 +116,15 @@ class Cuda(GpuImplementation):
 def _plan(job: Job) -> wide.Plan | None:
     """Tensor cores sum in their own way, so they stay out of what the options ask to be summed in another."""
     numerics = job.numerics
-    if not (job.least_width and numerics.fp_contract) or int(cuda.gpu(job.target.ordinal).architecture[3:]) < 80:
+    if not (job.min_width and numerics.fp_contract) or int(cuda.gpu(job.target.ordinal).architecture[3:]) < 80:
         return None
     with_sums = numerics.sum_scheme != "kahan" and numerics.acc_dtype != "float64"
-    return _planned(job.problem, job.least_width, with_sums, cuda.most_shared_bytes(job.target.ordinal) - _STAGED_BYTES)
+    return _planned(job.problem, job.min_width, with_sums, cuda.most_shared_bytes(job.target.ordinal) - _STAGED_BYTES)
 
 
 @functools.lru_cache(maxsize=512)
-def _planned(problem: Problem, least_width: int, with_sums: bool, room: int) -> wide.Plan | None:
-    return wide.plan(
-        problem, least_width, with_sums, lambda planned: 4 * tensor_cores.shared_words(planned)[-1] <= room
-    )
+def _planned(problem: Problem, min_width: int, with_sums: bool, room: int) -> wide.Plan | None:
+    return wide.plan(problem, min_width, with_sums, lambda planned: 4 * tensor_cores.shared_words(planned)[-1] <= room)
 
 
 def _load_for(ordinal: int, source: str, names: tuple[str, ...]) -> Program:

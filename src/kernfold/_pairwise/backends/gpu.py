@@ -13,15 +13,15 @@ from kernfold._core.threads import cached_property
 from kernfold._pairwise.backends.base import NOT_EXPORTED, TILING_CHOICES, FormulaBackend, GeneratedKernel, Job, lowered
 from kernfold._pairwise.problems.folds import Softmax
 from kernfold._pairwise.template import layout
-from kernfold._pairwise.template.layout import LONGEST_HELD, MAX_THREADS, WARP, columns_at_once
+from kernfold._pairwise.template.layout import MAX_K_IN_REGISTERS, MAX_THREADS, WARP, columns_at_once
 
 SHARED_BYTES = 24 << 10
 # A span shorter than this costs more to merge than to fold.
-_LEAST_SPAN = 32
+_MIN_SPAN = 32
 # With so many warps for each multiprocessor, further spans only even out the load, for which they must be long.
 _BUSY_WARPS, _LONG_SPAN = 32, 512
 # A shorter list changes so seldom that a queue gains nothing.
-_LEAST_QUEUED = 6
+_MIN_QUEUED = 6
 
 _INLINE = """\
 template <typename T, int N> struct alignas(8) Inline {
@@ -52,7 +52,7 @@ def row_warps(sizes: Sizes) -> int | None:
     return warps if warps <= 64 and math.prod(sizes.batch) * sizes.columns * max(warps, 8) >= 2**21 else None
 
 
-class GpuImplementation(FormulaBackend):
+class GpuBackend(FormulaBackend):
     choices = {
         **TILING_CHOICES,
         "queues": (0, 1),
@@ -76,11 +76,11 @@ class GpuImplementation(FormulaBackend):
         operations = 100 if double else 200 if selects else 1000 if rescales else 800
         columns = columns_at_once(problem, unroll, rows, operations)
         slots = max((fold.attr.slots for fold in problem.folds), default=1)
-        queues = self.votes and slots >= _LEAST_QUEUED and not problem.ranges
+        queues = self.votes and slots >= _MIN_QUEUED and not problem.ranges
         # The clusters that share a block take turns, so with ranges a block is short. And each row has its own copy of
         # a list's code, which for a long list gains nothing, and without a queue overflows the instruction cache.
         if problem.ranges or slots > 1:
-            rows = rows if queues and slots <= LONGEST_HELD else 1
+            rows = rows if queues and slots <= MAX_K_IN_REGISTERS else 1
             columns = min(columns_at_once(problem, unroll, 1, operations * (1 + queues)), 8)
         if warps := job.row_warps:
             # Loading a column takes about half as long as one row's work on it.
@@ -133,7 +133,7 @@ class GpuKernel(GeneratedKernel):
         warps = math.prod(sizes.batch) * ceil_div(length, threads) * threads // warp
         wanted = self.config["warps"] * hardware.multiprocessors
         # One thread merges a row's spans, so there are never many more spans than columns in one.
-        most = min(sizes.columns // _LEAST_SPAN, math.isqrt(sizes.columns))
+        most = min(sizes.columns // _MIN_SPAN, math.isqrt(sizes.columns))
         useful = max(ceil_div(_BUSY_WARPS * hardware.multiprocessors, warps), sizes.columns // _LONG_SPAN)
         return threads, min(round(wanted / warps), most, useful)
 

@@ -10,8 +10,8 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime import hip
 from kernfold._core.runtime.native import Hardware, Program
 from kernfold._pairwise.backends import tiled_matmul
-from kernfold._pairwise.backends.base import Job, Kernel
-from kernfold._pairwise.backends.gpu import CUDA_LIKE, SHARED_BYTES, GpuImplementation, GpuKernel, why_beyond
+from kernfold._pairwise.backends.base import FormulaKernel, Job
+from kernfold._pairwise.backends.gpu import CUDA_LIKE, SHARED_BYTES, GpuBackend, GpuKernel, why_beyond
 from kernfold._pairwise.problems.problem import NUMBERS
 
 _PREAMBLE = """\
@@ -47,8 +47,8 @@ class HipKernel(GpuKernel):
         return _load(source, names, self.job.target.ordinal)
 
 
-class Hip(GpuImplementation):
-    choices = {**GpuImplementation.choices, "threads": (64, 128)}
+class Hip(GpuBackend):
+    choices = {**GpuBackend.choices, "threads": (64, 128)}
 
     def why_unavailable(self) -> str | None:
         return hip.why_unavailable()
@@ -72,7 +72,7 @@ class Hip(GpuImplementation):
     def configure(self, job: Job) -> Config:
         return tiled_matmul.configured(job, super().configure(job))
 
-    def build(self, job: Job, config: Config) -> Kernel:
+    def build(self, job: Job, config: Config) -> FormulaKernel:
         numbers = [node for node in job.problem.operands if node.attr.layout == NUMBERS]
         fit = sum(node.dim * np.dtype(node.dtype).itemsize for node in numbers) <= _INLINE_BYTES
         return tiled_matmul.or_else(HipKernel(job, config, fit and job.target.framework != "JAX", SHARED_BYTES))

@@ -16,11 +16,11 @@ from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._pairwise.backends.base import NOT_EXPORTED, TILING_CHOICES, FormulaBackend, GeneratedKernel, Job, lowered
 from kernfold._pairwise.problems.folds import Softmax
 from kernfold._pairwise.problems.problem import Problem
-from kernfold._pairwise.template.layout import LONGEST_HELD, columns_at_once, default_unroll, row_registers
+from kernfold._pairwise.template.layout import MAX_K_IN_REGISTERS, columns_at_once, default_unroll, row_registers
 
 # Fixed, and not the number of threads, so that the threads do not change a result's bits.
 _BLOCKS = 64
-_LEAST_SPAN, _LONGEST_SPAN = 4096, 1 << 20
+_MIN_SPAN, _MAX_SPAN = 4096, 1 << 20
 
 
 class Llvm(FormulaBackend):
@@ -39,7 +39,7 @@ class Llvm(FormulaBackend):
     def has_run_here(self, job: Job) -> bool:
         return "+avx2" in cpu.host().features.split(",")
 
-    def least_pruned_pairs(self, target: Target) -> float:
+    def min_pruned_pairs(self, target: Target) -> float:
         # JAX compiles the sort whether or not it then runs, which takes a second or two.
         return math.inf if target.platform != "cpu" else 2**30 if target.framework == "JAX" else 2**28
 
@@ -67,7 +67,7 @@ class Llvm(FormulaBackend):
 def _register_block(problem: Problem) -> Config | None:
     """Wide vectors as loops, each shared by a block of pairs whose sums stay in registers, as in a matrix product."""
     terms = [arg for fold in problem.folds for arg in fold.args]
-    unroll = max([4, *(fold.attr.slots for fold in problem.folds if fold.attr.slots <= LONGEST_HELD)])
+    unroll = max([4, *(fold.attr.slots for fold in problem.folds if fold.attr.slots <= MAX_K_IN_REGISTERS)])
     wide = [node for node in graph.walk(terms) if node.axes & graph.J and node.dim > unroll]
     # One that fits in the registers with a few others is better unrolled, and a loop computes every part of a `cat`.
     fits = all(node.dim < cpu.host().vector_bytes // 4 for node in wide)
@@ -89,5 +89,5 @@ class LlvmKernel(GeneratedKernel):
     def grid(self, sizes: Sizes) -> tuple[int, int]:
         lanes = self.config["lanes"]
         blocks = math.prod(sizes.batch) * ceil_div(sizes.rows, lanes * self.config["rows"])
-        enough = min(ceil_div(_BLOCKS, blocks), sizes.columns // _LEAST_SPAN)
-        return lanes, max(enough, ceil_div(sizes.columns, _LONGEST_SPAN))
+        enough = min(ceil_div(_BLOCKS, blocks), sizes.columns // _MIN_SPAN)
+        return lanes, max(enough, ceil_div(sizes.columns, _MAX_SPAN))

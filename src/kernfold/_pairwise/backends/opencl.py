@@ -9,9 +9,9 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime import opencl
 from kernfold._core.runtime.native import Hardware, Program
 from kernfold._pairwise.backends import tiled_matmul
-from kernfold._pairwise.backends.base import Job, Kernel
+from kernfold._pairwise.backends.base import FormulaKernel, Job
 from kernfold._pairwise.backends.gpu import (
-    GpuImplementation,
+    GpuBackend,
     GpuKernel,
     for_cpu,
     is_pocl_on_a_cpu,
@@ -92,7 +92,7 @@ class OpenclKernel(GpuKernel):
         return opencl.OpenclProgram(source, names)
 
 
-class Opencl(GpuImplementation):
+class Opencl(GpuBackend):
     def why_unavailable(self) -> str | None:
         return opencl.why_unavailable()
 
@@ -114,6 +114,6 @@ class Opencl(GpuImplementation):
         config, is_cpu = super().configure(job), opencl.hardware(job.target.ordinal).is_cpu
         return tiled_matmul.configured(job, for_cpu(config) if is_cpu else config, is_cpu)
 
-    def build(self, job: Job, config: Config) -> Kernel:
+    def build(self, job: Job, config: Config) -> FormulaKernel:
         shared_bytes = safely_shared_bytes(opencl.hardware(job.target.ordinal))
         return tiled_matmul.or_else(OpenclKernel(job, config, shared_bytes=shared_bytes))

@@ -14,7 +14,7 @@ from kernfold._core.ir.graph import Node
 from kernfold._core.ir.primitives import PRIMITIVES
 from kernfold._core.runtime.arrays import Array, Arrays
 from kernfold._core.sizes import Sizes
-from kernfold._pairwise.backends.base import FormulaBackend, Job, Kernel
+from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
 from kernfold._pairwise.problems.folds import Fold, Minimum, Smallest, Softmax, Sum
 from kernfold._pairwise.problems.problem import Problem
 
@@ -23,11 +23,11 @@ _BAND_NUMBERS = 1 << 24
 
 
 class Reference(FormulaBackend):
-    def build(self, job: Job, config: Config) -> Kernel:
+    def build(self, job: Job, config: Config) -> FormulaKernel:
         return ReferenceKernel(job.problem.without_hints)
 
 
-class ReferenceKernel(Kernel):
+class ReferenceKernel(FormulaKernel):
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
 
@@ -36,12 +36,12 @@ class ReferenceKernel(Kernel):
         return graph.listing(self._problem.results)
 
     def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
-        return arrays.call_numpy(self._compute, operands, self._problem.blanks(sizes))
+        return arrays.call_numpy(self._compute, operands, self._problem.result_types(sizes))
 
     def _compute(self, *operands: Array) -> list[Array]:
         problem = self._problem
         sizes = problem.sizes([operand.shape for operand in operands])
-        results = [np.empty(*blank) for blank in problem.blanks(sizes)]
+        results = [np.empty(*shape_dtype) for shape_dtype in problem.result_types(sizes)]
         if problem.has_batched_ranges(operands):
             for index in np.ndindex(sizes.batch):
                 for result, entry in zip(results, self._compute(*problem.batch_entry(operands, index)), strict=True):

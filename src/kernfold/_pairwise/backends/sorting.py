@@ -19,8 +19,8 @@ from kernfold._pairwise.problems.pruning import LEVELS
 _KEY_BITS = 62
 
 
-def tree_operands(arrays: Arrays, problem: Problem, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
-    """The operands of `pruning.with_tree(problem)`."""
+def bvh_operands(arrays: Arrays, problem: Problem, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
+    """The operands of `pruning.with_bvh(problem)`."""
     xp, batch, entries = arrays.namespace, sizes.batch, math.prod(sizes.batch)
 
     def listed(array: Array) -> Array:

@@ -9,8 +9,8 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime import sycl
 from kernfold._core.runtime.native import Hardware, Program
 from kernfold._pairwise.backends import tiled_matmul
-from kernfold._pairwise.backends.base import Job, Kernel
-from kernfold._pairwise.backends.gpu import GpuImplementation, GpuKernel, for_cpu, safely_shared_bytes, why_beyond
+from kernfold._pairwise.backends.base import FormulaKernel, Job
+from kernfold._pairwise.backends.gpu import GpuBackend, GpuKernel, for_cpu, safely_shared_bytes, why_beyond
 
 # The whole of sycl.hpp would take three times as long to compile.
 _PREAMBLE = """\
@@ -57,7 +57,7 @@ class SyclKernel(GpuKernel):
         return _load(source, names, self.job.target.ordinal)
 
 
-class Sycl(GpuImplementation):
+class Sycl(GpuBackend):
     def why_unavailable(self) -> str | None:
         return sycl.why_unavailable()
 
@@ -76,7 +76,7 @@ class Sycl(GpuImplementation):
         config, is_cpu = super().configure(job), sycl.hardware(job.target.ordinal).is_cpu
         return tiled_matmul.configured(job, for_cpu(config) if is_cpu else config, is_cpu)
 
-    def build(self, job: Job, config: Config) -> Kernel:
+    def build(self, job: Job, config: Config) -> FormulaKernel:
         shared_bytes = safely_shared_bytes(sycl.hardware(job.target.ordinal))
         return tiled_matmul.or_else(SyclKernel(job, config, shared_bytes=shared_bytes))
 

@@ -10,19 +10,19 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime.arrays import Array, Arrays, transposed_view
 from kernfold._core.runtime.native import Launch, Program
 from kernfold._core.sizes import Sizes, ceil_div
-from kernfold._pairwise.backends.base import Job, Kernel
+from kernfold._pairwise.backends.base import FormulaKernel, Job
 from kernfold._pairwise.backends.gpu import GpuKernel
 from kernfold._pairwise.template import matmul
-from kernfold._pairwise.template.matmul import Block
+from kernfold._pairwise.template.matmul import BlockTile
 
 # With fewer rows, columns or terms than this, most of a tile would be padding.
-_LEAST = 16
+_MIN_SIZE = 16
 _SHARED_BYTES = 32 << 10
 
 
 def _is_tiled(job: Job) -> bool:
     found = matmul.factors(job.problem)
-    return found is not None and found[0].dim >= _LEAST
+    return found is not None and found[0].dim >= _MIN_SIZE
 
 
 def configured(job: Job, config: Config, is_cpu: bool = False) -> Config:
@@ -33,12 +33,12 @@ def configured(job: Job, config: Config, is_cpu: bool = False) -> Config:
     return {**config, "rows": 8, "columns": 16 if is_wide else 8, "tile": 16}
 
 
-def or_else(plain: GpuKernel) -> Kernel:
+def or_else(plain: GpuKernel) -> FormulaKernel:
     """The tiled kernel if the job has one."""
     return _Tiled(plain) if _is_tiled(plain.job) else plain
 
 
-def _halved(block: Block) -> Block:
+def _halved(block: BlockTile) -> BlockTile:
     if block.columns >= block.rows:
         return block._replace(columns=4 * ceil_div(block.columns, 8))
     return block._replace(rows=4 * ceil_div(block.rows, 8))
@@ -52,7 +52,7 @@ def _untransposed(array: Array) -> Array | None:
     return stored if stored.flags.c_contiguous else None
 
 
-class _Tiled(Kernel):
+class _Tiled(FormulaKernel):
     def __init__(self, plain: GpuKernel) -> None:
         found = matmul.factors(plain.job.problem)
         assert found is not None
@@ -60,16 +60,16 @@ class _Tiled(Kernel):
         self._plan = functools.lru_cache(maxsize=32)(self._planned)
 
     @threads.cached_property
-    def _largest(self) -> Block:
+    def _largest(self) -> BlockTile:
         """What the configuration asks for, as far as shared memory allows."""
         config, dtype = self._plain.config, self._factors[0].dtype
         rows, columns = (4 * ceil_div(config[key], 4) for key in ("rows", "columns"))
-        block = Block(config["threads"], rows, columns, min(config["tile"], 32))
+        block = BlockTile(config["threads"], rows, columns, min(config["tile"], 32))
         while block.shared_bytes(dtype) > _SHARED_BYTES:
             block = block._replace(depth=16) if block.depth > 16 else _halved(block)
         return block
 
-    def _source(self, block: Block, transposed: bool = False, unrolled: bool = True) -> str:
+    def _source(self, block: BlockTile, transposed: bool = False, unrolled: bool = True) -> str:
         form = {"transposed": transposed, "fused": self._job.numerics.fp_contract, "unrolled": unrolled}
         return matmul.source(self._plain.dialect, self._factors[0], self._job.rank, block, **form)
 
@@ -84,7 +84,7 @@ class _Tiled(Kernel):
         fits = (
             block.lanes <= hardware.max_threads and block.shared_bytes(self._factors[0].dtype) <= hardware.shared_memory
         )
-        if not fits or min(sizes.rows, sizes.columns) < _LEAST:
+        if not fits or min(sizes.rows, sizes.columns) < _MIN_SIZE:
             return None
         # A smaller block loads more for each product, but it leaves fewer multiprocessors idle and pads less.
         while _halved(block) != block and (

@@ -14,7 +14,7 @@ from kernfold._core.ir.graph import J, Node
 from kernfold._core.runtime.arrays import Array, Arrays
 from kernfold._core.runtime.native import Launch, Program
 from kernfold._core.sizes import Sizes, ceil_div
-from kernfold._pairwise.backends.base import FormulaBackend, Job, Kernel
+from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
 from kernfold._pairwise.problems import wide
 from kernfold._pairwise.problems.problem import Problem, swap_axes
 from kernfold._pairwise.template import tensor_cores
@@ -30,13 +30,13 @@ def configure(config: Config, plan: wide.Plan) -> Config:
     return {**config, "rows": 1, "columns": columns, "tile": 512, "warps": 12 if selects else 256, "shortcuts": 0}
 
 
-class WideKernel(Kernel):
+class WideKernel(FormulaKernel):
     def __init__(
         self,
         backend: FormulaBackend,
         job: Job,
         plan: wide.Plan,
-        inner: Kernel,
+        inner: FormulaKernel,
         load: Callable[[str, tuple[str, ...]], Program],
     ) -> None:
         self._backend, self._job, self._plan, self._inner = backend, job, plan, inner
@@ -53,7 +53,7 @@ class WideKernel(Kernel):
         logits = [node for node in self._plan.problem.nodes if node.op == "pinned"]
         return any(node.op == "product" for node in graph.walk(logits))
 
-    def _build(self, problem: Problem) -> Kernel:
+    def _build(self, problem: Problem) -> FormulaKernel:
         job = self._job._replace(problem=problem)
         return self._backend.build(job, self._backend.configure(job))
 
@@ -86,10 +86,10 @@ class WideKernel(Kernel):
             vectors, cloud = (arrays.namespace.broadcast_to(each, batch + each.shape[-2:]) for each in (vectors, cloud))
         *entries, length, width = vectors.shape
         threads = tensor_cores.THREADS
-        blank = (*entries, ceil_div(length, PACK), tensor_cores.pack_words(width, self._for_sums)), "float32"
+        shape_dtype = (*entries, ceil_div(length, PACK), tensor_cores.pack_words(width, self._for_sums)), "float32"
         numbers = length, cloud.shape[-2], 0 if is_shared else cloud.shape[-2] * width
         launch = Launch(
-            (math.prod(entries) * ceil_div(length, threads),), threads, numbers, (False,) * 2, (blank,), (0,)
+            (math.prod(entries) * ceil_div(length, threads),), threads, numbers, (False,) * 2, (shape_dtype,), (0,)
         )
         program = self._packer(width, self._for_sums, is_distance, is_rows)
         return arrays.call_native(program, launch, [vectors, cloud], vectors, self._job.target, 1)[0]

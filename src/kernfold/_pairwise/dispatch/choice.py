@@ -19,7 +19,7 @@ from kernfold._core.runtime import cpu
 from kernfold._core.runtime.arrays import Array, Arrays, Target
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.backends import gpu, pruned
-from kernfold._pairwise.backends.base import FormulaBackend, Job, Kernel
+from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
 from kernfold._pairwise.dispatch.ops import BACKENDS, FORMULA
 from kernfold._pairwise.dispatch.placement import place
 from kernfold._pairwise.problems import wide
@@ -36,7 +36,7 @@ _TIMED_ON_CPU, _TIMED_ELSEWHERE = 1 << 32, 1 << 38
 
 class Choice(NamedTuple):
     backend: Backend | str  # a string for one from outside
-    kernel: Kernel
+    kernel: FormulaKernel
     config: Config
     config_source: str
     passed_over: Mapping[str, str]
@@ -67,7 +67,7 @@ def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> 
     )
     # A dry run leaves out the check on first use, which may yet change the choice.
     chooser = _choose.__wrapped__ if is_dry_run() else _choose
-    return chooser(problem, options, target, travels, wide.least_width(problem, sizes), _scale(sizes), wisdom.state())
+    return chooser(problem, options, target, travels, wide.min_width(problem, sizes), _scale(sizes), wisdom.state())
 
 
 class _Scale(NamedTuple):
@@ -102,12 +102,12 @@ def _choose(
     options: Options,
     target: Target,
     travels: bool,
-    least_width: int | None,
+    min_width: int | None,
     scale: _Scale,
     _wisdom: Hashable,
 ) -> Choice:
     placement = place(options, target)
-    job = Job(problem, scale.rank, Numerics.of(options), placement.target, least_width)
+    job = Job(problem, scale.rank, Numerics.of(options), placement.target, min_width)
 
     if options.backend is not None:
         require(options.backend)
@@ -132,7 +132,7 @@ threads.after_fork(_choose.cache_clear)
 @functools.lru_cache(maxsize=512)
 def _build(
     name: str, job: Job, config: tuple[tuple[str, int], ...], prune: bool | None, pairs: int
-) -> tuple[Kernel, str]:
+) -> tuple[FormulaKernel, str]:
     return pruned.build(BACKENDS[name], job, dict(config), prune, pairs)
 
 
@@ -198,7 +198,7 @@ def run(
     if is_dry := is_dry_run():
         record(Call(problem, sizes, choice))
     if is_dry or 0 in sizes.batch or not sizes.rows or (problem.matrix and not sizes.columns):
-        return [arrays.zeros(blank, operands[0]) for blank in problem.blanks(sizes)]
+        return [arrays.zeros(shape_dtype, operands[0]) for shape_dtype in problem.result_types(sizes)]
     # How long a call with ranges takes depends on their values, which a traced one lacks.
     wanted = tuning.is_wanted(options, BACKENDS[choice.backend].choices, choice.config_source)
     if wanted and not problem.ranges and not target.exported:

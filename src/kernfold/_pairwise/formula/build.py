@@ -251,13 +251,13 @@ def _build(request: Request, index_dtype: str) -> Problem:
         results[at] if results[at].is_float else cast(results[at], index_dtype if at else int_dtype) for at in wanted
     ]
     lost, overflows = _either(losses), _either([overflows])
-    if (spoiled := _either([lost, overflows])) is not FALSE:
-        results = [_spoiled(result, spoiled, is_index=at > 0) for at, result in zip(wanted, results, strict=True)]
+    if (poisoned := _either([lost, overflows])) is not FALSE:
+        results = [_poisoned(result, poisoned, is_index=at > 0) for at, result in zip(wanted, results, strict=True)]
         results.append(where(lost, 2, cast(overflows, "int32")))
     return Problem(tuple(built.operands), tuple(whole.without_slopes(results)), matrix=over == "")
 
 
-def _spoiled(result: Node, is_lost: Node, is_index: bool) -> Node:
+def _poisoned(result: Node, is_lost: Node, is_index: bool) -> Node:
     if result.is_float:
         # A product, so that derivatives are NaN too.
         return result * where(is_lost, graph.const(math.nan, result.dtype), 1)

@@ -17,7 +17,7 @@ from kernfold._core.runtime.arrays import Array
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula import integers, intent
 from kernfold._pairwise.formula.build import build
-from kernfold._pairwise.formula.program import Prepared, Program, Spec, Variable
+from kernfold._pairwise.formula.tape import PreparedCall, Spec, Tape, Variable
 from kernfold._pairwise.formula.terms import MAX_LENGTH, WRAPPERS, Term, plain_number
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
 from kernfold._pairwise.frameworks.detect import framework_of
@@ -85,11 +85,11 @@ def _float_dtype(framework: Framework, variables: Sequence[Variable]) -> str:
     return "float32" if widest == "float64" and framework.widest_int() == "int32" else widest
 
 
-def _checked_shape(program: Program, variables: Sequence[Variable]) -> tuple[int, ...]:
+def _checked_shape(tape: Tape, variables: Sequence[Variable]) -> tuple[int, ...]:
     """(*batch, M, N)."""
     lengths: dict[str, Any] = {}
     batch: list[Any] = []
-    for (_, axis), variable in zip(program.leaves, variables, strict=True):
+    for (_, axis), variable in zip(tape.leaves, variables, strict=True):
         shape = variable.shape
         if axis and lengths.setdefault(axis, shape[-2]) != shape[-2]:
             raise ValidationError(
@@ -111,10 +111,10 @@ def _checked_shape(program: Program, variables: Sequence[Variable]) -> tuple[int
                     f"{variable.label} has shape {shape}. "
                     "Expected batch axes that are equal or 1, counted from the right."
                 )
-    ranges = program.spec.ranges
+    ranges = tape.spec.ranges
     if ranges is not None and ranges._lengths:
         lengths = {"i": ranges._lengths[0], "j": ranges._lengths[1], **lengths}
-    for axis in program.indices + (program.spec.over if ranges is None else "ij"):
+    for axis in tape.indices + (tape.spec.over if ranges is None else "ij"):
         if axis not in lengths:
             raise ValidationError(
                 f"This formula has no {WRAPPERS[axis]} variable, so nothing says how far {axis} runs. Add one."
@@ -127,8 +127,8 @@ def compute(spec: Spec, bound: Mapping[str, Any], dtype: str | None = None, over
     return complete(prepare(spec, bound, dtype, overrides))
 
 
-def complete(call: Prepared) -> Any:
-    spec, (operands, poison) = call.program.spec, call.poisoned()
+def complete(call: PreparedCall) -> Any:
+    spec, (operands, poison) = call.tape.spec, call.poisoned()
     results = list(call.framework.fold(build, call.request, call.overrides, operands))
     if poison is not None:
         for at, wanted in enumerate(spec.wanted):
@@ -136,7 +136,7 @@ def complete(call: Prepared) -> Any:
     if len(results) > len(spec.wanted):
         *results, losses = results
         integers.check_losses(call, losses)
-    finished = tuple([_finished(result, call.program, call.framework, call.dtype) for result in results])
+    finished = tuple([_finished(result, call.tape, call.framework, call.dtype) for result in results])
     return finished if len(finished) > 1 else finished[0]
 
 
@@ -146,17 +146,17 @@ def prepare(
     dtype: str | None = None,
     overrides: Overrides = (),
     as_floats: Sequence[str] = (),
-) -> Prepared:
+) -> PreparedCall:
     """The variables with the names `as_floats` are plain operands of floats, even if their arrays are integers."""
-    program = Program(spec, bound)
-    variables = [_variable(leaf, bound) for leaf, _ in program.leaves]
+    tape = Tape(spec, bound)
+    variables = [_variable(leaf, bound) for leaf, _ in tape.leaves]
     if not variables:
         raise ValidationError("This formula has no array. Expected at least one made with kf.Vi, kf.Vj or kf.Param.")
-    for requirement in program.requirements:
+    for requirement in tape.requirements:
         intent.check_requirement(requirement, bound)
-    if program.absent:
-        intent.check_absent_variables(program, variables)
-    shape = _checked_shape(program, variables)
+    if tape.absent:
+        intent.check_absent_variables(tape, variables)
+    shape = _checked_shape(tape, variables)
     tables = [] if spec.ranges is None else spec.ranges._tables(shape[-2], shape[-1])
     # Traced ranges make the call JAX's, and concrete ones go wherever it runs.
     traced = [Variable(tables[0], "")] if tables and framework_of(tables[0]) is not NUMPY else []
@@ -167,25 +167,25 @@ def prepare(
 
     exact: dict[int, Array] = {}
     whole = {at: v for at, v in enumerate(variables) if v.dtype not in FLOAT_DTYPES and v.name not in as_floats}
-    if whole or integers.has_large_integers(program, shape):
-        exact = integers.keep_exact(program, whole, framework, working, shape)
+    if whole or integers.has_large_integers(tape, shape):
+        exact = integers.keep_exact(tape, whole, framework, working, shape)
 
     operands = []
     for at, variable in enumerate(variables):
         array = exact.get(at, variable.array)
         if variable.dtype != working and at not in exact:
             if variable.dtype == "float64" and not is_asked and _is_narrowed_unasked(variable, variables):
-                intent.check_narrowing(program, at, variable)
+                intent.check_narrowing(tape, at, variable)
             array = variable.framework.cast(array, working)
         operands.append(framework.adopt(array, leader.source) if variable.weak or variable.foreign else array)
     for table in tables:
         operands.append(framework.adopt(table, leader.source))
-    for kind in program.number_kinds:
-        operands.append(framework.numbers(program.numbers[kind] or [0], working if kind == "float" else kind))
+    for kind in tape.number_kinds:
+        operands.append(framework.numbers(tape.numbers[kind] or [0], working if kind == "float" else kind))
 
-    request = program.request(working, framework.widest_int())
+    request = tape.request(working, framework.widest_int())
     overrides = options.active() + overrides + spec.overrides
-    return Prepared(program, variables, operands, framework, shape, dtype, request, overrides)
+    return PreparedCall(tape, variables, operands, framework, shape, dtype, request, overrides)
 
 
 def _is_narrowed_unasked(variable: Variable, variables: Sequence[Variable]) -> bool:
@@ -194,8 +194,8 @@ def _is_narrowed_unasked(variable: Variable, variables: Sequence[Variable]) -> b
     return not variable.weak and not (variable.foreign and followed)
 
 
-def _finished(result: Array, program: Program, framework: Framework, dtype: str) -> Array:
-    spec = program.spec
+def _finished(result: Array, tape: Tape, framework: Framework, dtype: str) -> Array:
+    spec = tape.spec
     if spec.is_complex:
         half = result.shape[-1] // 2
         result = framework.complex(result[..., :half], result[..., half:])
@@ -205,7 +205,7 @@ def _finished(result: Array, program: Program, framework: Framework, dtype: str)
         result = framework.cast(result, dtype)
     if spec.reduction == "kmin" and result.shape[-1] > spec.k:
         result = framework.transposed(result.reshape((*result.shape[:-1], result.shape[-1] // spec.k, spec.k)))
-    if spec.reduction == "evaluate" and not program.axes:
+    if spec.reduction == "evaluate" and not tape.axes:
         result = result[..., 0, :]
     return result[..., 0] if spec.drop_last_axis else result
 

@@ -15,9 +15,9 @@ from kernfold._pairwise.frameworks.base import NUMPY, Framework
 from kernfold._pairwise.frameworks.detect import framework_of
 
 # Past so many cells from the least point, float64 would misplace a point by more than a millionth of a cell.
-_MOST_ROUNDED_CELLS = 2.0**32
+_MAX_ROUNDED_CELLS = 2.0**32
 # Labels may leave clusters empty, but far larger ones are ids, and their centroids would fill the memory.
-_MOST_EMPTY_CLUSTERS = 10**8
+_MAX_EMPTY_CLUSTERS = 10**8
 
 
 def like(array: Array, model: Any, dtype: str | None = None) -> Array:
@@ -77,7 +77,7 @@ def _cells(values: Array, side: float) -> Array:
         wide = values.astype("uint64" if values.dtype.kind in "iu" else "float64")
         offsets = wide - wide[values.argmin()]
         cells = np.floor(offsets / side)
-    if cells.max() < _MOST_ROUNDED_CELLS and (wide.dtype.kind == "f" or offsets.max() <= 2**53):
+    if cells.max() < _MAX_ROUNDED_CELLS and (wide.dtype.kind == "f" or offsets.max() <= 2**53):
         return cells
     distinct, places = np.unique(offsets if wide.dtype.kind == "u" else wide, return_inverse=True)
     exact = [Fraction(value) for value in distinct.tolist()]
@@ -123,7 +123,7 @@ def cluster_centroids(points: Array, labels: Array, weights: Array | None = None
 
 def cluster_count(labels: Array) -> int:
     count = int(labels.max(initial=0)) + 1 if len(labels) else 0
-    if labels.min(initial=0) < 0 or count > len(labels) + _MOST_EMPTY_CLUSTERS:
+    if labels.min(initial=0) < 0 or count > len(labels) + _MAX_EMPTY_CLUSTERS:
         raise ValidationError(
             f"labels runs from {labels.min()} to {labels.max()}. Expected labels from 0 up, with few left out. "
             "np.unique(labels, return_inverse=True) numbers them so."

@@ -12,8 +12,8 @@ from kernfold._pairwise.dispatch import choice
 from kernfold._pairwise.formula.build import build
 from kernfold._pairwise.formula.call import COMPLEX_PARTS, as_bound, complex_parts, compute
 from kernfold._pairwise.formula.printing import text
-from kernfold._pairwise.formula.program import Program, Spec
 from kernfold._pairwise.formula.ranges import Ranges, checked_ranges
+from kernfold._pairwise.formula.tape import Spec, Tape
 
 
 class ReductionExpr:
@@ -48,7 +48,7 @@ class Reduction:
         if backend := dict(self._overrides).get("backend"):
             choice.require(backend)
         self._declared: dict[str, tuple[str, int, bool]] = {}
-        for leaf, _ in Program(self._spec, {}).leaves:
+        for leaf, _ in Tape(self._spec, {}).leaves:
             if leaf.op == "name":
                 name, axis = leaf.attr
                 is_complex = name.endswith(COMPLEX_PARTS)
@@ -78,7 +78,7 @@ class Reduction:
 
         Names and run-time numbers are no part of it, since they do not change the kernel.
         """
-        problem = build(Program(self._spec, {}).request("float64", "int64"), "int64")
+        problem = build(Tape(self._spec, {}).request("float64", "int64"), "int64")
         options = Options(**dict(self._overrides + self._spec.overrides))
         changed = {name: value for name, value in options._asdict().items() if value != options._field_defaults[name]}
         return hashlib.sha256(repr((problem.key, self._dtype, sorted(changed.items()))).encode()).hexdigest()

@@ -15,8 +15,8 @@ from kernfold._pairwise.formula.call import complex_parts
 from kernfold._pairwise.formula.compiled import run
 from kernfold._pairwise.formula.formula import Formula, check_is_matrix, fixed
 from kernfold._pairwise.formula.functions import as_formula
-from kernfold._pairwise.formula.program import Spec, Variable
 from kernfold._pairwise.formula.reductions import Keywords, with_keywords
+from kernfold._pairwise.formula.tape import Spec, Variable
 from kernfold._pairwise.formula.terms import COMPLEX_FORMS, Complex, Term, complex_form, is_complex, plain_number
 from kernfold._pairwise.formula.variables import Vj
 

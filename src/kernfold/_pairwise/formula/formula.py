@@ -14,9 +14,9 @@ from kernfold._core.options import overrides_of
 from kernfold._pairwise.formula import terms
 from kernfold._pairwise.formula.compiled import run
 from kernfold._pairwise.formula.printing import text
-from kernfold._pairwise.formula.program import Spec, Variable
 from kernfold._pairwise.formula.ranges import Ranges, checked_ranges
 from kernfold._pairwise.formula.reductions import Reductions, checked_axis
+from kernfold._pairwise.formula.tape import Spec, Variable
 from kernfold._pairwise.formula.terms import Term, complex_form, is_complex, plain_number, whole_number
 
 # From PyTorch's name for an operator to our primitive, and whether its arguments come in the other order.

@@ -22,7 +22,7 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.options import is_torch_compiling
 from kernfold._core.runtime.arrays import Array
 from kernfold._pairwise.formula.build import DIGIT, FLOATS, INTEGERS, MIXING, greatest_magnitude
-from kernfold._pairwise.formula.program import SHORT, Prepared, Program, Variable
+from kernfold._pairwise.formula.tape import SHORT, PreparedCall, Tape, Variable
 from kernfold._pairwise.formula.terms import MAX_LENGTH
 from kernfold._pairwise.formula.whole import EXACT_IN, INT32, Bounds, magnitude, within
 from kernfold._pairwise.frameworks.base import Framework
@@ -33,12 +33,12 @@ _BITS = (8, 10, 16, 23, 30, 31, 52, 62, 63, 64)
 _WORTH_A_WAIT = 2**28
 
 
-def has_large_integers(program: Program, shape: Sequence[int]) -> bool:
+def has_large_integers(tape: Tape, shape: Sequence[int]) -> bool:
     """Besides those of its arrays. Most calls have none, since floats hold the product of their Python integers."""
     size = 1
-    for number in program.numbers["float"]:
+    for number in tape.numbers["float"]:
         size *= abs(number) + 1 if isinstance(number, int) else 1
-    return size > SHORT or (bool(program.indices) and (size > 1 or _may_be_long(shape)))
+    return size > SHORT or (bool(tape.indices) and (size > 1 or _may_be_long(shape)))
 
 
 def _may_be_long(shape: Sequence[int]) -> bool:
@@ -47,17 +47,17 @@ def _may_be_long(shape: Sequence[int]) -> bool:
 
 
 def keep_exact(
-    program: Program, integers: dict[int, Variable], framework: Framework, working: str, shape: Sequence[int]
+    tape: Tape, integers: dict[int, Variable], framework: Framework, working: str, shape: Sequence[int]
 ) -> dict[int, Array]:
-    """Rewrites the program's lines. Returns the operands, by position, that must not become floats."""
-    lines, forms, arrays = program.lines, {}, {}
+    """Rewrites the tape's lines. Returns the operands, by position, that must not become floats."""
+    lines, forms, arrays = tape.lines, {}, {}
     is_large = not is_torch_compiling() and math.prod(shape) >= _WORTH_A_WAIT
     for position, variable in integers.items():
         bounds = bounds_of(variable, is_large)
         starts = [0]
         if magnitude(bounds) > EXACT_IN[working]:
             arrays[position], kind = _as_integers(variable, bounds, framework)
-            program.stored[position] = arrays[position].shape[-1], kind
+            tape.stored[position] = arrays[position].shape[-1], kind
             starts = list(range(0, arrays[position].shape[-1], variable.dim))
         forms[position] = position, tuple(starts), bounds, None
     mixing = {arg for line in lines if line[0] in MIXING for arg in line[1]} if integers else set()
@@ -70,7 +70,7 @@ def keep_exact(
             lines[at] = "integers", (), forms[attr[0]], dim, kind
         elif op == "operand" and attr[0] == FLOATS:
             if attr[1] not in numbers:
-                numbers[attr[1]] = _number(program, attr[1], working, at in moduli, at in mixing)
+                numbers[attr[1]] = _number(tape, attr[1], working, at in moduli, at in mixing)
             lines[at] = numbers[attr[1]][0], (), numbers[attr[1]][1], dim, kind
     return arrays
 
@@ -108,9 +108,9 @@ def _as_integers(variable: Variable, bounds: Bounds, framework: Framework) -> tu
     return xp.concatenate(digits, -1).astype("int32"), "int32"
 
 
-def _number(program: Program, place: int, working: str, is_modulus: bool, is_mixing: bool) -> tuple[str, Any]:
+def _number(tape: Tape, place: int, working: str, is_modulus: bool, is_mixing: bool) -> tuple[str, Any]:
     """The op and attr of a Python number's line."""
-    floats, integers = program.numbers["float"], program.numbers["int32"]
+    floats, integers = tape.numbers["float"], tape.numbers["int32"]
     number = floats[place]
     if is_modulus and abs(number) < 2**63 and number == int(number):
         number = int(number)
@@ -141,9 +141,9 @@ def _first_24_bits(number: float) -> float:
     return scaled - (scaled - number)
 
 
-def check_losses(call: Prepared, losses: Array) -> None:
+def check_losses(call: PreparedCall, losses: Array) -> None:
     """`losses` says in which rows an integer was too large. Where it cannot be read, those rows are NaN."""
-    framework, spec = call.framework, call.program.spec
+    framework, spec = call.framework, call.tape.spec
     dtype, is_integer = framework.widest_int(), spec.formula.kind.startswith("int") and 0 in spec.wanted
     way_out = "Multiply the formula by 1.0 to get floats" + ", or set jax_enable_x64" * (dtype == "int32")
     if is_torch_compiling():
@@ -162,16 +162,16 @@ def check_losses(call: Prepared, losses: Array) -> None:
         )
 
 
-def _greatest_result(call: Prepared) -> int:
+def _greatest_result(call: PreparedCall) -> int:
     """With the true lengths and numbers. A traced number is taken to be small."""
-    program, lengths = call.program, {"i": call.shape[-2], "j": call.shape[-1]}
-    lines = list(program.lines)
+    tape, lengths = call.tape, {"i": call.shape[-2], "j": call.shape[-1]}
+    lines = list(tape.lines)
     for at, (op, _, attr, dim, kind) in enumerate(lines):
         if op == "index":
             lines[at] = op, (), (attr[0], lengths[attr[0]]), dim, kind
         elif op == "operand" and attr[0] == INTEGERS:
-            lines[at] = "const", (), str(program.numbers["int32"][attr[1]]), dim, kind
+            lines[at] = "const", (), str(tape.numbers["int32"][attr[1]]), dim, kind
         elif op == "integers" and kind != "float":
             lines[at] = "const", (), "1", dim, kind
-    terms = lengths[program.spec.over] if program.spec.reduction == "sum" else 1
+    terms = lengths[tape.spec.over] if tape.spec.reduction == "sum" else 1
     return terms * greatest_magnitude((tuple(lines), *call.request[1:]))

@@ -11,7 +11,7 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.options import is_torch_compiling
 from kernfold._core.runtime.arrays import Array
 from kernfold._pairwise.formula.build import FLOATS, MIXING
-from kernfold._pairwise.formula.program import Program, Variable
+from kernfold._pairwise.formula.tape import Tape, Variable
 from kernfold._pairwise.formula.terms import Term
 from kernfold._pairwise.frameworks.base import NUMPY
 from kernfold._pairwise.frameworks.detect import framework_of
@@ -19,7 +19,7 @@ from kernfold._pairwise.frameworks.detect import framework_of
 # Operations whose result hangs on the last digits of a large argument.
 _SENSITIVE = (*MIXING, "floor", "ceil", "sin", "cos", "tan", "first_best")
 # Rounding may move a coordinate by this share of its cloud's extent, and by this much at most.
-_MOST_SHARE, _MOST_SHIFT = 2.0**-18, 2.0**-13
+_MAX_SHARE, _MAX_SHIFT = 2.0**-18, 2.0**-13
 _FLOAT32_MAX = float(np.finfo("float32").max)
 
 
@@ -56,13 +56,13 @@ def _check_flat_matrix(shape: tuple[int, ...], function: str, rows: int | None, 
         )
 
 
-def check_absent_variables(program: Program, variables: Sequence[Variable]) -> None:
+def check_absent_variables(tape: Tape, variables: Sequence[Variable]) -> None:
     """The derivative in a variable that a formula lacks is 0, but not if the formula holds the variable's double."""
-    for line, present in program.absent:
+    for line, present in tape.absent:
         for other in present:
-            (role, a), (its_role, b) = (_described(program, variables, at) for at in (line, other))
+            (role, a), (its_role, b) = (_described(tape, variables, at) for at in (line, other))
             # Two names are always meant to differ.
-            are_names = program.leaf_terms[line].op == program.leaf_terms[other].op == "name"
+            are_names = tape.leaf_terms[line].op == tape.leaf_terms[other].op == "name"
             # A copy may have been rounded to 16 bits, and values that cannot be read may be equal.
             if role == its_role and not are_names and (a is None or b is None or np.allclose(a, b, 2**-7, 0, True)):
                 raise ValidationError(
@@ -71,11 +71,11 @@ def check_absent_variables(program: Program, variables: Sequence[Variable]) -> N
                 )
 
 
-def _described(program: Program, variables: Sequence[Variable], line: int) -> tuple[Any, Array | None]:
+def _described(tape: Tape, variables: Sequence[Variable], line: int) -> tuple[Any, Array | None]:
     """A leaf's axis and shape, and its values if they can be read."""
-    position, place = program.lines[line][2]
+    position, place = tape.lines[line][2]
     if position < 0:
-        number = program.numbers["float" if position == FLOATS else "int32"][place]
+        number = tape.numbers["float" if position == FLOATS else "int32"][place]
         return ("", (1,)), None if is_torch_compiling() else float(number)
     variable, values = variables[position], None
     if not is_torch_compiling() and (framework := variable.framework).is_readable(variable.source):
@@ -84,7 +84,7 @@ def _described(program: Program, variables: Sequence[Variable], line: int) -> tu
     return (variable.axis, variable.shape), values
 
 
-def check_narrowing(program: Program, position: int, variable: Variable) -> None:
+def check_narrowing(tape: Tape, position: int, variable: Variable) -> None:
     """Of float64 data that nobody asked to have in float32."""
     if is_torch_compiling() or not variable.framework.is_readable(variable.source):
         return
@@ -93,10 +93,10 @@ def check_narrowing(program: Program, position: int, variable: Variable) -> None
     size = np.fmax.reduce(np.abs(array), None, initial=0)
     if size > _FLOAT32_MAX or 0 < size < 1 / _FLOAT32_MAX:
         harm = "float32 cannot hold"
-    elif size and _is_coordinate(program, position):
+    elif size and _is_coordinate(tape, position):
         shift = np.fmax.reduce(np.abs(NUMPY.cast(array, "float32") - array), None)
         extent = np.fmax.reduce(np.fmax.reduce(array) - np.fmin.reduce(array))
-        if shift <= min(_MOST_SHARE * extent or _MOST_SHIFT, _MOST_SHIFT):
+        if shift <= min(_MAX_SHARE * extent or _MAX_SHIFT, _MAX_SHIFT):
             return
         harm = f"float32 would move by {shift:.1g}"
     else:
@@ -108,11 +108,11 @@ def check_narrowing(program: Program, position: int, variable: Variable) -> None
     )
 
 
-def _is_coordinate(program: Program, position: int) -> bool:
+def _is_coordinate(tape: Tape, position: int) -> bool:
     """Rounding a weight or a scale stays a rounding error in the result."""
     reads: list[bool] = []
-    for op, args, attr, _, _ in program.lines:
+    for op, args, attr, _, _ in tape.lines:
         reads.append(attr[0] == position if op == "operand" else op != "exp" and any(reads[arg] for arg in args))
         if reads[-1] and op in _SENSITIVE:
             return True
-    return program.spec.reduction not in ("sum", "evaluate") and reads[program.roots[0] or 0]
+    return tape.spec.reduction not in ("sum", "evaluate") and reads[tape.roots[0] or 0]

@@ -20,11 +20,11 @@ _INFIX = {
 _PREFIX, _ATOM = 6, 8
 _NAMES = {"add": "sum", "minimum": "min", "maximum": "max"}
 # Shared terms are printed each time, so the text could be exponentially long.
-_MOST_TERMS = 120
+_MAX_TERMS = 120
 
 
 def text(root: Term) -> str:
-    budget = _MOST_TERMS
+    budget = _MAX_TERMS
 
     def show(value: Any, least: int = 0) -> str:
         nonlocal budget

@@ -14,7 +14,7 @@ from kernfold._core.runtime.arrays import Array
 PAST_THE_END = 2**31 - 1
 GOLDEN = 0x9E3779B97F4A7C15
 # Of the edges in a derived table, for each rectangle that was given.
-_MOST_GROWTH = 16
+_MAX_GROWTH = 16
 
 
 class Rectangles(NamedTuple):
@@ -88,7 +88,7 @@ def other_side(given: Rectangles) -> Side:
     cuts = np.unique(columns)
     pieces, covered = np.stack([cuts[:-1], cuts[1:]], -1), np.searchsorted(cuts, columns)
     edges = _edges(rows, covered)
-    if edges[2].sum() > _MOST_GROWTH * len(rows):
+    if edges[2].sum() > _MAX_GROWTH * len(rows):
         # Blocks with gaps between them do not merge, but pieces that meet consecutive ones can share one list.
         blocks, ranks = np.unique(rows, axis=0, return_inverse=True)
         owners, spans = _runs(*_edges(ranks.reshape(-1, 1) + np.arange(2), covered))

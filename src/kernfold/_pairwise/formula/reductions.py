@@ -17,7 +17,7 @@ from kernfold._pairwise.problems.folds import Minimum, Smallest, Softmax, Sum
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
-_MOST_NEIGHBOURS = 1_000_000
+_MAX_NEIGHBOURS = 1_000_000
 _HOW_TO_REDUCE = (
     'Write over="j" for one result for each i, over="i" for one for each j, or no argument to reduce the components.'
 )
@@ -78,7 +78,7 @@ def checked_axis(name: str, value: Any) -> str:
 
 
 def _checked_k(k: Any) -> int:
-    return whole_number("k", k, 1, _MOST_NEIGHBOURS)
+    return whole_number("k", k, 1, _MAX_NEIGHBOURS)
 
 
 def with_keywords(method: _Method) -> _Method:

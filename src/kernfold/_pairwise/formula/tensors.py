@@ -14,7 +14,7 @@ from kernfold._pairwise.formula.functions import as_formula, cat, dot, exp, floo
 from kernfold._pairwise.formula.terms import Term, check_operations, requiring, whole_number
 
 # For each pair. Their positions are listed while the formula is built.
-_MOST_PRODUCTS = 10_000_000
+_MAX_PRODUCTS = 10_000_000
 
 
 def _total(formulas: Sequence[Formula]) -> Formula:
@@ -109,8 +109,8 @@ def _positions(f: Formula, shape: Any) -> Any:
 
 
 def _check_products(count: int) -> None:
-    if count > _MOST_PRODUCTS:
-        raise ValidationError(f"This contraction has {count} products for each pair. The limit is {_MOST_PRODUCTS}.")
+    if count > _MAX_PRODUCTS:
+        raise ValidationError(f"This contraction has {count} products for each pair. The limit is {_MAX_PRODUCTS}.")
 
 
 def _picked(f: Formula, positions: Sequence[int]) -> Formula:

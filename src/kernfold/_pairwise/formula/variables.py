@@ -9,8 +9,8 @@ from kernfold._core.errors import ConstantConversionError, UnsupportedError, Val
 from kernfold._pairwise.formula import terms
 from kernfold._pairwise.formula.call import COMPLEX_PARTS, complex_parts
 from kernfold._pairwise.formula.formula import Formula, fixed, primitive
-from kernfold._pairwise.formula.program import Variable
 from kernfold._pairwise.formula.reductions import checked_axis
+from kernfold._pairwise.formula.tape import Variable
 from kernfold._pairwise.formula.terms import Term, complex_form, is_complex, plain_number, whole_number
 from kernfold._pairwise.frameworks.detect import framework_of
 

@@ -20,7 +20,7 @@ from kernfold._core.options import Options
 from kernfold._core.runtime import xla_ffi
 from kernfold._core.runtime.arrays import Array, Function, Target
 from kernfold._core.runtime.devices import jax_target
-from kernfold._core.runtime.native import Blank, Launch, Program
+from kernfold._core.runtime.native import Launch, Program, ShapeDtype
 from kernfold._pairwise.backends import pruned
 from kernfold._pairwise.backends.arrays import needs_64_bits
 from kernfold._pairwise.dispatch import choice
@@ -118,10 +118,12 @@ class Jax(Framework):
             return ""
         return ", ".join(sorted(map(str, array.devices())))
 
-    def zeros(self, blank: Blank, like: Array) -> Array:
-        return jnp.zeros(*blank)
+    def zeros(self, shape_dtype: ShapeDtype, like: Array) -> Array:
+        return jnp.zeros(*shape_dtype)
 
-    def call_numpy(self, function: Function, operands: Sequence[Array], results: Sequence[Blank]) -> Sequence[Array]:
+    def call_numpy(
+        self, function: Function, operands: Sequence[Array], results: Sequence[ShapeDtype]
+    ) -> Sequence[Array]:
         # Arrays cross as 32-bit words, because the callback's thread may not allow 64-bit types.
         def on_host(*words: Array) -> list[Array]:
             arrays = (
@@ -129,19 +131,19 @@ class Jax(Framework):
                 for word, (shape, dtype) in zip(words, inputs, strict=True)
             )
             return [
-                result.view("int32").reshape(blank.shape)
-                for result, blank in zip(function(*arrays), outputs, strict=True)
+                result.view("int32").reshape(shape_dtype.shape)
+                for result, shape_dtype in zip(function(*arrays), outputs, strict=True)
             ]
 
         def as_words(array: Array) -> Array:
             return jax.lax.bitcast_convert_type(array, "int32")
 
         inputs = [(operand.shape, operand.dtype) for operand in operands]
-        outputs = [jax.eval_shape(as_words, jax.ShapeDtypeStruct(*blank)) for blank in results]
+        outputs = [jax.eval_shape(as_words, jax.ShapeDtypeStruct(*shape_dtype)) for shape_dtype in results]
         words = jax.pure_callback(on_host, outputs, *map(as_words, operands))
         return [jax.lax.bitcast_convert_type(word, dtype) for word, (_, dtype) in zip(words, results, strict=True)]
 
-    def call_jax(self, function: Function, operands: Sequence[Array], results: Sequence[Blank]) -> Sequence[Array]:
+    def call_jax(self, function: Function, operands: Sequence[Array], results: Sequence[ShapeDtype]) -> Sequence[Array]:
         return function(*operands)
 
     def call_native(
@@ -196,7 +198,7 @@ def _result_types(*types: Any, problem: Problem, options: Options, split: shardi
     placement = sharding.from_types(problem, types).result_sharding(problem)
     return [
         jax.core.ShapedArray(shape, jnp.dtype(dtype), sharding=placement, manual_axis_type=types[0].manual_axis_type)
-        for shape, dtype in problem.blanks(problem.sizes([each.shape for each in types]))
+        for shape, dtype in problem.result_types(problem.sizes([each.shape for each in types]))
     ]
 
 

@@ -15,7 +15,7 @@ from kernfold._core.runtime.arrays import Array
 from kernfold._pairwise.frameworks import torch_solve
 from kernfold._pairwise.frameworks.base import Builder, Solvable, with_new_batch_axis
 from kernfold._pairwise.frameworks.torch_derivatives import (
-    Call,
+    StaticArguments,
     gradients,
     linearized,
     save,
@@ -73,7 +73,7 @@ def _eagerly(problem: Problem, options: Options, operands: Sequence[Array]) -> S
     # The autograd function alone takes longer than a small kernel.
     watched = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     if watched or (torch.is_grad_enabled() and any(getattr(operand, "requires_grad", False) for operand in operands)):
-        results = _Fold.apply(Call(with_states(problem), options), *operands)  # type: ignore[no-untyped-call]
+        results = _Fold.apply(StaticArguments(with_states(problem), options), *operands)  # type: ignore[no-untyped-call]
         return results[: len(problem.results)]
     return TORCH.run(problem, options, operands)
 
@@ -81,14 +81,14 @@ def _eagerly(problem: Problem, options: Options, operands: Sequence[Array]) -> S
 class _Fold(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        call, *operands = inputs
-        return tuple(TORCH.run(call.problem, call.options, operands))
+        static, *operands = inputs
+        return tuple(TORCH.run(static.problem, static.options, operands))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.save_for_forward(*save(ctx, inputs[0], inputs[1:], output))
         ctx.set_materialize_grads(False)
-        ctx.blanks = [(result.shape, result.dtype) for result in output]
+        ctx.result_types = [(result.shape, result.dtype) for result in output]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -99,7 +99,7 @@ class _Fold(torch.autograd.Function):
         tangents = inputs[1:]
         linear, operands, wrt, moved = linearized(ctx, [tangent is not None for tangent in tangents])
         # No arithmetic may surround this one call: nested forward mode would see zeros.
-        results = _eagerly(linear, ctx.call.options, [*operands, *(tangents[at] for at in wrt)]) if moved else ()
+        results = _eagerly(linear, ctx.static.options, [*operands, *(tangents[at] for at in wrt)]) if moved else ()
         found = dict(zip(moved, results, strict=True))
         return tuple(
             found[at]
@@ -107,13 +107,13 @@ class _Fold(torch.autograd.Function):
             else torch.zeros(shape, dtype=dtype, device=operands[0].device)
             if dtype.is_floating_point
             else None
-            for at, (shape, dtype) in enumerate(ctx.blanks)
+            for at, (shape, dtype) in enumerate(ctx.result_types)
         )
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
-        call, *operands = inputs
+        static, *operands = inputs
         results = _eagerly(
-            call.problem, call.options, with_new_batch_axis(call.problem, operands, axes[1:], torch.movedim)
+            static.problem, static.options, with_new_batch_axis(static.problem, operands, axes[1:], torch.movedim)
         )
         return tuple(results), (0,) * len(results)

@@ -43,19 +43,21 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: (disabled() if "torch._dynamo" in sys.modules else function)(*args)
 
 
-class Call:
+class StaticArguments:
     """Not a tuple, which torch.func would take apart."""
 
     def __init__(self, problem: Problem, options: Options) -> None:
         self.problem, self.options = problem, options
 
 
-def save(ctx: Any, call: Call, operands: Sequence[Array], results: Sequence[Tensor]) -> list[Tensor | None]:
+def save(
+    ctx: Any, static: StaticArguments, operands: Sequence[Array], results: Sequence[Tensor]
+) -> list[Tensor | None]:
     """Keep the operands, and those results that derivatives read. The user may overwrite the others."""
-    problem = call.problem
+    problem = static.problem
     wrt = tuple(at for at in problem.used if problem.operands[at].is_float)
     needed = linearize(problem, wrt).saved
-    ctx.call, ctx.numbers = call, {at: array for at, array in enumerate(operands) if isinstance(array, np.ndarray)}
+    ctx.static, ctx.numbers = static, {at: array for at, array in enumerate(operands) if isinstance(array, np.ndarray)}
     tensors = [None if at in ctx.numbers else array for at, array in enumerate(operands)]
     tensors += [result if at in needed else None for at, result in enumerate(results)]
     torch_solve.save(ctx, tensors)
@@ -64,7 +66,7 @@ def save(ctx: Any, call: Call, operands: Sequence[Array], results: Sequence[Tens
 
 def linearized(ctx: Any, moving: Sequence[bool]) -> tuple[Problem, list[Array], tuple[int, ...], tuple[int, ...]]:
     """The linear problem, its operands up to the tangents, and the operands and results that move."""
-    problem, saved = ctx.call.problem, torch_solve.saved(ctx)
+    problem, saved = ctx.static.problem, torch_solve.saved(ctx)
     wrt, count = tuple(at for at in problem.used if moving[at]), len(problem.operands)
     _, linear, states, moved = linearize(problem, wrt)
     operands = [*(ctx.numbers.get(at, saved[at]) for at in range(count)), *(saved[count + at] for at in states)]
@@ -79,7 +81,7 @@ def gradients(
     tangents = range(len(operands), len(operands) + len(wrt))
     # Each operand stands in for its tangent, of which only the shape is read.
     found = pull_back(
-        lambda problem, arrays: apply(problem, ctx.call.options, arrays),
+        lambda problem, arrays: apply(problem, ctx.static.options, arrays),
         linear,
         [*operands, *(operands[at] for at in wrt)],
         tangents,

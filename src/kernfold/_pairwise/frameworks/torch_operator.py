@@ -18,7 +18,13 @@ from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.options import Options, Overrides
 from kernfold._core.runtime.arrays import Array
 from kernfold._pairwise.frameworks.base import Builder, with_new_batch_axis
-from kernfold._pairwise.frameworks.torch_derivatives import Call, gradients, save, with_host_numbers, with_states
+from kernfold._pairwise.frameworks.torch_derivatives import (
+    StaticArguments,
+    gradients,
+    save,
+    with_host_numbers,
+    with_states,
+)
 from kernfold._pairwise.frameworks.torch_tensors import TENSORS
 from kernfold._pairwise.problems import problem as problems
 from kernfold._pairwise.problems.problem import Problem
@@ -45,7 +51,7 @@ def _checksum(*texts: str) -> str:
 
 
 @functools.lru_cache(maxsize=512)
-def _from_text(text: str, header: str) -> Call:
+def _from_text(text: str, header: str) -> StaticArguments:
     try:
         stored = json.loads(header)
         if stored["version"] > VERSION:
@@ -57,7 +63,7 @@ def _from_text(text: str, header: str) -> Call:
         if stored["checksum"] != _checksum(text, json.dumps(chosen)):
             raise ValueError("its checksum differs")
         config = tuple(map(tuple, chosen.pop("config", ())))
-        return Call(problems.parse(text), Options(**chosen, config=config))
+        return StaticArguments(problems.parse(text), Options(**chosen, config=config))
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise ValidationError(
             f"A kernfold operator in this program is damaged, or has no format version ({error}). Export it again."
@@ -122,23 +128,23 @@ def _as_operator(problem: Problem, options: Options, operands: Sequence[Array]) 
     "kernfold::fold", mutates_args=(), schema="(str text, str options, Tensor[] operands) -> Tensor[]"
 )
 def _operator(text: str, options: str, operands: list[Tensor]) -> list[Tensor]:
-    call = _from_text(text, options)
-    _check_operands(call.problem, operands)
+    static = _from_text(text, options)
+    _check_operands(static.problem, operands)
     # PyTorch would drop the tangents, and so give derivatives of 0. Inside our autograd function there are none.
     if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
         raise UnsupportedError(
             "A traced or exported kernfold operator has no forward-mode derivative. "
             "Use reverse mode, or differentiate the original function."
         )
-    return list(TENSORS.run(call.problem, call.options, with_host_numbers(call.problem, operands)))
+    return list(TENSORS.run(static.problem, static.options, with_host_numbers(static.problem, operands)))
 
 
 @_operator.register_fake
-def _blank_results(text: str, options: str, operands: list[Tensor]) -> list[Tensor]:
+def _fake_results(text: str, options: str, operands: list[Tensor]) -> list[Tensor]:
     problem = _from_text(text, options).problem
     return [
-        TENSORS.empty(blank, operands[0])
-        for blank in problem.blanks(problem.sizes([tensor.shape for tensor in operands]))
+        TENSORS.empty(shape_dtype, operands[0])
+        for shape_dtype in problem.result_types(problem.sizes([tensor.shape for tensor in operands]))
     ]
 
 

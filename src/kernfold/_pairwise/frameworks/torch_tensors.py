@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.runtime.arrays import Array, Target
-from kernfold._core.runtime.native import Blank
+from kernfold._core.runtime.native import ShapeDtype
 from kernfold._pairwise.frameworks import torch_solve
 from kernfold._pairwise.frameworks.base import Framework
 
@@ -86,8 +86,8 @@ class Tensors(Framework):
     def to_numpy(self, array: Tensor) -> Array:
         return self.contiguous(array).numpy(force=True)
 
-    def empty(self, blank: Blank, like: Tensor) -> Tensor:
-        return torch.empty(blank[0], dtype=getattr(torch, blank[1]), device=like.device)
+    def empty(self, shape_dtype: ShapeDtype, like: Tensor) -> Tensor:
+        return torch.empty(shape_dtype[0], dtype=getattr(torch, shape_dtype[1]), device=like.device)
 
     def contiguous(self, array: Tensor) -> Tensor:
         # Forward mode makes zeros that have no memory, and a view can carry a sign that its memory lacks.

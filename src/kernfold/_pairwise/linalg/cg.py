@@ -8,13 +8,13 @@ import numpy as np
 
 from kernfold._core.runtime.arrays import Array
 from kernfold._pairwise.frameworks.base import Framework
-from kernfold._pairwise.linalg.columns import Estimate, Product, dot, norm, scale_of
+from kernfold._pairwise.linalg.columns import Estimate, MatVec, dot, norm, scale_of
 from kernfold._pairwise.linalg.minres import minres
 
 # Even if rounding explains its residual, a solution has failed if that, or the estimate of x's error, is above these.
 _WORST_RESIDUAL, _WORST_ERROR = 0.01, 0.05
 # Repeated to any length, it starts the power method.
-_PROBE = np.random.default_rng(0).uniform(-0.5, 1, (1021, 1))
+_START = np.random.default_rng(0).uniform(-0.5, 1, (1021, 1))
 
 
 class Solution(NamedTuple):
@@ -35,29 +35,29 @@ class _State(NamedTuple):
     x: Array
     residual: Array
     direction: Array
-    alignment: Array  # residual · preconditioned residual
+    rho: Array  # residual · preconditioned residual
     inverse_norm: Array
     running: Array
 
 
-class _Attempt(NamedTuple):
+class _Refinement(NamedTuple):
     iterations: Array
     x: Array
-    missed: Array  # b - A x, from a product
+    residual: Array  # b - A x, from a product
     to_beat: Array  # The next round is the last, unless its residual is below this.
     inverse_norm: Array
     converged: Array
-    hopeful: Array
+    refining: Array
 
 
 def iterate(
     framework: Framework,
-    product: Product,
+    product: MatVec,
     b: Array,
     x0: Array | None,
     rtol: Array,
     max_iter: Array,
-    precondition: Product | None,
+    precondition: MatVec | None,
 ) -> Solution:
     """Solve each column on its own."""
     xp, eps = framework.namespace, float(np.finfo(framework.dtype(b)).eps)
@@ -65,65 +65,67 @@ def iterate(
     scale, root = scale_of(xp, b), _matrix_norm(framework, product, b) ** 0.5
     b, unit = b / scale, scale / root
     length = norm(b)
-    goal = rtol * length
+    tolerance = rtol * length
 
     def scaled(x: Array) -> Array:
         return product(x / root) / root
 
-    def judged(found: Estimate) -> tuple[Array, Array, Array, Array]:
+    def check(found: Estimate) -> tuple[Array, Array, Array, Array]:
         """The true residual, its length, whether rounding explains it, and whether x will do."""
-        missed = b - scaled(found.x)
-        error, size = norm(missed), norm(found.x)
+        residual = b - scaled(found.x)
+        error, size = norm(residual), norm(found.x)
         # Rounding alone leaves about eps |A| |x|.
-        explained = found.settled & (error <= goal + 16 * eps * (size + length))
+        explained = found.reached_tolerance & (error <= tolerance + 16 * eps * (size + length))
         harmless = (error <= _WORST_RESIDUAL * length) & (error * found.inverse_norm <= _WORST_ERROR * size)
-        return missed, error, explained, (error <= goal) | (explained & harmless)
+        return residual, error, explained, (error <= tolerance) | (explained & harmless)
 
-    def refine(last: _Attempt) -> _Attempt:
-        """MINRES loses more to rounding than a matrix's condition explains, so it runs again on what it missed."""
-        change = minres(framework, scaled, xp.where(last.hopeful, last.missed, 0), goal / 2, last.iterations, max_iter)
+    def refine(last: _Refinement) -> _Refinement:
+        """MINRES loses more to rounding than a matrix's condition explains, so it restarts from the true residual."""
+        change = minres(
+            framework, scaled, xp.where(last.refining, last.residual, 0), tolerance / 2, last.iterations, max_iter
+        )
         x, inverse_norm = last.x + change.x, xp.maximum(last.inverse_norm, change.inverse_norm)
-        missed, error, _, converged = judged(change._replace(x=x, inverse_norm=inverse_norm))
-        taken = last.hopeful & (converged | ~last.converged)
-        new = (x, missed, error / 2, inverse_norm, converged)
+        residual, error, _, converged = check(change._replace(x=x, inverse_norm=inverse_norm))
+        taken = last.refining & (converged | ~last.converged)
+        new = (x, residual, error / 2, inverse_norm, converged)
         kept = [xp.where(taken, *both) for both in zip(new, last[1:-1], strict=True)]
-        hopeful = taken & change.settled & (error > goal) & (error < last.to_beat)
-        return _Attempt._make([change.iterations, *kept, hopeful])
+        refining = taken & change.reached_tolerance & (error > tolerance) & (error < last.to_beat)
+        return _Refinement._make([change.iterations, *kept, refining])
 
     start = None if x0 is None else xp.where(length == 0, 0, x0 / unit * root)
-    first = _conjugate_gradients(framework, scaled, b, start, goal**2, max_iter, precondition)
-    missed, error, explained, converged = judged(first)
-    hopeful = ~(converged | explained) & (error < np.inf) & (first.iterations < max_iter)
+    first = _conjugate_gradients(framework, scaled, b, start, tolerance**2, max_iter, precondition)
+    residual, error, explained, converged = check(first)
+    refining = ~(converged | explained) & (error < np.inf) & (first.iterations < max_iter)
     # Without positive curvature, conjugate gradients may have ended further off than 0 is.
-    astray = hopeful & (error > length)
-    x, missed = xp.where(astray, 0, first.x), xp.where(astray, b, missed)
-    attempt = _Attempt(first.iterations, x, missed, length + np.inf, first.inverse_norm, converged, hopeful)
-    found = framework.while_loop(lambda last: last.hopeful.any() & (last.iterations < max_iter), refine, attempt)
-    x, relative = found.x / root * unit, norm(found.missed) / xp.where(length == 0, 1, length)
+    diverged = refining & (error > length)
+    x, residual = xp.where(diverged, 0, first.x), xp.where(diverged, b, residual)
+    attempt = _Refinement(first.iterations, x, residual, length + np.inf, first.inverse_norm, converged, refining)
+    found = framework.while_loop(lambda last: last.refining.any() & (last.iterations < max_iter), refine, attempt)
+    x, relative = found.x / root * unit, norm(found.residual) / xp.where(length == 0, 1, length)
     return Solution(x, found.iterations, relative[..., 0, :], found.converged[..., 0, :])
 
 
-def _matrix_norm(framework: Framework, product: Product, like: Array) -> Array:
+def _matrix_norm(framework: Framework, product: MatVec, like: Array) -> Array:
     """An estimate from two steps of the power method. It is positive and finite, whatever the matrix."""
     xp, dtype, length = framework.namespace, framework.dtype(like), like.shape[-2]
-    probe = xp.tile(framework.adopt(_PROBE[:length].astype(dtype), like), (-(-length // len(_PROBE)), 1))
-    probe = xp.zeros_like(like) + probe[:length]
+    vector = xp.tile(framework.adopt(_START[:length].astype(dtype), like), (-(-length // len(_START)), 1))
+    vector = xp.zeros_like(like) + vector[:length]
     for _ in range(2):
-        probe = product(probe / norm(probe))
-        scale = scale_of(xp, probe)
-        probe = probe / scale
-    estimate, most = norm(probe) * scale, float(np.finfo(dtype).max)
+        vector = product(vector / norm(vector))
+        scale = scale_of(xp, vector)
+        vector = vector / scale
+    estimate, most = norm(vector) * scale, float(np.finfo(dtype).max)
     return xp.where(estimate == 0, 1, xp.where(estimate < most, estimate, most))
 
 
 def _conjugate_gradients(
     framework: Framework,
-    product: Product,
+    product: MatVec,
     b: Array,
     x0: Array | None,
-    squared_goal: Array,
+    tolerance_squared: Array,
     max_iter: Array,
-    precondition: Product | None,
+    precondition: MatVec | None,
 ) -> Estimate:
     """A column stops when it meets NaN, or a direction without positive curvature."""
     xp = framework.namespace
@@ -133,20 +135,20 @@ def _conjugate_gradients(
         curvature = dot(state.direction, image)
         running = state.running & (curvature > 0)
         curvature = xp.where(running, curvature, np.inf)
-        length = state.alignment / curvature
+        length = state.rho / curvature
         residual = state.residual - length * image
-        size = alignment = dot(residual, residual)
-        smoothed, running = residual, running & (size > squared_goal)
+        size = rho = dot(residual, residual)
+        z, running = residual, running & (size > tolerance_squared)
         if precondition is not None:
-            smoothed = precondition(residual) / gain
-            alignment = dot(residual, smoothed)
-            running = running & (alignment > 0)
+            z = precondition(residual) / gain
+            rho = dot(residual, z)
+            running = running & (rho > 0)
         return _State(
             state.iterations + 1,
             state.x + length * state.direction,
             residual,
-            smoothed + alignment / xp.where(running, state.alignment, np.inf) * state.direction,
-            alignment,
+            z + rho / xp.where(running, state.rho, np.inf) * state.direction,
+            rho,
             xp.maximum(state.inverse_norm, dot(state.direction, state.direction) / curvature),
             running,
         )
@@ -157,7 +159,7 @@ def _conjugate_gradients(
         direction = precondition(residual)
         gain = scale_of(xp, direction) / scale_of(xp, residual)
         direction = direction / gain
-    alignment = dot(residual, direction)
-    start = _State(0, x, residual, direction, alignment, xp.zeros_like(size), (size > squared_goal) & (alignment > 0))
+    rho = dot(residual, direction)
+    start = _State(0, x, residual, direction, rho, xp.zeros_like(size), (size > tolerance_squared) & (rho > 0))
     end = framework.while_loop(lambda state: state.running.any() & (state.iterations < max_iter), step, start)
-    return Estimate(end.x, end.iterations, dot(end.residual, end.residual) <= squared_goal, end.inverse_norm)
+    return Estimate(end.x, end.iterations, dot(end.residual, end.residual) <= tolerance_squared, end.inverse_norm)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kernfold._core.runtime.arrays import Array
 
-Product = Callable[[Array], Array]
+MatVec = Callable[[Array], Array]
 
 
 class Estimate(NamedTuple):
@@ -15,7 +15,7 @@ class Estimate(NamedTuple):
 
     x: Array
     iterations: Array
-    settled: Array  # Its recurrence's residual reached the goal.
+    reached_tolerance: Array  # Its recurrence's residual reached the tolerance.
     inverse_norm: Array  # The most that it saw the inverse matrix stretch a vector.
 
 

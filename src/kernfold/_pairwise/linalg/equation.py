@@ -18,13 +18,13 @@ from kernfold._pairwise.linalg.cg import Solution
 from kernfold._pairwise.linalg.nystrom import nystrom
 
 # A function of columns. The arrays that it reads come first.
-Function = Callable[[Sequence[Array], Array], Array]
+OpenMatVec = Callable[[Sequence[Array], Array], Array]
 MAX_ITER = 2**31 - 1  # Iterations are counted in 32 bits.
 
 
 @dataclasses.dataclass(frozen=True)
 class SumMatrix:
-    """A sum that is linear in its operand at `slot`, as a `Function` of its operands.
+    """A sum that is linear in its operand at `slot`, as a `OpenMatVec` of its operands.
 
     With a `shape` the sum may mix that operand's components, so all of them make one column. Without, it ends by
     multiplying with the operand, and each component is a column.
@@ -90,8 +90,8 @@ class Equation:
     """Its parameters are the matrix's operands, then alpha."""
 
     framework: Framework
-    matrix: SumMatrix | Function
-    preconditioner: Function | str | None
+    matrix: SumMatrix | OpenMatVec
+    preconditioner: OpenMatVec | str | None
 
     @property
     def is_reusable(self) -> bool:

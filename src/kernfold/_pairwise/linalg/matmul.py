@@ -11,7 +11,7 @@ from kernfold._core.options import FLOAT_DTYPES, overrides_of
 from kernfold._core.runtime.arrays import Array, transposed_view
 from kernfold._pairwise.formula.call import complete, prepare
 from kernfold._pairwise.formula.integers import bounds_of
-from kernfold._pairwise.formula.program import Prepared, Spec, Variable
+from kernfold._pairwise.formula.tape import PreparedCall, Spec, Variable
 from kernfold._pairwise.formula.variables import Vi, Vj
 from kernfold._pairwise.formula.whole import EXACT_IN, magnitude
 from kernfold._pairwise.frameworks.base import NUMPY, PYOPENCL
@@ -45,7 +45,7 @@ def matmul(a: Array, b: Array, *, backend: str | None = None, config: Mapping[st
     return product[..., 0] if b.ndim == 1 else product
 
 
-def _wider_dtype(call: Prepared) -> str | None:
+def _wider_dtype(call: PreparedCall) -> str | None:
     """One in which a product of integers is exact, if it may not be in the call's own floats."""
     if any([variable.dtype in FLOAT_DTYPES for variable in call.variables]):
         return None

@@ -8,7 +8,7 @@ import numpy as np
 
 from kernfold._core.runtime.arrays import Array
 from kernfold._pairwise.frameworks.base import Framework
-from kernfold._pairwise.linalg.columns import Estimate, Product, dot, norm
+from kernfold._pairwise.linalg.columns import Estimate, MatVec, dot, norm
 
 
 class _Step(NamedTuple):
@@ -26,30 +26,30 @@ class _State(NamedTuple):
     before: _Step
     last: _Step
     vector: Array
-    coupling: Array  # of `vector` and the last one, in the tridiagonal matrix
+    beta: Array  # of `vector` and the last one, in the tridiagonal matrix
     residual: Array  # its length, with a sign
     inverse_norm: Array
     running: Array
 
 
 def minres(
-    framework: Framework, product: Product, b: Array, goal: Array, iterations: Array, max_iter: Array
+    framework: Framework, product: MatVec, b: Array, tolerance: Array, iterations: Array, max_iter: Array
 ) -> Estimate:
     """Count on from `iterations`. The matrix's norm must be about 1."""
     xp, eps = framework.namespace, float(np.finfo(framework.dtype(b)).eps)
     length = norm(b)
 
     def step(state: _State) -> _State:
-        before, last, vector, coupling = state.before, state.last, state.vector, state.coupling
-        image = product(vector) - coupling * last.vector
+        before, last, vector, beta = state.before, state.last, state.vector, state.beta
+        image = product(vector) - beta * last.vector
         diagonal = dot(vector, image)
         image = image - diagonal * vector
         below = norm(image)
 
         # The two earlier rotations act on the new column, and a new one clears what is below its diagonal.
-        far = before.sin * coupling
-        near = last.cos * before.cos * coupling + last.sin * diagonal
-        pivot = last.cos * diagonal - last.sin * before.cos * coupling
+        far = before.sin * beta
+        near = last.cos * before.cos * beta + last.sin * diagonal
+        pivot = last.cos * diagonal - last.sin * before.cos * beta
         # A residual that the matrix turns into 0 can get no shorter.
         running = state.running & (xp.hypot(pivot, last.cos * below) > eps)
         radius = xp.where(running, xp.hypot(pivot, below), 1)
@@ -58,16 +58,16 @@ def minres(
 
         x, residual = state.x + new.cos * state.residual * direction, -new.sin * state.residual
         # Once rounding x alone misses b by its whole length, the matrix is singular in this dtype.
-        running = running & (abs(residual) > goal) & (eps * norm(x) < length)
+        running = running & (abs(residual) > tolerance) & (eps * norm(x) < length)
         following = xp.where(running, image / xp.where(running, below, 1), 0)
         # The matrix turns each direction into a unit vector.
         inverse_norm = xp.maximum(state.inverse_norm, norm(direction))
-        coupling = xp.where(running, below, 0)
-        return _State(state.iterations + 1, x, last, new, following, coupling, residual, inverse_norm, running)
+        beta = xp.where(running, below, 0)
+        return _State(state.iterations + 1, x, last, new, following, beta, residual, inverse_norm, running)
 
-    zeros, zero, running = xp.zeros_like(b), xp.zeros_like(length), length > goal
+    zeros, zero, running = xp.zeros_like(b), xp.zeros_like(length), length > tolerance
     nothing = _Step(zeros, zeros, zero + 1, zero)
     first = xp.where(running, b / xp.where(running, length, 1), 0)
     start = _State(iterations, zeros, nothing, nothing, first, zero, length, zero, running)
     end = framework.while_loop(lambda state: state.running.any() & (state.iterations < max_iter), step, start)
-    return Estimate(end.x, end.iterations, abs(end.residual) <= goal, end.inverse_norm)
+    return Estimate(end.x, end.iterations, abs(end.residual) <= tolerance, end.inverse_norm)

@@ -13,7 +13,7 @@ from kernfold._core.runtime.arrays import Array
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula.call import compute, prepare
 from kernfold._pairwise.formula.compiled import Reduction
-from kernfold._pairwise.formula.program import Program, Spec, Variable, declared_axis
+from kernfold._pairwise.formula.tape import Spec, Tape, Variable, declared_axis
 from kernfold._pairwise.formula.terms import Term
 from kernfold._pairwise.frameworks.base import NUMPY
 from kernfold._pairwise.frameworks.detect import framework_of
@@ -25,11 +25,11 @@ _COTANGENT = " cotangent"
 _ZERO, _FIXED, _LINEAR, _OTHER = range(4)
 
 
-def _is_linear(program: Program, name: str) -> bool:
+def _is_linear(tape: Tape, name: str) -> bool:
     """Whether the formula is linear in the variable by its very form."""
-    unknown = [at for at, (leaf, _) in enumerate(program.leaves) if leaf.op == "name" and leaf.attr[0] == name]
+    unknown = [at for at, (leaf, _) in enumerate(tape.leaves) if leaf.op == "name" and leaf.attr[0] == name]
     forms: list[int] = []
-    for op, args, attr, _, kind in program.lines:
+    for op, args, attr, _, kind in tape.lines:
         given = [forms[arg] for arg in args]
         if not args:
             is_zero = op == "const" and float(attr) == 0
@@ -47,8 +47,8 @@ def _is_linear(program: Program, name: str) -> bool:
             forms.append(_LINEAR if linear and _OTHER not in given and kind == "float" else _OTHER)
     return (
         len(unknown) == 1
-        and forms[program.roots[0] or 0] == _LINEAR
-        and all(forms[root] < _LINEAR for root in program.roots[1:] if root is not None)
+        and forms[tape.roots[0] or 0] == _LINEAR
+        and all(forms[root] < _LINEAR for root in tape.roots[1:] if root is not None)
     )
 
 
@@ -59,9 +59,9 @@ class ReductionOperator(MatrixFree):
         spec = run._spec
         if spec.is_complex:
             raise UnsupportedError("An operator must be real. Give the real and imaginary parts as components.")
-        if spec.reduction != "sum" or name not in run._declared or not _is_linear(program := Program(spec, {}), name):
+        if spec.reduction != "sum" or name not in run._declared or not _is_linear(tape := Tape(spec, {}), name):
             raise ValidationError(f"{run!r} is not a sum that is linear in {name!r}, so it is no operator on it.")
-        ((leaf, axis),) = [each for each in program.leaves if each[0].op == "name" and each[0].attr[0] == name]
+        ((leaf, axis),) = [each for each in tape.leaves if each[0].op == "name" and each[0].attr[0] == name]
         if (axis, leaf.attr[1]) != (spec.over, spec.over):
             raise ValidationError(f"{name!r} must be a V{spec.over} variable, since the sum is over {spec.over}.")
         self._run, self._bound = run, run._bind(inputs, without=name)
@@ -82,7 +82,7 @@ class ReductionOperator(MatrixFree):
         """A formula of all the other leaves."""
         leaves = [
             leaf if axis == declared_axis(leaf) else Term("swap", (leaf,), None, leaf.dim, leaf.kind)
-            for leaf, axis in Program(spec, self._bound).leaves
+            for leaf, axis in Tape(spec, self._bound).leaves
             if leaf.op != "name" or leaf.attr[0] != self._name
         ]
         return spec._replace(formula=Term("cat", tuple(leaves), None, 1, "float"), keep=None)

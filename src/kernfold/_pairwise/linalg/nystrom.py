@@ -8,12 +8,12 @@ import numpy as np
 
 from kernfold._core.runtime.arrays import Array
 from kernfold._pairwise.frameworks.base import Framework
-from kernfold._pairwise.linalg.columns import Product, dot, scale_of
+from kernfold._pairwise.linalg.columns import MatVec, dot, scale_of
 
 RANK = 64
 
 
-def nystrom(framework: Framework, product: Product, alpha: Array, like: Array) -> Product:
+def nystrom(framework: Framework, product: MatVec, alpha: Array, like: Array) -> MatVec:
     """An approximate inverse of K + alpha, from K's product with one random sketch.
 
     It brings the eigenvalues that the sketch finds down to the least of them, and leaves the rest alone.

@@ -10,8 +10,8 @@ from kernfold._core.runtime.arrays import Array
 from kernfold._pairwise.formula import terms
 from kernfold._pairwise.formula.call import compute, prepare
 from kernfold._pairwise.formula.formula import Formula
-from kernfold._pairwise.formula.program import Prepared, Spec, Variable
 from kernfold._pairwise.formula.ranges import Ranges, checked_ranges
+from kernfold._pairwise.formula.tape import PreparedCall, Spec, Variable
 from kernfold._pairwise.formula.terms import Term
 from kernfold._pairwise.formula.variables import index
 from kernfold._pairwise.linalg.cg import Solution
@@ -54,7 +54,7 @@ class LinearOperator(MatrixFree):
         self._sum("i")
         self._sum("j")
 
-    def _sum(self, over: str) -> Prepared:
+    def _sum(self, over: str) -> PreparedCall:
         return prepare(Spec(self._formula._term, "sum", over, ranges=self._ranges), {})
 
     @property

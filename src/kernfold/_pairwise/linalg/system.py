@@ -11,11 +11,11 @@ import numpy as np
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import resolve
 from kernfold._core.runtime.arrays import Array
-from kernfold._pairwise.formula.program import Prepared, Variable
+from kernfold._pairwise.formula.tape import PreparedCall, Variable
 from kernfold._pairwise.formula.terms import whole_number
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
 from kernfold._pairwise.linalg.cg import Solution
-from kernfold._pairwise.linalg.equation import MAX_ITER, Equation, Function, Settings, SumMatrix, default_max_iter
+from kernfold._pairwise.linalg.equation import MAX_ITER, Equation, OpenMatVec, Settings, SumMatrix, default_max_iter
 from kernfold._pairwise.linalg.nystrom import RANK
 
 OPTIONS = ("x0", "rtol", "max_iter", "preconditioner")
@@ -38,7 +38,7 @@ class System:
 
     def __init__(
         self,
-        call: Prepared,
+        call: PreparedCall,
         name: str,
         alpha: Any,
         options: Mapping[str, Any],
@@ -64,7 +64,7 @@ class System:
         # What a user's function takes.
         self._given_shape = tuple(self._b.shape) if coupled else self._shape
 
-        matrix: Function
+        matrix: OpenMatVec
         if function is None:
             resolved = resolve(call.overrides)
             matrix = SumMatrix(framework, call.request, call.overrides, resolved, slot, shape if coupled else None)
@@ -106,7 +106,7 @@ class System:
             return default_max_iter(self._b)
         return min(whole_number("max_iter", max_iter, 0), MAX_ITER)
 
-    def _preconditioner(self, given: Any) -> tuple[Function | str | None, Sequence[Array]]:
+    def _preconditioner(self, given: Any) -> tuple[OpenMatVec | str | None, Sequence[Array]]:
         if given is None or (isinstance(given, str) and given.lower() == "nystrom"):
             return given and "nystrom", ()
         if not callable(given):

@@ -25,7 +25,7 @@ _FORGIVING |= {"div": slice(1), "where": slice(1, None), "weighted": slice(1)}
 
 _OPAQUE = ("pinned", "part")
 # Within this distance, rounding a scaled coordinate moves it by at most 2.4e-7 widths.
-_MOST_WIDTHS = 8
+_MAX_WIDTHS = 8
 
 
 def fast_exp(power: Node) -> Node:
@@ -175,7 +175,7 @@ def prescale(roots: Sequence[Node]) -> list[Node]:
         if (row.axes, column.axes) == (I, J):
             scale = apply("sqrt", -factor)
             scaled = apply("fma", column, -scale, row * scale)
-            is_near = graph.reduce("maximum", apply("abs", row * scale)) <= _MOST_WIDTHS
+            is_near = graph.reduce("maximum", apply("abs", row * scale)) <= _MAX_WIDTHS
             shortcuts[exponent] = apply("shortcut", is_near, -graph.reduce("add", scaled * scaled), exponent)
     return graph.substitute(roots, shortcuts)
 

@@ -26,10 +26,10 @@ from kernfold._core.ir.primitives import is_inverse_power
 # A slope in the radii counts as 0 if its terms cancel to this share of their sizes, since each of them is rounded.
 _FLAT = 1e-3
 # Past so many operations on the radii, the fourth derivative in them would take seconds to build.
-_MOST_FOR_QUARTIC = 100
-_MOST_GROUPS = 8
+_MAX_FOR_QUARTIC = 100
+_MAX_GROUPS = 8
 # Of the search for squares under a root.
-_DEEPEST = 100
+_MAX_DEPTH = 100
 
 
 def tangents_of(roots: Sequence[Node], seeds: Mapping[Node, Node]) -> list[Node | None]:
@@ -151,7 +151,7 @@ class _Square(NamedTuple):
 
 
 def _squared(node: Node, depth: int = 0) -> _Square:
-    if _is_radius(node) and depth < _DEEPEST:
+    if _is_radius(node) and depth < _MAX_DEPTH:
         return (_squared if node.op == "abs" else _as_squares)(_inner(node), depth + 1)
     if node.op in ("mul", "div") and any(map(_is_radius, node.args[: 1 if node.op == "div" else 2])):
         radius, other = node.args if _is_radius(node.args[0]) else node.args[::-1]
@@ -164,13 +164,13 @@ def _as_squares(root: Node, depth: int = 0) -> _Square:
     """Of what stands under a root."""
 
     @functools.cache
-    def visit(node: Node, depth: int) -> _Square:
+    def search(node: Node, depth: int) -> _Square:
         plain = _Square(apply("vanishing", node), (node,))
-        if depth > _DEEPEST or node.op not in ("mul", "div", "add", "reduce", "maximum"):
+        if depth > _MAX_DEPTH or node.op not in ("mul", "div", "add", "reduce", "maximum"):
             return plain
         if node.op == "mul" and node.args[0] is node.args[1]:
             return _squared(node.args[0], depth + 1)
-        a, b = (visit(arg, depth + 1) for arg in (node.args[0], node.args[-1]))
+        a, b = (search(arg, depth + 1) for arg in (node.args[0], node.args[-1]))
         if node.op == "reduce" and node.attr == "add":
             return a._replace(value=graph.reduce("add", a.value))
         if node.op == "add":
@@ -185,7 +185,7 @@ def _as_squares(root: Node, depth: int = 0) -> _Square:
                 return squares
         return plain
 
-    return visit(root, depth)
+    return search(root, depth)
 
 
 def _data(radius: Node) -> tuple[Node, ...]:
@@ -205,7 +205,7 @@ class _Series:
         radii = [radius.args[0] if radius.op == "broadcast" else radius for radius in radii]
         groups: dict[frozenset[Node], list[Node]] = {}
         for radius in radii:
-            groups.setdefault(frozenset(_data(radius) if len(radii) <= _MOST_GROUPS else ()), []).append(radius)
+            groups.setdefault(frozenset(_data(radius) if len(radii) <= _MAX_GROUPS else ()), []).append(radius)
         self._groups = list(groups.values())
         squares = {radius: _squared(radius) for radius in radii}
         self.linear = [term for square in squares.values() for term in square.linear]
@@ -233,7 +233,7 @@ class _Series:
                     is_flat, curvature = _at_zero([apply("abs", slope) <= _FLAT * size, curvature], group)
                     smooth[at].append(coincide & is_flat)
                     found[at].append(where(smooth[at][-1], curvature * 0.5, 0))
-        is_short = any(found) and len(_dependents(roots, self._speeds)) <= _MOST_FOR_QUARTIC
+        is_short = any(found) and len(_dependents(roots, self._speeds)) <= _MAX_FOR_QUARTIC
         quartics = self._quartic(roots) if is_short else [None] * len(roots)
         for own, conditions, quartic in zip(found, smooth, quartics, strict=True):
             if conditions:

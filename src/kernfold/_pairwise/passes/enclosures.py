@@ -29,17 +29,17 @@ _FALLING = {"erfc": -math.inf, "fast_rsqrt": 0}
 _CORRECTLY_ROUNDED = frozenset({"sqrt", "floor", "ceil", "sign", "div"})
 # No backend's function is further off than this, in units of the last place.
 _SLACK = 64
-_MOST_UNROLLED = 16
+_MAX_UNROLLED = 16
 # The operations that can make a term decay or vanish.
 CUTTING = graph.COMPARISONS | {"exp", "erfc", "minimum", "maximum", "pow"}
 
 
 class Enclosure(NamedTuple):
-    """Each component lies from `low` to `high`, infinities included, unless `doubt` holds. False is less than true."""
+    """Each component lies in [low, high], infinities included, unless `unknown` holds. False is less than true."""
 
     low: Node
     high: Node
-    doubt: Node = FALSE  # One for all components. With it, a value may be anything, or NaN.
+    unknown: Node = FALSE  # One for all components. With it, a value may be anything, or NaN.
 
     @property
     def magnitude(self) -> Node:
@@ -50,10 +50,10 @@ class Enclosure(NamedTuple):
     def is_unbounded(self) -> Node:
         """Whether arithmetic on it could meet NaN or make one."""
         if self.low.op != "const":
-            return either([self.doubt, ~(self.high - self.low < math.inf)])
+            return either([self.unknown, ~(self.high - self.low < math.inf)])
         if self.low is not self.high:
-            return either([self.doubt, ~(self.magnitude < math.inf)])
-        return self.doubt if math.isfinite(self.low.attr) else TRUE
+            return either([self.unknown, ~(self.magnitude < math.inf)])
+        return self.unknown if math.isfinite(self.low.attr) else TRUE
 
 
 def box(low: Node, high: Node) -> Enclosure:
@@ -91,12 +91,12 @@ def _anything(node: Node) -> Enclosure:
 
 def _rule(node: Node, args: Sequence[Enclosure]) -> Enclosure | None:
     op, a, b = node.op, args[0], args[-1]
-    doubt = either(arg.doubt for arg in args)
+    unknown = either(arg.unknown for arg in args)
     if op in ("pinned", "frozen"):
         return a
     if op in ("slice", "cat", "broadcast", "and", "or", "minimum", "maximum") or _keeps_order(node):
         lows, highs, _ = zip(*args, strict=True)
-        return Enclosure(graph.rebuild(node, lows), graph.rebuild(node, highs), doubt)
+        return Enclosure(graph.rebuild(node, lows), graph.rebuild(node, highs), unknown)
     if op == "not":
         return Enclosure(~a.high, ~a.low)
     if op == "implying":
@@ -104,17 +104,17 @@ def _rule(node: Node, args: Sequence[Enclosure]) -> Enclosure | None:
     if op == "where":
         return _where(*args)
     if op in graph.COMPARISONS:
-        return _compare(op, a, b, doubt) if node.args[0].dtype != "bool" else None
+        return _compare(op, a, b, unknown) if node.args[0].dtype != "bool" else None
     if not (node.is_float and node.args[0].is_float):
         return None
     if op == "neg":
-        return Enclosure(-a.high, -a.low, doubt)
+        return Enclosure(-a.high, -a.low, unknown)
     if op == "abs":
         return _absolute(a)
     if op in _RISING or op in _FALLING:
         least, ends = (_RISING[op], a[:2]) if op in _RISING else (_FALLING[op], a[1::-1])
         outside = a.low < least if least > -math.inf else FALSE
-        return _widened(op, Enclosure(apply(op, ends[0]), apply(op, ends[1]), either([doubt, outside])))
+        return _widened(op, Enclosure(apply(op, ends[0]), apply(op, ends[1]), either([unknown, outside])))
     return _arithmetic(node, args, either(arg.is_unbounded for arg in args))
 
 
@@ -130,41 +130,43 @@ def _where(condition: Enclosure, a: Enclosure, b: Enclosure) -> Enclosure:
         where(condition.low, a.low, where(condition.high, least(a.low, b.low), b.low)),
         where(condition.low, a.high, where(condition.high, greatest(a.high, b.high), b.high)),
         either(
-            taken & each.doubt for taken, each in ((condition.high, a), (~condition.low, b)) if each.doubt is not FALSE
+            taken & each.unknown
+            for taken, each in ((condition.high, a), (~condition.low, b))
+            if each.unknown is not FALSE
         ),
     )
 
 
-def _compare(op: str, a: Enclosure, b: Enclosure, doubt: Node) -> Enclosure:
+def _compare(op: str, a: Enclosure, b: Enclosure, unknown: Node) -> Enclosure:
     if op in ("lt", "le"):
-        return Enclosure(apply(op, a.high, b.low) & ~doubt, apply(op, a.low, b.high) | doubt)
-    may_equal = ((a.low <= b.high) & (b.low <= a.high)) | doubt
-    must_equal = a.low.eq(b.high) & a.high.eq(b.low) & ~doubt
+        return Enclosure(apply(op, a.high, b.low) & ~unknown, apply(op, a.low, b.high) | unknown)
+    may_equal = ((a.low <= b.high) & (b.low <= a.high)) | unknown
+    must_equal = a.low.eq(b.high) & a.high.eq(b.low) & ~unknown
     return Enclosure(must_equal, may_equal) if op == "eq" else Enclosure(~may_equal, ~must_equal)
 
 
 def _absolute(a: Enclosure) -> Enclosure:
-    return Enclosure(_greatest([a.low, -a.high, graph.const(0, a.low.dtype)]), a.magnitude, a.doubt)
+    return Enclosure(_greatest([a.low, -a.high, graph.const(0, a.low.dtype)]), a.magnitude, a.unknown)
 
 
-def _arithmetic(node: Node, args: Sequence[Enclosure], doubt: Node) -> Enclosure | None:
-    """Of finite arguments, or else `doubt` holds."""
+def _arithmetic(node: Node, args: Sequence[Enclosure], unknown: Node) -> Enclosure | None:
+    """Of finite arguments, or else `unknown` holds."""
     op, a, b = node.op, args[0], args[-1]
     if op == "add":
-        return Enclosure(a.low + b.low, a.high + b.high, doubt)
+        return Enclosure(a.low + b.low, a.high + b.high, unknown)
     if op == "sub":
-        return Enclosure(a.low - b.high, a.high - b.low, doubt)
+        return Enclosure(a.low - b.high, a.high - b.low, unknown)
     if op in ("mul", "times", "fma"):
-        return Enclosure(*_product(args[0], args[1], node.args[0] is node.args[1], *args[2:]), doubt)
+        return Enclosure(*_product(args[0], args[1], node.args[0] is node.args[1], *args[2:]), unknown)
     if op == "reduce":
-        return _sum(node, args, doubt)
+        return _sum(node, args, unknown)
     if op in ("div", "fast_div", "pow"):
         at_pole = a.low <= 0 if op == "pow" else (b.low <= 0) & (b.high >= 0)
         values = [apply(op, *ends) for ends in itertools.product(a[:2], b[:2])]
-        return _widened(op, Enclosure(_least(values), _greatest(values), either([doubt, at_pole])))
+        return _widened(op, Enclosure(_least(values), _greatest(values), either([unknown, at_pole])))
     if op in ("sin", "cos"):
         one = graph.broadcast(graph.const(1, node.dtype), node.dim)
-        return _widened(op, Enclosure(-one, one, doubt))
+        return _widened(op, Enclosure(-one, one, unknown))
     return None
 
 
@@ -179,19 +181,19 @@ def _product(a: Enclosure, b: Enclosure, is_square: bool, added: Enclosure | Non
     return _least([times(factors, 0) for factors in corners]), _greatest([times(factors, 1) for factors in corners])
 
 
-def _sum(node: Node, args: Sequence[Enclosure], doubt: Node) -> Enclosure | None:
+def _sum(node: Node, args: Sequence[Enclosure], unknown: Node) -> Enclosure | None:
     """Of the components, or of their products. Partial sums may overflow, but they never make NaN."""
     if node.attr == "add" or node.args[0] is node.args[1]:
         ends = args[0] if node.attr == "add" else _absolute(args[0])
         return Enclosure(
-            graph.rebuild(node, [ends.low] * len(args)), graph.rebuild(node, [ends.high] * len(args)), doubt
+            graph.rebuild(node, [ends.low] * len(args)), graph.rebuild(node, [ends.high] * len(args)), unknown
         )
-    if node.args[0].dim > _MOST_UNROLLED:
+    if node.args[0].dim > _MAX_UNROLLED:
         return None
     total = None
     for at in range(node.args[0].dim):
         a, b = (Enclosure(graph.take(arg.low, at, 1), graph.take(arg.high, at, 1)) for arg in args)
-        total = Enclosure(*_product(a, b, False, total), doubt)
+        total = Enclosure(*_product(a, b, False, total), unknown)
     return total
 
 
@@ -204,10 +206,10 @@ def _widened(op: str, a: Enclosure) -> Enclosure:
     def above(end: Node) -> Node:
         return where(end > 0, end * more + tiny, end * less)
 
-    return Enclosure(-above(-a.low), above(a.high), a.doubt)
+    return Enclosure(-above(-a.low), above(a.high), a.unknown)
 
 
-# These may drop NaN, which only `doubt` reports.
+# These may drop NaN, which only `unknown` reports.
 def _maximum(a: Node, b: Node) -> Node:
     return where(b > a, b, a)
 

@@ -66,13 +66,13 @@ def losses(roots: Sequence[Node]) -> list[Node]:
     return [node.args[1] for node in graph.walk(roots) if node.op == "checked"]
 
 
-def unchecked(roots: Sequence[Node], spoiled: int = 0) -> list[Node]:
-    """Without the marks. A lost value becomes NaN if it depends on one of the `spoiled` axes."""
+def unchecked(roots: Sequence[Node], poisoned: int = 0) -> list[Node]:
+    """Without the marks. A lost value becomes NaN if it depends on one of the `poisoned` axes."""
 
     def rule(node: Node) -> Node:
         if node.op != "checked":
             return node
-        return where(node.args[1], math.nan, node.args[0]) if node.axes & spoiled else node.args[0]
+        return where(node.args[1], math.nan, node.args[0]) if node.axes & poisoned else node.args[0]
 
     return graph.rewrite(roots, rule)
 

@@ -23,7 +23,7 @@ from kernfold._core.ir.graph import I, J, Node, apply, times, where
 from kernfold._pairwise.passes.arithmetic import fast_exp
 from kernfold._pairwise.passes.enclosures import Enclosure, either
 
-Term = Sequence[Node]
+FoldTerm = Sequence[Node]
 
 # The logarithm of more columns than there can be.
 _HEADROOM = 22
@@ -48,30 +48,30 @@ class Fold(abc.ABC):
         node = graph.make("fold", term, self, 0, "bool", I)
         return parts(node)
 
-    def masked(self, term: Term, keep: Node) -> tuple[Node, ...]:
+    def masked(self, term: FoldTerm, keep: Node) -> tuple[Node, ...]:
         return tuple(where(keep, part, neutral) for part, neutral in zip(term, self.neutral(term), strict=True))
 
-    def guarded(self, term: Term) -> Term:
+    def guarded(self, term: FoldTerm) -> FoldTerm:
         """An equivalent term, for a row whose sums were not finite. So only such rows pay for it."""
         return term
 
     @abc.abstractmethod
-    def neutral(self, term: Term) -> Term:
+    def neutral(self, term: FoldTerm) -> FoldTerm:
         """The term that changes nothing, as one constant for each part."""
 
-    def initial(self, term: Term) -> Term:
+    def initial(self, term: FoldTerm) -> FoldTerm:
         return self.neutral(term)
 
     @abc.abstractmethod
-    def step(self, state: Term, terms: Sequence[Term]) -> Term:
+    def step(self, state: FoldTerm, terms: Sequence[FoldTerm]) -> FoldTerm:
         """The state after some more terms."""
 
-    def may_change(self, state: Term, term: Term) -> Node:
+    def may_change(self, state: FoldTerm, term: FoldTerm) -> Node:
         """For a selection, a cheap test that is true at least where `step` has an effect."""
         raise NotImplementedError
 
     @abc.abstractmethod
-    def may_need(self, state: Term, term: Sequence[Enclosure], columns: Node) -> Node:
+    def may_need(self, state: FoldTerm, term: Sequence[Enclosure], columns: Node) -> Node:
         """False only if no term within these bounds can change a selection, or a sum by more than its rounding.
 
         That holds even if all the row's `columns` were such terms.
@@ -89,20 +89,20 @@ class Fold(abc.ABC):
             terms = [xp.take_along_axis(part, order, axis=-1) for part in terms]
         return self.reduce(xp, *terms)
 
-    def carried(self, total: Term, recent: Term) -> tuple[Term, Term]:
+    def carried(self, total: FoldTerm, recent: FoldTerm) -> tuple[FoldTerm, FoldTerm]:
         """`total` with a state of later terms merged in, and a state that holds what rounding lost in that."""
         return self.step(total, [recent]), self.initial(recent)
 
-    def may_cancel(self, term: Term) -> bool:
+    def may_cancel(self, term: FoldTerm) -> bool:
         """Whether a term's sign may depend on which side of the row its column lies."""
         return False
 
-    def varying(self, term: Term, state: Term) -> Term:
+    def varying(self, term: FoldTerm, state: FoldTerm) -> FoldTerm:
         """The expressions whose changes `tangents` takes."""
         return term
 
     @abc.abstractmethod
-    def tangents(self, term: Term, changes: Sequence[Node | None], state: Term) -> Sequence[Node | None]:
+    def tangents(self, term: FoldTerm, changes: Sequence[Node | None], state: FoldTerm) -> Sequence[Node | None]:
         """For each part of the state, what to sum over j to get its tangent. None stands for zero."""
 
 
@@ -128,10 +128,10 @@ def _has_signs(term: Node) -> bool:
 
 
 class Sum(Fold):
-    def neutral(self, term: Term) -> Term:
+    def neutral(self, term: FoldTerm) -> FoldTerm:
         return [graph.const(0, part.dtype) for part in term]
 
-    def step(self, state: Term, terms: Sequence[Term]) -> Term:
+    def step(self, state: FoldTerm, terms: Sequence[FoldTerm]) -> FoldTerm:
         (running,) = state
         for (value,) in terms:
             # With the condition outside, a masked term costs one predicated instruction.
@@ -139,25 +139,25 @@ class Sum(Fold):
             running = where(value.args[0], running + value.args[1], running) if masked else running + value
         return [running]
 
-    def carried(self, total: Term, recent: Term) -> tuple[Term, Term]:
+    def carried(self, total: FoldTerm, recent: FoldTerm) -> tuple[FoldTerm, FoldTerm]:
         if len(total) > 1 or not total[0].is_float:
             return super().carried(total, recent)
         rounded = total[0] + recent[0]
         return [rounded], [where(apply("abs", rounded) < math.inf, recent[0] - (rounded - total[0]), 0)]
 
-    def may_cancel(self, term: Term) -> bool:
+    def may_cancel(self, term: FoldTerm) -> bool:
         return _has_signs(term[0])
 
-    def may_need(self, state: Term, term: Sequence[Enclosure], columns: Node) -> Node:
+    def may_need(self, state: FoldTerm, term: Sequence[Enclosure], columns: Node) -> Node:
         value = term[0]
         if not state[0].is_float:
-            return either([value.doubt, value.low.ne(0), value.high.ne(0)])
+            return either([value.unknown, value.low.ne(0), value.high.ne(0)])
         return either([value.is_unbounded, _may_show(value.magnitude, columns, state[0])])
 
     def reduce(self, xp: Any, *terms: Any) -> Sequence[Any]:
         return [part.sum(axis=-1, keepdims=True, dtype=part.dtype) for part in terms]
 
-    def tangents(self, term: Term, changes: Sequence[Node | None], state: Term) -> Sequence[Node | None]:
+    def tangents(self, term: FoldTerm, changes: Sequence[Node | None], state: FoldTerm) -> Sequence[Node | None]:
         return changes
 
 
@@ -171,7 +171,7 @@ def _two_sum(a: Any, b: Any) -> tuple[Any, Any]:
 class CompensatedSum(Sum):
     """Terms and state are (value, correction)."""
 
-    def step(self, state: Term, terms: Sequence[Term]) -> Term:
+    def step(self, state: FoldTerm, terms: Sequence[FoldTerm]) -> FoldTerm:
         running, correction = state
         for value, its_correction in terms:
             running, lost = _two_sum(running, graph.pinned(value))
@@ -206,7 +206,7 @@ class Softmax(Fold):
         logit = graph.pinned(logit)
         return super().__call__(logit if weighs is None else where(weighs, logit, -math.inf), *weights)
 
-    def guarded(self, term: Term) -> Term:
+    def guarded(self, term: FoldTerm) -> FoldTerm:
         logit, *weights = term
         if all(node.op in ("const", "broadcast") for node in graph.walk(weights)):
             return term
@@ -217,13 +217,13 @@ class Softmax(Fold):
         shrink = where(is_huge, apply("exp", logit - (logit + _HEADROOM)), 1)
         return [where(is_huge, logit + _HEADROOM, logit), *(weight * shrink for weight in weights)]
 
-    def neutral(self, term: Term) -> Term:
+    def neutral(self, term: FoldTerm) -> FoldTerm:
         return [graph.const(-math.inf, term[0].dtype), *(graph.const(0, weight.dtype) for weight in term[1:])]
 
-    def initial(self, term: Term) -> Term:
+    def initial(self, term: FoldTerm) -> FoldTerm:
         return [graph.const(float(np.finfo(term[0].dtype).min), term[0].dtype), *self.neutral(term)[1:]]
 
-    def step(self, state: Term, terms: Sequence[Term]) -> Term:
+    def step(self, state: FoldTerm, terms: Sequence[FoldTerm]) -> FoldTerm:
         everything = [state, *terms]
         greatest = functools.reduce(functools.partial(apply, "fast_maximum"), (term[0] for term in everything))
         shift = -apply("fast_maximum", -greatest, self.initial(state)[0])
@@ -234,21 +234,21 @@ class Softmax(Fold):
         ]
         return [shift, *sums]
 
-    def carried(self, total: Term, recent: Term) -> tuple[Term, Term]:
+    def carried(self, total: FoldTerm, recent: FoldTerm) -> tuple[FoldTerm, FoldTerm]:
         shift, scale = recent[0], fast_exp(total[0] - recent[0])
         both = [Sum().carried([old * scale], [new]) for old, new in zip(total[1:], recent[1:], strict=True)]
         return [shift, *(each[0][0] for each in both)], [shift, *(each[1][0] for each in both)]
 
-    def may_cancel(self, term: Term) -> bool:
+    def may_cancel(self, term: FoldTerm) -> bool:
         return any(map(_has_signs, term[1:]))
 
-    def may_need(self, state: Term, term: Sequence[Enclosure], columns: Node) -> Node:
+    def may_need(self, state: FoldTerm, term: Sequence[Enclosure], columns: Node) -> Node:
         (shift, *sums), (logit, *weights) = state, term
         scale = fast_exp(logit.high - shift)
         shows = (
             _may_show(scale * weight.magnitude, columns, total) for weight, total in zip(weights, sums, strict=True)
         )
-        return either([logit.doubt, logit.high > shift, *(weight.is_unbounded for weight in weights), *shows])
+        return either([logit.unknown, logit.high > shift, *(weight.is_unbounded for weight in weights), *shows])
 
     def reduce(self, xp: Any, *terms: Any) -> Sequence[Any]:
         logit, *weights = terms
@@ -258,7 +258,7 @@ class Softmax(Fold):
         shares = (xp.where(logit == -math.inf, 0, scale * weight) for weight in weights)
         return [shift, *(share.sum(axis=-1, keepdims=True) for share in shares)]
 
-    def varying(self, term: Term, state: Term) -> Term:
+    def varying(self, term: FoldTerm, state: FoldTerm) -> FoldTerm:
         logit, shift = term[0].args[0] if term[0].op == "broadcast" else term[0], state[0]
         if logit.op != "where":
             return [shift, *(times(apply("exp", logit - shift), weight) for weight in term[1:])]
@@ -268,7 +268,7 @@ class Softmax(Fold):
         slope = where(~weighs & (logit < math.inf), scale, 0)
         return [shift, *(times(where(weighs, scale, 0), w) + times(slope, apply("vanishing", w)) for w in term[1:])]
 
-    def tangents(self, term: Term, changes: Sequence[Node | None], state: Term) -> Sequence[Node | None]:
+    def tangents(self, term: FoldTerm, changes: Sequence[Node | None], state: FoldTerm) -> Sequence[Node | None]:
         return changes
 
 
@@ -286,28 +286,28 @@ class _Selection(Fold):
             value = where(keep, value, graph.largest(value.dtype))
         return super().__call__(value, graph.broadcast(graph.index("j"), value.dim))
 
-    def neutral(self, term: Term) -> Term:
+    def neutral(self, term: FoldTerm) -> FoldTerm:
         return [graph.largest(term[0].dtype), graph.const(-1, "int32")]
 
-    def _worst(self, state: Term) -> Node:
+    def _worst(self, state: FoldTerm) -> Node:
         dim = state[0].dim // self.slots
         return graph.take(state[0], state[0].dim - dim, dim)
 
-    def may_change(self, state: Term, term: Term) -> Node:
+    def may_change(self, state: FoldTerm, term: FoldTerm) -> Node:
         worst = self._worst(state)
         return graph.reduce("or", ~(term[0] >= worst if self.ascending else term[0] > worst))
 
-    def may_need(self, state: Term, term: Sequence[Enclosure], columns: Node) -> Node:
+    def may_need(self, state: FoldTerm, term: Sequence[Enclosure], columns: Node) -> Node:
         low = term[0].low
-        return either([term[0].doubt, ~(low > self._worst(state)) & (low < graph.largest(low.dtype))])
+        return either([term[0].unknown, ~(low > self._worst(state)) & (low < graph.largest(low.dtype))])
 
-    def _or_by_index(self, wins: Node, state: Term, term: Term) -> Node:
+    def _or_by_index(self, wins: Node, state: FoldTerm, term: FoldTerm) -> Node:
         if self.ascending:
             return wins
         value, held = term[0], state[0]
         return wins | ((value.eq(held) | (value.ne(value) & held.ne(held))) & (term[1] < state[1]))
 
-    def tangents(self, term: Term, changes: Sequence[Node | None], state: Term) -> Sequence[Node | None]:
+    def tangents(self, term: FoldTerm, changes: Sequence[Node | None], state: FoldTerm) -> Sequence[Node | None]:
         if changes[0] is None:
             return [None, None]
         # The margin is for data that a framework has computed again, with other rounding.
@@ -324,7 +324,7 @@ class _Selection(Fold):
 class Minimum(_Selection):
     """The least value of each component. As in NumPy, the first NaN wins."""
 
-    def step(self, state: Term, terms: Sequence[Term]) -> Term:
+    def step(self, state: FoldTerm, terms: Sequence[FoldTerm]) -> FoldTerm:
         for term in terms:
             wins = self._or_by_index(~(term[0] >= state[0]) & state[0].eq(state[0]), state, term)
             state = [where(wins, new, old) for new, old in zip(term, state, strict=True)]
@@ -338,7 +338,7 @@ class Minimum(_Selection):
 class Smallest(_Selection):
     """The `slots` least values of a term with one component. As in NumPy's sort, NaN follows the numbers."""
 
-    def step(self, state: Term, terms: Sequence[Term]) -> Term:
+    def step(self, state: FoldTerm, terms: Sequence[FoldTerm]) -> FoldTerm:
         for term in terms:
             value, held, empty = term[0], state[0], graph.largest(term[0].dtype)
             precedes = (~(value >= held) & (value < empty)) | (value.ne(value) & held.eq(empty))

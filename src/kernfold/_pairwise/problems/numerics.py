@@ -58,9 +58,9 @@ class Lowered(NamedTuple):
 
     fast: Problem
     # Of a row's operands and final states: whether `fast` may have left a range that the formula stays in.
-    doubt: Node = FALSE
+    needs_fallback: Node = FALSE
     # The problem as written, for those rows.
-    careful: Problem | None = None
+    fallback: Problem | None = None
 
 
 def with_fast_arithmetic(problem: Problem, written: Problem, numerics: Numerics, shortcuts: bool) -> Lowered:
@@ -81,16 +81,16 @@ def with_fast_arithmetic(problem: Problem, written: Problem, numerics: Numerics,
     marked = _with_terms(hoisted, relax, numerics.fast_math)
     # A column's loss spoils the sums, so it shows in the row's state.
     lost = [condition for condition in losses(marked) if not condition.axes & J]
-    if _may_spoil(hoisted) or len(lost) < len(losses(marked)):
+    if _fast_form_may_fail(hoisted) or len(lost) < len(losses(marked)):
         sums = [node for node in graph.walk(marked) if node.op == "part" and node.is_float]
         lost += [~(graph.apply("abs", node) < math.inf) for node in sums]
-    doubt = either(lost)
-    both = unchecked([*marked, doubt], spoiled=J)
-    *results, doubt = fused(prescale(both) if shortcuts and numerics.fp_contract else both)
-    return Lowered(problem.with_results(results), doubt, None if doubt is FALSE else exactly(written))
+    needs_fallback = either(lost)
+    both = unchecked([*marked, needs_fallback], poisoned=J)
+    *results, needs_fallback = fused(prescale(both) if shortcuts and numerics.fp_contract else both)
+    return Lowered(problem.with_results(results), needs_fallback, None if needs_fallback is FALSE else exactly(written))
 
 
-def _may_spoil(problem: Problem) -> bool:
+def _fast_form_may_fail(problem: Problem) -> bool:
     """Whether a sum can be infinite or NaN in the fast form alone. Otherwise such a row is not worth a second pass."""
     is_guarded = any(tuple(fold.attr.guarded(fold.args)) != fold.args for fold in problem.folds)
     is_rewritten = problem.packed or any(node.op in ("times", "checked") for node in problem.nodes)

@@ -21,7 +21,7 @@ NUMBERS = "#"
 # The layouts of the tables (..., R, 2) that list intervals of columns for the rows, and of rows for the columns.
 # They have a length of their own. The operand before each has the span of it that each row, or column, visits.
 ROW_INTERVALS, COLUMN_INTERVALS = "I", "J"
-# The layout of a table (..., R, 2 * dim) of boxes round the values of an operand of the columns. See `Tree`.
+# The layout of a table (..., R, 2 * dim) of boxes round the values of an operand of the columns. See `Bvh`.
 BOXES = "B"
 _SWAP = str.maketrans("ijIJ", "jiJI")
 
@@ -45,7 +45,7 @@ def operand(position: int, layout: str, dim: int, dtype: str) -> Node:
     return graph.make("operand", (), Slot(position, layout), dim, dtype, I * ("i" in layout) | J * ("j" in layout))
 
 
-class Tree(NamedTuple):
+class Bvh(NamedTuple):
     """What a pruned problem has besides its data. Its operands are these three, the data, and the boxes."""
 
     order: Node  # the rows, in the order in which to visit them
@@ -94,12 +94,12 @@ class Problem:
         return self.operands[found[0] - 1 : found[0] + 1] if found and self.folds else ()
 
     @threads.cached_property
-    def tree(self) -> Tree | None:
+    def bvh(self) -> Bvh | None:
         boxes = [node for node in self.operands if node.attr.layout == BOXES]
         if not boxes:
             return None
         order, homes, indices, *rest = self.operands
-        return Tree(order, homes, indices, dict(zip((node for node in rest if node.axes == J), boxes, strict=True)))
+        return Bvh(order, homes, indices, dict(zip((node for node in rest if node.axes == J), boxes, strict=True)))
 
     @threads.cached_property
     def resolved(self) -> Problem:
@@ -170,7 +170,7 @@ class Problem:
                 batch = tuple(b if a == 1 else a for a, b in aligned)
         return Sizes(batch, lengths["i"], lengths["j"])
 
-    def blanks(self, sizes: Sizes) -> list[tuple[tuple[int, ...], str]]:
+    def result_types(self, sizes: Sizes) -> list[tuple[tuple[int, ...], str]]:
         """The shape and dtype of each result."""
         leading = (*sizes.batch, sizes.rows, sizes.columns) if self.matrix else (*sizes.batch, sizes.rows)
         return [((*leading, result.dim), result.dtype) for result in self.results]

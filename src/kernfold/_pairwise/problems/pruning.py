@@ -16,9 +16,9 @@ from kernfold._pairwise.problems.problem import BOXES, Problem, operand
 
 # The columns in a box of each level, from the leaves up.
 LEVELS = (32, 256, 2048, 16384)
-MOST_COORDINATES = 8
+MAX_COORDINATES = 8
 # Each level has its own copy of the bounds, which are several times the formula's size.
-_MOST_OPERATIONS = 500
+_MAX_OPERATIONS = 500
 
 
 class Coordinates(NamedTuple):
@@ -66,16 +66,16 @@ def why_not(problem: Problem) -> str | None:
         return "an operand has an entry for each pair"
     if not (dim := sum(each.dim for each in coordinates(problem))):
         return "no difference of a row's point and a column's makes its terms vanish"
-    if dim > MOST_COORDINATES:
-        return f"its points have {dim} coordinates, and boxes help with at most {MOST_COORDINATES}"
-    if graph.size([arg for fold in problem.folds for arg in fold.args]) > _MOST_OPERATIONS:
-        return f"it has more than {_MOST_OPERATIONS} operations for each pair"
+    if dim > MAX_COORDINATES:
+        return f"its points have {dim} coordinates, and boxes help with at most {MAX_COORDINATES}"
+    if graph.size([arg for fold in problem.folds for arg in fold.args]) > _MAX_OPERATIONS:
+        return f"it has more than {_MAX_OPERATIONS} operations for each pair"
     return None
 
 
 @functools.lru_cache(maxsize=512)
-def with_tree(problem: Problem) -> Problem:
-    """The problem on sorted columns. Its operands are those of `Tree`, with the used ones of `problem` as the data."""
+def with_bvh(problem: Problem) -> Problem:
+    """The problem on sorted columns. Its operands are those of `Bvh`, with the used ones of `problem` as the data."""
     order, homes, indices = (operand(at, axis, 1, "int32") for at, axis in enumerate("iij"))
     used = [problem.operands[at] for at in problem.used]
     data = [operand(at, node.attr.layout, node.dim, node.dtype) for at, node in enumerate(used, 3)]
@@ -98,7 +98,7 @@ def matters(states: Mapping[Node, Sequence[Node]], boxes: Mapping[Node, Enclosur
     return functools.reduce(operator.or_, tests)
 
 
-class Probe(NamedTuple):
+class CostModel(NamedTuple):
     # The folds' states, from the operands of the problem.
     states: Problem
     # For each row, how many columns matter if each stands for a box. After the problem's operands come the states,
@@ -107,7 +107,7 @@ class Probe(NamedTuple):
 
 
 @functools.lru_cache(maxsize=512)
-def probe(problem: Problem) -> Probe:
+def cost_model(problem: Problem) -> CostModel:
     operands = list(problem.operands)
 
     def added(layout: str, dim: int, dtype: str) -> Node:
@@ -120,7 +120,7 @@ def probe(problem: Problem) -> Probe:
     boxes = {node: box(node, node) for node in problem.operands if node.axes == J}
     boxes |= {node: box(node - reach, node + reach) for node, reach in reaches.items()}
     count = Sum()(graph.cast(matters(states, boxes, columns), "int32"))
-    return Probe(
+    return CostModel(
         problem.with_results([part for fold in problem.folds for part in parts(fold)]),
         Problem(tuple(operands), tuple(count)),
     )

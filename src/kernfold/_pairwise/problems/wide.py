@@ -15,13 +15,13 @@ from kernfold._pairwise.problems.folds import Softmax, Sum, parts
 from kernfold._pairwise.problems.problem import Problem, operand
 
 # Narrower vectors are faster without, and are often so close that they must be subtracted after all.
-LEAST_WIDTH = 12
-MOST_WIDTH = 8192
+MIN_WIDTH = 12
+MAX_WIDTH = 8192
 # Weights alone must be this wide.
-_LEAST_WEIGHTS = 14
+_MIN_WEIGHTS = 14
 # The driver sets aside local memory for the sums of every thread that the GPU can hold, here 1 GB.
-_MOST_WEIGHTS = 1024
-_MOST_MONOMIALS = 8
+_MAX_WEIGHTS = 1024
+_MAX_MONOMIALS = 8
 _ONE, _ALWAYS = graph.const(1, "float32"), graph.const(True, "bool")
 
 
@@ -56,15 +56,15 @@ class Plan(NamedTuple):
     packs: tuple[Pack, ...]
 
 
-def least_width(problem: Problem, sizes: Sizes) -> int | None:
+def min_width(problem: Problem, sizes: Sizes) -> int | None:
     """From which width on packing pays. The batch plays no part, since a gradient's may be larger."""
-    least = max(LEAST_WIDTH, 2**25 >> (sizes.rows * sizes.columns).bit_length())
+    least = max(MIN_WIDTH, 2**25 >> (sizes.rows * sizes.columns).bit_length())
     return least if min(sizes.rows, sizes.columns) >= 64 and least <= problem.cost else None
 
 
 def plan(problem: Problem, least: int, with_sums: bool, fits: Callable[[Problem], bool]) -> Plan | None:
     """One whose problem `fits` the device. None if the problem is better off as it is."""
-    if problem.ranges or problem.tree or not problem.folds:
+    if problem.ranges or problem.bvh or not problem.folds:
         return None
     problem = problem.without_hints
     finder = _Finder(problem, least)
@@ -74,7 +74,7 @@ def plan(problem: Problem, least: int, with_sums: bool, fits: Callable[[Problem]
     logits = graph.walk(node for node in problem.nodes if node.op == "pinned")
     if not (is_whole and fits(found.problem)):
         found = _Finder(problem, least).plan(logits, with_sums=False)
-    pays = products(found.problem) or any(node.dim >= _LEAST_WEIGHTS for node in found.problem.packed)
+    pays = products(found.problem) or any(node.dim >= _MIN_WEIGHTS for node in found.problem.packed)
     return found if pays and fits(found.problem) else None
 
 
@@ -99,7 +99,7 @@ def _is_difference(node: Node) -> bool:
 
 def _times(nodes: Iterable[Node]) -> Node:
     """Of vectors to be packed. A product that leaves the range is NaN, so that its pairs are computed as written."""
-    return unchecked([regrouped([Factor(node) for node in (_ONE, *nodes)])], spoiled=I | J)[0]
+    return unchecked([regrouped([Factor(node) for node in (_ONE, *nodes)])], poisoned=I | J)[0]
 
 
 def _joined(number: Node, factor: Factor) -> Node:
@@ -122,7 +122,7 @@ def _collected(terms: Iterable[tuple[tuple[Node, ...], Node, Node]]) -> _Polynom
     found: dict[tuple[tuple[Node, ...], Node], Node] = {}
     for vectors, keep, number in terms:
         found[vectors, keep] = found[vectors, keep] + number if (vectors, keep) in found else number
-    return found if len(found) <= _MOST_MONOMIALS and all(len(vectors) <= 4 for vectors, _ in found) else None
+    return found if len(found) <= _MAX_MONOMIALS and all(len(vectors) <= 4 for vectors, _ in found) else None
 
 
 def _polynomial(node: Node, args: Sequence[_Polynomial | None]) -> _Polynomial | None:
@@ -160,7 +160,7 @@ class _Finder:
         self._polynomials: dict[Node, _Polynomial | None] = {}
 
     def is_wide(self, node: Node) -> bool:
-        return self._least <= node.dim <= MOST_WIDTH
+        return self._least <= node.dim <= MAX_WIDTH
 
     def plan(self, eligible: Sequence[Node], with_sums: bool) -> Plan:
         """Of the reductions over components, only the `eligible` ones become products."""
@@ -229,7 +229,7 @@ class _Finder:
 
     def _as_sums(self, term: Node) -> Node | None:
         """Its sum over j."""
-        polynomial = self._expanded(term) if term.axes == I | J and term.dim <= _MOST_WEIGHTS else None
+        polynomial = self._expanded(term) if term.axes == I | J and term.dim <= _MAX_WEIGHTS else None
         varying = [[each for each in vectors if each.axes & J] for vectors, _ in polynomial or ()]
         if not polynomial or any(len(each) > 1 and any(map(_is_difference, each)) for each in varying):
             return None

@@ -12,11 +12,11 @@ from kernfold._core.codegen.writer import Buffer, Writer, int32, load
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
 from kernfold._pairwise.passes.arithmetic import contract
-from kernfold._pairwise.problems.folds import Term, parts
+from kernfold._pairwise.problems.folds import FoldTerm, parts
 from kernfold._pairwise.problems.numerics import Numerics
-from kernfold._pairwise.template.descent import Descent
 from kernfold._pairwise.template.layout import Layout, scratch_dtype
-from kernfold._pairwise.template.lists import QueuedList
+from kernfold._pairwise.template.top_k import TopKQueue
+from kernfold._pairwise.template.traversal import BvhTraversal
 
 Bindings = dict[Node, Node]
 
@@ -44,8 +44,8 @@ class Emitter:
 
     def _row_at(self, place: Node) -> Node:
         """The row that a lane has. Lanes past the last one repeat it."""
-        place, tree = apply("minimum", place, self.rows - 1), self.layout.problem.tree
-        return self._number(tree.order, place) if tree else place
+        place, bvh = apply("minimum", place, self.rows - 1), self.layout.problem.bvh
+        return self._number(bvh.order, place) if bvh else place
 
     def _bind(self, i: Node | None = None, j: Node | None = None) -> Bindings:
         """The indices, and the operands that they locate, for one row, column or pair."""
@@ -79,7 +79,7 @@ class Emitter:
 
     @contextlib.contextmanager
     def _intervals(
-        self, row_block: Node, rows: Sequence[Node], columns: tuple[Node, Node], descent: Descent | None
+        self, row_block: Node, rows: Sequence[Node], columns: tuple[Node, Node], traversal: BvhTraversal | None
     ) -> Iterator[tuple[Node, Node, Sequence[Node | None]]]:
         """Loop over the intervals of columns that the block visits, and say which of a lane's rows take part.
 
@@ -87,7 +87,7 @@ class Emitter:
         """
         first, last = columns
         if not self.layout.problem.ranges:
-            with descent.tiles() if descent else contextlib.nullcontext((first, last)) as (first, last):
+            with traversal.tiles() if traversal else contextlib.nullcontext((first, last)) as (first, last):
                 yield first, last, [None] * len(rows)
             return
         writer, (spans, intervals) = self.writer, self.layout.problem.ranges
@@ -110,8 +110,8 @@ class Emitter:
     def _totals(self, fold: Node, unit: Node) -> list[Stored]:
         return [self._scratch("total", part, unit) for part in parts(fold)]
 
-    def _list(self, fold: Node, unit: Node) -> QueuedList:
-        return QueuedList(self.writer, self.layout, fold, self._totals(fold, unit))
+    def _list(self, fold: Node, unit: Node) -> TopKQueue:
+        return TopKQueue(self.writer, self.layout, fold, self._totals(fold, unit))
 
     def _running(self, fold: Node, unit: Node, role: str = "running") -> list[Place]:
         return [
@@ -134,18 +134,18 @@ class Emitter:
         initial = zip(fold.attr.initial(fold.args), parts(fold), strict=True)
         self._assign(state, [graph.broadcast(value, part.dim) for value, part in initial])
 
-    def _stepped(self, fold: Node, state: Sequence[Place], terms: Sequence[Term]) -> Sequence[Node]:
+    def _stepped(self, fold: Node, state: Sequence[Place], terms: Sequence[FoldTerm]) -> Sequence[Node]:
         stepped: Sequence[Node] = fold.attr.step(self._read(state), terms)
         return contract(stepped) if self.numerics.fp_contract else stepped
 
-    def _step(self, fold: Node, state: Sequence[Place], terms: Sequence[Term]) -> None:
+    def _step(self, fold: Node, state: Sequence[Place], terms: Sequence[FoldTerm]) -> None:
         self._assign(state, self._stepped(fold, state, terms))
 
-    def _may_change(self, fold: Node, state: Sequence[Place], terms: Sequence[Term]) -> Node:
+    def _may_change(self, fold: Node, state: Sequence[Place], terms: Sequence[FoldTerm]) -> Node:
         held = self._read(state)
         test = functools.reduce(operator.or_, (fold.attr.may_change(held, term) for term in terms))
         return Components(self.writer, self.tiling.unroll, [test]).at(test, 0)
 
-    def _select(self, fold: Node, state: Sequence[Place], term: Term) -> None:
+    def _select(self, fold: Node, state: Sequence[Place], term: FoldTerm) -> None:
         with self.writer.when(self._may_change(fold, state, [term])):
             self._step(fold, state, [term])

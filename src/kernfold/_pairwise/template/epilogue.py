@@ -18,9 +18,9 @@ from kernfold._pairwise.problems.folds import parts
 from kernfold._pairwise.problems.numerics import HAS_COLUMNS
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.template.emitter import Bindings, Emitter
-from kernfold._pairwise.template.layout import CAREFUL_ROLES
+from kernfold._pairwise.template.layout import FALLBACK_ROLES
 
-_SPANS_IN_A_GROUP = 32
+_SPLITS_IN_A_GROUP = 32
 
 
 class Epilogue(Emitter):
@@ -44,20 +44,22 @@ class Epilogue(Emitter):
         bindings = self._bind(i=i) | {HAS_COLUMNS: has_columns}
         for fold, state in merged.items():
             bindings.update(zip(parts(fold), state, strict=True))
-        position = long(self.batch) * long(self.rows) + long(i if self.layout.problem.tree else row)
+        position = long(self.batch) * long(self.rows) + long(i if self.layout.problem.bvh else row)
         self._store_results(self.layout.problem, bindings, position, row < self.rows)
-        if careful := self.layout.careful:
-            (doubt,) = self._unrolled(graph.substitute([self.layout.doubt], bindings)[0])
-            with writer.when(doubt := doubt & (row < self.rows)):
+        if fallback := self.layout.fallback:
+            (needs_fallback,) = self._unrolled(graph.substitute([self.layout.needs_fallback], bindings)[0])
+            with writer.when(needs_fallback := needs_fallback & (row < self.rows)):
                 # Named anew, so that nothing which depends on it is computed before the branch.
                 i = writer.symbol(writer.value(i), i.dtype, bool(i.axes))
-                states = self._folded_again(careful, row_block, i, unit(int32(0)))
-                self._store_results(careful, self._bind(i=i) | states, position, doubt)
+                states = self._fallback_states(fallback, row_block, i, unit(int32(0)))
+                self._store_results(fallback, self._bind(i=i) | states, position, needs_fallback)
 
-    def _folded_again(self, careful: Problem, row_block: Node, i: Node, unit: Node) -> Bindings:
+    def _fallback_states(self, fallback: Problem, row_block: Node, i: Node, unit: Node) -> Bindings:
         """The final states of a row, from one column after another."""
         writer, tile = self.writer, self.tiling.tile
-        totals, running = ({fold: self._running(fold, unit, role) for fold in careful.folds} for role in CAREFUL_ROLES)
+        totals, running = (
+            {fold: self._running(fold, unit, role) for fold in fallback.folds} for role in FALLBACK_ROLES
+        )
         for fold, state in totals.items():
             self._reset(fold, state)
         with (
@@ -100,8 +102,8 @@ class Epilogue(Emitter):
         # There may be thousands of spans, so they too are summed in groups.
         self._reset(fold, state)
         group = self._running(fold, unit(int32(0)))
-        with writer.loop(int32(0), self.splits, int32(_SPANS_IN_A_GROUP)) as first:
-            merge(group, first, apply("minimum", first + _SPANS_IN_A_GROUP, self.splits))
+        with writer.loop(int32(0), self.splits, int32(_SPLITS_IN_A_GROUP)) as first:
+            merge(group, first, apply("minimum", first + _SPLITS_IN_A_GROUP, self.splits))
             self._step(fold, state, [self._read(group)])
         return state
 

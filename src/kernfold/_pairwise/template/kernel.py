@@ -24,14 +24,14 @@ from kernfold._pairwise.passes.enclosures import Enclosure
 from kernfold._pairwise.problems import pruning, wide
 from kernfold._pairwise.problems.numerics import Numerics
 from kernfold._pairwise.problems.problem import decided
-from kernfold._pairwise.template.descent import Descent
 from kernfold._pairwise.template.emitter import Bindings, Emitter
 from kernfold._pairwise.template.epilogue import Epilogue
 from kernfold._pairwise.template.layout import PACK, Layout
-from kernfold._pairwise.template.lists import QueuedList
 from kernfold._pairwise.template.phases import Phases
-from kernfold._pairwise.template.stage import Stage
-from kernfold._pairwise.template.tensor_cores import Pair, TensorCores
+from kernfold._pairwise.template.shared_tile import SharedTile
+from kernfold._pairwise.template.tensor_cores import PairValues, TensorCores
+from kernfold._pairwise.template.top_k import TopKQueue
+from kernfold._pairwise.template.traversal import BvhTraversal
 
 
 def stages(layout: Layout, numerics: Numerics, shared_bytes: int = 0) -> dict[str, Callable[[Writer], None]]:
@@ -56,7 +56,7 @@ class _MainLoop(Emitter):
         tiled = [fold for fold in self.folds if not fold.attr.selects and self.numerics.sum_scheme == "block"]
         # Sorted columns bring long runs of one sign, so a pruned sum carries its rounding errors along instead:
         # after each leaf, and after every few columns if the two sides of a point may cancel.
-        carrying, tiled = (tiled, []) if self.layout.problem.tree else ([], tiled)
+        carrying, tiled = (tiled, []) if self.layout.problem.bvh else ([], tiled)
         cancelling = [fold for fold in carrying if fold.attr.may_cancel(fold.args)]
         reached = [
             {fold: self._totals(fold, unit) if fold in tiled else states[fold] for fold in self.folds}
@@ -79,38 +79,38 @@ class _MainLoop(Emitter):
             lists[fold].reset()
 
         terms = self._terms() + (cores.weights if cores else [])
-        stage = Stage(writer, terms, tiling.unroll, tiling.tile, shared_bytes)
+        shared = SharedTile(writer, terms, tiling.unroll, tiling.tile, shared_bytes)
         # `shared_bytes` is at most half of what a block may have.
-        phases = Phases(writer, self.layout, decided(terms, quick=False), shared_bytes * 3 // 2 - stage.bytes)
+        phases = Phases(writer, self.layout, decided(terms, quick=False), shared_bytes * 3 // 2 - shared.bytes)
         may_be_quick = None if phases.cuts else self._may_be_quick([row for _, row in rows])
         top = row_block % self.row_blocks * writer.lanes
         fragment_rows = [self._hoist_row(top + at, units[0]) for at in (cores.fragment_rows() if cores else ())]
-        descent = self._descent(row_block, rows, reached)
+        traversal = self._traversal(row_block, rows, reached)
         with (
-            self._intervals(row_block, [i for i, _ in rows], self._span(split), descent) as (first, last, members),
-            writer.loop(first, last, int32(stage.length)) as start,
+            self._intervals(row_block, [i for i, _ in rows], self._span(split), traversal) as (first, last, members),
+            writer.loop(first, last, int32(shared.length)) as start,
         ):
-            count = apply("minimum", last - start, stage.length)
-            stage.fill(count, lambda at: self._bind(j=start + at))
+            count = apply("minimum", last - start, shared.length)
+            shared.fill(count, lambda at: self._bind(j=start + at))
             for states in running:
                 for fold in tiled:
                     self._reset(fold, states[fold])
 
             def sweep(begin: Node, end: Node, width: int, quick: bool = False) -> None:
                 with writer.loop(begin, end, int32(width)) as at:
-                    columns = [(start + (at + u), stage.read(at + u)) for u in range(width)]
+                    columns = [(start + (at + u), shared.read(at + u)) for u in range(width)]
                     given = [cores.in_tile(at, u, width) for u in range(width)] if cores else ()
-                    self._visit(rows, running, members, columns, quick, given)
+                    self._fold_columns(rows, running, members, columns, quick, given)
                     carry(cancelling)
 
             def in_pair(at: Node) -> Bindings:
-                return self._bind(rows[0][0], start + at) | rows[0][1] | stage.read(at)
+                return self._bind(rows[0][0], start + at) | rows[0][1] | shared.read(at)
 
             cut: contextlib.AbstractContextManager[tuple[Node, Node]] = contextlib.nullcontext((int32(0), count))
-            if descent:
-                cut = descent.leaves(start, count)
+            if traversal:
+                cut = traversal.leaves(start, count)
             elif cores:
-                cut = self._packs(cores, fragment_rows, running[0], stage, start, count)
+                cut = self._packs(cores, fragment_rows, running[0], shared, start, count)
             with cut as (done, end):
                 whole = end - end % tiling.columns
                 if may_be_quick is not None:
@@ -118,7 +118,7 @@ class _MainLoop(Emitter):
                     sweep(begin, done, tiling.columns, quick=True)
                 if phases.cuts:
                     with phases.last(done, end, in_pair) as (at, carried):
-                        self._visit(rows, running, members, [(start + at, stage.read(at) | carried)], False, ())
+                        self._fold_columns(rows, running, members, [(start + at, shared.read(at) | carried)], False, ())
                         carry(cancelling)
                 else:
                     sweep(done, whole, tiling.columns)
@@ -128,7 +128,7 @@ class _MainLoop(Emitter):
             for unit, states in zip(units, running, strict=True):
                 for fold in tiled:
                     self._step(fold, self._totals(fold, unit), [self._read(states[fold])])
-            stage.release()
+            shared.release()
 
         for unit, places in zip(units, reached, strict=True):
             for fold in self.folds:
@@ -137,14 +137,14 @@ class _MainLoop(Emitter):
         if cores:
             cores.finish()
 
-    def _visit(
+    def _fold_columns(
         self,
         rows: Sequence[tuple[Node, Bindings]],
         running: Sequence[Mapping[Node, Sequence[Place]]],
         members: Sequence[Node | None],
         columns: Sequence[tuple[Node, Bindings]],
         quick: bool,
-        given: Sequence[Pair],
+        given: Sequence[PairValues],
     ) -> None:
         """Fold a few columns into each of the lane's rows. Tensor cores have one row, whose pairs are `given`."""
         writer, unroll = self.writer, self.tiling.unroll
@@ -177,9 +177,9 @@ class _MainLoop(Emitter):
         assign(writer, unroll, places, values, components)
         for fold, state, terms in selections:
             known = [[graph.cat(components.unrolled(p)) if p.dim <= unroll else p for p in term] for term in terms]
-            if isinstance(state, QueuedList):
+            if isinstance(state, TopKQueue):
                 # Columns are left over only at the end, unless the loops jump about.
-                jumps = self.layout.problem.ranges or self.layout.problem.tree
+                jumps = self.layout.problem.ranges or self.layout.problem.bvh
                 state.offer(known, are_last=len(columns) < self.tiling.columns and not jumps)
                 continue
             # Few terms change a selection, so one test covers several.
@@ -215,10 +215,10 @@ class _MainLoop(Emitter):
         allowed = [row[node.args[0]] for node in self.layout.problem.nodes if node.op == "shortcut" for row in rows]
         return self.writer.let(apply("in_every_lane", functools.reduce(operator.and_, allowed))) if allowed else None
 
-    def _descent(
+    def _traversal(
         self, row_block: Node, rows: Sequence[tuple[Node, Bindings]], reached: Sequence[Mapping[Node, Sequence[Place]]]
-    ) -> Descent | None:
-        if not (tree := self.layout.problem.tree):
+    ) -> BvhTraversal | None:
+        if not (bvh := self.layout.problem.bvh):
             return None
 
         def matters(boxes: Mapping[Node, Enclosure]) -> Node:
@@ -232,9 +232,9 @@ class _MainLoop(Emitter):
 
         height = self.writer.lanes * self.tiling.rows
         middle = apply("minimum", row_block % self.row_blocks * height + height // 2, self.rows - 1)
-        buffers = {node: self.layout.inputs[boxes] for node, boxes in tree.boxes.items()}
+        buffers = {node: self.layout.inputs[boxes] for node, boxes in bvh.boxes.items()}
         located = {node: (buffer, self._batch_start(buffer)) for node, buffer in buffers.items()}
-        return Descent(self.writer, located, self.columns, self._number(tree.homes, middle), matters)
+        return BvhTraversal(self.writer, located, self.columns, self._number(bvh.homes, middle), matters)
 
     def _tensor_cores(self, row_block: Node, split: Node, unit: Node) -> TensorCores | None:
         """They take over the wide sums, which so leave `self.folds`. A lane then has one row."""
@@ -255,7 +255,7 @@ class _MainLoop(Emitter):
         cores: TensorCores,
         rows: Sequence[tuple[Node, Bindings]],
         running: Mapping[Node, Sequence[Place]],
-        stage: Stage,
+        shared: SharedTile,
         start: Node,
         count: Node,
     ) -> Iterator[tuple[Node, Node]]:
@@ -267,11 +267,11 @@ class _MainLoop(Emitter):
         with cores.packs(start, count, self.columns) as (first, last, in_fragments):
             # It is computed in any case, and kept only if it is right, so that no branch parts it from the products.
             last_column = self.columns - 1
-            columns = [(apply("minimum", start + at, last_column), stage.read(at)) for at in cores.fragment_columns()]
+            columns = [(apply("minimum", start + at, last_column), shared.read(at)) for at in cores.fragment_columns()]
             for r, (row, state) in enumerate(zip(rows, states, strict=True)):
                 places = [place for fold in self.folds for place in state[fold]]
                 before, given = self._read(places), [cores.in_fragment(r, u) for u in range(len(columns))]
-                self._visit([row], [state], [None], columns, False, given)
+                self._fold_columns([row], [state], [None], columns, False, given)
                 kept = [graph.where(in_fragments, *pair) for pair in zip(self._read(places), before, strict=True)]
                 self._assign(places, kept)
             with writer.when(~in_fragments):

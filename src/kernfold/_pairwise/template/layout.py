@@ -28,13 +28,13 @@ PACK = 32
 # A GPU's blocks are multiples of so many lanes, and have at most so many.
 WARP, MAX_THREADS = 32, 128
 # A longer list of the least terms is never kept in registers.
-LONGEST_HELD = 16
+MAX_K_IN_REGISTERS = 16
 # The states of a row that is computed again: of all its columns, and of a tile.
-CAREFUL_ROLES = "careful total", "careful running"
+FALLBACK_ROLES = "fallback total", "fallback running"
 _MAX_INLINE = 512
 _MAX_BLOCKS = 2**31 - 1
 _SPLIT_BYTES = 128 << 20
-_CAREFUL_SHARE = 256
+_FALLBACK_SHARE = 256
 # A guess at the columns that a row of a pruned problem visits.
 _PRUNED_SPAN = 8192
 
@@ -47,23 +47,23 @@ class Tiling(NamedTuple):
     queues: int = 0  # whether even short lists are kept in memory, behind a queue
 
 
-class ListShape(NamedTuple):
-    """The entries of a list in memory. See `lists.py`."""
+class TopKShape(NamedTuple):
+    """The entries of a list in memory. See `top_k.py`."""
 
     batch: int  # that are merged at once
     length: int  # of the list, in whole batches
     size: int  # with the queue
 
 
-def list_shapes(problem: Problem, tiling: Tiling) -> dict[Node, ListShape]:
+def top_k_shapes(problem: Problem, tiling: Tiling) -> dict[Node, TopKShape]:
     """For each fold whose list is kept in memory."""
     shapes = {}
     for fold in problem.folds:
         slots = fold.attr.slots
-        if slots > (1 if tiling.queues else min(tiling.unroll, LONGEST_HELD)):
+        if slots > (1 if tiling.queues else min(tiling.unroll, MAX_K_IN_REGISTERS)):
             batch = max(tiling.columns, 8 if slots <= 32 else 16 if slots <= 128 else 32)
             length = ceil_div(slots, batch) * batch
-            shapes[fold] = ListShape(batch, length, length + 2 * batch)
+            shapes[fold] = TopKShape(batch, length, length + 2 * batch)
     return shapes
 
 
@@ -83,7 +83,7 @@ def row_values(problem: Problem, unroll: int) -> list[Node]:
 
 def row_registers(problem: Problem, unroll: int) -> int:
     """How many 32-bit registers each row holds throughout the inner loop."""
-    states = [part for fold in problem.folds if fold.attr.slots <= LONGEST_HELD for part in parts(fold)]
+    states = [part for fold in problem.folds if fold.attr.slots <= MAX_K_IN_REGISTERS for part in parts(fold)]
     held = [*(node for node in row_values(problem, unroll) if node.axes), *states]
     return sum(node.dim * max(1, np.dtype(node.dtype).itemsize // 4) for node in held if node.dim <= unroll)
 
@@ -101,12 +101,12 @@ class Layout:
     """
 
     def __init__(self, forms: Lowered, tiling: Tiling, rank: int, inline_numbers: bool, whole_warps: bool) -> None:
-        problem, self.doubt, self.careful = forms
+        problem, self.needs_fallback, self.fallback = forms
         self.problem, self.tiling, self.rank, self.whole_warps = problem, tiling, rank, whole_warps
         self.row_values = row_values(problem, tiling.unroll)
         self.widths: collections.Counter[str] = collections.Counter()
         self.first_column: dict[Hashable, int] = {}
-        self.lists = list_shapes(problem, tiling)
+        self.lists = top_k_shapes(problem, tiling)
         states = [part for fold in problem.folds if fold not in self.lists for part in parts(fold)]
         kept = [("total", part, shape.size) for fold, shape in self.lists.items() for part in parts(fold)]
         for role, nodes in (("total", states), ("running", states), ("row", self.row_values)):
@@ -114,18 +114,18 @@ class Layout:
         for role, node, width in kept:
             self.first_column[role, node] = self.widths[scratch_dtype(node)]
             self.widths[scratch_dtype(node)] += width
-        # A row is computed again only when its results are out, so the careful states overwrite the others.
+        # A row is computed again only when its results are out, so the fallback states overwrite the others.
         taken: collections.Counter[str] = collections.Counter()
-        again = [part for fold in (self.careful.folds if self.careful else ()) for part in parts(fold)]
-        for role, node in itertools.product(CAREFUL_ROLES, (part for part in again if part.dim > tiling.unroll)):
+        again = [part for fold in (self.fallback.folds if self.fallback else ()) for part in parts(fold)]
+        for role, node in itertools.product(FALLBACK_ROLES, (part for part in again if part.dim > tiling.unroll)):
             self.first_column[role, node] = taken[scratch_dtype(node)]
             taken[scratch_dtype(node)] += node.dim
         self.widths |= taken
 
         self.inputs: dict[Node, Buffer] = {}
-        tree = (problem.tree.order, problem.tree.homes, *problem.tree.boxes.values()) if problem.tree else ()
-        used = sorted({*problem.used, *(self.careful.used if self.careful else ())})
-        for node in (*(problem.operands[position] for position in used), *problem.ranges, *tree):
+        bvh = (problem.bvh.order, problem.bvh.homes, *problem.bvh.boxes.values()) if problem.bvh else ()
+        used = sorted({*problem.used, *(self.fallback.used if self.fallback else ())})
+        for node in (*(problem.operands[position] for position in used), *problem.ranges, *bvh):
             inline = inline_numbers and node.attr.layout == NUMBERS and node.dim <= _MAX_INLINE
             self.inputs[node] = Buffer(f"in{len(self.inputs)}", node.dtype, node.dim if inline else 0)
         self.results = [Buffer(f"out{at}", result.dtype) for at, result in enumerate(problem.results)]
@@ -140,7 +140,7 @@ class Layout:
         row_blocks = ceil_div(sizes.columns, lanes) if self.problem.matrix else ceil_div(sizes.rows, lanes * rows)
         owners = batch * row_blocks * rows * lanes
         split_bytes = owners * sum(width * np.dtype(dtype).itemsize for dtype, width in self.widths.items())
-        splits = 1 if self.problem.tree else max(1, min(splits, _SPLIT_BYTES // max(split_bytes, 1)))
+        splits = 1 if self.problem.bvh else max(1, min(splits, _SPLIT_BYTES // max(split_bytes, 1)))
         step = PACK if self.problem.packed else self.tiling.columns
         span = max(1, ceil_div(sizes.columns, splits * step)) * step
         splits = max(1, ceil_div(sizes.columns, span))
@@ -154,15 +154,15 @@ class Layout:
         numbers = [sizes.rows, sizes.columns, row_blocks, splits, span, *sizes.batch]
         for node in self.inputs:
             numbers += self.batch_strides(node, shapes[node.attr.position])
-        outputs = self.problem.blanks(sizes)
+        outputs = self.problem.result_types(sizes)
         outputs += [((owners * splits * width,), dtype) for dtype, width in self.widths.items()]
         inline = tuple(bool(buffer.inline) for buffer in self.inputs.values())
-        visited = min(span, _PRUNED_SPAN) if self.problem.tree else span
+        visited = min(span, _PRUNED_SPAN) if self.problem.bvh else span
         work = (lanes * rows * visited * self.problem.cost,) * bool(self.problem.folds)
         finish_work = lanes * (self.problem.cost + splits * self.widths.total())
-        if self.careful:
+        if self.fallback:
             # Any row may be computed again, so a long call shares these blocks out too.
-            finish_work += lanes * sizes.columns * self.problem.cost // _CAREFUL_SHARE
+            finish_work += lanes * sizes.columns * self.problem.cost // _FALLBACK_SHARE
         return Launch(blocks, lanes, tuple(numbers), inline, tuple(outputs), (*work, finish_work))
 
     def batch_strides(self, node: Node, shape: Sequence[int]) -> list[int]:

@@ -19,7 +19,7 @@ NAME = "kernfold_matmul"
 LANES_ACROSS = 8
 
 
-class Block(NamedTuple):
+class BlockTile(NamedTuple):
     """A lane holds its rows and its columns in runs of four, each of which it reads from shared memory at once."""
 
     lanes: int
@@ -108,7 +108,7 @@ $batch
 
 
 def source(
-    dialect: Dialect, factor: Node, rank: int, block: Block, *, transposed: bool, fused: bool, unrolled: bool
+    dialect: Dialect, factor: Node, rank: int, block: BlockTile, *, transposed: bool, fused: bool, unrolled: bool
 ) -> str:
     """`factor` gives the dtype and the number of terms, and `rank` is the number of batch axes.
 
@@ -146,8 +146,10 @@ def source(
     )
 
 
-def launch(problem: Problem, sizes: Sizes, strides: Sequence[int], block: Block) -> Launch:
+def launch(problem: Problem, sizes: Sizes, strides: Sequence[int], block: BlockTile) -> Launch:
     """`strides` are those of the batch axes of one factor, and then of the other."""
     numbers = (sizes.rows, sizes.columns, *sizes.batch, *strides)
     work = block.height * block.width * problem.cost
-    return Launch((block.count(sizes),), block.lanes, numbers, (False, False), tuple(problem.blanks(sizes)), (work,))
+    return Launch(
+        (block.count(sizes),), block.lanes, numbers, (False, False), tuple(problem.result_types(sizes)), (work,)
+    )

@@ -20,11 +20,11 @@ from kernfold._pairwise.template.layout import LARGE, MAX_THREADS, Layout, scrat
 
 _GROUP, _LONG_GROUP = 32, 64
 # So many values are left to the compiler. One that has the kernel in pieces keeps none in registers.
-_MOST_HELD, _MOST_HELD_IN_PIECES = 192, 32
+_MAX_HELD, _MAX_HELD_IN_PIECES = 192, 32
 # Of a phase.
 _VALUES, _OPERATIONS = 96, 400
 # What a phase leaves for the next goes through memory. So a cut pays only where that is little.
-_MOST_CARRIED = 8
+_MAX_CARRIED = 8
 
 
 class _Slot(NamedTuple):
@@ -92,7 +92,7 @@ def _cuts(terms: Sequence[Node], row_values: Sequence[Node], unroll: int) -> lis
     """For each phase but the last, the nodes that the later ones need from it or from those before it."""
     held = {node for node in row_values if node.dim <= unroll}
     count = sum(node.dim for node in held)
-    if count <= _MOST_HELD_IN_PIECES or (count <= _MOST_HELD and graph.size(terms, unroll) <= LARGE):
+    if count <= _MAX_HELD_IN_PIECES or (count <= _MAX_HELD and graph.size(terms, unroll) <= LARGE):
         return []
     order = [node for node in graph.walk(terms, lambda node: not node.axes & J) if node.axes & J and node.args]
     last_use: dict[Node, Node | None] = {arg: node for node in order for arg in node.args}
@@ -117,4 +117,4 @@ def _cuts(terms: Sequence[Node], row_values: Sequence[Node], unroll: int) -> lis
 
 
 def _is_little(nodes: Collection[Node]) -> bool:
-    return len(nodes) <= _MOST_CARRIED and sum(node.dim for node in nodes) <= _MOST_CARRIED
+    return len(nodes) <= _MAX_CARRIED and sum(node.dim for node in nodes) <= _MAX_CARRIED

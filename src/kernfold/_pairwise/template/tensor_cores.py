@@ -23,14 +23,14 @@ from kernfold._pairwise.template.layout import PACK, row_values
 THREADS = 128
 _GROUP_WORDS = 4 * 34
 _TILE_WORDS = 8 * _GROUP_WORDS
-_STEP_WORDS, _MOST_STEPS, _FACTS_WORDS = 512, 4, 64
+_STEP_WORDS, _MAX_STEPS, _FACTS_WORDS = 512, 4, 64
 # The rows' components that fit in registers.
-_MOST_HELD = 128
+_MAX_HELD = 128
 # In fragments, a lane has 32 copies of the formula and 4 of its state.
-_MOST_OPERATIONS, _MOST_STATE = 48, 4
+_MAX_OPERATIONS, _MAX_STATE = 48, 4
 
 
-class Pair(NamedTuple):
+class PairValues(NamedTuple):
     products: Mapping[Node, Node]  # the value of each leaf
     weights: Sequence[tuple[Place, Node]]  # where each goes, and its expression
 
@@ -66,7 +66,7 @@ def shared_words(problem: Problem) -> list[int]:
     """Where the two buffers of each product and each sum start, after the tiles, and where the last ends."""
 
     def run(width: int) -> int:
-        return min(ceil_div(width, 16), _MOST_STEPS) * _STEP_WORDS
+        return min(ceil_div(width, 16), _MAX_STEPS) * _STEP_WORDS
 
     buffers = [2 * (run(each.width) + _FACTS_WORDS) for each in wide.products(problem)]
     buffers += [4 * run(fold.args[0].dim) for fold in wide.sums(problem)]
@@ -78,9 +78,9 @@ def uses_fragments(problem: Problem) -> bool:
     folds = [fold for fold in problem.folds if fold not in wide.sums(problem)]
     terms = [*(arg for fold in folds for arg in fold.args), *(fold.args[0].args[0] for fold in wide.sums(problem))]
     by_pair = [node for node in graph.walk(terms, lambda node: node.axes != I | J) if node.axes == I | J]
-    is_small = sum(node.dim for node in by_pair) <= _MOST_OPERATIONS
+    is_small = sum(node.dim for node in by_pair) <= _MAX_OPERATIONS
     state = sum(arg.dim for fold in folds for arg in fold.args)
-    return is_small and state <= _MOST_STATE and not any(fold.attr.selects for fold in folds)
+    return is_small and state <= _MAX_STATE and not any(fold.attr.selects for fold in folds)
 
 
 def _without_minus_zero(weight: Node) -> Node:
@@ -125,9 +125,9 @@ class TensorCores:
             return f"{sides}, {writer.value(row)}, {place}, tiles + {next(buffers)}, {writer.value(column)}"
 
         widths = [each.width for each in self._products] + [2 * term.dim for term in self._terms]
-        is_held = sum(ceil_div(width, 16) * 16 for width in widths) <= _MOST_HELD
+        is_held = sum(ceil_div(width, 16) * 16 for width in widths) <= _MAX_HELD
         # A lone product keeps at least its first run. Its loop is then unrolled, which a long one could not afford.
-        partly_held = _MOST_STEPS if len(widths) == 1 and widths[0] <= 2 * _MOST_HELD else 0
+        partly_held = _MAX_STEPS if len(widths) == 1 and widths[0] <= 2 * _MAX_HELD else 0
         for product, at in self._products.items():
             held = ceil_div(product.width, 16) if is_held else partly_held
             flags = bool(totals), product.is_distance, product.rows_first, held
@@ -168,7 +168,7 @@ class TensorCores:
         fours = self._own + group * (_GROUP_WORDS // 4)
         return fours * 4 + (within + (tile * _TILE_WORDS + u // 4 * _GROUP_WORDS))
 
-    def in_tile(self, at: Node, u: int, width: int) -> Pair:
+    def in_tile(self, at: Node, u: int, width: int) -> PairValues:
         """For column at + u of the lane's own row."""
 
         def place(tile: int) -> Stored:
@@ -177,7 +177,7 @@ class TensorCores:
         values = {
             leaf: load(self._tiles, self._offset(self._products[leaf.attr], at, u, width)) for leaf in self._leaves
         }
-        return Pair(values, [(place(tile), weight) for tile, weight in enumerate(self.weights)])
+        return PairValues(values, [(place(tile), weight) for tile, weight in enumerate(self.weights)])
 
     def fragment_rows(self) -> list[Node]:
         """Counted from the block's first. There are none unless the formula is folded in fragments."""
@@ -187,14 +187,14 @@ class TensorCores:
         """Counted from the first of the tile of columns."""
         return [(self._first // 4 + self._writer.lane % 4) * 4 + (u // 4 * 16 + u % 4) for u in range(8)]
 
-    def in_fragment(self, r: int, u: int) -> Pair:
+    def in_fragment(self, r: int, u: int) -> PairValues:
         def member(owner: str) -> Local:
             return Local(f"{owner}.at[{r}][{u // 4}].{'xyzw'[u % 4]}", "float32")
 
         values = {
             leaf: self._writer.read(member(f"product{self._products[leaf.attr]}.values")) for leaf in self._leaves
         }
-        return Pair(
+        return PairValues(
             values, [(Registers([member(f"weighted{at}.weights")]), each) for at, each in enumerate(self.weights)]
         )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 
 from kernfold._core.dispatch.backend import Config
-from kernfold._pairwise.backends.base import FormulaBackend, Job, Kernel
+from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
 
 
 class Xla(FormulaBackend):
@@ -18,7 +18,7 @@ class Xla(FormulaBackend):
         # The numbers in a tile's widest array: a CPU wants it in its cache, an accelerator wants few steps.
         return {"elements": 1 << (18 if job.target.platform == "cpu" else 25)}
 
-    def build(self, job: Job, config: Config) -> Kernel:
+    def build(self, job: Job, config: Config) -> FormulaKernel:
         from kernfold._pairwise.backends.xla.kernel import XlaKernel
 
         return XlaKernel(job, config["elements"])

@@ -17,11 +17,11 @@ from kernfold._core.ir import graph
 from kernfold._core.runtime.arrays import Array, Arrays
 from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._pairwise.backends.arrays import arrange, evaluate, finish, indices
-from kernfold._pairwise.backends.base import Job, Kernel
+from kernfold._pairwise.backends.base import FormulaKernel, Job
 from kernfold._pairwise.problems.numerics import with_accumulators
 
 
-class XlaKernel(Kernel):
+class XlaKernel(FormulaKernel):
     def __init__(self, job: Job, elements: int) -> None:
         self._problem, self._elements = with_accumulators(job.problem.without_hints, job.numerics), elements
         self._jitted = jax.jit(self._compute)
@@ -31,7 +31,7 @@ class XlaKernel(Kernel):
         return graph.listing(self._problem.results)
 
     def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
-        return arrays.call_jax(self._jitted, operands, self._problem.blanks(sizes))
+        return arrays.call_jax(self._jitted, operands, self._problem.result_types(sizes))
 
     def _compute(self, *operands: Array) -> Sequence[Array]:
         sizes = self._problem.sizes([operand.shape for operand in operands])
@@ -67,7 +67,7 @@ class XlaKernel(Kernel):
                 for fold in folds
             ]
 
-        def visit(top: Array, start: Array, states: Any, stop: Array = None, members: Array = None) -> Any:
+        def fold_tile(top: Array, start: Array, states: Any, stop: Array = None, members: Array = None) -> Any:
             # The last tile moves back to fit, and leaves out the columns that it would repeat.
             left = jnp.minimum(start, sizes.columns - width)
             leaves = {
@@ -104,7 +104,10 @@ class XlaKernel(Kernel):
                     start, stop = intervals[at]
                     tiles = (stop - start + width - 1) // width
                     return lax.fori_loop(
-                        jnp.int32(0), tiles, lambda n, held: visit(top, start + n * width, held, stop, members), states
+                        jnp.int32(0),
+                        tiles,
+                        lambda n, held: fold_tile(top, start + n * width, held, stop, members),
+                        states,
                     )
 
                 return waiting & ~members, lax.fori_loop(span[0], span[1], interval, states)
@@ -118,7 +121,7 @@ class XlaKernel(Kernel):
                 states = in_ranges(top)
             else:
                 tiles = ceil_div(sizes.columns, width)
-                states = _repeat(tiles, lambda at, held: visit(top, at * width, held), initial(height))
+                states = _repeat(tiles, lambda at, held: fold_tile(top, at * width, held), initial(height))
             return jax.tree.map(
                 lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, top, -2), everything, states
             )

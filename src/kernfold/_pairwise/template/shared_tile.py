@@ -14,7 +14,7 @@ from kernfold._core.sizes import ceil_div
 from kernfold._pairwise.template.layout import PACK
 
 
-class Stage:
+class SharedTile:
     """A tile of what depends on j alone, which a GPU block computes once and keeps in shared memory."""
 
     def __init__(self, writer: Writer, terms: Sequence[Node], unroll: int, length: int, shared_bytes: int) -> None:

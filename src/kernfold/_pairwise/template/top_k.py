@@ -18,25 +18,25 @@ from kernfold._core.codegen.vectors import Components, Registers, Stored, assign
 from kernfold._core.codegen.writer import Writer, in_some_lane, int32
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, where
-from kernfold._pairwise.problems.folds import Term
+from kernfold._pairwise.problems.folds import FoldTerm
 from kernfold._pairwise.template.layout import WARP, Layout
 
 _MISSING = graph.largest("int32")
 
 
-def _in_order(a: Term, b: Term) -> list[Term]:
+def _in_order(a: FoldTerm, b: FoldTerm) -> list[FoldTerm]:
     swaps = (b[0] < a[0]) | (b[0].eq(a[0]) & (b[1] < a[1]))
     return [[where(swaps, *parts) for parts in zip(*pair, strict=True)] for pair in ((b, a), (a, b))]
 
 
-def _neighbours_in_order(entries: Sequence[Term], first: int) -> list[Term]:
+def _neighbours_in_order(entries: Sequence[FoldTerm], first: int) -> list[FoldTerm]:
     ordered = list(entries)
     for at in range(first, len(ordered) - 1, 2):
         ordered[at : at + 2] = _in_order(*ordered[at : at + 2])
     return ordered
 
 
-class QueuedList:
+class TopKQueue:
     def __init__(self, writer: Writer, layout: Layout, fold: Node, memory: Sequence[Stored]) -> None:
         """`memory` has the values and the indices: those of the list, and then those of the queue."""
         self._writer, self._fold, self._shape, self._whole_warps = writer, fold, layout.lists[fold], layout.whole_warps
@@ -63,7 +63,7 @@ class QueuedList:
         """A state that turns away the same terms as the list."""
         return [graph.broadcast(self._writer.read(self._worst), self._fold.attr.slots)]
 
-    def offer(self, terms: Sequence[Term], are_last: bool) -> None:
+    def offer(self, terms: Sequence[FoldTerm], are_last: bool) -> None:
         """There must be no more terms than a batch. The last ones, again no more than that, are left to `absorb`."""
         writer, shape, bound = self._writer, self._shape, self.bound()
         tests = [self._scalar(self._fold.attr.may_change(bound, term)) for term in terms]
@@ -109,7 +109,7 @@ class QueuedList:
             values = where(values.eq(math.inf) & ~is_missing, math.nan, values)
         return [values, where(is_missing, -1, indices)]
 
-    def _merge(self, batch: Sequence[Term]) -> None:
+    def _merge(self, batch: Sequence[FoldTerm]) -> None:
         """Each batch of the list keeps the lesser half of itself and the new entries, and hands on the rest."""
         writer, shape, size = self._writer, self._shape, self._shape.batch
         held = [Registers([writer.local(arg.dtype) for arg in self._fold.args]) for _ in range(2 * size)]
@@ -126,19 +126,19 @@ class QueuedList:
                 self._hold(held, [entry for pair in pairs for entry in pair])
             self._store(first, self._held(kept))
 
-    def _held(self, places: Sequence[Registers]) -> list[Term]:
+    def _held(self, places: Sequence[Registers]) -> list[FoldTerm]:
         return [[self._writer.read(local) for local in place.locals] for place in places]
 
-    def _hold(self, places: Sequence[Registers], entries: Sequence[Term]) -> None:
+    def _hold(self, places: Sequence[Registers], entries: Sequence[FoldTerm]) -> None:
         for place, entry in zip(places, entries, strict=True):
             for at, value in enumerate(entry):
                 place.write(self._writer, at, value)
 
-    def _load(self, memory: Sequence[Stored], first: Node, count: int) -> list[Term]:
+    def _load(self, memory: Sequence[Stored], first: Node, count: int) -> list[FoldTerm]:
         parts = [part.part(first, count).read(self._writer) for part in memory]
         return list(zip(*map(Components(self._writer, count, parts).unrolled, parts), strict=True))
 
-    def _store(self, first: Node, entries: Sequence[Term]) -> None:
+    def _store(self, first: Node, entries: Sequence[FoldTerm]) -> None:
         places = [part.part(first, len(entries)) for part in self._memory]
         assign(self._writer, len(entries), places, [graph.cat(part) for part in zip(*entries, strict=True)])
 

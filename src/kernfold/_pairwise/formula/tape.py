@@ -124,7 +124,7 @@ def _are_integers(value: Any) -> bool:
     return all(map(_are_integers, value)) if isinstance(value, list | tuple) else isinstance(value, int | np.integer)
 
 
-class Program:
+class Tape:
     """A formula as numbered lines, with its leaves gathered into operands."""
 
     def __init__(self, spec: Spec, bound: Mapping[str, Any]) -> None:
@@ -272,10 +272,10 @@ def _same_leaf(a: Term, b: Term) -> bool:
     return np.array_equal(a.attr.source, b.attr.source, equal_nan=True) if is_list else a.dim == b.dim
 
 
-class Prepared(NamedTuple):
+class PreparedCall(NamedTuple):
     """A checked call. There is an operand for each variable, then those of the ranges, and then the numbers."""
 
-    program: Program
+    tape: Tape
     variables: list[Variable]
     operands: list[Array]
     framework: Framework
@@ -286,7 +286,7 @@ class Prepared(NamedTuple):
 
     def poisoned(self) -> tuple[list[Array], Poison | None]:
         """The operands and, if the ranges are traced, what their errors affect. Derivatives are then NaN there."""
-        ranges = self.program.spec.ranges
+        ranges = self.tape.spec.ranges
         if ranges is None or ranges._errors is None:
             return self.operands, None
         poison = ranges._errors.poison(ranges._tables(*self.shape[-2:]))

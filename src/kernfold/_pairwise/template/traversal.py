@@ -13,7 +13,7 @@ from kernfold._pairwise.passes.enclosures import Enclosure, box
 from kernfold._pairwise.problems.pruning import LEVELS
 
 
-class Descent:
+class BvhTraversal:
     """Boxes are visited from the block's home outward, as in a k-d tree, so that the near ones rule out the far."""
 
     def __init__(
