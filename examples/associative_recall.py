@@ -1,4 +1,4 @@
-"""Trains one gated delta layer to recall the value that last followed a key. It needs optax.
+"""Trains one Gated DeltaNet layer to recall the value that last followed a key. It needs optax.
 
 A sequence lists pairs of a key and a value, and then asks for keys. Keys repeat with new values, so the layer has to
 overwrite what it has stored, which is what the delta rule is for.

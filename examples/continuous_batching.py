@@ -1,6 +1,6 @@
-"""distilgpt2 serves several prompts at once from a paged cache. Requests join and leave at every step.
+"""Continuous batching for distilgpt2, over a paged KV cache. Requests join and leave at every step.
 
-A step has a fixed number of tokens, which decodes and chunks of prompts share, so the model is compiled once.
+A step has a fixed number of tokens, which decode and chunked prefill share, so the model is compiled once.
 Needs huggingface-hub, safetensors and tokenizers, and downloads 350 MB on first use.
 """
 
@@ -21,7 +21,7 @@ PAGES, PAGE_SIZE = 16, 4
 
 @functools.partial(jax.jit, donate_argnames="cache")
 def forward(weights, cache, tokens, positions, batch):
-    """The likeliest next token of each sequence, and the cache with this step's tokens added."""
+    """Return each sequence's greedy next token, and the updated KV cache."""
     cache = list(cache)
 
     def attend(layer, q, k, v):
@@ -45,7 +45,7 @@ class Request:
 
 
 def next_step(running):
-    """The arguments of a step. Whoever has the fewest tokens to add goes first, so a prompt delays no decode."""
+    """Schedule a step. Requests with the fewest new tokens go first, so a prefill delays no decode."""
     running.sort(key=lambda request: len(request.tokens) - request.cached)
     tokens, positions = np.zeros((2, TOKENS), "int32")
     table, lengths = np.full((SEQUENCES, PAGES), -1, "int32"), np.zeros(SEQUENCES, "int32")
@@ -61,7 +61,7 @@ def next_step(running):
 
 
 def serve(weights, prompts, count):
-    """Each prompt's tokens, and then `count` times the likeliest next one."""
+    """Return each prompt and `count` greedily decoded tokens."""
     requests = [Request(list(prompt), len(prompt) + count) for prompt in prompts]
     if count < 1 or any(not request.tokens or request.pages_needed > PAGES for request in requests):
         raise ValueError(f"A request needs a prompt and a new token, and at most {PAGES * PAGE_SIZE} tokens in all.")

@@ -1,4 +1,4 @@
-"""distilgpt2 in JAX, on kf.attention. It continues a prompt, with a cache of keys and values.
+"""distilgpt2 in JAX, on kf.attention. It continues a prompt, with a KV cache.
 
 Needs huggingface-hub, safetensors and tokenizers, and downloads 350 MB on first use.
 """
@@ -25,12 +25,12 @@ def load():
 
 
 def empty_cache(batch, length):
-    """For each layer, its keys and values."""
+    """Return a KV cache of zeros, with keys and values for each layer."""
     return np.zeros((LAYERS, 2, batch, length, HEADS, HEAD_SIZE), "float32")
 
 
 def transformer(weights, tokens, positions, attend):
-    """The final vector of each token. `attend(layer, q, k, v)` is the attention, with whatever cache it keeps."""
+    """Return each token's final hidden state. `attend(layer, q, k, v)` computes attention and keeps the KV cache."""
 
     def linear(name, x):
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
@@ -49,7 +49,7 @@ def transformer(weights, tokens, positions, attend):
 
 @jax.jit
 def forward(weights, tokens, cache, start):
-    """The logits of (B, T) tokens that follow `start` cached ones, and the cache with these added."""
+    """Return the logits of (B, T) tokens that follow `start` cached ones, and the updated KV cache."""
 
     def attend(layer, q, k, v):
         nonlocal cache
@@ -62,7 +62,7 @@ def forward(weights, tokens, cache, start):
 
 
 def continued(weights, prompt, count):
-    """The prompt's tokens, and then `count` times the likeliest next one."""
+    """Return the prompt and `count` greedily decoded tokens."""
     tokens, cache, start = list(prompt), empty_cache(1, len(prompt) + count), 0
     for _ in range(count):
         logits, cache = forward(weights, np.array([tokens[start:]]), cache, start)

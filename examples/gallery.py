@@ -7,7 +7,7 @@ import kernfold as kf
 
 
 def alibi(q, k, v):
-    """Each head forgets the past at its own rate."""
+    """ALiBi penalizes distance linearly, with a slope for each head."""
     slopes = 2 ** (-8 * jnp.arange(1, q.shape[2] + 1) / q.shape[2])
     return kf.attention(q, k, v, causal=True, score=lambda s, b, h, i, j: s - slopes[h] * (i - j))
 
@@ -30,7 +30,7 @@ def neighbourhood(q, k, v, height, width, radius):
 
 
 def window_with_sinks(q, k, v, sinks, size):
-    """A sliding window. A learned logit for each head takes the weight that no key deserves."""
+    """Sliding-window attention has an attention sink here: one learned logit in each head's denominator."""
     return kf.attention(q, k, v, window=(size - 1, 0), sinks=sinks)
 
 
@@ -40,7 +40,7 @@ def packed_documents(q, k, v, document):
 
 
 def weights(length=24, heads=2):
-    """Each variant's (H, T, S) weights when all products are equal. One-hot values make them the result."""
+    """Each variant's (H, T, S) weights when all q·k are equal. One-hot values make them the result."""
     zeros = jnp.zeros((1, length, heads, 1))
     qkv = zeros, zeros, jnp.eye(length)[:, None].repeat(heads, 1)
     results = {

@@ -1,6 +1,6 @@
-"""Time the turns of a causal ring_attention on one GPU, with each rank's offsets, and model rings of 8 and 64.
+"""Time the steps of causal ring attention on one GPU, and estimate the time on 8 and 64 devices.
 
-A turn lasts as long as its busiest rank's kernel. The model leaves out the merges, and takes the transfers as hidden.
+A step lasts as long as its busiest rank's kernel. The estimate ignores merges and transfers.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def with_gradients(function):
 
 
 def turn(order, q, k, v, rank, source):
-    """One rank's queries, and the keys that came from another."""
+    """Attend from one rank's queries to the KV block of the source rank."""
     tokens = q.shape[1]
     if order == "contiguous":
         return kf.attention(q, k, v, causal=True, q_offset=(rank - source) * tokens)
@@ -47,7 +47,7 @@ def turn(order, q, k, v, rank, source):
 
 
 def measure(order, transform, qkv):
-    """The time of each rank's turn with each source's keys."""
+    """Time each rank's step with each source's KV block."""
     step, ranks = jax.jit(transform(functools.partial(turn, order))), list(jnp.arange(RANKS))
     return np.array([[milliseconds(step, *qkv, rank, source) for source in ranks] for rank in ranks])
 
@@ -56,7 +56,7 @@ def report(table):
     own, earlier, later = np.diag(table), table[np.tril_indices(RANKS, -1)], table[np.triu_indices(RANKS, 1)]
     for name, times in {"its own keys": own, "an earlier rank's": earlier, "a later rank's": later}.items():
         print(f"  {name}: {np.median(times):.2f} ms, from {times.min():.2f} to {times.max():.2f}")
-    # In every turn after the first, some ranks have an earlier rank's keys and the others a later one's.
+    # In every step after the first, some ranks have an earlier rank's keys and the others a later one's.
     onward = max(np.median(earlier), np.median(later))
     for devices in 8, 64:
         print(f"  model of {devices} devices: {np.median(own) + (devices - 1) * onward:.1f} ms")

@@ -236,6 +236,14 @@ def test_every_option_is_described():
     assert described | {"config"} == set(Options._fields)
 
 
+def test_every_config_key_is_described():
+    record = read("tests/samples/public-interface.txt").splitlines()
+    keys = {key for line in record if line.startswith("config of") for key in re.findall(r"(\w+)=", line)}
+    described = set(re.findall(r"`(\w+)`", read("docs/kernels.md")))
+    prefixes = [word for word in described if word.endswith("_")]
+    assert keys <= described | {prefix + word for prefix in prefixes for word in described}
+
+
 def test_the_generated_pages_are_current(tmp_path):
     run([str(ROOT / "docs/generate"), "--check"], tmp_path)
 

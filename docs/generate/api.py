@@ -17,41 +17,50 @@ HEAD = """\
 
 <!-- Written by `python docs/generate`, from the docstrings. -->
 
-Names are those of `import kernfold as kf`. A bad shape, name or value raises `ValidationError` before any launch.
-`backend=None` takes the fastest [backend](backends.md) that can run the call. One that is named runs, or raises
-`BackendUnavailableError` or `UnsupportedError`. `config` gives its [tile sizes](options.md#configurations).
+The examples assume `import kernfold as kf`, `import numpy as np`, `import jax` and `import jax.numpy as jnp`. In every
+call, `backend` forces a [backend](backends.md), and `config` sets its [tile sizes](kernels.md).
 """
 
-# Each section's title, its page in the manual, and the modules that define its names.
+# Each section's title, its page in the manual, and its names. `None` takes the formula functions that no other lists.
 SECTIONS = [
-    ("Variables", "formulas.md#variables", "_pairwise.formula.variables"),
-    ("Formulas and reductions", "formulas.md#reductions", "_pairwise.formula.formula"),
+    ("Variables", "formulas.md#variables", "Vi Vj Param constant index"),
+    ("Formulas and reductions", "formulas.md#reductions", "Formula"),
+    ("Functions", "formulas.md#operators-and-functions", None),
     (
-        "Functions",
-        "formulas.md#operators-and-functions",
-        "_pairwise.formula.functions _pairwise.formula.tensors _pairwise.formula.calculus",
+        "Complex formulas",
+        "formulas.md#complex-formulas",
+        "ComplexFormula angle complex_formula conj exp1j imag imag2complex real real2complex",
     ),
-    ("Complex formulas", "formulas.md#complex-formulas", "_pairwise.formula.complex"),
-    ("Named variables", "formulas.md#named-variables", "_pairwise.formula.compiled"),
-    ("Ranges and clusters", "ranges.md", "_pairwise.formula.ranges _pairwise.formula.clusters"),
-    ("Linear algebra", "solvers.md", "_pairwise.linalg"),
-    ("Attention", "attention.md", "_attention.calls.dense"),
+    ("Named variables", "formulas.md#named-variables", "compile ReductionExpr Reduction RangedReduction"),
+    ("Ranges and clusters", "ranges.md", "Ranges ranges_from_labels grid_cluster sort_clusters cluster_centroids"),
+    ("Linear algebra", "solvers.md", "solve conjugate_gradient Solution LinearOperator ReductionOperator matmul"),
+    ("Attention", "attention.md", "attention merge_attention"),
+    ("Serving", "serving.md", "paged_attention append_pages turboquant_pages TurboQuantPages latent_attention"),
+    ("Sparse attention", "sparse.md", "selected_attention indexed_attention native_sparse_attention mean_pool"),
     (
-        "Serving and sparse attention",
-        "serving.md",
-        "_attention.calls.paged _attention.backends.turboquant _attention.calls.latent _attention.calls.sparse",
+        "Linear attention and scans",
+        "recurrences.md",
+        "linear_attention delta_rule rwkv4 rwkv6 rwkv7 selective_scan ssd",
     ),
-    ("Linear attention and scans", "recurrences.md", "_recurrences"),
     (
-        "Matrix products and losses",
-        "products.md",
-        "_matmul.calls.products _matmul.calls.quantized _matmul.calls.losses",
+        "Matmuls and losses",
+        "matmul.md",
+        "grouped_matmul quantize dequantize quantized_matmul Quantized linear_cross_entropy linear_kl_divergence",
     ),
-    ("Products with a collective", "devices.md#products-joined-with-a-collective", "_matmul.calls.collective"),
-    ("Options and reports", "options.md", "_core.options _core.dispatch _registry.diagnostics _core.runtime.devices"),
-    ("Wisdom", "tuning.md#wisdom", "_registry.wisdom_files"),
-    ("The registry", "how-to/add-a-backend.md", "_registry.kernels"),
-    ("Errors", "formulas.md#errors", "_core.errors"),
+    ("Sharding", "devices.md", "ring_attention all_gather_matmul reduce_scatter_matmul"),
+    (
+        "Options and reports",
+        "backends.md",
+        "options Backend Platform explain Report KernelReport TileReport diagnostics devices Device",
+    ),
+    ("Autotuning", "tuning.md#wisdom", "export_wisdom import_wisdom forget_wisdom"),
+    ("The registry", "how-to/add-a-backend.md", "register_backend get_backend kernel_registry"),
+    (
+        "Errors",
+        "formulas.md#errors",
+        "KernfoldError ValidationError ConstantConversionError BackendUnavailableError UnsupportedError "
+        "ConvergenceError",
+    ),
 ]
 DROP_INS = [(jax_nn, "attention.md#drop-ins"), (flax, "attention.md#drop-ins"), (pykeops, "pykeops.md")]
 # Calls return these, and nothing exports them.
@@ -148,14 +157,16 @@ def section(title, link, values):
 
 
 def page():
-    left = {f"kf.{name}": getattr(kf, name) for name in kf.__all__} | {kind.__name__: kind for kind in RETURNED}
-    sections = []
-    for title, link, modules in SECTIONS:
-        prefixes = tuple(f"kernfold.{module}." for module in modules.split())
-        names = [name for name, value in left.items() if f"{value.__module__}.".startswith(prefixes)]
-        sections.append(section(title, link, {name: left.pop(name) for name in names}))
-    if left:
-        raise SystemExit(f"No section of {__file__} has the module of: {', '.join(left)}.")
+    listed = {name for *_, names in SECTIONS if names for name in names.split()}
+    functions = [name for name in kf.__all__ if name not in listed]
+    if unplaced := [name for name in functions if "._pairwise." not in getattr(kf, name).__module__]:
+        raise SystemExit(f"No section of {__file__} lists: {', '.join(unplaced)}.")
+    entries = {name: (f"kf.{name}", getattr(kf, name)) for name in kf.__all__}
+    entries |= {kind.__name__: (kind.__name__, kind) for kind in RETURNED}
+    sections = [
+        section(title, link, dict(entries[name] for name in (names.split() if names else functions)))
+        for title, link, names in SECTIONS
+    ]
     for module, link in DROP_INS:
         sections.append(section(f"`{module.__name__}`", link, {name: getattr(module, name) for name in module.__all__}))
     return "\n".join([HEAD, *sections])

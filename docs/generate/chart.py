@@ -17,21 +17,19 @@ class Bar(NamedTuple):
 BARS = [
     Bar("Gaussian sum, 10⁵ points", "PyKeOps", "Pairwise", "Gaussian sum, N 10⁵"),
     Bar("Gaussian sum, with gradients", "PyKeOps", "Pairwise", "with gradients in x, y and b, N 10⁵"),
-    Bar("Gaussian sum, 128 dimensions", "PyKeOps", "Wide points", "the same, D 128"),
-    Bar("10 nearest of 10⁶ points, pruned", "PyKeOps", "Wide points", "10 nearest of 10⁶ points in a cube, pruned"),
+    Bar("Gaussian sum, 128 dimensions", "PyKeOps", "High dimensions", "the same, D 128"),
+    Bar("10 nearest of 10⁶ points, pruned", "PyKeOps", "High dimensions", "10 nearest of 10⁶ points in a cube, pruned"),
     Bar("causal attention, with gradients", "cuDNN or tokamax", "Training attention", "causal"),
     Bar("ALiBi attention, with gradients", "FlexAttention", "Training attention", "ALiBi, as `score`"),
-    Bar("decoding from a paged cache", "cuDNN, unpaged", "Serving", "decode, B 64 × 4096"),
+    Bar("decode from a paged KV cache", "cuDNN, unpaged", "Serving", "decode, B 64 × 4096"),
     Bar("Gated DeltaNet, forward", "flash-linear-attention", "Linear attention", "Gated DeltaNet, forward"),
-    Bar("8 experts, grouped product", "PyTorch", "Matrix products", "grouped, 8 groups, M 16384, K = N = 4096"),
-    Bar(
-        "int4 weights, one token", "bfloat16 weights", "Matrix products", "int4 in groups of 128, K 8192, N 28672, M 1"
-    ),
+    Bar("MoE grouped matmul, 8 experts", "PyTorch", "Matmuls", "grouped matmul, 8 groups, M 16384, K = N = 4096"),
+    Bar("int4 weights, one token", "bfloat16 weights", "Matmuls", "int4 in groups of 128, K 8192, N 28672, M 1"),
     Bar(
         "cross-entropy without the logits",
         "XLA, which stores them",
-        "Matrix products",
-        "cross-entropy with gradients, 8192 tokens, width 4096, 131072 classes",
+        "Matmuls",
+        "cross-entropy with gradients, 8192 tokens, D 4096, vocabulary 131072",
     ),
 ]
 
