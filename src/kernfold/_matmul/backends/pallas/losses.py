@@ -19,12 +19,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.hopper.instructions import ROWS, TILE, Hopper, Ref, spread
 from kernfold._core.hopper.pipeline import aligned, rounded
+from kernfold._core.jax.softmax import Softmax, along, floored
 from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.blocks import Columns, dot, filled, read, varying_as
 from kernfold._matmul.backends.logits import finite, times
 from kernfold._matmul.backends.pallas.pipeline import TILE_ROWS, Kernel, Tile, in_bands, quotient
 from kernfold._matmul.backends.scaling import factors, greatest
-from kernfold._matmul.backends.softmax import Softmax, floored
+from kernfold._matmul.backends.softmax import entropies
 from kernfold._matmul.problems.products import Head
 
 _COLUMNS, _STAGES = 256, 4
@@ -84,8 +85,8 @@ def forward(site: Site, config: Config, labels: Array, head: Head, saving: bool)
     like = jax.ShapeDtypeStruct((tokens, kept), head.w.dtype) if kept else None
     terms, found = _over_logits("softmax", site, config, head, [labels], finish, like, by_tile)
     means, picked, shifts, totals = found[..., :tokens]
-    shares = jnp.exp(shifts - floored(shift := shifts.max(0)))
-    out = Softmax(shift, (totals * shares).sum(0)).entropies(labels, picked.sum(0), means.sum(0))
+    softmax, shares = Softmax(shifts, totals).merged(along(0))
+    out = entropies(softmax, labels, picked.sum(0), means.sum(0))
     return out, (terms, shares[: kept // _COLUMNS] / (_KEPT_SCALE if is_scaled else 1)) if kept else None
 
 

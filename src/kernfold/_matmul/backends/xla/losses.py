@@ -13,11 +13,20 @@ from jax import lax
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
+from kernfold._core.jax.softmax import Softmax, floored
 from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.blocks import COLUMN_CHOICES, Columns, filled, stripes_of
 from kernfold._matmul.backends.logits import finite, is_muted, products, shaped, times
 from kernfold._matmul.backends.scaling import narrowed_dot
-from kernfold._matmul.backends.softmax import BLOCK, Softmax, floored, over_block, per_token
+from kernfold._matmul.backends.softmax import (
+    BLOCK,
+    empty_softmax,
+    entropies,
+    normalizer_of,
+    over_block,
+    per_token,
+    with_block,
+)
 from kernfold._matmul.problems.products import Head, Normalizer
 
 _ROUNDINGS = 4
@@ -83,10 +92,10 @@ def _cross_entropy(config: Config, labels: Array, head: Head) -> tuple[Array, Ar
         picked += jnp.where(is_new & (columns.indices(step) == over_block(labels)), logits, 0).sum(BLOCK)
         # Each is divided first, since classes that are masked by the least float would overflow their sum.
         mean += jnp.where(is_new, logits / classes, 0).sum(BLOCK)
-        return (softmax.with_block(logits, is_new)[0], picked, mean), None
+        return (with_block(softmax, logits, is_new)[0], picked, mean), None
 
-    softmax, picked, mean = lax.scan(visit, (Softmax.empty(head), per_token(head), per_token(head)), columns.steps)[0]
-    return softmax.entropies(labels, picked, mean)
+    softmax, picked, mean = lax.scan(visit, (empty_softmax(head), per_token(head), per_token(head)), columns.steps)[0]
+    return entropies(softmax, labels, picked, mean)
 
 
 def _cross_entropy_pullback(config: Config, labels: Array, head: Head, out: Any, cotangents: Any) -> Head:
@@ -113,15 +122,15 @@ def _divergence(config: Config, _: None, heads: list[Head]) -> tuple[Array, Norm
     def visit(state: tuple[Softmax, Softmax, Array], step: Array) -> tuple[Any, None]:
         student, teacher, gap = state
         ours, theirs = (_logits(head, columns, step) for head in heads)
-        teacher, factor, terms = teacher.with_block(theirs, columns.is_new(step))
-        gap = times(factor, gap) + times(terms, (theirs - ours) / divisor).sum(BLOCK)
-        return (student.with_block(ours, columns.is_new(step))[0], teacher, gap), None
+        teacher, terms, rescale = with_block(teacher, theirs, columns.is_new(step))
+        gap = times(rescale.ravel(), gap) + times(terms, (theirs - ours) / divisor).sum(BLOCK)
+        return (with_block(student, ours, columns.is_new(step))[0], teacher, gap), None
 
-    start = Softmax.empty(heads[0]), Softmax.empty(heads[1]), per_token(heads[0])
+    start = empty_softmax(heads[0]), empty_softmax(heads[1]), per_token(heads[0])
     student, teacher, gap = lax.scan(visit, start, columns.steps)[0]
-    shifts = floored(teacher.shift) - floored(student.shift)
-    divergence = gap / (teacher.divisor / divisor) - shifts - jnp.log(teacher.divisor / student.divisor)
-    return divergence, student.finished(), teacher.finished()
+    shifts, log_ratio = teacher.shift - student.shift, jnp.log(teacher.divisor / student.divisor)
+    divergence = over_block(gap) / (teacher.divisor / divisor) - shifts - log_ratio
+    return divergence.ravel(), normalizer_of(student), normalizer_of(teacher)
 
 
 def _divergence_pullback(config: Config, _: None, heads: list[Head], out: Any, cotangents: Any) -> list[Head]:
