@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from kernfold._attention.calls.dense import attention
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._pairwise.dispatch.ops import FORMULA
 from kernfold._pairwise.formula.functions import exp, sqdist
 from kernfold._pairwise.formula.variables import Vi, Vj
 from kernfold._registry.diagnostics import diagnostics
 
 
-def _formula(backend: str) -> tuple[Array, Array, float]:
+def _formula(backend: str) -> tuple[NumpyArray, NumpyArray, float]:
     x, y = np.random.default_rng(0).random((2, 300, 3), "float32")
     expected = np.exp(-((x[:, None] - y.astype("float64")) ** 2).sum(-1)).sum(1, keepdims=True)
     return exp(-sqdist(Vi(x), Vj(y))).sum(over="j", backend=backend), expected, 1e-5
 
 
-def _attention(backend: str) -> tuple[Array, Array, float]:
+def _attention(backend: str) -> tuple[NumpyArray, NumpyArray, float]:
     q, k, v = np.random.default_rng(0).standard_normal((3, 256, 64)).astype("float16")
     weights = np.tril(np.exp(q.astype("float64") @ k.T / 8))
     out = attention(q[:, None], k[:, None], v[:, None], causal=True, backend=backend)

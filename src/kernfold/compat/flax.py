@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from kernfold._attention.calls import dense_arguments
 from kernfold._attention.calls.dense import attention
 from kernfold._attention.calls.hoisting import reads_query
 from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.jax import arguments
-from kernfold._core.runtime.arrays import Array
 
 __all__ = ["attention_fn"]
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._attention.calls.dense import attention
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments
-from kernfold._core.runtime.arrays import Array
 
 __all__ = ["dot_product_attention"]
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
-from kernfold._core.runtime.arrays import Array
 
 # A rule takes the node, and then the values of its arguments.
 Rules = Mapping[str, Callable[..., Array]]
@@ -32,7 +31,7 @@ _LAX_NAMES = {
 _RULES: Rules = {
     "const": lambda node: np.dtype(node.dtype).type(node.attr),
     "cast": lambda node, a: lax.convert_element_type(a, node.dtype),
-    "where": lambda node, *args: jnp.where(*args),
+    "where": lambda node, condition, a, b: jnp.where(condition, a, b),
     "shift_right": lambda node, a, b: jnp.right_shift(a, b),
     "round_to_float16": lambda node, a: a.astype("float16").astype(a.dtype),
     "round_to_bfloat16": lambda node, a: lax.reduce_precision(a, 8, 7),

@@ -6,15 +6,55 @@ import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import numpy.typing as npt
 
 from kernfold._core.runtime.native import Launch, Program, ShapeDtype
 
 Array = Any
+NumpyArray = npt.NDArray[Any]
 Names = tuple[Any, ...]  # of mesh axes
-Function = Callable[..., Sequence[Array]]
+
+
+class AnyArray(Protocol):
+    """What the arrays of NumPy, JAX, PyTorch, CuPy and PyOpenCL share. The rest goes through `Arrays`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def dtype(self) -> Any: ...
+    @property
+    def T(self) -> Any: ...  # noqa: N802
+    def __len__(self) -> int: ...
+    def __getitem__(self, key: Any, /) -> Any: ...
+    def reshape(self, *args: Any, **kwargs: Any) -> Any: ...
+    def sum(self, *args: Any, **kwargs: Any) -> Any: ...
+    def max(self) -> Any: ...
+    def any(self) -> Any: ...
+    def __add__(self, other: Any, /) -> Any: ...
+    def __sub__(self, other: Any, /) -> Any: ...
+    def __mul__(self, other: Any, /) -> Any: ...
+    def __rmul__(self, other: Any, /) -> Any: ...
+    def __truediv__(self, other: Any, /) -> Any: ...
+    def __pow__(self, other: Any, /) -> Any: ...
+    def __neg__(self) -> Any: ...
+    def __abs__(self) -> Any: ...
+    def __eq__(self, other: Any, /) -> Any: ...
+    def __lt__(self, other: Any, /) -> Any: ...
+    def __le__(self, other: Any, /) -> Any: ...
+    def __gt__(self, other: Any, /) -> Any: ...
+    def __and__(self, other: Any, /) -> Any: ...
+    def __or__(self, other: Any, /) -> Any: ...
+    def __invert__(self) -> Any: ...
+
+
+# What a public call accepts. Its results are of its arguments' library, which no annotation can say.
+ArrayLike = AnyArray | npt.ArrayLike
+Function = Callable[..., Sequence[Any]]
 
 
 class Target(NamedTuple):
@@ -29,7 +69,7 @@ class Target(NamedTuple):
 
 
 class Arrays:
-    """NumPy's arrays. Other libraries replace what they do differently."""
+    """NumPy's arrays. A subclass replaces what its library does differently, and takes that library's arrays."""
 
     name = "NumPy"
     index_dtype = "int64"
@@ -39,7 +79,7 @@ class Arrays:
         """The module that has NumPy's functions for these arrays."""
         return np
 
-    def cond(self, condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    def cond(self, condition: AnyArray, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         return if_true() if condition else if_false()
 
     def default_float(self) -> str:
@@ -48,62 +88,64 @@ class Arrays:
     def widest_int(self) -> str:
         return "int64"
 
-    def dtype(self, array: Array) -> str:
+    def dtype(self, array: Any) -> str:
         return _dtype_name(array.dtype)
 
-    def cast(self, array: Array, dtype: str) -> Array:
+    def cast(self, array: Any, dtype: str) -> AnyArray:
         with np.errstate(over="ignore"):
             return array.astype(numpy_dtype(dtype), copy=False)
 
-    def device(self, array: Array) -> str:
+    def device(self, array: Any) -> str:
         """A name that differs between devices whose arrays cannot meet in one call."""
         return "cpu"
 
-    def target(self, array: Array) -> Target:
+    def target(self, array: Any) -> Target:
         return Target(self.name, "cpu")
 
-    def adopt(self, array: Array, like: Array) -> Array:
+    def adopt(self, array: Any, like: Any) -> AnyArray:
         """A NumPy array, or one of this kind, on the device of `like`."""
         return array
 
-    def to_numpy(self, array: Array) -> Array:
+    def to_numpy(self, array: Any) -> NumpyArray:
         return array
 
-    def empty(self, shape_dtype: ShapeDtype, like: Array) -> Array:
+    def empty(self, shape_dtype: ShapeDtype, like: Any) -> AnyArray:
         return np.empty(*shape_dtype)
 
-    def zeros(self, shape_dtype: ShapeDtype, like: Array) -> Array:
+    def zeros(self, shape_dtype: ShapeDtype, like: AnyArray) -> AnyArray:
         return self.adopt(np.zeros(*shape_dtype), like)
 
-    def contiguous(self, array: Array) -> Array:
+    def contiguous(self, array: Any) -> AnyArray:
         return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
-    def pointer(self, array: Array) -> int:
+    def pointer(self, array: Any) -> int:
         return int(array.ctypes.data)
 
     def stream(self, ordinal: int) -> int:
         return 0
 
     def call_numpy(
-        self, function: Function, operands: Sequence[Array], results: Sequence[ShapeDtype]
-    ) -> Sequence[Array]:
+        self, function: Function, operands: Sequence[AnyArray], results: Sequence[ShapeDtype]
+    ) -> Sequence[AnyArray]:
         """Run a function of NumPy arrays. The first operand is always of this kind, and the others may be NumPy's."""
         arrays = (array if isinstance(array, np.ndarray) else self.to_numpy(array) for array in operands)
         return [self.adopt(result, operands[0]) for result in function(*arrays)]
 
-    def call_jax(self, function: Function, operands: Sequence[Array], results: Sequence[ShapeDtype]) -> Sequence[Array]:
+    def call_jax(
+        self, function: Function, operands: Sequence[AnyArray], results: Sequence[ShapeDtype]
+    ) -> Sequence[AnyArray]:
         """Run a jitted function."""
         import jax
 
-        def on_host(*arrays: Array) -> Sequence[Array]:
+        def on_host(*arrays: AnyArray) -> Sequence[AnyArray]:
             with jax.enable_x64(True), jax.core.eval_context():
                 return [np.array(result) for result in function(*arrays)]
 
         return self.call_numpy(on_host, operands, results)
 
     def call_native(
-        self, program: Program, launch: Launch, inputs: Sequence[Array], like: Array, target: Target, count: int
-    ) -> Sequence[Array]:
+        self, program: Program, launch: Launch, inputs: Sequence[AnyArray], like: Any, target: Target, count: int
+    ) -> Sequence[AnyArray]:
         """Run a compiled program, and return its first `count` outputs."""
         inputs = [
             array if inline else self.contiguous(self.adopt(array, like))
@@ -118,11 +160,11 @@ class Arrays:
         return outputs[:count]
 
     def _call_on_copies(
-        self, program: Program, launch: Launch, inputs: Sequence[Array], like: Array, ordinal: int, count: int
-    ) -> Sequence[Array]:
+        self, program: Program, launch: Launch, inputs: Sequence[Any], like: Any, ordinal: int, count: int
+    ) -> Sequence[AnyArray]:
         sizes = [array.nbytes for array in inputs]
         sizes += [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in launch.outputs]
-        results = [self.empty(shape_dtype, like) for shape_dtype in launch.outputs[:count]]
+        results: list[Any] = [self.empty(shape_dtype, like) for shape_dtype in launch.outputs[:count]]
         with program.staging(ordinal) as staging:
             arguments: list[Any] = staging.allocate(sizes)
             for at, (array, inline) in enumerate(zip(inputs, launch.inline, strict=True)):
@@ -142,7 +184,7 @@ def pack(arguments: Sequence[Any], launch: Launch) -> bytes:
     return b"".join(words) + struct.pack(f"{len(launch.sizes)}q", *launch.sizes)
 
 
-def transposed_view(array: Any) -> Array:
+def transposed_view(array: Any) -> Any:
     """Exchange the last two axes. PyOpenCL's arrays have no `swapaxes`."""
     return array.transpose((*range(array.ndim - 2), array.ndim - 1, array.ndim - 2))
 
@@ -169,33 +211,33 @@ class CupyArrays(Arrays):
 
         return cupy
 
-    def cast(self, array: Array, dtype: str) -> Array:
+    def cast(self, array: Any, dtype: str) -> AnyArray:
         with array.device:
             return super().cast(array, dtype)
 
-    def device(self, array: Array) -> str:
+    def device(self, array: Any) -> str:
         return f"cuda:{array.device.id}"
 
-    def target(self, array: Array) -> Target:
+    def target(self, array: Any) -> Target:
         return Target(self.name, "rocm" if self.namespace.cuda.runtime.is_hip else "cuda", array.device.id)
 
-    def adopt(self, array: Array, like: Array) -> Array:
+    def adopt(self, array: Any, like: Any) -> AnyArray:
         if not isinstance(array, np.ndarray):
             return array
         with like.device:
             return self.namespace.asarray(array)
 
-    def to_numpy(self, array: Array) -> Array:
+    def to_numpy(self, array: Any) -> NumpyArray:
         return array.get()
 
-    def empty(self, shape_dtype: ShapeDtype, like: Array) -> Array:
+    def empty(self, shape_dtype: ShapeDtype, like: Any) -> AnyArray:
         with like.device:
             return self.namespace.empty(*shape_dtype)
 
-    def contiguous(self, array: Array) -> Array:
+    def contiguous(self, array: Any) -> AnyArray:
         return array if array.flags.c_contiguous else array.copy()
 
-    def pointer(self, array: Array) -> int:
+    def pointer(self, array: Any) -> int:
         return int(array.data.ptr)
 
     def stream(self, ordinal: int) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.runtime import opencl
-from kernfold._core.runtime.arrays import Array, Arrays, Target, pack
+from kernfold._core.runtime.arrays import AnyArray, Arrays, NumpyArray, Target, pack
 from kernfold._core.runtime.native import Launch, Program, ShapeDtype
 
 _TYPES = {"bool": "uchar", "float16": "half", "float32": "float", "float64": "double"} | {
@@ -56,7 +56,7 @@ def _converter(source: str, target: str, rank: int) -> Program:
 class _Namespace:
     """pyopencl has few of NumPy's functions."""
 
-    def zeros_like(self, array: Array) -> Array:
+    def zeros_like(self, array: Any) -> Any:
         return OpenclArrays().zeros((array.shape, array.dtype.name), array)
 
     def __getattr__(self, name: str) -> Any:
@@ -76,16 +76,16 @@ class OpenclArrays(Arrays):
     def default_float(self) -> str:
         return "float32"  # Not every device has float64.
 
-    def cast(self, array: Array, dtype: str) -> Array:
+    def cast(self, array: Any, dtype: str) -> Any:
         return array if self.dtype(array) == dtype else self._converted(array, dtype)
 
-    def device(self, array: Array) -> str:
+    def device(self, array: Any) -> str:
         return f"{_queue(array).device.name} in context {array.context.int_ptr:#x}"
 
-    def target(self, array: Array) -> Target:
+    def target(self, array: Any) -> Target:
         return Target(self.name, "opencl", opencl.ordinal_of(_queue(array).device))
 
-    def adopt(self, array: Array, like: Array) -> Array:
+    def adopt(self, array: Any, like: Any) -> Any:
         if not isinstance(array, np.ndarray):
             if array.context != like.context:
                 raise ValidationError("This formula has arrays of different OpenCL contexts. Move them to one.")
@@ -96,21 +96,21 @@ class OpenclArrays(Arrays):
                 cl.enqueue_copy(result.queue, result.data, np.ascontiguousarray(array, result.dtype))
         return result
 
-    def to_numpy(self, array: Array) -> Array:
+    def to_numpy(self, array: Any) -> NumpyArray:
         with opencl.calling():
             return self.contiguous(array).get(_queue(array))
 
-    def empty(self, shape_dtype: ShapeDtype, like: Array) -> Array:
+    def empty(self, shape_dtype: ShapeDtype, like: Any) -> Any:
         (shape, dtype), queue = shape_dtype, _queue(like)
         data = opencl.new_buffer(queue, math.prod(shape) * np.dtype(dtype).itemsize)
         return importlib.import_module("pyopencl.array").Array(queue, shape, dtype, data=data)
 
-    def contiguous(self, array: Array) -> Array:
+    def contiguous(self, array: Any) -> Any:
         """A kernel takes a whole buffer, so an array that starts inside one is copied too."""
         is_whole = array.flags.c_contiguous and not array.offset
         return array if is_whole else self._converted(array, self.dtype(array))
 
-    def pointer(self, array: Array) -> int:
+    def pointer(self, array: Any) -> int:
         if not array.size:
             return 0
         if not isinstance(array.base_data, opencl.bindings().MemoryObjectHolder):
@@ -118,11 +118,11 @@ class OpenclArrays(Arrays):
         return int(array.base_data.int_ptr)
 
     def call_native(
-        self, program: Program, launch: Launch, inputs: Sequence[Array], like: Array, target: Target, count: int
-    ) -> Sequence[Array]:
+        self, program: Program, launch: Launch, inputs: Sequence[Any], like: Any, target: Target, count: int
+    ) -> Sequence[AnyArray]:
         return self._run(program, launch, [self.contiguous(self.adopt(array, like)) for array in inputs], like)[:count]
 
-    def _converted(self, array: Array, dtype: str) -> Array:
+    def _converted(self, array: Any, dtype: str) -> Any:
         """A contiguous copy."""
         source, shape_dtype = self.dtype(array), (array.shape, dtype)
         if source not in _TYPES or dtype not in _TYPES or not array.dtype.isnative:
@@ -139,7 +139,7 @@ class OpenclArrays(Arrays):
         )
         return self._run(_converter(source, dtype, array.ndim), launch, [array], array)[0]
 
-    def _run(self, program: Program, launch: Launch, inputs: Sequence[Array], like: Array) -> list[Array]:
+    def _run(self, program: Program, launch: Launch, inputs: Sequence[Any], like: Any) -> list[Any]:
         queue, outputs = _queue(like), [self.empty(shape_dtype, like) for shape_dtype in launch.outputs]
         words = pack([self.pointer(array) for array in (*inputs, *outputs)], launch)
         with opencl.calling() as cl:
@@ -154,7 +154,7 @@ class OpenclArrays(Arrays):
         return outputs
 
 
-def _queue(array: Array) -> Any:
+def _queue(array: Any) -> Any:
     if array.queue is None:
         raise ValidationError("This pyopencl array has no queue. Give it one with array.with_queue(queue).")
     return array.queue

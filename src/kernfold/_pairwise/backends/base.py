@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kernfold._core.dispatch.backend import Config, Implementation
 from kernfold._core.ir import graph
-from kernfold._core.runtime.arrays import Array, Arrays, Target
+from kernfold._core.runtime.arrays import AnyArray, Arrays, Target
 from kernfold._core.runtime.native import Launch, Program
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.problems.numerics import Lowered, Numerics, with_accumulators, with_fast_arithmetic
@@ -43,7 +43,7 @@ class FormulaKernel(abc.ABC):
         """What `explain` shows. Asking for it compiles nothing."""
 
     @abc.abstractmethod
-    def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+    def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         """The problem's results, none of which is empty."""
 
 
@@ -110,7 +110,7 @@ class GeneratedKernel(FormulaKernel):
     def _plan(self, shapes: tuple[tuple[int, ...], ...], sizes: Sizes) -> Launch:
         return self.layout.launch(shapes, sizes, *self.grid(sizes))
 
-    def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+    def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         launch = self._launch(tuple([operand.shape for operand in operands]), sizes)
         inputs = [operands[position] for position in self._positions]
         return arrays.call_native(self.program, launch, inputs, operands[0], self.job.target, len(self.layout.results))

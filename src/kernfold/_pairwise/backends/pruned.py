@@ -9,7 +9,7 @@ import numpy as np
 
 from kernfold._core import threads
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.runtime.arrays import Array, Arrays, Target
+from kernfold._core.runtime.arrays import AnyArray, Arrays, Target
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, GeneratedKernel, Job
 from kernfold._pairwise.backends.sorting import bvh_operands
@@ -82,11 +82,11 @@ class _Pruned(FormulaKernel):
     def source(self) -> str:
         return self._pruned.source
 
-    def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
-        def dense() -> Sequence[Array]:
+    def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
+        def dense() -> Sequence[AnyArray]:
             return self._dense.run(arrays, operands, sizes)
 
-        def pruned() -> Sequence[Array]:
+        def pruned() -> Sequence[AnyArray]:
             return self._pruned.run(arrays, bvh_operands(arrays, self._job.problem, operands, sizes), sizes)
 
         with np.errstate(all="ignore"):
@@ -94,7 +94,7 @@ class _Pruned(FormulaKernel):
                 return dense()
             return pruned() if self._always else arrays.cond(self._pays(arrays, operands, sizes), pruned, dense)
 
-    def _pays(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Array:
+    def _pays(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> AnyArray:
         problem, xp, like = self._job.problem, arrays.namespace, operands[0]
         # Odd steps do not fall into the rows of a picture or a grid.
         steps = {"i": sizes.rows // _SAMPLED_ROWS | 1, "j": sizes.columns // _SAMPLED_COLUMNS | 1}

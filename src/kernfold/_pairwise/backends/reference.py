@@ -12,7 +12,7 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
 from kernfold._core.ir.primitives import PRIMITIVES
-from kernfold._core.runtime.arrays import Array, Arrays
+from kernfold._core.runtime.arrays import AnyArray, Arrays, NumpyArray
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
 from kernfold._pairwise.problems.folds import Fold, Minimum, Smallest, Softmax, Sum
@@ -35,10 +35,10 @@ class ReferenceKernel(FormulaKernel):
     def source(self) -> str:
         return graph.listing(self._problem.results)
 
-    def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+    def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         return arrays.call_numpy(self._compute, operands, self._problem.result_types(sizes))
 
-    def _compute(self, *operands: Array) -> list[Array]:
+    def _compute(self, *operands: NumpyArray) -> list[NumpyArray]:
         problem = self._problem
         sizes = problem.sizes([operand.shape for operand in operands])
         results = [np.empty(*shape_dtype) for shape_dtype in problem.result_types(sizes)]
@@ -50,14 +50,14 @@ class ReferenceKernel(FormulaKernel):
         with np.errstate(all="ignore"):
             for rows, columns in self._bands(operands, sizes):
                 # Every value is (..., rows, columns, dim), with length 1 where it does not vary.
-                values: dict[Node, Array] = {}
+                values: dict[Node, NumpyArray] = {}
                 for node in problem.nodes:
                     values[node] = _value(node, [values[arg] for arg in node.args], operands, rows, columns)
                 for result, node in zip(results, problem.results, strict=True):
                     (result if problem.matrix else result[..., None, :])[..., rows, :, :] = values[node]
         return results
 
-    def _bands(self, operands: Sequence[Array], sizes: Sizes) -> Iterator[tuple[slice, Array]]:
+    def _bands(self, operands: Sequence[NumpyArray], sizes: Sizes) -> Iterator[tuple[slice, NumpyArray]]:
         """Some rows, and the columns that all of them visit."""
         spans, intervals = np.tile([0, 1], (sizes.rows, 1)), np.array([[0, sizes.columns]])
         if self._problem.ranges:
@@ -70,7 +70,7 @@ class ReferenceKernel(FormulaKernel):
                 yield slice(top, min(top + band, last)), columns
 
 
-def _value(node: Node, args: list[Array], operands: Sequence[Array], rows: slice, columns: Array) -> Array:
+def _value(node: Node, args: list[NumpyArray], operands: Sequence[NumpyArray], rows: slice, columns: NumpyArray) -> Any:
     dtype = "float64" if node.is_float else node.dtype
     match node.op:
         case "operand":
@@ -112,16 +112,16 @@ def _value(node: Node, args: list[Array], operands: Sequence[Array], rows: slice
     return (getattr(np, meaning, None) or np.vectorize(getattr(math, meaning), "d"))(*args)
 
 
-def _as_it_reduces(fold: Node, *terms: Array) -> list[Array]:
+def _as_it_reduces(fold: Node, *terms: NumpyArray) -> list[NumpyArray]:
     """A fold with no plainer definition than its own, on all the columns at once."""
     return [part.swapaxes(-1, -2) for part in fold.attr.reduce(np, *(term.swapaxes(-1, -2) for term in terms))]
 
 
-def _sum(fold: Node, values: Array) -> list[Array]:
+def _sum(fold: Node, values: NumpyArray) -> list[NumpyArray]:
     return [values.sum(axis=-2, keepdims=True)]
 
 
-def _softmax(fold: Node, logits: Array, *weights: Array) -> list[Array]:
+def _softmax(fold: Node, logits: NumpyArray, *weights: NumpyArray) -> list[NumpyArray]:
     limit = np.finfo(fold.args[0].dtype).max
     greatest = np.fmax.reduce(logits, axis=-2, keepdims=True, initial=-limit)
     shift = np.minimum(greatest, limit).astype(fold.args[0].dtype).astype("float64")
@@ -129,7 +129,7 @@ def _softmax(fold: Node, logits: Array, *weights: Array) -> list[Array]:
     return [shift, *(share.sum(axis=-2, keepdims=True) for share in shares)]
 
 
-def _select(fold: Node, values: Array, indices: Array, nan_rank: int) -> list[Array]:
+def _select(fold: Node, values: NumpyArray, indices: NumpyArray, nan_rank: int) -> list[NumpyArray]:
     """The first `slots` candidates: by value, with NaN before or after the numbers."""
     nothing, padding = (
         graph.largest(fold.args[0].dtype).attr,
@@ -142,7 +142,7 @@ def _select(fold: Node, values: Array, indices: Array, nan_rank: int) -> list[Ar
     return [part.reshape(*part.shape[:-2], 1, -1) for part in (values, np.where(values == nothing, -1, indices))]
 
 
-_FOLDS: dict[type[Fold], Callable[..., list[Array]]] = {
+_FOLDS: dict[type[Fold], Callable[..., list[NumpyArray]]] = {
     Sum: _sum,
     Softmax: _softmax,
     Minimum: lambda fold, values, indices: _select(fold, values, indices, nan_rank=-1),

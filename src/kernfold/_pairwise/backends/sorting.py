@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from kernfold._core.runtime.arrays import Array, Arrays
+from kernfold._core.runtime.arrays import AnyArray, Arrays
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.problems import pruning
 from kernfold._pairwise.problems.problem import Problem
@@ -19,21 +19,21 @@ from kernfold._pairwise.problems.pruning import LEVELS
 _KEY_BITS = 62
 
 
-def bvh_operands(arrays: Arrays, problem: Problem, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
+def bvh_operands(arrays: Arrays, problem: Problem, operands: Sequence[AnyArray], sizes: Sizes) -> list[AnyArray]:
     """The operands of `pruning.with_bvh(problem)`."""
     xp, batch, entries = arrays.namespace, sizes.batch, math.prod(sizes.batch)
 
-    def listed(array: Array) -> Array:
+    def listed(array: AnyArray) -> AnyArray:
         """With the entries of the batch one after another. One sort then serves them all."""
         return xp.broadcast_to(array, (*batch, *array.shape[-2:])).reshape(-1, array.shape[-1])
 
-    def batched(array: Array, length: int) -> Array:
+    def batched(array: AnyArray, length: int) -> AnyArray:
         return array.reshape(*batch, length, -1)
 
-    def within_entry(positions: Array, length: int) -> Array:
+    def within_entry(positions: Any, length: int) -> AnyArray:
         return arrays.cast(positions % length if entries > 1 else positions, "int32")
 
-    def both(each: pruning.Coordinates) -> Array:
+    def both(each: pruning.Coordinates) -> AnyArray:
         sides = (each.row, each.row_start), (each.column, each.column_start)
         return xp.concatenate([listed(operands[at][..., start : start + each.dim]) for at, start in sides])
 
@@ -61,7 +61,7 @@ def bvh_operands(arrays: Arrays, problem: Problem, operands: Sequence[Array], si
     ]
 
 
-def _in_unit_cube(xp: Any, points: Array) -> Array:
+def _in_unit_cube(xp: Any, points: AnyArray) -> AnyArray:
     """Moved, and scaled alike along each axis. What is not finite goes anywhere."""
     points = xp.where(xp.isfinite(points), points / 2, 0)
     points = points - xp.amin(points, 0)
@@ -69,11 +69,11 @@ def _in_unit_cube(xp: Any, points: Array) -> Array:
     return points / xp.where(extent > 0, extent, 1)
 
 
-def _keys(arrays: Arrays, points: Array, most_bits: int) -> Array:
+def _keys(arrays: Arrays, points: AnyArray, most_bits: int) -> Any:
     """Places on the Z-order curve, which are the coordinates' bits in turn."""
     axes = points.shape[1]
     bits = min(most_bits // axes, 22)
-    spread = arrays.cast(points * (2**bits - 1), "int64")
+    spread: Any = arrays.cast(points * (2**bits - 1), "int64")
     for run in (16, 8, 4, 2, 1):
         if run < bits and axes > 1:
             mask = sum(1 << (bit // run * run * axes + bit % run) for bit in range(bits))
@@ -81,7 +81,7 @@ def _keys(arrays: Arrays, points: Array, most_bits: int) -> Array:
     return sum(spread[:, at] << at for at in range(axes))
 
 
-def _by_entry(xp: Any, keys: Array, entries: int) -> Array:
+def _by_entry(xp: Any, keys: AnyArray, entries: int) -> AnyArray:
     """With the number of the batch's entry in the highest bits."""
     if entries == 1:
         return keys
@@ -89,7 +89,7 @@ def _by_entry(xp: Any, keys: Array, entries: int) -> Array:
     return keys | (entry << _KEY_BITS - entries.bit_length())
 
 
-def _boxes(xp: Any, columns: Array, is_float: bool) -> Array:
+def _boxes(xp: Any, columns: AnyArray, is_float: bool) -> AnyArray:
     """The least and then the greatest value of each component, in each box of each level.
 
     A box that holds NaN is NaN. Not every framework's least value is, so NaN travels as a box without ends.
@@ -108,7 +108,7 @@ def _boxes(xp: Any, columns: Array, is_float: bool) -> Array:
     )
 
 
-def _grouped(xp: Any, columns: Array, size: int) -> Array:
+def _grouped(xp: Any, columns: AnyArray, size: int) -> AnyArray:
     """The last column fills the last group."""
     *batch, length, dim = columns.shape
     filling = xp.broadcast_to(columns[..., -1:, :], (*batch, -length % size, dim))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kernfold._core import threads
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.runtime.arrays import Array, Arrays, transposed_view
+from kernfold._core.runtime.arrays import AnyArray, Arrays, transposed_view
 from kernfold._core.runtime.native import Launch, Program
 from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._pairwise.backends.base import FormulaKernel, Job
@@ -44,7 +44,7 @@ def _halved(block: BlockTile) -> BlockTile:
     return block._replace(rows=4 * ceil_div(block.rows, 8))
 
 
-def _untransposed(array: Array) -> Array | None:
+def _untransposed(array: AnyArray) -> AnyArray | None:
     """The contiguous array of which this is a transposed view, as `kf.matmul` makes one. It needs no copy."""
     if not hasattr(array, "flags") or array.flags.c_contiguous:
         return None
@@ -96,7 +96,7 @@ class _Tiled(FormulaKernel):
         program = self._plain.load(self._source(block, transposed, not hardware.is_cpu), (matmul.NAME,))
         return program, matmul.launch(self._job.problem, sizes, strides, block)
 
-    def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+    def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         a, b = (operands[node.attr.position] for node in self._factors)
         stored = _untransposed(b)
         plan = self._plan((tuple(a.shape), tuple(b.shape)), sizes, stored is not None)

@@ -11,7 +11,7 @@ import numpy as np
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import J, Node
-from kernfold._core.runtime.arrays import Array, Arrays
+from kernfold._core.runtime.arrays import AnyArray, Arrays
 from kernfold._core.runtime.native import Launch, Program
 from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
@@ -57,7 +57,7 @@ class WideKernel(FormulaKernel):
         job = self._job._replace(problem=problem)
         return self._backend.build(job, self._backend.configure(job))
 
-    def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+    def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         evaluated = functools.cache(functools.partial(self._evaluated, arrays, operands, sizes))
         shifts = self._kernel(self._plan.shifts).run(arrays, operands, sizes) if self._plan.shifts else ()
         packs = []
@@ -68,7 +68,7 @@ class WideKernel(FormulaKernel):
             packs.append(self._packed(arrays, evaluated(vectors), cloud, difference is not None, vectors.axes != J))
         return self._inner.run(arrays, [*operands, *shifts, *packs], sizes)
 
-    def _evaluated(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes, vectors: Node) -> Array:
+    def _evaluated(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes, vectors: Node) -> AnyArray:
         if vectors.op == "operand":
             return operands[vectors.attr.position]
         nodes = [vectors, *self._job.problem.operands]
@@ -79,7 +79,7 @@ class WideKernel(FormulaKernel):
         length = sizes.columns if vectors.axes == J else sizes.rows
         return self._kernel(problem).run(arrays, operands, Sizes(batch, length, 1))[0]
 
-    def _packed(self, arrays: Arrays, vectors: Array, cloud: Array, is_distance: bool, is_rows: bool) -> Array:
+    def _packed(self, arrays: Arrays, vectors: AnyArray, cloud: AnyArray, is_distance: bool, is_rows: bool) -> AnyArray:
         is_shared = math.prod(cloud.shape[:-2]) == 1
         if not is_shared:
             batch = np.broadcast_shapes(vectors.shape[:-2], cloud.shape[:-2])

@@ -55,8 +55,8 @@ class FormulaProbe:
             for backend in (op.backends[name], Reference())
         )
         wrong = sum(
-            np.count_nonzero(~np.isclose(result, right, _TOLERANCE, 0))
+            int(np.count_nonzero(~np.isclose(np.asarray(result), np.asarray(right), _TOLERANCE, 0)))
             for result, right in zip(results, expected, strict=True)
         )
-        total = sum(right.size for right in expected)
+        total = sum(np.asarray(right).size for right in expected)
         return f"{wrong} of {total} results differ from the reference" if wrong else None

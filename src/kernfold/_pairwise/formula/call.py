@@ -13,7 +13,7 @@ import numpy as np
 from kernfold._core import options
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import FLOAT_DTYPES, Overrides
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula import integers, intent
 from kernfold._pairwise.formula.build import build
@@ -165,7 +165,7 @@ def prepare(
     # Halves are computed in float32.
     working = "float64" if dtype == "float64" else "float32"
 
-    exact: dict[int, Array] = {}
+    exact: dict[int, AnyArray] = {}
     whole = {at: v for at, v in enumerate(variables) if v.dtype not in FLOAT_DTYPES and v.name not in as_floats}
     if whole or integers.has_large_integers(tape, shape):
         exact = integers.keep_exact(tape, whole, framework, working, shape)
@@ -194,7 +194,7 @@ def _is_narrowed_unasked(variable: Variable, variables: Sequence[Variable]) -> b
     return not variable.weak and not (variable.foreign and followed)
 
 
-def _finished(result: Array, tape: Tape, framework: Framework, dtype: str) -> Array:
+def _finished(result: AnyArray, tape: Tape, framework: Framework, dtype: str) -> AnyArray:
     spec = tape.spec
     if spec.is_complex:
         half = result.shape[-1] // 2

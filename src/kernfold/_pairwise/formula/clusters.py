@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernfold._core.errors import ValidationError
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray, ArrayLike, NumpyArray
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula.ranges import held_by, integers, on_host
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
@@ -20,38 +20,38 @@ _MAX_ROUNDED_CELLS = 2.0**32
 _MAX_EMPTY_CLUSTERS = 10**8
 
 
-def like(array: Array, model: Any, dtype: str | None = None) -> Array:
+def like(array: NumpyArray, model: Any, dtype: str | None = None) -> Any:
     """A NumPy array in the framework and on the device of `model`. The default dtype is that of indices."""
     framework = framework_of(model) or NUMPY
     return framework.cast(framework.adopt(array, model), dtype or framework.index_dtype)
 
 
-def _concrete(name: str, value: Any) -> Array:
+def _concrete(name: str, value: Any) -> NumpyArray:
     array = on_host(name, value)
     if not isinstance(array, np.ndarray):
         raise ValidationError(f"{name} is traced, but the number of clusters depends on it. Cluster outside jit.")
     return array
 
 
-def _real(name: str, array: Array) -> Array:
+def _real(name: str, array: NumpyArray) -> NumpyArray:
     if not any(kind in (framework_of(array) or NUMPY).dtype(array) for kind in ("float", "int", "bool")):
         raise ValidationError(f"{name} is {array.dtype}. Expected real numbers.")
     return array
 
 
-def _as_rows(points: Array) -> Array:
+def _as_rows(points: NumpyArray) -> NumpyArray:
     if points.ndim not in (1, 2) or points.shape[1:] == (0,):
         raise ValidationError(f"points has shape {tuple(points.shape)}. Expected (M, D) or (M,).")
     return _real("points", points[:, None] if points.ndim == 1 else points)
 
 
-def _one_each(name: str, array: Array, count: int) -> Array:
+def _one_each(name: str, array: NumpyArray, count: int) -> NumpyArray:
     if tuple(array.shape) not in ((count,), (count, 1)):
         raise ValidationError(f"{name} has shape {tuple(array.shape)}. Expected ({count},), with one for each point.")
     return array.reshape(count)
 
 
-def grid_cluster(points: Array, size: Any) -> Array:
+def grid_cluster(points: ArrayLike, size: Any) -> Any:
     """A label (M,) for each point's cell, in a grid whose cells have sides `size`: a number, or (D,).
 
     The cells that hold a point are numbered from 0, in lexicographic order.
@@ -68,7 +68,7 @@ def grid_cluster(points: Array, size: Any) -> Array:
     return like(labels, points)
 
 
-def _cells(values: Array, side: float) -> Array:
+def _cells(values: NumpyArray, side: float) -> NumpyArray:
     """Numbers that are equal within a cell, and ascend from one cell to the next."""
     if len(values) == 0 or side == np.inf:
         return np.zeros(len(values))
@@ -85,7 +85,7 @@ def _cells(values: Array, side: float) -> Array:
     return np.append(0.0, (whole[1:] != whole[:-1]).cumsum())[places]
 
 
-def sort_clusters(points: Any, labels: Array) -> tuple[Any, Array]:
+def sort_clusters(points: Any, labels: ArrayLike) -> tuple[Any, Any]:
     """(points, labels), stably sorted by label. `points` may be a tuple or list of arrays, and keeps its gradient."""
     given = [plain("points", each) for each in points] if isinstance(points, tuple | list) else []
     several = isinstance(points, tuple | list) and all(framework_of(each) for each in given)
@@ -97,7 +97,7 @@ def sort_clusters(points: Any, labels: Array) -> tuple[Any, Array]:
         keys = _one_each("labels", keys, len(array))
     order = keys.argsort(stable=True)
 
-    def ordered(array: Array) -> Array:
+    def ordered(array: NumpyArray) -> NumpyArray:
         if isinstance(order, np.ndarray):
             return array[like(order, array)]
         framework = framework_of(order) or NUMPY
@@ -111,17 +111,17 @@ def sort_clusters(points: Any, labels: Array) -> tuple[Any, Array]:
     return (type(points)(found) if several else found[0]), ordered(arrays[-1].reshape(-1))
 
 
-def _array(name: str, value: Any) -> Array:
+def _array(name: str, value: Any) -> NumpyArray:
     value = plain(name, value)
     return value if framework_of(value) else on_host(name, value)
 
 
-def cluster_centroids(points: Array, labels: Array, weights: Array | None = None) -> Array:
+def cluster_centroids(points: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None) -> Any:
     """The weighted mean (C, D) of each cluster from 0 to the greatest label. An empty one gives NaN."""
     return centroids_and_masses(points, labels, weights)[0]
 
 
-def cluster_count(labels: Array) -> int:
+def cluster_count(labels: NumpyArray) -> int:
     count = int(labels.max(initial=0)) + 1 if len(labels) else 0
     if labels.min(initial=0) < 0 or count > len(labels) + _MAX_EMPTY_CLUSTERS:
         raise ValidationError(
@@ -131,7 +131,7 @@ def cluster_count(labels: Array) -> int:
     return count
 
 
-def centroids_and_masses(points: Array, labels: Array, weights: Array | None) -> tuple[Array, Array]:
+def centroids_and_masses(points: ArrayLike, labels: ArrayLike, weights: ArrayLike | None) -> tuple[Any, Any]:
     own = framework_of(plain("points", points))
     points = _as_rows(_array("points", points))
     keys = _one_each("labels", integers("labels", _concrete("labels", labels)), len(points))
@@ -158,7 +158,7 @@ def centroids_and_masses(points: Array, labels: Array, weights: Array | None) ->
     return centroids, totals
 
 
-def _means(framework: Framework, points: Array, masses: Array, keys: Array, count: int) -> tuple[Array, Array]:
+def _means(framework: Framework, points: AnyArray, masses: AnyArray, keys: NumpyArray, count: int) -> tuple[Any, Any]:
     # Measured from one of its own points, a cluster far from the origin loses no digits to its sum.
     members = np.zeros(count, "int64")
     members[keys] = np.arange(len(keys))

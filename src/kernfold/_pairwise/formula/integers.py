@@ -20,7 +20,7 @@ import numpy as np
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import is_torch_compiling
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.formula.build import DIGIT, FLOATS, INTEGERS, MIXING, greatest_magnitude
 from kernfold._pairwise.formula.tape import SHORT, PreparedCall, Tape, Variable
 from kernfold._pairwise.formula.terms import MAX_LENGTH
@@ -48,7 +48,7 @@ def _may_be_long(shape: Sequence[int]) -> bool:
 
 def keep_exact(
     tape: Tape, integers: dict[int, Variable], framework: Framework, working: str, shape: Sequence[int]
-) -> dict[int, Array]:
+) -> dict[int, AnyArray]:
     """Rewrites the tape's lines. Returns the operands, by position, that must not become floats."""
     lines, forms, arrays = tape.lines, {}, {}
     is_large = not is_torch_compiling() and math.prod(shape) >= _WORTH_A_WAIT
@@ -89,7 +89,7 @@ def bounds_of(variable: Variable, is_large: bool) -> Bounds:
     return -size if low < 0 else 0, size - 1
 
 
-def _as_integers(variable: Variable, bounds: Bounds, framework: Framework) -> tuple[Array, str]:
+def _as_integers(variable: Variable, bounds: Bounds, framework: Framework) -> tuple[AnyArray, str]:
     if within(bounds, INT32) or framework.widest_int() == "int64":
         kind = "int32" if within(bounds, INT32) else "int64"
         return variable.framework.cast(variable.array, kind), kind
@@ -99,6 +99,7 @@ def _as_integers(variable: Variable, bounds: Bounds, framework: Framework) -> tu
             f"{variable.label} has dtype {variable.dtype}, but JAX has 64 bits switched off here. Set jax_enable_x64."
         )
     # JAX would wrap an array of 64 bits.
+    array: Any
     if variable.dtype == "uint32":
         array, xp = variable.array, variable.framework.namespace
     else:
@@ -141,7 +142,7 @@ def _first_24_bits(number: float) -> float:
     return scaled - (scaled - number)
 
 
-def check_losses(call: PreparedCall, losses: Array) -> None:
+def check_losses(call: PreparedCall, losses: AnyArray) -> None:
     """`losses` says in which rows an integer was too large. Where it cannot be read, those rows are NaN."""
     framework, spec = call.framework, call.tape.spec
     dtype, is_integer = framework.widest_int(), spec.formula.kind.startswith("int") and 0 in spec.wanted

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import is_torch_compiling
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._pairwise.formula.build import FLOATS, MIXING
 from kernfold._pairwise.formula.tape import Tape, Variable
 from kernfold._pairwise.formula.terms import Term
@@ -71,7 +71,7 @@ def check_absent_variables(tape: Tape, variables: Sequence[Variable]) -> None:
                 )
 
 
-def _described(tape: Tape, variables: Sequence[Variable], line: int) -> tuple[Any, Array | None]:
+def _described(tape: Tape, variables: Sequence[Variable], line: int) -> tuple[Any, NumpyArray | float | None]:
     """A leaf's axis and shape, and its values if they can be read."""
     position, place = tape.lines[line][2]
     if position < 0:

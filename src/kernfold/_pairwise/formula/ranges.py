@@ -15,7 +15,7 @@ import numpy as np
 from kernfold._core import threads
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import is_torch_compiling
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import ArrayLike, NumpyArray
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula.rectangles import (
     PAST_THE_END,
@@ -51,14 +51,14 @@ class Ranges:
 
     def __init__(
         self,
-        ranges_i: Array,
-        slices_i: Array,
-        redranges_j: Array,
-        ranges_j: Array | None = None,
-        slices_j: Array | None = None,
-        redranges_i: Array | None = None,
+        ranges_i: ArrayLike,
+        slices_i: ArrayLike,
+        redranges_j: ArrayLike,
+        ranges_j: ArrayLike | None = None,
+        slices_j: ArrayLike | None = None,
+        redranges_i: ArrayLike | None = None,
     ) -> None:
-        given = [ranges_i, slices_i, redranges_j]
+        given: list[ArrayLike | None] = [ranges_i, slices_i, redranges_j]
         if any(array is not None for array in (ranges_j, slices_j, redranges_i)):
             given += [ranges_j, slices_j, redranges_i]
         arrays = [integers(*both) for both in zip(_NAMES["i"] + _NAMES["j"], given, strict=False)]
@@ -91,7 +91,7 @@ class Ranges:
         self._sides, self._errors = tuple(sides), errors
         # M and N if labels fix them, and otherwise the least that they can be.
         self._lengths, self._reach = lengths, reach
-        self._last_tables: tuple[tuple[int, int], list[Array]] = ((-1, -1), [])
+        self._last_tables: tuple[tuple[int, int], list[NumpyArray]] = ((-1, -1), [])
         if "jax" in sys.modules:
             _register_pytree()
         return self
@@ -108,7 +108,7 @@ class Ranges:
     def __repr__(self) -> str:
         return f"<Ranges of {' by '.join(map(str, self._lengths))} points>" if self._lengths else "<Ranges>"
 
-    def _tables(self, rows: int, columns: int) -> list[Array]:
+    def _tables(self, rows: int, columns: int) -> list[NumpyArray]:
         """The four operands of a problem: for i and then j, each position's span, and the intervals."""
         if self._lengths and self._lengths != (rows, columns):
             raise ValidationError(
@@ -156,7 +156,7 @@ def checked_ranges(ranges: Any) -> Ranges | None:
     )
 
 
-def on_host(name: str, value: Any) -> Array:
+def on_host(name: str, value: Any) -> NumpyArray:
     """A NumPy array, unless the value is traced."""
     value = plain(name, value)
     framework = framework_of(value) or NUMPY
@@ -173,7 +173,7 @@ def on_host(name: str, value: Any) -> Array:
         ) from error
 
 
-def integers(name: str, value: Any) -> Array:
+def integers(name: str, value: Any) -> NumpyArray:
     """The widest signed integers, or else the widest unsigned ones where those would wrap."""
     array = on_host(name, value)
     if array.dtype.kind not in "iu" and (array.size or value is None):
@@ -183,7 +183,7 @@ def integers(name: str, value: Any) -> Array:
     return array if array.dtype == f"u{(framework_of(array) or NUMPY).widest_int()}" else array.astype(int)
 
 
-def held_by(dtype: Any, name: str, array: Array) -> Array:
+def held_by(dtype: Any, name: str, array: NumpyArray) -> NumpyArray:
     """A NumPy array of integers as `dtype`, to meet traced arrays."""
     limits = np.iinfo(dtype)
     if array.size and not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
@@ -194,11 +194,11 @@ def held_by(dtype: Any, name: str, array: Array) -> Array:
     return array.astype(dtype)
 
 
-def _namespace(arrays: Sequence[Array]) -> Any:
+def _namespace(arrays: Sequence[object]) -> Any:
     return next((each for each in map(framework_of, arrays) if each and each is not NUMPY), NUMPY).namespace
 
 
-def ranges_from_labels(labels_i: Array, labels_j: Array, keep: Array | None = None) -> Ranges:
+def ranges_from_labels(labels_i: ArrayLike, labels_j: ArrayLike, keep: ArrayLike | None = None) -> Ranges:
     """The pairs whose clusters interact, from labels (M,) and (N,) that are sorted and may be traced.
 
     Clusters a and b interact where the boolean `keep[a, b]` holds, or without it where a equals b.
@@ -223,7 +223,7 @@ def ranges_from_labels(labels_i: Array, labels_j: Array, keep: Array | None = No
     return _from_sides([side(xp, each) for each in both], (len(first), len(second)), (0, 0), errors)
 
 
-def _comparable(first: Array, second: Array) -> tuple[Array, Array]:
+def _comparable(first: NumpyArray, second: NumpyArray) -> tuple[NumpyArray, NumpyArray]:
     """In one dtype, since signed and unsigned integers would meet as floats."""
     traced = [labels.dtype for labels in (first, second) if not isinstance(labels, np.ndarray)]
     if not traced:
@@ -237,7 +237,7 @@ def _comparable(first: Array, second: Array) -> tuple[Array, Array]:
     return first, second
 
 
-def _labels(name: str, value: Any, count: int | None) -> Array:
+def _labels(name: str, value: Any, count: int | None) -> NumpyArray:
     labels = integers(name, value)
     if labels.ndim != 1:
         raise ValidationError(f"{name} has shape {labels.shape}. Expected one axis. For a batch of labels, use vmap.")
@@ -255,7 +255,7 @@ def _labels(name: str, value: Any, count: int | None) -> Array:
     return labels
 
 
-def _equal_labels(xp: Any, own: Array, other: Array) -> Rectangles:
+def _equal_labels(xp: Any, own: NumpyArray, other: NumpyArray) -> Rectangles:
     values = np.unique(own) if xp is np else own
     blocks, numbers = bounds(xp, own, values), xp.arange(len(values))
     if xp is not np:
@@ -264,7 +264,7 @@ def _equal_labels(xp: Any, own: Array, other: Array) -> Rectangles:
     return Rectangles(blocks, numbers, bounds(xp, other, values))
 
 
-def _kept(xp: Any, blocks: Array, others: Array, keep: Array) -> Rectangles:
+def _kept(xp: Any, blocks: NumpyArray, others: NumpyArray, keep: NumpyArray) -> Rectangles:
     if xp is np:
         owners, chosen = np.nonzero(keep)
         return Rectangles(blocks, owners, others[chosen])
@@ -272,7 +272,7 @@ def _kept(xp: Any, blocks: Array, others: Array, keep: Array) -> Rectangles:
     return Rectangles(blocks, owners, xp.where(keep[..., None], others, 0).reshape(-1, 2))
 
 
-def _listed(xp: Any, axis: str, blocks: Array, slices: Array, intervals: Array) -> Rectangles:
+def _listed(xp: Any, axis: str, blocks: NumpyArray, slices: NumpyArray, intervals: NumpyArray) -> Rectangles:
     names = _NAMES[axis]
     blocks, intervals = (array.reshape(0, 2) if array.size == 0 else array for array in (blocks, intervals))
     if blocks.shape[1:] != (2,) or slices.shape != blocks.shape[:1] or intervals.shape[1:] != (2,):
@@ -289,7 +289,7 @@ def _listed(xp: Any, axis: str, blocks: Array, slices: Array, intervals: Array) 
     return Rectangles(blocks, owners, intervals)
 
 
-def _check_disjoint(name: str, owners: Array, intervals: Array) -> None:
+def _check_disjoint(name: str, owners: NumpyArray, intervals: NumpyArray) -> None:
     starts, stops = intervals.T
     for at in np.flatnonzero((starts < 0) | (stops < starts) | (stops >= PAST_THE_END))[:1]:
         raise ValidationError(
@@ -306,5 +306,5 @@ def _check_disjoint(name: str, owners: Array, intervals: Array) -> None:
         )
 
 
-def _furthest(*intervals: Array) -> int:
+def _furthest(*intervals: NumpyArray) -> int:
     return max(int(each.max(initial=0)) for each in intervals)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import NumpyArray
 
 PAST_THE_END = 2**31 - 1
 GOLDEN = 0x9E3779B97F4A7C15
@@ -20,28 +20,28 @@ _MAX_GROWTH = 16
 class Rectangles(NamedTuple):
     """Each interval of the other axis belongs to the block that `owners` names. Both are (start, stop)."""
 
-    blocks: Array
-    owners: Array
-    intervals: Array
+    blocks: NumpyArray
+    owners: NumpyArray
+    intervals: NumpyArray
 
 
 class Side(NamedTuple):
     """For one axis: the position that follows n of the `edges` visits intervals[slice(*spans[n])]."""
 
-    edges: Array
-    spans: Array
-    intervals: Array
+    edges: NumpyArray
+    spans: NumpyArray
+    intervals: NumpyArray
 
 
-def bounds(xp: Any, labels: Array, values: Array) -> Array:
+def bounds(xp: Any, labels: NumpyArray, values: NumpyArray) -> NumpyArray:
     return xp.stack([xp.searchsorted(labels, values, side=side) for side in ("left", "right")], axis=-1)
 
 
-def corners(given: Rectangles) -> tuple[Array, Array]:
+def corners(given: Rectangles) -> tuple[NumpyArray, NumpyArray]:
     return given.blocks[given.owners], given.intervals
 
 
-def measure(intervals: Array, odd: int, bits: int) -> Array:
+def measure(intervals: NumpyArray, odd: int, bits: int) -> NumpyArray:
     """A hash of each (start, stop). Those of neighbours add up to that of their union."""
     word = np.dtype(f"uint{bits}").type
     mixed = intervals.astype(word) * word(odd >> 64 - bits | 1)
@@ -50,7 +50,7 @@ def measure(intervals: Array, odd: int, bits: int) -> Array:
     return mixed[..., 1] - mixed[..., 0]
 
 
-def fingerprint(rows: Array, columns: Array) -> int:
+def fingerprint(rows: NumpyArray, columns: NumpyArray) -> int:
     """A hash of a set of pairs that does not depend on how the set is cut into rectangles."""
     return int((measure(rows, GOLDEN, 64) * measure(columns, 0xBF58476D1CE4E5B9, 64)).sum())
 
@@ -70,7 +70,7 @@ def side(xp: Any, given: Rectangles) -> Side:
     return _tabled(xp, blocks, bounds(xp, owners, xp.arange(count)), intervals)
 
 
-def _tabled(xp: Any, blocks: Array, spans: Array, intervals: Array) -> Side:
+def _tabled(xp: Any, blocks: NumpyArray, spans: NumpyArray, intervals: NumpyArray) -> Side:
     blocks = xp.where(blocks[:, 1:] > blocks[:, :1], blocks, PAST_THE_END)
     order = xp.argsort(blocks[:, 0])
     # What lies before, between and after the blocks has an empty span. No table is empty.
@@ -97,7 +97,7 @@ def other_side(given: Rectangles) -> Side:
     return side(np, Rectangles(pieces, *_runs(*edges)))
 
 
-def _edges(rows: Array, covered: Array) -> tuple[Array, Array, Array]:
+def _edges(rows: NumpyArray, covered: NumpyArray) -> tuple[NumpyArray, NumpyArray, NumpyArray]:
     """Where the union of the rectangles starts or stops along the rows: a row, the first piece, and how many.
 
     An edge that two rectangles share cancels.
@@ -108,7 +108,7 @@ def _edges(rows: Array, covered: Array) -> tuple[Array, Array, Array]:
     return row[order], piece[order], np.diff(piece[order], append=0) * (level != 0)
 
 
-def _runs(row: Array, first: Array, counts: Array) -> tuple[Array, Array]:
+def _runs(row: NumpyArray, first: NumpyArray, counts: NumpyArray) -> tuple[NumpyArray, NumpyArray]:
     """The pieces, each once for each of the longest intervals of rows that meet it, and those intervals."""
     pieces = np.arange(counts.sum()) + np.repeat(first + counts - counts.cumsum(), counts)
     order = pieces.argsort(stable=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.options import FLOAT_DTYPES, Overrides
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula.build import FLOATS, INTEGERS, Line, Request
 from kernfold._pairwise.formula.ranges import Ranges
@@ -85,7 +85,7 @@ class Variable:
                 f"{self.label} has dtype {self.dtype}. Expected {', '.join(FLOAT_DTYPES)} or integers."
             )
 
-    def _converted(self, value: Any) -> Array:
+    def _converted(self, value: Any) -> AnyArray:
         checked = plain(self.label, value)
         try:
             array = plain(self.label, np.asarray(checked))
@@ -102,7 +102,7 @@ class Variable:
         return array
 
     @property
-    def array(self) -> Array:
+    def array(self) -> AnyArray:
         """With an axis of components. A view that was kept would not follow the source to other memory."""
         return self.source[..., None] if self._lacks_width else self.source
 
@@ -277,14 +277,14 @@ class PreparedCall(NamedTuple):
 
     tape: Tape
     variables: list[Variable]
-    operands: list[Array]
+    operands: list[AnyArray]
     framework: Framework
     shape: tuple[int, ...]
     dtype: str
     request: Request
     overrides: Overrides
 
-    def poisoned(self) -> tuple[list[Array], Poison | None]:
+    def poisoned(self) -> tuple[list[AnyArray], Poison | None]:
         """The operands and, if the ranges are traced, what their errors affect. Derivatives are then NaN there."""
         ranges = self.tape.spec.ranges
         if ranges is None or ranges._errors is None:

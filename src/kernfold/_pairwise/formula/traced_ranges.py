@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernfold._core.jax.mesh import with_common_varying_axes
-from kernfold._core.runtime.arrays import Array
-from kernfold._pairwise.formula.rectangles import GOLDEN, Rectangles, corners, measure
+from kernfold._pairwise.formula.rectangles import GOLDEN, corners, measure
 
 
 class Poison(NamedTuple):
@@ -33,14 +32,14 @@ class Poison(NamedTuple):
     def transposed(self) -> Poison:
         return Poison(self.j, self.i)
 
-    def poison(self, tables: Sequence[Array]) -> Poison:
+    def poison(self, tables: Sequence[Any]) -> Poison:
         return self
 
     def _along(self, axis: str) -> jax.Array:
         """The mask of "i" or "j" as a column. For anything else, whether there is any error."""
         return getattr(self, axis)[:, None] if axis in self._fields else self.i.any() | self.j.any()
 
-    def result(self, array: Array, axis: str, is_index: bool = False) -> jax.Array:
+    def result(self, array: Any, axis: str, is_index: bool = False) -> jax.Array:
         """Poison the rows of `array`. An index becomes -1, and another integer the least of its dtype."""
         mask = self._along(axis)
         if jnp.issubdtype(array.dtype, jnp.floating):
@@ -48,7 +47,7 @@ class Poison(NamedTuple):
             return _nan_where(mask, array.dtype) * array
         return jnp.where(mask, jnp.asarray(-1 if is_index else np.iinfo(array.dtype).min, array.dtype), array)
 
-    def operand(self, array: Array, axis: str) -> Array:
+    def operand(self, array: Any, axis: str) -> Any:
         """Poison the derivative alone, since no cotangent would reach `array` through a pair that was lost."""
         if not isinstance(array, jax.core.Tracer) or array.dtype.kind != "f":
             return array
@@ -66,11 +65,11 @@ _scale_tangent.defjvp(lambda primals, tangents: (_scale_tangent(*primals), tange
 class Unchecked(NamedTuple):
     """The rectangles as each half of the six arrays lists them. They are checked once a call gives M and N."""
 
-    halves: tuple[tuple[Array, ...], ...]
+    halves: tuple[tuple[Any, ...], ...]
     has_bad_slices: jax.Array
 
     @staticmethod
-    def of(halves: Sequence[Rectangles], slices: Sequence[Array]) -> Unchecked:
+    def of(halves: Sequence[Any], slices: Sequence[Any]) -> Unchecked:
         # Intervals after the last slice are padding, and go to an empty block.
         padded = [half._replace(blocks=jnp.pad(half.blocks, ((0, 1), (0, 0)))) for half in halves]
         steps = [jnp.diff(own, prepend=0, append=len(half.intervals)) for own, half in zip(slices, halves, strict=True)]
@@ -79,13 +78,13 @@ class Unchecked(NamedTuple):
     def transposed(self) -> Unchecked:
         return Unchecked(tuple(half[::-1] for half in self.halves), self.has_bad_slices)
 
-    def poison(self, tables: Sequence[Array]) -> Poison:
+    def poison(self, tables: Sequence[Any]) -> Poison:
         return Poison(self._differs(*tables[:2]), self.transposed()._differs(*tables[2:]))
 
-    def _differs(self, spans: Array, intervals: Array) -> jax.Array:
+    def _differs(self, spans: Any, intervals: Any) -> jax.Array:
         """Whether each row meets a column twice, or other columns than either half lists for it."""
 
-        def over_span(values: Array, skipped: int) -> jax.Array:
+        def over_span(values: Any, skipped: int) -> jax.Array:
             totals = jnp.pad(values.cumsum(dtype="uint32"), (1, 0))
             return totals[spans[:, 1]] - totals[jnp.minimum(spans[:, 0] + skipped, spans[:, 1])]
 

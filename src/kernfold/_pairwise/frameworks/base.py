@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from kernfold._core.options import Options, Overrides, resolve
-from kernfold._core.runtime.arrays import Array, Arrays, CupyArrays, numpy_dtype, transposed_view
+from kernfold._core.runtime.arrays import AnyArray, Arrays, CupyArrays, numpy_dtype, transposed_view
 from kernfold._core.runtime.opencl_arrays import OpenclArrays
 from kernfold._pairwise.dispatch import choice
 from kernfold._pairwise.problems.derivatives import transpose
@@ -16,7 +16,7 @@ from kernfold._pairwise.problems.problem import Problem
 
 # From a request in plain data, and the dtype of indices, to its problem.
 Builder = Callable[[Any, str], Problem]
-Runner = Callable[[Problem, Sequence[Array]], Sequence[Array]]
+Runner = Callable[[Problem, Sequence[Any]], Sequence[Any]]
 # CuPy's numbers for float16, bfloat16 and TF32.
 _COARSE_COMPUTE_TYPES = (3, 6, 7)
 
@@ -27,11 +27,11 @@ class Solvable(Protocol):
     @property
     def is_reusable(self) -> bool: ...
 
-    def product(self, parameters: Sequence[Array], x: Array) -> Array: ...
+    def product(self, parameters: Sequence[AnyArray], x: AnyArray) -> Any: ...
 
     def solution(
-        self, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any, transposed: bool = False
-    ) -> Array: ...
+        self, parameters: Sequence[AnyArray], b: AnyArray, x0: AnyArray | None, settings: Any, transposed: bool = False
+    ) -> AnyArray: ...
 
 
 class Framework(Arrays):
@@ -39,50 +39,50 @@ class Framework(Arrays):
         """Frameworks are compared by identity, so a copy is the module's own constant."""
         return self.name.upper().replace("PYTORCH", "TORCH")
 
-    def is_readable(self, array: Array) -> bool:
+    def is_readable(self, array: Any) -> bool:
         """Whether the host can have its values now."""
         return not self.is_traced(array)
 
-    def is_on_host(self, array: Array) -> bool:
+    def is_on_host(self, array: AnyArray) -> bool:
         return self.target(array).platform == "cpu"
 
-    def extent(self, array: Array) -> tuple[int, int]:
+    def extent(self, array: Any) -> tuple[int, int]:
         """The least and the greatest of some integers, which are readable."""
         array = np.asarray(self.to_numpy(array))
         return int(array.min()), int(array.max())
 
-    def numbers(self, values: Sequence[float], dtype: str) -> Array:
+    def numbers(self, values: Sequence[float], dtype: str) -> AnyArray:
         """A formula's Python numbers. They stay on the host until a kernel needs them."""
         return Arrays.cast(self, np.array(values, "int64" if dtype == "int32" else "float64"), dtype)
 
     def dtype_object(self, name: str) -> Any:
         return np.dtype(numpy_dtype(name))
 
-    def is_traced(self, array: Array) -> bool:
+    def is_traced(self, array: AnyArray) -> bool:
         return False
 
-    def is_differentiated(self, array: Array) -> bool:
+    def is_differentiated(self, array: Any) -> bool:
         """Whether a derivative in the array may be asked for."""
         return self.is_traced(array)
 
-    def sum_by_label(self, values: Array, labels: Array, count: int) -> Array:
+    def sum_by_label(self, values: Any, labels: Any, count: int) -> AnyArray:
         """(count, D), for values (M, D)."""
         return self.namespace.stack([self.namespace.bincount(labels, column, count) for column in values.T], -1)
 
-    def detach(self, array: Array) -> Array:
+    def detach(self, array: AnyArray) -> AnyArray:
         return array
 
-    def complex(self, real: Array, imag: Array) -> Array:
+    def complex(self, real: Any, imag: Any) -> AnyArray:
         """Not real + 1j * imag, in which an infinite imaginary part would make the real one NaN."""
         result = real + 0j
         result.imag = imag
         return result
 
-    def transposed(self, array: Array) -> Array:
+    def transposed(self, array: Any) -> AnyArray:
         """With the last two axes exchanged."""
         return array.swapaxes(-1, -2)
 
-    def matmul(self, a: Array, b: Array) -> Array:
+    def matmul(self, a: Any, b: Any) -> AnyArray:
         """At the arrays' full precision."""
         return a @ b
 
@@ -95,25 +95,27 @@ class Framework(Arrays):
         """The function as one program for each value of its first argument, where loops would else be built anew."""
         return function
 
-    def aligned(self, arrays: Sequence[Array]) -> Sequence[Array]:
+    def aligned(self, arrays: Sequence[AnyArray]) -> Sequence[AnyArray]:
         """The arrays, fit to meet in a loop's state."""
         return arrays
 
-    def gathered(self, array: Array) -> Array:
+    def gathered(self, array: Any) -> Any:
         """The whole array on each device, for functions that cannot take one that is split."""
         return array
 
-    def opened(self, function: Callable[[Array], Array], like: Array) -> tuple[Callable[..., Array], Sequence[Array]]:
+    def opened(
+        self, function: Callable[[AnyArray], AnyArray], like: AnyArray
+    ) -> tuple[Callable[..., AnyArray], Sequence[AnyArray]]:
         """A function that may be called after this trace has ended, and the arrays that it then needs first."""
         return lambda _, x: function(x), ()
 
     def solve(
-        self, equation: Solvable, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any
-    ) -> Array:
+        self, equation: Solvable, parameters: Sequence[AnyArray], b: AnyArray, x0: AnyArray | None, settings: Any
+    ) -> AnyArray:
         """Derivatives come from the equation, and not from its iterations."""
         return equation.solution(parameters, b, x0, settings)
 
-    def without_derivative(self, result: Array, sources: Sequence[Array], message: str) -> Array:
+    def without_derivative(self, result: AnyArray, sources: Sequence[AnyArray], message: str) -> AnyArray:
         """The result, whose derivative in any of the sources raises `UnsupportedError`."""
         return result
 
@@ -124,24 +126,24 @@ class Framework(Arrays):
         return build(request, options.index_dtype or self.index_dtype), options
 
     def fold(
-        self, build: Builder, request: Hashable, overrides: Overrides, operands: Sequence[Array]
-    ) -> Sequence[Array]:
+        self, build: Builder, request: Hashable, overrides: Overrides, operands: Sequence[AnyArray]
+    ) -> Sequence[AnyArray]:
         """The results of a request. Building it is left to the framework, which may be tracing Python itself."""
         return self.run(*self.prepare(build, request, overrides), operands)
 
-    def run(self, problem: Problem, options: Options, operands: Sequence[Array]) -> Sequence[Array]:
+    def run(self, problem: Problem, options: Options, operands: Sequence[Any]) -> Sequence[Any]:
         return choice.run(problem, options, self, operands, self.target(operands[0]))
 
 
 class Cupy(CupyArrays, Framework):
-    def is_readable(self, array: Array) -> bool:
+    def is_readable(self, array: Any) -> bool:
         return not self.namespace.cuda.get_current_stream().is_capturing()
 
-    def extent(self, array: Array) -> tuple[int, int]:
+    def extent(self, array: Any) -> tuple[int, int]:
         with array.device:
             return int(array.min()), int(array.max())
 
-    def matmul(self, a: Array, b: Array) -> Array:
+    def matmul(self, a: Any, b: Any) -> AnyArray:
         # CUPY_TF32 sets the compute type of the whole process. float64 has none that is coarser.
         core = self.namespace._core._routines_linalg
         if a.dtype == "float32" and core.get_compute_type(a.dtype) in _COARSE_COMPUTE_TYPES:
@@ -150,10 +152,10 @@ class Cupy(CupyArrays, Framework):
 
 
 class Pyopencl(OpenclArrays, Framework):
-    def complex(self, real: Array, imag: Array) -> Array:
+    def complex(self, real: Any, imag: Any) -> AnyArray:
         return self.adopt(super().complex(self.to_numpy(real), self.to_numpy(imag)), real)
 
-    def transposed(self, array: Array) -> Array:
+    def transposed(self, array: Any) -> AnyArray:
         """A copy, since few of pyopencl's functions take a view."""
         return self.contiguous(transposed_view(array))
 
@@ -162,11 +164,15 @@ NUMPY, CUPY, PYOPENCL = Framework(), Cupy(), Pyopencl()
 
 
 def pull_back(
-    run: Runner, problem: Problem, operands: Sequence[Array], wrt: Sequence[int], cotangents: Sequence[Array | None]
-) -> dict[int, Array]:
+    run: Runner,
+    problem: Problem,
+    operands: Sequence[AnyArray],
+    wrt: Sequence[int],
+    cotangents: Sequence[AnyArray | None],
+) -> dict[int, Any]:
     """The cotangents of the operands `wrt`, in which `problem` is linear. Only their shapes are read."""
     given = {at: cotangent for at, cotangent in enumerate(cotangents) if cotangent is not None}
-    found: dict[int, Array] = {}
+    found: dict[int, AnyArray] = {}
     for pullback in transpose(problem, tuple(wrt), tuple(given)):
         results = run(pullback.problem, [*operands, *given.values()])
         for position, result in zip(pullback.targets, results, strict=False):
@@ -177,7 +183,7 @@ def pull_back(
     return found
 
 
-def _unbroadcast(array: Array, shape: tuple[int, ...]) -> Array:
+def _unbroadcast(array: AnyArray, shape: tuple[int, ...]) -> AnyArray:
     if added := tuple(range(array.ndim - len(shape))):
         array = array.sum(axis=added)
     stretched = tuple(axis for axis, length in enumerate(shape) if length != array.shape[axis])
@@ -185,8 +191,8 @@ def _unbroadcast(array: Array, shape: tuple[int, ...]) -> Array:
 
 
 def with_new_batch_axis(
-    problem: Problem, operands: Sequence[Array], axes: Sequence[int | None], move: Callable[..., Array]
-) -> list[Array]:
+    problem: Problem, operands: Sequence[AnyArray], axes: Sequence[int | None], move: Callable[..., AnyArray]
+) -> list[AnyArray]:
     """For vmap: bring each mapped axis in front of all the batch axes."""
     ranks = [
         len(node.attr.batch(array.shape)) - (axis is not None)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from kernfold._core.runtime.arrays import Array
 from kernfold._pairwise.frameworks.base import Solvable
 
 

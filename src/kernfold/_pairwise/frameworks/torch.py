@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.options import Options, Overrides
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.frameworks import torch_solve
 from kernfold._pairwise.frameworks.base import Builder, Solvable, with_new_batch_axis
 from kernfold._pairwise.frameworks.torch_derivatives import (
@@ -29,13 +29,13 @@ from kernfold._pairwise.problems.problem import Problem
 
 class Torch(Tensors):
     def solve(
-        self, equation: Solvable, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any
-    ) -> Array:
+        self, equation: Solvable, parameters: Sequence[AnyArray], b: AnyArray, x0: AnyArray | None, settings: Any
+    ) -> AnyArray:
         return _solved(equation, settings, False, x0, b, *parameters)
 
     def fold(
-        self, build: Builder, request: Hashable, overrides: Overrides, operands: Sequence[Array]
-    ) -> Sequence[Array]:
+        self, build: Builder, request: Hashable, overrides: Overrides, operands: Sequence[AnyArray]
+    ) -> Sequence[AnyArray]:
         if torch.compiler.is_compiling():
             from kernfold._pairwise.frameworks import torch_operator
 
@@ -48,7 +48,7 @@ class Torch(Tensors):
             )
         return _outside_any_graph(build, request, overrides, operands)
 
-    def run(self, problem: Problem, options: Options, operands: Sequence[Array]) -> Sequence[Array]:
+    def run(self, problem: Problem, options: Options, operands: Sequence[Any]) -> Sequence[Tensor]:
         # A tracer would miss a write through a pointer, and a fake tensor has no memory at all.
         if torch._C._len_torch_dispatch_stack() or any(type(a) not in PLAIN for a in operands) or operands[0].is_meta:
             from kernfold._pairwise.frameworks import torch_operator
@@ -64,12 +64,12 @@ _solved = untraced(torch_solve.Solve.apply)
 
 
 @untraced
-def _outside_any_graph(build: Builder, request: Hashable, overrides: Overrides, operands: Sequence[Array]) -> Any:
+def _outside_any_graph(build: Builder, request: Hashable, overrides: Overrides, operands: Sequence[AnyArray]) -> Any:
     problem, options = TORCH.prepare(build, request, overrides)
     return _eagerly(problem, options, with_host_numbers(problem, operands))
 
 
-def _eagerly(problem: Problem, options: Options, operands: Sequence[Array]) -> Sequence[Tensor]:
+def _eagerly(problem: Problem, options: Options, operands: Sequence[AnyArray]) -> Sequence[Tensor]:
     # The autograd function alone takes longer than a small kernel.
     watched = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     if watched or (torch.is_grad_enabled() and any(getattr(operand, "requires_grad", False) for operand in operands)):
@@ -95,7 +95,7 @@ class _Fold(torch.autograd.Function):
         return None, *gradients(_eagerly, ctx, ctx.needs_input_grad[1:], cotangents)
 
     @staticmethod
-    def jvp(ctx: Any, *inputs: Tensor | None) -> tuple[Tensor | None, ...]:
+    def jvp(ctx: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
         tangents = inputs[1:]
         linear, operands, wrt, moved = linearized(ctx, [tangent is not None for tangent in tangents])
         # No arithmetic may surround this one call: nested forward mode would see zeros.

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from kernfold._core.options import Options
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.frameworks import torch_solve
 from kernfold._pairwise.frameworks.base import pull_back
 from kernfold._pairwise.problems.derivatives import linearize
 from kernfold._pairwise.problems.problem import NUMBERS, Problem
 
-Apply = Callable[[Problem, Options, Sequence[Array]], Sequence[Tensor]]
+Apply = Callable[[Problem, Options, Sequence[AnyArray]], Sequence[Tensor]]
 
 
 @functools.lru_cache(maxsize=512)
@@ -30,7 +30,7 @@ def with_states(problem: Problem) -> Problem:
     return linearize(problem, wrt).primal
 
 
-def with_host_numbers(problem: Problem, operands: Sequence[Array]) -> list[Array]:
+def with_host_numbers(problem: Problem, operands: Sequence[AnyArray]) -> list[AnyArray]:
     return [
         np.array(tensor.tolist(), node.dtype) if node.attr.layout == NUMBERS and isinstance(tensor, Tensor) else tensor
         for node, tensor in zip(problem.operands, operands, strict=True)
@@ -50,9 +50,7 @@ class StaticArguments:
         self.problem, self.options = problem, options
 
 
-def save(
-    ctx: Any, static: StaticArguments, operands: Sequence[Array], results: Sequence[Tensor]
-) -> list[Tensor | None]:
+def save(ctx: Any, static: StaticArguments, operands: Sequence[Any], results: Sequence[Tensor]) -> list[Tensor | None]:
     """Keep the operands, and those results that derivatives read. The user may overwrite the others."""
     problem = static.problem
     wrt = tuple(at for at in problem.used if problem.operands[at].is_float)
@@ -64,7 +62,7 @@ def save(
     return tensors
 
 
-def linearized(ctx: Any, moving: Sequence[bool]) -> tuple[Problem, list[Array], tuple[int, ...], tuple[int, ...]]:
+def linearized(ctx: Any, moving: Sequence[bool]) -> tuple[Problem, list[Any], tuple[int, ...], tuple[int, ...]]:
     """The linear problem, its operands up to the tangents, and the operands and results that move."""
     problem, saved = ctx.static.problem, torch_solve.saved(ctx)
     wrt, count = tuple(at for at in problem.used if moving[at]), len(problem.operands)

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 
 from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.options import Options, Overrides
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.frameworks.base import Builder, with_new_batch_axis
 from kernfold._pairwise.frameworks.torch_derivatives import (
     StaticArguments,
@@ -33,7 +33,7 @@ from kernfold._pairwise.problems.problem import Problem
 VERSION = 1
 
 
-def run(problem: Problem, options: Options, operands: Sequence[Array]) -> Sequence[Tensor]:
+def run(problem: Problem, options: Options, operands: Sequence[AnyArray]) -> Sequence[Tensor]:
     tensors = [array if isinstance(array, Tensor) else torch.tensor(array, device="cpu") for array in operands]
     return torch.ops.kernfold.fold(*_texts(problem, options), tensors)
 
@@ -120,7 +120,7 @@ def has_swapped_operands() -> bool:
     return frame is not None and "tmp" in frame.f_locals
 
 
-def _as_operator(problem: Problem, options: Options, operands: Sequence[Array]) -> Sequence[Tensor]:
+def _as_operator(problem: Problem, options: Options, operands: Sequence[AnyArray]) -> Sequence[Tensor]:
     return run(with_states(problem), options, operands)[: len(problem.results)]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from kernfold._core.errors import ValidationError
-from kernfold._core.runtime.arrays import Array, Target
+from kernfold._core.runtime.arrays import AnyArray, NumpyArray, Target
 from kernfold._core.runtime.native import ShapeDtype
 from kernfold._pairwise.frameworks import torch_solve
 from kernfold._pairwise.frameworks.base import Framework
@@ -56,7 +56,7 @@ class Tensors(Framework):
     def sum_by_label(self, values: Tensor, labels: Tensor, count: int) -> Tensor:
         return values.new_zeros(count, values.shape[1]).index_add(0, labels, values)
 
-    def detach(self, array: Array) -> Array:
+    def detach(self, array: AnyArray) -> AnyArray:
         return array.detach() if isinstance(array, Tensor) else array
 
     def complex(self, real: Tensor, imag: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class Tensors(Framework):
             return (a.double() @ b.double()).float()
         return a @ b
 
-    def without_derivative(self, result: Array, sources: Sequence[Array], message: str) -> Array:
+    def without_derivative(self, result: AnyArray, sources: Sequence[AnyArray], message: str) -> AnyArray:
         return torch_solve.NoDerivative.apply(message, result, *sources)  # type: ignore[no-untyped-call]
 
     def device(self, array: Tensor) -> Any:
@@ -80,10 +80,10 @@ class Tensors(Framework):
             return Target(self.name, "rocm" if torch.version.hip else "cuda", array.get_device())
         return Target(self.name, array.device.type)
 
-    def adopt(self, array: Array, like: Tensor) -> Tensor:
+    def adopt(self, array: AnyArray, like: Tensor) -> Tensor:
         return (array if isinstance(array, Tensor) else torch.as_tensor(array)).to(like.device)
 
-    def to_numpy(self, array: Tensor) -> Array:
+    def to_numpy(self, array: Tensor) -> NumpyArray:
         return self.contiguous(array).numpy(force=True)
 
     def empty(self, shape_dtype: ShapeDtype, like: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ class Tensors(Framework):
     def stream(self, ordinal: int) -> int:
         return int(torch._C._cuda_getCurrentRawStream(ordinal))
 
-    def numbers(self, values: Sequence[float], dtype: str) -> Array:
+    def numbers(self, values: Sequence[float], dtype: str) -> AnyArray:
         if not torch.compiler.is_compiling():
             return super().numbers(values, dtype)
         # Arithmetic with a tensor is the one use that keeps a changing number an input of the graph.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.frameworks.base import Framework
 from kernfold._pairwise.linalg.columns import Estimate, MatVec, dot, norm, scale_of
 from kernfold._pairwise.linalg.minres import minres
@@ -31,32 +31,32 @@ class Solution(NamedTuple):
 
 
 class _State(NamedTuple):
-    iterations: Array
-    x: Array
-    residual: Array
-    direction: Array
-    rho: Array  # residual · preconditioned residual
-    inverse_norm: Array
-    running: Array
+    iterations: int
+    x: AnyArray
+    residual: AnyArray
+    direction: AnyArray
+    rho: AnyArray  # residual · preconditioned residual
+    inverse_norm: AnyArray
+    running: AnyArray
 
 
 class _Refinement(NamedTuple):
-    iterations: Array
-    x: Array
-    residual: Array  # b - A x, from a product
-    to_beat: Array  # The next round is the last, unless its residual is below this.
-    inverse_norm: Array
-    converged: Array
-    refining: Array
+    iterations: int
+    x: AnyArray
+    residual: AnyArray  # b - A x, from a product
+    to_beat: AnyArray  # The next round is the last, unless its residual is below this.
+    inverse_norm: AnyArray
+    converged: AnyArray
+    refining: AnyArray
 
 
 def iterate(
     framework: Framework,
     product: MatVec,
-    b: Array,
-    x0: Array | None,
-    rtol: Array,
-    max_iter: Array,
+    b: AnyArray,
+    x0: AnyArray | None,
+    rtol: float,
+    max_iter: int,
     precondition: MatVec | None,
 ) -> Solution:
     """Solve each column on its own."""
@@ -67,10 +67,10 @@ def iterate(
     length = norm(b)
     tolerance = rtol * length
 
-    def scaled(x: Array) -> Array:
+    def scaled(x: AnyArray) -> AnyArray:
         return product(x / root) / root
 
-    def check(found: Estimate) -> tuple[Array, Array, Array, Array]:
+    def check(found: Estimate) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
         """The true residual, its length, whether rounding explains it, and whether x will do."""
         residual = b - scaled(found.x)
         error, size = norm(residual), norm(found.x)
@@ -105,7 +105,7 @@ def iterate(
     return Solution(x, found.iterations, relative[..., 0, :], found.converged[..., 0, :])
 
 
-def _matrix_norm(framework: Framework, product: MatVec, like: Array) -> Array:
+def _matrix_norm(framework: Framework, product: MatVec, like: AnyArray) -> AnyArray:
     """An estimate from two steps of the power method. It is positive and finite, whatever the matrix."""
     xp, dtype, length = framework.namespace, framework.dtype(like), like.shape[-2]
     vector = xp.tile(framework.adopt(_START[:length].astype(dtype), like), (-(-length // len(_START)), 1))
@@ -121,10 +121,10 @@ def _matrix_norm(framework: Framework, product: MatVec, like: Array) -> Array:
 def _conjugate_gradients(
     framework: Framework,
     product: MatVec,
-    b: Array,
-    x0: Array | None,
-    tolerance_squared: Array,
-    max_iter: Array,
+    b: AnyArray,
+    x0: AnyArray | None,
+    tolerance_squared: AnyArray,
+    max_iter: int,
     precondition: MatVec | None,
 ) -> Estimate:
     """A column stops when it meets NaN, or a direction without positive curvature."""

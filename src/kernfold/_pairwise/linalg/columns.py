@@ -5,29 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 
-MatVec = Callable[[Array], Array]
+MatVec = Callable[[AnyArray], AnyArray]
 
 
 class Estimate(NamedTuple):
     """Where a Krylov method ended."""
 
-    x: Array
-    iterations: Array
-    reached_tolerance: Array  # Its recurrence's residual reached the tolerance.
-    inverse_norm: Array  # The most that it saw the inverse matrix stretch a vector.
+    x: AnyArray
+    iterations: int
+    reached_tolerance: AnyArray  # Its recurrence's residual reached the tolerance.
+    inverse_norm: AnyArray  # The most that it saw the inverse matrix stretch a vector.
 
 
-def dot(a: Array, b: Array) -> Array:
+def dot(a: AnyArray, b: AnyArray) -> AnyArray:
     return (a * b).sum(axis=-2, keepdims=True)
 
 
-def norm(a: Array) -> Array:
+def norm(a: AnyArray) -> AnyArray:
     return dot(a, a) ** 0.5
 
 
-def scale_of(xp: Any, a: Array) -> Array:
+def scale_of(xp: Any, a: AnyArray) -> AnyArray:
     """The greatest magnitude, or 1 for zeros. Divided by it, a column's square neither overflows nor underflows."""
     greatest = xp.amax(abs(a), axis=-2, keepdims=True)
     return xp.where(greatest == 0, 1, greatest)

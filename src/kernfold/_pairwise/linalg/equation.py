@@ -10,7 +10,7 @@ import numpy as np
 
 from kernfold._core.errors import ConvergenceError
 from kernfold._core.options import Options, Overrides
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.formula.build import Request, build
 from kernfold._pairwise.frameworks.base import Framework, pull_back
 from kernfold._pairwise.linalg import cg
@@ -18,7 +18,7 @@ from kernfold._pairwise.linalg.cg import Solution
 from kernfold._pairwise.linalg.nystrom import nystrom
 
 # A function of columns. The arrays that it reads come first.
-OpenMatVec = Callable[[Sequence[Array], Array], Array]
+OpenMatVec = Callable[[Sequence[AnyArray], AnyArray], AnyArray]
 MAX_ITER = 2**31 - 1  # Iterations are counted in 32 bits.
 
 
@@ -37,16 +37,16 @@ class SumMatrix:
     slot: int
     shape: tuple[int, ...] | None
 
-    def __call__(self, operands: Sequence[Array], x: Array) -> Array:
+    def __call__(self, operands: Sequence[AnyArray], x: AnyArray) -> AnyArray:
         if self.shape is None:
             return self._sum(self._widened(x.shape[-1]), operands, x)
         columns = [self._sum(self.request, operands, x[..., at].reshape(self.shape)) for at in range(x.shape[-1])]
         return self.framework.namespace.stack(columns, -1).reshape(x.shape)
 
-    def _with(self, operands: Sequence[Array], x: Array) -> list[Array]:
+    def _with(self, operands: Sequence[AnyArray], x: AnyArray) -> list[AnyArray]:
         return [x if at == self.slot else other for at, other in enumerate(operands)]
 
-    def _sum(self, request: Request, operands: Sequence[Array], x: Array) -> Array:
+    def _sum(self, request: Request, operands: Sequence[AnyArray], x: AnyArray) -> AnyArray:
         return self.framework.fold(build, request, self.overrides, self._with(operands, x))[0]
 
     def _widened(self, width: int) -> Any:
@@ -58,7 +58,7 @@ class SumMatrix:
         lines = (*lines[:-2], *((op, args, attr, width, kind) for op, args, attr, _, kind in lines[-2:]))
         return (lines, roots, slots, *rest)
 
-    def transposed(self, operands: Sequence[Array], x: Array) -> Array:
+    def transposed(self, operands: Sequence[AnyArray], x: AnyArray) -> AnyArray:
         """The product with the transpose, which is the sum's gradient."""
         problem, options = self.framework.prepare(build, self.request, self.overrides)
         shaped = x if self.shape is None else x.reshape(self.shape)
@@ -72,7 +72,7 @@ class SumMatrix:
         return found[self.slot].reshape(x.shape) if found else 0 * x
 
 
-def default_max_iter(b: Array) -> int:
+def default_max_iter(b: AnyArray) -> int:
     # Rounding delays a small system by many times its size.
     return int(min(max(10 * b.shape[-2], 10_000), MAX_ITER))
 
@@ -82,7 +82,7 @@ class Settings(NamedTuple):
 
     rtol: float
     max_iter: int
-    preconditioner_arrays: Sequence[Array]
+    preconditioner_arrays: Sequence[AnyArray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,19 +98,29 @@ class Equation:
         """A user's function may read other values the next time, so nothing that holds one is kept."""
         return isinstance(self.matrix, SumMatrix) and not callable(self.preconditioner)
 
-    def product(self, parameters: Sequence[Array], x: Array) -> Array:
+    def product(self, parameters: Sequence[AnyArray], x: AnyArray) -> AnyArray:
         return self.matrix(parameters[:-1], x) + parameters[-1] * x
 
     def iterate(
-        self, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Settings, transposed: bool = False
+        self,
+        parameters: Sequence[AnyArray],
+        b: AnyArray,
+        x0: AnyArray | None,
+        settings: Settings,
+        transposed: bool = False,
     ) -> Solution:
         run = self.framework.compiled(_iterate) if self.is_reusable else _iterate
         with np.errstate(all="ignore"):
             return run((self, transposed), parameters, b, x0, settings)
 
     def solution(
-        self, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Settings, transposed: bool = False
-    ) -> Array:
+        self,
+        parameters: Sequence[AnyArray],
+        b: AnyArray,
+        x0: AnyArray | None,
+        settings: Settings,
+        transposed: bool = False,
+    ) -> AnyArray:
         """x, or `ConvergenceError`. Where nothing can be raised, the columns that failed are NaN."""
         x, iterations, residual, converged = self.iterate(parameters, b, x0, settings, transposed)
         if self.framework.is_traced(converged):
@@ -131,12 +141,12 @@ class Equation:
 
 
 def _iterate(
-    fixed: tuple[Equation, bool], parameters: Sequence[Array], b: Array, x0: Array | None, settings: Settings
+    fixed: tuple[Equation, bool], parameters: Sequence[AnyArray], b: AnyArray, x0: AnyArray | None, settings: Settings
 ) -> Solution:
     (equation, transposed), (*operands, alpha) = fixed, parameters
     framework, matrix, given = equation.framework, equation.matrix, equation.preconditioner
     times = matrix.transposed if transposed and isinstance(matrix, SumMatrix) else matrix
-    precondition: Callable[[Array], Array] | None
+    precondition: Callable[[AnyArray], AnyArray] | None
     if isinstance(given, str):
         precondition = nystrom(framework, lambda x: matrix(operands, x), alpha, b)
     else:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from kernfold._core import options
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import FLOAT_DTYPES, overrides_of
-from kernfold._core.runtime.arrays import Array, transposed_view
+from kernfold._core.runtime.arrays import ArrayLike, transposed_view
 from kernfold._pairwise.formula.call import complete, prepare
 from kernfold._pairwise.formula.integers import bounds_of
 from kernfold._pairwise.formula.tape import PreparedCall, Spec, Variable
@@ -20,16 +21,14 @@ _NONE_HOLDS_IT = "none"
 
 
 @operation
-def matmul(a: Array, b: Array, *, backend: str | None = None, config: Mapping[str, int] | None = None) -> Array:
+def matmul(a: ArrayLike, b: ArrayLike, *, backend: str | None = None, config: Mapping[str, int] | None = None) -> Any:
     """a (..., M, K) times b (..., K, N). Batch axes broadcast, and a vector's missing axis is dropped, as in NumPy."""
     left, right = Variable(a, "i", "a"), Variable(b, "j", "b")
-    a, b = left.source, right.source
-    if a.shape[-1] != right.array.shape[-2]:
-        raise ValidationError(
-            f"a has shape {tuple(a.shape)} and b has {tuple(b.shape)}. Expected (..., M, K) and (..., K, N)."
-        )
+    shapes = tuple(left.source.shape), tuple(right.source.shape)
+    if shapes[0][-1] != right.array.shape[-2]:
+        raise ValidationError(f"a has shape {shapes[0]} and b has {shapes[1]}. Expected (..., M, K) and (..., K, N).")
     transposed = transposed_view if right.framework is PYOPENCL else right.framework.transposed
-    rows, columns = Vi(a[None] if a.ndim == 1 else a), Vj(transposed(right.array))
+    rows, columns = Vi(left.source[None] if left.source.ndim == 1 else left.source), Vj(transposed(right.array))
     spec = Spec(rows.dot(columns)._term, "evaluate", overrides=overrides_of(backend, config), drop_last_axis=True)
     call = prepare(spec, {}, as_floats=[""])  # Its variables have no names.
     framework = call.framework
@@ -41,8 +40,8 @@ def matmul(a: Array, b: Array, *, backend: str | None = None, config: Mapping[st
         if wider:
             operands = [framework.cast(framework.adopt(each.array, operands[0]), wider) for each in call.variables]
         product = framework.cast(framework.matmul(operands[0], framework.transposed(operands[1])), call.dtype)
-    product = product[..., 0, :] if a.ndim == 1 else product
-    return product[..., 0] if b.ndim == 1 else product
+    product = product[..., 0, :] if left.source.ndim == 1 else product
+    return product[..., 0] if right.source.ndim == 1 else product
 
 
 def _wider_dtype(call: PreparedCall) -> str | None:

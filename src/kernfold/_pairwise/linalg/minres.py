@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.frameworks.base import Framework
 from kernfold._pairwise.linalg.columns import Estimate, MatVec, dot, norm
 
@@ -14,26 +14,26 @@ from kernfold._pairwise.linalg.columns import Estimate, MatVec, dot, norm
 class _Step(NamedTuple):
     """A Lanczos vector, the direction in which x moves for it, and the Givens rotation of its column."""
 
-    vector: Array
-    direction: Array
-    cos: Array
-    sin: Array
+    vector: AnyArray
+    direction: AnyArray
+    cos: AnyArray
+    sin: AnyArray
 
 
 class _State(NamedTuple):
-    iterations: Array
-    x: Array
+    iterations: int
+    x: AnyArray
     before: _Step
     last: _Step
-    vector: Array
-    beta: Array  # of `vector` and the last one, in the tridiagonal matrix
-    residual: Array  # its length, with a sign
-    inverse_norm: Array
-    running: Array
+    vector: AnyArray
+    beta: AnyArray  # of `vector` and the last one, in the tridiagonal matrix
+    residual: AnyArray  # its length, with a sign
+    inverse_norm: AnyArray
+    running: AnyArray
 
 
 def minres(
-    framework: Framework, product: MatVec, b: Array, tolerance: Array, iterations: Array, max_iter: Array
+    framework: Framework, product: MatVec, b: AnyArray, tolerance: AnyArray, iterations: int, max_iter: int
 ) -> Estimate:
     """Count on from `iterations`. The matrix's norm must be about 1."""
     xp, eps = framework.namespace, float(np.finfo(framework.dtype(b)).eps)

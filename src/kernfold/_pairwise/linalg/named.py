@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernfold._core.errors import UnsupportedError, ValidationError
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray, ArrayLike
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula.call import compute, prepare
 from kernfold._pairwise.formula.compiled import Reduction
@@ -99,14 +99,14 @@ class ReductionOperator(MatrixFree):
         transposed._directions, transposed._shapes = self._directions[::-1], self._shapes[::-1]
         return transposed
 
-    def _arguments(self, b: Array) -> tuple[Spec, dict[str, Any], str | None, Any]:
+    def _arguments(self, b: ArrayLike) -> tuple[Spec, dict[str, Any], str | None, Any]:
         spec, name = self._directions[0]
         bound = {**self._bound, name: b}
         if name == _COTANGENT:
             bound[self._name] = _AsList(self._shapes[0])
         return spec, bound, self._run._dtype, self._run._overrides
 
-    def __matmul__(self, b: Array) -> Array:
+    def __matmul__(self, b: ArrayLike) -> Any:
         """(..., M, dim) for b (..., N, width). A flat b (N · width,), or columns of such, give the same form."""
         b = plain("The operand", b)
         b = b if framework_of(b) else np.asarray(b)
@@ -122,7 +122,9 @@ class ReductionOperator(MatrixFree):
             f"The operand has shape {shape}. Expected (..., {length}, {width}), ({length * width},) or columns of that."
         )
 
-    def solve(self, b: Array, alpha: Any = 1e-10, *, eps: float = 1e-6, maxiter: int | None = None, **cg: Any) -> Array:
+    def solve(
+        self, b: ArrayLike, alpha: Any = 1e-10, *, eps: float = 1e-6, maxiter: int | None = None, **cg: Any
+    ) -> Any:
         """x with (K + alpha · I) x = b, as `LinearOperator.solve`. `eps` is `rtol`, and `maxiter` is `max_iter`."""
         given = Variable(b, "j", "b")
         if self._shapes[0] != self._shapes[1] or tuple(given.array.shape[-2:]) != self._shapes[0]:
@@ -142,7 +144,7 @@ class _AsList:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
 
-    def __array__(self, *args: Any, **kwargs: Any) -> Array:
+    def __array__(self, *args: Any, **kwargs: Any) -> AnyArray:
         return np.zeros(self._shape, "float32")
 
 
@@ -154,8 +156,8 @@ def linear_operator(
 
 
 def solve(
-    self: Reduction, name: str, b: Array, /, *, inputs: Mapping[str, Any] | None = None, **keywords: Any
-) -> Array:
+    self: Reduction, name: str, b: ArrayLike, /, *, inputs: Mapping[str, Any] | None = None, **keywords: Any
+) -> Any:
     """`linear_operator(name, ...).solve(b, ...)`. A variable that is named like an option goes into `inputs`."""
     known = ("alpha", "eps", "maxiter", *OPTIONS)
     options = {key: keywords.pop(key) for key in list(keywords) if key in known or key in MISTAKEN.keys() - self.names}

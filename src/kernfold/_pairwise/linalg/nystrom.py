@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.frameworks.base import Framework
 from kernfold._pairwise.linalg.columns import MatVec, dot, scale_of
 
 RANK = 64
 
 
-def nystrom(framework: Framework, product: MatVec, alpha: Array, like: Array) -> MatVec:
+def nystrom(framework: Framework, product: MatVec, alpha: AnyArray, like: AnyArray) -> MatVec:
     """An approximate inverse of K + alpha, from K's product with one random sketch.
 
     It brings the eigenvalues that the sketch finds down to the least of them, and leaves the rest alone.

@@ -6,7 +6,7 @@ from typing import Any
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import overrides_of
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import ArrayLike
 from kernfold._pairwise.formula import terms
 from kernfold._pairwise.formula.call import compute, prepare
 from kernfold._pairwise.formula.formula import Formula
@@ -23,14 +23,14 @@ class MatrixFree:
 
     __array_ufunc__ = None
 
-    def __rmatmul__(self, b: Array) -> Array:
+    def __rmatmul__(self, b: ArrayLike) -> Any:
         raise ValidationError("An operator must be on the left of @. For b @ op, write op.T @ b, with b's columns.")
 
-    def matvec(self: Any, b: Array) -> Array:
+    def matvec(self: Any, b: ArrayLike) -> Any:
         """Return `self @ b`."""
         return self @ b
 
-    def rmatvec(self: Any, b: Array) -> Array:
+    def rmatvec(self: Any, b: ArrayLike) -> Any:
         """Return `self.T @ b`."""
         return self.T @ b
 
@@ -80,7 +80,7 @@ class LinearOperator(MatrixFree):
         term = terms.apply("mul", self._formula._term, weights)
         return Spec(term, "sum", "j", overrides=self._overrides, ranges=self._ranges)
 
-    def __matmul__(self, b: Array) -> Array:
+    def __matmul__(self, b: ArrayLike) -> Any:
         """(..., M, E) for b (..., N, E), and (..., M) for b (N,)."""
         variable = Variable(b, "j")
         spec = self._product(Term("array", (), variable, variable.dim, "float"))
@@ -90,7 +90,7 @@ class LinearOperator(MatrixFree):
         if (shape := self.shape)[-2] != shape[-1]:
             raise ValidationError(f"{what} needs a square matrix, but this one has shape {shape}.")
 
-    def diagonal(self) -> Array:
+    def diagonal(self) -> Any:
         """(..., N), in time linear in N, or with ranges in the pairs kept."""
         self._require_square("diagonal")
         if self._ranges is not None:
@@ -99,7 +99,7 @@ class LinearOperator(MatrixFree):
         term = Term("diagonal", (terms.as_kind(self._formula._term, "float"),), None, 1, "float")
         return compute(Spec(term, "evaluate", overrides=self._overrides, drop_last_axis=True), {})
 
-    def solve(self, b: Array, alpha: Any = 0.0, **cg: Any) -> Array:
+    def solve(self, b: ArrayLike, alpha: Any = 0.0, **cg: Any) -> Any:
         """x with (K + alpha · I) x = b, for a symmetric matrix. `cg` has the options of `conjugate_gradient`.
 
         b and x are (..., N, E) or (N,), and `alpha` is a number or (N,).
@@ -107,12 +107,12 @@ class LinearOperator(MatrixFree):
         """
         return self._system(b, alpha, cg).solution()
 
-    def _system(self, b: Array, alpha: Any, cg: dict[str, Any]) -> System:
+    def _system(self, b: ArrayLike, alpha: Any, cg: dict[str, Any]) -> System:
         self._require_square("A solve")
         return System(prepare(self._product(_unknown(b)), {"b": b}, as_floats=["b"]), "b", alpha, with_callables(cg))
 
 
-def _unknown(b: Array) -> Term:
+def _unknown(b: ArrayLike) -> Term:
     """It is named, so that it is an operand of its own even if the formula holds the same array."""
     return Term("name", (), ("b", "j"), Variable(b, "j", "b").dim, "float")
 
@@ -123,8 +123,14 @@ def with_callables(cg: dict[str, Any]) -> dict[str, Any]:
 
 
 def solve(
-    formula: Formula, b: Array, alpha: Any = 0.0, *, ranges: Ranges | None = None, backend: str | None = None, **cg: Any
-) -> Array:
+    formula: Formula,
+    b: ArrayLike,
+    alpha: Any = 0.0,
+    *,
+    ranges: Ranges | None = None,
+    backend: str | None = None,
+    **cg: Any,
+) -> Any:
     """x with (formula + alpha · I) x = b, differentiably. It is `LinearOperator(formula).solve(b, alpha, **cg)`."""
     return LinearOperator(formula, ranges=ranges, backend=backend).solve(b, alpha, **cg)
 
@@ -134,10 +140,10 @@ setattr(Formula, "solve", solve)  # noqa: B010
 
 def conjugate_gradient(
     op: Any,
-    b: Array,
+    b: ArrayLike,
     *,
     alpha: Any = 0.0,
-    x0: Array | None = None,
+    x0: ArrayLike | None = None,
     rtol: float = 1e-6,
     max_iter: int | None = None,
     preconditioner: Any = None,

@@ -10,7 +10,7 @@ import numpy as np
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import resolve
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.formula.tape import PreparedCall, Variable
 from kernfold._pairwise.formula.terms import whole_number
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
@@ -43,7 +43,7 @@ class System:
         alpha: Any,
         options: Mapping[str, Any],
         *,
-        function: Callable[[Array], Array] | None = None,
+        function: Callable[[AnyArray], AnyArray] | None = None,
         coupled: bool = False,
     ) -> None:
         for unknown in [key for key in options if key not in OPTIONS][:1]:
@@ -78,7 +78,7 @@ class System:
         self._equation = Equation(framework, matrix, preconditioner)
         self._settings = Settings(_tolerance(options.get("rtol", 1e-6)), self._most(options.get("max_iter")), arrays)
 
-    def _like_b(self, name: str, value: Any) -> Array:
+    def _like_b(self, name: str, value: Any) -> AnyArray:
         given, framework = Variable(value, "", name), self._framework
         if given.framework not in (NUMPY, framework):
             raise ValidationError(f"{name} and b belong to different frameworks. Convert them to one kind.")
@@ -86,7 +86,7 @@ class System:
         array = np.array(given.source, dtype) if given.framework is NUMPY else given.source
         return framework.cast(framework.adopt(array, self._b), dtype)
 
-    def _alpha(self, alpha: Any, points: int) -> Array:
+    def _alpha(self, alpha: Any, points: int) -> AnyArray:
         array, length = self._like_b("alpha", alpha), self._b.shape[-2]
         if tuple(array.shape) in ((points,), (points, 1)) and points != length:
             array = self._framework.namespace.broadcast_to(array.reshape(-1, 1), (points, length // points))
@@ -94,7 +94,7 @@ class System:
             raise ValidationError(f"alpha has shape {tuple(array.shape)}. Expected a number, or ({points},).")
         return array.reshape(-1, 1)
 
-    def _start(self, x0: Any, shape: tuple[int, ...], coupled: bool) -> Array:
+    def _start(self, x0: Any, shape: tuple[int, ...], coupled: bool) -> AnyArray:
         array = self._like_b("x0", x0)
         found = (*array.shape, 1) if coupled and array.ndim == 1 else tuple(array.shape)
         if found != (expected := shape if coupled else self._shape):
@@ -106,7 +106,7 @@ class System:
             return default_max_iter(self._b)
         return min(whole_number("max_iter", max_iter, 0), MAX_ITER)
 
-    def _preconditioner(self, given: Any) -> tuple[OpenMatVec | str | None, Sequence[Array]]:
+    def _preconditioner(self, given: Any) -> tuple[OpenMatVec | str | None, Sequence[AnyArray]]:
         if given is None or (isinstance(given, str) and given.lower() == "nystrom"):
             return given and "nystrom", ()
         if not callable(given):
@@ -114,7 +114,7 @@ class System:
             raise ValidationError(f'preconditioner is {shown}. Expected None, "nystrom", an operator or a callable.')
         return self._framework.opened(lambda x: self._framework.detach(self._on_columns(given, x)), self._b)
 
-    def _on_columns(self, function: Callable[[Array], Array], x: Array) -> Array:
+    def _on_columns(self, function: Callable[[AnyArray], AnyArray], x: AnyArray) -> AnyArray:
         """A user's function, which expects arrays of the shape that b had."""
         if x.shape[-1] != self._b.shape[-1]:  # a sketch
             xp = self._framework.namespace
@@ -125,10 +125,10 @@ class System:
             raise ValidationError(f"A callable turned shape {self._given_shape} into {found}. Expected the same.")
         return self._like_b("A callable's result", result).reshape(x.shape)
 
-    def _restored(self, x: Array) -> Array:
+    def _restored(self, x: AnyArray) -> AnyArray:
         return self._framework.cast(x.reshape(self._shape), self._dtype)
 
-    def solution(self) -> Array:
+    def solution(self) -> AnyArray:
         """x, with the derivatives that the equation gives it."""
         x0 = None if self._x0 is None else self._framework.detach(self._x0)
         return self._restored(self._framework.solve(self._equation, self._parameters, self._b, x0, self._settings))

@@ -10,7 +10,7 @@ from typing import Any
 
 import kernfold as kf
 from kernfold._core.errors import UnsupportedError, ValidationError
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.formula import terms
 from kernfold._pairwise.frameworks.base import NUMPY
 from kernfold._pairwise.frameworks.detect import framework_of
@@ -120,7 +120,7 @@ def reduced(f: Any, reduction_op: str, axis: int, weight: Any = None, k: Any = N
     return getattr(f, method)(*[k] * ("kmin" in method), **arguments)
 
 
-def shifted_sums(f: Any, axis: int, weight: Any, ranges: Any, arrays: Sequence[Array]) -> Array:
+def shifted_sums(f: Any, axis: int, weight: Any, ranges: Any, arrays: Sequence[AnyArray]) -> AnyArray:
     """Each row's greatest f, which has no derivative, and then Σ exp(f - greatest) · weight."""
     if f.dim != 1:
         raise ValidationError(f"Max_SumShiftExp got a formula of {f.dim} components. Expected 1.")
@@ -132,14 +132,14 @@ def shifted_sums(f: Any, axis: int, weight: Any, ranges: Any, arrays: Sequence[A
     return framework.namespace.concatenate([framework.namespace.broadcast_to(greatest, sums[..., :1].shape), sums], -1)
 
 
-def bound(run: kf.Reduction, arrays: Sequence[Array], without: str | None = None) -> dict[str, Array]:
+def bound(run: kf.Reduction, arrays: Sequence[AnyArray], without: str | None = None) -> dict[str, AnyArray]:
     positions = {name: int(name.removeprefix("arg")) for name in run.names if name != without}
     if (needed := max(positions.values(), default=-1) + 1) > len(arrays):
         raise ValidationError(f"This reduction needs {needed} arrays, but got {len(arrays)}.")
     return {name: arrays[position] for name, position in positions.items()}
 
 
-def _holds(dtype: str, result: Array) -> bool:
+def _holds(dtype: str, result: Any) -> bool:
     """Floats may be rounded to other floats, and integers not at all."""
     framework = framework_of(result) or NUMPY
     if "int" in (own := framework.dtype(result)):
@@ -147,7 +147,7 @@ def _holds(dtype: str, result: Array) -> bool:
     return "complex" in dtype or ("float" in dtype and "float" in own)
 
 
-def finished(result: Any, arrays: Sequence[Array], out: Array | None) -> Any:
+def finished(result: Any, arrays: Sequence[AnyArray], out: Any) -> Any:
     if isinstance(result, kf.ReductionExpr):
         run = kf.compile(result)
         result = run(**bound(run, arrays))

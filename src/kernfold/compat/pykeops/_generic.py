@@ -7,7 +7,7 @@ from typing import Any
 
 import kernfold as kf
 from kernfold._core.errors import ConvergenceError, ValidationError
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold.compat.pykeops import _calls
 from kernfold.compat.pykeops._strings import Alias, Parser, parse_alias
 
@@ -38,12 +38,12 @@ class _Routine:
         self._points = [alias.position for alias in parser.used if alias.category != 2]
         self._count = 1 + max((alias.position for alias in parser.used.union(each for _, each in declared)), default=-1)
 
-    def _check(self, arrays: Sequence[Array], keywords: Any) -> dict[str, Any]:
+    def _check(self, arrays: Sequence[AnyArray], keywords: Any) -> dict[str, Any]:
         if len(arrays) != self._count:
             raise ValidationError(f"Got {len(arrays)} arrays. Expected {self._count}, for {', '.join(self.aliases)}.")
         return self._options | _calls.options_of(keywords)
 
-    def _arrays(self, args: Sequence[Array]) -> Sequence[Array]:
+    def _arrays(self, args: Sequence[AnyArray]) -> Sequence[AnyArray]:
         """In PyKeOps, only the points say how many batch axes there are."""
         arrays = list(args)
         for at in self._parameters:
@@ -78,7 +78,7 @@ class Genred(_Routine):
         first = "Max" if reduction_op in _calls.SHIFTED_SUMS else reduction_op
         self._run = kf.compile(_calls.reduced(self._formula, first, axis, self._weight, opt_arg))
 
-    def __call__(self, *args: Array, ranges: Any = None, out: Array | None = None, **keywords: Any) -> Any:
+    def __call__(self, *args: AnyArray, ranges: Any = None, out: AnyArray | None = None, **keywords: Any) -> Any:
         blocks = _calls.ranges_of(ranges)
         run = self._run if blocks is None else self._run.with_ranges(blocks)
         with _calls.under(self._check(args, keywords)):
@@ -102,7 +102,9 @@ class KernelSolve(_Routine):
         self._unknown: Alias = self._names.get(varinvalias) or parse_alias(varinvalias, 0)[1]
         self._run = kf.compile(_calls.reduced(self._formula, "Sum", axis))
 
-    def __call__(self, *args: Array, alpha: Any = 1e-10, eps: float = 1e-6, ranges: Any = None, **keywords: Any) -> Any:
+    def __call__(
+        self, *args: AnyArray, alpha: Any = 1e-10, eps: float = 1e-6, ranges: Any = None, **keywords: Any
+    ) -> Any:
         blocks, name = _calls.ranges_of(ranges), f"arg{self._unknown.position}"
         run = self._run if blocks is None else self._run.with_ranges(blocks)
         with _calls.under(self._check(args, keywords)):
@@ -110,7 +112,9 @@ class KernelSolve(_Routine):
             return run.solve(name, args[self._unknown.position], alpha=alpha, eps=eps, **others)
 
 
-def conjugate_gradient_solver(binding: str, linop: Callable[[Array], Array], b: Array, eps: float = 1e-6) -> Array:
+def conjugate_gradient_solver(
+    binding: str, linop: Callable[[AnyArray], AnyArray], b: AnyArray, eps: float = 1e-6
+) -> AnyArray:
     """a with linop(a) = b. All of b is one vector, so `linop` may mix its columns."""
     found = kf.conjugate_gradient(lambda a: linop(a.reshape(b.shape)).reshape(-1), b.reshape(-1), rtol=eps)
     if not found.converged:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 import numpy as np
 
 import kernfold as kf
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray, NumpyArray
 from kernfold.compat.pykeops._generic import Genred
 
 
-def _check_bindings(name: str, convert: Callable[[Array], Array]) -> None:
+def _check_bindings(name: str, convert: Callable[[NumpyArray], AnyArray]) -> None:
     x, y = np.arange(15, dtype="float32").reshape(5, 3), np.arange(12, dtype="float32").reshape(4, 3) / 2
     found = Genred("SqDist(x, y)", ["x = Vi(3)", "y = Vj(3)"], axis=1)(convert(x), convert(y))
     if not np.allclose(found[:, 0].tolist(), expected := ((x[:, None] - y) ** 2).sum((1, 2))):

@@ -11,7 +11,7 @@ import numpy as np
 
 import kernfold as kf
 from kernfold._core.errors import UnsupportedError, ValidationError
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula.terms import plain_number
 from kernfold._pairwise.frameworks.detect import framework_of
@@ -21,7 +21,7 @@ from kernfold.compat.pykeops._strings import Parser, from_pairs
 from kernfold.compat.pykeops.cluster import swap_axes
 
 
-def _axis_of(x: Array, axis: int | None) -> tuple[Array, int]:
+def _axis_of(x: AnyArray, axis: int | None) -> tuple[AnyArray, int]:
     """The array without its placeholder axes, and whether it is indexed by i (0), j (1) or neither (2)."""
     if axis is not None or x.ndim < 2:
         if axis not in (None, 0, 1, 2):
@@ -50,7 +50,7 @@ class LazyTensor:
     ranges: Any = None
     backend: str | None = None
     dtype: str | None = None
-    variables: tuple[Array, ...] = ()
+    variables: tuple[AnyArray, ...] = ()
     # The (position, dim, category) of each array that comes only with the call of a reduction.
     symbolic_variables: tuple[tuple[int, int, int], ...] = ()
     Genred, KernelSolve = Genred, KernelSolve
@@ -297,7 +297,7 @@ class LazyTensor:
         self.reduction_op, self.axis, self.kwargs, self._pending = name, axis, keywords, pending
         return self
 
-    def __call__(self, *args: Array, **kwargs: Any) -> Any:
+    def __call__(self, *args: AnyArray, **kwargs: Any) -> Any:
         """The result of a reduction or solve that waits, for these arrays in the places of its symbolic variables."""
         if self._pending is None:
             raise ValidationError("Only a reduced LazyTensor can be called. Reduce it first, as in K.sum(dim=1).")
@@ -311,20 +311,20 @@ class LazyTensor:
 
     logsumexp_reduction, sumsoftmaxweight_reduction = logsumexp, sumsoftmaxweight
 
-    def __matmul__(self, v: Array, **keywords: Any) -> Any:
+    def __matmul__(self, v: AnyArray, **keywords: Any) -> Any:
         if self._formula.dim != 1:
             raise ValidationError(f"@ needs a LazyTensor of one component, but this one has shape {self.shape}.")
         product = applied(operator.mul, self, LazyTensor(v, axis=1))
         result = product.reduction("Sum", axis=-2, **keywords)
         return result[..., 0] if v.ndim == 1 and keywords.get("out") is None else result
 
-    def __rmatmul__(self, v: Array) -> Any:
+    def __rmatmul__(self, v: AnyArray) -> Any:
         raise ValidationError("A LazyTensor must be on the left of @. For v @ K, write K.T @ v, with v's columns.")
 
-    def matvec(self, v: Array) -> Any:
+    def matvec(self, v: AnyArray) -> Any:
         return self @ v
 
-    def rmatvec(self, v: Array) -> Any:
+    def rmatvec(self, v: AnyArray) -> Any:
         return self.t() @ v
 
     def solve(self, other: Any, var: LazyTensor | None = None, call: bool = True, **keywords: Any) -> Any:
@@ -350,7 +350,12 @@ class ComplexLazyTensor(LazyTensor):
 
 
 def _reduce(
-    reduction_op: str, axis: int, k: int | None, tensor: LazyTensor, arrays: Sequence[Array], keywords: dict[str, Any]
+    reduction_op: str,
+    axis: int,
+    k: int | None,
+    tensor: LazyTensor,
+    arrays: Sequence[AnyArray],
+    keywords: dict[str, Any],
 ) -> Any:
     ranges, out = keywords.pop("ranges", tensor.ranges), keywords.pop("out", None)
     with _calls.under(_calls.options_of(keywords)):
@@ -361,7 +366,7 @@ def _reduce(
         return _calls.finished(result, arrays, out)
 
 
-def _solve(name: str, rhs: LazyTensor, tensor: LazyTensor, arrays: Sequence[Array], keywords: dict[str, Any]) -> Any:
+def _solve(name: str, rhs: LazyTensor, tensor: LazyTensor, arrays: Sequence[AnyArray], keywords: dict[str, Any]) -> Any:
     cg = {key: keywords.pop(key) for key in ("alpha", "eps") if key in keywords}
     total = _calls.reduced(tensor._formula, "Sum", tensor.axis or 0, ranges=keywords.pop("ranges", tensor.ranges))
     compiled = kf.compile(total, **_calls.options_of(keywords))
@@ -393,7 +398,7 @@ def _by_name(operation: str, args: Sequence[Any], is_complex: bool | None, is_op
     return LazyTensor._of(from_pairs(formula) if is_complex else formula, list(tensors.values()))
 
 
-def _listed(arrays: Sequence[Array]) -> list[Any]:
+def _listed(arrays: Sequence[AnyArray]) -> list[Any]:
     return [array.tolist() if hasattr(array, "tolist") else array for array in arrays]
 
 

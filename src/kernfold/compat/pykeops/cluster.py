@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from kernfold._core.errors import ValidationError
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import ArrayLike
 from kernfold._pairwise.formula import clusters
 from kernfold._pairwise.formula.clusters import like
 from kernfold._pairwise.formula.ranges import integers, on_host
@@ -15,17 +16,17 @@ from kernfold._pairwise.formula.rectangles import PAST_THE_END
 from kernfold._pairwise.frameworks.detect import framework_of
 
 
-def grid_cluster(x: Array, size: float) -> Array:
+def grid_cluster(x: ArrayLike, size: float) -> Any:
     """A label for each point's cell in a grid."""
     return clusters.grid_cluster(x, size)
 
 
-def sort_clusters(x: Array, lab: Array) -> tuple[Array, Array]:
+def sort_clusters(x: ArrayLike, lab: ArrayLike) -> tuple[Any, Any]:
     """(x, lab), sorted by label. x may be a tuple or list of arrays."""
     return clusters.sort_clusters(x, lab)
 
 
-def cluster_ranges(lab: Array, Nlab: Array | None = None) -> Array:  # noqa: N803
+def cluster_ranges(lab: ArrayLike, Nlab: ArrayLike | None = None) -> Any:  # noqa: N803
     """Where each cluster starts and stops once the points are sorted, (C, 2)."""
     if Nlab is None:
         labels = integers("lab", lab).ravel()
@@ -36,27 +37,28 @@ def cluster_ranges(lab: Array, Nlab: Array | None = None) -> Array:  # noqa: N80
 
 
 def cluster_centroids(
-    x: Array,
-    lab: Array,
-    Nlab: Array | None = None,  # noqa: N803
-    weights: Array | None = None,
-    weights_c: Array | None = None,
-) -> Array:
+    x: ArrayLike,
+    lab: ArrayLike,
+    Nlab: ArrayLike | None = None,  # noqa: N803
+    weights: ArrayLike | None = None,
+    weights_c: ArrayLike | None = None,
+) -> Any:
     """Each cluster's mean. The totals `Nlab` and `weights_c` are not needed."""
     return clusters.cluster_centroids(x, lab, weights)
 
 
 def cluster_ranges_centroids(
-    x: Array, lab: Array, weights: Array | None = None, min_weight: float = 1e-9
-) -> tuple[Array, Array, Array]:
+    x: ArrayLike, lab: ArrayLike, weights: ArrayLike | None = None, min_weight: float = 1e-9
+) -> tuple[Any, Any, Any]:
     """Each cluster's range, mean and total weight. Weights below `min_weight` count as that."""
     if weights is not None:
-        weights = (weights if framework_of(weights) else on_host("weights", weights)).clip(min_weight, None)
+        array: Any = weights if framework_of(weights) else on_host("weights", weights)
+        weights = array.clip(min_weight, None)
     centroids, totals = clusters.centroids_and_masses(x, lab, weights)
     return cluster_ranges(lab), centroids, totals
 
 
-def from_matrix(ranges_i: Array, ranges_j: Array, keep: Array) -> tuple[Array, ...]:
+def from_matrix(ranges_i: ArrayLike, ranges_j: ArrayLike, keep: ArrayLike) -> tuple[Any, ...]:
     """The six arrays in which block a of the rows meets block b of the columns where keep[a, b] holds."""
     rows, columns, kept = integers("ranges_i", ranges_i), integers("ranges_j", ranges_j), on_host("keep", keep) != 0
     if kept.shape != (len(rows), len(columns)):
@@ -69,6 +71,6 @@ def from_matrix(ranges_i: Array, ranges_j: Array, keep: Array) -> tuple[Array, .
     return tuple(like(array.clip(-1, PAST_THE_END), keep) for half in halves for array in half)
 
 
-def swap_axes(ranges: Sequence[Array] | None) -> Sequence[Array] | None:
+def swap_axes(ranges: Sequence[ArrayLike] | None) -> Sequence[Any] | None:
     """The ranges of the transpose."""
     return None if ranges is None else (*ranges[3:], *ranges[:3])

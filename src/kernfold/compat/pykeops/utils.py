@@ -6,13 +6,13 @@ from typing import Any
 
 import kernfold as kf
 from kernfold._core.errors import ValidationError
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.frameworks.base import NUMPY
 from kernfold._pairwise.frameworks.detect import framework_of
 from kernfold.compat.pykeops import config
 
 
-def _namespace(array: Array) -> Any:
+def _namespace(array: AnyArray) -> Any:
     return (framework_of(array) or NUMPY).namespace
 
 
@@ -22,17 +22,17 @@ def _chosen(forms: dict[str, Any], kernel: str) -> Any:
     return forms[kernel]()
 
 
-def differences(x: Array, y: Array) -> Array:
+def differences(x: AnyArray, y: AnyArray) -> AnyArray:
     """x[i] - y[j], as (D, M, N)."""
     return x.T[..., None] - y.T[:, None]
 
 
-def squared_distances(x: Array, y: Array) -> Array:
+def squared_distances(x: AnyArray, y: AnyArray) -> Any:
     """(M, N)."""
     return sum((x[:, None, axis] - y[:, axis]) ** 2 for axis in range(x.shape[1]))
 
 
-def _logarithm(x: Array, y: Array, s: Any, kernel: str) -> tuple[Array, Any]:
+def _logarithm(x: AnyArray, y: AnyArray, s: Any, kernel: str) -> tuple[AnyArray, Any]:
     """A kernel's logarithm, and a function for the slope of that in the squared distance."""
     u, log1p = squared_distances(x, y) / s**2, _namespace(x).log1p
     forms = {
@@ -45,12 +45,12 @@ def _logarithm(x: Array, y: Array, s: Any, kernel: str) -> tuple[Array, Any]:
     return value, lambda: slope() / s**2
 
 
-def log_np_kernel(x: Array, y: Array, s: Any, kernel: str) -> Array:
+def log_np_kernel(x: AnyArray, y: AnyArray, s: Any, kernel: str) -> AnyArray:
     """The logarithm of `np_kernel`."""
     return _logarithm(x, y, s, kernel)[0]
 
 
-def np_kernel(x: Array, y: Array, s: Any, kernel: str) -> Array:
+def np_kernel(x: AnyArray, y: AnyArray, s: Any, kernel: str) -> AnyArray:
     """The "gaussian", "laplacian", "cauchy" or "inverse_multiquadric" kernel of width s."""
     return _namespace(x).exp(log_np_kernel(x, y, s, kernel))
 
@@ -58,24 +58,24 @@ def np_kernel(x: Array, y: Array, s: Any, kernel: str) -> Array:
 torch_kernel = np_kernel
 
 
-def grad_np_kernel(x: Array, y: Array, s: Any, kernel: str) -> Array:
+def grad_np_kernel(x: AnyArray, y: AnyArray, s: Any, kernel: str) -> AnyArray:
     """The derivative of `np_kernel` in the squared distance."""
     value, slope = _logarithm(x, y, s, kernel)
     return _namespace(x).exp(value) * slope()
 
 
-def chain_rules(q: Array, ax: Array, by: Array, Aa: Array, p: Array) -> Array:  # noqa: N803
+def chain_rules(q: AnyArray, ax: AnyArray, by: AnyArray, Aa: AnyArray, p: AnyArray) -> AnyArray:  # noqa: N803
     """The gradient in ax of Σ q · (K @ p), where `Aa` is what `grad_np_kernel` gives for K."""
     weights = 2 * Aa * (q @ p.T)
     return (differences(ax, by) * weights).sum(-1).T
 
 
-def is_on_device(x: Array) -> bool:
+def is_on_device(x: Any) -> bool:
     """Whether a tensor is on a GPU."""
     return bool(x.is_cuda)
 
 
-def torchsolve(A: Array, B: Array) -> Array:  # noqa: N803
+def torchsolve(A: AnyArray, B: AnyArray) -> AnyArray:  # noqa: N803
     """X with A X = B."""
     return _namespace(A).linalg.solve(A, B)
 
@@ -86,7 +86,7 @@ def WarmUpGpu() -> None:  # noqa: N802
         kf.sqdist(kf.Vi([[0.0]]), kf.Vj([[1.0]])).sum(over="j", backend="cuda")
 
 
-def np_kernel_sphere(nalpha: Array, nbeta: Array, s: Any, kernel: str) -> Array:
+def np_kernel_sphere(nalpha: AnyArray, nbeta: AnyArray, s: Any, kernel: str) -> AnyArray:
     """A kernel between unit vectors."""
     cosine, exp = nalpha @ nbeta.T, _namespace(nalpha).exp
     forms = {
@@ -98,7 +98,7 @@ def np_kernel_sphere(nalpha: Array, nbeta: Array, s: Any, kernel: str) -> Array:
     return _chosen(forms, kernel)
 
 
-def log_sum_exp(mat: Array, axis: int = 0) -> Array:
+def log_sum_exp(mat: AnyArray, axis: int = 0) -> AnyArray:
     xp = _namespace(mat)
     shift = xp.amax(mat, axis=axis, keepdims=True)
     return shift.squeeze(axis) + xp.log(xp.exp(mat - shift).sum(axis))

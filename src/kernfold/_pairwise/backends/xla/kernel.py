@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.ir import graph
-from kernfold._core.runtime.arrays import Array, Arrays
+from kernfold._core.runtime.arrays import AnyArray, Arrays
 from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._pairwise.backends.arrays import arrange, evaluate, finish, indices
 from kernfold._pairwise.backends.base import FormulaKernel, Job
@@ -30,7 +30,7 @@ class XlaKernel(FormulaKernel):
     def source(self) -> str:
         return graph.listing(self._problem.results)
 
-    def run(self, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+    def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         return arrays.call_jax(self._jitted, operands, self._problem.result_types(sizes))
 
     def _compute(self, *operands: Array) -> Sequence[Array]:
@@ -67,7 +67,7 @@ class XlaKernel(FormulaKernel):
                 for fold in folds
             ]
 
-        def fold_tile(top: Array, start: Array, states: Any, stop: Array = None, members: Array = None) -> Any:
+        def fold_tile(top: Array, start: Array, states: Any, stop: Any = None, members: Any = None) -> Any:
             # The last tile moves back to fit, and leaves out the columns that it would repeat.
             left = jnp.minimum(start, sizes.columns - width)
             leaves = {
