@@ -69,3 +69,10 @@ def test_pytorch_runs_it_on_views_and_a_new_length_compiles_nothing(device, trit
             assert total is given and torch.equal(total, x.sum((0, 1)) + 1) and torch.equal(out, x + 3)
             compiled.add(triton_kernels.get("add_rows"))
         assert len(compiled) == 1
+
+
+def test_an_error_in_the_interpreter_reaches_the_caller(on_the_cpu):
+    need("triton")
+    kernel = Kernel(SOURCE, "missing", 1, warps=1, stages=1)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="KeyError: 'missing'"):
+        JaxLauncher(None)(kernel, Output((1,), "float32"))[0].block_until_ready()

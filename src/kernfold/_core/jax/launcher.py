@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +13,7 @@ from jax import Array
 
 from kernfold._core.runtime import launch, triton, xla_ffi
 from kernfold._core.runtime.launch import InPlace, Kernel, Layout, Output, Parameter
+from kernfold._core.runtime.native import Program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,21 +23,22 @@ class JaxLauncher:
     def __call__(self, kernel: Kernel, *arguments: Any) -> list[Array]:
         signature = launch.parameters(arguments, lambda x: Layout(x.dtype.name, launch.contiguous_strides(x.shape)))
         if self.architecture is None:
-            return _interpreted(kernel, signature)
+            count = len(launch.pointees(signature))
+            return _run(_interpreter(kernel, signature), (1, 1), signature, [0] * count, range(count))
         compiled = triton.compile_kernel(kernel, signature, self.architecture)
         scratch = compiled.scratch(kernel)
-        words, places = launch.packed((*signature, *scratch))
-        operands, results = _buffers((*signature, *scratch))
-        found = xla_ffi.run(
-            compiled.program,
-            [(kernel.programs, compiled.threads)],
-            words,
-            [places[at] for at in (*operands, *results)],
-            list(operands.values()),
-            list(results.values()),
-            {list(operands).index(at): list(results).index(at) for at in results if at in operands},
-        )
-        return list(found[: len(found) - scratch[0].is_pointer])
+        signature += scratch
+        found = _run(compiled.program, (kernel.programs, compiled.threads), signature, *launch.packed(signature))
+        return found[: len(found) - scratch[0].is_pointer]
+
+
+def _run(
+    program: Program, grid: tuple[int, int], signature: tuple[Any, ...], words: Iterable[int], places: Sequence[int]
+) -> list[Array]:
+    operands, results = _buffers(signature)
+    aliases = {list(operands).index(at): list(results).index(at) for at in results if at in operands}
+    places = [places[at] for at in (*operands, *results)]
+    return list(xla_ffi.run(program, [grid], words, places, [*operands.values()], [*results.values()], aliases))
 
 
 def _buffers(signature: tuple[Any, ...]) -> tuple[dict[int, Array], dict[int, jax.ShapeDtypeStruct]]:
@@ -45,19 +49,19 @@ def _buffers(signature: tuple[Any, ...]) -> tuple[dict[int, Array], dict[int, ja
     return operands, {at: jax.ShapeDtypeStruct(x.shape, x.dtype) for at, x in arrays.items() if is_written[at]}
 
 
-def _interpreted(kernel: Kernel, signature: tuple[Any, ...]) -> list[Array]:
+def _interpreter(kernel: Kernel, signature: tuple[Any, ...]) -> Program:
     from kernfold._core.runtime import triton_interpreter
 
-    operands, results = _buffers(signature)
+    pointees = launch.pointees(signature)
+    outputs = {at: each for at, each in enumerate(pointees) if isinstance(each, Output)}
     # The callback outlives the trace, so it must hold no tracer.
-    read = list(operands)
     signature = launch.mapped(lambda each: Parameter(each.type) if each.is_pointer else each, signature)
 
-    def run(*given: Array) -> list[Any]:
-        arrays = {at: np.array(x, order="C", copy=at in results or None) for at, x in zip(read, given, strict=True)}
-        with np.errstate(invalid="ignore"):  # NaN shows what a kernel fails to write.
-            arrays |= {at: np.full(x.shape, np.nan, x.dtype) for at, x in results.items() if at not in arrays}
-        triton_interpreter.run(kernel, signature, [arrays[at].ctypes.data for at in sorted(arrays)])
-        return [arrays[at] for at in results]
+    def run(addresses: Sequence[int]) -> None:
+        for at, output in outputs.items():
+            with np.errstate(invalid="ignore"):  # NaN shows what a kernel fails to write.
+                poison = np.full(output.shape, np.nan, jax.numpy.dtype(output.dtype))
+            ctypes.memmove(addresses[at], poison.ctypes.data, poison.nbytes)
+        triton_interpreter.run(kernel, signature, addresses)
 
-    return list(jax.pure_callback(run, list(results.values()), *operands.values(), vmap_method="sequential"))
+    return xla_ffi.Callback(repr((kernel, signature, outputs)), run, len(pointees))

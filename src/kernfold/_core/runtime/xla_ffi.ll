@@ -44,6 +44,24 @@ define ptr @run_on_cuda(ptr %frame) {
   ret ptr %error
 }
 
+define ptr @run_in_python(ptr %frame) {
+  %error = call ptr @handle(ptr %frame, ptr @stage_in_python)
+  ret ptr %error
+}
+
+; The entry gives null, or the message of an error.
+define internal ptr @stage_in_python(ptr %frame, ptr %program, ptr %entry, ptr %words, i64 %count, i64 %blocks, i64 %width, i64 %threads) {
+start:
+  %message = call ptr %entry(ptr %words)
+  %fine = icmp eq ptr %message, null
+  br i1 %fine, label %done, label %failed
+failed:
+  %error = call ptr @fail(ptr %frame, ptr %message)
+  ret ptr %error
+done:
+  ret ptr null
+}
+
 define internal i64 @word(ptr %words, i64 %at) {
   %address = getelementptr i64, ptr %words, i64 %at
   %word = load i64, ptr %address

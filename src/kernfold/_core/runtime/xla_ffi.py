@@ -10,7 +10,8 @@ import ctypes
 import functools
 import importlib.resources
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -30,15 +31,37 @@ def handler_source(processor: cpu.Processor) -> str:
 
 @functools.cache
 def _handlers() -> cpu.CpuProgram:
-    return cpu.CpuProgram(handler_source(cpu.host()), ("run_on_cpu", "run_on_cuda", "list_program"), quickly=True)
+    names = "run_on_cpu", "run_on_cuda", "run_in_python", "list_program"
+    return cpu.CpuProgram(handler_source(cpu.host()), names, quickly=True)
 
 
 @functools.cache
 def _target(platform: str) -> str:
-    name, handler = f"kernfold_{platform}", _handlers().entries[platform == "cuda"]
+    name, handler = f"kernfold_{platform}", _handlers().entries[("cpu", "cuda", "callback").index(platform)]
     capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler))
     jax.ffi.register_ffi_target(name, capsule, platform="CUDA" if platform == "cuda" else "cpu")
     return name
+
+
+class Callback(Program):
+    """A Python function of the buffers' addresses. Unlike JAX's callbacks, it runs inside a partitioned call too."""
+
+    platform = "callback"
+
+    def __init__(self, identity: str, function: Callable[[Sequence[int]], None], count: int) -> None:
+        def entry(words: Sequence[int]) -> int | None:
+            try:
+                function(words[:count])
+                return None
+            except BaseException:  # XLA raises it again, as an error of its own.
+                self._message = ctypes.create_string_buffer(traceback.format_exc().encode())
+                return ctypes.addressof(self._message)
+
+        self._entry = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64))(entry)
+        super().__init__(identity.encode(), (ctypes.c_void_p.from_buffer(self._entry).value or 0,))
+
+    def launch(self, launch: Launch, words: bytes, device: int, stream: int) -> None:
+        self._entry((ctypes.c_uint64 * (len(words) // 8)).from_buffer_copy(words))
 
 
 def call(program: Program, launch: Launch, inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -64,7 +87,7 @@ def run(
         if program.entries and program.id not in _listed:
             launcher = cuda.launcher_address() if program.platform == "cuda" else 0
             entry = (ctypes.c_int64 * 5)(0, program.id, launcher, *program.entries)
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_handlers().entries[2])(entry)
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_handlers().entries[-1])(entry)
             _listed[program.id] = program, entry
     plan = [program.id, len(stages), cpu.thread_count()]
     for blocks, width in stages:
