@@ -165,7 +165,7 @@ def _resolve(environment: tuple[str | None, ...], overrides: Overrides) -> Optio
 
 
 def named_backend(given: Any) -> str | None:
-    """The backend that a call names, itself or through its options. One from outside keeps its own name."""
+    """The backend that a call names, itself or through its options. A plugin keeps its own name."""
     variable = _VARIABLES["backend"]
     if given is not None:
         return backend_name("backend", given)
@@ -175,13 +175,13 @@ def named_backend(given: Any) -> str | None:
 
 
 def forget_backends() -> None:
-    """For when a name has come to mean another backend."""
+    """Clear the caches, since a name has come to mean another backend."""
     _resolve.cache_clear()
     forget_programs()
 
 
 def forget_programs() -> None:
-    """What JAX has compiled would keep its backends and configurations."""
+    """Clear JAX's caches, since what it has compiled would keep its backends and configurations."""
     if jax := threads.imported("jax"):
         jax.clear_caches()
 
@@ -194,8 +194,24 @@ def _jit_cache_key() -> Any:
 class options(contextlib.ContextDecorator):  # noqa: N801 - it reads as a function in `with kf.options(...)`
     """Set options for the calls that this thread makes inside a `with` block.
 
-    They are `backend`, `device`, `sum_scheme`, `acc_dtype`, `index_dtype`, `fast_math`, `fp_contract`, `deterministic`,
-    `interpret`, `prune`, `tune` and `config`. Blocks nest, and None restores an option's default.
+    Blocks nest, and None restores a default. The variable KERNFOLD_<NAME> sets an option for the whole process.
+
+    Parameters
+    ----------
+    backend, device, config : str, an entry of `devices()`, and dict
+        The backend, the device that takes NumPy arrays, and the backend's tile sizes.
+    sum_scheme, acc_dtype, index_dtype : str
+        How sums add ("block", "direct" or "kahan"), their accumulators' dtype, and the dtype of returned indices.
+    fast_math, fp_contract, deterministic, prune, tune, interpret : bool
+        Whether to allow approximate arithmetic, fuse multiply-adds, give equal bits from equal calls, skip the pairs
+        that cannot matter, autotune, and run GPU kernels in an interpreter on the CPU.
+
+    Examples
+    --------
+    >>> import kernfold as kf
+    >>> with kf.options(sum_scheme="kahan"):
+    ...     (kf.Vi([1.0]) * kf.Vj([1e16, 1.0, -1e16])).sum(over="j").tolist()
+    [[1.0]]
     """
 
     def __init__(self, **given: Any) -> None:

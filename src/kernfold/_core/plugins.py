@@ -20,14 +20,14 @@ def installed() -> dict[str, Any]:
 
 
 def knows(name: str) -> bool:
-    """An entry point is loaded when its name is first used."""
+    """Whether a plugin has this name. An entry point is loaded when its name is first used."""
     if name not in BACKENDS and (point := installed().get(name)):
         BACKENDS[name] = point.load()
     return name in BACKENDS or any(backend == name for _, backend in KERNELS)
 
 
 def kernel(operation: str, backend: str, platform: str | None) -> Callable[..., Any] | None:
-    """With no platform, that of any."""
+    """A plugin's kernel for an operation. Without a platform, the kernel of any platform will do."""
     found = KERNELS.get((operation, backend), {})
     chosen = found.get(platform) or found.get(None) or (next(iter(found.values()), None) if platform is None else None)
     return chosen or getattr(BACKENDS.get(backend), operation, None)

@@ -46,7 +46,7 @@ def once(function: Callable[[], Result]) -> Callable[[], Result]:
 
 
 class cached_property(functools.cached_property[Result]):  # noqa: N801
-    """Without the lock that Python 3.11 shares between all objects of a class, and holds while one of them compiles."""
+    """It lacks the lock that Python 3.11 shares between all objects of a class, and holds while one compiles."""
 
     def __init__(self, function: Callable[[Any], Result]) -> None:
         super().__init__(function)

@@ -44,7 +44,7 @@ ALIASES = {alias: operation for operation, names in _OTHER_NAMES.items() for ali
 
 @functools.cache
 def backends() -> Mapping[str, Mapping[str, Any]]:
-    """By operation, or by a step that has wisdom of its own. Each backend has `choices`. This imports JAX."""
+    """The backends of each operation, and of each step that has wisdom of its own. This imports JAX."""
     from kernfold._attention.dispatch import ops as attention
     from kernfold._matmul.dispatch import ops as matmul
     from kernfold._recurrences.dispatch import ops as recurrences

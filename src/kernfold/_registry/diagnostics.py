@@ -16,7 +16,7 @@ _PACKAGES = ("kernfold", "numpy", "jax", "llvmlite", "triton", "torch", "cuda-bi
 
 
 def diagnostics() -> dict[str, Any]:
-    """What works on this machine, and how to enable what does not. The result is plain JSON data."""
+    """Report the versions, devices, backends, options and cache as JSON data, with how to enable a missing backend."""
     reasons = {name: backend.why_unavailable() for name, backend in BACKENDS.items()} | _attention_only()
     entries = cache.entries()
     existing = next(

@@ -53,7 +53,7 @@ class KernelRegistry:
         return catalogue.ALIASES.get(name, name)
 
     def get_kernel(self, name: str, backend: str | None = None, platform: str | None = None) -> Callable[..., Any]:
-        """The operation, tied to `backend`. Each of the last two arguments may be a `Backend` or a `Platform`.
+        """The operation `name`, tied to `backend`. Each of the last two arguments may be a `Backend` or a `Platform`.
 
         Raises `UnsupportedError` if the backend has no such kernel, or none for that platform.
         """
@@ -75,7 +75,7 @@ class KernelRegistry:
         return _tied(operation, backend)
 
     def register(self, name: str, backend: str, platform: str | None = None) -> Callable[[_Function], _Function]:
-        """A decorator that adds one kernel, for a known operation or a new one. No platform means every one."""
+        """A decorator that adds a kernel to `backend` for the operation `name`, on one `platform` or on all."""
         operation = catalogue.ALIASES.get(_new_name("operation", name), name)
         backend_name, chosen = _sorted_out(backend, platform)
         key = operation, _new_name("backend", backend_name)
@@ -90,7 +90,7 @@ class KernelRegistry:
         return add
 
     def validate_signatures(self, name: str | None = None) -> bool:
-        """True, or a `ValidationError` that lists how kernels differ from their operation's signature.
+        """Return True if the kernels of operation `name`, or of all, have its signature. Else raise `ValidationError`.
 
         A kernel may leave out `backend` and `config`, and `**` stands for any keywords. The kernels of a new operation
         are held against its first.
@@ -146,7 +146,7 @@ class _BuiltIn:
 
 
 def register_backend(name: str, backend: Any) -> None:
-    """Make `backend=name` use the object's methods, which are named and called as the operations are.
+    """Make `backend=name` use the methods of `backend`, which are named and called as the operations are.
 
     If it has an attribute `base`, the built-in backend of that name runs formulas and the other operations.
     A name that is already registered is replaced, and a built-in one is refused.

@@ -1,4 +1,4 @@
-"""Carrying tuned configurations between machines."""
+"""Carrying wisdom, the cache of autotuned configurations, between machines."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from kernfold._registry import catalogue
 
 
 def export_wisdom(path: str | os.PathLike[str]) -> None:
-    """Write every tuned configuration to one JSON file."""
+    """Write every autotuned configuration to the JSON file `path`."""
     with replacing(path) as file:
         file.write(wisdom.text(wisdom.stored()).encode())
 
 
 def import_wisdom(path: str | os.PathLike[str]) -> None:
-    """Add a file's configurations, in place of those for the same device, problem and sizes.
+    """Add the configurations in the file `path`, in place of those for the same device, problem and sizes.
 
     A file with any fault is refused whole, and nothing changes.
     """
@@ -38,6 +38,6 @@ def import_wisdom(path: str | os.PathLike[str]) -> None:
 
 
 def forget_wisdom() -> None:
-    """Delete every tuned configuration."""
+    """Delete every autotuned configuration."""
     wisdom.forget()
     forget_programs()

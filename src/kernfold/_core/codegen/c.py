@@ -199,7 +199,7 @@ class _CWriter(Writer):
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
-        """They become one entry of their scope, which `in_pieces` does not cut."""
+        """Join the statements into one entry of their scope, which `in_pieces` does not cut."""
         scope = self._scopes[-1]
         first = len(scope)
         yield

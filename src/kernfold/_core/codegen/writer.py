@@ -50,7 +50,7 @@ def load(buffer: Buffer, offset: Node, *after: Node, lanewise: bool = False) -> 
 
 
 def in_some_lane(condition: Node) -> Node:
-    """For a branch that neighbouring lanes had better take together. All of them must reach it."""
+    """A warp vote, for a branch that neighbouring lanes had better take together. All of them must reach it."""
     return ~graph.apply("in_every_lane", ~condition)
 
 

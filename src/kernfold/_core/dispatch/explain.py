@@ -18,6 +18,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     No kernfold kernel is compiled or launched. JAX arrays are traced, as under `jit`. With other arrays
     `fn` itself runs, and sees zeros in place of each kernel's results.
+
+    >>> import kernfold as kf
+    >>> report = kf.explain(lambda x: (kf.Vi(x) * kf.Vj(x)).sum(over="j"), [1.0, 2.0, 3.0])
+    >>> [(kernel.rows, kernel.columns) for kernel in report.kernels]
+    [(3, 3)]
     """
     with contextlib.ExitStack() as stack:
         calls = stack.enter_context(dry_run())

@@ -32,7 +32,7 @@ def _edges(node: Node) -> list[tuple[Node, Partial]]:
 
 
 def _factors(product: Node) -> Mapping[Node, int]:
-    """With their exponents."""
+    """The factors of a product, with their exponents."""
     counts = collections.Counter([product])
     for node in reversed(graph.walk([product], lambda node: node.op != "mul")):
         if node.op == "mul":
@@ -76,7 +76,7 @@ class _Flow(NamedTuple):
         return _Flow(functools.reduce(product, factors[::-1] if backward else factors, self.value), live)
 
     def fitted(self, like: Node, dim: int) -> _Flow:
-        """As a derivative of `like`, given that it now stands for `dim` components."""
+        """Broadcast or sum a flow of `dim` components, so that it is a derivative of `like`."""
         value, live = graph.broadcast(self.value, max(dim, like.dim)), self.live
         if live is not None and live.op == "broadcast":
             live = live.args[0]

@@ -70,7 +70,7 @@ class Node:
         return apply("div", other, self)
 
     def __floordiv__(self, other: Operand) -> Node:
-        """Division of integers that are not negative."""
+        """Divide integers that are not negative."""
         return apply("quotient", self, other)
 
     def __mod__(self, other: Operand) -> Node:

@@ -106,7 +106,7 @@ def _unless(xp: Any, condition: Any, node: Node, interval: Interval) -> Interval
 
 
 def _corners(xp: Any, function: Callable[..., Any], args: Sequence[Interval]) -> Interval:
-    """For a function that is monotonic in each argument."""
+    """Bound a function that is monotonic in each argument by its values at the corners."""
     values = [function(a, b) for a in args[0] for b in args[1]] if len(args) == 2 else list(map(function, args[0]))
     return Interval(functools.reduce(xp.minimum, values), functools.reduce(xp.maximum, values))
 

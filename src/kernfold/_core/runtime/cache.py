@@ -63,7 +63,7 @@ def _digest(key: str, payload: bytes) -> bytes:
 
 
 def write(path: Path, contents: bytes) -> None:
-    """The file appears whole or not at all."""
+    """Write a file atomically, and make its folder if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(contents)

@@ -99,7 +99,7 @@ def hardware(ordinal: int) -> Hardware:
 
 @functools.cache
 def _own_context(ordinal: int) -> Any:
-    """It is kept, because on Intel's driver a queue does not keep its context alive."""
+    """The context is cached, because on Intel's driver a queue does not keep its context alive."""
     return bindings().Context([_devices()[ordinal]])
 
 
@@ -121,7 +121,7 @@ def _built(source: str, names: tuple[str, ...], context: Any, device: Any) -> li
 
 
 class OpenclProgram(Program):
-    """Compiled for each context in which it is launched."""
+    """It is compiled for each context in which it is launched."""
 
     platform = "opencl"
 

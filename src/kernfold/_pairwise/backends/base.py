@@ -28,7 +28,7 @@ class Job(NamedTuple):
     rank: int  # the number of batch axes
     numerics: Numerics
     target: Target
-    # From which width on vectors are worth packing for tensor cores. None if the call is too small.
+    # The least width at which vectors are worth packing for tensor cores. None if the call is too small.
     min_width: int | None = None
     # For `configure` alone: the rows in 32s, if they are so few that idle lanes would slow a long call.
     row_warps: int | None = None
@@ -53,7 +53,7 @@ class FormulaBackend(Implementation[Job]):
         return None
 
     def min_pruned_pairs(self, target: Target) -> float:
-        """From how many pairs on it costs under 3% to look whether pruning pays. Infinite where it is not measured."""
+        """The fewest pairs for which it costs under 3% to test whether pruning pays. Infinite if not measured."""
         return math.inf
 
     @abc.abstractmethod
@@ -105,7 +105,7 @@ class GeneratedKernel(FormulaKernel):
 
     @abc.abstractmethod
     def grid(self, sizes: Sizes) -> tuple[int, int]:
-        """The lanes in a block, and into how many spans to cut the columns."""
+        """The lanes in a block, and the number of splits of the columns (split-K)."""
 
     def _plan(self, shapes: tuple[tuple[int, ...], ...], sizes: Sizes) -> Launch:
         return self.layout.launch(shapes, sizes, *self.grid(sizes))

@@ -17,7 +17,7 @@ from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.template import tensor_cores
 from kernfold._pairwise.template.layout import PACK
 
-# What is left for the columns' own values beside the tensor cores' tiles.
+# This much shared memory is left for the columns' own values, beside the tensor cores' tiles.
 _STAGED_BYTES = 8 << 10
 _PREAMBLE = """\
 #define INFINITY __int_as_float(0x7f800000)

@@ -47,7 +47,7 @@ CUDA_LIKE = c.Dialect(
 
 
 def row_warps(sizes: Sizes) -> int | None:
-    """See `Job`. A short call is not worth a kernel of its own."""
+    """The value of `Job.row_warps`. It is None for a short call, which is not worth a kernel of its own."""
     warps = ceil_div(sizes.rows, WARP)
     return warps if warps <= 64 and math.prod(sizes.batch) * sizes.columns * max(warps, 8) >= 2**21 else None
 
@@ -92,7 +92,7 @@ class GpuBackend(FormulaBackend):
             "unroll": unroll,
             "queues": int(queues),
             "threads": 64 if problem.ranges else MAX_THREADS,
-            # For each multiprocessor. Many even out the load, but each span of a selection starts from nothing.
+            # Many warps for each multiprocessor even out the load, but each split of a selection starts from nothing.
             "warps": 12 if selects else 64 if problem.ranges else 320,
             "shortcuts": 1,
         }
@@ -159,7 +159,7 @@ def why_beyond(hardware: Hardware, job: Job) -> str | None:
 
 
 def safely_shared_bytes(hardware: Hardware) -> int:
-    """With none there is no barrier. Past one, Intel's driver for CPUs can give each lane the last lane's -x."""
+    """No shared memory on Intel's CPU driver, which after a barrier can give each lane the last lane's -x."""
     is_trusted = not hardware.is_cpu or is_pocl_on_a_cpu(hardware)
     return min(SHARED_BYTES, hardware.shared_memory // 2) if is_trusted else 0
 

@@ -20,7 +20,7 @@ _PREAMBLE = """\
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
 """
-# Of the bytes that a kernel's arguments may fill, those that are set aside for a formula's numbers.
+# So many bytes of a kernel's arguments are set aside for a formula's numbers.
 _INLINE_BYTES = 512
 
 DIALECT = CUDA_LIKE._replace(

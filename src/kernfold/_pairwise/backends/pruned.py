@@ -1,4 +1,4 @@
-"""Pruning, for any backend that generates the template: sort, and run the problem with a tree."""
+"""Pruning, for any backend that generates the template: build a BVH, and run the problem that traverses it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from kernfold._pairwise.problems.problem import Problem
 # With fewer rows or columns, sorting would cost more than a dense run.
 _MIN_POINTS = 4096
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 1024
-# A pruned kernel is slower for each pair that it visits, and a row also visits what its neighbours need.
+# A pruned kernel is slower for each pair that it computes, and a row also computes what its neighbours need.
 _MAX_SHARE = 0.3
 
 
@@ -63,7 +63,7 @@ class _Pruned(FormulaKernel):
     def __init__(self, backend: FormulaBackend, job: Job, config: Config, dense: FormulaKernel, always: bool) -> None:
         """Unless `always`, a sample of the pairs decides at each call whether to run the dense kernel in its place."""
         self._backend, self._job, self._config, self._dense, self._always = backend, job, config, dense, always
-        # A block visits what any of its rows needs, so it is short.
+        # A block computes what any of its rows needs, so it is short.
         shorter = {"rows": 1, "columns": min(config["rows"] * config["columns"], 4), "tile": pruning.LEVELS[1]}
         self._pruned = self._kernel(pruning.with_bvh(job.problem), shorter)
 
@@ -72,7 +72,7 @@ class _Pruned(FormulaKernel):
 
     @threads.cached_property
     def _cost_model(self) -> list[FormulaKernel]:
-        """They have little to do, so they are made to compile quickly."""
+        """The kernels that run on the sample. They have little to do, so they are made to compile quickly."""
         return [
             self._kernel(problem, {"rows": 1, "columns": 1, "queues": 0})
             for problem in pruning.cost_model(self._job.problem)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +59,7 @@ class ReferenceKernel(FormulaKernel):
         return results
 
     def _bands(self, operands: Sequence[NumpyArray], sizes: Sizes) -> Iterator[tuple[slice, NumpyArray]]:
-        """Some rows, and the columns that all of them visit."""
+        """Some rows, and the columns that all of them meet."""
         spans, intervals = np.tile([0, 1], (sizes.rows, 1)), np.array([[0, sizes.columns]])
         if self._problem.ranges:
             spans, intervals = (np.asarray(operands[node.attr.position]) for node in self._problem.ranges)

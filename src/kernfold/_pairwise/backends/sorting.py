@@ -1,6 +1,8 @@
-"""The operands of a pruned kernel: points in the order of a space-filling curve, and boxes round runs of them.
+"""Building a linear BVH: sort the points along the Morton (Z-order) curve, and bound each run of them by a box.
 
-This is written once, on the functions that NumPy, JAX, PyTorch and CuPy share, so the arrays stay on their device.
+    key(x) = the bits of floor((2^b - 1) · x[0]), floor((2^b - 1) · x[1]), ..., interleaved, for x in the unit cube
+
+It uses only the functions that NumPy, JAX, PyTorch and CuPy share, so the arrays stay on their device.
 """
 
 from __future__ import annotations
@@ -24,7 +26,7 @@ def bvh_operands(arrays: Arrays, problem: Problem, operands: Sequence[AnyArray],
     xp, batch, entries = arrays.namespace, sizes.batch, math.prod(sizes.batch)
 
     def listed(array: AnyArray) -> AnyArray:
-        """With the entries of the batch one after another. One sort then serves them all."""
+        """Flatten the batch into the points, so that one sort serves all its entries."""
         return xp.broadcast_to(array, (*batch, *array.shape[-2:])).reshape(-1, array.shape[-1])
 
     def batched(array: AnyArray, length: int) -> AnyArray:
@@ -62,7 +64,7 @@ def bvh_operands(arrays: Arrays, problem: Problem, operands: Sequence[AnyArray],
 
 
 def _in_unit_cube(xp: Any, points: AnyArray) -> AnyArray:
-    """Moved, and scaled alike along each axis. What is not finite goes anywhere."""
+    """Shift the points, and scale every axis alike. What is not finite goes anywhere."""
     points = xp.where(xp.isfinite(points), points / 2, 0)
     points = points - xp.amin(points, 0)
     extent = points.max()
@@ -70,7 +72,7 @@ def _in_unit_cube(xp: Any, points: AnyArray) -> AnyArray:
 
 
 def _keys(arrays: Arrays, points: AnyArray, most_bits: int) -> Any:
-    """Places on the Z-order curve, which are the coordinates' bits in turn."""
+    """The Morton codes of points in the unit cube."""
     axes = points.shape[1]
     bits = min(most_bits // axes, 22)
     spread: Any = arrays.cast(points * (2**bits - 1), "int64")
@@ -82,7 +84,7 @@ def _keys(arrays: Arrays, points: AnyArray, most_bits: int) -> Any:
 
 
 def _by_entry(xp: Any, keys: AnyArray, entries: int) -> AnyArray:
-    """With the number of the batch's entry in the highest bits."""
+    """Put the number of each key's batch entry in its highest bits."""
     if entries == 1:
         return keys
     entry = (xp.ones_like(keys).cumsum(0) - 1) // (len(keys) // entries)
@@ -109,7 +111,7 @@ def _boxes(xp: Any, columns: AnyArray, is_float: bool) -> AnyArray:
 
 
 def _grouped(xp: Any, columns: AnyArray, size: int) -> AnyArray:
-    """The last column fills the last group."""
+    """Split the columns into groups of `size`. The last column pads the last group."""
     *batch, length, dim = columns.shape
     filling = xp.broadcast_to(columns[..., -1:, :], (*batch, -length % size, dim))
     return xp.concatenate([columns, filling], axis=-2).reshape(*batch, -1, size, dim)

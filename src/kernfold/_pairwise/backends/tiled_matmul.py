@@ -34,7 +34,7 @@ def configured(job: Job, config: Config, is_cpu: bool = False) -> Config:
 
 
 def or_else(plain: GpuKernel) -> FormulaKernel:
-    """The tiled kernel if the job has one."""
+    """The GEMM kernel if the job is a plain matmul, and otherwise `plain`."""
     return _Tiled(plain) if _is_tiled(plain.job) else plain
 
 

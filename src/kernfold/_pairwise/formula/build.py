@@ -265,6 +265,6 @@ def _poisoned(result: Node, is_lost: Node, is_index: bool) -> Node:
 
 
 def greatest_magnitude(request: Request) -> int:
-    """Of a formula of integers, for one pair."""
+    """The greatest magnitude that a formula of integers can have for one pair."""
     f = _Lines(request).values[request[1][0] or 0]
     return whole.magnitude(f.bounds) if isinstance(f, Whole) else 1

@@ -42,38 +42,38 @@ def _same_dims(what: str, f: Any, variable: Any) -> Formula:
 
 @method
 def grad(f: Any, variable: Formula, cotangent: Any = 1) -> Formula:
-    """The gradient of Σ f · cotangent with the cotangent held fixed. It has the variable's width."""
+    """The VJP of f in a `Vi`, `Vj` or `Param`. `cotangent` has width f.dim or 1, and the result the variable's."""
     return _derivative("grad", f, variable, cotangent)
 
 
 @method
 def diff(f: Any, variable: Formula, tangent: Any = 1) -> Formula:
-    """The change of f as the variable moves along `tangent`. It has the width of f."""
+    """The JVP of f in a `Vi`, `Vj` or `Param`. `tangent` has width variable.dim or 1, and the result that of f."""
     return _derivative("diff", f, variable, tangent)
 
 
 @method
 def grad_matrix(f: Any, variable: Formula) -> Formula:
-    """The Jacobian, with one row for each component of f."""
+    """The Jacobian of f in `variable`, as a row-major (f.dim, variable.dim) matrix."""
     return cat([grad(component, variable, fixed(1)) for component in as_formula(f)])
 
 
 @method
 def divergence(f: Any, variable: Formula) -> Formula:
-    """The trace of the Jacobian."""
+    """The trace of the Jacobian, of width 1. f and `variable` have the same width."""
     f = _same_dims("divergence", f, variable)
     return cat([grad(component, variable, fixed(1))[at] for at, component in enumerate(f)]).sum()
 
 
 @method
 def trace_operator(f: Any, variable: Formula) -> Formula:
-    """The trace of f, which must be linear in the variable."""
+    """The trace, of width 1, of f as a linear map of `variable`. The two have the same width."""
     return divergence(_same_dims("trace_operator", f, variable), variable)
 
 
 @method
 def laplacian(f: Any, variable: Formula) -> Formula:
-    """The sum of the second derivatives of a formula of one component."""
+    """The sum of the second derivatives of f in the components of `variable`. f and the result have width 1."""
     if as_formula(f).dim != 1:
         raise ValidationError(f"laplacian got a formula of {f.dim} components. Expected 1: take them one by one.")
     return divergence(grad(f, variable, fixed(1)), variable)

@@ -52,9 +52,9 @@ def _one_each(name: str, array: NumpyArray, count: int) -> NumpyArray:
 
 
 def grid_cluster(points: ArrayLike, size: Any) -> Any:
-    """A label (M,) for each point's cell, in a grid whose cells have sides `size`: a number, or (D,).
+    """Label each of the `points` (M, D) with its cell in a grid. The result is (M,).
 
-    The cells that hold a point are numbered from 0, in lexicographic order.
+    `size` is the side of a cell: a number or (D,). The occupied cells are numbered from 0, in lexicographic order.
     """
     array, sides = _as_rows(_concrete("points", points)), _real("size", _concrete("size", size)).astype("float64")
     if sides.shape not in ((), (1,), array.shape[1:]) or not (sides > 0).all():
@@ -86,7 +86,7 @@ def _cells(values: NumpyArray, side: float) -> NumpyArray:
 
 
 def sort_clusters(points: Any, labels: ArrayLike) -> tuple[Any, Any]:
-    """(points, labels), stably sorted by label. `points` may be a tuple or list of arrays, and keeps its gradient."""
+    """Sort `points` (M, ...), or a tuple of such, and `labels` (M,) stably by label. Return both, differentiably."""
     given = [plain("points", each) for each in points] if isinstance(points, tuple | list) else []
     several = isinstance(points, tuple | list) and all(framework_of(each) for each in given)
     arrays = [_array("points", each) for each in (given if several else [points])] + [_array("labels", labels)]
@@ -117,7 +117,7 @@ def _array(name: str, value: Any) -> NumpyArray:
 
 
 def cluster_centroids(points: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None) -> Any:
-    """The weighted mean (C, D) of each cluster from 0 to the greatest label. An empty one gives NaN."""
+    """The mean (C, D) of `points` (M, D) by `labels` (M,) from 0 up, with `weights` (M,). An empty one gives NaN."""
     return centroids_and_masses(points, labels, weights)[0]
 
 

@@ -120,7 +120,12 @@ class RangedReduction(Reduction):
 def compile(expr: ReductionExpr, *, dtype: Any = None, **options: Any) -> Reduction:  # noqa: A001
     """Check a reduction of named variables, and return a function that runs it.
 
-    `dtype` is the dtype of the results; by default it follows each call's arrays. Any option of
-    `kf.options` may be given, and then holds for every call.
+    `dtype` is the dtype of the results; by default it follows each call's arrays. Any option of `kf.options` may be
+    given, and then holds for every call. The function takes an array for each name, in the shapes of `Vi` and `Vj`.
+
+    >>> import kernfold as kf
+    >>> nearest = kf.compile(kf.sqdist(kf.Vi("x", 2), kf.Vj("y", 2)).argmin(over="j"))
+    >>> nearest(x=[[0.0, 0.0]], y=[[3.0, 4.0], [1.0, 1.0]]).tolist()
+    [[1]]
     """
     return Reduction(expr, dtype, **options)

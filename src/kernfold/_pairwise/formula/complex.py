@@ -205,7 +205,7 @@ def _method_of_both(function: _Function) -> _Function:
 
 @_method_of_both
 def complex_formula(real: Any, imag: Any) -> ComplexFormula:
-    """real + 1j · imag."""
+    """real + 1j · imag, from two real formulas or numbers."""
     return ComplexFormula(real, imag)
 
 

@@ -79,8 +79,8 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Formula, Any], Form
 class Formula(Reductions):
     """A vector of `dim` components for each pair (i, j). Nothing is computed until it is reduced or evaluated.
 
-    Every reduction takes `over`, which is "i" or "j"; `where`, a condition that leaves pairs out;
-    `ranges`, the blocks of pairs to visit; and `backend` and `config`. Shapes are given for "j", and with "i" a result
+    Build one from `Vi`, `Vj` and `Param`, with Python's operators and kernfold's functions. A width of 1 broadcasts.
+    `sum` describes the arguments that all reductions share. Shapes are given for over="j", and with over="i" a result
     has N rows in place of M. If the formula has named variables, a reduction returns a `ReductionExpr`.
     """
 
@@ -103,12 +103,12 @@ class Formula(Reductions):
 
     @property
     def real(self) -> Formula:
-        """The formula itself."""
+        """The real part, which is the formula itself."""
         return self
 
     @property
     def imag(self) -> Formula:
-        """Zeros, of the same width."""
+        """The imaginary part, which is 0 in each of the `dim` components."""
         return primitive("cat", *[fixed(0.0)] * self.dim)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -234,7 +234,7 @@ class Formula(Reductions):
         return [self[at] for at in positions]
 
     def __matmul__(self, b: Any) -> Any:
-        """Σ_j f(i, j) · b[j]: (..., M, E) for b (..., N, E), and (..., M) for b (N,)."""
+        """Σ_j f(i, j) · b[j], for a formula of width 1: (..., M, E) for b (..., N, E), and (..., M) for b (N,)."""
         if is_complex(b):
             return complex_form("matmul")(self, b)
         check_is_matrix(self.dim)
@@ -279,7 +279,7 @@ class Formula(Reductions):
         return Formula(Term(op, (term,), combine, 1, "int32" if op == "first_best" else term.kind))
 
     def evaluate(self, backend: str | None = None, *, config: Mapping[str, int] | None = None) -> Any:
-        """The values, unreduced.
+        """Compute the values without reducing them. `backend` and `config` are as in `sum`.
 
         They are (..., M, dim) if they depend on i alone, (..., N, dim) if on j alone, and else (..., M, N, dim).
         """

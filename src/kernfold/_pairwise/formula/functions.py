@@ -1,4 +1,4 @@
-"""The functions of formulas. Each is also a method, and each takes numbers in place of formulas."""
+"""The functions of formulas. Each is also a method, and takes numbers too. A formula of width 1 broadcasts."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ ceiling = _unary("ceiling", "The least whole number not below f", "ceil")
 
 @method
 def atan2(y: Any, x: Any) -> Formula:
-    """The angle of the point (x, y)."""
+    """The angle of the point (x, y) from -π to π, for each component."""
     return primitive("atan2", y, x)
 
 
@@ -86,13 +86,13 @@ def maximum(f: Any, g: Any) -> Formula:
 
 @method
 def eq(f: Any, g: Any) -> Formula:
-    """f == g."""
+    """The condition f == g, for each component."""
     return primitive("eq", f, g)
 
 
 @method
 def ne(f: Any, g: Any) -> Formula:
-    """f != g."""
+    """The condition f != g, for each component."""
     return primitive("ne", f, g)
 
 
@@ -110,13 +110,13 @@ def ifelse(f: Any, a: Any, b: Any) -> Formula:
 
 @method
 def square(f: Any) -> Formula:
-    """f · f."""
+    """f², for each component."""
     return as_formula(f) ** 2
 
 
 @method
 def inv(f: Any) -> Formula:
-    """1 / f."""
+    """1 / f, for each component."""
     return _ONE / f
 
 
@@ -188,7 +188,7 @@ def xlogx(f: Any) -> Formula:
 
 @method
 def round(f: Any, decimals: int = 0) -> Formula:  # noqa: A001
-    """f to so many decimal places. Halves round away from zero."""
+    """f, rounded to `decimals` places. Halves round away from zero."""
     decimals = whole_number("decimals", decimals)
     scale = fixed(10.0 ** (min(decimals, 308) if decimals >= 0 else min(-decimals, 38)))
     scaled = as_formula(f) * scale if decimals >= 0 else as_formula(f) / scale
@@ -208,7 +208,7 @@ def mod(f: Any, modulus: Any, offset: Any = 0) -> Formula:
 
 @method
 def cat(*formulas: Any) -> Formula:
-    """The components of all the formulas, one after another. They may also be given as one list."""
+    """The components of all the formulas, one after another. The widths add up. They may also come as one list."""
     parts = formulas[0] if len(formulas) == 1 and isinstance(formulas[0], list | tuple) else formulas
     if len(parts) == 0:
         raise ValidationError("cat got no formula. Expected at least one.")
@@ -217,13 +217,13 @@ def cat(*formulas: Any) -> Formula:
 
 @method
 def elem(f: Formula, at: int) -> Formula:
-    """f[at]."""
+    """Component `at` of f, as a formula of width 1. It is `f[at]`."""
     return as_formula(f)[whole_number("at", at)]
 
 
 @method
 def extract(f: Formula, start: int, dim: int) -> Formula:
-    """`dim` components, from `start` on."""
+    """The `dim` components of f from `start` on. It is `f[start : start + dim]`."""
     f, start, dim = as_formula(f), whole_number("start", start, 0), whole_number("dim", dim, 1)
     if start + dim > f.dim:
         raise ValidationError(f"extract asks for components {start} to {start + dim - 1}, but the formula has {f.dim}.")
@@ -232,30 +232,30 @@ def extract(f: Formula, start: int, dim: int) -> Formula:
 
 @method
 def dot(f: Any, g: Any) -> Formula:
-    """Σ f · g over the components."""
+    """The dot product Σ f · g of two formulas of width D. It has width 1."""
     return primitive("mul", f, g).sum()
 
 
 @method
 def sqnorm(f: Any) -> Formula:
-    """Σ f² over the components."""
+    """The squared Euclidean norm Σ f² over the components. It has width 1."""
     f = as_formula(f)
     return dot(f, f)
 
 
 @method
 def sqdist(f: Any, g: Any) -> Formula:
-    """Σ (f - g)² over the components."""
+    """The squared Euclidean distance Σ (f - g)² between two formulas of width D. It has width 1."""
     return sqnorm(primitive("sub", f, g))
 
 
 @method
 def norm(f: Any) -> Formula:
-    """The Euclidean length, whose derivative at 0 is 0."""
+    """The Euclidean norm over the components. It has width 1, and its derivative at 0 is 0."""
     return sqrt(sqnorm(f))
 
 
 @method
 def normalize(f: Any) -> Formula:
-    """f / norm(f), and 0 at 0."""
+    """The unit vector f / norm(f), and 0 at 0. It has the width of f."""
     return rsqrt(sqnorm(f)) * f

@@ -34,7 +34,7 @@ _WORTH_A_WAIT = 2**28
 
 
 def has_large_integers(tape: Tape, shape: Sequence[int]) -> bool:
-    """Besides those of its arrays. Most calls have none, since floats hold the product of their Python integers."""
+    """Whether a call's indices or Python integers, multiplied together, may be too large for float32 to hold."""
     size = 1
     for number in tape.numbers["float"]:
         size *= abs(number) + 1 if isinstance(number, int) else 1
@@ -76,7 +76,7 @@ def keep_exact(
 
 
 def bounds_of(variable: Variable, is_large: bool) -> Bounds:
-    """Those of the data where they are cheap to find, and otherwise those of its dtype."""
+    """The bounds of the data where they are cheap to find, and otherwise those of its dtype."""
     bits = 1 if variable.dtype == "bool" else int(variable.dtype.lstrip("uint"))
     bounds = (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if variable.dtype[0] == "i" else (0, 2**bits - 1)
     framework, array = variable.framework, variable.source
@@ -164,7 +164,7 @@ def check_losses(call: PreparedCall, losses: AnyArray) -> None:
 
 
 def _greatest_result(call: PreparedCall) -> int:
-    """With the true lengths and numbers. A traced number is taken to be small."""
+    """Bound an integer result by the call's true lengths and numbers. A traced number is taken to be small."""
     tape, lengths = call.tape, {"i": call.shape[-2], "j": call.shape[-1]}
     lines = list(tape.lines)
     for at, (op, _, attr, dim, kind) in enumerate(lines):

@@ -57,7 +57,7 @@ def _check_flat_matrix(shape: tuple[int, ...], function: str, rows: int | None, 
 
 
 def check_absent_variables(tape: Tape, variables: Sequence[Variable]) -> None:
-    """The derivative in a variable that a formula lacks is 0, but not if the formula holds the variable's double."""
+    """The derivative in a variable that a formula lacks is 0, but not if the formula holds a copy of the variable."""
     for line, present in tape.absent:
         for other in present:
             (role, a), (its_role, b) = (_described(tape, variables, at) for at in (line, other))
@@ -85,7 +85,7 @@ def _described(tape: Tape, variables: Sequence[Variable], line: int) -> tuple[An
 
 
 def check_narrowing(tape: Tape, position: int, variable: Variable) -> None:
-    """Of float64 data that nobody asked to have in float32."""
+    """Refuse to round float64 data to float32 unasked, where that would change the result by more than rounding."""
     if is_torch_compiling() or not variable.framework.is_readable(variable.source):
         return
     array = np.asarray(variable.source).reshape(-1, variable.dim)

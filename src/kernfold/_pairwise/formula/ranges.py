@@ -1,7 +1,7 @@
-"""`Ranges`: the blocks of pairs that a reduction visits.
+"""`Ranges`: the block-sparse pattern of the pairs that a reduction computes.
 
-Concrete arrays are checked and tidied on the host, once. Traced ones take the same steps in `jax.numpy`
-and keep what shows their mistakes. Every position that a kernel reads from them is in bounds by construction.
+Concrete arrays are checked and tidied on the host, once. Traced ones stand in for NumPy's, take the same steps in
+`jax.numpy`, and keep what shows their errors. Every position that a kernel reads is in bounds by construction.
 """
 
 from __future__ import annotations
@@ -42,11 +42,15 @@ _NAMES = {"i": ("ranges_i", "slices_i", "redranges_j"), "j": ("ranges_j", "slice
 
 
 class Ranges:
-    """The blocks of (i, j) that a reduction visits. `ranges_from_labels` is the easy way to make them.
+    """A block-sparse pattern of pairs (i, j), in PyKeOps's format. `ranges_from_labels` is the easy way to make one.
 
-    The rows `ranges_i[c]` meet the columns in `redranges_j[slices_i[c - 1] : slices_i[c]]`, and each
-    entry of either is (start, stop). The other three arrays list the same pairs by columns; they may
-    be left out unless the arrays are traced.
+    Parameters
+    ----------
+    ranges_i, slices_i, redranges_j : integer arrays (C, 2), (C,) and (R, 2)
+        The rows `ranges_i[c]` meet the columns in `redranges_j[slices_i[c - 1] : slices_i[c]]`. Each entry of
+        either is (start, stop).
+    ranges_j, slices_j, redranges_i : integer arrays, optional
+        The same pairs, by blocks of columns. They are derived if left out, unless the arrays are traced.
     """
 
     def __init__(
@@ -199,9 +203,15 @@ def _namespace(arrays: Sequence[object]) -> Any:
 
 
 def ranges_from_labels(labels_i: ArrayLike, labels_j: ArrayLike, keep: ArrayLike | None = None) -> Ranges:
-    """The pairs whose clusters interact, from labels (M,) and (N,) that are sorted and may be traced.
+    """Make the `Ranges` of the pairs whose clusters interact, from sorted integer labels (M,) and (N,).
 
-    Clusters a and b interact where the boolean `keep[a, b]` holds, or without it where a equals b.
+    Clusters a and b interact where the boolean matrix `keep[a, b]` holds, or without it where a equals b. JAX may trace
+    all three arrays.
+
+    >>> import kernfold as kf
+    >>> ranges = kf.ranges_from_labels([0, 1], [0, 0, 1])
+    >>> (kf.Vi([1.0, 1.0]) * kf.Vj([1.0, 2.0, 4.0])).sum(over="j", ranges=ranges).tolist()
+    [[3.0], [4.0]]
     """
     keep = None if keep is None else on_host("keep", keep)
     if keep is not None and (keep.ndim != 2 or keep.dtype != bool):
@@ -224,7 +234,7 @@ def ranges_from_labels(labels_i: ArrayLike, labels_j: ArrayLike, keep: ArrayLike
 
 
 def _comparable(first: NumpyArray, second: NumpyArray) -> tuple[NumpyArray, NumpyArray]:
-    """In one dtype, since signed and unsigned integers would meet as floats."""
+    """Bring labels to one dtype, since signed and unsigned integers would meet as floats."""
     traced = [labels.dtype for labels in (first, second) if not isinstance(labels, np.ndarray)]
     if not traced:
         return (first, second) if first.dtype == second.dtype else (first.astype(object), second.astype(object))

@@ -13,7 +13,7 @@ from kernfold._core.runtime.arrays import NumpyArray
 
 PAST_THE_END = 2**31 - 1
 GOLDEN = 0x9E3779B97F4A7C15
-# Of the edges in a derived table, for each rectangle that was given.
+# A derived table with more edges than this for each given rectangle is built with shared lists instead.
 _MAX_GROWTH = 16
 
 
@@ -26,7 +26,7 @@ class Rectangles(NamedTuple):
 
 
 class Side(NamedTuple):
-    """For one axis: the position that follows n of the `edges` visits intervals[slice(*spans[n])]."""
+    """For one axis: the position that follows n of the `edges` meets intervals[slice(*spans[n])]."""
 
     edges: NumpyArray
     spans: NumpyArray

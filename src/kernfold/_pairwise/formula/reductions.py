@@ -107,7 +107,26 @@ class Reductions(Real):
 
     @with_keywords
     def sum(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
-        """The sum, (..., M, dim). Without `over`, the formula that sums the components."""
+        """Sum over the pairs of each row, without storing them. The result is (..., M, dim).
+
+        Parameters
+        ----------
+        over : "j", "i" or None
+            The axis to reduce. None sums the components instead, and gives a formula of width 1.
+        where : Formula, optional
+            A condition. Pairs where it is false reach neither the result nor its derivatives, even if they are NaN.
+        ranges : Ranges, optional
+            The blocks of pairs to compute. The others take no time.
+        backend, config : str and dict, optional
+            The backend and its tile sizes, in place of the automatic choice that `explain` shows.
+
+        Examples
+        --------
+        >>> import kernfold as kf
+        >>> distance = abs(kf.Vi([0.0, 1.0]) - kf.Vj([0.0, 2.0, 5.0]))
+        >>> distance.sum(over="j", where=distance < 3).tolist()
+        [[2.0], [2.0]]
+        """
         if over is None:
             return self._components("reduce", "add", keywords)
         return self._fold("sum", over, **keywords)
@@ -146,12 +165,12 @@ class Reductions(Real):
 
     @with_keywords
     def min_argmin(self, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
-        """(min, argmin), from one pass."""
+        """Return (`min`, `argmin`), each (..., M, dim), from one pass."""
         return self._fold("min", over, wanted=(0, 1), **keywords)
 
     @with_keywords
     def max_argmax(self, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
-        """(max, argmax), from one pass."""
+        """Return (`max`, `argmax`), each (..., M, dim), from one pass."""
         return self._fold("max", over, wanted=(0, 1), **keywords)
 
     @with_keywords
@@ -161,28 +180,38 @@ class Reductions(Real):
 
     @with_keywords
     def argkmin(self, k: int, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
-        """The indices of `kmin`, padded with -1."""
+        """The indices of `kmin`, in its shape and padded with -1: for a distance, the k nearest neighbours.
+
+        >>> import kernfold as kf
+        >>> kf.sqdist(kf.Vi([0.0, 4.0]), kf.Vj([5.0, 1.0, 2.0])).argkmin(2).tolist()
+        [[1, 2], [0, 2]]
+        """
         return self._fold("kmin", over, wanted=(1,), k=_checked_k(k), **keywords)
 
     @with_keywords
     def kmin_argkmin(self, k: int, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
-        """(kmin, argkmin), from one pass."""
+        """Return (`kmin`, `argkmin`), each (..., M, k) or (..., M, k, dim), from one pass."""
         return self._fold("kmin", over, wanted=(0, 1), k=_checked_k(k), **keywords)
 
     @with_keywords
     def logsumexp(
         self, over: str = "j", weight: Any = None, return_sign: bool = False, **keywords: Unpack[Keywords]
     ) -> Any:
-        """log Σ weight · exp(f), without overflow: (..., M, dim). A zero weight drops its pair.
+        """log Σ weight · exp(f), without overflow: (..., M, dim).
 
-        With `return_sign`, the log of the sum's magnitude, and its sign.
+        `weight` is a formula or a number, and a zero drops its pair. With `return_sign`, the result is a tuple of the
+        log of the sum's magnitude and the sum's sign.
+
+        >>> import kernfold as kf
+        >>> (kf.Vi([0.0]) + kf.Vj([1000.0, 1000.0])).logsumexp().round(2).tolist()
+        [[1000.69]]
         """
         reduction, wanted = ("signed_logsumexp", (0, 1)) if return_sign else ("logsumexp", (0,))
         return self._fold(reduction, over, wanted=wanted, weight=weight, **keywords)
 
     @with_keywords
     def sumsoftmaxweight(self, weight: Any, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
-        """Σ softmax(f) · weight: (..., M, dim of weight). A row without any pair gives 0."""
+        """Σ softmax(f) · weight, as in attention: (..., M, E) for a formula `weight` of width E. No pair gives 0."""
         if weight is None:
             raise ValidationError("sumsoftmaxweight got no weight. Expected a formula or a number to average.")
         if is_complex(weight):

@@ -1,4 +1,4 @@
-"""A formula as numbered lines, and the arrays that they read. torch.compile traces this file."""
+"""A formula flattened into a tape of numbered lines, and the arrays that they read. torch.compile traces this file."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ class Variable:
 
     @property
     def array(self) -> AnyArray:
-        """With an axis of components. A view that was kept would not follow the source to other memory."""
+        """The source with an axis of components. It is not cached, since the source may move to other memory."""
         return self.source[..., None] if self._lacks_width else self.source
 
     def as_it_is_now(self) -> Variable:
@@ -238,7 +238,7 @@ class Tape:
 
     @property
     def axes(self) -> str:
-        """Those on which the formula depends."""
+        """The axes on which the formula depends: "", "i", "j" or "ij"."""
         present = self.indices + "".join([axis for _, axis in self.leaves])
         return "i" * ("i" in present) + "j" * ("j" in present)
 

@@ -13,7 +13,7 @@ from kernfold._pairwise.formula.formula import Formula, fixed
 from kernfold._pairwise.formula.functions import as_formula, cat, dot, exp, floor, log, method, sqnorm, square, where
 from kernfold._pairwise.formula.terms import Term, check_operations, requiring, whole_number
 
-# For each pair. Their positions are listed while the formula is built.
+# A contraction lists the positions of one pair's products while the formula is built, so their number is limited.
 _MAX_PRODUCTS = 10_000_000
 
 
@@ -47,7 +47,7 @@ def _single(what: str, value: Any) -> Formula:
 
 @method
 def matvecmult(matrix: Any, vector: Any) -> Formula:
-    """A matrix of n · p components times a vector of p."""
+    """A row-major `matrix` of width n · p times a `vector` of width p. The result has width n."""
     vector = as_formula(vector)
     matrix = _flat("matvecmult", matrix, None, vector.dim)
     return cat([dot(row, vector) for row in _rows("matvecmult", matrix, length=vector.dim)])
@@ -55,7 +55,7 @@ def matvecmult(matrix: Any, vector: Any) -> Formula:
 
 @method
 def vecmatmult(vector: Any, matrix: Any) -> Formula:
-    """A vector of n components times a matrix of n · p."""
+    """A `vector` of width n times a row-major `matrix` of width n · p. The result has width p."""
     vector = as_formula(vector)
     matrix = _flat("vecmatmult", matrix, vector.dim, None)
     return _total([vector[at] * row for at, row in enumerate(_rows("vecmatmult", matrix, vector.dim))])
@@ -63,14 +63,14 @@ def vecmatmult(vector: Any, matrix: Any) -> Formula:
 
 @method
 def tensorprod(f: Any, g: Any) -> Formula:
-    """The outer product: component a · g.dim + b is f[a] · g[b]."""
+    """The outer product, of width f.dim · g.dim: component a · g.dim + b is f[a] · g[b]."""
     g = as_formula(g)
     return cat([component * g for component in as_formula(f)])
 
 
 @method
 def weightedsqnorm(f: Any, weights: Any) -> Formula:
-    """fᵀ W f, where W is a number, a diagonal of D components, or a matrix of D²."""
+    """fᵀ W f, of width 1, for f of width D. `weights` is W: a number, a diagonal of width D or a matrix of width D²."""
     f, weights = as_formula(f), as_formula(weights)
     if weights.dim not in (1, f.dim, f.dim**2):
         raise ValidationError(
@@ -85,13 +85,13 @@ def weightedsqnorm(f: Any, weights: Any) -> Formula:
 
 @method
 def weightedsqdist(f: Any, g: Any, weights: Any) -> Formula:
-    """weightedsqnorm(f - g, weights)."""
+    """The squared Mahalanobis distance (f - g)ᵀ W (f - g), of width 1. `weights` is W, as in `weightedsqnorm`."""
     return weightedsqnorm(as_formula(f) - g, weights)
 
 
 @method
 def one_hot(f: Any, dim: int) -> Formula:
-    """`dim` components, of which the one nearest to f is 1 and the others 0."""
+    """A formula of width `dim` that is 1 at the position nearest to f, which has width 1, and 0 elsewhere."""
     positions = Formula(Term("iota", (), None, whole_number("dim", dim, 1), "int32"))
     return (floor(_single("one_hot's argument", f) + fixed(0.5)) == positions) * fixed(1.0)
 
@@ -125,7 +125,10 @@ def _picked(f: Formula, positions: Sequence[int]) -> Formula:
 
 @method
 def tensordot(f: Any, g: Any, f_shape: Any, g_shape: Any, f_axes: Any, g_axes: Any, permutation: Any = None) -> Formula:
-    """NumPy's tensordot over `f_axes` and `g_axes`. Axis a of that result then moves to place permutation[a]."""
+    """NumPy's tensordot of f and g, read as row-major tensors of `f_shape` and `g_shape`, over `f_axes` and `g_axes`.
+
+    Axis a of that result moves to place permutation[a], and the result is flattened into components again.
+    """
     f, g = as_formula(f), as_formula(g)
     left, right = _positions(f, f_shape), _positions(g, g_shape)
     f_axes, g_axes = _numbers("An axis", f_axes, 0), _numbers("An axis", g_axes, 0)
@@ -159,7 +162,7 @@ def tensordot(f: Any, g: Any, f_shape: Any, g_shape: Any, f_axes: Any, g_axes: A
 
 @method
 def kron(f: Any, g: Any, f_shape: Any, g_shape: Any) -> Formula:
-    """NumPy's kron, of two tensors with the same number of axes."""
+    """NumPy's kron of f and g, read as tensors of `f_shape` and `g_shape` of one rank. Its width is f.dim · g.dim."""
     rank, other = np.size(f_shape), np.size(g_shape)
     if rank != other:
         raise ValidationError(f"kron got shapes of {rank} and {other} axes. Put lengths of 1 in front of the shorter.")
@@ -182,7 +185,7 @@ def bspline(knots: Any, x: Any, k: int = 0) -> Formula:
 
 @method
 def softdtw_sqdist(f: Any, g: Any, gamma: Any) -> Formula:
-    """Soft dynamic time warping between two sequences of numbers, with squared differences and smoothing gamma."""
+    """The soft-DTW distance, of width 1, between the components of f and of g: squared costs, smoothed by `gamma`."""
     f, g, gamma = as_formula(f), as_formula(g), _single("gamma", gamma)
     check_operations(3 * f.dim * g.dim, f"softdtw_sqdist of {f.dim} and {g.dim} components needs")
     others, above = list(g), list[Formula]()

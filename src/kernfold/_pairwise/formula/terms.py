@@ -17,7 +17,7 @@ from kernfold._pairwise.frameworks.detect import framework_of
 
 MAX_DEPTH = 20_000
 MAX_OPERATIONS = 50_000
-# Of an axis, and of a vector. Both are counted in 32 bits.
+# The length of an axis and the width of a vector are counted in 32 bits.
 MAX_LENGTH = 2_000_000_000
 
 # A term's kind is one of these. "float" stands for the dtype of the call.
@@ -52,7 +52,7 @@ class Term:
             raise ValidationError(f"This formula has more than {MAX_LENGTH} components, which is the limit.")
 
     def __getstate__(self) -> dict[str, Any]:
-        """With terms in place of the formulas in its spelling, each of which would list its terms again."""
+        """Store terms in place of the formulas in the spelling, each of which would list its terms again."""
         return vars(self) | {"spelling": self.spelling and (self.spelling[0], _as_terms(self.spelling[1]))}
 
 
@@ -221,7 +221,7 @@ def condition(what: str, term: Term) -> Term:
 
 
 def requiring(term: Term, *requirement: Any) -> Term:
-    """The same term. `intent.py` checks its arrays in each call."""
+    """Mark a term, so that `intent.py` checks its arrays in each call."""
     return Term("requires", (term,), requirement, term.dim, term.kind)
 
 

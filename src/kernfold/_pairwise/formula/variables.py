@@ -41,22 +41,39 @@ def _variable(value: Any, dim: Any, axis: str, as_complex: bool = False) -> Form
 
 
 def Vi(value: Any, dim: int | None = None, *, complex: bool = False) -> Formula:  # noqa: N802
-    """A variable indexed by i: an array (..., M, D) or (M,), or else a name and its width (default 1)."""
+    """Make a variable with one vector for each row i.
+
+    Parameters
+    ----------
+    value : array (..., M, D) or (M,), or str
+        An array of NumPy, JAX, PyTorch, CuPy or PyOpenCL, whose leading axes are a batch. A name stands for an
+        array that is given later, to the function that `compile` returns.
+    dim : int, optional
+        The width D of a named variable, by default 1.
+    complex : bool
+        Whether a named variable is complex. A complex array always gives a `ComplexFormula`.
+
+    Examples
+    --------
+    >>> import kernfold as kf
+    >>> (kf.Vi([1.0, 2.0]) * kf.Vj([10.0, 20.0, 30.0])).sum(over="j").tolist()
+    [[60.0], [120.0]]
+    """
     return _variable(value, dim, "i", complex)
 
 
 def Vj(value: Any, dim: int | None = None, *, complex: bool = False) -> Formula:  # noqa: N802
-    """A variable indexed by j: an array (..., N, D) or (N,), or else a name and its width (default 1)."""
+    """Make a variable with one vector for each column j, from an array (..., N, D) or (N,), or a name. See `Vi`."""
     return _variable(value, dim, "j", complex)
 
 
 def Param(value: Any, dim: int | None = None, *, complex: bool = False) -> Formula:  # noqa: N802
-    """A vector that all pairs share: an array (..., D) or a number, or else a name and its width (default 1)."""
+    """Make a variable that all pairs share, from an array (..., D), a number or a name. See `Vi`."""
     return _variable(value, dim, "", complex)
 
 
 def index(axis: str) -> Formula:
-    """The pair's index along "i" or "j". It is an integer, so it is exact in every dtype."""
+    """The pair's index along `axis`, which is "i" or "j". It is an integer, so it is exact in every dtype."""
     return Formula(Term("index", (), checked_axis("The axis", axis), 1, "int32"))
 
 

@@ -105,7 +105,7 @@ def _result(bounds: Bounds, bits: Node, estimate: Node, floated: Node, is_accura
 
 
 def without_slopes(roots: Sequence[Node]) -> list[Node]:
-    """Once the symbolic derivatives are taken."""
+    """Drop the `with_slope_of` marks, once the symbolic derivatives have been taken."""
     return graph.rewrite(roots, lambda node: node.args[0] if node.op == "with_slope_of" else node)
 
 
@@ -235,7 +235,7 @@ def sum_of_pairs(a: Whole, keep: Node | None, losses: list[Node]) -> Whole:
 
 
 def remainder(a: Whole, modulus: Whole, losses: list[Node]) -> Whole:
-    """With the sign of the modulus. It means nothing where that is 0."""
+    """The remainder, with the sign of the modulus. It means nothing where the modulus is 0."""
     dividend, divisor = _in_one_type((0, magnitude(modulus.bounds)), [a, modulus])
     if not a.is_held:
         # Taking away a near multiple leaves a number that 64 bits hold.

@@ -66,24 +66,24 @@ class Framework(Arrays):
         return self.is_traced(array)
 
     def sum_by_label(self, values: Any, labels: Any, count: int) -> AnyArray:
-        """(count, D), for values (M, D)."""
+        """The segment sum (count, D) of values (M, D)."""
         return self.namespace.stack([self.namespace.bincount(labels, column, count) for column in values.T], -1)
 
     def detach(self, array: AnyArray) -> AnyArray:
         return array
 
     def complex(self, real: Any, imag: Any) -> AnyArray:
-        """Not real + 1j * imag, in which an infinite imaginary part would make the real one NaN."""
+        """Join two parts. In real + 1j * imag, an infinite imaginary part would make the real one NaN."""
         result = real + 0j
         result.imag = imag
         return result
 
     def transposed(self, array: Any) -> AnyArray:
-        """With the last two axes exchanged."""
+        """Exchange the last two axes."""
         return array.swapaxes(-1, -2)
 
     def matmul(self, a: Any, b: Any) -> AnyArray:
-        """At the arrays' full precision."""
+        """Multiply at the arrays' full precision, whatever TF32 or autocast allow."""
         return a @ b
 
     def while_loop(self, condition: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
@@ -96,7 +96,7 @@ class Framework(Arrays):
         return function
 
     def aligned(self, arrays: Sequence[AnyArray]) -> Sequence[AnyArray]:
-        """The arrays, fit to meet in a loop's state."""
+        """Make the arrays vary over the same mesh axes, so that they can meet in a loop's state."""
         return arrays
 
     def gathered(self, array: Any) -> Any:
@@ -156,7 +156,7 @@ class Pyopencl(OpenclArrays, Framework):
         return self.adopt(super().complex(self.to_numpy(real), self.to_numpy(imag)), real)
 
     def transposed(self, array: Any) -> AnyArray:
-        """A copy, since few of pyopencl's functions take a view."""
+        """It copies, since few of pyopencl's functions take a view."""
         return self.contiguous(transposed_view(array))
 
 

@@ -44,7 +44,7 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class StaticArguments:
-    """Not a tuple, which torch.func would take apart."""
+    """What a fold takes besides its tensors. It is not a tuple, which torch.func would take apart."""
 
     def __init__(self, problem: Problem, options: Options) -> None:
         self.problem, self.options = problem, options

@@ -1,1 +1,1 @@
-"""Formulas as matrices: products, and solves by conjugate gradients."""
+"""Formulas as matrix-free operators: products, and solves by CG and MINRES."""

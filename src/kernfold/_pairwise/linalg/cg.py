@@ -1,4 +1,9 @@
-"""Conjugate gradients, then MINRES where they fail, written once for every framework."""
+"""Preconditioned conjugate gradients (CG) for A x = b, with MINRES and iterative refinement where CG fails.
+
+    z = M⁻¹ r,   rho = r · z,   p ← z + (rho / previous rho) p,   step = rho / (p · A p),   x += step p,   r -= step A p
+
+The recurrence's r drifts from b - A x, so one more product checks each solution. It is the same for every framework.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +18,14 @@ from kernfold._pairwise.linalg.minres import minres
 
 # Even if rounding explains its residual, a solution has failed if that, or the estimate of x's error, is above these.
 _WORST_RESIDUAL, _WORST_ERROR = 0.01, 0.05
-# Repeated to any length, it starts the power method.
+# The power method starts from this vector, repeated to any length.
 _START = np.random.default_rng(0).uniform(-0.5, 1, (1021, 1))
 
 
 class Solution(NamedTuple):
-    """What `conjugate_gradient` found.
+    """What `conjugate_gradient` found: `x`, in the shape of b, after so many `iterations`.
 
-    For each right-hand side, `residual` is |b - A x| / |b| from one more product, and `converged` says whether that is
-    small enough.
+    For each right-hand side, `residual` is the true |b - A x| / |b|, and `converged` says whether it is small enough.
     """
 
     x: Any
@@ -71,7 +75,7 @@ def iterate(
         return product(x / root) / root
 
     def check(found: Estimate) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
-        """The true residual, its length, whether rounding explains it, and whether x will do."""
+        """Return the true residual, its norm, whether rounding explains it, and whether x has converged."""
         residual = b - scaled(found.x)
         error, size = norm(residual), norm(found.x)
         # Rounding alone leaves about eps |A| |x|.
@@ -106,7 +110,7 @@ def iterate(
 
 
 def _matrix_norm(framework: Framework, product: MatVec, like: AnyArray) -> AnyArray:
-    """An estimate from two steps of the power method. It is positive and finite, whatever the matrix."""
+    """Estimate |A| by two steps of the power method. The result is positive and finite, whatever the matrix."""
     xp, dtype, length = framework.namespace, framework.dtype(like), like.shape[-2]
     vector = xp.tile(framework.adopt(_START[:length].astype(dtype), like), (-(-length // len(_START)), 1))
     vector = xp.zeros_like(like) + vector[:length]

@@ -15,8 +15,8 @@ class Estimate(NamedTuple):
 
     x: AnyArray
     iterations: int
-    reached_tolerance: AnyArray  # Its recurrence's residual reached the tolerance.
-    inverse_norm: AnyArray  # The most that it saw the inverse matrix stretch a vector.
+    reached_tolerance: AnyArray  # by the recurrence's own residual
+    inverse_norm: AnyArray  # a lower bound on |A⁻¹|
 
 
 def dot(a: AnyArray, b: AnyArray) -> AnyArray:

@@ -17,14 +17,14 @@ from kernfold._pairwise.linalg import cg
 from kernfold._pairwise.linalg.cg import Solution
 from kernfold._pairwise.linalg.nystrom import nystrom
 
-# A function of columns. The arrays that it reads come first.
+# A product with columns that closes over no array: those that it reads are its first argument.
 OpenMatVec = Callable[[Sequence[AnyArray], AnyArray], AnyArray]
 MAX_ITER = 2**31 - 1  # Iterations are counted in 32 bits.
 
 
 @dataclasses.dataclass(frozen=True)
 class SumMatrix:
-    """A sum that is linear in its operand at `slot`, as a `OpenMatVec` of its operands.
+    """A sum that is linear in its operand at `slot`, as an `OpenMatVec`.
 
     With a `shape` the sum may mix that operand's components, so all of them make one column. Without, it ends by
     multiplying with the operand, and each component is a column.
@@ -78,7 +78,7 @@ def default_max_iter(b: AnyArray) -> int:
 
 
 class Settings(NamedTuple):
-    """What steers an iteration. No solution depends on it, so it has no derivative."""
+    """The stopping rule and the preconditioner's arrays. No solution depends on it, so it has no derivative."""
 
     rtol: float
     max_iter: int
@@ -87,7 +87,7 @@ class Settings(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Equation:
-    """Its parameters are the matrix's operands, then alpha."""
+    """A linear system whose parameters are the matrix's operands, and then alpha."""
 
     framework: Framework
     matrix: SumMatrix | OpenMatVec

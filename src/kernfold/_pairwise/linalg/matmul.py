@@ -22,7 +22,10 @@ _NONE_HOLDS_IT = "none"
 
 @operation
 def matmul(a: ArrayLike, b: ArrayLike, *, backend: str | None = None, config: Mapping[str, int] | None = None) -> Any:
-    """a (..., M, K) times b (..., K, N). Batch axes broadcast, and a vector's missing axis is dropped, as in NumPy."""
+    """Multiply a (..., M, K) by b (..., K, N) into (..., M, N). Batch axes and vectors behave as in NumPy.
+
+    It calls the arrays' own product at full precision. With a `backend` or a `config`, it runs kernfold's kernel.
+    """
     left, right = Variable(a, "i", "a"), Variable(b, "j", "b")
     shapes = tuple(left.source.shape), tuple(right.source.shape)
     if shapes[0][-1] != right.array.shape[-2]:

@@ -1,4 +1,9 @@
-"""MINRES, for symmetric matrices that are not definite."""
+"""MINRES, which minimizes |b - A x| over the Krylov space of a symmetric matrix that need not be definite.
+
+    beta[k + 1] v[k + 1] = A v[k] - alpha[k] v[k] - beta[k] v[k - 1],   alpha[k] = v[k] · A v[k]     (Lanczos)
+
+Givens rotations keep the QR factorization of that tridiagonal matrix, so x follows by a three-term recurrence.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +31,8 @@ class _State(NamedTuple):
     before: _Step
     last: _Step
     vector: AnyArray
-    beta: AnyArray  # of `vector` and the last one, in the tridiagonal matrix
-    residual: AnyArray  # its length, with a sign
+    beta: AnyArray  # the tridiagonal matrix's entry between `vector` and the one before
+    residual: AnyArray  # the residual's norm, with a sign
     inverse_norm: AnyArray
     running: AnyArray
 
@@ -35,7 +40,7 @@ class _State(NamedTuple):
 def minres(
     framework: Framework, product: MatVec, b: AnyArray, tolerance: AnyArray, iterations: int, max_iter: int
 ) -> Estimate:
-    """Count on from `iterations`. The matrix's norm must be about 1."""
+    """Solve from x = 0, counting on from `iterations`. The matrix's norm must be about 1."""
     xp, eps = framework.namespace, float(np.finfo(framework.dtype(b)).eps)
     length = norm(b)
 

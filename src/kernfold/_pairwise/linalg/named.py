@@ -89,12 +89,12 @@ class ReductionOperator(MatrixFree):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """(..., M · dim, N · width)."""
+        """The shape, (..., M · dim, N · width)."""
         return (*self.batch, *(length * width for length, width in self._shapes))
 
     @property
     def T(self) -> ReductionOperator:  # noqa: N802
-        """The transpose."""
+        """The transpose, which takes (..., M, dim) to (..., N, width)."""
         transposed = copy.copy(self)
         transposed._directions, transposed._shapes = self._directions[::-1], self._shapes[::-1]
         return transposed
@@ -107,7 +107,7 @@ class ReductionOperator(MatrixFree):
         return spec, bound, self._run._dtype, self._run._overrides
 
     def __matmul__(self, b: ArrayLike) -> Any:
-        """(..., M, dim) for b (..., N, width). A flat b (N · width,), or columns of such, give the same form."""
+        """The product (..., M, dim) with b (..., N, width). A flat b (N · width,), or columns of such, stay flat."""
         b = plain("The operand", b)
         b = b if framework_of(b) else np.asarray(b)
         (result, (length, width)), shape = self._shapes, tuple(b.shape)
@@ -125,7 +125,7 @@ class ReductionOperator(MatrixFree):
     def solve(
         self, b: ArrayLike, alpha: Any = 1e-10, *, eps: float = 1e-6, maxiter: int | None = None, **cg: Any
     ) -> Any:
-        """x with (K + alpha · I) x = b, as `LinearOperator.solve`. `eps` is `rtol`, and `maxiter` is `max_iter`."""
+        """Solve (K + alpha · I) x = b for b (..., N, width), as `kf.solve` with rtol=eps and max_iter=maxiter."""
         given = Variable(b, "j", "b")
         if self._shapes[0] != self._shapes[1] or tuple(given.array.shape[-2:]) != self._shapes[0]:
             raise ValidationError(

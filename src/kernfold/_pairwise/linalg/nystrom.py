@@ -1,4 +1,9 @@
-"""The Nyström preconditioner."""
+"""The randomized Nyström preconditioner for K + alpha · I.
+
+    Y = K Ω,   K ≈ Y (Ωᵀ Y)⁻¹ Yᵀ = U Λ Uᵀ,   P⁻¹ = (min Λ + alpha) U (Λ + alpha)⁻¹ Uᵀ + I - U Uᵀ
+
+Ω is a random orthonormal sketch. P⁻¹ brings the eigenvalues that it finds down to the least of them.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +19,6 @@ RANK = 64
 
 
 def nystrom(framework: Framework, product: MatVec, alpha: AnyArray, like: AnyArray) -> MatVec:
-    """An approximate inverse of K + alpha, from K's product with one random sketch.
-
-    It brings the eigenvalues that the sketch finds down to the least of them, and leaves the rest alone.
-    """
     xp, dtype, length = framework.namespace, framework.dtype(like), like.shape[-2]
     sketch = np.linalg.qr(np.random.default_rng(0).standard_normal((length, min(length, RANK)))).Q
     sketch = xp.broadcast_to(framework.adopt(sketch.astype(dtype), like), (*like.shape[:-1], sketch.shape[1]))

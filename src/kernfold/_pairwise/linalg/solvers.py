@@ -38,9 +38,9 @@ class MatrixFree:
 
 
 class LinearOperator(MatrixFree):
-    """A formula of one component, as an (..., M, N) matrix that is never stored. It is 0 outside `ranges`.
+    """A formula of width 1, as an (..., M, N) matrix that is never stored. SciPy's `aslinearoperator` takes it.
 
-    SciPy's `aslinearoperator` takes it.
+    The matrix is 0 outside `ranges`, and its products run on `backend`.
     """
 
     def __init__(self, formula: Formula, *, ranges: Ranges | None = None, backend: str | None = None) -> None:
@@ -59,12 +59,12 @@ class LinearOperator(MatrixFree):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """(..., M, N)."""
+        """The shape, (..., M, N)."""
         return self._sum("j").shape
 
     @property
     def dtype(self) -> Any:
-        """That of its products."""
+        """The dtype of its products."""
         call = self._sum("j")
         return call.framework.dtype_object(call.dtype)
 
@@ -73,7 +73,7 @@ class LinearOperator(MatrixFree):
 
     @property
     def T(self) -> LinearOperator:  # noqa: N802
-        """The transpose."""
+        """The transpose, an (..., N, M) operator."""
         return LinearOperator(self._formula.T, ranges=self._ranges and self._ranges.T, backend=self._backend)
 
     def _product(self, weights: Term) -> Spec:
@@ -81,7 +81,7 @@ class LinearOperator(MatrixFree):
         return Spec(term, "sum", "j", overrides=self._overrides, ranges=self._ranges)
 
     def __matmul__(self, b: ArrayLike) -> Any:
-        """(..., M, E) for b (..., N, E), and (..., M) for b (N,)."""
+        """The product: (..., M, E) for b (..., N, E), and (..., M) for b (N,)."""
         variable = Variable(b, "j")
         spec = self._product(Term("array", (), variable, variable.dim, "float"))
         return compute(spec._replace(drop_last_axis=variable.source.ndim == 1), {})
@@ -91,7 +91,7 @@ class LinearOperator(MatrixFree):
             raise ValidationError(f"{what} needs a square matrix, but this one has shape {shape}.")
 
     def diagonal(self) -> Any:
-        """(..., N), in time linear in N, or with ranges in the pairs kept."""
+        """The diagonal (..., N) of a square matrix, in time linear in N, or with ranges in the pairs kept."""
         self._require_square("diagonal")
         if self._ranges is not None:
             entries, where = Formula(terms.as_kind(self._formula._term, "float")), index("i") == index("j")
@@ -100,11 +100,7 @@ class LinearOperator(MatrixFree):
         return compute(Spec(term, "evaluate", overrides=self._overrides, drop_last_axis=True), {})
 
     def solve(self, b: ArrayLike, alpha: Any = 0.0, **cg: Any) -> Any:
-        """x with (K + alpha · I) x = b, for a symmetric matrix. `cg` has the options of `conjugate_gradient`.
-
-        b and x are (..., N, E) or (N,), and `alpha` is a number or (N,).
-        Raises `ConvergenceError` if it fails. Under `jit` or `vmap` the columns that failed are NaN.
-        """
+        """Solve (K + alpha · I) x = b for x, which has the shape of b: (..., N, E) or (N,). See `kf.solve`."""
         return self._system(b, alpha, cg).solution()
 
     def _system(self, b: ArrayLike, alpha: Any, cg: dict[str, Any]) -> System:
@@ -131,7 +127,19 @@ def solve(
     backend: str | None = None,
     **cg: Any,
 ) -> Any:
-    """x with (formula + alpha · I) x = b, differentiably. It is `LinearOperator(formula).solve(b, alpha, **cg)`."""
+    """Solve (K + alpha · I) x = b for x, where K is a symmetric (..., N, N) formula of width 1. It is differentiable.
+
+    b and x are (..., N, E) or (N,), and `alpha` is a number or (N,). `ranges` and `backend` are as in `LinearOperator`.
+    `cg` takes `x0`, `rtol`, `max_iter` and `preconditioner`, as in `conjugate_gradient`. A solve that fails raises
+    `ConvergenceError`. Under `jit` or `vmap`, the columns that failed are NaN instead.
+
+    >>> import numpy as np, kernfold as kf
+    >>> x, b = np.linspace(0, 1, 50), np.ones(50)
+    >>> kernel = kf.exp(-kf.sqdist(kf.Vi(x), kf.Vj(x)))
+    >>> a = kf.solve(kernel, b, alpha=0.1)
+    >>> np.allclose(kernel @ a + 0.1 * a, b)
+    True
+    """
     return LinearOperator(formula, ranges=ranges, backend=backend).solve(b, alpha, **cg)
 
 
@@ -149,12 +157,18 @@ def conjugate_gradient(
     preconditioner: Any = None,
     backend: str | None = None,
 ) -> Solution:
-    """Solve (op + alpha · I) x = b, and report how that went. For gradients, use `solve`.
+    """Solve (op + alpha · I) x = b, and return a `Solution` even if it has not converged. For gradients, use `solve`.
 
-    `op` is a formula, a `LinearOperator`, or any callable that takes an array of b's shape. So is
-    `preconditioner`, which may also be "nystrom". b and `x0` are (..., N, E) or (N,), and `alpha` is a number or (N,).
-    It stops when the residual is below `rtol` times the norm of b, or after `max_iter` iterations: by default
-    10 N, and at least 10,000. It returns a `Solution`, and raises nothing if that has not converged.
+    Parameters
+    ----------
+    op : Formula, LinearOperator or callable
+        A symmetric matrix. A callable takes and returns an array of b's shape, and a formula runs on `backend`.
+    b, x0, alpha : arrays
+        The right-hand side and a first guess are (..., N, E) or (N,). `alpha` is a number or (N,).
+    rtol, max_iter : float and int
+        It stops at a residual of `rtol` times the norm of b, or after `max_iter` steps: by default max(10 N, 10,000).
+    preconditioner : "nystrom", or as `op`, optional
+        An approximate inverse.
     """
     cg = {"x0": x0, "rtol": rtol, "max_iter": max_iter, "preconditioner": preconditioner}
     op = LinearOperator(op, backend=backend) if isinstance(op, Formula) else op

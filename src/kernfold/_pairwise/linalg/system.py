@@ -61,7 +61,7 @@ class System:
         b = framework.namespace.broadcast_to(like, shape)
         self._b = b.reshape(*shape[:-2], shape[-2] * shape[-1], 1) if coupled else b
         self._shape = shape[:-1] if call.variables[slot].source.ndim == 1 else shape
-        # What a user's function takes.
+        # A user's function takes arrays of this shape.
         self._given_shape = tuple(self._b.shape) if coupled else self._shape
 
         matrix: OpenMatVec
@@ -129,7 +129,7 @@ class System:
         return self._framework.cast(x.reshape(self._shape), self._dtype)
 
     def solution(self) -> AnyArray:
-        """x, with the derivatives that the equation gives it."""
+        """Solve for x, with derivatives by the implicit function theorem."""
         x0 = None if self._x0 is None else self._framework.detach(self._x0)
         return self._restored(self._framework.solve(self._equation, self._parameters, self._b, x0, self._settings))
 

@@ -57,7 +57,7 @@ def relax(roots: Sequence[Node], everywhere: bool = False, is_logit: bool = Fals
         return finished(node), [factor]
 
     def unscaled(node: Node) -> tuple[Node, list[Factor]]:
-        """Apart from the chain rule's signs, halves and doubles, which mostly cancel further on."""
+        """Split off the chain rule's signs, halves and doubles, which mostly cancel further on."""
         if node not in pending or uses[node] > 1:
             return finished(node), []
         core, factors = pending.pop(node)
@@ -121,7 +121,7 @@ def _may_join(factors: Sequence[Factor], is_logit: bool) -> bool:
 
 
 def as_written(roots: Sequence[Node], everywhere: bool = False) -> list[Node]:
-    """With IEEE rounding, unless `everywhere` is set. Only logits stay relaxed, wherever that loses nothing."""
+    """The terms with IEEE rounding, unless `everywhere` is set. Logits stay relaxed wherever that loses nothing."""
     new: dict[Node, Node] = {}
     for node in graph.walk(roots, lambda node: node.op in _OPAQUE):
         if node.op == "pinned":

@@ -28,7 +28,7 @@ _FLAT = 1e-3
 # Past so many operations on the radii, the fourth derivative in them would take seconds to build.
 _MAX_FOR_QUARTIC = 100
 _MAX_GROUPS = 8
-# Of the search for squares under a root.
+# The search for squares under a root is recursive, so its depth is limited.
 _MAX_DEPTH = 100
 
 
@@ -161,7 +161,7 @@ def _squared(node: Node, depth: int = 0) -> _Square:
 
 
 def _as_squares(root: Node, depth: int = 0) -> _Square:
-    """Of what stands under a root."""
+    """Write what stands under a square root as a sum of squares, as far as its form shows one."""
 
     @functools.cache
     def search(node: Node, depth: int) -> _Square:

@@ -1,4 +1,4 @@
-"""Bounds on a formula over a box of its operands, as further expressions, so that a kernel can compute them.
+"""Interval arithmetic as further expressions, so that a kernel can bound a formula over a box of its operands.
 
 Rounding is monotonic, so an operation on the ends of its arguments bounds the very value that the kernel computes.
 Only the functions that are not correctly rounded need slack. That keeps zeros and ties exact, which the bounds on
@@ -43,7 +43,7 @@ class Enclosure(NamedTuple):
 
     @property
     def magnitude(self) -> Node:
-        """At least the absolute value."""
+        """An upper bound on the absolute value."""
         return apply("abs", self.low) if self.low is self.high else _greatest([-self.low, self.high])
 
     @property
@@ -150,7 +150,7 @@ def _absolute(a: Enclosure) -> Enclosure:
 
 
 def _arithmetic(node: Node, args: Sequence[Enclosure], unknown: Node) -> Enclosure | None:
-    """Of finite arguments, or else `unknown` holds."""
+    """Enclose an arithmetic operation. Its arguments are finite, unless `unknown` holds."""
     op, a, b = node.op, args[0], args[-1]
     if op == "add":
         return Enclosure(a.low + b.low, a.high + b.high, unknown)
@@ -182,7 +182,7 @@ def _product(a: Enclosure, b: Enclosure, is_square: bool, added: Enclosure | Non
 
 
 def _sum(node: Node, args: Sequence[Enclosure], unknown: Node) -> Enclosure | None:
-    """Of the components, or of their products. Partial sums may overflow, but they never make NaN."""
+    """Enclose a sum of components, or of their products. Partial sums may overflow, but they never make NaN."""
     if node.attr == "add" or node.args[0] is node.args[1]:
         ends = args[0] if node.attr == "add" else _absolute(args[0])
         return Enclosure(

@@ -35,13 +35,13 @@ class Factor(NamedTuple):
 
 
 def regrouped(factors: Sequence[Factor]) -> Node:
-    """Their product, `checked` if it could be lost."""
+    """Multiply the factors. The product is `checked` if it could overflow or underflow."""
     product, lost = _multiplied(factors)
     return product if lost is FALSE else apply("checked", product, lost)
 
 
 def _multiplied(factors: Sequence[Factor]) -> tuple[Node, Node]:
-    """Their product, and whether a step of it is not a normal number."""
+    """The factors' product, and whether a step of it is not a normal number."""
     dtype, constant, rest = factors[0].value.dtype, 1.0, []
     for value, divides in factors:
         is_known = value.op == "const" and value.attr != 0
@@ -67,7 +67,7 @@ def losses(roots: Sequence[Node]) -> list[Node]:
 
 
 def unchecked(roots: Sequence[Node], poisoned: int = 0) -> list[Node]:
-    """Without the marks. A lost value becomes NaN if it depends on one of the `poisoned` axes."""
+    """Drop the `checked` marks. A lost value becomes NaN if it depends on one of the `poisoned` axes."""
 
     def rule(node: Node) -> Node:
         if node.op != "checked":

@@ -28,7 +28,7 @@ FoldTerm = Sequence[Node]
 # The logarithm of more columns than there can be.
 _HEADROOM = 22
 
-# By name, for problems that travel as text.
+# The classes by name, for problems that are stored as text. So the names are part of that format.
 FOLDS: dict[str, type[Fold]] = {}
 
 
@@ -112,7 +112,7 @@ def parts(fold: Node) -> list[Node]:
 
 
 def _may_show(magnitude: Node, columns: Node, total: Node) -> Node:
-    """A partial sum is at most the sum of all the magnitudes, on which the rounding error depends."""
+    """Whether `columns` terms of this magnitude could exceed the rounding error of a sum that has reached `total`."""
     rounding = float(np.finfo(total.dtype).eps) / 2
     return ~(magnitude * (graph.cast(columns, total.dtype) / rounding) <= apply("abs", total))
 
@@ -169,7 +169,7 @@ def _two_sum(a: Any, b: Any) -> tuple[Any, Any]:
 
 
 class CompensatedSum(Sum):
-    """Terms and state are (value, correction)."""
+    """Kahan summation, by Knuth's TwoSum. Terms and state are (value, correction)."""
 
     def step(self, state: FoldTerm, terms: Sequence[FoldTerm]) -> FoldTerm:
         running, correction = state
@@ -188,10 +188,11 @@ class CompensatedSum(Sum):
 
 
 class Softmax(Fold):
-    """Terms are (logit, *weights). The state is (shift, *sums of weight · exp(logit - shift)).
+    """The online softmax, or log-sum-exp. Terms are (logit, *weights), and the state is (shift, *sums).
 
-    The shift is the greatest logit, kept finite so that infinite logits never give inf - inf.
-    Results must not depend on it, so it has no derivative.
+        new shift = max(shift, logit),   sum ← sum · exp(shift - new shift) + weight · exp(logit - new shift)
+
+    The shift stays finite, so that no logit gives inf - inf. Results must not depend on it, so it has no derivative.
     """
 
     def __call__(self, *term: Node, keep: Node | None = None, weighs: Node | None = None) -> list[Node]:
@@ -336,7 +337,7 @@ class Minimum(_Selection):
 
 
 class Smallest(_Selection):
-    """The `slots` least values of a term with one component. As in NumPy's sort, NaN follows the numbers."""
+    """Top-k: the `slots` least values of a term of width 1. As in NumPy's sort, NaN follows the numbers."""
 
     def step(self, state: FoldTerm, terms: Sequence[FoldTerm]) -> FoldTerm:
         for term in terms:

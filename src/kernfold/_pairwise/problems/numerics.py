@@ -57,7 +57,7 @@ class Lowered(NamedTuple):
     """The forms of a problem that a generated kernel computes."""
 
     fast: Problem
-    # Of a row's operands and final states: whether `fast` may have left a range that the formula stays in.
+    # A condition on a row's operands and final states: `fast` may have overflowed or underflowed needlessly.
     needs_fallback: Node = FALSE
     # The problem as written, for those rows.
     fallback: Problem | None = None
@@ -79,7 +79,7 @@ def with_fast_arithmetic(problem: Problem, written: Problem, numerics: Numerics,
         return Lowered(exactly(problem))
     hoisted = _with_row_factors_outside(problem)
     marked = _with_terms(hoisted, relax, numerics.fast_math)
-    # A column's loss spoils the sums, so it shows in the row's state.
+    # A column's loss makes the sums NaN, so it shows in the row's state.
     lost = [condition for condition in losses(marked) if not condition.axes & J]
     if _fast_form_may_fail(hoisted) or len(lost) < len(losses(marked)):
         sums = [node for node in graph.walk(marked) if node.op == "part" and node.is_float]

@@ -19,7 +19,7 @@ from kernfold._pairwise.problems.folds import FOLDS
 # The layout of the vector that holds a formula's Python numbers. It has no batch axes.
 NUMBERS = "#"
 # The layouts of the tables (..., R, 2) that list intervals of columns for the rows, and of rows for the columns.
-# They have a length of their own. The operand before each has the span of it that each row, or column, visits.
+# They have a length of their own. The operand before each has the span of it that each row, or column, needs.
 ROW_INTERVALS, COLUMN_INTERVALS = "I", "J"
 # The layout of a table (..., R, 2 * dim) of boxes round the values of an operand of the columns. See `Bvh`.
 BOXES = "B"
@@ -48,7 +48,7 @@ def operand(position: int, layout: str, dim: int, dtype: str) -> Node:
 class Bvh(NamedTuple):
     """What a pruned problem has besides its data. Its operands are these three, the data, and the boxes."""
 
-    order: Node  # the rows, in the order in which to visit them
+    order: Node  # the rows, in the order in which to compute them
     homes: Node  # for each place in that order, a column near its row
     indices: Node  # the columns are sorted, and this is each one's own j
     boxes: Mapping[Node, Node]  # by the operand that they enclose
@@ -86,7 +86,7 @@ class Problem:
 
     @threads.cached_property
     def ranges(self) -> tuple[Node, ...]:
-        """The spans and the intervals, if the folds visit only some of each row's columns.
+        """The spans and the intervals, if the folds take only some of each row's columns.
 
         A row's intervals ascend and are in bounds. Rows with the same span, if it is not empty, are neighbours.
         """
@@ -109,7 +109,7 @@ class Problem:
 
     @threads.cached_property
     def without_hints(self) -> Problem:
-        """Only pruning has a use for the second argument of `implying`."""
+        """The problem without the second argument of each `implying`, which only pruning reads."""
         return self.with_results(without_hints(self.results))
 
     def has_batched_ranges(self, operands: Sequence[Any]) -> bool:
@@ -184,7 +184,7 @@ def without_hints(nodes: Sequence[Node]) -> list[Node]:
 
 
 def decided(nodes: Sequence[Node], quick: bool) -> list[Node]:
-    """Without hints, and with one form of each shortcut."""
+    """Drop the hints, and take the quick or the safe form of each shortcut."""
     return graph.rewrite(without_hints(nodes), lambda node: node.args[2 - quick] if node.op == "shortcut" else node)
 
 

@@ -1,4 +1,8 @@
-"""A problem that skips the columns which cannot matter, and the problems that tell whether it would pay."""
+"""Branch-and-bound pruning: skip each box of columns in a BVH whose terms cannot change a row's result.
+
+With [low, high] the interval of F(x[i], box), a minimum or a top-k skips the box if low > its k-th least value so far,
+and a sum skips it if N · max(|low|, |high|) <= |sum so far| · eps / 2. A sample of the pairs tells whether that pays.
+"""
 
 from __future__ import annotations
 

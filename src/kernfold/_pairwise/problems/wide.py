@@ -1,4 +1,4 @@
-"""Finding the matrix products in a problem: distances and dot products of wide vectors, and their weighted sums."""
+"""Finding a problem's matmuls for tensor cores: x[i] · y[j], |x[i] - y[j]|² and Σ_j w[i, j] · y[j] of wide vectors."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from kernfold._pairwise.passes.factors import PRODUCTS, Factor, regrouped, scale
 from kernfold._pairwise.problems.folds import Softmax, Sum, parts
 from kernfold._pairwise.problems.problem import Problem, operand
 
-# Narrower vectors are faster without, and are often so close that they must be subtracted after all.
+# Narrower vectors are faster without tensor cores, and are often so close that they must be subtracted after all.
 MIN_WIDTH = 12
 MAX_WIDTH = 8192
-# Weights alone must be this wide.
+# Without a wide distance or dot product beside it, a weighted sum needs this many output columns.
 _MIN_WEIGHTS = 14
 # The driver sets aside local memory for the sums of every thread that the GPU can hold, here 1 GB.
 _MAX_WEIGHTS = 1024
@@ -57,13 +57,13 @@ class Plan(NamedTuple):
 
 
 def min_width(problem: Problem, sizes: Sizes) -> int | None:
-    """From which width on packing pays. The batch plays no part, since a gradient's may be larger."""
+    """The least width at which tensor cores pay. The batch plays no part, since a gradient's may be larger."""
     least = max(MIN_WIDTH, 2**25 >> (sizes.rows * sizes.columns).bit_length())
     return least if min(sizes.rows, sizes.columns) >= 64 and least <= problem.cost else None
 
 
 def plan(problem: Problem, least: int, with_sums: bool, fits: Callable[[Problem], bool]) -> Plan | None:
-    """One whose problem `fits` the device. None if the problem is better off as it is."""
+    """Rewrite a problem for tensor cores so that it `fits` the device. None if it is better off as it is."""
     if problem.ranges or problem.bvh or not problem.folds:
         return None
     problem = problem.without_hints
@@ -98,12 +98,12 @@ def _is_difference(node: Node) -> bool:
 
 
 def _times(nodes: Iterable[Node]) -> Node:
-    """Of vectors to be packed. A product that leaves the range is NaN, so that its pairs are computed as written."""
+    """Multiply vectors to be packed. A product that leaves the range is NaN, so its pairs are computed as written."""
     return unchecked([regrouped([Factor(node) for node in (_ONE, *nodes)])], poisoned=I | J)[0]
 
 
 def _joined(number: Node, factor: Factor) -> Node:
-    """Two numbers that the formula applies to a vector one after the other."""
+    """Combine two numbers that the formula applies to a vector one after the other."""
     if number.axes | factor.value.axes == I | J:
         return number / factor.value if factor.divides else graph.times(number, factor.value)
     return regrouped([Factor(number), factor])
@@ -210,7 +210,7 @@ class _Finder:
         return Product(packs, row.dim, difference is not None, row is first)
 
     def _as_product(self, vector: Node) -> Node | None:
-        """The sum of its components. Several monomials might cancel, so it takes only one."""
+        """The sum of a vector's components as a matmul. It takes only one monomial, since several might cancel."""
         if len(polynomial := self._expanded(vector) or {}) != 1:
             return None
         ((vectors, keep), number), *_ = polynomial.items()
@@ -228,7 +228,7 @@ class _Finder:
         return graph.where(keep, number * graph.make("product", (), product, 1, "float32", I | J), 0)
 
     def _as_sums(self, term: Node) -> Node | None:
-        """Its sum over j."""
+        """The sum of a term over j, as weighted sums on tensor cores."""
         polynomial = self._expanded(term) if term.axes == I | J and term.dim <= _MAX_WEIGHTS else None
         varying = [[each for each in vectors if each.axes & J] for vectors, _ in polynomial or ()]
         if not polynomial or any(len(each) > 1 and any(map(_is_difference, each)) for each in varying):

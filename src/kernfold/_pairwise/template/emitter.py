@@ -33,7 +33,7 @@ class Emitter:
     def __init__(self, writer: Writer, layout: Layout, numerics: Numerics) -> None:
         self.writer, self.layout, self.numerics = writer, layout, numerics
         self.tiling = layout.tiling
-        # Those whose state the template itself keeps. The others are lists in memory, or sums on tensor cores.
+        # The template keeps the states of these folds. The others are top-k lists in memory, or sums on tensor cores.
         self.folds = [fold for fold in layout.problem.folds if fold not in layout.lists]
         self.rows, self.columns, self.row_blocks, self.splits, self.span = (
             graph.cast(writer.size(name), "int32") for name in ("rows", "columns", "row_blocks", "splits", "span")
@@ -69,7 +69,7 @@ class Emitter:
         return start
 
     def _entry(self, table: Node, at: Node) -> list[Node]:
-        """A (start, stop) of the ranges."""
+        """Load one (start, stop) from a table of the ranges."""
         buffer = self.layout.inputs[table]
         return [load(buffer, self._batch_start(buffer) + long(at) * 2 + end) for end in range(2)]
 
@@ -81,7 +81,7 @@ class Emitter:
     def _intervals(
         self, row_block: Node, rows: Sequence[Node], columns: tuple[Node, Node], traversal: BvhTraversal | None
     ) -> Iterator[tuple[Node, Node, Sequence[Node | None]]]:
-        """Loop over the intervals of columns that the block visits, and say which of a lane's rows take part.
+        """Loop over the intervals of columns that the block computes, and say which of a lane's rows take part.
 
         A block's rows may lie in several clusters. They take turns, and the others are masked meanwhile.
         """

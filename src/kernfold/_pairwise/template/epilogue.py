@@ -55,7 +55,7 @@ class Epilogue(Emitter):
                 self._store_results(fallback, self._bind(i=i) | states, position, needs_fallback)
 
     def _fallback_states(self, fallback: Problem, row_block: Node, i: Node, unit: Node) -> Bindings:
-        """The final states of a row, from one column after another."""
+        """Fold a row again with the formula as written, one column after another, and return its final states."""
         writer, tile = self.writer, self.tiling.tile
         totals, running = (
             {fold: self._running(fold, unit, role) for fold in fallback.folds} for role in FALLBACK_ROLES
@@ -82,7 +82,7 @@ class Epilogue(Emitter):
         }
 
     def _merged(self, fold: Node, unit: Callable[[Node], Node]) -> list[Place]:
-        """The state after folding the totals of every span."""
+        """The state after folding the totals of every split."""
         writer = self.writer
 
         def merge(state: Sequence[Place], first: Node, last: Node) -> None:
@@ -99,7 +99,7 @@ class Epilogue(Emitter):
         if fold.attr.selects or any(isinstance(place, Stored) for place in state):
             merge(state, int32(0), self.splits)
             return state
-        # There may be thousands of spans, so they too are summed in groups.
+        # There may be thousands of splits, so they too are summed in groups.
         self._reset(fold, state)
         group = self._running(fold, unit(int32(0)))
         with writer.loop(int32(0), self.splits, int32(_SPLITS_IN_A_GROUP)) as first:
@@ -108,7 +108,7 @@ class Epilogue(Emitter):
         return state
 
     def fill_matrix(self) -> None:
-        """The lanes of a block lie along one row."""
+        """Evaluate a formula for every pair. The lanes of a block lie along one row, so that stores coalesce."""
         writer = self.writer
         line = writer.block // self.row_blocks
         self.batch = line // self.rows

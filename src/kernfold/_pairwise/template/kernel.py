@@ -237,7 +237,7 @@ class _MainLoop(Emitter):
         return BvhTraversal(self.writer, located, self.columns, self._number(bvh.homes, middle), matters)
 
     def _tensor_cores(self, row_block: Node, split: Node, unit: Node) -> TensorCores | None:
-        """They take over the wide sums, which so leave `self.folds`. A lane then has one row."""
+        """Set up the tensor cores, if the problem uses them. They take over the wide sums from `self.folds`."""
         problem = self.layout.problem
         if not problem.packed:
             return None

@@ -29,13 +29,13 @@ PACK = 32
 WARP, MAX_THREADS = 32, 128
 # A longer list of the least terms is never kept in registers.
 MAX_K_IN_REGISTERS = 16
-# The states of a row that is computed again: of all its columns, and of a tile.
+# A row that falls back to the formula as written has two states: that of all its columns, and that of a tile.
 FALLBACK_ROLES = "fallback total", "fallback running"
 _MAX_INLINE = 512
 _MAX_BLOCKS = 2**31 - 1
 _SPLIT_BYTES = 128 << 20
 _FALLBACK_SHARE = 256
-# A guess at the columns that a row of a pruned problem visits.
+# A guess at the columns that a row of a pruned problem needs.
 _PRUNED_SPAN = 8192
 
 
@@ -56,7 +56,7 @@ class TopKShape(NamedTuple):
 
 
 def top_k_shapes(problem: Problem, tiling: Tiling) -> dict[Node, TopKShape]:
-    """For each fold whose list is kept in memory."""
+    """The shape of each top-k list that is kept in memory, by its fold."""
     shapes = {}
     for fold in problem.folds:
         slots = fold.attr.slots
@@ -135,7 +135,7 @@ class Layout:
         self.signature = Signature(tuple(self.inputs.values()), (*self.results, *self.scratch.values()), tuple(sizes))
 
     def launch(self, shapes: Sequence[Sequence[int]], sizes: Sizes, lanes: int, splits: int) -> Launch:
-        """The launch that cuts the columns into about `splits` spans."""
+        """The launch that cuts the columns into about `splits` equal spans, for split-K."""
         batch, rows = math.prod(sizes.batch), self.tiling.rows
         row_blocks = ceil_div(sizes.columns, lanes) if self.problem.matrix else ceil_div(sizes.rows, lanes * rows)
         owners = batch * row_blocks * rows * lanes
@@ -157,8 +157,8 @@ class Layout:
         outputs = self.problem.result_types(sizes)
         outputs += [((owners * splits * width,), dtype) for dtype, width in self.widths.items()]
         inline = tuple(bool(buffer.inline) for buffer in self.inputs.values())
-        visited = min(span, _PRUNED_SPAN) if self.problem.bvh else span
-        work = (lanes * rows * visited * self.problem.cost,) * bool(self.problem.folds)
+        needed = min(span, _PRUNED_SPAN) if self.problem.bvh else span
+        work = (lanes * rows * needed * self.problem.cost,) * bool(self.problem.folds)
         finish_work = lanes * (self.problem.cost + splits * self.widths.total())
         if self.fallback:
             # Any row may be computed again, so a long call shares these blocks out too.

@@ -1,4 +1,9 @@
-"""A tiled product of two matrices, in any C-like dialect."""
+"""A register-blocked GEMM through shared memory, without tensor cores, in any C-like dialect.
+
+    out[i, j] = Σ_k a[i, k] · b[j, k]
+
+A block computes a tile of `out`. For each k, a thread adds an outer product to its own rows and columns of that tile.
+"""
 
 from __future__ import annotations
 
@@ -115,15 +120,11 @@ def source(
     As a formula's operands, both factors have the terms last. The second may instead be stored `transposed`.
     """
     kind, long = dialect.types[factor.dtype], dialect.types["int64"]
-    sizes = [
-        "rows",
-        "columns",
-        *(f"{name}{axis}" for name in ("batch", "a_stride", "b_stride") for axis in range(rank)),
-    ]
+    by_axis = (f"{name}{axis}" for name in ("batch", "a_stride", "b_stride") for axis in range(rank))
     parameters = [
         *(dialect.input.format(type=kind, name=name) for name in "ab"),
         dialect.output.format(type=kind, name="out"),
-        *(f"{long} {name}" for name in sizes),
+        *(f"{long} {name}" for name in ("rows", "columns", *by_axis)),
     ]
     batch = "  a += entry % batch{0} * a_stride{0}, b += entry % batch{0} * b_stride{0}, entry /= batch{0};\n"
     fma = dialect.operations.get(("fma", factor.dtype), dialect.library + "fma({0}, {1}, {2})")

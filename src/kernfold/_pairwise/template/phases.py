@@ -1,7 +1,8 @@
-"""Cutting a pair's work into phases, when it reads more of a row's values than the registers hold.
+"""Loop fission, for a pair's work that reads more of its row's values than the registers hold.
 
-Each phase goes over a group of columns before the next begins. So it loads its own share of those values once for the
-group, and not once for each pair.
+    for j in group: t[j] = F1(x1[i], y[j]);    for j in group: state ⊕= F2(x2[i], t[j])
+
+Each phase then loads its own share of those values once for a group of columns, and not once for each pair.
 """
 
 from __future__ import annotations
@@ -19,9 +20,9 @@ from kernfold._core.ir.graph import J, Node, apply
 from kernfold._pairwise.template.layout import LARGE, MAX_THREADS, Layout, scratch_dtype
 
 _GROUP, _LONG_GROUP = 32, 64
-# So many values are left to the compiler. One that has the kernel in pieces keeps none in registers.
+# Up to so many row values are left to the register allocator. It keeps none across the pieces of a large kernel.
 _MAX_HELD, _MAX_HELD_IN_PIECES = 192, 32
-# Of a phase.
+# A phase ends once it has read so many row values, or has so many operations.
 _VALUES, _OPERATIONS = 96, 400
 # What a phase leaves for the next goes through memory. So a cut pays only where that is little.
 _MAX_CARRIED = 8

@@ -1,4 +1,4 @@
-"""The part of the kernel template that keeps a tile of the columns' values in shared memory."""
+"""Shared-memory tiling: a GPU block computes what depends on j alone once for a tile of columns, for all its rows."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ from kernfold._pairwise.template.layout import PACK
 
 
 class SharedTile:
-    """A tile of what depends on j alone, which a GPU block computes once and keeps in shared memory."""
-
     def __init__(self, writer: Writer, terms: Sequence[Node], unroll: int, length: int, shared_bytes: int) -> None:
         self._writer, self._unroll = writer, unroll
         found = graph.frontier(terms, lambda n: n.axes == J and n.is_float and n.dim <= unroll and n.op != "broadcast")

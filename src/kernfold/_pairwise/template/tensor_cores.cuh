@@ -1,4 +1,10 @@
-// Matrix products at float32 accuracy on the tensor cores of Ampere and later. `tensor_cores.py` writes the calls.
+// Error-compensated matmuls (3xFP16 and 3xTF32), at float32 accuracy on the tensor cores of Ampere and later.
+//
+//   a = a_high + a_low,   a . b ~ a_low . b_high + a_high . b_low + a_high . b_high,   with 11 bits in each part
+//   |x - y|^2 = |x - c|^2 + |y - c|^2 - 2 (x - c) . (y - c),   around a centre c of the data
+//
+// Dot products and distances take 3xFP16, and the sums of w[i, j] y[j] over j take 3xTF32. A pair whose result has
+// cancelled, or is not finite, is computed again in plain float32. `tensor_cores.py` writes the calls.
 //
 // A warp works on 32 rows and 32 columns at a time. Lane 4 g + t holds a fragment of them: rows g, g + 8, g + 16 and
 // g + 24, and of each 16 columns those from 4 t to 4 t + 3. A short formula is computed right there. Otherwise, and

@@ -1,4 +1,4 @@
-"""The part of the kernel template that hands a problem's matrix products to `tensor_cores.cuh`. It writes CUDA."""
+"""The template's calls of the error-compensated tensor-core matmuls in `tensor_cores.cuh`, which has the equations."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from kernfold._pairwise.problems import wide
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.template.layout import PACK, row_values
 
-# These follow the header.
+# These constants must agree with tensor_cores.cuh.
 THREADS = 128
 _GROUP_WORDS = 4 * 34
 _TILE_WORDS = 8 * _GROUP_WORDS
 _STEP_WORDS, _MAX_STEPS, _FACTS_WORDS = 512, 4, 64
-# The rows' components that fit in registers.
+# So many components of the rows fit in registers.
 _MAX_HELD = 128
 # In fragments, a lane has 32 copies of the formula and 4 of its state.
 _MAX_OPERATIONS, _MAX_STATE = 48, 4
@@ -58,7 +58,7 @@ extern "C" __global__ void kernfold_pack(
 
 
 def _tiles(problem: Problem) -> int:
-    """For each warp. Weights take the place of the products from which they are computed."""
+    """The tiles that each warp needs. Weights take the place of the products from which they are computed."""
     return max(len(wide.products(problem)), len(wide.sums(problem)))
 
 
@@ -74,7 +74,7 @@ def shared_words(problem: Problem) -> list[int]:
 
 
 def uses_fragments(problem: Problem) -> bool:
-    """A selection would have to see its columns in order."""
+    """Whether to fold in the accumulators' own layout. A selection cannot, since it needs its columns in order."""
     folds = [fold for fold in problem.folds if fold not in wide.sums(problem)]
     terms = [*(arg for fold in folds for arg in fold.args), *(fold.args[0].args[0] for fold in wide.sums(problem))]
     by_pair = [node for node in graph.walk(terms, lambda node: node.axes != I | J) if node.axes == I | J]
@@ -163,13 +163,13 @@ class TensorCores:
         self._writer.line(*(f"product{at}.share({self._column});" for at in self._products.values()))
 
     def _offset(self, tile: int, at: Node, u: int, width: int) -> Node:
-        """Of column at + u, where `at` is a multiple of `width`. The compiler must see which ones are adjacent."""
+        """Locate column at + u, where `at` is a multiple of `width`, so that the compiler sees adjacent ones."""
         group, within = (at - self._first) // 4, (at % 4 if width < 4 else 0) + u % 4
         fours = self._own + group * (_GROUP_WORDS // 4)
         return fours * 4 + (within + (tile * _TILE_WORDS + u // 4 * _GROUP_WORDS))
 
     def in_tile(self, at: Node, u: int, width: int) -> PairValues:
-        """For column at + u of the lane's own row."""
+        """The products and weights of column at + u in the lane's own row, in shared memory."""
 
         def place(tile: int) -> Stored:
             return Stored(self._tiles, 1, long(self._offset(tile, at, u, width)), long(1), graph.const(True, "bool"))
@@ -180,11 +180,11 @@ class TensorCores:
         return PairValues(values, [(place(tile), weight) for tile, weight in enumerate(self.weights)])
 
     def fragment_rows(self) -> list[Node]:
-        """Counted from the block's first. There are none unless the formula is folded in fragments."""
+        """The rows of a lane's fragment within the block. There are none unless the formula is folded in fragments."""
         return [self._warp * PACK + self._writer.lane % PACK // 4 + 8 * r for r in range(4 * self._uses_fragments)]
 
     def fragment_columns(self) -> list[Node]:
-        """Counted from the first of the tile of columns."""
+        """The columns of a lane's fragment within the tile."""
         return [(self._first // 4 + self._writer.lane % 4) * 4 + (u // 4 * 16 + u % 4) for u in range(8)]
 
     def in_fragment(self, r: int, u: int) -> PairValues:

@@ -1,10 +1,10 @@
-"""The part of the kernel template that keeps a row's k least terms in scratch memory.
+"""Buffered top-k selection, for a row's k least terms in scratch memory.
 
-Inserting a term takes k steps, and every lane waits for it. So each lane only queues its candidates. Once one has a
-batch, all sort theirs and merge them into their lists, without a branch.
+    queue += term, if term < the k-th least so far;    list = the k least of merge(list, sort(queue)), once it is full
 
-Entries are (value, index), and are ordered by both. A NaN is held as the largest value, and so is a missing entry,
-with an index that follows every other.
+Insertion takes k steps, and every lane would wait for it. So lanes only queue their candidates, and once one has a
+batch, all run an odd-even transposition sort and a bitonic merge, without a branch. Entries are ordered by (value,
+index). A NaN is held as the largest value, and so is a missing entry, with an index that follows every other.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class TopKQueue:
         return [graph.broadcast(self._writer.read(self._worst), self._fold.attr.slots)]
 
     def offer(self, terms: Sequence[FoldTerm], are_last: bool) -> None:
-        """There must be no more terms than a batch. The last ones, again no more than that, are left to `absorb`."""
+        """Queue those of at most a batch of terms that may be among the k least. `absorb` merges the last ones."""
         writer, shape, bound = self._writer, self._shape, self.bound()
         tests = [self._scalar(self._fold.attr.may_change(bound, term)) for term in terms]
         with writer.when(in_some_lane(functools.reduce(operator.or_, tests))):
@@ -92,7 +92,7 @@ class TopKQueue:
         return self._load(self._memory[:1], int32(self._fold.attr.slots - 1), 1)[0][0]
 
     def absorb(self, memory: Sequence[Stored], is_own: Node) -> None:
-        """Merge what a span has left. Of the list's own memory, that is the queue."""
+        """Merge the list and the queue that a split has left. Of this list's own split, only the queue is left."""
         writer, shape = self._writer, self._shape
         with writer.loop(where(is_own, int32(shape.length), 0), int32(shape.size), int32(shape.batch)) as first:
             batch = self._load(self._by_warp(memory), first, shape.batch)
@@ -102,7 +102,7 @@ class TopKQueue:
                 self._merge(batch)
 
     def state(self) -> list[Node]:
-        """As the fold defines it."""
+        """The list as the fold defines its state, with NaN and the index -1 restored."""
         values, indices = (part.part(int32(0), self._fold.attr.slots).read(self._writer) for part in self._memory)
         is_missing = indices.eq(_MISSING)
         if values.is_float:

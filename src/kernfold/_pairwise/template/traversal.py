@@ -1,4 +1,9 @@
-"""The loops of a pruned kernel, which go down a tree of boxes and pass over those that no lane needs."""
+"""Packet traversal of a bounding volume hierarchy (BVH) over the columns, which lie in Morton order.
+
+A node is the bounding box of a run of 32, 256, 2048 or 16384 columns. A warp enters it only if, for one of its rows i,
+the interval F(x[i], box) may change the fold's state. Children are taken in the order nearest ^ 0, nearest ^ 1, ...,
+so that near boxes tighten the state and rule out far ones, as in a k-d tree.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +19,6 @@ from kernfold._pairwise.problems.pruning import LEVELS
 
 
 class BvhTraversal:
-    """Boxes are visited from the block's home outward, as in a k-d tree, so that the near ones rule out the far."""
-
     def __init__(
         self,
         writer: Writer,
