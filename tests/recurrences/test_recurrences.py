@@ -23,6 +23,8 @@ from recurrence_support import (
 from support import assert_close, need, normal, quick_jit
 
 import kernfold as kf
+from kernfold._core.dispatch import routines
+from kernfold._core.dispatch.backend import Site
 
 slow = pytest.mark.slow
 # Several chunks to a span, several spans, and a ragged end.
@@ -209,6 +211,26 @@ def test_the_kernels_on_a_pool(chunk):
 
     right = in_float64(functools.partial(pooled_definition, q_starts=starts, state_indices=slots), arguments)
     assert_close(interpreted(serve, np.array(slots)), right)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model", "is_packed", "names"),
+    [
+        ("linear_attention:none", False, {"prepare", "carry", "gradients", "steps_again", "steps_back_again"}),
+        ("rwkv4", True, {"steps", "steps_back", "steps_back_again"}),
+    ],
+)
+def test_new_lengths_and_batches_compile_no_kernel(model, is_packed, names, triton_kernels, monkeypatch):
+    monkeypatch.setattr(routines, "_site", lambda *_: Site("cuda", (90, 132)))
+    compiled = set()
+    for count, length in (1, 70), (3, 131), (2, 1001):
+        arguments = inputs(model, 1 if is_packed else count, length, states=count)
+        packing = {"q_starts": [*range(count), length]} if is_packed else {}
+        jax.eval_shape(with_gradients(ours(model, **packing)), arguments)
+        assert triton_kernels.keys() == names
+        compiled |= {triton_kernels.pop(name) for name in names}
+    assert len(compiled) == len(names)
 
 
 def test_one_compiled_call_serves_any_packing():

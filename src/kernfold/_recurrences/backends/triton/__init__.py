@@ -15,7 +15,7 @@ from kernfold._core.runtime.arrays import Array
 from kernfold._recurrences.backends.base import Packing
 from kernfold._recurrences.backends.models import DIAGONAL, LEAST_CHUNK, MODELS, CoreRoutine, Model
 from kernfold._recurrences.backends.triton.chunked import Chunked
-from kernfold._recurrences.backends.triton.program import Program
+from kernfold._recurrences.backends.triton.sequences import Sequences
 from kernfold._recurrences.backends.triton.stepwise import Stepwise
 from kernfold._recurrences.problems import Recurrence
 
@@ -85,9 +85,9 @@ class Triton(TritonRoutine, CoreRoutine):
         in_place.defjvp(lambda primals, tangents: jax.jvp(general, primals, tangents))
         return in_place(*arrays)
 
-    def _program(self, problem: Recurrence, config: Config, packing: Packing | None) -> Program:
+    def _program(self, problem: Recurrence, config: Config, packing: Packing | None) -> Sequences:
         chunk = min(config["tokens"], _MOST_UNROLLED) if problem.model in DIAGONAL else config["tokens"]
-        return Program(self, problem.shape[:2], packing, chunk)
+        return Sequences(self.launch, self.site, problem.shape[:2], packing, chunk)
 
     def _on_pool(self, problem: Recurrence, config: Config, *arrays: Array) -> tuple[Array, Array]:
         tokens, weights, pool, _, packing = arrays

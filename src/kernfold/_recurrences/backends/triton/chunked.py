@@ -1,7 +1,7 @@
-"""The matrix core on tensor cores. `prepare` and `gradients` take all chunks at once, and `carry` one by one.
+"""Launching the chunkwise form on tensor cores. `prepare` and `gradients` are parallel over chunks, and `carry` is not.
 
-Products multiply what is excluded by 0, and group the factors anew. So the kernels flag each head of a sequence that
-comes out huge or NaN, and `Stepwise` computes those again.
+Matmuls multiply what is masked by 0, and regroup the factors. So the kernels flag each head of a sequence that comes
+out huge or NaN, and `Stepwise` computes those again.
 """
 
 from __future__ import annotations
@@ -9,39 +9,37 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
 
 from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime import triton
-from kernfold._core.runtime.arrays import Array
-from kernfold._core.runtime.launch import InPlace
+from kernfold._core.runtime.launch import InPlace, Kernel, Output
 from kernfold._core.sizes import ceil_div
 from kernfold._recurrences.backends.base import Named
 from kernfold._recurrences.backends.matrix import Matrix
-from kernfold._recurrences.backends.triton.program import (
+from kernfold._recurrences.backends.triton.sequences import (
     MATRIX_TOKENS,
-    Grid,
-    Program,
-    blank,
-    flag,
+    Sequences,
     matrix_constants,
+    output,
     working_dtype,
 )
 from kernfold._recurrences.backends.triton.stepwise import Stepwise
 from kernfold._recurrences.problems import Recurrence
 
-Four = tuple[Array | None, ...]
-
-# A descriptor's rows are multiples of 16 bytes, and a product's sides are at least 16.
-_ALIGNMENT, _LEAST_TILE = 8, 16
+# `carry` reads q, k and v by TMA, whose rows must start at multiples of 16 bytes. So here they are not `Strided` but
+# contiguous, and their head dimension is padded to a multiple of this.
+_ALIGNMENT = 8
 
 
 class _Prepared(NamedTuple):
     """What `carry` takes. Its file explains the names."""
 
-    sides: Four  # q, r, k and b
-    factors: Array | None  # for each token and each of those, unless they have their decays in them
-    scores: Four  # qk, qb, rk and the inverse
+    sides: tuple[Array | None, ...]  # q, r, k and b
+    factors: Array | None  # the decay of each token's four sides, unless it is in them already
+    scores: tuple[Array | None, ...]  # qk, qb, rk and the inverse
     whole: Array
 
     def reversed(self) -> _Prepared:
@@ -50,8 +48,8 @@ class _Prepared(NamedTuple):
 
 
 class Chunked:
-    def __init__(self, program: Program, config: Config, problem: Recurrence, core: Matrix, tokens: Named) -> None:
-        self.program, self.config, self.core, self.given = program, config, core, tokens
+    def __init__(self, sequences: Sequences, config: Config, problem: Recurrence, core: Matrix, tokens: Named) -> None:
+        self.sequences, self.config, self.core, self.given = sequences, config, core, tokens
         self.dtype, self.ends = working_dtype(problem.dtype), problem.ends
         self.by_channel = bool(core.lag) or "a" in tokens or ("g" in tokens and tokens["g"].shape[3] > 1)
         self.feeds, self.is_direct = "beta" in tokens or "a" in tokens, "beta" not in tokens
@@ -61,22 +59,22 @@ class Chunked:
         }
         if self.by_channel:
             self.tokens["g"] = _aligned(
-                jnp.broadcast_to(tokens["g"], (*program.rows, core.heads, tokens["k"].shape[3]))
+                jnp.broadcast_to(tokens["g"], (*sequences.rows, core.heads, tokens["k"].shape[3]))
             )
-        self.size, self.values = self.tokens["k"].shape[3], self.tokens["v"].shape[3]
-        self.padded_size = padded(self.size)
-        self.value_tile = min(max(config["columns"], _LEAST_TILE), padded(self.values))
-        self.padded_values = ceil_div(self.values, self.value_tile) * self.value_tile
-        step = 128 if self.dtype == "bfloat16" and program.chunk == 64 else 64 if self.dtype == "bfloat16" else 32
+        self.dk, self.dv = self.tokens["k"].shape[3], self.tokens["v"].shape[3]
+        self.padded_dk = padded(self.dk)
+        self.dv_tile = padded(min(config["columns"], self.dv))
+        self.padded_dv = ceil_div(self.dv, self.dv_tile) * self.dv_tile
+        step = 128 if self.dtype == "bfloat16" and sequences.chunk == 64 else 64 if self.dtype == "bfloat16" else 32
         self.constants = matrix_constants(core, self.tokens) | {
             **{f"{name.upper()}_HEADS": tokens[name].shape[2] for name in "qkv"},
-            **{"PADDED_SIZE": self.padded_size, "SIZE_STEP": _step(self.size, step)},
-            **{"PADDED_VALUES": self.padded_values, "VALUE_STEP": _step(self.values, step)},
-            **{"BY_CHANNEL": self.by_channel, "LEVELS": program.chunk.bit_length() - 1},
-            **{"IN_BFLOAT16": self.dtype == "bfloat16", "FLAGS": self.padded_values // self.value_tile},
+            **{"PADDED_DK": self.padded_dk, "DK_STEP": _step(self.dk, step)},
+            **{"PADDED_DV": self.padded_dv, "DV_STEP": _step(self.dv, step)},
+            **{"BY_CHANNEL": self.by_channel, "LEVELS": sequences.chunk.bit_length() - 1},
+            **{"IN_BFLOAT16": self.dtype == "bfloat16", "FLAGS": self.padded_dv // self.dv_tile},
             "PRECISION": "tf32x3" if problem.dtype == "float32" else "tf32",
         }
-        self.steps = Stepwise(program, config, problem, core, self.tokens)
+        self.steps = Stepwise(sequences, config, problem, core, self.tokens)
 
     def forward(self, first: Array, saving: bool) -> tuple[tuple[Array, Array], Any]:
         prepared, wide = self._prepare(), _aligned(first, (2, 3))
@@ -90,80 +88,78 @@ class Chunked:
         (prepared, fed, states), d_out, d_last = saved, _aligned(d_out), _aligned(d_last, (2, 3))
         d_v, d_fed, d_states, d_first, flags = self._carry(prepared.reversed(), d_out, d_last, True, saving=True)
         like = {name: self.tokens.get(name, d_v) for name in MATRIX_TOKENS if name != "v"}
-        blanks = tuple(self._each_token(x.shape[3], x.dtype, name in self.tokens) for name, x in like.items())
-        inputs = (fed, states), (d_out, d_fed if self.is_direct else d_v, d_states)
-        results = [blanks, self._each_token(1, "float32"), InPlace(flags)]
+        d_like = tuple(self._each_token(x.shape[3], x.dtype, name in self.tokens) for name, x in like.items())
+        inputs = [(fed, states), (d_out, d_fed if self.is_direct else d_v, d_states)]
+        results = [d_like, self._each_token(1, "float32"), InPlace(flags)]
         found, d_scale, flags = self._each_chunk("gradients", inputs, results, crowded=not self.feeds)
         changes = dict(zip((*MATRIX_TOKENS, "scale"), (*found[:2], d_v, *found[2:], d_scale), strict=True))
         wide = _aligned(first, (2, 3))
         *found, d_scale, d_first = self.steps.backward_again(flags, wide, d_out, d_last, changes, [d_first], self.ends)
         changes = dict(zip(MATRIX_TOKENS, found, strict=True))
         d_tokens = {
-            name: _summed_like(self.program.used(changes[name]), array) if name in changes else jnp.zeros_like(array)
+            name: _summed_like(self.sequences.used(changes[name]), array) if name in changes else jnp.zeros_like(array)
             for name, array in self.given.items()
         }
-        return [self.program.used(d_scale).sum()], d_tokens, _state_like(d_first, first, self.ends[0])
+        return [self.sequences.used(d_scale).sum()], d_tokens, _state_like(d_first, first, self.ends[0])
 
-    def _each_token(self, width: int, dtype: Any, is_needed: bool = True) -> Any:
-        return blank((*self.program.rows, self.core.heads, width), dtype, is_needed)
+    def _each_token(self, width: int, dtype: DTypeLike, is_needed: bool = True) -> Output:
+        return output((*self.sequences.rows, self.core.heads, width), dtype, is_needed)
 
-    def _each_chunk(self, name: str, inputs: Any, results: Any, crowded: bool = False) -> Any:
+    def _each_chunk(self, name: str, inputs: list[Any], results: list[Any], crowded: bool) -> Any:
         """`crowded` says that without a decay the kernel would take just too many registers for a third program."""
         inputs = [tuple(self.tokens.get(name) for name in MATRIX_TOKENS), self.core.scale, *inputs]
-        files = "products", "by_channel" if self.by_channel else "by_head"
-        constants = self.constants | {"CHANNEL_TILE": _step(self.size, self.config["channels"])}
-        fits = crowded and self.dtype == "bfloat16" and "g" not in self.tokens
-        # One warp for each 16 tokens, which are the rows of one instruction.
-        grid = Grid(
-            self.program.chunks * self.core.heads,
-            self.program.chunk // 16,
-            1,
-            triton.THIRD_OF_REGISTERS if fits else None,
-        )
-        return self.program.launch(files, name, constants, grid, inputs, results)
+        constants = self.constants | {"DK_TILE": _step(self.dk, self.config["channels"])}
+        source = self.sequences.source(constants, "matmuls", "by_channel" if self.by_channel else "by_head")
+        is_limited = crowded and self.dtype == "bfloat16" and "g" not in self.tokens
+        registers = triton.THIRD_OF_REGISTERS if is_limited else None
+        # A warp takes 16 tokens, which are the rows of one tensor-core instruction.
+        programs, warps = self.sequences.max_chunks * self.core.heads, self.sequences.chunk // 16
+        return self.sequences.launch(Kernel(source, name, programs, warps, 1, registers), inputs, results)
 
     def _prepare(self) -> _Prepared:
-        count, chunk = self.program.chunks * self.core.heads, self.program.chunk
+        count, chunk = self.sequences.max_chunks * self.core.heads, self.sequences.chunk
         has_side = True, self.feeds, self.is_direct, self.feeds
         has_scores = self.is_direct, self.feeds, self.is_direct and self.feeds, self.feeds
-        sides = tuple(self._each_token(self.size, self.dtype, each) for each in has_side)
+        new_sides = tuple(self._each_token(self.dk, self.dtype, each) for each in has_side)
         results = [
-            sides if self.by_channel else blank((count, chunk, 4), "float32"),
-            tuple(blank((count, chunk, chunk), self.dtype, each) for each in has_scores),
-            blank((count, self.padded_size if self.by_channel else 1), "float32"),
+            new_sides if self.by_channel else output((count, chunk, 4), "float32"),
+            tuple(output((count, chunk, chunk), self.dtype, each) for each in has_scores),
+            output((count, self.padded_dk if self.by_channel else 1), "float32"),
         ]
-        decayed, scores, whole = self._each_chunk("prepare", (), results, crowded=self.feeds)
+        decayed, scores, whole = self._each_chunk("prepare", [], results, crowded=self.feeds)
         sides, factors = (decayed, None) if self.by_channel else (tuple(self.tokens[name] for name in "qkkk"), decayed)
         return _Prepared(_those(has_side, sides), factors, _those(has_scores, scores), whole)
 
     def _carry(self, prepared: _Prepared, values: Array, first: Array, reverse: bool, saving: bool) -> Any:
-        """Out, what was fed, the chunks' states, the last state and the flags."""
+        """Return the output, what was fed, the state before each chunk, the last state and the flags."""
         sides = dict(zip("QRKB", prepared.sides, strict=True))
-        tile, (has_first, has_last) = self.value_tile, self.ends[:: -1 if reverse else 1]
+        tile, (has_first, has_last) = self.dv_tile, self.ends[:: -1 if reverse else 1]
         constants = self.constants | {
             **{f"{name}_HEADS": 1 if side is None else side.shape[2] for name, side in sides.items()},
             **{"HAS_Q": sides["Q"] is not None, "HAS_K": sides["K"] is not None},
-            **{"V_HEADS": values.shape[2], "VALUE_TILE": tile, "REVERSE": reverse},
+            **{"V_HEADS": values.shape[2], "DV_TILE": tile, "REVERSE": reverse},
             **{"HAS_FIRST": has_first, "HAS_LAST": has_last},
         }
         results = (
-            self._each_token(self.values, self.dtype),
-            self._each_token(self.values, self.dtype, saving and self.feeds and sides["Q"] is not None),
-            blank((self.program.chunks, self.core.heads, self.padded_values, self.size), self.dtype, saving),
+            self._each_token(self.dv, self.dtype),
+            self._each_token(self.dv, self.dtype, saving and self.feeds and sides["Q"] is not None),
+            output((self.sequences.max_chunks, self.core.heads, self.padded_dv, self.dk), self.dtype, saving),
         )
-        flags = blank((self.program.sequences * self.core.heads, self.padded_values // tile), "float32")
-        grid = Grid(flags.shape[0] * flags.shape[1], self.config["warps"], self._stages(tile))
-        inputs = [flag(saving), *prepared[:3], values, prepared.whole, first if has_first else None]
-        blanks = [results, blank(first.shape, first.dtype, has_last), flags]
-        found, *rest = self.program.launch(("products", "carry"), "carry", constants, grid, inputs, blanks)
+        flags = output((self.sequences.count * self.core.heads, self.padded_dv // tile), "float32")
+        source = self.sequences.source(constants, "matmuls", "carry")
+        kernel = Kernel(source, "carry", flags.shape[0] * flags.shape[1], self.config["warps"], self._stages(tile))
+        # `saving` is no constant, or a gradient would compile the forward kernel a second time.
+        inputs = [int(saving), *prepared[:3], values, prepared.whole, first if has_first else None]
+        last = output(first.shape, first.dtype, has_last)
+        found, *rest = self.sequences.launch(kernel, inputs, [results, last, flags])
         return *found, *rest
 
     def _stages(self, tile: int) -> int:
-        """As many as fit in shared memory beside the results, since finding that out by compiling is slow."""
-        chunk, size = self.program.chunk, self.padded_size
+        """Count the pipeline stages that fit in shared memory, since finding that out by compiling is slow."""
+        chunk, size = self.sequences.chunk, self.padded_dk
         sides = 1 + 2 * self.feeds + self.is_direct if self.by_channel else 2
         scores = 1 + self.feeds + 2 * (self.feeds and self.is_direct)
-        room = triton.shared_bytes(self.program.routine.site.architecture) // jnp.dtype(self.dtype).itemsize
+        room = triton.shared_bytes(self.sequences.site.architecture) // jnp.dtype(self.dtype).itemsize
         fitting = (room - tile * (size + 2 * chunk)) // (chunk * (sides * size + scores * chunk + tile))
         return max(1, min(self.config["stages"], fitting))
 
@@ -182,12 +178,12 @@ def _state_like(aligned: Array, state: Array, is_written: bool) -> Array:
     return aligned[..., : state.shape[2], : state.shape[3]] if is_written else jnp.zeros_like(state)
 
 
-def _those(are_there: tuple[bool, ...], arrays: Four) -> Four:
+def _those(are_there: tuple[bool, ...], arrays: tuple[Array | None, ...]) -> tuple[Array | None, ...]:
     return tuple(array if is_there else None for is_there, array in zip(are_there, arrays, strict=True))
 
 
 def _summed_like(change: Array, array: Array) -> Array:
-    """Over the heads, or the channels, that share each entry of the array. Those of padding are 0."""
+    """Sum over the heads, or the channels, that share each entry of the array. Channels of padding hold 0."""
     batch, length, heads, width = array.shape
     change = change[..., :width] if width > 1 else change
     if change.shape != array.shape:

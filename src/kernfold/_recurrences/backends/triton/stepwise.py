@@ -1,4 +1,4 @@
-"""Any core token by token: decoding, the diagonal cores with their gradient, and the careful path of all."""
+"""Launching the recurrent form, token by token: for decoding, for the diagonal scans, and as the careful path."""
 
 from __future__ import annotations
 
@@ -7,23 +7,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.runtime.arrays import Array
-from kernfold._core.runtime.launch import InPlace, Output
+from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
 from kernfold._core.sizes import ceil_div
 from kernfold._recurrences.backends.base import Named
 from kernfold._recurrences.backends.chunks import Core
 from kernfold._recurrences.backends.diagonal import Selective
 from kernfold._recurrences.backends.matrix import Matrix
-from kernfold._recurrences.backends.triton.program import (
+from kernfold._recurrences.backends.triton.sequences import (
     MATRIX_TOKENS,
-    Grid,
-    Program,
-    blank,
-    flag,
+    Sequences,
     matrix_constants,
+    output,
     working_dtype,
 )
 from kernfold._recurrences.problems import Recurrence
@@ -36,10 +34,10 @@ _CAREFUL_PROGRAMS, _CAREFUL_ENTRIES, _CAREFUL_OWNERS = 128, 4096, 32
 
 
 class Stepwise:
-    def __init__(self, program: Program, config: Config, problem: Recurrence, core: Core, tokens: Named) -> None:
-        self.program, self.config, self.tokens = program, config, tokens
+    def __init__(self, sequences: Sequences, config: Config, problem: Recurrence, core: Core, tokens: Named) -> None:
+        self.sequences, self.config, self.tokens = sequences, config, tokens
         self.weights, self.dtype = tuple(jax.tree.leaves(core)), working_dtype(problem.dtype)
-        self.values = values = tokens["v"].shape[3]
+        self.dv = values = tokens["v"].shape[3]
         if isinstance(core, Matrix):
             self.file, constants = "matrix_step", matrix_constants(core, tokens) | {"PARTS": 1}
             decay = _ROWS if "g" in tokens and tokens["g"].shape[3] > 1 else _NUMBER
@@ -48,38 +46,38 @@ class Stepwise:
             heads, size, _ = core.rates.shape
             self.file, self.weights, self.dtype = "selective_step", (core.rates.mT,), "float32"
             self.along = {"dt": _COLUMNS, "v": _COLUMNS, "B": _ROWS, "C": _ROWS}
-            constants = {"HEADS": heads, "SIZE": size, "PARTS": 1, "ROW_STRIDE": 1, "COLUMN_STRIDE": size}
+            constants = {"HEADS": heads, "DK": size, "PARTS": 1, "ROW_STRIDE": 1, "COLUMN_STRIDE": size}
         else:
             self.file, self.along = "mean_step", {"k": _COLUMNS, "v": _COLUMNS, "count": _ONE}
-            constants = {"HEADS": 1, "SIZE": 1, "PARTS": 3, "ROW_STRIDE": 1, "COLUMN_STRIDE": 1}
+            constants = {"HEADS": 1, "DK": 1, "PARTS": 3, "ROW_STRIDE": 1, "COLUMN_STRIDE": 1}
         self.along["restart"] = _NUMBER
-        self.heads, self.size, tile = constants["HEADS"], constants["SIZE"], min(config["columns"], padded(values, 1))
-        self.tiles = ceil_div(values, tile)
+        self.heads, self.dk, tile = constants["HEADS"], constants["DK"], min(config["columns"], padded(values, 1))
+        self.tiles, self.parts = ceil_div(values, tile), constants["PARTS"]
         layouts = tuple((tokens[name].shape[2] if name in tokens else 0, along) for name, along in self.along.items())
         self.constants = constants | {
-            **{"VALUES": values, "VALUE_TILE": tile, "PADDED_SIZE": padded(self.size, 1), "HAS_G": "g" in tokens},
+            **{"DV": values, "DV_TILE": tile, "PADDED_DK": padded(self.dk, 1), "HAS_G": "g" in tokens},
             **{"TOKENS": (*layouts, (self.heads, _COLUMNS)), "ROWS": _ROWS, "COLUMNS": _COLUMNS, "ONE": _ONE},
             **{"RESTARTS": "restart" in tokens, "CAREFUL": True},
         }
 
     def forward(self, first: Array, saving: bool, slots: Array | None = None) -> tuple[tuple[Array, Array], Any]:
         """With the `slots` of `Packing.slot_table`, `first` is a pool that is updated in place."""
-        out = blank((*self.program.rows, self.heads, self.values), self.dtype)
-        states, in_place = blank((self.program.chunks, *first.shape[1:]), "float32", saving), slots is not None
+        out = output((*self.sequences.rows, self.heads, self.dv), self.dtype)
+        states, in_place = output((self.sequences.max_chunks, *first.shape[1:]), "float32", saving), slots is not None
         results = [out, states, InPlace(first) if in_place else Output.like(first)]
-        inputs = [flag(saving), slots, *self._operands(), None if in_place else first]
+        inputs = [int(saving), slots, *self._operands(), None if in_place else first]
         out, states, last = self._launch("steps", {"IN_PLACE": in_place}, inputs, results)
         return (out, last), (states, last) if saving else None
 
     def backward(self, first: Array, saved: Any, d_out: Array, d_last: Array) -> tuple[list[Array], Named, Array]:
         """The cotangents of the core's weights, of the tokens and of the first state."""
         columns, rows = ([name for name in self.along if self.along[name] == each] for each in (_COLUMNS, _ROWS))
-        sums = self.tiles if self.program.routine.site.deterministic else 1
-        shape = (*self.program.rows, self.heads, sums, self.size) if rows else (1,)
+        sums = self.tiles if self.sequences.site.deterministic else 1
+        shape = (*self.sequences.rows, self.heads, sums, self.dk) if rows else (1,)
         zeros = tuple(InPlace(jnp.zeros(shape, "float32")) for _ in range(max(len(rows), 1)))
-        d_weights = tuple(blank((self.program.sequences, *weight.shape), "float32") for weight in self.weights)
+        d_weights = tuple(output((self.sequences.count, *weight.shape), "float32") for weight in self.weights)
         (states, last), constants = saved, {"SUMS": sums, "CAREFUL": False}
-        inputs = [*self._operands(), states, d_out, d_last]
+        inputs = [*self._operands(d_out), states, d_last]
         results = [Output.like(d_last), d_weights, tuple(Output.like(self.tokens[name]) for name in columns), zeros]
         d_first, d_weights, d_columns, d_rows = self._launch("steps_back", constants, inputs, results)
 
@@ -91,12 +89,13 @@ class Stepwise:
         *found, d_first = self.backward_again(flags, first, d_out, d_last, changes, [*d_weights, d_first])
         # The other arrays only mark restarts and padding.
         d_tokens = {name: jnp.zeros_like(array) for name, array in self.tokens.items()}
-        d_tokens |= {name: self.program.used(change) for name, change in zip(changes, found, strict=False)}
+        d_tokens |= {name: self.sequences.used(change) for name, change in zip(changes, found, strict=False)}
         return [each.sum(0).mT if each.ndim > 2 else each.sum(0) for each in found[len(changes) :]], d_tokens, d_first
 
     def forward_again(self, flags: Array, first: Array, out: Array, last: Array, ends: tuple[bool, bool]) -> Any:
-        """`out` and `last`, with the heads of each sequence that have one of their `flags` set computed again."""
-        return self._again("steps_again", {}, flags, ends, [first if ends[0] else None], [], (out, last))
+        """Compute again, in `out` and `last`, each head of a sequence that has one of its `flags` set."""
+        inputs = [*self._operands(), first if ends[0] else None]
+        return self._again("steps_again", {}, flags, ends, inputs, [], (out, last))
 
     def backward_again(
         self,
@@ -108,31 +107,33 @@ class Stepwise:
         rest: Sequence[Array],
         ends: tuple[bool, bool] = (True, True),
     ) -> Any:
-        """Likewise the tokens' cotangents, in the order of `step_back`, and then the weights' and the first state's."""
+        """Do the same in the cotangents: the tokens' as `step_back` orders them, the weights' and the state's."""
         along = {name: self.along[name] for name in self.tokens} | {"scale": _NUMBER}
         constants = {"CHANGES": tuple(along.get(name, -1) for name in changes)}
-        tile: Any = self.constants["PARTS"], self.constants["PADDED_SIZE"], self._careful_tile
-        kept = blank((self.program.chunks, self.heads, *tile), "float32")
-        inputs = [first if ends[0] else None, d_out, d_last if ends[1] else None]
+        tile = self.parts, padded(self.dk, 1), self._careful_tile
+        kept = output((self.sequences.max_chunks, self.heads, *tile), "float32")
+        inputs = [*self._operands(d_out), first if ends[0] else None, d_last if ends[1] else None]
         return self._again("steps_back_again", constants, flags, ends, inputs, [kept], (*changes.values(), *rest))
 
     @property
     def _careful_tile(self) -> int:
-        return min(padded(self.values, 1), 512, max(1, _CAREFUL_ENTRIES // padded(self.size, 1)))
+        return min(padded(self.dv, 1), 512, max(1, _CAREFUL_ENTRIES // padded(self.dk, 1)))
 
     def _again(
         self, name: str, constants: Any, flags: Array, ends: tuple[bool, bool], inputs: Any, scratch: Any, results: Any
     ) -> Any:
-        constants = self.constants | constants | {"VALUE_TILE": self._careful_tile, "OWNERS": _CAREFUL_OWNERS}
+        constants = self.constants | constants | {"DV_TILE": self._careful_tile, "OWNERS": _CAREFUL_OWNERS}
         constants |= {"FLAGS": flags.shape[1], "HAS_FIRST": ends[0], "HAS_LAST": ends[1]}
-        grid = Grid(max(min(len(flags), _CAREFUL_PROGRAMS), ceil_div(len(flags), _CAREFUL_OWNERS)), 8)
-        inputs = [jnp.full(1, len(flags), "int32"), flags, *self._operands(), *inputs]
-        files = "steps", self.file, "careful"
-        return self.program.launch(files, name, constants, grid, inputs, [*scratch, tuple(map(InPlace, results))])[-1]
+        programs = max(min(len(flags), _CAREFUL_PROGRAMS), ceil_div(len(flags), _CAREFUL_OWNERS))
+        kernel = Kernel(self.sequences.source(constants, "steps", self.file, "careful"), name, programs, 8, 1)
+        return self.sequences.launch(kernel, [len(flags), flags, *inputs], [*scratch, tuple(map(InPlace, results))])[-1]
 
-    def _operands(self) -> tuple[Any, Any]:
-        return tuple(self.tokens.get(name) for name in self.along), self.weights
+    def _operands(self, *d_out: Array) -> tuple[tuple[Strided, ...], tuple[Array, ...]]:
+        """v stands in for the arrays that the model lacks. Kernels count the tokens of all rows along one axis."""
+        arrays = *(self.tokens.get(name, self.tokens["v"]) for name in self.along), *d_out
+        return tuple(Strided(x.reshape(-1, *x.shape[2:]), fixed_axes=2) for x in arrays), self.weights
 
-    def _launch(self, name: str, constants: Any, inputs: Any, results: Any) -> Any:
-        grid = Grid(self.program.sequences * self.heads * self.tiles, self.config["warps"])
-        return self.program.launch(("steps", self.file), name, self.constants | constants, grid, inputs, results)
+    def _launch(self, name: str, constants: dict[str, int], inputs: list[Any], results: list[Any]) -> Any:
+        source = self.sequences.source(self.constants | constants, "steps", self.file)
+        kernel = Kernel(source, name, self.sequences.count * self.heads * self.tiles, self.config["warps"], 1)
+        return self.sequences.launch(kernel, inputs, results)

@@ -1,1 +1,1 @@
-"""Triton's language. These files are not imported: `program.py` joins their text, after a call's constants."""
+"""Triton's language. These files are not imported: `sequences.py` joins their text, after a call's constants."""

@@ -1,7 +1,9 @@
-"""The work in a chunk that needs no state, and its gradient, for a decay for each channel.
+"""The chunkwise form's intra-chunk part, and its gradient, for a decay for each channel: GLA, KDA, RWKV-6 and 7.
+
+    qk_ij = Σ_d q_id k_jd exp(g_{j+1,d} + … + g_id), and qb, rk and rb alike        inverse = (I - tril(rb, -1))⁻¹
 
 Each pair of tokens lies across the middle of one block of 2, 4, 8... tokens. Cut there, its decay is a factor of the
-reader times one of the writer, neither above 1, so each size of block is one matrix product.
+reader times one of the writer, neither above 1, so each size of block is one matmul.
 
 Here every reader sees the state before its own token. One that should see it after has its own decay folded in, and
 its own token on the diagonal. With DELTA, the reader r is -k and the writer b is beta k.
@@ -23,18 +25,18 @@ def to_middle(level):
 
 @jit
 def operands(tokens, where, channels):
-    """g, and the readers and writers before any decay. Those that a model lacks are not used."""
+    """Return g, and the readers and writers before any decay. Those that a model lacks are not used."""
     q, k, _, g, beta, a, b = tokens
-    keys = load(k, where, K_HEADS, SIZE, channels).to(tl.float32)
+    keys = load(k, where, K_HEADS, DK, channels).to(tl.float32)
     if DELTA:
         readers, writers = -keys, keys * load_each(beta, where)[:, None]
     elif FEEDS:
-        readers = load(a, where, HEADS, SIZE, channels).to(tl.float32)
-        writers = load(b, where, HEADS, SIZE, channels).to(tl.float32)
+        readers = load(a, where, HEADS, DK, channels).to(tl.float32)
+        writers = load(b, where, HEADS, DK, channels).to(tl.float32)
     else:
         readers, writers = keys, keys
-    log_decay = at_least(load(g, where, HEADS, SIZE, channels), FORGET)
-    return log_decay, load(q, where, Q_HEADS, SIZE, channels).to(tl.float32), readers, keys, writers
+    log_decay = at_least(load(g, where, HEADS, DK, channels), FORGET)
+    return log_decay, load(q, where, Q_HEADS, DK, channels).to(tl.float32), readers, keys, writers
 
 
 @jit
@@ -43,14 +45,14 @@ def with_own_decay(g, q, r):
 
 
 @jit
-def prepare(table, tokens, scale, sides, scores, whole):
-    where = own_chunk(table)
+def prepare(lengths, tokens, scale, sides, scores, whole):
+    where = own_chunk(lengths)
     if where[1] > 0:
         i, j = pair_indices()
         qk = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
         qb, rk, rb = qk, qk, qk
-        for first in range(0, SIZE, CHANNEL_TILE):
-            channels = first + tl.arange(0, CHANNEL_TILE)
+        for first in range(0, DK, DK_TILE):
+            channels = first + tl.arange(0, DK_TILE)
             g, q, r, k, b = operands(tokens, where, channels)
             q *= tl.load(scale)
             if not LAG:
@@ -58,13 +60,13 @@ def prepare(table, tokens, scale, sides, scores, whole):
                 qb += tl.where(i == j, tl.sum(q * b, 1)[:, None], 0.0)
             q, r = with_own_decay(g, q, r)
             from_start, to_end = exp(sums(j < i, g, False)), exp(sums(j > i, g, False))
-            tl.store(whole + tl.program_id(0).to(tl.int64) * PADDED_SIZE + channels, exp(tl.sum(g, 0)))
-            store(sides[0], where, SIZE, channels, q * from_start)
+            tl.store(whole + tl.program_id(0).to(tl.int64) * PADDED_DK + channels, exp(tl.sum(g, 0)))
+            store(sides[0], where, DK, channels, q * from_start)
             if DIRECT:
-                store(sides[2], where, SIZE, channels, k * to_end)
+                store(sides[2], where, DK, channels, k * to_end)
             if FEEDS:
-                store(sides[1], where, SIZE, channels, r * from_start)
-                store(sides[3], where, SIZE, channels, b * to_end)
+                store(sides[1], where, DK, channels, r * from_start)
+                store(sides[3], where, DK, channels, b * to_end)
             for level in range(0, LEVELS):
                 factor, is_pair = exp(sums(to_middle(level), g, False)), across_halves(level)
                 if DIRECT:
@@ -82,9 +84,9 @@ def prepare(table, tokens, scale, sides, scores, whole):
         if FEEDS:
             store_pairs(scores[1], qb + lost)
             store_pairs(scores[3], inverted(rb))
-        if PADDED_SIZE > SIZE:
-            padding = tl.arange(0, PADDED_SIZE)
-            tl.store(whole + tl.program_id(0).to(tl.int64) * PADDED_SIZE + padding, 0.0, padding >= SIZE)
+        if PADDED_DK > DK:
+            padding = tl.arange(0, PADDED_DK)
+            tl.store(whole + tl.program_id(0).to(tl.int64) * PADDED_DK + padding, 0.0, padding >= DK)
 
 
 @jit
@@ -100,11 +102,11 @@ def diagonal(matrix):
 
 
 @jit
-def gradients(table, tokens, scale, forward, backward, d_tokens, d_scale, flags):
+def gradients(lengths, tokens, scale, forward, backward, d_tokens, d_scale, flags):
     v = tokens[2]
     fed, states = forward
     d_out, d_fed, d_states = backward
-    where = own_chunk(table)
+    where = own_chunk(lengths)
     if where[1] > 0:
         i, j = pair_indices()
         if DIRECT:
@@ -115,11 +117,11 @@ def gradients(table, tokens, scale, forward, backward, d_tokens, d_scale, flags)
         if DIRECT and FEEDS:
             d_rk = pair_cotangent(d_fed, v, where, V_HEADS).to(WORK)
         d_factor, d_strength = tl.full((CHUNK,), 0.0, tl.float32), tl.full((CHUNK,), 0.0, tl.float32)
-        for first in range(0, SIZE, CHANNEL_TILE):
-            channels = first + tl.arange(0, CHANNEL_TILE)
+        for first in range(0, DK, DK_TILE):
+            channels = first + tl.arange(0, DK_TILE)
             g, q, r, k, b = operands(tokens, where, channels)
             q, r = with_own_decay(g, q * tl.load(scale), r)
-            zeros = tl.full((CHUNK, CHANNEL_TILE), 0.0, tl.float32)
+            zeros = tl.full((CHUNK, DK_TILE), 0.0, tl.float32)
             from_start, to_end = exp(sums(j < i, g, False)), exp(sums(j > i, g, False))
             d_q = through_state(d_out, states, where, HEADS, channels) * from_start
             d_r = through_state(d_fed, states, where, HEADS, channels) * from_start if FEEDS else zeros
@@ -148,8 +150,8 @@ def gradients(table, tokens, scale, forward, backward, d_tokens, d_scale, flags)
                 d_g += d_q * q
             if DELTA:
                 d_g += d_r * r
-            store(d_tokens[2], where, SIZE, channels, d_g)
-            flag_unless_moderate(flags, table, tl.sum(d_g, 1))
+            store(d_tokens[2], where, DK, channels, d_g)
+            flag_unless_moderate(flags, lengths, tl.sum(d_g, 1))
             g, q, r, k, b = operands(tokens, where, channels)
             d_q, d_r = with_own_decay(g, d_q, d_r)
             if DIRECT and not LAG:
@@ -157,19 +159,19 @@ def gradients(table, tokens, scale, forward, backward, d_tokens, d_scale, flags)
             if FEEDS:
                 d_q, d_b = d_q + diagonal(d_qb) * b, d_b + diagonal(d_qb) * tl.load(scale) * q
             d_factor += tl.sum(d_q * q, 1)
-            store(d_tokens[0], where, SIZE, channels, d_q * tl.load(scale))
+            store(d_tokens[0], where, DK, channels, d_q * tl.load(scale))
             if DELTA:
                 d_strength += tl.sum(d_b * k, 1)
                 d_k = d_b * load_each(tokens[4], where)[:, None] - d_r
             elif FEEDS:
-                store(d_tokens[4], where, SIZE, channels, d_r)
-                store(d_tokens[5], where, SIZE, channels, d_b)
-            store(d_tokens[1], where, SIZE, channels, d_k)
-            flag_unless_moderate(flags, table, tl.sum(d_k + d_r + d_b if DIRECT and FEEDS else d_k, 1))
+                store(d_tokens[4], where, DK, channels, d_r)
+                store(d_tokens[5], where, DK, channels, d_b)
+            store(d_tokens[1], where, DK, channels, d_k)
+            flag_unless_moderate(flags, lengths, tl.sum(d_k + d_r + d_b if DIRECT and FEEDS else d_k, 1))
         store_each(d_scale, where, d_factor)
         if DELTA:
             store_each(d_tokens[3], where, d_strength)
-        flag_unless_moderate(flags, table, d_factor + d_strength)
+        flag_unless_moderate(flags, lengths, d_factor + d_strength)
 
 
 @jit

@@ -1,6 +1,10 @@
-"""The work in a chunk that needs no state, and its gradient, for one decay for each token and head.
+"""The chunkwise form's intra-chunk part, and its gradient, for a scalar decay: Mamba-2's SSD and Gated DeltaNet.
 
-With DELTA, -k reads the state and beta k writes what is fed back. Otherwise k writes v.
+    Γ_ij = exp(g_{j+1} + … + g_i) for j ≤ i        scores = (Q Kᵀ ∘ Γ) diag(β)
+    inverse = (I + tril((K Kᵀ ∘ Γ) diag(β), -1))⁻¹
+
+With DELTA, -k reads the state, β k writes what is fed back, and `inverse` is the UT transform of the WY representation.
+Otherwise β is 1 and k writes v.
 
 Each decay is the exponential of a sum over just the tokens that it spans. Each token's gradient is a sum over just
 the decays that span it, so nothing cancels, and that of a decay of -inf is exactly 0.
@@ -13,7 +17,7 @@ from triton import jit
 
 @jit
 def load_decay(g, where):
-    """Each token's, and the first token's again."""
+    """Return each token's log decay, and the first token's again."""
     return (load_each(g, where), tl.load(g + where[0] * HEADS + where[2])) if HAS_G else (0.0, 0.0)
 
 
@@ -24,7 +28,7 @@ def load_strength(beta, where):
 
 @jit
 def decays(log_decay):
-    """Between each pair, from the chunk's start to each token, from each to the chunk's end, and over the whole."""
+    """Return Γ, and the decays from the chunk's start to each token, from each to its end, and over all of it."""
     i, j = pair_indices()
     if HAS_G:
         so_far = tl.where(j <= i, at_least(log_decay[0], FORGET)[None, :], 0.0)
@@ -40,13 +44,13 @@ def decays(log_decay):
 
 @jit
 def with_keys(readers, k, where, heads: tl.constexpr):
-    return inner_products(readers, heads, k, K_HEADS, where, SIZE, SIZE_STEP)
+    return inner_products(readers, heads, k, K_HEADS, where, DK, DK_STEP)
 
 
 @jit
-def prepare(table, tokens, scale, factors, scores, whole):
+def prepare(lengths, tokens, scale, factors, scores, whole):
     q, k, _, g, beta, _, _ = tokens
-    where = own_chunk(table)
+    where = own_chunk(lengths)
     if where[1] > 0:
         log_decay, strength, factor = load_decay(g, where), load_strength(beta, where), tl.load(scale)
         qk = with_keys(q, k, where, Q_HEADS)
@@ -66,12 +70,12 @@ def prepare(table, tokens, scale, factors, scores, whole):
 
 
 @jit
-def gradients(table, tokens, scale, forward, backward, d_tokens, d_scale, flags):
+def gradients(lengths, tokens, scale, forward, backward, d_tokens, d_scale, flags):
     q, k, v, g, beta, _, _ = tokens
     fed, states = forward
     d_out, d_fed, d_states = backward
     d_q, d_k, d_g, d_beta, _, _ = d_tokens
-    where = own_chunk(table)
+    where = own_chunk(lengths)
     if where[1] > 0:
         i, j = pair_indices()
         factor = tl.load(scale)
@@ -93,15 +97,15 @@ def gradients(table, tokens, scale, forward, backward, d_tokens, d_scale, flags)
             spanning = tl.sum(tl.where(j <= i, dot(pair_shares * strength[None, :], tl.where(i < j, 1.0, 0.0)), 0.0), 0)
 
         start_shares, end_shares = tl.full((CHUNK,), 0.0, tl.float32), tl.full((CHUNK,), 0.0, tl.float32)
-        d_factor, d_whole = tl.full((CHUNK,), 0.0, tl.float32), tl.full((CHANNEL_TILE,), 0.0, tl.float32)
-        for first in range(0, SIZE, CHANNEL_TILE):
-            channels = first + tl.arange(0, CHANNEL_TILE)
-            queries, keys = load(q, where, Q_HEADS, SIZE, channels), load(k, where, K_HEADS, SIZE, channels)
+        d_factor, d_whole = tl.full((CHUNK,), 0.0, tl.float32), tl.full((DK_TILE,), 0.0, tl.float32)
+        for first in range(0, DK, DK_TILE):
+            channels = first + tl.arange(0, DK_TILE)
+            queries, keys = load(q, where, Q_HEADS, DK, channels), load(k, where, K_HEADS, DK, channels)
             change = through_state(d_out, states, where, HEADS, channels) * from_start[:, None]
             start_shares += tl.sum(change * queries.to(tl.float32), 1) * factor
             change = dot(d_qk, keys, change)
             d_factor += tl.sum(change * queries.to(tl.float32), 1)
-            store(d_q, where, SIZE, channels, change * factor)
+            store(d_q, where, DK, channels, change * factor)
 
             change = through_state(written, d_states, where, heads, channels) * to_end[:, None]
             if DELTA or HAS_G:
@@ -111,7 +115,7 @@ def gradients(table, tokens, scale, forward, backward, d_tokens, d_scale, flags)
                 as_reader = through_state(d_fed, states, where, HEADS, channels) * -from_start[:, None]
                 start_shares += tl.sum(as_reader * keys.to(tl.float32), 1)
                 change = dot(tl.trans(d_kk), keys, dot(d_kk, keys, change + as_reader))
-            store(d_k, where, SIZE, channels, change)
+            store(d_k, where, DK, channels, change)
             if not DELTA and not HAS_G:
                 # No share is needed then, and this is the cheaper check.
                 end_shares += tl.sum(change, 1)
@@ -129,4 +133,4 @@ def gradients(table, tokens, scale, forward, backward, d_tokens, d_scale, flags)
             d_log_decay = spanning + to_edges + over_all * tl.sum(d_whole, 0)
             store_each(d_g, where, d_log_decay)
             total += d_log_decay
-        flag_unless_moderate(flags, table, total)
+        flag_unless_moderate(flags, lengths, total)

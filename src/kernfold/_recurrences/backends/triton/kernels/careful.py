@@ -1,4 +1,4 @@
-"""The careful path: the heads of sequences that a fast kernel has flagged, again, token by token and in place.
+"""The careful path: the recurrent form of `steps.py`, in place, for the heads that a fast kernel has flagged.
 
 These kernels follow every fast one and leave at once if nothing is flagged, since a branch in XLA would make the host
 wait. An owner is one head of one sequence, and has FLAGS flags. A program has up to OWNERS of them, and takes the tiles
@@ -41,23 +41,22 @@ def token_at(arrays, own, at):
 @jit
 def after_tokens(state, tokens, fixed, own, start, count):
     for done in range(0, count):
-        state = advance(state, token_at(tokens, own, start + done), fixed)[0]
+        state = advance(state, token_at(tokens, own, start + done)[:-1], fixed)[0]
     return state
 
 
 @jit
-def steps_again(table, owners, flags, tokens, weights, first_state, results):
+def steps_again(lengths, count, flags, tokens, weights, first_state, results):
     """The results are the output and the last state."""
-    count = tl.load(owners)
     if has_work(flags, count):
         for owner in range(tl.program_id(0), count, tl.num_programs(0)):
-            for column in range(0, tl.where(is_flagged(flags, owner, count) != 0, VALUES, 0), VALUE_TILE):
+            for column in range(0, tl.where(is_flagged(flags, owner, count) != 0, DV, 0), DV_TILE):
                 own = entries(owner, column)
-                start, length, _first = sequence(table, own[0])
+                start, length, _first = sequence(lengths, own[0])
                 state, fixed = load_state(first_state, own, own[0], HAS_FIRST), load_weights(weights, own)
                 for done in range(0, length):
                     state, result = advance(state, token_at(tokens, own, start + done), fixed)
-                    addresses, is_entry, _stride = vector_at(results[0], own, start + done, HEADS, COLUMNS)
+                    addresses, is_entry, _stride = result_at(results[0], own, start + done, COLUMNS)
                     tl.store(addresses, result.to(results[0].dtype.element_ty), is_entry)
                 if HAS_LAST:
                     store_state(results[1], own, own[0], True, state)
@@ -65,9 +64,9 @@ def steps_again(table, owners, flags, tokens, weights, first_state, results):
 
 @jit
 def kept_at(kept, own, chunk, part: tl.constexpr):
-    """Where this tile's state before a chunk is kept."""
+    """The gradient keeps a checkpoint of this tile's state before each chunk."""
     index = (chunk.to(tl.int64) * HEADS + own[1]) * PARTS + part
-    return block(kept, index, PADDED_SIZE, VALUE_TILE, tl.arange(0, PADDED_SIZE), tl.arange(0, VALUE_TILE))
+    return block(kept, index, PADDED_DK, DV_TILE, tl.arange(0, PADDED_DK), tl.arange(0, DV_TILE))
 
 
 @jit
@@ -75,7 +74,7 @@ def store_changes(arrays, own, at, changes, is_later_tile):
     """CHANGES has the direction of each. What does not lie along the columns is a sum over the tiles."""
     for each in tl.static_range(len(CHANGES)):
         if CHANGES[each] >= 0:
-            addresses, is_entry, _ = vector_at(arrays[each], own, at, HEADS, CHANGES[each])
+            addresses, is_entry, _ = result_at(arrays[each], own, at, CHANGES[each])
             change = changes[each]
             if CHANGES[each] != COLUMNS:
                 change += tl.load(addresses, is_entry & is_later_tile, 0.0).to(tl.float32)
@@ -83,8 +82,8 @@ def store_changes(arrays, own, at, changes, is_later_tile):
 
 
 @jit
-def tile_back(table, own, is_later_tile, tokens, weights, first_state, d_out, d_last, kept, results):
-    start, length, first = sequence(table, own[0])
+def tile_back(lengths, own, is_later_tile, tokens, weights, first_state, d_last, kept, results):
+    start, length, first = sequence(lengths, own[0])
     count, fixed = (length + CHUNK - 1) // CHUNK, load_weights(weights, own)
     state = load_state(first_state, own, own[0], HAS_FIRST)
     for chunk in range(0, count):
@@ -103,7 +102,7 @@ def tile_back(table, own, is_later_tile, tokens, weights, first_state, d_out, d_
         for later in range(0, size):
             at = size - 1 - later
             before = after_tokens(opening, tokens, fixed, own, start + done, at)
-            token = token_at(tokens + (d_out,), own, start + done + at)
+            token = token_at(tokens, own, start + done + at)
             d_state, changes, d_fixed = advance_back(before, token[:-1], fixed, d_state, token[-1], d_fixed)
             store_changes(results, own, start + done + at, changes, is_later_tile)
     for each in tl.static_range(len(results) - len(CHANGES) - 1):
@@ -115,11 +114,10 @@ def tile_back(table, own, is_later_tile, tokens, weights, first_state, d_out, d_
 
 
 @jit
-def steps_back_again(table, owners, flags, tokens, weights, first_state, d_out, d_last, kept, results):
+def steps_back_again(lengths, count, flags, tokens, weights, first_state, d_last, kept, results):
     """The results are the cotangents of the tokens, of each sequence's weights, and of the first state."""
-    count = tl.load(owners)
     if has_work(flags, count):
         for owner in range(tl.program_id(0), count, tl.num_programs(0)):
-            for column in range(0, tl.where(is_flagged(flags, owner, count) != 0, VALUES, 0), VALUE_TILE):
+            for column in range(0, tl.where(is_flagged(flags, owner, count) != 0, DV, 0), DV_TILE):
                 own = entries(owner, column)
-                tile_back(table, own, column > 0, tokens, weights, first_state, d_out, d_last, kept, results)
+                tile_back(lengths, own, column > 0, tokens, weights, first_state, d_last, kept, results)

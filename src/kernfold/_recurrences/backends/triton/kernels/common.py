@@ -1,7 +1,7 @@
-"""Where things are. Tokens of all rows are one axis, which is cut into sequences, and each of those into chunks.
+"""Addressing. The tokens of all rows are one axis, which is cut into sequences, and each of those into chunks.
 
-`table` holds the sequences' common length, so that a new one compiles nothing. If PACKED, it holds their number, then
-their first tokens, their first chunks, and each chunk's sequence.
+`lengths` is the sequences' common length. If PACKED, it is three arrays: each sequence's first token (FlashAttention's
+cu_seqlens), each sequence's first chunk, and each chunk's sequence. DK and DV are the head dimensions of k and v.
 """
 
 # ruff: noqa: F821
@@ -12,27 +12,26 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @jit
-def sequence(table, n):
-    """Its first token, its length and its first chunk."""
+def sequence(lengths, n):
+    """Return the sequence's first token, its length and its first chunk."""
     if PACKED:
-        start = tl.load(table + 1 + n)
-        return start.to(tl.int64), tl.load(table + 2 + n) - start, tl.load(table + tl.load(table) + 2 + n)
+        start = tl.load(lengths[0] + n)
+        return start.to(tl.int64), tl.load(lengths[0] + n + 1) - start, tl.load(lengths[1] + n)
     else:
-        length = tl.load(table)
-        return n.to(tl.int64) * length, length, n * ((length + CHUNK - 1) // CHUNK)
+        return n.to(tl.int64) * lengths, lengths, n * ((lengths + CHUNK - 1) // CHUNK)
 
 
 @jit
-def own_sequence(table):
-    """For a program that has one head of one chunk."""
-    chunk, size = tl.program_id(0) // HEADS, tl.load(table)
-    return tl.load(table + 2 * size + 3 + chunk) if PACKED else chunk // ((size + CHUNK - 1) // CHUNK)
+def own_sequence(lengths):
+    """The program has one head of one chunk."""
+    chunk = tl.program_id(0) // HEADS
+    return tl.load(lengths[2] + chunk) if PACKED else chunk // ((lengths + CHUNK - 1) // CHUNK)
 
 
 @jit
-def own_chunk(table):
-    """For such a program: the first token, how many are left from there, and the head."""
-    start, length, first = sequence(table, own_sequence(table))
+def own_chunk(lengths):
+    """Return the first token of the program's chunk, how many are left from there, and its head."""
+    start, length, first = sequence(lengths, own_sequence(lengths))
     done = (tl.program_id(0) // HEADS - first) * CHUNK
     return start + done, length - done, tl.program_id(0) % HEADS
 
@@ -63,7 +62,7 @@ def store(array, where, width: tl.constexpr, columns, values):
 
 @jit
 def load_each(array, where):
-    """From an array (tokens, HEADS)."""
+    """Load one number for each token, from an array (tokens, HEADS)."""
     token, left, head = where
     rows = tl.arange(0, CHUNK)
     return tl.load(array + token * HEADS + head + rows * HEADS, rows < left, 0.0)
@@ -89,7 +88,7 @@ def exp(x):
 
 @jit
 def is_moderate(x):
-    """Neither huge nor NaN."""
+    """NaN is not moderate."""
     return tl.abs(x) < MOST_RESULT
 
 

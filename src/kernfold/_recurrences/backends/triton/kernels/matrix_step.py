@@ -1,4 +1,7 @@
-"""One token of the models with a matrix state, and its gradient."""
+"""One token of gated linear attention, the delta rule or RWKV-7, and its gradient.
+
+S' = diag(exp g) S        S ← S' + k vᵀ + b (Sᵀ a)ᵀ, or with DELTA S' + β k (v - S'ᵀ k)ᵀ        o = scale · Sᵀ q
+"""
 
 # ruff: noqa: F821
 import triton.language as tl

@@ -1,4 +1,7 @@
-"""One token of RWKV-4, and its gradient. The state is a numerator and a denominator, divided by exp(shift)."""
+"""One token of RWKV-4's WKV, and its gradient. The state has a and b divided by exp(shift), as in an online softmax.
+
+o = (a + exp(u + k) v) / (b + exp(u + k))        a ← exp(w) a + exp(k) v        b ← exp(w) b + exp(k)
+"""
 
 # ruff: noqa: F821
 import triton.language as tl
@@ -27,7 +30,7 @@ def weighed(state, log_decay, key):
 
 @jit
 def both_weights(state, token, weights):
-    """For the token's output, where nothing decays and so nothing is rounded, and for the next state."""
+    """Weigh the token for its own output, where nothing decays and so nothing is rounded, and for the next state."""
     k, _, count = token
     key, shift = at_least(k, LEAST_KEY), tl.where(state[1] == 0, LEAST_KEY, state[2])
     top = tl.maximum(shift, key + weights[0])

@@ -1,4 +1,7 @@
-"""One token of Mamba-1, and its gradient. The rows are the state's entries, and the columns the channels."""
+"""One token of Mamba-1's selective scan, and its gradient. Rows are the state's entries, and columns are channels.
+
+h ← exp(Δ A) ∘ h + B vᵀ with v = Δ x        y = hᵀ C
+"""
 
 # ruff: noqa: F821
 import triton.language as tl

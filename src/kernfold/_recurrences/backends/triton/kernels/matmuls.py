@@ -1,11 +1,11 @@
-"""The matrix products of a chunk. WORK is the type of their factors, and of what one kernel leaves for the next."""
+"""The matmuls within a chunk. WORK is the type of their factors, and of what one kernel leaves for the next."""
 
 # ruff: noqa: F821
 import triton.language as tl
 from triton import jit
 
 WORK = tl.constexpr(tl.bfloat16 if IN_BFLOAT16 else tl.float32)
-# For the inverse. With the bits of the operands, keys that are alike would lose several more there.
+# The UT transform has more bits than the operands, since keys that are alike lose several there.
 FINER = tl.constexpr("tf32" if IN_BFLOAT16 else "tf32x3")
 # The scale goes into the scores and the decays. Up to this factor, it takes no score from LEAST_SCORE to an underflow.
 MOST_SCALE = tl.constexpr(2.0**20)
@@ -56,7 +56,7 @@ def across_halves(level):
 
 @jit
 def inverted(lower):
-    """(I - lower)⁻¹ of the part below the diagonal, by joining blocks. A series of powers would cancel badly."""
+    """The UT transform, (I - tril(lower, -1))⁻¹, by joining blocks. A series of powers would cancel badly."""
     i, j = pair_indices()
     inverse = tl.where(i == j, 1.0, tl.where(across_halves(0), lower, 0.0))
     for level in range(1, LEVELS):
@@ -67,7 +67,7 @@ def inverted(lower):
 
 @jit
 def inner_products(a, a_heads: tl.constexpr, b, b_heads: tl.constexpr, where, width: tl.constexpr, step: tl.constexpr):
-    """Of each token's vector in one array with each token's in another."""
+    """Return A Bᵀ, where the rows of A and B are the chunk's tokens."""
     total = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
     for first in range(0, width, step):
         columns = first + tl.arange(0, step)
@@ -77,15 +77,15 @@ def inner_products(a, a_heads: tl.constexpr, b, b_heads: tl.constexpr, where, wi
 
 @jit
 def pair_cotangent(d_read, written, where, heads: tl.constexpr):
-    """That of the scores with which `written` was added to a reading."""
-    return inner_products(d_read, HEADS, written, heads, where, VALUES, VALUE_STEP)
+    """Return the cotangent of the scores with which `written` was added to a reading."""
+    return inner_products(d_read, HEADS, written, heads, where, DV, DV_STEP)
 
 
 @jit
 def saved_state(states, columns, channels):
-    addresses = block(states, tl.program_id(0), PADDED_VALUES, SIZE, columns, channels)
-    if VALUES % VALUE_STEP or SIZE % CHANNEL_TILE:
-        return tl.load(addresses, (columns[:, None] < VALUES) & (channels[None, :] < SIZE), 0.0)
+    addresses = block(states, tl.program_id(0), PADDED_DV, DK, columns, channels)
+    if DV % DV_STEP or DK % DK_TILE:
+        return tl.load(addresses, (columns[:, None] < DV) & (channels[None, :] < DK), 0.0)
     else:
         return tl.load(addresses)
 
@@ -93,30 +93,30 @@ def saved_state(states, columns, channels):
 @jit
 def through_state(values, states, where, heads: tl.constexpr, channels):
     """Each token's values times a saved state: a cotangent of what read that state, or of what wrote it."""
-    total = tl.full((CHUNK, CHANNEL_TILE), 0.0, tl.float32)
-    for first in range(0, VALUES, VALUE_STEP):
-        columns = first + tl.arange(0, VALUE_STEP)
-        total = dot(load(values, where, heads, VALUES, columns), saved_state(states, columns, channels), total)
+    total = tl.full((CHUNK, DK_TILE), 0.0, tl.float32)
+    for first in range(0, DV, DV_STEP):
+        columns = first + tl.arange(0, DV_STEP)
+        total = dot(load(values, where, heads, DV, columns), saved_state(states, columns, channels), total)
     return total
 
 
 @jit
 def whole_cotangent(states, d_states, channels):
-    """That of each channel's decay over the whole chunk."""
-    total = tl.full((VALUE_STEP, CHANNEL_TILE), 0.0, tl.float32)
-    for first in range(0, VALUES, VALUE_STEP):
-        columns = first + tl.arange(0, VALUE_STEP)
+    """Return the cotangent of each channel's decay over the whole chunk."""
+    total = tl.full((DV_STEP, DK_TILE), 0.0, tl.float32)
+    for first in range(0, DV, DV_STEP):
+        columns = first + tl.arange(0, DV_STEP)
         state, d_state = saved_state(states, columns, channels), saved_state(d_states, columns, channels)
         total = tl.fma(state.to(tl.float32), d_state.to(tl.float32), total)
     return tl.sum(total, 0)
 
 
 @jit
-def least_size(array, where, heads: tl.constexpr):
-    """Of the tokens' vectors that are not 0, by their greatest components, and at most 1."""
+def least_norm(array, where, heads: tl.constexpr):
+    """Return the least maximum norm among the tokens' vectors that are not 0, or 1 if that is less."""
     sizes = tl.full((CHUNK,), 0.0, tl.float32)
-    for first in range(0, SIZE, 16):
-        vectors = load(array, where, heads, SIZE, first + tl.arange(0, 16)).to(tl.float32)
+    for first in range(0, DK, 16):
+        vectors = load(array, where, heads, DK, first + tl.arange(0, 16)).to(tl.float32)
         sizes = tl.maximum(sizes, tl.max(tl.abs(vectors), 1))
     return -tl.max(tl.where(sizes > 0, -tl.minimum(sizes, 1.0), -1.0), 0)
 
@@ -134,15 +134,15 @@ def nan_if_extreme(greatest, tokens, scale, where):
     size = tl.where(scale == 0, 1.0, tl.abs(scale))
     is_extreme = (worst == 2) | (size > MOST_SCALE) | (size < 1 / MOST_SCALE)
     if worst == 1:
-        reader, writer = least_size(tokens[0], where, Q_HEADS), least_size(tokens[1], where, K_HEADS)
+        reader, writer = least_norm(tokens[0], where, Q_HEADS), least_norm(tokens[1], where, K_HEADS)
         if FEEDS and not DELTA:
-            writer = tl.minimum(writer, least_size(tokens[6], where, HEADS))
+            writer = tl.minimum(writer, least_norm(tokens[6], where, HEADS))
         is_extreme |= reader * writer < LEAST_SCORE
     return tl.where(is_extreme, float("nan"), 0.0)
 
 
 @jit
-def flag_unless_moderate(flags, table, sums):
-    """Flags this program's head and sequence, if a token's sum of its results is huge or NaN."""
-    owner = own_sequence(table) * HEADS + tl.program_id(0) % HEADS
+def flag_unless_moderate(flags, lengths, sums):
+    """Flag this program's head and sequence, if a token's sum of its results is huge or NaN."""
+    owner = own_sequence(lengths) * HEADS + tl.program_id(0) % HEADS
     tl.store(flags + owner * FLAGS + tl.full((CHUNK,), 0, tl.int32), 1.0, ~is_moderate(sums))

@@ -1,0 +1,100 @@
+"""What the kernels of one call share: its sequences, their chunks, and the way to launch."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from kernfold._core.codegen.triton import constant_lines, kernel_file
+from kernfold._core.dispatch.backend import Site
+from kernfold._core.runtime.launch import Kernel, Launcher, Output, Strided
+from kernfold._core.sizes import ceil_div
+from kernfold._recurrences.backends.base import FORGET, LEAST_SCORE, MOST_DRIFT, MOST_RESULT, Named, Packing, least_key
+from kernfold._recurrences.backends.matrix import Matrix
+
+MATRIX_TOKENS = ("q", "k", "v", "g", "beta", "a", "b")
+
+
+def working_dtype(dtype: str) -> str:
+    """A state, or a gradient, can be out of float16's range."""
+    return "bfloat16" if dtype == "bfloat16" else "float32"
+
+
+def output(shape: Sequence[int], dtype: DTypeLike, is_needed: bool = True) -> Output:
+    """A kernel has the same arguments for every model, so a result that it does not write is just tiny."""
+    return Output(tuple(shape) if is_needed else (1,), jnp.dtype(dtype).name)
+
+
+def matrix_constants(core: Matrix, tokens: Named) -> dict[str, int]:
+    dk, dv = tokens["k"].shape[3], tokens["v"].shape[3]
+    return {
+        **{"HEADS": core.heads, "DK": dk, "DV": dv, "LAG": core.lag},
+        **{"ROW_STRIDE": 1 if core.transposed else dv, "COLUMN_STRIDE": dk if core.transposed else 1},
+        **{"HAS_G": "g" in tokens, "DELTA": "beta" in tokens, "FEEDS": "beta" in tokens or "a" in tokens},
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequences:
+    """Their number and their lengths reach a kernel at run time. It is compiled only for whether chunks are ragged."""
+
+    launcher: Launcher[Array]
+    site: Site
+    rows: tuple[int, ...]  # B and T
+    packing: Packing | None
+    chunk: int
+
+    @property
+    def is_packed(self) -> bool:
+        return self.packing is not None and self.packing.starts is not None
+
+    @property
+    def count(self) -> int:
+        return len(self.packing.slots) if self.packing else self.rows[0]
+
+    @property
+    def common_length(self) -> int:
+        return 1 if self.packing else self.rows[1]
+
+    @property
+    def max_chunks(self) -> int:
+        if self.is_packed:
+            return min(self.rows[1], (self.rows[1] + self.count * (self.chunk - 1)) // self.chunk)
+        return self.count * ceil_div(self.common_length, self.chunk)
+
+    @functools.cached_property
+    def _lengths(self) -> int | tuple[Array, Array, Array]:
+        """The first argument of every kernel, which `kernels/common.py` describes."""
+        if not self.packing or not self.is_packed:
+            return self.common_length
+        starts = self.packing.bounds
+        stops = jnp.cumsum((jnp.diff(starts) + self.chunk - 1) // self.chunk, dtype="int32")
+        owners = jnp.searchsorted(stops, jnp.arange(self.max_chunks, dtype="int32"), "right", method="compare_all")
+        return starts, jnp.pad(stops, (1, 0)), owners.clip(max=self.count - 1)
+
+    def used(self, array: Array) -> Array:
+        """No kernel writes a token that is in no sequence."""
+        return self.packing.without_unused(array) if self.packing and self.is_packed else array
+
+    def source(self, constants: Mapping[str, object], *files: str) -> str:
+        shared = {
+            **{"PACKED": self.is_packed, "RAGGED": self.is_packed or self.common_length % self.chunk != 0},
+            **{"CHUNK": self.chunk, "FORGET": FORGET, "LEAST_SCORE": LEAST_SCORE},
+            **{"LEAST_KEY": least_key("float32"), "MOST_DRIFT": MOST_DRIFT, "MOST_RESULT": MOST_RESULT},
+        }
+        texts = [kernel_file(__package__, f"kernels/{file}") for file in ("common", *files)]
+        return "\n\n".join(["import triton.language as tl", constant_lines({**shared, **constants}), *texts])
+
+    def launch(self, kernel: Kernel, inputs: list[Any], results: list[Any]) -> Any:
+        """Any of the inputs may be None. The results come back in their own tuples."""
+        # Some array must stand in for a missing one, since kernels compute addresses that they never read.
+        unread = next(each for each in jax.tree.leaves(inputs) if not isinstance(each, int | Strided))
+        given = jax.tree.map(lambda x: unread if x is None else x, inputs, is_leaf=lambda x: x is None)
+        return jax.tree.unflatten(jax.tree.structure(results), self.launcher(kernel, self._lengths, *given, *results))
