@@ -3,7 +3,7 @@
 Code that builds a launch reads only the shapes of arrays, so JAX's launcher and PyTorch's can both run it. An argument
 is one of these, or a tuple of arguments:
 
-- an array, which the kernel reads through a pointer to contiguous memory;
+- an array, which the kernel reads through a pointer to contiguous, aligned memory;
 - `Strided(array)`, which it reads in place, through a tuple of a pointer and strides;
 - `Output(shape, dtype)`, a pointer to a new contiguous array, or `InPlace(array)`, to one that the kernel updates;
 - an integer, such as a length, which is passed at run time and so compiles nothing anew.

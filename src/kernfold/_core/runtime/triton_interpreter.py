@@ -62,8 +62,8 @@ def _range(*ends: Any, **_hints: Any) -> Iterator[Any]:
     return map(tensor, range(*(tensor(end).handle.data.item() for end in ends)))
 
 
-def _floats(values: Any, shape: Sequence[int], kind: Any = tl.float32) -> Any:
-    handle = interpreter.TensorHandle(np.asarray(values, f"float{kind.primitive_bitwidth}").reshape(shape or 1), kind)
+def _tensor(values: Any, shape: Sequence[int], kind: Any = tl.float32) -> Any:
+    handle = interpreter.TensorHandle(np.asarray(values, kind.name.replace("fp", "float")).reshape(shape or 1), kind)
     return tl.tensor(handle, tl.block_type(kind, list(shape)) if shape else kind)
 
 
@@ -75,7 +75,7 @@ class _Library:
 
         def apply(*tensors: Any) -> Any:
             values = function(*(tensor.handle.data for tensor in tensors))
-            return _floats(values, values.shape if any(tensor.type.is_block() for tensor in tensors) else ())
+            return _tensor(values, values.shape if any(tensor.type.is_block() for tensor in tensors) else ())
 
         return apply
 
@@ -83,7 +83,8 @@ class _Library:
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     def reduce(tensor: Any, axis: int | None = None, keep_dims: bool = False) -> Any:
         values = function(tensor.handle.data, axis, keepdims=keep_dims)
-        return _floats(values, values.shape, tl.float64 if tensor.dtype == tl.float64 else tl.float32)
+        kind = tensor.dtype if tensor.dtype in (tl.float64, tl.int32, tl.int64) else tl.float32
+        return _tensor(values, values.shape, kind)
 
     return reduce
 

@@ -47,7 +47,9 @@ class TorchLauncher:
             raise ValueError("A kernel can update only a contiguous tensor in place.")
         if isinstance(argument, Strided):
             return argument if tensor.stride(-1) == 1 else dataclasses.replace(argument, array=tensor.contiguous())
-        return argument if isinstance(argument, InPlace) else tensor.contiguous()
+        if isinstance(argument, InPlace) or (tensor.is_contiguous() and tensor.data_ptr() % launch.ALIGNMENT == 0):
+            return argument
+        return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _layout(tensor: torch.Tensor) -> Layout:
