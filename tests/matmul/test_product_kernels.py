@@ -12,6 +12,10 @@ from support import assert_close, exact, need, normal
 import kernfold as kf
 from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.backend import Site
+from kernfold._core.jax.launcher import JaxLauncher
+from kernfold._core.runtime import cuda
+from kernfold._matmul.backends import schedule, triton
+from kernfold._matmul.problems.products import Product
 
 gpu, interpreted, slow = pytest.mark.gpu, pytest.mark.interpreted, pytest.mark.slow
 
@@ -260,7 +264,52 @@ def test_weights_that_float16_cannot_hold_and_the_gradient_of_their_scales(kerne
         assert_close(found, right_found)
 
 
-def blanks(*shapes, dtype="bfloat16"):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_the_plan_kernel_makes_the_table_of_the_array_code(device):
+    need("triton")
+    launch, rng = JaxLauncher(cuda.gpu(0).architecture if device == "cuda" else None), np.random.default_rng(0)
+    # The last two have more tiles in a group, and more groups, than the kernel takes in a step.
+    cases = [([5, 5, 140, 204, 290], 300, 64), ([-1] * 4, 130, 64), ([0, 1, 2], 2, 8), ([3, 4000], 7000, 8)]
+    for bounds, length, rows in [*cases, (np.sort(rng.integers(999, size=260)), 999, 8)]:
+        with jax.default_device(jax.devices(device)[0]):
+            found = np.array(schedule.plan(launch, jnp.int32(np.array(bounds)), length, rows))
+            right = np.array(jax.jit(schedule.row_tiles, static_argnums=(1, 2))(np.int32(bounds), length, rows))
+        for table in found, right:  # A tile that is not in use starts anywhere past its end.
+            table[schedule.TOP] = np.minimum(table[schedule.TOP], table[schedule.END])
+        np.testing.assert_array_equal(found, right)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_the_same_launches_run_on_views_of_pytorch_tensors(device):
+    need("triton")
+    need("torch")
+    import torch
+
+    from kernfold._core.torch.launcher import TorchLauncher
+
+    def view(array):
+        """Its rows are apart, and start at odd addresses."""
+        return torch.nn.functional.pad(torch.tensor(array, device=device), (1, 2))[..., 1:-2]
+
+    (x, w, d_out), sizes = normal((40, 96), (3, 96, 24), (40, 24), dtype="float16"), [19, 0, 17]
+    bounds = torch.tensor(np.cumsum([0, *sizes]), dtype=torch.int32, device=device)
+    launch, problem = TorchLauncher(bounds.device), Product("float16")
+    config = triton.default_config(Site(), problem, x, w, bounds)
+    found = (
+        triton.matmul(launch, problem, config, view(x), view(w), bounds),
+        triton.matmul(launch, problem._replace(transpose_w=True), config, view(d_out), view(w), bounds),
+        triton.weight_gradient(launch, config, view(x), view(d_out), bounds, "float16"),
+    )
+    assert_close([each.cpu().numpy() for each in found], grouped_by_definition(x, w, d_out, sizes, 0), "float16")
+
+    qw, dense = quantized(w[0], "int4", 32)
+    problem, packed = Product("float16", qw._storage), jax.tree.map(view, qw._packed)
+    for rows in x[:1], x:
+        config = triton.default_config(Site(), problem, rows, packed) | {"depth": 32, "splits": 2}
+        assert_close(triton.matmul(launch, problem, config, view(rows), packed).cpu().numpy(), rows @ dense, "float16")
+
+
+def abstract(*shapes, dtype="bfloat16"):
     return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
 
 
@@ -277,24 +326,37 @@ def test_ampere_takes_triton_unasked_and_the_cpu_xla(pretend, monkeypatch, tmp_p
     need("triton")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     pretend("cuda", (86, 84))
-    operands = blanks((1000, 64), (3, 64, 64))
-    assert lowered("cuda", experts, *operands).count("kernfold_cuda") == 3
+    operands = abstract((1000, 64), (3, 64, 64))
+    assert lowered("cuda", experts, *operands).count("kernfold_cuda") == 5  # Two of the three matmuls have a plan.
     assert "custom_call" not in lowered("cpu", experts, *operands)
-    qw = jax.eval_shape(lambda w: kf.quantize(w, "int4", 128), *blanks((512, 512)))
+    qw = jax.eval_shape(lambda w: kf.quantize(w, "int4", 128), *abstract((512, 512)))
     call = functools.partial(kf.quantized_matmul, config={"depth": 32})
-    jax.jit(call).trace(*blanks((1, 512)), qw).lower(lowering_platforms=("cuda",))
-    assert "mma.sync" in triton_kernels["products"].assembly
+    jax.jit(call).trace(*abstract((1, 512)), qw).lower(lowering_platforms=("cuda",))
+    assert "mma.sync" in triton_kernels["matmul"].assembly
+
+
+@slow
+def test_new_numbers_of_rows_compile_no_kernel(pretend, triton_kernels):
+    pretend("cuda", (86, 84))
+    w, sizes, compiled = *abstract((3, 64, 64)), np.int32([60, 0, 30]), set()
+    qw = jax.eval_shape(lambda w: kf.quantize(w, "int4", 128), *abstract((512, 128)))
+    for x, long_x in (abstract((rows, 64), (rows, 512)) for rows in (200, 333, 1001)):
+        jax.eval_shape(with_gradients(functools.partial(kf.grouped_matmul, group_sizes=sizes)), x, w)
+        compiled |= {triton_kernels.pop(name) for name in ("plan", "matmul", "weight_gradient")}
+        jax.eval_shape(kf.quantized_matmul, long_x, qw)
+        compiled |= {triton_kernels.pop(name) for name in ("deinterleave", "matmul", "add_splits")}
+    assert len(compiled) == 6
 
 
 @slow
 def test_the_pallas_kernels_lower_for_hopper(pretend):
     need("pallas")
     pretend("cuda", (90, 132))
-    assert lowered("cuda", experts, *blanks((1000, 250), (3, 250, 390))).count("@mosaic_gpu") == 3
+    assert lowered("cuda", experts, *abstract((1000, 250), (3, 250, 390))).count("@mosaic_gpu") == 3
     mesh = jax.sharding.AbstractMesh((2,), ("v",), (jax.sharding.AxisType.Auto,))
     loss = functools.partial(kf.linear_cross_entropy, labels=np.arange(9), axis_name="v")
     split = jax.shard_map(loss, mesh=mesh, in_specs=(jax.P(), jax.P(None, "v")), out_specs=jax.P())
-    program = jax.jit(split).trace(*blanks((9, 64), (64, 512))).lower(lowering_platforms=("cuda",))
+    program = jax.jit(split).trace(*abstract((9, 64), (64, 512))).lower(lowering_platforms=("cuda",))
     assert "@mosaic_gpu" in program.as_text()
 
 
@@ -303,26 +365,26 @@ def test_the_pallas_kernels_lower_for_a_tpu(pretend):
     pretend("tpu")
     chip = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice("TPU v5e", 1, "tpu"))
     with jax.sharding.use_abstract_mesh(chip):
-        assert lowered("tpu", experts, *blanks((1000, 600), (3, 600, 700))).count("@tpu_custom_call") == 3
+        assert lowered("tpu", experts, *abstract((1000, 600), (3, 600, 700))).count("@tpu_custom_call") == 3
 
 
 def test_a_config_for_xla_still_goes_there(pretend):
     pretend("cuda", (90, 132))
     call = functools.partial(experts, config={"rows": 5})
-    assert kf.explain(call, *blanks((900, 8), (3, 8, 8))).kernels[0].backend == "xla"
+    assert kf.explain(call, *abstract((900, 8), (3, 8, 8))).kernels[0].backend == "xla"
 
 
 def test_many_rows_share_one_decoding_on_xla(pretend):
     need("triton")
     pretend("cuda", (90, 132))
-    qw = jax.eval_shape(lambda w: kf.quantize(w, "int8"), *blanks((8, 8)))
-    reports = [kf.explain(kf.quantized_matmul, x, qw).kernels[0] for x in blanks((1024, 8), (1025, 8))]
+    qw = jax.eval_shape(lambda w: kf.quantize(w, "int8"), *abstract((8, 8)))
+    reports = [kf.explain(kf.quantized_matmul, x, qw).kernels[0] for x in abstract((1024, 8), (1025, 8))]
     assert [report.backend for report in reports] == ["triton", "xla"]
 
 
 def test_what_the_kernels_decline(pretend):
     need("triton")
-    x, w = blanks((900, 8), (3, 8, 8), dtype="float32")
+    x, w = abstract((900, 8), (3, 8, 8), dtype="float32")
     with pytest.raises(kf.UnsupportedError, match="needs an NVIDIA GPU"), jax.default_device(jax.devices("cpu")[0]):
         jax.eval_shape(functools.partial(experts, backend="triton"), x, w)
     pretend("cuda", (90, 132))

@@ -1,31 +1,37 @@
-"""Cutting groups of rows into tiles, on the device. Group g has the rows from bounds[g] to bounds[g + 1].
+"""The tile schedule of a grouped GEMM, made on the device. Group g has the rows from bounds[g] to bounds[g + 1].
 
-If it is not known which rows are whose, every bound is -1, and every product is NaN.
+It is a table with a column for each tile: its group, its first row, the row past its last, the number of tiles in
+use, and 1 if it is NaN. The rows before and after all groups have tiles too, whose group is -1. A tile that is not in
+use has no rows. If it is not known which rows are whose, every bound is -1, and every result is NaN.
 """
 
 from __future__ import annotations
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.codegen.triton import constant_lines, kernel_file
+from kernfold._core.runtime.launch import Kernel, Launcher, Output, Tensor
 
-# The rows of the table that `row_tiles` gives.
 GROUP, TOP, END, TOTAL, LOST = range(5)
+FIELDS = {"GROUP": GROUP, "TOP": TOP, "END": END, "TOTAL": TOTAL, "LOST": LOST}
 
 
-def blank(bounds: Array) -> Array:
-    """What every sum starts from."""
+def initial_sum(bounds: Array) -> Array:
     return jnp.where(bounds[0] < 0, jnp.float32("nan"), jnp.float32(0))
 
 
-def row_tiles(bounds: Array, length: int, rows: int, on_grid: bool = False) -> Array:
-    """For each tile its group, its first row, the row past its last, how many tiles are in use, and 1 if it is NaN.
+def plan(launch: Launcher[Tensor], bounds: Tensor, length: int, rows: int) -> Tensor:
+    """Make the table in one launch. A group's tiles start at its first row."""
+    groups = bounds.shape[0] - 1
+    tiles = min(length // rows + groups + 2, length)
+    source = kernel_file(__package__, "schedule_kernel") + constant_lines(FIELDS)
+    table = Output((len(FIELDS), tiles), "int32")
+    return launch(Kernel(source, "plan", groups + 2, warps=4, stages=1), bounds, groups, length, rows, tiles, table)[0]
 
-    The rows before and after all groups have tiles too, whose group is -1. A tile that is not in use has no rows.
-    A group's tiles start at its first row. With `on_grid`, they are cut at the multiples of `rows` instead, and an
-    empty group has one too.
-    """
+
+def row_tiles(bounds: Array, length: int, rows: int, on_grid: bool = False) -> Array:
+    """Make the table without Triton. `on_grid` cuts groups at multiples of `rows`, and gives an empty one a tile."""
     groups, is_lost, bounds = len(bounds) - 1, bounds[0] < 0, jnp.maximum(bounds, 0)
     # XLA would otherwise compute the bounds again in each term of the running sum.
     bounds = lax.optimization_barrier(bounds)

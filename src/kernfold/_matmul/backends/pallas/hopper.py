@@ -9,9 +9,11 @@ from jax.experimental import pallas as pl
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.hopper.instructions import Ref
 from kernfold._core.hopper.pipeline import aligned, rounded
+from kernfold._core.jax.launcher import JaxLauncher
+from kernfold._core.runtime import triton
 from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.pallas.pipeline import TILE_ROWS, Kernel, Tile, in_bands, quotient, tile_columns
-from kernfold._matmul.backends.schedule import END, GROUP, LOST, TOP, TOTAL, row_tiles
+from kernfold._matmul.backends.schedule import END, GROUP, LOST, TOP, TOTAL, plan, row_tiles
 from kernfold._matmul.problems.products import Product
 
 # From so many products for each entry on, a copy takes less time than it saves.
@@ -25,7 +27,11 @@ def _readable(operand: Array, uses: int) -> Array:
 
 def products(site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array) -> Array:
     (length, depth), width = x.shape, w.shape[1 if problem.transpose_w else 2]
-    columns, table = tile_columns(config, width), row_tiles(bounds, length, TILE_ROWS)
+    if triton.why_unavailable():
+        table = row_tiles(bounds, length, TILE_ROWS)
+    else:
+        table = plan(JaxLauncher(None if site.interpret else site.architecture), bounds, length, TILE_ROWS)
+    columns = tile_columns(config, width)
     across = pl.cdiv(width, columns)
 
     def locate(table: Ref, number: Array) -> Tile:

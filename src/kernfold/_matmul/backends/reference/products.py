@@ -17,7 +17,7 @@ from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends import logits
 from kernfold._matmul.backends.learned_scales import without_empty_groups
 from kernfold._matmul.backends.packing import decode
-from kernfold._matmul.backends.schedule import blank
+from kernfold._matmul.backends.schedule import initial_sum
 from kernfold._matmul.problems.products import Head, Normalizer, Product
 
 # Without it, a default precision that names an algorithm would round the factors.
@@ -41,7 +41,7 @@ class Grouped(Routine):
 
         w = without_empty_groups(w, bounds) if problem.storage else w
         # A factor of NaN reaches the gradients too.
-        one = 1 + blank(bounds)
+        one = 1 + initial_sum(bounds)
         x, w = x.astype("float64") * one, _weights(problem, w) * one
         out = lax.scan(add_group, jnp.zeros((len(x), w.shape[2]), "float64"), (w, bounds[:-1], bounds[1:]))[0]
         return (out * one).astype(problem.dtype)

@@ -1,4 +1,7 @@
-"""NVIDIA GPUs from Ampere on: grouped products, and quantized ones that are decoded in registers."""
+"""NVIDIA GPUs from Ampere on: grouped GEMMs, and matmuls whose quantized weights are decoded in registers.
+
+The functions that take `launch` read only shapes and the names of dtypes, so they run on either framework's arrays.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
+from jax import Array
 
 from kernfold._core.codegen.triton import constant_lines, kernel_file, padded
-from kernfold._core.dispatch.backend import Config
+from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.dispatch.kernel_routine import TritonRoutine
 from kernfold._core.options import Options
 from kernfold._core.runtime import triton
-from kernfold._core.runtime.arrays import Array
-from kernfold._core.runtime.launch import Kernel, Output
+from kernfold._core.runtime.launch import Kernel, Launcher, Output, Shaped, Strided, Tensor, dtype_name
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends import schedule
 from kernfold._matmul.backends.launched import Launched
@@ -23,6 +25,8 @@ from kernfold._matmul.problems.products import Product
 
 # A kernel decodes the weights again for each tile of rows, and `xla` only once. On an H100 they are even about here.
 _MANY_ROWS = 1024
+# Each program of the small kernels before and after a matmul has this many elements.
+_ELEMENTS = 512
 
 
 class Triton(Launched, TritonRoutine):
@@ -49,71 +53,98 @@ class Triton(Launched, TritonRoutine):
         return None
 
     def configure(self, problem: Product, *arrays: Any) -> Config:
-        (x, w, *bounds), storage = arrays, problem.storage
-        groups = min(len(bounds[0]) - 1, len(x)) if bounds else 1
-        # Most groups should fit one tile, though they are uneven.
-        usual = ceil_div(len(x) * (2 if bounds else 1), groups)
-        is_large = triton.shared_bytes(self.site.architecture) > 100 << 10 and x.dtype != "float32"
-        rows = min(padded(usual, 8), 128 if is_large else 64)
-        if not storage:
-            columns, depth = 256 if rows == 128 else 128, 128 // x.dtype.itemsize
-            return {"rows": rows, "columns": columns, "depth": depth, "splits": 1, "warps": columns // 32, "stages": 3}
-        depth = 128 if storage.format.bits < 8 else 64
-        columns, warps = (128, 2) if rows <= 16 else (256, 4) if rows == 32 else (256, 8) if is_large else (128, 4)
-        # Wider operands, or a scale for each weight, leave less shared memory.
-        if x.dtype == "float32" or _run(storage, w, depth) < 16:
-            columns, depth, warps = 64, 32, 4
-        width = storage.rows if problem.transpose_w else w.codes.shape[-1]
-        programs = max(ceil_div(len(x), rows), groups) * ceil_div(width, columns)
-        # With few tiles, the contracted axis is split until every multiprocessor has work for many warps.
-        wanted = (self.site.gpu[1] if self.site.gpu else 1) * (28 if rows <= 16 else 14 if rows == 32 else 8) // warps
-        splits = max(min(wanted // programs, x.shape[1] // (2 * depth), 32), 1)
-        return {"rows": rows, "columns": columns, "depth": depth, "splits": splits, "warps": warps, "stages": 3}
+        return default_config(self.site, problem, *arrays)
 
     def products(self, problem: Product, config: Config, x: Array, w: Any, bounds: Array | None = None) -> Array:
-        storage, flipped = problem.storage, problem.transpose_w
-        k, n = (storage.rows, w.codes.shape[-1]) if storage else w.shape[-2:]
-        (length, depth), width, rows, splits = x.shape, k if flipped else n, config["rows"], config["splits"]
-        tiles = None if bounds is None else schedule.row_tiles(bounds, length, rows)
-        count = ceil_div(length, rows) if tiles is None else tiles.shape[1]
-        constants: dict[str, Any] = {"ELEMENT": "plain", "COLUMN_PLANES": 1, "DEPTH_PLANES": 1, "IN_PAIRS": False}
-        if storage:
-            config = _for_planes(config, storage, flipped)
-            constants = _decoding(storage, w, config, flipped)
-            planes = constants["DEPTH_PLANES"]
-            # For a few rows, a launch of its own would cost more than parting the planes in the kernel.
-            constants["IN_PAIRS"] = planes == x.dtype.itemsize == 2 and rows <= 16 and depth % 32 == 0
-            x = x if constants["IN_PAIRS"] else _in_planes(x, planes)
-        constants |= {name: getattr(schedule, name) for name in ("GROUP", "TOP", "END", "LOST")}
-        constants |= {"M": length, "K": k, "N": n, "LENGTH": depth, "X_LENGTH": x.shape[1], "WIDTH": width}
-        constants |= {"TILES": count, "TRANSPOSED": flipped, "IS_GROUPED": tiles is not None}
-        constants["OFFSET"] = _Type("int32" if k * n < 2**30 else "int64")
-        # An array that is absent is never read, so x stands in for it.
-        *parts, table = (x if each is None else each for each in (*(w if storage else [w]), tiles))
-        kernel = _kernel("products", config, constants, splits * count * ceil_div(width, config["columns"]))
-        out = Output((splits, length, width), "float32" if splits > 1 else problem.dtype)
-        return self.launch(kernel, x, tuple(parts), table, out)[0].sum(0).astype(problem.dtype)
+        return matmul(self.launch, problem, config, x, w, bounds)
 
     def outer_products(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
-        groups, k, n = shape = len(bounds) - 1, a.shape[1], b.shape[1]
-        config = {**config, "rows": max(config["rows"], 64)}
-        programs = groups * ceil_div(k, config["rows"]) * ceil_div(n, config["columns"])
-        kernel = _kernel("outer_products", config, {"K": k, "N": n}, programs)
-        return self.launch(kernel, a, b, bounds, Output(shape, str(dtype)))[0]
+        return weight_gradient(self.launch, config, a, b, bounds, str(dtype))
+
+
+def default_config(site: Site, problem: Product, x: Shaped, w: Any, bounds: Shaped | None = None) -> Config:
+    (m, inner), storage, is_float32 = x.shape, problem.storage, dtype_name(x) == "float32"
+    groups = 1 if bounds is None else min(bounds.shape[0] - 1, m)
+    # Most groups should fit one tile, though they are uneven.
+    usual = m if bounds is None else ceil_div(2 * m, groups)
+    is_large = triton.shared_bytes(site.architecture) > 100 << 10 and not is_float32
+    rows = min(padded(usual, 8), 128 if is_large else 64)
+    if not storage:
+        columns, depth = 256 if rows == 128 else 128, 32 if is_float32 else 64
+        return {"rows": rows, "columns": columns, "depth": depth, "splits": 1, "warps": columns // 32, "stages": 3}
+    depth = 128 if storage.format.bits < 8 else 64
+    columns, warps = (128, 2) if rows <= 16 else (256, 4) if rows == 32 else (256, 8) if is_large else (128, 4)
+    # Wider operands, or a scale for each weight, leave less shared memory.
+    if is_float32 or _run(storage, w, depth) < 16:
+        columns, depth, warps = 64, 32, 4
+    width = storage.rows if problem.transpose_w else w.codes.shape[-1]
+    programs = max(ceil_div(m, rows), groups) * ceil_div(width, columns)
+    # With few tiles, split-K gives every multiprocessor work for many warps.
+    wanted = (site.gpu[1] if site.gpu else 1) * (28 if rows <= 16 else 14 if rows == 32 else 8) // warps
+    splits = max(min(wanted // programs, inner // (2 * depth), 32), 1)
+    return {"rows": rows, "columns": columns, "depth": depth, "splits": splits, "warps": warps, "stages": 3}
+
+
+def matmul(
+    launch: Launcher[Tensor], problem: Product, config: Config, x: Tensor, w: Any, bounds: Tensor | None = None
+) -> Tensor:
+    """Multiply each group's rows of x by its matrix. w is an array or `Packed`, and without `bounds` one matrix."""
+    storage, flipped = problem.storage, problem.transpose_w
+    k, n = (storage.rows, w.codes.shape[-1]) if storage else w.shape[-2:]
+    (m, inner), width, rows, splits = x.shape, k if flipped else n, config["rows"], config["splits"]
+    table = None if bounds is None else schedule.plan(launch, bounds, m, rows)
+    tiles = ceil_div(m, rows) if table is None else table.shape[1]
+    constants: dict[str, Any] = {"ELEMENT": "plain", "COLUMN_PLANES": 1, "DEPTH_PLANES": 1}
+    if storage:
+        config = _for_planes(config, storage, flipped)
+        constants = _decoding(storage, w, config, flipped)
+    planes = constants["DEPTH_PLANES"]
+    # For a few rows, a launch of its own would cost more than parting the planes in the kernel.
+    in_pairs = planes == 2 and dtype_name(x) != "float32" and rows <= 16 and inner % 32 == 0
+    if storage and not in_pairs and (planes > 1 or inner % 16):
+        x = _in_planes(launch, x, planes)
+    constants |= {"K": k, "N": n, "LENGTH": inner, "X_LENGTH": x.shape[1], "WIDTH": width, "IN_PAIRS": in_pairs}
+    constants |= {"TRANSPOSED": flipped, "IS_GROUPED": table is not None, **schedule.FIELDS}
+    constants["OFFSET"] = _Type("int32" if k * n < 2**30 else "int64")
+    # Beside the configuration, this is all that a kernel knows of m when it is compiled.
+    constants |= {"ONE_TILE": tiles == 1, "ALL_FULL": table is None and m % rows == 0}
+    kernel = _kernel("matmul", config, constants, splits * tiles * ceil_div(width, config["columns"]))
+    # An absent array is never read, so 0 stands in for it. Pairs are read as words, which a view might not align.
+    *parts, plan = (0 if each is None else each for each in (*(w if storage else [w]), table))
+    arguments = x if in_pairs else Strided(x), tuple(parts), plan, m, tiles
+    out = Output((m, width), problem.dtype)
+    if splits == 1:
+        return launch(kernel, *arguments, out)[0]
+    (sums,) = launch(kernel, *arguments, Output((splits, m, width), "float32"))
+    merge = _small_kernel("add_splits", {"WIDTH": width, "SPLITS": splits}, ceil_div(m * width, _ELEMENTS))
+    return launch(merge, sums, m, out)[0]
+
+
+def weight_gradient(
+    launch: Launcher[Tensor], config: Config, a: Tensor, b: Tensor, bounds: Tensor, dtype: str
+) -> Tensor:
+    """Return aᵀ b over each group's rows."""
+    groups, k, n = shape = bounds.shape[0] - 1, a.shape[1], b.shape[1]
+    config = {**config, "rows": max(config["rows"], 64)}
+    programs = groups * ceil_div(k, config["rows"]) * ceil_div(n, config["columns"])
+    kernel = _kernel("weight_gradient", config, {"K": k, "N": n}, programs)
+    return launch(kernel, Strided(a), Strided(b), bounds, Output(shape, dtype))[0]
 
 
 def _for_planes(config: Config, storage: Storage, flipped: bool) -> Config:
-    """Each place in a unit of codes makes a product of its own, which must be at least 16 long."""
+    """Each place in a unit of codes makes a matmul of its own, which must be at least 16 long."""
     least = 16 * storage.format.unit[0]
     if flipped:  # Every column of a step then has its own scale, in every thread.
         return {**config, "columns": max(config["columns"], least), "depth": min(config["depth"], 32)}
     return {**config, "depth": max(config["depth"], least)}
 
 
-def _in_planes(x: Array, count: int) -> Array:
-    """Each row with every `count`th entry together, as the codes at one place of the units are."""
-    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % (16 * count))))
-    return x.reshape(len(x), -1, count).mT.reshape(x.shape)
+def _in_planes(launch: Launcher[Tensor], x: Tensor, planes: int) -> Tensor:
+    m, inner = x.shape
+    length = inner + -inner % (16 * planes)
+    constants = {"LENGTH": inner, "X_LENGTH": length, "DEPTH_PLANES": planes}
+    kernel = _small_kernel("deinterleave", constants, m * ceil_div(length, _ELEMENTS))
+    return launch(kernel, Strided(x), Output((m, length), dtype_name(x)))[0]
 
 
 class _Type(str):
@@ -124,7 +155,7 @@ class _Type(str):
 
 
 def _minifloat(kind: Minifloat) -> tuple[int, int, int]:
-    """Its bits of exponent and of mantissa, and how many of its positive codes are numbers."""
+    """Return its bits of exponent and of mantissa, and how many of its positive codes are numbers."""
     steps = round(kind.largest * 2.0 ** (kind.mantissa_bits - kind.greatest_exponent))
     return *kind[:2], (kind.greatest_exponent - kind.least_exponent << kind.mantissa_bits) + steps + 1
 
@@ -142,7 +173,7 @@ def _element(element: Minifloat | tuple[float, ...] | None) -> dict[str, Any]:
 
 
 def _run(storage: Storage, w: Packed, rows: int) -> int:
-    """How many neighbouring rows of a tile surely share a scale."""
+    """Count the neighbouring rows of a tile that surely share a scale."""
     return 1 if w.group_index is not None else rows if storage.groups == 1 else math.gcd(storage.group_size, rows)
 
 
@@ -160,7 +191,14 @@ def _decoding(storage: Storage, w: Packed, config: Config, flipped: bool) -> dic
     return constants | {"COLUMN_PLANES": count if flipped else lanes, "DEPTH_PLANES": 1 if flipped else count}
 
 
-def _kernel(name: str, config: Config, constants: Mapping[str, Any], programs: int) -> Kernel:
+def _source(constants: Mapping[str, object]) -> str:
+    return kernel_file(__package__, "kernels") + constant_lines(constants)
+
+
+def _kernel(name: str, config: Config, constants: Mapping[str, object], programs: int) -> Kernel:
     sizes = {key.upper(): config[key] for key in ("rows", "columns", "depth", "splits")}
-    source = kernel_file(__package__, "kernels") + "\n\n" + constant_lines({**sizes, **constants})
-    return Kernel(source, name, programs, config["warps"], config["stages"])
+    return Kernel(_source({**sizes, **constants}), name, programs, config["warps"], config["stages"])
+
+
+def _small_kernel(name: str, constants: Mapping[str, int], programs: int) -> Kernel:
+    return Kernel(_source({**constants, "ELEMENTS": _ELEMENTS}), name, programs, warps=4, stages=1)

@@ -1,10 +1,14 @@
-"""Grouped and quantized products in Triton's language. This file is not imported: each call adds its constants.
+"""Grouped GEMM with split-K and weight-only quantization, in Triton's language. Each call adds its constants.
 
-A tile of the result is computed transposed, with the weights on the left: tensor cores take that operand from
-registers, where it is decoded, and the other may be as narrow as a few rows of x.
+    out[rows of g] = x[rows of g] w[g]        d_w[g] = x[rows of g]ᵀ d_out[rows of g]
+    w = (element - zero) · scale, if it is quantized
+
+w is (K, N). LENGTH is the contracted axis and WIDTH the result's, so they are K and N unless TRANSPOSED. A tile is ROWS
+by COLUMNS, and a step is DEPTH deep. It is computed transposed, with the weights on the left: tensor cores take that
+operand from registers, where it is decoded, and the other may be as narrow as a few rows of x.
 
 A word of codes holds several columns, its lanes, and several rows, the places of a unit. Bringing those into order
-would move them between threads. So each lane and place is a plane with a product of its own, and x is reordered.
+would move them between threads. So each lane and place is a plane with a matmul of its own, and x is reordered.
 """
 
 # ruff: noqa: F821, RUF005
@@ -22,7 +26,7 @@ def multiply(a, b, total):
 
 @jit
 def below(index, length: tl.constexpr, tile: tl.constexpr):
-    """index < length, known to hold if no tile overhangs."""
+    """Return index < length, which needs no test if no tile overhangs."""
     if length % tile == 0:
         return tl.full(index.shape, 1, tl.int1)
     else:
@@ -47,7 +51,7 @@ def moved(word, source: tl.constexpr, target: tl.constexpr):
 
 @jit
 def masked_into(word, mask: tl.constexpr, rest):
-    """word & mask | rest, of which the compiler would make two instructions."""
+    """Return word & mask | rest, of which the compiler would make two instructions."""
     if ON_NVIDIA:
         operands = [word, tl.full(word.shape, mask, tl.uint32), rest]
         return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xea;", "=r,r,r,r", operands, tl.uint32, True, 1)
@@ -76,7 +80,7 @@ def minifloat(word, at: tl.constexpr, kind: tl.constexpr):
 
 @jit
 def looked_up(code):
-    """The table's entry for the lowest bits."""
+    """The lowest bits of the code index the table."""
     if ON_NVIDIA:
         return tl.inline_asm_elementwise(LOOK_UP, "=f,r", [code], tl.float32, True, 1)
     else:
@@ -137,7 +141,7 @@ def scale_and_zero(w, matrix, k, word, lane: tl.constexpr, place: tl.constexpr):
 
 @jit
 def weight(words, lane: tl.constexpr, place: tl.constexpr, scale, zero):
-    """That of the code at this place of a unit. `words` are the unit's bytes, with a column in each lane."""
+    """Decode the code at this place of a unit. `words` are the unit's bytes, with a column in each lane."""
     byte: tl.constexpr = place * BITS // 8
     low: tl.constexpr = place * BITS % 8
     if low + BITS > 8:
@@ -192,7 +196,7 @@ def interleaved(parts):
 
 @jit
 def weights(w, matrix, start, first, dtype: tl.constexpr):
-    """Tiles of (columns of the result from `first` on, depth from `start` on)."""
+    """Return each plane's tile: the result's columns from `first` on, by the contracted axis from `start` on."""
     if ELEMENT == "plain":
         column, depth = first + tl.arange(0, COLUMNS)[:, None], start + tl.arange(0, DEPTH)[None, :]
         offsets = column.to(OFFSET) * N + depth if TRANSPOSED else depth.to(OFFSET) * N + column
@@ -205,34 +209,37 @@ def weights(w, matrix, start, first, dtype: tl.constexpr):
 
 
 @jit
-def products(x, w, tiles, out):
-    """The contracted axis is cut into SPLITS parts, and each has a result of its own."""
+def matmul(x, w, plan, m, tiles, out):
+    """x has m rows, in `tiles` tiles. Each of the SPLITS parts of the contracted axis has a result of its own."""
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    split, number = tl.program_id(0) // (TILES * across), tl.program_id(0) % (TILES * across)
-    tile, first = in_bands(number, TILES, across)
+    dtype: tl.constexpr = (x if IN_PAIRS else x[0]).dtype.element_ty
+    if ONE_TILE:  # Decoding has short programs, in which the divisions below would show.
+        tiles = 1
+    split, number = tl.program_id(0) // (tiles * across), tl.program_id(0) % (tiles * across)
+    tile, first = in_bands(number, tiles, across)
     first *= COLUMNS
     steps: tl.constexpr = (LENGTH + DEPTH - 1) // DEPTH
     begin, stop = split * steps // SPLITS, (split + 1) * steps // SPLITS
     if IS_GROUPED:
-        matrix = tl.load(tiles + GROUP * TILES + tile).to(tl.int64)
-        top, end = tl.load(tiles + TOP * TILES + tile), tl.load(tiles + END * TILES + tile)
+        matrix = tl.load(plan + GROUP * tiles + tile).to(tl.int64)
+        top, end = tl.load(plan + TOP * tiles + tile), tl.load(plan + END * tiles + tile)
         stop = tl.where(matrix < 0, begin, stop)
-        blank = tl.where(tl.load(tiles + LOST * TILES + tile) != 0, float("nan"), 0.0)
+        initial = tl.where(tl.load(plan + LOST * tiles + tile) != 0, float("nan"), 0.0)
     else:
-        matrix, top, end, blank = tl.full((), 0, tl.int64), tile * ROWS, M, 0.0
+        matrix, top, end, initial = tl.full((), 0, tl.int64), tile * ROWS, m, 0.0
     row = top + tl.arange(0, ROWS)[None, :]
-    totals = (tl.full((COLUMNS // COLUMN_PLANES, ROWS), blank, tl.float32),) * COLUMN_PLANES
+    totals = (tl.full((COLUMNS // COLUMN_PLANES, ROWS), initial, tl.float32),) * COLUMN_PLANES
     length: tl.constexpr = X_LENGTH // DEPTH_PLANES
     for step in range(begin, stop):
         depth = step * (DEPTH // DEPTH_PLANES) + tl.arange(0, DEPTH // DEPTH_PLANES)[:, None]
-        inside, blocks = (row < end) & below(depth, length, DEPTH // DEPTH_PLANES), ()
+        inside, blocks = ((row < end) | ALL_FULL) & below(depth, length, DEPTH // DEPTH_PLANES), ()
         for plane in tl.static_range(DEPTH_PLANES):
             if IN_PAIRS:
                 pairs = tl.load(x.to(tl.pointer_type(tl.uint32)) + row.to(tl.int64) * length + depth, inside, 0)
-                blocks += ((pairs >> 16 * plane).to(tl.uint16).to(x.dtype.element_ty, bitcast=True),)
+                blocks += ((pairs >> 16 * plane).to(tl.uint16).to(dtype, bitcast=True),)
             else:
-                blocks += (tl.load(x + row.to(tl.int64) * X_LENGTH + plane * length + depth, inside, 0),)
-        parts, sums = weights(w, matrix, step * DEPTH, first, x.dtype.element_ty), ()
+                blocks += (tl.load(x[0] + row.to(tl.int64) * x[1] + plane * length + depth, inside, 0),)
+        parts, sums = weights(w, matrix, step * DEPTH, first, dtype), ()
         for own in tl.static_range(COLUMN_PLANES):
             total = totals[own]
             for plane in tl.static_range(DEPTH_PLANES):
@@ -243,12 +250,33 @@ def products(x, w, tiles, out):
     for own in tl.static_range(COLUMN_PLANES):
         results += (tl.trans(totals[own].to(out.dtype.element_ty)),)
     row, column = top + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
-    target = out + (split.to(tl.int64) * M + row) * WIDTH + column
-    tl.store(target, interleaved(results), (row < end) & below(column, WIDTH, COLUMNS))
+    target = out + (split.to(tl.int64) * m + row) * WIDTH + column
+    tl.store(target, interleaved(results), ((row < end) | ALL_FULL) & below(column, WIDTH, COLUMNS))
 
 
 @jit
-def outer_products(a, b, bounds, out):
+def deinterleave(x, out):
+    """Put every DEPTH_PLANES-th element of a row together, as the codes at one place of the units are."""
+    across: tl.constexpr = (X_LENGTH + ELEMENTS - 1) // ELEMENTS
+    row, first = (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * ELEMENTS
+    at = first + tl.arange(0, ELEMENTS)
+    units = tl.reshape(tl.load(x[0] + row * x[1] + at, at < LENGTH, 0), (ELEMENTS // DEPTH_PLANES, DEPTH_PLANES))
+    length: tl.constexpr = X_LENGTH // DEPTH_PLANES
+    unit = first // DEPTH_PLANES + tl.arange(0, ELEMENTS // DEPTH_PLANES)[:, None]
+    tl.store(out + row * X_LENGTH + (tl.arange(0, DEPTH_PLANES)[None, :] * length + unit), units, unit < length)
+
+
+@jit
+def add_splits(sums, m, out):
+    at, size = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS), m.to(tl.int64) * WIDTH
+    total = tl.full((ELEMENTS,), 0.0, tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(sums + split * size + at, at < size, 0.0)
+    tl.store(out + at, total.to(out.dtype.element_ty), at < size)
+
+
+@jit
+def weight_gradient(a, b, bounds, out):
     down: tl.constexpr = (K + ROWS - 1) // ROWS
     across: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     group = tl.program_id(0) // (down * across)
@@ -258,8 +286,9 @@ def outer_products(a, b, bounds, out):
     total = tl.full((ROWS, COLUMNS), tl.where(end < 0, float("nan"), 0.0), tl.float32)
     for start in range(tl.load(bounds + group), end, DEPTH):
         at = start + tl.arange(0, DEPTH)
-        left = tl.load(a + at[None, :].to(tl.int64) * K + row, (at < end)[None, :] & below(row, K, ROWS), 0)
-        right = tl.load(b + at[:, None].to(tl.int64) * N + column, (at < end)[:, None] & below(column, N, COLUMNS), 0)
+        wide, is_own = at.to(tl.int64), at < end
+        left = tl.load(a[0] + wide[None, :] * a[1] + row, is_own[None, :] & below(row, K, ROWS), 0)
+        right = tl.load(b[0] + wide[:, None] * b[1] + column, is_own[:, None] & below(column, N, COLUMNS), 0)
         total = multiply(left, right, total)
     target = out + (group.to(tl.int64) * K + row) * N + column
     tl.store(target, total.to(out.dtype.element_ty), below(row, K, ROWS) & below(column, N, COLUMNS))

@@ -18,7 +18,7 @@ from kernfold._matmul.backends.blocks import dot, filled, read, write
 from kernfold._matmul.backends.learned_scales import PlainProduct, with_learned_scales
 from kernfold._matmul.backends.packing import decode
 from kernfold._matmul.backends.scaling import needs_scaling
-from kernfold._matmul.backends.schedule import blank
+from kernfold._matmul.backends.schedule import initial_sum
 from kernfold._matmul.problems.products import Product
 
 
@@ -71,7 +71,7 @@ def _products(problem: Product, rows: int, bounds: Array, x: Array, w: Any) -> A
         width = problem.storage.rows if problem.transpose_w else w.codes.shape[2]
     else:
         width = w.shape[1 if problem.transpose_w else 2]
-    return _over_tiles(step, filled(x, (len(x), width), problem.dtype, blank(bounds)), bounds, len(x), rows)
+    return _over_tiles(step, filled(x, (len(x), width), problem.dtype, initial_sum(bounds)), bounds, len(x), rows)
 
 
 def _outer_products(rows: int, bounds: Array, pair: tuple[Array, Array]) -> Array:
@@ -85,7 +85,7 @@ def _outer_products(rows: int, bounds: Array, pair: tuple[Array, Array]) -> Arra
         return write(out, total[None], tile.group), total
 
     shape = a.shape[1], b.shape[1]
-    state = filled(a, (len(bounds) - 1, *shape), a.dtype, blank(bounds)), filled(a, shape, accumulator(a.dtype))
+    state = filled(a, (len(bounds) - 1, *shape), a.dtype, initial_sum(bounds)), filled(a, shape, accumulator(a.dtype))
     return _over_tiles(step, state, bounds, len(a), rows)[0]
 
 
