@@ -1,38 +1,52 @@
-"""Attention's three matrix products in XLA, over the pairs that count and no others.
+"""Matmuls from which masked pairs are absent. A plain one adds 0 · value for them, which may be NaN.
 
-A plain product takes a pair that is left out as 0 · value, which is NaN if the value is not finite. Each of the three
-is a derivative of Σ matrix · (row's vector · column's vector), so they are also each other's transposes.
+Each of attention's three matmuls is a derivative of Σ matrix[i, j] · (rows[i] · columns[j]) over the kept pairs. So
+they are each other's transposes, and derivatives of every order stay masked.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.extend import core
-from jax.interpreters import ad, mlir
+import numpy as np
+from jax import Array, lax
 
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.jax.dots import accumulator
+from kernfold._core.jax.pullback import with_pullback
 
-# A matrix is (N, H, T, S), the rows' vectors are (N, H, T, width), and the columns' are (N, G, S, width).
+# A matrix is (N, H, T, S), the rows' vectors are (N, H, T, D), and the columns' are (N, G, S, D).
 PAIRS, ROWS, COLUMNS = "ngij", "ngid", "ngjd"
-_primitive = core.Primitive("kernfold_masked_product")
 
 
-def product(result: str, counts: Array, first: Array, second: Array, dtype: str, key_heads: int) -> Array:
-    """One of PAIRS, ROWS and COLUMNS from the other two, in that order, which are rounded to `dtype` first."""
-    wide = jnp.promote_types(dtype, "float32")
-    operands = counts, first.astype(wide), second.astype(wide)
-    return _primitive.bind(*operands, result=result, dtype=dtype, key_heads=key_heads)
+def times(share: Array, value: Array) -> Array:
+    """Return share · value, which is 0 where the share is, whatever the value."""
+    return jnp.where(share == 0, np.float32(0), share * value)
 
 
-def plain_product(result: str, first: Array, second: Array, dtype: str, key_heads: int) -> Array:
-    # The query heads of a key head become more rows.
+def unless_masked(plain: Array, matmul: Callable[[Array, Array], Array], keep: Array, p: Array, values: Array) -> Array:
+    """Return `plain`, which is p @ values, with its entries that are not finite computed again over the kept pairs.
+
+    p is 0 for the other pairs. Conditions are counted as floats, so that a TPU kernel can call this too.
+    """
+    is_finite = abs(plain) < jnp.inf
+
+    def recomputed() -> Array:
+        sides = (jnp.where(side, 0.0, 1.0) for side in (values < jnp.inf, values > -jnp.inf))
+        rises, falls = (jnp.where(matmul(jnp.where(keep, 1.0, 0.0), side) > 0, jnp.inf, 0.0) for side in sides)
+        return jnp.where(is_finite, plain, matmul(p, jnp.where(abs(values) < jnp.inf, values, 0.0)) + rises - falls)
+
+    return lax.cond(jnp.where(is_finite, 0.0, 1.0).sum() > 0, recomputed, lambda: plain)
+
+
+def plain_matmul(result: str, first: Array, second: Array, dtype: str, key_heads: int) -> Array:
+    """Compute one of PAIRS, ROWS and COLUMNS from the other two, in that order, which are rounded to `dtype` first."""
+    # For GQA, the query heads of a KV head become more rows.
     a, b = (x.astype(dtype).reshape(len(x), key_heads, -1, x.shape[-1]) for x in (first, second))
-    subscripts, wide = f"{','.join(_operands_of(result))}->{result}", jnp.promote_types(dtype, "float32")
-    found = jnp.einsum(subscripts, a, b, precision="highest", preferred_element_type=wide)
+    subscripts = f"{','.join(_operands_of(result))}->{result}"
+    found = jnp.einsum(subscripts, a, b, precision="highest", preferred_element_type=accumulator(dtype))
     return found if result == COLUMNS else found.reshape(*first.shape[:3], -1)
 
 
@@ -40,44 +54,29 @@ def _operands_of(result: str) -> list[str]:
     return [each for each in (PAIRS, ROWS, COLUMNS) if each != result]
 
 
-def _compute(counts: Array, first: Array, second: Array, *, result: str, dtype: str, key_heads: int) -> Array:
-    plain = functools.partial(plain_product, result, key_heads=key_heads)
-    if result == PAIRS:
-        return jnp.where(counts, plain(first, second, dtype), 0)
-    matrix = jnp.where(counts, first, 0)
-    quick = plain(matrix, second, dtype)
+@functools.partial(jax.jit, static_argnames=("result", "dtype", "key_heads"))
+def matmul(result: str, keep: Array, first: Array, second: Array, dtype: str, key_heads: int) -> Array:
+    """Compute `plain_matmul` over the pairs that `keep` holds for."""
+    again = functools.partial(matmul, dtype=dtype, key_heads=key_heads)
+    plain, wide = functools.partial(plain_matmul, result, key_heads=key_heads), accumulator(dtype)
 
-    def careful() -> Array:
-        # The matrix is not rounded here, since a cotangent may be too large for float16.
-        total = plain(matrix, jnp.where(jnp.isfinite(second), second, 0), matrix.dtype.name)
-        ends = jnp.concatenate([~(second < jnp.inf), ~(second > -jnp.inf)], -1)
-        above, below = jnp.split(jnp.where(plain(counts, ends, "float32") > 0, jnp.inf, 0), 2, -1)
-        return jnp.where(jnp.isfinite(quick), quick, total + (above - below))
+    @jax.custom_jvp
+    def compute(keep: Array, first: Array, second: Array) -> Array:
+        if result == PAIRS:
+            return jnp.where(keep, plain(first, second, dtype), 0)
+        matrix = jnp.where(keep, first, 0)
+        # The second attempt rounds nothing, since a cotangent may be too large for float16.
+        return unless_masked(plain(matrix, second, dtype), functools.partial(plain, dtype=wide), keep, matrix, second)
 
-    return lax.cond(jnp.isfinite(quick).all(), lambda: quick, careful)
+    compute.defjvps(
+        None,
+        lambda change, _, keep, first, second: again(result, keep, change, second),
+        lambda change, _, keep, first, second: again(result, keep, first, change),
+    )
 
+    def pullback(keep: Array, operands: list[Array], _: Array, cotangent: Array) -> list[Array]:
+        given = dict(zip(_operands_of(result), operands, strict=True)) | {result: cotangent}
+        return [again(role, keep, *(given[each] for each in _operands_of(role))) for role in _operands_of(result)]
 
-@_primitive.def_abstract_eval
-def _result_type(counts: Any, first: Any, second: Any, *, result: str, dtype: str, key_heads: int) -> Any:
-    items, heads, rows, columns = counts.shape
-    shapes = {ROWS: (items, heads, rows, second.shape[3]), COLUMNS: (items, key_heads, columns, second.shape[3])}
-    return first.update(shape=shapes.get(result, counts.shape))
-
-
-def _transpose(cotangent: Array, counts: Array, *operands: Any, result: str, **params: Any) -> list[Any]:
-    given = dict(zip(_operands_of(result), operands, strict=True)) | {result: ad.instantiate_zeros(cotangent)}
-
-    def of(role: str) -> Array:
-        return _primitive.bind(counts, *(given[each] for each in _operands_of(role)), result=role, **params)
-
-    return [None, *(of(role) if ad.is_undefined_primal(given[role]) else None for role in _operands_of(result))]
-
-
-ad.defjvp(
-    _primitive,
-    None,
-    lambda change, counts, _, second, **params: _primitive.bind(counts, change, second, **params),
-    lambda change, counts, first, _, **params: _primitive.bind(counts, first, change, **params),
-)
-ad.primitive_transposes[_primitive] = _transpose
-mlir.register_lowering(_primitive, mlir.lower_fun(_compute, multiple_results=False))
+    operands = [first.astype(wide), second.astype(wide)]
+    return with_pullback(lambda keep, operands: compute(keep, *operands), pullback, keep, operands)

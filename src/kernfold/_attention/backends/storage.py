@@ -1,6 +1,6 @@
-"""Reading and writing the slots of a cache, in any layout and format. A place is a page and a slot within it.
+"""Reading and writing the slots of a paged KV cache, in any layout and format.
 
-The two are never joined into one offset, which could pass 2**31.
+A place is a page and a slot within it. The two are never joined into one offset, which could pass 2**31.
 """
 
 from __future__ import annotations
@@ -9,24 +9,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from kernfold._attention.backends import turboquant
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.problems.paged import Cache, Layout, Sequences
-from kernfold._core.runtime.arrays import Array
 
 Place = tuple[Array, Array]
+Pages = Array | TurboQuantPages
 
 # int8 has no NaN, so a key that starts with these components stands for one. No real data swings so.
 _NAN_MARK = (-128, 126, -126, 124, -124, 122, -122, 120)
 _SHORTEST_MARK = 4
-# So few tokens are compared sooner than they are searched or sorted.
+# Up to this many tokens, comparing all pairs is faster than searching or sorting.
 _MOST_COMPARED = 1024
 
 
 def locate(cache: Cache, sequences: Sequences, sequence: Array, position: Array, wanted: Array) -> tuple[Place, Array]:
-    """The places of these positions, and which are in use. The others are on page P, which nothing reads or writes."""
+    """Return the places of these positions, and which are in use. The others get page P, which is out of bounds."""
     count, size = cache.k_pages.shape[:2]
     page = sequences.table.at[sequence, position // size].get(mode="fill", fill_value=count)
     in_use = wanted & (position >= 0) & (position < sequences.lengths[sequence]) & (page >= 0) & (page < count)
@@ -34,7 +35,7 @@ def locate(cache: Cache, sequences: Sequences, sequence: Array, position: Array,
 
 
 def owners(sequences: Sequences, tokens: int) -> tuple[Array, Array, Array]:
-    """Each new token's sequence, its position there, and whether it has a sequence at all."""
+    """Return each new token's sequence, its position there, and whether it has a sequence at all."""
     token, starts = jnp.arange(tokens, dtype="int32"), sequences.starts
     method = "compare_all" if tokens * len(starts) <= _MOST_COMPARED**2 else "scan"
     sequence = jnp.searchsorted(starts[1:-1], token, side="right", method=method).astype("int32")
@@ -42,27 +43,28 @@ def owners(sequences: Sequences, tokens: int) -> tuple[Array, Array, Array]:
     return sequence, position, (starts[0] <= token) & (token < starts[-1])
 
 
-def lost_tokens(sequences: Sequences, tokens: int) -> Array:
-    """Those of lost sequences, and those before the first sequence."""
-    sequence, _, is_token = owners(sequences, tokens)
-    return (is_token & sequences.is_lost[sequence]) | (jnp.arange(tokens, dtype="int32") < sequences.starts[0])
+def nan_where_lost(sequences: Sequences, out: Array, lse: Array) -> tuple[Array, Array]:
+    """Put NaN in the results of lost sequences' tokens, and of those before the first sequence."""
+    sequence, _, is_token = owners(sequences, len(out))
+    is_lost = ((is_token & sequences.is_lost[sequence]) | (jnp.arange(len(out)) < sequences.starts[0]))[:, None]
+    return jnp.where(is_lost[..., None], jnp.nan, out), jnp.where(is_lost, jnp.nan, lse)
 
 
-def nan_mark(pages: Any) -> tuple[int, ...]:
-    """Empty for pages that need none, or are too narrow to tell it from data."""
+def nan_mark(pages: Pages) -> tuple[int, ...]:
+    """Return the components that stand for NaN. There are none unless the pages are int8, and wide enough."""
     return _NAN_MARK[: pages.shape[-1]] if _is_int8(pages) and pages.shape[-1] >= _SHORTEST_MARK else ()
 
 
-def _is_int8(pages: Any) -> bool:
+def _is_int8(pages: Pages) -> bool:
     return not isinstance(pages, TurboQuantPages) and pages.dtype == "int8"
 
 
-def holds_codes(pages: Any) -> bool:
+def holds_codes(pages: Pages) -> bool:
     return isinstance(pages, TurboQuantPages) or _is_int8(pages)
 
 
 def with_nan(keys: Array, mark: tuple[int, ...]) -> Array:
-    """Keys in a float dtype, with NaN for those that start with the mark."""
+    """Put NaN in place of each float key that starts with the mark."""
     if not mark:
         return keys
     misses = sum(abs(keys[..., at : at + 1] - value) for at, value in enumerate(mark))
@@ -77,31 +79,31 @@ def balanced(q: Array, k_scale: Array | None) -> tuple[Array, Array | None]:
     return q * jnp.repeat(down, q.shape[1] // len(down))[:, None], k_scale / down
 
 
-def basis(pages: Any) -> Array | None:
-    """What `read` gives for these pages is to be multiplied by this."""
+def basis(pages: Pages) -> Array | None:
+    """Return the matrix that turns what `read` gives into vectors, if these pages need one."""
     return pages.basis if isinstance(pages, TurboQuantPages) else None
 
 
-def value_pages(cache: Cache) -> Any:
+def value_pages(cache: Cache) -> Pages:
     return cache.k_pages if cache.v_pages is None else cache.v_pages
 
 
 def read(cache: Cache, layout: Layout, place: Place) -> tuple[Array, Array]:
-    """Keys and values as (..., G, width), before any scale or basis. Latent values still have the keys' width."""
+    """Gather keys and values as (..., G, D), before any scale or basis. MLA's values are the whole keys."""
     keys = _read(cache.k_pages, place)
     if layout == "interleaved":
         return keys[..., 0::2, :], keys[..., 1::2, :]
     return keys, keys if layout == "latent" else _read(cache.v_pages, place)
 
 
-def _read(pages: Any, place: Place) -> Array:
+def _read(pages: Pages, place: Place) -> Array:
     if isinstance(pages, TurboQuantPages):
         return turboquant.coordinates(pages._replace(codes=_read(pages.codes, place), norms=_read(pages.norms, place)))
     return pages.at[place].get(mode="fill", fill_value=0)
 
 
 def destinations(cache: Cache, sequences: Sequences, k: Array, v: Array | None) -> tuple[Place, Array, Array | None]:
-    """The places of the new tokens, and what goes there. That is NaN if tokens or a slot were lost."""
+    """Return the new tokens' places, keys and values. A lost sequence, or a slot with two writers, gets NaN."""
     lengths, starts, is_lost = sequences.lengths, sequences.starts, sequences.is_lost
     # A sequence that was left with no token gets one more, to carry the NaN.
     spare = jnp.arange(len(lengths), dtype="int32"), lengths - 1, is_lost & (jnp.diff(starts) == 0)
@@ -129,8 +131,10 @@ def _is_shared(place: Place) -> Array:
     return jnp.zeros_like(is_shared).at[order].set(is_shared, unique_indices=True)
 
 
-def write(cache: Cache, layout: Layout, place: Place, k: Array, v: Array | None, dtype: Any) -> tuple[Any, Any]:
-    """The pages of keys and of values, with these vectors at their places. Scales divide in `dtype`."""
+def write(
+    cache: Cache, layout: Layout, place: Place, k: Array, v: Array | None, dtype: str
+) -> tuple[Pages, Pages | None]:
+    """Return the key and value pages with these vectors at their places. They are divided by the scales in `dtype`."""
     k = _in_range(cache.k_pages, k.astype(dtype), cache.k_scale)
     if v is None:
         return _write(cache.k_pages, place, k), None
@@ -142,8 +146,8 @@ def write(cache: Cache, layout: Layout, place: Place, k: Array, v: Array | None,
     return _write(cache.k_pages, place, k), _write(cache.v_pages, place, v)
 
 
-def _in_range(pages: Any, vectors: Array, scale: Array | None) -> Array:
-    """Divided by their scale. With one, pages of 8 bits saturate finite numbers. All else that does not fit is NaN."""
+def _in_range(pages: Pages, vectors: Array, scale: Array | None) -> Array:
+    """Divide by the scale. With one, 8-bit pages saturate finite numbers. All else that does not fit becomes NaN."""
     scaled = vectors
     if scale is not None:
         scaled /= jnp.where((scale != 0) & jnp.isfinite(scale), scale, jnp.nan).astype(vectors.dtype)[:, None]
@@ -156,12 +160,12 @@ def _in_range(pages: Any, vectors: Array, scale: Array | None) -> Array:
     return jnp.where(jnp.isfinite(vectors), jnp.clip(scaled, *_limits(pages.dtype)), jnp.nan)
 
 
-def _limits(dtype: Any) -> tuple[float, float]:
+def _limits(dtype: DTypeLike) -> tuple[float, float]:
     limits = jnp.iinfo(dtype) if dtype == "int8" else jnp.finfo(dtype)  # type: ignore[no-untyped-call]
     return float(limits.min), float(limits.max)
 
 
-def _write(pages: Any, place: Place, vectors: Array) -> Any:
+def _write(pages: Pages, place: Place, vectors: Array) -> Pages:
     if isinstance(pages, TurboQuantPages):
         codes, norms = turboquant.encode(pages, vectors)
         return pages._replace(codes=_put(pages.codes, place, codes), norms=_put(pages.norms, place, norms))
@@ -188,7 +192,7 @@ def _put_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array
     return _put(*primals), change
 
 
-def _scatter(pages: Array, place: Place, rows: Array) -> Array:
+def _scatter(pages: Array, place: Place, rows: Array | bool) -> Array:
     return pages.at[place].set(rows, mode="drop")
 
 

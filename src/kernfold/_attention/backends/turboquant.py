@@ -1,7 +1,7 @@
-"""TurboQuant (Zandieh, Daliri, Hadian and Mirrokni, 2025): vectors in a few bits for each component.
+"""TurboQuant (Zandieh, Daliri, Hadian and Mirrokni, 2025): a KV cache with a few bits for each component.
 
 A random rotation gives each component of a unit vector one known distribution, so one codebook serves all data.
-The unbiased variant spends its last bit on the signs of a Gaussian sketch of what the codebook missed.
+The unbiased variant spends its last bit on QJL: the signs of a Gaussian sketch of the residual.
 
 Either way a vector is `coordinates @ basis`. Attention moves its queries into that basis and its result out of it,
 so no key or value is ever rotated back.
@@ -11,15 +11,17 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from kernfold._core.runtime.arrays import Array
+if TYPE_CHECKING:
+    from jax import Array
+    from numpy.typing import NDArray
 
 
 class TurboQuantPages(NamedTuple):
-    """Pages of keys or values, from `kf.turboquant_pages`. It is a pytree, and its fields' contents are private."""
+    """Quantized key or value pages, from `kf.turboquant_pages`. It is a pytree, whose fields' contents are private."""
 
     codes: Array  # uint8 (P, page_size, G, bits, D / 8): a plane for each bit, the sketch's signs last
     norms: Array  # float32 (P, page_size, G, 1), or 2 with that of the sketch
@@ -28,21 +30,21 @@ class TurboQuantPages(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the vectors: (P, page_size, G, D)."""
+        """The shape of the decoded pages, (P, page_size, G, D)."""
         return *self.norms.shape[:-1], self.basis.shape[-1]
 
     @property
     def bits(self) -> int:
-        """The bits for each component."""
+        """The number of bits that each component takes."""
         return self.codes.shape[-2]
 
     @property
     def unbiased(self) -> bool:
-        """As given to `turboquant_pages`."""
+        """Whether one of the bits goes to making dot products unbiased."""
         return self.norms.shape[-1] == 2
 
     def decode(self) -> Array:
-        """Every slot's vector in float32, for inspection."""
+        """Return every slot's vector, as a float32 array (P, page_size, G, D). Attention never needs this."""
         import jax.numpy as jnp
 
         return jnp.matmul(coordinates(self), self.basis, precision="highest")
@@ -53,8 +55,8 @@ def is_intact(pages: TurboQuantPages) -> bool:
     codes, norms, basis, codebook = pages
     if [(each.ndim, each.dtype.name) for each in pages] != [(5, "uint8"), *((n, "float32") for n in (4, 2, 1))]:
         return False
-    width, parts = basis.shape[1], 1 + pages.unbiased
-    shapes = (*norms.shape[:3], pages.bits, -(-width // 8)), (*codes.shape[:3], parts), (parts * width, width)
+    head_dim, parts = basis.shape[1], 1 + pages.unbiased
+    shapes = (*norms.shape[:3], pages.bits, -(-head_dim // 8)), (*codes.shape[:3], parts), (parts * head_dim, head_dim)
     return (codes.shape, norms.shape, basis.shape) == shapes and len(codebook) == 2 ** (pages.bits - pages.unbiased)
 
 
@@ -72,11 +74,11 @@ def coordinates(pages: TurboQuantPages) -> Array:
 
 
 def encode(pages: TurboQuantPages, vectors: Array) -> tuple[Array, Array]:
-    """The codes and norms of float32 or float64 vectors."""
+    """Return the codes and norms of float32 or float64 vectors."""
     import jax.numpy as jnp
 
-    width, multiply = vectors.shape[-1], functools.partial(jnp.matmul, precision="highest")
-    rotation, sketch, codebook = pages.basis[:width], pages.basis[width:], pages.codebook
+    head_dim, multiply = vectors.shape[-1], functools.partial(jnp.matmul, precision="highest")
+    rotation, sketch, codebook = pages.basis[:head_dim], pages.basis[head_dim:], pages.codebook
     # Squares of the components themselves could overflow or vanish.
     largest = abs(vectors).max(-1, keepdims=True)
     vectors = vectors / jnp.where(largest == 0, 1, largest)
@@ -85,35 +87,35 @@ def encode(pages: TurboQuantPages, vectors: Array) -> tuple[Array, Array]:
     levels = (multiply(unit, rotation.T)[..., None] > (codebook[1:] + codebook[:-1]) / 2).sum(-1)
     planes, norms = [levels >> bit & 1 for bit in range(pages.bits - pages.unbiased)], [norm]
     if pages.unbiased:
-        missed = unit - multiply(codebook[levels], rotation)
-        planes.append(multiply(missed, sketch.T) >= 0)
-        norms.append(norm * jnp.linalg.norm(missed, axis=-1, keepdims=True) * (math.sqrt(math.pi / 2) / width))
+        residual = unit - multiply(codebook[levels], rotation)
+        planes.append(multiply(residual, sketch.T) >= 0)
+        norms.append(norm * jnp.linalg.norm(residual, axis=-1, keepdims=True) * (math.sqrt(math.pi / 2) / head_dim))
     return jnp.packbits(jnp.stack(planes, -2), axis=-1), jnp.concatenate(norms, -1).astype("float32")
 
 
 def empty(shape: tuple[int, ...], bits: int, unbiased: bool, seed: int) -> TurboQuantPages:
     import jax.numpy as jnp
 
-    *slots, width = shape
-    # A stream of its own: data that was drawn with the same seed must not line up with the rotation.
-    gaussian, sketch = np.random.default_rng([seed, *b"TurboQuant"]).standard_normal((2, width, width))
+    *slots, head_dim = shape
+    # The stream is our own, so that data drawn with the same seed does not line up with the rotation.
+    gaussian, sketch = np.random.default_rng([seed, *b"TurboQuant"]).standard_normal((2, head_dim, head_dim))
     rotation, triangle = np.linalg.qr(gaussian)
     rotation *= np.sign(np.diag(triangle))  # Without this, QR's rotations are not uniform.
     return TurboQuantPages(
-        jnp.zeros((*slots, bits, -(-width // 8)), "uint8"),
+        jnp.zeros((*slots, bits, -(-head_dim // 8)), "uint8"),
         jnp.zeros((*slots, 1 + unbiased), "float32"),
         jnp.array(np.concatenate([rotation, sketch]) if unbiased else rotation, "float32"),
-        jnp.array(_codebook(width, 2 ** (bits - unbiased)), "float32"),
+        jnp.array(_codebook(head_dim, 2 ** (bits - unbiased)), "float32"),
     )
 
 
 @functools.lru_cache(maxsize=32)
-def _codebook(width: int, count: int) -> Any:
-    """Lloyd and Max's levels for one component of a uniform unit vector."""
-    # The component is sin(angle), and the angle's density is cos(angle) ** (width - 2).
-    angles = np.linspace(-1, 1, 2**15 + 1) * min(math.pi / 2, 10 / math.sqrt(width))
+def _codebook(head_dim: int, count: int) -> NDArray[np.float64]:
+    """Compute the Lloyd-Max quantizer's levels for one component of a uniform unit vector."""
+    # The component is sin(angle), and the angle's density is cos(angle) ** (head_dim - 2).
+    angles = np.linspace(-1, 1, 2**15 + 1) * min(math.pi / 2, 10 / math.sqrt(head_dim))
     middles = (angles[1:] + angles[:-1]) / 2
-    density, grid = np.cos(middles) ** (width - 2), np.sin(angles)
+    density, grid = np.cos(middles) ** (head_dim - 2), np.sin(angles)
     # Many levels are best spread as the cube root of the component's density, so that is where they start.
     spread = np.cbrt(density * np.cos(middles) ** 2)
     mass, moment, spread = (np.append(0, each.cumsum()) for each in (density, density * np.sin(middles), spread))

@@ -54,7 +54,7 @@ def paged_attention(
     import jax
     import jax.numpy as jnp
 
-    from kernfold._attention.backends.storage import lost_tokens
+    from kernfold._attention.backends.storage import nan_where_lost
     from kernfold._attention.calls import paged_arguments
     from kernfold._attention.calls.paged_terms import PagedTerms
     from kernfold._attention.dispatch.ops import OPS
@@ -99,8 +99,7 @@ def paged_attention(
             out = jnp.zeros((*q.shape[:2], value_width), q.dtype)
             lse = jnp.full(q.shape[:2], -jnp.inf if sinks is None else jnp.asarray(sinks), shape.accumulator)
             if batch.count:
-                is_lost = lost_tokens(sequences, len(q))[:, None]
-                out, lse = jnp.where(is_lost[..., None], jnp.nan, out), jnp.where(is_lost, jnp.nan, lse)
+                out, lse = nan_where_lost(sequences, out, lse)
         else:
             arrays = q, cache, sequences, jnp.array([left, right], "int32"), tables
             out, lse = with_auto_axes(attend, arrays, (leading(q, 2),) * 2)

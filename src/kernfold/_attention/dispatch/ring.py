@@ -1,8 +1,10 @@
-"""Attention with its sequences split between devices, as a backend made of any other.
+"""Ring attention (Liu, Zaharia and Abbeel, 2023), as a backend made of any other.
 
-A device keeps its queries, and runs the other backend on one block of keys at a time. The problem's indices count
-through the whole sequences. Along its axis for i or j, a table holds either the device's own part or the whole,
-and its length tells which. A device's own columns travel with its keys.
+A device keeps its queries and runs the other backend on one block of keys at a time, while the blocks travel round
+the ring. The online softmax merges the blocks' results: out = Σ_b ℓ_b · out_b / Σ_b ℓ_b, with each ℓ_b on one shift.
+
+The problem's indices count through the whole sequences. Along its axis for i or j, a table holds either the device's
+own part or the whole, and its length tells which. A device's own columns travel with its keys.
 """
 
 from __future__ import annotations
@@ -10,12 +12,12 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
@@ -23,8 +25,9 @@ from kernfold._attention.problems.dense import COLUMN, FIRST_TABLE, ROW, Attenti
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
+from kernfold._core.jax.softmax import Softmax, across_devices, along
 from kernfold._core.options import Options
-from kernfold._core.runtime.arrays import Array, Names
+from kernfold._core.runtime.arrays import Names
 
 # Arrays by their role: q, k, v and the tables, or their tangents or cotangents.
 ByRole = Mapping[int, Array]
@@ -33,37 +36,23 @@ Starts = tuple[Array, Array]
 
 
 def own_starts(ring: Ring, names: Names, length: int) -> Array:
-    """Where each chunk starts, of the `length` tokens that this device holds."""
+    """Return the global position of each chunk of the `length` tokens that this device holds."""
     if not names:
         return jnp.zeros(1, "int32")
     rank = lax.axis_index(names)
     return jnp.stack([rank, 2 * lax.axis_size(names) - 1 - rank][: ring.chunks]) * (length // ring.chunks)
 
 
-class _Softmax(NamedTuple):
-    """Over some keys: the result, and the sum of exp(factor · (logit - shift)). Each is (N, T, H, width)."""
+# The online softmax over some of the keys as (N, T, H, 1), and their output as (N, T, H, Dv).
+_Partial = tuple[Softmax, Array]
 
-    shift: Array
-    out: Array
-    total: Array
 
-    @property
-    def least_if_empty(self) -> Array:
-        return jnp.where(self.total == 0, np.finfo(self.shift.dtype).min, self.shift)
-
-    def shifted(self, shift: Array, factor: float) -> _Softmax:
-        decay = jnp.exp(factor * (self.least_if_empty - shift))
-        return _Softmax(shift, self.out, decay * self.total)
-
-    def part(self, total: Array) -> Array:
-        """What it adds to the result over more keys, which have this total."""
-        return self.total / jnp.where(total == 0, 1, total) * self.out
-
-    def merged(self, other: _Softmax, factor: float) -> _Softmax:
-        shift = jnp.maximum(self.least_if_empty, other.least_if_empty)
-        a, b = self.shifted(shift, factor), other.shifted(shift, factor)
-        total = a.total + b.total
-        return _Softmax(shift, a.part(total) + b.part(total), total)
+def _merged(*parts: _Partial) -> _Partial:
+    stacked = jax.tree.map(lambda *each: jnp.stack(each), *(softmax for softmax, _ in parts))
+    whole, rescale = stacked.merged(along(0))
+    weights = rescale * stacked.total / whole.divisor
+    out = functools.reduce(jnp.add, (weights[at] * out for at, (_, out) in enumerate(parts)))
+    return jax.tree.map(lambda each: each[0], whole), out
 
 
 class InBlocks(AttentionBackend):
@@ -103,27 +92,24 @@ class InBlocks(AttentionBackend):
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         blocks, problem, shape = Blocks(job), job.problem, job.shape
         each_row = jnp.zeros((*inputs.q.shape[:3], 1), "float64" if self.is_plain else shape.accumulator)
-        empty = _Softmax(each_row, jnp.zeros((*inputs.q.shape[:3], shape.value_width), each_row.dtype), each_row)
+        zeros = jnp.zeros((*inputs.q.shape[:3], shape.value_width), each_row.dtype)
+        empty = Softmax(each_row, each_row, problem.factor), zeros
 
-        def visit(block: Inputs, _: ByRole) -> _Softmax:
+        def visit(block: Inputs, _: ByRole) -> _Partial:
             out, *rest = self._inner.forward(blocks.job, config, block)
             shift, log_sum = (jnp.swapaxes(each, 1, 2)[..., None] for each in rest)
-            return _Softmax(shift, out, jnp.exp(log_sum))
+            return Softmax(shift, jnp.exp(log_sum), problem.factor), out
 
-        state = blocks.fold(inputs, {}, visit, empty, lambda a, b, _: a.merged(b, problem.factor), empty)
+        softmax, out = blocks.fold(inputs, {}, visit, empty, lambda a, b, _: _merged(a, b), empty)
         if apart := blocks.ring.apart:
-            state = state.shifted(lax.pmax(lax.stop_gradient(state.least_if_empty), apart), problem.factor)
-            total = lax.psum(state.total, apart)
-            state = _Softmax(state.shift, lax.psum(state.part(total), apart), total)
+            whole, rescale = softmax.merged(across_devices(apart))
+            softmax, out = whole, lax.psum(rescale * softmax.total / whole.divisor * out, apart)
         if problem.sink.op == "lookup":
             sink = jnp.broadcast_to(inputs.tables[problem.sink.attr], (*shape.batch, shape.heads))
-            sink = sink.reshape(shape.items, 1, shape.heads, 1).astype(each_row.dtype)
-            shift = lax.stop_gradient(jnp.maximum(sink, np.finfo(sink.dtype).min))
-            state = state.merged(_Softmax(shift, 0, jnp.exp(problem.factor * (sink - shift))), problem.factor)
-        is_empty = state.total == 0
-        total = jnp.where(is_empty, 1, state.total)
-        rows = jnp.where(is_empty, 0, state.shift), jnp.where(is_empty, -jnp.inf, jnp.log(total))
-        return state.out, *(jnp.swapaxes(each[..., 0], 1, 2) for each in rows)
+            sink = each_row + sink.reshape(shape.items, 1, shape.heads, 1).astype(each_row.dtype)
+            softmax, out = _merged((softmax, out), (Softmax.of(sink, problem.factor), zeros))
+        rows = jnp.where(softmax.total == 0, 0, softmax.shift), softmax.log_sum
+        return out, *(jnp.swapaxes(each[..., 0], 1, 2) for each in rows)
 
     def tangent(self, job: Job, config: Config, inputs: Inputs, rows: Rows, changes: ByRole) -> Sequence[Array]:
         blocks = Blocks(job)
@@ -179,7 +165,7 @@ class Blocks:
         )
 
     def _block_problem(self, job: Job) -> Attention:
-        """With indices that count within the block, and without the sink, which belongs to no block."""
+        """Make the indices count within the block, and drop the sink, which belongs to no block."""
         problem, shape, chunks = job.problem, job.shape, self.ring.chunks
         new: dict[Node, Node] = {}
         for number, (index, length) in enumerate(self._lengths.items()):
@@ -250,19 +236,19 @@ class Blocks:
         return jax.tree.map(functools.partial(lax.ppermute, axis_name=self.ring.round, perm=pairs), arrays)
 
     def sent(self, arrays: ByRole) -> ByRole:
-        """With those that belong to the keys moved one device on."""
+        """Move the arrays that belong to the keys one device on."""
         return {role: self._passed_on(each) if role in self._with_keys else each for role, each in arrays.items()}
 
     def summed(self, share: Array, role: int) -> Array:
-        """The total over the devices that have the same queries and other keys."""
+        """Sum over the devices that have the same queries and other keys."""
         return lax.psum(share, self.ring.apart) if self.ring.apart and role not in self._with_keys else share
 
     def share(self, total: Array, role: int) -> Array:
-        """What `summed` makes `total` of."""
+        """Split `total` into the equal shares that `summed` adds up again."""
         return total / lax.axis_size(self.ring.apart) if self.ring.apart and role not in self._with_keys else total
 
     def _pieces(self, role: int, starts: Starts) -> Iterator[tuple[list[Array], list[Array], list[int]]]:
-        """For each contiguous piece of a table's block: its corner in the table, that in the block, and its size."""
+        """Yield each contiguous piece of a table's block: its corners in the table and in the block, and its size."""
         axes, size = self._whole[role], list(self.job.shape.tables[role - FIRST_TABLE])
         for axis in axes.values():
             size[axis] //= self.ring.chunks

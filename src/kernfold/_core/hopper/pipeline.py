@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -19,8 +17,6 @@ from kernfold._core.runtime.arrays import Array
 
 # What a block may have, less the barriers and tickets. Each buffer starts at a multiple of 1024.
 SHARED_BYTES = 225 << 10
-# The interpreter keeps its state in globals, so it runs one kernel at a time.
-_interpreter = threading.Lock()
 
 
 def rounded(width: int, multiple: int = 16) -> int:
@@ -54,14 +50,6 @@ def persistent(
         ),
         interpret=plgpu.InterpretGPUParams(out_of_bounds_reads="uninitialized") if site.interpret else None,
     )
-
-
-def interpreted(call: Callable[..., Any], results: Any, *arrays: Any) -> Any:
-    def alone(*arrays: Array) -> Any:
-        with _interpreter:
-            return jax.device_get(jax.jit(call)(*arrays))
-
-    return jax.pure_callback(alone, results, *arrays, vmap_method="sequential")
 
 
 class Buffer(NamedTuple):

@@ -77,8 +77,7 @@ class Softmax:
 
         p is divided first, since the sum could overflow. In float16 it cannot, but small weights would underflow.
         """
-        inverse = 1 / self.divisor
-        return inverse * weighted_sum(p) if dtype == "float16" else weighted_sum(inverse * p)
+        return weighted_sum(p) / self.divisor if dtype == "float16" else weighted_sum(p / self.divisor)
 
     def attend(
         self, out: Array, logits: Array, reducer: Reducer, weighted_sum: Callable[[Array], Array], dtype: str

@@ -1,4 +1,4 @@
-"""TPUs: which calls the kernel of `paged_kernel.py` takes, and its tile. Pallas is imported by the first of them."""
+"""PagedAttention for TPUs: which calls the kernel takes, and its tile. Pallas is imported on first use."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ import functools
 from typing import Any
 
 import jax
+from jax import Array
 
 from kernfold._attention.backends.pallas.tpu import NOT_IN_MOSAIC
 from kernfold._attention.backends.turboquant import TurboQuantPages
-from kernfold._attention.problems.paged import Paged
+from kernfold._attention.problems.paged import Cache, Paged
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.kernel_routine import KernelRoutine
-from kernfold._core.runtime.arrays import Array
 
 _PAGE_DTYPES = "bfloat16", "float32", "float8_e4m3fn", "float8_e5m2", "int8"
 # The page table and the list of visits are kept in scalar memory, of which they may fill half.
 _MOST_SCALARS = 1 << 17
-# Of a span of keys and values in float32, and of the sums of a tile of tokens.
-_SPAN_BYTES, _TILE_BYTES = 1 << 21, 1 << 20
+# The most vector memory for a tile of keys and values in float32, and for the outputs of a tile of queries.
+_KV_TILE_BYTES, _QUERY_TILE_BYTES = 1 << 21, 1 << 20
 
 
 class Attend(KernelRoutine):
@@ -33,7 +33,7 @@ class Attend(KernelRoutine):
             return f"on a TPU it takes pages of {', '.join(_PAGE_DTYPES)}"
         if jax.dtypes.canonicalize_dtype(int) == "int64":
             return "its indices have 32 bits, so jax_enable_x64 must be off"
-        if _page_bytes(cache) > _SPAN_BYTES or 4 * q.size // len(q) > _TILE_BYTES:
+        if _page_bytes(cache) > _KV_TILE_BYTES or 4 * q.size // len(q) > _QUERY_TILE_BYTES:
             return "a page or a token would not fit in vector memory"
         visits = len(q) // self.configure(problem, *arrays)["tokens"] + len(sequences.lengths)
         if sequences.table.size + 8 * visits > _MOST_SCALARS:
@@ -47,8 +47,8 @@ class Attend(KernelRoutine):
 
     def configure(self, problem: Paged, *arrays: Any) -> Config:
         q, cache, sequences, *_ = arrays
-        pages = min(512 // cache.k_pages.shape[1], _SPAN_BYTES // _page_bytes(cache), sequences.table.shape[1])
-        tokens = min(128 // problem.shape.group, _TILE_BYTES // (4 * q.size // len(q)), len(q))
+        pages = min(512 // cache.k_pages.shape[1], _KV_TILE_BYTES // _page_bytes(cache), sequences.table.shape[1])
+        tokens = min(128 // problem.shape.group, _QUERY_TILE_BYTES // (4 * q.size // len(q)), len(q))
         return {"tokens": 1 if problem.is_decode else max(tokens, 1), "pages": max(pages, 1)}
 
     def run(self, problem: Paged, config: Config, *arrays: Any) -> tuple[Array, Array]:
@@ -58,9 +58,9 @@ class Attend(KernelRoutine):
         return self.or_else(problem, kernel, *arrays)
 
 
-def _sides(cache: Any) -> list[Any]:
+def _sides(cache: Cache) -> list[Array]:
     return [each for each in cache[:2] if each is not None]
 
 
-def _page_bytes(cache: Any) -> int:
+def _page_bytes(cache: Cache) -> int:
     return sum(4 * each.size // len(each) for each in _sides(cache))

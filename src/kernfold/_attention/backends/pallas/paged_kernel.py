@@ -1,6 +1,7 @@
-"""The TPU kernel. A step visits one tile of tokens for one of the sequences in it, and all its heads.
+"""Ragged PagedAttention for TPUs: out = softmax(factor · s) v over a sequence's pages, by the online softmax.
 
-It copies that sequence's pages into vector memory a span at a time, and the next span while it folds this one.
+A step of the grid takes one tile of tokens, one of the sequences in it, and all the heads. It copies that sequence's
+pages into vector memory a few at a time, double-buffered.
 """
 
 from __future__ import annotations
@@ -12,23 +13,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from kernfold._attention.backends import storage
-from kernfold._attention.backends.pallas.tpu.sweep import RULES, interpreted
+from kernfold._attention.backends import masked, storage
+from kernfold._attention.backends.pallas.tpu.sweep import RULES, Ref, matmul
 from kernfold._attention.backends.runs import Runs
 from kernfold._attention.problems.dense import COLUMN, ROW, H, N, dot
 from kernfold._attention.problems.paged import Cache, Paged, Sequences
 from kernfold._core.codegen.scalars import evaluate
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.jax.interpreter import interpreted
+from kernfold._core.jax.softmax import Softmax, along
 from kernfold._core.sizes import ceil_div
-
-Ref = Any
-_LOWEST = np.finfo("float32").min
 
 
 class _Visit(NamedTuple):
@@ -42,16 +41,16 @@ class _Visit(NamedTuple):
     is_lost: Array
 
 
-def _visits(runs: Runs, reach: Array, band: int, tiles: int, room: int) -> _Visit:
-    """In the order of the tiles. Spare ones stay on the last, and have no tokens and no keys."""
-    first_tile = runs.token // band
-    counts = jnp.where(runs.tokens > 0, (runs.token + runs.tokens - 1) // band + 1 - first_tile, 0)
+def _visits(runs: Runs, reach: Array, height: int, tiles: int, room: int) -> _Visit:
+    """List the visits in the order of the tiles. Spare ones stay on the last tile, and have no tokens and no keys."""
+    first_tile = runs.token // height
+    counts = jnp.where(runs.tokens > 0, (runs.token + runs.tokens - 1) // height + 1 - first_tile, 0)
     ends, number = jnp.cumsum(counts), jnp.arange(room)
     at = jnp.minimum(jnp.searchsorted(ends, number, side="right"), len(ends) - 1)
     own, is_spare = Runs(*(each[at] for each in runs)), number >= ends[-1]
     tile = jnp.where(is_spare, tiles - 1, first_tile[at] + number - (ends - counts)[at])
-    start = own.token - tile * band
-    first_token, end_token = jnp.maximum(start, 0), jnp.where(is_spare, 0, jnp.minimum(start + own.tokens, band))
+    start = own.token - tile * height
+    first_token, end_token = jnp.maximum(start, 0), jnp.where(is_spare, 0, jnp.minimum(start + own.tokens, height))
     position = own.position - start
     first = jnp.clip(position + first_token - reach[0], 0, own.end_key)
     end = jnp.minimum(position + end_token - 1 + reach[1], own.end_key - 1) + 1
@@ -60,41 +59,49 @@ def _visits(runs: Runs, reach: Array, band: int, tiles: int, room: int) -> _Visi
 
 
 def _fetches(problem: Paged) -> list[Node]:
-    """Each has one value for a sequence and a head."""
+    """Return the reads of tables, each of which has one value for a sequence and a head."""
     found = graph.walk(problem.pairs.roots, lambda node: node.op == "fetch")
     return [node for node in found if node.op == "fetch"]
 
 
 def attend(
-    problem: Paged, band: int, span: int, interpret: bool, q: Array, cache: Cache, sequences: Sequences, *rest: Any
+    problem: Paged,
+    height: int,
+    tile_pages: int,
+    interpret: bool,
+    q: Array,
+    cache: Cache,
+    sequences: Sequences,
+    *rest: Any,
 ) -> tuple[Array, Array]:
     (reach, tables), shape, tokens = rest, problem.shape, len(q)
     runs = Runs.of(sequences, tokens, reach, problem.is_decode)
     balanced, k_scale = storage.balanced(q, cache.k_scale)
     q, cache = balanced.astype(q.dtype), cache._replace(k_scale=k_scale)
-    tiles, rows = ceil_div(tokens, band), band * shape.group
-    room = tiles + (len(runs.tokens) - 1) * (band > 1)
-    scalars = jnp.stack(_visits(runs, reach, band, tiles, room), 1).ravel(), sequences.table.ravel()
+    tiles, rows = ceil_div(tokens, height), height * shape.group
+    room = tiles + (len(runs.tokens) - 1) * (height > 1)
+    scalars = jnp.stack(_visits(runs, reach, height, tiles, room), 1).ravel(), sequences.table.ravel()
 
     def by_key_head(array: Array) -> Array:
-        """From (tiles * band, H, width) to (tiles, G, rows, width)."""
-        array = array.reshape(-1, band, shape.key_heads, shape.group, array.shape[-1]).swapaxes(1, 2)
+        """Pack GQA's query heads into rows: from (tiles * height, H, D) to (tiles, G, rows, D)."""
+        array = array.reshape(-1, height, shape.key_heads, shape.group, array.shape[-1]).swapaxes(1, 2)
         return array.reshape(len(array), shape.key_heads, rows, -1)
 
     def by_token(array: Array) -> Array:
-        array = array.reshape(tiles, shape.key_heads, band, shape.group, -1).swapaxes(1, 2)
-        return array.reshape(tiles * band, shape.heads, -1)[:tokens]
+        array = array.reshape(tiles, shape.key_heads, height, shape.group, -1).swapaxes(1, 2)
+        return array.reshape(tiles * height, shape.heads, -1)[:tokens]
 
     def fetch(node: Node, *at: Array) -> Array:
         return tables[node.attr].at[at].get(mode="clip").astype(node.dtype)
 
     # What a row needs to know of its token, its head and the sequence.
-    n, token, h, _ = jnp.indices((shape.items, band, shape.heads, 1), "int32", sparse=True)
+    n, token, h, _ = jnp.indices((shape.items, height, shape.heads, 1), "int32", sparse=True)
     scales = (jnp.float32(1) if each is None else each.astype("float32")[h // shape.group] for each in cache[2:])
-    facts = [token, *scales, *evaluate(_fetches(problem), {N: n, H: h}, {"fetch": fetch})]
-    facts = [each.astype("int32") if each.dtype == bool else each for each in facts]
-    facts = [
-        by_key_head(jnp.broadcast_to(each, np.broadcast_shapes(each.shape, (1, band, *h.shape[2:])))) for each in facts
+    row_data = [token, *scales, *evaluate(_fetches(problem), {N: n, H: h}, {"fetch": fetch})]
+    row_data = [each.astype("int32") if each.dtype == bool else each for each in row_data]
+    row_data = [
+        by_key_head(jnp.broadcast_to(each, np.broadcast_shapes(each.shape, (1, height, *h.shape[2:]))))
+        for each in row_data
     ]
 
     def spec(width: int, field: int, moves: bool = True) -> pl.BlockSpec:
@@ -104,43 +111,43 @@ def attend(
         return pl.BlockSpec((None, shape.key_heads, rows, width), index)
 
     sides = [each for each in cache[:2] if each is not None]
-    in_specs = spec(shape.width, 0), [spec(1, 1, len(each) > 1) for each in facts]
+    in_specs = spec(shape.width, 0), [spec(1, 1, len(each) > 1) for each in row_data]
     widths = shape.value_width, 1
     memory = (
-        [pltpu.VMEM((2, span, *each.shape[1:]), each.dtype) for each in sides],
+        [pltpu.VMEM((2, tile_pages, *each.shape[1:]), each.dtype) for each in sides],
         pltpu.SemaphoreType.DMA((2,)),
         [pltpu.VMEM((shape.key_heads, rows, width), jnp.float32) for width in (*widths, 1)],
     )
-    blanks = [
+    out_types = [
         jax.ShapeDtypeStruct((tiles, shape.key_heads, rows, width), dtype)
         for width, dtype in zip(widths, (q.dtype, "float32"), strict=True)
     ]
     in_hbm = [pl.BlockSpec(memory_space=pl.ANY)] * len(sides)
     launch = pl.pallas_call(
         functools.partial(_kernel, problem, sequences.table.shape[1]),
-        blanks,
+        out_types,
         grid_spec=pltpu.PrefetchScalarGridSpec(2, (room,), (*in_specs, in_hbm), [spec(n, 0) for n in widths], memory),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
         interpret=interpret and pltpu.InterpretParams(),
         name="kernfold_paged_attention",
     )
-    arrays = *scalars, by_key_head(jnp.pad(q, [(0, tiles * band - tokens), (0, 0), (0, 0)])), facts, sides
-    out, lse = interpreted(launch, blanks, *arrays) if interpret else launch(*arrays)
+    arrays = *scalars, by_key_head(jnp.pad(q, [(0, tiles * height - tokens), (0, 0), (0, 0)])), row_data, sides
+    out, lse = interpreted(launch, out_types, *arrays) if interpret else launch(*arrays)
     return by_token(out), by_token(lse)[..., 0]
 
 
 def _kernel(
-    problem: Paged, table_width: int, visits: Ref, table: Ref, q: Ref, facts: Sequence[Ref], *refs: Any
+    problem: Paged, table_width: int, visits: Ref, table: Ref, q: Ref, row_data: Sequence[Ref], *refs: Any
 ) -> None:
     sides, out, lse, buffers, arrived, (means, shifts, totals) = refs
     pairs, shape, step, fields = problem.pairs, problem.shape, pl.program_id(0), len(_Visit._fields)
     visit = _Visit(*(visits[step * fields + at] for at in range(fields)))
-    page_size, span = sides[0].shape[1], buffers[0].shape[1]
-    size = q.shape[1], span * page_size
+    page_size, tile_pages = sides[0].shape[1], buffers[0].shape[1]
+    size = q.shape[1], tile_pages * page_size
     first_page, end_page = lax.div(visit.first_key, page_size), lax.div(visit.end_key + page_size - 1, page_size)
 
     def given(head: int, size: tuple[int, int]) -> dict[Node, Array]:
-        values = (jnp.broadcast_to(ref[head], size) for ref in facts[3:])
+        values = (jnp.broadcast_to(ref[head], size) for ref in row_data[3:])
         fetched = zip(_fetches(problem), values, strict=True)
         return {node: value != 0 if node.dtype == "bool" else value for node, value in fetched}
 
@@ -149,12 +156,12 @@ def _kernel(
         means[...] = jnp.zeros(means.shape, "float32")
         for head in range(shape.key_heads):
             sink = jnp.broadcast_to(evaluate([pairs.sink], given(head, (size[0], 1)))[0], (size[0], 1))
-            shifts[head] = jnp.maximum(sink, _LOWEST)
-            totals[head] = jnp.exp(pairs.factor * (sink - shifts[head]))
+            softmax = Softmax.of(sink, pairs.factor)
+            shifts[head], totals[head] = softmax.shift, softmax.total
 
     def keep_own(ref: Ref, head: int, new: Array) -> None:
         """The tile's other tokens keep what they have, even if this sequence holds NaN."""
-        token = jnp.broadcast_to(facts[0][head], new.shape)
+        token = jnp.broadcast_to(row_data[0][head], new.shape)
         ref[head] = jnp.where((visit.first_token <= token) & (token < visit.end_token), new, ref[head])
 
     @pl.when(visit.is_lost != 0)
@@ -164,20 +171,20 @@ def _kernel(
                 keep_own(ref, head, jnp.full(ref.shape[1:], jnp.nan, "float32"))
 
     def over_pages(number: Array, act: Callable[[Any], None]) -> None:
-        """Starts or awaits the copies of a span's pages."""
-        start, half = first_page + number * span, number & 1
+        """Start or await the copies of the pages in one tile of keys."""
+        start, half = first_page + number * tile_pages, number & 1
 
         def one(at: Array, _: None) -> None:
             page = table[visit.sequence * table_width + start + at]
             for pages, buffer in zip(sides, buffers, strict=True):
                 act(pltpu.make_async_copy(pages.at[page], buffer.at[half, at], arrived.at[half]))
 
-        lax.fori_loop(0, jnp.clip(end_page - start, 0, span), one, None)
+        lax.fori_loop(0, jnp.clip(end_page - start, 0, tile_pages), one, None)
 
     def fold(number: Array, _: None) -> None:
         over_pages(number + 1, lambda copy: copy.start())
         over_pages(number, lambda copy: copy.wait())
-        start = (first_page + number * span) * page_size
+        start = (first_page + number * tile_pages) * page_size
         # Only numbers of 32 bits can be taken apart along the heads.
         stored = [each[number & 1].astype("float32").reshape(size[1], *each.shape[3:]) for each in buffers]
         j = start + lax.broadcasted_iota("int32", size, 1)
@@ -187,44 +194,25 @@ def _kernel(
             of_keys, of_values = (2 * head, 2 * head + 1) if problem.layout == "interleaved" else (head, head)
             values = stored[-1][:, of_values, : shape.value_width]
             values = jnp.where((visit.first_key <= down) & (down < visit.end_key), values, 0.0)
-            dtype = q.dtype if all(each.dtype != "float32" for each in buffers) else "float32"
+            dtype = q.dtype.name if all(each.dtype != "float32" for each in buffers) else "float32"
             keys = storage.with_nan(stored[0][:, of_keys, :], storage.nan_mark(buffers[0]))
-            s = _product(q[head], keys, 1, dtype) * facts[1][head]
-            leaves = {dot(): s, ROW: jnp.broadcast_to(visit.position + facts[0][head], size), COLUMN: j}
+            s = matmul(q[head], keys, dtype, 1) * row_data[1][head]
+            leaves = {dot(): s, ROW: jnp.broadcast_to(visit.position + row_data[0][head], size), COLUMN: j}
             logits, keep = evaluate([pairs.logit, pairs.keep], given(head, size) | leaves, RULES)
             logits = jnp.where(in_use & keep, logits, -jnp.inf)
-            shift = jnp.maximum(shifts[head], logits.max(1, keepdims=True))
-            p, decay = jnp.exp(pairs.factor * (logits - shift)), jnp.exp(pairs.factor * (shifts[head] - shift))
-            earlier = totals[head] * decay
-            total = earlier + p.sum(1)[:, None]
-            share = 1 / jnp.where(total == 0, 1.0, total)
-            if size[0] > shape.group or problem.hides_keys:
-                more = _product_over(logits != -jnp.inf, p * share, values, dtype)
-            else:
-                more = _product(p * share, values, 0, dtype)
-            news = means[head] * (earlier * share) + more, shift, total
-            for ref, new in zip((means, shifts, totals), news, strict=True):
+            is_masked = size[0] > shape.group or problem.hides_keys
+            weighted_sum = functools.partial(_weighted_sum, values, logits != -jnp.inf if is_masked else None, dtype)
+            softmax = Softmax(shifts[head], totals[head], pairs.factor)
+            softmax, mean = softmax.attend(means[head], logits, along(1), weighted_sum, dtype)
+            for ref, new in (means, mean), (shifts, softmax.shift), (totals, softmax.total):
                 keep_own(ref, head, new)
 
     over_pages(jnp.int32(0), lambda copy: copy.start())
-    lax.fori_loop(0, lax.div(end_page - first_page + span - 1, span), fold, None)
-    out[...] = (means[...] * facts[2][...]).astype(out.dtype)
-    lse[...] = pairs.factor * shifts[...] + jnp.log(totals[...])
+    lax.fori_loop(0, lax.div(end_page - first_page + tile_pages - 1, tile_pages), fold, None)
+    out[...] = (means[...] * row_data[2][...]).astype(out.dtype)
+    lse[...] = Softmax(shifts[...], totals[...], pairs.factor).lse
 
 
-def _product_over(counts: Array, p: Array, values: Array, dtype: Any) -> Array:
-    """In a plain product, the pairs that do not count add 0 · value, which may be NaN."""
-    is_finite, weights = abs(values) < jnp.inf, jnp.where(counts, 1.0, 0.0)
-
-    def with_care() -> Array:
-        sides = (jnp.where(side, 0.0, 1.0) for side in (values < jnp.inf, values > -jnp.inf))
-        rises, falls = (jnp.where(_product(weights, side, 0, "bfloat16") > 0, jnp.inf, 0.0) for side in sides)
-        return _product(p, jnp.where(is_finite, values, 0.0), 0, dtype) + rises - falls
-
-    return lax.cond(jnp.where(is_finite, 0.0, 1.0).max() > 0, with_care, lambda: _product(p, values, 0, dtype))
-
-
-def _product(a: Array, b: Array, axis_of_b: int, dtype: Any) -> Array:
-    precision = lax.Precision.HIGHEST if dtype == "float32" else lax.Precision.DEFAULT
-    axes = ((1,), (axis_of_b,)), ((), ())
-    return lax.dot_general(a.astype(dtype), b.astype(dtype), axes, precision, preferred_element_type="float32")
+def _weighted_sum(values: Array, keep: Array | None, dtype: str, p: Array) -> Array:
+    out = matmul(p, values, dtype)
+    return out if keep is None else masked.unless_masked(out, functools.partial(matmul, dtype=dtype), keep, p, values)

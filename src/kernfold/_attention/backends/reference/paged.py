@@ -1,4 +1,4 @@
-"""The oracle: one token at a time, against its whole row of the page table, in float64."""
+"""The definition of paged attention: one token at a time, against its whole row of the page table, in float64."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._attention.backends import storage
 from kernfold._attention.backends.reference.dense import widened
@@ -14,7 +14,6 @@ from kernfold._attention.backends.tile import Tile
 from kernfold._attention.problems.paged import Cache, Layout, Paged
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import product
-from kernfold._core.runtime.arrays import Array
 
 
 class Attend(Routine):
@@ -23,7 +22,7 @@ class Attend(Routine):
         shape, pairs = problem.shape, widened(problem.pairs)
         keys = jnp.arange(sequences.table.shape[1] * cache.k_pages.shape[1], dtype="int32")
 
-        def vectors(stored: Array, pages: Any, scale: Array | None) -> Array:
+        def vectors(stored: Array, pages: storage.Pages, scale: Array | None) -> Array:
             stored, basis = stored.astype("float64"), storage.basis(pages)
             stored = stored if basis is None else product("jgf,fd->jgd", stored, basis, "float64")
             return jnp.repeat(stored if scale is None else stored * scale[:, None], shape.group, 1)
@@ -45,9 +44,7 @@ class Attend(Routine):
             out = jnp.where(counts, jax.nn.softmax(every)[:, :-1].T[..., None] * v, 0).sum(0)
             return out.astype(q.dtype), jax.nn.logsumexp(every, -1).astype(shape.accumulator)
 
-        out, lse = lax.map(attend, (q, *storage.owners(sequences, len(q))))
-        is_lost = storage.lost_tokens(sequences, len(q))[:, None]
-        return jnp.where(is_lost[..., None], jnp.nan, out), jnp.where(is_lost, jnp.nan, lse)
+        return storage.nan_where_lost(sequences, *lax.map(attend, (q, *storage.owners(sequences, len(q)))))
 
 
 class Append(Routine):

@@ -1,4 +1,4 @@
-"""The oracles: whole matrices in float64, and JAX's own derivatives."""
+"""The definitions of sparse attention's steps: whole matrices in float64, with JAX's own derivatives."""
 
 from __future__ import annotations
 
@@ -9,39 +9,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from kernfold._attention.backends import lists
+from kernfold._attention.backends.reference.dense import softmax, why_too_large
 from kernfold._attention.problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, BestBlocks, BestKeys, Pool, Selected
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import accumulator
-from kernfold._core.runtime.arrays import Array
 
-_MOST_PAIRS = 2**28
+_LOWEST = float(np.finfo("float64").min)
 _einsum = functools.partial(jnp.einsum, precision="highest")
 
 
 class _Dense(Routine):
     def why_unsupported(self, problem: Any, *arrays: Any) -> str | None:
-        q, k, *_ = arrays
-        if (pairs := math.prod(q.shape[:3]) * k.shape[1]) > _MOST_PAIRS:
-            return f"it stores the matrix, so it takes at most {_MOST_PAIRS} pairs, and this call has {pairs}"
-        return None
+        return why_too_large(math.prod(arrays[0].shape[:3]) * arrays[1].shape[1], 2**28)
 
 
 def _positions(queries: int, keys: int) -> Array:
-    """Against (B, T, heads, S)."""
+    """Return the queries' positions among the keys, shaped to broadcast against (B, T, heads, S)."""
     return jnp.arange(keys - queries, keys)[:, None, None]
-
-
-def _softmax(logits: Array, keep: Array) -> tuple[Array, Array]:
-    """The weights, and the log normalizer."""
-    logits = jnp.where(keep, logits, -jnp.inf)
-    shift = lax.stop_gradient(logits.max(-1, initial=np.finfo("float64").min))
-    weights = jnp.exp(logits - shift[..., None])
-    is_empty = weights.sum(-1) == 0
-    total = jnp.where(is_empty, 1, weights.sum(-1))
-    return weights / total[..., None], jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))
 
 
 def _best(scores: Array, count: int) -> Array:
@@ -59,16 +46,17 @@ class Attend(_Dense):
         (items, queries, heads, _), keys = q.shape, jnp.arange(k.shape[1])
 
         def attend(own: tuple[Array, ...]) -> tuple[Array, Array]:
-            """One token of each item. What it does not see may hold NaN."""
+            """Attend from one token of each batch item. What it does not see may hold NaN."""
             q, blocks, position = own
             keep = (blocks[..., None] == keys // problem.block_size).any(-2)
             keep &= keys <= (position if problem.causal else len(keys))
             own_k, own_v = (jnp.where(keep[..., None], jnp.swapaxes(each, 1, 2), 0) for each in (k, v))
             q = jnp.where(keep.any(-1)[..., None, None], q.reshape(items, k.shape[2], -1, q.shape[-1]), 0)
             factor = 1 + lists.losses(blocks)[..., None]
-            weights, lse = _softmax(scale * _einsum("bgrd,bgjd->bgrj", q, own_k), keep[:, :, None])
+            logits = jnp.where(keep[:, :, None], scale * _einsum("bgrd,bgjd->bgrj", q, own_k), -jnp.inf)
+            weights, shift, log_sum = softmax(logits, _LOWEST)
             out = _einsum("bgrj,bgjd->bgrd", weights, own_v) * factor[..., None]
-            return out.reshape(items, heads, v.shape[3]), (lse * factor).reshape(items, heads)
+            return out.reshape(items, heads, v.shape[3]), ((shift + log_sum) * factor).reshape(items, heads)
 
         tokens = jnp.swapaxes(q, 0, 1), jnp.swapaxes(blocks, 0, 1), _positions(queries, len(keys)).ravel()
         out, lse = (jnp.swapaxes(each, 0, 1) for each in lax.map(jax.checkpoint(attend), tokens))
@@ -91,7 +79,7 @@ class ChooseBlocks(_Dense):
         starts = jnp.arange(compressed.shape[1]) * problem.compress_stride
         ends, blocks = starts + problem.compress_size, jnp.arange(-(-problem.keys // size))
         logits = scale * _einsum("bihd,bjhd->bihj", q, jnp.repeat(compressed, q.shape[2] // compressed.shape[2], 2))
-        weights, _ = _softmax(logits, ends - 1 <= positions)
+        weights, *_ = softmax(jnp.where(ends - 1 <= positions, logits, -jnp.inf), _LOWEST)
         overlaps = jnp.minimum(ends[:, None], (blocks + 1) * size) - jnp.maximum(starts[:, None], blocks * size)
         importance = _einsum("bihj,jn->bihn", weights, jnp.maximum(overlaps, 0))
         importance = importance.reshape(*q.shape[:2], compressed.shape[2], -1, len(blocks)).sum(3)

@@ -1,22 +1,30 @@
-"""Any device that JAX has: loops over the tiles that are not empty, in `jax.numpy`."""
+"""FlashAttention-2 in `jax.numpy`, for any device: loops over the tiles that the mask leaves.
+
+With s a tile's logits, m and ℓ the online softmax's final shift and total, and w dropout's weight:
+
+    forward     p = exp(factor · (s - m)) / ℓ          out = (w ∘ p) v
+    backward    ds = factor · p ∘ (w ∘ d_out vᵀ - Δ)    dq = ds k    dk = dsᵀ q    dv = (w ∘ p)ᵀ d_out
+
+Δ is each row's d_out · out. The backward pass recomputes p, and takes ds back through the score to q kᵀ.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from kernfold._attention.backends import masked, tiles
 from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
 from kernfold._attention.backends.tile import Tile, add_at, add_in_order
 from kernfold._attention.problems.dense import FIRST_TABLE
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.jax.softmax import Softmax, along
 from kernfold._core.sizes import ceil_div
 
 
@@ -35,28 +43,20 @@ class Xla(AttentionBackend):
         return min(config["rows"], job.shape.rows), min(config["columns"], job.shape.columns)
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
-        sweep, factor = _Sweep(job, self.tile(job, config), inputs), job.problem.factor
+        sweep = _Sweep(job, self.tile(job, config), inputs)
 
-        def start(tile: Tile) -> Any:
-            sink = jnp.broadcast_to(tile.sink, (*tile.size[:3], 1))
-            shift = jnp.maximum(sink, np.finfo(sink.dtype).min)
-            return sweep.zeros(inputs.v), shift, jnp.exp(factor * (sink - shift))
+        def start(tile: Tile) -> tuple[Softmax, Array]:
+            return Softmax.of(jnp.broadcast_to(tile.sink, (*tile.size[:3], 1)), job.problem.factor), sweep.zeros(
+                inputs.v
+            )
 
-        def visit(place: _Place, state: Any, _: None) -> Any:
-            (out, shift, total), logits = state, place.tile.logits(place.dot)
-            greatest = jnp.maximum(shift, logits.max(-1, keepdims=True))
-            p, decay = jnp.exp(factor * (logits - greatest)), jnp.exp(factor * (shift - greatest))
-            earlier, total = decay * total, decay * total + p.sum(-1, keepdims=True)
-            # `out` stays a mean, since a sum might overflow. But in float16 only small weights are at risk.
-            share, values = 1 / jnp.where(total == 0, 1, total), place.columns(sweep.v)
-            if job.shape.dtype == "float16":
-                part = share * place.weighted(masked.ROWS, p, values)
-            else:
-                part = place.weighted(masked.ROWS, share * p, values)
-            return (earlier * share * out + part, greatest, total), None
+        def visit(place: _Place, state: tuple[Softmax, Array], _: None) -> tuple[tuple[Softmax, Array], None]:
+            (softmax, out), values = state, place.columns(sweep.v)
+            weighted_sum = functools.partial(place.weighted, masked.ROWS, second=values)
+            return softmax.attend(out, place.tile.logits(place.dot), along(-1), weighted_sum, job.shape.dtype), None
 
-        (out, shift, total), _ = sweep.run(start, visit, None)
-        return _from_heads(out), shift[..., 0], jnp.log(total[..., 0])
+        (softmax, out), _ = sweep.run(start, visit, None)
+        return _from_heads(out), softmax.shift[..., 0], softmax.log_sum[..., 0]
 
     def tangent(
         self, job: Job, config: Config, inputs: Inputs, rows: Rows, changes: Mapping[int, Array]
@@ -72,8 +72,8 @@ class Xla(AttentionBackend):
 
         def visit(place: _Place, state: Any, _: None) -> Any:
             pairs = [(a, b) for a, b in ((dq, sweep.k), (sweep.q, dk)) if a is not None and b is not None]
-            products = (place.product(masked.PAIRS, place.rows(a), place.columns(b)) for a, b in pairs)
-            logits, moves = place.tile.push(place.dot, sum(products, jnp.zeros_like(place.dot)), tables)
+            terms = (place.matmul(masked.PAIRS, place.rows(a), place.columns(b)) for a, b in pairs)
+            logits, moves = place.tile.push(place.dot, sum(terms, jnp.zeros_like(place.dot)), tables)
             p = jnp.exp(factor * (logits - place.each_pair(shift)) - place.each_pair(log_sum))
             moves = _share(p, factor * moves)
             out = state[0] + place.weighted(masked.ROWS, moves, place.columns(sweep.v))
@@ -100,9 +100,9 @@ class Xla(AttentionBackend):
             logits, d_dot, sums = place.tile.pull(
                 place.dot, lambda logits: _share(factor * probabilities(logits), excess), sums, add
             )
-            dk = place.add(dk, place.product(masked.COLUMNS, d_dot, place.rows(sweep.q)))
+            dk = place.add(dk, place.matmul(masked.COLUMNS, d_dot, place.rows(sweep.q)))
             dv = place.add(dv, place.weighted(masked.COLUMNS, probabilities(logits), place.rows(d_out)))
-            return dq + place.product(masked.ROWS, d_dot, place.columns(sweep.k)), (dk, dv, sums)
+            return dq + place.matmul(masked.ROWS, d_dot, place.columns(sweep.k)), (dk, dv, sums)
 
         totals = (
             *(jnp.zeros(each.shape, shape.accumulator) for each in (sweep.k, sweep.v)),
@@ -114,7 +114,7 @@ class Xla(AttentionBackend):
 
 
 def _share(p: Array, values: Array) -> Array:
-    """p · values, which is 0 where p is, whatever the value."""
+    """Return p · values, which is 0 where p is. Unlike `masked.times`, it keeps NaN out of its derivative too."""
     return p * jnp.where(p == 0, 0, values)
 
 
@@ -123,29 +123,29 @@ def _from_heads(array: Array) -> Array:
 
 
 class _Place:
-    """A tile, and the parts of (N, heads, tokens, width) arrays that it covers."""
+    """A tile, and the parts of (N, heads, tokens, D) arrays that it covers."""
 
     def __init__(self, sweep: _Sweep, item: Array, row: Array, column: Array) -> None:
         self._starts = item, jnp.int32(0), row * sweep.size[2], column * sweep.size[3]
         shape, order = sweep.job.shape, sweep.job.step.order
         self.tile = Tile(sweep.located, shape, sweep.matrices, self._starts, sweep.size, order)
-        self._settings, is_differentiated = (sweep.product_dtype, shape.key_heads), order > 1
+        self._settings, is_differentiated = (sweep.matmul_dtype, shape.key_heads), order > 1
         q, k = self.rows(sweep.q), self.columns(sweep.k)
-        self.dot = masked.plain_product(masked.PAIRS, q, k, *self._settings)
+        self.dot = masked.plain_matmul(masked.PAIRS, q, k, *self._settings)
         self.tile.narrow(self.dot, sweep.in_use is None or self.rows(sweep.in_use), is_differentiated)
         if is_differentiated:
-            self.dot = self.product(masked.PAIRS, q, k)
+            self.dot = self.matmul(masked.PAIRS, q, k)
 
-    def product(self, result: str, first: Array, second: Array) -> Array:
-        return masked.product(result, self.tile.keep, first, second, *self._settings)
+    def matmul(self, result: str, first: Array, second: Array) -> Array:
+        return masked.matmul(result, self.tile.keep, first, second, *self._settings)
 
     def weighted(self, result: str, first: Array, second: Array) -> Array:
-        """A product with the values or their like, in which dropout's weights count."""
+        """Multiply as `matmul` does, with dropout's weights on the pairs."""
         weight = self.tile.weight
-        counts = self.tile.keep & (weight != 0)
+        keep = self.tile.keep & (weight != 0)
         if result == masked.PAIRS:
-            return masked.product(result, counts, first, second, *self._settings) * weight
-        return masked.product(result, counts, first * weight, second, *self._settings)
+            return masked.matmul(result, keep, first, second, *self._settings) * weight
+        return masked.matmul(result, keep, first * weight, second, *self._settings)
 
     def each_pair(self, of_rows: Array) -> Array:
         return self.tile.guarded(self.rows(of_rows))
@@ -171,6 +171,8 @@ class _Place:
 
 
 class _Sweep:
+    """The loop over the rows of tiles, and within each over the tiles that are not empty."""
+
     def __init__(self, job: Job, tile: tuple[int, int], inputs: Inputs, rows: Rows | None = None) -> None:
         shape, problem = job.shape, job.problem.within(job.shape, tile)
         self.job, self.located, self.matrices = job, problem.located(shape), inputs.matrices(shape)
@@ -178,12 +180,12 @@ class _Sweep:
         # A tile holds every head, and every item too unless their masks differ.
         self._visits = jnp.asarray(tiles.visits(kinds.min(1)))
         self.size = (shape.items // len(kinds), shape.heads, *tile)
-        self.product_dtype = shape.accumulator if job.target.platform == "cpu" else shape.dtype
+        self.matmul_dtype = shape.accumulator if job.target.platform == "cpu" else shape.dtype
         self.q, self.k, self.v = self.padded(inputs.q, 0), self.padded(inputs.k, 1), self.padded(inputs.v, 1)
         self.in_use = None if rows is None else self.statistics(rows)[1] != jnp.inf
 
     def padded(self, array: Array, axis: int) -> Array:
-        """From (N, tokens, heads, width) to whole tiles of (N, heads, tokens, width). Axis 0 is the queries'."""
+        """Turn (N, tokens, heads, D) into whole tiles of (N, heads, tokens, D). `axis` is 0 for queries, 1 for keys."""
         return jnp.pad(_from_heads(array), [(0, 0), (0, 0), (0, -array.shape[1] % self.size[2 + axis]), (0, 0)])
 
     def statistics(self, rows: Rows) -> list[Array]:
@@ -193,11 +195,11 @@ class _Sweep:
         return jnp.zeros((*self.size[:3], like.shape[-1]), self.job.shape.accumulator)
 
     def run(self, start: Callable[[Tile], Any], visit: Callable[..., Any], totals: Any) -> tuple[Any, Any]:
-        """Each row's final state, and the totals. `visit` maps a place, a state and the totals to the next two."""
+        """Return each row's final state, and the totals. `visit(place, state, totals)` updates both."""
         shape, zero = self.job.shape, jnp.int32(0)
         visits = self._visits.reshape(-1, self._visits.shape[-1])
 
-        def band(number: Array, carried: Any) -> Any:
+        def row_of_tiles(number: Array, carried: Any) -> Any:
             item, row = number // self._visits.shape[1] * self.size[0], visits[number, tiles.TILE]
             first = _Place(self, item, row, zero)
             state, totals = self._repeat(
@@ -208,10 +210,10 @@ class _Sweep:
             )
             return jax.tree.map(first.put, carried[0], state), totals
 
-        blank = jax.eval_shape(lambda: start(_Place(self, zero, zero, zero).tile))
-        whole = jax.tree.map(lambda part: jnp.zeros((*self.q.shape[:3], part.shape[3]), part.dtype), blank)
+        types = jax.eval_shape(lambda: start(_Place(self, zero, zero, zero).tile))
+        whole = jax.tree.map(lambda part: jnp.zeros((*self.q.shape[:3], part.shape[3]), part.dtype), types)
         count = math.prod(self._visits.shape[:2])
-        whole, totals = self._repeat(jnp.int32(count), count, band, (whole, totals))
+        whole, totals = self._repeat(jnp.int32(count), count, row_of_tiles, (whole, totals))
         return jax.tree.map(lambda each: each[:, :, : shape.rows], whole), totals
 
     def _repeat(self, count: Array, most: int, body: Callable[[Array, Any], Any], state: Any) -> Any:

@@ -1,8 +1,8 @@
-"""Any device that JAX has: a loop over the tiles in use, several at a time.
+"""PagedAttention in `jax.numpy`, for any device: out = softmax(factor · s) v, over the pages of a KV cache.
 
-A tile is a band of one sequence's queries and a span of the keys that they can see. All the tiles of a call are
-numbered through, and each step takes the next few, one for each lane. So the steps follow the lengths, and one long
-sequence fills the lanes as well as many short ones do.
+A tile is some queries of one sequence and some of the keys that they can see. All the tiles of a call are numbered
+through, and each step of the loop takes the next few, one for each lane. Lanes that hold the same queries share an
+online softmax, as in split-K decoding, so one long sequence fills the lanes as well as many short ones do.
 """
 
 from __future__ import annotations
@@ -13,39 +13,31 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from kernfold._attention.backends import storage
+from kernfold._attention.backends import masked, storage
 from kernfold._attention.backends.tile import Tile
 from kernfold._attention.problems.paged import Cache, Layout, Paged, Sequences
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import accumulator, product
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.jax.softmax import Reducer, Softmax
 from kernfold._core.runtime.devices import jax_platform
 from kernfold._core.sizes import ceil_div
 
-# The height of a band of speculative tokens, between a decode's 1 and a prefill's `rows`.
+# The tile height for speculative decoding, between a decode's 1 and a prefill's `rows`.
 _FEW_ROWS = 8
-# A step with taller bands than this has fewer lanes, in proportion.
+# A step with taller tiles than this has fewer lanes, in proportion.
 _MOST_ROWS_FOR_ALL_LANES = 16
-_WEIGHING = "lgij,ljgd->lgid"
+# For each token and head, the online softmax as (tokens, H, 1) and the output so far as (tokens, H, Dv).
+_State = tuple[Softmax, Array]
 
 
-class _Softmax(NamedTuple):
-    """For each token and head. Arrays are (..., H, width), with a width of 1 for the last two."""
-
-    out: Array  # a mean, since a sum could overflow
-    shift: Array
-    total: Array
-
-
-class _Bands(NamedTuple):
-    """The bands of one height. Spare ones have no rows and no keys."""
+class _QueryTiles(NamedTuple):
+    """Tiles of queries, all of one height. Spare ones have no rows and no keys."""
 
     sequence: Array
-    token: Array  # the first
-    position: Array  # that of the first token
+    first_token: Array
+    first_position: Array
     rows: Array
     first_key: Array
     end_key: Array
@@ -64,7 +56,7 @@ class Attend(Routine):
 
     def run(self, problem: Paged, config: Config, *arrays: Any) -> tuple[Array, Array]:
         q, cache, sequences, reach, tables = arrays
-        shape, factor, tokens = problem.shape, problem.pairs.factor, len(q)
+        shape, tokens = problem.shape, len(q)
         sweep = _Sweep(problem, q, cache, sequences, tables)
         state = sweep.start()
 
@@ -77,18 +69,17 @@ class Attend(Routine):
             own = jnp.where((fewest < counts) & (counts <= most), counts, 0)
             room = min(tokens // height + shape.items, tokens // (fewest + 1) * ceil_div(most, height))
             if room:
-                state = sweep.run(state, sweep.bands(own, height, room, reach), height, config)
+                state = sweep.run(state, sweep.query_tiles(own, height, room, reach), height, config)
 
-        is_lost = storage.lost_tokens(sequences, tokens)[:, None, None]
-        out, total = (jnp.where(is_lost, jnp.nan, each) for each in (state.out, state.total))
+        softmax, out = state
+        out, lse = storage.nan_where_lost(sequences, out, softmax.lse[..., 0])
         if (basis := storage.basis(storage.value_pages(cache))) is not None:
             out = product("thf,fd->thd", out, basis[:, : shape.value_width], out.dtype)
-        out = _scaled(out, cache.v_scale)
-        return out.astype(q.dtype), (factor * state.shift + jnp.log(total))[..., 0]
+        return _scaled(out, cache.v_scale).astype(q.dtype), lse
 
 
 def _scaled(array: Array, scale: Array | None) -> Array:
-    """(..., H, any), times the scale of each head's key head."""
+    """Multiply each head of a (..., H, n) array by the scale of its KV head."""
     return array if scale is None else array * jnp.repeat(scale, array.shape[-2] // len(scale))[:, None]
 
 
@@ -106,42 +97,42 @@ class _Sweep:
     def _tile(self, starts: Sequence[Any], size: Sequence[int]) -> Tile:
         return Tile(self._problem.pairs, self._problem.shape, self._tables, starts, size)
 
-    def start(self) -> _Softmax:
+    def start(self) -> _State:
         shape, rows = self._problem.shape, self._q.shape[:2]
         sink = jnp.reshape(self._tile((0,) * 4, (1, shape.heads, 1, 1)).sink, (-1, 1))
         sink = jnp.broadcast_to(sink, (*rows, 1)).astype(shape.accumulator)
-        shift = jnp.maximum(sink, np.finfo(sink.dtype).min)
-        total = jnp.exp(self._problem.pairs.factor * (sink - shift))
-        return _Softmax(jnp.zeros((*rows, self._value_width), sink.dtype), shift, total)
+        return Softmax.of(sink, self._problem.pairs.factor), jnp.zeros((*rows, self._value_width), sink.dtype)
 
-    def bands(self, counts: Array, height: int, room: int, reach: Array) -> _Bands:
-        """`room` bands, which cover `counts` tokens of each sequence."""
+    def query_tiles(self, counts: Array, height: int, room: int, reach: Array) -> _QueryTiles:
+        """Cover `counts` tokens of each sequence, with a static total of `room` tiles."""
         lengths, starts = self._sequences.lengths, self._sequences.starts
-        sequence, band = _Runs(-(-counts // height)).find(jnp.arange(room, dtype="int32"))
-        rows = jnp.clip(counts[sequence] - band * height, 0, height)
-        position = lengths[sequence] - counts[sequence] + jnp.where(rows > 0, band * height, 0)
+        sequence, query_tile = _Runs(-(-counts // height)).find(jnp.arange(room, dtype="int32"))
+        rows = jnp.clip(counts[sequence] - query_tile * height, 0, height)
+        position = lengths[sequence] - counts[sequence] + jnp.where(rows > 0, query_tile * height, 0)
         first = jnp.maximum(position - reach[0], 0)
         last = jnp.minimum(position + (rows - 1) + reach[1], lengths[sequence] - 1)
         end = jnp.where(rows > 0, jnp.maximum(last + 1, first), first)
-        return _Bands(sequence, starts[sequence] + band * height, position, rows, first, end)
+        return _QueryTiles(sequence, starts[sequence] + query_tile * height, position, rows, first, end)
 
-    def run(self, state: _Softmax, bands: _Bands, height: int, config: Config) -> _Softmax:
+    def run(self, state: _State, query_tiles: _QueryTiles, height: int, config: Config) -> _State:
         columns = min(config["columns"], self._capacity)
         lanes = config["lanes"] * _MOST_ROWS_FOR_ALL_LANES // max(height, _MOST_ROWS_FOR_ALL_LANES)
-        lanes = max(min(lanes, len(bands.rows) * ceil_div(self._capacity, columns)), 1)
-        tiles = _Runs(-((bands.first_key - bands.end_key) // columns))
+        lanes = max(min(lanes, len(query_tiles.rows) * ceil_div(self._capacity, columns)), 1)
+        tiles = _Runs(-((query_tiles.first_key - query_tiles.end_key) // columns))
 
-        def step(number: Array, state: _Softmax) -> _Softmax:
-            band, span = tiles.find(number * lanes + jnp.arange(lanes, dtype="int32"))
-            own = _Bands(*(each[band] for each in bands))
-            return self._visit(state, band, own._replace(first_key=own.first_key + span * columns), height, columns)
+        def step(number: Array, state: _State) -> _State:
+            query_tile, key_tile = tiles.find(number * lanes + jnp.arange(lanes, dtype="int32"))
+            own = _QueryTiles(*(each[query_tile] for each in query_tiles))
+            return self._visit(
+                state, query_tile, own._replace(first_key=own.first_key + key_tile * columns), height, columns
+            )
 
         return lax.fori_loop(jnp.int32(0), -(-tiles.total // lanes), step, state)
 
-    def _visit(self, state: _Softmax, band: Array, own: _Bands, height: int, columns: int) -> _Softmax:
-        shape, factor, lanes = self._problem.shape, self._problem.pairs.factor, len(band)
+    def _visit(self, state: _State, query_tile: Array, own: _QueryTiles, height: int, columns: int) -> _State:
+        shape, lanes = self._problem.shape, len(query_tile)
         lane, row, column = (jnp.arange(count, dtype="int32") for count in (lanes, height, columns))
-        key, token = own.first_key[:, None] + column, own.token[:, None] + row
+        key, token = own.first_key[:, None] + column, own.first_token[:, None] + row
         place, in_use = storage.locate(
             self._cache, self._sequences, own.sequence[:, None], key, key < own.end_key[:, None]
         )
@@ -160,45 +151,37 @@ class _Sweep:
         dot = _scaled(dot.reshape(lanes, shape.heads, -1), self._k_scale).reshape(size).astype(shape.accumulator)
         # A tile counts its items up from the start, but each lane has a sequence of its own.
         item, first_row, first_column = (
-            each.reshape(-1, 1, 1, 1) for each in (own.sequence - lane, own.position, own.first_key)
+            each.reshape(-1, 1, 1, 1) for each in (own.sequence - lane, own.first_position, own.first_key)
         )
         logits = self._tile((item, 0, first_row, first_column), size).logits(dot)
         logits = jnp.where(in_use[:, None, None], logits, -jnp.inf)
 
-        # Lanes of one band are joined by selection: a product would spread one sequence's NaN to the others.
-        together = (band[:, None] == band).reshape(lanes, lanes, 1, 1, 1)
-        old = _Softmax(*map(by_head, state))
-        shift = jnp.maximum(old.shift, jnp.where(together, logits.max(-1, keepdims=True), -jnp.inf).max(1))
-        p, decay = jnp.exp(factor * (logits - shift)), jnp.exp(factor * (old.shift - shift))
-        earlier = decay * old.total
-        total = earlier + jnp.where(together, p.sum(-1, keepdims=True), 0).sum(1)
-        share = 1 / jnp.where(total == 0, 1, total)
-        # In float16 no sum overflows, but small weights would vanish.
-        before, after = (1, share) if dtype == "float16" else (share, 1)
-        weights, values = (before * p).reshape(*grouped, columns), v[..., : self._value_width]
-        out = product(_WEIGHING, weights, values, dtype)
-        if height > 1 or self._problem.hides_keys:
-            counts = (logits != -jnp.inf).reshape(weights.shape)
-            out = lax.cond(jnp.isfinite(out).all(), lambda: out, lambda: _with_care(weights, counts, values, dtype))
-        more = jnp.where(together, out.reshape(old.out.shape).astype(p.dtype), 0).sum(1)
-        out = earlier * share * old.out + after * more
-        is_first = (lane == 0) | (band != jnp.roll(band, 1))
+        # Lanes are merged by selection, since a matmul would spread one sequence's NaN to the others.
+        together = (query_tile[:, None] == query_tile).reshape(lanes, lanes, 1, 1, 1)
+        over_lanes = Reducer(
+            lambda x: jnp.where(together, x.max(-1, keepdims=True), -jnp.inf).max(1),
+            lambda x: jnp.where(together, x.sum(-1, keepdims=True), 0).sum(1),
+        )
+
+        def matmul(p: Array, values: Array) -> Array:
+            return product("lgij,ljgd->lgid", p.reshape(*grouped, columns), values, dtype)
+
+        def weighted_sum(p: Array) -> Array:
+            out = matmul(p, values := v[..., : self._value_width])
+            if height > 1 or self._problem.hides_keys:
+                out = masked.unless_masked(out, matmul, logits != -jnp.inf, p, values.astype(dtype))
+            return jnp.where(together, out.reshape(*size[:3], -1).astype(p.dtype), 0).sum(1)
+
+        softmax, out = jax.tree.map(by_head, state)
+        new = softmax.attend(out, logits, over_lanes, weighted_sum, dtype)
+        is_first = (lane == 0) | (query_tile != jnp.roll(query_tile, 1))
         token = jnp.where(is_first[:, None] & (row < own.rows[:, None]), token, len(self._q))
-        news = (jnp.swapaxes(each, 1, 2) for each in (out, shift, total))
-        return _Softmax(*(whole.at[token].set(new, mode="drop") for whole, new in zip(state, news, strict=True)))
+        return jax.tree.map(lambda whole, part: whole.at[token].set(part.swapaxes(1, 2), mode="drop"), state, new)
 
 
-def _with_care(weights: Array, counts: Array, values: Array, dtype: Any) -> Array:
-    """The product over the pairs that count. In a plain one the others add 0 · value, which may be NaN."""
-    values = values.astype(dtype)
-    rises, falls = (product(_WEIGHING, counts, ~side, dtype) > 0 for side in (values < jnp.inf, values > -jnp.inf))
-    finite = product(_WEIGHING, weights, jnp.where(jnp.isfinite(values), values, 0), dtype)
-    return finite + jnp.where(rises, jnp.inf, 0) - jnp.where(falls, jnp.inf, 0)
-
-
-def _common(q: Array, cache: Cache) -> Any:
-    """A dtype that holds both the queries and the pages. Any of 16 bits holds those of 8."""
-    return jnp.result_type(q, *(each for each in jax.tree.leaves(cache[:2]) if each.dtype.itemsize > 1))
+def _common(q: Array, cache: Cache) -> str:
+    """Find a dtype that holds both the queries and the pages. Every 16-bit dtype holds the 8-bit ones."""
+    return jnp.result_type(q, *(each for each in jax.tree.leaves(cache[:2]) if each.dtype.itemsize > 1)).name
 
 
 class _Runs:
@@ -209,7 +192,7 @@ class _Runs:
         self.total = self._starts[-1] + lengths[-1]
 
     def find(self, numbers: Array) -> tuple[Array, Array]:
-        """The run that each number falls in, and how far into it. The last run takes all that lie beyond."""
+        """Return the run that each number falls in, and its offset there. The last run takes all that lie beyond."""
         method = "compare_all" if len(numbers) * len(self._starts) <= 2**20 else "scan"
         run = jnp.searchsorted(self._starts, numbers, side="right", method=method).astype("int32") - 1
         return run, numbers - self._starts[run]

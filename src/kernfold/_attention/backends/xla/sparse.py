@@ -1,4 +1,9 @@
-"""Any device that JAX has: a loop over bands of queries, each of which holds only what it reads."""
+"""Sparse attention in `jax.numpy`, for any device: a loop over tiles of queries that gather what they read.
+
+selected attention    out = softmax(scale · q kᵀ) v, over the keys of each query's listed blocks
+lightning indexer     the top keys j by Σ_h weight_h · relu(q_h · k_j), as in DeepSeek Sparse Attention
+NSA's selection       the top blocks by the attention that a KV head's queries pay to their compressed keys
+"""
 
 from __future__ import annotations
 
@@ -10,13 +15,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from kernfold._attention.backends import lists
 from kernfold._attention.problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, BestBlocks, BestKeys, Pool, Selected
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import accumulator, product, stackable
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.jax.softmax import Softmax
 from kernfold._core.runtime.devices import jax_platform
 from kernfold._core.sizes import ceil_div
 
@@ -24,12 +29,12 @@ _SIZES = range(1, 2**16 + 1)
 
 
 def _rows(numbers_for_each: int) -> int:
-    """A CPU wants a band in its cache, and an accelerator wants few steps."""
+    """Choose the height of a tile. A CPU wants it in its cache, and an accelerator wants few steps."""
     return min(max(2 ** (20 if jax_platform() == "cpu" else 27) // max(numbers_for_each, 1), 1), 1024)
 
 
-def _in_bands(function: Callable[..., Any], rows: int, keys: int, *arrays: Array) -> Any:
-    """`function(positions, *bands)` for bands of (B, T, ...) arrays. A derivative computes each band again."""
+def _over_tiles(function: Callable[..., Any], rows: int, keys: int, *arrays: Array) -> Any:
+    """Map `function(positions, *tiles)` over tiles of (B, T, ...) arrays. A derivative recomputes each tile."""
     tokens = arrays[0].shape[1]
     count = ceil_div(tokens, rows)
     rows = ceil_div(tokens, count)
@@ -45,23 +50,15 @@ def _in_bands(function: Callable[..., Any], rows: int, keys: int, *arrays: Array
     def join(array: Array) -> Array:
         return jnp.swapaxes(array, 0, 1).reshape(array.shape[1], count * rows, *array.shape[3:])[:, :tokens]
 
-    def band(own: tuple[Array, ...]) -> Any:
+    def tile(own: tuple[Array, ...]) -> Any:
         return function(own[0], *(part.astype(whole.dtype) for part, whole in zip(own[1:], arrays, strict=True)))
 
-    bands = positions, *(split(stackable(array)) for array in arrays)
-    return jax.tree.map(join, lax.map(jax.checkpoint(band, prevent_cse=False), bands))
-
-
-def _exponentials(logits: Array, keep: Array) -> tuple[Array, Array, Array]:
-    """Unnormalized weights, their shift, and their total, which is 0 for a row with no pair."""
-    logits = jnp.where(keep, logits, -jnp.inf)
-    shift = lax.stop_gradient(jnp.maximum(logits.max(-1, keepdims=True), np.finfo(logits.dtype).min))
-    weights = jnp.exp(logits - shift)
-    return weights, shift, weights.sum(-1, keepdims=True)
+    tiles = positions, *(split(stackable(array)) for array in arrays)
+    return jax.tree.map(join, lax.map(jax.checkpoint(tile, prevent_cse=False), tiles))
 
 
 def _take(array: Array, keys: Array) -> Array:
-    """Keys (B, T, G, n) of (B, S, G, D), with 0 for key S."""
+    """Gather the keys (B, T, G, n) from a (B, S, G, D) array. Key S gives 0."""
     items, _, heads, _ = jnp.indices(keys.shape, "int32", sparse=True)
     return array.at[items, keys, heads].get(mode="fill", fill_value=0)
 
@@ -72,7 +69,7 @@ def _gather(array: Array, wide: Array, keys: Array) -> Array:
 
     So the gradient adds up in full precision, and yet `wide` itself is never computed.
     """
-    # XLA may convert an array in order to gather from it. Tied to this band, that cannot move before the loop.
+    # XLA may convert an array in order to gather from it. Tied to this tile, that cannot move before the loop.
     return _take(*lax.optimization_barrier((array, keys))).astype(wide.dtype)
 
 
@@ -98,7 +95,7 @@ class Attend(Routine):
         (length, key_heads), size = k.shape[1:3], min(problem.block_size, k.shape[1])
         wide_k, wide_v = (each.astype(accumulator(q.dtype)) for each in (k, v))
 
-        def band(positions: Array, q: Array, blocks: Array) -> tuple[Array, Array]:
+        def tile(positions: Array, q: Array, blocks: Array) -> tuple[Array, Array]:
             keys = (blocks[..., None] * size + jnp.arange(size, dtype="int32")).reshape(*blocks.shape[:3], -1)
             keep = (keys >= 0) & (keys < length)
             if problem.causal:
@@ -107,20 +104,17 @@ class Attend(Routine):
             # A query that sees nothing may hold NaN.
             grouped = jnp.where(keep.any(-1, keepdims=True), q.reshape(*q.shape[:2], key_heads, -1, q.shape[3]), 0)
             logits = scale * product("bigrd,bigjd->bigrj", grouped, _gather(k, wide_k, keys), q.dtype)
-            weights, shift, total = _exponentials(logits, keep)
-            total *= 1 + lists.losses(blocks)[..., None, None]
-            is_empty, total = total == 0, jnp.where(total == 0, 1, total)
-            # A sum could overflow, except in float16, where small weights would vanish.
-            before, after = (1, total) if q.dtype == "float16" else (total, 1)
-            out = product("bigrj,bigjd->bigrd", weights / before, _gather(v, wide_v, keys), q.dtype) / after
-            lse = jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))
-            return stackable(out.reshape(*q.shape[:3], v.shape[3]).astype(q.dtype)), lse.reshape(q.shape[:3])
+            softmax, p = Softmax.over(jnp.where(keep, logits, -jnp.inf), -1)
+            softmax = Softmax(softmax.shift, softmax.total * (1 + lists.losses(blocks)[..., None, None]))
+            values = _gather(v, wide_v, keys)
+            out = softmax.mean(lambda p: product("bigrj,bigjd->bigrd", p, values, q.dtype), p, q.dtype.name)
+            return stackable(out.reshape(*q.shape[:3], v.shape[3]).astype(q.dtype)), softmax.lse.reshape(q.shape[:3])
 
-        out, lse = _in_bands(band, config["rows"], length, q, blocks)
+        out, lse = _over_tiles(tile, config["rows"], length, q, blocks)
         return out.astype(q.dtype), lse
 
 
-def _greatest(scores: Array, indices: Array, count: int) -> tuple[Array, Array]:
+def _top_k(scores: Array, indices: Array, count: int) -> tuple[Array, Array]:
     """Of equal scores the first wins, so -0 must not count as less than 0."""
     scores, at = lax.top_k(jnp.where(scores == 0, 0, scores), count)
     return scores, jnp.take_along_axis(indices, at, -1)
@@ -140,11 +134,11 @@ class ChooseKeys(Routine):
         q, k, weights = arrays
         length, columns = k.shape[1], min(config["columns"], k.shape[1])
 
-        def band(positions: Array, q: Array, weights: Array) -> tuple[Array, Array]:
+        def tile(positions: Array, q: Array, weights: Array) -> tuple[Array, Array]:
             last = positions if problem.causal else jnp.full_like(positions, length - 1)
 
             def step(number: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-                # The last span overlaps the one before, where padding would copy the keys.
+                # The last tile of keys overlaps the one before, where padding would copy the keys.
                 start = jnp.minimum(number * columns, length - columns)
                 keys = start + jnp.arange(columns, dtype="int32")
                 dots = product("bihd,bjd->bihj", q, lax.dynamic_slice_in_dim(k, start, columns, 1), q.dtype)
@@ -153,14 +147,14 @@ class ChooseKeys(Routine):
                 scores = jnp.where((keys >= number * columns) & (keys <= last[:, None]), scores, -jnp.inf)
                 news = scores, jnp.broadcast_to(keys, scores.shape)
                 scores, keys = (jnp.concatenate(both, -1) for both in zip(best, news, strict=True))
-                return _greatest(scores, keys, problem.kept)
+                return _top_k(scores, keys, problem.kept)
 
             shape = (*q.shape[:2], problem.kept)
             none = jnp.full(shape, -jnp.inf, accumulator(q.dtype)), jnp.full(shape, -1, "int32")
             best, chosen = lax.fori_loop(jnp.int32(0), jnp.minimum(last[-1], length - 1) // columns + 1, step, none)
             return chosen, (best[..., 0] == jnp.inf) & (last[None] >= problem.kept)
 
-        return _in_bands(band, config["rows"], length, q, weights)
+        return _over_tiles(tile, config["rows"], length, q, weights)
 
 
 class ChooseBlocks(Routine):
@@ -175,15 +169,15 @@ class ChooseBlocks(Routine):
         (count, key_heads), stride = compressed.shape[1:3], problem.compress_stride
         blocks = jnp.arange(ceil_div(problem.keys, problem.block_size), dtype="int32")
         ends = jnp.arange(count, dtype="int32") * stride + problem.compress_size
-        # In cells of one stride: how many a compressed key covers, and how many a block holds.
+        # A cell is one stride of keys. A compressed key covers so many cells, and a block holds so many.
         covered, held = problem.compress_size // stride, problem.block_size // stride
 
-        def band(positions: Array, q: Array) -> tuple[Array, Array]:
+        def tile(positions: Array, q: Array) -> tuple[Array, Array]:
             positions = positions[:, None, None]
             grouped = q.reshape(*q.shape[:2], key_heads, -1, q.shape[3])
             logits = scale * product("bigrd,bjgd->bigrj", grouped, compressed, q.dtype)
-            weights, _, total = _exponentials(logits, ends <= positions[..., None] + 1)
-            shares = (weights / jnp.where(total == 0, 1, total)).sum(3)
+            softmax, p = Softmax.over(jnp.where(ends <= positions[..., None] + 1, logits, -jnp.inf), -1)
+            shares = (p / softmax.divisor).sum(3)
             cells = _window_sums(shares, 3, covered, 1, (covered - 1, len(blocks) * held - count))
             importance = cells.reshape(*cells.shape[:3], len(blocks), held).sum(-1)
             own = positions // problem.block_size
@@ -193,7 +187,7 @@ class ChooseBlocks(Routine):
             best, chosen = lax.top_k(jnp.where(blocks <= own, importance, -jnp.inf), problem.kept)
             return jnp.where(best == -jnp.inf, -1, chosen), is_unsure
 
-        return _in_bands(band, config["rows"], problem.keys, q)
+        return _over_tiles(tile, config["rows"], problem.keys, q)
 
 
 def _window_sums(array: Array, axis: int, size: int, stride: int, padding: tuple[int, int]) -> Array:

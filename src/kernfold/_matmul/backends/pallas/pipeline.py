@@ -28,11 +28,11 @@ from kernfold._core.hopper.pipeline import (
     Buffer,
     CircularBuffer,
     Stream,
-    interpreted,
     multiprocessors,
     persistent,
     rounded,
 )
+from kernfold._core.jax.interpreter import interpreted
 from kernfold._core.runtime.arrays import Array
 
 _GROUPS = 2

@@ -25,10 +25,10 @@ from kernfold._core.hopper.pipeline import (
     CircularBuffer,
     Stream,
     chunk_of,
-    interpreted,
     multiprocessors,
     persistent,
 )
+from kernfold._core.jax.interpreter import interpreted
 from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import ceil_div
 

@@ -1,4 +1,4 @@
-"""TPUs: which calls the kernels take, and their tiles. Pallas is imported by the first of them."""
+"""Splash-style attention for TPUs: which calls the kernels take, and their tiles. Pallas is imported on first use."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 
 import jax
+from jax import Array
 
 from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
 from kernfold._attention.backends.pallas.tpu import lookups
 from kernfold._attention.backends.pallas.tpu.lookups import LANES
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.ir import graph
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import ceil_div
 
 NOT_IN_MOSAIC = frozenset({"expm1", "asin", "acos", "atan", "atan2", "sinh", "cosh", "erfc", "round_to_float16"})

@@ -1,4 +1,11 @@
-"""Attention's three TPU kernels. Each owns what it sums into, so equal calls give equal bits."""
+"""FlashAttention-2 for TPUs, in three kernels. With s the logits, w dropout's weight and Δ = d_out · out:
+
+    forward    p = exp(factor · (s - m)), with m and ℓ from the online softmax      out = (w ∘ p) v / ℓ
+    dq         ds = factor · p / ℓ ∘ (w ∘ d_out vᵀ - Δ) ∘ ∂s/∂(q·k)                 dq = ds k
+    dk, dv     the same ds, recomputed                                              dk = dsᵀ q,  dv = (w ∘ p / ℓ)ᵀ d_out
+
+Each kernel owns what it sums into, so equal calls give equal bits.
+"""
 
 from __future__ import annotations
 
@@ -7,22 +14,23 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array
 from jax.experimental import pallas as pl
 
 from kernfold._attention.backends.base import Inputs, Job, Rows
+from kernfold._attention.backends.masked import times
 from kernfold._attention.backends.pallas.tpu import lookups
 from kernfold._attention.backends.pallas.tpu.lookups import LANES
-from kernfold._attention.backends.pallas.tpu.sweep import Blocked, Pairs, Ref, Sweep
+from kernfold._attention.backends.pallas.tpu.sweep import Blocked, Pairs, Ref, Sweep, matmul
 from kernfold._attention.problems.dense import dot
 from kernfold._core.ir import graph
 from kernfold._core.ir.derivatives import reverse
 from kernfold._core.ir.graph import J, Node
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.jax.softmax import Softmax, along
 
 
 def _by_heads(sweep: Sweep, array: Array, axes: str) -> Blocked:
-    """From (N, tokens, heads, width), with the tokens where `axes` has them and the width in whole lanes."""
+    """Lay out (N, tokens, heads, D) by heads, with the tokens where `axes` has them and D padded to whole lanes."""
     array = jnp.pad(array, [*[(0, 0)] * 3, (0, -array.shape[3] % LANES)])
     return sweep.padded(array.transpose((0, 2, 3, 1) if axes[0] == "." else (0, 2, 1, 3)), axes)
 
@@ -31,16 +39,10 @@ def _by_tokens(result: Array, axes: str, length: int, width: int) -> Array:
     return result.transpose((0, 3, 1, 2) if axes[0] == "." else (0, 2, 1, 3))[:, :length, :, :width]
 
 
-def _blank(like: Blocked, dtype: str, *lengths: int | None) -> Blocked:
-    """With these lengths in place of its first ones."""
+def _out_type(like: Blocked, dtype: str, *lengths: int | None) -> Blocked:
+    """Return the shape and dtype of an output like this input, with these lengths in place of its first ones."""
     shape = [new or old for new, old in zip((*lengths, *[None] * 4), like.array.shape, strict=False)]
     return Blocked(jax.ShapeDtypeStruct(shape, dtype), like.axes)
-
-
-def _product(a: Array, b: Array, dtype: str, axis: int = 0) -> Array:
-    """a's last axis meets `axis` of b."""
-    precision = lax.Precision.HIGHEST if dtype == "float32" else lax.Precision.DEFAULT
-    return lax.dot_general(a.astype(dtype), b.astype(dtype), (((1,), (axis,)), ((), ())), precision, jnp.float32)
 
 
 def _clear(*refs: Ref) -> None:
@@ -50,30 +52,28 @@ def _clear(*refs: Ref) -> None:
 
 def forward(job: Job, tile: tuple[int, int], inputs: Inputs) -> Sequence[Array]:
     sweep, shape = Sweep(job, tile, inputs.tables), job.shape
-    problem, factor = sweep.problem, np.float32(job.problem.factor)
+    problem, factor = sweep.problem, job.problem.factor
 
     def start(_: Array, q: Ref, k: Ref, v: Ref, sink: Ref, out: Ref, shift: Ref, total: Ref, weighted: Ref) -> None:
-        shift[...] = jnp.maximum(sink[...], np.finfo("float32").min)
-        total[...] = jnp.exp(factor * (sink[...] - shift[...]))
+        softmax = Softmax.of(sink[...], factor)
+        shift[...], total[...] = softmax.shift, softmax.total
         _clear(weighted)
 
     def visit(pairs: Pairs, q: Ref, k: Ref, v: Ref, sink: Ref, out: Ref, shift: Ref, total: Ref, weighted: Ref) -> None:
-        logits, weight = pairs.at(_product(k[...], q[...], shape.dtype), problem.logit, problem.weight)
-        logits = pairs.masked(logits, -np.inf)
-        greatest = jnp.maximum(shift[...], logits.max(0, keepdims=True))
-        p, decay = jnp.exp(factor * (logits - greatest)), jnp.exp(factor * (shift[...] - greatest))
-        shift[...], total[...] = greatest, decay * total[...] + p.sum(0, keepdims=True)
+        logits, weight = pairs.at(matmul(k[...], q[...], shape.dtype), problem.logit, problem.weight)
+        softmax, p, rescale = Softmax(shift[...], total[...], factor).step(pairs.masked(logits, -np.inf), along(0))
+        shift[...], total[...] = softmax.shift, softmax.total
         p = p if problem.weight.equals(1) else p * weight
-        weighted[...] = decay * weighted[...] + _product(v[...], p, shape.dtype)
+        weighted[...] = rescale * weighted[...] + matmul(v[...], p, shape.dtype)
 
     def finish(_: Array, q: Ref, k: Ref, v: Ref, sink: Ref, out: Ref, shift: Ref, total: Ref, weighted: Ref) -> None:
-        out[...] = (weighted[...] / jnp.where(total[...] == 0, 1, total[...])).astype(out.dtype)
+        out[...] = (weighted[...] / Softmax(shift[...], total[...]).divisor).astype(out.dtype)
 
-    q, k, v = (_by_heads(sweep, array, axes) for array, axes in zip(inputs, (".i", "j.", ".j"), strict=False))
-    width, each_row = v.array.shape[2], _blank(q, "float32", None, None, 1)
+    q, k, v = (_by_heads(sweep, array, axes) for array, axes in zip(inputs[:3], (".i", "j.", ".j"), strict=True))
+    width, each_row = v.array.shape[2], _out_type(q, "float32", None, None, 1)
     given = [q, k, v, sweep.along_tiles(problem.sink, inputs.tables)]
-    blanks = [_blank(q, shape.dtype, None, None, width), each_row, each_row]
-    out, shift, total = sweep.call("forward", "i", given, blanks, [(width, tile[0])], start, visit, finish)
+    out_types = [_out_type(q, shape.dtype, None, None, width), each_row, each_row]
+    out, shift, total = sweep.call("forward", "i", given, out_types, [(width, tile[0])], start, visit, finish)
     shift, total = (each[:, :, 0, : shape.rows] for each in (shift, total))
     out = _by_tokens(out, ".i", shape.rows, shape.value_width)
     return out, shift, jnp.log(total), _alarm(out)
@@ -81,11 +81,6 @@ def forward(job: Job, tile: tuple[int, int], inputs: Inputs) -> Sequence[Array]:
 
 def _alarm(result: Array) -> Array:
     return jnp.where(jnp.isfinite(result).all(), 0, -1).astype("int32")[None]
-
-
-def _times(share: Array, factor: Array) -> Array:
-    """A share of 0 stays 0, whatever the factor."""
-    return jnp.where(share == 0, np.float32(0), share * factor)
 
 
 class _Backward:
@@ -104,19 +99,19 @@ class _Backward:
         self.sums: dict[Node, Array] = {}
 
     def _cotangents(self, pairs: Pairs, refs: Sequence[Ref], summed: Sequence[Node]) -> list[Array]:
-        """Each pair's weight, and the cotangents of its product and of these lookups."""
+        """Return w ∘ p, and the cotangents of q·k and of these lookups."""
         problem, factor = self._sweep.problem, np.float32(self._sweep.problem.factor)
         q, k, v, d_out, shift, log_sum, delta = (ref[...] for ref in refs[: len(self._given)])
         roots = problem.logit, problem.weight, self._slope, *(self._slopes[node] for node in summed)
-        logits, weight, *slopes = pairs.at(_product(k, q, self._dtype), *roots)
-        logits, dp = pairs.masked(logits, -np.inf), _product(v, d_out, self._dtype)
+        logits, weight, *slopes = pairs.at(matmul(k, q, self._dtype), *roots)
+        logits, dp = pairs.masked(logits, -np.inf), matmul(v, d_out, self._dtype)
         p = jnp.exp(factor * (logits - shift) - log_sum)
         d_dot, others = pairs.masked(factor * p * (weight * dp - delta) * slopes[0], 0), []
         if summed:
-            # A table cannot be repaired, so its terms are found with care.
-            is_left_out = (logits == -np.inf) | (jnp.broadcast_to(log_sum, p.shape) == np.inf)
-            d_logits = factor * _times(jnp.where(is_left_out, np.float32(0), p), _times(weight, dp) - delta)
-            others = [_times(d_logits, slope) for slope in slopes[1:]]
+            # A table's gradient cannot be repaired afterwards, so no masked NaN may enter it.
+            is_masked = (logits == -np.inf) | (jnp.broadcast_to(log_sum, p.shape) == np.inf)
+            d_logits = factor * times(jnp.where(is_masked, np.float32(0), p), times(weight, dp) - delta)
+            others = [times(d_logits, slope) for slope in slopes[1:]]
         return [p * weight, d_dot, *others]
 
     def queries(self) -> Array:
@@ -126,7 +121,7 @@ class _Backward:
         def visit(pairs: Pairs, *refs: Ref) -> None:
             k, _, *sums, dq = refs[count:]
             _, d_dot, *others = self._cotangents(pairs, refs, summed)
-            dq[...] += _product(k[...], d_dot, self._dtype)
+            dq[...] += matmul(k[...], d_dot, self._dtype)
             for ref, each in zip(sums, others, strict=True):
                 ref[...] += each.sum(0, keepdims=True)
 
@@ -137,7 +132,7 @@ class _Backward:
             "dq",
             "i",
             [*self._given, _by_heads(sweep, self._inputs.k, ".j")],
-            [_blank(q, self._dtype), *[_blank(q, "float32", None, None, 1)] * len(summed)],
+            [_out_type(q, self._dtype), *[_out_type(q, "float32", None, None, 1)] * len(summed)],
             [(q.array.shape[2], sweep.size["i"])],
             lambda _, *refs: _clear(*refs[count + 2 :]),
             visit,
@@ -157,8 +152,8 @@ class _Backward:
         def visit(pairs: Pairs, *refs: Ref) -> None:
             q, d_out, (*sums, dk, dv) = refs[0], refs[3], refs[count + 2 :]
             weights, d_dot, *others = self._cotangents(pairs, refs, summed)
-            dk[...] += _product(d_dot, q[...], self._dtype, 1)
-            dv[...] += _product(weights, d_out[...], self._dtype, 1)
+            dk[...] += matmul(d_dot, q[...], self._dtype, 1)
+            dv[...] += matmul(weights, d_out[...], self._dtype, 1)
             for ref, each in zip(sums, others, strict=True):
                 ref[...] += each.sum(1, keepdims=True)
 
@@ -166,10 +161,10 @@ class _Backward:
             for result, total in zip(refs[count : count + 2], refs[-2:], strict=True):
                 result[...] = total[...].astype(self._dtype)
 
-        each_key = _blank(k, "float32", None, shape.heads, None, 1)
-        blanks = [_blank(k, self._dtype), _blank(v, self._dtype), *[each_key] * len(summed)]
+        each_key = _out_type(k, "float32", None, shape.heads, None, 1)
+        out_types = [_out_type(k, self._dtype), _out_type(v, self._dtype), *[each_key] * len(summed)]
         scratch = [(sweep.size["j"], each.array.shape[3]) for each in (k, v)]
-        dk, dv, *sums = sweep.call("dk", "j", self._given, blanks, scratch, start, visit, finish)
+        dk, dv, *sums = sweep.call("dk", "j", self._given, out_types, scratch, start, visit, finish)
         self.sums.update(zip(summed, (each[:, :, : shape.columns] for each in sums), strict=True))
         return _by_tokens(dk, "j.", shape.columns, shape.width), _by_tokens(dv, "j.", shape.columns, shape.value_width)
 

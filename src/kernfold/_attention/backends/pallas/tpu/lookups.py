@@ -6,12 +6,14 @@ import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+from jax import Array
 
 from kernfold._attention.problems.dense import COLUMN, ROW, Attention, Shape
 from kernfold._core.codegen.scalars import evaluate
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node
-from kernfold._core.runtime.arrays import Array
+
+LANES = 128
 
 
 def is_lookup(node: Node) -> bool:
@@ -24,12 +26,12 @@ def is_gather(node: Node) -> bool:
 
 
 def found(problem: Attention) -> list[Node]:
-    """Those that a kernel reads, and not those in their indices."""
+    """Return the lookups that a kernel reads, without those inside their indices."""
     return list(filter(is_lookup, graph.walk([problem.logit, problem.keep, problem.weight], is_lookup)))
 
 
 def laid_out(node: Node, shape: Shape, tables: Sequence[Array]) -> Array:
-    """The values of a lookup or a constant, as (items or 1, heads or 1, keys or 1, queries or 1)."""
+    """Evaluate a lookup or a constant, as (items or 1, heads or 1, keys or 1, queries or 1)."""
     indices = {
         ROW: jnp.arange(shape.rows, dtype="int32").reshape(1, 1, 1, -1),
         COLUMN: jnp.arange(shape.columns, dtype="int32").reshape(1, 1, -1, 1),
@@ -43,11 +45,8 @@ def laid_out(node: Node, shape: Shape, tables: Sequence[Array]) -> Array:
             absent = [axis for index, axis in ((ROW, 2), (COLUMN, 3)) if index not in node.args]
             values = jnp.expand_dims(table, absent).swapaxes(2, 3)
         else:
-            slabs = jnp.indices((*table.shape[:2], 1, 1), "int32", sparse=True)[:2]
-            values = table.at[(*slabs, *at)].get(mode="clip")
+            batch_head = jnp.indices((*table.shape[:2], 1, 1), "int32", sparse=True)[:2]
+            values = table.at[(*batch_head, *at)].get(mode="clip")
         return values.astype(node.dtype)
 
     return jnp.array(evaluate([node], indices, {"lookup": look_up})[0], ndmin=4)
-
-
-LANES = 128

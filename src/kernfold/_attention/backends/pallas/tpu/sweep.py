@@ -1,20 +1,20 @@
-"""What the TPU kernels share: the grid of visits, the blocks that each visit is given, and a tile's expressions.
+"""What the TPU kernels share: a grid over the tiles that the mask leaves, and the score and mask on a tile.
 
-A tile has the keys down its sublanes and the queries along its lanes. So a number for each query is one dense row,
-and no product needs its left operand transposed.
+As in Splash attention, the list of tiles is prefetched into scalar memory, and the block specs follow it. A tile has
+the keys down its sublanes and the queries along its lanes. So a number for each query is one dense row, and no matmul
+needs its left operand transposed.
 """
 
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -24,19 +24,23 @@ from kernfold._attention.backends.pallas.tpu import lookups
 from kernfold._attention.problems.dense import COLUMN, ROW, dot
 from kernfold._core.codegen.scalars import evaluate
 from kernfold._core.ir.graph import J, Node
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.jax.interpreter import interpreted
 
 Ref = Any
-# The interpreter's memory is global.
-_interpreter = threading.Lock()
 RULES: Mapping[str, Callable[..., Array]] = {
     "frozen": lambda node, a: a,
     "round_to_bfloat16": lambda node, a: jnp.asarray(a, "bfloat16").astype("float32"),
 }
 
 
+def matmul(a: Array, b: Array, dtype: str, axis: int = 0) -> Array:
+    """Contract a's last axis with `axis` of b, on the MXU."""
+    precision = lax.Precision.HIGHEST if dtype == "float32" else lax.Precision.DEFAULT
+    return lax.dot_general(a.astype(dtype), b.astype(dtype), (((1,), (axis,)), ((), ())), precision, jnp.float32)
+
+
 class Blocked(NamedTuple):
-    """An array, or a blank for one, as (items or 1, heads or 1, ., .)."""
+    """An array, or its shape and dtype, as (items or 1, heads or 1, ., .)."""
 
     array: Any
     # For each of the last two axes: "i" for queries, "j" for keys, and "." for one that a block holds whole.
@@ -49,7 +53,7 @@ class Place(NamedTuple):
     tile: Mapping[str, Array]  # by "i" and "j"
     visit: Array
     partial: Array  # how many visits need the mask
-    count: Array
+    visits: Array
 
 
 class Pairs:
@@ -65,8 +69,8 @@ class Pairs:
             values = jnp.broadcast_to(ref[...], self.shape)
             self._given[node] = values != 0 if node.dtype == "bool" else values
 
-    def at(self, product: Array, *roots: Node) -> list[Array]:
-        return [jnp.broadcast_to(each, self.shape) for each in evaluate(roots, self._given | {dot(): product}, RULES)]
+    def at(self, qk: Array, *roots: Node) -> list[Array]:
+        return [jnp.broadcast_to(each, self.shape) for each in evaluate(roots, self._given | {dot(): qk}, RULES)]
 
     @functools.cached_property
     def _kept(self) -> Array:
@@ -86,7 +90,7 @@ class Sweep:
         self._values = [self.along_tiles(node, tables) for node in self.lookups]
 
     def along_tiles(self, node: Node, tables: Sequence[Array]) -> Blocked:
-        """What all the pairs of a head share is repeated for each query."""
+        """Lay out a lookup as an input. What all the pairs of a head share is repeated for each query."""
         values = lookups.laid_out(node, self.job.shape, tables)
         values = values.astype("int32") if node.dtype == "bool" else values
         if node.axes & J:
@@ -143,11 +147,11 @@ class Sweep:
             pl.when(here.visit < here.partial)(
                 lambda: visit(Pairs(self, here, read, not self.problem.keep.equals(True)), *rest)
             )
-            is_full = (here.visit >= here.partial) & (here.visit < here.count)
+            is_full = (here.visit >= here.partial) & (here.visit < here.visits)
             pl.when(is_full)(lambda: visit(Pairs(self, here, read, False), *rest))
-            pl.when(here.visit == here.count - 1)(lambda: finish(grid[3], *rest))
+            pl.when(here.visit == here.visits - 1)(lambda: finish(grid[3], *rest))
 
-        blanks = [jax.ShapeDtypeStruct(each.array.shape, each.array.dtype) for each in outputs]
+        out_types = [jax.ShapeDtypeStruct(each.array.shape, each.array.dtype) for each in outputs]
         in_specs, out_specs = list(map(spec, (*self._values, *inputs))), list(map(spec, outputs))
         is_interpreted = self.job.target.platform == "cpu"
 
@@ -157,7 +161,7 @@ class Sweep:
             memory = [pltpu.VMEM(size, jnp.float32) for size in scratch]
             return pl.pallas_call(
                 kernel,
-                blanks,
+                out_types,
                 grid_spec=pltpu.PrefetchScalarGridSpec(1, grid, in_specs, out_specs, memory),
                 compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3 + ("arbitrary",) * 2),
                 interpret=is_interpreted and pltpu.InterpretParams(),
@@ -165,14 +169,4 @@ class Sweep:
             )(table.ravel(), *arrays)
 
         arrays = jnp.asarray(visits, "int32"), *(each.array for each in (*self._values, *inputs))
-        return interpreted(launch, blanks, *arrays) if is_interpreted else launch(*arrays)
-
-
-def interpreted(launch: Callable[..., Any], blanks: Any, *arrays: Any) -> Any:
-    """The interpreter has effects, which the lowering of our primitives cannot declare."""
-
-    def alone(*arrays: Any) -> Any:
-        with _interpreter:
-            return jax.device_get(jax.jit(launch)(*arrays))
-
-    return jax.pure_callback(alone, blanks, *arrays, vmap_method="sequential")
+        return interpreted(launch, out_types, *arrays) if is_interpreted else launch(*arrays)
