@@ -11,7 +11,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from kernfold._core.jax.dots import accumulator
@@ -23,7 +22,7 @@ PAIRS, ROWS, COLUMNS = "ngij", "ngid", "ngjd"
 
 def times(share: Array, value: Array) -> Array:
     """Return share · value, which is 0 where the share is, whatever the value."""
-    return jnp.where(share == 0, np.float32(0), share * value)
+    return jnp.where(share == 0, 0, share * value)
 
 
 def unless_masked(plain: Array, matmul: Callable[[Array, Array], Array], keep: Array, p: Array, values: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The instructions that Pallas lacks, each beside what it means, which is what the interpreter runs.
+"""The Hopper instructions that Pallas lacks, each beside the plain code that the interpreter runs in its place.
 
 A matrix in shared memory is cut into chunks of 128 bytes a row, as (chunks, rows, columns of a chunk). TMA fills
 such a chunk from any number of rows and columns, so no operand is padded. Pallas's own wgmma cannot read it.
@@ -12,15 +12,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, math, vector
-
-from kernfold._core.runtime.arrays import Array
 
 Ref = Any
 TILE, SCALAR = plgpu.Layout.WGMMA, plgpu.Layout.WG_SPLAT(())
@@ -40,9 +38,9 @@ class View(NamedTuple):
     """A block of a matrix in shared memory. `column` is at the start of a chunk."""
 
     matrix: Ref
-    row: Any
+    row: int | Array
     rows: int
-    column: Any
+    column: int | Array
     columns: int
     transposed: bool = False
 
@@ -64,7 +62,7 @@ def as_tile(value: Array, shape: Sequence[int]) -> Array:
     return plgpu.layout_cast(jnp.broadcast_to(value, shape), TILE)
 
 
-def for_rows(value: Any) -> Array:
+def for_rows(value: float | Array) -> Array:
     return plgpu.layout_cast(jnp.full((ROWS,), value, "float32"), TILE.reduce(1))
 
 
@@ -76,7 +74,7 @@ def _inline(function: Callable[..., Any], args: Sequence[tuple[Any, Any]], resul
 
 
 def _words(array: Any) -> list[Any]:
-    """A thread's registers, in the order in which wgmma names them."""
+    """List a thread's registers, in the order in which wgmma names them."""
     if utils.bitwidth(array.mlir_dtype) == 16:
         return [utils.bitcast(pair, ir.IntegerType.get_signless(32)) for pair in array.registers.flat]
     return [vector.extract(pair, [], [at]) for pair in array.registers.flat for at in range(2)]
@@ -100,7 +98,7 @@ def _from_words(words: Sequence[Any], shape: Sequence[int], is_signed: bool | No
 
 
 def _assembly(text: str, count: int, updated: Sequence[Any], inputs: Sequence[Any] = ()) -> list[Any]:
-    """PTX that writes `count` floats, which start from `updated` if it is given, and reads 32-bit integers."""
+    """Emit PTX that writes `count` floats, which start from `updated` if it is given, and reads 32-bit integers."""
     f32 = ir.F32Type.get()
     constraints = ",".join(["=f"] * count + ["r"] * len(inputs) + list(map(str, range(len(updated)))))
     results = llvm.inline_asm(
@@ -110,7 +108,7 @@ def _assembly(text: str, count: int, updated: Sequence[Any], inputs: Sequence[An
 
 
 def _address(matrix: Any, row: Any, column: Any) -> Any:
-    """A descriptor's lower word: the block's address and the distance between chunks, in units of 16 bytes."""
+    """Compute a descriptor's lower word: the block's address and the distance between chunks, in units of 16 bytes."""
     i32, chunk = ir.IntegerType.get_signless(32), matrix.type.shape[1] * 8
     start = mgpu.FragmentedArray.splat(llvm.ptrtoint(i32, utils.memref_ptr(matrix)), (), is_signed=True)
     return (((start & 0x3FFFF) >> 4) + row * 8 + (column >> 6) * chunk + (chunk << 16)).registers.item()
@@ -120,12 +118,12 @@ class Hopper:
     def __init__(self, interpreted: bool) -> None:
         self.interpreted = interpreted
 
-    def product(self, a: View | Array, b: View, total: Array | None = None) -> Array:
-        """Start total + a @ b. Nothing may read the result before `finish` has returned it."""
-        blank = jnp.zeros((ROWS, b.shape[1]), "float32")
+    def wgmma(self, a: View | Array, b: View, total: Array | None = None) -> Array:
+        """Start total + a @ b on the tensor cores. Nothing may read the result before `wait` has returned it."""
+        zeros = jnp.zeros((ROWS, b.shape[1]), "float32")
         if self.interpreted:
             left, right = (_read(each) if isinstance(each, View) else each for each in (a, b))
-            return jnp.dot(left.astype("float32"), right.astype("float32")) + (blank if total is None else total)
+            return jnp.dot(left.astype("float32"), right.astype("float32")) + (zeros if total is None else total)
         views = [each for each in (b, a) if isinstance(each, View)]
         count, kind = b.shape[1] // 2, {"float16": "f16", "bfloat16": "bf16"}[b.matrix.dtype.name]
         # B's depth runs along its rows and A's along its columns, unless they are transposed.
@@ -149,7 +147,7 @@ class Hopper:
             inputs = [_address(*values[at : at + 3]) for at in range(0, 3 * len(views), 3)]
             inputs += _words(values[3]) if len(views) == 1 else []
             return [
-                _from_words(_assembly(text, count, [] if total is None else _words(values[-1]), inputs), blank.shape)
+                _from_words(_assembly(text, count, [] if total is None else _words(values[-1]), inputs), zeros.shape)
             ]
 
         args: list[tuple[Any, Any]] = [
@@ -162,14 +160,14 @@ class Hopper:
             )
         ]
         args += [(each, TILE) for each in (a, total) if each is not None and not isinstance(each, View)]
-        return _inline(issue, args, [blank])[0]
+        return _inline(issue, args, [zeros])[0]
 
-    def finish(self, result: Array, later: int = 0) -> Array:
-        """Wait for a product, after which `later` more have been started."""
+    def wait(self, result: Array, later: int = 0) -> Array:
+        """Wait for a wgmma, after which `later` more have been started."""
         return self._pass_through(f"wgmma.wait_group.sync.aligned {later};", result)
 
     def compute_now(self, value: Array) -> Array:
-        """Keep the work behind `value` ahead of the next wait, where it overlaps a product."""
+        """Keep the work behind `value` ahead of the next wait, where it overlaps a wgmma."""
         # ptxas moves a wait up as far as the last branch, so here is one that is never taken.
         test = "mov.u32 id, %smid; setp.eq.s32 never, id, -1;"
         return self._pass_through(f"{{ .reg .pred never; .reg .b32 id; again: {test} @never bra.uni again; }}", value)
@@ -181,7 +179,7 @@ class Hopper:
         return value if self.interpreted else _inline(through, [(value, TILE)], [value])[0]
 
     def rarely(self, name: str, tile: Array, of_rows: Array) -> Array:
-        """`mul` or `sub` with a number for each row. A warp skips it if its numbers would change nothing."""
+        """Apply `mul` or `sub` with a number for each row. A warp skips it if its numbers would change nothing."""
         operand = plgpu.layout_cast(lax.broadcast_in_dim(of_rows, (ROWS, 8), [0]), TILE)
         if self.interpreted:
             return getattr(lax, name)(tile, operand[:, :1])
@@ -214,7 +212,7 @@ class Hopper:
             else:
                 _inline(write, [(part, TILE), (chunk, plgpu.RefType(SWIZZLE))])
 
-    def add_out(self, source: Ref, target: Ref) -> None:
+    def tma_add(self, source: Ref, target: Ref) -> None:
         """Start adding a chunk in shared memory to global memory, atomically."""
         if self.interpreted:
             source[...] += target[...]
@@ -222,7 +220,7 @@ class Hopper:
         plgpu.copy_smem_to_gmem(source, target, reduction_op=None if self.interpreted else "add")
 
     def indices(self, axis: int, start: Array, shape: Sequence[int]) -> Array:
-        """start, start + 1, ... along one axis of a tile."""
+        """Count start, start + 1, ... along one axis of a tile."""
         if self.interpreted:
             return lax.broadcasted_iota("int32", shape, axis) + start
 
@@ -242,7 +240,7 @@ class Hopper:
         return _inline(count, [(jnp.int32(start), SCALAR)], [jnp.zeros(shape, "int32")])[0]
 
     def repeat_diagonals(self, value: Array) -> Array:
-        """The same tile, given that it is constant along its diagonals. Half of the work behind it is then dead."""
+        """Rebuild a tile that is constant along its diagonals from half of its entries, so the rest are dead code."""
         if self.interpreted:
             return value.at[8:, 8:].set(value[:-8, :-8])
 
@@ -254,7 +252,7 @@ class Hopper:
         return _inline(repeat, [(value, TILE)], [value])[0]
 
     def math(self, name: str, shape: Sequence[int], *args: Array) -> Array:
-        """A function of jax.lax, on each element. exp2 and tanh are the hardware's approximations."""
+        """Apply a function of jax.lax to each element. exp2 and tanh are the hardware's approximations."""
         args = tuple(as_tile(arg, shape) for arg in args)
         if self.interpreted:
             return getattr(lax, name)(*args)
@@ -266,10 +264,10 @@ class Hopper:
 
         return _inline(compute, [(arg, TILE) for arg in args], args[:1])[0]
 
-    def gather(self, table: Ref, slab: Array, offsets: Array, dtype: str) -> Array:
-        """table[slab, offsets], widened to `dtype`."""
+    def gather(self, table: Ref, batch_head: Array, offsets: Array, dtype: str) -> Array:
+        """Load table[batch_head, offsets], widened to `dtype`."""
         if self.interpreted:
-            return table[slab][offsets].astype(dtype)
+            return table[batch_head][offsets].astype(dtype)
         widen = {"f": arith.extf, "V": arith.extf, "i": arith.extsi, "u": arith.extui}[table.dtype.kind]
 
         def read(row: Any, places: Any) -> Any:
@@ -280,12 +278,14 @@ class Hopper:
 
             return [places.foreach(one, create_array=True, is_signed=utils.is_signed(jnp.dtype(dtype)))]
 
-        return _inline(read, [(table.at[slab], _READ_ONLY), (offsets, TILE)], [offsets.astype(dtype)])[0]
+        return _inline(read, [(table.at[batch_head], _READ_ONLY), (offsets, TILE)], [offsets.astype(dtype)])[0]
 
-    def scatter_add(self, table: Ref, slab: Array, offsets: Array, values: Array, equal_along: int | None) -> None:
-        """table[slab, offsets] += values, atomically. Along an axis of equal offsets, values are summed first."""
+    def scatter_add(
+        self, table: Ref, batch_head: Array, offsets: Array, values: Array, equal_along: int | None
+    ) -> None:
+        """Add to table[batch_head, offsets] atomically. Along an axis of equal offsets, values are summed first."""
         if self.interpreted:
-            table[slab] = table[slab].at[offsets].add(values)
+            table[batch_head] = table[batch_head].at[offsets].add(values)
             return
 
         def add(row: Any, places: Any, amounts: Any) -> None:
@@ -299,9 +299,9 @@ class Hopper:
                 pointer = utils.getelementptr(utils.memref_ptr(row), [offset], amount.type)
                 utils.inline_ptx(text + "@p red.global.add.f32 [at], $1; }", pointer, amount)
 
-        _inline(add, [(table.at[slab], plgpu.RefType()), (offsets, TILE), (values, TILE)])
+        _inline(add, [(table.at[batch_head], plgpu.RefType()), (offsets, TILE), (values, TILE)])
 
-    def draw(self, counter: Ref, ticket: Ref) -> None:
+    def draw_ticket(self, counter: Ref, ticket: Ref) -> None:
         """One thread adds 1 to the counter, and puts its old value in shared memory."""
         if self.interpreted:
             ticket[...] = counter[...]
@@ -335,8 +335,8 @@ class Hopper:
 
         _inline(test, [(alarm, plgpu.RefType()), (tile, TILE)])
 
-    def meet(self, barrier: Ref) -> None:
-        """Wait until every warpgroup's stores are visible to products, and its copies have left shared memory."""
+    def sync_warpgroups(self, barrier: Ref) -> None:
+        """Wait until every warpgroup's stores are visible to wgmma, and its copies have left shared memory."""
         if self.interpreted:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()
@@ -347,7 +347,7 @@ class Hopper:
         plgpu.barrier_wait(barrier)
 
     def await_turn(self, group: Array) -> None:
-        """Warpgroups take turns to start products, so that one's softmax runs beside another's products."""
+        """Ping-pong scheduling: warpgroups take turns to start wgmmas, so one's softmax overlaps another's matmuls."""
         self._turn("sync", group)
 
     def give_turn(self, group: Array) -> None:
@@ -363,7 +363,7 @@ class Hopper:
 
 
 def _sum_down_warp(upper: Any, lower: Any) -> Any:
-    """The sum over a warp's 16 rows, in the threads of its first row, and 0 in the others."""
+    """Sum over a warp's 16 rows. The threads of its first row get the sum, and the others get 0."""
     total = arith.addf(upper, lower)
     for distance in (4, 8, 16):
         total = arith.addf(total, utils.shfl_bfly(total, distance))
@@ -381,5 +381,5 @@ def _read(view: View) -> Array:
 
 
 def spread(vector: Array, axis: int, shape: Sequence[int]) -> Array:
-    """A tile in which `vector` runs along `axis`."""
+    """Broadcast `vector` to a tile, in which it runs along `axis`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), TILE)

@@ -1,4 +1,4 @@
-"""Warp specialization: persistent blocks in which one warpgroup loads by TMA, into circular buffers, for the others."""
+"""Warp specialization: persistent blocks whose producer warpgroup fills circular buffers by TMA for the consumers."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernfold._core.dispatch.backend import Site
 from kernfold._core.hopper.instructions import CHUNK, SWIZZLE, Ref, View
-from kernfold._core.runtime.arrays import Array
 
-# What a block may have, less the barriers and tickets. Each buffer starts at a multiple of 1024.
+# The shared memory that a block may have, less the barriers and tickets. Each buffer starts at a multiple of 1024.
 SHARED_BYTES = 225 << 10
 
 
@@ -24,7 +23,7 @@ def rounded(width: int, multiple: int = 16) -> int:
 
 
 def aligned(array: Array, multiple: int = 16) -> Array:
-    """TMA needs rows that start at multiples of 16 bytes."""
+    """Pad the last axis, since TMA needs rows that start at multiples of 16 bytes."""
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % (multiple // array.dtype.itemsize))])
 
 
@@ -35,7 +34,7 @@ def multiprocessors(site: Site) -> int:
 def persistent(
     body: Callable[..., None], name: str, blocks: int, groups: int, site: Site, results: Any, memory: Any
 ) -> Callable[..., Any]:
-    """A kernel whose blocks have a loading warpgroup after the computing ones, and place every barrier themselves."""
+    """Build a kernel with `groups` consumer warpgroups and then a producer, which place every barrier themselves."""
     return plgpu.kernel(
         body,
         out_type=results,
@@ -72,7 +71,7 @@ class Buffer(NamedTuple):
 
 
 class CircularBuffer(NamedTuple):
-    """The plan of a stream: buffers that are filled together, in so many stages."""
+    """The shared memory of a `Stream`: buffers that are filled together, each with this many stages."""
 
     stages: int
     buffers: Sequence[Buffer]
@@ -88,30 +87,30 @@ class CircularBuffer(NamedTuple):
 
 
 class Stream:
-    """Steps count through all of a block's tiles, so that loads run ahead into the next one."""
+    """A circular buffer in use. Steps count through all of a block's tiles, so that loads run ahead into the next."""
 
     def __init__(self, buffers: Sequence[Ref], ready: Ref, free: Ref) -> None:
         self._buffers, self._ready, self._free, self.stages = buffers, ready, free, ready.shape[0]
 
-    def _slot(self, step: Any) -> Any:
+    def _slot(self, step: int | Array) -> int | Array:
         return (
             step & (self.stages - 1)
             if self.stages & (self.stages - 1) == 0
             else lax.rem(step + self.stages, self.stages)
         )
 
-    def buffer(self, step: Any, number: int = 0) -> Ref:
+    def buffer(self, step: int | Array, number: int = 0) -> Ref:
         return self._buffers[number].at[self._slot(step)]
 
-    def view(self, step: Any, columns: int, number: int = 0) -> View:
+    def view(self, step: int | Array, columns: int, number: int = 0) -> View:
         matrix = self.buffer(step, number)
         return View(matrix, 0, matrix.shape[1], 0, columns)
 
-    def acquire(self, step: Any) -> None:
+    def acquire(self, step: int | Array) -> None:
         plgpu.barrier_wait(self._free.at[self._slot(step)])
 
-    def load(self, step: Any, sources: Sequence[Ref], item: Array, tile: Array, head: Array) -> None:
-        """A tile of each source: a matrix of (N, tokens, heads, width), or vectors of (N, heads, count, tokens)."""
+    def load(self, step: int | Array, sources: Sequence[Ref], item: Array, tile: Array, head: Array) -> None:
+        """Load a tile of each source: a matrix of (N, tokens, heads, D), or vectors of (N, heads, count, tokens)."""
         self.acquire(step)
         ready = self._ready.at[self._slot(step)]
         for number, source in enumerate(sources):
@@ -123,16 +122,16 @@ class Stream:
             for chunk in range(target.shape[0]):
                 plgpu.copy_gmem_to_smem(chunk_of(source, item, tokens, head, chunk * CHUNK), target.at[chunk], ready)
 
-    def publish(self, step: Any) -> None:
+    def publish(self, step: int | Array) -> None:
         plgpu.barrier_arrive(self._ready.at[self._slot(step)])
 
-    def wait(self, step: Any) -> None:
+    def wait(self, step: int | Array) -> None:
         plgpu.barrier_wait(self._ready.at[self._slot(step)])
 
-    def release(self, step: Any) -> None:
+    def release(self, step: int | Array) -> None:
         plgpu.barrier_arrive(self._free.at[self._slot(step)])
 
 
-def chunk_of(array: Ref, item: Array, tokens: Any, head: Array, column: Any) -> Ref:
+def chunk_of(array: Ref, item: Array, tokens: slice | pl.Slice, head: Array, column: int | Array) -> Ref:
     # It may overhang, which Pallas allows only for a start that is traced.
     return array.at[item, tokens, head, pl.ds(item * 0 + column, CHUNK * 2 // array.dtype.itemsize)]

@@ -9,7 +9,7 @@ from kernfold._core.runtime import cpu
 
 # Pallas changes between releases.
 _OLDEST_JAX = (0, 11, 2)
-# Each warpgroup may block one while it waits at a barrier.
+# In the interpreter, each warpgroup may block a thread while it waits at a barrier.
 _INTERPRETER_THREADS = 6
 
 

@@ -192,13 +192,13 @@ class Kernel:
             if self.is_outer:
                 kept = tile.depth - at * _DEPTH
                 pl.when(kept < _DEPTH)(lambda: _clear_rows(hopper, [*a.chunks(), *b.chunks()], kept))
-            total = hopper.product(a, b, total)
+            total = hopper.wgmma(a, b, total)
             _await_all_but_one(hopper)
             pl.when(at > 0)(lambda: stream.release(step - 1))
             return total
 
         total = lax.fori_loop(jnp.int32(0), tile.steps, add, as_tile(jnp.float32(0), (ROWS, self.columns)))
-        total = hopper.finish(total)
+        total = hopper.wait(total)
         pl.when(tile.steps > 0)(lambda: stream.release(first + tile.steps - 1))
         if tile.is_lost is None:
             return total

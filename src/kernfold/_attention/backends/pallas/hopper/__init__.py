@@ -1,20 +1,18 @@
-"""Hopper GPUs: Mosaic GPU kernels, with wgmma, TMA and specialized warpgroups."""
+"""FlashAttention-3 for Hopper GPUs, in Mosaic GPU: which calls the kernels take, and their configuration."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
+from jax import Array
+
 from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
 from kernfold._attention.backends.pallas.tpu import Tpu
 from kernfold._attention.problems.dense import Attention, along_diagonals
 from kernfold._core.dispatch.backend import Config, Site
-from kernfold._core.hopper.support import _INTERPRETER_THREADS as _INTERPRETER_THREADS
-from kernfold._core.hopper.support import _OLDEST_JAX as _OLDEST_JAX
 from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
 from kernfold._core.ir import graph
-from kernfold._core.runtime import cpu as cpu
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import ceil_div
 
 # What the backward pass may read again and again, and still find in the L2 cache.
@@ -22,20 +20,18 @@ _CACHED_BYTES = 16 << 20
 
 
 def _head_parts(job: Job) -> int:
-    """A block visits all the query heads of its keys, unless they would leave the cache or the GPU would be idle."""
+    """Choose how many blocks share a KV head's query heads: one, unless they overflow L2 or the GPU would be idle."""
     shape, multiprocessors = job.shape, job.gpu[1] if job.gpu else 1
-    # q, the cotangent, and dq in float32.
+    # A head takes q, d_out, and dq in float32.
     head_bytes = shape.rows * (6 * shape.width + 2 * shape.value_width)
-    tiles = shape.items * shape.key_heads * -(-shape.columns // 128)
+    tiles = shape.items * shape.key_heads * ceil_div(shape.columns, 128)
     wanted = max(shape.group * head_bytes / _CACHED_BYTES, 2 * multiprocessors / max(tiles, 1), 1)
-    return min(
-        256,
-        next((count for count in range(1, shape.group) if count >= wanted and shape.group % count == 0), shape.group),
-    )
+    enough = (count for count in range(1, shape.group) if count >= wanted and shape.group % count == 0)
+    return min(next(enough, shape.group), 256)
 
 
 def _cost(problem: Attention) -> float:
-    """A long score, or one that loads a value for each column, needs registers of its own."""
+    """Estimate the register pressure of the score and dropout, from their operations and loads for each column."""
     roots = problem.logit, problem.weight
     halved = along_diagonals(roots)
     nodes = (node for node in graph.walk(roots) if node.axes & graph.J)
@@ -75,12 +71,12 @@ class Pallas(AttentionBackend):
     def configure(self, job: Job) -> Config:
         width = max(job.shape.width, job.shape.value_width)
         columns = 128 if width <= 128 else 96 if width <= 192 else 80
-        # The narrowest tiles of which no more are needed. But a mask cuts fewer of those that are as wide as tall.
+        # Narrow the tiles as far as their number allows. Under a mask they stay square, which leaves fewer partial.
         count, is_unmasked = ceil_div(job.shape.columns, columns), job.problem.keep.equals(True)
         if count == 1 or (count and is_unmasked):
             columns = max(ceil_div(job.shape.columns, 16 * count) * 16, 64)
         cost = _cost(job.problem)
-        # With narrow heads the softmax takes as long as the products, and a third warpgroup fills the gaps.
+        # With a small head dimension the softmax takes as long as the matmuls, and a third warpgroup fills the gaps.
         is_narrow = width <= 64
         groups = 3 if is_narrow and cost <= 2 and job.shape.rows >= (257 if is_unmasked else 2048) else 2
         return {

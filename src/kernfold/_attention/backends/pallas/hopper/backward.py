@@ -1,8 +1,11 @@
-"""The backward kernels.
+"""FlashAttention-3's backward pass (Shah et al., 2024). With w dropout's weight and Δ = d_out · out, a tile has
 
-One holds a tile of keys, visits the queries, and gives dk and dv. In one pass, with five products in all, it also
-adds to dq in global memory. Otherwise a second kernel holds a tile of queries and gives dq: that order of additions
-is fixed, and wide heads leave no room for the first way.
+    p = exp(factor · (s - m)) / ℓ      dp = d_out vᵀ      ds = factor · p ∘ (w ∘ dp - Δ) ∘ ∂s/∂(q·k)
+    dv += (w ∘ p)ᵀ d_out               dk += dsᵀ q        dq += ds k
+
+One kernel holds a tile of keys, visits the queries, and gives dk and dv. In one pass, with five matmuls in all, it
+also adds to dq in global memory by TMA. Otherwise a second kernel holds a tile of queries and gives dq. That way is
+deterministic, and a head dimension over 128 leaves no room for the other.
 """
 
 from __future__ import annotations
@@ -13,21 +16,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import Inputs, Job, Rows
+from kernfold._attention.backends.masked import times
 from kernfold._attention.backends.pallas.hopper import pairs
 from kernfold._attention.backends.pallas.hopper.pairs import LOG2E, Pairs
-from kernfold._attention.backends.pallas.hopper.pipeline import Block, Kernel, Work, load_visits, over_visits
+from kernfold._attention.backends.pallas.hopper.pipeline import Block, PersistentKernel, Work, load_visits, over_visits
 from kernfold._attention.problems.dense import COLUMN, ROW, Attention
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.hopper.instructions import CHUNK, ROWS, TILE, View, as_tile, spread
 from kernfold._core.hopper.pipeline import SHARED_BYTES, Buffer, CircularBuffer, aligned, chunk_of, rounded
 from kernfold._core.ir import graph
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.ir.graph import Node
 
 _GROUPS = 2
 
@@ -82,59 +86,54 @@ class _Gradient:
         self.roots = [problem.logit, problem.weight, problem.keep, self._slope, *self._fetches.values(), *places]
 
     def probabilities(
-        self, own: Pairs, is_partial: bool, at: Array, product: Array, shift: Array, log_sum: Array
-    ) -> Any:
-        """p, and the values of the other expressions. In a full tile, `keep` is not among them."""
-        values = dict(zip(self.roots, own.at(at, product, *self.roots), strict=True))
+        self, own: Pairs, is_partial: bool, at: Array, qk: Array, shift: Array, log_sum: Array
+    ) -> tuple[Array, dict[Node, Array]]:
+        """Return p, and the values of the other expressions. In a full tile, `keep` is not among them."""
+        values = dict(zip(self.roots, own.at(at, qk, *self.roots), strict=True))
         p = own.exp2((values[self.problem.logit] - shift) * (self.problem.factor * LOG2E) - log_sum)
         if not is_partial:
             values.pop(self.problem.keep)
         return self._masked(values, p), values
 
-    def _masked(self, values: Mapping[Any, Array], array: Array) -> Array:
+    def _masked(self, values: Mapping[Node, Array], array: Array) -> Array:
         return jnp.where(values[self.problem.keep], array, 0) if self.problem.keep in values else array
 
-    def weighted(self, values: Mapping[Any, Array], array: Array) -> Array:
+    def weighted(self, values: Mapping[Node, Array], array: Array) -> Array:
         return array if self.problem.weight.equals(1) else array * values[self.problem.weight]
 
-    def sloped(self, values: Mapping[Any, Array], p: Array) -> Array:
+    def sloped(self, values: Mapping[Node, Array], p: Array) -> Array:
         return p if self._slope.op == "const" else self._masked(values, p * values[self._slope])
 
     def add_to_tables(
-        self, block: Block, values: Mapping[Any, Array], p: Array, dp: Array, log_sum: Array, delta: Array
+        self, block: Block, values: Mapping[Node, Array], p: Array, dp: Array, log_sum: Array, delta: Array
     ) -> None:
-        """A table cannot be repaired, so its terms are found with care."""
+        """Add a tile's part of the tables' gradients. They cannot be repaired, so no masked NaN may enter them."""
         sums, logit, weight = block.totals[1], values[self.problem.logit], values[self.problem.weight]
         share = jnp.where((as_tile(logit, p.shape) == -jnp.inf) | (log_sum == jnp.inf), 0, p)
-        cotangent = _times(share, (dp if self.problem.weight.equals(1) else _times(weight, dp)) - delta)
+        cotangent = times(share, (dp if self.problem.weight.equals(1) else times(weight, dp)) - delta)
         for fetch, slope in self._fetches.items():
-            slab, offsets = (values[arg] for arg in fetch.args)
-            amounts = _times(cotangent, values[slope]) * self.problem.factor
+            batch_head, offsets = (values[arg] for arg in fetch.args)
+            amounts = times(cotangent, values[slope]) * self.problem.factor
             equal_along = 1 if not fetch.axes & graph.I else 0 if not fetch.axes & graph.J else None
             table = sums[fetch.attr].at[block.group if block.hopper.interpreted else 0]
-            block.hopper.scatter_add(table, slab, as_tile(offsets, amounts.shape), amounts, equal_along)
-
-
-def _times(share: Array, factor: Array) -> Array:
-    """A share of 0 stays 0, whatever the factor."""
-    return jnp.where(share == 0, 0, share * factor)
+            block.hopper.scatter_add(table, batch_head, as_tile(offsets, amounts.shape), amounts, equal_along)
 
 
 def _over_keys(
     job: Job, config: Config, inputs: Inputs, operands: _Operands, tables: Sequence[int], one_pass: bool
 ) -> Any:
-    """Each part of a key head's query heads counts as a key head of its own, and their results are added last."""
+    """Launch the dk and dv kernel. Each part of a GQA group counts as a KV head, and their results are added last."""
     parts = max(count for count in range(1, config["head_parts"] + 1) if job.shape.group % count == 0)
     job = job._replace(shape=job.shape._replace(key_heads=job.shape.key_heads * parts))
     shape, (rows, columns) = job.shape, tile(job, config)
-    gradient = _Gradient(pairs.located(job, (rows, columns)), tables)
-    kinds = tiles.kinds(job.problem.within(shape, (rows, columns)).keep, shape, inputs.tables, (rows, columns))
+    problem, kinds = pairs.tiled(job, inputs, (rows, columns))
+    gradient = _Gradient(problem, tables)
     resident = CircularBuffer(1, [Buffer(columns, width, shape.dtype) for width in (shape.width, shape.value_width)])
     streams = [
         CircularBuffer(2, [Buffer(rows, shape.width, shape.dtype), Buffer(3, rows, "float32", is_matrix=False)]),
         CircularBuffer(2, [Buffer(rows, shape.value_width, shape.dtype)]),
     ]
-    # Two tiles of the logits' cotangents, and a square of dq for each warpgroup.
+    # One pass stages two tiles of ds, and a square of dq for each warpgroup.
     staging = [Buffer(columns, rows, shape.dtype), Buffer(ROWS, CHUNK, "float32")] * one_pass
 
     def load(block: Block, work: Work, step: Array) -> None:
@@ -150,7 +149,7 @@ def _over_keys(
         else:
             sweep(True, True)
 
-    kernel = Kernel(
+    kernel = PersistentKernel(
         "keys",
         job,
         _GROUPS,
@@ -189,9 +188,9 @@ def _sweep_queries(
     gives_dk: bool,
     gives_dv: bool,
 ) -> None:
-    """The tile is transposed, with keys down its rows, so that p and its cotangent enter products from registers."""
+    """The tile is transposed, with keys down its rows, so that p and ds enter the wgmmas from registers."""
     hopper, (queries, cotangents), shape = block.hopper, block.streams, job.shape
-    (rows, columns), (meeting, *staging), (dq, sums) = tile(job, config), block.scratch, block.totals
+    (rows, columns), (barrier, *staging), (dq, sums) = tile(job, config), block.scratch, block.totals
     widths = width, value_width = rounded(shape.width), rounded(shape.value_width)
     start = block.group * ROWS if gives_dk and gives_dv else 0
     k, v = (block.resident.view(work.number, widths[at], at)._replace(row=start, rows=ROWS) for at in range(2))
@@ -206,19 +205,19 @@ def _sweep_queries(
             return spread(vector, 1, own.shape)
 
         queries.wait(step)
-        product = hopper.product(k, q.T)
+        qk = hopper.wgmma(k, q.T)
         cotangents.wait(step)
         if gives_dk:
-            dp = hopper.product(v, d_out.T)
-        product = hopper.finish(product, later=int(gives_dk))
+            dp = hopper.wgmma(v, d_out.T)
+        qk = hopper.wait(qk, later=int(gives_dk))
         if dq is not None:
             # This finds a key that is not finite, which spoils dq without showing in dk.
-            block.check(product, by_rows=True)
-        p, values = gradient.probabilities(own, is_partial, row, product, statistic(0), statistic(1))
+            block.check(qk, by_rows=True)
+        p, values = gradient.probabilities(own, is_partial, row, qk, statistic(0), statistic(1))
         kept = gradient.weighted(values, p).astype(shape.dtype)
-        sloped = hopper.compute_now(gradient.sloped(values, p)) if gives_dk else None
         if gives_dk:
-            dp = hopper.finish(dp)
+            sloped = hopper.compute_now(gradient.sloped(values, p))
+            dp = hopper.wait(dp)
             excess = gradient.weighted(values, dp) - statistic(2)
             if sums:
                 gradient.add_to_tables(block, values, p, dp, statistic(1), statistic(2))
@@ -227,27 +226,25 @@ def _sweep_queries(
             shared = View(staging[0].at[step & 1], 0, columns, 0, rows)
             hopper.store(ds, shared._replace(row=start, rows=ROWS))
         if gives_dv:
-            dv = hopper.product(kept, d_out, dv)
+            dv = hopper.wgmma(kept, d_out, dv)
         if dq is not None:
-            hopper.meet(meeting)
+            hopper.sync_warpgroups(barrier)
             top, left = (start, 0) if rows > ROWS else (0, start)
-            square = hopper.product(
-                shared._replace(column=top, columns=ROWS).T, View(k.matrix, 0, columns, left, CHUNK)
-            )
+            square = hopper.wgmma(shared._replace(column=top, columns=ROWS).T, View(k.matrix, 0, columns, left, CHUNK))
         if gives_dk:
-            dk = hopper.product(ds, q, dk)
+            dk = hopper.wgmma(ds, q, dk)
         if gives_dv:
-            dv = hopper.finish(dv, later=gives_dk + (dq is not None))
+            dv = hopper.wait(dv, later=gives_dk + (dq is not None))
         cotangents.release(step)
         if dq is not None:
             outgoing = View(staging[1].at[block.group], 0, ROWS, 0, CHUNK)
-            hopper.store(hopper.finish(square, later=1), outgoing)
+            hopper.store(hopper.wait(square, later=1), outgoing)
             plgpu.commit_smem()
             for number, chunk in enumerate(outgoing.chunks()):
                 tokens = pl.ds(row * rows + top, ROWS)
-                hopper.add_out(chunk, chunk_of(dq, work.item, tokens, head, left + number * chunk.shape[1]))
+                hopper.tma_add(chunk, chunk_of(dq, work.item, tokens, head, left + number * chunk.shape[1]))
         if gives_dk:
-            dk = hopper.finish(dk)
+            dk = hopper.wait(dk)
         queries.release(step)
         return dk, dv
 
@@ -255,7 +252,7 @@ def _sweep_queries(
         head = work.head * shape.group + repeat
         own = Pairs(hopper, block.inputs.tables, gradient.roots, rows, COLUMN, column, work.item, head)
         return over_visits(
-            work, gradient.masks, functools.partial(visit, own, head, first + repeat * work.count), state
+            work, gradient.masks, functools.partial(visit, own, head, first + repeat * work.visits), state
         )
 
     zeros = tuple(
@@ -265,7 +262,7 @@ def _sweep_queries(
     block.resident.wait(work.number)
     dk, dv = lax.fori_loop(jnp.int32(0), jnp.int32(shape.group), each_head, zeros)
     # The other warpgroup may still be reading the buffers through which the results leave.
-    hopper.meet(meeting)
+    hopper.sync_warpgroups(barrier)
     if gives_dk:
         block.check(dk)
         block.send(dk * gradient.scale, k, block.outputs[0], work.item, column, work.head)
@@ -274,16 +271,16 @@ def _sweep_queries(
         block.send(dv, v, block.outputs[1], work.item, column, work.head)
 
 
-def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Any, Any, Array]:
+def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Array, Any, Array]:
     shape = job.shape
     rows, columns = _GROUPS * ROWS, ROWS if _is_wide(job) else 2 * ROWS
     widths = width, value_width = rounded(shape.width), rounded(shape.value_width)
-    gradient = _Gradient(pairs.located(job, (rows, columns), masks_rows=False))
-    kinds = tiles.kinds(job.problem.within(shape, (1, columns)).keep, shape, inputs.tables, (rows, columns))
+    problem, kinds = pairs.tiled(job, inputs, (rows, columns), masks_rows=False)
+    gradient = _Gradient(problem)
     resident = CircularBuffer(1, [Buffer(rows, each, shape.dtype) for each in widths])
     streams = [CircularBuffer(2, [Buffer(columns, each, shape.dtype)]) for each in widths]
     # Values are done with first, so they miss a stage least.
-    if sum(ring.bytes for ring in (resident, *streams)) > SHARED_BYTES:
+    if sum(each.bytes for each in (resident, *streams)) > SHARED_BYTES:
         streams[1] = streams[1]._replace(stages=1)
 
     def load(block: Block, work: Work, step: Array) -> None:
@@ -305,14 +302,14 @@ def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Any, A
             step, column = first + at, work.visited(at)
             k = keys.view(step, width)
             keys.wait(step)
-            product = hopper.product(q, k.T)
+            qk = hopper.wgmma(q, k.T)
             values.wait(step)
-            dp = hopper.product(d_out, values.view(step, value_width).T)
-            p, found = gradient.probabilities(own, is_partial, column, hopper.finish(product, later=1), shift, log_sum)
+            dp = hopper.wgmma(d_out, values.view(step, value_width).T)
+            p, found = gradient.probabilities(own, is_partial, column, hopper.wait(qk, later=1), shift, log_sum)
             sloped = hopper.compute_now(gradient.sloped(found, p))
-            excess = gradient.weighted(found, hopper.finish(dp)) - delta
+            excess = gradient.weighted(found, hopper.wait(dp)) - delta
             values.release(step)
-            dq = hopper.finish(hopper.product((sloped * excess).astype(shape.dtype), k, dq))
+            dq = hopper.wait(hopper.wgmma((sloped * excess).astype(shape.dtype), k, dq))
             keys.release(step)
             return dq
 
@@ -321,5 +318,7 @@ def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Any, A
         block.check(dq)
         block.send(dq * gradient.scale, q, block.outputs, work.item, row, work.head)
 
-    kernel = Kernel("queries", job, _GROUPS, shape.heads, tiles.visits(kinds), resident, streams, load, compute)
+    kernel = PersistentKernel(
+        "queries", job, _GROUPS, shape.heads, tiles.visits(kinds), resident, streams, load, compute
+    )
     return kernel(operands, jax.ShapeDtypeStruct(operands.q.shape, shape.dtype))

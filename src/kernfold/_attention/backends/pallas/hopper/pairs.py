@@ -1,29 +1,30 @@
-"""The expressions of a problem on a warpgroup's tile, in registers."""
+"""The score, mask and dropout of a problem on a warpgroup's tile, in registers."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
+from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import Inputs, Job
 from kernfold._attention.problems.dense import COLUMN, ROW, Attention, H, N, along_diagonals, dot
 from kernfold._core.codegen.scalars import evaluate
 from kernfold._core.hopper.instructions import ROWS, Hopper, Ref
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
-from kernfold._core.runtime.arrays import Array
 
 LOG2E = math.log2(math.e)
 _NOT_IN_PALLAS = "floor ceil pow log1p expm1 tan asin acos atan atan2 sinh cosh erfc"
 
 
-def located(job: Job, tile: tuple[int, int], masks_rows: bool = True) -> Attention:
-    """Rows that overhang need no mask if they are never stored."""
+def tiled(job: Job, inputs: Inputs, tile: tuple[int, int], masks_rows: bool = True) -> tuple[Attention, Array]:
+    """Return the problem as a tile evaluates it, and each tile's kind. Rows that are never stored need no mask."""
     problem = job.problem.within(job.shape, tile if masks_rows else (1, tile[1]))
-    return problem.for_half_precision().located(job.shape, tile)
+    kinds = tiles.kinds(problem.keep, job.shape, inputs.tables, tile)
+    return problem.for_half_precision().located(job.shape, tile), kinds
 
 
 def tables(job: Job, inputs: Inputs) -> list[Array]:
@@ -31,7 +32,7 @@ def tables(job: Job, inputs: Inputs) -> list[Array]:
 
 
 class Pairs:
-    """`own` is the index that runs down the warpgroup's rows, from `start`. The other runs along `width` columns."""
+    """A warpgroup's pairs. The index `own` runs down its rows from `start`, and the other along `width` columns."""
 
     def __init__(
         self,
@@ -58,19 +59,18 @@ class Pairs:
         kept = graph.frontier(roots, lambda node: not node.axes & self._other.axes and node.op != "const")
         self._given = given | dict(zip(kept, evaluate(kept, given, self._rules), strict=True))
 
-    def _fetch(self, node: Node, slab: Any, offset: Any) -> Array:
+    def _fetch(self, node: Node, batch_head: Array, offset: Array) -> Array:
         table, dtype = self._tables[node.attr], "int32" if node.dtype == "bool" else node.dtype
-        value = (
-            self._hopper.gather(table, slab, offset, dtype) if jnp.ndim(offset) else table[slab, offset].astype(dtype)
-        )
+        at = batch_head, offset
+        value = self._hopper.gather(table, *at, dtype) if jnp.ndim(offset) else table[at].astype(dtype)
         return value != 0 if node.dtype == "bool" else value
 
     def uniform(self, node: Node) -> Array:
         return evaluate([node], self._given, self._rules)[0]
 
-    def at(self, tile: Array, product: Array, *roots: Node) -> list[Array]:
-        """The values in one visited tile. Those that are the same for every pair may be scalars."""
-        given = self._given | {self._other: self._hopper.indices(1, tile * self.shape[1], self.shape), dot(): product}
+    def at(self, tile: Array, qk: Array, *roots: Node) -> list[Array]:
+        """Evaluate expressions on one visited tile. Those that are the same for every pair may be scalars."""
+        given = self._given | {self._other: self._hopper.indices(1, tile * self.shape[1], self.shape), dot(): qk}
         repeating = along_diagonals(roots)
         nodes = graph.frontier(roots, lambda node: node in repeating and node.dtype.endswith("32"))
         given |= zip(nodes, map(self._hopper.repeat_diagonals, evaluate(nodes, given, self._rules)), strict=True)

@@ -1,6 +1,7 @@
-"""What the kernels share: persistent blocks that draw tiles, one warpgroup that loads, and others that compute.
+"""What the kernels share: warp specialization and a persistent tile scheduler, as in FlashAttention-3.
 
-A tile's own operands are `resident`. Those of the tiles that it visits arrive in streams.
+One block on each multiprocessor draws tiles from an atomic counter. Its producer warpgroup loads by TMA, and its
+consumers compute. A tile's own operands are `resident`. Those of the tiles that it visits arrive in streams.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -29,13 +30,12 @@ from kernfold._core.hopper.pipeline import (
     persistent,
 )
 from kernfold._core.jax.interpreter import interpreted
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import ceil_div
 
-# Of the loading warpgroup and of each computing one, by the number of the latter.
+# The registers of the producer and of each consumer, by the number of consumers.
 _REGISTERS = {2: (24, 240), 3: (32, 160)}
 _TICKETS = 2
-# Tiles are handed out busiest first within a section of heads. Short sections stay in the L2 cache, of which a head
+# Tiles are handed out longest first within a section of heads. Short sections stay in the L2 cache, of which a head
 # takes more in the backward kernels. The last section has at least the second length, since it must even out the load.
 _WAVES_IN_A_SECTION = {"forward": (1, 4), "keys": (1, 2), "queries": (1, 2)}
 
@@ -46,15 +46,15 @@ class Work(NamedTuple):
     item: Array
     head: Array
     tile: Array
-    partial_count: Array
-    count: Array
-    visited: Callable[[Any], Array]
+    partial_visits: Array
+    visits: Array
+    visited: Callable[[int | Array], Array]
     number: Array  # among this block's tiles, which is the step of the resident stream
 
 
 @dataclasses.dataclass
 class Block:
-    """What a kernel's functions get."""
+    """The memory of a thread block, as one of its warpgroups sees it."""
 
     hopper: Hopper
     group: Array
@@ -80,7 +80,7 @@ class Block:
     def draw(self, number: Array) -> None:
         """Get the ticket for the tile after this one."""
         self.tickets.acquire(number)
-        self.hopper.draw(self.counter.at[0], self.tickets.buffer(number))
+        self.hopper.draw_ticket(self.counter.at[0], self.tickets.buffer(number))
         self.tickets.publish(number)
 
     def release_previous(self, number: Array) -> None:
@@ -90,7 +90,7 @@ class Block:
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class PersistentKernel:
     name: str
     job: Job
     groups: int
@@ -109,8 +109,8 @@ class Kernel:
     scratch_bytes: int = 0
 
     def __call__(self, inputs: Any, outputs: Any, totals: Any = ()) -> tuple[Any, Any, Array]:
-        """The outputs and the totals, given as their types, and the alarms."""
-        needed = sum(ring.bytes for ring in (self.resident, *self.streams)) + self.scratch_bytes
+        """Launch the kernel, given the shapes and dtypes of its outputs and totals. Return both, and the alarms."""
+        needed = sum(each.bytes for each in (self.resident, *self.streams)) + self.scratch_bytes
         if needed > SHARED_BYTES:
             raise UnsupportedError(
                 f"This config needs {needed} bytes of shared memory, but a block has {SHARED_BYTES}."
@@ -119,34 +119,31 @@ class Kernel:
             [plgpu.SMEM((_TICKETS,), jnp.int32)],
             *(plgpu.Barrier(num_arrivals=count, num_barriers=_TICKETS) for count in (1, self.groups)),
         )
-        rings = [ring.allocate(self.groups) for ring in (self.resident, *self.streams)]
+        buffers = [each.allocate(self.groups) for each in (self.resident, *self.streams)]
         tree: Any
         output_tree: Any
         flat, tree = jax.tree.flatten((inputs, jnp.asarray(self.visits)))
-        blanks, output_tree = jax.tree.flatten(outputs)
+        out_types, output_tree = jax.tree.flatten(outputs)
 
         # The alarm lies beside the counter, so that one launch clears both.
         alarms = jax.ShapeDtypeStruct((2,), "int32")
 
         @jax.jit
         def call(*arrays: Array) -> Any:
-            counter, sums = jax.tree.map(
-                lambda blank: jax.new_ref(jnp.zeros(blank.shape, blank.dtype)),
-                (alarms, totals),
-            )
+            counter, sums = jax.tree.map(lambda like: jax.new_ref(jnp.zeros(like.shape, like.dtype)), (alarms, totals))
 
-            def body(*refs: Ref, tickets: Any, rings: Any, scratch: Any) -> None:
+            def body(*refs: Ref, tickets: Any, buffers: Any, scratch: Any) -> None:
                 (own, visits), results = tree.unflatten(refs[: len(flat)]), output_tree.unflatten(refs[len(flat) :])
-                resident, *streams = (Stream(*ring) for ring in rings)
+                resident, *streams = (Stream(*each) for each in buffers)
                 hopper = Hopper(self.job.interpret)
                 group, own_tickets = lax.axis_index("group"), Stream(*tickets)
                 self._run(
                     Block(hopper, group, own, results, sums, own_tickets, counter, resident, streams, scratch), visits
                 )
 
-            memory = {"tickets": tickets, "rings": rings, "scratch": self.scratch}
+            memory = {"tickets": tickets, "buffers": buffers, "scratch": self.scratch}
             kernel = persistent(
-                body, f"attention_{self.name}", self._blocks, self.groups, self.job.site, blanks, memory
+                body, f"attention_{self.name}", self._blocks, self.groups, self.job.site, out_types, memory
             )
             results = kernel(*arrays)
             return output_tree.unflatten(results), *jax.tree.map(jax.freeze, (sums, counter))
@@ -178,7 +175,7 @@ class Kernel:
 
     def _run(self, block: Block, visits: Ref) -> None:
         tickets, blocks = block.tickets, self._blocks
-        rings = (tickets, block.resident, *block.streams)
+        buffers = (tickets, block.resident, *block.streams)
 
         def each_tile(function: Callable[[Block, Work, Array, Any], Any], left: Any, computes: bool) -> Any:
             def turn(state: Any) -> Any:
@@ -189,22 +186,22 @@ class Kernel:
                 ticket = tickets.buffer(number)[...] + blocks
                 if computes:
                     tickets.release(number)
-                return ticket, number + 1, step + work.count * self.repeats, left
+                return ticket, number + 1, step + work.visits * self.repeats, left
 
             first = lax.axis_index("block"), jnp.int32(0), jnp.int32(0), left
             return lax.while_loop(lambda state: state[0] < self._tiles, turn, first)[1:]
 
-        def loader() -> None:
+        def producer() -> None:
             plgpu.set_max_registers(_REGISTERS[self.groups][0], action="decrease")
             each_tile(lambda block, work, step, _: self.load(block, work, step), None, computes=False)
             # Every phase of a barrier must be awaited.
-            for stream in rings:
+            for stream in buffers:
                 for slot in range(stream.stages):
                     stream.acquire(slot)
 
-        def computer() -> None:
+        def consumer() -> None:
             plgpu.set_max_registers(_REGISTERS[self.groups][1], action="increase")
-            for stream in rings:
+            for stream in buffers:
                 # `release_previous` frees the last resident slot.
                 for slot in range(stream.stages - (stream is block.resident)):
                     stream.release(slot)
@@ -214,7 +211,7 @@ class Kernel:
             block.release_previous(number)
             plgpu.wait_smem_to_gmem(0)
 
-        lax.cond(block.group == self.groups, loader, computer)
+        lax.cond(block.group == self.groups, producer, consumer)
 
 
 def _divide(number: Array, divisor: int) -> tuple[Array, Array]:
@@ -222,14 +219,12 @@ def _divide(number: Array, divisor: int) -> tuple[Array, Array]:
 
 
 def over_visits(work: Work, masks: bool, visit: Callable[..., Any], state: Any, first: int = 0) -> Any:
-    """One loop over the partial tiles and one over the full ones. `visit` takes (is partial, position, state)."""
-    start: Any = jnp.int32(first)
+    """Loop over the partly masked tiles, then over the full ones, with `visit(is_partial, position, state)`."""
+    start = jnp.int32(first)
     if masks:
-        state, start = (
-            lax.fori_loop(start, work.partial_count, functools.partial(visit, True), state),
-            work.partial_count,
-        )
-    return lax.fori_loop(start, work.count, functools.partial(visit, False), state)
+        state = lax.fori_loop(start, work.partial_visits, functools.partial(visit, True), state)
+        start = work.partial_visits
+    return lax.fori_loop(start, work.visits, functools.partial(visit, False), state)
 
 
 def load_visits(
@@ -238,10 +233,10 @@ def load_visits(
     step: Array,
     resident: Sequence[Ref],
     streamed: Sequence[Sequence[Ref]],
-    heads: Any,
+    heads: Array,
     repeats: int = 1,
 ) -> None:
-    """`heads` is the first of `repeats` heads whose tiles are visited."""
+    """Run the producer for one tile. `heads` is the first of `repeats` heads whose tiles are visited."""
 
     def load_resident() -> None:
         block.resident.load(work.number, resident, work.item, work.tile, work.head)
@@ -255,11 +250,11 @@ def load_visits(
     def load(repeat: Array, at: Array, _: None) -> None:
         tile = work.visited(at)
         for stream, sources in zip(block.streams, streamed, strict=True):
-            stream.load(step + repeat * work.count + at, sources, work.item, tile, heads + repeat)
+            stream.load(step + repeat * work.visits + at, sources, work.item, tile, heads + repeat)
         pl.when(repeat + at == 0)(after_first_visit)
 
     def each_visit(repeat: Array, _: None) -> None:
-        lax.fori_loop(jnp.int32(0), work.count, functools.partial(load, repeat), None)
+        lax.fori_loop(jnp.int32(0), work.visits, functools.partial(load, repeat), None)
 
     if block.resident.stages > 1:
         load_resident()
