@@ -15,7 +15,7 @@ import pytest
 import quick_compiling
 from attention_support import SETUPS
 from hypothesis import settings
-from support import BACKENDS, FRAMEWORKS, ON_REQUEST, Setup, need
+from support import BACKENDS, FRAMEWORKS, ON_REQUEST, Setup, autodiff_cases, need
 
 from kernfold._core.runtime import triton
 
@@ -101,7 +101,7 @@ def anywhere(request):
         yield setup
 
 
-@pytest.fixture(params=_cases([*(("jax", b) for b in BACKENDS), ("torch", "llvm"), ("torch", "cuda")]))
+@pytest.fixture(params=list(autodiff_cases("jax-llvm", "jax-xla", "torch-llvm")))
 def autodiff(request):
     """Every backend under JAX, and the generated ones under PyTorch."""
     with _entered(*request.param) as setup:

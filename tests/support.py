@@ -35,6 +35,19 @@ def quick_jit(function, **keywords):
     return jax.jit(function, compiler_options=options, **keywords)
 
 
+def autodiff_cases(*quick):
+    """The setups of the fixture `autodiff`. Those of the CPU are slow, except for the `quick` ones."""
+    for pair in (*(("jax", backend) for backend in BACKENDS), ("torch", "llvm"), ("torch", "cuda")):
+        name = "-".join(pair)
+        marks = [pytest.mark.gpu] if "cuda" in pair else [pytest.mark.slow] * (name not in quick)
+        yield pytest.param(pair, id=name, marks=marks)
+
+
+def quick_on(*quick):
+    """Choose a test's quick setups. Derivatives are formed before a backend sees them, so a few setups show most."""
+    return pytest.mark.parametrize("autodiff", list(autodiff_cases(*quick)), indirect=True)
+
+
 def need(name):
     """Skip a test for want of `name`, unless the run has promised to provide it."""
     if name in ("cuda", "opencl", "sycl"):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, columns, dense_gaussian, exact, gaussian, host, normal, rows, sqdist
+from support import assert_close, columns, dense_gaussian, exact, gaussian, host, normal, quick_on, rows, sqdist
 
 import kernfold as kf
 
@@ -60,11 +60,13 @@ def data(dtype="float32"):
 
 
 @pytest.mark.parametrize("name", CASES)
+@quick_on("jax-reference", "jax-llvm", "jax-xla", "torch-llvm")
 def test_first_derivatives(autodiff, name):
     autodiff.check_derivatives(*CASES[name], *data())
 
 
 @pytest.mark.parametrize("name", ["sum", "softmax", "kmin", "evaluate"])
+@quick_on("jax-llvm", "torch-llvm")
 def test_second_derivatives(autodiff, name):
     def gradient(function, func):
         def in_y(*arrays):
@@ -76,6 +78,7 @@ def test_second_derivatives(autodiff, name):
     autodiff.check_derivatives(gradient(fused, autodiff.func), gradient(dense, jax), *data("float64"))
 
 
+@quick_on("jax-llvm", "torch-llvm")
 def test_third_derivatives_in_forward_mode(autodiff):
     def third(function, func):
         for _ in range(3):
@@ -130,6 +133,7 @@ def test_the_gradient_of_a_minimum_goes_to_the_first_winner(autodiff):
     assert [each.tolist() for each in found] == [[[-2]], [[2], [0], [0]]]
 
 
+@quick_on("jax-llvm", "torch-llvm")
 def test_nan_that_is_left_out_reaches_no_gradient(autodiff):
     keep = kf.index("j") != 1
     reductions = [

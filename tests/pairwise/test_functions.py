@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-from support import assert_close, columns, exact, normal, rows
+from support import assert_close, columns, exact, normal, quick_on, rows
 
 import kernfold as kf
 
@@ -41,6 +41,7 @@ OTHERS = {
 }
 
 
+@quick_on("jax-llvm", "jax-xla")
 def test_scalar_functions_and_their_derivatives(autodiff):
     for dtype in ("float32", "float64"):
         rng = np.random.default_rng(0)
@@ -129,6 +130,7 @@ def test_integer_arithmetic(backend):
 
 
 @pytest.mark.parametrize("width", [3, 70])
+@quick_on("jax-llvm", "jax-xla")
 def test_vector_functions_and_their_derivatives(autodiff, width):
     def fused(x, y):
         x, y = kf.Vi(x), kf.Vj(y)

@@ -48,6 +48,9 @@ CASES = {
 }
 
 
+WIDE = {"width": 100, "dtype": "float64", "framework": "JAX"}
+
+
 def jobs(name, width=3, dtype="float32", framework="PyTorch", numerics=Numerics()):  # noqa: B008
     """The case's kernels, with those of its gradient."""
     with jax.enable_x64(True):
@@ -63,7 +66,7 @@ def jobs(name, width=3, dtype="float32", framework="PyTorch", numerics=Numerics(
     [
         *((name, "sm_90", {}) for name in CASES),
         *(
-            (name, "sm_80", {"width": 100, "dtype": "float64", "framework": "JAX"})
+            pytest.param(name, "sm_80", WIDE, marks=[pytest.mark.slow] * (name != "gaussian"))
             for name in CASES
             if name != "ranges"
         ),

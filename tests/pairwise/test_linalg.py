@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse.linalg
 from jax.sharding import PartitionSpec
-from support import Setup, assert_close, exact, host, need, normal, sqdist
+from support import Setup, assert_close, exact, host, need, normal, quick_on, sqdist
 
 import kernfold as kf
 
@@ -72,6 +72,7 @@ def test_a_solve_whose_right_side_is_in_the_formula():
     assert_solves(kernel(X).solve(X, 1, rtol=1e-11), np.linalg.solve(K + np.eye(60), X))
 
 
+@quick_on("jax-llvm", "torch-llvm")
 def test_first_and_second_derivatives_of_a_solve(autodiff):
     def derivatives(solve, func):
         def loss(x, b, width, alpha):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from support import assert_close, columns, exact, normal, rows
+from support import assert_close, columns, exact, normal, quick_on, rows
 
 import kernfold as kf
 
@@ -63,6 +63,7 @@ def programs(draw):
     return [(name, draw(st.integers(0, at + 2)), draw(st.integers(0, at + 2))) for at, name in enumerate(names)]
 
 
+@quick_on("jax-llvm")
 @settings(
     max_examples=8,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.differing_executors],

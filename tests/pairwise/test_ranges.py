@@ -233,7 +233,7 @@ def test_empty_ranges_and_axes(backend):
     assert not product(X, Y[:0], B[:0], kf.ranges_from_labels(LABELS_I, [])).any()
 
 
-@pytest.mark.parametrize("name", ["reference", "xla", "llvm"])
+@pytest.mark.parametrize("name", ["reference", pytest.param("xla", marks=pytest.mark.slow), "llvm"])
 def test_time_follows_the_pairs_kept(name):
     labels, began = np.arange(400_000) // 200, time.process_time()
     found = (kf.Vi(np.ones(len(labels))) - kf.Vj(labels)).max(

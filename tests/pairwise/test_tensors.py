@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.interpolate
-from support import assert_close, exact, normal
+from support import assert_close, exact, normal, quick_on
 
 import kernfold as kf
 
@@ -19,6 +19,7 @@ def flat(*arrays):
     return jnp.concatenate([jnp.ravel(array) for array in arrays])
 
 
+@quick_on("jax-llvm")
 def test_matrix_functions_and_their_derivatives(autodiff):
     def fused(x, y):
         x, y = kf.Vi(x), kf.Vj(y)
@@ -39,6 +40,7 @@ def test_matrix_functions_and_their_derivatives(autodiff):
     autodiff.check_derivatives(fused, over_pairs(dense), *normal((5, 6), (7, 12)))
 
 
+@quick_on("jax-llvm")
 def test_soft_time_warping_and_its_derivatives(autodiff):
     def dense(x, y):
         table = {(-1, -1): 0.0}
@@ -73,6 +75,7 @@ def test_one_hot(backend):
     ]
 
 
+@quick_on("jax-llvm")
 def test_symbolic_derivatives_and_their_derivatives(autodiff):
     def fused(x, y):
         x, y = kf.Vi(x), kf.Vj(y)
