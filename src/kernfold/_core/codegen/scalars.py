@@ -14,7 +14,7 @@ from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
 
 # A rule takes the node, and then the values of its arguments.
-Rules = Mapping[str, Callable[..., Array]]
+Rules = Mapping[str, Callable[..., Array | None]]
 
 _LAX_NAMES = {
     "minimum": "min",
