@@ -1,18 +1,17 @@
-"""What the `xla` products share: their dot, and a walk over the columns of a matrix that may be sharded."""
+"""What the `xla` matmuls share: their dot, and a walk over the columns of a matrix that may be sharded."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.jax.dots import product
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.runtime.devices import jax_platform
 
 COLUMN_CHOICES: Mapping[str, Sequence[int]] = {"columns": range(1, 2**20 + 1), "stripes": range(1, 2**12 + 1)}
@@ -29,7 +28,7 @@ def varying_as(like: Array, array: Array) -> Array:
     return lax.pcast(array, tuple(missing), to="varying") if missing else array
 
 
-def filled(like: Array, shape: Sequence[int], dtype: Any, value: float | Array = 0) -> Array:
+def filled(like: Array, shape: Sequence[int], dtype: DTypeLike, value: float | Array = 0) -> Array:
     return varying_as(like, jnp.full(shape, value, dtype))
 
 
@@ -56,7 +55,7 @@ def write(array: Array, block: Array, start: Array, axis: int = 0) -> Array:
 
 
 def stripes_of(w: Array) -> int:
-    """A multiple of the number of parts into which XLA may have split the columns."""
+    """Return a multiple of the number of parts into which XLA may have split the columns."""
     mesh = jax.typeof(w).sharding.mesh
     devices = jax.device_count() if mesh.empty else math.prod(mesh.shape[name] for name in mesh.auto_axes)
     return max(count for count in range(1, _MOST_STRIPES + 1) if math.gcd(devices, w.shape[-1]) % count == 0)
@@ -95,5 +94,5 @@ class Columns:
         return jnp.arange(self.stripes, dtype="int32")[:, None] * self.span + within
 
     def is_new(self, step: Array) -> Array:
-        """False for the columns that the step before has had."""
+        """It is false for the columns that the step before has had."""
         return self._start(step) + jnp.arange(self.width, dtype="int32") >= step * self.width

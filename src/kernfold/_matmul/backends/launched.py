@@ -23,20 +23,20 @@ class Launched(KernelRoutine):
     fallback: PlainProduct
 
     @abc.abstractmethod
-    def products(self, problem: Product, config: Config, x: Array, w: Any, bounds: Array | None = None) -> Array:
+    def matmul(self, problem: Product, config: Config, x: Array, w: Any, bounds: Array | None = None) -> Array:
         """Each group's rows times its matrix."""
 
     @abc.abstractmethod
-    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
+    def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
         """Each group's aᵀ b."""
 
     def _joining_items(self, problem: Product, config: Config, x: Array, w: Any, *bounds: Array) -> Array:
-        """`products`. Under vmap, items that share one quantized matrix are its rows, so that it is read only once."""
+        """`matmul`. Under vmap, items that share one quantized matrix are its rows, so that it is read only once."""
         if bounds:
-            return self.products(problem, config, x, w, *bounds)
+            return self.matmul(problem, config, x, w, *bounds)
 
         def alone(x: Array, w: Any) -> Array:
-            return self.products(problem, config, x, w)
+            return self.matmul(problem, config, x, w)
 
         def mapped(size: int, is_mapped: Any, x: Array, w: Any) -> tuple[Array, bool]:
             if any(jax.tree.leaves(is_mapped[1])) or not size:
@@ -61,7 +61,7 @@ class Launched(KernelRoutine):
     def _d_w(self, problem: Product, config: Config, x: Array, d_out: Array, bounds: Array) -> Array:
         def outer(d_out: Array, dtype: str) -> Array:
             a, b = (d_out.astype(x.dtype), x) if problem.transpose_w else (x, d_out.astype(x.dtype))
-            return self.outer_products(config, a, b, bounds, dtype)
+            return self.weight_gradient(config, a, b, bounds, dtype)
 
         if not needs_scaling(d_out, x.dtype):
             return outer(d_out, x.dtype.name)

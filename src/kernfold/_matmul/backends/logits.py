@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from kernfold._core.jax.pullback import with_pullback
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.blocks import dot
 
 # Past this, tanh is 1 in float64.
@@ -21,12 +21,12 @@ def finite(array: Array) -> Array:
 
 
 def times(share: Array, value: Array) -> Array:
-    """The product, which is 0 where the share is, whatever the value."""
+    """The result is 0 where the share is, whatever the value."""
     return share * jnp.where(share == 0, finite(value), value)
 
 
 def weighted(share: Array, value: Array) -> Array:
-    """`times` of arrays of one type, where a cotangent of 0 gives 0 too."""
+    """This is `times` for arrays of one type, where a cotangent of 0 gives 0 too."""
     return with_pullback(
         lambda _, pair: times(*pair),
         lambda _, pair, __, cotangent: (times(cotangent, pair[1]), times(cotangent, pair[0])),
@@ -36,12 +36,12 @@ def weighted(share: Array, value: Array) -> Array:
 
 
 @jax.custom_jvp
-def products(hidden: Array, w: Array) -> Array:
-    """An operand that is not finite gives products that have no share, or else make the loss NaN or infinite."""
+def projected(hidden: Array, w: Array) -> Array:
+    """An operand that is not finite gives logits that have no share, or else make the loss NaN or infinite."""
     return dot("td,dsv->tsv", hidden, w)
 
 
-products.defjvps(
+projected.defjvps(
     lambda d_hidden, _, hidden, w: dot("td,dsv->tsv", d_hidden, finite(w)),
     lambda d_w, _, hidden, w: dot("td,dsv->tsv", finite(hidden), d_w),
 )
@@ -62,7 +62,7 @@ def _capped(x: Array, softcap: Array) -> Array:
 
 
 @_capped.defjvp
-def _capped_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+def _capped_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     tanh = jnp.tanh(ratio := _ratio(*primals))
     slope = (1 - tanh) * (1 + tanh)
     return _capped(*primals), slope * tangents[0] + (tanh - ratio * slope) * tangents[1]
@@ -76,17 +76,17 @@ def _tempered(x: Array, temperature: Array) -> Array:
 
 
 @_tempered.defjvp
-def _tempered_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+def _tempered_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     logits = _tempered(*primals)
     return logits, (tangents[0] - finite(logits) * tangents[1]) / primals[1]
 
 
-def shaped(products: Array, softcap: Array | None, temperature: Array | None) -> Array:
-    logits = products if softcap is None else _capped(products, softcap)
+def shaped(projected: Array, softcap: Array | None, temperature: Array | None) -> Array:
+    logits = projected if softcap is None else _capped(projected, softcap)
     return logits if temperature is None else _tempered(logits, temperature)
 
 
 def is_muted(results: Sequence[Array], cotangents: Any) -> Array:
-    """The tokens that have a result that is not finite, and that nothing depends on. Gradients leave them out."""
+    """Find the tokens that have a result that is not finite, and that nothing depends on. Gradients leave them out."""
     is_unused = (jnp.stack(jax.tree.leaves(cotangents)) == 0).all(0)
     return is_unused & ~jnp.isfinite(jnp.stack(results)).all(0)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
+import functools
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.problems.formats import E4M3, E8M0_BIAS, E8M0_NAN, Format, Minifloat, Packed, Storage
 
 # XLA flushes what lies below 2⁻¹²⁶, and an e4m3 scale may round down.
@@ -17,7 +16,7 @@ _LEAST_SCALE = 2.0**-125
 
 
 def _in_runs(array: Array, length: int) -> Array:
-    """(..., K, N) as (..., runs, length, N). The last row fills the last run, so that its range stays the same."""
+    """Reshape (..., K, N) to (..., runs, length, N). The last row pads the last run, which keeps its range."""
     *batch, rows, columns = array.shape
     if missing := -rows % length:
         array = jnp.concatenate([array, jnp.repeat(array[..., -1:, :], missing, -2)], -2)
@@ -52,7 +51,7 @@ def unpack(packed: Array, format: Format, rows: int) -> Array:
 
 
 def power_of_two(exponent: Array) -> Array:
-    """Exact, which `exp2` is not. -127 gives 0."""
+    """This is exact, which `exp2` is not. -127 gives 0."""
     return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
 
 
@@ -61,7 +60,7 @@ def _floor_log2(positive: Array, least: int) -> Array:
 
 
 def _minifloat_codes(values: Array, kind: Minifloat) -> Array:
-    """The nearest value, with ties to even and saturation."""
+    """Round to the nearest value, with ties to even and saturation."""
     size = jnp.minimum(jnp.abs(values), kind.largest)
     exponent = _floor_log2(size, kind.least_exponent)
     steps = jnp.round(size * power_of_two(kind.mantissa_bits - exponent)).astype("int32")
@@ -86,7 +85,7 @@ def _elements(codes: Array, format: Format) -> Array:
     return jnp.asarray(format.element, "float32").at[codes].get(mode="promise_in_bounds")
 
 
-def _scale_factors(packed: Packed, format: Format, dtype: Any) -> list[Array]:
+def _scale_factors(packed: Packed, format: Format, dtype: DTypeLike) -> list[Array]:
     """A scale is their product, which may underflow where the weights do not."""
     if format.scale == "e8m0":
         powers = power_of_two(jnp.maximum(packed.scales, 1).astype("int32") - E8M0_BIAS)
@@ -98,12 +97,12 @@ def _scale_factors(packed: Packed, format: Format, dtype: Any) -> list[Array]:
     return [packed.scales.astype(dtype)]
 
 
-def _scales(packed: Packed, format: Format, dtype: Any) -> Array:
-    return math.prod(_scale_factors(packed, format, dtype))
+def _scales(packed: Packed, format: Format, dtype: DTypeLike) -> Array:
+    return functools.reduce(jnp.multiply, _scale_factors(packed, format, dtype))
 
 
 def decode(packed: Packed, storage: Storage, working: str = "float32") -> Array:
-    """The weights, computed in `working` and then rounded to their own dtype."""
+    """The weights are computed in `working`, and then rounded to their own dtype."""
     working = "float64" if storage.dtype == "float64" else working
     values = _elements(unpack(packed.codes, storage.format, storage.rows), storage.format).astype(working)
 
@@ -122,7 +121,7 @@ def decode(packed: Packed, storage: Storage, working: str = "float32") -> Array:
 
 
 def reach(packed: Packed, format: Format) -> Array:
-    """For each group, the greatest magnitude that a weight can have."""
+    """Return the greatest magnitude that a weight of each group can have."""
     scales, element = jnp.abs(_scales(packed, format, "float32")), format.element
     if element is None:
         middle = (2**format.bits - 1) / 2
@@ -136,7 +135,7 @@ def half_exponent(magnitude: Array) -> Array:
 
 
 def rescaled(packed: Packed, format: Format, exponent: Array) -> Packed:
-    """The weights times 2 ** exponent, which broadcasts to (..., 1, N)."""
+    """Multiply the weights by 2 ** exponent, which broadcasts to (..., 1, N)."""
     if format.scale == "e8m0":
         moved = (packed.scales.astype("int32") + exponent).clip(0, E8M0_NAN - 1).astype("uint8")
         return packed._replace(scales=jnp.where(packed.scales == E8M0_NAN, packed.scales, moved))
@@ -155,19 +154,19 @@ def _divided(groups: Array, scales: Array) -> Array:
 
 
 def _normal(step: Array, greatest: Array) -> Array:
-    """As a float32 scale that is not flushed to 0, unless the greatest magnitude is 0 too."""
+    """Return a float32 scale that is not flushed to 0, unless the greatest magnitude is 0 too."""
     return jnp.where(greatest == 0, 0, jnp.maximum(step, _LEAST_SCALE)).astype("float32")
 
 
 def _short_of_overflow(scales: Array, greatest: Array) -> Array:
-    """A few bits less where a decoded weight could round up to infinity."""
+    """Lower a scale by a few bits where a decoded weight could round up to infinity."""
     return jnp.where(greatest > 0.999 * np.finfo("float32").max, scales * (1 - 2.0**-21), scales)
 
 
 def _affine(groups: Array, is_finite: Array, format: Format) -> Packed:
     low, high, top = groups.min(-2), groups.max(-2), 2**format.bits - 1
     greatest = jnp.maximum(-low, high)
-    # Halved, since the range itself can overflow. Equal weights get a scale of their own size, which `reach` needs.
+    # Halves keep the range from overflowing. Equal weights get a scale of their own size, which `reach` needs.
     scales = _normal(jnp.where(low == high, greatest, (high / 2 - low / 2) * (2 / top)), greatest)
     codes = jnp.round(_divided(groups / 2 - low[..., None, :] / 2, scales) * 2).clip(0, top)
     zeros, scales = (-low / _or_one(scales)).astype("float32"), _short_of_overflow(scales, greatest)

@@ -8,27 +8,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.jax.dots import accumulator
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.blocks import dot
 from kernfold._matmul.backends.packing import half_exponent, power_of_two, reach, rescaled
 from kernfold._matmul.problems.formats import Format, Packed
 from kernfold._matmul.problems.products import Product
 
 
-def needs_scaling(wide: Array, dtype: Any) -> bool:
+def needs_scaling(wide: Array, dtype: object) -> bool:
     return bool(dtype == "float16" and wide.dtype != dtype)
 
 
 def greatest(array: Array, axis: int | Sequence[int] | None = None) -> Array:
-    """The greatest finite magnitude."""
+    """Entries that are not finite do not count."""
     return jnp.abs(lax.stop_gradient(array)).max(axis, keepdims=True, initial=0, where=jnp.isfinite(array))
 
 
 def factors(magnitude: Array) -> tuple[Array, Array]:
-    """What takes this magnitude near the top of float16's range, and its inverse."""
+    """Return the factor that takes this magnitude near the top of float16's range, and its inverse."""
     exponent = half_exponent(magnitude)
     return power_of_two(exponent), power_of_two(-exponent)
 

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments
 from kernfold._core.jax.promotion import usual_promotion
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends import packing
 from kernfold._matmul.calls import quantized_arguments as checked
 from kernfold._matmul.problems.formats import E2M1, E4M3, E8M0_NAN, FORMATS, Format, Packed, Storage, format_named
@@ -34,7 +33,7 @@ _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
 
 
 def _within(name: str, value: Any, count: int, meaning: str) -> tuple[Array, Array | None]:
-    """Integers from 0 to count - 1. If they are traced, also which of them are not."""
+    """Require integers from 0 to count - 1. If they are traced, also return which of them are not."""
     result = arguments.array(name, value, "integer")
     known, limits = arguments.known(value), np.iinfo(result.dtype)
     if known is not None and known.size and (known.min() < 0 or int(known.max()) >= count):
@@ -47,7 +46,7 @@ def _within(name: str, value: Any, count: int, meaning: str) -> tuple[Array, Arr
 
 
 def _bit_patterns(name: str, value: Any, bits: int, kind: Any) -> tuple[Array, Array | None]:
-    """uint8, from unsigned codes or from the small floats that they stand for, and the traced ones that are none."""
+    """Return uint8 codes, given as such or as the small floats that they stand for, and which traced ones are wrong."""
     if kind in _SMALL_FLOATS and getattr(value, "dtype", None) == np.dtype(_SMALL_FLOATS[kind]):
         if isinstance(value, np.ndarray):
             value = value.view("uint8")
@@ -62,7 +61,7 @@ def _bit_patterns(name: str, value: Any, bits: int, kind: Any) -> tuple[Array, A
 
 
 def _spoiled(scales: Array, format: Format, is_wrong: Array | None) -> Array:
-    """With NaN where something is wrong. 255 is NaN in both kinds of byte."""
+    """Put NaN where something is wrong. 255 is NaN in both kinds of byte."""
     if is_wrong is None:
         return scales
     return jnp.where(is_wrong, jnp.nan if format.scale == "float" else np.uint8(E8M0_NAN), scales)
@@ -74,7 +73,7 @@ def _scale_bytes(value: Any, format: Format) -> Array:
 
 
 def _numbers(name: str, value: Any) -> Array:
-    """float32, or a smaller type that NumPy too can store."""
+    """Return float32, or a smaller type that NumPy too can store."""
     result = arguments.array(name, value, "float", "integer")
     checked.require_finite(name, result)
     if result.dtype.name in ("uint8", "float16"):
@@ -90,7 +89,7 @@ def _numbers(name: str, value: Any) -> Array:
 
 
 def _with_room(packed: Packed, format: Format) -> Packed:
-    """A product with float16 x takes float16 scales to mean that the weights fit float16 too."""
+    """A matmul with float16 x takes float16 scales to mean that the weights fit float16 too."""
     if packed.scales.dtype != "float16":
         return packed
     parts = packed._replace(codes=None, group_index=None)
@@ -187,7 +186,7 @@ def _words(name: str, value: Any) -> Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _down_columns(words: Array, format: Format) -> Array:
-    """The codes that the words of each column hold, lowest bits first."""
+    """Unpack the codes that the words of each column hold, lowest bits first."""
     octets = (words[..., None, :] >> np.arange(0, 32, 8, dtype=words.dtype)[:, None]).astype("uint8")
     stream = lax.collapse(octets, words.ndim - 2, words.ndim)
     return packing.unpack(stream, format, words.shape[-2] * 32 // format.bits)

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kernfold._core import threads
 from kernfold._core.dispatch.operations import OPERATIONS
 from kernfold._core.errors import ValidationError
-from kernfold._core.runtime.arrays import Array, numpy_dtype
+from kernfold._core.runtime.arrays import numpy_dtype
 from kernfold._matmul.problems.formats import Packed, Storage
+
+if TYPE_CHECKING:
+    from jax import Array
+    from jax.typing import ArrayLike, DTypeLike
 
 
 class Quantized:
     """Weights (..., K, N) in a quantized format. `kf.quantize`, `load` and the `from_` methods make them.
 
     It is a pytree whose arrays have the weights' rank and leading axes, so it can be stacked, mapped, scanned over
-    and sharded. What the arrays hold is private.
+    and sharded. What the arrays hold is private. `x @ qw` is `kf.quantized_matmul(x, qw)`.
+
+    >>> import jax.numpy as jnp, kernfold as kf
+    >>> qw = kf.quantize(jnp.ones((64, 8)), "int4", group_size=32)
+    >>> qw.shape, qw.nbytes, (jnp.ones((3, 64)) @ qw).shape
+    ((64, 8), 384, (3, 8))
     """
 
     __array_ufunc__ = None  # So NumPy leaves `x @ qw` to this class.
@@ -42,17 +51,17 @@ class Quantized:
 
     @property
     def group_size(self) -> int:
-        """The rows of a column that share a scale."""
+        """The number of rows of a column that share a scale."""
         return self._storage.group_size
 
     @property
-    def dtype(self) -> Any:
-        """That of the decoded weights."""
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of the decoded weights."""
         return np.dtype(numpy_dtype(self._storage.dtype))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the decoded weights, (..., K, N)."""
+        """The shape of the decoded weights, (..., K, N)."""
         storage, packed = self._local()
         return (*packed.codes.shape[:-2], storage.rows, packed.codes.shape[-1])
 
@@ -79,60 +88,73 @@ class Quantized:
     @classmethod
     def from_codes(
         cls,
-        codes: Array,
-        scales: Array,
-        zeros: Array | None = None,
+        codes: ArrayLike,
+        scales: ArrayLike,
+        zeros: ArrayLike | None = None,
         *,
         format: str,
         group_size: int | None = None,
-        tensor_scale: Array | None = None,
-        group_index: Array | None = None,
-        dtype: Any = "float32",
+        tensor_scale: ArrayLike | None = None,
+        group_index: ArrayLike | None = None,
+        dtype: DTypeLike = "float32",
     ) -> Quantized:
-        """From one code for each weight, (..., K, N), and scales (..., groups, N). Nothing is rounded again.
+        """Pack one unsigned code for each weight, (..., K, N), with scales (..., groups, N). Nothing is rounded again.
 
         Integer formats need `zeros`, which broadcast to the scales. nv formats may have a `tensor_scale` for each
         matrix, which multiplies. compressed-tensors' `weight_global_scale` divides, so pass its inverse.
-        `group_index` (..., K) gives each row's group, if groups are not runs of `group_size` rows.
+        `group_index` (..., K) gives each row's group, if groups are not runs of `group_size` rows. `dtype` is that of
+        the decoded weights.
+
+        >>> import kernfold as kf
+        >>> kf.dequantize(kf.Quantized.from_codes([[9], [6]], [[0.5]], 8, format="int4")).tolist()
+        [[0.5], [-1.0]]
         """
         from kernfold._matmul.calls import checkpoints
 
-        return Quantized(
-            *checkpoints.from_codes(codes, scales, zeros, format, group_size, tensor_scale, group_index, dtype)
-        )
+        parts = checkpoints.from_codes(codes, scales, zeros, format, group_size, tensor_scale, group_index, dtype)
+        return Quantized(*parts)
 
     @classmethod
     def from_gptq(
         cls,
-        qweight: Array,
-        qzeros: Array,
-        scales: Array,
-        g_idx: Array | None = None,
+        qweight: ArrayLike,
+        qzeros: ArrayLike,
+        scales: ArrayLike,
+        g_idx: ArrayLike | None = None,
         *,
         bits: int = 4,
         group_size: int | None = None,
         checkpoint_format: str = "gptq",
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
     ) -> Quantized:
-        """From a GPTQ layer's tensors. "gptq" stores zero points less one, and "gptq_v2" stores them as they are."""
+        """Read a GPTQ layer: int32 qweight (K · bits / 32, N) and qzeros (groups, N · bits / 32), scales (groups, N).
+
+        `bits` is 2, 3, 4 or 8, and `g_idx` (K,) gives each row's group under act-order. The `checkpoint_format` "gptq"
+        stores zero points less one, and "gptq_v2" stores them as they are.
+        """
         from kernfold._matmul.calls import checkpoints
 
-        return Quantized(
-            *checkpoints.from_gptq(qweight, qzeros, scales, g_idx, bits, group_size, checkpoint_format, dtype)
-        )
+        parts = checkpoints.from_gptq(qweight, qzeros, scales, g_idx, bits, group_size, checkpoint_format, dtype)
+        return Quantized(*parts)
 
     @classmethod
     def from_awq(
-        cls, qweight: Array, qzeros: Array, scales: Array, *, group_size: int | None = None, dtype: Any = "float32"
+        cls,
+        qweight: ArrayLike,
+        qzeros: ArrayLike,
+        scales: ArrayLike,
+        *,
+        group_size: int | None = None,
+        dtype: DTypeLike = "float32",
     ) -> Quantized:
-        """From a 4-bit AWQ layer's tensors, in the GEMM layout."""
+        """Read a 4-bit AWQ GEMM layer: int32 qweight (K, N / 8) and qzeros (groups, N / 8), and scales (groups, N)."""
         from kernfold._matmul.calls import checkpoints
 
         return Quantized(*checkpoints.from_awq(qweight, qzeros, scales, group_size, dtype))
 
     @classmethod
-    def from_mxfp4(cls, blocks: Array, scales: Array, *, dtype: Any = "float32") -> Quantized:
-        """Weights (..., K, N) from gpt-oss's uint8 blocks (..., N, K / 32, 16) and scales (..., N, K / 32)."""
+    def from_mxfp4(cls, blocks: ArrayLike, scales: ArrayLike, *, dtype: DTypeLike = "float32") -> Quantized:
+        """Read weights (..., K, N) from gpt-oss's uint8 blocks (..., N, K / 32, 16) and scales (..., N, K / 32)."""
         from kernfold._matmul.calls import checkpoints
 
         return Quantized(*checkpoints.from_mxfp4(blocks, scales, dtype))

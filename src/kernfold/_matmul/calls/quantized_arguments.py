@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.problems.formats import Format
 
 

@@ -8,13 +8,13 @@ from kernfold._matmul.backends import pallas
 from kernfold._matmul.backends.conversions import Conversion
 from kernfold._matmul.backends.packing import decode, encode
 from kernfold._matmul.backends.pallas.collective import Pallas
-from kernfold._matmul.backends.reference import products as reference
+from kernfold._matmul.backends.reference import matmuls as reference
 from kernfold._matmul.backends.reference.collective import Reference
 from kernfold._matmul.backends.triton import Triton
 from kernfold._matmul.backends.xla.collective import Xla
 from kernfold._matmul.backends.xla.grouped import Grouped
 from kernfold._matmul.backends.xla.losses import CrossEntropy, Divergence
-from kernfold._matmul.backends.xla.quantized import QuantizedProduct
+from kernfold._matmul.backends.xla.quantized import QuantizedMatmul
 from kernfold._matmul.dispatch.probes import PROBES
 
 _COLLECTIVE: dict[str, Routine] = {"pallas": Pallas(), "xla": Xla(), "reference": Reference()}
@@ -26,9 +26,9 @@ _BACKENDS: dict[str, dict[str, Routine]] = {
         "reference": reference.Grouped(),
     },
     "quantized_matmul": {
-        "triton": Triton(fallback=QuantizedProduct()),
-        "xla": QuantizedProduct(),
-        "reference": reference.QuantizedProduct(),
+        "triton": Triton(fallback=QuantizedMatmul()),
+        "xla": QuantizedMatmul(),
+        "reference": reference.QuantizedMatmul(),
     },
     "quantize": {"xla": Conversion(encode, "float32"), "reference": Conversion(encode, "float64")},
     "dequantize": {"xla": Conversion(decode, "float32"), "reference": Conversion(decode, "float64")},

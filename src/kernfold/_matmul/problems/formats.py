@@ -71,7 +71,7 @@ FORMATS = {
 }
 
 
-def format_named(name: Any) -> Format:
+def format_named(name: object) -> Format:
     if not isinstance(name, str) or name.strip().lower() not in FORMATS:
         raise ValidationError(f"format is {name!r}. Expected one of: {', '.join(FORMATS)}.")
     return FORMATS[name.strip().lower()]
@@ -90,7 +90,7 @@ class Storage(NamedTuple):
         return -(-self.rows // self.group_size)
 
     def shapes(self, batch: Sequence[int], columns: int) -> dict[str, tuple[int, ...]]:
-        """Those of the arrays of `Packed`."""
+        """Return the shape of each array of `Packed`."""
         return {
             "codes": (*batch, self.format.bytes_for(self.rows), columns),
             "scales": (*batch, self.groups, columns),
@@ -100,7 +100,7 @@ class Storage(NamedTuple):
         }
 
     def held_by(self, packed: Packed) -> Storage:
-        """What the arrays at hand hold, since shard_map may have given this device only some of the rows."""
+        """Describe what the arrays at hand hold, since shard_map may have given this device only some of the rows."""
         shapes = {name: array.shape for name, array in packed._asdict().items() if array is not None}
         if len(shapes["codes"]) >= 2:
             *batch, length, columns = shapes["codes"]

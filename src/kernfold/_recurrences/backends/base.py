@@ -8,16 +8,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from kernfold._core.dispatch.backend import Config, Routine
-from kernfold._core.runtime.arrays import Array
 from kernfold._recurrences.backends.pointwise import times
 from kernfold._recurrences.problems import Recurrence
 
 Named = Mapping[str, Array]
 
-# Stands for a log decay of -inf wherever that could meet a factor of 0. Sums of millions still fit in float32.
+# This stands for a log decay of -inf wherever that could meet a factor of 0. Sums of millions still fit in float32.
 FORGET = -1e30
 # A chunk's score below this may have lost bits to underflow, which a large value would bring back into range.
 LEAST_SCORE = 2.0**-100
@@ -29,18 +29,18 @@ MOST_DRIFT = 2.0**30
 _LIGHT = 2.0**-64
 
 
-def least_key(dtype: Any) -> float:
-    """Stands for an RWKV-4 key of -inf, and for the shift of an empty state."""
+def least_key(dtype: DTypeLike) -> float:
+    """This stands for an RWKV-4 key of -inf, and for the shift of an empty state."""
     return float(jnp.finfo(dtype).min)
 
 
 def mean_log_decay(time_decay: Array) -> Array:
-    """RWKV-4's. It stays finite, since padding multiplies it by 0."""
+    """RWKV-4's log decay must stay finite, since padding multiplies it by 0."""
     return -jnp.exp(time_decay.clip(max=math.log(jnp.finfo(time_decay.dtype).max / 2)))
 
 
 def finite_rates(rates: Array) -> Array:
-    """Mamba's A, which a step of 0 multiplies, and which a kernel takes to base 2."""
+    """Mamba's A must stay finite when a step of 0 multiplies it, and when a kernel takes it to base 2."""
     return jnp.where(rates == -jnp.inf, FORGET, rates.clip(float(jnp.finfo(rates.dtype).min) * 0.69))
 
 
@@ -57,7 +57,7 @@ class Packing(NamedTuple):
         return jnp.arange(len(self.slots) + 1, dtype="int32") if self.starts is None else self.starts
 
     def owners(self, length: int) -> Array:
-        """Each token's sequence. That of an unused token is meaningless, but in range."""
+        """Return each token's sequence. That of an unused token is meaningless, but in range."""
         found = jnp.searchsorted(self.bounds, jnp.arange(length, dtype="int32"), "right", method="compare_all")
         return jnp.clip(found - 1, 0, len(self.slots) - 1)
 
@@ -84,23 +84,23 @@ class Packing(NamedTuple):
         return spoiled(out, owners[None]), spoiled(states, self.is_lost)
 
     def slot_table(self) -> Array:
-        """For a kernel that works in place: each sequence's slot, and whether it is lost."""
+        """A kernel that works in place takes each sequence's slot, and whether it is lost."""
         is_lost = jnp.zeros_like(self.slots) if self.is_lost is None else self.is_lost.astype("int32")
         return jnp.stack([self.slots, is_lost], axis=1)
 
 
 def only(condition: Array, array: Array, otherwise: Array | float = 0) -> Array:
-    """`where`, with the condition on the leading axes."""
+    """This is `where`, with the condition on the leading axes."""
     return jnp.where(jnp.expand_dims(condition, range(condition.ndim, array.ndim)), array, otherwise)
 
 
 def repeated(array: Array, count: int, axis: int) -> Array:
-    """With `count` heads, each group of which shares one of the array's."""
+    """Repeat each head for the group that shares it, as in GQA, so that there are `count`."""
     return array if array.shape[axis] == count else jnp.repeat(array, count // array.shape[axis], axis)
 
 
 def _opened(problem: Recurrence, tokens: Named, weights: Named, states: Array, packing: Packing | None) -> Array:
-    """An empty RWKV-4 state as one that is too light to matter, since the cores pass no gradient to an empty one."""
+    """Replace an empty RWKV-4 state, to which the cores pass no gradient, by one that is too light to matter."""
     if problem.model != "rwkv4" or not problem.ends[0]:
         return states
     key = tokens["k"][0].at[packing.bounds[:-1]].get(mode="clip") if packing else tokens["k"][:, 0]
@@ -118,7 +118,7 @@ class RecurrenceRoutine(Routine):
     With a `Packing`, `state` is the pool. The results are the output and the state, or the pool.
     """
 
-    def run(self, problem: Recurrence, config: Config, *arrays: Array) -> tuple[Array, Array]:
+    def run(self, problem: Recurrence, config: Config, *arrays: Any) -> tuple[Array, Array]:
         tokens, weights, state, segment_ids, packing = arrays
         if self.is_empty(problem, state, packing):
             return jnp.zeros(problem.shape, problem.dtype), state
@@ -142,10 +142,10 @@ class RecurrenceRoutine(Routine):
     def rows(
         self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, restarts: Array | None
     ) -> tuple[Array, Array]:
-        """One state for each row. It is 0 before each token at which `restarts` (B, T) is true."""
+        """Each row has one state. It is 0 before each token at which `restarts` (B, T) is true."""
 
     @abc.abstractmethod
     def packed(
         self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, packing: Packing
     ) -> tuple[Array, Array]:
-        """One state for each sequence. What comes back for unused tokens and empty sequences is dropped."""
+        """Each sequence has one state. What comes back for unused tokens and empty sequences is dropped."""

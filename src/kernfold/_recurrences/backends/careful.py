@@ -1,6 +1,6 @@
 """Choosing the careful path in JAX.
 
-A chunk's products exclude by multiplying by 0, which spreads a NaN or an infinity. They also group the factors anew,
+A chunk's matmuls mask by multiplying by 0, which spreads a NaN or an infinity. They also group the factors anew,
 which can leave the range where tokens taken one by one stay in it. Both show in their results.
 """
 
@@ -12,10 +12,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.jax.pullback import with_pullback
-from kernfold._core.runtime.arrays import Array
 from kernfold._recurrences.backends.base import MOST_RESULT
 
 Function = Callable[..., Any]
@@ -62,7 +61,7 @@ def _is_moderate(tree: Any) -> Array:
 
 @jax.custom_batching.custom_vmap
 def _everywhere(conditions: Array) -> Array:
-    """Over the axes of `vmap` too, which would otherwise run both branches."""
+    """This reduces over the axes of `vmap` too, which would otherwise run both branches."""
     return conditions.all()
 
 

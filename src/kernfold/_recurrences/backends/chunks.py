@@ -5,13 +5,13 @@ from __future__ import annotations
 import abc
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import ceil_div
 from kernfold._recurrences.backends.base import Named, Packing, only
 from kernfold._recurrences.backends.careful import with_fallback
@@ -27,23 +27,23 @@ class Core(abc.ABC):
     """
 
     def load(self, state: Array) -> Array:
-        """From the layout that users see to the core's own."""
+        """Convert from the layout that users see to the core's own."""
         return state
 
     def store(self, state: Array) -> Array:
         return state
 
     def prepare(self, tokens: Named) -> Any:
-        """The work that needs no state, for several chunks at once. Each array is (chunks, B, heads, chunk, size)."""
+        """Do the intra-chunk work, for several chunks at once. Each array is (chunks, B, heads, chunk, size)."""
         return tokens
 
     @abc.abstractmethod
     def advance(self, state: Array, prepared: Any) -> tuple[Array, Array]:
-        """The state after one chunk, and its output (B, heads, chunk, size)."""
+        """Return the state after one chunk, and its output (B, heads, chunk, size)."""
 
     @abc.abstractmethod
     def step(self, state: Array, token: Named) -> tuple[Array, Array]:
-        """The same for a chunk of one token, as it is defined and by `pointwise` functions. It ignores `restart`."""
+        """Do the same for one token in the recurrent form, by `pointwise` functions. It ignores `restart`."""
 
 
 def over_rows(core: Core, tokens: Named, states: Array, chunk: int, span: int) -> tuple[Array, Array]:
@@ -84,7 +84,7 @@ def _by_token(core: Core, state: Array, tokens: Named) -> tuple[Array, Array]:
 
 
 def _by_run(span: tuple[Core, Array, Named]) -> tuple[Array, Array]:
-    """What `_by_chunk` gives, token by token."""
+    """Compute what `_by_chunk` does, token by token."""
     core, state, tokens = span
     count, batch, _, chunk, _ = next(iter(tokens.values())).shape
     run = math.gcd(count * chunk, _RUN)
@@ -97,7 +97,7 @@ def _by_run(span: tuple[Core, Array, Named]) -> tuple[Array, Array]:
     return state, jnp.moveaxis(out.reshape(count, chunk, batch, out.shape[3], -1), 1, 3)
 
 
-def _scan(body: Any, state: Array, inputs: Any) -> tuple[Array, Array]:
+def _scan(body: Callable[..., tuple[Array, Array]], state: Array, inputs: Any) -> tuple[Array, Array]:
     if len(jax.tree.leaves(inputs)[0]) > 1:
         return lax.scan(body, state, inputs)
     state, out = body(state, jax.tree.map(lambda array: array[0], inputs))
@@ -122,7 +122,7 @@ def over_sequences(
 
 
 def _gathered(tokens: Named, starts: Array, ends: Array, count: int) -> Named:
-    """A row of `count` tokens from each start, padded past its end."""
+    """Gather a row of `count` tokens from each start, padded past its end."""
     at = starts[:, None] + jnp.arange(count, dtype="int32")
     return {name: only(at < ends[:, None], array[0].at[at].get(mode="clip")) for name, array in tokens.items()}
 
@@ -130,7 +130,7 @@ def _gathered(tokens: Named, starts: Array, ends: Array, count: int) -> Named:
 def _after_the_first(
     core: Core, tokens: Named, packing: Packing, chunk: int, span: int, out: Array, states: Array
 ) -> tuple[Array, Array]:
-    """Cuts the sequences into pieces of `span` tokens, and takes those in turn. No piece holds two sequences."""
+    """Cut the sequences into pieces of `span` tokens, and take those in turn. No piece holds two sequences."""
     length, starts, ends = len(out), packing.bounds[:-1] + 1, packing.bounds[1:]
     counts = (ends - starts + span - 1) // span
     stops = jnp.cumsum(counts, dtype="int32")
@@ -148,10 +148,10 @@ def _after_the_first(
             result, last = over_rows(core, row, jnp.where(is_first, opening, state)[None], chunk, span)
             return last[0], result[0]
 
-        state, result = lax.cond(is_used, compute, lambda state: (state, blank), state)
+        state, result = lax.cond(is_used, compute, lambda state: (state, zeros), state)
         return state, (state, result)
 
-    blank = jnp.zeros_like(out, shape=(span, *out.shape[1:]))
+    zeros = jnp.zeros_like(out, shape=(span, *out.shape[1:]))
     pieces = _gathered(tokens, starts[owner] + rank * span, ends[owner], span)
     inputs = pieces, states[owner], rank == 0, piece < stops[-1]
     _, (lasts, results) = lax.scan(jax.checkpoint(one_piece, prevent_cse=False), states[0], inputs)

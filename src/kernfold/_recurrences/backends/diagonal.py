@@ -1,6 +1,8 @@
-"""The cores of Mamba-1 and RWKV-4. Each entry of their state has its own decay, so no matrix product can help.
+"""Mamba-1's selective scan and RWKV-4's WKV. Each entry of their state has its own decay, so no matmul can help.
 
-Both are associative, so a chunk is a parallel scan.
+    h_t = a_t ∘ h_{t-1} + b_t        (a, b) then (a', b') = (a a', a' b + b')
+
+That is associative, so a chunk is a parallel scan.
 """
 
 from __future__ import annotations
@@ -9,9 +11,8 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from kernfold._core.runtime.arrays import Array
 from kernfold._recurrences.backends.base import MOST_DRIFT, Named, least_key
 from kernfold._recurrences.backends.chunks import Core
 from kernfold._recurrences.backends.pointwise import pointwise, reading
@@ -58,7 +59,7 @@ class Selective(Core):
 
 
 def _joined(early: Parts, late: Parts) -> Parts:
-    """Two runs of tokens as one. A run is its log decay, and a numerator and denominator divided by exp(shift)."""
+    """Join two runs of tokens. A run is its log decay, and a numerator and denominator divided by exp(shift)."""
     decayed = early[3] + late[0]
     shift = jnp.maximum(decayed, late[3])
     # In this order the rounding of the shift moves into the sums, instead of adding up from token to token. The bounds
@@ -71,12 +72,12 @@ def _joined(early: Parts, late: Parts) -> Parts:
 
 
 def _opening(numerator: Array, denominator: Array, shift: Array) -> Parts:
-    """A state as a run."""
+    """Write a state as a run."""
     return jnp.zeros_like(shift), numerator, denominator, jnp.where(denominator == 0, least_key(shift.dtype), shift)
 
 
 def _runs(k: Array, v: Array, count: Array, bonus: Array, log_decay: Array) -> tuple[Parts, Parts]:
-    """A token as a run: in the state, and in its own output."""
+    """Write a token as two runs: one for the state, and one for its own output."""
     least, count = least_key(k.dtype), jnp.broadcast_to(count, k.shape)
     key = jnp.where(k < least, least, k)
     own = jnp.zeros_like(k), v, jnp.ones_like(k), key + bonus
@@ -84,7 +85,7 @@ def _runs(k: Array, v: Array, count: Array, bonus: Array, log_decay: Array) -> t
 
 
 def _mean(before: Parts, own: Parts) -> Array:
-    """A token's output. Its log decay is 0 or -inf, so no shift is rounded."""
+    """Return a token's output. Its log decay is 0 or -inf, so no shift is rounded."""
     decayed = before[3] + own[0]
     shift = jnp.maximum(decayed, own[3])
     old, new = jnp.exp(decayed - shift), jnp.exp(own[3] - shift)

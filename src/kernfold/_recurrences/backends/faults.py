@@ -1,4 +1,4 @@
-"""Keeping a NaN or an infinity in its own segment. A chunk's products would multiply it by 0, and so spread it.
+"""Keeping a NaN or an infinity in its own segment. A chunk's matmuls would multiply it by 0, and so spread it.
 
 Such entries are replaced by 0, and the outputs that they should have reached are then made NaN.
 """
@@ -9,9 +9,8 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from kernfold._core.runtime.arrays import Array
 from kernfold._recurrences.backends.base import Named, only, repeated
 from kernfold._recurrences.problems import Recurrence
 

@@ -1,9 +1,10 @@
-"""The chunked core of every recurrence whose state is a matrix that decays by rows.
+"""The chunkwise parallel form of every recurrence whose state is a matrix that decays by rows.
 
     S_t = diag(exp g_t) S_{t-1} + k_t v_tᵀ + b_t (S_{t-1}ᵀ a_t)ᵀ
 
-Within a chunk, each token's reading of the state is a sum over the tokens before it, so the work is matrix products.
-Where what is written depends on such a reading, the chunk's readings solve one triangular system.
+Within a chunk, each token's reading of the state is a sum over the tokens before it, so the work is matmuls. Where
+what is written depends on such a reading, as in the delta rule, the chunk's readings solve one triangular system. That
+is the WY representation, and the system's inverse is the UT transform.
 
 Every decay here is the exponential of a sum of g over exactly the tokens between two places. A quotient of cumulative
 decays would overflow, and a difference of cumulative sums would round a weak decay away after a strong one.
@@ -14,14 +15,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
+from numpy.typing import NDArray
 
-from kernfold._core.runtime.arrays import Array
 from kernfold._recurrences.backends.base import FORGET, LEAST_SCORE, MOST_RESULT, Named, repeated
 from kernfold._recurrences.backends.chunks import Core
 from kernfold._recurrences.backends.pointwise import pointwise, reading, times
@@ -29,12 +31,12 @@ from kernfold._recurrences.backends.pointwise import pointwise, reading, times
 _HEADS = -3
 
 
-def _exact(a: Array, b: Array) -> Array:
+def _exact(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def _halves(chunk: int) -> Any:
-    """(levels, i, j): whether i is in the second half and j in the first of one block of 2, 4, 8... tokens.
+def _halves(chunk: int) -> NDArray[np.bool_]:
+    """Entry (level, i, j) says whether i is in the second half and j in the first of one block of 2, 4, 8... tokens.
 
     Each pair with j < i is at exactly one level.
     """
@@ -43,24 +45,24 @@ def _halves(chunk: int) -> Any:
 
 
 @jax.custom_jvp
-def _feedback(lower: Array) -> Array:
-    """(I - lower)⁻¹ of the part below the diagonal, by joining blocks. A series of powers would cancel badly."""
+def _ut_transform(lower: Array) -> Array:
+    """Return (I - tril(lower, -1))⁻¹, by joining blocks. A series of powers would cancel badly."""
 
-    def join(inverse: Array, level: Array) -> tuple[Array, None]:
+    def join(inverse: Array, level: ArrayLike) -> tuple[Array, None]:
         return inverse + _exact(_exact(inverse, jnp.where(level, lower, 0)), inverse), None
 
     levels = _halves(lower.shape[-1])
     return lax.scan(join, np.eye(lower.shape[-1], dtype=lower.dtype) + jnp.where(levels[0], lower, 0), levels[1:])[0]
 
 
-@_feedback.defjvp
-def _feedback_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    inverse = _feedback(*primals)
+@_ut_transform.defjvp
+def _ut_transform_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _ut_transform(*primals)
     return inverse, _exact(_exact(inverse, jnp.tril(tangents[0], -1)), inverse)
 
 
 def _is_extreme(vectors: Array) -> Array:
-    """Whether each is so tiny or so huge that a score of two such may be."""
+    """Say whether each is so tiny or so huge that a score of two such may be."""
     size = abs(lax.stop_gradient(vectors)).max(-1, keepdims=True)
     return (size > MOST_RESULT**0.5) | ((size > 0) & (size < LEAST_SCORE**0.5))
 
@@ -73,12 +75,12 @@ class _Decays:
         self.chunk, self.heads, self.precision = chunk, heads, precision
         self.i, self.j = np.indices((chunk, chunk))
 
-    def _over(self, tokens: Any) -> Array:
+    def _over(self, tokens: NDArray[np.bool_]) -> Array:
         """The decay over each set of tokens, which is a row of a boolean matrix."""
         assert self.log_decay is not None
         return jnp.exp(_exact(tokens.astype(self.log_decay.dtype), self.log_decay))
 
-    def _scaled(self, array: Array, tokens: Any) -> Array:
+    def _scaled(self, array: Array, tokens: NDArray[np.bool_]) -> Array:
         array = repeated(array, self.heads, _HEADS)
         return array if self.log_decay is None else array * self._over(tokens)
 
@@ -92,7 +94,7 @@ class _Decays:
         return None if self.log_decay is None else jnp.exp(self.log_decay.sum(-2))[..., None]
 
     def scores(self, reader: Array, key: Array, lag: int) -> Array:
-        """(i, j): how much of what token j writes along its key is seen by token i's reader."""
+        """Entry (i, j) says how much of what token j writes along its key is seen by token i's reader."""
         if self.log_decay is not None and self.log_decay.shape[-1] > 1:
             reader, key = (repeated(each, self.heads, _HEADS) for each in (reader, key))
             return self._scores_by_channel(reader, key, lag)
@@ -107,7 +109,7 @@ class _Decays:
     def _scores_by_channel(self, reader: Array, key: Array, lag: int) -> Array:
         """Cut at the middle of its block, a pair's decay is a factor of the key times one of the reader."""
         i, j = self.i, self.j
-        scores: Array = 0 if lag else jnp.where(i == j, (reader * key).sum(-1, keepdims=True), 0)
+        scores = jnp.zeros((), key.dtype) if lag else jnp.where(i == j, (reader * key).sum(-1, keepdims=True), 0)
         for level, pairs in enumerate(_halves(self.chunk)):
             to_middle = (i >> level == j >> level) & np.where((i >> level) % 2, j <= i - lag, j > i)
             factor = self._over(to_middle)
@@ -125,14 +127,9 @@ class _Write(NamedTuple):
 class _Chunk(NamedTuple):
     queries: Array
     decay: Array | None
-    # The values that are known beforehand.
-    direct: _Write | None
-    values: Array | None
-    # Those that depend on the state: feedback @ (offsets + readers @ state).
-    indirect: _Write | None = None
-    feedback: Array | None = None
-    offsets: Array | None = None
-    readers: Array | None = None
+    direct: tuple[_Write, Array] | None  # with values that are known beforehand
+    # With values that depend on the state. They are inverse @ (offsets + readers @ state), of these three arrays.
+    indirect: tuple[_Write, Array, Array, Array] | None = None
 
 
 @functools.partial(
@@ -162,32 +159,29 @@ class Matrix(Core):
                 v += jnp.where(repeated(_is_extreme(tokens[name]), self.heads, _HEADS), jnp.nan, 0)
         decays = _Decays(tokens.get("g"), q.shape[-2], self.heads, self.precision)
         write = _Write(decays.scores(q, k, self.lag), decays.to_end(k))
-        chunk = _Chunk(decays.from_start(q, self.lag), decays.whole(), write, v)
+        chunk = _Chunk(decays.from_start(q, self.lag), decays.whole(), (write, v))
         if "beta" in tokens:
             beta = tokens["beta"]
-            feedback, readers = _feedback(-beta * decays.scores(k, k, 0)), -beta * decays.from_start(k, 0)
-            return _Chunk(chunk.queries, chunk.decay, None, None, write, feedback, beta * v, readers)
+            inverse, readers = _ut_transform(-beta * decays.scores(k, k, 0)), -beta * decays.from_start(k, 0)
+            return chunk._replace(direct=None, indirect=(write, inverse, beta * v, readers))
         if "a" in tokens:
             a, b = tokens["a"], tokens["b"]
-            return chunk._replace(
-                indirect=_Write(decays.scores(q, b, self.lag), decays.to_end(b)),
-                feedback=_feedback(decays.scores(a, b, 1)),
-                offsets=self._dot(decays.scores(a, k, 1), v),
-                readers=decays.from_start(a, 1),
-            )
+            write = _Write(decays.scores(q, b, self.lag), decays.to_end(b))
+            inverse, offsets = _ut_transform(decays.scores(a, b, 1)), self._dot(decays.scores(a, k, 1), v)
+            return chunk._replace(indirect=(write, inverse, offsets, decays.from_start(a, 1)))
         return chunk
 
     def advance(self, state: Array, prepared: _Chunk) -> tuple[Array, Array]:
-        chunk, values = prepared, None
-        if chunk.indirect:
-            values = self._dot(chunk.feedback, chunk.offsets + self._dot(chunk.readers, state))
-        out = self._dot(chunk.queries, state)
-        if chunk.decay is not None:
-            state *= chunk.decay
-        for write, written in ((chunk.direct, chunk.values), (chunk.indirect, values)):
-            if write:
-                out += self._dot(write.scores, written)
-                state += jnp.einsum("...cd,...ce->...de", write.keys, written, precision=self.precision)
+        writes = [prepared.direct] if prepared.direct else []
+        if prepared.indirect:
+            write, inverse, offsets, readers = prepared.indirect
+            writes.append((write, self._dot(inverse, offsets + self._dot(readers, state))))
+        out = self._dot(prepared.queries, state)
+        if prepared.decay is not None:
+            state *= prepared.decay
+        for write, values in writes:
+            out += self._dot(write.scores, values)
+            state += jnp.einsum("...cd,...ce->...de", write.keys, values, precision=self.precision)
         return state, self.scale * out
 
     def step(self, state: Array, token: Named) -> tuple[Array, Array]:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.runtime.arrays import Array
 from kernfold._recurrences.backends import faults
 from kernfold._recurrences.backends.base import (
     FORGET,
@@ -56,9 +55,9 @@ def _matrix(
 
 
 def _linear_attention(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
-    """With beta, the delta rule."""
-    operands: dict[str, Any] = {name: x.get(name) for name in ("q", "k", "v", "beta")}
-    return Model(*_matrix(problem, restarts, x["scale"], g=x.get("log_decay"), **operands))
+    """With beta, this is the delta rule."""
+    operands = {name: x.get(name) for name in ("q", "k", "v", "beta")}
+    return Model(*_matrix(problem, restarts, x["scale"], lag=0, g=x.get("log_decay"), **operands))
 
 
 def _rwkv6(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
@@ -90,7 +89,7 @@ def _gated(out: Array, x: Named) -> Array:
 def _ssd(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
     step = _step_size(problem, x)
     operands = {"q": x["C"], "k": x["B"], "v": times(step[..., None], x["x"]), "g": times(step, finite_rates(x["A"]))}
-    parts = _matrix(problem, restarts, jnp.ones((), problem.accumulator), **operands)
+    parts = _matrix(problem, restarts, jnp.ones((), problem.accumulator), lag=0, **operands)
     return Model(*parts, lambda out: _gated(out, x))
 
 
@@ -127,7 +126,7 @@ class CoreRoutine(RecurrenceRoutine):
     def over_core(
         self, problem: Recurrence, config: Config, model: Model, states: Array, packing: Packing | None
     ) -> tuple[Array, Array]:
-        """The core's output, and the last state of each row or sequence."""
+        """Return the core's output, and the last state of each row or sequence."""
 
     def rows(
         self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, restarts: Array | None

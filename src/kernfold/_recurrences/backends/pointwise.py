@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from kernfold._core.jax.pullback import with_pullback
-from kernfold._core.runtime.arrays import Array
 
 
 def pointwise(function: Callable[..., Any], *arrays: Array) -> Any:

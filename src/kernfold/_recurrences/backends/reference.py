@@ -9,10 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.runtime.arrays import Array
 from kernfold._recurrences.backends.base import (
     FORGET,
     Named,

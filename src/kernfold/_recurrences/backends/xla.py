@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from jax import Array
+
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.jax.dots import stackable
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.runtime.devices import jax_platform
 from kernfold._recurrences.backends import chunks
 from kernfold._recurrences.backends.base import Packing
@@ -15,7 +18,7 @@ from kernfold._recurrences.problems import Recurrence
 class Xla(CoreRoutine):
     choices = {"chunk": tuple(2**n for n in range(9)), "span": tuple(2**n for n in range(13))}
 
-    def configure(self, problem: Recurrence, *arrays: Array) -> Config:
+    def configure(self, problem: Recurrence, *arrays: Any) -> Config:
         """A CPU wants a span that stays in its cache, and an accelerator few steps with much work in each."""
         tokens, packing = arrays[0], arrays[-1]
         on_cpu = jax_platform() == "cpu"

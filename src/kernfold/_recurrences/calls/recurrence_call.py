@@ -187,7 +187,7 @@ def _packing(q_starts: Any, state_indices: Any, length: int, slots: int | None) 
             raise ValidationError(
                 f"initial_state has {slots} states for {count} sequences. Pass one for each, or state_indices."
             )
-        where = np.where if is_lost is None else jnp.where
+        where: Any = np.where if is_lost is None else jnp.where
         return Packing(starts, where(is_used, np.arange(count, dtype="int32"), -1), is_lost)
     indices, known = _vector("state_indices", state_indices, "(n,)")
     if not slots:

@@ -1,24 +1,54 @@
-"""Linear attention and the other recurrences. JAX is imported by their first call.
-
-All take the same arguments for states and packing, which `linear_attention` describes.
-"""
+"""Linear attention and the other recurrences. JAX is imported by their first call."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, Unpack
 
 from kernfold._core.dispatch.operations import operation
-from kernfold._core.runtime.arrays import Array
 
 if TYPE_CHECKING:
+    from jax import Array
+
     from kernfold._recurrences.calls.recurrence_call import Call
 
 # Mamba's matrices keep the capitals of its papers.
 # ruff: noqa: N803
 
+_Arguments = ParamSpec("_Arguments")
 
-def _call(model: str, **operands: tuple[Any, str]) -> Call:
+
+class Keywords(TypedDict, total=False):
+    """Every recurrence takes these, and `linear_attention` describes them."""
+
+    segment_ids: Array | None
+    initial_state: Array | None
+    return_state: bool
+    q_starts: Array | None
+    state_indices: Array | None
+    backend: str | None
+    config: Mapping[str, int] | None
+
+
+def _recurrence(function: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
+    """Make it an operation whose signature spells out `Keywords`."""
+    defaults: dict[str, Any] = dict.fromkeys(Keywords.__annotations__) | {"return_state": False}
+    *own, _ = inspect.signature(function).parameters.values()
+    own += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value) for name, value in defaults.items()]
+    signature = inspect.signature(function).replace(parameters=own)
+
+    @functools.wraps(function)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        signature.bind(*args, **keywords)
+        return function(*args, **defaults | keywords)
+
+    checked.__signature__ = signature  # type: ignore[attr-defined]
+    return operation(checked)
+
+
+def _call(model: str, **operands: tuple[Array, str]) -> Call:
     from kernfold._recurrences.calls.recurrence_call import Call
 
     return Call(model, **operands)
@@ -35,13 +65,13 @@ def _with_heads(model: str, query_name: str, q: Array, k: Array, v: Array, scale
     return call
 
 
-def _softplus(value: Any) -> bool:
+def _softplus(value: bool) -> bool:
     from kernfold._core.jax import arguments
 
     return arguments.flag("dt_softplus", value)
 
 
-@operation
+@_recurrence
 def linear_attention(
     q: Array,
     k: Array,
@@ -49,15 +79,9 @@ def linear_attention(
     *,
     log_decay: Array | None = None,
     scale: float | Array | None = None,
-    segment_ids: Array | None = None,
-    initial_state: Array | None = None,
-    return_state: bool = False,
-    q_starts: Array | None = None,
-    state_indices: Array | None = None,
-    backend: str | None = None,
-    config: Mapping[str, int] | None = None,
+    **keywords: Unpack[Keywords],
 ) -> Any:
-    """S_t = diag(exp g_t) S_{t-1} + k_t v_tᵀ, and o_t = scale · S_tᵀ q_t.
+    """Gated linear attention (GLA, RetNet): S_t = diag(exp g_t) S_{t-1} + k_t v_tᵀ, and o_t = scale · S_tᵀ q_t.
 
     q and k are (B, T, heads, D), and v is (B, T, heads, Dv). H is the largest of the head counts, and the others
     divide it. `log_decay` g is (H,), (B, T, H) or (B, T, H, D), and `scale` defaults to D ** -0.5. The result is
@@ -67,15 +91,18 @@ def linear_attention(
 
     For serving, B is 1 and `q_starts` (n + 1,) bounds n sequences. `initial_state` is then a pool (slots, H, D, Dv),
     in which `state_indices` (n,) gives each sequence's slot, or -1 for none. `return_state` returns the new pool.
+
+    >>> import jax.numpy as jnp, kernfold as kf
+    >>> ones = jnp.ones((1, 3, 1, 1))
+    >>> kf.linear_attention(ones, ones, ones).ravel().tolist()
+    [1.0, 2.0, 3.0]
     """
     call = _with_heads("linear_attention", "q", q, k, v, scale)
     call.add("log_decay", log_decay, "H", "B T H", "B T H D", optional=True)
-    return call.run(
-        "H Dv", "H D Dv", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config
-    )
+    return call.run("H Dv", "H D Dv", **keywords)
 
 
-@operation
+@_recurrence
 def delta_rule(
     q: Array,
     k: Array,
@@ -84,42 +111,26 @@ def delta_rule(
     *,
     log_decay: Array | None = None,
     scale: float | Array | None = None,
-    segment_ids: Array | None = None,
-    initial_state: Array | None = None,
-    return_state: bool = False,
-    q_starts: Array | None = None,
-    state_indices: Array | None = None,
-    backend: str | None = None,
-    config: Mapping[str, int] | None = None,
+    **keywords: Unpack[Keywords],
 ) -> Any:
-    """S_t = S' + beta_t k_t (v_t - S'ᵀ k_t)ᵀ with S' = diag(exp g_t) S_{t-1}, and o_t = scale · S_tᵀ q_t.
+    """Gated DeltaNet: S_t = S' + beta_t k_t (v_t - S'ᵀ k_t)ᵀ with S' = diag(exp g_t) S_{t-1}; o_t = scale · S_tᵀ q_t.
 
-    `beta` is (B, T, H), and the rest is as in `linear_attention`. Keys are not normalized here, and the state can
-    grow without bound unless beta · |k|² lies between 0 and 2.
+    q and k are (B, T, heads, D), v is (B, T, heads, Dv), and `beta` is (B, T, H). The rest is as in `linear_attention`.
+    Keys are not normalized here, and the state can grow without bound unless beta · |k|² lies between 0 and 2.
+
+    >>> import jax.numpy as jnp, kernfold as kf
+    >>> ones = jnp.ones((1, 3, 1, 1))
+    >>> kf.delta_rule(ones, ones, ones, jnp.full((1, 3, 1), 0.5)).ravel().tolist()
+    [0.5, 0.75, 0.875]
     """
     call = _with_heads("delta_rule", "q", q, k, v, scale)
     call.add("beta", beta, "B T H")
     call.add("log_decay", log_decay, "H", "B T H", "B T H D", optional=True)
-    return call.run(
-        "H Dv", "H D Dv", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config
-    )
+    return call.run("H Dv", "H D Dv", **keywords)
 
 
-@operation
-def rwkv4(
-    time_decay: Array,
-    time_first: Array,
-    k: Array,
-    v: Array,
-    *,
-    segment_ids: Array | None = None,
-    initial_state: Array | None = None,
-    return_state: bool = False,
-    q_starts: Array | None = None,
-    state_indices: Array | None = None,
-    backend: str | None = None,
-    config: Mapping[str, int] | None = None,
-) -> Any:
+@_recurrence
+def rwkv4(time_decay: Array, time_first: Array, k: Array, v: Array, **keywords: Unpack[Keywords]) -> Any:
     """RWKV-4's WKV: for each channel, the mean of v so far with weights exp(k), which decay by exp(-exp(time_decay)).
 
     k, v and the result are (B, T, C). `time_decay` and `time_first` are (C,), and the latter is added to a token's
@@ -130,39 +141,25 @@ def rwkv4(
     call.add("time_decay", time_decay, "C")
     call.add("time_first", time_first, "C")
     call.sizes["3"] = 3
-    return call.run("C", "3 C", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config)
+    return call.run("C", "3 C", **keywords)
 
 
-@operation
+@_recurrence
 def rwkv6(
-    r: Array,
-    k: Array,
-    v: Array,
-    w: Array,
-    u: Array,
-    *,
-    scale: float | Array = 1.0,
-    segment_ids: Array | None = None,
-    initial_state: Array | None = None,
-    return_state: bool = False,
-    q_starts: Array | None = None,
-    state_indices: Array | None = None,
-    backend: str | None = None,
-    config: Mapping[str, int] | None = None,
+    r: Array, k: Array, v: Array, w: Array, u: Array, *, scale: float | Array = 1.0, **keywords: Unpack[Keywords]
 ) -> Any:
     """RWKV-6: o_t = scale · (S_{t-1} + diag(u) k_t v_tᵀ)ᵀ r_t, and S_t = diag(exp w_t) S_{t-1} + k_t v_tᵀ.
 
-    The log decay w is (B, T, H, D), or (H,) or (B, T, H), and u is (H, D). The rest is as in `linear_attention`.
+    r and k are (B, T, heads, D), and v is (B, T, heads, Dv). The log decay w is (B, T, H, D), or (H,) or (B, T, H),
+    and u is (H, D). The rest is as in `linear_attention`.
     """
     call = _with_heads("rwkv6", "r", r, k, v, scale)
     call.add("w", w, "H", "B T H", "B T H D")
     call.add("u", u, "H D")
-    return call.run(
-        "H Dv", "H D Dv", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config
-    )
+    return call.run("H Dv", "H D Dv", **keywords)
 
 
-@operation
+@_recurrence
 def rwkv7(
     r: Array,
     w: Array,
@@ -172,29 +169,21 @@ def rwkv7(
     b: Array,
     *,
     scale: float | Array = 1.0,
-    segment_ids: Array | None = None,
-    initial_state: Array | None = None,
-    return_state: bool = False,
-    q_starts: Array | None = None,
-    state_indices: Array | None = None,
-    backend: str | None = None,
-    config: Mapping[str, int] | None = None,
+    **keywords: Unpack[Keywords],
 ) -> Any:
     """RWKV-7: S_t = (diag(exp w_t) + b_t a_tᵀ) S_{t-1} + k_t v_tᵀ, and o_t = scale · S_tᵀ r_t.
 
-    The log decay w, a and b are (B, T, H, D). The model passes minus its unit removal key as a, and that key times
-    the learning rate as b. The rest is as in `linear_attention`.
+    r, k, v and the log decay w are as in `rwkv6`, and a and b are (B, T, H, D). The model passes minus its unit removal
+    key as a, and that key times the learning rate as b. The rest is as in `linear_attention`.
     """
     call = _with_heads("rwkv7", "r", r, k, v, scale)
     call.add("w", w, "H", "B T H", "B T H D")
     call.add("a", a, "B T H D")
     call.add("b", b, "B T H D")
-    return call.run(
-        "H Dv", "H D Dv", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config
-    )
+    return call.run("H Dv", "H D Dv", **keywords)
 
 
-@operation
+@_recurrence
 def selective_scan(
     x: Array,
     dt: Array,
@@ -206,19 +195,19 @@ def selective_scan(
     z: Array | None = None,
     dt_bias: Array | None = None,
     dt_softplus: bool = False,
-    segment_ids: Array | None = None,
-    initial_state: Array | None = None,
-    return_state: bool = False,
-    q_starts: Array | None = None,
-    state_indices: Array | None = None,
-    backend: str | None = None,
-    config: Mapping[str, int] | None = None,
+    **keywords: Unpack[Keywords],
 ) -> Any:
-    """Mamba-1: h_t = exp(Δ_t A) h_{t-1} + Δ_t x_t B_tᵀ, and y_t = (h_t C_t + D x_t) · silu(z_t).
+    """Mamba-1's selective scan: h_t = exp(Δ_t A) h_{t-1} + Δ_t x_t B_tᵀ, and y_t = (h_t C_t + D x_t) · silu(z_t).
 
     Δ is `dt + dt_bias`, through a softplus if `dt_softplus`. x, dt, z and the result are (B, T, E), A is (E, N), and
     D and `dt_bias` are (E,). B and C are (B, T, N), or (B, T, G, N) for G groups of channels. The state is
     (B, E, N). States and packing are as in `linear_attention`.
+
+    >>> import jax.numpy as jnp, kernfold as kf
+    >>> x, B = jnp.ones((1, 5, 8)), jnp.ones((1, 5, 4))
+    >>> y, state = kf.selective_scan(x, 0.1 * x, -jnp.ones((8, 4)), B, B, return_state=True)
+    >>> y.shape, state.shape
+    ((1, 5, 8), (1, 8, 4))
     """
     call = _call("selective_scan", x=(x, "B T E"))
     call.add("dt", dt, "B T E")
@@ -232,10 +221,10 @@ def selective_scan(
     call.add("z", z, "B T E", optional=True)
     call.add("dt_bias", dt_bias, "E", optional=True)
     call.softplus = _softplus(dt_softplus)
-    return call.run("E", "E N", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config)
+    return call.run("E", "E N", **keywords)
 
 
-@operation
+@_recurrence
 def ssd(
     x: Array,
     dt: Array,
@@ -247,18 +236,12 @@ def ssd(
     z: Array | None = None,
     dt_bias: Array | None = None,
     dt_softplus: bool = False,
-    segment_ids: Array | None = None,
-    initial_state: Array | None = None,
-    return_state: bool = False,
-    q_starts: Array | None = None,
-    state_indices: Array | None = None,
-    backend: str | None = None,
-    config: Mapping[str, int] | None = None,
+    **keywords: Unpack[Keywords],
 ) -> Any:
-    """Mamba-2: the recurrence of `selective_scan`, with one step size and one rate for each head.
+    """Mamba-2's state space duality: the recurrence of `selective_scan`, with one step and one rate for each head.
 
     x, z and the result are (B, T, H, P), and dt is (B, T, H). A and `dt_bias` are (H,), and D is (H,) or (H, P).
-    B and C are (B, T, G, N), where G divides H. The state is (B, H, P, N).
+    B and C are (B, T, G, N), where G divides H. The state is (B, H, P, N). The rest is as in `selective_scan`.
     """
     call = _call("ssd", x=(x, "B T H P"))
     call.add("dt", dt, "B T H")
@@ -271,4 +254,4 @@ def ssd(
     call.add("z", z, "B T H P", optional=True)
     call.add("dt_bias", dt_bias, "H", optional=True)
     call.softplus = _softplus(dt_softplus)
-    return call.run("H P", "H P N", segment_ids, initial_state, return_state, q_starts, state_indices, backend, config)
+    return call.run("H P", "H P N", **keywords)

@@ -1,18 +1,19 @@
-"""`grouped_matmul` on Hopper and on TPUs, and the cross-entropy on Hopper. The first call imports Pallas."""
+"""Grouped GEMM on Hopper and on TPUs, and the fused linear cross-entropy on Hopper. The first call imports Pallas."""
 
 from __future__ import annotations
 
 import functools
 import importlib
+from types import ModuleType
 from typing import Any
 
 import jax
+from jax import Array
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
 from kernfold._core.jax.pullback import with_kernels
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends.launched import Launched
 from kernfold._matmul.problems.products import Product
@@ -56,16 +57,16 @@ class Grouped(Launched):
         return {"columns": columns, "stages": stages, "band": 8}
 
     @property
-    def _kernels(self) -> Any:
+    def _kernels(self) -> ModuleType:
         return importlib.import_module(f"{__name__}.{'tpu' if self._on_tpu else 'hopper'}")
 
     @jax.enable_x64(False)
-    def products(self, problem: Product, config: Config, x: Array, w: Any, bounds: Array | None = None) -> Array:
-        return self._kernels.products(self.site, config, problem, x, w, bounds)
+    def matmul(self, problem: Product, config: Config, x: Array, w: Array, bounds: Array | None = None) -> Array:
+        return self._kernels.matmul(self.site, config, problem, x, w, bounds)
 
     @jax.enable_x64(False)
-    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
-        return self._kernels.outer_products(self.site, config, a, b, bounds, dtype)
+    def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
+        return self._kernels.weight_gradient(self.site, config, a, b, bounds, dtype)
 
 
 class CrossEntropy(KernelRoutine):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import jax
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config, Routine
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.runtime.devices import jax_platform
 from kernfold._matmul.backends.collective import Product
 
@@ -44,7 +43,7 @@ class Pallas(Routine):
     def run(self, problem: Product, config: Config, *arrays: Array) -> Array:
         from kernfold._matmul.backends.pallas import collective_kernel
 
-        (x, w), plan = arrays, collective_kernel.Plan(problem.names[0], interpret=problem.interpret, **config)
+        (x, w), tiling = arrays, collective_kernel.Tiling(problem.names[0], interpret=problem.interpret, **config)
         kernel = collective_kernel.gathering if problem.gathers else collective_kernel.scattering
-        out = kernel(plan, x.reshape(-1, len(w)), w)
+        out = kernel(tiling, x.reshape(-1, len(w)), w)
         return out.reshape(-1, *x.shape[1:-1], w.shape[1])

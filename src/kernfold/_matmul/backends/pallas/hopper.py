@@ -1,9 +1,13 @@
-"""Grouped products on Hopper: which tiles there are, and what each one sums over."""
+"""Grouped GEMM on Hopper, as in a mixture of experts (MoE): which tiles there are, and what each one sums over.
+
+out[rows of g] = x[rows of g] w[g]        d_w[g] = x[rows of g]ᵀ d_out[rows of g]
+"""
 
 from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental import pallas as pl
 
 from kernfold._core.dispatch.backend import Config, Site
@@ -11,12 +15,11 @@ from kernfold._core.hopper.instructions import Ref
 from kernfold._core.hopper.pipeline import aligned, rounded
 from kernfold._core.jax.launcher import JaxLauncher
 from kernfold._core.runtime import triton
-from kernfold._core.runtime.arrays import Array
-from kernfold._matmul.backends.pallas.pipeline import TILE_ROWS, Kernel, Tile, in_bands, quotient, tile_columns
+from kernfold._matmul.backends.pallas.pipeline import TILE_ROWS, Gemm, Tile, in_bands, quotient, tile_columns
 from kernfold._matmul.backends.schedule import END, GROUP, LOST, TOP, TOTAL, plan, row_tiles
 from kernfold._matmul.problems.products import Product
 
-# From so many products for each entry on, a copy takes less time than it saves.
+# If each entry is multiplied this often, a copy takes less time than it saves.
 _WORTH_A_COPY = 1536
 
 
@@ -25,7 +28,7 @@ def _readable(operand: Array, uses: int) -> Array:
     return aligned(operand, 128 if operand.shape[-1] % 16 and uses >= _WORTH_A_COPY else 16)
 
 
-def products(site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array) -> Array:
+def matmul(site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array) -> Array:
     (length, depth), width = x.shape, w.shape[1 if problem.transpose_w else 2]
     if triton.why_unavailable():
         table = row_tiles(bounds, length, TILE_ROWS)
@@ -39,8 +42,8 @@ def products(site: Site, config: Config, problem: Product, x: Array, w: Array, b
         group, top, end, lost = (table[field, row] for field in (GROUP, TOP, END, LOST))
         return Tile(group, top, end - top, column * columns, jnp.int32(0), jnp.where(group < 0, 0, depth), lost != 0)
 
-    kernel = Kernel(
-        "grouped_products",
+    kernel = Gemm(
+        "grouped_matmul",
         site,
         config["stages"],
         columns,
@@ -54,7 +57,7 @@ def products(site: Site, config: Config, problem: Product, x: Array, w: Array, b
     return kernel(_readable(x, width), _readable(w, length // len(w)), table, out)[0][:, :width]
 
 
-def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
+def weight_gradient(site: Site, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
     groups, height, width = len(bounds) - 1, a.shape[1], b.shape[1]
     columns = tile_columns(config, width)
     down, across = pl.cdiv(height, TILE_ROWS), pl.cdiv(width, columns)
@@ -65,6 +68,7 @@ def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array
         start, top = bounds[group], row * TILE_ROWS
         return Tile(group, top, height - top, column * columns, start, bounds[group + 1] - start, start < 0)
 
-    kernel = Kernel("outer_products", site, config["stages"], columns, groups * down * across, locate, is_outer=True)
+    tiles = groups * down * across
+    kernel = Gemm("weight_gradient", site, config["stages"], columns, tiles, locate, transpose_left=True)
     out = jax.ShapeDtypeStruct((groups, height, rounded(width, 8)), dtype)
     return kernel(_readable(a, width), _readable(b, height), bounds, out)[0][..., :width]

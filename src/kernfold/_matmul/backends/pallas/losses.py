@@ -1,6 +1,9 @@
-"""The cross-entropy on Hopper. A tile of logits stays in registers, and only its sums or its gradient leave them.
+"""Fused linear cross-entropy on Hopper. A tile of logits z = hidden @ w stays in registers, in a GEMM's epilogue.
 
-For a gradient, the exponentials of the first `kept` classes are saved in 16 bits, and the others are computed again.
+    loss = logsumexp(z) - z[label]        d_z = softmax(z) - onehot(label)
+
+Only a tile's online-softmax statistics or its gradient are written. For a gradient, the exponentials of the first
+`kept` classes are saved in 16 bits, and the others are computed again.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -20,10 +23,9 @@ from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.hopper.instructions import ROWS, TILE, Hopper, Ref, spread
 from kernfold._core.hopper.pipeline import aligned, rounded
 from kernfold._core.jax.softmax import Softmax, along, floored
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.blocks import Columns, dot, filled, read, varying_as
 from kernfold._matmul.backends.logits import finite, times
-from kernfold._matmul.backends.pallas.pipeline import TILE_ROWS, Kernel, Tile, in_bands, quotient
+from kernfold._matmul.backends.pallas.pipeline import TILE_ROWS, Gemm, Tile, in_bands, quotient
 from kernfold._matmul.backends.scaling import factors, greatest
 from kernfold._matmul.backends.softmax import entropies
 from kernfold._matmul.problems.products import Head
@@ -49,7 +51,7 @@ def _over_logits(
         own = [plgpu.load(ref.at[pl.ds(tile.top, ROWS)], layout=TILE.reduce(1), optimized=False) for ref in refs]
         return lambda logits: finish(hopper, others, tile, logits, *own)
 
-    kernel = Kernel(name, site, _STAGES, _COLUMNS, down * across, locate, epilogue=epilogue)
+    kernel = Gemm(name, site, _STAGES, _COLUMNS, down * across, locate, epilogue=epilogue)
     padded = [jnp.pad(each, (0, -tokens % ROWS)) for each in by_token]
     found = kernel(aligned(head.hidden), aligned(head.w), padded, *results)
     return jax.tree.map(functools.partial(varying_as, head.w), found)
@@ -93,7 +95,7 @@ def forward(site: Site, config: Config, labels: Array, head: Head, saving: bool)
 def backward(site: Site, config: Config, labels: Array, head: Head, saved: Any, out: Any, cotangents: Any) -> Head:
     (hidden, w, *_), (shift, log_sum), inverse = head, out[2], None
     if w.dtype == "float16":
-        scale, inverse = factors(greatest(sum(map(jnp.abs, jax.tree.leaves(cotangents)))))
+        scale, inverse = factors(greatest(functools.reduce(jnp.add, map(jnp.abs, jax.tree.leaves(cotangents)))))
         cotangents = jax.tree.map(lambda by_token: by_token * scale, cotangents)
     d_label, d_uniform, d_normalizer = cotangents
     columns, d_label = Columns(w.shape[1], {**config, "stripes": 1}), jnp.where(labels < 0, 0, d_label)

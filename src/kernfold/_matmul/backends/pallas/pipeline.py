@@ -1,6 +1,7 @@
-"""A matrix product on Hopper. One block on each multiprocessor walks over tiles of the result.
+"""A persistent, warp-specialized GEMM on Hopper: out = epilogue(left @ right), in tiles of 128 rows.
 
-One warpgroup loads by TMA, and runs ahead into the next tile. Two others each multiply 64 of a tile's rows.
+One block on each multiprocessor walks over the tiles. A producer warpgroup loads by TMA into a circular buffer, and
+runs ahead into the next tile. Two consumer warpgroups each multiply 64 of a tile's rows by wgmma.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
@@ -33,24 +34,23 @@ from kernfold._core.hopper.pipeline import (
     rounded,
 )
 from kernfold._core.jax.interpreter import interpreted
-from kernfold._core.runtime.arrays import Array
 
 _GROUPS = 2
 TILE_ROWS, _DEPTH = _GROUPS * ROWS, CHUNK
 _ROW_BYTES = 128  # of a chunk
-_MOST_COLUMNS = 256
+_MAX_COLUMNS = 256
 
 
 class Tile(NamedTuple):
     """A block of the result, and the stretch of the contracted axis that it sums over."""
 
-    matrix: Any  # of the operand or the result that has one for each group
+    matrix: Array | None  # of the operand or the result that has one for each group
     top: Array
-    rows: Any
+    rows: Array
     column: Array
     start: Array
     depth: Array
-    is_lost: Array | None = None  # If so, it is NaN.
+    is_lost: Array | None = None  # A lost tile is NaN.
 
     @property
     def steps(self) -> Array:
@@ -58,15 +58,15 @@ class Tile(NamedTuple):
 
 
 def tile_columns(config: Config, width: int) -> int:
-    """The narrowest tiles of which no more are needed."""
-    return rounded(pl.cdiv(width, pl.cdiv(width, min(config["columns"], _MOST_COLUMNS))), CHUNK)
+    """Narrow the tiles as far as that adds no tile."""
+    return rounded(pl.cdiv(width, pl.cdiv(width, min(config["columns"], _MAX_COLUMNS))), CHUNK)
 
 
-def quotient(number: Array, divisor: Any) -> Array:
+def quotient(number: Array, divisor: int | Array) -> Array:
     return lax.div(number, jnp.int32(divisor))
 
 
-def in_bands(number: Array, down: Any, across: int, band: int) -> tuple[Array, Array]:
+def in_bands(number: Array, down: int | Array, across: int, band: int) -> tuple[Array, Array]:
     """A tile's row and column. Tiles that run together lie in a few rows, and so share operands in the L2 cache."""
     first = quotient(number, band * across) * band
     within, height = number - first * across, jnp.minimum(down - first, band)
@@ -75,31 +75,31 @@ def in_bands(number: Array, down: Any, across: int, band: int) -> tuple[Array, A
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class Gemm:
     """Its operands are two matrices, and a table that only these functions read."""
 
     name: str
     site: Site
     stages: int
     columns: int
-    most_tiles: int
+    max_tiles: int
     locate: Callable[[Ref, Array], Tile]  # from the table and a tile's number
     count: Callable[[Ref], Array] | None = None  # the tiles in use, if they are not all
     is_ragged: bool = False  # whether a tile's rows may end before the result's do
-    is_outer: bool = False  # If so, it sums over a group's rows, and the left operand is transposed.
+    transpose_left: bool = False  # The sum is then over a group's rows, as in the weights' gradient.
     transpose_right: bool = False
-    # Called with (hopper, table, the other results, a warpgroup's part of a tile) before the tile's products. It gives
+    # Called with (hopper, table, the other results, a warpgroup's part of a tile) before the tile's matmul. It gives
     # a function of their sum, whose value is stored in the sum's place.
     epilogue: Callable[..., Callable[[Array], Array]] = lambda *_: lambda total: total
 
     def __call__(self, left: Array, right: Array, table: Any, out: Any, *others: Any) -> Sequence[Array]:
-        """The results, given as their types. `out` gets the tiles that it has room for, and may be None."""
+        """The results are given as their types. `out` gets the tiles that it has room for, and may be None."""
         shapes = (
-            (_DEPTH, TILE_ROWS) if self.is_outer else (TILE_ROWS, _DEPTH),
+            (_DEPTH, TILE_ROWS) if self.transpose_left else (TILE_ROWS, _DEPTH),
             (self.columns, _DEPTH) if self.transpose_right else (_DEPTH, self.columns),
         )
-        ring = CircularBuffer(self.stages, [Buffer(*shape, left.dtype.name) for shape in shapes])
-        slots = min((SHARED_BYTES - ring.bytes) // (TILE_ROWS * _ROW_BYTES), 4)
+        buffer = CircularBuffer(self.stages, [Buffer(*shape, left.dtype.name) for shape in shapes])
+        slots = min((SHARED_BYTES - buffer.bytes) // (TILE_ROWS * _ROW_BYTES), 4)
         if slots < 1:
             raise UnsupportedError(f"{self.stages} stages of these tiles do not fit in shared memory. Pass fewer.")
         dtype = (out or left).dtype
@@ -107,7 +107,7 @@ class Kernel:
 
         @jax.enable_x64(False)
         def call(*arrays: Array) -> Sequence[Array]:
-            memory = {"ring": ring.allocate(_GROUPS), "staging": staging.allocate(_GROUPS)}
+            memory = {"stages": buffer.allocate(_GROUPS), "staging": staging.allocate(_GROUPS)}
             return persistent(self._body, self.name, self._blocks, _GROUPS, self.site, results, memory)(*arrays)
 
         if self.site.interpret:
@@ -116,11 +116,11 @@ class Kernel:
 
     @property
     def _blocks(self) -> int:
-        return min(self.most_tiles, multiprocessors(self.site))
+        return min(self.max_tiles, multiprocessors(self.site))
 
-    def _body(self, left: Ref, right: Ref, table: Ref, out: Ref, *others: Ref, ring: Any, staging: Ref) -> None:
-        stream, group, hopper = Stream(*ring), lax.axis_index("group"), Hopper(self.site.interpret)
-        tiles = self.count(table) if self.count else self.most_tiles
+    def _body(self, left: Ref, right: Ref, table: Ref, out: Ref, *others: Ref, stages: Any, staging: Ref) -> None:
+        stream, group, hopper = Stream(*stages), lax.axis_index("group"), Hopper(self.site.interpret)
+        tiles = self.count(table) if self.count else self.max_tiles
 
         def each_tile(function: Callable[[Tile, Array], None]) -> None:
             def turn(state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -130,9 +130,9 @@ class Kernel:
 
             lax.while_loop(lambda state: state[0] < tiles, turn, (lax.axis_index("block"), jnp.int32(0)))
 
-        def loader() -> None:
+        def producer() -> None:
             plgpu.set_max_registers(40, action="decrease")
-            each_tile(functools.partial(self._load, stream, ring[1], (left, right)))
+            each_tile(functools.partial(self._load, stream, stages[1], (left, right)))
             # Every phase of a barrier must be awaited.
             for slot in range(self.stages):
                 stream.acquire(slot)
@@ -154,21 +154,21 @@ class Kernel:
 
             lax.cond(own.rows > 0, work, lambda: lax.fori_loop(first, first + tile.steps, skip, None))
 
-        def computer() -> None:
+        def consumer() -> None:
             plgpu.set_max_registers(232, action="increase")
             for slot in range(self.stages):
                 stream.release(slot)
             each_tile(compute)
             plgpu.wait_smem_to_gmem(0)
 
-        lax.cond(group == _GROUPS, loader, computer)
+        lax.cond(group == _GROUPS, producer, consumer)
 
     def _load(self, stream: Stream, ready: Ref, sources: Sequence[Ref], tile: Tile, first: Array) -> None:
         def load(at: Array, _: None) -> None:
             step, start = first + at, tile.start + at * _DEPTH
             stream.acquire(step)
             corners = (
-                (start, tile.top) if self.is_outer else (tile.top, start),
+                (start, tile.top) if self.transpose_left else (tile.top, start),
                 (tile.column, start) if self.transpose_right else (start, tile.column),
             )
             for number, (source, (row, column)) in enumerate(zip(sources, corners, strict=True)):
@@ -182,14 +182,11 @@ class Kernel:
     def _multiply(self, hopper: Hopper, stream: Stream, group: Array, tile: Tile, first: Array) -> Array:
         def add(at: Array, total: Array) -> Array:
             step, left = first + at, stream.buffer(first + at)
-            a = (
-                View(left, 0, _DEPTH, group * ROWS, ROWS).T
-                if self.is_outer
-                else View(left, group * ROWS, ROWS, 0, _DEPTH)
-            )
+            top = group * ROWS
+            a = View(left, 0, _DEPTH, top, ROWS).T if self.transpose_left else View(left, top, ROWS, 0, _DEPTH)
             b = stream.view(step, _DEPTH, 1).T if self.transpose_right else stream.view(step, self.columns, 1)
             stream.wait(step)
-            if self.is_outer:
+            if self.transpose_left:
                 kept = tile.depth - at * _DEPTH
                 pl.when(kept < _DEPTH)(lambda: _clear_rows(hopper, [*a.chunks(), *b.chunks()], kept))
             total = hopper.wgmma(a, b, total)
@@ -207,7 +204,7 @@ class Kernel:
     def _store(self, hopper: Hopper, total: Array, staging: Ref, out: Ref, own: Tile) -> None:
         slots, _, width = staging.shape
 
-        def send(columns: Sequence[int], row: Any = 0, rows: int = ROWS) -> None:
+        def send(columns: Sequence[int], row: int | Array = 0, rows: int = ROWS) -> None:
             for slot, column in enumerate(columns):
                 target = _block(out, own, own.top + row, rows, own.column + column)
                 plgpu.copy_smem_to_gmem(staging.at[slot, pl.ds(row, rows)], target)
@@ -235,7 +232,7 @@ def _block(array: Ref, tile: Tile, row: Array, rows: int, column: Array) -> Ref:
 
 
 def _await_all_but_one(hopper: Hopper) -> None:
-    """Unlike `Hopper.finish`, it leaves the registers of the product that is still running alone."""
+    """Unlike `Hopper.finish`, it leaves the registers of the matmul that is still running alone."""
 
     @plgpu.inline_mgpu()
     def wait(_: Any) -> None:

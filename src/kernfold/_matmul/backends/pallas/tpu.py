@@ -1,4 +1,7 @@
-"""Grouped products on TPUs. Blocks of rows lie on a fixed grid, and each group visits those that it has rows in."""
+"""Grouped GEMM on TPUs: out[rows of g] = x[rows of g] w[g], and d_w[g] = x[rows of g]ᵀ d_out[rows of g].
+
+Blocks of rows lie on a fixed grid, and each group visits those that it has rows in.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +10,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from kernfold._core.dispatch.backend import Config, Site
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.schedule import END, GROUP, LOST, TOP, TOTAL, row_tiles
 from kernfold._matmul.problems.products import Product
 
 Ref = Any
 
 
-def products(site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array) -> Array:
+def matmul(site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array) -> Array:
     (length, inner), width = x.shape, w.shape[1 if problem.transpose_w else 2]
     rows, depth, columns = _tile(config, length, inner, width)
     table, steps = row_tiles(bounds, length, rows, on_grid=True), pl.cdiv(inner, depth)
@@ -53,7 +55,7 @@ def products(site: Site, config: Config, problem: Product, x: Array, w: Array, b
     return _call(site, kernel, lambda table: (across, table[TOTAL, 0], steps), specs, out, table, x, w)
 
 
-def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
+def weight_gradient(site: Site, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
     (length, height), width, groups = a.shape, b.shape[1], len(bounds) - 1
     rows, depth, columns = _tile(config, length, height, width)
     table = row_tiles(bounds, length, rows, on_grid=True)
@@ -77,10 +79,8 @@ def outer_products(site: Site, config: Config, a: Array, b: Array, bounds: Array
         pl.BlockSpec((rows, columns), lambda k, n, visit, table: (_block(table, visit, rows, length), n)),
         pl.BlockSpec((None, depth, columns), lambda k, n, visit, table: (table[GROUP, visit], k, n)),
     ]
-    out, tiles = (
-        jax.ShapeDtypeStruct((groups, height, width), dtype),
-        (pl.cdiv(height, depth), pl.cdiv(width, columns)),
-    )
+    out = jax.ShapeDtypeStruct((groups, height, width), dtype)
+    tiles = pl.cdiv(height, depth), pl.cdiv(width, columns)
     return _call(site, kernel, lambda table: (*tiles, table[TOTAL, 0]), specs, out, table, a, b)
 
 
@@ -99,8 +99,8 @@ def _clear_if(condition: Array, total: Ref, table: Ref) -> None:
         total[...] = jnp.full(total.shape, jnp.where(table[LOST, 0] != 0, jnp.nan, 0), total.dtype)
 
 
-def _only(block: Array, axis: int, start: Any, end: Array, rest: Array | None = None) -> Array:
-    """`rest`, or else zeros, outside a range. Older TPUs select only among 32-bit values."""
+def _only(block: Array, axis: int, start: int | Array, end: Array, rest: Array | None = None) -> Array:
+    """Put `rest`, or else zeros, outside a range. Older TPUs select only among 32-bit values."""
     index, rest = lax.broadcasted_iota("int32", block.shape, axis), jnp.zeros_like(block) if rest is None else rest
     is_inside = (start <= index) & (index < end)
     return jnp.where(is_inside, block.astype("float32"), rest.astype("float32")).astype(rest.dtype)
@@ -112,7 +112,12 @@ def _dot(a: Array, b: Array, *contracted: int) -> Array:
 
 
 def _call(
-    site: Site, kernel: Any, grid: Callable[[Array], Any], specs: Sequence[Any], out: Any, *arrays: Array
+    site: Site,
+    kernel: Callable[..., None],
+    grid: Callable[[Array], Any],
+    specs: Sequence[Any],
+    out: Any,
+    *arrays: Array,
 ) -> Array:
     def call(table: Array, *operands: Array) -> Array:
         total = pltpu.VMEM(specs[-1].block_shape[-2:], jnp.float32)

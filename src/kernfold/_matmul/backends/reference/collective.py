@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config, Routine
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.collective import Product, matmul, widened
 
 

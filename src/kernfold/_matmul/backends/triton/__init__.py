@@ -55,10 +55,10 @@ class Triton(Launched, TritonRoutine):
     def configure(self, problem: Product, *arrays: Any) -> Config:
         return default_config(self.site, problem, *arrays)
 
-    def products(self, problem: Product, config: Config, x: Array, w: Any, bounds: Array | None = None) -> Array:
+    def matmul(self, problem: Product, config: Config, x: Array, w: Any, bounds: Array | None = None) -> Array:
         return matmul(self.launch, problem, config, x, w, bounds)
 
-    def outer_products(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
+    def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
         return weight_gradient(self.launch, config, a, b, bounds, str(dtype))
 
 

@@ -1,27 +1,28 @@
-"""Any platform: a ring in which no transfer waits for the product beside it. Its transpose is such a ring too."""
+"""Collective matmuls on any platform: a ring whose transfers overlap its matmuls. Its transpose is such a ring too."""
 
 from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config, Routine
-from kernfold._core.runtime.arrays import Array, Names
 from kernfold._matmul.backends.collective import Product, matmul, widened
 
 
 class Xla(Routine):
     def run(self, problem: Product, config: Config, *arrays: Array) -> Array:
         (x, w), ring = arrays, _Ring(problem.names)
-        # Narrowed again for each product, so that the parts of its gradient add up in float32.
+        # It is narrowed again for each matmul, so that the parts of its gradient add up in float32.
         w = w.astype(widened(w.dtype, "float32"))
         return (_gathering if problem.gathers else _scattering)(ring, x, w)
 
 
 def _gathering(ring: _Ring, x: Array, w: Array) -> Array:
-    # Made from a product, whose sharding along any Explicit axes it must have.
+    # It is made from a matmul, whose sharding along any Explicit axes it must have.
     out = jnp.concatenate([jnp.zeros_like(matmul(x, w.astype(x.dtype)))] * ring.size)
     for turn in range(ring.size):
         x = ring.passed_on(x) if turn else x
@@ -39,13 +40,13 @@ def _scattering(ring: _Ring, x: Array, w: Array) -> Array:
 
     total = part(0)
     for turn in range(1, ring.size):
-        # Without the barrier XLA may fuse the sum into the product, which would then wait for the transfer.
+        # Without the barrier XLA may fuse the sum into the matmul, which would then wait for the transfer.
         total = jnp.add(*lax.optimization_barrier((ring.passed_on(total), part(turn))))
     return total.astype(x.dtype)
 
 
 class _Ring:
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Sequence[Hashable]) -> None:
         # ppermute counts devices in the mesh's order of the axes, and the other collectives in the caller's.
         mesh = jax.sharding.get_abstract_mesh()
         self.size, self._names = lax.axis_size(names), tuple(name for name in mesh.axis_names if name in names)

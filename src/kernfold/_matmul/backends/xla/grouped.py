@@ -1,4 +1,4 @@
-"""`grouped_matmul` on `xla`: one loop over tiles of rows, each of which lies in one group."""
+"""Grouped GEMM on `xla`, out[rows of g] = x[rows of g] w[g]: one loop over tiles, each of which lies in one group."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.blocks import dot, filled, read, write
 from kernfold._matmul.backends.learned_scales import PlainProduct, with_learned_scales
 from kernfold._matmul.backends.packing import decode
@@ -22,7 +21,7 @@ from kernfold._matmul.backends.schedule import initial_sum
 from kernfold._matmul.problems.products import Product
 
 
-class Tile(NamedTuple):
+class RowTile(NamedTuple):
     group: Array
     is_first: Array  # of its group
     top: Array
@@ -34,14 +33,14 @@ class Tile(NamedTuple):
 
 @jax.custom_batching.custom_vmap
 def _for_all_items(count: Array) -> Array:
-    """Under vmap, the greatest count. Loops of unequal lengths would copy their whole state in every step."""
+    """Under vmap, return the greatest count. Loops of unequal lengths would copy their whole state in every step."""
     return count
 
 
 _for_all_items.def_vmap(lambda size, is_mapped, counts: (_for_all_items(counts.max(initial=0)), False))
 
 
-def _over_tiles(step: Callable[[Tile, Any], Any], state: Any, bounds: Array, length: int, rows: int) -> Any:
+def _over_tiles(step: Callable[[RowTile, Any], Any], state: Any, bounds: Array, length: int, rows: int) -> Any:
     """There are at most length / rows + groups tiles. Under vmap, empty tiles of the last group may follow."""
     rows = min(rows, length)
     counts = (jnp.diff(bounds) + (rows - 1)) // rows
@@ -53,17 +52,17 @@ def _over_tiles(step: Callable[[Tile, Any], Any], state: Any, bounds: Array, len
         start = bounds[group] + jnp.minimum(before, counts[group]) * rows
         top = jnp.minimum(start, length - rows)
         index = top + jnp.arange(rows, dtype="int32")[:, None]
-        return step(Tile(group, before == 0, top, (start <= index) & (index < bounds[group + 1])), state)
+        return step(RowTile(group, before == 0, top, (start <= index) & (index < bounds[group + 1])), state)
 
     return lax.fori_loop(jnp.int32(0), _for_all_items(ends[-1]), visit, state)
 
 
-def _products(problem: Product, rows: int, bounds: Array, x: Array, w: Any) -> Array:
+def _matmul_loop(problem: Product, rows: int, bounds: Array, x: Array, w: Any) -> Array:
     def matrix(group: Array) -> Array:
         one = jax.tree.map(lambda array: read(array, group, 1)[0], w)
         return (decode(one, problem.storage) if problem.storage else one).astype(x.dtype)
 
-    def step(tile: Tile, out: Array) -> Array:
+    def step(tile: RowTile, out: Array) -> Array:
         block = dot("mk,nk->mn" if problem.transpose_w else "mk,kn->mn", tile.of(x), matrix(tile.group))
         return write(out, jnp.where(tile.inside, block.astype(out.dtype), tile.of(out)), tile.top)
 
@@ -74,11 +73,11 @@ def _products(problem: Product, rows: int, bounds: Array, x: Array, w: Any) -> A
     return _over_tiles(step, filled(x, (len(x), width), problem.dtype, initial_sum(bounds)), bounds, len(x), rows)
 
 
-def _outer_products(rows: int, bounds: Array, pair: tuple[Array, Array]) -> Array:
-    """Each group's aᵀ b. Only the current group's sum is kept in float32."""
+def _weight_gradient_loop(rows: int, bounds: Array, pair: tuple[Array, Array]) -> Array:
+    """Return each group's aᵀ b. Only the current group's sum is kept in float32."""
     a, b = pair
 
-    def step(tile: Tile, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(tile: RowTile, state: tuple[Array, Array]) -> tuple[Array, Array]:
         out, total = state
         own = (jnp.where(tile.inside, tile.of(array), 0) for array in pair)
         total = jnp.where(tile.is_first, 0, total) + dot("mk,mn->kn", *own)
@@ -89,8 +88,8 @@ def _outer_products(rows: int, bounds: Array, pair: tuple[Array, Array]) -> Arra
     return _over_tiles(step, state, bounds, len(a), rows)[0]
 
 
-def _product(problem: Product, rows: int, bounds: Array, x: Array, w: Any) -> Array:
-    """The gradients of this and of `_outer_product` are these two again, so there is every order."""
+def _matmul(problem: Product, rows: int, bounds: Array, x: Array, w: Any) -> Array:
+    """The gradients of this and of `_weight_gradient` are these two again, so there is every order."""
     transposed = Product(x.dtype.name, problem.storage, not problem.transpose_w)
 
     def narrowed(d_out: Array) -> Array:
@@ -98,8 +97,8 @@ def _product(problem: Product, rows: int, bounds: Array, x: Array, w: Any) -> Ar
 
     if problem.storage:
         out = with_pullback(
-            lambda fixed, x: _products(problem, rows, fixed[0], x, fixed[1]),
-            lambda fixed, x, _, d_out: _product(transposed, rows, fixed[0], narrowed(d_out), fixed[1]),
+            lambda fixed, x: _matmul_loop(problem, rows, fixed[0], x, fixed[1]),
+            lambda fixed, x, _, d_out: _matmul(transposed, rows, fixed[0], narrowed(d_out), fixed[1]),
             (bounds, w),
             x,
         )
@@ -108,23 +107,21 @@ def _product(problem: Product, rows: int, bounds: Array, x: Array, w: Any) -> Ar
     def pullback(bounds: Array, pair: tuple[Array, Array], _: Array, d_out: Array) -> tuple[Array, Array]:
         (x, w), d_out = pair, narrowed(d_out)
         rows_in = x.astype(d_out.dtype)
-        d_w = _outer_product(rows, bounds, *((d_out, rows_in) if problem.transpose_w else (rows_in, d_out)))
-        return _product(transposed, rows, bounds, d_out, w), d_w.astype(w.dtype)
+        d_w = _weight_gradient(rows, bounds, *((d_out, rows_in) if problem.transpose_w else (rows_in, d_out)))
+        return _matmul(transposed, rows, bounds, d_out, w), d_w.astype(w.dtype)
 
-    return with_pullback(lambda bounds, pair: _products(problem, rows, bounds, *pair), pullback, bounds, (x, w))
+    return with_pullback(lambda bounds, pair: _matmul_loop(problem, rows, bounds, *pair), pullback, bounds, (x, w))
 
 
-def _outer_product(rows: int, bounds: Array, a: Array, b: Array) -> Array:
+def _weight_gradient(rows: int, bounds: Array, a: Array, b: Array) -> Array:
     def pullback(bounds: Array, pair: tuple[Array, Array], _: Array, d_out: Array) -> tuple[Array, Array]:
-        d_a = _product(Product(d_out.dtype.name, transpose_w=True), rows, bounds, pair[1], d_out)
-        return d_a, _product(Product(d_out.dtype.name), rows, bounds, pair[0], d_out)
+        d_a = _matmul(Product(d_out.dtype.name, transpose_w=True), rows, bounds, pair[1], d_out)
+        return d_a, _matmul(Product(d_out.dtype.name), rows, bounds, pair[0], d_out)
 
-    return with_pullback(functools.partial(_outer_products, rows), pullback, bounds, (a, b))
+    return with_pullback(functools.partial(_weight_gradient_loop, rows), pullback, bounds, (a, b))
 
 
 class Grouped(PlainProduct):
-    """Group g has the rows from bounds[g] to bounds[g + 1]."""
-
     choices = {"rows": range(1, 2**16 + 1)}
 
     def configure(self, problem: Product, *arrays: Any) -> Config:
@@ -135,7 +132,7 @@ class Grouped(PlainProduct):
 
     def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
         x, w, bounds = arrays
-        return _product(problem, config["rows"], bounds, x, w)
+        return _matmul(problem, config["rows"], bounds, x, w)
 
     def with_scales(self, problem: Product, out: Array, *arrays: Any) -> Array:
         def dense(x: Array, w: Array, bounds: Array) -> Array:

@@ -1,4 +1,9 @@
-"""The losses on `xla`: a running softmax over blocks of the vocabulary, whose logits the gradient computes again."""
+"""Fused linear cross-entropy and KL divergence on `xla`, by an online softmax over blocks of the vocabulary.
+
+    z = hidden @ w        loss = logsumexp(z) - z[label]        KL = Σ p (log p - log q)
+
+The gradient computes each block of logits again, so they are never all in memory.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +13,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._core.jax.softmax import Softmax, floored
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.blocks import COLUMN_CHOICES, Columns, filled, stripes_of
-from kernfold._matmul.backends.logits import finite, is_muted, products, shaped, times
+from kernfold._matmul.backends.logits import finite, is_muted, projected, shaped, times
 from kernfold._matmul.backends.scaling import narrowed_dot
 from kernfold._matmul.backends.softmax import (
     BLOCK,
@@ -32,12 +36,12 @@ from kernfold._matmul.problems.products import Head, Normalizer
 _ROUNDINGS = 4
 
 
-def _products(head: Head, columns: Columns, step: Array) -> Array:
-    return products(head.hidden, columns.read(columns.striped(head.w), step))
+def _projected(head: Head, columns: Columns, step: Array) -> Array:
+    return projected(head.hidden, columns.read(columns.striped(head.w), step))
 
 
 def _logits(head: Head, columns: Columns, step: Array) -> Array:
-    return shaped(_products(head, columns, step), head.softcap, head.temperature)
+    return shaped(_projected(head, columns, step), head.softcap, head.temperature)
 
 
 def _log_softmax(logits: Array, normalizer: Normalizer) -> Array:
@@ -60,16 +64,16 @@ def _gradients(
 
     def visit(totals: list[Head], step: Array) -> tuple[list[Head], None]:
         pairs = [
-            jax.vjp(shaped, jnp.where(over_block(muted), 0, _products(head, columns, step)), *head[2:])
+            jax.vjp(shaped, jnp.where(over_block(muted), 0, _projected(head, columns, step)), *head[2:])
             for head in heads
         ]
         found = slopes(step, *(logits for logits, _ in pairs))
         updated = []
         for head, total, (_, pull), slope in zip(heads, totals, pairs, found, strict=True):
-            d_products, *d_numbers = pull(jnp.where(columns.is_new(step), slope, 0))
+            d_projected, *d_numbers = pull(jnp.where(columns.is_new(step), slope, 0))
             block = finite(columns.read(columns.striped(head.w), step))
-            d_hidden = total.hidden + narrowed_dot("tsv,dsv->td", d_products, block, BLOCK)
-            d_w = columns.write(total.w, narrowed_dot("tsv,td->dsv", d_products, finite(head.hidden), (0,)), step)
+            d_hidden = total.hidden + narrowed_dot("tsv,dsv->td", d_projected, block, BLOCK)
+            d_w = columns.write(total.w, narrowed_dot("tsv,td->dsv", d_projected, finite(head.hidden), (0,)), step)
             updated.append(Head(d_hidden, d_w, *jax.tree.map(jnp.add, list(total[2:]), d_numbers)))
         return updated, None
 
@@ -158,7 +162,7 @@ class _Loss(Routine):
 
 
 class CrossEntropy(_Loss):
-    """Against the label, which gives 0 if it is -1, and against the uniform distribution. Then the normalizer."""
+    """It gives the losses against the label (0 for -1) and against the uniform distribution, and the normalizer."""
 
     def run(self, problem: None, config: Config, *arrays: Any) -> Any:
         head, labels = arrays
@@ -167,7 +171,7 @@ class CrossEntropy(_Loss):
 
 
 class Divergence(_Loss):
-    """KL(teacher ‖ student), and the normalizers of the student and the teacher."""
+    """It gives KL(teacher ‖ student), and the normalizers of the student and the teacher."""
 
     def run(self, problem: None, config: Config, *arrays: Any) -> Any:
         forward, backward = (functools.partial(each, config) for each in (_divergence, _divergence_pullback))

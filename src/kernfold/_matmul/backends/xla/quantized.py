@@ -1,4 +1,4 @@
-"""Quantized weights on `xla`. A product decodes a few columns at a time."""
+"""Weight-only quantized matmul on `xla`: x @ decode(w), which decodes a few columns at a time."""
 
 from __future__ import annotations
 
@@ -7,30 +7,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.runtime.devices import jax_platform
 from kernfold._matmul.backends.blocks import COLUMN_CHOICES, Columns, dot, filled, stripes_of
 from kernfold._matmul.backends.learned_scales import PlainProduct, with_learned_scales
 from kernfold._matmul.backends.packing import decode
 from kernfold._matmul.backends.scaling import narrowed_dot
-from kernfold._matmul.problems.formats import Packed
+from kernfold._matmul.problems.formats import Packed, Storage
 from kernfold._matmul.problems.products import Product
 
 
-def _block(problem: Product, columns: Columns, w: Packed, step: Array) -> Array:
-    """(K, stripes, width). Each stripe is decoded as a matrix of its own."""
+def _block(storage: Storage, columns: Columns, w: Packed, step: Array) -> Array:
+    """Decode a step's columns, (K, stripes, width). Each stripe is decoded as a matrix of its own."""
     parts = jax.tree.map(lambda array: columns.read(columns.striped(array), step), w._replace(group_index=None))
-    storage = problem.storage
-    assert storage is not None
     return jax.vmap(lambda part: decode(part._replace(group_index=w.group_index), storage), 1, 1)(parts)
 
 
-class QuantizedProduct(PlainProduct):
+class QuantizedMatmul(PlainProduct):
     choices = COLUMN_CHOICES
 
     def configure(self, problem: Product, *arrays: Any) -> Config:
@@ -41,13 +38,14 @@ class QuantizedProduct(PlainProduct):
 
     def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
         x, w = arrays
-        length = w.codes.shape[1]
+        length, storage = w.codes.shape[1], problem.storage
+        assert storage is not None
 
-        def product(w: Packed, x: Array) -> Array:
+        def matmul(w: Packed, x: Array) -> Array:
             columns = Columns(length, config)
 
             def visit(out: Array, step: Array) -> tuple[Array, None]:
-                block = _block(problem, columns, w, step).astype(x.dtype)
+                block = _block(storage, columns, w, step).astype(x.dtype)
                 return columns.write(out, dot("mk,ksn->msn", x, block), step), None
 
             out = columns.striped(filled(x, (len(x), length), problem.dtype))
@@ -58,12 +56,12 @@ class QuantizedProduct(PlainProduct):
 
             def visit(total: Array, step: Array) -> tuple[Array, None]:
                 part = jnp.where(columns.is_new(step), columns.read(columns.striped(d_out), step), 0)
-                block = _block(problem, columns, w, step).astype(x.dtype)
+                block = _block(storage, columns, w, step).astype(x.dtype)
                 return total + narrowed_dot("msn,ksn->mk", part, block, (1, 2)), None
 
             return lax.scan(visit, filled(x, x.shape, accumulator(x.dtype)), columns.steps)[0].astype(x.dtype)
 
-        return self.with_scales(problem, with_pullback(product, pullback, w, x), x, w)
+        return self.with_scales(problem, with_pullback(matmul, pullback, w, x), x, w)
 
     def with_scales(self, problem: Product, out: Array, *arrays: Any) -> Array:
         assert problem.storage is not None

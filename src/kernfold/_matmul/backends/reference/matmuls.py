@@ -1,4 +1,4 @@
-"""The products and losses from their definitions, densely and in float64."""
+"""The matmuls and losses from their definitions, densely and in float64."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from numpy.typing import NDArray
 
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.pullback import with_pullback
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends import logits
 from kernfold._matmul.backends.learned_scales import without_empty_groups
 from kernfold._matmul.backends.packing import decode
@@ -47,15 +47,15 @@ class Grouped(Routine):
         return (out * one).astype(problem.dtype)
 
 
-class QuantizedProduct(Routine):
+class QuantizedMatmul(Routine):
     def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
         x, w = arrays
         return _matmul(x.astype("float64"), _weights(problem, w)).astype(problem.dtype)
 
 
-def _log_softmax(head: Head, muted: Array) -> tuple[Array, Normalizer]:
+def _log_softmax(head: Head, muted: Array | NDArray[np.bool_]) -> tuple[Array, Normalizer]:
     hidden, w, *numbers = jax.tree.map(lambda array: array.astype("float64"), head)
-    found = logits.shaped(jnp.where(muted[:, None], 0, logits.products(hidden, w[:, None])[:, 0]), *numbers)
+    found = logits.shaped(jnp.where(muted[:, None], 0, logits.projected(hidden, w[:, None])[:, 0]), *numbers)
     top = lax.stop_gradient(found.max(1))
     is_empty, shift = top == -jnp.inf, top.astype(jnp.promote_types(head.w.dtype, "float32"))
     found -= jnp.where(is_empty, 0, top)[:, None]
@@ -66,7 +66,7 @@ def _log_softmax(head: Head, muted: Array) -> tuple[Array, Normalizer]:
 def _loss(definition: Callable[..., Any], labels: Array | None, heads: Sequence[Head]) -> Any:
     """`definition(labels, *each head's log_softmax)`. Its gradient is JAX's own, without the muted tokens."""
 
-    def dense(labels: Array | None, heads: Sequence[Head], muted: Array) -> Any:
+    def dense(labels: Array | None, heads: Sequence[Head], muted: Array | NDArray[np.bool_]) -> Any:
         results = definition(labels, *(_log_softmax(head, muted) for head in heads))
         return jax.tree.map(lambda array: array.astype(jnp.promote_types(heads[0].w.dtype, "float32")), results)
 
