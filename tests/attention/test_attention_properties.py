@@ -205,7 +205,7 @@ def test_the_kinds_of_common_masks_are_exact(name):
     q, tile, given = np.zeros((2, 32, 2, 1), "float32"), (4, 8), EXACT[name].get
 
     def both_ways():
-        terms = Terms(q, q, q, given("q_lengths"), given("kv_lengths"), given("q_offset"))
+        terms = Terms(Shape.of(q, q, q), given("q_lengths"), given("kv_lengths"), given("q_offset"))
         keep = terms.keep(given("causal", False), given("window"), given("mask"), given("segment_ids"))
         operands = terms.operands(q, q, q)
         return tiles.kinds(keep, Shape.of(*operands), operands[3:], tile), dense_with_pairs(q, q, q, **EXACT[name])[1]

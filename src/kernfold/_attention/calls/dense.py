@@ -3,79 +3,126 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kernfold._attention.problems.dense import Ring
+from kernfold._attention.problems.dense import Ring, Shape
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import call_options
-from kernfold._core.runtime.arrays import Array
+
+if TYPE_CHECKING:
+    from jax import Array
+    from jax.typing import ArrayLike
+
+
+class _Arguments(NamedTuple):
+    """The arguments of `attention`, as the caller passed them."""
+
+    q: ArrayLike
+    k: ArrayLike
+    v: ArrayLike
+    causal: bool
+    window: tuple[ArrayLike | None, ArrayLike | None] | None
+    scale: ArrayLike | None
+    softcap: ArrayLike | None
+    bias: ArrayLike | None
+    score: Callable[..., Array] | None
+    mask: Callable[..., Array] | ArrayLike | None
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None
+    q_lengths: ArrayLike | None
+    kv_lengths: ArrayLike | None
+    q_offset: ArrayLike | None
+    sinks: ArrayLike | None
+    dropout: ArrayLike
+    key: ArrayLike | None
+    return_lse: bool
+    residual_name: str | None
+    backend: str | None
+    config: Mapping[str, int] | None
 
 
 @operation
 def attention(
-    q: Array,
-    k: Array,
-    v: Array,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
     *,
     causal: bool = False,
-    window: tuple[int | None, int | None] | None = None,
-    scale: float | Array | None = None,
-    softcap: float | Array | None = None,
-    bias: Array | None = None,
+    window: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    scale: ArrayLike | None = None,
+    softcap: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     score: Callable[..., Array] | None = None,
-    mask: Callable[..., Array] | Array | None = None,
-    segment_ids: Array | tuple[Array, Array] | None = None,
-    q_lengths: Array | None = None,
-    kv_lengths: Array | None = None,
-    q_offset: int | Array | None = None,
-    sinks: Array | None = None,
-    dropout: float | Array = 0.0,
-    key: Array | None = None,
+    mask: Callable[..., Array] | ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    q_lengths: ArrayLike | None = None,
+    kv_lengths: ArrayLike | None = None,
+    q_offset: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    dropout: ArrayLike = 0.0,
+    key: ArrayLike | None = None,
     return_lse: bool = False,
     residual_name: str | None = None,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Any:
-    """Softmax attention with any score and mask, without storing the matrix.
+    """FlashAttention with any score and mask: softmax(scale · q kᵀ) v, without storing the matrix.
 
-    q is (B, T, H, D), k (B, S, G, D) and v (B, S, G, Dv). B may be absent or several axes, and head h reads key
-    head h // (H // G). The result is (B, T, H, Dv), and with `return_lse` also the log normalizer (B, T, H).
+    q is (B, T, H, D), k (B, S, G, D) and v (B, S, G, Dv). B may be absent or several axes. With fewer KV heads than
+    query heads (GQA), head h reads KV head h // (H // G). The result is (B, T, H, Dv), and with `return_lse` also the
+    logsumexp of each row's logits, (B, T, H).
 
     The logit is `scale * q·k`, then `softcap * tanh(s / softcap)`, then `s + bias`, then `score(s, b, h, i, j)`.
     `scale` defaults to D ** -0.5, and `bias` broadcasts to (B, H, T, S). `sinks` (H,) is one more logit in each row.
 
-    A pair counts if `causal`, `window=(left, right)`, `mask(b, h, i, j)` or a boolean array, `segment_ids` (B, T) and
-    the lengths (B,) all allow it. A row with no pair gives 0. `q_offset` is the first query's position among the keys,
-    and by default the last query lines up with the last key. If `causal` or `window` would move the queries so, and
-    `score` or `mask` reads i, it must be given. `dropout` is a rate, and needs a random `key`. `residual_name` names
-    the result for `jax.checkpoint`'s policies.
+    A query sees a key if `causal`, the sliding `window=(left, right)`, `mask(b, h, i, j)` or a boolean array,
+    `segment_ids` (B, T), `q_lengths` and `kv_lengths` (B,) all allow it. A query that sees none gives 0.
+
+    `q_offset` is the first query's position among the keys, and by default the last query lines up with the last key.
+    If `causal` or `window` would move the queries so, and `score` or `mask` reads i, it must be given. `dropout` is a
+    rate, and needs a random `key`. `residual_name` names the result for `jax.checkpoint`'s policies.
+
+    >>> import jax.numpy as jnp, kernfold as kf
+    >>> q, k = jnp.ones((4, 8, 16)), jnp.ones((4, 2, 16))  # 4 tokens, with 8 query and 2 KV heads
+    >>> v = jnp.arange(4.0)[:, None, None] * k
+    >>> out = kf.attention(q, k, v, causal=True)
+    >>> [round(float(mean), 3) for mean in out[:, 0, 0]]
+    [0.0, 0.5, 1.0, 1.5]
     """
-    return _attention(SimpleNamespace(**locals()))
+    return _attention(_Arguments(**locals()))
 
 
 @operation
-def ring_attention(q: Array, k: Array, v: Array, *, axis_name: Any, order: str = "contiguous", **arguments: Any) -> Any:
-    """`attention` inside `shard_map`, on sequences that the mesh axis `axis_name` splits. It takes all its arguments.
+def ring_attention(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, axis_name: Hashable, order: str = "contiguous", **arguments: Any
+) -> Any:
+    """Ring attention: `attention` inside `shard_map`, on sequences that the n devices along `axis_name` split.
 
-    q, k, v, `segment_ids` and the rows of `bias` and of an array `mask` are this device's part. Positions, lengths
-    and the columns of those two arrays count through the whole sequences. Rank r of n holds the r-th part, or with
-    `order="zigzag"` chunks r and 2n - 1 - r of 2n, which gives every rank the same work under a causal mask.
+    q (B, T / n, H, D), k (B, S / n, G, D), v and the result are this device's part, and so are `segment_ids` and the
+    rows of `bias` and of an array `mask`. Positions, lengths and the columns of those two arrays count through the
+    whole sequences. Every other argument is as in `attention`. Rank r holds the r-th part, or with `order="zigzag"`
+    chunks r and 2n - 1 - r of 2n, which gives every rank the same work under a causal mask.
+
+    >>> import functools, jax, jax.numpy as jnp, kernfold as kf
+    >>> mesh, tokens = jax.sharding.Mesh(jax.devices()[:2], "ring"), jax.P(None, "ring")
+    >>> attend = functools.partial(kf.ring_attention, axis_name="ring", causal=True)
+    >>> x = jnp.ones((1, 64, 2, 16))
+    >>> jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=tokens, out_specs=tokens))(x, x, x).shape
+    (1, 64, 2, 16)
     """
     from kernfold._attention.calls.dense_arguments import ring_operands
 
     defaults = inspect.unwrap(attention).__kwdefaults__
     if unknown := arguments.keys() - defaults.keys():
         raise ValidationError(f"ring_attention has no argument {min(unknown)!r}. It takes: {', '.join(defaults)}.")
-    ring, (q, k, v) = ring_operands(q, k, v, axis_name, order)
-    return _attention(SimpleNamespace(q=q, k=k, v=v, **defaults | arguments), ring)
+    ring, (q, k, v) = ring_operands((q, k, v), axis_name, order)
+    return _attention(_Arguments(q, k, v, **defaults | arguments), ring)
 
 
-def _attention(call: SimpleNamespace, ring: Ring | None = None) -> Any:
+def _attention(call: _Arguments, ring: Ring | None = None) -> Any:
     from kernfold._attention.calls import dense_arguments
     from kernfold._attention.calls.terms import Terms
     from kernfold._attention.dispatch.primitive import attend
@@ -86,51 +133,51 @@ def _attention(call: SimpleNamespace, ring: Ring | None = None) -> Any:
     if not isinstance(call.residual_name, str | None):
         raise ValidationError(f"residual_name is {call.residual_name!r}. Expected a string or None.")
     q, k, v = dense_arguments.operands(call.q, call.k, call.v)
-    call.causal = arguments.flag("causal", call.causal)
+    causal = arguments.flag("causal", call.causal)
     with usual_promotion():
-        terms = Terms(q, k, v, call.q_lengths, call.kv_lengths, call.q_offset, ring)
-        terms.require_one_position(call)
-        problem = terms.problem(
-            logit=terms.logit(
-                call.scale, call.softcap, call.bias, call.score, options.deterministic, call.sinks is not None
-            ),
-            keep=terms.keep(call.causal, call.window, call.mask, call.segment_ids),
-            weight=terms.weight(call.dropout, call.key),
-            sinks=call.sinks,
-        )
+        terms = Terms(Shape.of(q, k, v), call.q_lengths, call.kv_lengths, call.q_offset, ring)
+        terms.require_one_position(causal, call.window, call.score, call.mask)
+        has_sinks = call.sinks is not None
+        logit = terms.logit(call.scale, call.softcap, call.bias, call.score, options.deterministic, has_sinks)
+        keep = terms.keep(causal, call.window, call.mask, call.segment_ids)
+        problem = terms.problem(logit, keep, terms.weight(call.dropout, call.key), call.sinks)
         out, shift, log_sum = attend(problem, options, call.residual_name, terms.operands(q, k, v))
         if not arguments.flag("return_lse", call.return_lse):
             return terms.out(out)
         return terms.out(out), terms.lse(problem, shift, log_sum)
 
 
-def merge_attention(outs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
-    """Join results over disjoint sets of keys into (out, lse). Each out is (..., Dv), and its lse is (...)."""
+def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[Array, Array]:
+    """Merge the results of attention over disjoint sets of keys into (out, lse), as split-K decoding does.
+
+    Each of `outs` is (..., Dv), and each of `lses` is its logsumexp (...), as `return_lse` gives it.
+
+    >>> import jax.numpy as jnp, kernfold as kf
+    >>> out, lse = kf.merge_attention([jnp.array([1.0]), jnp.array([3.0])], [0.0, 0.0])
+    >>> out.tolist()
+    [2.0]
+    """
     import jax.numpy as jnp
-    from jax import lax
 
     from kernfold._core.jax import arguments
     from kernfold._core.jax.promotion import usual_promotion
+    from kernfold._core.jax.softmax import Softmax
 
     if not all(np.iterable(parts) for parts in (outs, lses)):
         raise ValidationError("outs and lses must be sequences, with an array for each part.")
-    outs = [arguments.array("outs", each, "float") for each in outs]
-    lses = [arguments.array("lses", each, "float", "integer") for each in lses]
-    shapes = {out.shape for out in outs}
-    if len(outs) != len(lses) or len(shapes) != 1 or any(lse.shape != outs[0].shape[:-1] for lse in lses):
+    parts = [arguments.array("outs", each, "float") for each in outs]
+    logits = [arguments.array("lses", each, "float", "integer") for each in lses]
+    shapes, lse_shapes = ([each.shape for each in arrays] for arrays in (parts, logits))
+    if len(set(shapes)) != 1 or lse_shapes != [shape[:-1] for shape in shapes]:
         raise ValidationError(
             "Expected one or more outs of one shape (..., Dv), and an lse (...) for each. "
-            f"Got outs {[out.shape for out in outs]} and lses {[lse.shape for lse in lses]}."
+            f"Got outs {shapes} and lses {lse_shapes}."
         )
     with usual_promotion():
-        dtype = jnp.result_type(*outs)
-        lse = jnp.stack(lses).astype(jnp.result_type(dtype, *lses, "float32"))
+        dtype = jnp.result_type(*parts)
+        lse = jnp.stack(logits).astype(jnp.result_type(dtype, *logits, "float32"))
         # A part with no pair counts for nothing, whatever its out and its derivatives hold.
         has_pairs = lse != -jnp.inf
-        lse, parts = jnp.where(has_pairs, lse, -jnp.inf), jnp.where(has_pairs[..., None], jnp.stack(outs), 0)
-        shift = lax.stop_gradient(jnp.maximum(lse.max(0), np.finfo(lse.dtype).min))
-        weights = jnp.exp(lse - shift)
-        is_empty = weights.sum(0) == 0
-        total = jnp.where(is_empty, 1, weights.sum(0))
-        out = ((weights / total)[..., None] * parts).sum(0)
-        return out.astype(dtype), jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))
+        softmax, p = Softmax.over(jnp.where(has_pairs, lse, -jnp.inf), 0)
+        out = ((p / softmax.divisor)[..., None] * jnp.where(has_pairs[..., None], jnp.stack(parts), 0)).sum(0)
+        return out.astype(dtype), softmax.lse[0]

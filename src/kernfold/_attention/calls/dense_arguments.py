@@ -8,24 +8,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from kernfold._attention.problems.dense import Ring
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax.arguments import array, fitted, known, number, unconverted
 from kernfold._core.jax.mesh import manual_axes, varying
 from kernfold._core.options import FLOAT_DTYPES
-from kernfold._core.runtime.arrays import Array
 
 # Differences of positions must fit in 32 bits.
 MOST_TOKENS = 2**30
-# How many stretches of a sequence each device holds.
+# How many chunks of a sequence each device holds.
 _CHUNKS = {"contiguous": 1, "zigzag": 2}
 
 
-def operands(q: Any, k: Any, v: Any) -> list[Array]:
-    """q, k and v, with equal batch axes."""
-    q, k, v = arrays = [array(name, value) for name, value in zip("qkv", (q, k, v), strict=True)]
+def operands(*qkv: object) -> list[Array]:
+    """Check q, k and v, and broadcast their batch axes."""
+    q, k, v = arrays = [array(name, value) for name, value in zip("qkv", qkv, strict=True)]
     expected = f"Expected q (B, T, H, D), k (B, S, G, D) and v (B, S, G, Dv); got {q.shape}, {k.shape} and {v.shape}."
     if not q.dtype == k.dtype == v.dtype or q.dtype.name not in FLOAT_DTYPES:
         raise ValidationError(
@@ -50,8 +49,8 @@ def operands(q: Any, k: Any, v: Any) -> list[Array]:
     return [jnp.broadcast_to(each, (*batch, *each.shape[-3:])) for each in arrays]
 
 
-def lengths(name: str, value: Any, batch: Sequence[int], limit: int) -> Array:
-    """int32, with the rank of the batch. Traced lengths that are out of range count as the nearer end."""
+def lengths(name: str, value: object, batch: Sequence[int], limit: int) -> Array:
+    """Return int32 lengths with the rank of the batch. Traced ones that are out of range are clamped."""
     concrete = known(unconverted(name, value, "integer"))
     if concrete is not None and ((concrete < 0) | (concrete > limit)).any():
         raise ValidationError(
@@ -63,7 +62,7 @@ def lengths(name: str, value: Any, batch: Sequence[int], limit: int) -> Array:
 
 
 def window(value: Any) -> list[Any]:
-    """The left and right reach, each None, a number or a traced scalar."""
+    """Return the window's left and right side, each None, a number or a traced scalar."""
     if getattr(value, "shape", None) != (2,) and (not isinstance(value, tuple | list) or len(value) != 2):
         raise ValidationError(
             f"window is {value!r}. Expected (left, right), the keys seen on each side besides the query's own, "
@@ -75,10 +74,10 @@ def window(value: Any) -> list[Any]:
     return [min(side, 2**31 - 1) if isinstance(side, int) else side for side in sides]
 
 
-def key_words(key: Any) -> Array:
-    if key is None:
+def key_words(value: object) -> Array:
+    if value is None:
         raise ValidationError("dropout needs a key. Pass key=jax.random.key(seed), or dropout=0.")
-    key = array("key", key)
+    key = array("key", value)
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.shape:
         return jax.random.key_data(key)
     if key.dtype != "uint32" or key.shape not in ((2,), (4,)):
@@ -86,9 +85,9 @@ def key_words(key: Any) -> Array:
     return key
 
 
-def ring_operands(q: Any, k: Any, v: Any, axis_name: Any, order: Any) -> tuple[Ring | None, list[Array]]:
-    """One device needs no ring."""
-    names, (q, k, v) = manual_axes(axis_name), operands(q, k, v)
+def ring_operands(qkv: Sequence[object], axis_name: object, order: object) -> tuple[Ring | None, list[Array]]:
+    """Check the operands of ring attention. The ring is None if the axis has only one device."""
+    names, (q, k, v) = manual_axes(axis_name), operands(*qkv)
     if not isinstance(order, str) or order not in _CHUNKS:
         raise ValidationError(f"order is {order!r}. Expected {' or '.join(map(repr, _CHUNKS))}.")
     devices, lengths = lax.axis_size(names), (q.shape[-3], k.shape[-3])

@@ -1,4 +1,4 @@
-"""Reading a user's function of (b, h, i, j) into the graph.
+"""Reading `score` and `mask`, a user's functions of (b, h, i, j) as in FlexAttention, into the graph.
 
 What depends on at most one of i, j and i - j is hoisted: JAX itself computes it before the kernel, into a
 table. So any operation may appear there, and JAX differentiates it. Only what is left becomes nodes.
@@ -11,14 +11,16 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend import core
 from jax.interpreters import partial_eval
+from numpy.typing import NDArray
 
 from kernfold._attention.calls.lax_to_graph import InexpressibleError, Nodes, each, node_dtype, translate
 from kernfold._attention.problems.dense import COLUMN, ROW, Opaque, Shape, lookup
@@ -28,7 +30,6 @@ from kernfold._core.ir.graph import I, J, Node, apply
 from kernfold._core.jax.internals import ShardingTypeError, is_split, rebind, with_replicated_arrays, without_consts
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.jax.pullback import with_pullback
-from kernfold._core.runtime.arrays import Array
 
 # The leading axes of a hoisted array, each of length 1 if it does not vary. d counts the diagonals, by i - j.
 _AXES = "bhijd"
@@ -38,6 +39,8 @@ _CHEAP = frozenset(_CHEAP_NAMES.split())
 _LOOKUPS = ("dynamic_slice", "gather")
 # No slope of these can be NaN or infinite.
 _LINEAR = _CHEAP - {"mul"} | {*_LOOKUPS, "broadcast_in_dim", "reshape", "squeeze", "slice", "reduce_sum"}
+# The coefficients of each operand, in the operations that keep an integer affine in i and j.
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,), "pvary": (1,)}
 _MOST_COMPONENTS = 64
 # A longer jitted function is hoisted in one piece, which JAX traces once.
 _MOST_STEPS_APART = 32
@@ -66,8 +69,8 @@ class _Value:
         return self.axes is not None and self.axes <= {"b", "h"}
 
 
-def _along(axes: str, array: Array) -> _Value:
-    """From an array that has these axes, and then its own."""
+def _along(axes: str, array: Array | NDArray[Any]) -> _Value:
+    """Make a hoisted value of an array that has these of the axes in `_AXES`, and then its own."""
     expand = [at for at, axis in enumerate(_AXES) if axis not in axes]
     own = jax.ShapeDtypeStruct(np.shape(array)[len(axes) :], array.dtype)
     return _Value(own, frozenset(axes), lambda: jnp.expand_dims(array, expand))
@@ -83,7 +86,7 @@ class Reader:
         self._positions: dict[_Value, int] = {}
 
     def add(self, table: Array, *indices: Node) -> Node:
-        """A lookup in a new table, `(*batch, heads, *entries)`."""
+        """Add a table `(*batch, heads, *entries)`, and return a lookup in it."""
         self.tables.append(table)
         return lookup(len(self.tables) - 1, indices, node_dtype(table.dtype))
 
@@ -96,18 +99,16 @@ class Reader:
         hoist_lookups: bool = True,
         positions: Sequence[Array] = (),
     ) -> tuple[Node, Any]:
-        """function([s,] b, h, i + offset, j), and the dtype of its result. `offset` is a number, or one per item.
+        """Return the node of function([s,] b, h, i + offset, j), and the dtype of its result.
 
-        `positions` are the i and the j for which to compute tables, if a device on a ring needs its own alone.
+        `offset` is a number, or one for each item. On a ring, `positions` limit the tables to a device's own i and j.
         """
         arguments = self._indices(offset, positions)
-        examples = (
-            [jnp.int32(0)] * 4 if isinstance(offset, int) else [jnp.int32(0), jnp.int32(0), offset[0], jnp.int32(0)]
-        )
+        examples = [jnp.int32(0)] * 4
+        if not isinstance(offset, int):
+            examples[2] = offset[0]
         if positions:
-            examples[2:] = (
-                example + own.sum(dtype="int32") for example, own in zip(examples[2:], positions, strict=True)
-            )
+            examples[2:] = (each + own.sum(dtype="int32") for each, own in zip(examples[2:], positions, strict=True))
         if s is not None:
             arguments.insert(0, _Value(jax.ShapeDtypeStruct((), s.dtype), nodes=np.array(s)))
             examples.insert(0, arguments[0].type)
@@ -193,9 +194,7 @@ class Reader:
 
     def _follow_slopes(self, equation: Any, args: Sequence[_Value], result: _Value) -> None:
         """Find the values that depend on i - j alone."""
-        signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,), "pvary": (1,)}.get(
-            equation.primitive.name
-        )
+        signs = _SIGNS.get(equation.primitive.name)
         slopes = [(0, 0) if arg.is_uniform else arg.slopes for arg in args]
         if signs is None or None in slopes or result.type.dtype != "int32" or result.type.shape:
             return
@@ -212,7 +211,7 @@ class Reader:
         return jnp.arange(max(rows + columns - 1, 0), dtype="int32") - (columns - 1)
 
     def _table(self, value: _Value, array: Array) -> tuple[Array, list[Node]]:
-        """A hoisted array as a table, and the indices that come before its own."""
+        """Return a hoisted array as a table, and the indices that come before its own."""
         shape, axes = self._shape, value.axes or ()
         # A tile may overhang, so the diagonal is clamped.
         diagonal = _clamped(ROW - COLUMN + (shape.columns - 1), shape.rows + shape.columns - 2)
@@ -233,7 +232,9 @@ class Reader:
                 nodes[component] = self.add(table, *indices)
         return self._lookups[value]
 
-    def _look_up(self, name: str, params: Any, result: Any, source: _Value, *index_values: _Value) -> Nodes:
+    def _look_up(
+        self, name: str, params: Mapping[str, Any], result: Any, source: _Value, *index_values: _Value
+    ) -> Nodes:
         lengths, sizes = source.type.shape, params["slice_sizes"]
         given = [self._nodes(index) for index in index_values]
         axes = params["dimension_numbers"].start_index_map if name == "gather" else range(len(lengths))
@@ -284,7 +285,7 @@ def _hoisted(equation: Any, args: Sequence[_Value], axes: frozenset[str]) -> lis
 
 
 def _apart_from_unread(equation: Any, *args: Array) -> Sequence[Array]:
-    """An entry that no counted pair reads has a cotangent of 0. It then adds 0 to each gradient, whatever its slope."""
+    """An entry that only masked pairs read has a cotangent of 0, and adds 0 to each gradient whatever its slope."""
     floats = {
         at: arg
         for at, arg in enumerate(args)
@@ -315,7 +316,7 @@ def _name_in_jax(closed: Any) -> str | None:
 
 
 @usual_promotion()
-def reads_query(name: str, function: Any, dtype: str) -> bool:
+def reads_query(name: str, function: object, dtype: str) -> bool:
     """Whether the result of `score` or `mask` depends on i. An array does not count, since it has no position."""
     if not callable(function):
         return False

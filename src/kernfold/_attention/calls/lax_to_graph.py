@@ -24,28 +24,26 @@ _WIDENED = {"float16": "float32", "bfloat16": "float32"} | dict.fromkeys(("int8"
 _KEPT = ("bool", "int32", "uint32", "int64", "uint64", "float32", "float64")
 
 
-def node_dtype(dtype: Any) -> str:
+def node_dtype(dtype: np.dtype[Any]) -> str:
     if (name := _WIDENED.get(dtype.name, dtype.name)) not in _KEPT:
         raise InexpressibleError(f"it computes in {dtype.name}")
     return name
 
 
-def narrowed(node: Node, dtype: Any) -> Node:
-    """Rounded or wrapped as a value of `dtype`, which may be narrower than any node."""
+def narrowed(node: Node, dtype: np.dtype[Any]) -> Node:
+    """Round or wrap a node as a value of `dtype`, which may be narrower than any node."""
     if dtype.name not in _WIDENED:
         return node
+    if node.is_float and node.op == "const":
+        return const(float(dtype.type(node.attr)), node.dtype)
     if node.is_float:
-        return (
-            const(float(dtype.type(node.attr)), node.dtype)
-            if node.op == "const"
-            else apply(f"round_to_{dtype.name}", node)
-        )
+        return apply(f"round_to_{dtype.name}", node)
     least, count = np.iinfo(dtype).min, 2 ** np.iinfo(dtype).bits
     return _folded(apply("bitwise_and", node - least, count - 1)) + least
 
 
 def _folded(node: Node) -> Node:
-    """Constants are computed now, and no index is negative."""
+    """Fold constants, and the test for a negative index, which never holds."""
     if node.op == "lt" and node.args[0].op == "index" and node.args[1].equals(0):
         return const(False, "bool")
     function = getattr(np, PRIMITIVES[node.op].meaning, None) if node.op in PRIMITIVES else None
@@ -84,7 +82,7 @@ def _division(name: str) -> Callable[[Node, Node], Node]:
     return divide
 
 
-def _shift(name: str, dtype: Any, a: Node, amount: Node) -> Node:
+def _shift(name: str, dtype: np.dtype[Any], a: Node, amount: Node) -> Node:
     bits = np.iinfo(dtype).bits
     in_range = _op("and")(_op("le")(const(0, amount.dtype), amount), _op("lt")(amount, bits))
     amount, signed = where(in_range, amount, bits - 1), dtype.kind == "i"
@@ -95,12 +93,11 @@ def _shift(name: str, dtype: Any, a: Node, amount: Node) -> Node:
         return shifted if signed else where(in_range, shifted, 0)
     if dtype.name != "int32":
         raise InexpressibleError(f"it applies {name} to {dtype.name}")
-    return where(
-        in_range, graph.cast(apply("shift_right", *(graph.cast(x, "uint32") for x in (a, amount))), "int32"), 0
-    )
+    unsigned = (graph.cast(each, "uint32") for each in (a, amount))
+    return where(in_range, graph.cast(apply("shift_right", *unsigned), "int32"), 0)
 
 
-def _convert(a: Node, dtype: Any) -> Node:
+def _convert(a: Node, dtype: np.dtype[Any]) -> Node:
     target = node_dtype(dtype)
     if target == "bool":
         return a if a.dtype == "bool" else _op("ne")(a, 0)
@@ -128,7 +125,7 @@ def _logistic(a: Node) -> Node:
 
 
 def _log_add_exp(a: Node, b: Node) -> Node:
-    """With choices in place of maximum and abs, whose slopes at a tie do not add up to a half each."""
+    """It uses `where` in place of maximum and abs, whose slopes at a tie do not add up to a half each."""
     greater, gap = where(a < b, b, a), where(a < b, a - b, b - a)
     return where(gap.ne(gap), a + b, greater + apply("log1p", apply("exp", gap)))
 
@@ -205,7 +202,7 @@ def each(function: Callable[..., Node], *arrays: Nodes) -> Nodes:
 
 
 def translate(name: str, params: Mapping[str, Any], result: Any, args: Sequence[Nodes]) -> Nodes:
-    """The nodes of one operation, whose result has the type `result`."""
+    """Return the nodes of one operation, whose result has the type `result`."""
     if name in _REARRANGEMENTS:
         return _REARRANGEMENTS[name](params, result.shape, *args)
     if name == "dot_general" and args[0].ndim == 1 and not result.shape:

@@ -1,4 +1,4 @@
-"""Checking the arguments of calls on a paged cache, and bringing each into one form."""
+"""Checking the arguments of calls on a paged KV cache, and bringing each into one form."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from kernfold._attention.backends import turboquant
+from kernfold._attention.backends.storage import Pages, value_pages
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.calls import dense_arguments, paged_mistakes
 from kernfold._attention.calls.dense_arguments import MOST_TOKENS
@@ -17,12 +19,11 @@ from kernfold._attention.problems.paged import Cache, Layout, Sequences
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments
 from kernfold._core.options import FLOAT_DTYPES
-from kernfold._core.runtime.arrays import Array
 
 _PAGE_DTYPES = (*FLOAT_DTYPES, "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "int8")
 
 
-def cache(k_pages: Any, v_pages: Any, k_scale: Any, v_scale: Any, interleaved: Any) -> tuple[Cache, Layout]:
+def cache(k_pages: Any, v_pages: Any, k_scale: object, v_scale: object, interleaved: object) -> tuple[Cache, Layout]:
     layout: Layout = "latent" if v_pages is None else "separate"
     k_pages = _pages("k_pages", k_pages)
     if arguments.flag("interleaved", interleaved):
@@ -51,11 +52,12 @@ def cache(k_pages: Any, v_pages: Any, k_scale: Any, v_scale: Any, interleaved: A
     return Cache(k_pages, v_pages, _scale("k_scale", k_scale, heads), _scale("v_scale", v_scale, heads)), layout
 
 
-def key_heads(k_pages: Any, layout: Layout) -> int:
+def key_heads(k_pages: Pages, layout: Layout) -> int:
     return k_pages.shape[2] // (2 if layout == "interleaved" else 1)
 
 
-def _pages(name: str, value: Any) -> Any:
+def _pages(name: str, value: object) -> Pages:
+    pages: Pages
     if isinstance(value, TurboQuantPages):
         pages = TurboQuantPages(*(arguments.array(name, field) for field in value))
         if not turboquant.is_intact(pages):
@@ -76,7 +78,7 @@ def _pages(name: str, value: Any) -> Any:
     return pages
 
 
-def _scale(name: str, value: Any, heads: int) -> Array | None:
+def _scale(name: str, value: object, heads: int) -> Array | None:
     if value is None:
         return None
     scale, concrete = arguments.array(name, value, "float", "integer"), arguments.known(value)
@@ -89,7 +91,7 @@ def _scale(name: str, value: Any, heads: int) -> Array | None:
     return jnp.broadcast_to(scale.astype(dtype), (heads,))
 
 
-def tokens(name: str, value: Any, expected: str) -> Array:
+def tokens(name: str, value: object, expected: str) -> Array:
     result = arguments.array(name, value)
     if result.dtype.name not in FLOAT_DTYPES:
         raise ValidationError(f"{name} has dtype {result.dtype}. Cast it to one of {', '.join(FLOAT_DTYPES)}.")
@@ -100,8 +102,8 @@ def tokens(name: str, value: Any, expected: str) -> Array:
     return result
 
 
-def value_width(cache: Cache, layout: Layout, v_dim: Any) -> int:
-    width = (cache.k_pages if cache.v_pages is None else cache.v_pages).shape[3]
+def value_width(cache: Cache, layout: Layout, v_dim: object) -> int:
+    width = value_pages(cache).shape[3]
     if layout == "latent" and v_dim is None:
         raise ValidationError(
             "v_pages is None. Pass v_dim if the values are the keys' first components, "
@@ -109,8 +111,8 @@ def value_width(cache: Cache, layout: Layout, v_dim: Any) -> int:
         )
     given = width if v_dim is None else arguments.size("v_dim", v_dim)
     if given > width or (layout != "latent" and given != width):
-        expected = f"at most {width}, the keys' width" if layout == "latent" else f"None or {width}, the values' width"
-        raise ValidationError(f"v_dim is {given}. Expected {expected}.")
+        expected = "at most" if layout == "latent" else "None or"
+        raise ValidationError(f"v_dim is {given}. Expected {expected} {width}, the head dimension of the pages.")
     return given
 
 
@@ -165,8 +167,8 @@ class Batch:
         self._require_own_slots()
         return self._sequences(None)
 
-    def require_range(self, name: str, new: Array, pages: Any) -> None:
-        """With no scale, the caller has accepted no loss but that of rounding."""
+    def require_range(self, name: str, new: Array, pages: Pages) -> None:
+        """Refuse values that the pages would overflow or flush to 0. It is for a call with no scale."""
         if isinstance(pages, TurboQuantPages) or self._lengths is None or self._starts is None:
             return
         held, given = (jnp.finfo(each.dtype) for each in (pages, new))  # type: ignore[no-untyped-call]
@@ -190,7 +192,7 @@ class Batch:
         return Sequences(table, *paged_mistakes.marked(self._limits, table, lengths, starts, reach))
 
     def _require_pages(self, left: int) -> None:
-        """Of the new tokens and `left` positions before them. Any other entry of the table may hold anything."""
+        """Check the pages of the new tokens, and of `left` positions before them. Other entries may hold anything."""
         if self._table is None or self._lengths is None or self._starts is None:
             return
         counts, page = np.diff(self._starts)[:, None], np.arange(self._table.shape[1])
@@ -225,15 +227,15 @@ class Batch:
             )
 
 
-def _int32(name: str, value: Any) -> Array:
+def _int32(name: str, value: object) -> Array:
     """Clipping what has 32 bits already would only add a launch."""
     if isinstance(value, jax.Array) and value.dtype == "int32":
         return arguments.array(name, value)
     return arguments.clipped(name, value, -1, 2**31 - 1)
 
 
-def reach(causal: bool, window: Any) -> list[Any]:
-    """How far a query sees to its left and to its right, each a number or a traced scalar."""
+def reach(causal: bool, window: object) -> list[Any]:
+    """Return how far a query sees to its left and to its right, each a number or a traced scalar."""
     sides = (None, None) if window is None else dense_arguments.window(window)
     return [
         most if side is None else min(side, most) if isinstance(side, int) else _traced_side(side, most)

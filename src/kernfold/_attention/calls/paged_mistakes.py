@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._attention.calls.dense_arguments import MOST_TOKENS
-from kernfold._core.runtime.arrays import Array
 
-# So few sequences are compared in one launch, where a running maximum takes several.
+# Up to this many sequences are compared pairwise in one launch, where a running maximum takes several.
 _MOST_COMPARED = 1024
 
 
@@ -24,7 +23,7 @@ class Limits(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)
 def marked(limits: Limits, table: Array, lengths: Array, starts: Array | None, reach: Any) -> tuple[Array, Array]:
-    """The marked lengths and the starts of `Sequences`. With no reach, the call writes. An open left side is None."""
+    """Return `Sequences`' marked lengths and starts. `reach` is None for a write, and an open left side is None."""
     lengths = jnp.clip(lengths, 0, MOST_TOKENS + 1)
     ordered = jnp.arange(limits.tokens + 1, dtype="int32") if starts is None else _running_maximum(starts)
     ordered = jnp.clip(ordered, 0, limits.tokens)
@@ -47,8 +46,9 @@ def marked(limits: Limits, table: Array, lengths: Array, starts: Array | None, r
 
 
 def _doubts(starts: Array, ordered: Array, is_active: Array, tokens: int) -> list[Array]:
-    """A row for each sequence, with any entry true if its tokens are in doubt. Those of an idle one are padding."""
+    """Return conditions with a row for each sequence, of which any is true if `starts` leaves its tokens in doubt."""
     sequence, has_moved = jnp.arange(len(is_active)), starts != ordered
+    # The tokens of an idle sequence are padding.
     claims = is_active & (starts[:-1] != starts[1:])
     is_wrong = (claims & (has_moved[:-1] | has_moved[1:])) | ((sequence == 0) & (starts[0] > 0))
     # The first tokens that later sequences claim.

@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-import jax
+from jax import Array
 
 from kernfold._attention.calls.hoisting import Reader
 from kernfold._attention.calls.terms import Terms
 from kernfold._attention.problems.dense import Attention, Shape
-from kernfold._core.runtime.arrays import Array
 
 
 class _PagedReader(Reader):
@@ -29,10 +28,8 @@ class PagedTerms(Terms):
     """A sequence is a batch item. Rows and columns are both positions in it, so nothing depends on any length."""
 
     def __init__(self, q: Array, sequences: int, key_heads: int, value_width: int) -> None:
-        heads, width = q.shape[1:]
-        shapes = (heads, width), (key_heads, width), (key_heads, value_width)
-        q, k, v = (jax.ShapeDtypeStruct((sequences, 1, *own), q.dtype) for own in shapes)
-        super().__init__(q, k, v, None, None, None)
+        _, heads, width = q.shape
+        super().__init__(Shape((sequences,), 1, 1, heads, key_heads, width, value_width, q.dtype.name, ()))
         self._reader = _PagedReader(self.shape)
 
     def located(self, problem: Attention) -> tuple[Attention, Shape, list[Array]]:

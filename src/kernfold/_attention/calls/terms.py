@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from kernfold._attention.backends.decoding import is_decode
 from kernfold._attention.calls import dense_arguments
@@ -21,19 +22,26 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
 from kernfold._core.jax import arguments
-from kernfold._core.runtime.arrays import Array
 
 # Between these, a softcap and its reciprocal join the other factors of a logit with no risk.
 _MODERATE_CAPS = 1e-6, 1e6
 
 
 class Terms:
+    """Checks each argument, turns it into nodes, and collects the tables that they read."""
+
     def __init__(
-        self, q: Array, k: Array, v: Array, q_lengths: Any, kv_lengths: Any, q_offset: Any, ring: Ring | None = None
+        self,
+        own: Shape,
+        q_lengths: ArrayLike | None = None,
+        kv_lengths: ArrayLike | None = None,
+        q_offset: ArrayLike | None = None,
+        ring: Ring | None = None,
     ) -> None:
-        # On a ring, q, k and v are one device's part of the sequences that `shape` describes.
-        self._ring, self._own, devices = ring, Shape.of(q, k, v), lax.axis_size(ring.rows) if ring else 1
-        self.shape = shape = self._own._replace(rows=self._own.rows * devices, columns=self._own.columns * devices)
+        # On a ring, `own` describes one device's part of the sequences, and `shape` the whole.
+        self._ring, self._own, devices = ring, own, lax.axis_size(ring.rows) if ring else 1
+        self.shape = shape = own._replace(rows=own.rows * devices, columns=own.columns * devices)
+        self._given = q_lengths, kv_lengths, q_offset
         self._reader = Reader(shape)
         # Outside jit, a number that changes from call to call must not become part of the kernel.
         self._is_eager = not isinstance(jnp.zeros(()), jax.core.Tracer)
@@ -73,35 +81,38 @@ class Terms:
             self._mistakes.append(abs(offset) == most)
         return offset
 
-    def require_one_position(self, call: Any) -> None:
+    def require_one_position(self, causal: bool, window: object, score: object, mask: object) -> None:
         """Without `q_offset`, `causal` and `window` may move the queries, while `score` and `mask` count from 0."""
-        sides = [] if call.window is None else dense_arguments.window(call.window)
-        if call.q_offset is not None or not (call.causal or any(side is not None for side in sides)):
+        q_lengths, kv_lengths, q_offset = self._given
+        sides = [] if window is None else dense_arguments.window(window)
+        if q_offset is not None or not (causal or any(side is not None for side in sides)):
             return
         shape, is_unclear = self.shape, self.shape.rows != self.shape.columns
-        if not is_unclear and (call.q_lengths is None or call.kv_lengths is None or call.q_lengths is call.kv_lengths):
+        if not is_unclear and (q_lengths is None or kv_lengths is None or q_lengths is kv_lengths):
             return
-        names = [name for name in ("score", "mask") if reads_query(name, getattr(call, name), shape.accumulator)]
-        lengths = [arguments.known(each) for each in (call.q_lengths, call.kv_lengths)]
+        names = [
+            name for name, each in (("score", score), ("mask", mask)) if reads_query(name, each, shape.accumulator)
+        ]
+        lengths = [arguments.known(each) for each in (q_lengths, kv_lengths)]
         if names and not is_unclear and any(each is None for each in lengths):
-            self._mistakes.append(self._offset != 0)
+            self._mistakes.append(jnp.not_equal(self._offset, 0))
         elif names and (is_unclear or (lengths[0].ravel() != lengths[1].ravel()).any()):
             cause = f"There are {shape.rows} queries and {shape.columns} keys" if is_unclear else "The lengths differ"
-            has_lengths = call.q_lengths is not None or call.kv_lengths is not None
+            has_lengths = q_lengths is not None or kv_lengths is not None
             raise ValidationError(
-                f"{cause}, so {'causal' if call.causal else 'window'} would line up the last query with the last key, "
+                f"{cause}, so {'causal' if causal else 'window'} would line up the last query with the last key, "
                 f"while {names[0]} would count i from 0. Pass q_offset, which all of them then see: "
                 f"{'kv_lengths - q_lengths' if has_lengths else shape.columns - shape.rows} for the last tokens, "
                 "as in decoding, or 0 for the first."
             )
 
     def _scalar(self, value: float | Array, dtype: str) -> Node:
-        """From a number, a scalar, or a value for each batch item."""
+        """Make a node of a number, a traced scalar, or a value for each batch item."""
         if isinstance(value, int | float):
             return graph.const(value, dtype)
         return self._reader.add(value.astype(dtype).reshape(*(value.shape or (1,) * len(self.shape.batch)), 1))
 
-    def _matrix(self, name: str, value: Any, *kinds: str) -> Node:
+    def _matrix(self, name: str, value: object, *kinds: str) -> Node:
         shape, matrix = self.shape, arguments.array(name, value, *kinds)
         if shape.batch and matrix.ndim == 3:
             raise ValidationError(
@@ -116,7 +127,7 @@ class Terms:
         return self._reader.add(matrix.squeeze([axis for axis in (-2, -1) if axis not in indices]), *indices.values())
 
     def logit(
-        self, scale: Any, softcap: Any, bias: Any, score: Any, deterministic: bool, has_sinks: bool = False
+        self, scale: object, softcap: object, bias: object, score: object, deterministic: bool, has_sinks: bool = False
     ) -> Node:
         dtype = self.shape.accumulator
         scale = self.shape.width**-0.5 if scale is None else arguments.number("scale", scale, "float", "integer")
@@ -128,7 +139,7 @@ class Terms:
         if bias is not None:
             bias = self._centred(bias, has_sinks) if score is None else bias
             added = graph.cast(self._matrix("bias", bias, "float", "integer"), dtype)
-            # A bias of -inf masks its pair, even if the product is NaN.
+            # A bias of -inf masks its pair, even if q·k is NaN.
             s = graph.where(added.eq(-math.inf), -math.inf, s + added)
         if score is None:
             return s
@@ -140,7 +151,7 @@ class Terms:
             raise ValidationError(f"score returned {result}. Expected a real number. A condition belongs in mask.")
         return graph.cast(s, dtype)
 
-    def _capped(self, s: Node, softcap: Any) -> Node:
+    def _capped(self, s: Node, softcap: object) -> Node:
         cap, limits = arguments.number("softcap", softcap, "float", "integer"), np.finfo(s.dtype)
         # Within these ends, both a cap and its reciprocal are normal numbers.
         least, most = float(limits.tiny), 1 / float(limits.tiny)
@@ -166,7 +177,7 @@ class Terms:
         curved = apply("tanh", graph.where(is_small | is_large, 0, s) * inverse) * size
         return graph.where(is_small, s, graph.where(is_large, graph.where(s < 0, -size, size), curved))
 
-    def _centred(self, bias: Any, has_sinks: bool) -> Array:
+    def _centred(self, bias: object, has_sinks: bool) -> Array:
         """Large integers keep their differences, which are all that a softmax sees, if each row's are moved to 0."""
         values = arguments.unconverted("bias", bias, "float", "integer")
         if values.dtype.kind not in "iu" or values.dtype.itemsize < 4 or not values.size:
@@ -178,7 +189,7 @@ class Terms:
         self._centre = jnp.asarray(centre.astype(self.shape.accumulator))
         return values - centre
 
-    def keep(self, causal: bool, window: Any, mask: Any, segment_ids: Any) -> Node:
+    def keep(self, causal: bool, window: object, mask: object, segment_ids: Any) -> Node:
         conditions = []
         left, right = (None, None) if window is None else dense_arguments.window(window)
         if causal or window is not None:
@@ -235,7 +246,7 @@ class Terms:
         is_mixed = [node.dtype for node in nodes].count(f"u{dtype}") == 1
         return first.eq(second) & (first >= 0) if is_mixed else first.eq(second)
 
-    def weight(self, dropout: Any, key: Any) -> Node:
+    def weight(self, dropout: object, key: object) -> Node:
         dtype, rate = self.shape.accumulator, arguments.number("dropout", dropout, "float", "integer")
         if isinstance(rate, float) and not 0 <= rate < 1:
             raise ValidationError(f"dropout is {rate}. Expected a rate of at least 0 and less than 1.")
@@ -250,7 +261,7 @@ class Terms:
         kept = apply("shift_right", bits, 8) >= self._scalar(rate * 2**24, "uint32")
         return graph.where(kept, self._scalar(1 / (1 - rate), dtype), 0)
 
-    def problem(self, logit: Node, keep: Node, weight: Node, sinks: Any) -> Attention:
+    def problem(self, logit: Node, keep: Node, weight: Node, sinks: object) -> Attention:
         shape, (logit, factor) = self.shape, split_factor(logit)
         dtype, each_head = shape.accumulator, None
         if sinks is not None:
@@ -270,7 +281,7 @@ class Terms:
         return Attention(logit, factor, keep, weight, sink, self._ring, self._key_lengths)
 
     def _centres(self) -> Array:
-        """As (*batch, H, T), or with axes of length 1."""
+        """Return what was taken from each row's bias, in a shape that broadcasts to (*batch, H, T)."""
         own = self.shape.heads, self._own.rows, 1
         return arguments.fitted("bias", self._centre, self.shape.batch, own, "")[..., 0]
 
@@ -295,14 +306,14 @@ class Terms:
         return [*map(self.without_padding, (q, k, v), lengths), *self._reader.tables]
 
     def without_padding(self, array: Array, lengths: Array | None) -> Array:
-        """A masked pair still enters the matrix products, as 0 · value, so padding must not hold NaN."""
+        """A masked pair still enters the matmuls, as 0 · value, so padding must not hold NaN."""
         if lengths is None:
             return array
         in_use = self._positions(array.shape[-3]) < lengths[..., None]
         return jnp.where(in_use[..., None, None], array, 0)
 
     def _positions(self, length: int) -> Array:
-        """Where this device's tokens stand in their sequence."""
+        """Return the positions of this device's tokens in their whole sequence."""
         ring = self._ring
         if ring is None:
             return jnp.arange(length, dtype="int32")
@@ -310,7 +321,7 @@ class Terms:
 
 
 def _mix(word: Array) -> Array:
-    """A bijection in which each bit affects all the others. The constants are those of MurmurHash3's finalizer."""
+    """Apply MurmurHash3's finalizer, a bijection in which each bit affects all the others."""
     word = (word ^ word >> 16) * np.uint32(0x85EBCA6B)
     word = (word ^ word >> 13) * np.uint32(0xC2B2AE35)
     return word ^ word >> 16
@@ -322,5 +333,5 @@ def _hash(seed: Array, *words: Array) -> Array:
 
 
 def _random_bits(key: Array) -> Callable[..., Array]:
-    """32 bits for each pair. A row's and a column's hashes are hoisted, so a pair costs one mix."""
+    """Give each pair 32 random bits. A row's and a column's hashes are hoisted, so a pair costs one mix."""
     return lambda b, h, i, j: _mix(_hash(np.uint32(1), *key, b, h, i) ^ _hash(np.uint32(2), *key, b, h, j))
