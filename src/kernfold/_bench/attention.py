@@ -14,21 +14,20 @@ from typing import Any
 
 from kernfold._attention.calls.dense import attention
 from kernfold._bench import attention_cases as cases
-from kernfold._bench.attention_cases import CASES, TRITON_REQUIRED, Case
+from kernfold._bench.attention_cases import TRITON_REQUIRED, Case
 from kernfold._bench.attention_contenders import CONTENDERS, Build, Contender
+from kernfold._bench.contest import Row, skipped
 from kernfold._bench.timing import seconds_a_call
 from kernfold._core.runtime import cpu, cuda
 
+CASES = cases.CASES
 # Forward and backward together count as this many forward passes.
 _BOTH = 3.5
 _MOST_ERROR = 2
 _BYTES_A_PROCESS = 5e9
-Figures = dict[str, Any]
 
 
-def _prepared(
-    case: Case, builds: Mapping[str, Build], figures: Mapping[str, Figures]
-) -> Iterator[tuple[str, Contender]]:
+def _prepared(case: Case, builds: Mapping[str, Build], figures: Mapping[str, Row]) -> Iterator[tuple[str, Contender]]:
     arrays = [] if "Flex" in builds else cases.data(case)
     check = cases.checker(case, arrays) if any(name.startswith("kernfold") for name in builds) else None
     for name, build in builds.items():
@@ -40,15 +39,15 @@ def _prepared(
                 first.append(time.perf_counter() - start)
                 errors += [check(results)] if check else []
         except Exception as error:  # A contender that is missing or broken does not stop the others.
-            figures[name]["skipped"] = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+            figures[name].update(skipped(error))
             continue
         figures[name].update({"first call, s": first} | ({"error over plain": errors} if check else {}))
         yield name, contender
 
 
-def _work(case: Case, builds: Mapping[str, Build], everyone: Any, turn: Any) -> dict[str, Figures]:
+def _work(case: Case, builds: Mapping[str, Build], everyone: Any, turn: Any) -> dict[str, Row]:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    figures: dict[str, Figures] = {name: {} for name in builds}
+    figures: dict[str, Row] = {name: {} for name in builds}
     ready = list(_prepared(case, builds, figures))
     everyone.wait()
     with turn:
@@ -63,8 +62,8 @@ def _work(case: Case, builds: Mapping[str, Build], everyone: Any, turn: Any) -> 
     return figures
 
 
-def measure(jobs: Sequence[tuple[Case, Mapping[str, Build]]]) -> list[dict[str, Figures]]:
-    """For each job, the figures of each contender."""
+def measure(jobs: Sequence[tuple[Case, Mapping[str, Build]]]) -> list[dict[str, Row]]:
+    """Return, for each job, the figures of each contender."""
     context, found = multiprocessing.get_context("spawn"), []
     width = max(1, min(cpu.core_count(), int(cuda.gpu(0).memory / _BYTES_A_PROCESS)))
     for batch in (jobs[at : at + width] for at in range(0, len(jobs), width)):
@@ -77,7 +76,7 @@ def measure(jobs: Sequence[tuple[Case, Mapping[str, Build]]]) -> list[dict[str, 
     return found
 
 
-def _compared(case: Case, figures: Mapping[str, Figures], name: str, peers: Sequence[str], required: Any) -> Figures:
+def _compared(case: Case, figures: Mapping[str, Row], name: str, peers: Sequence[str], required: Any) -> Row:
     ours, theirs = figures[name], {peer: figures[peer] for peer in peers}
     row = {"case": case.name + ", triton" * (name != "kernfold"), **ours, "peers": theirs, "required": required}
     if "skipped" not in ours:
@@ -87,8 +86,7 @@ def _compared(case: Case, figures: Mapping[str, Figures], name: str, peers: Sequ
     return row
 
 
-def rows(only: str) -> Iterator[Figures]:
-    chosen = [case for case in CASES if only.lower() in case.name.lower()]
+def rows(chosen: Sequence[Case]) -> Iterator[Row]:
     if missing := cuda.why_unavailable():
         yield from ({"case": case.name, "skipped": missing} for case in chosen)
         return
@@ -96,7 +94,7 @@ def rows(only: str) -> Iterator[Figures]:
     for case in chosen:
         names = ["kernfold", *["kernfold triton"] * case.with_triton, *(peer for peer in case.peers if peer != "Flex")]
         jobs += [(case, {name: CONTENDERS[name] for name in each}) for each in [names, *[["Flex"]] * case.with_triton]]
-    figures: dict[Case, dict[str, Figures]] = {case: {} for case in chosen}
+    figures: dict[Case, dict[str, Row]] = {case: {} for case in chosen}
     for (case, _), found in zip(jobs, measure(jobs), strict=True):
         figures[case] |= found
     for case in chosen:
@@ -107,34 +105,14 @@ def rows(only: str) -> Iterator[Figures]:
 
 
 def overheads() -> dict[str, float]:
-    """All the memory of a training step on a long sequence, operands and results included."""
+    """Measure all the memory of a training step on a long sequence, operands and results included."""
     import jax
 
     def step(q: Any, k: Any, v: Any, cotangent: Any) -> Any:
         out, pull = jax.vjp(lambda *qkv: attention(*qkv, causal=True), q, k, v)
         return out, pull(cotangent)
 
-    blank = jax.ShapeDtypeStruct((1, 131072, 16, 128), "bfloat16")
-    memory: Any = jax.jit(step).lower(*[blank] * 4).compile().memory_analysis()
+    operand = jax.ShapeDtypeStruct((1, 131072, 16, 128), "bfloat16")
+    memory: Any = jax.jit(step).lower(*[operand] * 4).compile().memory_analysis()
     total = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
     return {"memory of training at T 131072 with 16 heads, GB": total / 1e9}
-
-
-def describe(row: Figures) -> str:
-    def pair(values: Sequence[float], form: str) -> str:
-        return " / ".join(format(value, form) for value in values)
-
-    if "skipped" in row:
-        return f"{row['case']:42} skipped: {row['skipped']}"
-    line = f"{row['case']:42} {pair(row['TFLOP/s'], '.0f')} TFLOP/s, first calls {pair(row['first call, s'], '.1f')} s"
-    line += f", error {max(row['error over plain']):.2f} of plain's{'' if row['correct'] else ' WRONG'}"
-    for name, peer in row["peers"].items():
-        line += f" | {name} " + (f"skipped: {peer['skipped']}" if "skipped" in peer else pair(peer["TFLOP/s"], ".0f"))
-    if "ratios" in row:
-        line += f" | ratio {pair(row['ratios'], '.2f')}"
-    if "ratios" in row and row["required"]:
-        met = row["correct"] and all(
-            ratio >= least for ratio, least in zip(row["ratios"], row["required"], strict=True)
-        )
-        line += f", {pair(row['required'], 'g')} {'met' if met else 'MISSED'}"
-    return line

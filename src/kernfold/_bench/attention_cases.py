@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kernfold._core.runtime.arrays import Array
+if TYPE_CHECKING:
+    from jax import Array
 
 SOFTCAP, WINDOW = 30.0, 1024
 _DOCUMENTS = (3000, 517, 4096, 1200, 77, 2500, 900, 4094)
@@ -23,32 +25,32 @@ class Case(NamedTuple):
     items: int = 4
     tokens: int = 4096
     heads: int = 16
-    key_heads: int = 16
-    width: int = 128
+    kv_heads: int = 16
+    head_dim: int = 128
     peers: tuple[str, ...] = ("cuDNN", "tokamax")
     # Whether it also compares backend="triton" with FlexAttention.
     with_triton: bool = False
 
     @property
-    def slopes(self) -> Array:
+    def slopes(self) -> NDArray[np.float32]:
         return (2.0 ** (-8 * np.arange(1, self.heads + 1) / self.heads)).astype("float32")
 
     @property
-    def documents(self) -> Array:
+    def documents(self) -> NDArray[np.int32]:
         ends = np.cumsum(_DOCUMENTS) * self.tokens // sum(_DOCUMENTS)
         return np.searchsorted(ends, np.arange(self.tokens), "right").astype("int32")
 
-    def mask(self, documents: Array) -> Callable[..., Array]:
-        """In any library's arrays."""
-        masks: dict[str, Callable[..., Array]] = {
+    def mask(self, documents: Any) -> Callable[..., Any]:
+        """Return the mask as a function, for JAX's arrays or PyTorch's."""
+        masks: dict[str, Callable[..., Any]] = {
             "full": lambda b, h, i, j: (i >= 0) & (j >= 0),
             "window": lambda b, h, i, j: (i >= j) & (i - j < WINDOW),
             "documents": lambda b, h, i, j: (i >= j) & (documents[i] == documents[j]),
         }
         return masks.get(self.variant, lambda b, h, i, j: i >= j)
 
-    def score(self, slopes: Array, tanh: Callable[[Array], Array]) -> Callable[..., Array] | None:
-        scores: dict[str, Callable[..., Array]] = {
+    def score(self, slopes: Any, tanh: Callable[[Any], Any]) -> Callable[..., Any] | None:
+        scores: dict[str, Callable[..., Any]] = {
             "softcap": lambda s, b, h, i, j: SOFTCAP * tanh(s / SOFTCAP),
             "alibi": lambda s, b, h, i, j: s + slopes[h] * (j - i),
         }
@@ -56,14 +58,14 @@ class Case(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """Of the forward pass, over the pairs that count."""
+        """The FLOPs of the forward pass, over the pairs that the mask keeps."""
         rows = np.arange(self.tokens)
-        first: dict[str, Array] = {
+        first: dict[str, Any] = {
             "window": np.maximum(rows - WINDOW + 1, 0),
             "documents": np.searchsorted(self.documents, self.documents),
         }
         pairs = self.tokens**2 if self.variant == "full" else int((rows - first.get(self.variant, 0) + 1).sum())
-        return 4 * self.items * self.heads * pairs * self.width
+        return 4 * self.items * self.heads * pairs * self.head_dim
 
 
 TRITON_REQUIRED = (1.0, 0.9)
@@ -72,8 +74,8 @@ CASES = (
     Case("causal", "causal", (0.95, 0.95), with_triton=True),
     Case("B 1, T 16384, 32 heads on 8", "causal", (0.95, 0.95), 1, 16384, 32, 8),
     Case("B 16, T 1024", "causal", (0.95, 0.95), 16, 1024),
-    Case("32 heads of 64", "causal", (0.95, 0.9), heads=32, key_heads=32, width=64),
-    Case("8 heads of 256", "causal", (0.9, 0.85), heads=8, key_heads=8, width=256),
+    Case("32 heads of 64", "causal", (0.95, 0.9), heads=32, kv_heads=32, head_dim=64),
+    Case("8 heads of 256", "causal", (0.9, 0.85), heads=8, kv_heads=8, head_dim=256),
     Case("softcap 30", "softcap", (0.95, 1), peers=("tokamax",), with_triton=True),
     Case("window 1024, B 1, T 16384", "window", (1, 1), 1, 16384, with_triton=True),
     Case("ALiBi as score", "alibi", (1.4, 1.2), peers=("Flex",), with_triton=True),
@@ -82,29 +84,29 @@ CASES = (
     Case("T 4001", "causal", None, tokens=4001, peers=("cuDNN",)),
     Case("B 16, T 777", "causal", None, 16, 777, peers=("cuDNN",)),
     Case("B 1, T 50000, 4 heads", "causal", None, 1, 50000, 4, 4, peers=("cuDNN",)),
-    Case("heads of 80", "causal", None, width=80, peers=("cuDNN",)),
-    Case("heads of 192", "causal", None, width=192, peers=("cuDNN",)),
-    Case("7 heads on 1", "causal", None, heads=7, key_heads=1, peers=("cuDNN",)),
+    Case("heads of 80", "causal", None, head_dim=80, peers=("cuDNN",)),
+    Case("heads of 192", "causal", None, head_dim=192, peers=("cuDNN",)),
+    Case("7 heads on 1", "causal", None, heads=7, kv_heads=1, peers=("cuDNN",)),
     Case("B 512, T 64", "causal", None, 512, 64, peers=("cuDNN",)),
 )
 
 
 def data(case: Case) -> list[Array]:
-    """q, k, v and a cotangent, on JAX's device."""
+    """Draw q, k, v and a cotangent, on JAX's device."""
     import jax
 
-    heads = (case.heads, case.key_heads, case.key_heads, case.heads)
-    shapes = [(case.items, case.tokens, count, case.width) for count in heads]
+    heads = (case.heads, case.kv_heads, case.kv_heads, case.heads)
+    shapes = [(case.items, case.tokens, count, case.head_dim) for count in heads]
     return jax.jit(
         lambda: [jax.random.normal(jax.random.key(at), shape).astype("bfloat16") for at, shape in enumerate(shapes)]
     )()
 
 
 def checker(case: Case, arrays: Sequence[Array]) -> Callable[[Sequence[Array]], float]:
-    """From out, dq, dk and dv to the greatest ratio of their error to plain attention's, on the last key head."""
+    """Return a check of out, dq, dk and dv: their worst error over plain attention's, on the last KV head."""
     import jax
 
-    group = case.heads // case.key_heads
+    group = case.heads // case.kv_heads
 
     def part(results: Sequence[Array], counts: Sequence[int]) -> list[Array]:
         return [each[-1, :, -count:] for each, count in zip(results, counts, strict=False)]
@@ -125,17 +127,17 @@ def checker(case: Case, arrays: Sequence[Array]) -> Callable[[Sequence[Array]], 
 
 
 def _dense(case: Case, dtype: str, *arrays: Array) -> list[Array]:
-    """The definition and its gradients, a band of rows at a time."""
+    """Compute the definition and its gradients, some rows at a time."""
     import jax
     import jax.numpy as jnp
 
     q, k, v, cotangent = (each.astype(dtype) for each in arrays)
-    wide, (tokens, group, width) = jnp.promote_types(dtype, "float32"), q.shape
+    wide, (tokens, group, head_dim) = jnp.promote_types(dtype, "float32"), q.shape
     h, j = jnp.arange(case.heads - group, case.heads)[:, None, None], jnp.arange(tokens)
     mask, score = case.mask(jnp.asarray(case.documents)), case.score(jnp.asarray(case.slopes), jnp.tanh)
 
     def attend(i: Array, q: Array, k: Array, v: Array) -> Array:
-        s = jnp.einsum("ihd,jd->hij", q, k[:, 0], preferred_element_type=wide) * width**-0.5
+        s = jnp.einsum("ihd,jd->hij", q, k[:, 0], preferred_element_type=wide) * head_dim**-0.5
         s = score(s, 0, h, i, j) if score else s
         return jnp.einsum(
             "hij,jd->ihd", jax.nn.softmax(jnp.where(mask(0, h, i, j), s, -jnp.inf)).astype(dtype), v[:, 0]
@@ -148,4 +150,4 @@ def _dense(case: Case, dtype: str, *arrays: Array) -> list[Array]:
     padded = (jnp.pad(each, [(0, -tokens % _BAND), (0, 0), (0, 0)]) for each in (j[:, None, None], q, cotangent))
     rows, *bands = (each.reshape(-1, _BAND, *each.shape[1:]) for each in padded)
     out, dq, dk, dv = jax.lax.map(band, (rows[..., 0], *bands))
-    return [*(each.reshape(-1, group, width)[:tokens] for each in (out, dq)), dk.sum(0), dv.sum(0)]
+    return [*(each.reshape(-1, group, head_dim)[:tokens] for each in (out, dq)), dk.sum(0), dv.sum(0)]

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernfold._attention.calls.dense import attention
 from kernfold._bench.attention_cases import SOFTCAP, WINDOW, Case
-from kernfold._core.runtime.arrays import Array
+
+if TYPE_CHECKING:
+    from jax import Array
 
 
 class Contender(NamedTuple):
-    forward: Callable[[], Sequence[Array]]
-    both: Callable[[], Sequence[Array]]  # out, dq, dk and dv
+    forward: Callable[[], Sequence[Any]]
+    both: Callable[[], Sequence[Any]]  # out, dq, dk and dv
     wait: Callable[[Any], Any]
 
 
@@ -76,7 +78,7 @@ def flex(case: Case, arrays: Sequence[Array]) -> Contender:
     import torch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    size = (case.items, case.tokens, case.heads, case.width)
+    size = (case.items, case.tokens, case.heads, case.head_dim)
     *inputs, cotangent = (torch.randn(size, device="cuda", dtype=torch.bfloat16).transpose(1, 2) for _ in range(4))
     slopes, documents = (torch.tensor(each, device="cuda") for each in (case.slopes, case.documents))
     blocks = create_block_mask(case.mask(documents), None, None, case.tokens, case.tokens)
@@ -91,7 +93,7 @@ def flex(case: Case, arrays: Sequence[Array]) -> Contender:
     )
 
 
-Build = Callable[[Case, Sequence[Array]], Contender]
+Build = Callable[[Case, Sequence["Array"]], Contender]
 CONTENDERS: dict[str, Build] = {
     "kernfold": kernfold,
     "kernfold triton": functools.partial(kernfold, backend="triton"),

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kernfold._core.runtime.arrays import Array
+from kernfold._bench.contest import relative_error
 
 _CHECKED = 64
+# Points x and y, weights b, and a cotangent for the result.
+Data = Sequence[NDArray[Any]]
 
 
 class Case(NamedTuple):
@@ -66,8 +69,7 @@ OTHER_SHAPES = (
 )
 
 
-def data(case: Case) -> list[Array]:
-    """Points x and y, weights b, and a cotangent for the result."""
+def data(case: Case) -> Data:
     rng = np.random.default_rng(0)
     shapes = [(*case.batch, length, case.width) for length in (case.rows, case.columns)]
     x, y = (rng.random(shape) if case.cube else rng.standard_normal(shape) / case.width**0.5 for shape in shapes)
@@ -78,17 +80,17 @@ def data(case: Case) -> list[Array]:
     return [array.astype(case.dtype) for array in (x, y, b, cotangent)]
 
 
-def error(case: Case, arrays: Sequence[Array], results: Sequence[Array]) -> float:
-    """The greatest relative error of any result, in the Euclidean norm over some of its rows."""
-    last = (-1,) * len(case.batch)
+def error(case: Case, arrays: Data, result: Any) -> float:
+    """Return the greatest relative error of a result, or of it and its gradients, over some of the rows."""
+    last, given = (-1,) * len(case.batch), result if case.job == "gradients" else [result]
     x, y, b, cotangent = (array[last].astype("float64") for array in arrays)
-    results = [result[last] for result in results]
+    results = [np.asarray(each.numpy(force=True) if hasattr(each, "numpy") else each)[last] for each in given]
     i, j = (np.linspace(0, len(points) - 1, _CHECKED).astype(int) for points in (x, y))
 
-    def squared(points: Array, others: Array) -> Array:
+    def squared(points: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
         return (points**2).sum(1, keepdims=True) + (others**2).sum(1) - 2 * points @ others.T
 
-    def pull(weights: Array, points: Array, others: Array) -> Array:
+    def pull(weights: NDArray[Any], points: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
         return 2 * (weights @ others - weights.sum(1, keepdims=True) * points)
 
     distances = squared(x[i], y) * case.sharpness
@@ -106,4 +108,4 @@ def error(case: Case, arrays: Sequence[Array], results: Sequence[Array]) -> floa
             (results[2][j], pull(transposed * (b[j] @ cotangent.T), y[j], x)),
             (results[3][j], transposed @ cotangent),
         ]
-    return float(np.max([np.linalg.norm(found - right) / np.linalg.norm(right) for found, right in compared]))
+    return float(np.max([relative_error(*pair) for pair in compared]))

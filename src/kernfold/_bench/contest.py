@@ -1,14 +1,32 @@
-"""What the benchmarks of the JAX operations share: check our result, and time it beside its peers on the GPU."""
+"""What the suites of `kernfold bench` share: check our result, time it beside its peers, and print a row.
+
+A suite is a module with `CASES`. It may have its own `rows(cases)`, and `overheads()` for figures that are no row.
+"""
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from kernfold._bench.timing import seconds_a_call
 from kernfold._core.runtime import cuda
+
+# A row of the report, or a peer's part of one, as it is written in JSON.
+Row = dict[str, Any]
+# The text and the number format of each figure that a row may have.
+_FIGURES = {
+    "ms": ("{} ms", ".3f"),
+    "TFLOP/s": ("{} TFLOP/s", ".0f"),
+    "rate": ("{} {unit}", ".3g"),
+    "first call, s": ("first call {} s", ".1f"),
+    "error": ("error {}", ".1e"),
+    "error over plain": ("error {} of plain's", ".2f"),
+}
+_MOST_MEMORY = 0.25  # of the unfused formula's
 
 
 class Entrant(NamedTuple):
@@ -20,16 +38,20 @@ class Entrant(NamedTuple):
 
 class Contest(NamedTuple):
     ours: Entrant
-    error: Callable[[Any], float]  # of our result, against float64
+    error: Callable[[Any], float]  # of a result, against float64
     tolerance: float
-    peers: Mapping[str, Callable[[], Entrant]]  # A missing library raises ImportError.
+    # Each builds a peer, or several variants of which the fastest counts. A missing library raises ImportError.
+    peers: Mapping[str, Callable[[], Entrant | Iterator[Entrant]]]
     work: float = 0.0  # in 10¹² of `unit`
     unit: str = ""
+    checks_peers: bool = False
+    more_figures: Callable[[], Row] = dict
 
 
 class Case(NamedTuple):
     name: str
-    required: float  # the least ratio to the fastest peer that the project accepts
+    # The least ratio that the project accepts, to the fastest peer or to each one.
+    required: float | Mapping[str, float]
     prepare: Callable[[], Contest]
     why_skipped: Callable[[], str | None] = cuda.why_unavailable
 
@@ -41,44 +63,88 @@ def in_jax(function: Callable[..., Any], *arrays: Any, share: float = 1.0) -> En
     return Entrant(lambda: jitted(*arrays), jax.block_until_ready, share)
 
 
-def _row(case: Case) -> dict[str, Any]:
-    contest, start = case.prepare(), time.perf_counter()
+def in_torch(call: Callable[[], Any]) -> Entrant:
+    import torch
+
+    return Entrant(call, lambda _: torch.cuda.synchronize())
+
+
+def in_float64(array: ArrayLike) -> NDArray[np.float64]:
+    return np.asarray(array).astype("float64")
+
+
+def relative_error(found: ArrayLike, right: NDArray[Any]) -> float:
+    return float(np.linalg.norm(in_float64(found) - right) / np.linalg.norm(right))
+
+
+def skipped(failure: Exception) -> Row:
+    return {"skipped": " ".join(f"{type(failure).__name__}: {failure}".split())[:200]}
+
+
+def _timed(entrant: Entrant, error: Callable[[Any], float] | None = None) -> Row:
+    checked = {"error": error(entrant.call())} if error else {}
+    return {"ms": seconds_a_call(entrant.call, entrant.wait) * 1e3 * entrant.share} | checked
+
+
+def measure(case: Case) -> Row:
+    if missing := case.why_skipped():
+        return {"case": case.name, "skipped": missing}
+    try:
+        contest, start = case.prepare(), time.perf_counter()
+    except ImportError as failure:
+        return {"case": case.name, **skipped(failure)}
     contest.ours.wait(result := contest.ours.call())
     first, error = time.perf_counter() - start, float(contest.error(result))
-    peers: dict[str, dict[str, Any]] = {}
+    ms, peers = _timed(contest.ours)["ms"], {}
     for name, build in contest.peers.items():
         try:
-            peer = build()
-            peers[name] = {"ms": seconds_a_call(peer.call, peer.wait) * 1e3 * peer.share}
+            variants = [built] if isinstance(built := build(), Entrant) else built
+            timed = (_timed(each, contest.error if contest.checks_peers else None) for each in variants)
+            peers[name] = peer = min(timed, key=lambda figures: figures["ms"])
+            if isinstance(case.required, Mapping):
+                peer |= {"ratio": peer["ms"] / ms, "required": case.required[name]}
         except Exception as failure:  # A peer that is missing or broken does not stop the others.
-            peers[name] = {"skipped": " ".join(f"{type(failure).__name__}: {failure}".split())[:200]}
-    ms = seconds_a_call(contest.ours.call, contest.ours.wait) * 1e3
-    row = {"case": case.name, "ms": ms, "first call, s": first, "error": error, "correct": error <= contest.tolerance}
+            peers[name] = skipped(failure)
+    # An error that is no larger than PyKeOps's own is accepted too.
+    is_correct = bool(error <= np.fmax(contest.tolerance, peers.get("PyKeOps", {}).get("error", 0)))
+    row: Row = {"case": case.name, "ms": ms, "first call, s": first, "error": error, "correct": is_correct}
     if contest.work:
         row |= {"rate": contest.work / ms * 1e3, "unit": contest.unit}
-    if times := [peer["ms"] for peer in peers.values() if "ms" in peer]:
-        row["ratio"] = min(times) / ms
-    return row | {"peers": peers, "required": case.required}
+    if not isinstance(case.required, Mapping):
+        times = [peer["ms"] for peer in peers.values() if "ms" in peer]
+        row |= {"required": case.required} | ({"ratio": min(times) / ms} if times else {})
+    return row | {"peers": peers} | contest.more_figures()
 
 
-def rows(cases: Sequence[Case], only: str) -> Iterator[dict[str, Any]]:
-    """A result for each case whose name holds `only`."""
-    # JAX would otherwise take most of the GPU's memory from PyTorch.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    for case in cases:
-        if only.lower() in case.name.lower():
-            missing = case.why_skipped()
-            yield {"case": case.name, "skipped": missing} if missing else _row(case)
+def rows(cases: Sequence[Case]) -> Iterator[Row]:
+    return map(measure, cases)
 
 
-def describe(row: Mapping[str, Any]) -> str:
-    if "skipped" in row:
-        return f"{row['case']:46} skipped: {row['skipped']}"
-    line = f"{row['case']:46} {row['ms']:8.3f} ms" + (f", {row['rate']:.3g} {row['unit']}" if "rate" in row else "")
-    line += f", first call {row['first call, s']:.1f} s, error {row['error']:.1e}{'' if row['correct'] else ' WRONG'}"
-    for name, peer in row["peers"].items():
-        line += f" | {name} " + (f"skipped: {peer['skipped']}" if "skipped" in peer else f"{peer['ms']:.3f} ms")
-    if "ratio" in row:
-        met = row["correct"] and row["ratio"] >= row["required"]
-        line += f" | ratio {row['ratio']:.2f}, {row['required']:g} {'met' if met else 'MISSED'}"
+def describe(row: Row) -> str:
+    """Format a row as one line. A figure may be a pair: the forward pass, and both passes."""
+
+    def listed(values: ArrayLike, form: str) -> str:
+        return " / ".join(format(value, form) for value in np.ravel(values))
+
+    def summary(of: Row) -> str:
+        parts = (text.format(listed(of[key], form), **of) for key, (text, form) in _FIGURES.items() if key in of)
+        return f"skipped: {of['skipped']}" if "skipped" in of else ", ".join(parts)
+
+    def verdict(separator: str, of: Row) -> str:
+        if (ratio := of.get("ratio", of.get("ratios"))) is None:
+            return ""
+        text = f"{separator}ratio {listed(ratio, '.2f')}"
+        if required := of["required"]:
+            is_met = row["correct"] and np.greater_equal(ratio, required).all()
+            text += f", {listed(required, 'g')} {'met' if is_met else 'MISSED'}"
+        return text
+
+    line = f"{row['case']:46} {summary(row)}{'' if row.get('correct', True) else ' WRONG'}"
+    if "skipped" not in row:
+        line += "".join(f" | {name} {summary(peer)}{verdict(': ', peer)}" for name, peer in row["peers"].items())
+        line += verdict(" | ", row)
+    if "extra MB" in row:
+        share = row["extra MB"] / row["unfused extra MB"]
+        line += f" | extra memory {row['extra MB']:.0f} MB, {share:.2f} of unfused, at most {_MOST_MEMORY} "
+        line += "met" if share <= _MOST_MEMORY else "MISSED"
     return line

@@ -7,16 +7,15 @@ import functools
 import importlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from kernfold._bench import attention_cases, attention_contenders, cases, contenders, contest
-from kernfold._bench.contest import Case, Contest, Entrant
+from kernfold._bench import attention_cases, attention_contenders, cases, contenders
+from kernfold._bench.contest import Case, Contest, Entrant, relative_error
 from kernfold._core.options import options
 from kernfold._core.runtime import cuda, devices, opencl
-from kernfold._core.runtime.arrays import Array
 from kernfold._pairwise.dispatch.ops import BACKENDS
 from kernfold._pairwise.linalg.matmul import matmul
 
@@ -43,8 +42,8 @@ def _lack(backend: str, platform: str) -> str | None:
     return BACKENDS[backend].why_unavailable() or missing
 
 
-def _on_opencl_gpu(arrays: Sequence[Array]) -> list[Array]:
-    """The first OpenCL device is a GPU if there is one."""
+def _on_opencl_gpu(arrays: cases.Data) -> list[Any]:
+    """Copy arrays to the first OpenCL device, which is a GPU if there is one."""
     return [importlib.import_module("pyopencl.array").to_device(opencl.own_queue(0), array) for array in arrays]
 
 
@@ -57,9 +56,9 @@ def _gaussian_beside_cuda() -> Contest:
     arrays = cases.data(case)
     return Contest(
         Entrant(functools.partial(contenders.formula, case, *_on_opencl_gpu(arrays[:-1])), _finish),
-        lambda result: cases.error(case, arrays, [result.get()]),
+        lambda result: cases.error(case, arrays, result.get()),
         _TOLERANCE,
-        {"cuda": lambda: Entrant(*contenders.kernfold(case, arrays)[:2])},
+        {"cuda": lambda: contenders.kernfold(case, arrays)},
     )
 
 
@@ -76,7 +75,7 @@ def _product(size: int) -> Contest:
 
     return Contest(
         Entrant(lambda: matmul(a, b), _finish),
-        lambda result: float(np.linalg.norm(result.get()[rows] - expected) / np.linalg.norm(expected)),
+        lambda result: relative_error(result.get()[rows], expected),
         _TOLERANCE,
         {"one work-item for each output": plain},
         2 * size**3 / 1e12,
@@ -89,9 +88,9 @@ def _gaussian_on_the_cpu(backend: str) -> Contest:
     arrays, placed = cases.data(case), options(device=_device(backend, "cpu"))
     return Contest(
         Entrant(placed(lambda: contenders.formula(case, *arrays[:-1])), lambda _: None),
-        lambda result: cases.error(case, arrays, [result]),
+        functools.partial(cases.error, case, arrays),
         _TOLERANCE,
-        {"PyKeOps": lambda: Entrant(*next(contenders.pykeops(case, arrays))[:2])},
+        {"PyKeOps": lambda: contenders.pykeops(case, arrays)},
     )
 
 
@@ -106,7 +105,7 @@ def _caching_in(folder: str) -> Iterator[None]:
 
 
 def _with_own_wisdom(contender: Entrant, tune: bool) -> Entrant:
-    """The user's wisdom is neither read nor changed."""
+    """Give a call a cache of its own, so that the user's wisdom is neither read nor changed."""
     folder = tempfile.TemporaryDirectory()
 
     def call() -> Any:
@@ -117,33 +116,21 @@ def _with_own_wisdom(contender: Entrant, tune: bool) -> Entrant:
     return Entrant(call, contender.wait)
 
 
-def _beside_tuning(name: str) -> Contest:
-    case = _PAIRWISE[name]
-    arrays = cases.data(case)
-    ours = contenders.kernfold(case, arrays)
-    return Contest(
-        _with_own_wisdom(Entrant(*ours[:2]), False),
-        lambda results: cases.error(case, arrays, [ours.to_numpy(result) for result in results]),
-        _TOLERANCE,
-        {"tuned": lambda: _with_own_wisdom(Entrant(*contenders.kernfold(case, arrays)[:2]), True)},
-    )
-
-
-def _opencl_beside_tuning() -> Contest:
-    plain = _gaussian_beside_cuda()
-    tuned = functools.partial(_with_own_wisdom, plain.ours, True)
-    return plain._replace(ours=_with_own_wisdom(plain.ours, False), peers={"tuned": tuned})
-
-
-def _attention_beside_tuning(case: attention_cases.Case) -> Contest:
+def _attention(case: attention_cases.Case) -> Contest:
     arrays = attention_cases.data(case)
-
-    def forward(tune: bool) -> Entrant:
-        contender = attention_contenders.kernfold(case, arrays)
-        return _with_own_wisdom(Entrant(contender.forward, contender.wait), tune)
-
+    ours = attention_contenders.kernfold(case, arrays)
     # The error is in units of plain attention's.
-    return Contest(forward(False), attention_cases.checker(case, arrays), 2, {"tuned": lambda: forward(True)})
+    return Contest(Entrant(ours.forward, ours.wait), lambda out: attention_cases.checker(case, arrays)(out), 2, {})
+
+
+def _untuned(name: str, prepare: Callable[[], Contest], why_skipped: Callable[[], str | None]) -> Case:
+    """Each side is prepared apart, since a jitted function keeps the configuration of its first call."""
+
+    def beside_tuning() -> Contest:
+        plain, peers = prepare(), {"tuned": lambda: _with_own_wisdom(prepare().ours, True)}
+        return Contest(_with_own_wisdom(plain.ours, False), plain.error, max(plain.tolerance, _TOLERANCE), peers)
+
+    return Case(f"untuned {name}", _NEARLY, beside_tuning, why_skipped)
 
 
 def _needs(backend: str, platform: str) -> Callable[[], str | None]:
@@ -159,28 +146,17 @@ CASES = (
         for name in ("opencl", "sycl")
     ),
     *(
-        Case(
-            f"untuned {case.name}",
-            _NEARLY,
-            functools.partial(_beside_tuning, case.name),
+        _untuned(
+            case.name,
+            functools.partial(contenders.contest, case),
             cuda.why_unavailable if case.platform == "gpu" else lambda: None,
         )
         for case in cases.CASES
     ),
-    Case("untuned OpenCL Gaussian sum, N 1e5", _NEARLY, _opencl_beside_tuning, _needs("opencl", "gpu")),
+    _untuned("OpenCL Gaussian sum, N 1e5", _gaussian_beside_cuda, _needs("opencl", "gpu")),
     *(
-        Case(f"untuned attention, {case.name}", _NEARLY, functools.partial(_attention_beside_tuning, case))
+        _untuned(f"attention, {case.name}", functools.partial(_attention, case), cuda.why_unavailable)
         for case in attention_cases.CASES
         if case.required and case.variant != "documents"  # A mask that reads an array is never tuned.
     ),
 )
-
-describe = contest.describe
-
-
-def rows(only: str = "") -> Iterator[dict[str, Any]]:
-    return contest.rows(CASES, only)
-
-
-def overheads() -> dict[str, float]:
-    return {}

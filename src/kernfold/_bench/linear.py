@@ -1,39 +1,37 @@
-"""The recurrences in bfloat16, with B 4, T 4096 and 16 heads of 128, beside flash-linear-attention or a plain scan."""
+"""The recurrences in bfloat16, with B 4, T 4096 and 16 heads of dimension 128, beside FLA or a plain scan."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from kernfold._bench import contest
-from kernfold._bench.contest import Case, Contest, Entrant, in_jax
+from kernfold._bench.contest import Case, Contest, Entrant, in_jax, in_torch
+from kernfold._recurrences.backends.reference import Definitions
 from kernfold._recurrences.calls import recurrences
 from kernfold._recurrences.problems import Recurrence
 
-describe = contest.describe
+Named = Mapping[str, Array]
 
-Named = Mapping[str, Any]
-
-_BATCH, _TOKENS, _HEADS, _SIZE, _MAMBA_STATES = 4, 4096, 16, 128, 16
+_BATCH, _TOKENS, _HEADS, _HEAD_DIM, _MAMBA_STATES = 4, 4096, 16, 128, 16
 # A plain scan's gradient keeps every state, 17 GB or more here. So it gets fewer tokens, and its time is scaled.
 _SCANNED_TOKENS = 512
 _TOLERANCE = 2e-2
 _DIAGONAL = ("rwkv4", "selective_scan")
 
 
-def _arguments(model: str, decay: str, rows: tuple[int, int]) -> tuple[Named, Named, Any]:
-    """The arrays that have tokens, those that do not, and a cotangent."""
-    import jax
-    import jax.numpy as jnp
-
+def _arguments(model: str, decay: str, rows: tuple[int, int]) -> tuple[Named, Named, Array]:
+    """Draw the arrays that have tokens, those that do not, and a cotangent."""
     keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), 16))
     each_head = *rows, _HEADS
-    shape = (*rows, _HEADS * _SIZE) if model in _DIAGONAL else (*each_head, _SIZE)
+    shape = (*rows, _HEADS * _HEAD_DIM) if model in _DIAGONAL else (*each_head, _HEAD_DIM)
 
     def normal(shape: tuple[int, ...] = shape, dtype: str = "bfloat16") -> Any:
         return jax.random.normal(next(keys), shape, dtype)
@@ -66,14 +64,13 @@ def _arguments(model: str, decay: str, rows: tuple[int, int]) -> tuple[Named, Na
     if model == "rwkv7":
         removed = unit()
         tokens |= {"a": -removed, "b": removed * jax.nn.sigmoid(normal())}
-    return tokens, {"u": weight(_HEADS, _SIZE)} if model == "rwkv6" else {}, normal()
+    return tokens, {"u": weight(_HEADS, _HEAD_DIM)} if model == "rwkv6" else {}, normal()
 
 
 def _timed(function: Callable[[Named, Named], Any], backward: bool) -> Callable[..., Any]:
-    """The output, and with `backward` every gradient."""
-    import jax
+    """Wrap a function so that it returns its output, and with `backward` every gradient."""
 
-    def results(tokens: Named, weights: Named, cotangent: Any) -> tuple[Named, Named]:
+    def results(tokens: Named, weights: Named, cotangent: Array) -> tuple[Named, Named]:
         if not backward:
             return {"out": function(tokens, weights)}, {}
         out, pull = jax.vjp(function, tokens, weights)
@@ -83,13 +80,11 @@ def _timed(function: Callable[[Named, Named], Any], backward: bool) -> Callable[
     return results
 
 
-def _error(model: str, backward: bool, arrays: tuple[Named, Named, Any], found: tuple[Named, Named]) -> float:
-    """The worst relative error of an array. Heads are independent, so the last one stands for all.
+def _error(model: str, backward: bool, arrays: tuple[Named, Named, Array], found: tuple[Named, Named]) -> float:
+    """Return the worst relative error of an array. Heads are independent, so the last one stands for all.
 
     But `ssd` has weights of one number for each head. The gradient of one is a sum that may cancel, so all heads count.
     """
-    import jax
-
     # A few at a time, since the reference keeps every state.
     count, firsts = (4, range(0, _HEADS, 4)) if model == "ssd" else (1, [_HEADS - 1])
 
@@ -105,7 +100,7 @@ def _error(model: str, backward: bool, arrays: tuple[Named, Named, Any], found: 
         return jax.lax.map(jax.checkpoint(lambda row: operation(**row)), tokens)
 
     @jax.jit
-    def squares(first: Any, tokens: Named, weights: Named, cotangent: Any, found: Any) -> Any:
+    def squares(first: Any, tokens: Named, weights: Named, cotangent: Array, found: Any) -> Any:
         given = *part(first, tokens, weights), part(first, {"out": cotangent}, {})[0]["out"]
         pairs = zip(*map(jax.tree.leaves, (part(first, *found), _timed(row_by_row, backward)(*given))), strict=True)
         return [(((ours - right) ** 2).sum(), (right**2).sum()) for ours, right in pairs]
@@ -114,20 +109,15 @@ def _error(model: str, backward: bool, arrays: tuple[Named, Named, Any], found: 
     return float(np.max(wrong / whole) ** 0.5)
 
 
-def _scan(model: str, tokens: Named, weights: Named, cotangent: Any) -> Entrant:
-    """The definition in float32, with JAX's own gradient."""
-    import jax
-    import jax.numpy as jnp
-
-    from kernfold._recurrences.backends.reference import Definitions
-
+def _scan(model: str, tokens: Named, weights: Named, cotangent: Array) -> Entrant:
+    """Scan the definition in float32, with JAX's own gradient."""
     definition = Definitions(Recurrence(model, cotangent.shape, "float32", softplus=False), operator.call)
     state = jax.eval_shape(functools.partial(getattr(recurrences, model), return_state=True), **tokens, **weights)[1]
 
     def scanned(tokens: Named, weights: Named) -> Any:
         def step(state: Any, token: Named) -> Any:
             wide = {name: array.astype("float32") for name, array in token.items()}
-            return definition.step(state, {"scale": _SIZE**-0.5, **wide, **weights})
+            return definition.step(state, {"scale": _HEAD_DIM**-0.5, **wide, **weights})
 
         return jax.vmap(lambda *row: jax.lax.scan(step, *row)[1])(jnp.zeros(state.shape), tokens)
 
@@ -135,7 +125,7 @@ def _scan(model: str, tokens: Named, weights: Named, cotangent: Any) -> Entrant:
     return in_jax(_timed(scanned, True), tokens, weights, cotangent, share=_TOKENS / _SCANNED_TOKENS)
 
 
-def _fla(name: str, order: str, backward: bool, tokens: Named, weights: Named, cotangent: Any) -> Entrant:
+def _fla(name: str, order: str, backward: bool, tokens: Named, weights: Named, cotangent: Array) -> Entrant:
     import torch
     from torch.utils.dlpack import from_dlpack
 
@@ -147,13 +137,11 @@ def _fla(name: str, order: str, backward: bool, tokens: Named, weights: Named, c
         out = operation(*operands)[0]
         return torch.autograd.grad(out, operands, d_out) if backward else out
 
-    return Entrant(call, lambda _: torch.cuda.synchronize())
+    return in_torch(call)
 
 
 def _contest(model: str, decay: str, backward: bool, fla: Mapping[str, str], rows: tuple[int, int]) -> Contest:
     """`fla` has the names of the peer's kernels, with their arguments. With none, the peer is a scan."""
-    import jax
-
     arrays = jax.jit(lambda: _arguments(model, decay, rows))()
     ours = _timed(lambda tokens, weights: getattr(recurrences, model)(**tokens, **weights), backward)
     peers = {f"FLA {name}": functools.partial(_fla, name, order, backward, *arrays) for name, order in fla.items()}
@@ -185,11 +173,3 @@ CASES = (
     _case("Gated DeltaNet, B 20 x 777", "delta_rule", "head", rows=(20, 777), gated_delta_rule=_GATED),
     _case("Gated DeltaNet, B 512 x 30", "delta_rule", "head", rows=(512, 30), gated_delta_rule=_GATED),
 )
-
-
-def rows(only: str) -> Iterator[dict[str, Any]]:
-    return contest.rows(CASES, only)
-
-
-def overheads() -> dict[str, float]:
-    return {}

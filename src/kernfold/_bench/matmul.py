@@ -1,29 +1,26 @@
-"""Grouped and quantized products and the cross-entropy on the GPU, in bfloat16.
+"""Grouped and quantized matmuls and the cross-entropy on the GPU, in bfloat16.
 
-A float64 product of these sizes would take long, so errors are those of evenly spaced rows or columns.
+A float64 matmul of these sizes would take long, so errors are those of evenly spaced rows or columns.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 import kernfold as kf
-from kernfold._bench import contest
-from kernfold._bench.contest import Case, Contest, Entrant, in_jax
-from kernfold._core.runtime.arrays import Array
+from kernfold._bench.contest import Case, Contest, Entrant, in_float64, in_jax, in_torch, relative_error
 
 # In the Euclidean norm, rounding a result to bfloat16 costs 1.7e-3.
 _TOLERANCE = 4e-3
 _SAMPLES = 64
 _TOKENS, _WIDTH, _CLASSES = 8192, 4096, 131072
-_LOSS = f"cross-entropy with gradients, {_CLASSES} classes"
-_MOST_MEMORY = 0.25  # of the unfused formula's
 
 
 def _normal(*shapes: tuple[int, ...]) -> list[Array]:
@@ -35,57 +32,43 @@ def _some(length: int) -> slice:
     return slice(None, None, length // _SAMPLES | 1)
 
 
-def _wide(array: Array) -> Any:
-    return np.asarray(array).astype("float64")
-
-
-def _error(found: Array, right: Any) -> float:
-    return float(np.linalg.norm(_wide(found) - right) / np.linalg.norm(right))
-
-
 def _tensors(*arrays: Array) -> list[Any]:
     from torch.utils.dlpack import from_dlpack
 
     return [from_dlpack(array.block_until_ready()) for array in arrays]
 
 
-def _in_torch(call: Callable[[], Any]) -> Entrant:
-    import torch
-
-    return Entrant(call, lambda _: torch.cuda.synchronize())
-
-
 def _sizes(groups: int, rows: int) -> Any:
-    """Uneven, as a router's are."""
+    """Draw uneven group sizes, like those of an MoE router."""
     shares = np.random.default_rng(1).dirichlet(np.full(groups, 2.0))
     return np.random.default_rng(0).multinomial(rows, shares).astype("int32")
 
 
 def _by_group(array: Array, sizes: Any) -> list[Any]:
-    return np.split(_wide(array), np.cumsum(sizes)[:-1])
+    return np.split(in_float64(array), np.cumsum(sizes)[:-1])
 
 
 def _grouped_error(found: Array, x: Array, w: Array, sizes: Any) -> float:
     some = _some(w.shape[2])
-    right = [rows @ matrix for rows, matrix in zip(_by_group(x, sizes), _wide(w[..., some]), strict=True)]
-    return _error(found[:, some], np.concatenate(right))
+    right = [rows @ matrix for rows, matrix in zip(_by_group(x, sizes), in_float64(w[..., some]), strict=True)]
+    return relative_error(found[:, some], np.concatenate(right))
 
 
 def _grouped(groups: int, m: int, k: int, n: int, transpose_w: bool = False) -> Contest:
     (x, w), sizes = _normal((m, k), (groups, k, n)), _sizes(groups, m)
 
-    def in_torch() -> Entrant:
+    def peer() -> Entrant:
         import torch
 
         # Its kernel wants each matrix stored by columns.
         a, b = _tensors(x, w.mT)
         ends = torch.tensor(np.cumsum(sizes), dtype=torch.int32, device=a.device)
-        return _in_torch(lambda: torch._grouped_mm(a, b.mT, ends))
+        return in_torch(lambda: torch._grouped_mm(a, b.mT, ends))
 
     call = functools.partial(kf.grouped_matmul, transpose_w=transpose_w)
     ours = in_jax(call, x, w.mT if transpose_w else w, jnp.asarray(sizes))
     error = functools.partial(_grouped_error, x=x, w=w, sizes=sizes)
-    return Contest(ours, error, _TOLERANCE, {"torch._grouped_mm": in_torch}, 2e-12 * m * k * n, "TFLOP/s")
+    return Contest(ours, error, _TOLERANCE, {"torch._grouped_mm": peer}, 2e-12 * m * k * n, "TFLOP/s")
 
 
 def _gradients(groups: int, m: int, k: int, n: int) -> Contest:
@@ -98,7 +81,7 @@ def _gradients(groups: int, m: int, k: int, n: int) -> Contest:
     def error(found: tuple[Array, Array]) -> float:
         pairs = zip(_by_group(x[:, _some(k)], sizes), _by_group(d_out, sizes), strict=True)
         d_w = np.stack([a.T @ b for a, b in pairs])
-        return np.max([_grouped_error(found[0], d_out, w.mT, sizes), _error(found[1][:, _some(k)], d_w)])
+        return np.max([_grouped_error(found[0], d_out, w.mT, sizes), relative_error(found[1][:, _some(k)], d_w)])
 
     peers = {"two forward products": lambda: in_jax(kf.grouped_matmul, *arrays, share=2)}
     return Contest(in_jax(gradients, *arrays, d_out), error, _TOLERANCE, peers, 4e-12 * m * k * n, "TFLOP/s")
@@ -110,13 +93,13 @@ def _int4(m: int, k: int, n: int) -> Contest:
 
     def error(found: Array) -> float:
         some = jax.tree.map(lambda array: array[:, _some(n)], qw)
-        return _error(found[:, _some(n)], _wide(x) @ _wide(kf.dequantize(some, backend="reference")))
+        return relative_error(found[:, _some(n)], in_float64(x) @ in_float64(kf.dequantize(some, backend="reference")))
 
-    def in_torch() -> Entrant:
+    def peer() -> Entrant:
         a, b = _tensors(x, w.T)
-        return _in_torch(lambda: a @ b.T)
+        return in_torch(lambda: a @ b.T)
 
-    peers = {"bfloat16 in XLA": lambda: in_jax(jnp.matmul, x, w), "in PyTorch": in_torch}
+    peers = {"bfloat16 in XLA": lambda: in_jax(jnp.matmul, x, w), "in PyTorch": peer}
     return Contest(in_jax(kf.quantized_matmul, x, qw), error, _TOLERANCE, peers, 1e-12 * qw.nbytes, "TB/s")
 
 
@@ -131,7 +114,7 @@ def _with_gradients(loss: Callable[..., Array]) -> Callable[..., Any]:
 
 @jax.jit
 def _exact_loss(hidden: Array, w: Array, labels: Array) -> tuple[Array, Array, Array]:
-    """The mean loss, the gradient in some columns of hidden, and that in some of w's."""
+    """Return the mean loss, the gradient in some columns of hidden, and that in some of w's."""
     w = w.astype("float64")
 
     def token(pair: tuple[Array, Array]) -> tuple[Array, Array, Array]:
@@ -150,18 +133,23 @@ def _cross_entropy() -> Contest:
     def error(found: Any) -> float:
         loss, (d_hidden, d_w) = found
         with jax.enable_x64(True):
-            right = list(map(_wide, _exact_loss(*arrays)))
-        return np.max(list(map(_error, (loss, d_hidden[:, _some(_WIDTH)], d_w[:, _some(_CLASSES)]), right)))
+            right = list(map(in_float64, _exact_loss(*arrays)))
+        return np.max(list(map(relative_error, (loss, d_hidden[:, _some(_WIDTH)], d_w[:, _some(_CLASSES)]), right)))
 
     ours = in_jax(_with_gradients(kf.linear_cross_entropy), *arrays)
     peers = {"unfused XLA": lambda: in_jax(_with_gradients(_unfused), *arrays)}
-    return Contest(ours, error, _TOLERANCE, peers, 6e-12 * _TOKENS * _WIDTH * _CLASSES, "TFLOP/s")
+    work = 6e-12 * _TOKENS * _WIDTH * _CLASSES
+    return Contest(ours, error, _TOLERANCE, peers, work, "TFLOP/s", more_figures=_scratch_megabytes)
 
 
-def _scratch_megabytes(loss: Callable[..., Array]) -> float:
+def _scratch_megabytes() -> dict[str, float]:
     hidden, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((_TOKENS, _WIDTH), (_WIDTH, _CLASSES)))
-    program: Any = jax.jit(_with_gradients(loss)).lower(hidden, w, jax.ShapeDtypeStruct((_TOKENS,), "int32")).compile()
-    return program.memory_analysis().temp_size_in_bytes / 1e6
+
+    def measure(loss: Callable[..., Array]) -> float:
+        program: Any = jax.jit(_with_gradients(loss)).lower(hidden, w, jax.ShapeDtypeStruct((_TOKENS,), "int32"))
+        return program.compile().memory_analysis().temp_size_in_bytes / 1e6
+
+    return {"extra MB": measure(kf.linear_cross_entropy), "unfused extra MB": measure(_unfused)}
 
 
 _EXPERTS = (8, 16384, 4096, 4096), (128, 32768, 2048, 1536)
@@ -175,29 +163,8 @@ CASES = [
         Case(f"int4, M {m}", required, functools.partial(_int4, m, 8192, 28672))
         for m, required in ((1, 2.4), (16, 2), (128, 0.9))
     ),
-    Case(_LOSS, 0.8, _cross_entropy),
+    Case(f"cross-entropy with gradients, {_CLASSES} classes", 0.8, _cross_entropy),
     Case("grouped, K 4000, N 4040", 0.9, functools.partial(_grouped, 8, 16384, 4000, 4040)),
     Case("grouped, K 4000, N 4040, w by columns", 0.9, functools.partial(_grouped, 8, 16384, 4000, 4040, True)),
     Case("int4, M 16, K 8160, N 28688", 2, functools.partial(_int4, 16, 8160, 28688)),
 ]
-
-
-def rows(only: str) -> Iterator[dict[str, Any]]:
-    for row in contest.rows(CASES, only):
-        if row["case"] == _LOSS and "skipped" not in row:
-            ours, unfused = map(_scratch_megabytes, (kf.linear_cross_entropy, _unfused))
-            row |= {"extra MB": ours, "unfused extra MB": unfused}
-        yield row
-
-
-def describe(row: Mapping[str, Any]) -> str:
-    line = contest.describe(row)
-    if "extra MB" in row:
-        share = row["extra MB"] / row["unfused extra MB"]
-        line += f" | extra memory {row['extra MB']:.0f} MB, {share:.2f} of unfused, at most {_MOST_MEMORY} "
-        line += "met" if share <= _MOST_MEMORY else "MISSED"
-    return line
-
-
-def overheads() -> dict[str, float]:
-    return {}

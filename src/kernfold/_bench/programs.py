@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-# From whether this is only a warm-up, to a few numbers of the result.
+# A run is told whether it is only a warm-up, and returns a few numbers of its result.
 Run = Callable[[bool], list[float]]
 
 
@@ -74,10 +74,5 @@ def row(program: Program) -> dict[str, Any]:
     (ms, ours), (peer_ms, theirs) = found
     error = max(abs(a / b - 1) for a, b in zip(ours, theirs, strict=True))
     peer = {"ms": peer_ms, "error": 0.0, "ratio": peer_ms / ms, "required": 1}
-    return {
-        "case": program.name,
-        "ms": ms,
-        "error": error,
-        "correct": error <= program.tolerance,
-        "peers": {"PyKeOps": peer},
-    }
+    is_correct = error <= program.tolerance
+    return {"case": program.name, "ms": ms, "error": error, "correct": is_correct, "peers": {"PyKeOps": peer}}

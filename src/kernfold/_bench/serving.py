@@ -3,37 +3,34 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 import kernfold as kf
-from kernfold._bench import contest
-from kernfold._bench.contest import Case, Contest, Entrant, describe, in_jax
+from kernfold._bench.contest import Case, Contest, Entrant, in_float64, in_jax, relative_error
 from kernfold._bench.timing import seconds_a_call
 from kernfold._core.runtime import cuda
-
-__all__ = ["CASES", "describe", "overheads", "rows"]
 
 _PAGE_SIZE = 16
 # The result is rounded to bfloat16, and so are the weights.
 _TOLERANCE = 2**-7
 
 
-def _normal(seed: int, *shape: int) -> Any:
-    import jax
-
+def _normal(seed: int, *shape: int) -> Array:
     return jax.random.normal(jax.random.key(seed), shape, "bfloat16")
 
 
 def _error(out: Any, q: Any, k: Any, v: Any) -> float:
-    """Of one token's heads (group, Dv), which share the keys (S, D)."""
-    out, q, k, v = (np.asarray(each).astype("float64") for each in (out, q, k, v))
+    """Return the error of one token's query heads (group, Dv), which share the keys (S, D)."""
+    q, k, v = map(in_float64, (q, k, v))
     logits = q @ k.T * q.shape[1] ** -0.5
     weights = np.exp(logits - logits.max(1, keepdims=True))
-    right = weights @ v / weights.sum(1, keepdims=True)
-    return float(np.linalg.norm(out - right) / np.linalg.norm(right))
+    return relative_error(out, weights @ v / weights.sum(1, keepdims=True))
 
 
 class Paged(NamedTuple):
@@ -42,29 +39,24 @@ class Paged(NamedTuple):
     lengths: Sequence[int]
     new: int = 1
     dtype: str = "bfloat16"
-    heads: tuple[int, int] = (32, 8)
-    width: int = 128
+    heads: tuple[int, int] = (32, 8)  # query heads and KV heads
+    head_dim: int = 128
     v_dim: int | None = None
     page_size: int = _PAGE_SIZE
 
     @property
     def bytes(self) -> int:
-        import jax.numpy as jnp
-
-        return (
-            sum(self.lengths) * self.heads[1] * self.width * jnp.dtype(self.dtype).itemsize * (1 if self.v_dim else 2)
-        )
+        each_token = self.heads[1] * self.head_dim * jnp.dtype(self.dtype).itemsize * (1 if self.v_dim else 2)
+        return sum(self.lengths) * each_token
 
     def arrays(self) -> tuple[Any, ...]:
-        import jax.numpy as jnp
-
         counts = -(-np.array(self.lengths) // self.page_size)
         table = np.full((len(counts), counts.max()), -1, "int32")
         table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
-        shape = int(counts.sum()), self.page_size, self.heads[1], self.width
+        shape = int(counts.sum()), self.page_size, self.heads[1], self.head_dim
         k, v = _normal(1, *shape).astype(self.dtype), None if self.v_dim else _normal(2, *shape).astype(self.dtype)
         starts = None if self.new == 1 else jnp.arange(len(counts) + 1) * self.new
-        q = _normal(0, len(counts) * self.new, self.heads[0], self.width)
+        q = _normal(0, len(counts) * self.new, self.heads[0], self.head_dim)
         return q, k, v, jnp.array(table), jnp.array(self.lengths), starts
 
     def attend(self, *arrays: Any, **keywords: Any) -> Any:
@@ -74,13 +66,13 @@ class Paged(NamedTuple):
         return in_jax(self.attend, *self.arrays(), share=share)
 
     def error(self, arrays: Sequence[Any], out: Any) -> float:
-        """The worst of a few tokens and key heads, from the first to the last."""
+        """Return the worst error of a few tokens and KV heads, from the first to the last."""
         (q, k, v, table, *_), group, errors = arrays, self.heads[0] // self.heads[1], []
         for token, head in np.linspace(0, (len(q) - 1, self.heads[1] - 1), 4).astype(int).tolist():
             sequence, own = token // self.new, slice(head * group, (head + 1) * group)
             seen = self.lengths[sequence] - self.new + token % self.new + 1
             keys, values = (
-                np.asarray(pages[table[sequence], :, head]).reshape(-1, self.width)[:seen]
+                np.asarray(pages[table[sequence], :, head]).reshape(-1, self.head_dim)[:seen]
                 for pages in (k, k if v is None else v)
             )
             errors.append(_error(out[token, own], q[token, own], keys, values[:, : self.v_dim]))
@@ -88,20 +80,18 @@ class Paged(NamedTuple):
 
     def against(self, name: str, peer: Callable[[Paged], Entrant]) -> Contest:
         arrays = self.arrays()
-        operations = 4 * self.heads[0] * self.width * self.new * sum(n - (self.new - 1) / 2 for n in self.lengths)
+        operations = 4 * self.heads[0] * self.head_dim * self.new * sum(n - (self.new - 1) / 2 for n in self.lengths)
         work = (self.bytes / 1e12, "TB/s") if self.new == 1 else (operations / 1e12, "TFLOP/s")
         error, peers = functools.partial(self.error, arrays), {name: functools.partial(peer, self)}
         return Contest(in_jax(self.attend, *arrays), error, _TOLERANCE, peers, *work)
 
 
-def _unpaged(case: Paged) -> list[Any]:
+def _unpaged(case: Paged) -> list[Array]:
     sides = (case.new, case.heads[0]), *[(case.lengths[0], case.heads[1])] * 2
-    return [_normal(seed, len(case.lengths), *side, case.width) for seed, side in enumerate(sides)]
+    return [_normal(seed, len(case.lengths), *side, case.head_dim) for seed, side in enumerate(sides)]
 
 
 def _cudnn(case: Paged) -> Entrant:
-    import jax
-
     return in_jax(functools.partial(jax.nn.dot_product_attention, implementation="cudnn"), *_unpaged(case))
 
 
@@ -124,20 +114,17 @@ def _unpaged_decode(case: Paged) -> Contest:
     return Contest(ours, error, _TOLERANCE, peers, case.bytes / 1e12, "TB/s")
 
 
-def _selected(tokens: int, heads: int, key_heads: int, count: int, size: int) -> Contest:
+def _selected(tokens: int, heads: int, kv_heads: int, count: int, size: int) -> Contest:
     """Each query lists its own block, and earlier ones at random: neighbours have little in common."""
-    import jax
-    import jax.numpy as jnp
-
-    q, k, v = (_normal(seed, 1, tokens, each, 128) for seed, each in enumerate((heads, key_heads, key_heads)))
+    q, k, v = (_normal(seed, 1, tokens, each, 128) for seed, each in enumerate((heads, kv_heads, kv_heads)))
     block, own = jnp.arange(tokens // size), jnp.arange(tokens)[:, None, None] // size
-    draws = jax.random.uniform(jax.random.key(3), (1, tokens, key_heads, len(block)))
+    draws = jax.random.uniform(jax.random.key(3), (1, tokens, kv_heads, len(block)))
     best, blocks = jax.lax.top_k(jnp.where(block > own, -1, draws + (block == own)), count)
-    blocks, group = jnp.where(best < 0, -1, blocks), heads // key_heads
+    blocks, group = jnp.where(best < 0, -1, blocks), heads // kv_heads
 
     def error(out: Any) -> float:
         errors = []
-        for token, head in np.linspace((size // 2, 0), (tokens - 1, key_heads - 1), 4).astype(int).tolist():
+        for token, head in np.linspace((size // 2, 0), (tokens - 1, kv_heads - 1), 4).astype(int).tolist():
             keys = (np.asarray(blocks[0, token, head])[:, None] * size + np.arange(size)).ravel()
             keys, own = keys[(keys >= 0) & (keys <= token)], slice(head * group, (head + 1) * group)
             errors.append(_error(out[0, token, own], q[0, token, own], k[0, keys, head], v[0, keys, head]))
@@ -169,29 +156,22 @@ CASES = [
     Case(
         "latent decode, B 64 x 4096, 512 + 64 wide",
         0.6,
-        lambda: _MANY._replace(heads=(16, 1), width=576, v_dim=512).against("at the rate of a copy", _copy),
+        lambda: _MANY._replace(heads=(16, 1), head_dim=576, v_dim=512).against("at the rate of a copy", _copy),
     ),
     Case("selected, T 32768, 16 blocks of 64", 3, lambda: _selected(32768, 64, 4, 16, 64)),
     Case("unpaged attention, 1 query, B 64 x 4096", 0.9, lambda: _unpaged_decode(_MANY)),
     Case("unpaged attention, 1 query, B 1 x 65536", 0.85, lambda: _unpaged_decode(_LONG)),
     _beside_many("B 256 x 777 on pages of 7", 0.85, Paged([777] * 256, page_size=7)),
     _beside_many("7 heads on 1, B 40 x 50000", 0.85, Paged([50000] * 40, heads=(7, 1))),
-    _beside_many("heads of 64", 0.85, _MANY._replace(width=64)),
-    _beside_many("heads of 80", 0.85, _MANY._replace(width=80)),
-    _beside_many("heads of 192", 0.85, _MANY._replace(width=192)),
+    _beside_many("heads of 64", 0.85, _MANY._replace(head_dim=64)),
+    _beside_many("heads of 80", 0.85, _MANY._replace(head_dim=80)),
+    _beside_many("heads of 192", 0.85, _MANY._replace(head_dim=192)),
     _beside_many("B 4096 x 50", 0.7, Paged([50] * 4096)),
     Case("paged prefill, 16 x 777", 0.7, lambda: Paged([777] * 16, new=777).against("attention", _attention)),
 ]
 
 
-def rows(only: str) -> Iterator[dict[str, Any]]:
-    return contest.rows(CASES, only)
-
-
 def _append_seconds(pages: int) -> float:
-    import jax
-    import jax.numpy as jnp
-
     new, table, lengths = _normal(0, 64, 8, 128), jnp.arange(64)[:, None] * (pages // 64), jnp.full(64, 7)
     cache = [jnp.zeros((pages, _PAGE_SIZE, 8, 128), "bfloat16") for _ in range(2)]
     append = jax.jit(kf.append_pages, donate_argnums=(0, 1))

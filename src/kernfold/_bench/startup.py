@@ -27,7 +27,7 @@ print(json.dumps([imported, time.perf_counter() - start]))
 
 
 def first_calls(backend: str) -> dict[str, float]:
-    """Seconds, from two processes that share one new cache."""
+    """Time the import and the first call, in two processes that share one new cache."""
     with tempfile.TemporaryDirectory() as folder:
         # Installed packages have their bytecode. In a checkout, the first process writes it for the second.
         environment = os.environ | {"KERNFOLD_CACHE_DIR": folder, "PYTHONDONTWRITEBYTECODE": ""}
@@ -41,7 +41,7 @@ def first_calls(backend: str) -> dict[str, float]:
 
 
 def extra_gpu_megabytes(case: cases.Case) -> float:
-    """The most memory that one call holds beyond its inputs and results."""
+    """Measure the most memory that one call holds beyond its inputs and results."""
     import torch
 
     contender = contenders.kernfold(case, cases.data(case))

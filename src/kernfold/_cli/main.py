@@ -5,16 +5,18 @@ from __future__ import annotations
 import argparse
 import importlib
 import json
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kernfold import __version__
+from kernfold._bench import contest
 from kernfold._cli import demo
 from kernfold._cli.check import check_backends
 from kernfold._core.dispatch import wisdom
-from kernfold._core.errors import KernfoldError, ValidationError
+from kernfold._core.errors import BackendUnavailableError, KernfoldError, ValidationError
 from kernfold._core.files import replacing
 from kernfold._core.runtime import cache
 from kernfold._registry.diagnostics import diagnostics
@@ -76,8 +78,13 @@ def _wisdom(arguments: argparse.Namespace) -> int:
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    suite = importlib.import_module(f"kernfold._bench.{arguments.suite}")
-    if not any(arguments.only.lower() in case.name.lower() for case in suite.CASES):
+    # JAX would otherwise take most of the GPU's memory from PyTorch.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    try:
+        suite = importlib.import_module(f"kernfold._bench.{arguments.suite}")
+    except ModuleNotFoundError as error:
+        raise BackendUnavailableError(f"The {arguments.suite} benchmark needs {error.name}. Install it.") from error
+    if not (cases := [case for case in suite.CASES if arguments.only.lower() in case.name.lower()]):
         names = "; ".join(case.name for case in suite.CASES)
         raise ValidationError(f"No case's name holds {arguments.only!r}. The cases are: {names}.")
     if arguments.json:
@@ -86,10 +93,10 @@ def _bench(arguments: argparse.Namespace) -> int:
     print("; ".join(f"{device['name']} ({device['compute_units']} compute units)" for device in machine["devices"]))
     print("A ratio is the peer's time over ours. The figure after it is the least that the project accepts.")
     rows = []
-    for row in suite.rows(arguments.only):
-        print(suite.describe(row), flush=True)
+    for row in getattr(suite, "rows", contest.rows)(cases):
+        print(contest.describe(row), flush=True)
         rows.append(row)
-    overheads = {} if arguments.only else suite.overheads()
+    overheads: dict[str, float] = {} if arguments.only else getattr(suite, "overheads", dict)()
     for name, figure in overheads.items():
         print(f"{name}: {figure:.3g}")
     if arguments.json:
