@@ -25,6 +25,7 @@ from support import assert_close, exact, need, normal, quick_jit
 import kernfold as kf
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
+on_xla_first = pytest.mark.parametrize("name", ["xla", pytest.param("reference", marks=pytest.mark.slow)])
 
 HIDDEN, W, TEACHER_HIDDEN, TEACHER_W = BOTH = normal((2, 4, 5), (5, 30), (2, 4, 3), (3, 30))
 LABELS = np.array([[0, 29, -100, 7], [23, 22, 10, 9]], "int32")
@@ -126,7 +127,7 @@ def test_a_traced_label_out_of_range_gives_nan_for_its_token_alone(name, label):
     assert_close([d_hidden, d_w], [np.where(LABELS[..., None] < 0, np.nan, right_d_hidden), W * np.nan])
 
 
-@on_each_backend
+@on_xla_first
 def test_a_nan_token_reaches_only_what_depends_on_it(name):
     labels = LABELS.clip(0)
 
@@ -178,14 +179,14 @@ def allowed_by_definition():
     return exact(quick_jit(with_gradients(allowed_losses)), *masked_arrays())
 
 
-@on_each_backend
+@on_xla_first
 def test_classes_with_no_probability_reach_nothing(name):
     call = quick_jit(with_gradients(functools.partial(masked_losses, **blocks(name))))
     for value in -np.inf, np.finfo("float32").min:
         assert_close(call(*masked_arrays(value)), allowed_by_definition())
 
 
-@pytest.mark.parametrize("name", ["xla", pytest.param("reference", marks=pytest.mark.slow)])
+@on_xla_first
 def test_a_device_whose_classes_all_have_no_probability(name):
     local, specs = functools.partial(masked_losses, axis_name="b", **blocks(name)), (*[P(), P(None, "b")] * 2, P())
     call = jax.shard_map(local, mesh=make_mesh(AxisType.Auto), in_specs=specs, out_specs=P())
@@ -212,7 +213,7 @@ def test_higher_derivatives_with_classes_of_no_probability():
     assert_close(found, exact(quick_jit(functools.partial(derivatives, allowed_losses)), *masked_arrays()), slack=2)
 
 
-@on_each_backend
+@on_xla_first
 def test_a_target_on_a_class_with_no_probability(name):
     @quick_jit
     def losses(hidden, w):
@@ -235,7 +236,7 @@ def test_a_target_on_a_class_with_no_probability(name):
     assert np.isnan(losses(*masking(HIDDEN, W, slice(None)))[0][LABELS >= 0]).all()
 
 
-@on_each_backend
+@on_xla_first
 def test_softcap_of_any_size_and_of_infinite_logits(name):
     def call(loss, hidden, w, softcap, **keywords):
         return loss(hidden, w, LABELS, softcap=softcap, **keywords)
@@ -362,7 +363,7 @@ def test_sharded_arrays_with_no_mesh_set(kind, name):
     assert_close(quick_jit(jax.grad(lambda *arrays: call(*arrays).sum(), (0, 1)))(hidden, w), right)
 
 
-@pytest.mark.parametrize("name", ["xla", pytest.param("reference", marks=pytest.mark.slow)])
+@on_xla_first
 def test_a_vocabulary_split_by_shard_map(name):
     losses = (
         functools.partial(loss, axis_name="b", **blocks(name))

@@ -26,6 +26,13 @@ def pretend(monkeypatch):
 
 
 @pytest.fixture
+def uncompiled(monkeypatch):
+    """For tests of the choice of a backend, which trace its launches and never run them."""
+    need("triton")
+    monkeypatch.setattr(triton.Triton, "launch", JaxLauncher(None))
+
+
+@pytest.fixture
 def kernel(request):
     name, _, place = request.param.partition("-")
     if name != "xla" and place != "tpu":
@@ -265,18 +272,26 @@ def test_weights_that_float16_cannot_hold_and_the_gradient_of_their_scales(kerne
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
-def test_the_plan_kernel_makes_the_table_of_the_array_code(device):
+@pytest.mark.parametrize(
+    ("bounds", "length", "rows"),
+    [
+        ([5, 5, 140, 204, 290], 300, 64),
+        ([-1] * 4, 130, 64),
+        ([0, 1, 2], 2, 8),
+        # These have more tiles in a group, and more groups, than the kernel takes in a step.
+        ([3, 4000], 7000, 8),
+        pytest.param(np.sort(np.random.default_rng(0).integers(999, size=260)), 999, 8, marks=slow),
+    ],
+)
+def test_the_plan_kernel_makes_the_table_of_the_array_code(device, bounds, length, rows):
     need("triton")
-    launch, rng = JaxLauncher(cuda.gpu(0).architecture if device == "cuda" else None), np.random.default_rng(0)
-    # The last two have more tiles in a group, and more groups, than the kernel takes in a step.
-    cases = [([5, 5, 140, 204, 290], 300, 64), ([-1] * 4, 130, 64), ([0, 1, 2], 2, 8), ([3, 4000], 7000, 8)]
-    for bounds, length, rows in [*cases, (np.sort(rng.integers(999, size=260)), 999, 8)]:
-        with jax.default_device(jax.devices(device)[0]):
-            found = np.array(schedule.plan(launch, jnp.int32(np.array(bounds)), length, rows))
-            right = np.array(jax.jit(schedule.row_tiles, static_argnums=(1, 2))(np.int32(bounds), length, rows))
-        for table in found, right:  # A tile that is not in use starts anywhere past its end.
-            table[schedule.TOP] = np.minimum(table[schedule.TOP], table[schedule.END])
-        np.testing.assert_array_equal(found, right)
+    launch, bounds = JaxLauncher(cuda.gpu(0).architecture if device == "cuda" else None), np.int32(bounds)
+    with jax.default_device(jax.devices(device)[0]):
+        both = jax.jit(lambda x: (schedule.plan(launch, x, length, rows), schedule.row_tiles(x, length, rows)))
+        found, right = map(np.array, both(bounds))
+    for table in found, right:  # A tile that is not in use starts anywhere past its end.
+        table[schedule.TOP] = np.minimum(table[schedule.TOP], table[schedule.END])
+    np.testing.assert_array_equal(found, right)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
@@ -374,16 +389,14 @@ def test_a_config_for_xla_still_goes_there(pretend):
     assert kf.explain(call, *abstract((900, 8), (3, 8, 8))).kernels[0].backend == "xla"
 
 
-def test_many_rows_share_one_decoding_on_xla(pretend):
-    need("triton")
+def test_many_rows_share_one_decoding_on_xla(pretend, uncompiled):
     pretend("cuda", (90, 132))
     qw = jax.eval_shape(lambda w: kf.quantize(w, "int8"), *abstract((8, 8)))
     reports = [kf.explain(kf.quantized_matmul, x, qw).kernels[0] for x in abstract((1024, 8), (1025, 8))]
     assert [report.backend for report in reports] == ["triton", "xla"]
 
 
-def test_what_the_kernels_decline(pretend):
-    need("triton")
+def test_what_the_kernels_decline(pretend, uncompiled):
     x, w = abstract((900, 8), (3, 8, 8), dtype="float32")
     with pytest.raises(kf.UnsupportedError, match="needs an NVIDIA GPU"), jax.default_device(jax.devices("cpu")[0]):
         jax.eval_shape(functools.partial(experts, backend="triton"), x, w)

@@ -103,9 +103,7 @@ def expert(qw, at=0):
     [
         *((name, "xla") for name in FORMATS),
         ("int3", "reference"),
-        ("nvfp4", "reference"),
-        ("nf4", "reference"),
-        ("mxfp8", "reference"),
+        *(pytest.param(name, "reference", marks=pytest.mark.slow) for name in ("nvfp4", "nf4", "mxfp8")),
     ],
 )
 def test_formats_follow_their_definitions(name, backend_name):
@@ -180,7 +178,10 @@ def numbers_of(qw):
     return [leaf for leaf in jax.tree.leaves(qw) if leaf.dtype == "float32"]
 
 
-@pytest.mark.parametrize(("name", "backend_name"), [("int3", "xla"), ("nvfp4", "xla"), ("int4", "reference")])
+@pytest.mark.parametrize(
+    ("name", "backend_name"),
+    [("int3", "xla"), ("nvfp4", "xla"), pytest.param("int4", "reference", marks=pytest.mark.slow)],
+)
 def test_scales_have_the_gradient_that_dequantize_gives_them(name, backend_name):
     qw = round_trip(name)(W)[0]
 

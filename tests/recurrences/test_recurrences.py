@@ -53,7 +53,7 @@ def interpreted(function, *arguments):
         return quick_jit(function)(*arguments)
 
 
-@pytest.mark.parametrize("model", slow_except(ONE_OF_EACH, *set(ONE_OF_EACH) - {"rwkv7"}))
+@pytest.mark.parametrize("model", slow_except(ONE_OF_EACH, "delta_rule:channel", "rwkv4", "selective_scan"))
 def test_chunks_with_segments_and_decays_of_any_strength_and_faults(model):
     arguments, right = harsh_case(model)
     function = quick_jit(with_gradients(ours(model, segment_ids=SEGMENTS, config=SMALL)))

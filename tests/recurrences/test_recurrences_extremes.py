@@ -107,7 +107,7 @@ def assert_same_but(case, found, right, spoiled):
     case.assert_same(*(each | {"out": replaced(each["out"], spoiled, 0)} for each in (found, right)))
 
 
-@on(MODELS, "delta_rule:token-xla", "ssd-reference", "selective_scan-steps", "rwkv4-steps")
+@on(MODELS, "delta_rule:token-xla", "rwkv4-steps")
 def test_later_tokens_reach_no_earlier_output_and_no_gradient_of_one(case):
     first = case.length - 6
     arguments = with_cotangent(case, case.inputs(), later := slice(first, None))

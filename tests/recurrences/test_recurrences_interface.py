@@ -56,6 +56,7 @@ def test_an_empty_batch(model):
     assert state.shape == arguments["initial_state"].shape
 
 
+@pytest.mark.slow
 def test_vmap_scan_and_remat():
     arguments = inputs("linear_attention:token", length=16)
     shared = {name: arguments.pop(name) for name in ("scale", "q")}

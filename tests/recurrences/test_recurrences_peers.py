@@ -91,10 +91,10 @@ def test_qwen3_next_of_transformers():
 @pytest.mark.parametrize(
     ("model", "package", "decay"),
     [
-        ("linear_attention:token", "simple_gla", "g"),
+        pytest.param("linear_attention:token", "simple_gla", "g", marks=pytest.mark.slow),
         ("linear_attention:channel", "gla", "gk"),
         ("delta_rule:token", "gated_delta_rule", "g"),
-        ("delta_rule:channel", "kda", "g"),
+        pytest.param("delta_rule:channel", "kda", "g", marks=pytest.mark.slow),
     ],
 )
 def test_gated_models_of_fla(model, package, decay):

@@ -21,7 +21,7 @@ Named = Mapping[str, Array]
 FORGET = -1e30
 # A chunk's score below this may have lost bits to underflow, which a large value would bring back into range.
 LEAST_SCORE = 2.0**-100
-# A score or a result above this is large enough to do that to a chunk's decays and other products.
+# A score or a result above this is large enough to do that to a chunk's decays and other factors.
 MOST_RESULT = 2.0**48
 # The most by which the rounding of RWKV-4's shift may move its denominator.
 MOST_DRIFT = 2.0**30
