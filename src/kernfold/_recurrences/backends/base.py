@@ -99,17 +99,26 @@ def repeated(array: Array, count: int, axis: int) -> Array:
     return array if array.shape[axis] == count else jnp.repeat(array, count // array.shape[axis], axis)
 
 
-def _opened(problem: Recurrence, tokens: Named, weights: Named, states: Array, packing: Packing | None) -> Array:
+class Inputs(NamedTuple):
+    tokens: Named
+    weights: Named
+    states: Array  # one for each row, or for each packed sequence
+    restarts: Array | None  # (B, T), true for each token before which the state is 0
+    packing: Packing | None
+
+
+def _opened(problem: Recurrence, inputs: Inputs) -> Inputs:
     """Replace an empty RWKV-4 state, to which the cores pass no gradient, by one that is too light to matter."""
     if problem.model != "rwkv4" or not problem.ends[0]:
-        return states
+        return inputs
+    tokens, weights, states, _, packing = inputs
     key = tokens["k"][0].at[packing.bounds[:-1]].get(mode="clip") if packing else tokens["k"][:, 0]
     shift = lax.stop_gradient(key + jnp.minimum(weights["time_first"], 0) - 1)[:, None]
     is_empty = (states[:, 1:2] == 0) & jnp.isfinite(shift)
     sums = jnp.where(is_empty, states[:, :2], 0)
     factor = jnp.nan_to_num(jnp.exp(states[:, 2:] - shift))
     sums = (sums - lax.stop_gradient(sums)) * lax.stop_gradient(factor) + jnp.array([[[0], [_LIGHT]]], states.dtype)
-    return jnp.where(is_empty, jnp.concatenate([sums, shift], 1), states)
+    return inputs._replace(states=jnp.where(is_empty, jnp.concatenate([sums, shift], 1), states))
 
 
 class RecurrenceRoutine(Routine):
@@ -126,12 +135,11 @@ class RecurrenceRoutine(Routine):
             restarts = None
             if segment_ids is not None:
                 restarts = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)))
-            first = _opened(problem, tokens, weights, state, None)
-            out, last = self.rows(problem, config, tokens, weights, first, restarts)
+            out, last = self.scan(problem, config, _opened(problem, Inputs(tokens, weights, state, restarts, None)))
             return out.astype(problem.dtype), last.astype(state.dtype)
         tokens = {name: packing.without_unused(array) for name, array in tokens.items()}
-        first = _opened(problem, tokens, weights, packing.read(state).astype(problem.accumulator), packing)
-        out, last = packing.with_losses(*self.packed(problem, config, tokens, weights, first, packing))
+        inputs = Inputs(tokens, weights, packing.read(state).astype(problem.accumulator), None, packing)
+        out, last = packing.with_losses(*self.scan(problem, config, _opened(problem, inputs)))
         return packing.without_unused(out.astype(problem.dtype)), packing.write(state, last)
 
     @staticmethod
@@ -139,13 +147,5 @@ class RecurrenceRoutine(Routine):
         return 0 in problem.shape or not state.size or (packing is not None and not len(packing.slots))
 
     @abc.abstractmethod
-    def rows(
-        self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, restarts: Array | None
-    ) -> tuple[Array, Array]:
-        """Each row has one state. It is 0 before each token at which `restarts` (B, T) is true."""
-
-    @abc.abstractmethod
-    def packed(
-        self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, packing: Packing
-    ) -> tuple[Array, Array]:
-        """Each sequence has one state. What comes back for unused tokens and empty sequences is dropped."""
+    def scan(self, problem: Recurrence, config: Config, inputs: Inputs) -> tuple[Array, Array]:
+        """Return the output and the last states. What it gives for unused tokens and empty sequences is dropped."""

@@ -11,17 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config
-from kernfold._recurrences.backends import faults
-from kernfold._recurrences.backends.base import (
-    FORGET,
-    Named,
-    Packing,
-    RecurrenceRoutine,
-    finite_rates,
-    mean_log_decay,
-    only,
-    repeated,
-)
+from kernfold._recurrences.backends import base, faults
+from kernfold._recurrences.backends.base import FORGET, Inputs, Named, Packing, RecurrenceRoutine, only, repeated
 from kernfold._recurrences.backends.chunks import Core
 from kernfold._recurrences.backends.diagonal import Selective, WeightedMean
 from kernfold._recurrences.backends.matrix import Matrix
@@ -88,7 +79,12 @@ def _gated(out: Array, x: Named) -> Array:
 
 def _ssd(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
     step = _step_size(problem, x)
-    operands = {"q": x["C"], "k": x["B"], "v": times(step[..., None], x["x"]), "g": times(step, finite_rates(x["A"]))}
+    operands = {
+        "q": x["C"],
+        "k": x["B"],
+        "v": times(step[..., None], x["x"]),
+        "g": times(step, base.finite_rates(x["A"])),
+    }
     parts = _matrix(problem, restarts, jnp.ones((), problem.accumulator), lag=0, **operands)
     return Model(*parts, lambda out: _gated(out, x))
 
@@ -98,14 +94,14 @@ def _selective_scan(problem: Recurrence, x: Named, restarts: Array | None) -> Mo
     tokens = {name: x[name].reshape(*problem.shape[:2], -1, size) for name in "BC"}
     grouped = (*tokens["B"].shape[:3], -1)
     tokens |= {"dt": step.reshape(grouped), "v": times(step, x["x"]).reshape(grouped)}
-    core = Selective(finite_rates(x["A"]).reshape(grouped[2], -1, size).mT)
+    core = Selective(base.finite_rates(x["A"]).reshape(grouped[2], -1, size).mT)
     return Model(core, tokens, lambda out: _gated(out.reshape(problem.shape), x))
 
 
 def _rwkv4(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
     count = jnp.ones((*problem.shape[:2], 1), problem.accumulator)
     tokens = {"k": x["k"], "v": x["v"], "count": count}
-    core = WeightedMean(x["time_first"], mean_log_decay(x["time_decay"]))
+    core = WeightedMean(x["time_first"], base.mean_log_decay(x["time_decay"]))
     one_head = {name: array[:, :, None] for name, array in tokens.items()}
     return Model(core, one_head, lambda out: out[:, :, 0])
 
@@ -128,22 +124,15 @@ class CoreRoutine(RecurrenceRoutine):
     ) -> tuple[Array, Array]:
         """Return the core's output, and the last state of each row or sequence."""
 
-    def rows(
-        self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, restarts: Array | None
-    ) -> tuple[Array, Array]:
+    def scan(self, problem: Recurrence, config: Config, inputs: Inputs) -> tuple[Array, Array]:
+        tokens, weights, states, restarts, packing = inputs
+
         def run(tokens: Named, states: Array) -> tuple[Array, Array]:
             model = MODELS[problem.model](problem, {**tokens, **weights}, restarts)
             if restarts is not None:
                 marks = restarts[..., None, None].astype(problem.accumulator)
                 model = model._replace(tokens={**model.tokens, "restart": marks})
-            out, states = self.over_core(problem, config, model, states, None)
-            return model.finish(out), states
+            out, states = self.over_core(problem, config, model, states, packing)
+            return model.finish(packing.without_unused(out) if packing else out), states
 
         return run(tokens, states) if restarts is None else faults.contained(run, problem, tokens, states, restarts)
-
-    def packed(
-        self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, packing: Packing
-    ) -> tuple[Array, Array]:
-        model = MODELS[problem.model](problem, {**tokens, **weights}, None)
-        out, states = self.over_core(problem, config, model, states, packing)
-        return model.finish(packing.without_unused(out)), states

@@ -12,16 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config
-from kernfold._recurrences.backends.base import (
-    FORGET,
-    Named,
-    Packing,
-    RecurrenceRoutine,
-    finite_rates,
-    least_key,
-    mean_log_decay,
-    repeated,
-)
+from kernfold._recurrences.backends import base
+from kernfold._recurrences.backends.base import FORGET, Inputs, Named, RecurrenceRoutine, repeated
 from kernfold._recurrences.backends.pointwise import pointwise
 from kernfold._recurrences.problems import Recurrence
 
@@ -77,7 +69,7 @@ class Definitions:
         return state, self._times(x["scale"], self._read(state, x["r"]))
 
     def _rwkv4(self, state: Array, x: Named) -> Pair:
-        least = least_key(self.problem.accumulator)
+        least = base.least_key(self.problem.accumulator)
 
         def advanced(numerator: Array, denominator: Array, shift: Array, k: Array, v: Array, *weights: Array) -> Any:
             shift, key = jnp.where(denominator == 0, least, shift), jnp.where(k < least, least, k)
@@ -88,7 +80,7 @@ class Definitions:
                 return old * numerator + new * v, old * denominator + new, top
 
             now = added(shift, key + weights[0])
-            return added(shift + mean_log_decay(weights[1]), key), now[0] / now[1]
+            return added(shift + base.mean_log_decay(weights[1]), key), now[0] / now[1]
 
         after, out = self.apply(advanced, *state, x["k"], x["v"], x["time_first"], x["time_decay"])
         return jnp.stack(after), out
@@ -98,7 +90,7 @@ class Definitions:
         heads, size, times = len(state), state.shape[-1], self._times
         step = x["dt"] + x.get("dt_bias", 0)
         step = (self.apply(jax.nn.softplus, step) if self.problem.softplus else step)[:, None, None]
-        rate, value = finite_rates(x["A"]).reshape(heads, 1, -1), x["x"].reshape(heads, -1)
+        rate, value = base.finite_rates(x["A"]).reshape(heads, 1, -1), x["x"].reshape(heads, -1)
         into, out_of = (repeated(x[name].reshape(-1, 1, size), heads, 0) for name in "BC")
         decay = self.apply(jnp.exp, times(step, rate))
         new = times(decay, state.reshape(heads, -1, size)) + times(times(step, value[:, :, None]), into)
@@ -107,33 +99,24 @@ class Definitions:
         return new.reshape(state.shape), times(out, self.apply(jax.nn.silu, x["z"])) if "z" in x else out
 
 
-def _wide(tree: Any) -> Any:
-    return jax.tree.map(lambda array: array.astype("float64"), tree)
-
-
 class Reference(RecurrenceRoutine):
-    def rows(
-        self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, restarts: Array | None
-    ) -> Pair:
-        def step(state: Array, inputs: tuple[Named, Array | None]) -> Pair:
-            token, restart = inputs
-            state = state if restart is None else jnp.where(restart, 0, state)
-            return Definitions(problem).step(state, {**token, **wide_weights})
+    def scan(self, problem: Recurrence, config: Config, inputs: Inputs) -> Pair:
+        tokens, weights, states = jax.tree.map(lambda array: array.astype("float64"), inputs[:3])
+        definitions, packing, length = Definitions(problem), inputs.packing, problem.shape[1]
 
-        wide_weights = _wide(weights)
-        last, out = jax.vmap(lambda *row: lax.scan(step, *row))(_wide(states), (_wide(tokens), restarts))
-        return out, last
+        def in_a_row(state: Array, each: tuple[Named, Array | None]) -> Pair:
+            token, restart = each
+            return definitions.step(state if restart is None else jnp.where(restart, 0, state), {**token, **weights})
 
-    def packed(
-        self, problem: Recurrence, config: Config, tokens: Named, weights: Named, states: Array, packing: Packing
-    ) -> Pair:
-        def step(states: Array, inputs: tuple[Named, Array, Array]) -> Pair:
-            token, owner, is_used = inputs
-            state, out = Definitions(problem).step(states[owner], {**token, **wide_weights})
+        def packed(states: Array, each: tuple[Named, Array, Array]) -> Pair:
+            token, owner, is_used = each
+            state, out = definitions.step(states[owner], {**token, **weights})
             return states.at[owner].set(jnp.where(is_used, state, states[owner])), out
 
-        wide_weights, length = _wide(weights), problem.shape[1]
-        row = {name: array[0] for name, array in _wide(tokens).items()}
+        if packing is None:
+            last, out = jax.vmap(lambda *row: lax.scan(in_a_row, *row))(states, (tokens, inputs.restarts))
+            return out, last
+        row = {name: array[0] for name, array in tokens.items()}
         is_used = packing.without_unused(jnp.ones((1, length), "int32"))[0] == 1
-        last, out = lax.scan(step, _wide(states), (row, packing.owners(length), is_used))
+        last, out = lax.scan(packed, states, (row, packing.owners(length), is_used))
         return out[None], last
