@@ -18,7 +18,7 @@ import pytest
 import kernfold as kf
 from kernfold._cli.main import _parser
 from kernfold._core import options
-from kernfold._core.dispatch.report import KernelReport, Report, TileReport
+from kernfold._core.report import KernelReport, Report, TileReport
 from kernfold._core.runtime.devices import Device
 from kernfold._pairwise.linalg.cg import Solution
 from kernfold._registry import catalogue

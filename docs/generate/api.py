@@ -7,7 +7,7 @@ import re
 import textwrap
 
 import kernfold as kf
-from kernfold._core.dispatch.report import KernelReport, Report, TileReport
+from kernfold._core.report import KernelReport, Report, TileReport
 from kernfold._core.runtime.devices import Device
 from kernfold._pairwise.linalg.cg import Solution
 from kernfold.compat import flax, jax_nn, pykeops

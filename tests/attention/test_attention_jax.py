@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from support import assert_close, exact, in_float64, normal, quick_jit
 
 import kernfold as kf
+from kernfold._attention.dispatch.primitive import AttentionStep
 
 Q, K, V, TABLE, SINKS = normal((2, 70, 4, 8), (2, 60, 2, 8), (2, 60, 2, 5), (130, 4), (4,))
 
@@ -27,7 +28,7 @@ def learned(attention, q, k, v, table, sinks):
 
 def attention_steps(jaxpr):
     for equation in jaxpr.eqns:
-        if equation.primitive.name == "kernfold_attention":
+        if isinstance(equation.params.get("staged"), AttentionStep):
             yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from attention_steps(inner)
@@ -123,7 +124,7 @@ def test_scan_and_remat(setup):
 def test_a_named_residual_saves_the_second_forward_pass(name, forward_passes):
     call = functools.partial(layers, functools.partial(kf.attention, residual_name=name), policy=SAVE)
     jaxpr = jax.make_jaxpr(functools.partial(with_gradients, call))(Q, np.ones(3, "float32")).jaxpr
-    kinds = [equation.params["step"].kind for equation in attention_steps(jaxpr)]
+    kinds = [equation.params["staged"].step.kind for equation in attention_steps(jaxpr)]
     assert kinds == ["forward"] * forward_passes + ["backward"]
 
 

@@ -10,7 +10,7 @@ from support import assert_close, need, normal
 import kernfold as kf
 from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.backend import Site
-from kernfold._core.jax.float64 import in_float64
+from kernfold._core.jax.opaque import opaque
 from kernfold._core.jax.pullback import with_kernels
 from kernfold._core.runtime import triton
 
@@ -22,7 +22,7 @@ def cancelling(x, y):
         product = (x.astype("float64") ** 2 * y + 1e9) - 1e9
         return product.astype(x.dtype), (product > 0).astype("int32")
 
-    return in_float64(wide, x, y)[0]
+    return opaque(wide, x, y, x64=True)[0]
 
 
 def test_float64_holds_under_every_transformation():
@@ -47,15 +47,15 @@ def test_kernels_give_the_gradient_and_the_plain_twin_every_other_derivative():
     def plain(power, x):
         return jnp.sin(x) ** power
 
-    def opaque(function, *arrays):
+    def on_host(function, *arrays):
         like = jax.ShapeDtypeStruct(arrays[-1].shape, "float32")
         return jax.pure_callback(lambda *a: function(*map(np.asarray, a)), like, *arrays, vmap_method="sequential")
 
     def forward(power, x, saving):
-        return opaque(lambda n, x: np.sin(x) ** int(n), power, x), opaque(np.cos, x) if saving else None
+        return on_host(lambda n, x: np.sin(x) ** int(n), power, x), on_host(np.cos, x) if saving else None
 
     def backward(power, x, cosine, out, cotangent):
-        return opaque(lambda n, x, c, g: int(n) * np.sin(x) ** int(n - 1) * c * g, power, x, cosine, cotangent)
+        return on_host(lambda n, x, c, g: int(n) * np.sin(x) ** int(n - 1) * c * g, power, x, cosine, cotangent)
 
     def fast(x):
         return with_kernels(plain, forward, backward, jnp.int32(3), x).sum()
@@ -63,7 +63,7 @@ def test_kernels_give_the_gradient_and_the_plain_twin_every_other_derivative():
     x = normal((2, 4))
     assert "cos " not in str(jax.make_jaxpr(jax.grad(fast))(x))
     # Inside shard_map, kernels are wrapped in this.
-    assert "cosine(" not in jax.jit(jax.grad(lambda x: in_float64(fast, x))).lower(x).compile().as_text()
+    assert "cosine(" not in jax.jit(jax.grad(lambda x: opaque(fast, x, x64=False))).lower(x).compile().as_text()
     for transform in (jax.grad, jax.jacfwd, jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))):
         assert_close(jax.vmap(transform(fast))(x), jax.vmap(transform(lambda x: plain(3, x).sum()))(x))
 

@@ -15,7 +15,7 @@ from kernfold._pairwise.backends import pruned
 from kernfold._pairwise.backends.base import Job
 from kernfold._pairwise.backends.cuda import Cuda
 from kernfold._pairwise.backends.llvm import Llvm
-from kernfold._pairwise.frameworks.jax import fold_primitive
+from kernfold._pairwise.frameworks.jax import Fold
 from kernfold._pairwise.problems.numerics import Numerics
 
 UNARY = "exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh erf erfc abs sign floor ceiling"
@@ -56,7 +56,8 @@ def jobs(name, width=3, dtype="float32", framework="PyTorch", numerics=Numerics(
     with jax.enable_x64(True):
         arrays = [jnp.asarray(array, dtype) for array in normal((2, 5, width), (6, width), (6, 2))]
         traced = jax.make_jaxpr(jax.grad(lambda *a: CASES[name](*a).sum(), (0, 1, 2)))(*arrays)
-    problems = [equation.params["problem"] for equation in traced.eqns if equation.primitive is fold_primitive]
+    staged = (equation.params.get("staged") for equation in traced.eqns)
+    problems = [each.problem for each in staged if isinstance(each, Fold)]
     assert problems
     return [Job(problem.resolved, 1, numerics, Target(framework, "cuda")) for problem in problems]
 

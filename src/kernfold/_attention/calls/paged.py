@@ -57,11 +57,8 @@ def paged_attention(
     from kernfold._attention.backends.storage import nan_where_lost
     from kernfold._attention.calls import paged_arguments
     from kernfold._attention.calls.paged_terms import PagedTerms
-    from kernfold._attention.dispatch.ops import OPS
-    from kernfold._attention.dispatch.primitive import localized
-    from kernfold._core.dispatch.routines import run
+    from kernfold._attention.dispatch import paged
     from kernfold._core.jax import arguments
-    from kernfold._core.jax.auto_axes import leading, with_auto_axes
     from kernfold._core.jax.promotion import usual_promotion
 
     options = call_options(backend, config)
@@ -84,25 +81,17 @@ def paged_attention(
 
         terms = PagedTerms(q, max(batch.count, 1), key_heads, value_width)
         logit = terms.logit(scale, softcap, None, score, deterministic=False)
-        pairs, shape, tables = terms.located(
-            terms.problem(logit, terms.keep(causal, window, mask, None), terms.weight(0.0, None), sinks)
-        )
-        sizes = Sizes((shape.heads,), len(q), batch.capacity)
-
-        @jax.custom_jvp
-        def attend(*arrays: Any) -> Any:
-            problem = Paged(localized(pairs), shape, layout, q_starts is None, mask is None)
-            return run(OPS["paged_attention"], options, problem, sizes, arrays)
-
+        pairs = terms.problem(logit, terms.keep(causal, window, mask, None), terms.weight(0.0, None), sinks)
+        problem = Paged(pairs, terms.shape, layout, q_starts is None, mask is None)
+        attend = jax.custom_jvp(lambda *arrays: paged.attend(options, problem, *arrays))
         attend.defjvp(_no_derivative)
         if 0 in (q.size, batch.count, batch.capacity, cache.k_pages.shape[0]):
             out = jnp.zeros((*q.shape[:2], value_width), q.dtype)
-            lse = jnp.full(q.shape[:2], -jnp.inf if sinks is None else jnp.asarray(sinks), shape.accumulator)
+            lse = jnp.full(q.shape[:2], -jnp.inf if sinks is None else jnp.asarray(sinks), terms.shape.accumulator)
             if batch.count:
                 out, lse = nan_where_lost(sequences, out, lse)
         else:
-            arrays = q, cache, sequences, jnp.array([left, right], "int32"), tables
-            out, lse = with_auto_axes(attend, arrays, (leading(q, 2),) * 2)
+            out, lse = attend(q, cache, sequences, jnp.array([left, right], "int32"), terms.tables)
         return (out, lse) if return_lse else out
 
 
@@ -140,7 +129,7 @@ def append_pages(
     from kernfold._attention.calls import paged_arguments
     from kernfold._attention.dispatch.ops import OPS
     from kernfold._core.dispatch.routines import run
-    from kernfold._core.jax.auto_axes import leading, with_auto_axes
+    from kernfold._core.jax.auto_axes import split_like, with_auto_axes
     from kernfold._core.jax.promotion import usual_promotion
 
     options = call_options(backend, config)
@@ -178,7 +167,7 @@ def append_pages(
         def append(*arrays: Any) -> Any:
             return run(OPS["append_pages"], options, layout, Sizes((heads,), len(k), 1), arrays)
 
-        return with_auto_axes(append, (cache, sequences, k, v), jax.tree.map(leading, cache[:2]))
+        return with_auto_axes(append, (cache, sequences, k, v), jax.tree.map(split_like, cache[:2]))
 
 
 def _no_derivative_of_codes(*_: Any) -> Any:

@@ -9,7 +9,7 @@ from jax import Array
 
 from kernfold._attention.calls.hoisting import Reader
 from kernfold._attention.calls.terms import Terms
-from kernfold._attention.problems.dense import Attention, Shape
+from kernfold._attention.problems.dense import Shape
 
 
 class _PagedReader(Reader):
@@ -32,8 +32,7 @@ class PagedTerms(Terms):
         super().__init__(Shape((sequences,), 1, 1, heads, key_heads, width, value_width, q.dtype.name, ()))
         self._reader = _PagedReader(self.shape)
 
-    def located(self, problem: Attention) -> tuple[Attention, Shape, list[Array]]:
-        """The problem as a tile evaluates it, with its shape and its tables as matrices."""
-        tables = self._reader.tables
-        shape = self.shape._replace(tables=tuple(table.shape for table in tables))
-        return problem.located(shape), shape, [table.reshape(shape.matrix(at)) for at, table in enumerate(tables)]
+    @property
+    def tables(self) -> list[Array]:
+        """Each has an axis for the sequences and one for the heads, of which either may have length 1."""
+        return self._reader.tables

@@ -15,11 +15,13 @@ from kernfold._attention.backends import lists
 from kernfold._attention.dispatch.ops import OPS
 from kernfold._attention.problems.sparse import LOST, BestBlocks, BestKeys, Pool, Selected
 from kernfold._core.dispatch.routines import run
+from kernfold._core.dispatch.sharded import sharded
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments
-from kernfold._core.jax.auto_axes import leading, with_auto_axes
+from kernfold._core.jax.auto_axes import split_like, with_auto_axes
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
+from kernfold._core.jax.sharding import Split, numbered
 from kernfold._core.options import FLOAT_DTYPES, Options
 from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import Sizes
@@ -93,18 +95,21 @@ def for_each_token(function: Callable[[Any, Any], Array], own: Any, shared: Any)
     return with_pullback(lambda _, floats: function(*floats), pullback, None, (own, shared))
 
 
-def _run(name: str, options: Options, problem: Any, q: Array, columns: int, arrays: Sequence[Array]) -> Any:
-    batch = q.shape[:-3]
-    sizes = Sizes((*batch, q.shape[-2]), q.shape[-3], columns)
+def _run(
+    name: str, options: Options, problem: Any, columns: int, arrays: Sequence[Array], labels: Sequence[str], heads: str
+) -> Any:
+    """`labels` are the arrays' and then the results', after the batch. `heads` is "h" if heads may be split."""
+    batch, grouped = numbered("b", arrays[0].ndim - 3), "h" if isinstance(problem, Selected) else None
+    given = [f"{batch} {own}" if each.ndim else "" for each, own in zip(arrays, labels, strict=False)]
+    results = [f"{batch} {labels[-1]}"] * 2
+    return sharded(_on_shard, options, (name, problem, columns), arrays, given, results, f"{batch} {heads}", grouped)
 
-    def with_one_batch_axis(*arrays: Array) -> Any:
-        flat = [each.reshape(math.prod(batch), *each.shape[len(batch) :]) if each.ndim else each for each in arrays]
-        results = run(OPS[name], options, problem, sizes, flat)
-        return jax.tree.map(lambda each: each.reshape(*batch, *each.shape[1:]), results)
 
-    # Only attention's results have q's heads.
-    specs = (leading(q, -1 if isinstance(problem, Selected) else -2),) * 2
-    return with_auto_axes(with_one_batch_axis, arrays, specs)
+def _on_shard(options: Options, static: tuple[str, Any, int], _: Split, *arrays: Array) -> Any:
+    (name, problem, columns), (*batch, tokens, heads, _width) = static, arrays[0].shape
+    flat = [each.reshape(math.prod(batch), *each.shape[len(batch) :]) if each.ndim else each for each in arrays]
+    results = run(OPS[name], options, problem, Sizes((*batch, heads), tokens, columns), flat)
+    return jax.tree.map(lambda each: each.reshape(*batch, *each.shape[1:]), results)
 
 
 def attend(problem: Selected, options: Options, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Any:
@@ -114,13 +119,15 @@ def attend(problem: Selected, options: Options, q: Array, k: Array, v: Array, bl
         out = jnp.broadcast_to(rows[..., None], (*q.shape[:-1], v.shape[-1]))
         return out.astype(q.dtype), (rows - jnp.inf).astype(scale.dtype)
     columns = min(blocks.shape[-1] * problem.block_size, k.shape[-3])
-    return _run("selected_attention", options, problem, q, columns, (q, k, v, blocks, scale))
+    labels = "t h", ". h", ". h", "t h", "", "t h"
+    return _run("selected_attention", options, problem, columns, (q, k, v, blocks, scale), labels, "h")
 
 
 def choose_keys(problem: BestKeys, options: Options, q: Array, k: Array, weights: Array) -> tuple[Array, Array]:
     if 0 in (q.size, k.size):
         return jnp.full((*q.shape[:-2], problem.kept), -1, "int32"), jnp.zeros(q.shape[:-2], bool)
-    return _run("choose_keys", options, problem, q, k.shape[-2], lax.stop_gradient((q, k, weights)))
+    arrays = lax.stop_gradient((q, k, weights))
+    return _run("choose_keys", options, problem, k.shape[-2], arrays, ("t", "", "t", "t"), "")
 
 
 def choose_blocks(
@@ -132,7 +139,9 @@ def choose_blocks(
         return jnp.full((*shape, problem.kept), -1, "int32"), jnp.zeros(shape, bool)
     if not count:  # No query sees this key, since its tokens run past the last.
         compressed = jnp.zeros((*batch, 1, key_heads, width), compressed.dtype)
-    return _run("choose_blocks", options, problem, q, count, lax.stop_gradient((q, compressed, scale)))
+    # All the query heads of a KV head choose together.
+    arrays, heads = lax.stop_gradient((q, compressed, scale)), "h" * (key_heads > 1)
+    return _run("choose_blocks", options, problem, count, arrays, ("t h", ". h", "", "t h"), heads)
 
 
 def pool(problem: Pool, options: Options, x: Array, axis: int) -> Array:
@@ -146,5 +155,4 @@ def pool(problem: Pool, options: Options, x: Array, axis: int) -> Array:
         flat = x.reshape(math.prod(before), tokens, math.prod(after))
         return run(OPS["mean_pool"], options, problem, sizes, [flat]).reshape(shape)
 
-    spec = jax.sharding.PartitionSpec(*(None if at == axis else names for at, names in enumerate(leading(x))))
-    return with_auto_axes(with_three_axes, [x], spec)
+    return with_auto_axes(with_three_axes, [x], split_like(x, whole=axis))

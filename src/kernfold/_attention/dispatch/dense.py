@@ -21,9 +21,9 @@ from kernfold._core.dispatch import first_use, tuning, wisdom
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.op import Op
 from kernfold._core.dispatch.probe import on_device
-from kernfold._core.dispatch.report import KernelReport, TileReport
 from kernfold._core.ir import graph
 from kernfold._core.options import Backend, Options
+from kernfold._core.report import KernelReport, TileReport
 from kernfold._core.runtime.arrays import Array, Target
 from kernfold._core.runtime.devices import jax_gpu_figures
 

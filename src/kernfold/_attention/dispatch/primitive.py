@@ -1,35 +1,35 @@
-"""JAX: every step of attention is one primitive, with rules for derivatives, batching, sharding and lowering."""
+"""Attention in JAX. Each step is staged, and its derivatives are further steps.
+
+On a mesh, batch items, heads and queries stay where they are. Split keys are visited where they are too, unless a mesh
+axis splits the queries as well: then they travel round it, as in ring attention.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.core import ShapedArray
+from jax.interpreters import ad
 
 from kernfold._attention.backends.decoding import cleared, without_padding
 from kernfold._attention.dispatch import dense as dispatch
-from kernfold._attention.dispatch import sharding
-from kernfold._attention.problems.dense import FIRST_TABLE, OUT, ROWS, Attention, Shape, Step
+from kernfold._attention.problems.dense import COLUMN, FIRST_TABLE, OUT, ROWS, Attention, Ring, Shape, Step
 from kernfold._core.dispatch.dry_run import NeedsTracingError, is_dry_run
-from kernfold._core.dispatch.report import KernelReport
-from kernfold._core.dispatch.traced import DESCRIBERS, Recipe
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.ir import graph
-from kernfold._core.jax import internals
-from kernfold._core.jax.mesh import placed_like, with_common_varying_axes
+from kernfold._core.jax import internals, sharding
+from kernfold._core.jax.mesh import mesh_of, placed_like, with_common_varying_axes
+from kernfold._core.jax.primitive import Lowering, Recipe, Staged, with_zeros
 from kernfold._core.jax.promotion import usual_promotion
-from kernfold._core.options import Options
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.options import Backend, Options
+from kernfold._core.report import KernelReport
 from kernfold._core.runtime.devices import jax_target
-
-primitive = core.Primitive("kernfold_attention")
-primitive.multiple_results = True
 
 
 def attend(problem: Attention, options: Options, name: str | None, operands: Sequence[Array]) -> Sequence[Array]:
@@ -48,68 +48,137 @@ def attend(problem: Attention, options: Options, name: str | None, operands: Seq
     if not shape.value_width:
         out, *rest = attend(problem, options, name, [*operands[:2], operands[1], *operands[FIRST_TABLE:]])
         return out[..., :0], *rest
-    return _bind(operands, problem=problem, step=Step("forward", len(operands)), options=options, name=name)
+    return AttentionStep(problem, Step("forward", len(operands)), options, name)(*operands)
 
 
-def _bind(operands: Sequence[Array], **params: Any) -> Sequence[Array]:
-    return primitive.bind(*with_common_varying_axes(operands), **params | {"split": None})
+@dataclasses.dataclass(frozen=True)
+class AttentionStep(Staged):
+    problem: Attention
+    step: Step
+    options: Options
+    name: str | None
+    partitions = True
 
+    def __call__(self, *operands: Array, **changes: Any) -> Sequence[Array]:
+        return dataclasses.replace(self, **changes).bind(*with_common_varying_axes(operands))
 
-@functools.lru_cache(maxsize=256)
-def _jitted(**params: Any) -> Callable[..., Sequence[Array]]:
-    def kernfold_attention(*operands: Array) -> Sequence[Array]:
-        return primitive.bind(*operands, **params)
+    def eagerly(self, *operands: Array) -> Sequence[Array]:
+        if is_dry_run():
+            raise NeedsTracingError
+        return super().eagerly(*operands)
 
-    return jax.jit(kernfold_attention)
+    def _axes(self, rank: int) -> sharding.Axes:
+        batch = tuple(f"b{axis}" for axis in range(rank))
 
+        def labels(role: int) -> sharding.Labels:
+            if role < FIRST_TABLE:
+                return *batch, *(("h", "i") if role == ROWS else ("j" if role in (1, 2) else "i", "h"))
+            tokens = {at: "ij"[index is COLUMN] for index, at in self.problem.token_axes(role - FIRST_TABLE).items()}
+            return *batch, "h", *map(tokens.get, range(max(tokens, default=-1) + 1))
 
-@primitive.def_impl
-def _eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
-    if is_dry_run():
-        raise NeedsTracingError
-    with jax.disable_jit(False):
-        return _jitted(**params)(*operands)
+        operands, results = (tuple(map(labels, roles)) for roles in (self.step.operand_roles, self.step.result_roles))
+        # A problem has one ring at most.
+        splittable = *batch, "h", *"ij" * (self.problem.ring is None)
+        return sharding.Axes(operands, results, splittable, grouped="h", merged="j", ring="i", deciding=2)
 
+    def result_types(self, *types: ShapedArray) -> Sequence[ShapedArray]:
+        shape, roles = Shape.of(*types[: self.step.own]), self.step.result_roles
+        likes = [shape.blank(role) if role < 0 else (types[role].shape, types[role].dtype) for role in roles]
+        return sharding.result_types(self._axes(len(shape.batch)), types, likes)
 
-@primitive.def_abstract_eval
-def _result_types(*types: Any, problem: Attention, step: Step, **_: Any) -> list[Any]:
-    shape, split = Shape.of(*types[: step.own]), sharding.from_types(problem, types)
-    blanks = [shape.blank(role) if role < 0 else (types[role].shape, types[role].dtype) for role in step.result_roles]
-    return [
-        jax.core.ShapedArray(
-            size, jnp.dtype(dtype), sharding=split.sharding(role, size), manual_axis_type=types[0].manual_axis_type
+    def jvp(self, operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[Sequence[Array], Sequence[Any]]:
+        problem, step = self.problem, self.step
+        if (at := problem.key_lengths) is not None:
+            problem, operands = without_padding(problem, operands)
+            of_k_and_v = (
+                x if isinstance(x, ad.Zero) else cleared(x, operands[FIRST_TABLE + at]) for x in tangents[1:3]
+            )
+            tangents = [tangents[0], *of_k_and_v, *tangents[FIRST_TABLE:]]
+        results = self(*operands, problem=problem)
+        if self.name is not None and step.of is None:
+            results = [checkpoint_name(result, self.name) for result in results]
+        moving = _differentiable(problem)
+        wrt = tuple(
+            at
+            for at, (tangent, role) in enumerate(zip(tangents, step.operand_roles, strict=True))
+            if not isinstance(tangent, ad.Zero)
+            and jnp.issubdtype(operands[at].dtype, jnp.floating)
+            and (role < FIRST_TABLE or role - FIRST_TABLE in moving)
         )
-        for role, (size, dtype) in zip(step.result_roles, blanks, strict=True)
-    ]
-
-
-def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, step: Step, **params: Any) -> Any:
-    if (at := params["problem"].key_lengths) is not None:
-        params["problem"], operands = without_padding(params["problem"], operands)
-        moves = (
-            each if isinstance(each, ad.Zero) else cleared(each, operands[FIRST_TABLE + at]) for each in tangents[1:3]
-        )
-        tangents = [tangents[0], *moves, *tangents[FIRST_TABLE:]]
-    results = _bind(operands, step=step, **params)
-    if params["name"] is not None and step.of is None:
-        results = [checkpoint_name(result, params["name"]) for result in results]
-    moving = _differentiable(params["problem"])
-    wrt = tuple(
-        at
-        for at, (tangent, role) in enumerate(zip(tangents, step.operand_roles, strict=True))
-        if not isinstance(tangent, ad.Zero)
-        and jnp.issubdtype(operands[at].dtype, jnp.floating)
-        and (role < FIRST_TABLE or role - FIRST_TABLE in moving)
-    )
-    changes = {}
-    if wrt:
         arguments = [*operands, *(results if step.of is None else ()), *(tangents[at] for at in wrt)]
-        found = _bind(arguments, step=Step("tangent", step.own, step, wrt), **params)
-        changes = dict(zip(step.varying, found, strict=True))
-    return results, [
-        changes[at] if at in changes else ad.Zero(jax.typeof(result).to_tangent_aval())
-        for at, result in enumerate(results)
-    ]
+        found = self(*arguments, problem=problem, step=Step("tangent", step.own, step, wrt)) if wrt else ()
+        return results, with_zeros(dict(zip(step.varying, found, strict=False)), results)
+
+    def transpose(self, cotangents: Sequence[Any], *operands: Any) -> Sequence[Array | None]:
+        step = self.step
+        if step.of is None:
+            return self._transpose_forward(cotangents, list(operands))
+        count = len(step.wrt if step.kind == "tangent" else step.of.varying)
+        other = step._replace(kind="backward" if step.kind == "tangent" else "tangent")
+        found = self(*operands[:-count], *map(ad.instantiate_zeros, cotangents), step=other)
+        pairs = zip(found, operands[-count:], strict=True)
+        placed = [placed_like(each, x.aval) if ad.is_undefined_primal(x) else None for each, x in pairs]
+        return [*[None] * (len(operands) - count), *placed]
+
+    def _transpose_forward(self, cotangents: Sequence[Any], operands: list[Any]) -> Sequence[Array | None]:
+        if [at for at, operand in enumerate(operands) if ad.is_undefined_primal(operand)] != [2]:
+            raise UnsupportedError("Attention is linear in v alone, so it has no other transpose. Use jax.vjp.")
+        problem, v, operands[2] = self.problem, operands[2], ad.instantiate_zeros(ad.Zero(operands[2].aval))
+        if problem.key_lengths is not None:
+            problem, operands = without_padding(problem, operands)
+        tangent = dataclasses.replace(self, problem=problem, step=Step("tangent", self.step.own, self.step, (2,)))
+        found = tangent.transpose(cotangents[::2], *operands, *self(*operands, problem=problem), v)
+        return [found[-1] if at == 2 else None for at in range(len(operands))]
+
+    def vmap(self, operands: Sequence[Array], axes: Sequence[int | None]) -> Sequence[Array]:
+        """A new first batch axis. An unmapped table has length 1 there, unless each item needs its own gradient."""
+        roles = self.step.operand_roles
+        size = next(operand.shape[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
+        whole = self.step.summed_roles.union(role for role, axis in zip(roles, axes, strict=True) if axis is not None)
+
+        def leading(operand: Array, axis: int | None, role: int) -> Array:
+            if axis is not None:
+                return jnp.moveaxis(operand, axis, 0)
+            return jnp.broadcast_to(operand, (size if role < FIRST_TABLE or role in whole else 1, *operand.shape))
+
+        return self(*map(leading, operands, axes, roles))
+
+    def needs_x64(self, lowering: Lowering, types: Sequence[ShapedArray]) -> bool:
+        is_reference = self.options.backend == Backend.REFERENCE
+        dtypes = *(node.dtype for node in self.problem.nodes), *(str(each.dtype) for each in types)
+        return is_reference or any(dtype.endswith("64") for dtype in dtypes)
+
+    @usual_promotion()
+    def lowered(self, lowering: Lowering, *operands: Array) -> Sequence[Array]:
+        """Only here is the platform known, so this is where the backend is chosen."""
+        problem, target = self.problem, jax_target(lowering.platform, lowering.exported)
+        if problem.key_lengths is not None and (lowering.is_partitioned or mesh_of(lowering.results).explicit_axes):
+            plain, arrays = without_padding(problem, operands)
+            return self(*arrays, problem=plain)
+
+        @usual_promotion()
+        def local(split: sharding.Split, *shards: Array) -> Sequence[Array]:
+            ring = Ring.on(split.mesh, split("i"), split("j")) if split("i") or split("j") else problem.ring
+            own, shape = localized(dataclasses.replace(problem, ring=ring)), Shape.of(*shards[: self.step.own])
+            choice = dispatch.choose(own, shape, self.step, self.options, target)
+            if not shape.items:
+                return [jnp.zeros(x.shape, x.dtype) for x in self.result_types(*map(jax.typeof, shards))]
+            try:
+                return dispatch.run(choice, shards)
+            except ValueError as error:
+                if "Custom VJP" not in str(error) or "{V:" not in str(error):
+                    raise
+                raise UnsupportedError(
+                    "score applies a custom_vjp function to values that vary between devices. Pass check_vma=False to "
+                    "shard_map, or write the derivative with custom_jvp."
+                ) from error
+
+        return sharding.on_each_shard(local, self._axes(operands[0].ndim - 3), lowering, operands)
+
+    def contents(self, platform: str, types: Sequence[ShapedArray], recipes: Sequence[Recipe]) -> KernelReport:
+        own = self.step.own
+        chosen = dispatch.choose(self.problem, Shape.of(*types[:own]), self.step, self.options, jax_target(platform))
+        return dispatch.describe(chosen, recipes[FIRST_TABLE:own])
 
 
 def _differentiable(problem: Attention) -> set[int]:
@@ -117,44 +186,6 @@ def _differentiable(problem: Attention) -> set[int]:
     nodes = graph.walk([problem.logit, problem.sink])
     whole = (at for node in nodes if node.op == "opaque" for at in node.attr.tables)
     return {node.attr for node in nodes if node.op == "lookup"}.union(whole)
-
-
-def _transpose(cotangents: Sequence[Any], *operands: Any, step: Step, **params: Any) -> list[Any]:
-    if step.of is None:
-        return _transpose_forward(cotangents, list(operands), step=step, **params)
-    count = len(step.wrt if step.kind == "tangent" else step.of.varying)
-    other = step._replace(kind="backward" if step.kind == "tangent" else "tangent")
-    found = _bind([*operands[:-count], *map(ad.instantiate_zeros, cotangents)], step=other, **params)
-    return [None] * (len(operands) - count) + [
-        placed_like(cotangent, operand.aval) if ad.is_undefined_primal(operand) else None
-        for cotangent, operand in zip(found, operands[-count:], strict=True)
-    ]
-
-
-def _transpose_forward(cotangents: Sequence[Any], operands: list[Any], *, step: Step, **params: Any) -> list[Any]:
-    if [at for at, operand in enumerate(operands) if ad.is_undefined_primal(operand)] != [2]:
-        raise UnsupportedError("Attention is linear in v alone, so it has no other transpose. Use jax.vjp.")
-    v, operands[2] = operands[2], ad.instantiate_zeros(ad.Zero(operands[2].aval))
-    if params["problem"].key_lengths is not None:
-        params["problem"], operands = without_padding(params["problem"], operands)
-    arguments = [*operands, *_bind(operands, step=step, **params), v]
-    found = _transpose(cotangents[::2], *arguments, step=Step("tangent", step.own, step, (2,)), **params)
-    return [found[-1] if at == 2 else None for at in range(len(operands))]
-
-
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, step: Step, **params: Any) -> Any:
-    """A new first batch axis. An unmapped table has length 1 there, unless each item needs its own gradient."""
-    roles = step.operand_roles
-    size = next(operand.shape[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
-    whole = step.summed_roles.union(role for role, axis in zip(roles, axes, strict=True) if axis is not None)
-
-    def leading(operand: Array, axis: int | None, role: int) -> Array:
-        if axis is not None:
-            return jnp.moveaxis(operand, axis, 0)
-        return jnp.broadcast_to(operand, (size if role < FIRST_TABLE or role in whole else 1, *operand.shape))
-
-    results = _bind(list(map(leading, operands, axes, roles)), step=step, **params)
-    return results, [0] * len(results)
 
 
 def localized(problem: Attention) -> Attention:
@@ -169,68 +200,3 @@ def localized(problem: Attention) -> Attention:
     if not jax.sharding.get_abstract_mesh().empty and any(node.op == "opaque" for node in problem.nodes):
         return problem.with_roots(graph.rewrite(problem.roots, rule))
     return problem
-
-
-@usual_promotion()
-def _lower(platform: str, ctx: Any, *values: Any, split: sharding.Split | None, **params: Any) -> Any:
-    """Only here is the platform known, so this is where the backend is chosen."""
-    problem, step, options = params["problem"], params["step"], params["options"]
-    target = jax_target(platform, ctx.module_context.lowering_parameters.for_export)
-
-    def local(problem: Attention, operands: Sequence[Array]) -> Sequence[Array]:
-        choice = dispatch.choose(localized(problem), Shape.of(*operands[: step.own]), step, options, target)
-        if not choice.job.shape.items:
-            return [jnp.zeros(each.shape, each.dtype) for each in ctx.avals_out]
-        try:
-            return dispatch.run(choice, operands)
-        except ValueError as error:
-            if "Custom VJP" not in str(error) or "{V:" not in str(error):
-                raise
-            raise UnsupportedError(
-                "score applies a custom_vjp function to values that vary between devices. Pass check_vma=False to "
-                "shard_map, or write the derivative with custom_jvp."
-            ) from error
-
-    def bind_split(split: sharding.Split, operands: Sequence[Array]) -> Sequence[Array]:
-        return primitive.bind(*operands, **params, split=split)
-
-    def compute(*operands: Array) -> Sequence[Array]:
-        if split is not None:
-            return sharding.on_one_device(local, split, step, operands)
-        explicit = sharding.from_types(problem, ctx.avals_in)
-        if problem.key_lengths is not None and (explicit.mesh.explicit_axes or internals.is_partitioned(ctx)):
-            plain, arrays = without_padding(problem, operands)
-            return primitive.bind(*arrays, **params | {"problem": plain}, split=None)
-        if explicit.mesh.explicit_axes:
-            return sharding.on_explicit_mesh(bind_split, explicit, step, operands, ctx.avals_out)
-        if internals.is_partitioned(ctx) and not target.exported:
-            return sharding.on_auto_mesh(bind_split, problem, step, operands, ctx.avals_out)
-        return local(problem, operands)
-
-    types = (*problem.nodes, *ctx.avals_in)
-    with jax.enable_x64(options.backend == "reference" or any(str(each.dtype).endswith("64") for each in types)):
-        return internals.lower_without_varying_axes(compute, ctx, values)
-
-
-def _describe(
-    platform: str,
-    types: Sequence[Any],
-    recipes: Sequence[Recipe],
-    *,
-    problem: Attention,
-    step: Step,
-    options: Options,
-    **_: Any,
-) -> KernelReport:
-    chosen = dispatch.choose(problem, Shape.of(*types[: step.own]), step, options, jax_target(platform))
-    return dispatch.describe(chosen, recipes[FIRST_TABLE : step.own])
-
-
-DESCRIBERS[primitive] = _describe
-ad.primitive_jvps[primitive] = _jvp
-ad.primitive_transposes[primitive] = _transpose
-batching.primitive_batchers[primitive] = _batch
-internals.lowers_with_devices(primitive)
-mlir.register_lowering(primitive, functools.partial(_lower, "unknown"))
-for _platform in ("cpu", "cuda", "rocm", "tpu"):
-    mlir.register_lowering(primitive, functools.partial(_lower, _platform), platform=_platform)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVarTuple
 
 from kernfold._core.options import Options
@@ -22,14 +22,14 @@ class Site(NamedTuple):
     gpu: tuple[int, int] | None = None
     interpret: bool = False  # only ever on the CPU
     deterministic: bool = False
-    is_split: bool = False  # whether the operands may be spread over several devices
+    is_split: bool = False  # Inside shard_map, whether a mesh axis that it leaves to XLA may split the operands.
     is_named: bool = True  # whether the caller asked for the backend
     ordinal: int = 0  # among the backend's devices
 
     @property
-    def expected(self) -> str | None:
-        """The platform on which kernels may stay, if plain JAX is to take their place elsewhere and in exports."""
-        return None if self.is_named else self.platform
+    def expected(self) -> Callable[[Any], bool] | None:
+        """The lowerings in which kernels stay, if plain JAX is to take their place elsewhere and in exports."""
+        return None if self.is_named else lambda lowering: lowering.platform == self.platform and not lowering.exported
 
     @property
     def architecture(self) -> str:

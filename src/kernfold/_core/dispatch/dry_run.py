@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Protocol
 
-from kernfold._core.dispatch.report import KernelReport
+from kernfold._core.report import KernelReport
 
 _thread = threading.local()
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from kernfold._core import threads
 from kernfold._core.dispatch.dry_run import NeedsTracingError, dry_run
-from kernfold._core.dispatch.report import KernelReport, Report
+from kernfold._core.report import KernelReport, Report
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from kernfold._core.dispatch.backend import Routine, Site
-from kernfold._core.jax.fallback import only_on
+from kernfold._core.jax.fallback import only_if
 from kernfold._core.jax.launcher import JaxLauncher
 from kernfold._core.options import Options
 from kernfold._core.runtime import triton
@@ -44,12 +44,12 @@ class KernelRoutine(Routine):
             needed = " or ".join({"cuda": "an NVIDIA GPU", "tpu": "a TPU"}[each] for each in self.platforms)
             return f"it needs {needed}, or the CPU with interpret=True, and the platform is {site.platform}"
         if site.is_split:
-            return "its kernels take one device's arrays, so call it inside a shard_map over every axis of the mesh"
+            return "its kernels take one device's arrays, so a shard_map round it must map every axis of the mesh"
         return None
 
     def or_else(self, problem: Any, kernels: Callable[..., Any], *arrays: Any) -> Any:
         """`kernels(*arrays)`, or the fallback where they cannot go. Those that have a derivative use `with_kernels`."""
-        return only_on(self.site.expected, kernels, functools.partial(self.fallback.by_default, problem), *arrays)
+        return only_if(self.site.expected, kernels, functools.partial(self.fallback.by_default, problem), *arrays)
 
 
 class TritonRoutine(KernelRoutine):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
@@ -13,16 +14,15 @@ from kernfold._core.dispatch import tuning, wisdom
 from kernfold._core.dispatch.backend import Config, Routine, Site
 from kernfold._core.dispatch.dry_run import NeedsTracingError, is_dry_run
 from kernfold._core.dispatch.op import Op
-from kernfold._core.dispatch.report import KernelReport
 from kernfold._core.jax import internals
-from kernfold._core.jax.float64 import in_float64
+from kernfold._core.jax.mesh import mesh_of
+from kernfold._core.jax.opaque import opaque
+from kernfold._core.jax.primitive import Identity
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.options import Backend, Options
+from kernfold._core.report import KernelReport
 from kernfold._core.runtime.devices import jax_gpu_figures, jax_platform
 from kernfold._core.sizes import Sizes
-
-# By the name of the jitted function, which is all that `explain` finds of a routine in a traced program.
-REPORTS: dict[str, KernelReport] = {}
 
 
 def run(op: Op[Routine], options: Options, problem: Hashable, sizes: Sizes, arrays: Sequence[Any]) -> Any:
@@ -34,10 +34,20 @@ def run(op: Op[Routine], options: Options, problem: Hashable, sizes: Sizes, arra
     if is_dry_run() and not internals.is_tracing():
         raise NeedsTracingError
     config, source = _configured(op.name, name, routine, options, problem, arrays)
-    key = hashlib.sha256(repr((op.name, sizes, passed_over, config, source)).encode()).hexdigest()
-    label = f"kernfold_{op.name}_{name}_{key[:8]}"
-    REPORTS[label] = KernelReport(op.name, key, *sizes, Backend(name), passed_over, config, source, "")
-    return _jitted(label, routine, problem, tuple(config.items()), name == Backend.REFERENCE)(*arrays)
+    key = hashlib.sha256(repr((op.name, name, sizes, passed_over, config, source)).encode()).hexdigest()
+    report = KernelReport(op.name, key, *sizes, Backend(name), passed_over, config, source, "")
+    return _jitted(_Launched(key, report), routine, problem, tuple(config.items()))(*arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Launched(Identity):
+    """It marks a routine's first result with the report that `explain` shows."""
+
+    key: str
+    report: KernelReport = dataclasses.field(compare=False)
+
+    def contents(self, *_: Any) -> KernelReport:
+        return self.report
 
 
 def _site(options: Options, leaves: Sequence[Any]) -> Site:
@@ -45,10 +55,8 @@ def _site(options: Options, leaves: Sequence[Any]) -> Site:
     devices = {device for leaf in placed for device in leaf.devices()}
     platform = next(iter(devices)).platform if devices else jax_platform()
     gpu = jax_gpu_figures() if platform in ("gpu", "cuda") else None
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in leaves)]
-    is_split = len(devices) > 1 or any(
-        size > 1 and name not in mesh.manual_axes for mesh in meshes for name, size in mesh.shape.items()
-    )
+    mesh = mesh_of(list(map(jax.typeof, leaves)))
+    is_split = bool(mesh.manual_axes) and any(n > 1 for name, n in mesh.shape.items() if name not in mesh.manual_axes)
     interpret = bool(options.interpret) and platform == "cpu"
     platform = "tpu" if interpret and options.interpret == "tpu" else platform
     return Site("cuda" if gpu else platform, gpu, interpret, options.deterministic, is_split)
@@ -80,16 +88,16 @@ def _configured(
 
 @functools.lru_cache(maxsize=256)
 def _jitted(
-    label: str, routine: Routine, problem: Hashable, config: tuple[tuple[str, int], ...], is_oracle: bool
+    mark: _Launched, routine: Routine, problem: Hashable, config: tuple[tuple[str, int], ...]
 ) -> Callable[..., Any]:
+    is_reference = mark.report.backend == Backend.REFERENCE
+
     def function(*arrays: Any) -> Any:
         plain = usual_promotion()(functools.partial(routine.run, problem, dict(config)))
-        if is_oracle:
-            return in_float64(plain, *arrays)
-        if not routine.tracks_varying_axes and jax.sharding.get_abstract_mesh().manual_axes:
-            # That primitive hides the varying axes too. Inside it, the program's own precision holds again.
-            return in_float64(jax.enable_x64(jax.enable_x64.value)(plain), *arrays)
-        return plain(*arrays)
+        if is_reference or (not routine.tracks_varying_axes and jax.sharding.get_abstract_mesh().manual_axes):
+            plain = functools.partial(opaque, plain, x64=is_reference or bool(jax.enable_x64.value))
+        (first, *rest), tree = jax.tree.flatten(plain(*arrays))
+        return jax.tree.unflatten(tree, [*mark.bind(first), *rest])
 
-    function.__name__ = function.__qualname__ = label
+    function.__name__ = function.__qualname__ = f"kernfold_{mark.report.name}_{mark.report.backend}"
     return jax.jit(function)

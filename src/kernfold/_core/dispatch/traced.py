@@ -7,17 +7,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax import Array
 from jax.extend import core
 
-from kernfold._core.dispatch.report import KernelReport
-from kernfold._core.dispatch.routines import REPORTS
 from kernfold._core.jax.internals import rebind
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.jax.primitive import Recipe, Staged
+from kernfold._core.report import KernelReport
 
-# Computes a variable if a mask needs it. None if its value is not given, or would take a kernel or a loop.
-Recipe = Callable[[], Array] | None
-# For each of our primitives, its report from the platform, its operands' types and recipes, and its parameters.
-DESCRIBERS: dict[core.Primitive, Callable[..., KernelReport]] = {}
 _CALLS = frozenset({"jit", "pjit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"})
 
 
@@ -37,10 +33,13 @@ def collect(program: Any, arguments: Sequence[Recipe], platform: str, reports: l
     for equation in jaxpr.eqns:
         name, params, inputs = equation.primitive.name, equation.params, list(map(recipe, equation.invars))
         types, results = [each.aval for each in equation.invars], list[Recipe]()
-        if describe := DESCRIBERS.get(equation.primitive):
-            reports.append(describe(platform, types, inputs, **params))
-        elif name in _CALLS and params.get("name") in REPORTS:
-            reports.append(dataclasses.replace(REPORTS[params["name"]], source=str(params["jaxpr"])))
+        if isinstance(params.get("staged"), Staged):
+            found = params["staged"].contents(platform, types, inputs)
+            if isinstance(found, KernelReport):
+                # A routine has no source but the program that it ends.
+                reports.append(dataclasses.replace(found, source=found.source or str(jaxpr)))
+            elif found is not None:
+                collect(found, inputs, platform, reports)
         elif name in _CALLS or name == "scan":
             inner = params.get("jaxpr") or params["call_jaxpr"]
             known = inputs[: params.get("num_consts", 0)] if name == "scan" else inputs

@@ -5,30 +5,29 @@ A call is traced once for all its lowerings, and only a lowering knows either fa
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend import core
-from jax.interpreters import batching, mlir
 
+from kernfold._core.jax.primitive import Flat, Lowering, Staged
 from kernfold._core.jax.promotion import usual_promotion
-from kernfold._core.runtime.arrays import Array
 
-Flat = Callable[..., Sequence[Array]]
-
-_primitive = core.Primitive("kernfold_kernels")
-_primitive.multiple_results = True
+# Whether the kernels stay in a lowering. None keeps them in every one.
+Condition = Callable[[Lowering], bool] | None
 
 
-def only_on(platform: str | None, kernels: Callable[..., Any], plain: Callable[..., Any], *arguments: Any) -> Any:
-    """`kernels(*arguments)` on this platform, or on any if it is None, and else `plain(*arguments)`.
+def only_if(condition: Condition, kernels: Callable[..., Any], plain: Callable[..., Any], *arguments: Any) -> Any:
+    """`kernels(*arguments)` where the condition holds, and else `plain(*arguments)`.
 
     `plain` may leave out the last results, which are then 0. Neither closes over a tracer, and there is no derivative.
     """
-    if platform is None:
+    if condition is None:
         return kernels(*arguments)
     leaves, tree = jax.tree.flatten(arguments)
 
@@ -36,32 +35,30 @@ def only_on(platform: str | None, kernels: Callable[..., Any], plain: Callable[.
         return jax.tree.leaves(usual_promotion()(plain)(*jax.tree.unflatten(tree, leaves)))
 
     program, like = jax.make_jaxpr(kernels, return_shape=True)(*arguments)
-    results = _primitive.bind(*leaves, program=program, plain=flat, platform=platform)
-    return jax.tree.unflatten(jax.tree.structure(like), results)
+    return jax.tree.unflatten(jax.tree.structure(like), _Either(condition, program, flat).bind(*leaves))
 
 
-def _kernels(*operands: Array, program: Any, **_: Any) -> Sequence[Array]:
-    return core.jaxpr_as_fun(program)(*operands)
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Either(Staged):
+    condition: Callable[[Lowering], bool]
+    kernels: core.ClosedJaxpr
+    plain: Flat
+    hides_varying_axes = False
 
+    def eagerly(self, *operands: Array) -> Sequence[Array]:
+        return core.jaxpr_as_fun(self.kernels)(*operands)
 
-def _plain(*operands: Array, program: Any, plain: Flat, **_: Any) -> Sequence[Array]:
-    results = plain(*operands)
-    return [*results, *(jnp.zeros(each.shape, each.dtype) for each in program.out_avals[len(results) :])]
+    def result_types(self, *types: ShapedArray) -> Sequence[Any]:
+        return self.kernels.out_avals
 
+    def lowered(self, lowering: Lowering, *operands: Array) -> Sequence[Array]:
+        if self.condition(lowering):
+            return self.eagerly(*operands)
+        results = self.plain(*operands)
+        return [*results, *(jnp.zeros(each.shape, each.dtype) for each in lowering.results[len(results) :])]
 
-def _lower(ctx: Any, *values: Any, **params: Any) -> Any:
-    """One rule for all platforms. With one for each, JAX 0.11 can leave a GPU's cumsum in the CPU's branch."""
-    module = ctx.module_context
-    is_there = tuple(module.platforms) == (params["platform"],) and not module.lowering_parameters.for_export
-    return mlir.lower_fun(functools.partial(_kernels if is_there else _plain, **params))(ctx, *values)
+    def vmap(self, operands: Sequence[Array], axes: Sequence[int | None]) -> Sequence[Array]:
+        return only_if(self.condition, *(jax.vmap(f, tuple(axes)) for f in (self.eagerly, self.plain)), *operands)
 
-
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, program: Any, plain: Flat, platform: str) -> Any:
-    results = only_on(platform, *(jax.vmap(f, tuple(axes)) for f in (core.jaxpr_as_fun(program), plain)), *operands)
-    return results, [0] * len(results)
-
-
-_primitive.def_impl(_kernels)
-_primitive.def_abstract_eval(lambda *_, program, **params: program.out_avals)
-batching.primitive_batchers[_primitive] = _batch
-mlir.register_lowering(_primitive, _lower)
+    def contents(self, *_: Any) -> Any:
+        return self.kernels

@@ -9,7 +9,9 @@ import jax
 from jax import lax
 from jax._src import config, core, dispatch, linear_util
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh, reshard
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, get_abstract_mesh, reshard, use_abstract_mesh
+
+from kernfold._core.jax.mesh import mesh_of
 
 
 def lowers_with_devices(primitive: Any) -> None:
@@ -113,15 +115,31 @@ def without_consts(closed: Any) -> Any:
     return jaxpr.replace(consts=[each.aval for each in jaxpr.constvars]) if hasattr(jaxpr, "consts") else jaxpr
 
 
+def is_mapping_a_mesh_axis() -> bool:
+    return bool(core.get_axis_env().explicit_mesh_axis_names)
+
+
 def is_tracing() -> bool:
     return not core.trace_state_clean()
 
 
-def types_without_varying_axes(function: Callable[..., Any], types: Sequence[Any]) -> list[Any]:
-    """The types of the results of a function that is lowered as below. They vary as its operands do."""
+def jaxpr_without_varying_axes(function: Callable[..., Any], types: Sequence[Any]) -> Any:
     plain = [jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.sharding) for each in types]
     with config._check_vma(False):
-        results = jax.make_jaxpr(function)(*plain).out_avals
+        return jax.make_jaxpr(function)(*plain)
+
+
+def jaxpr_off_mesh(function: Callable[..., Any], types: Sequence[Any]) -> Any:
+    """Traced with every Explicit axis of the mesh left to the compiler."""
+    mesh = mesh_of(types)
+    auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto)) if mesh.explicit_axes else mesh
+    with use_abstract_mesh(auto):
+        return jaxpr_without_varying_axes(function, [x.update(sharding=NamedSharding(auto, jax.P())) for x in types])
+
+
+def types_without_varying_axes(function: Callable[..., Any], types: Sequence[Any]) -> list[Any]:
+    """The types of the results of a function that is lowered as below. They vary as its operands do."""
+    results = jaxpr_without_varying_axes(function, types).out_avals
     # The results of a callback or of a foreign call have no mesh.
     whole = NamedSharding(types[0].sharding.mesh, PartitionSpec())
     results = [each.update(sharding=whole) if each.sharding.mesh.empty else each for each in results]

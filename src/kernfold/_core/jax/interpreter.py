@@ -1,22 +1,42 @@
-"""Running a Pallas kernel in its interpreter."""
+"""Running a Pallas kernel in its interpreter, from inside any program."""
 
 from __future__ import annotations
 
+import ctypes
+import itertools
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from numpy.typing import NDArray
 
-# The interpreters keep their state in globals, so one kernel runs at a time.
+from kernfold._core.runtime import xla_ffi
+
+# The interpreters keep their state in globals, so they run one kernel at a time.
 _lock = threading.Lock()
+_numbers = itertools.count()
 
 
-def interpreted(launch: Callable[..., Any], result_types: Any, *arrays: Any) -> Any:
-    """Call `launch` in a host callback, since the lowering of a primitive cannot declare the interpreter's effects."""
+def interpreted(call: Callable[..., Any], results: Any, *arrays: Any) -> Any:
+    """`call(*arrays)`, in a program of its own: the interpreters have effects, which a staged call cannot declare."""
+    (operands, tree), (outputs, result_tree) = jax.tree.flatten(arrays), jax.tree.flatten(results)
+    likes, jitted = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in (*operands, *outputs)], jax.jit(call)
+    count = len(operands)
 
-    def alone(*arrays: Any) -> Any:
+    def run(addresses: Sequence[int]) -> None:
+        views = list(map(_view, addresses, likes))
         with _lock:
-            return jax.device_get(jax.jit(launch)(*arrays))
+            found = jitted(*jax.tree.unflatten(tree, [view.copy() for view in views[:count]]))
+            for view, result in zip(views[count:], jax.tree.leaves(found), strict=True):
+                view[...] = result
 
-    return jax.pure_callback(alone, result_types, *arrays, vmap_method="sequential")
+    program, places = xla_ffi.Callback(f"Pallas {next(_numbers)}", run, len(likes)), range(len(likes))
+    return jax.tree.unflatten(result_tree, xla_ffi.run(program, [(1, 1)], places, places, operands, likes[count:], {}))
+
+
+def _view(address: int, like: jax.ShapeDtypeStruct) -> NDArray[Any]:
+    memory = (ctypes.c_char * (math.prod(like.shape) * like.dtype.itemsize)).from_address(address)
+    return np.frombuffer(memory, like.dtype).reshape(like.shape)

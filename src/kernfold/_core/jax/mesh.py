@@ -6,10 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.errors import ValidationError
-from kernfold._core.runtime.arrays import Array, Names
+from kernfold._core.runtime.arrays import Names
+
+
+def mesh_of(types: Sequence[Any]) -> Any:
+    """The mesh of the first type that has one, or else the one that is set, which may be empty."""
+    meshes = (getattr(each.sharding, "mesh", None) for each in types)
+    return next((mesh for mesh in meshes if mesh is not None and not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
 def manual_axes(axis_name: Any) -> Names:

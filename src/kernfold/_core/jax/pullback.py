@@ -5,21 +5,19 @@ JAX's own gradient of a loop over slices of w would add an array as large as all
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax import Array
+from jax.core import ShapedArray
+from jax.interpreters import ad
 
-from kernfold._core.jax.fallback import Flat, only_on
+from kernfold._core.jax.fallback import Condition, only_if
+from kernfold._core.jax.primitive import Flat, Lowering, Staged
 from kernfold._core.jax.promotion import usual_promotion
-from kernfold._core.runtime.arrays import Array
-
-# `apply(*fixed, *tangents)`, which is linear in the tangents and has the transpose `transposed(*fixed, *cotangents)`.
-_linear = core.Primitive("kernfold_linear")
-_linear.multiple_results = True
 
 
 def with_pullback(function: Callable[..., Any], pullback: Callable[..., Any], constants: Any, floats: Any) -> Any:
@@ -45,13 +43,13 @@ def with_kernels(
     backward: Callable[..., Any],
     constants: Any,
     floats: Any,
-    platform: str | None = None,
+    condition: Condition = None,
 ) -> Any:
     """`plain(constants, floats)` and its gradient by kernels. Every other derivative is JAX's own of `plain`.
 
     `forward(constants, floats, saving)` gives `(out, saved)`, where `saved` may be None unless `saving`.
     `backward(constants, floats, saved, out, cotangent)` gives the cotangents of `floats`.
-    Given the kernels' `platform`, `plain` takes their place on the others and in exports.
+    `plain` takes the kernels' place in a lowering for which the `condition` fails.
     """
     plain, forward, backward = map(usual_promotion(), (plain, forward, backward))
 
@@ -59,9 +57,9 @@ def with_kernels(
         return jax.vjp(functools.partial(plain, constants), floats)[1](cotangent)[0]
 
     def run(is_saving: bool, *primals: Any) -> Any:
-        return only_on(platform, lambda *primals: forward(*primals, is_saving), plain, *primals)
+        return only_if(condition, lambda *primals: forward(*primals, is_saving), plain, *primals)
 
-    pullback = jax.custom_jvp(lambda *known: only_on(platform, backward, plain_backward, *known))
+    pullback = jax.custom_jvp(lambda *known: only_if(condition, backward, plain_backward, *known))
     pullback.defjvp(lambda primals, tangents: jax.jvp(plain_backward, primals, tangents))
     saving = jax.custom_jvp(lambda *primals: run(True, *primals))
 
@@ -97,65 +95,70 @@ def _tangent(function: Callable[..., Any], pullback: Callable[..., Any], known: 
         return jax.tree.leaves(pullback(*jax.tree.unflatten(fixed_tree, leaves[:count]), cotangent))
 
     types = tuple(jax.typeof(leaf) for leaf in jax.tree.leaves(known[-1]))
-    changes = _linear.bind(*fixed, *moving, apply=apply, transposed=transposed, count=count, types=types)
-    return jax.tree.unflatten(out_tree, changes)
+    return jax.tree.unflatten(out_tree, _Linear(apply, transposed, count, types).bind(*fixed, *moving))
 
 
-def _apply(*operands: Array, apply: Flat, **_: Any) -> Sequence[Array]:
-    return apply(*operands)
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Linear(Staged):
+    """`apply(*fixed, *tangents)`, linear in the tangents, with the transpose `transposed(*fixed, *cotangents)`."""
 
+    apply: Flat
+    transposed: Flat
+    count: int  # The number of fixed operands, of which the last are the results whose tangents it gives.
+    types: Sequence[ShapedArray]
+    hides_varying_axes = False
 
-def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    count, out = params["count"], _linear.bind(*operands, **params)
-    changes = list(map(ad.instantiate_zeros, tangents[count:]))
-    moving = {
-        at: each
-        for at, each in enumerate(tangents[:count])
-        if not isinstance(each, ad.Zero) and each.dtype != jax.dtypes.float0
-    }
-    if not moving:
-        # It is its own derivative, and so keeps its transpose.
-        return out, _linear.bind(*operands[:count], *changes, **params)
+    def eagerly(self, *operands: Array) -> Sequence[Array]:
+        return self.apply(*operands)
 
-    def joined(fixed: Sequence[Array], replaced: dict[int, Array]) -> list[Array]:
-        return [replaced.get(at, each) for at, each in enumerate(fixed)]
+    def result_types(self, *types: ShapedArray) -> Sequence[ShapedArray]:
+        return self.types
 
-    def function(fixed: Sequence[Array], floats: Any) -> list[Array]:
-        return list(params["apply"](*joined(fixed, floats[0]), *floats[1]))
+    def lowered(self, lowering: Lowering, *operands: Array) -> Sequence[Array]:
+        return self.apply(*operands)
 
-    def pullback(fixed: Sequence[Array], floats: Any, _out: Any, cotangents: Sequence[Array]) -> Any:
-        # ⟨u, apply(t)⟩ is ⟨transposed(u), t⟩, and only the second has a gradient that was written by hand.
-        found, pull = jax.vjp(lambda some: list(params["transposed"](*joined(fixed, some), *cotangents)), floats[0])
-        return pull(floats[1])[0], found
+    def jvp(self, operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[Sequence[Array], Sequence[Any]]:
+        count, out = self.count, self.bind(*operands)
+        changes = list(map(ad.instantiate_zeros, tangents[count:]))
+        moving = {
+            at: each
+            for at, each in enumerate(tangents[:count])
+            if not isinstance(each, ad.Zero) and each.dtype != jax.dtypes.float0
+        }
+        if not moving:
+            # It is its own derivative, and so keeps its transpose.
+            return out, self.bind(*operands[:count], *changes)
 
-    floats = {at: operands[at] for at in moving}, list(operands[count:])
-    fixed = [None if at in moving else each for at, each in enumerate(operands[:count])]
-    return out, _tangent(function, pullback, (fixed, floats, list(out)), (moving, changes))
+        def joined(fixed: Sequence[Array], replaced: dict[int, Array]) -> list[Array]:
+            return [replaced.get(at, each) for at, each in enumerate(fixed)]
 
+        def function(fixed: Sequence[Array], floats: Any) -> list[Array]:
+            return list(self.apply(*joined(fixed, floats[0]), *floats[1]))
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, transposed: Flat, count: int, **_: Any) -> list[Any]:
-    if all(isinstance(each, ad.Zero) for each in cotangents):
-        return [None] * len(operands)
-    found = [None] * count + list(transposed(*operands[:count], *map(ad.instantiate_zeros, cotangents)))
-    return [each if ad.is_undefined_primal(operand) else None for each, operand in zip(found, operands, strict=True)]
+        def pullback(fixed: Sequence[Array], floats: Any, _out: Any, cotangents: Sequence[Array]) -> Any:
+            # ⟨u, apply(t)⟩ is ⟨transposed(u), t⟩, and only the second has a gradient that was written by hand.
+            found, pull = jax.vjp(lambda some: list(self.transposed(*joined(fixed, some), *cotangents)), floats[0])
+            return pull(floats[1])[0], found
 
+        floats = {at: operands[at] for at in moving}, list(operands[count:])
+        fixed = [None if at in moving else each for at, each in enumerate(operands[:count])]
+        return out, _tangent(function, pullback, (fixed, floats, list(out)), (moving, changes))
 
-def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, apply: Flat, transposed: Flat, count: int, types: Any
-) -> Any:
-    def mapped(*leaves: Array) -> Sequence[Array]:
-        found = zip(jax.vmap(transposed, (*axes[:count], *[0] * len(types)))(*leaves), axes[count:], strict=True)
-        return [each.sum(0) if axis is None else jax.numpy.moveaxis(each, 0, axis) for each, axis in found]
+    def transpose(self, cotangents: Sequence[Any], *operands: Any) -> Sequence[Array | None]:
+        if all(isinstance(each, ad.Zero) for each in cotangents):
+            return [None] * len(operands)
+        found = [
+            *[None] * self.count,
+            *self.transposed(*operands[: self.count], *map(ad.instantiate_zeros, cotangents)),
+        ]
+        return [each if ad.is_undefined_primal(x) else None for each, x in zip(found, operands, strict=True)]
 
-    # The last of the fixed operands are the results themselves, so they give the types.
-    shown = jax.make_jaxpr(jax.vmap(lambda *leaves: leaves[count - len(types) : count], tuple(axes)))(*operands)
-    params = {"apply": jax.vmap(apply, tuple(axes)), "transposed": mapped, "types": tuple(shown.out_avals)}
-    return _linear.bind(*operands, count=count, **params), [0] * len(types)
+    def vmap(self, operands: Sequence[Array], axes: Sequence[int | None]) -> Sequence[Array]:
+        count, results = self.count, len(self.types)
 
+        def transposed(*leaves: Array) -> Sequence[Array]:
+            found = zip(jax.vmap(self.transposed, (*axes[:count], *[0] * results))(*leaves), axes[count:], strict=True)
+            return [each.sum(0) if axis is None else jax.numpy.moveaxis(each, 0, axis) for each, axis in found]
 
-_linear.def_impl(_apply)
-_linear.def_abstract_eval(lambda *_, types, **params: types)
-ad.primitive_jvps[_linear] = _jvp
-ad.primitive_transposes[_linear] = _transpose
-batching.primitive_batchers[_linear] = _batch
-mlir.register_lowering(_linear, mlir.lower_fun(_apply))
+        shown: Any = jax.make_jaxpr(jax.vmap(lambda *leaves: leaves[count - results : count], tuple(axes)))(*operands)
+        return _Linear(jax.vmap(self.apply, tuple(axes)), transposed, count, shown.out_avals).bind(*operands)

@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kernfold._core.dispatch.routines import run
+from kernfold._core.dispatch import routines
+from kernfold._core.dispatch.sharded import sharded
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments
 from kernfold._core.jax.mesh import with_common_varying_axes
+from kernfold._core.jax.sharding import Split, numbered
 from kernfold._core.options import Options
 from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import Sizes
@@ -86,7 +88,31 @@ def labels(value: Any, ignore_index: Any, head: Head, classes: int | None) -> tu
     )
 
 
-def fold(operation: str, options: Options, heads: Sequence[Head], ignored: Array, *more: Array) -> Any:
+def run(
+    loss: Callable[..., Array], options: Options, vocabulary: Vocabulary, heads: Sequence[Head], *more: Any
+) -> Array:
+    """`cross_entropy` or `divergence`. The first of `more` has an entry for each token, and the others are numbers."""
+    tokens = numbered("t", heads[0].hidden.ndim - 1)
+    labels = [Head(tokens, ". v", "", "")] * len(heads), tokens, *[""] * (len(more) - 1)
+    return vocabulary.sum(sharded(loss, options, vocabulary, (list(heads), *more), labels, [tokens], f"{tokens} v"))
+
+
+def cross_entropy(
+    options: Options, vocabulary: Vocabulary, split: Split, heads: Sequence[Head], targets: Any, *numbers: Array
+) -> Array:
+    """This device's term of each token's loss."""
+    vocabulary, (labels, ignored), classes = vocabulary.within(split("v")), targets, heads[0].w.shape[1]
+    own = labels.ravel() - classes * vocabulary.position()
+    own = jnp.where((own >= 0) & (own < classes), own, -1)
+    found = _fold("linear_cross_entropy", options, heads, ignored, own)
+    return _entropy(vocabulary, found, own, ignored, (labels >= 0) & (labels < classes * vocabulary.devices), *numbers)
+
+
+def divergence(options: Options, vocabulary: Vocabulary, split: Split, heads: Sequence[Head], ignored: Array) -> Array:
+    return _divergence(vocabulary.within(split("v")), _fold("linear_kl_divergence", options, heads, ignored), ignored)
+
+
+def _fold(operation: str, options: Options, heads: Sequence[Head], ignored: Array, *more: Array) -> Any:
     """A backend's results, with one axis of tokens. What an ignored token holds reaches nothing, NaN included."""
     wide = working_dtype(*heads)
 
@@ -96,7 +122,7 @@ def fold(operation: str, options: Options, heads: Sequence[Head], ignored: Array
         return Head(hidden.astype(dtype), head.w.astype(dtype), *head[2:])
 
     sizes = Sizes((), ignored.size, heads[0].w.shape[1])
-    return run(OPS[operation], options, None, sizes, [*map(flat, heads), *more])
+    return routines.run(OPS[operation], options, None, sizes, [*map(flat, heads), *more])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +142,13 @@ class Vocabulary:
                 f"axis_name is {axis_name!r}, but no enclosing shard_map has that axis. "
                 "Leave it out under plain jit, where a sharded w needs no argument."
             ) from None
+
+    def within(self, names: tuple[Hashable, ...]) -> Vocabulary:
+        """With each part split further by these mesh axes."""
+        outer = (
+            self.axis_name if isinstance(self.axis_name, tuple) else (self.axis_name,) * (self.axis_name is not None)
+        )
+        return Vocabulary.along((*outer, *names)) if names else self
 
     def require_parts(self, name: str, w: Array) -> None:
         """Types show what differs between devices, unless shard_map has `check_vma=False`."""
@@ -157,7 +190,7 @@ def _finished(loss: Array, ignored: Array, is_lost: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def entropy(
+def _entropy(
     vocabulary: Vocabulary, found: Any, own: Array, ignored: Array, is_valid: Array, smoothing: Array, z_loss: Array
 ) -> Array:
     """This part's term of the loss, from a backend's results. `own` is the label within this part, or -1."""
@@ -171,7 +204,7 @@ def entropy(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def divergence(vocabulary: Vocabulary, found: Any, ignored: Array) -> Array:
+def _divergence(vocabulary: Vocabulary, found: Any, ignored: Array) -> Array:
     """By the chain rule of the divergence: within this device's part, and between the parts."""
     loss, *normalizers = found
     (log_q, _, is_student_lost), (log_p, _, is_teacher_lost) = map(vocabulary.share, normalizers)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
@@ -32,9 +31,6 @@ def linear_cross_entropy(
     share of the target to the uniform distribution, and `z_loss` adds z_loss * logsumexp(logits)².
     Inside shard_map, `axis_name` says that w holds this device's part of the vocabulary.
     """
-    import jax.numpy as jnp
-
-    from kernfold._core.jax.auto_axes import on_any_mesh, split_of
     from kernfold._matmul.calls import loss_parts as parts
 
     options, vocabulary = call_options(backend, config), parts.Vocabulary.along(axis_name)
@@ -44,15 +40,7 @@ def linear_cross_entropy(
     head = head._replace(softcap=parts.optional_number("softcap", softcap, dtype))
     labels, ignored = parts.labels(labels, ignore_index, head, classes * vocabulary.devices)
     smoothing, z_loss = parts.number("label_smoothing", label_smoothing, dtype), parts.number("z_loss", z_loss, dtype)
-
-    def loss(head: Head, labels: Array, ignored: Array, smoothing: Array, z_loss: Array) -> Array:
-        own = labels.ravel() - classes * vocabulary.position()
-        own = jnp.where((own >= 0) & (own < classes), own, -1)
-        found = parts.fold("linear_cross_entropy", options, [head], ignored, own)
-        is_valid = (labels >= 0) & (labels < classes * vocabulary.devices)
-        return parts.entropy(vocabulary, found, own, ignored, is_valid, smoothing, z_loss)
-
-    return vocabulary.sum(on_any_mesh(loss, split_of(head.hidden)[:-1], head, labels, ignored, smoothing, z_loss))
+    return parts.run(parts.cross_entropy, options, vocabulary, [head], (labels, ignored), smoothing, z_loss)
 
 
 @operation
@@ -78,7 +66,6 @@ def linear_kl_divergence(
     """
     import jax.numpy as jnp
 
-    from kernfold._core.jax.auto_axes import on_any_mesh, split_of
     from kernfold._matmul.calls import loss_parts as parts
 
     options, vocabulary = call_options(backend, config), parts.Vocabulary.along(axis_name)
@@ -96,8 +83,4 @@ def linear_kl_divergence(
             f"{student.hidden.shape} and {teacher.hidden.shape}, and their w {student.w.shape} and {teacher.w.shape}."
         )
     ignored = jnp.zeros(tokens, bool) if labels is None else parts.labels(labels, ignore_index, student, None)[1]
-
-    def loss(heads: Any, ignored: Array) -> Array:
-        return parts.divergence(vocabulary, parts.fold("linear_kl_divergence", options, heads, ignored), ignored)
-
-    return vocabulary.sum(on_any_mesh(loss, split_of(student.hidden)[:-1], (student, teacher), ignored))
+    return parts.run(parts.divergence, options, vocabulary, [student, teacher], ignored)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.jax import arguments
@@ -75,19 +73,6 @@ def groups(group_sizes: Any, group_offset: Any, rows: int, held: int) -> tuple[A
             f"since w holds {held} of the {len(sizes)} groups in group_sizes."
         )
     return sizes, offset.reshape(())
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def bounds(sizes: Array, offset: Array, rows: int, held: int) -> Array:
-    """Where each of w's groups starts, and where the last ends. They ascend within [0, rows], whatever the sizes.
-
-    They are all -1 if the offset is out of range.
-    """
-    # The sum passes `rows` before it can wrap round, and the running maximum then holds it there.
-    ends = lax.cummax(jnp.minimum(jnp.cumsum(sizes.clip(0, rows), dtype="uint32"), rows)).astype("int32")
-    wanted = offset.clip(-held, len(sizes)) + jnp.arange(held + 1, dtype="int32")
-    is_valid = (offset >= 0) & (offset <= len(sizes) - held)
-    return jnp.where(is_valid, jnp.pad(ends, (1, 0))[wanted.clip(0, len(sizes))], -1)
 
 
 def parts(qw: Any) -> tuple[Storage, Packed]:

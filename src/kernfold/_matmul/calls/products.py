@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from kernfold._core.options import call_options
 from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import Sizes
 from kernfold._matmul.calls.quantized import Quantized
-from kernfold._matmul.problems.formats import Storage, format_named
+from kernfold._matmul.problems.formats import Packed, Storage, format_named
 from kernfold._matmul.problems.products import Product
 
 
@@ -34,24 +33,19 @@ def grouped_matmul(
     on. The rows of other groups, and those past the last, give 0. The result is (M, N), by default in the dtype to
     which x and w promote, or in x's if w is quantized.
     """
-    import jax.numpy as jnp
-
-    from kernfold._core.dispatch.routines import run
     from kernfold._core.jax import arguments
-    from kernfold._core.jax.arguments import result_dtype
-    from kernfold._core.jax.auto_axes import on_any_mesh, split_of
-    from kernfold._matmul.backends.scaling import in_range
     from kernfold._matmul.calls import product_arguments as checked
-    from kernfold._matmul.dispatch.ops import OPS
+    from kernfold._matmul.dispatch import shards
 
     options, transpose_w = call_options(backend, config), arguments.flag("transpose_w", transpose_w)
     x = checked.floats("x", x)
+    weights: Array | Packed
     if isinstance(w, Quantized):
-        (storage, weights), dtype = checked.parts(w), x.dtype
-        shape, split = w.shape, split_of(weights.codes)
+        (storage, weights), shape = checked.parts(w), w.shape
     else:
-        storage, weights = None, checked.floats("w", w)
-        shape, split, dtype = weights.shape, split_of(weights), checked.promoted(x, weights)
+        floats = checked.floats("w", w)
+        x, storage, shape = x.astype(checked.promoted(x, floats)), None, floats.shape
+        weights = floats.astype(x.dtype)
     inner, outer = (2, 1) if transpose_w else (1, 2)
     if x.ndim != 2 or len(shape) != 3 or x.shape[1] != shape[inner]:
         fits_swapped = x.ndim == 2 and len(shape) == 3 and x.shape[1] == shape[outer]
@@ -60,20 +54,8 @@ def grouped_matmul(
             + f" These fit transpose_w={not transpose_w}." * fits_swapped
         )
     sizes, offset = checked.groups(group_sizes, group_offset, len(x), shape[0])
-    problem = Product(result_dtype(out_dtype, dtype), storage, transpose_w)
-
-    def product(x: Array, w: Any, sizes: Array, offset: Array) -> Array:
-        if 0 in (*x.shape, *shape):
-            return jnp.zeros_like(x, problem.dtype, (len(x), shape[outer]))
-
-        def multiply(problem: Product, *arrays: Any) -> Array:
-            pairs = Sizes((), len(x), shape[outer])
-            return run(OPS["grouped_matmul"], options, problem, pairs, arrays)
-
-        bounds = checked.bounds(sizes, offset, len(x), shape[0])
-        return in_range(multiply, problem, x.astype(dtype), w if storage else w.astype(dtype), bounds)
-
-    return on_any_mesh(product, (split_of(x)[0], split[outer]), x, weights, sizes, offset)
+    problem = Product(arguments.result_dtype(out_dtype, x.dtype), storage, transpose_w)
+    return shards.grouped(options, problem, x, weights, sizes, offset)
 
 
 @operation
@@ -91,7 +73,7 @@ def quantize(
     for nv, and otherwise all K. It returns a `Quantized`. A gradient that reaches w through it is refused.
     """
     from kernfold._core.dispatch.routines import run
-    from kernfold._core.jax.auto_axes import on_any_mesh, split_of
+    from kernfold._core.jax.auto_axes import split_like, with_auto_axes
     from kernfold._matmul.calls import product_arguments as checked
     from kernfold._matmul.calls import quantized_arguments
     from kernfold._matmul.dispatch.ops import OPS
@@ -106,8 +88,7 @@ def quantize(
     def convert(w: Array) -> Any:
         return run(OPS["quantize"], options, storage, Sizes(tuple(batch), rows, columns), [w])
 
-    *leading, _, last = split_of(w)
-    return Quantized(storage, on_any_mesh(convert, (*leading, None, last), checked.untrainable(w)))
+    return Quantized(storage, with_auto_axes(convert, [checked.untrainable(w)], split_like(w, whole=-2)))
 
 
 @operation
@@ -117,7 +98,7 @@ def dequantize(
     """The weights (..., K, N) that `qw` stands for, by default in `qw.dtype`."""
     from kernfold._core.dispatch.routines import run
     from kernfold._core.jax.arguments import result_dtype
-    from kernfold._core.jax.auto_axes import on_any_mesh, split_of
+    from kernfold._core.jax.auto_axes import split_like, with_auto_axes
     from kernfold._matmul.calls import product_arguments as checked
     from kernfold._matmul.dispatch.ops import OPS
 
@@ -129,8 +110,7 @@ def dequantize(
     def convert(packed: Any) -> Array:
         return run(OPS["dequantize"], options, storage, sizes, [packed])
 
-    *leading, _, last = split_of(packed.codes)
-    return on_any_mesh(convert, (*leading, None, last), packed)
+    return with_auto_axes(convert, [packed], split_like(packed.codes, whole=-2))
 
 
 @operation
@@ -146,37 +126,14 @@ def quantized_matmul(
 
     Weights (B, K, N) take x (B, M, K), where B may be several axes. Gradients are as through `dequantize`.
     """
-    import jax
-    import jax.numpy as jnp
-
-    from kernfold._core.dispatch.routines import run
     from kernfold._core.jax.arguments import result_dtype
-    from kernfold._core.jax.auto_axes import on_any_mesh, split_of
-    from kernfold._matmul.backends.scaling import in_range
     from kernfold._matmul.calls import product_arguments as checked
-    from kernfold._matmul.dispatch.ops import OPS
+    from kernfold._matmul.dispatch import shards
 
     options, x = call_options(backend, config), checked.floats("x", x)
     storage, packed = checked.parts(qw)
-    batch, columns = qw.shape[:-2], qw.shape[-1]
+    batch = qw.shape[:-2]
     if x.shape[-1:] != (storage.rows,) or (batch and x.shape[:-2] != batch):
         expected = "x (B, M, K) and qw (B, K, N)" if batch else "x (..., K) and qw (K, N)"
         raise ValidationError(f"Expected {expected}; got {x.shape} and {qw.shape}.")
-    problem = Product(result_dtype(out_dtype, x.dtype), storage)
-
-    def product(x: Array, packed: Any) -> Array:
-        shape, rows = (*x.shape[:-1], columns), math.prod(x.shape[:-1])
-        if 0 in (*x.shape, columns):
-            return jnp.zeros_like(x, problem.dtype, shape)
-
-        def multiply(problem: Product, *arrays: Any) -> Array:
-            return run(OPS["quantized_matmul"], options, problem, Sizes(batch, rows, columns), arrays)
-
-        return in_range(multiply, problem, x.reshape(rows, storage.rows), packed).reshape(shape)
-
-    def mapped(x: Array, packed: Any) -> Array:
-        if packed.codes.ndim == 2:
-            return product(x, packed)
-        return jax.vmap(mapped)(x, packed)
-
-    return on_any_mesh(mapped, (*split_of(x)[:-1], split_of(packed.codes)[-1]), x, packed)
+    return shards.quantized(options, Product(result_dtype(out_dtype, x.dtype), storage), x, packed)

@@ -48,6 +48,13 @@ class FormulaKernel(abc.ABC):
 
 
 class FormulaBackend(Implementation[Job]):
+    # Whether it runs on devices of its own, which kf.devices() lists, and whether those are apart from the host.
+    has_devices = copies_host_arrays = False
+    # Whether it takes arrays on the CPU, of any framework, but only when it is asked for.
+    is_on_request = False
+    # Whether XLA reaches it through Python. It then cannot live in a partitioned call, so XLA gathers its operands.
+    calls_back = False
+
     def device_name(self, job: Job) -> str | None:
         """The device that runs the job, if the backend chooses it. Otherwise it is the one that holds the arrays."""
         return None

@@ -77,6 +77,7 @@ class _OnTensorCores(CudaKernel):
 
 
 class Cuda(GpuBackend):
+    is_on_request = calls_back = False
     votes = True
 
     def why_unavailable(self) -> str | None:

@@ -53,6 +53,7 @@ def row_warps(sizes: Sizes) -> int | None:
 
 
 class GpuBackend(FormulaBackend):
+    has_devices = copies_host_arrays = is_on_request = calls_back = True
     choices = {
         **TILING_CHOICES,
         "queues": (0, 1),

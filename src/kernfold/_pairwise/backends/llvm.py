@@ -24,6 +24,7 @@ _MIN_SPAN, _MAX_SPAN = 4096, 1 << 20
 
 
 class Llvm(FormulaBackend):
+    has_devices = True
     choices = {**TILING_CHOICES, "lanes": (2, 4, 8, 16)}
 
     def why_unavailable(self) -> str | None:

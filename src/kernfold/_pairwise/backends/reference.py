@@ -24,6 +24,8 @@ _BAND_NUMBERS = 1 << 24
 
 
 class Reference(FormulaBackend):
+    calls_back = True
+
     def build(self, job: Job, config: Config) -> FormulaKernel:
         return ReferenceKernel(job.problem.without_hints)
 

@@ -12,9 +12,9 @@ from kernfold._core.dispatch import tuning, wisdom
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.dispatch.dry_run import is_dry_run, record
 from kernfold._core.dispatch.op import require_available
-from kernfold._core.dispatch.report import KernelReport
 from kernfold._core.errors import BackendUnavailableError
 from kernfold._core.options import Backend, Options
+from kernfold._core.report import KernelReport
 from kernfold._core.runtime import cpu
 from kernfold._core.runtime.arrays import Array, Arrays, Target
 from kernfold._core.sizes import Sizes
@@ -165,7 +165,7 @@ def _tune(choice: Choice, arrays: Arrays, operands: Sequence[Array], sizes: Size
     tuning.tune(choice.topic, backend.choices, choice.config, trial)
 
 
-class Call(NamedTuple):
+class FormulaLaunch(NamedTuple):
     problem: Problem
     sizes: Sizes
     choice: Choice
@@ -196,7 +196,7 @@ def run(
     sizes = _sizes(problem, tuple([operand.shape for operand in operands]))
     choice = choose(problem, sizes, options, target)
     if is_dry := is_dry_run():
-        record(Call(problem, sizes, choice))
+        record(FormulaLaunch(problem, sizes, choice))
     if is_dry or 0 in sizes.batch or not sizes.rows or (problem.matrix and not sizes.columns):
         return [arrays.zeros(shape_dtype, operands[0]) for shape_dtype in problem.result_types(sizes)]
     # How long a call with ranges takes depends on their values, which a traced one lacks.

@@ -1,39 +1,37 @@
-"""JAX: a fold is one primitive, with rules for derivatives, batching, sharding and lowering."""
+"""Formulas in JAX. A fold is staged, and its derivatives are folds too."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax import Array
+from jax.core import ShapedArray
+from jax.interpreters import ad
 
-from kernfold._core.dispatch.report import KernelReport
-from kernfold._core.dispatch.traced import DESCRIBERS
 from kernfold._core.errors import UnsupportedError, ValidationError
-from kernfold._core.jax import internals
+from kernfold._core.jax import sharding
 from kernfold._core.jax.mesh import placed_like, with_common_varying_axes
+from kernfold._core.jax.primitive import Lowering, Staged, with_zeros
 from kernfold._core.options import Options
+from kernfold._core.report import KernelReport
 from kernfold._core.runtime import xla_ffi
-from kernfold._core.runtime.arrays import Array, Function, Target
+from kernfold._core.runtime.arrays import AnyArray, Function, Target
 from kernfold._core.runtime.devices import jax_target
 from kernfold._core.runtime.native import Launch, Program, ShapeDtype
 from kernfold._pairwise.backends import pruned
 from kernfold._pairwise.backends.arrays import needs_64_bits
 from kernfold._pairwise.dispatch import choice
 from kernfold._pairwise.dispatch.ops import BACKENDS
-from kernfold._pairwise.frameworks import jax_solve, sharding
+from kernfold._pairwise.frameworks import jax_solve
 from kernfold._pairwise.frameworks.base import NUMPY, Framework, Solvable, pull_back, with_new_batch_axis
+from kernfold._pairwise.frameworks.sharding import across_devices, axes_of
 from kernfold._pairwise.problems.derivatives import linearize
 from kernfold._pairwise.problems.problem import Problem
-
-fold_primitive = core.Primitive("kernfold")
-fold_primitive.multiple_results = True
-# The backends that XLA reaches through Python.
-_CALLED_BACK = ("reference", "opencl", "hip", "sycl")
 
 
 class Jax(Framework):
@@ -46,35 +44,35 @@ class Jax(Framework):
     def widest_int(self) -> str:
         return self.dtype(jax.ShapeDtypeStruct((), jnp.result_type(int)))
 
-    def cast(self, array: Array, dtype: str) -> Array:
+    def cast(self, array: Any, dtype: str) -> AnyArray:
         return jnp.asarray(array, dtype)
 
-    def is_traced(self, array: Array) -> bool:
+    def is_traced(self, array: Any) -> bool:
         return isinstance(array, jax.core.Tracer)
 
-    def is_readable(self, array: Array) -> bool:
+    def is_readable(self, array: Any) -> bool:
         return not self.is_traced(array) and array.is_fully_addressable
 
-    def is_on_host(self, array: Array) -> bool:
+    def is_on_host(self, array: Any) -> bool:
         return all(device.platform == "cpu" for device in array.devices())
 
     @property
     def namespace(self) -> Any:
         return jnp
 
-    def sum_by_label(self, values: Array, labels: Array, count: int) -> Array:
+    def sum_by_label(self, values: Any, labels: Any, count: int) -> AnyArray:
         return jax.ops.segment_sum(values, labels, count)
 
-    def detach(self, array: Array) -> Array:
+    def detach(self, array: Any) -> AnyArray:
         return jax.lax.stop_gradient(array)
 
-    def complex(self, real: Array, imag: Array) -> Array:
+    def complex(self, real: Any, imag: Any) -> AnyArray:
         return jax.lax.complex(real, imag)
 
-    def matmul(self, a: Array, b: Array) -> Array:
+    def matmul(self, a: Any, b: Any) -> AnyArray:
         return jnp.matmul(a, b, precision="highest")
 
-    def cond(self, condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         return jax.lax.cond(condition, if_true, if_false)
 
     def while_loop(self, condition: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
@@ -88,23 +86,23 @@ class Jax(Framework):
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return _with_static_first(function)
 
-    def aligned(self, arrays: Sequence[Array]) -> Sequence[Array]:
+    def aligned(self, arrays: Sequence[Any]) -> Sequence[AnyArray]:
         return with_common_varying_axes(arrays)
 
-    def gathered(self, array: Array) -> Array:
+    def gathered(self, array: Any) -> AnyArray:
         placed = jax.typeof(array).sharding
         return jax.sharding.reshard(array, placed.update(spec=jax.P())) if any(placed.spec) else array
 
-    def opened(self, function: Callable[[Array], Array], like: Array) -> tuple[Callable[..., Array], Sequence[Array]]:
+    def opened(
+        self, function: Callable[[AnyArray], AnyArray], like: Any
+    ) -> tuple[Callable[..., AnyArray], Sequence[AnyArray]]:
         closed = jax.make_jaxpr(function)(like)
-        return lambda arrays, x: jax.core.eval_jaxpr(closed.jaxpr, arrays, x)[0], self.detach(closed.consts)
+        return lambda arrays, x: jax.core.eval_jaxpr(closed.jaxpr, arrays, x)[0], list(map(self.detach, closed.consts))
 
-    def solve(
-        self, equation: Solvable, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any
-    ) -> Array:
+    def solve(self, equation: Solvable, parameters: Sequence[Any], b: Any, x0: Any, settings: Any) -> AnyArray:
         return jax_solve.solve(equation, parameters, b, x0, settings)
 
-    def without_derivative(self, result: Array, sources: Sequence[Array], message: str) -> Array:
+    def without_derivative(self, result: AnyArray, sources: Sequence[AnyArray], message: str) -> AnyArray:
         def refuse(primals: Any, tangents: Any) -> Any:
             raise UnsupportedError(message)
 
@@ -112,20 +110,20 @@ class Jax(Framework):
         passed.defjvp(refuse)
         return passed(result, *sources)
 
-    def device(self, array: Array) -> str:
+    def device(self, array: Any) -> str:
         # JAX moves the arrays that the user has not placed.
         if self.is_traced(array) or not getattr(array, "committed", False):
             return ""
         return ", ".join(sorted(map(str, array.devices())))
 
-    def zeros(self, shape_dtype: ShapeDtype, like: Array) -> Array:
+    def zeros(self, shape_dtype: ShapeDtype, like: Any) -> AnyArray:
         return jnp.zeros(*shape_dtype)
 
     def call_numpy(
-        self, function: Function, operands: Sequence[Array], results: Sequence[ShapeDtype]
-    ) -> Sequence[Array]:
+        self, function: Function, operands: Sequence[Any], results: Sequence[ShapeDtype]
+    ) -> Sequence[AnyArray]:
         # Arrays cross as 32-bit words, because the callback's thread may not allow 64-bit types.
-        def on_host(*words: Array) -> list[Array]:
+        def on_host(*words: Any) -> list[AnyArray]:
             arrays = (
                 jax.device_get(word).reshape(-1).view(dtype).reshape(shape)
                 for word, (shape, dtype) in zip(words, inputs, strict=True)
@@ -135,7 +133,7 @@ class Jax(Framework):
                 for result, shape_dtype in zip(function(*arrays), outputs, strict=True)
             ]
 
-        def as_words(array: Array) -> Array:
+        def as_words(array: Any) -> AnyArray:
             return jax.lax.bitcast_convert_type(array, "int32")
 
         inputs = [(operand.shape, operand.dtype) for operand in operands]
@@ -143,21 +141,23 @@ class Jax(Framework):
         words = jax.pure_callback(on_host, outputs, *map(as_words, operands))
         return [jax.lax.bitcast_convert_type(word, dtype) for word, (_, dtype) in zip(words, results, strict=True)]
 
-    def call_jax(self, function: Function, operands: Sequence[Array], results: Sequence[ShapeDtype]) -> Sequence[Array]:
+    def call_jax(
+        self, function: Function, operands: Sequence[Any], results: Sequence[ShapeDtype]
+    ) -> Sequence[AnyArray]:
         return function(*operands)
 
     def call_native(
-        self, program: Program, launch: Launch, inputs: Sequence[Array], like: Array, target: Target, count: int
-    ) -> Sequence[Array]:
+        self, program: Program, launch: Launch, inputs: Sequence[Any], like: Any, target: Target, count: int
+    ) -> Sequence[AnyArray]:
         if program.platform != target.platform:
 
-            def on_host(*arrays: Array) -> Sequence[Array]:
+            def on_host(*arrays: Any) -> Sequence[AnyArray]:
                 return NUMPY.call_native(program, launch, arrays, None, target, count)
 
             return self.call_numpy(on_host, inputs, launch.outputs[:count])
         return xla_ffi.call(program, launch, inputs)[:count]
 
-    def run(self, problem: Problem, options: Options, operands: Sequence[Array]) -> Sequence[Array]:
+    def run(self, problem: Problem, options: Options, operands: Sequence[Any]) -> Sequence[AnyArray]:
         if self.widest_int() == "int32" and any(
             node.dtype.endswith("64") for node in (*problem.operands, *problem.results)
         ):
@@ -175,106 +175,64 @@ def _with_static_first(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(function, static_argnums=0)
 
 
-def _bind(problem: Problem, operands: Sequence[Array], options: Options) -> Sequence[Array]:
-    return fold_primitive.bind(*with_common_varying_axes(operands), problem=problem, options=options, split=None)
+def _bind(problem: Problem, operands: Sequence[Any], options: Options) -> Sequence[Array]:
+    return Fold(problem, options).bind(*with_common_varying_axes(operands))
 
 
-@functools.lru_cache(maxsize=512)
-def _jitted(**params: Any) -> Callable[..., Sequence[Array]]:
-    def kernfold(*operands: Array) -> Sequence[Array]:
-        return fold_primitive.bind(*operands, **params)
+@dataclasses.dataclass(frozen=True)
+class Fold(Staged):
+    problem: Problem
+    options: Options
+    partitions = True
 
-    return jax.jit(kernfold)
+    def result_types(self, *types: ShapedArray) -> Sequence[ShapedArray]:
+        problem, shapes = self.problem, [each.shape for each in types]
+        return sharding.result_types(axes_of(problem, shapes), types, problem.result_types(problem.sizes(shapes)))
 
+    def jvp(self, operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[Sequence[Array], Sequence[Any]]:
+        problem, options = self.problem, self.options
+        wrt = tuple(
+            at for at in problem.used if problem.operands[at].is_float and not isinstance(tangents[at], ad.Zero)
+        )
+        primal, linear, saved, moved = linearize(problem, wrt)
+        results = _bind(primal, operands, options)
+        arguments = [*operands, *(results[at] for at in saved), *(tangents[at] for at in wrt)]
+        changes = dict(zip(moved, _bind(linear, arguments, options) if moved else (), strict=True))
+        results = results[: len(problem.results)]
+        return results, with_zeros(changes, results)
 
-@fold_primitive.def_impl
-def _eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
-    with jax.disable_jit(False):
-        return _jitted(**params)(*operands)
+    def transpose(self, cotangents: Sequence[Any], *operands: Any) -> Sequence[Array | None]:
+        wrt = [at for at, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+        # Only the shapes of these zeros are read, so XLA never makes them.
+        known = [ad.zeros_like_aval(operand.aval) if at in wrt else operand for at, operand in enumerate(operands)]
+        given = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
+        found = pull_back(functools.partial(_bind, options=self.options), self.problem, known, wrt, given)
+        return [placed_like(found[at], operand.aval) if at in found else None for at, operand in enumerate(operands)]
 
+    def vmap(self, operands: Sequence[Array], axes: Sequence[int | None]) -> Sequence[Array]:
+        return _bind(self.problem, with_new_batch_axis(self.problem, operands, axes, jnp.moveaxis), self.options)
 
-@fold_primitive.def_abstract_eval
-def _result_types(*types: Any, problem: Problem, options: Options, split: sharding.Split | None) -> list[Any]:
-    placement = sharding.from_types(problem, types).result_sharding(problem)
-    return [
-        jax.core.ShapedArray(shape, jnp.dtype(dtype), sharding=placement, manual_axis_type=types[0].manual_axis_type)
-        for shape, dtype in problem.result_types(problem.sizes([each.shape for each in types]))
-    ]
+    def needs_x64(self, lowering: Lowering, types: Sequence[ShapedArray]) -> bool:
+        """Exact integers, float64 accumulators and pruning's sort keys work where JAX has 64 bits switched off."""
+        problem, options, target = self.problem, self.options, jax_target(lowering.platform, lowering.exported)
+        if needs_64_bits(problem) or options.acc_dtype == "float64" or JAX.widest_int() == "int64":
+            return True
+        sizes = problem.sizes([each.shape for each in types])
+        return pruned.may_sort(problem.resolved, sizes, options.prune, BACKENDS.values(), target)
 
+    def lowered(self, lowering: Lowering, *operands: Array) -> Sequence[Array]:
+        """Only here is the platform known, so this is where the backend is chosen."""
 
-def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, problem: Problem, options: Options, split: None) -> Any:
-    wrt = tuple(at for at in problem.used if problem.operands[at].is_float and not isinstance(tangents[at], ad.Zero))
-    primal, linear, saved, moved = linearize(problem, wrt)
-    results = _bind(primal, operands, options)
-    arguments = [*operands, *(results[at] for at in saved), *(tangents[at] for at in wrt)]
-    changes = dict(zip(moved, _bind(linear, arguments, options) if moved else (), strict=True))
-    results = results[: len(problem.results)]
-    return results, [
-        changes[at] if at in changes else ad.Zero(jax.typeof(result).to_tangent_aval())
-        for at, result in enumerate(results)
-    ]
+        def run(problem: Problem, shards: Sequence[Array]) -> Sequence[Array]:
+            with jax.named_scope(f"kernfold_{problem.name}"):
+                return choice.run(problem, self.options, JAX, shards, jax_target(lowering.platform, lowering.exported))
 
+        if (name := self.options.backend) in BACKENDS and BACKENDS[name].calls_back:
+            lowering = lowering._replace(is_partitioned=False)
+        local = functools.partial(across_devices, run, self.problem.resolved)
+        return sharding.on_each_shard(local, axes_of(self.problem, [x.shape for x in operands]), lowering, operands)
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, problem: Problem, options: Options, split: None) -> list[Any]:
-    wrt = [at for at, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
-    # Only the shapes of these zeros are read, so XLA never makes them.
-    known = [ad.zeros_like_aval(operand.aval) if at in wrt else operand for at, operand in enumerate(operands)]
-    given = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
-    found = pull_back(functools.partial(_bind, options=options), problem, known, wrt, given)
-    return [placed_like(found[at], operand.aval) if at in found else None for at, operand in enumerate(operands)]
-
-
-def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, problem: Problem, options: Options, split: None
-) -> Any:
-    results = _bind(problem, with_new_batch_axis(problem, operands, axes, jnp.moveaxis), options)
-    return results, [0] * len(results)
-
-
-def _lower(
-    platform: str, ctx: Any, *values: Any, problem: Problem, options: Options, split: sharding.Split | None
-) -> Any:
-    """Only here is the platform known, so this is where the backend is chosen."""
-    target = jax_target(platform, ctx.module_context.lowering_parameters.for_export)
-
-    def local(problem: Problem, operands: Sequence[Array]) -> Sequence[Array]:
-        with jax.named_scope(f"kernfold_{problem.name}"):
-            return choice.run(problem, options, JAX, operands, target)
-
-    def bind_split(split: sharding.Split, operands: Sequence[Array]) -> Sequence[Array]:
-        return fold_primitive.bind(*operands, problem=problem, options=options, split=split)
-
-    def compute(*operands: Array) -> Sequence[Array]:
-        if split is not None:
-            return sharding.across_devices(local, problem.resolved, split, operands)
-        if (explicit := sharding.from_types(problem, ctx.avals_in)).is_split:
-            return sharding.on_explicit_mesh(bind_split, problem, explicit, operands)
-        # A callback cannot live inside a partitioned call, so XLA gathers its operands.
-        if internals.is_partitioned(ctx) and not target.exported and options.backend not in _CALLED_BACK:
-            return sharding.on_auto_mesh(bind_split, problem, operands)
-        return local(problem, operands)
-
-    # Exact integers and float64 accumulators work inside a kernel even where JAX has 64 bits switched off.
-    wide = needs_64_bits(problem) or options.acc_dtype == "float64" or JAX.widest_int() == "int64"
-    # So do the keys by which pruning sorts.
-    sizes = problem.sizes([each.shape for each in ctx.avals_in])
-    with jax.enable_x64(wide or pruned.may_sort(problem.resolved, sizes, options.prune, BACKENDS.values(), target)):
-        return internals.lower_without_varying_axes(compute, ctx, values)
-
-
-def _describe(
-    platform: str, types: Sequence[Any], _: Any, *, problem: Problem, options: Options, split: None
-) -> KernelReport:
-    sizes = problem.sizes([each.shape for each in types])
-    chosen = choice.choose(problem.resolved, sizes, options, jax_target(platform))
-    return choice.Call(problem.resolved, sizes, chosen).report()
-
-
-DESCRIBERS[fold_primitive] = _describe
-ad.primitive_jvps[fold_primitive] = _jvp
-ad.primitive_transposes[fold_primitive] = _transpose
-batching.primitive_batchers[fold_primitive] = _batch
-internals.lowers_with_devices(fold_primitive)
-mlir.register_lowering(fold_primitive, functools.partial(_lower, "unknown"))
-for _platform in ("cpu", "cuda", "rocm", "tpu"):
-    mlir.register_lowering(fold_primitive, functools.partial(_lower, _platform), platform=_platform)
+    def contents(self, platform: str, types: Sequence[ShapedArray], *_: Any) -> KernelReport:
+        sizes = self.problem.sizes([each.shape for each in types])
+        chosen = choice.choose(self.problem.resolved, sizes, self.options, jax_target(platform))
+        return choice.FormulaLaunch(self.problem.resolved, sizes, chosen).report()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,20 +11,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from kernfold._core.dispatch import routines
+from kernfold._core.dispatch.sharded import sharded
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments
-from kernfold._core.jax.auto_axes import with_auto_axes
-from kernfold._core.jax.internals import is_split
-from kernfold._core.jax.mesh import with_common_varying_axes
-from kernfold._core.options import FLOAT_DTYPES, call_options
+from kernfold._core.jax.mesh import placed_like
+from kernfold._core.jax.sharding import Split, parsed
+from kernfold._core.options import FLOAT_DTYPES, Options, call_options
 from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import Sizes
 from kernfold._recurrences.backends.base import Packing
 from kernfold._recurrences.dispatch.ops import OPS
 from kernfold._recurrences.problems import Recurrence
+
+# Heads and channels are independent of one another, and so are the columns of the values.
+_LABELS = {"B": "b", "T": "t", "slots": "s", "Dv": "v", "P": "v"} | dict.fromkeys(
+    ["H", "Hq", "Hk", "Hv", "G", "E", "C"], "h"
+)
+
+
+def _labels(layout: str) -> str:
+    return " ".join(_LABELS.get(axis, ".") for axis in layout.split())
+
+
+def _on_shard(options: Options, problem: Recurrence, split: Split, *arrays: Any) -> tuple[Array, Array]:
+    shape = split.shard_shape(parsed("b t h v")[: len(problem.shape)], problem.shape)
+    sizes = Sizes((shape[0], shape[2]), shape[1], shape[1])
+    return routines.run(OPS[problem.model], options, dataclasses.replace(problem, shape=shape), sizes, arrays)
 
 
 def _written(axes: Sequence[Any]) -> str:
@@ -37,6 +51,7 @@ class Call:
     def __init__(self, model: str, **operands: tuple[Any, str]) -> None:
         self.model, self.softplus = model, False
         self.sizes: dict[str, int] = {}
+        self._labels: dict[str, str] = {}
         self.tokens: dict[str, Array] = {}
         self.weights: dict[str, Array] = {}
         arrays = {name: arguments.array(name, value) for name, (value, _) in operands.items()}
@@ -49,7 +64,6 @@ class Call:
         batches = [len(array) for name, array in arrays.items() if array.ndim == len(operands[name][1].split())]
         self.is_batched = bool(batches)
         self.sizes["B"] = next((batch for batch in batches if batch != 1), 1)
-        self._last = list(arrays)[-1]
         for name, array in arrays.items():
             self.tokens[name] = self._fitted(name, array, operands[name][1])
 
@@ -66,7 +80,7 @@ class Call:
                 f"{_written(axes)} = {_written([self.sizes.get(axis, axis) for axis in axes])}" for axes in shown
             )
             raise ValidationError(f"{name} has shape {array.shape}. Expected {expected}, given {self._given}.")
-        self.sizes = found | self.sizes
+        self.sizes, self._labels[name] = found | self.sizes, _labels(" ".join(["B"] * (axes in short) + axes))
         if axes in short:
             return jnp.broadcast_to(array, (self.sizes["B"], *array.shape))
         return jnp.broadcast_to(array, (self.sizes["B"], *array.shape[1:])) if axes[0] == "B" else array
@@ -81,6 +95,7 @@ class Call:
             self.weights[name] = array
         elif array.ndim == 1:
             self.tokens[name] = jnp.broadcast_to(array, (self.sizes["B"], self.sizes["T"], len(array)))
+            self._labels[name] = f"b t {self._labels[name]}"
         else:
             self.tokens[name] = array
 
@@ -143,21 +158,15 @@ class Call:
             state = jnp.zeros((len(packing.slots) if packing else batch, *own), self.accumulator)
 
         problem = Recurrence(self.model, shape, self.dtype, self.softplus, (initial_state is not None, return_state))
-        sizes = Sizes((batch, shape[2]), length, length)
-        leaves, tree = jax.tree.flatten((self.tokens, self.weights, state, segment_ids, packing))
-        arrays = jax.tree.unflatten(tree, with_common_varying_axes(leaves))
-        run = functools.partial(routines.run, OPS[self.model], options, problem, sizes)
-        out, state = with_auto_axes(run, [arrays], self._result_specs(state, is_packed))
+        of_state = _labels(f"{'slots' if is_packed else 'B'} {state_layout}")
+        named = ({name: self._labels.get(name, "") for name in arrays} for arrays in (self.tokens, self.weights))
+        arrays, labels = (self.tokens, self.weights, state, segment_ids, packing), (*named, of_state, "b t", "")
+        results = _labels(f"B T {out_layout}"), of_state
+        out, last = sharded(_on_shard, options, problem, arrays, labels, results, "b h v", grouped="h")
+        state = placed_like(last, jax.typeof(state)) if is_packed and initial_state is not None else last
         if not self.is_batched:
             out, state = out[0], state if is_packed else state[0]
         return (out, state) if return_state else out
-
-    def _result_specs(self, state: Array, is_packed: bool) -> tuple[PartitionSpec, PartitionSpec]:
-        """The output is split like the values, and so is a state that was not split before."""
-        spec, kept = jax.typeof(self.tokens[self._last]).sharding.spec, jax.typeof(state).sharding.spec
-        if not is_split(state) and not is_packed:
-            kept = PartitionSpec(spec[0], *[None] * (self.model == "rwkv4"), spec[2])
-        return spec, kept
 
 
 def _vector(name: str, value: Any, meaning: str) -> tuple[Array, Any]:

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from kernfold._core.dispatch.backend import Config, Site
+from kernfold._core.jax.interpreter import interpreted
 from kernfold._matmul.backends.schedule import END, GROUP, LOST, TOP, TOTAL, row_tiles
 from kernfold._matmul.problems.products import Product
 
@@ -129,4 +130,4 @@ def _call(
             interpret=site.interpret and pltpu.InterpretParams(),
         )(table, *operands)
 
-    return jax.custom_batching.sequential_vmap(call)(*arrays)
+    return interpreted(call, out, *arrays) if site.interpret else jax.custom_batching.sequential_vmap(call)(*arrays)

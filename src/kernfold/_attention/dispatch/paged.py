@@ -1,0 +1,50 @@
+"""Paged attention on one device's shards: its heads and, in a decode step, its sequences. Pages are never split."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from kernfold._attention.backends.turboquant import TurboQuantPages
+from kernfold._attention.dispatch.ops import OPS
+from kernfold._attention.dispatch.primitive import localized
+from kernfold._attention.problems.paged import Cache, Paged, Sequences
+from kernfold._core.dispatch import routines
+from kernfold._core.dispatch.sharded import sharded
+from kernfold._core.jax.sharding import Split
+from kernfold._core.options import Options
+from kernfold._core.sizes import Sizes
+
+
+def attend(
+    options: Options,
+    problem: Paged,
+    q: Array,
+    cache: Cache,
+    sequences: Sequences,
+    reach: Array,
+    tables: Sequence[Array],
+) -> tuple[Array, Array]:
+    """out and lse. The problem's lookups are not located yet, since each device has its own part of the tables."""
+    key_heads, tokens = problem.shape.key_heads, "b h" if problem.is_decode else "t h"
+    pages: Any = ". . h" if key_heads > 1 else ""
+    codes = TurboQuantPages._make([pages, pages, "", ""])
+    labels = (codes if isinstance(x, TurboQuantPages) else pages for x in cache[:2])
+    # An array as long as the KV heads keeps a split from parting an interleaved key and its value.
+    arrays = q, cache, sequences, reach, list(tables), jnp.zeros(key_heads, bool)
+    of_arrays = tokens, Cache(next(labels), next(labels), "h", "h"), Sequences("b", "b", ""), "", "b h", "h"
+    return sharded(_on_shard, options, problem, arrays, of_arrays, [tokens] * 2, "b h" if problem.is_decode else "h")
+
+
+def _on_shard(options: Options, problem: Paged, split: Split, *arrays: Any) -> tuple[Array, Array]:
+    q, cache, sequences, reach, tables, key_heads = arrays
+    count, shapes = len(sequences.table), tuple(table.shape for table in tables)
+    shape = problem.shape._replace(batch=(count,), heads=q.shape[1], key_heads=len(key_heads), tables=shapes)
+    problem = problem._replace(pairs=localized(problem.pairs.located(shape)), shape=shape)
+    sizes = Sizes((shape.heads,), len(q), sequences.table.shape[1] * cache.k_pages.shape[1])
+    matrices = [table.reshape(shape.matrix(at)) for at, table in enumerate(tables)]
+    own = sequences._replace(starts=sequences.starts[: count + 1])
+    return routines.run(OPS["paged_attention"], options, problem, sizes, (q, cache, own, reach, matrices))
