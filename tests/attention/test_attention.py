@@ -88,9 +88,21 @@ def expected(name):
     return right, plain, ~pairs[0].any(3).swapaxes(1, 2), ~seen.swapaxes(1, 2)
 
 
+# The reference has no tiles, so a few cases reach all of its code.
+QUICK_ON_REFERENCE = {"causal", "everything", "a score that the graph cannot express"}
+# These are there for the kernels' tiles. On xla, other cases take the same paths.
+SLOW_ON_XLA = {"no arguments", "unmasked patches of an image", "neighbourhood", "block table", "129 tokens"}
+SLOW_ON_XLA |= {"192 tokens", "everything in float32", "wide heads in float32"}
+
+
+def marks(name, setup):
+    is_slow = name not in QUICK_ON_REFERENCE if setup == "reference" else setup == "xla" and name in SLOW_ON_XLA
+    return SETUPS[setup].marks + [pytest.mark.slow] * is_slow
+
+
 @pytest.mark.parametrize(
     ("name", "setup"),
-    [pytest.param(name, each, marks=SETUPS[each].marks) for name, case in CASES.items() for each in case.setups],
+    [pytest.param(name, each, marks=marks(name, each)) for name, case in CASES.items() for each in case.setups],
     indirect=["setup"],
 )
 def test_results_and_gradients(name, setup):

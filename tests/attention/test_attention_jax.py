@@ -17,6 +17,7 @@ import kernfold as kf
 from kernfold._attention.dispatch.primitive import AttentionStep
 
 Q, K, V, TABLE, SINKS = normal((2, 70, 4, 8), (2, 60, 2, 8), (2, 60, 2, 5), (130, 4), (4,))
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def learned(attention, q, k, v, table, sinks):
@@ -64,7 +65,7 @@ SHAPES = dict(q=(2, 5, 2, 3), k=(2, 6, 1, 3), v=(2, 6, 1, 4), bias=(1, 2, 5, 6),
 
 
 @on("xla")
-@pytest.mark.parametrize("mapped", ["q", "k v", "bias", "table sinks"])
+@pytest.mark.parametrize("mapped", [slow("q"), "k v", slow("bias"), "table sinks"])
 def test_vmap_of_gradients_and_gradients_of_vmap(setup, mapped):
     axes = tuple(0 if name in mapped.split() else None for name in SHAPES)
     arrays = normal(*((3,) * (axis == 0) + shape for axis, shape in zip(axes, SHAPES.values(), strict=True)))
@@ -152,7 +153,7 @@ def gradients(function, *arrays):
 @on("xla")
 @pytest.mark.parametrize(
     "modes",
-    [(change,), (gradients, change), (change, gradients), (gradients, gradients), (change, change)],
+    [(change,), (gradients, change), slow((change, gradients)), (gradients, gradients), slow((change, change))],
     ids=lambda modes: " then ".join(mode.__name__ for mode in modes),
 )
 def test_forward_mode_and_second_derivatives(setup, modes):

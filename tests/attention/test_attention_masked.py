@@ -103,7 +103,9 @@ HIDING = {
 
 
 @on("xla", "triton-interpreted", *KERNELS)
-@pytest.mark.parametrize("name", HIDING)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ("mask array", "window"))) for name in HIDING]
+)
 def test_hidden_keys_reach_nothing(setup, name):
     q, k, v, cotangent = operands(setup)
     k_and_v = spoiled(k, -1, np.nan), spoiled(spoiled(v, -2, np.inf), -3, np.nan)

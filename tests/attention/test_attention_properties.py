@@ -123,7 +123,7 @@ def true_kinds(keep, tile):
     return np.where(blocks.all((3, 5)), tiles.FULL, np.where(blocks.any((3, 5)), tiles.PARTIAL, tiles.EMPTY))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, pytest.param(2, marks=pytest.mark.slow)])
 def test_expressions_mean_what_they_mean_in_jax(seed):
     rng = random.Random(seed)
     functions = [expression(rng, kind, 3) for kind in "iifb" * 5]

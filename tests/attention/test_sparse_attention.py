@@ -131,7 +131,9 @@ def test_the_indexer_and_the_backward_pass_hold_no_matrix():
     def loss(q, k):
         return kf.indexed_attention(q, k, k, q, k[:, :, 0], q[..., 0], top_k=16).sum()
 
-    assert quick_jit(jax.grad(loss, (0, 1))).lower(q, q).compile().memory_analysis().temp_size_in_bytes < 2**28
+    # Folding constants of this length would take most of the time.
+    program = quick_jit(jax.grad(loss, (0, 1))).lower(q, q).compile({"xla_disable_hlo_passes": "constant_folding"})
+    assert program.memory_analysis().temp_size_in_bytes < 2**28
 
 
 @pytest.mark.parametrize(
