@@ -92,7 +92,7 @@ def test_score_mask_window_softcap_and_sinks(setup, dtype):
     ([GPU], 256, (71, 1), (128, 256), "float16"),
     ([GPU], 7, (3, 3), (33, 5), "float32"),
 )
-def test_long_sequences_in_pieces_and_pages_outside_the_window(setup, page_size, heads, widths, dtype):
+def test_long_sequences_in_splits_and_pages_outside_the_window(setup, page_size, heads, widths, dtype):
     case = rounded(Requests([800, 0, 790], [12, 1, 1], page_size=page_size, heads=heads, widths=widths), dtype)
     keywords = {"window": (520, 0), "sinks": normal((heads[0],))}
     expected = case.dense(**keywords)
@@ -134,7 +134,7 @@ def test_hidden_keys_reach_nothing(setup, counts, width, dtype, hiding):
     ([GPU], None, "bfloat16"),
 )
 def test_values_at_both_ends_of_the_range(setup, counts, dtype):
-    """The first sequence's sum would overflow, in each of its pieces and where they are joined."""
+    """The first sequence's sum would overflow, in each of its splits and where they are merged."""
     case = Requests([520, 9], counts, page_size=16, heads=(2, 1), widths=(16, 16))
     case.q, case.v = case.q / 4, np.stack([abs(case.v[0]).clip(0, 1) * 3e38, case.v[1] * 1e-33]).astype("float32")
     config = {"decode_columns": 128, "decode_programs": 2} if setup.is_interpreted else {}
@@ -225,7 +225,7 @@ def test_turboquant(setup, width, dtype):
 
 
 @pytest.mark.gpu
-def test_a_step_on_a_huge_cache_is_in_place():
+def test_a_step_on_a_huge_cache_is_in_place(triton_kernels):
     """The last pages lie past 2**32 elements."""
     count, case = 2**18 + 4, Requests([40], page_size=16, heads=(8, 4), widths=(256, 256), pages=3)
     case.q, case.k = case.q.astype("bfloat16"), np.round(case.k * 20)
@@ -239,7 +239,7 @@ def test_a_step_on_a_huge_cache_is_in_place():
     pages = jnp.zeros((count, 16, 4, 256), "int8")
     arguments, address = (pages, case.q, case.k[0, :40], batch), pages.unsafe_buffer_pointer()
     program = step.lower(*arguments).compile()
-    assert "fold_pieces" in program.as_text() and program.memory_analysis().temp_size_in_bytes < 2**24
+    assert "split_kv_attend" in triton_kernels and program.memory_analysis().temp_size_in_bytes < 2**24
     pages, out = program(*arguments)
     assert pages.unsafe_buffer_pointer() == address
     assert_close(out, case.dense(case.k / 16, case.k[..., :16] / 16)[0], "bfloat16")
@@ -318,11 +318,11 @@ def test_padding_that_the_split_path_would_skip_is_cleared_for_other_paths():
 
 
 @pytest.mark.gpu
-def test_a_decode_takes_the_split_path_unasked_and_copies_nothing():
+def test_a_decode_takes_the_split_path_unasked_and_copies_nothing(triton_kernels):
     q, k = (jax.ShapeDtypeStruct((4, tokens, 8, 128), "bfloat16") for tokens in (1, 2**16))
     decode = jax.jit(lambda q, k, v, lengths: kf.attention(q, k, v, causal=True, kv_lengths=lengths))
     program = decode.lower(q, k, k, jax.ShapeDtypeStruct((4,), "int32")).compile()
-    assert "fold_pieces" in program.as_text() and program.memory_analysis().temp_size_in_bytes < 2**24
+    assert "split_kv_attend" in triton_kernels and program.memory_analysis().temp_size_in_bytes < 2**24
 
 
 @on(GPU)
@@ -481,4 +481,4 @@ def test_the_triton_kernels_compile_for_ampere(monkeypatch, triton_kernels):
         monkeypatch, Site("cuda", (86, 84)), "float8_e4m3fn", 64, config={"decode_columns": 16, "decode_stages": 1}
     )
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("kernfold_cuda") == 2 and "mma.sync" in triton_kernels["fold_pieces"].assembly
+    assert text.count("kernfold_cuda") == 3 and "mma.sync" in triton_kernels["split_kv_attend"].assembly

@@ -1,15 +1,20 @@
 """The Triton kernels of attention, compiled for GPUs that need not be here. The conformance suite runs them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from attention_support import assert_like_dense, on, with_gradients
 from jax import lax
 from support import assert_close, need, normal, python
 
 import kernfold as kf
 from kernfold._attention.backends.triton import dense as triton_backend
 from kernfold._attention.dispatch import dense as dispatch
+from kernfold._core.dispatch import routines
+from kernfold._core.dispatch.backend import Site
 from kernfold._core.runtime import triton as runtime
 
 
@@ -116,6 +121,88 @@ def test_in_float32_the_terms_of_a_shared_table_are_added_in_float64(compile_for
 
     _, kernels = compile_for(architecture, jax.grad(loss, (0, 1)), *blanks("float32", (1,), (16,), (16, 1, 16)))
     assert [name for name, kernel in kernels.items() if "f64" in kernel.assembly] == ["attention_dq"]
+
+
+def _causal_gradients(tokens):
+    def loss(*qkv):
+        return kf.attention(*qkv, causal=True, backend="triton").sum()
+
+    return jax.grad(loss, range(3)), *blanks("float16", *[(tokens % 7, tokens, 2, 16)] * 3)
+
+
+def _with_tables(tokens):
+    def attend(q, k, bias, distances):
+        keywords = {"score": lambda s, b, h, i, j: s + distances[abs(i - j)], "mask": lambda b, h, i, j: j % 3 != i % 2}
+        return kf.attention(q, k, k, bias=bias, **keywords, backend="triton")
+
+    items, keys = tokens % 7, 2 * tokens + 1
+    return attend, *blanks("float16", (items, tokens, 2, 16), (items, keys, 1, 16), (items, 1, tokens, keys), (keys,))
+
+
+def _few_queries(keys):
+    def attend(q, k, lengths):
+        return kf.attention(q, k, k, window=(keys // 2, 0), kv_lengths=lengths, backend="triton")
+
+    items = keys % 7
+    return attend, *blanks("float16", (items, 1, 2, 16), (items, 3 * keys, 1, 16)), *blanks("int32", (items,))
+
+
+def _selected(tokens):
+    def loss(q, k, blocks):
+        config = {"by_block": 1, "backward_by_block": 1, "run": 16}
+        return kf.selected_attention(q, k, k, blocks, block_size=16, config=config, backend="triton").sum()
+
+    shapes = (tokens % 7, tokens, 2, 16), (tokens % 7, 2 * tokens, 1, 16)
+    return jax.grad(loss, (0, 1)), *blanks("float16", *shapes), *blanks("int32", (tokens % 7, tokens, 1, 2))
+
+
+def _paged(tokens):
+    def attend(q, pages, table, lengths, starts):
+        return kf.paged_attention(q, pages, pages, table, lengths, q_starts=starts, backend="triton")
+
+    items = tokens % 7
+    indices = blanks("int32", (items, tokens // 4), (items,), (items + 1,))
+    return attend, *blanks("float16", (tokens, 2, 16), (tokens, 16, 1, 16)), *indices
+
+
+@pytest.mark.parametrize("program", [_causal_gradients, _with_tables, _few_queries, _selected, _paged])
+def test_new_lengths_and_batch_sizes_compile_nothing(monkeypatch, program):
+    def record(kernel, signature, architecture):
+        # A compiled kernel depends on nothing else.
+        kernels.add((kernel._replace(programs=1), signature))
+        return runtime.Compiled(kernel.name, "sm_0", b"", "", 32, 0, 0, 0)
+
+    monkeypatch.setattr(runtime, "compile_kernel", record)
+    monkeypatch.setattr(routines, "_site", lambda *_: Site("cuda", (90, 132)))
+    monkeypatch.setattr(dispatch, "jax_gpu_figures", lambda: (90, 132))
+    found = []
+    for length in (201, 227, 297):
+        kernels, (function, *operands) = set(), program(length)
+        jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",))
+        found.append(kernels)
+    assert found[0] and found[0] == found[1] == found[2]
+
+
+BANDS = {
+    "left padding": lambda x: {"mask": lambda b, h, i, j: (j >= x[b]) & (i > x[b]), "causal": True},
+    "a window ahead": lambda x: {"mask": lambda b, h, i, j: (j - i > x[b]) & (j < i + 60)},
+    "a window for each head": lambda x: {"mask": lambda b, h, i, j: i - j < x[h]},
+    "lengths": lambda x: {"q_lengths": x + 20, "kv_lengths": 2 * x, "window": (40, 17)},
+    "a sum that wraps": lambda x: {"mask": lambda b, h, i, j: j <= i + (2**31 - 1 - x[b])},
+}
+
+
+@on("triton-interpreted", "triton-gpu")
+@pytest.mark.parametrize("name", BANDS)
+def test_a_kernel_finds_the_tiles_of_a_band(setup, name):
+    tiles = {prefix + side: 16 for prefix in ("", "dq_", "dk_") for side in ("rows", "columns")} | {"rows": 32}
+
+    def program(attention, q, k, v, limits):
+        keywords = BANDS[name](limits) | ({"config": tiles} if attention is kf.attention else {})
+        return with_gradients(functools.partial(attention, **keywords), q, k, v)
+
+    arrays = normal((2, 70, 2, 16), (2, 70, 1, 16), (2, 70, 1, 16), dtype="float16")
+    assert_like_dense(setup, program, *arrays, np.int32([3, 33]))
 
 
 def test_stages_give_way_to_shared_memory(compile_for, monkeypatch):

@@ -14,14 +14,11 @@ from jax.typing import DTypeLike
 
 from kernfold._attention.backends import turboquant
 from kernfold._attention.backends.turboquant import TurboQuantPages
-from kernfold._attention.problems.paged import Cache, Layout, Sequences
+from kernfold._attention.problems.paged import MIN_MARK, NAN_MARK, Cache, Layout, Sequences
 
 Place = tuple[Array, Array]
 Pages = Array | TurboQuantPages
 
-# int8 has no NaN, so a key that starts with these components stands for one. No real data swings so.
-_NAN_MARK = (-128, 126, -126, 124, -124, 122, -122, 120)
-_SHORTEST_MARK = 4
 # Up to this many tokens, comparing all pairs is faster than searching or sorting.
 _MOST_COMPARED = 1024
 
@@ -52,7 +49,7 @@ def nan_where_lost(sequences: Sequences, out: Array, lse: Array) -> tuple[Array,
 
 def nan_mark(pages: Pages) -> tuple[int, ...]:
     """Return the components that stand for NaN. There are none unless the pages are int8, and wide enough."""
-    return _NAN_MARK[: pages.shape[-1]] if _is_int8(pages) and pages.shape[-1] >= _SHORTEST_MARK else ()
+    return NAN_MARK[: pages.shape[-1]] if _is_int8(pages) and pages.shape[-1] >= MIN_MARK else ()
 
 
 def _is_int8(pages: Pages) -> bool:
@@ -82,10 +79,6 @@ def balanced(q: Array, k_scale: Array | None) -> tuple[Array, Array | None]:
 def basis(pages: Pages) -> Array | None:
     """Return the matrix that turns what `read` gives into vectors, if these pages need one."""
     return pages.basis if isinstance(pages, TurboQuantPages) else None
-
-
-def value_pages(cache: Cache) -> Pages:
-    return cache.k_pages if cache.v_pages is None else cache.v_pages
 
 
 def read(cache: Cache, layout: Layout, place: Place) -> tuple[Array, Array]:
@@ -138,8 +131,8 @@ def write(
     k = _in_range(cache.k_pages, k.astype(dtype), cache.k_scale)
     if v is None:
         return _write(cache.k_pages, place, k), None
-    v = _in_range(value_pages(cache), v.astype(dtype), cache.v_scale)
-    if _is_int8(value_pages(cache)):  # Only keys are searched for the mark.
+    v = _in_range(cache.value_pages, v.astype(dtype), cache.v_scale)
+    if _is_int8(cache.value_pages):  # Only keys are searched for the mark.
         k = jnp.where(jnp.isnan(v).any(-1, keepdims=True), jnp.nan, k)
     if layout == "interleaved":
         return _write(cache.k_pages, place, jnp.stack([k, v], 2).reshape(len(k), *cache.k_pages.shape[2:])), None
@@ -170,7 +163,7 @@ def _write(pages: Pages, place: Place, vectors: Array) -> Pages:
         codes, norms = turboquant.encode(pages, vectors)
         return pages._replace(codes=_put(pages.codes, place, codes), norms=_put(pages.norms, place, norms))
     if _is_int8(pages):
-        marked = jnp.resize(jnp.array(_NAN_MARK, vectors.dtype), vectors.shape[-1:])
+        marked = jnp.resize(jnp.array(NAN_MARK, vectors.dtype), vectors.shape[-1:])
         vectors = jnp.where(jnp.isnan(vectors).any(-1, keepdims=True), marked, jnp.round(vectors))
     return _put(pages, place, vectors.astype(pages.dtype))
 

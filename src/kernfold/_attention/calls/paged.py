@@ -125,7 +125,7 @@ def append_pages(
     """
     import jax
 
-    from kernfold._attention.backends.storage import holds_codes, value_pages
+    from kernfold._attention.backends.storage import holds_codes
     from kernfold._attention.calls import paged_arguments
     from kernfold._attention.dispatch.ops import OPS
     from kernfold._core.dispatch.routines import run
@@ -162,7 +162,7 @@ def append_pages(
             return as_codes(new, scale) if holds_codes(pages) else new
 
         k = checked("k", k, cache.k_pages, cache.k_scale)
-        v = None if v is None else checked("v", v, value_pages(cache), cache.v_scale)
+        v = None if v is None else checked("v", v, cache.value_pages, cache.v_scale)
 
         def append(*arrays: Any) -> Any:
             return run(OPS["append_pages"], options, layout, Sizes((heads,), len(k), 1), arrays)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from kernfold._attention.backends import turboquant
-from kernfold._attention.backends.storage import Pages, value_pages
+from kernfold._attention.backends.storage import Pages
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.calls import dense_arguments, paged_mistakes
 from kernfold._attention.calls.dense_arguments import MOST_TOKENS
@@ -103,7 +103,7 @@ def tokens(name: str, value: object, expected: str) -> Array:
 
 
 def value_width(cache: Cache, layout: Layout, v_dim: object) -> int:
-    width = value_pages(cache).shape[3]
+    width = cache.value_pages.shape[3]
     if layout == "latent" and v_dim is None:
         raise ValidationError(
             "v_pages is None. Pass v_dim if the values are the keys' first components, "

@@ -79,7 +79,7 @@ class Kernels(AttentionBackend):
         if not alarms:
             return out, shift, log_sum
         if _has_kernel(job):
-            return repair.forward(job, inputs, alarms, out), shift, log_sum
+            return *repair(job, inputs, alarms, [out]), shift, log_sum
         (out,) = _unless_alarmed(alarms, [out], lambda: _XLA.forward(job, _XLA.configure(job), inputs)[:1])
         return out, shift, log_sum
 
@@ -94,7 +94,7 @@ class Kernels(AttentionBackend):
         gradients = [each if job.is_in_a_ring else each.astype(job.shape.dtype) for each in found[:FIRST_TABLE]]
         sums, alarms = found[FIRST_TABLE:count], found[count:]
         if _has_kernel(job):
-            return *repair.backward(job, inputs, rows, d_out, alarms, gradients), *sums
+            return *repair(job, inputs, alarms, gradients, d_out, *rows), *sums
         careful = _XLA.configure(job), inputs, rows, d_out, ()
         return *_unless_alarmed(alarms, gradients, lambda: _XLA.backward(job, *careful)), *sums
 

@@ -19,6 +19,7 @@ from kernfold._core.ir.derivatives import reverse, total
 from kernfold._core.ir.graph import I, J, Node, apply
 from kernfold._core.ir.intervals import Interval, bound
 from kernfold._core.runtime.arrays import Names
+from kernfold._core.runtime.launch import Shaped, dtype_name
 
 # The flattened batch, the query head, the query and the key.
 N, H, ROW, COLUMN = map(graph.index, "nhij")
@@ -59,10 +60,10 @@ class Shape(NamedTuple):
     tables: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, q: Any, k: Any, v: Any, *tables: Any) -> Shape:
+    def of(cls, q: Shaped, k: Shaped, v: Shaped, *tables: Shaped) -> Shape:
         *batch, rows, heads, width = q.shape
         shapes = tuple(tuple(table.shape) for table in tables)
-        return cls(tuple(batch), rows, k.shape[-3], heads, k.shape[-2], width, v.shape[-1], q.dtype.name, shapes)
+        return cls(tuple(batch), rows, k.shape[-3], heads, k.shape[-2], width, v.shape[-1], dtype_name(q), shapes)
 
     @property
     def items(self) -> int:

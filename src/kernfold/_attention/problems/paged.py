@@ -9,6 +9,10 @@ from kernfold._core.ir import graph
 
 # Values have pages of their own, alternate with the keys along the heads, or are the keys' first components.
 Layout = Literal["separate", "interleaved", "latent"]
+# int8 has no NaN, so a key that starts with these components stands for one. No real data swings so.
+NAN_MARK = (-128, 126, -126, 124, -124, 122, -122, 120)
+# A shorter mark could not be told from data.
+MIN_MARK = 4
 
 
 class Paged(NamedTuple):
@@ -31,6 +35,10 @@ class Cache(NamedTuple):
     v_pages: Any  # None unless the layout is "separate"
     k_scale: Any  # (G,), or None
     v_scale: Any
+
+    @property
+    def value_pages(self) -> Any:
+        return self.k_pages if self.v_pages is None else self.v_pages
 
 
 class Sequences(NamedTuple):

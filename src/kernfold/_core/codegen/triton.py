@@ -9,7 +9,6 @@ import functools
 import importlib.resources
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
@@ -34,18 +33,6 @@ def truncated_quotient(a, b):
     # Triton takes neighbours to have equal quotients, as they would if a were never negative.
     size = (tl.abs(a).to(tl.uint32) // tl.abs(b).to(tl.uint32)).to(tl.int32)
     return tl.where((a ^ b) < 0, 0 - size, size)
-
-
-@jit
-def above(total):
-    # The next power of 2. Sums of values are held in this unit, in which they cannot overflow.
-    return (((total.to(tl.int32, bitcast=True) >> 23) + 1) << 23).to(tl.float32, bitcast=True)
-
-
-@jit
-def per_unit(total):
-    # 1 / above(total), with no division.
-    return (0x7E800000 - (total.to(tl.int32, bitcast=True) & 0x7F800000)).to(tl.float32, bitcast=True)
 """
 
 _OPERATORS = {
@@ -106,7 +93,7 @@ def _type(dtype: str) -> str:
 
 
 class Function:
-    """The text of one function. `address` gives the pointer of a fetch, from the names of its slab and offset."""
+    """The text of one function. `address` gives the pointer of a fetch, from the names of its row and offset."""
 
     def __init__(self, head: str, given: Mapping[Node, str], address: Callable[[Node, str, str], str]) -> None:
         self._head, self._names, self._address = head, dict(given), address
@@ -130,6 +117,8 @@ class Function:
     def _expression(self, node: Node, args: Sequence[str]) -> str:
         if node.op == "const":
             return f"tl.full((), {number(node.attr)}, {_type(node.dtype)})"
+        if node.op == "code":  # The caller has printed this leaf.
+            return node.attr
         if node.op == "cast":
             return f"{args[0]}.to({_type(node.dtype)})"
         if node.op == "fetch":
@@ -149,11 +138,11 @@ def _has_dot(node: Node) -> bool:
 
 
 def padded(length: int, least: int = 16) -> int:
-    """A side of a tensor is a power of 2, and at least 16 in a product."""
+    """A side of a tensor is a power of 2, and at least 16 in a matmul."""
     return max(least, 1 << (length - 1).bit_length())
 
 
-def constant_lines(constants: Mapping[str, Any]) -> str:
+def constant_lines(constants: Mapping[str, object]) -> str:
     return "".join(f"{name} = tl.constexpr({value!r})\n" for name, value in constants.items())
 
 

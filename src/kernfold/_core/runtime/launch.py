@@ -69,10 +69,12 @@ class Strided:
 
     The lengths of the last `fixed_axes` axes are constants of the kernel. If the array is contiguous along those, the
     strides that follow from them are constants too. So there are two classes of layout, whatever the other lengths.
+    Triton 3.6 loses those constants if a loop reads them from a nested tuple, unless the kernel has assigned it first.
     """
 
     array: Shaped
     fixed_axes: int = 1
+    word: int = 1  # The kernel may read this many elements as one, so they must be aligned for that.
 
 
 class Launcher(Protocol[Tensor]):

@@ -89,6 +89,10 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     return reduce
 
 
+def _cumsum(tensor: Any, axis: int = 0) -> Any:
+    return _tensor(tensor.handle.data.cumsum(axis), tensor.handle.data.shape, tensor.dtype)
+
+
 def _widened(handle: Any) -> Any:
     """The interpreter holds bfloat16 as its bits, and would compute with those."""
     if handle.dtype.scalar != tl.bfloat16:
@@ -121,9 +125,10 @@ def _interpreting(function: Callable[..., Any]) -> Iterator[Any]:
     try:
         scope.set_attr(builder, "__class__", _Builder)
         scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-        # These two are written in Triton, and were wrapped for the compiler on import. A GPU's max ignores NaN.
+        # These three are written in Triton, and were wrapped for the compiler on import. A GPU's max ignores NaN.
         scope.set_attr(tl, "max", _reduction(np.fmax.reduce))
         scope.set_attr(tl, "sum", _reduction(np.add.reduce))
+        scope.set_attr(tl, "cumsum", _cumsum)
         scope.set_attr(tl, "range", _range)
         yield builder
     finally:

@@ -46,7 +46,10 @@ class TorchLauncher:
         if isinstance(argument, InPlace) and not tensor.is_contiguous():
             raise ValueError("A kernel can update only a contiguous tensor in place.")
         if isinstance(argument, Strided):
-            return argument if tensor.stride(-1) == 1 else dataclasses.replace(argument, array=tensor.contiguous())
+            offsets = tensor.data_ptr() // tensor.itemsize, *tensor.stride()[:-1]
+            if tensor.stride(-1) == 1 and not any(each % argument.word for each in offsets):
+                return argument
+            return dataclasses.replace(argument, array=tensor.clone(memory_format=torch.contiguous_format))
         if isinstance(argument, InPlace) or (tensor.is_contiguous() and tensor.data_ptr() % launch.ALIGNMENT == 0):
             return argument
         return tensor.clone(memory_format=torch.contiguous_format)

@@ -34,7 +34,7 @@ class Attend(Routine):
             k = vectors(
                 storage.with_nan(k.astype("float64"), storage.nan_mark(cache.k_pages)), cache.k_pages, cache.k_scale
             )
-            v = vectors(v, storage.value_pages(cache), cache.v_scale)[..., : shape.value_width]
+            v = vectors(v, cache.value_pages, cache.v_scale)[..., : shape.value_width]
             tile = Tile(pairs, shape, tables, (sequence, 0, position, 0), (1, shape.heads, 1, len(keys)))
             logits = tile.logits(product("hd,jhd->hj", query, k, "float64")[None, :, None])[0, :, 0]
             logits = jnp.where(in_use, logits, -jnp.inf)

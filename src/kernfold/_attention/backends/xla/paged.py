@@ -73,7 +73,7 @@ class Attend(Routine):
 
         softmax, out = state
         out, lse = storage.nan_where_lost(sequences, out, softmax.lse[..., 0])
-        if (basis := storage.basis(storage.value_pages(cache))) is not None:
+        if (basis := storage.basis(cache.value_pages)) is not None:
             out = product("thf,fd->thd", out, basis[:, : shape.value_width], out.dtype)
         return _scaled(out, cache.v_scale).astype(q.dtype), lse
 
@@ -87,7 +87,7 @@ class _Sweep:
     def __init__(self, problem: Paged, q: Array, cache: Cache, sequences: Sequences, tables: Sequence[Array]) -> None:
         self._problem, self._cache, self._sequences, self._tables = problem, cache, sequences, tables
         self._capacity = sequences.table.shape[1] * cache.k_pages.shape[1]
-        k_basis, v_basis = storage.basis(cache.k_pages), storage.basis(storage.value_pages(cache))
+        k_basis, v_basis = storage.basis(cache.k_pages), storage.basis(cache.value_pages)
         self._q = q if k_basis is None else product("thd,fd->thf", q, k_basis, problem.shape.accumulator)
         self._k_scale, self._dtype = cache.k_scale, _common(q, cache)
         if self._dtype != "float16":

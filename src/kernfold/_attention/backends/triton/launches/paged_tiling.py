@@ -1,15 +1,15 @@
-"""What a tile holds, and the sizes of the short and the tall one."""
+"""What a tile of split-KV attention holds, and the sizes of the decode tile and the prefill tile."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from kernfold._attention.backends.storage import value_pages
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.problems.dense import Shape
 from kernfold._attention.problems.paged import Cache, Layout
 from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
+from kernfold._core.runtime.launch import Shaped, dtype_name
 from kernfold._core.runtime.triton import shared_bytes
 
 
@@ -18,16 +18,16 @@ class Tiling(NamedTuple):
     columns: int
     warps: int
     stages: int
-    programs: int  # that a multiprocessor runs at once
-    waves: int  # of those, at most, into which the work is cut
+    programs: int  # A multiprocessor runs this many at once.
+    waves: int  # The work is cut into at most this many waves of programs.
 
 
-# What the keys of the short and of the tall tile start with, in a configuration.
+# What the keys of the decode and of the prefill tile start with, in a configuration.
 _PREFIXES = "decode_", ""
 _SIDES = (16, 32, 64, 128, 256)
 _CHOICES = _SIDES, _SIDES, (1, 2, 4, 8, 16), range(1, 10), range(1, 17), range(1, 17)
 CHOICES = {prefix + key: values for prefix in _PREFIXES for key, values in zip(Tiling._fields, _CHOICES, strict=True)}
-_MOST_KEY_BYTES = 2304
+_MAX_KEY_BYTES = 2304
 
 
 def from_config(config: Config) -> list[Tiling]:
@@ -38,24 +38,19 @@ def as_config(*tilings: Tiling) -> Config:
     return {prefix + key: n for prefix, own in zip(_PREFIXES, tilings, strict=True) for key, n in own._asdict().items()}
 
 
-def band(shape: Shape, tiling: Tiling) -> int:
-    """The tokens in a tile."""
+def tile_tokens(shape: Shape, tiling: Tiling) -> int:
     return max(tiling.rows // shape.group, 1)
 
 
-def most_short_tokens(shape: Shape, short: Tiling) -> int:
-    """With more, a sequence takes the tall tile."""
-    return 2 * band(shape, short)
+def max_decode_tokens(shape: Shape, decode: Tiling) -> int:
+    """A sequence with more new tokens takes the prefill tile."""
+    return 2 * tile_tokens(shape, decode)
 
 
-def stored_as(pages: Any) -> str:
-    return (
-        "turboquant"
-        if isinstance(pages, TurboQuantPages)
-        else "bytes"
-        if pages.dtype.itemsize == 1
-        else str(pages.dtype)
-    )
+def stored_as(pages: Shaped) -> str:
+    if isinstance(pages, TurboQuantPages):
+        return "turboquant"
+    return "bytes" if dtype_name(pages).startswith(("int8", "float8")) else dtype_name(pages)
 
 
 def _formats(cache: Cache) -> set[str]:
@@ -63,7 +58,7 @@ def _formats(cache: Cache) -> set[str]:
 
 
 def operand_dtype(shape: Shape, cache: Cache) -> str:
-    """That of the products' factors, which holds the queries and the pages."""
+    """The dtype of the matmuls' operands, which can hold both the queries and the pages."""
     formats = _formats(cache)
     if formats == {"bytes"} and shape.dtype != "float32":
         return "float16"  # Bytes become this several times faster than bfloat16.
@@ -86,7 +81,7 @@ def parts_of_keys(shape: Shape, layout: Layout) -> tuple[int, int]:
 
 def has_pairs(shape: Shape, layout: Layout, cache: Cache) -> bool:
     """Whether values are read two bytes at a time."""
-    is_bytes = stored_as(value_pages(cache)) == "bytes" and operand_dtype(shape, cache) == "float16"
+    is_bytes = stored_as(cache.value_pages) == "bytes" and operand_dtype(shape, cache) == "float16"
     return is_bytes and layout != "latent" and shape.value_width > 16 and shape.value_width % 2 == 0
 
 
@@ -97,21 +92,21 @@ def parts_of_values(shape: Shape, layout: Layout, cache: Cache) -> tuple[int, in
 
 
 def _key_bytes(shape: Shape, layout: Layout, cache: Cache) -> int:
-    """Of a key and its value, as factors."""
+    """The bytes of a key and its value, as operands of the matmuls."""
     components = sum(parts_of_keys(shape, layout)) + (layout != "latent") * sum(parts_of_values(shape, layout, cache))
     return components * (4 if operand_dtype(shape, cache) == "float32" else 2)
 
 
 def why_too_wide(shape: Shape, layout: Layout, cache: Cache) -> str | None:
-    if _key_bytes(shape, layout, cache) > _MOST_KEY_BYTES:
-        return f"a key and its value take more than {_MOST_KEY_BYTES} bytes in {operand_dtype(shape, cache)}"
+    if _key_bytes(shape, layout, cache) > _MAX_KEY_BYTES:
+        return f"a key and its value take more than {_MAX_KEY_BYTES} bytes in {operand_dtype(shape, cache)}"
     return None
 
 
 def defaults(
     shape: Shape, layout: Layout, cache: Cache, architecture: str, is_plain: bool, are_many_and_short: bool = False
 ) -> tuple[Tiling, Tiling]:
-    """The short and the tall tile. A plain call has no mask, and no score that loads a value for each key."""
+    """The decode and the prefill tile. A plain call has no mask, and no score that loads a value for each key."""
     key_bytes, formats, room = _key_bytes(shape, layout, cache), _formats(cache), shared_bytes(architecture)
     is_roomy, is_wide = room > 2**17, key_bytes > 1024 or padded(shape.value_width) > 256
 
@@ -119,27 +114,27 @@ def defaults(
         return max(side for side in _SIDES if side == 16 or (side <= most and side * key_bytes <= kilobytes << 10))
 
     if operand_dtype(shape, cache) == "float32":
-        short = Tiling(16, keys(32, 32), 4, 3, 2, 6)
-        return short, short._replace(rows=keys(32, 32), waves=1)
+        decode = Tiling(16, keys(32, 32), 4, 3, 2, 6)
+        return decode, decode._replace(rows=keys(32, 32), waves=1)
     rows, columns = 16 if is_wide else min(padded(shape.group), 64), keys(36, 128)
     programs = min(room // (2 * columns * key_bytes + 4096), 2 if is_wide or rows > 16 else 3)
-    short = Tiling(rows, columns, 4, 3 if "turboquant" in formats else 5, max(programs, 1), 6)
+    decode = Tiling(rows, columns, 4, 3 if "turboquant" in formats else 5, max(programs, 1), 6)
     is_simple = formats == {shape.dtype} and rows == 16 and not is_wide
     warps = 1 if max(key_bytes // 4, padded(shape.value_width)) <= 128 else 2
     if formats == {"bytes"} and rows == 16 and not is_wide:
         # Decoding takes most of the time, and warps that share no tile never wait for each other.
-        short = Tiling(16, 32, warps, 3, min(room // (32 * key_bytes + 6144), 8 // warps), 6)
+        decode = Tiling(16, 32, warps, 3, min(room // (32 * key_bytes + 6144), 8 // warps), 6)
     elif is_simple and are_many_and_short:
         # A program waits for its first keys about as long as it then works, so many small ones run at once.
-        short = Tiling(16, 16, warps, 5, min(room // (32 * key_bytes + 2048), 12 // warps), 6)
+        decode = Tiling(16, 16, warps, 5, min(room // (32 * key_bytes + 2048), 12 // warps), 6)
     elif is_simple and key_bytes <= 320:
         # With so little to read, the barriers between warps would take longer than the loads.
         # A single warp holds a tile for each stage but one.
         ahead = 6 if is_roomy else 3
-        short = Tiling(16, 32, 1, ahead + 1, min(room // (32 * ahead * key_bytes + 4096), 8), 4)
+        decode = Tiling(16, 32, 1, ahead + 1, min(room // (32 * ahead * key_bytes + 4096), 8), 4)
     if is_wide:
-        return short, Tiling(32, keys(36 if is_roomy else 18, 32), 8, 5, 1, 1)
+        return decode, Tiling(32, keys(36 if is_roomy else 18, 32), 8, 5, 1, 1)
     if architecture == "sm_90" and is_plain and formats == {shape.dtype} and max(shape.width, shape.value_width) <= 128:
-        # Of two programs, one's softmax runs beside the other's products.
-        return short, Tiling(128, 64, 8, 3, 2, 1)
-    return short, Tiling(128, keys(32 if is_roomy else 16, 64), 8, 5, 1, 1)
+        # Of two programs, one's softmax runs beside the other's matmuls.
+        return decode, Tiling(128, 64, 8, 3, 2, 1)
+    return decode, Tiling(128, keys(32 if is_roomy else 16, 64), 8, 5, 1, 1)

@@ -1,4 +1,4 @@
-"""The tiles, warps and pipeline stages of the three kernels."""
+"""The tiles, warps and pipeline stages of FlashAttention-2's forward, dq and dk kernels."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ CHOICES = {
     **{prefix + key: values for prefix in PREFIXES.values() for key, values in _CHOICES.items()},
     # Heads run together until what they read again and again fills this much of the L2 cache.
     "l2_megabytes": tuple(2**power for power in range(9)),
-    # 0 multiplies float32 as three products of its halves on the tensor cores, which is quicker but less accurate.
+    # 0 multiplies float32 as 3xTF32 on the tensor cores, which is quicker but less accurate.
     "ieee": (0, 1),
-    # 1 takes the forward pass of `split.py`, which has tiles of its own.
+    # 1 takes the split-KV kernels for the forward pass, which have tiles of their own.
     "split": (0, 1),
 }
 
-# For each family of GPUs, the size of a number and the greatest width: the tilings of forward, dq and dk.
+# For each family of GPUs, the bytes of a number and the greatest head dimension: the tilings of forward, dq and dk.
 _DEFAULTS = {
     "hopper": {
         (2, 64): ((128, 64, 4, 3), (128, 64, 8, 3), (64, 64, 4, 3)),

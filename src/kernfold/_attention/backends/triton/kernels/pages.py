@@ -1,14 +1,17 @@
-"""Reading a tile of pages in any format. This file is not imported: `launch.py` puts it before `kernels.py`.
+"""Reading a tile of a KV cache that holds floats of 8, 16 or 32 bits, int8, or TurboQuant's codes.
 
-A side is K or V: its format, the heads in a slot, the step and the start among them, a vector's stored length, and
-for TurboQuant the planes of its levels and whether it has a sketch.
+TurboQuant's coordinate c is norm · codebook[level], where bit b of the level is bit c of plane b.
+
+A side is K or V: its format, the step and the start among a slot's heads, a vector's stored length, and for TurboQuant
+the planes of its levels and whether it has a sketch. A place is each key's page, its slot, its KV head and whether it
+is read. Without pages, it is each key's position and then its batch item.
 """
 
 # ruff: noqa: F821
 import triton.language as tl
 from triton import jit
 
-# Two float16 from the lower, or from the upper, bytes of two pairs.
+# These make two float16 from the lower, or from the upper, bytes of two pairs.
 FP8_OF_PAIRS = tl.constexpr(
     tuple(
         f"{{.reg .b32 x; .reg .b16 y; prmt.b32 x, $1, 0, {picks}; cvt.u16.u32 y, x; cvt.rn.f16x2.e4m3x2 $0, y;}}"
@@ -72,14 +75,14 @@ def look_up(addresses):
 
 @jit
 def coordinate(stored, side: tl.constexpr, bit: tl.constexpr):
-    """One for each byte. `lower` and `upper` each hold that byte of four planes."""
+    """Decode one coordinate for each byte. `lower` and `upper` each hold that byte of four planes."""
     lower, upper, signs, is_sketch, norm, codebook = stored
     # The product moves a bit of each of the four bytes to the top.
     level = (lower >> bit & 0x01010101) * 0x10204080 >> 28
-    if side[5] > 4:
+    if side[4] > 4:
         level |= (upper >> bit & 0x01010101) * 0x10204080 >> 28 << 4
     value = look_up(codebook + level)
-    if side[6]:
+    if side[5]:
         value = tl.where(is_sketch, tl.where(signs >> bit & 1 != 0, 1.0, -1.0), value)
     return (value * norm).to(OPERAND)
 
@@ -94,52 +97,55 @@ def every_second(stored, side: tl.constexpr, top: tl.constexpr):
 
 
 @jit
-def turboquant(pages, vector, in_use, side: tl.constexpr, first: tl.constexpr, size: tl.constexpr):
+def turboquant(pages, place, side: tl.constexpr, first: tl.constexpr, size: tl.constexpr):
     """The levels of a vector's bytes, and after them the signs of its sketch."""
-    codes, norms, codebook = pages
-    length: tl.constexpr = side[4]
-    planes: tl.constexpr = side[5]
-    byte = first // 8 + tl.arange(0, size // 8)[None, :]
-    codes += vector * ((planes + side[6]) * length) + byte
-    lower = tl.full((vector.shape[0], size // 8), 0, tl.uint32)
-    upper, signs, norm = lower, lower, tl.load(norms + vector * (1 + side[6]), in_use, 0.0)
+    length: tl.constexpr = side[3]
+    planes: tl.constexpr = side[4]
+    byte, in_use, plane_stride = first // 8 + tl.arange(0, size // 8)[None, :], place[3][:, None], pages[0][4]
+    codes, norms, codebook = addresses(pages[0], place, side, byte), addresses(pages[1], place, side, 0), pages[2]
+    lower = tl.full(codes.shape, 0, tl.uint32)
+    upper, signs, norm = lower, lower, tl.load(norms, in_use, 0.0)
     for plane in tl.static_range(planes):
-        bits = tl.load(codes + plane * length, in_use & (byte < length), 0).to(tl.uint32) << plane % 4 * 8
+        bits = tl.load(codes + plane * plane_stride, in_use & (byte < length), 0).to(tl.uint32) << plane % 4 * 8
         if plane < 4:
             lower |= bits
         else:
             upper |= bits
-    if side[6]:
-        signs = tl.load(codes + (planes - 1) * length, in_use & (byte >= length) & (byte < 2 * length), 0).to(tl.uint32)
-        norm = tl.where(byte >= length, tl.load(norms + vector * 2 + 1, in_use, 0.0), norm)
+    if side[5]:
+        is_sign = in_use & (byte >= length) & (byte < 2 * length)
+        signs = tl.load(codes + (planes * plane_stride - length), is_sign, 0).to(tl.uint32)
+        norm = tl.where(byte >= length, tl.load(norms + 1, in_use, 0.0), norm)
     stored = lower, upper, signs, byte >= length, norm, codebook
-    return tl.reshape(tl.join(every_second(stored, side, 7), every_second(stored, side, 6)), (vector.shape[0], size))
+    return tl.reshape(tl.join(every_second(stored, side, 7), every_second(stored, side, 6)), (codes.shape[0], size))
 
 
 @jit
-def entries(array, place, side: tl.constexpr, length: tl.constexpr, within):
-    """Of some entries of each key's vector, which has `length` of them."""
-    fixed = array + ((place[1] * side[1] + (place[2] * side[2] + side[3]))[:, None] * length + within)
-    return fixed + place[0][:, None] * (side[1] * length)
+def addresses(array, place, side: tl.constexpr, within, word: tl.constexpr = None):
+    """The addresses of some entries of each key's vector, or of its words if it holds bytes."""
+    size: tl.constexpr = 1 if word is None else word.primitive_bitwidth // 8
+    pointer = array[0] if word is None else array[0].to(tl.pointer_type(word))
+    moving, fixed = (array[1], array[2]) if TABLE == "pages" else (array[2], array[1])
+    # Only the first part of a place moves, so a loop computes the rest once.
+    start = place[1] * (fixed // size) + (place[2] * side[1] + side[2]) * (array[3] // size)
+    return pointer + (start[:, None] + within) + place[0][:, None] * (moving // size)
 
 
 @jit
 def read(pages, place, side: tl.constexpr, first: tl.constexpr, size: tl.constexpr):
-    """`size` components from `first` on, of a tile of vectors. Those not in use are 0, and are not read."""
+    """Read `size` components from `first` on, of a tile of vectors. Those not in use are 0, and are not read."""
     in_use = place[3][:, None]
     if side[0] == "turboquant":
-        return turboquant(pages, entries(0, place, side, 1, 0), in_use, side, first, size)
+        return turboquant(pages, place, side, first, size)
     else:
         component = first + tl.arange(0, size)[None, :]
-        mask = in_use & (component < side[4]) if first + size > side[4] else in_use
-        return decoded(tl.load(entries(pages[0], place, side, side[4], component), mask, 0.0), side).to(OPERAND)
+        mask = in_use & (component < side[3]) if first + size > side[3] else in_use
+        return decoded(tl.load(addresses(pages[0], place, side, component), mask, 0.0), side).to(OPERAND)
 
 
 @jit
 def is_marked(pages, place):
     """Which keys of int8 start with the mark that stands for NaN."""
-    first = (place[0] + place[1]) * K[1] + (place[2] * K[2] + K[3])
-    words, found = pages[0].to(tl.pointer_type(WORD)) + first * (K[4] // WORD_BYTES), place[3]
+    words, found = tl.reshape(addresses(pages[0], place, K, 0, WORD), place[3].shape), place[3]
     for at in tl.static_range(MARK_WORDS):
         found &= tl.load(words + at, place[3], 0) == MARK[at]
     return found
@@ -158,6 +164,6 @@ def byte_of_pairs(pairs, side: tl.constexpr, which: tl.constexpr):
 def read_pairs(pages, place, side: tl.constexpr, size: tl.constexpr):
     """The even and the odd components of vectors of bytes. Shared memory can transpose pairs, but not single bytes."""
     in_use, pair = place[3][:, None], tl.arange(0, size // 2)[None, :]
-    mask = in_use & (pair < side[4] // 2) if size > side[4] else in_use
-    pairs = tl.load(entries(pages[0].to(tl.pointer_type(tl.uint16)), place, side, side[4] // 2, pair), mask, 0)
+    mask = in_use & (pair < side[3] // 2) if size > side[3] else in_use
+    pairs = tl.load(addresses(pages[0], place, side, pair, tl.uint16), mask, 0)
     return byte_of_pairs(pairs, side, 0), byte_of_pairs(pairs, side, 1)

@@ -1,9 +1,9 @@
-"""NVIDIA GPUs from Ampere on: selected attention and its gradient, by query or by block.
+"""NSA's selected attention and its gradient on NVIDIA GPUs from Ampere on, by query or by block.
 
 By query, every query reads all of its keys, at the rate of the L2 cache. By block, the visits are sorted, so a block is
 read once for all of them. Each visit then writes its own part of the result, a chunk of tokens at a time.
 
-A block's later keys still enter its products, as 0 · value, and its sums may overflow before they are normalized. So a
+A block's later keys still enter its matmuls, as 0 · value, and its sums may overflow before they are normalized. So a
 list that may have met either goes by query.
 """
 
@@ -16,23 +16,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._attention.backends import lists
+from kernfold._attention.backends.triton.launches import source
 from kernfold._attention.problems.sparse import Selected
-from kernfold._core.codegen.triton import PRELUDE, constant_lines, kernel_file, padded
+from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.kernel_routine import TritonRoutine
 from kernfold._core.jax.pullback import with_kernels
-from kernfold._core.runtime.arrays import Array
-from kernfold._core.runtime.launch import InPlace, Kernel, Output
+from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
 from kernfold._core.sizes import ceil_div
 
 _PREFIXES = "", "backward_"
 _CHOICES = {"by_block": (0, 1), "tile": (16, 32, 64, 128), "warps": (1, 2, 4, 8), "stages": range(1, 10)}
-_JOINED_ROWS = 16
-# The lists that one program looks at, where few are to go by query.
+_MERGED_ROWS = 16
+# One program looks at this many lists, where few are to go by query.
 _SPAN = 64
+# These are q, k, v and the scale.
+Floats = Sequence[Array]
 
 
 class Attend(TritonRoutine):
@@ -50,7 +52,7 @@ class Attend(TritonRoutine):
             return f"a head has {'more than 256' if v.shape[3] else 'no'} components"
         if q.dtype == "float32" and max(k.shape[3], v.shape[3]) > 128:
             return "its float32 kernels take minutes to compile for heads of more than 128 components"
-        pieces = _size(problem, k) // _held(_size(problem, k), _most_keys(k, v))
+        pieces = _size(problem, k) // _held(_size(problem, k), _max_keys(k, v))
         counts = math.prod(q.shape[:3]), math.prod(k.shape[:3]), blocks.size * pieces
         if max(*counts, blocks.shape[3] * _size(problem, k)) >= 2**30:
             return "there are 2**30 or more queries, keys or listed blocks"
@@ -58,9 +60,9 @@ class Attend(TritonRoutine):
 
     def configure(self, problem: Selected, *arrays: Any) -> Config:
         q, k, v, blocks, _ = arrays
-        group, held = q.shape[2] // k.shape[2], _held(_size(problem, k), _most_keys(k, v))
+        group, held = q.shape[2] // k.shape[2], _held(_size(problem, k), _max_keys(k, v))
         visitors = q.shape[1] * blocks.shape[3] * group / ceil_div(k.shape[1], problem.block_size)
-        by_block, tile = held >= 16 and visitors >= 64, min(_most_keys(k, v), 64)
+        by_block, tile = held >= 16 and visitors >= 64, min(_max_keys(k, v), 64)
         # A part goes to memory and back, while keys come from the L2 cache.
         by_query = (0, 32, 2, 3) if group <= 16 and tile == 64 else (0, tile, 4, 3)
         forward = (1, tile, 4, 5) if by_block and 8 * group <= held else by_query
@@ -75,10 +77,10 @@ class Attend(TritonRoutine):
     def run(self, problem: Selected, config: Config, *arrays: Any) -> tuple[Array, Array]:
         q, k, v, blocks, scale = arrays
 
-        def plain(blocks: Array, floats: Any) -> Any:
+        def plain(blocks: Array, floats: Floats) -> Any:
             return self.fallback.by_default(problem, *floats[:3], blocks, floats[3])
 
-        def forward(blocks: Array, floats: Any, _saving: bool) -> Any:
+        def forward(blocks: Array, floats: Floats, _saving: bool) -> Any:
             losses, main = lists.losses(blocks), _Pass(self, problem, config, "", blocks, floats)
             out, shift, total = results = main.forward(losses)
             if config["by_block"]:
@@ -87,7 +89,7 @@ class Attend(TritonRoutine):
                 out, shift, total = careful.forward_of_some(losses, is_spoiled, results)
             return (out, shift + jnp.log(total)), (shift, 1 / total)
 
-        def backward(blocks: Array, floats: Any, saved: Any, results: Any, cotangents: Any) -> Any:
+        def backward(blocks: Array, floats: Floats, saved: Any, results: Any, cotangents: Any) -> Any:
             if self.site.deterministic:  # The kernels add to dk and dv in no fixed order.
                 return jax.vjp(functools.partial(plain, blocks), floats)[1](cotangents)[0]
             (_, k, v, scale), (d_out, d_lse) = floats, cotangents
@@ -100,7 +102,7 @@ class Attend(TritonRoutine):
         return with_kernels(plain, forward, backward, blocks, (q, k, v, scale), self.site.expected)
 
     def _backward(
-        self, problem: Selected, config: Config, blocks: Array, floats: Any, d_out: Array, rows: Sequence[Array]
+        self, problem: Selected, config: Config, blocks: Array, floats: Floats, d_out: Array, rows: Sequence[Array]
     ) -> Sequence[Array]:
         main = _Pass(self, problem, config, "backward_", blocks, floats)
         if not main.has_later_keys:
@@ -113,7 +115,7 @@ class Attend(TritonRoutine):
 
 
 def _by_query(config: Config, prefix: str) -> Config:
-    """With a tile that compiles quickly."""
+    """A configuration that goes by query, with a tile that compiles quickly."""
     return {**config, **{prefix + key: value for key, value in zip(_CHOICES, (0, 32, 4, 1), strict=True)}}
 
 
@@ -121,8 +123,8 @@ def _size(problem: Selected, k: Array) -> int:
     return min(problem.block_size, padded(k.shape[1]))
 
 
-def _most_keys(k: Array, v: Array) -> int:
-    """In a tile, which then takes at most 32 KB."""
+def _max_keys(k: Array, v: Array) -> int:
+    """A tile of this many keys and values takes at most 32 KB."""
     return 64 if (padded(k.shape[3]) + padded(v.shape[3])) * k.dtype.itemsize <= 512 else 32
 
 
@@ -133,15 +135,15 @@ def _held(size: int, most: int) -> int:
 
 class _Pass:
     def __init__(
-        self, routine: Attend, problem: Selected, config: Config, prefix: str, blocks: Array, floats: Any
+        self, routine: Attend, problem: Selected, config: Config, prefix: str, blocks: Array, floats: Floats
     ) -> None:
-        self._routine, self._floats, (q, k, v, _) = routine, floats, floats
+        self._launch, self._floats, (q, k, v, scale) = routine.launch, floats, floats
         self._by_block, tile, self._warps, self._stages = (config[prefix + key] for key in _CHOICES)
         (items, queries, heads, _), (keys, key_heads) = q.shape, k.shape[1:3]
         group, size, self._tokens = heads // key_heads, _size(problem, k), items * queries
-        rows, columns = min(padded(group), _most_keys(k, v)), tile
+        rows, columns = min(padded(group), _max_keys(k, v)), tile
         if self._by_block:
-            held = _held(size, _most_keys(k, v))
+            held = _held(size, _max_keys(k, v))
             pieces = jnp.arange(size // held, dtype="int32")
             blocks = (blocks[..., None] * len(pieces) + pieces).reshape(*blocks.shape[:3], -1)
             last = jnp.arange(keys - queries, keys, dtype="int32")[:, None, None] if problem.causal else keys - 1
@@ -156,33 +158,33 @@ class _Pass:
         self._lists = self._tokens * key_heads * ceil_div(group, rows)
         self._runs = ceil_div(self._chunk * key_heads * listed, config["run"])
         self._parts = self._chunk * heads * listed
+        self._inputs = *(Strided(each, fixed_axes=2) for each in (q, k, v)), scale, (queries, keys)
         constants = {
-            **{"QUERIES": queries, "KEYS": keys, "KEY_HEADS": key_heads, "GROUP": group, "CAUSAL": problem.causal},
-            **{"SIZE": size, "LISTED": listed, "BLOCKS": self._block_count, "TARGETS": self._targets},
-            **{"VISITS": blocks.size, "CHUNK": self._chunk, "RUN": config["run"], "JOINED_ROWS": _JOINED_ROWS},
-            **{"ROWS": rows, "COLUMNS": columns, "PROGRAMS": self._lists, "SPAN": _SPAN},
+            **{"KEY_HEADS": key_heads, "GROUP": group, "CAUSAL": problem.causal, "SIZE": size, "LISTED": listed},
+            **{"ROWS": rows, "COLUMNS": columns, "RUN": config["run"], "MERGED_ROWS": _MERGED_ROWS, "SPAN": _SPAN},
             **{name: (each.shape[3], padded(each.shape[3])) for name, each in (("K", k), ("V", v))},
+            **{"FACTOR": 1.0, "IEEE": True},
         }
-        self._text = "\n\n".join([PRELUDE, constant_lines(constants), kernel_file(__package__, "kernels")])
+        self._text = source.module(constants, "selected")
 
-    def _launch(self, name: str, programs: int, inputs: Any, like: Any, updated: Sequence[Array] = ()) -> Any:
-        warps, stages = (4, 1) if name.endswith("_parts") else (self._warps, self._stages)
-        kernel = Kernel(self._text, name, programs, warps, stages)
-        return self._routine.launch(kernel, *inputs, *map(Output.like, like), *map(InPlace, updated))
+    def _run(self, name: str, programs: int, *arguments: object) -> list[Array]:
+        """Launch a kernel that reads q, k and v."""
+        return self._launch(Kernel(self._text, name, programs, self._warps, self._stages), *self._inputs, *arguments)
 
-    def _in_chunks(self, step: Callable[..., Any], results: Any) -> Any:
-        """`step(targets, visits, chunk, results)`. Visits are sorted by chunk and target, and padding comes last."""
+    def _merge(self, name: str, *arguments: object) -> list[Array]:
+        programs = ceil_div(self._chunk * self._floats[0].shape[2], _MERGED_ROWS)
+        return self._launch(Kernel(self._text, name, programs, warps=4, stages=1), *arguments)
+
+    def _in_chunks(self, step: Callable[..., list[Array]], results: list[Array]) -> list[Array]:
+        """Repeat `step(order, chunk, results)`. Visits are sorted by chunk and block, and padding comes last."""
         item, query, head, _ = jnp.indices(self._blocks.shape, "int32", sparse=True)
         target = (item * head.size + head) * self._block_count + self._blocks
         chunk = (item * query.size + query) // self._chunk
         targets = (chunk * (self._targets + 1) + jnp.where(self._blocks < 0, self._targets, target)).ravel()
-        order = lax.sort_key_val(targets, jnp.arange(targets.size, dtype="int32"))
+        order = *lax.sort_key_val(targets, jnp.arange(targets.size, dtype="int32")), self._targets
         chunks = jnp.arange(ceil_div(self._tokens, self._chunk), dtype="int32")
-        return lax.scan(lambda results, chunk: (step(*order, chunk, results), None), results, chunks)[0]
-
-    @property
-    def _joins(self) -> int:
-        return ceil_div(self._chunk * self._floats[0].shape[2], _JOINED_ROWS)
+        sizes = self._chunk, self._tokens
+        return lax.scan(lambda results, chunk: (step(order, (chunk, *sizes), results), None), results, chunks)[0]
 
     def is_beside_nan(self, array: Array) -> Array:
         """For each list, whether k or v has a number that is not finite in the block of the list's own token."""
@@ -192,46 +194,50 @@ class _Pass:
         own = jnp.maximum(jnp.arange(keys - queries, keys, dtype="int32") - first, 0) // size
         return is_bad.reshape(len(array), -1, size, array.shape[2]).any(2)[:, own]
 
-    def _of_some(self, name: str, inputs: Sequence[Any], chosen: Array, results: Sequence[Array]) -> Any:
+    def _of_some(self, name: str, inputs: Sequence[object], chosen: Array, results: Sequence[Array]) -> list[Array]:
         programs = jnp.repeat(jnp.swapaxes(chosen, 1, 2).ravel(), self._lists // chosen.size).astype("int8")
-        return self._launch(name, ceil_div(self._lists, _SPAN), [*self._floats, *inputs, programs], [], results)
+        return self._run(
+            name, ceil_div(self._lists, _SPAN), *inputs, programs, self._lists, tuple(map(InPlace, results))
+        )
 
-    def forward_of_some(self, losses: Array, chosen: Array, results: Sequence[Array]) -> Sequence[Array]:
-        """`results`, with the rows of the chosen lists replaced."""
+    def forward_of_some(self, losses: Array, chosen: Array, results: Sequence[Array]) -> list[Array]:
+        """Replace the rows of the chosen lists in `results`."""
         return self._of_some("forward_of_some", [self._blocks, losses], chosen, results)
 
     def backward_of_some(
         self, d_out: Array, rows: Sequence[Array], chosen: Array, results: Sequence[Array]
-    ) -> Sequence[Array]:
-        """`results`, which lack the chosen lists, with them."""
-        return self._of_some("backward_of_some", [d_out, tuple(rows), self._blocks], chosen, results)
+    ) -> list[Array]:
+        """Add the chosen lists to `results`, which lack them."""
+        return self._of_some("backward_of_some", [Strided(d_out, 2), tuple(rows), self._blocks], chosen, results)
 
-    def forward(self, losses: Array) -> Sequence[Array]:
-        """out, and each row's shift and total."""
+    def forward(self, losses: Array) -> list[Array]:
+        """Return out, and each row's shift and total."""
         q, _, v, _ = self._floats
-        each_row = jax.ShapeDtypeStruct(q.shape[:3], "float32")
-        like = jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype), each_row, each_row
+        each_row = Output(q.shape[:3], "float32")
+        outputs = Output((*q.shape[:3], v.shape[3]), q.dtype.name), each_row, each_row
         if not self._by_block:
-            return self._launch("forward_by_query", self._lists, [*self._floats, self._blocks, losses], like)
-        blanks = [jax.ShapeDtypeStruct((self._parts, n), dtype) for n, dtype in ((v.shape[3], q.dtype), (2, "float32"))]
+            return self._run("forward_by_query", self._lists, self._blocks, losses, outputs)
+        scratch = Output((self._parts, v.shape[3]), q.dtype.name), Output((self._parts, 2), "float32")
 
-        def step(targets: Array, visits: Array, chunk: Array, results: Any) -> Any:
-            parts = self._launch("forward_by_block", self._runs, [*self._floats, targets, visits, chunk], blanks)
-            return list(self._launch("join_parts", self._joins, [*parts, self._blocks, losses, chunk], [], results))
+        def step(order: object, chunk: object, results: list[Array]) -> list[Array]:
+            parts = self._run("forward_by_block", self._runs, order, chunk, *scratch)
+            return self._merge("merge_parts", *parts, self._blocks, losses, chunk, tuple(map(InPlace, results)))
 
-        return self._in_chunks(step, [lax.empty(each.shape, each.dtype) for each in like])
+        return self._in_chunks(step, [lax.empty(each.shape, each.dtype) for each in outputs])
 
-    def backward(self, d_out: Array, rows: Sequence[Array]) -> Sequence[Array]:
-        """dq, and in float32 dk without the scale and dv."""
+    def backward(self, d_out: Array, rows: Sequence[Array]) -> list[Array]:
+        """Return dq, and in float32 dk without the scale and dv."""
         q, k, v, _ = self._floats
-        given, sums = [*self._floats, d_out, tuple(rows)], [jnp.zeros(each.shape, "float32") for each in (k, v)]
+        given, sums = (Strided(d_out, 2), tuple(rows)), [jnp.zeros(each.shape, "float32") for each in (k, v)]
         if not self._by_block:
-            return self._launch("backward_by_query", self._lists, [*given, self._blocks], [q], sums)
-        blank = jax.ShapeDtypeStruct((self._parts, q.shape[3]), q.dtype)
+            return self._run(
+                "backward_by_query", self._lists, *given, self._blocks, (Output.like(q), *map(InPlace, sums))
+            )
+        scratch = Output((self._parts, q.shape[3]), q.dtype.name)
 
-        def step(targets: Array, visits: Array, chunk: Array, results: Any) -> Any:
-            inputs = [*given, targets, visits, chunk]
-            parts, *sums = self._launch("backward_by_block", self._runs, inputs, [blank], results[1:])
-            return [*self._launch("add_parts", self._joins, [parts, self._blocks, chunk], [], results[:1]), *sums]
+        def step(order: object, chunk: object, results: list[Array]) -> list[Array]:
+            dq, *sums = map(InPlace, results)
+            parts, dk, dv = self._run("backward_by_block", self._runs, *given, order, chunk, scratch, *sums)
+            return [*self._merge("add_parts", parts, self._blocks, chunk, dq), dk, dv]
 
         return self._in_chunks(step, [lax.empty(q.shape, q.dtype), *sums])

@@ -1,0 +1,315 @@
+"""Split-KV attention (FlashDecoding; Dao, Haziza, Massa and Sizov, 2023) over a paged KV cache (PagedAttention).
+
+A program takes the online softmax of `softmax.py` over one split of the keys. A second kernel merges the splits:
+
+    m = max mₛ      ℓ = Σ exp(FACTOR · (mₛ - m)) · ℓₛ      out = Σ exp(FACTOR · (mₛ - m)) · oₛ / ℓ
+
+The rows of a query tile are TOKENS tokens of one sequence times TILE_HEADS query heads of one KV head, so that GQA
+reads each key once. `plan.py` says which tile of tokens a program has, and HEAD_TILES programs share the heads.
+
+TABLE is "pages" for a paged cache. Dense attention with few queries runs these kernels too, on its own k and v. Its
+TABLE is "none", or "tiles" if it lists the tiles of keys that its mask leaves.
+"""
+
+# ruff: noqa: F821
+import triton.language as tl
+from triton import jit
+
+TILES_OF_GROUP = tl.constexpr((GROUP + TILE_HEADS - 1) // TILE_HEADS)
+# A tile that needs its mask has this many keys, if others need none.
+EDGE = tl.constexpr(max(COLUMNS.value // 2, 16))
+# With a larger tile in the careful pass, the first pass would be short of registers too.
+CAREFUL_ROWS, CAREFUL_COLUMNS = tl.constexpr(min(ROWS.value, 32)), tl.constexpr(min(COLUMNS.value, 32))
+LIVE_ROWS = tl.constexpr(TOKENS * TILE_HEADS)
+MAY_OVERFLOW = tl.constexpr(tl.float16 != OPERAND)
+
+
+@jit
+def rows_of(run, token_tile, head_tile, row):
+    """Each row's head and token in the run, and whether it exists. One that does not copies one that does."""
+    token = token_tile * TOKENS + row // TILE_HEADS
+    member = head_tile % TILES_OF_GROUP * TILE_HEADS + row % TILE_HEADS
+    exists = (row < LIVE_ROWS) & (token < field(run, RUN_TOKENS)) & (member < GROUP)
+    token = tl.minimum(token, tl.minimum(field(run, RUN_TOKENS), (token_tile + 1) * TOKENS) - 1)
+    return head_tile // TILES_OF_GROUP * GROUP + tl.minimum(member, GROUP - 1), token, exists
+
+
+@jit
+def result_rows(run, token, h):
+    return (field(run, FIRST_TOKEN) + token).to(tl.int64) * HEADS + h
+
+
+@jit
+def load_queries(rows, first: tl.constexpr, size: tl.constexpr):
+    component = first + tl.arange(0, size)[None, :]
+    return tl.load(rows[:, None] + component, component < WIDTH, 0.0)
+
+
+@jit
+def prepare_queries(q, run, token, h, scales, key_head):
+    """Return the two parts of the queries, and the factor of each row's scores."""
+    if TABLE == "pages":
+        rows = q[0] + ((field(run, FIRST_TOKEN) + token).to(tl.int64) * q[1] + h * q[2])
+    else:
+        rows = q[0] + field(run, SEQUENCE).to(tl.int64) * q[1] + (token.to(tl.int64) * q[2] + h * q[3])
+    main = load_queries(rows, 0, MAIN)
+    rest = load_queries(rows, MAIN, REST) if REST else main
+    factor = tl.full(rows.shape, 1.0, tl.float32)
+    if RESCALES_QUERIES:
+        # A power of 2 brings each query into the range of float16.
+        main, rest = main.to(tl.float32), rest.to(tl.float32)
+        largest = tl.maximum(tl.max(tl.abs(main), 1), tl.max(tl.abs(rest), 1))
+        exponent = tl.minimum(tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 15), 254)
+        up = ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+        main, rest, factor = main * up, rest * up, ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+    if HAS_K_SCALE:
+        scale = tl.load(scales[0] + key_head).to(tl.float32)
+        if MAY_OVERFLOW:
+            # A small scale goes with large keys, whose scores could overflow. So a power of 2 moves into q.
+            exponent = (tl.minimum(tl.abs(scale).to(tl.int32, bitcast=True) >> 23, 127) + 127) >> 1
+            down = (exponent << 23).to(tl.float32, bitcast=True)
+            main, rest, scale = main.to(tl.float32) * down, rest.to(tl.float32) * down, tl.div_rn(scale, down)
+        factor *= scale
+    return main.to(OPERAND), rest.to(OPERAND), factor
+
+
+@jit
+def divided(start, columns: tl.constexpr):
+    """The quotients and remainders of a tile's keys by the size of a page."""
+    own = tl.arange(0, columns)
+    if columns % PAGE_SIZE == 0:
+        return start // PAGE_SIZE + own // PAGE_SIZE, own % PAGE_SIZE
+    else:
+        return (start + own).to(tl.uint32) // PAGE_SIZE, (start + own).to(tl.uint32) % PAGE_SIZE
+
+
+@jit
+def place_of(span, start, j, entry, slot, key_head, is_full: tl.constexpr):
+    """Return a tile's keys and their `place`, as `pages.py` reads it."""
+    table, n, first, end = span
+    if TABLE == "pages":
+        pointer, width, pages = table
+        own = pointer + n.to(tl.int64) * width
+        if is_full:
+            page, in_use = tl.load(own + entry), tl.full(j.shape, 1, tl.int1)
+        else:
+            page = tl.where((first <= j) & (j < end), tl.load(own + tl.minimum(entry, width - 1)), pages)
+            in_use = page < pages
+        return j, (page.to(tl.uint32).to(tl.int64), slot.to(tl.int64), key_head, in_use)
+    else:
+        if TABLE == "tiles":
+            starts, width, ends = table
+            j += tl.load(starts + n.to(tl.int64) * width + start // COLUMNS, start < end, 1 << 30)
+            j -= start // COLUMNS * COLUMNS
+            in_use = j < tl.load(ends + n)
+        else:
+            in_use = (first <= j) & (j < end)
+        return j, (j.to(tl.int64), tl.full(j.shape, 0, tl.int64) + n, key_head, in_use)
+
+
+@jit
+def add_values(sums, p, counts, rescale, v, place, keys):
+    """The two sums are of the even and the odd components if PAIRS, and else of the main ones and the rest."""
+    if PAIRS:
+        even, odd = read_pairs(v, place, V, VALUE_MAIN)
+        return masked_matmul(p, counts, even, sums[0] * rescale), masked_matmul(p, counts, odd, sums[1] * rescale)
+    else:
+        values = keys if VALUES_ARE_KEYS else read(v, place, V, 0, VALUE_MAIN)
+        main = masked_matmul(p, counts, values, sums[0] * rescale)
+        if IS_CROWDED and ON_NVIDIA:
+            # Any use waits for the matmul. One that ran on into the next tile would keep the registers of p.
+            main = tl.inline_asm_elementwise("", "=f,0", [main], tl.float32, True, 1)
+        if VALUE_REST:
+            return main, masked_matmul(p, counts, read(v, place, V, VALUE_MAIN, VALUE_REST), sums[1] * rescale)
+        else:
+            return main, sums[1]
+
+
+@jit
+def attend_tile(
+    state, queries, cache, rows, span, start, columns: tl.constexpr, is_full: tl.constexpr, is_careful: tl.constexpr
+):
+    """Every pair of a full tile counts."""
+    sums, shift, total = state
+    main, rest, factor = queries
+    k, v, key_head = cache
+    captured, n, h, i = rows
+    entry, slot = divided(start, columns)
+    # Triton shares the stages between the table and the pages: 5 of them load each two tiles ahead.
+    j, place = place_of(span, start, start + tl.arange(0, columns), entry, slot, key_head, is_full)
+    keys = read(k, place, K, 0, MAIN)
+    s = matmul(main, tl.trans(keys))
+    if REST:
+        s = matmul(rest, tl.trans(read(k, place, K, MAIN, REST)), s)
+    if RESCALES_QUERIES or HAS_K_SCALE:
+        s *= factor[:, None]
+    if MARK_WORDS:
+        s = tl.where(is_marked(k, place)[None, :], float("nan"), s)
+    pair = captured, n, h[:, None], i[:, None], j[None, :]
+    logits = tl.broadcast_to(logit(s, *pair), s.shape)
+    if not is_full:
+        logits = tl.where(place[3][None, :] & keep(*pair), logits, -INFINITY)
+    earlier = total
+    p, rescale, shift, total = softmax_step(logits, shift, total)
+    if MAY_OVERFLOW and is_careful:
+        p, rescale = in_units(p, rescale, earlier, total)
+    counts = tl.where(logits == -INFINITY, 0.0, weight(*pair)) != 0 if is_careful else None
+    return add_values(sums, (p * weight(*pair)).to(OPERAND), counts, rescale[:, None], v, place, keys), shift, total
+
+
+@jit
+def attend_tiles(queries, cache, rows, span, full, is_careful: tl.constexpr):
+    """Attend to the keys of `span`. Every pair counts from `full[0]` to `full[1]`."""
+    height: tl.constexpr = CAREFUL_ROWS if is_careful else ROWS
+    main = tl.full((height, VALUE_MAIN // (1 + PAIRS)), 0, tl.float32)
+    sums = main, tl.full((height, VALUE_REST), 0, tl.float32) if VALUE_REST else main
+    state = sums, tl.full((height,), LOWEST, tl.float32), tl.full((height,), 0, tl.float32)
+    if is_careful:
+        for start in tl.range(span[2] // CAREFUL_COLUMNS * CAREFUL_COLUMNS, span[3], CAREFUL_COLUMNS, num_stages=1):
+            state = attend_tile(state, queries, cache, rows, span, start, CAREFUL_COLUMNS, False, True)
+    elif HAS_FULL_TILES:
+        # In one loop with the masks, the matmuls would be short of registers and wait for each other.
+        gap = ceil_div(full[0], COLUMNS) * COLUMNS
+        length = tl.maximum(tl.minimum(full[1], span[3]) - gap, 0) // COLUMNS * COLUMNS
+        for at in range(span[2] // EDGE * EDGE, span[3] - length, EDGE):
+            start = tl.where(at < gap, at, at + length)
+            state = attend_tile(state, queries, cache, rows, span, start, EDGE, False, False)
+        for start in range(gap, gap + length, COLUMNS):
+            state = attend_tile(state, queries, cache, rows, span, start, COLUMNS, True, False)
+    else:
+        for start in range(span[2] // COLUMNS * COLUMNS, span[3], COLUMNS):
+            state = attend_tile(state, queries, cache, rows, span, start, COLUMNS, False, False)
+    return state
+
+
+@jit
+def is_spoiled(sums, total):
+    """Whether a row with finite weights has overflowed, or met a value that is not finite and may be masked."""
+    every = tl.sum(sums[0], 1)
+    if PAIRS or VALUE_REST:
+        every += tl.sum(sums[1], 1)
+    return is_any((is_finite(every) == 0) & (total >= 0))
+
+
+@jit
+def store_part(rows, exists, first: tl.constexpr, values):
+    component = first + tl.arange(0, values.shape[1])[None, :]
+    tl.store(rows[:, None] + component, values.to(rows.dtype.element_ty), exists[:, None] & (component < VALUE_WIDTH))
+
+
+@jit
+def store_sums(rows, exists, sums, factor):
+    """`rows` are the addresses of their first components."""
+    main = tl.reshape(tl.join(*sums), (rows.shape[0], VALUE_MAIN)) if PAIRS else sums[0]
+    store_part(rows, exists, 0, main * factor)
+    if VALUE_REST:
+        store_part(rows, exists, VALUE_MAIN, sums[1] * factor)
+
+
+@jit
+def finish(shift, total, scales, captured, n, h):
+    """Merge the sink, and return the factor of a row's sum of values, its shift and the log of its total."""
+    rescale, _, shift, total = softmax_merge(shift, total, sink(captured, n, h), 1.0)
+    factor = over_total(rescale, total)
+    if HAS_V_SCALE:
+        factor *= tl.load(scales[-1] + h // GROUP).to(tl.float32)
+    return factor, shift, libdevice.log(total)
+
+
+@jit
+def attend_split(given, entry, row, is_careful: tl.constexpr):
+    """Store the results of this program's split, and return its sums and totals."""
+    q, k, v, scales, table, plan, captured, parts, part_rows, out, shifts, log_sums = given
+    run, number, head_tile = (
+        entry_at(plan, captured, entry),
+        tl.program_id(0) // HEAD_TILES,
+        tl.program_id(0) % HEAD_TILES,
+    )
+    # The last tokens of a sequence have the most keys, and so come first.
+    back, splits, n = field(run, PROGRAM_END) - 1 - number, field(run, SPLITS), field(run, SEQUENCE)
+    token_tile, split, key_head = back // splits, splits - 1 - back % splits, head_tile // TILES_OF_GROUP
+    h, token, exists = rows_of(run, token_tile, head_tile, row)
+    queries = prepare_queries(q, run, token, h, scales, key_head)
+
+    lowest = field(run, POSITION) + token_tile * TOKENS
+    highest = field(run, POSITION) + tl.minimum(field(run, RUN_TOKENS), (token_tile + 1) * TOKENS) - 1
+    left, right, keys = field(run, LEFT), field(run, RIGHT), (field(run, KEY_START), field(run, KEY_END) - 1)
+    first, end = seen_range(left, right, (lowest, highest), keys, lowest, highest)
+    tiles = tl.where(end > first, ceil_div(end, COLUMNS) - first // COLUMNS, 0)
+    start = first // COLUMNS + tiles // splits * split + tl.minimum(tiles % splits, split)
+    stop = start + tiles // splits + (split < tiles % splits).to(tl.int32)
+    first, end = tl.maximum(first, start * COLUMNS), tl.where(stop > start, tl.minimum(end, stop * COLUMNS), 0)
+    full = tl.maximum(highest - left, first), tl.minimum(lowest + right, keys[1]) + 1
+    rows = captured, n, h, field(run, POSITION) + token
+    sums, shift, total = attend_tiles(queries, (k, v, key_head), rows, (table, n, first, end), full, is_careful)
+    scale = unit(total) if MAY_OVERFLOW and is_careful else 1.0
+    total = tl.where(field(run, IS_LOST) != 0, float("nan"), total)
+
+    # Reading this again has the rows computed again. Kept from before the loops, they would crowd the registers.
+    h, token, exists = rows_of(run, back // field(run, SPLITS, True), head_tile, row)
+    if splits == 1:
+        factor, shift, log_sum = finish(shift, total, scales, captured, n, h)
+        place = result_rows(run, token, h)
+        store_sums(out + place * VALUE_WIDTH, exists, sums, (factor * scale)[:, None])
+        tl.store(shifts + place, shift, exists)
+        tl.store(log_sums + place, log_sum, exists)
+    else:
+        at = ((field(run, SLOT_END) - 1 - back) * HEAD_TILES + head_tile).to(tl.int64) * LIVE_ROWS + row
+        store_sums(parts + at * VALUE_WIDTH, exists, sums, (scale * per_unit(total))[:, None])
+        tl.store(part_rows + 2 * at, shift, exists)
+        tl.store(part_rows + 2 * at + 1, total, exists)
+    return sums, total
+
+
+@jit(noinline=True)
+def attend_with_care(given, entry):
+    """Inlined, it would take registers from the loops of the first pass."""
+    for first in range(0, LIVE_ROWS, CAREFUL_ROWS):
+        attend_split(given, entry, first + tl.arange(0, CAREFUL_ROWS), True)
+
+
+@jit
+def split_kv_attend(q, k, v, scales, table, plan, captured, parts, part_rows, out, shifts, log_sums):
+    entry = find(plan, captured, PROGRAM_END, tl.program_id(0) // HEAD_TILES)
+    if entry >= plan[0]:
+        return
+    given = q, k, v, scales, table, plan, captured, parts, part_rows, out, shifts, log_sums
+    sums, total = attend_split(given, entry, tl.arange(0, ROWS), False)
+    if is_spoiled(sums, total):
+        # Other threads may store a row this time.
+        tl.debug_barrier()
+        attend_with_care(given, entry)
+
+
+@jit
+def split_kv_merge(parts, part_rows, scales, plan, captured, out, shifts, log_sums):
+    """A program has some components of one row, of a query tile that has several splits."""
+    blocks: tl.constexpr = (VALUE_WIDTH + MERGE_WIDTH - 1) // MERGE_WIDTH
+    own, component = tl.program_id(0) // blocks, tl.program_id(0) % blocks * MERGE_WIDTH + tl.arange(0, MERGE_WIDTH)
+    number, head_tile, row = own // (HEAD_TILES * LIVE_ROWS), own // LIVE_ROWS % HEAD_TILES, own % LIVE_ROWS
+    entry = find(plan, captured, MERGE_END, number)
+    if entry >= plan[0]:
+        return
+    run = entry_at(plan, captured, entry)
+    token_tile, splits = field(run, MERGE_END) - 1 - number, field(run, SPLITS)
+    h, token, exists = rows_of(run, token_tile, head_tile, row)
+    if exists == 0:
+        return
+    slot = field(run, SLOT_END) - (token_tile + 1) * splits
+    values, shift = tl.full((MERGE_WIDTH,), 0, tl.float32), tl.full((), LOWEST, tl.float32)
+    total = tl.full((), 0, tl.float32)
+    for start in range(0, splits, MERGED_SPLITS):
+        split = start + tl.arange(0, MERGED_SPLITS)
+        at, is_split = ((slot + split) * HEAD_TILES + head_tile).to(tl.int64) * LIVE_ROWS + row, split < splits
+        is_read = is_split[:, None] & (component < VALUE_WIDTH)[None, :]
+        more = tl.load(parts + at[:, None] * VALUE_WIDTH + component[None, :], is_read, 0.0)
+        theirs, totals = tl.load(part_rows + 2 * at, is_split, LOWEST), tl.load(part_rows + 2 * at + 1, is_split, 0.0)
+        earlier = total
+        shares, rescale, shift, total = softmax_step(theirs, shift, total, totals)
+        shares, rescale = in_units(shares * unit(totals), rescale, earlier, total)
+        values = values * rescale + tl.sum(more * shares[:, None], 0)
+    factor, shift, log_sum = finish(shift, total, scales, captured, field(run, SEQUENCE), h)
+    values, place = values * (factor * unit(total)), result_rows(run, token, h)
+    tl.store(out + place * VALUE_WIDTH + component, values.to(out.dtype.element_ty), component < VALUE_WIDTH)
+    tl.store(shifts + place, shift)
+    tl.store(log_sums + place, log_sum)

@@ -1,0 +1,263 @@
+"""The launches of split-KV attention: the plan, the main kernel and the merge. `kernels/plan.py` has the terms.
+
+Paged attention runs them, and so does dense attention when it has few queries.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernfold._attention.backends.triton.launches import paged_tiling, source
+from kernfold._attention.backends.triton.launches.paged_tiling import Tiling
+from kernfold._attention.backends.turboquant import TurboQuantPages
+from kernfold._attention.problems.band import Band
+from kernfold._attention.problems.dense import Attention, N, Shape
+from kernfold._attention.problems.paged import MIN_MARK, NAN_MARK, Cache, Layout, Paged
+from kernfold._core.codegen.triton import padded
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.ir import graph
+from kernfold._core.runtime.launch import InPlace, Kernel, Launcher, Output, Shaped, Strided, Tensor, dtype_name
+from kernfold._core.sizes import ceil_div
+
+# The compute capability, as 90 for Hopper, and the number of multiprocessors.
+Gpu = tuple[int, int]
+
+# A split of fewer keys would not pay for its merge.
+_MIN_KEYS = 256
+# A program's start and end take about as long as this many keys.
+_OVERHEAD = 128
+_FIELDS, _BLOCK, _MERGE_WIDTH = 13, 128, 128
+# A sequence of up to this many keys is short, and this many programs for each multiprocessor are many.
+_SHORT, _MANY = 256, 12
+_ANY_COUNT = 2**31 - 1
+
+
+class _Tile(NamedTuple):
+    """A query tile, and the runs that take it."""
+
+    tiling: Tiling
+    tokens: int
+    max_count: int  # No call has more tiles of tokens.
+    run_tokens: tuple[int, int] = 0, _ANY_COUNT
+    has_full_tiles: bool = False  # Every pair within the reach counts, so a tile of them needs no mask.
+
+
+def configure(problem: Paged, cache: Cache, page_table: Shaped, gpu: Gpu) -> Config:
+    (sequences, length), (pages, size) = page_table.shape, cache.k_pages.shape[:2]
+    # The lengths are not known here. The table bounds each, and unless pages are shared the cache bounds their mean.
+    are_short = min(length, pages / max(sequences, 1)) * size <= _SHORT
+    are_many = sequences * problem.shape.key_heads >= _MANY * gpu[1]
+    is_plain = problem.is_banded and not any(node.op == "fetch" and node.axes for node in problem.pairs.nodes)
+    given = problem.shape, problem.layout, cache, f"sm_{gpu[0]}", is_plain, are_many and are_short
+    return paged_tiling.as_config(*paged_tiling.defaults(*given))
+
+
+def paged_attention(
+    launch: Launcher[Tensor],
+    gpu: Gpu,
+    problem: Paged,
+    config: Config,
+    q: Shaped,
+    cache: Cache,
+    sequences: tuple[Shaped, Shaped, Shaped],
+    reach: Shaped,
+    tables: Sequence[Shaped] = (),
+) -> list[Tensor]:
+    """Return out (tokens, H, Dv), and each row's shift and log_sum. `sequences` has the arrays of `Sequences`."""
+    (page_table, lengths, starts), shape, tokens = sequences, problem.shape, q.shape[0]
+    count, width = page_table.shape
+    decode, prefill = paged_tiling.from_config(config)
+    entries, most = count + 2 * (not problem.is_decode), paged_tiling.max_decode_tokens(shape, decode)
+    size = 1 if problem.is_decode else paged_tiling.tile_tokens(shape, decode)
+    max_count = min(tokens, entries * ceil_div(most, size), ceil_div(tokens, size) + entries)
+    tiles = [_Tile(decode, size, max_count, (0, most))]
+    if not problem.is_decode and tokens > most:
+        size = paged_tiling.tile_tokens(shape, prefill)
+        max_count = tokens // size + min(entries, tokens // (most + 1))
+        tiles.insert(0, _Tile(prefill, size, max_count, (most + 1, _ANY_COUNT), problem.is_banded))
+    table, runs = (page_table, width, cache.k_pages.shape[0]), (lengths, starts, reach, count, tokens)
+    call = _Call(problem.pairs, shape, problem.layout, cache, gpu, "pages", entries, entries > 1, problem.is_decode)
+    dtype = "float32" if isinstance(cache.value_pages, TurboQuantPages) else shape.dtype
+    return call.run(launch, tiles, q, table, runs, tables, width * cache.k_pages.shape[1], dtype)
+
+
+class FewQueries:
+    """Dense attention's forward pass. It reads no key after the last that the mask may keep."""
+
+    def __init__(self, problem: Attention, shape: Shape, gpu: Gpu, is_listed: bool = False) -> None:
+        located, pages = problem.located(shape), Output((1, 1, shape.key_heads, shape.width), shape.dtype)
+        cache = Cache(pages, Output((*pages.shape[:3], shape.value_width), shape.dtype), None, None)
+        decode, prefill = paged_tiling.defaults(shape, "separate", cache, f"sm_{gpu[0]}", is_plain=False)
+        tiling = decode if shape.rows <= paged_tiling.max_decode_tokens(shape, decode) else prefill
+        tokens = min(paged_tiling.tile_tokens(shape, tiling), padded(shape.rows, 1))
+        # With no page table to load first, fewer stages run as far ahead.
+        tiling = tiling._replace(stages=(tiling.stages + 1) // 2)
+        self._tile = _Tile(tiling, tokens, shape.items * ceil_div(shape.rows, tokens))
+        self.tile = tokens, tiling.columns
+        is_planned = shape.items > 1 and (is_listed or N in graph.walk(Band.of(located.keep, shape)))
+        table = "tiles" if is_listed else "none"
+        self._call = _Call(located, shape, "separate", cache, gpu, table, shape.items, is_planned)
+
+    @property
+    def source(self) -> str:
+        return self._call.module(self._tile)
+
+    def forward(
+        self,
+        launch: Launcher[Tensor],
+        q: Shaped,
+        k: Shaped,
+        v: Shaped,
+        tables: Sequence[Shaped] = (),
+        lists: Sequence[Shaped] = (),
+    ) -> list[Tensor]:
+        """Return out (N, T, H, Dv), and shift and log_sum (N, T, H).
+
+        If the tiles are listed, `lists` has each item's first key of each, its end of the keys, and the keys listed.
+        """
+        call, shape = dataclasses.replace(self._call, cache=Cache(k, v, None, None)), self._call.shape
+        table = (lists[0], lists[0].shape[1], lists[1]) if lists else ()
+        return call.run(launch, [self._tile], q, table, (shape.rows, *lists[2:]), tables, shape.columns, shape.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    problem: Attention  # It is located.
+    shape: Shape  # For TurboQuant, its widths are those of the coordinates.
+    layout: Layout
+    cache: Cache
+    gpu: Gpu
+    table: str  # This is the kernels' TABLE.
+    entries: int
+    is_planned: bool  # Otherwise all runs are alike.
+    is_decode: bool = False
+
+    def run(
+        self,
+        launch: Launcher[Tensor],
+        tiles: Sequence[_Tile],
+        q: Shaped,
+        table: tuple[Shaped | int, ...],
+        runs: tuple[Shaped | int, ...],
+        tables: Sequence[Shaped],
+        max_keys: int,
+        dtype: str,
+    ) -> list[Tensor]:
+        shape, cache, captured = self.shape, self.cache, source.expressions(self.problem, self.shape).captured(tables)
+        all_waves = [self._waves(tile, max_keys) for tile in tiles]
+        plans: Sequence[Shaped] = []
+        if self.is_planned:
+            settings = tuple(
+                ((tile.tokens, *tile.run_tokens), each) for tile, each in zip(tiles, all_waves, strict=True)
+            )
+            width, waves = 128 if self.entries < _BLOCK else 1024, padded(max(tile.tiling.waves for tile in tiles), 2)
+            text = self.module(tiles[-1], PLAN_WIDTH=width, WAVES=waves, OVERHEAD=_OVERHEAD)
+            plan = Output((ceil_div(self.entries, _BLOCK), _FIELDS, _BLOCK), "int32")
+            kernel = Kernel(text, "split_kv_plan", len(tiles), warps=4 if width == 128 else 16, stages=1)
+            plans = launch(kernel, runs, captured, self.entries, settings, (plan,) * len(tiles))
+
+        inputs = Strided(q, fixed_axes=2), self._arrays(cache.k_pages), self._arrays(cache.value_pages)
+        scales, each_row = tuple(each for each in cache[2:] if each is not None), Output(q.shape[:-1], "float32")
+        targets: Sequence[Output | InPlace] = Output((*q.shape[:-1], shape.value_width), dtype), each_row, each_row
+        for at, (tile, (wave, waves)) in enumerate(zip(tiles, all_waves, strict=True)):
+            if plans:
+                work: tuple[object, ...] = self.entries, plans[at]
+                slots, programs = wave * waves, tile.max_count + wave * waves
+            else:
+                splits = _even_splits(tile.max_count, max_keys, wave, waves)
+                work, programs = (self.entries, runs, splits), tile.max_count * splits
+                slots = programs if splits > 1 else 1
+            head_tiles, tiling = self._head_tiles(tile), tile.tiling
+            rows = head_tiles * tile.tokens * min(shape.group, tiling.rows)
+            parts = [Output((slots * rows, width), "float32") for width in (shape.value_width, 2)]
+            given = programs * head_tiles, tiling.warps, tiling.stages, self._registers(tiling)
+            kernel = Kernel(self.module(tile), "split_kv_attend", *given)
+            *written, out, shift, log_sum = launch(kernel, *inputs, scales, table, work, captured, *parts, *targets)
+            results = [out, shift, log_sum]
+            if slots > 1 and max_keys >= 2 * _MIN_KEYS:
+                merged = min(tile.max_count, slots // 2)
+                at_once = min(padded(slots // merged), 128)
+                text, programs = self.module(tile, MERGED_SPLITS=at_once), ceil_div(shape.value_width, _MERGE_WIDTH)
+                kernel = Kernel(text, "split_kv_merge", programs * merged * rows, warps=at_once // 16, stages=1)
+                results = launch(kernel, *written, scales, work, captured, *map(InPlace, results))
+            targets = list(map(InPlace, results))
+        return results
+
+    def _head_tiles(self, tile: _Tile) -> int:
+        return self.shape.key_heads * ceil_div(self.shape.group, tile.tiling.rows)
+
+    def _waves(self, tile: _Tile, max_keys: int) -> tuple[int, int]:
+        """The splits in a wave, and the most waves."""
+        held = self.gpu[1] * tile.tiling.programs // self._head_tiles(tile)
+        wave = max(min(held, tile.max_count * (max_keys // _MIN_KEYS)), 1)
+        # The splits of a single tile are equal, so one wave of them is best. Short sequences have no splits at all.
+        limit = tile.tiling.waves if tile.max_count > 1 and max_keys >= 2 * _MIN_KEYS else 1
+        return wave, min(max(tile.max_count * max_keys // (wave * 2 * _MIN_KEYS), 1), limit)
+
+    def _registers(self, tiling: Tiling) -> int:
+        # The compiler fails unless the result and the operands of a warpgroup's matmul fit.
+        fewest = 128 if max(tiling.columns, self.shape.value_width) <= 128 or tiling.rows < 64 else 255
+        return min(max(2**16 // (32 * tiling.warps * tiling.programs) // 8 * 8, fewest), 255, 2048 // tiling.warps)
+
+    def _arrays(self, pages: Shaped) -> tuple[Strided | Shaped, ...]:
+        if isinstance(pages, TurboQuantPages):
+            return Strided(pages.codes, fixed_axes=4), Strided(pages.norms, fixed_axes=3), pages.codebook
+        word_bytes = _word_bytes(pages) if paged_tiling.stored_as(pages) == "bytes" else 1
+        return (Strided(pages, 3 if self.table == "pages" else 2, word_bytes),)
+
+    def _side(self, pages: Shaped, is_values: bool) -> tuple[str | int, ...]:
+        """Describe the keys or the values to `kernels/pages.py`."""
+        heads = (2, int(is_values)) if self.layout == "interleaved" else (1, 0)
+        if isinstance(pages, TurboQuantPages):
+            return "turboquant", *heads, pages.codes.shape[-1], pages.bits - pages.unbiased, int(pages.unbiased)
+        return dtype_name(pages), *heads, pages.shape[3]
+
+    def module(self, tile: _Tile, **settings: int) -> str:
+        shape, layout, cache, tiling = self.shape, self.layout, self.cache, tile.tiling
+        operand, (main, rest) = paged_tiling.operand_dtype(shape, cache), paged_tiling.parts_of_keys(shape, layout)
+        value_main, value_rest = paged_tiling.parts_of_values(shape, layout, cache)
+        keys, word_bytes = self._side(cache.k_pages, False), _word_bytes(cache.k_pages)
+        mark = NAN_MARK[: shape.width] if keys[0] == "int8" and shape.width >= MIN_MARK else ()
+        words = tuple(np.array(mark, "int8").view(f"<i{word_bytes}").tolist())
+        constants = {
+            **settings,
+            **{"FIELDS": _FIELDS, "BLOCK": _BLOCK, "MIN_KEYS": _MIN_KEYS, "MERGE_WIDTH": _MERGE_WIDTH},
+            **{"TABLE": self.table, "IS_PLANNED": self.is_planned, "IS_DECODE": self.is_decode},
+            "SEARCH_LEVELS": ceil_div(self.entries.bit_length(), _BLOCK.bit_length() - 1) * self.is_planned,
+            **{"ROWS": tiling.rows, "COLUMNS": tiling.columns, "HEADS": shape.heads, "GROUP": shape.group},
+            **{
+                "TOKENS": tile.tokens,
+                "TILE_HEADS": min(shape.group, tiling.rows),
+                "HEAD_TILES": self._head_tiles(tile),
+            },
+            **{"K": keys, "WIDTH": shape.width, "MAIN": main, "REST": rest, "MARK": words, "MARK_WORDS": len(words)},
+            **{"V": self._side(cache.value_pages, True), "VALUE_WIDTH": shape.value_width},
+            **{"VALUE_MAIN": value_main, "VALUE_REST": value_rest, "VALUES_ARE_KEYS": layout == "latent"},
+            **{"HAS_K_SCALE": cache.k_scale is not None, "HAS_V_SCALE": cache.v_scale is not None},
+            "PAIRS": int(paged_tiling.has_pairs(shape, layout, cache)),
+            "PAGE_SIZE": cache.k_pages.shape[1] if self.table == "pages" else 1,
+            "HAS_FULL_TILES": tile.has_full_tiles,
+            "IS_CROWDED": self._registers(tiling) == 128 and tiling.rows >= 64,
+            "RESCALES_QUERIES": operand == "float16" != shape.dtype,
+            "CONVERTS_FP8": self.gpu[0] >= 89,
+            "IEEE": True,
+        }
+        types = f"OPERAND = tl.constexpr(tl.{operand})\nWORD = tl.constexpr(tl.int{8 * word_bytes})\n"
+        functions = types + source.expressions(self.problem, shape).text
+        return source.module(constants, "pages", "plan", "split_kv", functions=functions)
+
+
+def _word_bytes(pages: Shaped) -> int:
+    """Bytes are read in words, which are as long as the vectors' alignment allows."""
+    return math.gcd(pages.shape[3], 8)
+
+
+def _even_splits(tiles: int, keys: int, wave: int, max_waves: int) -> int:
+    """The splits that a plan would choose for tiles that all see this many keys."""
+    options = (max(min(waves * wave // tiles, keys // _MIN_KEYS), 1) for waves in range(1, max_waves + 1))
+    return min(options, key=lambda splits: ceil_div(tiles * splits, wave) * (keys / splits + _OVERHEAD))
