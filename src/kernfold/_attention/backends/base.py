@@ -6,10 +6,12 @@ import abc
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from jax import Array
+
 from kernfold._attention.problems.dense import Attention, Shape, Step
 from kernfold._core.dispatch.backend import Config, Implementation, Site
 from kernfold._core.ir import graph
-from kernfold._core.runtime.arrays import Array, Target
+from kernfold._core.runtime.arrays import Target
 
 
 class Job(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernfold._attention.backends import turboquant
 from kernfold._attention.backends.turboquant import TurboQuantPages
@@ -11,45 +11,56 @@ from kernfold._attention.problems.paged import Paged
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.options import call_options
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import Sizes
+
+if TYPE_CHECKING:
+    from jax import Array
+    from jax.typing import ArrayLike
 
 
 @operation
 def paged_attention(
-    q: Array,
-    k_pages: Array | TurboQuantPages,
-    v_pages: Array | TurboQuantPages | None,
-    page_table: Array,
-    kv_lengths: Array,
+    q: ArrayLike,
+    k_pages: ArrayLike | TurboQuantPages,
+    v_pages: ArrayLike | TurboQuantPages | None,
+    page_table: ArrayLike,
+    kv_lengths: ArrayLike,
     *,
-    q_starts: Array | None = None,
+    q_starts: ArrayLike | None = None,
     causal: bool = True,
     window: tuple[int | None, int | None] | None = None,
-    scale: float | Array | None = None,
-    softcap: float | Array | None = None,
+    scale: ArrayLike | None = None,
+    softcap: ArrayLike | None = None,
     score: Callable[..., Array] | None = None,
     mask: Callable[..., Array] | None = None,
-    sinks: Array | None = None,
-    k_scale: float | Array | None = None,
-    v_scale: float | Array | None = None,
+    sinks: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
     v_dim: int | None = None,
     interleaved: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Any:
-    """Attention of new tokens over a paged cache that already holds their keys. Forward only.
+    """Decode and prefill over a paged KV cache, which already holds the new tokens' keys. Forward only.
 
     q is (tokens, H, D), the pages (P, page_size, G, D), `page_table` (B, max_pages) and `kv_lengths` (B,). Sequence b
     has the tokens from `q_starts[b]` to `q_starts[b + 1]`, or else one, and they are its last. The result is
-    (tokens, H, Dv), and with `return_lse` also the log normalizer (tokens, H).
+    (tokens, H, Dv), and with `return_lse` also the logsumexp (tokens, H).
 
-    `score` and `mask` get the sequence as b, and positions within it as i and j. They, `window`, `softcap` and `sinks`
-    mean what they do in `attention`.
+    `score` and `mask` get the sequence as b, and positions within it as i and j. They, `causal`, `window`, `scale`,
+    `softcap` and `sinks` mean what they do in `attention`.
 
     `k_scale` and `v_scale`, numbers or (G,), multiply what the pages hold. With `v_pages=None`, the values are the
     first `v_dim` components of the keys, or with `interleaved` the pages are (P, page_size, 2G, D): K0, V0, K1, V1.
+
+    >>> import jax.numpy as jnp, kernfold as kf
+    >>> pages, new = jnp.zeros((4, 16, 1, 8)), jnp.ones((1, 1, 8))  # 4 pages of 16 tokens, with 1 KV head
+    >>> table, lengths = jnp.array([[2, 0]]), jnp.array([20])  # one sequence, whose 20th token is new
+    >>> k_pages, v_pages = kf.append_pages(pages, pages, new, 20 * new, table, lengths)
+    >>> out = kf.paged_attention(jnp.zeros((1, 2, 8)), k_pages, v_pages, table, lengths)
+    >>> out.shape, round(float(out[0, 0, 0]), 3)
+    ((1, 2, 8), 1.0)
     """
     import jax
     import jax.numpy as jnp
@@ -71,7 +82,7 @@ def paged_attention(
         key_heads = paged_arguments.key_heads(cache.k_pages, layout)
         if q.shape[2] != cache.k_pages.shape[3] or q.shape[1] % key_heads:
             raise ValidationError(
-                f"q has shape {q.shape}, but the cache has {key_heads} key heads of size {cache.k_pages.shape[3]}. "
+                f"q has shape {q.shape}, but the cache has {key_heads} KV heads of dimension {cache.k_pages.shape[3]}. "
                 "Expected q (tokens, H, D) and k_pages (P, page_size, G, D), where G divides H."
             )
         value_width = paged_arguments.value_width(cache, layout, v_dim)
@@ -103,21 +114,21 @@ def _no_derivative(*_: Any) -> Any:
 
 @operation
 def append_pages(
-    k_pages: Array | TurboQuantPages,
-    v_pages: Array | TurboQuantPages | None,
-    k: Array,
-    v: Array | None,
-    page_table: Array,
-    kv_lengths: Array,
+    k_pages: ArrayLike | TurboQuantPages,
+    v_pages: ArrayLike | TurboQuantPages | None,
+    k: ArrayLike,
+    v: ArrayLike | None,
+    page_table: ArrayLike,
+    kv_lengths: ArrayLike,
     *,
-    q_starts: Array | None = None,
-    k_scale: float | Array | None = None,
-    v_scale: float | Array | None = None,
+    q_starts: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
     interleaved: bool = False,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> tuple[Any, Any]:
-    """(k_pages, v_pages) with the new tokens' k and v, each (tokens, G, D), as their sequences' last.
+    """Write k and v, each (tokens, G, D), to the ends of their sequences in the KV cache. Gives (k_pages, v_pages).
 
     The other arguments are those of `paged_attention`, so `kv_lengths` counts the new tokens too. Vectors are divided
     by their scale, which int8 pages need. With a scale, pages of 8 bits saturate. A latent cache has None for both

@@ -4,34 +4,44 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernfold._attention.calls.dense import attention
 from kernfold._attention.problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, BestBlocks, BestKeys, Pool, Selected
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import Options, call_options
-from kernfold._core.runtime.arrays import Array
+
+if TYPE_CHECKING:
+    from jax import Array
+    from jax.typing import ArrayLike
 
 
 @operation
 def selected_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    blocks: Array,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    blocks: ArrayLike,
     *,
     block_size: int,
     causal: bool = True,
-    scale: float | Array | None = None,
+    scale: ArrayLike | None = None,
     return_lse: bool = False,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Any:
-    """Attention of each query over the blocks of keys that it lists, and no others are read.
+    """Block-sparse attention: each query reads the blocks of keys that it lists, and no others.
 
-    q, k, v and the results are as in `attention`. `blocks` is (B, T, G, n): distinct blocks of `block_size` keys, in
-    any order, with -1 for padding. The last block may be partial, and the last query lines up with the last key.
+    q is (B, T, H, D), k (B, S, G, D) and v (B, S, G, Dv). The results, `causal` and `scale` are as in `attention`.
+    `blocks` is (B, T, G, n): distinct blocks of `block_size` keys, in any order, with -1 for padding. The last block
+    may be partial, and the last query lines up with the last key.
+
+    >>> import jax.numpy as jnp, kernfold as kf
+    >>> q, k = jnp.ones((1, 1, 1, 4)), jnp.ones((1, 8, 1, 4))
+    >>> v, blocks = jnp.arange(8.0).reshape(1, 8, 1, 1), jnp.array([0, 3]).reshape(1, 1, 1, 2)
+    >>> round(kf.selected_attention(q, k, v, blocks, block_size=2).item(), 3)  # the mean of 0, 1, 6 and 7
+    3.5
     """
     from kernfold._attention.calls import dense_arguments
     from kernfold._attention.calls import sparse_steps as steps
@@ -50,16 +60,16 @@ def selected_attention(
 
 @operation
 def indexed_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    index_q: Array,
-    index_k: Array,
-    index_weights: Array,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    index_q: ArrayLike,
+    index_k: ArrayLike,
+    index_weights: ArrayLike,
     *,
     top_k: int = 2048,
     causal: bool = True,
-    scale: float | Array | None = None,
+    scale: ArrayLike | None = None,
     return_lse: bool = False,
     return_indices: bool = False,
     backend: str | None = None,
@@ -101,31 +111,33 @@ def indexed_attention(
 
 @operation
 def native_sparse_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    g_cmp: Array,
-    g_slc: Array,
-    g_swa: Array,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    g_cmp: ArrayLike,
+    g_slc: ArrayLike,
+    g_swa: ArrayLike,
     *,
     block_size: int = 64,
     block_count: int = 16,
     window_size: int = 512,
     compress_size: int = 32,
     compress_stride: int = 16,
-    compressed_kv: tuple[Array, Array] | None = None,
-    window_kv: tuple[Array, Array] | None = None,
-    scale: float | Array | None = None,
+    compressed_kv: tuple[ArrayLike, ArrayLike] | None = None,
+    window_kv: tuple[ArrayLike, ArrayLike] | None = None,
+    scale: ArrayLike | None = None,
     return_blocks: bool = False,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Any:
     """Native sparse attention (Yuan et al., 2025): three causal branches, added with the gates (B, T, H).
 
+    q, k, v, `scale` and the result are as in `attention`.
+
     - `g_cmp`: compressed keys, each of `compress_size` tokens, every `compress_stride`. They are the means of k and
-      v, unless `compressed_kv` gives a pair (B, (S - compress_size) // compress_stride + 1, G, size).
+      v, unless `compressed_kv` gives a pair (B, (S - compress_size) // compress_stride + 1, G, D).
     - `g_slc`: `block_count` blocks of k and v. They are the first, the last two that the query sees, and those on
-      which its key head spent most attention in the first branch.
+      which its KV head spent most attention in the first branch.
     - `g_swa`: the last `window_size` keys, the query's own included, of k and v or of `window_kv`.
 
     `return_blocks` adds the chosen blocks, as `selected_attention` takes them. The defaults are the paper's.
@@ -173,7 +185,7 @@ def native_sparse_attention(
             dense(*window_kv, window=(window_size - 1, 0)),
         )
         gated = [(gate[..., None].astype(factor.dtype), branch) for gate, branch in zip(gates, branches, strict=True)]
-        out = steps.for_each_token(lambda gated, _: sum(gate * branch for gate, branch in gated), gated, None)
+        out = steps.for_each_token(lambda gated, _: functools.reduce(jnp.add, (x * y for x, y in gated)), gated, None)
         out = jnp.astype(out, q.dtype)
     return (out, blocks) if return_blocks else out
 
@@ -190,7 +202,7 @@ def _own_pair(name: str, pair: Any, k: Array, v: Array, tokens: int) -> tuple[Ar
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise ValidationError(f"{name} is a {type(pair).__name__}. Expected a pair of keys and values, or None.")
     keys, values = (
-        floats(f"{name}[{at}]", pair[at], (*like.shape[:-3], tokens, *like.shape[-2:]), "(B, tokens, G, size)")
+        floats(f"{name}[{at}]", pair[at], (*like.shape[:-3], tokens, *like.shape[-2:]), "(B, tokens, G, D)")
         for at, like in enumerate((k, v))
     )
     return keys, values
@@ -198,7 +210,7 @@ def _own_pair(name: str, pair: Any, k: Array, v: Array, tokens: int) -> tuple[Ar
 
 @operation
 def mean_pool(
-    x: Array,
+    x: ArrayLike,
     size: int,
     *,
     stride: int | None = None,

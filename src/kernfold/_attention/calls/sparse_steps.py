@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from kernfold._attention.backends import lists
 from kernfold._attention.dispatch.ops import OPS
@@ -23,7 +23,6 @@ from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._core.jax.sharding import Split, numbered
 from kernfold._core.options import FLOAT_DTYPES, Options
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import Sizes
 
 

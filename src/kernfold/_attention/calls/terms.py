@@ -241,10 +241,10 @@ class Terms:
             ids = arguments.fitted("segment_ids", ids, shape.batch, (length,), f"(B, {letter})")
             nodes.append(self._reader.add(ids[..., None, :], index))
         dtype = "int64" if any(node.dtype.endswith("64") for node in nodes) else "int32"
-        first, second = (graph.cast(node, dtype) for node in nodes)
+        of_query, of_key = (graph.cast(node, dtype) for node in nodes)
         # The cast wraps the greatest unsigned ids, which no signed one equals.
         is_mixed = [node.dtype for node in nodes].count(f"u{dtype}") == 1
-        return first.eq(second) & (first >= 0) if is_mixed else first.eq(second)
+        return of_query.eq(of_key) & (of_query >= 0) if is_mixed else of_query.eq(of_key)
 
     def weight(self, dropout: object, key: object) -> Node:
         dtype, rate = self.shape.accumulator, arguments.number("dropout", dropout, "float", "integer")
@@ -283,7 +283,7 @@ class Terms:
     def _centres(self) -> Array:
         """Return what was taken from each row's bias, in a shape that broadcasts to (*batch, H, T)."""
         own = self.shape.heads, self._own.rows, 1
-        return arguments.fitted("bias", self._centre, self.shape.batch, own, "")[..., 0]
+        return arguments.fitted("bias", jnp.asarray(self._centre), self.shape.batch, own, "")[..., 0]
 
     def out(self, out: Array) -> Array:
         if self._traced_rate is not None:

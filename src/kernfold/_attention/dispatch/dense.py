@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
@@ -24,7 +25,7 @@ from kernfold._core.dispatch.probe import on_device
 from kernfold._core.ir import graph
 from kernfold._core.options import Backend, Options
 from kernfold._core.report import KernelReport, TileReport
-from kernfold._core.runtime.arrays import Array, Target
+from kernfold._core.runtime.arrays import Target
 from kernfold._core.runtime.devices import jax_gpu_figures
 
 
@@ -175,7 +176,7 @@ def _rows(shift: Array, log_sum: Array, delta: Array) -> Rows:
     return Rows(shift, jnp.where(log_sum == -jnp.inf, jnp.inf, log_sum), delta)
 
 
-def _sink(job: Job, inputs: Inputs, rows: Rows) -> tuple[int | None, Array]:
+def _sink(job: Job, inputs: Inputs, rows: Rows) -> tuple[int, Array] | tuple[None, Any]:
     """The position of the sinks among the operands, and the slope of each row's log_sum by them."""
     problem, shape = job.problem, job.shape
     if problem.sink.op != "lookup":

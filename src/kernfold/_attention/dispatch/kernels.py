@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
 from kernfold._attention.backends.triton.dense import Triton, repair
@@ -20,7 +20,6 @@ from kernfold._attention.backends.xla.dense import Xla
 from kernfold._attention.problems.dense import FIRST_TABLE
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.options import Options
-from kernfold._core.runtime.arrays import Array
 
 _TRITON, _XLA = Triton(), Xla()
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from kernfold._core.dispatch.probe import TOKENS, WIDTH, JaxProbe
-from kernfold._core.runtime.arrays import Array
 
 _QUERIES, _KEYS = ((1, TOKENS, heads, WIDTH) for heads in (4, 2))
 _PAGES = (12, 16, 2, WIDTH)

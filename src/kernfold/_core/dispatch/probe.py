@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from kernfold._core.dispatch import first_use
 from kernfold._core.dispatch.backend import Site
@@ -15,7 +16,7 @@ from kernfold._core.dispatch.op import Op
 from kernfold._core.dispatch.operations import OPERATIONS
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.options import options
-from kernfold._core.runtime.arrays import Array
+from kernfold._core.runtime.arrays import NumpyArray
 
 # This length fills no tile, and every kernel takes this width.
 TOKENS, WIDTH = 300, 128
@@ -43,7 +44,7 @@ class JaxProbe(NamedTuple):
 
         return on_device(site.platform, compare)
 
-    def _results(self, operation: str, name: str, device: Any, interpret: bool = False) -> list[Array]:
+    def _results(self, operation: str, name: str, device: Any, interpret: bool = False) -> list[NumpyArray]:
         rng = np.random.default_rng(0)
 
         def call(*arrays: Array) -> Any:

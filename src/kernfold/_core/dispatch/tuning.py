@@ -22,11 +22,11 @@ from kernfold._core.dispatch.wisdom import Topic
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import Options
 from kernfold._core.runtime import devices
-from kernfold._core.runtime.arrays import Array, numpy_dtype
+from kernfold._core.runtime.arrays import AnyArray, numpy_dtype
 from kernfold._core.runtime.native import ShapeDtype
 
 # Builds a configuration, and gives a function that runs it and waits for its results.
-Trial = Callable[[Config], Callable[[], Sequence[Array]]]
+Trial = Callable[[Config], Callable[[], Sequence[AnyArray]]]
 
 HEURISTIC = "a heuristic"
 _DEFAULT_SECONDS = 20
@@ -98,7 +98,7 @@ def _neighbours(config: Config, choices: Choices) -> Iterator[Config]:
         yield from ({**config, key: each} for each in near)
 
 
-def _agree(results: Sequence[Array], expected: Sequence[Array]) -> bool:
+def _agree(results: Sequence[AnyArray], expected: Sequence[AnyArray]) -> bool:
     """Equal, but for the order of additions."""
     import ml_dtypes
 
@@ -136,7 +136,7 @@ def _progress(title: str, seconds: float) -> Iterator[Callable[[float], None]]:
         yield lambda spent: bar.update(task, completed=spent)
 
 
-def samples(types: Sequence[ShapeDtype]) -> list[Array]:
+def samples(types: Sequence[ShapeDtype]) -> list[AnyArray]:
     """Data to time with, since a call that is being traced has none. Floats are from 0 to 1, and the rest 0."""
     rng = np.random.default_rng(0)
     return [
@@ -153,10 +153,10 @@ def in_jax(function: Callable[..., Any], arrays: Callable[[], Sequence[Any]], pl
     thread = concurrent.futures.ThreadPoolExecutor(1)
     placed = functools.cache(lambda: jax.device_put(data(), jax.local_devices(backend=platform)[0]))
 
-    def trial(config: Config) -> Callable[[], Sequence[Array]]:
+    def trial(config: Config) -> Callable[[], Sequence[AnyArray]]:
         jitted = jax.jit(functools.partial(function, config))
 
-        def run() -> Sequence[Array]:
+        def run() -> Sequence[AnyArray]:
             with jax.enable_x64(wide):
                 return jax.block_until_ready(jax.tree.leaves(jitted(*placed())))
 

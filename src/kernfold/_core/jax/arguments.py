@@ -11,17 +11,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import FLOAT_DTYPES, parse_dtype
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.runtime.containers import is_instance, plain
 
 _OTHER_ARRAYS = ("PyTorch", "torch", "Tensor"), ("CuPy", "cupy", "ndarray"), ("PyOpenCL", "pyopencl.array", "Array")
 _KINDS = {"float": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_}
 
 
-def unconverted(name: str, value: Any, *kinds: str) -> Array:
+def unconverted(name: str, value: Any, *kinds: str) -> Any:
     """A JAX array, or a NumPy array that still has all its bits. It is of one of these kinds if any is given."""
     for library, module, kind in _OTHER_ARRAYS:
         if is_instance(value, module, kind):
@@ -52,7 +52,7 @@ def array(name: str, value: Any, *kinds: str) -> Array:
     return jnp.asarray(result)
 
 
-def _holds(dtype: Any, integers: Array) -> bool:
+def _holds(dtype: Any, integers: Any) -> bool:
     limits = np.iinfo(dtype)
     return bool(limits.min <= integers.min(initial=0) and integers.max(initial=0) <= limits.max)
 

@@ -6,9 +6,8 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.runtime.devices import jax_platform
 
 

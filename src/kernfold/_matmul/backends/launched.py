@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.jax.pullback import with_kernels
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.learned_scales import PlainProduct
 from kernfold._matmul.backends.scaling import factors, greatest, needs_scaling
 from kernfold._matmul.problems.products import Product

@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from kernfold._core.dispatch.backend import Routine
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.promotion import usual_promotion
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.backends.packing import decode
 from kernfold._matmul.problems.formats import Packed, Storage
 from kernfold._matmul.problems.products import Product

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import Options, call_options
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import Sizes
+
+if TYPE_CHECKING:
+    from jax import Array
+    from jax.typing import ArrayLike
 
 
 @operation
 def all_gather_matmul(
-    x: Array, w: Array, *, axis_name: Any, backend: str | None = None, config: Mapping[str, int] | None = None
+    x: ArrayLike, w: ArrayLike, *, axis_name: Any, backend: str | None = None, config: Mapping[str, int] | None = None
 ) -> Array:
-    """`all_gather(x, axis_name, tiled=True) @ w` inside `shard_map`, with the transfers overlapping the products.
+    """`all_gather(x, axis_name, tiled=True) @ w` inside `shard_map`, with the transfers overlapping the matmuls.
 
     On each of n devices x is (M / n, ..., K) and w is (K, N). The result is (M, ..., N).
     """
@@ -26,9 +29,9 @@ def all_gather_matmul(
 
 @operation
 def reduce_scatter_matmul(
-    x: Array, w: Array, *, axis_name: Any, backend: str | None = None, config: Mapping[str, int] | None = None
+    x: ArrayLike, w: ArrayLike, *, axis_name: Any, backend: str | None = None, config: Mapping[str, int] | None = None
 ) -> Array:
-    """`psum_scatter(x @ w, axis_name, tiled=True)` inside `shard_map`, with the transfers overlapping the products.
+    """`psum_scatter(x @ w, axis_name, tiled=True)` inside `shard_map`, with the transfers overlapping the matmuls.
 
     On each of n devices x is (M, ..., K) and w is (K, N). The result is (M / n, ..., N).
     """

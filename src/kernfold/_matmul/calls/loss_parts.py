@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.sharded import sharded
@@ -18,7 +18,6 @@ from kernfold._core.jax import arguments
 from kernfold._core.jax.mesh import with_common_varying_axes
 from kernfold._core.jax.sharding import Split, numbered
 from kernfold._core.options import Options
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import Sizes
 from kernfold._matmul.backends.logits import weighted
 from kernfold._matmul.calls.product_arguments import are_equal, floats, integers, promoted
@@ -159,13 +158,13 @@ class Vocabulary:
                 f"that splits the vocabulary. Split the columns of {name} in in_specs, or leave out axis_name."
             )
 
-    def position(self) -> Array:
+    def position(self) -> Array | int:
         return 0 if self.axis_name is None else lax.axis_index(self.axis_name)
 
     def sum(self, array: Array) -> Array:
         return array if self.axis_name is None else lax.psum(array, self.axis_name)
 
-    def share(self, normalizer: Normalizer) -> tuple[Array, Array, Array]:
+    def share(self, normalizer: Normalizer) -> tuple[Array | float, Array, Array]:
         """The log of this part's share of the probability, the logsumexp of all logits, and whether there is none.
 
         A token that has none gets finite stand-ins, through which a cotangent of 0 stays 0.

@@ -3,33 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING
 
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import call_options
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.problems.products import Head
+
+if TYPE_CHECKING:
+    from jax import Array
+    from jax.typing import ArrayLike
 
 
 @operation
 def linear_cross_entropy(
-    hidden: Array,
-    w: Array,
-    labels: Array,
+    hidden: ArrayLike,
+    w: ArrayLike,
+    labels: ArrayLike,
     *,
     ignore_index: int = -100,
-    label_smoothing: float | Array = 0.0,
-    z_loss: float | Array = 0.0,
-    softcap: float | Array | None = None,
+    label_smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
+    softcap: ArrayLike | None = None,
     axis_name: Hashable | None = None,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Array:
-    """Each token's float32 cross-entropy for the logits `hidden @ w`, which are never stored.
+    """Fused linear cross-entropy: each token's float32 loss for the logits `hidden @ w`, which are never stored.
 
-    hidden is (..., D), w (D, V) and labels (...). A token whose label is `ignore_index` gives 0. Smoothing moves that
-    share of the target to the uniform distribution, and `z_loss` adds z_loss * logsumexp(logits)².
-    Inside shard_map, `axis_name` says that w holds this device's part of the vocabulary.
+    hidden is (..., D), w (D, V), and labels and the result are (...). A token whose label is `ignore_index` gives 0.
+    `label_smoothing` moves that share of the target to the uniform distribution, `z_loss` adds z_loss times the
+    squared logsumexp, and `softcap` bounds the logits by softcap * tanh(logit / softcap). Inside shard_map,
+    `axis_name` says that w holds this device's part of the vocabulary.
+
+    >>> import jax.numpy as jnp, kernfold as kf
+    >>> losses = kf.linear_cross_entropy(jnp.ones((2, 8)), jnp.ones((8, 100)), jnp.array([7, -100]))
+    >>> [round(loss, 3) for loss in losses.tolist()]  # log(100), and an ignored token
+    [4.605, 0.0]
     """
     from kernfold._matmul.calls import loss_parts as parts
 
@@ -45,24 +55,25 @@ def linear_cross_entropy(
 
 @operation
 def linear_kl_divergence(
-    hidden: Array,
-    w: Array,
-    teacher_hidden: Array,
-    teacher_w: Array,
-    labels: Array | None = None,
+    hidden: ArrayLike,
+    w: ArrayLike,
+    teacher_hidden: ArrayLike,
+    teacher_w: ArrayLike,
+    labels: ArrayLike | None = None,
     *,
     ignore_index: int = -100,
-    temperature: float | Array = 1.0,
-    softcap: float | Array | None = None,
-    teacher_softcap: float | Array | None = None,
+    temperature: ArrayLike = 1.0,
+    softcap: ArrayLike | None = None,
+    teacher_softcap: ArrayLike | None = None,
     axis_name: Hashable | None = None,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Array:
-    """Each token's float32 KL(teacher ‖ student), for the logits `hidden @ w` and `teacher_hidden @ teacher_w`.
+    """The distillation loss: each token's float32 KL(teacher ‖ student), without storing either model's logits.
 
-    Both are divided by `temperature`, and neither is stored. The two models may differ in width. `labels` only say
-    which tokens to ignore, and those give 0. `axis_name` is as in `linear_cross_entropy`.
+    hidden is (..., D), w (D, V), teacher_hidden (..., Dt) and teacher_w (Dt, V). The result is (...). Each model's
+    logits pass through its own softcap, and are then divided by `temperature`. `labels` (...) only say which tokens
+    to ignore: those with `ignore_index` give 0. `axis_name` is as in `linear_cross_entropy`.
     """
     import jax.numpy as jnp
 
@@ -73,9 +84,9 @@ def linear_kl_divergence(
     vocabulary.require_parts("w", student.w)
     vocabulary.require_parts("teacher_w", teacher.w)
     dtype = parts.working_dtype(student, teacher)
-    temperature = parts.optional_number("temperature", temperature, dtype)
-    student = Head(*student[:2], parts.optional_number("softcap", softcap, dtype), temperature)
-    teacher = Head(*teacher[:2], parts.optional_number("teacher_softcap", teacher_softcap, dtype), temperature)
+    divisor = parts.optional_number("temperature", temperature, dtype)
+    student = Head(*student[:2], parts.optional_number("softcap", softcap, dtype), divisor)
+    teacher = Head(*teacher[:2], parts.optional_number("teacher_softcap", teacher_softcap, dtype), divisor)
     tokens = student.hidden.shape[:-1]
     if tokens != teacher.hidden.shape[:-1] or student.w.shape[1] != teacher.w.shape[1]:
         raise ValidationError(

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.jax import arguments
@@ -14,7 +15,6 @@ from kernfold._core.jax.arguments import clipped
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._core.options import FLOAT_DTYPES
-from kernfold._core.runtime.arrays import Array
 from kernfold._matmul.calls.quantized import Quantized
 from kernfold._matmul.problems.formats import Packed, Storage
 
@@ -42,7 +42,7 @@ def integers(name: str, value: Any) -> tuple[Array, Any]:
     return clipped(name, value, -(2**31), 2**31 - 1), None if is_elsewhere else arguments.known(value)
 
 
-def are_equal(values: Array, one: Array) -> Array:
+def are_equal(values: Any, one: Any) -> Array:
     """Integers and one integer, as `unconverted` gives them, compared exactly whatever their dtypes."""
     if not values.size:
         return jnp.zeros_like(values, bool)

@@ -3,35 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import call_options
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import Sizes
 from kernfold._matmul.calls.quantized import Quantized
 from kernfold._matmul.problems.formats import Packed, Storage, format_named
 from kernfold._matmul.problems.products import Product
 
+if TYPE_CHECKING:
+    from jax import Array
+    from jax.typing import ArrayLike
+
 
 @operation
 def grouped_matmul(
-    x: Array,
-    w: Array | Quantized,
-    group_sizes: Array,
+    x: ArrayLike,
+    w: ArrayLike | Quantized,
+    group_sizes: ArrayLike,
     *,
-    group_offset: int | Array = 0,
+    group_offset: ArrayLike = 0,
     transpose_w: bool = False,
     out_dtype: Any = None,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Array:
-    """The first group_sizes[0] rows of x (M, K) times w[0], the next group_sizes[1] times w[1], and so on.
+    """The grouped GEMM of a mixture-of-experts (MoE) layer: each run of rows of x (M, K) times its own matrix.
 
-    w is (G, K, N), or (G, N, K) with `transpose_w`, and may be quantized. It holds the groups from `group_offset`
-    on. The rows of other groups, and those past the last, give 0. The result is (M, N), by default in the dtype to
-    which x and w promote, or in x's if w is quantized.
+    The first group_sizes[0] rows are multiplied by w[0], the next group_sizes[1] by w[1], and so on. w is (G, K, N), or
+    (G, N, K) with `transpose_w`, and may be quantized. It holds the groups from `group_offset` on. The rows of other
+    groups, and those past the last, give 0. The result is (M, N) in `out_dtype`, by default the dtype to which x and w
+    promote, or x's if w is quantized.
+
+    >>> import jax.numpy as jnp, kernfold as kf
+    >>> w = jnp.array([1.0, 10.0]).reshape(2, 1, 1)
+    >>> kf.grouped_matmul(jnp.ones((4, 1)), w, [1, 2]).ravel().tolist()
+    [1.0, 10.0, 10.0, 0.0]
     """
     from kernfold._core.jax import arguments
     from kernfold._matmul.calls import product_arguments as checked
@@ -60,7 +69,7 @@ def grouped_matmul(
 
 @operation
 def quantize(
-    w: Array,
+    w: ArrayLike,
     format: str,
     group_size: int | None = None,
     *,
@@ -95,7 +104,7 @@ def quantize(
 def dequantize(
     qw: Quantized, dtype: Any = None, *, backend: str | None = None, config: Mapping[str, int] | None = None
 ) -> Array:
-    """The weights (..., K, N) that `qw` stands for, by default in `qw.dtype`."""
+    """The weights (..., K, N) that `qw` stands for, in `dtype`, by default `qw.dtype`."""
     from kernfold._core.dispatch.routines import run
     from kernfold._core.jax.arguments import result_dtype
     from kernfold._core.jax.auto_axes import split_like, with_auto_axes
@@ -115,16 +124,22 @@ def dequantize(
 
 @operation
 def quantized_matmul(
-    x: Array,
+    x: ArrayLike,
     qw: Quantized,
     *,
     out_dtype: Any = None,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Array:
-    """x (..., K) times the weights (K, N), in x's dtype, without decoding them all at once.
+    """Weight-only quantized matmul: x (..., K) times the weights (K, N), which are never dequantized all at once.
 
-    Weights (B, K, N) take x (B, M, K), where B may be several axes. Gradients are as through `dequantize`.
+    The result is (..., N) in `out_dtype`, by default x's. Weights (B, K, N) take x (B, M, K), where B may be several
+    axes. Gradients are as through `dequantize`.
+
+    >>> import jax.numpy as jnp, kernfold as kf
+    >>> qw = kf.quantize(jnp.ones((64, 8)), "nf4", group_size=32)
+    >>> kf.quantized_matmul(jnp.ones((2, 64)), qw)[0, :2].tolist()
+    [64.0, 64.0]
     """
     from kernfold._core.jax.arguments import result_dtype
     from kernfold._matmul.calls import product_arguments as checked

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from kernfold._core.dispatch.operations import OPERATIONS
 from kernfold._core.dispatch.probe import TOKENS, WIDTH, JaxProbe, unit
-from kernfold._core.runtime.arrays import Array
 
 _HEAD = (TOKENS, 2 * WIDTH), (2 * WIDTH, 5 * WIDTH)
 

@@ -16,7 +16,7 @@ from kernfold._core.errors import BackendUnavailableError
 from kernfold._core.options import Backend, Options
 from kernfold._core.report import KernelReport
 from kernfold._core.runtime import cpu
-from kernfold._core.runtime.arrays import Array, Arrays, Target
+from kernfold._core.runtime.arrays import AnyArray, Arrays, Target
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.backends import gpu, pruned
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
@@ -136,7 +136,7 @@ def _build(
     return pruned.build(BACKENDS[name], job, dict(config), prune, pairs)
 
 
-def _tune(choice: Choice, arrays: Arrays, operands: Sequence[Array], sizes: Sizes) -> None:
+def _tune(choice: Choice, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> None:
     job, backend = choice.job, BACKENDS[choice.backend]
     problem, on_cpu = job.problem, choice.topic.device == tuning.device_name("cpu")
     while sizes.pairs * problem.cost > (_TIMED_ON_CPU if on_cpu else _TIMED_ELSEWHERE) and max(sizes[1:]) > 1:
@@ -150,10 +150,10 @@ def _tune(choice: Choice, arrays: Arrays, operands: Sequence[Array], sizes: Size
         ]
     )
 
-    def traced(config: Config, *data: Array) -> Sequence[Array]:
+    def traced(config: Config, *data: AnyArray) -> Sequence[AnyArray]:
         return backend.build(job, config).run(arrays, data, sizes)
 
-    def eager(config: Config) -> Callable[[], Sequence[Array]]:
+    def eager(config: Config) -> Callable[[], Sequence[AnyArray]]:
         kernel = backend.build(job, config)
         placed = [
             array if node.attr.layout == NUMBERS else arrays.adopt(array, operands[0])
@@ -190,8 +190,8 @@ _sizes = functools.lru_cache(maxsize=64)(Problem.sizes)
 
 
 def run(
-    problem: Problem, options: Options, arrays: Arrays, operands: Sequence[Array], target: Target
-) -> Sequence[Array]:
+    problem: Problem, options: Options, arrays: Arrays, operands: Sequence[AnyArray], target: Target
+) -> Sequence[AnyArray]:
     problem = problem.resolved
     sizes = _sizes(problem, tuple([operand.shape for operand in operands]))
     choice = choose(problem, sizes, options, target)

@@ -9,7 +9,7 @@ import numpy as np
 from kernfold._core.dispatch.backend import Site
 from kernfold._core.dispatch.op import Op
 from kernfold._core.ir import graph
-from kernfold._core.runtime.arrays import Array, Arrays, Target
+from kernfold._core.runtime.arrays import AnyArray, Arrays, Target
 from kernfold._pairwise.backends.base import FormulaBackend, Job
 from kernfold._pairwise.backends.reference import Reference
 from kernfold._pairwise.problems.folds import Minimum, Smallest, Softmax, Sum
@@ -22,7 +22,7 @@ _TOLERANCE = 1e-4
 
 
 @functools.cache
-def _case() -> tuple[Problem, list[Array]]:
+def _case() -> tuple[Problem, list[AnyArray]]:
     """Four kinds of fold, with a batch, a number and a condition. Distances are exact, so many of them tie."""
     x, y, b, scale = (
         operand(at, layout, dim, "float32")

@@ -223,7 +223,7 @@ class Fold(Staged):
     def lowered(self, lowering: Lowering, *operands: Array) -> Sequence[Array]:
         """Only here is the platform known, so this is where the backend is chosen."""
 
-        def run(problem: Problem, shards: Sequence[Array]) -> Sequence[Array]:
+        def run(problem: Problem, shards: Sequence[Array]) -> Sequence[Any]:
             with jax.named_scope(f"kernfold_{problem.name}"):
                 return choice.run(problem, self.options, JAX, shards, jax_target(lowering.platform, lowering.exported))
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.sharded import sharded
@@ -19,7 +18,6 @@ from kernfold._core.jax import arguments
 from kernfold._core.jax.mesh import placed_like
 from kernfold._core.jax.sharding import Split, parsed
 from kernfold._core.options import FLOAT_DTYPES, Options, call_options
-from kernfold._core.runtime.arrays import Array
 from kernfold._core.sizes import Sizes
 from kernfold._recurrences.backends.base import Packing
 from kernfold._recurrences.dispatch.ops import OPS
@@ -102,13 +100,13 @@ class Call:
     def scale(self, value: Any) -> None:
         """An operand, so that a new one compiles nothing."""
         scale = arguments.number("scale", value, "float", "integer")
-        is_number, limits = isinstance(scale, numbers.Real), np.finfo(self.accumulator)
-        if is_number and scale and not float(limits.tiny) <= abs(scale) <= float(limits.max):
+        limits = np.finfo(self.accumulator)
+        if isinstance(scale, float) and scale and not float(limits.tiny) <= abs(scale) <= float(limits.max):
             raise ValidationError(
                 f"scale is {scale}, which the sums' {self.accumulator} cannot hold. Expected 0, or a size from "
                 f"{limits.tiny:.2g} to {limits.max:.2g}. Move a part of it into the values."
             )
-        self.weights["scale"] = (np if is_number else jnp).asarray(scale, self.accumulator)
+        self.weights["scale"] = (np if isinstance(scale, float) else jnp).asarray(scale, self.accumulator)
 
     def require_divides(self, part: str, whole: str) -> None:
         if not self.sizes[part] or self.sizes[whole] % self.sizes[part]:
@@ -180,6 +178,7 @@ def _vector(name: str, value: Any, meaning: str) -> tuple[Array, Any]:
 
 def _packing(q_starts: Any, state_indices: Any, length: int, slots: int | None) -> Packing:
     """What is known is checked here. Where traced values fail the same checks, their sequences are lost."""
+    is_used: Any
     starts, count, is_used, is_lost = None, length, np.ones(length, bool), None
     if q_starts is not None:
         starts, known = _vector("q_starts", q_starts, "(n + 1,)")
@@ -207,7 +206,7 @@ def _packing(q_starts: Any, state_indices: Any, length: int, slots: int | None) 
     if known is not None and ((known < -1) | (known >= slots)).any():
         raise ValidationError(f"state_indices is {known}. Expected slots from 0 to {slots - 1}, or -1 for none.")
     if known is not None and is_lost is None:
-        taken: Array = np.where(is_used, known.astype("int32"), -1)
+        taken: Any = np.where(is_used, known.astype("int32"), -1)
         if len(np.unique(taken[taken >= 0])) < (taken >= 0).sum():
             raise ValidationError(f"state_indices is {known}, so two sequences write one slot. Give each its own.")
         return Packing(starts, taken)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import jax
+from jax import Array
 
 from kernfold._core.dispatch.probe import TOKENS, WIDTH, JaxProbe, unit
-from kernfold._core.runtime.arrays import Array
 
 _KEYS = 1, TOKENS, 2, WIDTH
 

@@ -6,12 +6,12 @@ import functools
 from typing import Any, Self
 
 import jax
+from jax import Array
 
 from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.dispatch.kernel_routine import TritonRoutine
 from kernfold._core.jax.pullback import with_kernels
-from kernfold._core.runtime.arrays import Array
 from kernfold._recurrences.backends.base import Packing
 from kernfold._recurrences.backends.models import DIAGONAL, LEAST_CHUNK, MODELS, CoreRoutine, Model
 from kernfold._recurrences.backends.triton.chunked import Chunked
@@ -40,7 +40,7 @@ class Triton(TritonRoutine, CoreRoutine):
         """Triton 3.6 fails on these kernels with Blackwell's own instructions. Every later GPU runs Ampere's."""
         return super().at(site._replace(gpu=(86, site.gpu[1])) if site.gpu and site.gpu[0] > 90 else site)
 
-    def why_unsupported(self, problem: Recurrence, *arrays: Array) -> str | None:
+    def why_unsupported(self, problem: Recurrence, *arrays: Any) -> str | None:
         if problem.dtype == "float64":
             return "it takes float16, bfloat16 and float32, not float64"
         if arrays[2].dtype.itemsize < 2:
@@ -50,7 +50,7 @@ class Triton(TritonRoutine, CoreRoutine):
             return f"a key, or Mamba's state, has more than the {most} components that fit its registers here"
         return None
 
-    def configure(self, problem: Recurrence, *arrays: Array) -> Config:
+    def configure(self, problem: Recurrence, *arrays: Any) -> Config:
         tokens, _, state, _, packing = arrays
         length, size = problem.shape[1], padded(_state_rows(problem, state), 1)
         is_short = length <= 4 * len(packing.slots) if packing else length < LEAST_CHUNK
@@ -74,7 +74,7 @@ class Triton(TritonRoutine, CoreRoutine):
                 config |= {"tokens": padded(length), "stages": 1, "columns": 128 if is_small else 64}
         return config
 
-    def run(self, problem: Recurrence, config: Config, *arrays: Array) -> tuple[Array, Array]:
+    def run(self, problem: Recurrence, config: Config, *arrays: Any) -> tuple[Array, Array]:
         """Steps work on a pool in place. Their derivatives take the sequences' states out of it, as chunks do."""
         _, _, state, _, packing = arrays
         general = functools.partial(super().run, problem, config)
@@ -89,7 +89,7 @@ class Triton(TritonRoutine, CoreRoutine):
         chunk = min(config["tokens"], _MOST_UNROLLED) if problem.model in DIAGONAL else config["tokens"]
         return Sequences(self.launch, self.site, problem.shape[:2], packing, chunk)
 
-    def _on_pool(self, problem: Recurrence, config: Config, *arrays: Array) -> tuple[Array, Array]:
+    def _on_pool(self, problem: Recurrence, config: Config, *arrays: Any) -> tuple[Array, Array]:
         tokens, weights, pool, _, packing = arrays
         model = MODELS[problem.model](problem, {**tokens, **weights}, None)
         program = self._program(problem, config, packing)
