@@ -12,7 +12,7 @@ import numpy as np
 from support import gaussian
 
 import kernfold as kf
-from kernfold._bench.timing import seconds_a_call
+from kernfold._bench.contest import seconds_a_call
 
 # Caches are outgrown, and timings vary.
 _SLACK = 1.5

@@ -16,8 +16,7 @@ from kernfold._attention.calls.dense import attention
 from kernfold._bench import attention_cases as cases
 from kernfold._bench.attention_cases import TRITON_REQUIRED, Case
 from kernfold._bench.attention_contenders import CONTENDERS, Build, Contender
-from kernfold._bench.contest import Row, skipped
-from kernfold._bench.timing import seconds_a_call
+from kernfold._bench.contest import Row, seconds_a_call, skipped
 from kernfold._core.runtime import cpu, cuda
 
 CASES = cases.CASES
@@ -54,9 +53,7 @@ def _work(case: Case, builds: Mapping[str, Build], everyone: Any, turn: Any) -> 
         for name, (forward, both, wait) in ready:
             times = [seconds_a_call(call, wait) for call in (forward, both)]
             figures[name]["ms"] = [each * 1e3 for each in times]
-            figures[name]["TFLOP/s"] = [
-                case.flops * work / each / 1e12 for work, each in zip((1, _BOTH), times, strict=True)
-            ]
+            figures[name]["TFLOP/s"] = [case.flops / times[0] / 1e12, case.flops * _BOTH / times[1] / 1e12]
     # A process that ends would disturb those that are still timing.
     everyone.wait()
     return figures

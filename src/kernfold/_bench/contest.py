@@ -5,14 +5,14 @@ A suite is a module with `CASES`. It may have its own `rows(cases)`, and `overhe
 
 from __future__ import annotations
 
+import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kernfold._bench.timing import seconds_a_call
 from kernfold._core.runtime import cuda
 
 # A row of the report, or a peer's part of one, as it is written in JSON.
@@ -26,6 +26,7 @@ _FIGURES = {
     "error": ("error {}", ".1e"),
     "error over plain": ("error {} of plain's", ".2f"),
 }
+_WINDOW_SECONDS, _SLOW_SECONDS = 0.05, 0.3
 _MOST_MEMORY = 0.25  # of the unfused formula's
 
 
@@ -81,6 +82,25 @@ def skipped(failure: Exception) -> Row:
     return {"skipped": " ".join(f"{type(failure).__name__}: {failure}".split())[:200]}
 
 
+def seconds_a_call(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+    """Return the median wall time of back-to-back calls. `wait` blocks until a result is ready."""
+
+    def window(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = call()
+        wait(result)
+        return (time.perf_counter() - start) / calls
+
+    # Even a call that has run may compile again: importing a library that adds to jit's key empties its cache.
+    window(1)
+    once = window(1)
+    if once > _SLOW_SECONDS:
+        return statistics.median([once, window(1)])
+    calls = max(1, min(300, int(_WINDOW_SECONDS / once)))
+    return statistics.median(window(calls) for _ in range(7))
+
+
 def _timed(entrant: Entrant, error: Callable[[Any], float] | None = None) -> Row:
     checked = {"error": error(entrant.call())} if error else {}
     return {"ms": seconds_a_call(entrant.call, entrant.wait) * 1e3 * entrant.share} | checked
@@ -114,10 +134,6 @@ def measure(case: Case) -> Row:
         times = [peer["ms"] for peer in peers.values() if "ms" in peer]
         row |= {"required": case.required} | ({"ratio": min(times) / ms} if times else {})
     return row | {"peers": peers} | contest.more_figures()
-
-
-def rows(cases: Sequence[Case]) -> Iterator[Row]:
-    return map(measure, cases)
 
 
 def describe(row: Row) -> str:

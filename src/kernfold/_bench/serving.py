@@ -12,8 +12,7 @@ import numpy as np
 from jax import Array
 
 import kernfold as kf
-from kernfold._bench.contest import Case, Contest, Entrant, in_float64, in_jax, relative_error
-from kernfold._bench.timing import seconds_a_call
+from kernfold._bench.contest import Case, Contest, Entrant, in_float64, in_jax, relative_error, seconds_a_call
 from kernfold._core.runtime import cuda
 
 _PAGE_SIZE = 16

@@ -93,7 +93,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     print("; ".join(f"{device['name']} ({device['compute_units']} compute units)" for device in machine["devices"]))
     print("A ratio is the peer's time over ours. The figure after it is the least that the project accepts.")
     rows = []
-    for row in getattr(suite, "rows", contest.rows)(cases):
+    for row in suite.rows(cases) if hasattr(suite, "rows") else map(contest.measure, cases):
         print(contest.describe(row), flush=True)
         rows.append(row)
     overheads: dict[str, float] = {} if arguments.only else getattr(suite, "overheads", dict)()

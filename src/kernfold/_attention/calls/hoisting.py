@@ -77,11 +77,15 @@ def _along(axes: str, array: Array | NDArray[Any]) -> _Value:
 
 
 class Reader:
-    """Turns functions and arrays into nodes, and collects the tables that they read."""
+    """Turns functions and arrays into nodes, and collects the tables that they read.
 
-    def __init__(self, shape: Shape) -> None:
+    For a paged KV cache it hoists nothing along i or j, since a table would be as long as the cache's capacity.
+    """
+
+    def __init__(self, shape: Shape, is_paged: bool = False) -> None:
         self.tables: list[Array] = []
-        self._shape = shape
+        # With no rows or columns, no array passes for one with an entry for each position.
+        self._shape, self._is_paged = shape._replace(rows=0, columns=0) if is_paged else shape, is_paged
         self._lookups: dict[_Value, Nodes] = {}
         self._positions: dict[_Value, int] = {}
 
@@ -144,6 +148,8 @@ class Reader:
         row.nodes = np.array(ROW + (offset if isinstance(offset, int) else self._nodes(start).item()))
         row.slopes, row.origin = (1, 0), start
         column = dataclasses.replace(_along("j", j), nodes=np.array(COLUMN), slopes=(0, 1), origin=zero)
+        if self._is_paged:
+            row, column = (dataclasses.replace(each, axes=None, slopes=None) for each in (row, column))
         return [_along("b", b), _along("h", h), row, column]
 
     def _run(self, closed: Any, arguments: Sequence[_Value], hoist_lookups: bool) -> list[_Value]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernfold._attention.backends import turboquant
 from kernfold._attention.backends.turboquant import TurboQuantPages
+from kernfold._attention.problems.dense import Shape
 from kernfold._attention.problems.paged import Paged
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import UnsupportedError, ValidationError
@@ -67,7 +68,7 @@ def paged_attention(
 
     from kernfold._attention.backends.storage import nan_where_lost
     from kernfold._attention.calls import paged_arguments
-    from kernfold._attention.calls.paged_terms import PagedTerms
+    from kernfold._attention.calls.terms import Terms
     from kernfold._attention.dispatch import paged
     from kernfold._core.jax import arguments
     from kernfold._core.jax.promotion import usual_promotion
@@ -90,15 +91,17 @@ def paged_attention(
         left, right = paged_arguments.reach(causal, window)
         sequences = batch.to_read((left, right))
 
-        terms = PagedTerms(q, max(batch.count, 1), key_heads, value_width)
+        # A sequence is a batch item. Rows and columns are both positions in it, so nothing depends on any length.
+        shape = Shape((max(batch.count, 1),), 1, 1, q.shape[1], key_heads, q.shape[2], value_width, q.dtype.name, ())
+        terms = Terms(shape, is_paged=True)
         logit = terms.logit(scale, softcap, None, score, deterministic=False)
         pairs = terms.problem(logit, terms.keep(causal, window, mask, None), terms.weight(0.0, None), sinks)
-        problem = Paged(pairs, terms.shape, layout, q_starts is None, mask is None)
+        problem = Paged(pairs, shape, layout, q_starts is None, mask is None)
         attend = jax.custom_jvp(lambda *arrays: paged.attend(options, problem, *arrays))
         attend.defjvp(_no_derivative)
         if 0 in (q.size, batch.count, batch.capacity, cache.k_pages.shape[0]):
             out = jnp.zeros((*q.shape[:2], value_width), q.dtype)
-            lse = jnp.full(q.shape[:2], -jnp.inf if sinks is None else jnp.asarray(sinks), terms.shape.accumulator)
+            lse = jnp.full(q.shape[:2], -jnp.inf if sinks is None else jnp.asarray(sinks), shape.accumulator)
             if batch.count:
                 out, lse = nan_where_lost(sequences, out, lse)
         else:

@@ -37,12 +37,14 @@ class Terms:
         kv_lengths: ArrayLike | None = None,
         q_offset: ArrayLike | None = None,
         ring: Ring | None = None,
+        is_paged: bool = False,
     ) -> None:
         # On a ring, `own` describes one device's part of the sequences, and `shape` the whole.
         self._ring, self._own, devices = ring, own, lax.axis_size(ring.rows) if ring else 1
         self.shape = shape = own._replace(rows=own.rows * devices, columns=own.columns * devices)
         self._given = q_lengths, kv_lengths, q_offset
-        self._reader = Reader(shape)
+        self._reader = Reader(shape, is_paged)
+        self.tables = self._reader.tables
         # Outside jit, a number that changes from call to call must not become part of the kernel.
         self._is_eager = not isinstance(jnp.zeros(()), jax.core.Tracer)
         self.q_lengths, self.kv_lengths = (
@@ -303,7 +305,7 @@ class Terms:
 
     def operands(self, q: Array, k: Array, v: Array) -> list[Array]:
         lengths = (self.q_lengths, *[self.kv_lengths if self._key_lengths is None else None] * 2)
-        return [*map(self.without_padding, (q, k, v), lengths), *self._reader.tables]
+        return [*map(self.without_padding, (q, k, v), lengths), *self.tables]
 
     def without_padding(self, array: Array, lengths: Array | None) -> Array:
         """A masked pair still enters the matmuls, as 0 · value, so padding must not hold NaN."""

@@ -146,19 +146,14 @@ class Hopper:
         def issue(*values: Any) -> Any:
             inputs = [_address(*values[at : at + 3]) for at in range(0, 3 * len(views), 3)]
             inputs += _words(values[3]) if len(views) == 1 else []
-            return [
-                _from_words(_assembly(text, count, [] if total is None else _words(values[-1]), inputs), zeros.shape)
-            ]
+            updated = [] if total is None else _words(values[-1])
+            return [_from_words(_assembly(text, count, updated, inputs), zeros.shape)]
 
-        args: list[tuple[Any, Any]] = [
-            each
-            for view in views
-            for each in (
-                (view.matrix, plgpu.RefType(SWIZZLE)),
-                (jnp.int32(view.row), SCALAR),
-                (jnp.int32(view.column), SCALAR),
-            )
-        ]
+        args: list[tuple[Any, Any]] = []
+        for view in views:
+            args += [(view.matrix, plgpu.RefType(SWIZZLE))] + [
+                (jnp.int32(at), SCALAR) for at in (view.row, view.column)
+            ]
         args += [(each, TILE) for each in (a, total) if each is not None and not isinstance(each, View)]
         return _inline(issue, args, [zeros])[0]
 

@@ -93,11 +93,8 @@ class Stream:
         self._buffers, self._ready, self._free, self.stages = buffers, ready, free, ready.shape[0]
 
     def _slot(self, step: int | Array) -> int | Array:
-        return (
-            step & (self.stages - 1)
-            if self.stages & (self.stages - 1) == 0
-            else lax.rem(step + self.stages, self.stages)
-        )
+        is_power_of_two = self.stages & (self.stages - 1) == 0
+        return step & (self.stages - 1) if is_power_of_two else lax.rem(step + self.stages, self.stages)
 
     def buffer(self, step: int | Array, number: int = 0) -> Ref:
         return self._buffers[number].at[self._slot(step)]

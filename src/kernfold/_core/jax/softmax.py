@@ -94,7 +94,7 @@ class Softmax:
     @property
     def log_sum(self) -> Array:
         """log ℓ. In an empty row it is -inf, with a derivative of 0."""
-        return jnp.where(self.total == 0, -np.float32(np.inf), jnp.log(self.divisor))
+        return jnp.where(self.total == 0, -jnp.inf, jnp.log(self.divisor))
 
     @property
     def lse(self) -> Array:

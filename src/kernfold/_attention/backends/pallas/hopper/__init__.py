@@ -91,7 +91,7 @@ class Pallas(AttentionBackend):
     def tile(self, job: Job, config: Config) -> tuple[int, int]:
         from kernfold._attention.backends.pallas.hopper import backward, forward
 
-        return (forward if job.step.kind == "forward" else backward).tile(job, config)
+        return forward.tile(config) if job.step.kind == "forward" else backward.tile(job)
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         from kernfold._attention.backends.pallas.hopper.forward import forward

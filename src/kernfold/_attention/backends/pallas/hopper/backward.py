@@ -41,7 +41,7 @@ def _is_wide(job: Job) -> bool:
     return max(job.shape.width, job.shape.value_width) > 2 * CHUNK
 
 
-def tile(job: Job, config: Config) -> tuple[int, int]:
+def tile(job: Job) -> tuple[int, int]:
     is_narrow = max(job.shape.width, job.shape.value_width) <= CHUNK
     return 2 * ROWS if is_narrow else ROWS, ROWS if _is_wide(job) else 2 * ROWS
 
@@ -55,7 +55,7 @@ def backward(
     statistics = jnp.pad(statistics, [(0, 0)] * 3 + [(0, -shape.rows % (_GROUPS * ROWS))])
     operands = _Operands._make([*map(aligned, (*inputs[:3], d_out)), statistics, pairs.tables(job, inputs)])
     # In one pass, each warpgroup takes a square of 64 from a tile's dq.
-    squares = tile(job, config)[0] // ROWS * -(-shape.width // CHUNK)
+    squares = tile(job)[0] // ROWS * -(-shape.width // CHUNK)
     one_pass = bool(config["one_pass"]) and squares == _GROUPS and not job.deterministic and not _is_wide(job)
     dq, dk, dv, sums, *alarms = _over_keys(job, config, inputs, operands, tables, one_pass)
     if not one_pass:
@@ -125,7 +125,7 @@ def _over_keys(
     """Launch the dk and dv kernel. Each part of a GQA group counts as a KV head, and their results are added last."""
     parts = max(count for count in range(1, config["head_parts"] + 1) if job.shape.group % count == 0)
     job = job._replace(shape=job.shape._replace(key_heads=job.shape.key_heads * parts))
-    shape, (rows, columns) = job.shape, tile(job, config)
+    shape, (rows, columns) = job.shape, tile(job)
     problem, kinds = pairs.tiled(job, inputs, (rows, columns))
     gradient = _Gradient(problem, tables)
     resident = CircularBuffer(1, [Buffer(columns, width, shape.dtype) for width in (shape.width, shape.value_width)])
@@ -142,7 +142,7 @@ def _over_keys(
         load_visits(block, of_keys, step, [k, v], [[q, statistics], [d_out]], work.head * shape.group, shape.group)
 
     def compute(block: Block, work: Work, step: Array, _: None) -> None:
-        sweep = functools.partial(_sweep_queries, job, config, gradient, block, work, step)
+        sweep = functools.partial(_sweep_queries, job, gradient, block, work, step)
         block.release_previous(work.number)
         if _is_wide(job):
             lax.cond(block.group == 0, lambda: sweep(True, False), lambda: sweep(False, True))
@@ -179,18 +179,11 @@ def _over_keys(
 
 
 def _sweep_queries(
-    job: Job,
-    config: Config,
-    gradient: _Gradient,
-    block: Block,
-    work: Work,
-    first: Array,
-    gives_dk: bool,
-    gives_dv: bool,
+    job: Job, gradient: _Gradient, block: Block, work: Work, first: Array, gives_dk: bool, gives_dv: bool
 ) -> None:
     """The tile is transposed, with keys down its rows, so that p and ds enter the wgmmas from registers."""
     hopper, (queries, cotangents), shape = block.hopper, block.streams, job.shape
-    (rows, columns), (barrier, *staging), (dq, sums) = tile(job, config), block.scratch, block.totals
+    (rows, columns), (barrier, *staging), (dq, sums) = tile(job), block.scratch, block.totals
     widths = width, value_width = rounded(shape.width), rounded(shape.value_width)
     start = block.group * ROWS if gives_dk and gives_dv else 0
     k, v = (block.resident.view(work.number, widths[at], at)._replace(row=start, rows=ROWS) for at in range(2))
@@ -251,9 +244,8 @@ def _sweep_queries(
     def each_head(repeat: Array, state: Any) -> Any:
         head = work.head * shape.group + repeat
         own = Pairs(hopper, block.inputs.tables, gradient.roots, rows, COLUMN, column, work.item, head)
-        return over_visits(
-            work, gradient.masks, functools.partial(visit, own, head, first + repeat * work.visits), state
-        )
+        of_head = functools.partial(visit, own, head, first + repeat * work.visits)
+        return over_visits(work, gradient.masks, of_head, state)
 
     zeros = tuple(
         as_tile(jnp.float32(0), (ROWS, n)) if gives else None

@@ -33,12 +33,12 @@ _RESCALE_THRESHOLD_BITS = 2
 _MODERATE = 1024
 
 
-def tile(job: Job, config: Config) -> tuple[int, int]:
+def tile(config: Config) -> tuple[int, int]:
     return ROWS * config["groups"], config["columns"]
 
 
 def forward(job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
-    shape, (rows, columns) = job.shape, tile(job, config)
+    shape, (rows, columns) = job.shape, tile(config)
     problem, kinds = pairs.tiled(job, inputs, (rows, columns), masks_rows=False)
     streams = [
         CircularBuffer(config["stages"], [Buffer(columns, width, shape.dtype)])

@@ -118,6 +118,9 @@ class _Backward:
         sweep, shape, q = self._sweep, self._sweep.job.shape, self._given[0]
         summed, count = [node for node in self._slopes if not node.axes & J], len(self._given)
 
+        def start(_: Array, *refs: Ref) -> None:
+            _clear(*refs[count + 2 :])
+
         def visit(pairs: Pairs, *refs: Ref) -> None:
             k, _, *sums, dq = refs[count:]
             _, d_dot, *others = self._cotangents(pairs, refs, summed)
@@ -128,16 +131,10 @@ class _Backward:
         def finish(_: Array, *refs: Ref) -> None:
             refs[count + 1][...] = refs[-1][...].astype(self._dtype)
 
-        dq, *sums = sweep.call(
-            "dq",
-            "i",
-            [*self._given, _by_heads(sweep, self._inputs.k, ".j")],
-            [_out_type(q, self._dtype), *[_out_type(q, "float32", None, None, 1)] * len(summed)],
-            [(q.array.shape[2], sweep.size["i"])],
-            lambda _, *refs: _clear(*refs[count + 2 :]),
-            visit,
-            finish,
-        )
+        given = [*self._given, _by_heads(sweep, self._inputs.k, ".j")]
+        out_types = [_out_type(q, self._dtype), *[_out_type(q, "float32", None, None, 1)] * len(summed)]
+        scratch = [(q.array.shape[2], sweep.size["i"])]
+        dq, *sums = sweep.call("dq", "i", given, out_types, scratch, start, visit, finish)
         self.sums.update(zip(summed, (each[..., : shape.rows] for each in sums), strict=True))
         return _by_tokens(dq, ".i", shape.rows, shape.width)
 
