@@ -19,7 +19,6 @@ from jax.experimental.pallas import tpu as pltpu
 
 from kernfold._attention.backends import masked, storage
 from kernfold._attention.backends.pallas.tpu.sweep import RULES, Ref, matmul
-from kernfold._attention.backends.runs import Runs
 from kernfold._attention.problems.dense import COLUMN, ROW, H, N, dot
 from kernfold._attention.problems.paged import Cache, Paged, Sequences
 from kernfold._core.codegen.scalars import evaluate
@@ -41,21 +40,28 @@ class _Visit(NamedTuple):
     is_lost: Array
 
 
-def _visits(runs: Runs, reach: Array, height: int, tiles: int, room: int) -> _Visit:
+def _visits(sequences: Sequences, tokens: int, reach: Array, height: int, is_decode: bool) -> _Visit:
     """List the visits in the order of the tiles. Spare ones stay on the last tile, and have no tokens and no keys."""
-    first_tile = runs.token // height
-    counts = jnp.where(runs.tokens > 0, (runs.token + runs.tokens - 1) // height + 1 - first_tile, 0)
-    ends, number = jnp.cumsum(counts), jnp.arange(room)
-    at = jnp.minimum(jnp.searchsorted(ends, number, side="right"), len(ends) - 1)
-    own, is_spare = Runs(*(each[at] for each in runs)), number >= ends[-1]
-    tile = jnp.where(is_spare, tiles - 1, first_tile[at] + number - (ends - counts)[at])
-    start = own.token - tile * height
-    first_token, end_token = jnp.maximum(start, 0), jnp.where(is_spare, 0, jnp.minimum(start + own.tokens, height))
-    position = own.position - start
-    first = jnp.clip(position + first_token - reach[0], 0, own.end_key)
-    end = jnp.minimum(position + end_token - 1 + reach[1], own.end_key - 1) + 1
+    lengths, starts, is_lost = sequences.lengths, sequences.starts, sequences.is_lost
+    sequence, tiles = jnp.arange(len(lengths), dtype="int32"), ceil_div(tokens, height)
+    if is_decode:
+        token, count = sequence, jnp.ones_like(sequence)
+    else:
+        # The tokens before the first sequence and after the last are runs with no keys. The latter are padding.
+        sequence, lengths, token = jnp.pad(sequence, 1), jnp.pad(lengths, 1), jnp.pad(starts, (1, 0))
+        count, is_lost = jnp.diff(token, append=tokens), jnp.pad(is_lost, 1, constant_values=(True, False))
+    visits = jnp.where(count > 0, (token + count - 1) // height + 1 - token // height, 0)
+    ends, number = jnp.cumsum(visits), jnp.arange(tiles + (len(count) - 1) * (height > 1))
+    at, is_spare = jnp.minimum(jnp.searchsorted(ends, number, side="right"), len(ends) - 1), number >= ends[-1]
+    token, count, length = token[at], count[at], lengths[at]
+    tile = jnp.where(is_spare, tiles - 1, token // height + number - (ends - visits)[at])
+    start = token - tile * height
+    first_token, end_token = jnp.maximum(start, 0), jnp.where(is_spare, 0, jnp.minimum(start + count, height))
+    position = length - count - start
+    first = jnp.clip(position + first_token - reach[0], 0, length)
+    end = jnp.minimum(position + end_token - 1 + reach[1], length - 1) + 1
     first, end = (jnp.where(is_spare | (end <= first), 0, each) for each in (first, end))
-    return _Visit(tile, own.sequence, first_token, end_token, position, first, end, own.is_lost.astype("int32"))
+    return _Visit(tile, sequence[at], first_token, end_token, position, first, end, is_lost[at].astype("int32"))
 
 
 def _fetches(problem: Paged) -> list[Node]:
@@ -75,12 +81,11 @@ def attend(
     *rest: Any,
 ) -> tuple[Array, Array]:
     (reach, tables), shape, tokens = rest, problem.shape, len(q)
-    runs = Runs.of(sequences, tokens, reach, problem.is_decode)
     balanced, k_scale = storage.balanced(q, cache.k_scale)
     q, cache = balanced.astype(q.dtype), cache._replace(k_scale=k_scale)
     tiles, rows = ceil_div(tokens, height), height * shape.group
-    room = tiles + (len(runs.tokens) - 1) * (height > 1)
-    scalars = jnp.stack(_visits(runs, reach, height, tiles, room), 1).ravel(), sequences.table.ravel()
+    visits = jnp.stack(_visits(sequences, tokens, reach, height, problem.is_decode), 1)
+    room, scalars = len(visits), (visits.ravel(), sequences.table.ravel())
 
     def by_key_head(array: Array) -> Array:
         """Pack GQA's query heads into rows: from (tiles * height, H, D) to (tiles, G, rows, D)."""
