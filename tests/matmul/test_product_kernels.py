@@ -273,22 +273,30 @@ def test_weights_that_float16_cannot_hold_and_the_gradient_of_their_scales(kerne
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
 @pytest.mark.parametrize(
-    ("bounds", "length", "rows"),
+    ("sizes", "offset", "groups", "length", "rows"),
     [
-        ([5, 5, 140, 204, 290], 300, 64),
-        ([-1] * 4, 130, 64),
-        ([0, 1, 2], 2, 8),
+        ([5, 0, 135, 64, 86, 3], 1, 4, 300, 64),
+        ([5, 6, 7], 1, 3, 130, 64),
+        ([5, 6, 7], -(2**31), 3, 130, 64),
+        ([1, 1], 0, 2, 2, 8),
+        ([-4, 2**31 - 1, 2**31 - 1, 9], 0, 4, 70, 8),
         # These have more tiles in a group, and more groups, than the kernel takes in a step.
-        ([3, 4000], 7000, 8),
-        pytest.param(np.sort(np.random.default_rng(0).integers(999, size=260)), 999, 8, marks=slow),
+        ([3, 3997], 1, 1, 7000, 8),
+        pytest.param(np.random.default_rng(0).integers(5, size=560), 290, 260, 999, 8, marks=slow),
     ],
 )
-def test_the_plan_kernel_makes_the_table_of_the_array_code(device, bounds, length, rows):
+def test_the_plan_kernel_makes_the_table_of_the_array_code(device, sizes, offset, groups, length, rows):
     need("triton")
-    launch, bounds = JaxLauncher(cuda.gpu(0).architecture if device == "cuda" else None), np.int32(bounds)
+    launch = JaxLauncher(cuda.gpu(0).architecture if device == "cuda" else None)
+
+    def both(*given):
+        bounds = schedule.bounds_of(*given, groups, length)
+        tables = (schedule.plan(launch, *each, groups, length, rows) for each in (given, schedule.sizes_of(bounds)))
+        return *tables, schedule.row_tiles(bounds, length, rows)
+
     with jax.default_device(jax.devices(device)[0]):
-        both = jax.jit(lambda x: (schedule.plan(launch, x, length, rows), schedule.row_tiles(x, length, rows)))
-        found, right = map(np.array, both(bounds))
+        found, again, right = map(np.array, jax.jit(both)(np.int32(sizes), np.int32(offset)))
+    np.testing.assert_array_equal(found, again)
     for table in found, right:  # A tile that is not in use starts anywhere past its end.
         table[schedule.TOP] = np.minimum(table[schedule.TOP], table[schedule.END])
     np.testing.assert_array_equal(found, right)
@@ -308,11 +316,12 @@ def test_the_same_launches_run_on_views_of_pytorch_tensors(device):
 
     (x, w, d_out), sizes = normal((40, 96), (3, 96, 24), (40, 24), dtype="float16"), [19, 0, 17]
     bounds = torch.tensor(np.cumsum([0, *sizes]), dtype=torch.int32, device=device)
+    groups = [torch.tensor(each, dtype=torch.int32, device=device) for each in (sizes, 0)]
     launch, problem = TorchLauncher(bounds.device), Product("float16")
     config = triton.default_config(Site(), problem, x, w, bounds)
     found = (
-        triton.matmul(launch, problem, config, view(x), view(w), bounds),
-        triton.matmul(launch, problem._replace(transpose_w=True), config, view(d_out), view(w), bounds),
+        triton.matmul(launch, problem, config, view(x), view(w), *groups),
+        triton.matmul(launch, problem._replace(transpose_w=True), config, view(d_out), view(w), *groups),
         triton.weight_gradient(launch, config, view(x), view(d_out), bounds, "float16"),
     )
     assert_close([each.cpu().numpy() for each in found], grouped_by_definition(x, w, d_out, sizes, 0), "float16")

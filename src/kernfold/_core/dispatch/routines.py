@@ -13,6 +13,7 @@ import jax
 from kernfold._core.dispatch import tuning, wisdom
 from kernfold._core.dispatch.backend import Config, Routine, Site
 from kernfold._core.dispatch.dry_run import NeedsTracingError, is_dry_run
+from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.dispatch.op import Op
 from kernfold._core.jax import internals
 from kernfold._core.jax.mesh import mesh_of
@@ -25,10 +26,13 @@ from kernfold._core.runtime.devices import jax_gpu_figures, jax_platform
 from kernfold._core.sizes import Sizes
 
 
-def run(op: Op[Routine], options: Options, problem: Hashable, sizes: Sizes, arrays: Sequence[Any]) -> Any:
+def run(
+    op: Op[Routine], options: Options, problem: Hashable, sizes: Sizes, arrays: Sequence[Any], raw: tuple[Any, ...] = ()
+) -> Any:
     """Choose a backend, and run it. `sizes` are the pairs that `explain` shows.
 
-    `problem` holds what is static, and each of `arrays` is an array, a pytree of them or None.
+    `problem` holds what is static, and each of `arrays` is an array, a pytree of them or None. A routine with
+    kernels also gets the `raw` arrays from which some of those were made, so that a kernel can take that work from XLA.
     """
     name, routine, passed_over = op.select(_site(options, jax.tree.leaves(arrays)), options, problem, *arrays)
     if is_dry_run() and not internals.is_tracing():
@@ -36,7 +40,9 @@ def run(op: Op[Routine], options: Options, problem: Hashable, sizes: Sizes, arra
     config, source = _configured(op.name, name, routine, options, problem, arrays)
     key = hashlib.sha256(repr((op.name, name, sizes, passed_over, config, source)).encode()).hexdigest()
     report = KernelReport(op.name, key, *sizes, Backend(name), passed_over, config, source, "")
-    return _jitted(_Launched(key, report), routine, problem, tuple(config.items()))(*arrays)
+    return _jitted(_Launched(key, report), routine, problem, tuple(config.items()))(
+        *arrays, *raw * isinstance(routine, KernelRoutine)
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the products in kernels share. A backend gives two kernels, and the gradients are made of them."""
+"""What the matmul kernels share. A backend gives two kernels, and the gradients are made of them."""
 
 from __future__ import annotations
 
@@ -14,26 +14,27 @@ from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.jax.pullback import with_kernels
 from kernfold._matmul.backends.learned_scales import PlainProduct
 from kernfold._matmul.backends.scaling import factors, greatest, needs_scaling
+from kernfold._matmul.backends.schedule import sizes_of
 from kernfold._matmul.problems.products import Product
 
 
 class Launched(KernelRoutine):
-    """The arrays are x, w and the groups' bounds. Without bounds, w is one quantized matrix."""
+    """The arrays are x, w and `groups`: their bounds, sizes and offset. Without groups, w is one quantized matrix."""
 
     fallback: PlainProduct
 
     @abc.abstractmethod
-    def matmul(self, problem: Product, config: Config, x: Array, w: Any, bounds: Array | None = None) -> Array:
+    def matmul(self, problem: Product, config: Config, x: Array, w: Any, *groups: Array) -> Array:
         """Each group's rows times its matrix."""
 
     @abc.abstractmethod
     def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
         """Each group's aᵀ b."""
 
-    def _joining_items(self, problem: Product, config: Config, x: Array, w: Any, *bounds: Array) -> Array:
+    def _joining_items(self, problem: Product, config: Config, x: Array, w: Any, *groups: Array) -> Array:
         """`matmul`. Under vmap, items that share one quantized matrix are its rows, so that it is read only once."""
-        if bounds:
-            return self.matmul(problem, config, x, w, *bounds)
+        if groups:
+            return self.matmul(problem, config, x, w, *groups)
 
         def alone(x: Array, w: Any) -> Array:
             return self.matmul(problem, config, x, w)
@@ -49,13 +50,13 @@ class Launched(KernelRoutine):
         product.def_vmap(mapped)
         return product(x, w)
 
-    def _d_x(self, problem: Product, config: Config, x: Array, w: Any, d_out: Array, *bounds: Array) -> Array:
+    def _d_x(self, problem: Product, config: Config, x: Array, w: Any, d_out: Array, *groups: Array) -> Array:
         transposed = Product(x.dtype.name, problem.storage, not problem.transpose_w)
         if not needs_scaling(d_out, x.dtype):
-            return self._joining_items(transposed, config, d_out.astype(x.dtype), w, *bounds)
+            return self._joining_items(transposed, config, d_out.astype(x.dtype), w, *groups)
         factor, inverse = factors(greatest(d_out, 1))
         scaled = (d_out * factor).astype(x.dtype)
-        found = self._joining_items(transposed._replace(dtype="float32"), config, scaled, w, *bounds)
+        found = self._joining_items(transposed._replace(dtype="float32"), config, scaled, w, *groups)
         return (found * inverse).astype(x.dtype)
 
     def _d_w(self, problem: Product, config: Config, x: Array, d_out: Array, bounds: Array) -> Array:
@@ -72,18 +73,21 @@ class Launched(KernelRoutine):
         return (found * inverse.reshape(-1, 1, 1)).astype(x.dtype)
 
     def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
+        if len(arrays) == 3:  # A trial of the autotuner has only the bounds.
+            arrays += sizes_of(arrays[2])
+
         def plain(constants: Any, floats: Any) -> Array:
-            return self.fallback.by_default(problem, *floats, *constants)
+            return self.fallback.by_default(problem, *(floats + constants)[:3])
 
         def forward(constants: Any, floats: Any, _saving: bool) -> tuple[Array, None]:
             return self._joining_items(problem, config, *floats, *constants), None
 
         def backward(constants: Any, floats: Any, _saved: None, _out: Array, d_out: Array) -> tuple[Array, ...]:
-            x, w, *bounds = floats + constants
-            d_x = self._d_x(problem, config, x, w, d_out, *bounds)
-            return (d_x,) if problem.storage else (d_x, self._d_w(problem, config, x, d_out, *bounds))
+            x, w, *groups = floats + constants
+            d_x = self._d_x(problem, config, x, w, d_out, *groups)
+            return (d_x,) if problem.storage else (d_x, self._d_w(problem, config, x, d_out, groups[0]))
 
         # The kernels take quantized weights for constants.
         moving = 1 if problem.storage else 2
         out = with_kernels(plain, forward, backward, arrays[moving:], arrays[:moving], self.site.expected)
-        return self.fallback.with_scales(problem, out, *arrays) if problem.storage else out
+        return self.fallback.with_scales(problem, out, *arrays[:3]) if problem.storage else out

@@ -7,6 +7,9 @@ use has no rows. If it is not known which rows are whose, every bound is -1, and
 
 from __future__ import annotations
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -21,13 +24,27 @@ def initial_sum(bounds: Array) -> Array:
     return jnp.where(bounds[0] < 0, jnp.float32("nan"), jnp.float32(0))
 
 
-def plan(launch: Launcher[Tensor], bounds: Tensor, length: int, rows: int) -> Tensor:
-    """Make the table in one launch. A group's tiles start at its first row."""
-    groups = bounds.shape[0] - 1
+def plan(launch: Launcher[Tensor], sizes: Tensor, offset: Tensor, groups: int, length: int, rows: int) -> Tensor:
+    """Make the table in one launch, for so many groups from `offset` on. A group's tiles start at its first row."""
     tiles = min(length // rows + groups + 2, length)
-    source = kernel_file(__package__, "schedule_kernel") + constant_lines(FIELDS)
+    kernel = Kernel(kernel_file(__package__, "schedule_kernel") + constant_lines(FIELDS), "plan", groups + 2, 4, 1)
     table = Output((len(FIELDS), tiles), "int32")
-    return launch(Kernel(source, "plan", groups + 2, warps=4, stages=1), bounds, groups, length, rows, tiles, table)[0]
+    return launch(kernel, sizes, offset, sizes.shape[0], groups, length, rows, tiles, table)[0]
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def bounds_of(sizes: Array, offset: Array, groups: int, length: int) -> Array:
+    """Where each group starts, and where the last ends. They ascend within [0, length], whatever the sizes."""
+    # The sum passes the length before it can wrap round, and the running maximum then holds it there.
+    ends = lax.cummax(jnp.minimum(jnp.cumsum(sizes.clip(0, length), dtype="uint32"), length)).astype("int32")
+    wanted = offset.clip(-groups, len(sizes)) + jnp.arange(groups + 1, dtype="int32")
+    is_known = (offset >= 0) & (offset <= len(sizes) - groups)
+    return jnp.where(is_known, jnp.pad(ends, (1, 0))[wanted.clip(0, len(sizes))], -1)
+
+
+def sizes_of(bounds: Array) -> tuple[Array, Array]:
+    """Sizes and an offset that have these bounds."""
+    return jnp.diff(bounds, prepend=0), jnp.where(bounds[0] < 0, -1, 1).astype("int32")
 
 
 def row_tiles(bounds: Array, length: int, rows: int, on_grid: bool = False) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -17,6 +16,7 @@ from kernfold._core.jax.sharding import Split, numbered
 from kernfold._core.options import Options
 from kernfold._core.sizes import Sizes
 from kernfold._matmul.backends.scaling import in_range
+from kernfold._matmul.backends.schedule import bounds_of, sizes_of
 from kernfold._matmul.dispatch.ops import OPS
 from kernfold._matmul.problems.formats import Packed
 from kernfold._matmul.problems.products import Product
@@ -55,28 +55,16 @@ def _grouped(options: Options, problem: Product, split: Split, x: Array, w: Any,
     columns = matrix[not problem.transpose_w]
     if 0 in (rows, experts, *matrix):
         return jnp.zeros_like(x, problem.dtype, (rows, columns))
-    bounds = _bounds(sizes, offset, rows * split.count(split("m")), experts * split.count(split("e")))
+    bounds = bounds_of(sizes, offset, experts * split.count(split("e")), rows * split.count(split("m")))
     if split("m") or split("e"):
         own = lax.dynamic_slice_in_dim(bounds, split.start("e", experts), experts + 1)
         bounds = jnp.where(own < 0, -1, (own - split.start("m", rows)).clip(0, rows))
+        sizes, offset = sizes_of(bounds)
 
     def multiply(problem: Product, *arrays: Any) -> Array:
-        return routines.run(OPS["grouped_matmul"], options, problem, Sizes((), rows, columns), arrays)
+        return routines.run(OPS["grouped_matmul"], options, problem, Sizes((), rows, columns), arrays, (sizes, offset))
 
     return in_range(multiply, problem, x, w, bounds)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _bounds(sizes: Array, offset: Array, rows: int, held: int) -> Array:
-    """Where each of w's groups starts, and where the last ends. They ascend within [0, rows], whatever the sizes.
-
-    They are all -1 if the offset is out of range.
-    """
-    # The sum passes `rows` before it can wrap round, and the running maximum then holds it there.
-    ends = lax.cummax(jnp.minimum(jnp.cumsum(sizes.clip(0, rows), dtype="uint32"), rows)).astype("int32")
-    wanted = offset.clip(-held, len(sizes)) + jnp.arange(held + 1, dtype="int32")
-    is_valid = (offset >= 0) & (offset <= len(sizes) - held)
-    return jnp.where(is_valid, jnp.pad(ends, (1, 0))[wanted.clip(0, len(sizes))], -1)
 
 
 def _quantized(options: Options, problem: Product, split: Split, x: Array, w: Packed) -> Array:

@@ -61,8 +61,8 @@ class Grouped(Launched):
         return importlib.import_module(f"{__name__}.{'tpu' if self._on_tpu else 'hopper'}")
 
     @jax.enable_x64(False)
-    def matmul(self, problem: Product, config: Config, x: Array, w: Array, bounds: Array | None = None) -> Array:
-        return self._kernels.matmul(self.site, config, problem, x, w, bounds)
+    def matmul(self, problem: Product, config: Config, x: Array, w: Array, *groups: Array) -> Array:
+        return self._kernels.matmul(self.site, config, problem, x, w, *groups)
 
     @jax.enable_x64(False)
     def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:

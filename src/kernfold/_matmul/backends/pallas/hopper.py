@@ -28,12 +28,15 @@ def _readable(operand: Array, uses: int) -> Array:
     return aligned(operand, 128 if operand.shape[-1] % 16 and uses >= _WORTH_A_COPY else 16)
 
 
-def matmul(site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array) -> Array:
+def matmul(
+    site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array, sizes: Array, offset: Array
+) -> Array:
     (length, depth), width = x.shape, w.shape[1 if problem.transpose_w else 2]
     if triton.why_unavailable():
         table = row_tiles(bounds, length, TILE_ROWS)
     else:
-        table = plan(JaxLauncher(None if site.interpret else site.architecture), bounds, length, TILE_ROWS)
+        launch = JaxLauncher(None if site.interpret else site.architecture)
+        table = plan(launch, sizes, offset, len(w), length, TILE_ROWS)
     columns = tile_columns(config, width)
     across = pl.cdiv(width, columns)
 

@@ -22,7 +22,7 @@ from kernfold._matmul.problems.products import Product
 Ref = Any
 
 
-def matmul(site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array) -> Array:
+def matmul(site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array, *_: Array) -> Array:
     (length, inner), width = x.shape, w.shape[1 if problem.transpose_w else 2]
     rows, depth, columns = _tile(config, length, inner, width)
     table, steps = row_tiles(bounds, length, rows, on_grid=True), pl.cdiv(inner, depth)

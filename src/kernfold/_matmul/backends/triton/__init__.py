@@ -55,8 +55,8 @@ class Triton(Launched, TritonRoutine):
     def configure(self, problem: Product, *arrays: Any) -> Config:
         return default_config(self.site, problem, *arrays)
 
-    def matmul(self, problem: Product, config: Config, x: Array, w: Any, bounds: Array | None = None) -> Array:
-        return matmul(self.launch, problem, config, x, w, bounds)
+    def matmul(self, problem: Product, config: Config, x: Array, w: Any, *groups: Array) -> Array:
+        return matmul(self.launch, problem, config, x, w, *groups[1:])
 
     def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
         return weight_gradient(self.launch, config, a, b, bounds, str(dtype))
@@ -85,14 +85,14 @@ def default_config(site: Site, problem: Product, x: Shaped, w: Any, bounds: Shap
     return {"rows": rows, "columns": columns, "depth": depth, "splits": splits, "warps": warps, "stages": 3}
 
 
-def matmul(
-    launch: Launcher[Tensor], problem: Product, config: Config, x: Tensor, w: Any, bounds: Tensor | None = None
-) -> Tensor:
-    """Multiply each group's rows of x by its matrix. w is an array or `Packed`, and without `bounds` one matrix."""
+def matmul(launch: Launcher[Tensor], problem: Product, config: Config, x: Tensor, w: Any, *groups: Tensor) -> Tensor:
+    """Multiply each group's rows of x by its matrix. `groups` are the sizes and the offset, unless w is one matrix."""
     storage, flipped = problem.storage, problem.transpose_w
     k, n = (storage.rows, w.codes.shape[-1]) if storage else w.shape[-2:]
     (m, inner), width, rows, splits = x.shape, k if flipped else n, config["rows"], config["splits"]
-    table = None if bounds is None else schedule.plan(launch, bounds, m, rows)
+    table = (
+        schedule.plan(launch, groups[0], groups[1], (w.codes if storage else w).shape[0], m, rows) if groups else None
+    )
     tiles = ceil_div(m, rows) if table is None else table.shape[1]
     constants: dict[str, Any] = {"ELEMENT": "plain", "COLUMN_PLANES": 1, "DEPTH_PLANES": 1}
     if storage:
