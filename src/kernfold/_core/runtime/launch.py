@@ -69,7 +69,7 @@ class Strided:
 
     The lengths of the last `fixed_axes` axes are constants of the kernel. If the array is contiguous along those, the
     strides that follow from them are constants too. So there are two classes of layout, whatever the other lengths.
-    Triton 3.6 loses those constants if a loop reads them from a nested tuple, unless the kernel has assigned it first.
+    Triton 3.6 loses those constants in a nested tuple at a loop or a branch, unless the kernel has assigned it first.
     """
 
     array: Shaped

@@ -84,10 +84,20 @@ def span(visits, partial: tl.constexpr):
 
 
 @jit
-def visited(visits, at, partial: tl.constexpr):
+def read_ahead(visits, at):
+    """Reading a listed visit a step early hides the wait for it."""
     if IS_LISTED:
         row, length = visits[2]
         return tl.load(row + tl.minimum(FIRST_VISIT + at, length - 1))
+    else:
+        return 0
+
+
+@jit
+def visited(visits, at, ahead, partial: tl.constexpr):
+    if IS_LISTED:
+        # This changes nothing, but Triton 3.9 fails to pipeline Blackwell's loop if two operations read `ahead`.
+        return tl.maximum(ahead, 0)
     else:
         first, first_full, full = visits[2]
         if partial:
@@ -109,9 +119,8 @@ def block(array, n, head, tile, layout: tl.constexpr):
     """The addresses of a tile, and which of its tokens and components exist."""
     pointer, item_stride, token_stride, head_stride = array[0]
     token, component = tl.arange(0, layout[3])[:, None], tl.arange(0, layout[4])[None, :]
-    start = tile * layout[3]
-    corner = pointer + (n.to(tl.int64) * item_stride + head * head_stride + start.to(tl.int64) * token_stride)
-    return corner + (token * token_stride + component), token < array[1] - start, component < layout[2]
+    corner = pointer + n.to(tl.int64) * item_stride + head * head_stride + tile.to(tl.int64) * layout[3] * token_stride
+    return corner + (token * token_stride + component), token < array[1] - tile * layout[3], component < layout[2]
 
 
 @jit
@@ -229,14 +238,14 @@ def pair_at(captured, n, h, row, column):
 def attend_tiles(state, queries, k, v, visits, captured, n, h, own, partial: tl.constexpr):
     out, shift, total = state
     start, stop = span(visits, partial)
-    tile = visited(visits, start, partial)
+    ahead = read_ahead(visits, start)
     for at in range(start, stop):
+        tile = visited(visits, at, ahead, partial)
         pair = pair_at(captured, n, h, own, tile)
         s = matmul(queries, tl.trans(load(k, n, h // GROUP, tile, K, partial)))
         p, rescale, shift, total = softmax_step(masked_logits(s, pair, partial), shift, total)
         out = matmul(p * weight(*pair), load(v, n, h // GROUP, tile, V, partial), out * rescale[:, None])
-        # Reading the next visit a step early hides the wait for it.
-        tile = visited(visits, at + 1, partial)
+        ahead = read_ahead(visits, at + 1)
     return out, shift, total
 
 
@@ -275,8 +284,9 @@ def attention_forward(q, k, v, t, s, schedule, captured, out, shifts, totals, al
 def add_to_dq(dq, of_queries, k, v, visits, captured, sums, n, h, own, partial: tl.constexpr):
     queries, d_out, shift, log_sum, delta = of_queries
     start, stop = span(visits, partial)
-    tile = visited(visits, start, partial)
+    ahead = read_ahead(visits, start)
     for at in range(start, stop):
+        tile = visited(visits, at, ahead, partial)
         pair = pair_at(captured, n, h, own, tile)
         keys, values = load(k, n, h // GROUP, tile, K, partial), load(v, n, h // GROUP, tile, V, partial)
         s, dp = matmul(queries, tl.trans(keys)), matmul(d_out, tl.trans(values))
@@ -285,7 +295,7 @@ def add_to_dq(dq, of_queries, k, v, visits, captured, sums, n, h, own, partial: 
         # A table cannot be repaired, so its terms are found with care.
         share = tl.where(is_counted(s, pair, log_sum[:, None], partial), p, 0.0)
         add_to_tables(sums, times(share, times(weight(*pair), dp).to(TERMS) - delta[:, None]), s, *pair)
-        tile = visited(visits, at + 1, partial)
+        ahead = read_ahead(visits, at + 1)
     return dq
 
 
@@ -317,9 +327,10 @@ def add_to_dk_and_dv(state, keys, values, of_queries, visits, captured, n, key_h
     dk, dv = state
     q, d_out, rows = of_queries
     start, stop = span(visits, partial)
-    tile = visited(visits, start, partial)
+    ahead = read_ahead(visits, start)
     # One loop over tiles and query heads keeps the pipeline full.
     for step in range(start * GROUP, stop * GROUP):
+        tile = visited(visits, step // GROUP, ahead, partial)
         h, i = key_head * GROUP + step % GROUP, tile * ROWS + tl.arange(0, ROWS)
         pair = captured, n, h, i[None, :], j[:, None]
         queries, d_outs = load(q, n, h, tile, Q, partial), load(d_out, n, h, tile, OUT, partial)
@@ -330,7 +341,7 @@ def add_to_dk_and_dv(state, keys, values, of_queries, visits, captured, n, key_h
         dp, delta = matmul(values, tl.trans(d_outs)), load_rows(rows[2], q[1], n, h, i, partial)
         d_logit = p * (dp * weight(*pair) - delta[None, :])
         dk = matmul(kept(d_logit * slope(s, *pair), pair, partial), queries, dk)
-        tile = visited(visits, (step + 1) // GROUP, partial)
+        ahead = read_ahead(visits, (step + 1) // GROUP)
     return dk, dv
 
 

@@ -9,17 +9,21 @@ since a list of visits would cost every call its time.
 import triton.language as tl
 from triton import jit
 
+ALARMS_AT_ONCE = tl.constexpr(8192)
+
 
 @jit
 def is_raised(alarms):
-    """Each of `alarms` is a vector and its length."""
-    found = tl.full((ALARMS_AT_ONCE,), 0, tl.int1)
+    """Each of `alarms` is a vector and its length. All but the last few are loaded 16 at a time."""
+    found, in_tail = tl.full((ALARMS_AT_ONCE,), 0, tl.int32), tl.full((16,), 0, tl.int32)
     for number in tl.static_range(len(alarms)):
         pointer, length = alarms[number]
-        for start in range(0, length, ALARMS_AT_ONCE):
+        tail = length // 16 * 16
+        in_tail |= tl.load(pointer + tail + tl.arange(0, 16), tail + tl.arange(0, 16) < length, 0).to(tl.int32)
+        for start in range(0, tail, ALARMS_AT_ONCE):
             at = start + tl.arange(0, ALARMS_AT_ONCE)
-            found |= tl.load(pointer + at, at < length, 0) < 0
-    return is_any(found)
+            found |= tl.load(pointer + at, at < tail, 0).to(tl.int32)
+    return is_any(found < 0) | is_any(in_tail < 0)
 
 
 @jit

@@ -270,10 +270,10 @@ def attend_with_care(given, entry):
 
 @jit
 def split_kv_attend(q, k, v, scales, table, plan, captured, parts, part_rows, out, shifts, log_sums):
+    given = q, k, v, scales, table, plan, captured, parts, part_rows, out, shifts, log_sums
     entry = find(plan, captured, PROGRAM_END, tl.program_id(0) // HEAD_TILES)
     if entry >= plan[0]:
         return
-    given = q, k, v, scales, table, plan, captured, parts, part_rows, out, shifts, log_sums
     sums, total = attend_split(given, entry, tl.arange(0, ROWS), False)
     if is_spoiled(sums, total):
         # Other threads may store a row this time.

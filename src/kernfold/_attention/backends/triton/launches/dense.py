@@ -13,7 +13,7 @@ from kernfold._attention.problems.dense import Attention, Shape
 from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime import triton
-from kernfold._core.runtime.launch import InPlace, Kernel, Launcher, Output, Shaped, Strided, Tensor, dtype_name
+from kernfold._core.runtime.launch import InPlace, Kernel, Launcher, Output, Shaped, Strided, Tensor
 from kernfold._core.sizes import ceil_div
 
 # From a tile, and whether a program owns keys, to the table of `tiles.visits`.
@@ -87,9 +87,7 @@ class FlashAttention(Generic[Tensor]):
         shape = self.shape
         # Small tiles among many warps compile quickly, and fit on every GPU.
         side = 32 if shape.dtype == "bfloat16" or padded(max(shape.width, shape.value_width)) <= 128 else 16
-        # These kernels have a byte for each program, and the Hopper ones have two integers.
-        settings = {"ALARMS_AT_ONCE": 8192 if dtype_name(alarms[0]) == "int8" else 32, "IEEE": number_bytes(shape) == 4}
-        text, expressions = module(self.problem, shape, (side, side), (), "repair", **settings)
+        text, expressions = module(self.problem, shape, (side, side), (), "repair", IEEE=number_bytes(shape) == 4)
         programs = min(shape.items * shape.heads * ceil_div(max(shape.rows, shape.columns), side), multiprocessors)
         return self.launch(
             Kernel(text, f"attention_repair_{'backward' if gradient else 'forward'}", programs, warps=8, stages=1),
