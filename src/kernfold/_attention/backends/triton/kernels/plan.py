@@ -8,7 +8,7 @@ parts, so that all programs have about equal work. A wave is the programs that t
 the count that should end first. Each run then has a range of programs. With several splits, it also has a range of
 slots for their partial results, and one of query tiles to merge. A plan holds the ends of these ranges, and the runs.
 
-If all runs are alike, no plan is launched, and each program computes its own entry.
+If all runs have as many programs, no plan is launched, and each program computes its own entry.
 """
 
 # ruff: noqa: F821

@@ -63,7 +63,11 @@ def masked_matmul(a, counts, b, total):
         return matmul(a, b, total)
     else:
         total = finite_matmul(a, b, total)
-        ones, wide = tl.where(counts, 1.0, 0.0).to(tl.float16), b.to(tl.float32)
+        ones = tl.where(counts, 1.0, 0.0)
+        if ON_NVIDIA:
+            # Otherwise Triton computes `counts` again in the matmul's layout, and fails on dropout's hashes.
+            ones = tl.inline_asm_elementwise("", "=f,0", [ones], tl.float32, False, 1)
+        ones, wide = ones.to(tl.float16), b.to(tl.float32)
         # NaN both rises and falls.
         rises = tl.dot(ones, tl.where(wide < INFINITY, 0.0, 1.0).to(tl.float16)) > 0
         falls = tl.dot(ones, tl.where(wide > -INFINITY, 0.0, 1.0).to(tl.float16)) > 0

@@ -81,9 +81,11 @@ def paged_attention(
         max_count = tokens // size + min(entries, tokens // (most + 1))
         tiles.insert(0, _Tile(prefill, size, max_count, (most + 1, _ANY_COUNT), problem.is_banded))
     table, runs = (page_table, width, cache.k_pages.shape[0]), (lengths, starts, reach, count, tokens)
-    call = _Call(problem.pairs, shape, problem.layout, cache, gpu, "pages", entries, entries > 1, problem.is_decode)
+    max_keys = width * cache.k_pages.shape[1]
+    is_planned = entries > 1 and (not problem.is_decode or _may_split(max_keys))
+    call = _Call(problem.pairs, shape, problem.layout, cache, gpu, "pages", entries, is_planned, problem.is_decode)
     dtype = "float32" if isinstance(cache.value_pages, TurboQuantPages) else shape.dtype
-    return call.run(launch, tiles, q, table, runs, tables, width * cache.k_pages.shape[1], dtype)
+    return call.run(launch, tiles, q, table, runs, tables, max_keys, dtype)
 
 
 class FewQueries:
@@ -122,7 +124,8 @@ class FewQueries:
         """
         call, shape = dataclasses.replace(self._call, cache=Cache(k, v, None, None)), self._call.shape
         table = (lists[0], lists[0].shape[1], lists[1]) if lists else ()
-        return call.run(launch, [self._tile], q, table, (shape.rows, *lists[2:]), tables, shape.columns, shape.dtype)
+        max_keys = lists[0].shape[1] * self.tile[1] if lists else shape.columns
+        return call.run(launch, [self._tile], q, table, (shape.rows, *lists[2:]), tables, max_keys, shape.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +137,7 @@ class _Call:
     gpu: Gpu
     table: str  # This is the kernels' TABLE.
     entries: int
-    is_planned: bool  # Otherwise all runs are alike.
+    is_planned: bool  # Otherwise all runs have as many programs.
     is_decode: bool = False
 
     def run(
@@ -152,9 +155,7 @@ class _Call:
         all_waves = [self._waves(tile, max_keys) for tile in tiles]
         plans: Sequence[Shaped] = []
         if self.is_planned:
-            settings = tuple(
-                ((tile.tokens, *tile.run_tokens), each) for tile, each in zip(tiles, all_waves, strict=True)
-            )
+            settings = tuple(zip(((tile.tokens, *tile.run_tokens) for tile in tiles), all_waves, strict=True))
             width, waves = 128 if self.entries < _BLOCK else 1024, padded(max(tile.tiling.waves for tile in tiles), 2)
             text = self.module(tiles[-1], PLAN_WIDTH=width, WAVES=waves, OVERHEAD=_OVERHEAD)
             plan = Output((ceil_div(self.entries, _BLOCK), _FIELDS, _BLOCK), "int32")
@@ -179,7 +180,7 @@ class _Call:
             kernel = Kernel(self.module(tile), "split_kv_attend", *given)
             *written, out, shift, log_sum = launch(kernel, *inputs, scales, table, work, captured, *parts, *targets)
             results = [out, shift, log_sum]
-            if slots > 1 and max_keys >= 2 * _MIN_KEYS:
+            if slots > 1 and _may_split(max_keys):
                 merged = min(tile.max_count, slots // 2)
                 at_once = min(padded(slots // merged), 128)
                 text, programs = self.module(tile, MERGED_SPLITS=at_once), ceil_div(shape.value_width, _MERGE_WIDTH)
@@ -196,7 +197,7 @@ class _Call:
         held = self.gpu[1] * tile.tiling.programs // self._head_tiles(tile)
         wave = max(min(held, tile.max_count * (max_keys // _MIN_KEYS)), 1)
         # The splits of a single tile are equal, so one wave of them is best. Short sequences have no splits at all.
-        limit = tile.tiling.waves if tile.max_count > 1 and max_keys >= 2 * _MIN_KEYS else 1
+        limit = tile.tiling.waves if tile.max_count > 1 and _may_split(max_keys) else 1
         return wave, min(max(tile.max_count * max_keys // (wave * 2 * _MIN_KEYS), 1), limit)
 
     def _registers(self, tiling: Tiling) -> int:
@@ -230,11 +231,8 @@ class _Call:
             **{"TABLE": self.table, "IS_PLANNED": self.is_planned, "IS_DECODE": self.is_decode},
             "SEARCH_LEVELS": ceil_div(self.entries.bit_length(), _BLOCK.bit_length() - 1) * self.is_planned,
             **{"ROWS": tiling.rows, "COLUMNS": tiling.columns, "HEADS": shape.heads, "GROUP": shape.group},
-            **{
-                "TOKENS": tile.tokens,
-                "TILE_HEADS": min(shape.group, tiling.rows),
-                "HEAD_TILES": self._head_tiles(tile),
-            },
+            **{"TOKENS": tile.tokens, "TILE_HEADS": min(shape.group, tiling.rows)},
+            "HEAD_TILES": self._head_tiles(tile),
             **{"K": keys, "WIDTH": shape.width, "MAIN": main, "REST": rest, "MARK": words, "MARK_WORDS": len(words)},
             **{"V": self._side(cache.value_pages, True), "VALUE_WIDTH": shape.value_width},
             **{"VALUE_MAIN": value_main, "VALUE_REST": value_rest, "VALUES_ARE_KEYS": layout == "latent"},
@@ -250,6 +248,10 @@ class _Call:
         types = f"OPERAND = tl.constexpr(tl.{operand})\nWORD = tl.constexpr(tl.int{8 * word_bytes})\n"
         functions = types + source.expressions(self.problem, shape).text
         return source.module(constants, "pages", "plan", "split_kv", functions=functions)
+
+
+def _may_split(keys: int) -> bool:
+    return keys >= 2 * _MIN_KEYS
 
 
 def _word_bytes(pages: Shaped) -> int:
