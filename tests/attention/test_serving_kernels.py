@@ -166,6 +166,14 @@ def test_pages_of_8_bits_keep_nan_for_the_rows_that_see_it(setup, stored, width)
     )
 
 
+@on(INTERPRETED, GPU)
+def test_a_decode_of_short_sequences_with_an_idle_and_a_lost_one(setup):
+    case = Requests([21, 0, 5, 9], heads=(2, 1))
+    case.table[2, 1] = -1
+    actual = setup.jit(functools.partial(kf.paged_attention, return_lse=True, window=(6, 0)))(*case.arguments)
+    assert_right(actual, case.losing(case.dense(window=(6, 0)), 2), "float32")
+
+
 @cases("width dtype", ([GPU], 128, "bfloat16"), ([GPU], 200, "float16"))
 def test_many_short_sequences_take_a_smaller_tile(setup, width, dtype):
     lengths = [230, *np.random.default_rng(0).integers(0, 40, 499)]
@@ -246,8 +254,10 @@ def test_a_step_on_a_huge_cache_is_in_place(triton_kernels):
 
 
 @pytest.mark.gpu
-def test_many_sequences_under_vmap_and_shard_map():
-    case = rounded(Requests(np.arange(1500) % 9, heads=(2, 1), widths=(16, 16)), "bfloat16")
+@pytest.mark.parametrize("pages", [3, 130])
+def test_many_sequences_under_vmap_and_shard_map(pages):
+    """With the narrow table no sequence can be split, so no plan is launched."""
+    case = rounded(Requests(np.arange(1500) % 9, heads=(2, 1), widths=(16, 16), pages=pages), "bfloat16")
     mesh, spec = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,)), jax.sharding.PartitionSpec("x")
     mapped = jax.vmap(lambda q: kf.paged_attention(q, *map(jnp.array, case.arguments[1:])))
     out = jax.jit(jax.shard_map(mapped, mesh=mesh, in_specs=spec, out_specs=spec))(np.stack([0 * case.q, case.q]))

@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
     tables: Sequence[Array]  # with the shapes of `Shape.tables`
 
     def matrices(self, shape: Shape) -> list[Array]:
-        """The tables as (slabs, entries), which is how a `fetch` reads them."""
+        """The tables as (rows, entries), which is how a `fetch` reads them."""
         return [table.reshape(shape.matrix(at)) for at, table in enumerate(self.tables)]
 
 

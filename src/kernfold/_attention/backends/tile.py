@@ -63,7 +63,7 @@ class Tile:
         operands = [arg.reshape(arg.shape or (1,) * 4) for arg in operands]
         for at in positions:
             table = given.get(at, self._matrices[at]).reshape(-1, 1, 1, 1, *self._shape.entries(at))
-            table = table[self._evaluate([self._shape.slab(at)])[0].ravel()] if len(table) > 1 else table
+            table = table[self._evaluate([self._shape.table_row(at)])[0].ravel()] if len(table) > 1 else table
             if guards and jnp.issubdtype(table.dtype, jnp.floating):
                 has_pairs = self.keep.any((1, 2, 3)).reshape(-1, *[1] * (table.ndim - 1))
                 table = jnp.where(has_pairs, table, 0)

@@ -1,36 +1,38 @@
-"""Which tiles of an attention problem are empty, partial or full, and the order in which to visit the rest."""
+"""Block sparsity, as in FlexAttention's block mask: which tiles are empty, partial or full, and their order."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from numpy.typing import NDArray
 
 from kernfold._attention.problems.dense import COLUMN, ROW, Shape
 from kernfold._core.codegen.scalars import evaluate
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
 from kernfold._core.ir.intervals import Interval, anything, bound, choose
-from kernfold._core.runtime.arrays import Array
 
-# In the order of the visits.
+# A mask that reads no table gives constants, which NumPy computes.
+Kinds = Array | NDArray[np.int32]
+# A row's tiles are visited in this order.
 PARTIAL, FULL, EMPTY = 0, 1, 2
 # The columns of a row of `visits`. The tiles to visit follow them.
 TILE, PARTIAL_COUNT, COUNT, FIRST_VISIT = range(4)
 # A mask that reads no data is bounded while tracing, unless that would put a large constant in the program.
-_MOST_CONSTANT_TILES = 1 << 20
-_MOST_BOX_AXES = 4
+_MAX_CONSTANT_TILES = 1 << 20
+_MAX_BOX_AXES = 4
 
 
-def kinds(keep: Node, shape: Shape, tables: Sequence[Array | None], tile: tuple[int, int]) -> Array:
+def kinds(keep: Node, shape: Shape, tables: Sequence[Array | None], tile: tuple[int, int]) -> Kinds:
     """Each tile's kind, as (items or 1, heads or 1, row tiles, column tiles). A table that is None is unknown."""
     counts = [-(-length // size) for length, size in zip((shape.rows, shape.columns), tile, strict=True)]
     lookups = _lookups(keep)
-    xp = jnp if lookups or math.prod(counts) > _MOST_CONSTANT_TILES else np
+    xp = jnp if lookups or math.prod(counts) > _MAX_CONSTANT_TILES else np
     given = {}
     for index, count, size, other in zip((ROW, COLUMN), counts, tile, (1, 0), strict=True):
         starts = xp.expand_dims(xp.arange(count, dtype="int32") * size, other)
@@ -77,16 +79,16 @@ def _over_tiles(table: Array, indices: Sequence[Node], tile: tuple[int, int]) ->
 
 
 def _over_boxes(table: Array, box: Sequence[Interval]) -> Interval:
-    """Exact for conditions and for single entries. Otherwise the bounds of the whole table."""
+    """The bounds are exact for conditions and for single entries. Otherwise they are those of the whole table."""
     axes = tuple(range(table.ndim - len(box), table.ndim))
-    slabs = [at[..., None, None] for at in jnp.indices(table.shape[: axes[0]], "int32", sparse=True)]
+    leading = [at[..., None, None] for at in jnp.indices(table.shape[: axes[0]], "int32", sparse=True)]
     box = [
         Interval(*(jnp.clip(end, 0, table.shape[axis] - 1) for end in ends))
         for ends, axis in zip(box, axes, strict=True)
     ]
-    size: Any = math.prod(high - low + 1 for low, high in box)
-    if table.dtype != bool or len(box) > _MOST_BOX_AXES:
-        single = table[(*slabs, *(low for low, _ in box))]
+    size = math.prod(high - low + 1 for low, high in box)
+    if table.dtype != bool or len(box) > _MAX_BOX_AXES:
+        single = table[(*leading, *(low for low, _ in box))]
         whole = Interval(table.min(axes)[..., None, None], table.max(axes)[..., None, None])
         return choose(jnp, size == 1, Interval(single, single), whole)
     # With running sums along every axis, the corners of a box give its count.
@@ -94,13 +96,13 @@ def _over_boxes(table: Array, box: Sequence[Interval]) -> Interval:
     for axis in axes:
         sums = sums.cumsum(axis, "int32")
     count = sum(
-        math.prod(sign for sign, _ in corner) * sums[(*slabs, *(at for _, at in corner))]
+        math.prod(sign for sign, _ in corner) * sums[(*leading, *(at for _, at in corner))]
         for corner in itertools.product(*(((-1, low), (1, high + 1)) for low, high in box))
     )
     return Interval(count == size, count != 0)
 
 
-def visits(kinds: Array) -> Array:
+def visits(kinds: Kinds) -> Kinds:
     """For each row of tiles, busiest first: which it is, two counts, and its columns, the partial ones first.
 
     The first visit always counts as partial, so that a kernel needs no case for a row with none.
@@ -114,7 +116,7 @@ def visits(kinds: Array) -> Array:
     return xp.take_along_axis(table, xp.argsort(-count, axis=-1, stable=True)[..., None], -2)
 
 
-def for_key_heads(kinds: Array, shape: Shape) -> Array:
+def for_key_heads(kinds: Kinds, shape: Shape) -> Kinds:
     """The kinds with keys along the rows, and the same for all the query heads that share a key head."""
     xp = np if isinstance(kinds, np.ndarray) else jnp
     if kinds.shape[1] > shape.key_heads:

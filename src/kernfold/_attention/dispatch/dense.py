@@ -140,7 +140,8 @@ def run(choice: Choice, operands: Sequence[Array], step: Step | None = None) -> 
     with jax.named_scope(f"kernfold_attention_{step.kind}"):
         results = _STEPS[step.kind](choice, step, inputs, *rest)
     blanks = [
-        shape.blank(role) if role < 0 else (operands[role].shape, operands[role].dtype) for role in step.result_roles
+        shape.shape_dtype(role) if role < 0 else (operands[role].shape, operands[role].dtype)
+        for role in step.result_roles
     ]
     return [result.reshape(size).astype(dtype) for result, (size, dtype) in zip(results, blanks, strict=True)]
 
@@ -181,7 +182,7 @@ def _sink(job: Job, inputs: Inputs, rows: Rows) -> tuple[int, Array] | tuple[Non
     problem, shape = job.problem, job.shape
     if problem.sink.op != "lookup":
         return None, None
-    shift, log_sum = (each.reshape(shape.blank(ROWS)[0]) for each in rows[:2])
+    shift, log_sum = (each.reshape(shape.shape_dtype(ROWS)[0]) for each in rows[:2])
     sinks = inputs.tables[problem.sink.attr][..., None]
     exponent = jnp.where(log_sum == jnp.inf, -jnp.inf, problem.factor * (sinks - shift) - log_sum)
     return FIRST_TABLE + problem.sink.attr, problem.factor * jnp.exp(exponent)
@@ -201,7 +202,7 @@ def _tangent(
 def _row_sums(choice: Choice, inputs: Inputs, rows: Rows, d_out: Array) -> Array:
     """The sum of the cotangents of each row's logits, as the gradient of a number that is added to them all."""
     job, chosen, config = choice.job, choice.backend.without_repair(), choice.config
-    zeros, at = jnp.zeros(*job.shape.blank(ROWS)), len(inputs.tables)
+    zeros, at = jnp.zeros(*job.shape.shape_dtype(ROWS)), len(inputs.tables)
     problem = dataclasses.replace(job.problem, logit=job.problem.logit + lookup(at, [ROW], "float32"))
     job = job._replace(problem=problem, shape=job.shape._replace(tables=(*job.shape.tables, zeros.shape)))
     if not chosen.has_gradient(job, at):

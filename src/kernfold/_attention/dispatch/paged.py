@@ -35,7 +35,7 @@ def attend(
     labels = (codes if isinstance(x, TurboQuantPages) else pages for x in cache[:2])
     # An array as long as the KV heads keeps a split from parting an interleaved key and its value.
     arrays = q, cache, sequences, reach, list(tables), jnp.zeros(key_heads, bool)
-    of_arrays = tokens, Cache(next(labels), next(labels), "h", "h"), Sequences("b", "b", ""), "", "b h", "h"
+    of_arrays = tokens, Cache(next(labels), next(labels), "h", "h"), Sequences("b", "b", ""), "", "b h", "h"  # type: ignore[arg-type]
     return sharded(_on_shard, options, problem, arrays, of_arrays, [tokens] * 2, "b h" if problem.is_decode else "h")
 
 

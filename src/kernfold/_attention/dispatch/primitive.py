@@ -42,9 +42,9 @@ def attend(problem: Attention, options: Options, name: str | None, operands: Seq
                 "entries of an array. Compute it from the indices in score or mask."
             )
     if shape.items * shape.rows * shape.heads * shape.columns == 0:
-        rows, dtype = shape.blank(ROWS)
+        rows, dtype = shape.shape_dtype(ROWS)
         sink = operands[FIRST_TABLE + problem.sink.attr][..., None] if problem.sink.op == "lookup" else -jnp.inf
-        return jnp.zeros(*shape.blank(OUT)), jnp.zeros(rows, dtype), jnp.full(rows, problem.factor * sink, dtype)
+        return jnp.zeros(*shape.shape_dtype(OUT)), jnp.zeros(rows, dtype), jnp.full(rows, problem.factor * sink, dtype)
     if not shape.value_width:
         out, *rest = attend(problem, options, name, [*operands[:2], operands[1], *operands[FIRST_TABLE:]])
         return out[..., :0], *rest
@@ -83,7 +83,7 @@ class AttentionStep(Staged):
 
     def result_types(self, *types: ShapedArray) -> Sequence[ShapedArray]:
         shape, roles = Shape.of(*types[: self.step.own]), self.step.result_roles
-        likes = [shape.blank(role) if role < 0 else (types[role].shape, types[role].dtype) for role in roles]
+        likes = [shape.shape_dtype(role) if role < 0 else (types[role].shape, types[role].dtype) for role in roles]
         return sharding.result_types(self._axes(len(shape.batch)), types, likes)
 
     def jvp(self, operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[Sequence[Array], Sequence[Any]]:

@@ -10,7 +10,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,11 @@ from kernfold._core.ir.intervals import Interval, bound
 from kernfold._core.runtime.arrays import Names
 from kernfold._core.runtime.launch import Shaped, dtype_name
 
-# The flattened batch, the query head, the query and the key.
+if TYPE_CHECKING:
+    from jax.extend.core import ClosedJaxpr
+    from jax.sharding import AbstractMesh, Mesh
+
+# These index the flattened batch, the query head, the query and the key.
 N, H, ROW, COLUMN = map(graph.index, "nhij")
 # Operands are q, k, v and then the tables.
 FIRST_TABLE = 3
@@ -40,8 +44,8 @@ def lookup(table: int, indices: Sequence[Node], dtype: str) -> Node:
 class Opaque(NamedTuple):
     """The attribute of a node that stands for a whole function of (s, b, h, i, j), which only JAX can evaluate."""
 
-    jaxpr: Any
-    tables: tuple[int, ...]  # the arrays that it closes over
+    jaxpr: ClosedJaxpr
+    tables: tuple[int, ...]  # It closes over these arrays.
     reason: str
 
     def __str__(self) -> str:
@@ -71,7 +75,7 @@ class Shape(NamedTuple):
 
     @property
     def group(self) -> int:
-        """The query heads for each key head."""
+        """The number of query heads that share a KV head under GQA."""
         return self.heads // self.key_heads
 
     @property
@@ -82,24 +86,24 @@ class Shape(NamedTuple):
         return self.tables[table][len(self.batch) + 1 :]
 
     def matrix(self, table: int) -> tuple[int, int]:
-        """A table's shape as (slabs, entries)."""
+        """A table's shape as (rows, entries), with a row for each batch item and head that it varies over."""
         return math.prod(self.tables[table][: len(self.batch) + 1]), math.prod(self.entries(table))
 
-    def blank(self, role: int) -> tuple[tuple[int, ...], str]:
+    def shape_dtype(self, role: int) -> tuple[tuple[int, ...], str]:
         """The shape and dtype of OUT or ROWS."""
         if role == OUT:
             return (*self.batch, self.rows, self.heads, self.value_width), self.dtype
         return (*self.batch, self.heads, self.rows), self.accumulator
 
-    def slab(self, table: int) -> Node:
-        """Which batch item and head of a table a pair reads, counted through both."""
+    def table_row(self, table: int) -> Node:
+        """The row of a table's matrix that a pair reads."""
         *batch, heads = self.tables[table][: len(self.batch) + 1]
-        slab = H if heads > 1 else graph.const(0, "int32")
+        row = H if heads > 1 else graph.const(0, "int32")
         for axis, length in enumerate(batch):
             if length > 1:
                 at = N // math.prod(self.batch[axis + 1 :])
-                slab = slab + (at % length if axis else at) * (math.prod(batch[axis + 1 :]) * heads)
-        return slab
+                row = row + (at % length if axis else at) * (math.prod(batch[axis + 1 :]) * heads)
+        return row
 
 
 class Ring(NamedTuple):
@@ -107,11 +111,11 @@ class Ring(NamedTuple):
 
     rows: Names
     columns: Names
-    round: Names  # those in both, round which the keys travel, in the mesh's order as ppermute requires
-    chunks: int  # 2 in zigzag order, where rank r of n holds chunks r and 2n - 1 - r
+    round: Names  # The keys travel round the axes that are in both, in the mesh's order as ppermute requires.
+    chunks: int  # It is 2 in zigzag order, where rank r of n holds chunks r and 2n - 1 - r.
 
     @classmethod
-    def on(cls, mesh: Any, rows: Names, columns: Names, chunks: int = 1) -> Ring:
+    def on(cls, mesh: AbstractMesh | Mesh, rows: Names, columns: Names, chunks: int = 1) -> Ring:
         return cls(rows, columns, tuple(name for name in mesh.axis_names if name in rows and name in columns), chunks)
 
     @property
@@ -129,10 +133,10 @@ class Attention:
     """
 
     logit: Node
-    factor: float  # positive, and apart so that it joins the change of base in the exponential
+    factor: float  # It is positive, and kept apart so that it joins the change of base in the exponential.
     keep: Node
-    weight: Node  # dropout's 0 or 1 / (1 - rate)
-    sink: Node  # one more logit of each row, -inf for none
+    weight: Node  # Dropout makes it 0 or 1 / (1 - rate).
+    sink: Node  # An attention sink is one more logit of each row, and -inf stands for none.
     ring: Ring | None = None
     # A table of lengths past which k and v may still hold NaN. Only a forward step with no ring has one.
     key_lengths: int | None = None
@@ -177,7 +181,7 @@ class Attention:
         return {index: axis for axis, found in enumerate(indices) for index in (ROW, COLUMN) if found == {index}}
 
     def within(self, shape: Shape, tile: tuple[int, int]) -> Attention:
-        """Without the pairs by which the last tiles overhang."""
+        """Mask the pairs by which the last tiles overhang."""
         keep = self.keep
         for index, length, size in zip((ROW, COLUMN), (shape.rows, shape.columns), tile, strict=True):
             if length % size:
@@ -185,7 +189,7 @@ class Attention:
         return dataclasses.replace(self, keep=keep)
 
     def located(self, shape: Shape, tile: tuple[int, int] | None = None) -> Attention:
-        """With each lookup as a `fetch` of (slab, offset) from its table, seen as a matrix.
+        """Turn each lookup into a `fetch` of (row, offset) from its table, seen as a matrix.
 
         Given a tile, the clamps that no tile needs are left out, so that a compiler sees which entries are adjacent.
         """
@@ -210,12 +214,12 @@ class Attention:
             )
             steps = (at * math.prod(entries[axis + 1 :]) for axis, at in enumerate(indices))
             offset = total([graph.const(0, "int32"), *steps])
-            return graph.make("fetch", (shape.slab(node.attr), offset), node.attr, 1, node.dtype)
+            return graph.make("fetch", (shape.table_row(node.attr), offset), node.attr, 1, node.dtype)
 
         return self.with_roots(graph.rewrite(self.roots, rule))
 
     def for_half_precision(self) -> Attention:
-        """With a quicker tanh. Its error is far below that of rounding p to 16 bits."""
+        """Use a quicker tanh. Its error is far below that of rounding p to 16 bits."""
         (logit,) = graph.rewrite(
             [self.logit], lambda node: apply("fast_tanh", *node.args) if node.op == "tanh" and _has_dot(node) else node
         )
@@ -290,7 +294,7 @@ class Step(NamedTuple):
     """
 
     kind: str  # "forward", "tangent" or "backward"
-    own: int  # the operands of the forward pass
+    own: int  # The forward pass has this many operands.
     of: Step | None = None
     wrt: tuple[int, ...] = ()
 

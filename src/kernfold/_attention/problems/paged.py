@@ -1,13 +1,16 @@
-"""A call on a paged cache: what is static in it, and its arrays."""
+"""A call on a paged KV cache: what is static in it, and its arrays."""
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from kernfold._attention.problems.dense import Attention, Shape
 from kernfold._core.ir import graph
 
-# Values have pages of their own, alternate with the keys along the heads, or are the keys' first components.
+if TYPE_CHECKING:
+    from jax import Array
+
+# Values have pages of their own, alternate with the keys along the heads, or are the keys' first components (MLA).
 Layout = Literal["separate", "interleaved", "latent"]
 # int8 has no NaN, so a key that starts with these components stands for one. No real data swings so.
 NAN_MARK = (-128, 126, -126, 124, -124, 122, -122, 120)
@@ -16,11 +19,11 @@ MIN_MARK = 4
 
 
 class Paged(NamedTuple):
-    pairs: Attention  # located, with the sequence as the item, and positions within it as the row and the column
+    pairs: Attention  # It is located. The item is a sequence, and i and j are positions within it.
     shape: Shape
     layout: Layout
-    is_decode: bool  # whether each sequence is known to have one token
-    is_banded: bool  # whether `causal` and `window` alone say which pairs count
+    is_decode: bool  # Each sequence is known to have one new token.
+    is_banded: bool  # `causal` and `window` alone say which pairs count.
 
     @property
     def hides_keys(self) -> bool:
@@ -33,8 +36,8 @@ class Paged(NamedTuple):
 class Cache(NamedTuple):
     k_pages: Any  # (P, page_size, G, D), or TurboQuantPages
     v_pages: Any  # None unless the layout is "separate"
-    k_scale: Any  # (G,), or None
-    v_scale: Any
+    k_scale: Array | None  # (G,)
+    v_scale: Array | None
 
     @property
     def value_pages(self) -> Any:
@@ -42,18 +45,18 @@ class Cache(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """All int32, and within the stated ranges whatever the caller passed."""
+    """These are all int32, and within the stated ranges whatever the caller passed."""
 
-    table: Any  # (B, max_pages). Only the entries that a call reads are known to be pages
-    marked_lengths: Any  # (B,), with the bits of a lost sequence's inverted
-    starts: Any  # (B + 1,), ascending, from 0 to the number of tokens
+    table: Array  # (B, max_pages). Only the entries that a call reads are known to be pages
+    marked_lengths: Array  # (B,), with the bits of a lost sequence's inverted
+    starts: Array  # (B + 1,), ascending, from 0 to the number of tokens
 
     @property
-    def is_lost(self) -> Any:
+    def is_lost(self) -> Array:
         """For each, whether a traced mistake has lost some of its keys or tokens, so that it gets NaN."""
         return self.marked_lengths < 0
 
     @property
-    def lengths(self) -> Any:
-        """From 0 to 2**30 + 1, and 0 for a lost sequence that is to be read."""
+    def lengths(self) -> Array:
+        """They run from 0 to 2**30 + 1, and are 0 for a lost sequence that is to be read."""
         return self.marked_lengths ^ (self.marked_lengths >> 31)

@@ -1,10 +1,10 @@
-"""What is static in the steps of sparse attention. In each, the last query lines up with the last key."""
+"""What is static in the steps of sparse attention (NSA and DSA). In each, the last query lines up with the last key."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-# In a list of blocks, where a traced mistake has lost one. The list's rows are NaN.
+# This stands in a list where a traced mistake has lost a block. The list's rows are NaN.
 LOST = -2
 
 
@@ -26,13 +26,13 @@ class BestKeys(NamedTuple):
 
 
 class BestBlocks(NamedTuple):
-    """The `kept` blocks on which a key head's queries spend most of their attention to compressed keys."""
+    """The `kept` blocks on which a KV head's queries spend most of their attention to compressed keys."""
 
     kept: int
     block_size: int
     compress_size: int
     compress_stride: int
-    keys: int  # before compression
+    keys: int  # They are counted before compression.
 
 
 class Pool(NamedTuple):

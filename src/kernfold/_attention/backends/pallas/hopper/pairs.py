@@ -20,7 +20,7 @@ LOG2E = math.log2(math.e)
 _NOT_IN_PALLAS = "floor ceil pow log1p expm1 tan asin acos atan atan2 sinh cosh erfc"
 
 
-def tiled(job: Job, inputs: Inputs, tile: tuple[int, int], masks_rows: bool = True) -> tuple[Attention, Array]:
+def tiled(job: Job, inputs: Inputs, tile: tuple[int, int], masks_rows: bool = True) -> tuple[Attention, tiles.Kinds]:
     """Return the problem as a tile evaluates it, and each tile's kind. Rows that are never stored need no mask."""
     problem = job.problem.within(job.shape, tile if masks_rows else (1, tile[1]))
     kinds = tiles.kinds(problem.keep, job.shape, inputs.tables, tile)

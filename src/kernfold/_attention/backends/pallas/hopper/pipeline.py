@@ -47,7 +47,7 @@ class Work(NamedTuple):
     head: Array
     tile: Array
     partial_visits: Array
-    visits: Array
+    visits: tiles.Kinds
     visited: Callable[[int | Array], Array]
     number: Array  # among this block's tiles, which is the step of the resident stream
 
@@ -95,7 +95,7 @@ class PersistentKernel:
     job: Job
     groups: int
     heads: int
-    visits: Array
+    visits: tiles.Kinds
     resident: CircularBuffer
     streams: Sequence[CircularBuffer]
     # Both take the block, the work, and the streams' first step. `compute` must call `release_previous` once.
