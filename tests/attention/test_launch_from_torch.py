@@ -14,7 +14,6 @@ from kernfold._attention.problems.paged import Cache, Paged
 from kernfold._core.ir import graph
 from kernfold._core.runtime import cuda
 
-torch = pytest.importorskip("torch")
 GPU = pytest.mark.gpu
 VIEWS = {
     "contiguous": lambda x: x,
@@ -24,8 +23,12 @@ VIEWS = {
 
 
 @pytest.fixture(autouse=True)
-def _triton():
+def _frameworks():
+    """PyTorch is imported only if these tests run."""
+    global torch
     need("triton")
+    need("torch")
+    import torch
 
 
 def launcher(tensor):
