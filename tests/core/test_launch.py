@@ -48,6 +48,27 @@ def test_jax_runs_a_launch(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_an_update_in_place_survives_slices_and_stacked_results(device):
+    """XLA would fuse such slices into the call, since they are aligned."""
+    need("triton")
+    launch, x = JaxLauncher(cuda.gpu(0).architecture if device == "cuda" else None), numbers(8)
+    totals = np.arange(3 * 64, dtype="float32").reshape(3, 64)
+
+    def update(total):
+        return add_rows(launch, x, total)[0]
+
+    def in_three_ways(totals):
+        return jax.vmap(update)(totals), jax.lax.map(update, totals), update(totals[1])
+
+    with jax.default_device(jax.devices(device)[0]):
+        mapped, scanned, sliced = jax.jit(in_three_ways)(totals)
+    expected = totals + np.pad(x.sum((0, 1)), (0, 56))
+    np.testing.assert_array_equal(mapped, expected)
+    np.testing.assert_array_equal(scanned, expected)
+    np.testing.assert_array_equal(sliced, expected[1])
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_pytorch_runs_it_on_views_and_a_new_length_compiles_nothing(device, triton_kernels):
     need("torch")
     import torch

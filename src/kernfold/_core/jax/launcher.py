@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from kernfold._core.runtime import launch, triton, xla_ffi
 from kernfold._core.runtime.launch import InPlace, Kernel, Layout, Output, Parameter
@@ -38,7 +39,17 @@ def _run(
     operands, results = _buffers(signature)
     aliases = {list(operands).index(at): list(results).index(at) for at in results if at in operands}
     places = [places[at] for at in (*operands, *results)]
-    return list(xla_ffi.run(program, [grid], words, places, [*operands.values()], [*results.values()], aliases))
+    types, words = list(results.values()), list(words)
+
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        return list(xla_ffi.run(program, [grid], words, places, arrays, types, aliases))
+
+    def in_place(arrays: Sequence[Array]) -> list[Array]:
+        # In JAX 0.11, XLA fuses slices of the operands and results into a call, and then forgets its aliases.
+        return lax.optimization_barrier(run(lax.optimization_barrier(arrays)))
+
+    # `vmap` makes a loop of slices too, so the barriers must be inside it.
+    return (sequential_vmap(in_place) if aliases else run)(list(operands.values()))
 
 
 def _buffers(signature: tuple[Any, ...]) -> tuple[dict[int, Array], dict[int, jax.ShapeDtypeStruct]]:
