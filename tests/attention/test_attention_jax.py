@@ -121,6 +121,20 @@ def test_scan_and_remat(setup):
     assert_like_dense(setup, program, *normal((1, 200, 2, 64), (2, 2, 64), dtype="bfloat16"))
 
 
+@pytest.mark.slow
+@on(*KERNELS)
+def test_a_scan_that_slices_the_operands_and_stacks_their_gradients(setup):
+    """XLA would fuse the slices into a kernel's call, and forget that its counters and sums start as zeros."""
+
+    def program(attention, *arrays):
+        def layers(*arrays):
+            return jax.lax.map(lambda each: attention(*each[:3], bias=each[3], causal=True), arrays)
+
+        return with_gradients(layers, *arrays)
+
+    assert_like_dense(setup, program, *normal(*[(2, 1, 128, 2, 64)] * 3, dtype="bfloat16"), normal((2, 2, 128, 128)))
+
+
 @pytest.mark.parametrize(("name", "forward_passes"), [("context", 1), ("other", 2), (None, 2)])
 def test_a_named_residual_saves_the_second_forward_pass(name, forward_passes):
     call = functools.partial(layers, functools.partial(kf.attention, residual_name=name), policy=SAVE)

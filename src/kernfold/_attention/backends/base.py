@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from jax import Array
 
 from kernfold._attention.problems.dense import Attention, Shape, Step
 from kernfold._core.dispatch.backend import Config, Implementation, Site
 from kernfold._core.ir import graph
+from kernfold._core.options import Options
 from kernfold._core.runtime.arrays import Target
 
 
@@ -100,3 +102,41 @@ class AttentionBackend(Implementation[Job]):
     ) -> Sequence[Array]:
         """With c the tangent of factor · logit: Σ weight · p · (c · v + v's tangent), and Σ p · c."""
         raise NotImplementedError
+
+
+@dataclasses.dataclass(eq=False)
+class Wrapper(AttentionBackend):
+    """A backend that is made of another, which answers the questions about `inner_job`."""
+
+    inner: AttentionBackend
+
+    def __post_init__(self) -> None:
+        self.choices, self.is_plain = self.inner.choices, self.inner.is_plain
+        self.has_every_derivative = self.inner.has_every_derivative
+
+    def inner_job(self, job: Job) -> Job:
+        return job
+
+    def at(self, site: Site) -> Self:
+        return dataclasses.replace(self, inner=self.inner.at(site))
+
+    def why_unavailable(self) -> str | None:
+        return self.inner.why_unavailable()
+
+    def why_not_by_default(self, options: Options, job: Job) -> str | None:
+        return self.inner.why_not_by_default(options, job)
+
+    def has_run_here(self, job: Job) -> bool:
+        return self.inner.has_run_here(job)
+
+    def why_unsupported(self, job: Job) -> str | None:
+        return self.inner.why_unsupported(self.inner_job(job))
+
+    def has_gradient(self, job: Job, table: int) -> bool:
+        return self.inner.has_gradient(self.inner_job(job), table)
+
+    def configure(self, job: Job) -> Config:
+        return self.inner.configure(self.inner_job(job))
+
+    def source(self, job: Job, config: Config) -> str:
+        return self.inner.source(self.inner_job(job), config)

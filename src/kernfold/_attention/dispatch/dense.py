@@ -73,12 +73,12 @@ def _compiling(choice: Choice, operands: Sequence[Array]) -> Choice:
     job, name = choice.job, choice.name
     if choice.options.backend is not None or job.problem.ring or choice.backend.has_run_here(job):
         return choice
-    blanks = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
+    types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
     named = choice._replace(wants_tuning=False, options=choice.options._replace(backend=name))
 
     def compile_on(device: Any) -> None:
         with jax.default_device(device):
-            jax.jit(lambda *arrays: run(named, arrays)).lower(*blanks).compile()
+            jax.jit(lambda *arrays: run(named, arrays)).lower(*types).compile()
 
     check = functools.partial(on_device, job.target.platform, compile_on)
     if first_use.checked((name, job), check, f"{name} for this attention", is_named=False) is None:
@@ -90,8 +90,8 @@ def _tuned(choice: Choice, operands: Sequence[Array]) -> Choice:
     def step(config: Config, *data: Array) -> list[Array]:
         return run(choice._replace(config=config), data)
 
-    choice, blanks = choice._replace(wants_tuning=False), [(each.shape, each.dtype.name) for each in operands]
-    trial = tuning.in_jax(step, lambda: tuning.samples(blanks), choice.job.target.platform)
+    choice, types = choice._replace(wants_tuning=False), [(each.shape, each.dtype.name) for each in operands]
+    trial = tuning.in_jax(step, lambda: tuning.samples(types), choice.job.target.platform)
     tuning.tune(choice.topic, choice.backend.choices, choice.config, trial)
     return choice._replace(config={**choice.config, **(wisdom.find(choice.topic) or {})})
 
@@ -139,11 +139,11 @@ def run(choice: Choice, operands: Sequence[Array], step: Step | None = None) -> 
     inputs, rest = Inputs(arrays[0], arrays[1], arrays[2], arrays[FIRST_TABLE : step.own]), arrays[step.own :]
     with jax.named_scope(f"kernfold_attention_{step.kind}"):
         results = _STEPS[step.kind](choice, step, inputs, *rest)
-    blanks = [
+    types = [
         shape.shape_dtype(role) if role < 0 else (operands[role].shape, operands[role].dtype)
         for role in step.result_roles
     ]
-    return [result.reshape(size).astype(dtype) for result, (size, dtype) in zip(results, blanks, strict=True)]
+    return [result.reshape(size).astype(dtype) for result, (size, dtype) in zip(results, types, strict=True)]
 
 
 def _differentiated(choice: Choice, step: Step, inner: Step, operands: Sequence[Array]) -> list[Array]:

@@ -1,6 +1,6 @@
 """What every backend of kernels has round it: the rule for when it runs, and the repair of what masked values spoil.
 
-In a kernel a pair that is left out enters the matrix products as 0 · value, which is NaN if the value is not finite.
+In a kernel a pair that is left out enters the matmuls as 0 · value, which is NaN if the value is not finite.
 Its sums may also overflow before they are normalized. Both always show, so a kernel only raises an alarm, and its
 results are then computed again with more care.
 """
@@ -14,34 +14,24 @@ from typing import Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
+from kernfold._attention.backends.base import Inputs, Job, Rows, Wrapper
 from kernfold._attention.backends.triton.dense import Triton, repair
 from kernfold._attention.backends.xla.dense import Xla
 from kernfold._attention.problems.dense import FIRST_TABLE
-from kernfold._core.dispatch.backend import Config, Site
+from kernfold._core.dispatch.backend import Config
 from kernfold._core.options import Options
 
 _TRITON, _XLA = Triton(), Xla()
 
 
 @dataclasses.dataclass(eq=False)
-class Kernels(AttentionBackend):
-    inner: AttentionBackend
+class WithRepair(Wrapper):
     # Why the next backend would be faster on a job.
     why_slower: Callable[[Job], str | None] = lambda job: None
     repairs: bool = True
 
-    def __post_init__(self) -> None:
-        self.choices = self.inner.choices
-
-    def at(self, site: Site) -> Self:
-        return dataclasses.replace(self, inner=self.inner.at(site))
-
     def without_repair(self) -> Self:
         return dataclasses.replace(self, repairs=False)
-
-    def why_unavailable(self) -> str | None:
-        return self.inner.why_unavailable()
 
     def why_not_by_default(self, options: Options, job: Job) -> str | None:
         platform = job.target.platform
@@ -58,20 +48,8 @@ class Kernels(AttentionBackend):
     def why_unsupported(self, job: Job) -> str | None:
         return _why_no_derivative(job) or self.inner.why_unsupported(job)
 
-    def has_run_here(self, job: Job) -> bool:
-        return self.inner.has_run_here(job)
-
-    def has_gradient(self, job: Job, table: int) -> bool:
-        return self.inner.has_gradient(job, table)
-
-    def configure(self, job: Job) -> Config:
-        return self.inner.configure(job)
-
     def tile(self, job: Job, config: Config) -> tuple[int, int] | None:
         return self.inner.tile(job, config)
-
-    def source(self, job: Job, config: Config) -> str:
-        return self.inner.source(job, config)
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         out, shift, log_sum, *alarms = self.inner.forward(job, config, inputs)

@@ -14,15 +14,15 @@ from kernfold._attention.backends.triton.dense import Triton, why_faster
 from kernfold._attention.backends.xla import paged as xla_paged
 from kernfold._attention.backends.xla import sparse as xla_sparse
 from kernfold._attention.backends.xla.dense import Xla
-from kernfold._attention.dispatch.kernels import Kernels
+from kernfold._attention.dispatch.kernels import WithRepair
 from kernfold._attention.dispatch.probes import PROBES
 from kernfold._attention.dispatch.ring import InBlocks
 from kernfold._core.dispatch.backend import Routine
 from kernfold._core.dispatch.op import Op
 
 _DENSE: dict[str, AttentionBackend] = {
-    "pallas": Kernels(Pallas(), why_slower=why_faster),
-    "triton": Kernels(Triton()),
+    "pallas": WithRepair(Pallas(), why_slower=why_faster),
+    "triton": WithRepair(Triton()),
     "xla": Xla(),
     "reference": Reference(),
 }

@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,12 @@ import numpy as np
 from jax import Array, lax
 
 from kernfold._attention.backends import tiles
-from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
+from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows, Wrapper
 from kernfold._attention.problems.dense import COLUMN, FIRST_TABLE, ROW, Attention, Ring, lookup
-from kernfold._core.dispatch.backend import Config, Site
+from kernfold._core.dispatch.backend import Config
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
 from kernfold._core.jax.softmax import Softmax, across_devices, along
-from kernfold._core.options import Options
 from kernfold._core.runtime.arrays import Names
 
 # Arrays by their role: q, k, v and the tables, or their tangents or cotangents.
@@ -55,39 +54,14 @@ def _merged(*parts: _Partial) -> _Partial:
     return jax.tree.map(lambda each: each[0], whole), out
 
 
-class InBlocks(AttentionBackend):
+class InBlocks(Wrapper):
     """Results are complete along `ring.apart`. Along `ring.rows`, what devices share gets each one's share."""
 
-    def __init__(self, inner: AttentionBackend) -> None:
-        self._inner, self.choices = inner, inner.choices
-        self.has_every_derivative, self.is_plain = inner.has_every_derivative, inner.is_plain
-
-    def at(self, site: Site) -> Self:
-        return type(self)(self._inner.at(site))
+    def inner_job(self, job: Job) -> Job:
+        return Blocks(job).job
 
     def without_repair(self) -> AttentionBackend:
-        return InBlocks(self._inner.without_repair())
-
-    def why_unavailable(self) -> str | None:
-        return self._inner.why_unavailable()
-
-    def why_not_by_default(self, options: Options, job: Job) -> str | None:
-        return self._inner.why_not_by_default(options, job)
-
-    def has_run_here(self, job: Job) -> bool:
-        return self._inner.has_run_here(job)
-
-    def why_unsupported(self, job: Job) -> str | None:
-        return self._inner.why_unsupported(Blocks(job).job)
-
-    def has_gradient(self, job: Job, table: int) -> bool:
-        return self._inner.has_gradient(Blocks(job).job, table)
-
-    def configure(self, job: Job) -> Config:
-        return self._inner.configure(Blocks(job).job)
-
-    def source(self, job: Job, config: Config) -> str:
-        return self._inner.source(Blocks(job).job, config)
+        return InBlocks(self.inner.without_repair())
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         blocks, problem, shape = Blocks(job), job.problem, job.shape
@@ -96,7 +70,7 @@ class InBlocks(AttentionBackend):
         empty = Softmax(each_row, each_row, problem.factor), zeros
 
         def visit(block: Inputs, _: ByRole) -> _Partial:
-            out, *rest = self._inner.forward(blocks.job, config, block)
+            out, *rest = self.inner.forward(blocks.job, config, block)
             shift, log_sum = (jnp.swapaxes(each, 1, 2)[..., None] for each in rest)
             return Softmax(shift, jnp.exp(log_sum), problem.factor), out
 
@@ -116,7 +90,7 @@ class InBlocks(AttentionBackend):
         zeros = jnp.zeros((*inputs.q.shape[:3], job.shape.value_width), rows.shift.dtype), jnp.zeros_like(rows.shift)
 
         def visit(block: Inputs, changes: ByRole) -> Sequence[Array]:
-            return tuple(self._inner.tangent(blocks.job, config, block, rows, changes))
+            return tuple(self.inner.tangent(blocks.job, config, block, rows, changes))
 
         sums = blocks.fold(inputs, changes, visit, zeros, lambda a, b, _: jax.tree.map(jnp.add, a, b), zeros)
         return lax.psum(sums, blocks.ring.apart) if blocks.ring.apart else sums
@@ -131,7 +105,7 @@ class InBlocks(AttentionBackend):
             return {role: jnp.zeros(sizes[role], job.shape.accumulator) for role in roles}
 
         def visit(block: Inputs, _: ByRole) -> ByRole:
-            return dict(zip(roles, self._inner.backward(blocks.job, config, block, rows, d_out, tables), strict=True))
+            return dict(zip(roles, self.inner.backward(blocks.job, config, block, rows, d_out, tables), strict=True))
 
         # The keys' totals follow them one turn behind, so they too are sent during a visit.
         def join(totals: ByRole, parts: ByRole, starts: Starts) -> ByRole:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -41,15 +41,16 @@ def _run(
     places = [places[at] for at in (*operands, *results)]
     types, words = list(results.values()), list(words)
 
-    def run(arrays: Sequence[Array]) -> list[Array]:
+    def run(*arrays: Array) -> list[Array]:
         return list(xla_ffi.run(program, [grid], words, places, arrays, types, aliases))
 
-    def in_place(arrays: Sequence[Array]) -> list[Array]:
-        # In JAX 0.11, XLA fuses slices of the operands and results into a call, and then forgets its aliases.
-        return lax.optimization_barrier(run(lax.optimization_barrier(arrays)))
-
     # `vmap` makes a loop of slices too, so the barriers must be inside it.
-    return (sequential_vmap(in_place) if aliases else run)(list(operands.values()))
+    return (sequential_vmap(unfused(run)) if aliases else run)(*operands.values())
+
+
+def unfused(call: Callable[..., Any]) -> Callable[..., Any]:
+    """For a custom call with aliases. In JAX 0.11, XLA forgets them once it has fused slices into the call."""
+    return lambda *arrays: lax.optimization_barrier(call(*lax.optimization_barrier(arrays)))
 
 
 def _buffers(signature: tuple[Any, ...]) -> tuple[dict[int, Array], dict[int, jax.ShapeDtypeStruct]]:

@@ -13,7 +13,6 @@ import numpy.typing as npt
 
 from kernfold._core.runtime.native import Launch, Program, ShapeDtype
 
-Array = Any
 NumpyArray = npt.NDArray[Any]
 Names = tuple[Any, ...]  # of mesh axes
 

@@ -30,6 +30,7 @@ from kernfold._core.hopper.pipeline import (
     persistent,
 )
 from kernfold._core.jax.interpreter import interpreted
+from kernfold._core.jax.launcher import unfused
 from kernfold._core.sizes import ceil_div
 
 # The registers of the producer and of each consumer, by the number of consumers.
@@ -148,7 +149,7 @@ class PersistentKernel:
             results = kernel(*arrays)
             return output_tree.unflatten(results), *jax.tree.map(jax.freeze, (sums, counter))
 
-        return interpreted(call, (outputs, totals, alarms), *flat) if self.job.interpret else call(*flat)
+        return interpreted(call, (outputs, totals, alarms), *flat) if self.job.interpret else unfused(call)(*flat)
 
     @property
     def _blocks(self) -> int:
