@@ -240,3 +240,57 @@ def test_quantized_rows_stay_split_between_whole_groups(kind):
     program = quick_jit(kf.quantized_matmul).lower(*placed).compile()
     assert collectives(program) == {"all-reduce"}
     assert_close(program(*placed), x @ np.asarray(kf.dequantize(qw), "float64"))
+
+
+def prefill(q, pages, table, lengths):
+    return kf.paged_attention(q, pages, pages, table, lengths, q_starts=[0, 3, 4, 6, 7])
+
+
+def with_pool(q, pool, slots):
+    return kf.linear_attention(q, q, q, initial_state=pool, state_indices=slots, return_state=True)
+
+
+def in_shard_map_of_one_axis(x, w):
+    def stage(x, w):
+        return grouped(jax.sharding.reshard(x[0], P("b")), w[0])[None]
+
+    if jax.sharding.get_abstract_mesh().empty:
+        return jax.vmap(grouped)(x, w)
+    return jax.shard_map(stage, out_specs=P("a"), in_specs=P("a"), axis_names={"a"})(x, w)
+
+
+# Each is a call, its arrays and their splits.
+CORNERS = {
+    "rows in one byte": (
+        lambda x, w: kf.quantized_matmul(x, kf.quantize(w, "int4")), normal((3, 2), (2, 4)), [P(None, "a"), WHOLE]
+    ),
+    "one channel on each device": (
+        with_gradients(kf.rwkv4), normal((2,), (2,), (2, 3, 2), (2, 3, 2)), [WHOLE, WHOLE, HEADS, HEADS]
+    ),
+    "a prefill's split table": (
+        prefill, [*normal((7, 2, 4), (8, 4, 2, 4)), TABLE, LENGTHS], [P(None, "b"), PAGES, P("a"), P("a")]
+    ),
+    "split slots": (
+        with_pool, [*normal((2, 2, 4), (3, 2, 4, 4)), np.array([2, 0], "int32")], [P("a", "b"), P(None, "b"), P("a")]
+    ),
+    "a gradient in a partial shard_map": (
+        with_gradients(in_shard_map_of_one_axis), normal((2, 32, 4), (2, 4, 4, 6)), [P("a"), P("a")]
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CORNERS)
+def test_corners_of_an_explicit_mesh(name):
+    call, arrays, specs = CORNERS[name]
+    right = quick_jit(call)(*arrays)
+    with jax.set_mesh(mesh_of(AxisType.Explicit, a=2, b=2)):
+        assert_close(quick_jit(call)(*jax.device_put(arrays, specs)), right, slack=4)
+
+
+@pytest.mark.slow
+def test_a_vocabulary_along_an_axis_of_vmap():
+    def loss(hidden, w):
+        return jax.vmap(lambda part: kf.linear_cross_entropy(hidden, part, LABELS, axis_name="v"), axis_name="v")(w)
+
+    check(Case(loss, [(8, 4), (2, 4, 128)], [P("a"), PAGES], P(None, "a"), "", sums=True), "Auto", None)

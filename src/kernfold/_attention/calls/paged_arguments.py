@@ -17,7 +17,7 @@ from kernfold._attention.calls import dense_arguments, paged_mistakes
 from kernfold._attention.calls.dense_arguments import MOST_TOKENS
 from kernfold._attention.problems.paged import Cache, Layout, Sequences
 from kernfold._core.errors import ValidationError
-from kernfold._core.jax import arguments
+from kernfold._core.jax import arguments, internals
 from kernfold._core.options import FLOAT_DTYPES
 
 _PAGE_DTYPES = (*FLOAT_DTYPES, "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "int8")
@@ -138,6 +138,9 @@ class Batch:
         starts = None if q_starts is None else _int32("q_starts", q_starts)
         if starts is not None and starts.shape != (self.count + 1,):
             raise ValidationError(f"q_starts has shape {starts.shape}. Expected (B + 1,) = ({self.count + 1},).")
+        if starts is not None:
+            # Sequences are compared with one another, which an Explicit mesh refuses if they are split.
+            table, lengths, starts = map(internals.replicated, (table, lengths, starts))
         self._given = table, lengths, starts
         self._limits = paged_mistakes.Limits(self._page_count, self._page_size, tokens)
 

@@ -72,8 +72,8 @@ def _on_mesh(
         return jax.tree.leaves(_applied(local, options, static, tree, split, *leaves))
 
     types, whole = list(map(jax.typeof, leaves)), functools.partial(flat, Split())
-    x64 = bool(jax.enable_x64.value)
-    if mesh_of(types).empty:
+    mesh, x64 = mesh_of(types), bool(jax.enable_x64.value)
+    if mesh.empty:
         # Both ways are traced, and the lowering keeps one. So on one device a gradient repeats no forward pass.
         alone = whole(*(_OnOneDevice(is_input=True).bind(x)[0] if is_float(x) else x for x in leaves))
         spare = Opaque(flat, x64, axes, [(each.shape, each.dtype) for each in alone], is_spare=True)(*leaves)
@@ -81,8 +81,9 @@ def _on_mesh(
             _OnOneDevice(is_input=False).bind(first)[0] + second for first, second in zip(alone, spare, strict=True)
         ]
     results = internals.jaxpr_off_mesh(whole, types).out_avals
-    # Here JAX differentiates the shards itself. But shard_map cannot take a mesh axis over which vmap maps.
-    if sharding.has_explicit_split(types) and not internals.is_mapping_a_mesh_axis():
+    # Here JAX differentiates the shards itself. But shard_map cannot take a mesh axis over which vmap maps, and inside
+    # another shard_map it cannot hand what it saves to the backward pass.
+    if sharding.has_explicit_split(types) and not (internals.is_mapping_a_mesh_axis() or mesh.manual_axes):
         return sharding.on_explicit_mesh(flat, axes, leaves, results, check_vma=True)
     return Opaque(flat, x64, axes, [(each.shape, each.dtype) for each in results])(*leaves)
 

@@ -40,6 +40,13 @@ def is_split(array: Any) -> bool:
     return any(getattr(getattr(core.typeof(array), "sharding", None), "spec", ()))
 
 
+def replicated(array: Any) -> Any:
+    """Gathered, if its type says that it is split."""
+    if not is_split(array):
+        return array
+    return reshard(array, core.typeof(array).sharding.update(spec=PartitionSpec()))  # type: ignore[no-untyped-call]
+
+
 class _Replicating(core.Trace):  # type: ignore[type-arg]
     """Hands each operation to another trace, with its split operands gathered."""
 
@@ -51,12 +58,8 @@ class _Replicating(core.Trace):  # type: ignore[type-arg]
                 setattr(self, name, getattr(parent, name))
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
-        def whole(array: Any) -> Any:
-            placed = core.typeof(array).sharding.update(spec=PartitionSpec())
-            return reshard(array, placed)  # type: ignore[no-untyped-call]
-
         with core.set_current_trace(self.parent):
-            return primitive.bind(*(whole(arg) if is_split(arg) else arg for arg in args), **params)
+            return primitive.bind(*map(replicated, args), **params)
 
 
 def with_replicated_arrays(function: Callable[..., Any], *args: Any) -> Any:

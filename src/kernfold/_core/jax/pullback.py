@@ -16,6 +16,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from kernfold._core.jax.fallback import Condition, only_if
+from kernfold._core.jax.mesh import with_common_varying_axes
 from kernfold._core.jax.primitive import Flat, Lowering, Staged
 from kernfold._core.jax.promotion import usual_promotion
 
@@ -34,7 +35,8 @@ def with_pullback(function: Callable[..., Any], pullback: Callable[..., Any], co
         out = wrapped(*primals)
         return out, _tangent(function, pullback, (*primals, out), tangents[1])
 
-    return wrapped(constants, floats)
+    leaves, tree = jax.tree.flatten(floats)
+    return wrapped(constants, jax.tree.unflatten(tree, with_common_varying_axes(leaves)))
 
 
 def with_kernels(

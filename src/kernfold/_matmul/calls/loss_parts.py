@@ -15,7 +15,9 @@ from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.sharded import sharded
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments
+from kernfold._core.jax.auto_axes import split_like, with_auto_axes
 from kernfold._core.jax.mesh import with_common_varying_axes
+from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.jax.sharding import Split, numbered
 from kernfold._core.options import Options
 from kernfold._core.sizes import Sizes
@@ -92,8 +94,12 @@ def run(
 ) -> Array:
     """`cross_entropy` or `divergence`. The first of `more` has an entry for each token, and the others are numbers."""
     tokens = numbered("t", heads[0].hidden.ndim - 1)
-    labels = [Head(tokens, ". v", "", "")] * len(heads), tokens, *[""] * (len(more) - 1)
-    return vocabulary.sum(sharded(loss, options, vocabulary, (list(heads), *more), labels, [tokens], f"{tokens} v"))
+    arrays, labels = (list(heads), *more), ([Head(tokens, ". v", "", "")] * len(heads), tokens, *[""] * (len(more) - 1))
+    if set(vocabulary.names) <= set(jax.sharding.get_abstract_mesh().manual_axes):
+        return vocabulary.sum(sharded(loss, options, vocabulary, arrays, labels, [tokens], f"{tokens} v"))
+    # The name is one of vmap's, which is no longer bound when a shard is lowered.
+    whole = usual_promotion()(functools.partial(loss, options, vocabulary, Split()))
+    return vocabulary.sum(with_auto_axes(whole, arrays, jax.P(*split_like(heads[0].hidden)[:-1])))
 
 
 def cross_entropy(
@@ -142,12 +148,14 @@ class Vocabulary:
                 "Leave it out under plain jit, where a sharded w needs no argument."
             ) from None
 
+    @property
+    def names(self) -> tuple[Hashable, ...]:
+        names = self.axis_name
+        return names if isinstance(names, tuple) else (names,) * (names is not None)
+
     def within(self, names: tuple[Hashable, ...]) -> Vocabulary:
         """With each part split further by these mesh axes."""
-        outer = (
-            self.axis_name if isinstance(self.axis_name, tuple) else (self.axis_name,) * (self.axis_name is not None)
-        )
-        return Vocabulary.along((*outer, *names)) if names else self
+        return Vocabulary.along((*self.names, *names)) if names else self
 
     def require_parts(self, name: str, w: Array) -> None:
         """Types show what differs between devices, unless shard_map has `check_vma=False`."""

@@ -38,7 +38,8 @@ def _of_weights(problem: Product, w: Any) -> str:
     """Quantized rows can be split only into whole bytes and whole groups of neighbours."""
     if storage := problem.storage:
         step = storage.rows if storage.groups == 1 else storage.group_size
-        if not step or storage.rows % step or step % storage.format.unit[0] or w.group_index is not None:
+        # A single byte would be taken for a broadcast.
+        if w.codes.shape[-2] < 2 or storage.rows % step or step % storage.format.unit[0] or w.group_index is not None:
             return "k" if problem.transpose_w else "n"
     return "n k"
 

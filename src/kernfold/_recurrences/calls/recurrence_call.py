@@ -14,7 +14,7 @@ from jax import Array, lax
 from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.sharded import sharded
 from kernfold._core.errors import ValidationError
-from kernfold._core.jax import arguments
+from kernfold._core.jax import arguments, internals
 from kernfold._core.jax.mesh import placed_like
 from kernfold._core.jax.sharding import Split, parsed
 from kernfold._core.options import FLOAT_DTYPES, Options, call_options
@@ -173,7 +173,8 @@ def _vector(name: str, value: Any, meaning: str) -> tuple[Array, Any]:
     array = arguments.clipped(name, np.zeros(0, "int32") if is_empty else value, -2, 2**31 - 1)
     if array.ndim != 1:
         raise ValidationError(f"{name} has shape {array.shape}. Expected {meaning} for n sequences.")
-    return array, arguments.known(value)
+    # Its entries are compared with one another, which an Explicit mesh refuses if they are split.
+    return internals.replicated(array), arguments.known(value)
 
 
 def _packing(q_starts: Any, state_indices: Any, length: int, slots: int | None) -> Packing:
