@@ -132,7 +132,7 @@ def test_a_scan_that_slices_the_operands_and_stacks_their_gradients(setup):
 
         return with_gradients(layers, *arrays)
 
-    assert_like_dense(setup, program, *normal(*[(2, 1, 128, 2, 64)] * 3, dtype="bfloat16"), normal((2, 2, 128, 128)))
+    assert_like_dense(setup, program, *normal(*[(2, 1, 128, 2, 64)] * 3, dtype="bfloat16"), normal((2, 1, 2, 128, 128)))
 
 
 @pytest.mark.parametrize(("name", "forward_passes"), [("context", 1), ("other", 2), (None, 2)])

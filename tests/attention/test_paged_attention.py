@@ -317,7 +317,7 @@ _GOOD = {"q": _Q, "k_pages": _PAGES, "v_pages": _PAGES, "page_table": [[0, 1], [
         ({"q": np.zeros((3, 4, 8), "float32")}, "3 tokens for 2 sequences"),
         ({"q": _Q[None]}, "end to end"),
         ({"q": _Q[:, :3]}, "G divides H"),
-        ({"q": _Q[..., :7]}, "of size 8"),
+        ({"q": _Q[..., :7]}, "of dimension 8"),
         ({"q": _Q.astype(int)}, "Cast it"),
         ({"k_pages": _PAGES[0]}, r"Expected \(P, page_size, G, D\)"),
         ({"k_pages": _PAGES.astype("uint8")}, "dtype uint8"),

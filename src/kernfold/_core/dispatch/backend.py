@@ -77,6 +77,8 @@ class Routine(Implementation[Any, *tuple[Any, ...]]):
     # If not, then inside shard_map it sees plain arrays, and its results vary as its operands do. It may then loop
     # from a constant, or evaluate a jaxpr that was traced elsewhere, but it may have no `custom_vjp`.
     tracks_varying_axes = True
+    # Whether `run` gets the raw arrays of `routines.run` after the others.
+    takes_raw = False
 
     @abc.abstractmethod
     def run(self, problem: Any, config: Config, *arrays: Any) -> Any:

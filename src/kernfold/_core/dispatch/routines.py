@@ -13,7 +13,6 @@ import jax
 from kernfold._core.dispatch import tuning, wisdom
 from kernfold._core.dispatch.backend import Config, Routine, Site
 from kernfold._core.dispatch.dry_run import NeedsTracingError, is_dry_run
-from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.dispatch.op import Op
 from kernfold._core.jax import internals
 from kernfold._core.jax.mesh import mesh_of
@@ -31,8 +30,8 @@ def run(
 ) -> Any:
     """Choose a backend, and run it. `sizes` are the pairs that `explain` shows.
 
-    `problem` holds what is static, and each of `arrays` is an array, a pytree of them or None. A routine with
-    kernels also gets the `raw` arrays from which some of those were made, so that a kernel can take that work from XLA.
+    `problem` holds what is static, and each of `arrays` is an array, a pytree of them or None. A routine may
+    also take the `raw` arrays from which some of those were made, so that a kernel can take that work from XLA.
     """
     name, routine, passed_over = op.select(_site(options, jax.tree.leaves(arrays)), options, problem, *arrays)
     if is_dry_run() and not internals.is_tracing():
@@ -40,9 +39,7 @@ def run(
     config, source = _configured(op.name, name, routine, options, problem, arrays)
     key = hashlib.sha256(repr((op.name, name, sizes, passed_over, config, source)).encode()).hexdigest()
     report = KernelReport(op.name, key, *sizes, Backend(name), passed_over, config, source, "")
-    return _jitted(_Launched(key, report), routine, problem, tuple(config.items()))(
-        *arrays, *raw * isinstance(routine, KernelRoutine)
-    )
+    return _jitted(_Launched(key, report), routine, problem, tuple(config.items()))(*arrays, *raw * routine.takes_raw)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Launched(KernelRoutine):
     """The arrays are x, w and `groups`: their bounds, sizes and offset. Without groups, w is one quantized matrix."""
 
     fallback: PlainProduct
+    takes_raw = True
 
     @abc.abstractmethod
     def matmul(self, problem: Product, config: Config, x: Array, w: Any, *groups: Array) -> Array:
