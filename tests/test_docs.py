@@ -33,9 +33,12 @@ def contents(page, language):
     return [block.content for block in blocks(page) if block.info == language]
 
 
+INHERITED = list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+
+
 def run(arguments, folder, **environment):
     """Python, in a folder of its own and with a cache of its own, since pages tune and clear it."""
-    source = str(Path(kf.__file__).parents[1])
+    source = os.pathsep.join(map(os.path.abspath, [Path(kf.__file__).parents[1], *INHERITED]))
     environment = os.environ | {"KERNFOLD_CACHE_DIR": str(folder / "cache"), "PYTHONPATH": source} | environment
     done = subprocess.run(
         [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True, timeout=300

@@ -220,3 +220,13 @@ def test_refusals(arguments, message):
 def test_an_axis_of_vmap_is_refused():
     with pytest.raises(kf.ValidationError, match=r"inside jax\.shard_map"):
         jax.vmap(functools.partial(kf.ring_attention, axis_name="ring"), axis_name="ring")(*normal(*[(2, 2, 1, 2)] * 3))
+
+
+def test_blocks_that_a_rank_skips_leave_its_result_as_it_is():
+    """The first rank sees only its own keys, however many devices follow."""
+    arrays = normal(*[(1, 24, 4, 4)] * 3)
+    firsts = []
+    for devices in 2, 8:
+        ring = functools.partial(on_ring(mesh_of(ring=devices)), causal=True)
+        firsts.append(np.asarray(jax.jit(ring)(*(each[:, : 3 * devices] for each in arrays)))[:, :3])
+    np.testing.assert_array_equal(*firsts)

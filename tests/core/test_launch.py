@@ -6,7 +6,7 @@ import pytest
 from support import need
 
 from kernfold._core.jax.launcher import JaxLauncher
-from kernfold._core.runtime import cuda
+from kernfold._core.runtime import cuda, triton
 from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
 
 SOURCE = """
@@ -97,3 +97,12 @@ def test_an_error_in_the_interpreter_reaches_the_caller(on_the_cpu):
     kernel = Kernel(SOURCE, "missing", 1, warps=1, stages=1)
     with pytest.raises(jax.errors.JaxRuntimeError, match="KeyError: 'missing'"):
         JaxLauncher(None)(kernel, Output((1,), "float32"))[0].block_until_ready()
+
+
+def test_descriptors_of_narrow_tiles_are_built_without_a_64_bit_addition():
+    narrow, wide = "%rd2, %rd1, -4611685949707911136", "%rd3, %rd1, 4611686293305294976"
+    hashed = "%rd4, %rd1, -4611685949707911104"
+    additions = "".join(f"add.s64 \t{operands};\n" for operands in (narrow, wide, hashed))
+    ptx = triton._with_32_bit_descriptors(f"cvt.u64.u32 %rd1, %r1;\n{additions}wgmma.mma_async %rd3, %rd2;")
+    assert narrow not in ptx and wide in ptx and hashed in ptx
+    assert f"add.u32 low, low, 32; mov.b32 high, {0xC0000010}; mov.b64 %rd2, {{low, high}};" in ptx

@@ -74,6 +74,15 @@ CASES = {
         [(7, 4, 16), (8, 4, 4, 16), (4,)], [P(None, "b"), PAGES, P("b")], P(None, "b"), "f32[8,4,2,16]",
         has_gradient=False,
     ),
+    "decode, pages and heads": Case(
+        functools.partial(paged, return_lse=True), [(4, 4, 16), *[(8, 4, 2, 16)] * 2, (4,)],
+        [P(None, "b"), HEADS, HEADS, WHOLE], P(None, "b"), "f32[4,4,1,16]", sums=True, has_gradient=False,
+    ),
+    "prefill, pages": Case(
+        lambda q, k, v: kf.paged_attention(q, k, v, TABLE, LENGTHS, q_starts=[0, 3, 4, 6, 6], window=(2, 0)),
+        [(7, 4, 16), *[(8, 4, 2, 16)] * 2], [WHOLE, *[P(("a", "b"))] * 2], WHOLE, "f32[2,4,2,16]",
+        sums=True, has_gradient=False,
+    ),
     "selected": Case(
         lambda *qkv: kf.selected_attention(*qkv, BLOCKS, block_size=4),
         [(2, 8, 4, 16), *[(2, 8, 2, 16)] * 2], [HEADS] * 3, HEADS, "f32[1,8,2,16]",
@@ -294,3 +303,20 @@ def test_a_vocabulary_along_an_axis_of_vmap():
         return jax.vmap(lambda part: kf.linear_cross_entropy(hidden, part, LABELS, axis_name="v"), axis_name="v")(w)
 
     check(Case(loss, [(8, 4), (2, 4, 128)], [P("a"), PAGES], P(None, "a"), "", sums=True), "Auto", None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_split_pages_keep_nan_to_the_sequences_that_read_it_or_are_lost(kind):
+    q, k, v = normal((4, 2, 4), *[(10, 4, 1, 4)] * 2, dtype=jnp.bfloat16)
+    # The first sequence reads page 3, nobody reads page 9, and the last one names a page that does not exist.
+    k[9], v[9], v[3, 0] = np.nan, np.nan, np.nan
+    table, mesh = np.where(TABLE == 7, 99, TABLE), mesh_of(kind, a=2)
+    call = quick_jit(functools.partial(kf.paged_attention, return_lse=True))
+    with jax.set_mesh(mesh):
+        pages = jax.device_put((k, v), P("a"))
+        found = call(q, *pages, *jax.device_put((table, LENGTHS), P("a")))
+    with kf.options(backend="reference"):
+        right = jax.jit(lambda *arrays: kf.paged_attention(*arrays, return_lse=True))(q, k, v, table, LENGTHS)
+    assert np.isnan(np.asarray(right[0], "float32")).any((1, 2)).tolist() == [True, False, False, True]
+    assert_close(found, right, "bfloat16")

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
-from support import assert_close, columns, exact, normal, quick_on, rows
+from support import assert_close, columns, exact, normal, quick_jit, quick_on, rows
 
 import kernfold as kf
 
@@ -93,15 +93,24 @@ def test_random_reductions_and_their_derivatives(
         keep = kf.index("i") != kf.index("j") if masked else None
         return REDUCTIONS[reduction][0](kf.tanh(run(0, [x, y, kf.Param(p)])), x * y, over=over, where=keep)
 
-    def dense(x, y, p):
+    def pairs(x, y, p):
         x, y, p = rows(x), columns(y), p[..., None, None, :]
         keep = ~jnp.eye(*lengths, dtype=bool)[..., None] | (not masked)
         arrays = jnp.broadcast_arrays(jnp.tanh(run(1, [x, y, p])), x * y, keep)
-        return REDUCTIONS[reduction][1](*(array if over == "j" else array.swapaxes(-2, -3) for array in arrays))
+        return [array if over == "j" else array.swapaxes(-2, -3) for array in arrays]
+
+    def dense(*arrays):
+        return REDUCTIONS[reduction][1](*pairs(*arrays))
 
     shapes = [(*batches[0], lengths[0], width), (*batches[1], lengths[1], width), (*batches[2], width)]
+    arrays = normal(*shapes, seed=sum(lengths), dtype=dtype)
+    if (reduction, dtype) == ("max", "float32"):
+        # Where the two greatest terms tie within their rounding, the derivative of either is right.
+        f, w, keep = exact(quick_jit(pairs), *arrays)
+        ordered = np.sort(np.where(keep, f + w, -np.inf), -2)
+        assume((ordered[..., -1, :] - ordered[..., -2, :] > 2.0**-22 * (1 + np.abs(ordered[..., -1, :]))).all())
     # A gradient can be a long sum of terms that cancel.
-    autodiff.check_derivatives(fused, dense, *normal(*shapes, seed=sum(lengths), dtype=dtype), slack=8)
+    autodiff.check_derivatives(fused, dense, *arrays, slack=8)
 
 
 @settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.differing_executors])

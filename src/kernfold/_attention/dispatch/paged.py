@@ -1,20 +1,24 @@
-"""Paged attention on one device's shards: its heads and, in a decode step, its sequences. Pages are never split."""
+"""Paged attention on one device's shards: its pages, its heads and, in a decode step, its sequences."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.dispatch.ops import OPS
 from kernfold._attention.dispatch.primitive import localized
+from kernfold._attention.problems.dense import COLUMN, both, lookup
 from kernfold._attention.problems.paged import Cache, Paged, Sequences
 from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.sharded import sharded
+from kernfold._core.ir.graph import apply
 from kernfold._core.jax.sharding import Split
+from kernfold._core.jax.softmax import Softmax, across_devices
 from kernfold._core.options import Options
 from kernfold._core.sizes import Sizes
 
@@ -30,21 +34,45 @@ def attend(
 ) -> tuple[Array, Array]:
     """out and lse. The problem's lookups are not located yet, since each device has its own part of the tables."""
     key_heads, tokens = problem.shape.key_heads, "b h" if problem.is_decode else "t h"
-    pages: Any = ". . h" if key_heads > 1 else ""
+    pages: Any = "p . h" if key_heads > 1 else "p"
     codes = TurboQuantPages._make([pages, pages, "", ""])
     labels = (codes if isinstance(x, TurboQuantPages) else pages for x in cache[:2])
     # An array as long as the KV heads keeps a split from parting an interleaved key and its value.
     arrays = q, cache, sequences, reach, list(tables), jnp.zeros(key_heads, bool)
     of_arrays = tokens, Cache(next(labels), next(labels), "h", "h"), Sequences("b", "b", ""), "", "b h", "h"  # type: ignore[arg-type]
-    return sharded(_on_shard, options, problem, arrays, of_arrays, [tokens] * 2, "b h" if problem.is_decode else "h")
+    # If one mesh axis splits the pages and the sequences, the queries travel, since they are far smaller.
+    splittable = "p b h" if problem.is_decode else "p h"
+    return sharded(_on_shard, options, problem, arrays, of_arrays, [tokens] * 2, splittable, merged="p")
 
 
 def _on_shard(options: Options, problem: Paged, split: Split, *arrays: Any) -> tuple[Array, Array]:
     q, cache, sequences, reach, tables, key_heads = arrays
+    if split("p"):
+        problem, sequences, tables = _on_own_pages(problem, split, cache.k_pages.shape[:2], sequences, list(tables))
     count, shapes = len(sequences.table), tuple(table.shape for table in tables)
     shape = problem.shape._replace(batch=(count,), heads=q.shape[1], key_heads=len(key_heads), tables=shapes)
     problem = problem._replace(pairs=localized(problem.pairs.located(shape)), shape=shape)
     sizes = Sizes((shape.heads,), len(q), sequences.table.shape[1] * cache.k_pages.shape[1])
     matrices = [table.reshape(shape.matrix(at)) for at, table in enumerate(tables)]
     own = sequences._replace(starts=sequences.starts[: count + 1])
-    return routines.run(OPS["paged_attention"], options, problem, sizes, (q, cache, own, reach, matrices))
+    out, lse = routines.run(OPS["paged_attention"], options, problem, sizes, (q, cache, own, reach, matrices))
+    if not split("p"):
+        return out, lse
+    part = Softmax.of(lse)
+    whole, rescale = part.merged(across_devices(split("p")))
+    return lax.psum((rescale * part.total / whole.divisor)[..., None] * out, split("p")), whole.lse
+
+
+def _on_own_pages(
+    problem: Paged, split: Split, pages: Sequence[int], sequences: Sequences, tables: list[Array]
+) -> tuple[Paged, Sequences, list[Array]]:
+    """Mask the keys on other devices' pages. The first device alone has the sinks."""
+    (count, size), pairs = pages, problem.pairs
+    first = split.start("p", count)
+    local = sequences.table - first
+    entry = apply("minimum", apply("maximum", COLUMN, 0) // size, local.shape[1] - 1)
+    pairs = dataclasses.replace(pairs, keep=both(pairs.keep, lookup(len(tables), [entry], "bool")))
+    if pairs.sink.op == "lookup":
+        tables[pairs.sink.attr] = jnp.where(first == 0, tables[pairs.sink.attr], -jnp.inf)
+    tables.append(((local >= 0) & (local < count))[:, None])
+    return problem._replace(pairs=pairs, is_banded=False), sequences._replace(table=local.clip(0, count - 1)), tables

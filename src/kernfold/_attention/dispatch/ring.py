@@ -46,12 +46,13 @@ def own_starts(ring: Ring, names: Names, length: int) -> Array:
 _Partial = tuple[Softmax, Array]
 
 
-def _merged(*parts: _Partial) -> _Partial:
-    stacked = jax.tree.map(lambda *each: jnp.stack(each), *(softmax for softmax, _ in parts))
+def _merged(first: _Partial, second: _Partial) -> _Partial:
+    stacked = jax.tree.map(lambda *each: jnp.stack(each), first[0], second[0])
     whole, rescale = stacked.merged(along(0))
-    weights = rescale * stacked.total / whole.divisor
-    out = functools.reduce(jnp.add, (weights[at] * out for at, (_, out) in enumerate(parts)))
-    return jax.tree.map(lambda each: each[0], whole), out
+    whole = jax.tree.map(lambda each: each[0], whole)
+    # XLA turns a broadcast divisor into a reciprocal, and each empty block would then add the same rounding error.
+    weights = [total / whole.divisor for total in rescale * stacked.total]
+    return whole, weights[0] * first[1] + weights[1] * second[1]
 
 
 class InBlocks(Wrapper):

@@ -32,6 +32,7 @@ def sharded(
     results: Sequence[str],
     splittable: str,
     grouped: str | None = None,
+    merged: str | None = None,
 ) -> Any:
     """`local(options, static, split, *arrays)`, which gives one array or a tuple of them, on each device's shards.
 
@@ -43,7 +44,8 @@ def sharded(
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
     if mesh.empty:
         # The shardings that jit is given show in no type. Without kernels, XLA can divide the work itself.
-        may_be_split = is_traced and jax.device_count() > 1 and (jax_platform() != "cpu" or bool(options.interpret))
+        has_kernels = is_traced and (jax_platform() != "cpu" or bool(options.interpret))
+        may_be_split = has_kernels and jax.device_count(jax_platform()) > 1
     else:
         # XLA cannot call back inside shard_map, nor on a mesh that has no devices.
         may_be_split = bool(mesh.explicit_axes or (mesh.size > 1 and mesh.abstract_device and not mesh.manual_axes))
@@ -53,7 +55,7 @@ def sharded(
         raise NeedsTracingError
     spread = jax.tree.map(lambda words, part: [words] * len(jax.tree.leaves(part)), tuple(labels), tuple(arrays))
     operands, results_labels = (tuple(map(sharding.parsed, side)) for side in (jax.tree.leaves(spread), results))
-    axes = Axes(operands, results_labels, tuple(splittable.split()), grouped)
+    axes = Axes(operands, results_labels, tuple(splittable.split()), grouped, merged)
     # Choices are made while tracing, so whatever they depend on is in the key.
     found = _on_mesh(local, options, static, tree, axes, (wisdom.state(), is_dry_run()), *leaves)
     return tuple(found) if len(results) > 1 else found[0]

@@ -28,7 +28,7 @@ def interpreted(call: Callable[..., Any], results: Any, *arrays: Any) -> Any:
 
     def run(addresses: Sequence[int]) -> None:
         views = list(map(_view, addresses, likes))
-        with _lock:
+        with _lock, jax.default_device(jax.local_devices(backend="cpu")[0]):
             found = jitted(*jax.tree.unflatten(tree, [view.copy() for view in views[:count]]))
             for view, result in zip(views[count:], jax.tree.leaves(found), strict=True):
                 view[...] = result

@@ -149,16 +149,22 @@ def launcher_address() -> int:
 class CudaProgram(Program):
     """A cubin, loaded as a library, whose kernels run in any context.
 
-    JAX may lower a program for a GPU that is not here. It then has no entries.
+    For a later GPU the driver assembles the `ptx`, if there is any. JAX may also lower a program for a GPU that is not
+    here. It then has no entries.
     """
 
     platform = "cuda"
 
-    def __init__(self, code: bytes, names: Sequence[str], architecture: str, shared_bytes: int = 0) -> None:
+    def __init__(
+        self, code: bytes, names: Sequence[str], architecture: str, shared_bytes: int = 0, ptx: str = ""
+    ) -> None:
         driver, self.shared_bytes, self._code = _bindings("driver"), shared_bytes, code
         count = 0 if _why_no_driver() else _call(driver.cuDeviceGetCount)
         ordinals = [ordinal for ordinal in range(count) if gpu(ordinal).architecture == architecture.rstrip("a")]
-        library = _call(driver.cuLibraryLoadData, code, [], [], 0, [], [], 0) if ordinals else None
+        if ptx and not ordinals:
+            ordinals = [at for at in range(count) if int(gpu(at).architecture[3:]) > int(architecture[3:])]
+            self._code = ptx.encode() + b"\0"
+        library = _call(driver.cuLibraryLoadData, self._code, [], [], 0, [], [], 0) if ordinals else None
         kernels = [_call(driver.cuLibraryGetKernel, library, name.encode()) for name in names if ordinals]
         super().__init__(code, tuple(map(int, kernels)))
         self._functions = [driver.CUfunction(entry) for entry in self.entries]

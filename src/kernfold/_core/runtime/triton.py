@@ -9,6 +9,7 @@ import hashlib
 import importlib
 import json
 import linecache
+import re
 import threading
 from typing import Any
 
@@ -41,7 +42,9 @@ class Compiled:
 
     @functools.cached_property
     def program(self) -> cuda.CudaProgram:
-        return cuda.load(self.binary, (self.name,), self.architecture, self.shared_bytes)
+        # Up to Ada, later GPUs run the same PTX.
+        ptx = self.assembly if self.architecture.startswith("sm_8") else ""
+        return cuda.load(self.binary, (self.name,), self.architecture, self.shared_bytes, ptx)
 
     def scratch(self, kernel: Kernel) -> tuple[Parameter, Parameter]:
         """The two pointers that Triton adds to every kernel. The second is for its profiler."""
@@ -96,6 +99,26 @@ def compile_kernel(kernel: Kernel, signature: tuple[Any, ...], architecture: str
     )
 
 
+def _with_32_bit_descriptors(ptx: str) -> str:
+    """Build wgmma's descriptors of narrow tiles from two halves, which never carry, and not by a 64-bit addition.
+
+    If one address serves tiles of two swizzles, ptxas 12.8 takes that sum's terms from registers that do not hold them.
+    The constants of the narrow swizzles are the negative ones.
+    """
+    addresses = set(re.findall(r"cvt\.u64\.u32\s+(%rd\d+),", ptx))
+    descriptors = set(re.findall(r"%rd\d+", "".join(re.findall(r"wgmma\.mma_async.*", ptx))))
+
+    def in_halves(addition: re.Match[str]) -> str:
+        result, address, constant = addition.groups()
+        if result not in descriptors or address not in addresses:
+            return addition[0]
+        high, low = divmod(int(constant) % 2**64, 2**32)
+        steps = f"cvt.u32.u64 low, {address}; add.u32 low, low, {low}; mov.b32 high, {high};"
+        return f"{{ .reg .b32 low, high; {steps} mov.b64 {result}, {{low, high}}; }}"
+
+    return re.sub(r"add\.s64\s+(%rd\d+), (%rd\d+), (-\d{18,});", in_halves, ptx)
+
+
 @functools.lru_cache(maxsize=256)
 def _compile(kernel: Kernel, signature: tuple[Any, ...], architecture: str) -> Compiled:
     import triton
@@ -115,8 +138,11 @@ def _compile(kernel: Kernel, signature: tuple[Any, ...], architecture: str) -> C
             function = load(kernel.source, on_nvidia)[kernel.name]
             types = dict(zip(function.arg_names, launch.mapped(lambda each: each.type, signature), strict=True))
             found = triton.compile(triton.compiler.ASTSource(function, types, constants, hints), target, options)
-        facts, binary = found.metadata, base64.b64encode(found.kernel).decode()
-        assembly, threads = found.asm["ptx" if on_nvidia else "amdgcn"], facts.num_warps * target.warp_size
+        facts, binary, assembly = found.metadata, found.kernel, found.asm["ptx" if on_nvidia else "amdgcn"]
+        if (mended := _with_32_bit_descriptors(assembly)) != assembly:
+            assembly, backend = mended, triton.compiler.make_backend(target)
+            binary = backend.make_cubin(mended, facts._asdict(), backend.parse_options(options), target.arch)
+        binary, threads = base64.b64encode(binary).decode(), facts.num_warps * target.warp_size
         optional = (getattr(facts, name, 0) or 0 for name in ("tmem_size", "global_scratch_size"))
         return json.dumps([binary, assembly, threads, facts.shared, *optional]).encode()
 

@@ -46,9 +46,8 @@ class Xla(AttentionBackend):
         sweep = _Sweep(job, self.tile(job, config), inputs)
 
         def start(tile: Tile) -> tuple[Softmax, Array]:
-            return Softmax.of(jnp.broadcast_to(tile.sink, (*tile.size[:3], 1)), job.problem.factor), sweep.zeros(
-                inputs.v
-            )
+            sinks = jnp.broadcast_to(tile.sink, (*tile.size[:3], 1))
+            return Softmax.of(sinks, job.problem.factor), sweep.zeros(inputs.v)
 
         def visit(place: _Place, state: tuple[Softmax, Array], _: None) -> tuple[tuple[Softmax, Array], None]:
             (softmax, out), values = state, place.columns(sweep.v)
