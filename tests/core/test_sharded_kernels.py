@@ -298,11 +298,12 @@ def test_corners_of_an_explicit_mesh(name):
 
 
 @pytest.mark.slow
-def test_a_vocabulary_along_an_axis_of_vmap():
+@pytest.mark.parametrize("way", ["Auto", "Explicit"])
+def test_a_vocabulary_along_an_axis_of_vmap(way):
     def loss(hidden, w):
         return jax.vmap(lambda part: kf.linear_cross_entropy(hidden, part, LABELS, axis_name="v"), axis_name="v")(w)
 
-    check(Case(loss, [(8, 4), (2, 4, 128)], [P("a"), PAGES], P(None, "a"), "", sums=True), "Auto", None)
+    check(Case(loss, [(8, 4), (2, 4, 128)], [P("a"), PAGES], P(None, "a"), "", sums=True), way, None)
 
 
 @pytest.mark.slow

@@ -97,9 +97,14 @@ def run(
     arrays, labels = (list(heads), *more), ([Head(tokens, ". v", "", "")] * len(heads), tokens, *[""] * (len(more) - 1))
     if set(vocabulary.names) <= set(jax.sharding.get_abstract_mesh().manual_axes):
         return vocabulary.sum(sharded(loss, options, vocabulary, arrays, labels, [tokens], f"{tokens} v"))
-    # The name is one of vmap's, which is no longer bound when a shard is lowered.
-    whole = usual_promotion()(functools.partial(loss, options, vocabulary, Split()))
-    return vocabulary.sum(with_auto_axes(whole, arrays, jax.P(*split_like(heads[0].hidden)[:-1])))
+
+    # The name is one of vmap's. It is no longer bound when a shard is lowered, and JAX cannot sum over it an array
+    # whose type says that it is split.
+    @usual_promotion()
+    def whole(*arrays: Any) -> Array:
+        return vocabulary.sum(loss(options, vocabulary, Split(), *arrays))
+
+    return with_auto_axes(whole, arrays, jax.P(*split_like(heads[0].hidden)[:-1]))
 
 
 def cross_entropy(

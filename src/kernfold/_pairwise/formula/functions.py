@@ -246,7 +246,8 @@ def sqnorm(f: Any) -> Formula:
 @method
 def sqdist(f: Any, g: Any) -> Formula:
     """The squared Euclidean distance Σ (f - g)² between two formulas of width D. It has width 1."""
-    return sqnorm(primitive("sub", f, g))
+    difference = primitive("sub", f, g)
+    return primitive("mul", difference, difference).sum()
 
 
 @method
