@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import need
+from support import need, python
 
 from kernfold._core.jax.launcher import JaxLauncher
 from kernfold._core.runtime import cuda, triton
@@ -97,6 +97,24 @@ def test_an_error_in_the_interpreter_reaches_the_caller(on_the_cpu):
     kernel = Kernel(SOURCE, "missing", 1, warps=1, stages=1)
     with pytest.raises(jax.errors.JaxRuntimeError, match="KeyError: 'missing'"):
         JaxLauncher(None)(kernel, Output((1,), "float32"))[0].block_until_ready()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_program_ends_while_its_interpreted_kernels_are_queued(devices):
+    need("triton")
+    program = f"""
+        import jax, numpy as np, kernfold as kf
+        jax.config.update("jax_num_cpu_devices", 2)
+        jax.set_mesh(jax.make_mesh(({devices},), ("a",), devices=jax.devices()[:{devices}]))
+        arrays = jax.device_put((np.ones((320, 160), "float32"), np.ones((4, 160, 320), "float32")), jax.P("a"))
+        with kf.options(backend="triton", interpret=True):
+            call = jax.jit(lambda x, w: kf.grouped_matmul(x, w, np.array([5, 0, 9, 140], "int32")))
+            for _ in range(3):
+                call(*arrays)
+        print("ended")
+    """
+    assert python(program, 90, JAX_PLATFORMS="cpu") == "ended"
 
 
 def test_descriptors_of_narrow_tiles_are_built_without_a_64_bit_addition():

@@ -153,6 +153,38 @@ def test_triton_runs_on_each_shard(name, way):
 
 
 @pytest.mark.slow
+@pytest.mark.interpreted
+@pytest.mark.parametrize(
+    ("name", "shard"),
+    [
+        ("decode, sequences and heads", "f32[4,2,16]"),
+        ("grouped, tokens and experts", "f32[2,16,32]"),
+        ("selective scan", "f32[2,6,1,4]"),
+    ],
+)
+def test_triton_runs_on_the_shards_of_an_explicit_axis_that_shard_map_leaves_out(name, shard):
+    """JAX itself gathers at the edge of such a shard_map, also round a plain matmul, so collectives say nothing."""
+    need("triton")
+    case = CASES[name]
+    call = with_gradients(case.call) if case.has_gradient else case.call
+    stages = normal(*[(2, *shape) for shape in case.shapes])
+    with kf.options(backend="reference"):
+        right = quick_jit(jax.vmap(call))(*stages)
+
+    def stage(*arrays):
+        return jax.tree.map(lambda result: result[None], call(*(array[0] for array in arrays)))
+
+    # The pipeline takes the place of axis a.
+    specs = [P("a", *(None if axis == "a" else axis for axis in spec)) for spec in case.specs]
+    with jax.set_mesh(mesh_of(AxisType.Explicit, a=2, b=2)), kf.options(backend="triton", interpret=True):
+        placed = jax.device_put(list(stages), specs)
+        pipeline = jax.shard_map(stage, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+        program = jax.jit(pipeline).lower(*placed).compile()
+        assert_close(program(*placed), right, slack=4)
+    assert any(shard in line for line in re.findall(".*kernfold_callback.*", program.as_text()))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_xla_gathers_nothing_either(name):
     check(CASES[name], "Auto", None)

@@ -133,11 +133,13 @@ def jaxpr_without_varying_axes(function: Callable[..., Any], types: Sequence[Any
 
 
 def jaxpr_off_mesh(function: Callable[..., Any], types: Sequence[Any]) -> Any:
-    """Traced with every Explicit axis of the mesh left to the compiler."""
+    """Traced on whole arrays, with no axis of the mesh Explicit."""
     mesh = mesh_of(types)
-    auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto)) if mesh.explicit_axes else mesh
-    with use_abstract_mesh(auto):
-        return jaxpr_without_varying_axes(function, [x.update(sharding=NamedSharding(auto, jax.P())) for x in types])
+    # Inside shard_map, an Auto axis would rule out the kernels that each shard will run.
+    kind = AxisType.Manual if mesh.manual_axes else AxisType.Auto
+    mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, kind)) if mesh.explicit_axes else mesh
+    with use_abstract_mesh(mesh):
+        return jaxpr_without_varying_axes(function, [x.update(sharding=NamedSharding(mesh, jax.P())) for x in types])
 
 
 def types_without_varying_axes(function: Callable[..., Any], types: Sequence[Any]) -> list[Any]:

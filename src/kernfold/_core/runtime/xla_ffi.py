@@ -6,9 +6,11 @@ program by a hash, which the handler looks up in a list that only grows.
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import importlib.resources
+import os
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -43,6 +45,20 @@ def _target(platform: str) -> str:
     return name
 
 
+@functools.cache
+def _wait_at_exit() -> None:
+    """A callback into a Python that is shutting down never returns, and XLA would wait for it for ever."""
+    process = os.getpid()
+
+    @atexit.register
+    def wait() -> None:
+        # A program waits for the earlier ones on its device, and a collective for the earlier collectives.
+        devices = jax.local_devices(backend="cpu") if os.getpid() == process else []
+        for group in [[device] for device in devices] + [devices] * (len(devices) > 1):
+            with jax.set_mesh(jax.sharding.Mesh(np.array(group), ("all",))):
+                jax.device_put(np.zeros(len(group), "float32"), jax.P("all")).sum().block_until_ready()
+
+
 class Callback(Program):
     """A Python function of the buffers' addresses. Unlike JAX's callbacks, it runs inside a partitioned call too."""
 
@@ -57,6 +73,7 @@ class Callback(Program):
                 self._message = ctypes.create_string_buffer(traceback.format_exc().encode())
                 return ctypes.addressof(self._message)
 
+        _wait_at_exit()
         self._entry = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64))(entry)
         super().__init__(identity.encode(), (ctypes.c_void_p.from_buffer(self._entry).value or 0,))
 
