@@ -15,6 +15,7 @@ from kernfold._core.jax.pullback import with_kernels
 from kernfold._matmul.backends.learned_scales import PlainProduct
 from kernfold._matmul.backends.scaling import factors, greatest, needs_scaling
 from kernfold._matmul.backends.schedule import sizes_of
+from kernfold._matmul.problems.formats import Packed
 from kernfold._matmul.problems.products import Product
 
 
@@ -25,22 +26,22 @@ class Launched(KernelRoutine):
     takes_raw = True
 
     @abc.abstractmethod
-    def matmul(self, problem: Product, config: Config, x: Array, w: Any, *groups: Array) -> Array:
+    def matmul(self, problem: Product, config: Config, x: Array, w: Array | Packed, *groups: Array) -> Array:
         """Each group's rows times its matrix."""
 
     @abc.abstractmethod
     def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
         """Each group's aᵀ b."""
 
-    def _joining_items(self, problem: Product, config: Config, x: Array, w: Any, *groups: Array) -> Array:
+    def _joining_items(self, problem: Product, config: Config, x: Array, w: Array | Packed, *groups: Array) -> Array:
         """`matmul`. Under vmap, items that share one quantized matrix are its rows, so that it is read only once."""
         if groups:
             return self.matmul(problem, config, x, w, *groups)
 
-        def alone(x: Array, w: Any) -> Array:
+        def alone(x: Array, w: Array | Packed) -> Array:
             return self.matmul(problem, config, x, w)
 
-        def mapped(size: int, is_mapped: Any, x: Array, w: Any) -> tuple[Array, bool]:
+        def mapped(size: int, is_mapped: Any, x: Array, w: Array | Packed) -> tuple[Array, bool]:
             if any(jax.tree.leaves(is_mapped[1])) or not size:
                 return jax.vmap(alone, jax.tree.map(lambda flag: 0 if flag else None, is_mapped))(x, w), True
             rows = x.reshape(-1, x.shape[2])
@@ -51,7 +52,9 @@ class Launched(KernelRoutine):
         product.def_vmap(mapped)
         return product(x, w)
 
-    def _d_x(self, problem: Product, config: Config, x: Array, w: Any, d_out: Array, *groups: Array) -> Array:
+    def _d_x(
+        self, problem: Product, config: Config, x: Array, w: Array | Packed, d_out: Array, *groups: Array
+    ) -> Array:
         transposed = Product(x.dtype.name, problem.storage, not problem.transpose_w)
         if not needs_scaling(d_out, x.dtype):
             return self._joining_items(transposed, config, d_out.astype(x.dtype), w, *groups)

@@ -94,7 +94,8 @@ def run(
 ) -> Array:
     """`cross_entropy` or `divergence`. The first of `more` has an entry for each token, and the others are numbers."""
     tokens = numbered("t", heads[0].hidden.ndim - 1)
-    arrays, labels = (list(heads), *more), ([Head(tokens, ". v", "", "")] * len(heads), tokens, *[""] * (len(more) - 1))
+    of_head = Head._make([tokens, ". v", "", ""])
+    arrays, labels = (list(heads), *more), ([of_head] * len(heads), tokens, *[""] * (len(more) - 1))
     if set(vocabulary.names) <= set(jax.sharding.get_abstract_mesh().manual_axes):
         return vocabulary.sum(sharded(loss, options, vocabulary, arrays, labels, [tokens], f"{tokens} v"))
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernfold._matmul.problems.formats import Storage
+
+if TYPE_CHECKING:
+    from jax import Array
 
 
 class Product(NamedTuple):
@@ -16,10 +19,10 @@ class Product(NamedTuple):
 class Head(NamedTuple):
     """The arrays of the logits softcap * tanh(hidden @ w / softcap) / temperature."""
 
-    hidden: Any  # (T, D)
-    w: Any  # (D, V)
-    softcap: Any = None
-    temperature: Any = None
+    hidden: Array  # (T, D)
+    w: Array  # (D, V)
+    softcap: Array | None = None
+    temperature: Array | None = None
 
 
 class Normalizer(NamedTuple):
@@ -29,5 +32,5 @@ class Normalizer(NamedTuple):
     log_sum is 0.
     """
 
-    shift: Any
-    log_sum: Any
+    shift: Array
+    log_sum: Array
