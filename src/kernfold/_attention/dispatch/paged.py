@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.dispatch.ops import OPS
@@ -18,7 +18,7 @@ from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.sharded import sharded
 from kernfold._core.ir.graph import apply
 from kernfold._core.jax.sharding import Split
-from kernfold._core.jax.softmax import Softmax, across_devices
+from kernfold._core.jax.softmax import Softmax
 from kernfold._core.options import Options
 from kernfold._core.sizes import Sizes
 
@@ -58,9 +58,8 @@ def _on_shard(options: Options, problem: Paged, split: Split, *arrays: Any) -> t
     out, lse = routines.run(OPS["paged_attention"], options, problem, sizes, (q, cache, own, reach, matrices))
     if not split("p"):
         return out, lse
-    part = Softmax.of(lse)
-    whole, rescale = part.merged(across_devices(split("p")))
-    return lax.psum((rescale * part.total / whole.divisor)[..., None] * out, split("p")), whole.lse
+    whole, out = Softmax.of(lse[..., None]).merged_across_devices(out, split("p"))
+    return out, whole.lse[..., 0]
 
 
 def _on_own_pages(

@@ -25,7 +25,7 @@ from kernfold._attention.problems.dense import COLUMN, FIRST_TABLE, ROW, Attenti
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
-from kernfold._core.jax.softmax import Softmax, across_devices, along
+from kernfold._core.jax.softmax import Softmax, along
 from kernfold._core.runtime.arrays import Names
 
 # Arrays by their role: q, k, v and the tables, or their tangents or cotangents.
@@ -77,8 +77,7 @@ class InBlocks(Wrapper):
 
         softmax, out = blocks.fold(inputs, {}, visit, empty, lambda a, b, _: _merged(a, b), empty)
         if apart := blocks.ring.apart:
-            whole, rescale = softmax.merged(across_devices(apart))
-            softmax, out = whole, lax.psum(rescale * softmax.total / whole.divisor * out, apart)
+            softmax, out = softmax.merged_across_devices(out, apart)
         if problem.sink.op == "lookup":
             sink = jnp.broadcast_to(inputs.tables[problem.sink.attr], (*shape.batch, shape.heads))
             sink = each_row + sink.reshape(shape.items, 1, shape.heads, 1).astype(each_row.dtype)

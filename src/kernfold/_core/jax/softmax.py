@@ -32,10 +32,6 @@ def along(axis: int | tuple[int, ...]) -> Reducer:
     return Reducer(*(functools.partial(reduce, axis=axis, keepdims=True) for reduce in (jnp.max, jnp.sum)))
 
 
-def across_devices(axis_name: Hashable) -> Reducer:
-    return Reducer(*(functools.partial(reduce, axis_name=axis_name) for reduce in (lax.pmax, lax.psum)))
-
-
 def floored(shift: Array) -> Array:
     """Replace -inf by the least finite number."""
     return jnp.maximum(shift, np.finfo(shift.dtype).min)
@@ -71,6 +67,12 @@ class Softmax:
         shift = reducer.max(lax.stop_gradient(own))
         rescale = jnp.exp(self.factor * (own - shift))
         return Softmax(shift, reducer.sum(rescale * self.total), self.factor), rescale
+
+    def merged_across_devices(self, out: Array, axis_name: Hashable) -> tuple[Softmax, Array]:
+        """Merge the devices' states, and their means `out` of the values, against which the state broadcasts."""
+        reducer = Reducer(*(functools.partial(reduce, axis_name=axis_name) for reduce in (lax.pmax, lax.psum)))
+        whole, rescale = self.merged(reducer)
+        return whole, reducer.sum(rescale * self.total / whole.divisor * out)
 
     def mean(self, weighted_sum: Callable[[Array], Array], p: Array, dtype: str) -> Array:
         """Return weighted_sum(p) / ℓ, for a matmul that rounds its operands to `dtype`.
