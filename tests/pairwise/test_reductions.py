@@ -37,6 +37,16 @@ def test_every_reduction(backend, over):
     assert_close(f[0].sumsoftmaxweight(weight, over=over), average)
     ordered = np.moveaxis(dense, axis, 1)
     assert_close(f.kmin_argkmin(4, over=over), (np.sort(ordered, 1)[:, :4], ordered.argsort(1)[:, :4]))
+    assert_close(f.kmax_argkmax(4, over=over), (-np.sort(-ordered, 1)[:, :4], (-ordered).argsort(1)[:, :4]))
+
+
+def test_kmax_with_ties_nan_padding_and_integers(backend):
+    values, indices = by_column([1, NAN, 3, -INF, 3, INF]).kmax_argkmax(6)
+    np.testing.assert_array_equal(values, [[INF, 3, 3, 1, NAN, -INF]])
+    assert indices.tolist() == [[5, 2, 4, 0, 1, -1]]
+    times = kf.Vj(2**60 + np.array([1, 3, 2]))
+    assert times.argkmax(4).tolist() == [[1, 2, 0, -1]]
+    assert kf.index("j").kmax(2, where=times > 0).tolist() == [[2, 1]]
 
 
 def test_single_results_equal_the_paired_ones(backend):

@@ -11,7 +11,7 @@ from typing import Any
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply, cast, where
 from kernfold._pairwise.formula import whole
-from kernfold._pairwise.formula.reductions import DEFINITIONS
+from kernfold._pairwise.formula.reductions import DEFINITIONS, SELECTIONS
 from kernfold._pairwise.formula.terms import check_operations
 from kernfold._pairwise.formula.whole import INT32, INT64, Whole
 from kernfold._pairwise.passes.coincidence import cotangent_of, tangents_of
@@ -201,10 +201,10 @@ def _reduced_exactly(
     """The values of an evaluation, a sum or a selection, and the indices of the last."""
     if reduction in ("evaluate", "sum"):
         return f if reduction == "evaluate" else whole.sum_of_pairs(f, keep, losses), None
-    definition = DEFINITIONS["kmin" if reduction == "kmin" else "min"]
-    keys = whole.unary("neg", f) if reduction == "max" else f
+    definition = DEFINITIONS[SELECTIONS[reduction]]
+    keys = whole.unary("neg", f) if reduction.endswith("max") else f
     value, index = whole.least(lambda key: definition(key, None, keep, k), keys)
-    return whole.unary("neg", value) if reduction == "max" else value, index
+    return whole.unary("neg", value) if reduction.endswith("max") else value, index
 
 
 def build(request: Request, index_dtype: str) -> Problem:
@@ -229,7 +229,7 @@ def _build(request: Request, index_dtype: str) -> Problem:
     # A sum of floats is as accurate as its dtype if nothing cancels.
     if (
         isinstance(f, Whole)
-        and reduction in ("evaluate", "sum", "min", "max", "kmin")
+        and reduction in ("evaluate", "sum", *SELECTIONS)
         and (is_integer or not f.is_small or (reduction == "sum" and f.is_signed))
     ):
         f = whole.rearranged(lambda node: graph.broadcast(node, dim), f)
@@ -240,7 +240,7 @@ def _build(request: Request, index_dtype: str) -> Problem:
         if is_integer and whole.magnitude(value.bounds) > most and 0 in wanted:
             overflows = whole.compare("lt", whole.constant(most, f.floated.dtype), whole.unary("abs", value), [])
             overflows = overflows if index is None else overflows & (index >= 0)
-        missing = (most if is_integer else math.inf) * (-1 if reduction == "max" else 1)
+        missing = (most if is_integer else math.inf) * (-1 if reduction.endswith("max") else 1)
         results = [result] if index is None else [where(index < 0, missing, result), index]
     elif reduction == "evaluate":
         results = [_float(f)]

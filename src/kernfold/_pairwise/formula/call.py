@@ -203,7 +203,7 @@ def _finished(result: AnyArray, tape: Tape, framework: Framework, dtype: str) ->
         result = framework.cast(result, "bool")
     elif dtype.endswith("16") and framework.dtype(result) == "float32":
         result = framework.cast(result, dtype)
-    if spec.reduction == "kmin" and result.shape[-1] > spec.k:
+    if spec.reduction in ("kmin", "kmax") and result.shape[-1] > spec.k:
         result = framework.transposed(result.reshape((*result.shape[:-1], result.shape[-1] // spec.k, spec.k)))
     if spec.reduction == "evaluate" and not tape.axes:
         result = result[..., 0, :]

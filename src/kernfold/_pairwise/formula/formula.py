@@ -15,7 +15,7 @@ from kernfold._pairwise.formula import terms
 from kernfold._pairwise.formula.compiled import run
 from kernfold._pairwise.formula.printing import text
 from kernfold._pairwise.formula.ranges import Ranges, checked_ranges
-from kernfold._pairwise.formula.reductions import Reductions, checked_axis
+from kernfold._pairwise.formula.reductions import SELECTIONS, Reductions, checked_axis
 from kernfold._pairwise.formula.tape import Spec, Variable
 from kernfold._pairwise.formula.terms import Term, complex_form, is_complex, plain_number, whole_number
 
@@ -260,7 +260,7 @@ class Formula(Reductions):
         k: int = 0,
     ) -> Spec:
         term = self._term
-        if reduction in ("min", "max", "kmin"):
+        if reduction in SELECTIONS:
             term = terms.ordered(term)
         else:
             term = terms.countable(term) if reduction == "sum" else terms.as_kind(term, "float")

@@ -41,9 +41,14 @@ def _smallest(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[N
     def component(node: Node, at: int) -> Node:
         return graph.take(graph.broadcast(node, f.dim), at, 1)
 
-    check_operations(f.dim, f"kmin of {f.dim} components needs")
+    check_operations(f.dim, f"kmax or kmin of {f.dim} components needs")
     states = [Smallest(k)(component(f, at), keep=keep and component(keep, at)) for at in range(f.dim)]
     return [graph.cat(part) for part in zip(*states, strict=True)]
+
+
+def _largest(f: Node, weight: Node | None, keep: Node | None, k: int) -> list[Node]:
+    value, index = _smallest(-f, weight, keep, k)
+    return [-value, index]
 
 
 def _logsumexp(f: Node, weight: Node | None, keep: Node | None, k: int, signed: bool = False) -> list[Node]:
@@ -64,10 +69,14 @@ DEFINITIONS: dict[str, Callable[[Node, Node | None, Node | None, int], list[Node
     "min": lambda f, weight, keep, k: Minimum()(f, keep=keep),
     "max": _greatest,
     "kmin": _smallest,
+    "kmax": _largest,
     "logsumexp": _logsumexp,
     "signed_logsumexp": functools.partial(_logsumexp, signed=True),
     "sumsoftmaxweight": _softmax_average,
 }
+
+# Each selection, with the one that takes the same pairs from the least up.
+SELECTIONS = {"min": "min", "max": "min", "kmin": "kmin", "kmax": "kmin"}
 
 
 def checked_axis(name: str, value: Any) -> str:
@@ -192,6 +201,26 @@ class Reductions(Real):
     def kmin_argkmin(self, k: int, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
         """Return (`kmin`, `argkmin`), each (..., M, k) or (..., M, k, dim), from one pass."""
         return self._fold("kmin", over, wanted=(0, 1), k=_checked_k(k), **keywords)
+
+    @with_keywords
+    def kmax(self, k: int, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
+        """The k greatest values in descending order, padded with -inf: (..., M, k), or (..., M, k, dim) if dim > 1."""
+        return self._fold("kmax", over, k=_checked_k(k), **keywords)
+
+    @with_keywords
+    def argkmax(self, k: int, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
+        """The indices of `kmax`, in its shape and padded with -1: for a similarity, the k best matches.
+
+        >>> import kernfold as kf
+        >>> kf.Vi([[1.0, 0.0]]).dot(kf.Vj([[0.0, 1.0], [3.0, 1.0], [2.0, 5.0]])).argkmax(2).tolist()
+        [[1, 2]]
+        """
+        return self._fold("kmax", over, wanted=(1,), k=_checked_k(k), **keywords)
+
+    @with_keywords
+    def kmax_argkmax(self, k: int, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
+        """Return (`kmax`, `argkmax`), each (..., M, k) or (..., M, k, dim), from one pass."""
+        return self._fold("kmax", over, wanted=(0, 1), k=_checked_k(k), **keywords)
 
     @with_keywords
     def logsumexp(
