@@ -37,6 +37,9 @@ class Job(NamedTuple):
 
 
 class FormulaKernel(abc.ABC):
+    # The positions of the operands that it takes in 16 bits too, or does not read. See `Problem.uncast`.
+    takes_halves: tuple[int, ...] = ()
+
     @property
     @abc.abstractmethod
     def source(self) -> str:
@@ -104,6 +107,7 @@ class GeneratedKernel(FormulaKernel):
         self.stages = kernel.stages(self.layout, job.numerics, 0 if problem.bvh else shared_bytes)
         self.large = graph.size(problem.results, tiling.unroll) > LARGE
         self._positions = [node.attr.position for node in self.layout.inputs]
+        self.takes_halves = tuple(at for at in problem.uncast if at not in self._positions)
         self._launch = functools.lru_cache(maxsize=32)(self._plan)
 
     @property

@@ -199,6 +199,8 @@ def run(
         record(FormulaLaunch(problem, sizes, choice))
     if is_dry or 0 in sizes.batch or not sizes.rows or (problem.matrix and not sizes.columns):
         return [arrays.zeros(shape_dtype, operands[0]) for shape_dtype in problem.result_types(sizes)]
+    if problem.uncast:
+        operands = problem.widened(arrays, operands, choice.kernel.takes_halves)
     # How long a call with ranges takes depends on their values, which a traced one lacks.
     wanted = tuning.is_wanted(options, BACKENDS[choice.backend].choices, choice.config_source)
     if wanted and not problem.ranges and not target.exported:

@@ -21,6 +21,7 @@ from kernfold._pairwise.formula.tape import PreparedCall, Spec, Tape, Variable
 from kernfold._pairwise.formula.terms import MAX_LENGTH, WRAPPERS, Term, plain_number
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
 from kernfold._pairwise.frameworks.detect import framework_of
+from kernfold._pairwise.problems.problem import MIN_UNCAST_WIDTH
 
 # What the two halves of a complex named variable add to its name.
 COMPLEX_PARTS = (".real", ".imag")
@@ -173,7 +174,7 @@ def prepare(
     operands = []
     for at, variable in enumerate(variables):
         array = exact.get(at, variable.array)
-        if variable.dtype != working and at not in exact:
+        if variable.dtype != working and at not in exact and not _stays_uncast(variable, spec, working):
             if variable.dtype == "float64" and not is_asked and _is_narrowed_unasked(variable, variables):
                 intent.check_narrowing(tape, at, variable)
             array = variable.framework.cast(array, working)
@@ -186,6 +187,13 @@ def prepare(
     request = tape.request(working, framework.widest_int())
     overrides = options.active() + overrides + spec.overrides
     return PreparedCall(tape, variables, operands, framework, shape, dtype, request, overrides)
+
+
+def _stays_uncast(variable: Variable, spec: Spec, working: str) -> bool:
+    """A search may read wide points of 16 bits where they lie. See `Problem.uncast`."""
+    is_searched = spec.reduction in ("min", "max", "kmin", "kmax") and bool(variable.axis) and not variable.foreign
+    is_half = variable.dtype in ("float16", "bfloat16") and working == "float32"
+    return is_searched and is_half and variable.dim >= MIN_UNCAST_WIDTH
 
 
 def _is_narrowed_unasked(variable: Variable, variables: Sequence[Variable]) -> bool:

@@ -207,7 +207,10 @@ class Fold(Staged):
         known = [ad.zeros_like_aval(operand.aval) if at in wrt else operand for at, operand in enumerate(operands)]
         given = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
         found = pull_back(functools.partial(_bind, options=self.options), self.problem, known, wrt, given)
-        return [placed_like(found[at], operand.aval) if at in found else None for at, operand in enumerate(operands)]
+        return [
+            placed_like(found[at].astype(operand.aval.dtype), operand.aval) if at in found else None
+            for at, operand in enumerate(operands)
+        ]
 
     def vmap(self, operands: Sequence[Array], axes: Sequence[int | None]) -> Sequence[Array]:
         return _bind(self.problem, with_new_batch_axis(self.problem, operands, axes, jnp.moveaxis), self.options)

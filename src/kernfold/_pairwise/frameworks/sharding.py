@@ -79,7 +79,10 @@ def across_devices(run: Runner, problem: Problem, split: Split, *given: Array) -
         states = [
             _merged(fold, state, apart, split.count(apart)) for fold, state in zip(problem.folds, states, strict=True)
         ]
-    return finish(problem, states, shards, sizes)
+    # Points may have come in 16 bits. XLA drops each cast that no result reads.
+    return finish(
+        problem, states, [x.astype(node.dtype) for node, x in zip(problem.operands, shards, strict=True)], sizes
+    )
 
 
 def _merged(fold: Node, state: Sequence[Array], names: Names, count: int) -> Sequence[Array]:

@@ -75,7 +75,8 @@ def _check_operands(problem: Problem, operands: Sequence[Tensor]) -> None:
     fits, lengths, batches = len(operands) == len(problem.operands), dict[str, int](), []
     for node, tensor in zip(problem.operands, operands, strict=False):
         axes, shape = node.attr.axes, tensor.shape
-        fits &= TENSORS.dtype(tensor) == node.dtype and len(shape) > len(axes) and shape[-1] == node.dim
+        dtypes = ("float32", "float16", "bfloat16") if node.attr.position in problem.uncast else (node.dtype,)
+        fits &= TENSORS.dtype(tensor) in dtypes and len(shape) > len(axes) and shape[-1] == node.dim
         fits &= node.attr.layout == problems.NUMBERS or tensor.device == operands[0].device
         fits &= all(lengths.setdefault(axis, n) == n for axis, n in zip(axes[::-1], list(shape)[-2::-1], strict=False))
         batches.append(node.attr.batch(shape)[::-1])

@@ -6,12 +6,13 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernfold._core import threads
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node
+from kernfold._core.runtime.arrays import AnyArray, Arrays
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.passes.coincidence import resolved
 from kernfold._pairwise.problems.folds import FOLDS
@@ -23,6 +24,8 @@ NUMBERS = "#"
 ROW_INTERVALS, COLUMN_INTERVALS = "I", "J"
 # The layout of a table (..., R, 2 * dim) of boxes round the values of an operand of the columns. See `Bvh`.
 BOXES = "B"
+# An operand of float32 points that are at least so wide may be given in 16 bits, so that a search need not copy it.
+MIN_UNCAST_WIDTH = 12
 _SWAP = str.maketrans("ijIJ", "jiJI")
 
 
@@ -78,6 +81,20 @@ class Problem:
         """The positions of the operands that the results read."""
         positions = {node.attr.position for node in self.nodes if node.op == "operand"}
         return tuple(sorted(positions.union(*(node.attr.packs for node in self.packed))))
+
+    @threads.cached_property
+    def uncast(self) -> tuple[int, ...]:
+        """The positions of the operands whose arrays may be float16 or bfloat16, and not the float32 of their nodes."""
+        wide = (node for node in self.operands if node.dtype == "float32" and node.dim >= MIN_UNCAST_WIDTH)
+        return tuple(node.attr.position for node in wide if node.attr.layout in ("i", "j"))
+
+    def widened(self, arrays: Arrays, operands: Sequence[AnyArray], kept: Container[int] = ()) -> list[AnyArray]:
+        """The operands in their nodes' dtypes, apart from those at the positions `kept`."""
+        operands = list(operands)
+        for at in self.uncast:
+            if at not in kept and operands[at].dtype.itemsize == 2:
+                operands[at] = arrays.cast(operands[at], "float32")
+        return operands
 
     @threads.cached_property
     def packed(self) -> list[Node]:
