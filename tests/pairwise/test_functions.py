@@ -34,6 +34,7 @@ OTHERS = {
     "clamp": (lambda f, g: kf.clamp(f, 0.3, g + 0.3), lambda f, g: jnp.clip(f, 0.3, g + 0.3)),
     "ifelse": (lambda f, g: kf.ifelse(f - g, f, 2 * g), lambda f, g: jnp.where(f >= g, f, 2 * g)),
     "mod": (lambda f, g: kf.mod(f * 7, g + 1, -0.5), lambda f, g: (f * 7 + 0.5) % (g + 1) - 0.5),
+    "%": (lambda f, g: (f * 7 - 3) % (g + 1) + 2 % -g,) * 2,
     "steps": (
         lambda f, g: f * (kf.floor(9 * g) + kf.ceiling(9 * f) + kf.sign(f - g) + kf.step(g - f) + kf.round(g, 1)),
         lambda f, g: f * (jnp.floor(9 * g) + jnp.ceil(9 * f) + jnp.sign(f - g) + (g >= f) + jnp.round(g, 1)),
@@ -97,6 +98,16 @@ def test_the_exponential_of_a_sum_over_its_whole_range(backend, dtype):
     # As accurate as if the argument had been rounded once more.
     assert (abs(result[:999] / expected[:999] - 1) <= (abs(x[:999]) + 4) * limits.eps).all()
     np.testing.assert_array_equal(result[999:], expected[999:])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_remainder_is_numpys_to_the_bit(backend, dtype):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 41), np.arange(40) * 0.05, [2.0**19, 3e6, np.inf, np.nan]])
+    x = np.concatenate([sizes, -sizes]).astype(dtype)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal((kf.Vi(x) % kf.Vj(x)).evaluate()[..., 0], x[:, None] % x)
+    assert (kf.index("i") % -3 + (kf.Vi(x) > np.inf)).evaluate()[:4, 0].tolist() == [0, -2, -1, 0]
+    assert str(np.float32(2) % (kf.Vi(x) % 3)) == "2.0 % (Vi[170, 1] % 3)"
 
 
 def test_values_that_are_defined_by_convention(backend):

@@ -84,7 +84,7 @@ def source(dialect: Dialect, signature: Signature, stages: Mapping[str, Callable
     helpers: dict[str, str] = {}
     kernels = []
     for name, write in stages.items():
-        writer = _CWriter(dialect, helpers if large else None)
+        writer = _CWriter(dialect, helpers, large)
         write(writer)
         body = writer.in_pieces(parameters) if large else writer.body
         kernels.append(f"{dialect.kernel} {name}({', '.join(parameters.values())}) {{\n{body}}}\n")
@@ -92,9 +92,9 @@ def source(dialect: Dialect, signature: Signature, stages: Mapping[str, Callable
 
 
 class _CWriter(Writer):
-    def __init__(self, dialect: Dialect, helpers: dict[str, str] | None) -> None:
+    def __init__(self, dialect: Dialect, helpers: dict[str, str], large: bool) -> None:
         super().__init__()
-        self._dialect, self._helpers = dialect, helpers
+        self._dialect, self._helpers, self._large = dialect, helpers, large
         self.line(f"const int lane = {dialect.lane}, lanes = {dialect.lanes}, block = {dialect.block};")
         self.lane = self.symbol("lane", "int32", varying=True)
         self.lanes = self.symbol("lanes", "int32", varying=False)
@@ -146,7 +146,6 @@ class _CWriter(Writer):
             passed = [each for each in used if not each.startswith("tile") and "Inline" not in declared[each]]
             head = f"[&]({', '.join(declared[each] for each in passed)}) __attribute__((noinline))"
             return f"{head} {{\n{statements}\n}}({', '.join(passed)});"
-        assert self._helpers is not None
         name = f"piece{len(self._helpers)}"
         head = f"{self._dialect.outlined} void {name}({', '.join(declared[each] for each in used)})"
         self._helpers[head] = f"{head} {{\n{statements}\n}}"
@@ -163,11 +162,14 @@ class _CWriter(Writer):
 
     def _operation(self, node: Node, args: Sequence[str], lines: list[str]) -> str | None:
         kind = self._dialect.types[node.dtype]
-        if node.op in self._dialect.written_out and self._helpers is None:
+        if node.op in self._dialect.written_out and not self._large:
             return self.value(FUNCTIONS[node.op](*node.args))
         if node.op == "load":
             buffer, lanewise = node.attr
             expression = f"{buffer.name}[{args[0]}{' + lane' * (lanewise and not buffer.is_private)}]"
+        elif node.op == "or_library":
+            form = f"{self._dialect.library}{node.attr}({', '.join(['{}'] * len(args[2:]))})"
+            expression = f"{args[0]} ? {args[1]} : {self._call(node.attr, kind, form, len(args[2:])).format(*args[2:])}"
         elif form := self._dialect.operations.get((node.op, node.dtype)) or _OPERATORS.get(node.op):
             expression = (self._outlined(node, kind, form) if node.op == "div" else form).format(*args, type=kind)
         elif node.is_float and node.op in _CALLS:
@@ -181,9 +183,11 @@ class _CWriter(Writer):
 
     def _outlined(self, node: Node, kind: str, form: str) -> str:
         """In a large program, a costly operation is compiled once, and called."""
-        if self._helpers is None:
-            return form
-        name, names = f"call_{node.op}", "abc"[: len(node.args)]
+        return self._call(node.op, kind, form, len(node.args)) if self._large else form
+
+    def _call(self, op: str, kind: str, form: str, arity: int) -> str:
+        """The form of a call of a function that computes `form`, and is not inlined."""
+        name, names = f"call_{op}", "abc"[:arity]
         head = f"{self._dialect.outlined} {kind} {name}({', '.join(f'{kind} {arg}' for arg in names)})"
         self._helpers[head] = f"{head} {{ return {form.format(*names)}; }}"
         return f"{name}({', '.join(['{}'] * len(names))})"

@@ -21,9 +21,11 @@ _INTEGER_INSTRUCTIONS = (
     | {"quotient": "udiv", "shr": "ashr"}
     | {op: f"icmp {test}" for op, test in (("lt", "slt"), ("le", "sle"), ("eq", "eq"), ("ne", "ne"))}
 )
-_INTRINSICS = {"abs": "fabs", "floor": "floor", "ceil": "ceil", "sqrt": "sqrt", "fma": "fmuladd"}
+_INTRINSICS = {"abs": "fabs", "floor": "floor", "ceil": "ceil", "sqrt": "sqrt", "fma": "fmuladd", "exact_fma": "fma"}
 # The C library computes these one lane at a time.
 _LIBRARY = frozenset({"pow", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "erf", "erfc"})
+
+_PURE = "nounwind willreturn memory(none)"
 
 _ENTRY = """\
 define void @{name}(ptr %words, i64 %first, i64 %last) nounwind {{
@@ -109,6 +111,8 @@ class _LlvmWriter(Writer):
     def _operation(self, node: Node, args: Sequence[str], lines: list[str]) -> str | None:
         if node.op == "load":
             return self._load(node, args[0], lines)
+        if node.op == "or_library":
+            return self._or_library(node, args, lines)
         op, varying, operand = node.op, bool(node.axes), node.args[-1]
         instructions = _FLOAT_INSTRUCTIONS if operand.is_float else _INTEGER_INSTRUCTIONS
         is_call = node.is_float and (op in _INTRINSICS or op in FUNCTIONS or op in _LIBRARY)
@@ -143,30 +147,61 @@ class _LlvmWriter(Writer):
         kind, suffix = self._type(node.dtype, varying), self._suffix(node.dtype, varying)
         if node.op in _INTRINSICS:
             return self._declared(f"@llvm.{_INTRINSICS[node.op]}.{suffix}", kind, [kind] * arity)
-        name, pure = f"@{node.op}.{suffix}", "nounwind willreturn memory(none)"
-        if name in self._helpers:
-            return name
-        inner = _LlvmWriter(self._width, self._helpers, self._large)
-        if node.op in FUNCTIONS:
-            result = inner.value(FUNCTIONS[node.op](inner.symbol("%a0", node.dtype, varying)))
-        else:
-            scalar = _TYPES[node.dtype]
-            library = self._declared(f"@{node.op}{'f' * (scalar == 'float')}", scalar, [scalar] * arity, pure)
-            if not varying:
-                return library
-            result = inner._lane_by_lane(library, node.dtype, arity)
-        inlining = "alwaysinline" if node.op in FUNCTIONS and not self._large else "noinline"
-        head = f"define internal {kind} {name}({', '.join(f'{kind} %a{at}' for at in range(arity))}) {inlining} {pure}"
-        self._helpers[name] = inner.function(head, f"ret {kind} {result}")
+        if node.op in _LIBRARY:
+            return self._library(node.op, node.dtype, arity, varying)
+        name = f"@{node.op}.{suffix}"
+        if name not in self._helpers:
+            inner = _LlvmWriter(self._width, self._helpers, self._large)
+            result = inner.value(
+                FUNCTIONS[node.op](*(inner.symbol(f"%a{at}", node.dtype, varying) for at in range(arity)))
+            )
+            inner._become(name, kind, arity, "noinline" if self._large else "alwaysinline", result)
         return name
 
-    def _lane_by_lane(self, function: str, dtype: str, arity: int) -> str:
-        kind, scalar, lines, result = self._type(dtype), _TYPES[dtype], self._scopes[-1], "poison"
-        for lane in range(self._width):
-            args = [self._define(lines, f"extractelement {kind} %a{at}, i32 {lane}") for at in range(arity)]
-            value = self._define(lines, f"call {scalar} {function}({', '.join(f'{scalar} {arg}' for arg in args)})")
-            result = self._define(lines, f"insertelement {kind} {result}, {scalar} {value}, i32 {lane}")
-        return result
+    def _become(self, name: str, kind: str, arity: int, attributes: str, result: str) -> None:
+        """Make what has been written a helper, whose parameters are %a0, %a1 and so on."""
+        parameters = ", ".join(f"{kind} %a{at}" for at in range(arity))
+        head = f"define internal {kind} {name}({parameters}) {attributes} {_PURE}"
+        self._helpers[name] = self.function(head, f"ret {kind} {result}")
+
+    def _library(self, function: str, dtype: str, arity: int, varying: bool) -> str:
+        """A function of the C library, or a helper that calls it for one lane after another."""
+        kind, scalar, name = self._type(dtype), _TYPES[dtype], f"@library.{function}.{self._suffix(dtype)}"
+        library = self._declared(f"@{function}{'f' * (scalar == 'float')}", scalar, [scalar] * arity, _PURE)
+        if varying and name not in self._helpers:
+            inner, result = _LlvmWriter(self._width, self._helpers, self._large), "poison"
+            lines = inner._scopes[-1]
+            for lane in range(self._width):
+                args = [inner._define(lines, f"extractelement {kind} %a{at}, i32 {lane}") for at in range(arity)]
+                value = inner._define(lines, f"call {scalar} {library}({', '.join(f'{scalar} {arg}' for arg in args)})")
+                result = inner._define(lines, f"insertelement {kind} {result}, {scalar} {value}, i32 {lane}")
+            inner._become(name, kind, arity, "noinline cold", result)
+        return name if varying else library
+
+    def _or_library(self, node: Node, args: Sequence[str], lines: list[str]) -> str:
+        """The library is called only if some lane needs it, and the other lanes keep their values."""
+        varying = bool(node.axes)
+        if varying:
+            args = [self._splat(arg, text, lines) for arg, text in zip(node.args, args, strict=True)]
+        (ordinary, value, *operands), kind, mask = args, self._type(node.dtype, varying), self._type("bool", varying)
+        skips = ordinary
+        if varying:
+            every_lane = self._declared(f"@llvm.vector.reduce.and.{self._suffix('bool')}", "i1", [mask])
+            skips = self._define(lines, f"call i1 {every_lane}({mask} {ordinary})")
+        callee, name = self._library(node.attr, node.dtype, len(operands), varying), self.fresh()
+        label = name.removeprefix("%")
+        lines += [
+            f"br label {name}.test",
+            f"{label}.test:",
+            f'br i1 {skips}, label {name}.done, label {name}.rare, !prof !{{!"branch_weights", i32 9999, i32 1}}',
+            f"{label}.rare:",
+            f"{name}.called = call {kind} {callee}({', '.join(f'{kind} {operand}' for operand in operands)})",
+            f"{name}.mixed = select {mask} {ordinary}, {kind} {value}, {kind} {name}.called",
+            f"br label {name}.done",
+            f"{label}.done:",
+            f"{name} = phi {kind} [{value}, {name}.test], [{name}.mixed, {name}.rare]",
+        ]
+        return name
 
     def _address(self, buffer: Buffer, offset: Node, text: str, lines: list[str]) -> str:
         index = self._type(offset.dtype, bool(offset.axes))

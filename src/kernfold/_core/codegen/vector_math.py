@@ -112,6 +112,22 @@ def _tanh(x: Node) -> Node:
     return where(x < 0, decay, -decay) / (decay + 2)
 
 
+def _or_library(is_ordinary: Node, value: Node, name: str, *args: Node) -> Node:
+    """`value`, or in the rare lanes that are not ordinary, a call of this function of the C library."""
+    return graph.make("or_library", (is_ordinary, value, *args), name, 1, value.dtype)
+
+
+def modulo(a: Node, b: Node) -> Node:
+    """Python's a % b, to the bit. It needs no division for each a."""
+    limits, size = np.finfo(a.dtype), apply("abs", b)
+    magic = 1.5 * 2**limits.nmant
+    # The quotient errs toward 0, so that taking its multiple away is exact.
+    quotient = _fma(a, (1 - 4 * float(limits.eps)) / b, magic) - magic
+    limit = where((size >= float(limits.tiny)) & (size < math.inf), size * 2.0 ** (limits.nmant - 4), 0)
+    rest = _or_library(apply("abs", a) < limit, apply("exact_fma", quotient, -b, a), "fmod", a, b)
+    return where(rest * apply("sign", b) < 0, rest + b, rest)
+
+
 FUNCTIONS: dict[str, Callable[[Node], Node]] = {
     "fast_exp2": _fast_exp2,
     "exp": _exp,

@@ -79,6 +79,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "times": Primitive("multiply", _product),  # See `graph.times`.
     "div": Primitive("divide", lambda out, a, b: (1 / b, [-1, out, 1 / b])),
     "quotient": Primitive("floor_divide"),
+    # Python's %, for floats.
+    "modulo": Primitive("remainder", lambda out, a, b: (1, -apply("floor", (a - out) / b + 0.5))),
     # The last 64 bits of the result. Compilers may assume that the plain forms never overflow.
     "wrapping_add": Primitive("add"),
     "wrapping_sub": Primitive("subtract"),

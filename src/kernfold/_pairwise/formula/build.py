@@ -182,6 +182,8 @@ def _of_floats(op: str, args: Sequence[Node], attr: Any, dim: int) -> Node:
             return graph.reduce(attr, args[0])
         case "mod":
             f, modulus, offset = args
+            if offset.equals(0):
+                return apply("modulo", f, modulus)
             return f - modulus * apply("floor", (f - offset) / modulus)
         case "grad" | "diff":
             f, variable, direction = args

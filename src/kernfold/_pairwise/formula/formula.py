@@ -25,6 +25,7 @@ _TENSOR_OPERATORS = {
     **{f"r{name}": (name, True) for name in ("sub", "div", "pow")},
     **{f"bitwise_{name}": (name, False) for name in ("and", "or")},
     "truediv": ("div", False),
+    **{"mod": ("%", False), "remainder": ("%", False), "rmod": ("%", True)},
     "gt": ("lt", True),
     "ge": ("le", True),
 }
@@ -33,9 +34,9 @@ _UFUNC_OPERATORS = {
     **{"add": ("add", False), "bitwise_and": ("and", False), "bitwise_or": ("or", False)},
     **{"subtract": ("sub", False), "multiply": ("mul", False), "divide": ("div", False), "power": ("pow", False)},
     **{"less": ("lt", False), "less_equal": ("le", False), "greater": ("lt", True), "greater_equal": ("le", True)},
-    **{"equal": ("eq", False), "not_equal": ("ne", False)},
+    **{"equal": ("eq", False), "not_equal": ("ne", False), "remainder": ("%", False)},
 }
-_OUR_NAMES = {"absolute": "abs", "ceil": "ceiling", "remainder": "mod", "clip": "clamp"}
+_OUR_NAMES = {"absolute": "abs", "ceil": "ceiling", "clip": "clamp"}
 
 
 def _wrong_library(library: str, name: str) -> OperandError:
@@ -57,6 +58,8 @@ def terms_of(*values: Any) -> list[Term]:
 def primitive(op: str, *values: Any) -> Formula:
     if is_complex(*values):
         return complex_form(op)(*values)
+    if op == "%":
+        return primitive("mod", *values, fixed(0))
     return Formula(terms.apply(op, *terms_of(*values)))
 
 
@@ -138,6 +141,7 @@ class Formula(Reductions):
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", reflected=True)
     __and__, __rand__ = _operator("and"), _operator("and", reflected=True)
     __or__, __ror__ = _operator("or"), _operator("or", reflected=True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", reflected=True)

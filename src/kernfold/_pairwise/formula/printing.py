@@ -15,6 +15,7 @@ _INFIX = {
     "sub": ("-", 4),
     "mul": ("*", 5),
     "div": ("/", 5),
+    "%": ("%", 5),
     "pow": ("**", 7),
 }
 _PREFIX, _ATOM = 6, 8
@@ -38,7 +39,7 @@ def text(root: Term) -> str:
         return words if binding >= least else f"({words})"
 
     def spelled(term: Term) -> tuple[str, int]:
-        op, args = term.spelling or (term.op, term.args)
+        op, args = term.spelling or ("%" if term.op == "mod" else term.op, term.args)
         if op in _INFIX:
             symbol, binding = _INFIX[op]
             return f"{show(args[0], binding + (binding in (1, 7)))} {symbol} {show(args[1], binding + 1)}", binding

@@ -164,10 +164,20 @@ def _arithmetic(node: Node, args: Sequence[Enclosure], unknown: Node) -> Enclosu
         at_pole = a.low <= 0 if op == "pow" else (b.low <= 0) & (b.high >= 0)
         values = [apply(op, *ends) for ends in itertools.product(a[:2], b[:2])]
         return _widened(op, Enclosure(_least(values), _greatest(values), either([unknown, at_pole])))
+    if op == "modulo":
+        return _modulo(a, b, unknown)
     if op in ("sin", "cos"):
         one = graph.broadcast(graph.const(1, node.dtype), node.dim)
         return _widened(op, Enclosure(-one, one, unknown))
     return None
+
+
+def _modulo(a: Enclosure, b: Enclosure, unknown: Node) -> Enclosure:
+    """A remainder rises with its argument, until it wraps round."""
+    low, high, zero = apply("modulo", a.low, b.low), apply("modulo", a.high, b.low), graph.const(0, a.low.dtype)
+    rises = b.low.eq(b.high) & (a.high - a.low < 0.99 * apply("abs", b.low)) & (low <= high)
+    unknown = either([unknown, (b.low <= 0) & (b.high >= 0)])
+    return Enclosure(where(rises, low, _minimum(b.low, zero)), where(rises, high, _maximum(b.high, zero)), unknown)
 
 
 def _product(a: Enclosure, b: Enclosure, is_square: bool, added: Enclosure | None = None) -> tuple[Node, Node]:
