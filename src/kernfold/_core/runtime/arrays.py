@@ -81,6 +81,28 @@ class Arrays:
     def cond(self, condition: AnyArray, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         return if_true() if condition else if_false()
 
+    def scan(self, step: Callable[[Any, Any], tuple[Any, Sequence[AnyArray]]], state: Any, count: int) -> Any:
+        """Run `step(state, turn)`, which gives a state and some arrays. Return the last state and the arrays, stacked."""
+        outputs = []
+        for turn in range(count):
+            state, output = step(state, turn)
+            outputs.append(output)
+        return state, [self.namespace.stack(each) for each in zip(*outputs, strict=True)]
+
+    def arange(self, length: int, like: Any) -> AnyArray:
+        """The first int32 numbers, made on the device of `like`."""
+        return self.namespace.arange(length, dtype="int32")
+
+    def stable_argsort(self, array: Any) -> AnyArray:
+        """Sort along the last axis."""
+        return self.namespace.argsort(array, axis=-1, kind="stable")
+
+    def sum_at(self, values: Any, positions: Any, length: int, platform: str) -> AnyArray:
+        """Add the rows of values (n, D) into (length, D), in an order that is the same in every run."""
+        totals = self.namespace.zeros((length, values.shape[1]), values.dtype)
+        self.namespace.add.at(totals, positions, values)
+        return totals
+
     def default_float(self) -> str:
         return "float64"
 

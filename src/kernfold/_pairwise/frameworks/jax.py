@@ -75,6 +75,25 @@ class Jax(Framework):
     def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         return jax.lax.cond(condition, if_true, if_false)
 
+    def scan(self, step: Callable[[Any, Any], tuple[Any, Sequence[AnyArray]]], state: Any, count: int) -> Any:
+        return jax.lax.scan(step, state, jnp.arange(count, dtype="int32"))
+
+    def stable_argsort(self, array: Any) -> AnyArray:
+        return jnp.argsort(array, axis=-1, stable=True)
+
+    def sum_at(self, values: Any, positions: Any, length: int, platform: str) -> AnyArray:
+        if platform == "cpu":
+            return jax.ops.segment_sum(values, positions, length)
+
+        def add(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+            return later[0], jnp.where((earlier[0] == later[0])[:, None], earlier[1] + later[1], later[1])
+
+        # A GPU's scatter adds atomically. So sort, and take the last of each run from a segmented scan.
+        order = self.stable_argsort(positions)
+        positions, sums = jax.lax.associative_scan(add, (positions[order], values[order]))
+        last = jnp.full(length, -1, "int32").at[positions].max(jnp.arange(len(positions), dtype="int32"))
+        return jnp.where(last[:, None] < 0, 0, sums[last])
+
     def while_loop(self, condition: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
         # An eager loop would be compiled anew at each call.
         while not self.is_traced(goes_on := condition(state)):

@@ -56,6 +56,19 @@ class Tensors(Framework):
     def sum_by_label(self, values: Tensor, labels: Tensor, count: int) -> Tensor:
         return values.new_zeros(count, values.shape[1]).index_add(0, labels, values)
 
+    def arange(self, length: int, like: Tensor) -> Tensor:
+        return torch.arange(length, dtype=torch.int32, device=like.device)
+
+    def stable_argsort(self, array: Tensor) -> Tensor:
+        return torch.argsort(array, dim=-1, stable=True)
+
+    def sum_at(self, values: Tensor, positions: Tensor, length: int, platform: str) -> Tensor:
+        totals = values.new_zeros(length, values.shape[1])
+        # Each of these adds atomically on the other kind of device.
+        if platform == "cpu":
+            return totals.index_add_(0, positions, values)
+        return totals.index_put_((positions,), values, accumulate=True)
+
     def detach(self, array: AnyArray) -> AnyArray:
         return array.detach() if isinstance(array, Tensor) else array
 
