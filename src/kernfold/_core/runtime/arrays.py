@@ -82,7 +82,7 @@ class Arrays:
         return if_true() if condition else if_false()
 
     def scan(self, step: Callable[[Any, Any], tuple[Any, Sequence[AnyArray]]], state: Any, count: int) -> Any:
-        """Run `step(state, turn)`, which gives a state and some arrays. Return the last state and the arrays, stacked."""
+        """Run `step(state, turn)`, which gives a state and arrays. Return the last state and the arrays, stacked."""
         outputs = []
         for turn in range(count):
             state, output = step(state, turn)
