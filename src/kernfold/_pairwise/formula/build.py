@@ -218,6 +218,7 @@ def build(request: Request, index_dtype: str) -> Problem:
 def _build(request: Request, index_dtype: str) -> Problem:
     """If an integer may be lost, there is one more result: 1 where a value does not fit, 2 where it is unknown."""
     lines, roots, _, reduction, over, k, wanted, _, int_dtype = request
+    is_mean, reduction = reduction == "mean", "sum" if reduction == "mean" else reduction
     built, root = _Lines(request), roots[0] or 0
     f, is_integer = built.values[root], lines[root][4].startswith("int")
     weight, keep = (None if at is None else _float(built.values[at]) for at in roots[1:])
@@ -248,6 +249,9 @@ def _build(request: Request, index_dtype: str) -> Problem:
         results = [_float(f)]
     else:
         results = DEFINITIONS[reduction](graph.broadcast(_float(f), dim), weight, keep, k)
+    if is_mean:
+        (count,) = Sum()(graph.const(1, "int32"), keep=keep)
+        results = [results[0] / cast(count, results[0].dtype)]
 
     results = [
         results[at] if results[at].is_float else cast(results[at], index_dtype if at else int_dtype) for at in wanted

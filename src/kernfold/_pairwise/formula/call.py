@@ -5,6 +5,7 @@ torch.compile traces this file, so it keeps to lists, tuples and dicts.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -137,6 +138,9 @@ def complete(call: PreparedCall) -> Any:
     if len(results) > len(spec.wanted):
         *results, losses = results
         integers.check_losses(call, losses)
+    if spec.is_mean_of_all:
+        length = call.shape[-1 if spec.over == "j" else -2]
+        results[0] = results[0] / length if length else results[0] * math.nan
     finished = tuple([_finished(result, call.tape, call.framework, call.dtype) for result in results])
     return finished if len(finished) > 1 else finished[0]
 

@@ -141,10 +141,22 @@ class ComplexFormula(Complex):
         """The sum, (..., M, dim). Without `over`, the formula that sums the components."""
         if over is None:
             return ComplexFormula(self.real.sum(**keywords), self.imag.sum(**keywords))
+        return self._fold("sum", over, keywords)
+
+    @with_keywords
+    def mean(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
+        """The mean, (..., M, dim). Without `over`, the formula that averages the components."""
+        if over is None:
+            return ComplexFormula(self.real.mean(**keywords), self.imag.mean(**keywords))
+        return self._fold("mean", over, keywords)
+
+    def _fold(self, reduction: str, over: str, keywords: Keywords) -> Any:
+        f = self
         if isinstance(keep := keywords.get("where"), Formula) and keep.dim > 1:
-            keywords["where"] = None
-            return ComplexFormula(keep.where(self.real, _ZERO), keep.where(self.imag, _ZERO)).sum(over, **keywords)
-        return run(self._joined()._spec("sum", over, **keywords)._replace(is_complex=True))
+            # Each part takes the condition's width, and its own copy of the condition.
+            f = ComplexFormula(keep.where(self.real, _ZERO), keep.where(self.imag, _ZERO))
+            keywords["where"] = functions.cat(keep, keep)
+        return run(f._joined()._spec(reduction, over, **keywords)._replace(is_complex=True))
 
     def sum_over(self, over: str, **arguments: Any) -> Any:
         """Another spelling of `sum(over=over)`."""

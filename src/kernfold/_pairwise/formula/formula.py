@@ -279,6 +279,9 @@ class Formula(Reductions):
             raise ValidationError(
                 'where=, ranges=, backend= and config= apply to a reduction over pairs. Add over="i" or over="j".'
             )
+        if combine == "mul":
+            first, *rest = Formula(terms.as_kind(self._term, "float"))
+            return math.prod(rest, start=first)
         term = terms.countable(self._term) if combine == "add" else terms.ordered(self._term)
         return Formula(Term(op, (term,), combine, 1, "int32" if op == "first_best" else term.kind))
 

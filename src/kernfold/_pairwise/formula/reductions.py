@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast
 
 from kernfold._core.errors import OperandError, ValidationError
 from kernfold._core.ir import graph
@@ -14,6 +14,7 @@ from kernfold._core.ir.graph import Node, where
 from kernfold._pairwise.formula.ranges import Ranges
 from kernfold._pairwise.formula.terms import Real, check_operations, complex_form, is_complex, whole_number
 from kernfold._pairwise.problems.folds import Minimum, Smallest, Softmax, Sum
+from kernfold._pairwise.problems.product import product
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -66,6 +67,7 @@ def _softmax_average(f: Node, weight: Node | None, keep: Node | None, k: int) ->
 # From the formula, the weight, the condition and k to the results. Any result but the first is a sign or indices.
 DEFINITIONS: dict[str, Callable[[Node, Node | None, Node | None, int], list[Node]]] = {
     "sum": lambda f, weight, keep, k: Sum()(f, keep=keep),
+    "prod": lambda f, weight, keep, k: [product(f, keep)],
     "min": lambda f, weight, keep, k: Minimum()(f, keep=keep),
     "max": _greatest,
     "kmin": _smallest,
@@ -111,6 +113,11 @@ def with_keywords(method: _Method) -> _Method:
 class Reductions(Real):
     """The methods of `Formula` that reduce it. `Formula` checks their arguments, and runs them."""
 
+    if TYPE_CHECKING:
+
+        @property
+        def dim(self) -> int: ...
+
     _fold: Callable[..., Any]
     _components: Callable[..., Any]
 
@@ -143,6 +150,33 @@ class Reductions(Real):
     def sum_over(self, over: str, **arguments: Any) -> Any:
         """Another spelling of `sum(over=over)`."""
         return self.sum(checked_axis("over", over), **arguments)
+
+    @with_keywords
+    def mean(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
+        """The sum over the number of pairs that count, (..., M, dim), or NaN for none. Without `over`, of components.
+
+        >>> import kernfold as kf
+        >>> distance = abs(kf.Vi([0.0, 1.0]) - kf.Vj([0.0, 2.0, 5.0]))
+        >>> distance.mean(over="j", where=distance < 3).tolist()
+        [[1.0], [1.0]]
+        """
+        if over is None:
+            return self._components("reduce", "add", keywords) / self.dim
+        return self._fold("mean", over, **keywords)
+
+    @with_keywords
+    def prod(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
+        """The product, (..., M, dim), or 1 if there is no pair. Without `over`, the product of the components.
+
+        A product over pairs overflows only if its result does, and its gradient is right where factors are 0.
+
+        >>> import kernfold as kf
+        >>> (kf.Vi([1.0]) * kf.Vj([2.0**1000, 2.0**1000, 3.0, 2.0**-1000, 2.0**-1000])).prod(over="j").tolist()
+        [[3.0]]
+        """
+        if over is None:
+            return self._components("reduce", "mul", keywords)
+        return self._fold("prod", over, **keywords)
 
     @with_keywords
     def min(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:

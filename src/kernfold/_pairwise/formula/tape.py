@@ -47,6 +47,11 @@ class Spec(NamedTuple):
     # The components are the real parts of the result, and then its imaginary parts.
     is_complex: bool = False
 
+    @property
+    def is_mean_of_all(self) -> bool:
+        """Whether it is a sum to be divided by the axis's length. Counting the pairs would rule out pruning."""
+        return self.reduction == "mean" and self.keep is None and self.ranges is None
+
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuilt, (in_order(self.formula, self.weight, self.keep), Spec, *self)
 
@@ -254,7 +259,8 @@ class Tape:
         if spec.ranges is not None:
             slots += [(layout, 2, "int32") for layout in ("i", ROW_INTERVALS, "j", COLUMN_INTERVALS)]
         slots += [(NUMBERS, max(1, len(self.numbers[kind])), kind) for kind in self.number_kinds]
-        reduction = spec.reduction, spec.over or {"ij": "", "j": "i"}.get(self.axes, "j"), spec.k, spec.wanted
+        name = "sum" if spec.is_mean_of_all else spec.reduction
+        reduction = name, spec.over or {"ij": "", "j": "i"}.get(self.axes, "j"), spec.k, spec.wanted
         return tuple(self.lines), self.roots, tuple(slots), *reduction, float_dtype, int_dtype
 
 
