@@ -13,10 +13,15 @@
 #define __uint_as_float(a) __builtin_bit_cast(float, (unsigned)(a))
 #define __float_as_uint(a) __builtin_bit_cast(unsigned, a)
 
+#define __ldg(address) (*(address))
+#define SETTLED(kind, value)
+
+struct uint2 { unsigned x, y; };
 struct float2 { float x, y; };
 struct float4 { float x, y, z, w; };
 struct uint4 { unsigned x, y, z, w; };
 static int min(int a, int b) { return a < b ? a : b; }
+static unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 static float fast_exp2(float a) { return exp2f(a); }
 static float fast_sqrt(float a) { return sqrtf(a); }
 static float fast_rsqrt(float a) { return 1 / sqrtf(a); }
@@ -32,12 +37,17 @@ static unsigned two_halves(float first, float second) {
   return __builtin_bit_cast(unsigned, both);
 }
 
+static float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+static unsigned with_sign_of(float value, unsigned signs) { return signs << 1 | (value < 0); }
+
 // Each register holds `Count` neighbours along k. Sums are truncated, as a GPU's are.
-template <int Count> static void mma(float* c, uint4 a, unsigned b0, unsigned b1) {
+template <int Count, bool IsBrain = false> static void mma(float* c, uint4 a, unsigned b0, unsigned b1) {
   struct Registers { float a[4][Count], b[2][Count]; } own;
   const unsigned words[] = {a.x, a.y, a.z, a.w, b0, b1};
   for (int at = 0; at < 6 * Count; at++)
-    ((float*)&own)[at] = Count == 2 ? (float)((const _Float16*)words)[at] : __uint_as_float(words[at] & 0xffffe000);
+    ((float*)&own)[at] = Count == 1 ? __uint_as_float(words[at] & 0xffffe000)
+                         : IsBrain  ? __uint_as_float(words[at / 2] >> at % 2 * 16 << 16)
+                                    : from_half(words[at / 2] >> at % 2 * 16);
   const Registers* lanes = exchange(own);
   for (int at = 0; at < 4; at++) {
     const Registers *row = lanes + threadIdx.x % 32 / 4 * 4, *column = lanes + (threadIdx.x % 4 * 2 + at % 2) * 4;
@@ -48,4 +58,5 @@ template <int Count> static void mma(float* c, uint4 a, unsigned b0, unsigned b1
   }
 }
 #define mma_half mma<2>
+#define mma_brain mma<2, true>
 #define mma_tf32 mma<1>

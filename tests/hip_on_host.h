@@ -5,15 +5,15 @@
 
 #define __global__
 #define __device__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 #define __builtin_amdgcn_exp2f exp2f
 
 static struct { unsigned x; } threadIdx, blockIdx, blockDim;
-static ucontext_t scheduler, threads[128];
-static char stacks[128][1 << 16];
-static bool has_ended[128];
-static unsigned wavefront, running, barriers[5];
+static ucontext_t scheduler, threads[256];
+static char stacks[256][1 << 16];
+static bool has_ended[256];
+static unsigned wavefront, running, barriers[9];
 static const char* packed;
 static size_t unpacked;
 
@@ -23,12 +23,12 @@ static void meet(unsigned* barrier, unsigned count) {
   for (++*barrier; *barrier < everyone;) swapcontext(&threads[threadIdx.x], &scheduler);
 }
 
-static void __syncthreads() { meet(&barriers[4], blockDim.x); }
+static void __syncthreads() { meet(&barriers[8], blockDim.x); }
 static void __syncwarp() { meet(&barriers[threadIdx.x / wavefront], wavefront); }
 
 // The values of all the lanes of this wavefront, which last until the exchange after the next.
 template <typename T> static const T* exchange(T own) {
-  static T values[2][128];
+  static T values[2][256];
   T* turn = values[barriers[threadIdx.x / wavefront] / wavefront % 2];
   turn[threadIdx.x] = own;
   __syncwarp();

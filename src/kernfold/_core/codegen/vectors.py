@@ -45,10 +45,12 @@ class Components:
         writer = self._writer
         totals = [writer.local(node.dtype) for node in reductions]
         for node, total in zip(reductions, totals, strict=True):
-            writer.write(total, _combine(node, None, [self.at(arg, 0) for arg in node.args]))
+            writer.write(total, combined_with(node, None, [self.at(arg, 0) for arg in node.args]))
         with writer.count(dim - 1) as before:
             for node, total in zip(reductions, totals, strict=True):
-                writer.write(total, _combine(node, writer.read(total), [self.at(arg, before + 1) for arg in node.args]))
+                writer.write(
+                    total, combined_with(node, writer.read(total), [self.at(arg, before + 1) for arg in node.args])
+                )
         for node, total in zip(reductions, totals, strict=True):
             self._known[node, 0] = writer.read(total)
 
@@ -94,13 +96,15 @@ class Components:
 
             def combined(parts: list[Node]) -> Node:
                 rest = (parts[start : start + count] for start in range(count, len(parts), count))
-                return functools.reduce(functools.partial(_combine, node), rest, _combine(node, None, parts[:count]))
+                return functools.reduce(
+                    functools.partial(combined_with, node), rest, combined_with(node, None, parts[:count])
+                )
 
             return [(arg, component) for component in range(node.args[0].dim) for arg in node.args], combined
         return [(arg, at) for arg in node.args], lambda parts: graph.apply(node.op, *parts, dtype=node.dtype)
 
 
-def _combine(reduction: Node, total: Node | None, parts: Sequence[Node]) -> Node:
+def combined_with(reduction: Node, total: Node | None, parts: Sequence[Node]) -> Node:
     if reduction.attr == "fma":
         return parts[0] * parts[1] if total is None else graph.apply("fma", *parts, total)
     return parts[0] if total is None else graph.apply(reduction.attr, total, parts[0])

@@ -9,10 +9,10 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime import cuda
 from kernfold._core.runtime.arrays import Target
 from kernfold._core.runtime.native import Hardware, Program
-from kernfold._pairwise.backends import tiled_matmul, wide_kernel
+from kernfold._pairwise.backends import search_kernel, tiled_matmul, wide_kernel
 from kernfold._pairwise.backends.base import NOT_EXPORTED, FormulaKernel, Job
 from kernfold._pairwise.backends.gpu import CUDA_LIKE, SHARED_BYTES, GpuBackend, GpuKernel
-from kernfold._pairwise.problems import wide
+from kernfold._pairwise.problems import search, wide
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.template import tensor_cores
 from kernfold._pairwise.template.layout import PACK
@@ -71,9 +71,9 @@ class _OnTensorCores(CudaKernel):
         return tensor_cores.THREADS
 
     def load(self, source: str, names: tuple[str, ...]) -> Program:
-        # Only a cubin for exactly this GPU may have wgmma.
-        architecture = {"sm_90": "sm_90a"}.get(self.hardware.architecture, self.hardware.architecture)
-        return _load(source, names, architecture, 4 * tensor_cores.shared_words(self.job.problem)[-1])
+        return _load_with_wgmma(
+            self.job.target.ordinal, source, names, 4 * tensor_cores.shared_words(self.job.problem)[-1]
+        )
 
 
 class Cuda(GpuBackend):
@@ -102,22 +102,35 @@ class Cuda(GpuBackend):
         return 2**37 if target.platform == "cuda" else 2**41
 
     def configure(self, job: Job) -> Config:
+        if _search(job):
+            return search_kernel.configure(job, super().configure(job))
         if not (plan := _plan(job)):
             return tiled_matmul.configured(job, super().configure(job))
         return wide_kernel.configure(super().configure(job._replace(problem=plan.problem)), plan)
 
     def build(self, job: Job, config: Config) -> FormulaKernel:
         inline_numbers = job.target.framework != "JAX"
+        if found := _search(job):
+            load = functools.partial(_load_with_wgmma, job.target.ordinal)
+            return search_kernel.SearchKernel(CudaKernel(job, config, inline_numbers), found, load)
         if not (plan := _plan(job)):
             return tiled_matmul.or_else(CudaKernel(job, config, inline_numbers, SHARED_BYTES))
         inner = _OnTensorCores(job._replace(problem=plan.problem, written=job.problem), config, inline_numbers)
         return wide_kernel.WideKernel(self, job, plan, inner, functools.partial(_load_for, job.target.ordinal))
 
 
+def _has_tensor_cores(job: Job) -> bool:
+    return int(cuda.gpu(job.target.ordinal).architecture[3:]) >= 80
+
+
+def _search(job: Job) -> search.Search | None:
+    return search.find(job.problem) if job.min_width and _has_tensor_cores(job) else None
+
+
 def _plan(job: Job) -> wide.Plan | None:
     """Tensor cores sum in their own way, so they stay out of what the options ask to be summed in another."""
     numerics = job.numerics
-    if not (job.min_width and numerics.fp_contract) or int(cuda.gpu(job.target.ordinal).architecture[3:]) < 80:
+    if not (job.min_width and numerics.fp_contract and _has_tensor_cores(job)):
         return None
     with_sums = numerics.sum_scheme != "kahan" and numerics.acc_dtype != "float64"
     return _planned(job.problem, job.min_width, with_sums, cuda.most_shared_bytes(job.target.ordinal) - _STAGED_BYTES)
@@ -126,6 +139,12 @@ def _plan(job: Job) -> wide.Plan | None:
 @functools.lru_cache(maxsize=512)
 def _planned(problem: Problem, min_width: int, with_sums: bool, room: int) -> wide.Plan | None:
     return wide.plan(problem, min_width, with_sums, lambda planned: 4 * tensor_cores.shared_words(planned)[-1] <= room)
+
+
+def _load_with_wgmma(ordinal: int, source: str, names: tuple[str, ...], shared_bytes: int) -> Program:
+    """Only a cubin for exactly this GPU may have wgmma."""
+    architecture = cuda.gpu(ordinal).architecture
+    return _load(source, names, {"sm_90": "sm_90a"}.get(architecture, architecture), shared_bytes)
 
 
 def _load_for(ordinal: int, source: str, names: tuple[str, ...]) -> Program:

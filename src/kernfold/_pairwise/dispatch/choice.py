@@ -22,7 +22,7 @@ from kernfold._pairwise.backends import gpu, pruned
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
 from kernfold._pairwise.dispatch.ops import BACKENDS, FORMULA
 from kernfold._pairwise.dispatch.placement import place
-from kernfold._pairwise.problems import wide
+from kernfold._pairwise.problems import search, wide
 from kernfold._pairwise.problems.numerics import Numerics
 from kernfold._pairwise.problems.problem import NUMBERS, ROW_INTERVALS, Problem
 
@@ -67,7 +67,8 @@ def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> 
     )
     # A dry run leaves out the check on first use, which may yet change the choice.
     chooser = _choose.__wrapped__ if is_dry_run() else _choose
-    return chooser(problem, options, target, travels, wide.min_width(problem, sizes), _scale(sizes), wisdom.state())
+    min_width = wide.MIN_WIDTH if problem.uncast and search.pays(problem, sizes) else wide.min_width(problem, sizes)
+    return chooser(problem, options, target, travels, min_width, _scale(sizes), wisdom.state())
 
 
 class _Scale(NamedTuple):

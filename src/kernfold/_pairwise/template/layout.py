@@ -32,8 +32,8 @@ MAX_K_IN_REGISTERS = 16
 # A row that falls back to the formula as written has two states: that of all its columns, and that of a tile.
 FALLBACK_ROLES = "fallback total", "fallback running"
 _MAX_INLINE = 512
-_MAX_BLOCKS = 2**31 - 1
-_SPLIT_BYTES = 128 << 20
+MAX_BLOCKS = 2**31 - 1
+SPLIT_BYTES = 128 << 20
 _FALLBACK_SHARE = 256
 # A guess at the columns that a row of a pruned problem needs.
 _PRUNED_SPAN = 8192
@@ -140,16 +140,16 @@ class Layout:
         row_blocks = ceil_div(sizes.columns, lanes) if self.problem.matrix else ceil_div(sizes.rows, lanes * rows)
         owners = batch * row_blocks * rows * lanes
         split_bytes = owners * sum(width * np.dtype(dtype).itemsize for dtype, width in self.widths.items())
-        splits = 1 if self.problem.bvh else max(1, min(splits, _SPLIT_BYTES // max(split_bytes, 1)))
+        splits = 1 if self.problem.bvh else max(1, min(splits, SPLIT_BYTES // max(split_bytes, 1)))
         step = PACK if self.problem.packed else self.tiling.columns
         span = max(1, ceil_div(sizes.columns, splits * step)) * step
         splits = max(1, ceil_div(sizes.columns, span))
 
         finishing = batch * row_blocks * (sizes.rows if self.problem.matrix else rows)
         blocks = (batch * row_blocks * splits, finishing) if self.problem.folds else (finishing,)
-        if max(blocks) > _MAX_BLOCKS:
+        if max(blocks) > MAX_BLOCKS:
             raise UnsupportedError(
-                f"This call needs {max(blocks)} blocks, and one launch has at most {_MAX_BLOCKS}. Split the batch."
+                f"This call needs {max(blocks)} blocks, and one launch has at most {MAX_BLOCKS}. Split the batch."
             )
         numbers = [sizes.rows, sizes.columns, row_blocks, splits, span, *sizes.batch]
         for node in self.inputs:
