@@ -1,4 +1,4 @@
-"""A search of wide points on NVIDIA's tensor cores: choose its tiles and splits, and launch it on the arrays in place."""
+"""A search of wide points on NVIDIA's tensor cores: choose its tiles and splits, and launch it on arrays in place."""
 
 from __future__ import annotations
 

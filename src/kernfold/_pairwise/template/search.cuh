@@ -115,13 +115,14 @@ template <typename T> INLINED void prefetch_vector(const T* vector) {
   _Pragma("unroll 4") for (int at = 0; at < WIDTH; at += 128 / sizeof(T)) prefetch(vector + at);
 }
 
-template <typename T, typename Combine> INLINED T across(int lanes, T value, Combine combine) {
-  UNROLLED(bit, 5) if (1 << bit < lanes) value = combine(value, __shfl_sync(EVERY_LANE, value, LANE ^ 1 << bit));
+enum Combine { SUM, LEAST, GREATEST };
+template <typename T> INLINED T across(int lanes, T value, Combine how) {
+  UNROLLED(bit, 5) if (1 << bit < lanes) {
+    const T other = __shfl_sync(EVERY_LANE, value, LANE ^ 1 << bit);
+    value = how == SUM ? value + other : (how == LEAST ? other < value : other > value) ? other : value;
+  }
   return value;
 }
-#define SUM [](auto a, auto b) { return a + b; }
-#define LEAST [](auto a, auto b) { return b < a ? b : a; }
-#define GREATEST [](auto a, auto b) { return b > a ? b : a; }
 
 // What a lane has seen of a vector.
 struct Measure {
