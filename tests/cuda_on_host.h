@@ -23,6 +23,8 @@ struct uint4 { unsigned x, y, z, w; };
 static int min(int a, int b) { return a < b ? a : b; }
 static unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 static float fast_exp2(float a) { return exp2f(a); }
+static float fast_log2(float a) { return log2f(a); }
+static float log2_near_1(float a) { return log2f(a); }
 static float fast_sqrt(float a) { return sqrtf(a); }
 static float fast_rsqrt(float a) { return 1 / sqrtf(a); }
 static float fast_div(float a, float b) { return a / b; }

@@ -12,7 +12,8 @@ import kernfold as kf
 # On arguments between 0.1 and 0.9. `g` is a second argument from the same range.
 SMOOTH = {
     **{name: getattr(jnp, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tan")},
-    **{name: getattr(jnp, name) for name in ("asin", "acos", "atan", "sinh", "cosh", "tanh")},
+    **{name: getattr(jnp, name) for name in ("asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "atanh")},
+    "lgamma": jax.scipy.special.gammaln,
     "square": jnp.square,
     "sinc": jnp.sinc,
     "erf": jax.scipy.special.erf,
@@ -25,9 +26,10 @@ SMOOTH = {
 }
 OTHERS = {
     "atan2": (kf.atan2, jnp.arctan2),
+    "acosh": (lambda f, g: kf.acosh(f + g + 1), lambda f, g: jnp.acosh(f + g + 1)),
     "minimum": (kf.minimum, jnp.minimum),
     "maximum": (kf.maximum, jnp.maximum),
-    "pow": (lambda f, g: f**g + 2**f + f**1.5,) * 2,
+    "pow": (lambda f, g: f**g + 2**f + f**1.5 + f**-2.5 + f**0.3,) * 2,
     "whole powers": (lambda f, g: (-f) ** 3 + g**-2 + f**0 + g**0.5 + g**-0.5,) * 2,
     "abs": (lambda f, g: abs(f - g),) * 2,
     "relu": (lambda f, g: kf.relu(f - g), lambda f, g: jax.nn.relu(f - g)),
@@ -165,6 +167,52 @@ def test_vector_functions_and_their_derivatives(autodiff, width):
         return jnp.concatenate([first, d[..., 1:] / length[..., None], last], -1).sum(1)
 
     autodiff.check_derivatives(fused, dense, *normal((6, width), (7, width)))
+
+
+def test_cross(backend):
+    x, y = normal((5, 3), (7, 3))
+    assert_close(kf.cross(kf.Vi(x), kf.Vj(y)).evaluate(), np.cross(x[:, None].astype("float64"), y))
+    assert_close(kf.cross(kf.Vi(x), kf.Vj(1j * y)).evaluate().imag, np.cross(x[:, None].astype("float64"), y))
+    with pytest.raises(kf.ValidationError, match="widths 2 and 3"):
+        kf.cross(kf.Vi(x[:, :2]), kf.Vj(y))
+
+
+@pytest.mark.parametrize(("nu", "curvature"), [(0.5, 0), (1.5, -3), (2.5, -5 / 3)])
+def test_matern(nu, curvature):
+    points = np.concatenate([normal((6, 3)), [[1e25, 0, 0]]]).astype("float32")
+    x, y = kf.Vi(points[:6]), kf.Vj(points)
+    r = np.sqrt(2 * nu) * np.linalg.norm(points[:6, None].astype("float64") - points, axis=-1)
+    with np.errstate(invalid="ignore"):
+        expected = np.where(r == 0, 1, 2 ** (1 - nu) / scipy.special.gamma(nu) * r**nu * scipy.special.kv(nu, r))
+    expected[:, -1] = 0
+    assert_close(kf.matern(x, y, nu).sum(over="j")[:, 0], expected.sum(1))
+
+    def alone(x):
+        return kf.matern(kf.Vi(x[None]), kf.Vj(points[:1]), nu).sum(over="j")[0, 0]
+
+    assert not jax.grad(alone)(points[0]).any()
+    np.testing.assert_allclose(jax.hessian(alone)(points[0]), curvature * np.eye(3), atol=1e-6)
+    with pytest.raises(kf.ValidationError, match=r"Expected the number 0\.5"):
+        kf.matern(x, y, 1)
+
+
+def test_a_squared_hyperbolic_distance_has_its_curvature_at_0():
+    def squared(t):
+        return (kf.acosh(kf.cosh(kf.Vi(t[None]) - kf.Vj(np.zeros(1, "float32")))) ** 2).sum(over="j")[0, 0]
+
+    assert jax.grad(jax.grad(squared))(jnp.float32(0)) == pytest.approx(2)
+
+
+def test_the_bounds_of_the_functions_hide_no_extreme():
+    x, y = (np.random.default_rng(0).random((length, 2), "float32") for length in (40, 2000))
+    f = (kf.Vi(x) - kf.Vj(y))[0]
+    values = [kf.asinh(f), kf.acosh(f + 1.9), kf.atanh(f), kf.asin(f * 1.1), kf.acos(f), kf.cosh(f), f % 0.3]
+    for value in (kf.cat(values), kf.lgamma(f + 1.2)):
+        results = []
+        for prune in (False, True):
+            with kf.options(backend="llvm", prune=prune):
+                results.append(kf.cat(value, -value).min_argmin(over="j"))
+        np.testing.assert_array_equal(*results)
 
 
 def test_every_function_is_a_method():

@@ -19,6 +19,7 @@ from kernfold._pairwise.frameworks.jax import Fold
 from kernfold._pairwise.problems.numerics import Numerics
 
 UNARY = "exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh erf erfc abs sign floor ceiling"
+UNARY += " asinh acosh atanh lgamma"
 
 
 def distances(x, y):
@@ -27,7 +28,7 @@ def distances(x, y):
 
 def every_function(x, y, b):
     f, i = distances(x, y), kf.index("i") - kf.index("j")
-    others = [kf.atan2(f, i), f**f, kf.minimum(f, 2), kf.maximum(i, 1), kf.mod(i, 3), abs(i), kf.Vj(y).argmax()]
+    others = [kf.atan2(f, i), f**f, f % 3, kf.minimum(f, 2), kf.maximum(i, 1), kf.mod(i, 3), abs(i), kf.Vj(y).argmax()]
     return kf.cat(*(getattr(kf, name)(f) for name in UNARY.split()), *others).sum(over="j", where=~(i == 0))
 
 

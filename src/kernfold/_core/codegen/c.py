@@ -34,8 +34,8 @@ class Dialect(NamedTuple):
     types: Mapping[str, str] = TYPES
     has_closures: bool = True
     library: str = ""  # what precedes the name of a mathematical function
-    # The functions that are written out as in `vector_math`, for a compiler that cannot vectorize its own.
-    written_out: frozenset[str] = frozenset()
+    # The functions of `vector_math` that are faster than the library's, by (operation, dtype).
+    written_out: frozenset[tuple[str, str]] = frozenset()
 
 
 _OPERATORS = {
@@ -55,11 +55,17 @@ _OPERATORS = {
     "and": "{0} & {1}",
     "or": "{0} | {1}",
     "not": "!{0}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "shift_left": "({type})((unsigned {type}){0} << {1})",
+    "shift_right": "{0} >> {1}",
+    "bitcast": "__builtin_bit_cast({type}, {0})",
     "where": "{0} ? {1} : {2}",
     "cast": "({type}){0}",
 }
-_CHEAP_CALLS = {"abs": "fabs", "floor": "floor", "ceil": "ceil", "fma": "fma", "fast_maximum": "fmax"}
-_COSTLY = "sqrt exp expm1 log log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh erf erfc"
+_CHEAP_CALLS = {name: name for name in ("floor", "ceil", "fma", "copysign")}
+_CHEAP_CALLS |= {"abs": "fabs", "fast_maximum": "fmax", "fast_minimum": "fmin"}
+_COSTLY = "sqrt exp expm1 log log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc"
 _CALLS = _CHEAP_CALLS | {name: name for name in _COSTLY.split()} | {"fast_exp2": "exp2"}
 
 _PIECE = 200
@@ -162,14 +168,14 @@ class _CWriter(Writer):
 
     def _operation(self, node: Node, args: Sequence[str], lines: list[str]) -> str | None:
         kind = self._dialect.types[node.dtype]
-        if node.op in self._dialect.written_out and not self._large:
+        if (node.op, node.dtype) in self._dialect.written_out and not self._large:
             return self.value(FUNCTIONS[node.op](*node.args))
         if node.op == "load":
             buffer, lanewise = node.attr
             expression = f"{buffer.name}[{args[0]}{' + lane' * (lanewise and not buffer.is_private)}]"
         elif node.op == "or_library":
-            form = f"{self._dialect.library}{node.attr}({', '.join(['{}'] * len(args[2:]))})"
-            expression = f"{args[0]} ? {args[1]} : {self._call(node.attr, kind, form, len(args[2:])).format(*args[2:])}"
+            call = f"{self._dialect.library}{node.attr}({', '.join(['{}'] * len(args[2:]))})"
+            expression = f"{args[0]} ? {args[1]} : {self._call(node.attr, kind, call, len(args[2:])).format(*args[2:])}"
         elif form := self._dialect.operations.get((node.op, node.dtype)) or _OPERATORS.get(node.op):
             expression = (self._outlined(node, kind, form) if node.op == "div" else form).format(*args, type=kind)
         elif node.is_float and node.op in _CALLS:

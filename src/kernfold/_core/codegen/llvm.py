@@ -16,15 +16,17 @@ _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv
     op: f"fcmp {test}" for op, test in (("lt", "olt"), ("le", "ole"), ("eq", "oeq"), ("ne", "une"))
 }
 _INTEGER_INSTRUCTIONS = (
-    {op: op for op in ("add", "sub", "mul", "and", "or", "shl")}
+    {op: op for op in ("add", "sub", "mul", "and", "or")}
     | {f"wrapping_{op}": op for op in ("add", "sub", "mul")}
-    | {"quotient": "udiv", "shr": "ashr"}
+    | {"quotient": "udiv", "shift_left": "shl", "shift_right": "ashr", "bitwise_and": "and", "bitwise_xor": "xor"}
     | {op: f"icmp {test}" for op, test in (("lt", "slt"), ("le", "sle"), ("eq", "eq"), ("ne", "ne"))}
 )
-_INTRINSICS = {"abs": "fabs", "floor": "floor", "ceil": "ceil", "sqrt": "sqrt", "fma": "fmuladd", "exact_fma": "fma"}
-# The C library computes these one lane at a time.
-_LIBRARY = frozenset({"pow", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "erf", "erfc"})
-
+_INTRINSICS = {op: op for op in ("floor", "ceil", "sqrt", "copysign")} | {
+    "abs": "fabs",
+    "fma": "fmuladd",
+    "exact_fma": "fma",
+}
+_WRITTEN_OUT = FUNCTIONS.keys() - {"fast_log"}
 _PURE = "nounwind willreturn memory(none)"
 
 _ENTRY = """\
@@ -115,7 +117,7 @@ class _LlvmWriter(Writer):
             return self._or_library(node, args, lines)
         op, varying, operand = node.op, bool(node.axes), node.args[-1]
         instructions = _FLOAT_INSTRUCTIONS if operand.is_float else _INTEGER_INSTRUCTIONS
-        is_call = node.is_float and (op in _INTRINSICS or op in FUNCTIONS or op in _LIBRARY)
+        is_call = node.is_float and (op in _INTRINSICS or op in _WRITTEN_OUT)
         if not (is_call or op in instructions or op in ("where", "cast", "bitcast", "neg", "not")):
             return None
         if varying:
@@ -147,8 +149,6 @@ class _LlvmWriter(Writer):
         kind, suffix = self._type(node.dtype, varying), self._suffix(node.dtype, varying)
         if node.op in _INTRINSICS:
             return self._declared(f"@llvm.{_INTRINSICS[node.op]}.{suffix}", kind, [kind] * arity)
-        if node.op in _LIBRARY:
-            return self._library(node.op, node.dtype, arity, varying)
         name = f"@{node.op}.{suffix}"
         if name not in self._helpers:
             inner = _LlvmWriter(self._width, self._helpers, self._large)

@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kernfold._core.codegen.vector_math import modulo
+from kernfold._core.codegen.vector_math import EXPANSIONS
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, Node, where
 
@@ -65,11 +65,13 @@ FALLBACKS: dict[str, Callable[..., Node]] = {
     "minimum": lambda a, b: where((b < a) | b.ne(b), b, a),
     "maximum": lambda a, b: where((b > a) | b.ne(b), b, a),
     "fast_maximum": lambda a, b: where(b > a, b, a),
+    "fast_minimum": lambda a, b: where(b < a, b, a),
+    "fast_log": lambda a: graph.apply("log", a),
     "exact_fma": lambda a, b, c: graph.apply("fma", a, b, c),
-    "modulo": modulo,
     "fast_div": lambda a, b: a / b,
     "fast_sqrt": lambda a: graph.apply("sqrt", a),
     "fast_rsqrt": lambda a: 1 / graph.apply("sqrt", a),
+    **EXPANSIONS,
 }
 
 

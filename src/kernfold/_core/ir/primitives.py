@@ -22,7 +22,7 @@ Partial = Operand | list[Operand] | Only | None
 
 
 class Primitive(NamedTuple):
-    # The function of NumPy, or else of `math` or `jax.lax`, that defines it.
+    # The function of NumPy, or else of `scipy.special` or `jax.lax`, that defines it.
     meaning: str
     # From the result and the arguments to one partial for each argument. None if piecewise constant.
     partials: Callable[..., Sequence[Partial]] | None = None
@@ -40,6 +40,13 @@ def _sech_squared(a: Node) -> Node:
     # 1 - tanh² would lose every digit in the tails.
     decay = apply("exp", -2 * where(a < 0, -a, a))
     return 4 * decay / ((1 + decay) * (1 + decay))
+
+
+def _asinh_slope(a: Node) -> Node:
+    # Scaled, since the square could leave the range.
+    shrink = where(apply("abs", a) > 2.0**40, 1 / apply("frozen", apply("abs", a)), 1)
+    scaled = where(shrink > 0, a * shrink, 1)
+    return shrink / apply("sqrt", shrink * shrink + scaled * scaled)
 
 
 def _erf_slope(a: Node) -> Node:
@@ -110,6 +117,12 @@ PRIMITIVES: dict[str, Primitive] = {
     "sinh": Primitive("sinh", lambda out, a: (apply("cosh", a),)),
     "cosh": Primitive("cosh", lambda out, a: (apply("sinh", a),)),
     "tanh": Primitive("tanh", lambda out, a: (_sech_squared(a),)),
+    "asinh": Primitive("arcsinh", lambda out, a: (_asinh_slope(a),)),
+    "acosh": Primitive("arccosh", lambda out, a: ([1 / apply("sqrt", a - 1), 1 / apply("sqrt", a + 1)],)),
+    "atanh": Primitive("arctanh", lambda out, a: (1 / ((1 - a) * (1 + a)),)),
+    "lgamma": Primitive("gammaln", lambda out, a: (apply("polygamma", a, 0),)),
+    # Its second argument, the order, is a constant.
+    "polygamma": Primitive("polygamma", lambda out, a, order: (apply("polygamma", a, order + 1), None)),
     "erf": Primitive("erf", lambda out, a: (_erf_slope(a),)),
     "erfc": Primitive("erfc", lambda out, a: (-_erf_slope(a),)),
     "lt": Primitive("less"),

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from kernfold._core.codegen.vector_math import EXPANSIONS
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
 from kernfold._core.ir.primitives import PRIMITIVES
@@ -89,6 +90,13 @@ def _operation(node: Node, args: Sequence[jax.Array], ones: tuple[int, ...]) -> 
             return args[0] * shrink / (args[1] * shrink)
         case "times":
             return jnp.where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
+        case "lgamma" | "polygamma":
+            # XLA's own lose their digits near the zeros, and for negative arguments.
+            return evaluate([EXPANSIONS[node.op](*node.args)], dict(zip(node.args, args, strict=True)), len(ones) - 2)[
+                0
+            ]
+        case "fma":
+            return args[0] * args[1] + args[2]
         case "pinned":
             return lax.optimization_barrier(args[0])
     meaning = PRIMITIVES[node.op].meaning

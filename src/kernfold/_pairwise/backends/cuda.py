@@ -25,6 +25,8 @@ _PREAMBLE = """\
 #define APPROXIMATE(name, instruction) \\
   __device__ inline float name(float a) { asm(instruction " %0, %0;" : "+f"(a)); return a; }
 APPROXIMATE(fast_exp2, "ex2.approx.ftz.f32")
+APPROXIMATE(fast_log2, "lg2.approx.f32")
+APPROXIMATE(log2_near_1, "lg2.approx.ftz.f32")
 APPROXIMATE(fast_sqrt, "sqrt.approx.f32")
 APPROXIMATE(fast_rsqrt, "rsqrt.approx.f32")
 __device__ inline float fast_div(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
@@ -35,11 +37,15 @@ DIALECT = CUDA_LIKE._replace(
     operations={
         ("in_every_lane", "bool"): "__all_sync(0xffffffff, {0})",
         ("fast_exp2", "float32"): "fast_exp2({0})",
+        ("fast_log2", "float32"): "fast_log2({0})",
+        ("log2_near_1", "float32"): "log2_near_1({0})",
         ("fast_sqrt", "float32"): "fast_sqrt({0})",
         ("fast_rsqrt", "float32"): "fast_rsqrt({0})",
         ("fast_rsqrt", "float64"): "rsqrt({0})",
         ("fast_div", "float32"): "fast_div({0}, {1})",
     },
+    # The library's forms of these have long branches for rare arguments, which unrolled loops repeat.
+    written_out=frozenset((op, "float32") for op in ("sin", "cos", "tan", "atan2", "fast_log")),
 )
 
 

@@ -42,6 +42,7 @@ DIALECT = c.Dialect(
     operations={
         ("fast_rsqrt", "float32"): "rsqrt({0})",
         ("fast_rsqrt", "float64"): "rsqrt({0})",
+        **{("bitcast", dtype): "as_{type}({0})" for dtype in ("int32", "int64", "float32", "float64")},
     },
 )
 # PoCL vectorizes a lane's rows only if their arithmetic calls no function of its library.
@@ -52,10 +53,8 @@ CPU_DIALECT = DIALECT._replace(
         ("fma", "float64"): "__builtin_fma({0}, {1}, {2})",
         ("fast_maximum", "float32"): "__builtin_fmaxf({0}, {1})",
         ("fast_maximum", "float64"): "__builtin_fmax({0}, {1})",
-        **{("shl", dtype): "{0} << {1}" for dtype in ("int32", "int64")},
-        **{("bitcast", dtype): "as_{type}({0})" for dtype in ("int32", "int64", "float32", "float64")},
     },
-    written_out=frozenset({"fast_exp2"}),
+    written_out=frozenset({("fast_exp2", "float32"), ("fast_exp2", "float64")}),
 )
 
 # NVIDIA's exp2 takes three more instructions, for results below the normal range, and OpenCL 1.2 has no vote.

@@ -102,6 +102,8 @@ def _value(node: Node, args: list[NumpyArray], operands: Sequence[NumpyArray], r
             return args[0].astype(dtype)
         case "times":
             return np.where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
+        case "polygamma":
+            return _special().polygamma(int(node.args[1].attr), args[0])
         case "pinned":
             # A shift that is saved in float32 must stay close to the logit that it came from.
             return np.where(abs(args[0]) > 2**28, args[0].astype(node.dtype), args[0])
@@ -112,7 +114,14 @@ def _value(node: Node, args: list[NumpyArray], operands: Sequence[NumpyArray], r
         case "part":
             return args[0][node.attr]
     meaning = PRIMITIVES[node.op].meaning
-    return (getattr(np, meaning, None) or np.vectorize(getattr(math, meaning), "d"))(*args)
+    return (getattr(np, meaning, None) or getattr(_special(), meaning))(*args)
+
+
+def _special() -> Any:
+    """SciPy comes with JAX, but is slow to import."""
+    import scipy.special
+
+    return scipy.special
 
 
 def _as_it_reduces(fold: Node, *terms: NumpyArray) -> list[NumpyArray]:

@@ -335,7 +335,7 @@ def _extend_linearly(function: Callable[..., Any], *linear_in: str) -> None:
 
 
 _function: Callable[..., Any]
-for _function in (tensors.tensordot, tensors.tensorprod, tensors.kron):
+for _function in (tensors.tensordot, tensors.tensorprod, tensors.kron, tensors.cross):
     _extend_linearly(_function, "f", "g")
 for _function in (tensors.matvecmult, tensors.vecmatmult):
     _extend_linearly(_function, "matrix", "vector")

@@ -18,6 +18,7 @@ from kernfold._pairwise.formula.ranges import Ranges, checked_ranges
 from kernfold._pairwise.formula.reductions import SELECTIONS, Reductions, checked_axis
 from kernfold._pairwise.formula.tape import Spec, Variable
 from kernfold._pairwise.formula.terms import Term, complex_form, is_complex, plain_number, whole_number
+from kernfold._pairwise.passes.arithmetic import MAX_HALF_POWER
 
 # From PyTorch's name for an operator to our primitive, and whether its arguments come in the other order.
 _TENSOR_OPERATORS = {
@@ -203,7 +204,9 @@ class Formula(Reductions):
         if abs(exponent) == 0.5:
             return self.sqrt() if exponent > 0 else self.rsqrt()
         if exponent != math.floor(exponent):
-            return primitive("pow", self, exponent)
+            is_half = abs(exponent) < MAX_HALF_POWER and 2 * exponent == math.floor(2 * exponent)
+            # Dynamo fixes a changing number only if it passes through an integer.
+            return primitive("pow", self, fixed(operator.index(int(2 * exponent)) / 2) if is_half else exponent)
         if exponent == 0 or -(2**24) < exponent < -1:
             return primitive("pow", self, fixed(float(exponent)))
         # A higher power of an index may not fit in 64 bits, so as a result it is a float.

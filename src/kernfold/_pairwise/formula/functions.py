@@ -58,6 +58,10 @@ atan = _unary("atan", "The inverse tangent")
 sinh = _unary("sinh", "The hyperbolic sine")
 cosh = _unary("cosh", "The hyperbolic cosine")
 tanh = _unary("tanh", "The hyperbolic tangent")
+asinh = _unary("asinh", "The inverse hyperbolic sine")
+acosh = _unary("acosh", "The inverse hyperbolic cosine")
+atanh = _unary("atanh", "The inverse hyperbolic tangent")
+lgamma = _unary("lgamma", "The logarithm of the gamma function's absolute value")
 erf = _unary("erf", "The error function")
 erfc = _unary("erfc", "1 - erf(f), accurate for large f")
 abs = _unary("abs", "The absolute value")  # noqa: A001
@@ -202,7 +206,10 @@ def round(f: Any, decimals: int = 0) -> Formula:  # noqa: A001
 
 @method
 def mod(f: Any, modulus: Any, offset: Any = 0) -> Formula:
-    """f - modulus · floor((f - offset) / modulus): up to rounding, in [offset, offset + modulus)."""
+    """f - modulus · floor((f - offset) / modulus): up to rounding, in [offset, offset + modulus).
+
+    With no offset it is `f % modulus`, which is NumPy's remainder to the bit.
+    """
     return primitive("mod", f, modulus, _ZERO if type(offset) is int and offset == 0 else offset)
 
 
@@ -261,3 +268,28 @@ def norm(f: Any) -> Formula:
 def normalize(f: Any) -> Formula:
     """The unit vector f / norm(f), and 0 at 0. It has the width of f."""
     return rsqrt(sqnorm(f)) * f
+
+
+@method
+def matern(x: Any, y: Any, nu: float) -> Formula:
+    """The Matérn kernel of length 1 between two formulas of width D, for `nu` 0.5, 1.5 or 2.5. It has width 1.
+
+    With r = sqrt(2 nu) · norm(x - y), it is exp(-r), (1 + r) exp(-r) or (1 + r + r² / 3) exp(-r). For other lengths,
+    divide x and y by them. The derivatives that exist where x = y are right there, and the slope of a cusp is 0.
+
+    Examples
+    --------
+    >>> import kernfold as kf
+    >>> kf.matern(kf.Vi([0.0, 1.0]), kf.Vj([0.0]), 1.5).sum(over="j").round(3).tolist()
+    [[1.0], [0.483]]
+    """
+    nu = terms.plain_number(nu)
+    if not isinstance(nu, float) or nu not in (0.5, 1.5, 2.5):
+        raise ValidationError(f"nu is {nu!r}. Expected the number 0.5, 1.5 or 2.5.")
+    squared = sqdist(x, y)
+    if nu == 0.5:
+        return exp(-sqrt(squared))
+    r = sqrt(squared) * fixed(math.sqrt(3.0 if nu == 1.5 else 5.0))
+    factor = _ONE + r if nu == 1.5 else _ONE + r * (_ONE + r * fixed(1 / 3))
+    # Far enough away, the polynomial would overflow and meet an exponential of 0.
+    return where(squared > fixed(1e6), _ZERO, factor * exp(-r))

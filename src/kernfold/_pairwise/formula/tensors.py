@@ -69,6 +69,18 @@ def tensorprod(f: Any, g: Any) -> Formula:
 
 
 @method
+def cross(f: Any, g: Any) -> Formula:
+    """The cross product of two formulas of width 3. It has width 3."""
+    f, g = as_formula(f), as_formula(g)
+    if f.dim != 3 or g.dim != 3:
+        raise ValidationError(
+            f"cross got formulas of widths {f.dim} and {g.dim}. Expected 3 and 3. "
+            "In a plane, write f[0] * g[1] - f[1] * g[0]."
+        )
+    return cat([f[a] * g[b] - f[b] * g[a] for a, b in ((1, 2), (2, 0), (0, 1))])
+
+
+@method
 def weightedsqnorm(f: Any, weights: Any) -> Formula:
     """fᵀ W f, of width 1, for f of width D. `weights` is W: a number, a diagonal of width D or a matrix of width D²."""
     f, weights = as_formula(f), as_formula(weights)

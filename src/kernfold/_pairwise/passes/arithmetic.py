@@ -3,6 +3,9 @@
 They bring in operations that only generated kernels know: `fma`; the `fast_` forms of exp2, div,
 sqrt and rsqrt, which may be two units in the last place off; and `shortcut(allowed, quick, safe)`,
 which is `safe`, but may be `quick` in rows where that is allowed. Factors that they regroup are `checked`.
+
+They also bring in the `fast_` forms of log and of the `_PARTIAL` functions, which give NaN for rare arguments such as
+a huge angle. So these stand only where NaN is sure to reach the sum, whose row is then computed again.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from collections.abc import Sequence
 
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node, apply
-from kernfold._pairwise.passes.enclosures import either
+from kernfold._pairwise.passes.enclosures import PLAIN_FORMS, either
 from kernfold._pairwise.passes.factors import PRODUCTS, Factor, losses, regrouped, unchecked
 
 # For each operation, the arguments in which a rounding error stays a rounding error, and NaN stays NaN.
@@ -22,6 +25,12 @@ from kernfold._pairwise.passes.factors import PRODUCTS, Factor, losses, regroupe
 _EVERY = slice(None)
 _FORGIVING = dict.fromkeys(("add", "sub", *PRODUCTS, "neg", "exp", "broadcast", "slice", "cat"), _EVERY)
 _FORGIVING |= {"div": slice(1), "where": slice(1, None), "weighted": slice(1)}
+
+_PARTIAL = ("fast_sin", "fast_cos", "fast_tan", "fast_pow")
+# These have steps, so the last bit of an argument may matter. So has whatever makes a condition or an integer.
+_STEPPED = ("floor", "ceil", "sign", "modulo")
+# Up to this size, an exponent of n + 1/2 becomes a root and products. Each factor adds to the error.
+MAX_HALF_POWER = 8
 
 _OPAQUE = ("pinned", "part")
 # Within this distance, rounding a scaled coordinate moves it by at most 2.4e-7 widths.
@@ -39,7 +48,7 @@ def relax(roots: Sequence[Node], everywhere: bool = False, is_logit: bool = Fals
     `everywhere` takes the fast functions even for what feeds a comparison.
     """
     order = graph.walk(roots, lambda node: node.op in _OPAQUE)
-    strict = _strict(order)
+    strict, tested = _strict(order), _tested(order)
     uses = collections.Counter([*roots, *(arg for node in order if node.op not in _OPAQUE for arg in node.args)])
     new: dict[Node, Node] = {}
     # Values of a pair, each with the factors that its only user may still add to.
@@ -68,9 +77,16 @@ def relax(roots: Sequence[Node], everywhere: bool = False, is_logit: bool = Fals
     for node in order:
         first, last = (node.args[0], node.args[-1]) if node.args else (node, node)
         if node.op == "pinned":
-            new[node] = graph.pinned(relax([first], everywhere, is_logit=True)[0])
+            logit = relax([first], everywhere, is_logit=True)
+            new[node] = (
+                as_written([node], everywhere)[0] if node in tested and is_partial(logit) else graph.pinned(*logit)
+            )
         elif node.op == "part":
             new[node] = node
+        elif node.op == "pow" and node.axes == I | J and node not in tested and _is_half_whole(last):
+            new[node] = _half_power(finished(first), last.attr)
+        elif f"fast_{node.op}" in PLAIN_FORMS and node.axes == I | J and node not in tested:
+            new[node] = apply(f"fast_{node.op}", *map(finished, node.args))
         elif node in strict:
             new[node] = _unrelaxed(node, [finished(arg) for arg in node.args], everywhere)
         elif node.op in PRODUCTS and (first.axes == I | J) != (last.axes == I | J):
@@ -105,6 +121,21 @@ def relax(roots: Sequence[Node], everywhere: bool = False, is_logit: bool = Fals
     return [finished(root) for root in roots]
 
 
+def is_partial(roots: Sequence[Node]) -> bool:
+    return any(node.op in _PARTIAL for node in graph.walk(roots))
+
+
+def _is_half_whole(exponent: Node) -> bool:
+    return exponent.op == "const" and abs(exponent.attr) < MAX_HALF_POWER and exponent.attr % 1 == 0.5
+
+
+def _half_power(base: Node, exponent: float) -> Node:
+    if exponent < 0:
+        return graph.whole_power(apply("fast_rsqrt", base), round(-2 * exponent))
+    root = apply("fast_sqrt", base)
+    return root * graph.whole_power(base, math.floor(exponent)) if exponent > 1 else root
+
+
 def _scaled(core: Node, factors: Sequence[Factor]) -> Node:
     scale = regrouped(factors) if factors else graph.const(1, core.dtype)
     if scale.equals(-1) and core.op == "mul":
@@ -127,7 +158,7 @@ def as_written(roots: Sequence[Node], everywhere: bool = False) -> list[Node]:
         if node.op == "pinned":
             relaxed = relax(node.args, everywhere, is_logit=True)
             (logit,), lost = unchecked(relaxed), losses(relaxed)
-            if lost or any(each.op == "times" for each in graph.walk(node.args)):
+            if lost or is_partial(relaxed) or any(each.op == "times" for each in graph.walk(node.args)):
                 logit = graph.where(either(lost) | logit.ne(logit), as_written(node.args, everywhere)[0], logit)
             new[node] = graph.pinned(logit)
         else:
@@ -188,10 +219,24 @@ def _strict(order: Sequence[Node]) -> set[Node]:
         positions = range(len(node.args))
         rule = _EVERY if node.op == "reduce" and node.attr == "add" else _FORGIVING.get(node.op, slice(0))
         forgiven = () if node in strict else positions[rule]
-        if node.op == "div" and node not in strict and node.args[1].op == "sqrt":
+        if node.op == "div" and node not in strict and (node.args[1].op == "sqrt" or _is_logistic(node.args[1])):
             forgiven = positions
         strict.update(node.args[position] for position in positions if position not in forgiven)
     return strict
+
+
+def _is_logistic(divisor: Node) -> bool:
+    """Whether it is 1 + exp(f), in which nothing cancels."""
+    return divisor.op == "add" and divisor.args[0].equals(1) and divisor.args[1].op == "exp"
+
+
+def _tested(order: Sequence[Node]) -> set[Node]:
+    """The nodes that feed a step, which could hide their NaN."""
+    tested: set[Node] = set()
+    for node in reversed(order):
+        if node.op not in _OPAQUE and (node in tested or not node.is_float or node.op in _STEPPED):
+            tested.update(node.args)
+    return tested
 
 
 def contract(roots: Sequence[Node]) -> list[Node]:

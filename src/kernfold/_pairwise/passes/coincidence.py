@@ -115,11 +115,11 @@ def _replaced(roots: Sequence[Node], chosen: Collection[Node], rule: Callable[[N
     return [new[root] for root in roots]
 
 
-def _angle(cosine: Node) -> Node:
-    """Where it is 0, an angle is a radius: the root of the series of its square."""
+def _angle(op: str, cosine: Node) -> Node:
+    """Where it is 0, an angle is a radius: the root of the series of its square. So is a hyperbolic one."""
     gap = 1 - cosine
-    radius = apply("sqrt", gap * (2 + gap * (1 / 3 + gap * (4 / 45))))
-    return where(cosine.eq(1), radius, apply("acos", apply("settled", cosine)))
+    radius = apply("sqrt", (gap if op == "acos" else -gap) * (2 + gap * (1 / 3 + gap * (4 / 45))))
+    return where(cosine.eq(1), radius, apply(op, apply("settled", cosine)))
 
 
 def _power(base: Node, exponent: Node) -> Node:
@@ -131,7 +131,11 @@ def _power(base: Node, exponent: Node) -> Node:
 
 
 # The functions that are a radius in places, each with a form that shows it.
-_HIDING: Mapping[str, Callable[..., Node]] = {"acos": _angle, "pow": _power}
+_HIDING: Mapping[str, Callable[..., Node]] = {
+    "acos": functools.partial(_angle, "acos"),
+    "acosh": functools.partial(_angle, "acosh"),
+    "pow": _power,
+}
 
 
 def _radius(op: str, argument: Node) -> Node:

@@ -22,14 +22,19 @@ from kernfold._core.ir.graph import Node, apply, where
 TRUE, FALSE = graph.const(True, "bool"), graph.const(False, "bool")
 # The least argument of each function that rises or falls throughout its domain.
 _RISING = dict.fromkeys(
-    ("exp", "fast_exp2", "expm1", "tanh", "erf", "atan", "sinh", "floor", "ceil", "sign"), -math.inf
+    ("exp", "fast_exp2", "expm1", "tanh", "erf", "atan", "sinh", "asinh", "floor", "ceil", "sign"), -math.inf
 )
-_RISING |= {"sqrt": 0, "fast_sqrt": 0, "log": 0, "log1p": -1}
-_FALLING = {"erfc": -math.inf, "fast_rsqrt": 0}
+_RISING |= {"sqrt": 0, "fast_sqrt": 0, "log": 0, "log1p": -1, "asin": -1, "atanh": -1, "acosh": 1}
+_FALLING = {"erfc": -math.inf, "fast_rsqrt": 0, "acos": -1}
+_AT_MOST_1 = ("asin", "acos", "atanh")
+# Where lgamma is least among positive numbers, and a little less than its value there.
+_LGAMMA_BOTTOM = 1.4616321449683623, -0.1214863
 _CORRECTLY_ROUNDED = frozenset({"sqrt", "floor", "ceil", "sign", "div"})
 # No backend's function is further off than this, in units of the last place.
 _SLACK = 64
 _MAX_UNROLLED = 16
+# These fast functions are bounded by the plain ones, since most of them give NaN for rare arguments.
+PLAIN_FORMS = {f"fast_{op}": op for op in ("sin", "cos", "tan", "pow", "log")}
 # The operations that can make a term decay or vanish.
 CUTTING = graph.COMPARISONS | {"exp", "erfc", "minimum", "maximum", "pow"}
 
@@ -90,7 +95,7 @@ def _anything(node: Node) -> Enclosure:
 
 
 def _rule(node: Node, args: Sequence[Enclosure]) -> Enclosure | None:
-    op, a, b = node.op, args[0], args[-1]
+    op, a, b = PLAIN_FORMS.get(node.op, node.op), args[0], args[-1]
     unknown = either(arg.unknown for arg in args)
     if op in ("pinned", "frozen"):
         return a
@@ -113,8 +118,14 @@ def _rule(node: Node, args: Sequence[Enclosure]) -> Enclosure | None:
         return _absolute(a)
     if op in _RISING or op in _FALLING:
         least, ends = (_RISING[op], a[:2]) if op in _RISING else (_FALLING[op], a[1::-1])
-        outside = a.low < least if least > -math.inf else FALSE
-        return _widened(op, Enclosure(apply(op, ends[0]), apply(op, ends[1]), either([unknown, outside])))
+        outside = [a.low < least if least > -math.inf else FALSE, a.high > 1 if op in _AT_MOST_1 else FALSE]
+        return _widened(op, Enclosure(apply(op, ends[0]), apply(op, ends[1]), either([unknown, *outside])))
+    if op == "cosh":
+        return _widened(op, Enclosure(apply(op, _absolute(a).low), apply(op, a.magnitude), unknown))
+    if op == "lgamma":
+        ends, (bottom, least) = (apply(op, a.low), apply(op, a.high)), _LGAMMA_BOTTOM
+        low = where((a.low <= bottom) & (a.high >= bottom), least, _least(ends))
+        return _widened(op, Enclosure(low, _greatest(ends), either([unknown, a.low <= 0])))
     return _arithmetic(node, args, either(arg.is_unbounded for arg in args))
 
 
@@ -151,7 +162,7 @@ def _absolute(a: Enclosure) -> Enclosure:
 
 def _arithmetic(node: Node, args: Sequence[Enclosure], unknown: Node) -> Enclosure | None:
     """Enclose an arithmetic operation. Its arguments are finite, unless `unknown` holds."""
-    op, a, b = node.op, args[0], args[-1]
+    op, a, b = PLAIN_FORMS.get(node.op, node.op), args[0], args[-1]
     if op == "add":
         return Enclosure(a.low + b.low, a.high + b.high, unknown)
     if op == "sub":

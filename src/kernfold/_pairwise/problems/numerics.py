@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import J, Node
 from kernfold._core.options import Options
-from kernfold._pairwise.passes.arithmetic import as_written, contract, prescale, relax
+from kernfold._pairwise.passes.arithmetic import as_written, contract, is_partial, prescale, relax
 from kernfold._pairwise.passes.enclosures import FALSE, either
 from kernfold._pairwise.passes.factors import losses, scaled_sum, split_row_factors, unchecked
 from kernfold._pairwise.problems.folds import CompensatedSum, Sum
@@ -81,7 +81,7 @@ def with_fast_arithmetic(problem: Problem, written: Problem, numerics: Numerics,
     marked = _with_terms(hoisted, relax, numerics.fast_math)
     # A column's loss makes the sums NaN, so it shows in the row's state.
     lost = [condition for condition in losses(marked) if not condition.axes & J]
-    if _fast_form_may_fail(hoisted) or len(lost) < len(losses(marked)):
+    if _fast_form_may_fail(hoisted) or is_partial(marked) or len(lost) < len(losses(marked)):
         sums = [node for node in graph.walk(marked) if node.op == "part" and node.is_float]
         lost += [~(graph.apply("abs", node) < math.inf) for node in sums]
     needs_fallback = either(lost)
