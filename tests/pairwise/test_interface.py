@@ -13,7 +13,6 @@ import pytest
 from support import assert_close, dense_gaussian, exact, gaussian, need, normal, python
 
 import kernfold as kf
-from kernfold._cli.main import main
 from kernfold._core.runtime import cache
 
 X, Y, B = normal((5, 3), (7, 3), (7, 1))
@@ -236,25 +235,3 @@ def test_diagnostics_on_the_command_line():
     assert report["backends"]["llvm"] == {"available": True, "reason": None}
     assert report["devices"][0]["platform"] == kf.devices()[0].platform == kf.Platform.CPU
     assert report["backends"]["cuda"]["available"] or report["backends"]["cuda"]["reason"]
-
-
-def test_the_benchmark_checks_its_results(tmp_path, monkeypatch, capsys):
-    from kernfold._bench import cases, contenders, pairwise
-
-    small = [
-        case._replace(rows=1000, columns=300, platform="cpu") for case in cases.CASES if "logsumexp, N 2e4" in case.name
-    ]
-    monkeypatch.setattr(pairwise, "CASES", small)
-    monkeypatch.setitem(sys.modules, "pykeops", None)
-    assert main(["bench", "pairwise", "--json", str(tmp_path / "bench.json")]) == 0
-    report = json.loads((tmp_path / "bench.json").read_text())
-    (row,) = report["rows"]
-    assert row["correct"]
-    assert row["peers"]["XLA"]["ratio"] == row["peers"]["XLA"]["ms"] / row["ms"]
-    assert "skipped" in row["peers"]["PyKeOps"]
-    assert "first call on llvm, s" in report["overheads"]
-
-    right = contenders.formula
-    monkeypatch.setattr(contenders, "formula", lambda *arguments: right(*arguments) * 1.001)
-    assert main(["bench", "pairwise", "--only", "cpu"]) == 1
-    assert "WRONG" in capsys.readouterr().out

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from jax import Array
+    import torch
+
+# An array of JAX or of PyTorch.
+Tensor = TypeVar("Tensor", Array, "torch.Tensor")
 
 SOFTCAP, WINDOW = 30.0, 1024
 _DOCUMENTS = (3000, 517, 4096, 1200, 77, 2500, 900, 4094)
 _BAND = 1024
 
 
-class Case(NamedTuple):
+class Dense(NamedTuple):
     name: str
     variant: str  # "full", "causal", "softcap", "window", "alibi" or "documents"
     # The least ratios that the project accepts, forward and with the backward pass, over the fastest of `peers`.
@@ -40,17 +46,17 @@ class Case(NamedTuple):
         ends = np.cumsum(_DOCUMENTS) * self.tokens // sum(_DOCUMENTS)
         return np.searchsorted(ends, np.arange(self.tokens), "right").astype("int32")
 
-    def mask(self, documents: Any) -> Callable[..., Any]:
+    def mask(self, documents: Tensor) -> Callable[..., Tensor]:
         """Return the mask as a function, for JAX's arrays or PyTorch's."""
-        masks: dict[str, Callable[..., Any]] = {
+        masks: dict[str, Callable[..., Tensor]] = {
             "full": lambda b, h, i, j: (i >= 0) & (j >= 0),
             "window": lambda b, h, i, j: (i >= j) & (i - j < WINDOW),
             "documents": lambda b, h, i, j: (i >= j) & (documents[i] == documents[j]),
         }
         return masks.get(self.variant, lambda b, h, i, j: i >= j)
 
-    def score(self, slopes: Any, tanh: Callable[[Any], Any]) -> Callable[..., Any] | None:
-        scores: dict[str, Callable[..., Any]] = {
+    def score(self, slopes: Tensor, tanh: Callable[..., Tensor]) -> Callable[..., Tensor] | None:
+        scores: dict[str, Callable[..., Tensor]] = {
             "softcap": lambda s, b, h, i, j: SOFTCAP * tanh(s / SOFTCAP),
             "alibi": lambda s, b, h, i, j: s + slopes[h] * (j - i),
         }
@@ -60,7 +66,7 @@ class Case(NamedTuple):
     def flops(self) -> int:
         """The FLOPs of the forward pass, over the pairs that the mask keeps."""
         rows = np.arange(self.tokens)
-        first: dict[str, Any] = {
+        first = {
             "window": np.maximum(rows - WINDOW + 1, 0),
             "documents": np.searchsorted(self.documents, self.documents),
         }
@@ -68,33 +74,30 @@ class Case(NamedTuple):
         return 4 * self.items * self.heads * pairs * self.head_dim
 
 
-TRITON_REQUIRED = (1.0, 0.9)
-CASES = (
-    Case("not causal", "full", (0.95, 0.95)),
-    Case("causal", "causal", (0.95, 0.95), with_triton=True),
-    Case("B 1, T 16384, 32 heads on 8", "causal", (0.95, 0.95), 1, 16384, 32, 8),
-    Case("B 16, T 1024", "causal", (0.95, 0.95), 16, 1024),
-    Case("32 heads of 64", "causal", (0.95, 0.9), heads=32, kv_heads=32, head_dim=64),
-    Case("8 heads of 256", "causal", (0.9, 0.85), heads=8, kv_heads=8, head_dim=256),
-    Case("softcap 30", "softcap", (0.95, 1), peers=("tokamax",), with_triton=True),
-    Case("window 1024, B 1, T 16384", "window", (1, 1), 1, 16384, with_triton=True),
-    Case("ALiBi as score", "alibi", (1.4, 1.2), peers=("Flex",), with_triton=True),
-    Case("8 documents as mask, B 1, T 16384", "documents", (1.4, 1.2), 1, 16384, peers=("Flex",), with_triton=True),
+SHAPES = (
+    Dense("not causal", "full", (0.95, 0.95)),
+    Dense("causal", "causal", (0.95, 0.95), with_triton=True),
+    Dense("B 1, T 16384, 32 heads on 8", "causal", (0.95, 0.95), 1, 16384, 32, 8),
+    Dense("B 16, T 1024", "causal", (0.95, 0.95), 16, 1024),
+    Dense("32 heads of 64", "causal", (0.95, 0.9), heads=32, kv_heads=32, head_dim=64),
+    Dense("8 heads of 256", "causal", (0.9, 0.85), heads=8, kv_heads=8, head_dim=256),
+    Dense("softcap 30", "softcap", (0.95, 1), peers=("tokamax",), with_triton=True),
+    Dense("window 1024, B 1, T 16384", "window", (1, 1), 1, 16384, with_triton=True),
+    Dense("ALiBi as score", "alibi", (1.4, 1.2), peers=("Flex",), with_triton=True),
+    Dense("8 documents as mask, B 1, T 16384", "documents", (1.4, 1.2), 1, 16384, peers=("Flex",), with_triton=True),
     # Shapes that no heuristic was made for.
-    Case("T 4001", "causal", None, tokens=4001, peers=("cuDNN",)),
-    Case("B 16, T 777", "causal", None, 16, 777, peers=("cuDNN",)),
-    Case("B 1, T 50000, 4 heads", "causal", None, 1, 50000, 4, 4, peers=("cuDNN",)),
-    Case("heads of 80", "causal", None, head_dim=80, peers=("cuDNN",)),
-    Case("heads of 192", "causal", None, head_dim=192, peers=("cuDNN",)),
-    Case("7 heads on 1", "causal", None, heads=7, kv_heads=1, peers=("cuDNN",)),
-    Case("B 512, T 64", "causal", None, 512, 64, peers=("cuDNN",)),
+    Dense("T 4001", "causal", None, tokens=4001, peers=("cuDNN",)),
+    Dense("B 16, T 777", "causal", None, 16, 777, peers=("cuDNN",)),
+    Dense("B 1, T 50000, 4 heads", "causal", None, 1, 50000, 4, 4, peers=("cuDNN",)),
+    Dense("heads of 80", "causal", None, head_dim=80, peers=("cuDNN",)),
+    Dense("heads of 192", "causal", None, head_dim=192, peers=("cuDNN",)),
+    Dense("7 heads on 1", "causal", None, heads=7, kv_heads=1, peers=("cuDNN",)),
+    Dense("B 512, T 64", "causal", None, 512, 64, peers=("cuDNN",)),
 )
 
 
-def data(case: Case) -> list[Array]:
+def data(case: Dense) -> list[Array]:
     """Draw q, k, v and a cotangent, on JAX's device."""
-    import jax
-
     heads = (case.heads, case.kv_heads, case.kv_heads, case.heads)
     shapes = [(case.items, case.tokens, count, case.head_dim) for count in heads]
     return jax.jit(
@@ -102,10 +105,8 @@ def data(case: Case) -> list[Array]:
     )()
 
 
-def checker(case: Case, arrays: Sequence[Array]) -> Callable[[Sequence[Array]], float]:
+def checker(case: Dense, arrays: Sequence[Array]) -> Callable[[Sequence[Array]], float]:
     """Return a check of out, dq, dk and dv: their worst error over plain attention's, on the last KV head."""
-    import jax
-
     group = case.heads // case.kv_heads
 
     def part(results: Sequence[Array], counts: Sequence[int]) -> list[Array]:
@@ -126,11 +127,8 @@ def checker(case: Case, arrays: Sequence[Array]) -> Callable[[Sequence[Array]], 
     return check
 
 
-def _dense(case: Case, dtype: str, *arrays: Array) -> list[Array]:
+def _dense(case: Dense, dtype: str, *arrays: Array) -> list[Array]:
     """Compute the definition and its gradients, some rows at a time."""
-    import jax
-    import jax.numpy as jnp
-
     q, k, v, cotangent = (each.astype(dtype) for each in arrays)
     wide, (tokens, group, head_dim) = jnp.promote_types(dtype, "float32"), q.shape
     h, j = jnp.arange(case.heads - group, case.heads)[:, None, None], jnp.arange(tokens)
@@ -143,7 +141,7 @@ def _dense(case: Case, dtype: str, *arrays: Array) -> list[Array]:
             "hij,jd->ihd", jax.nn.softmax(jnp.where(mask(0, h, i, j), s, -jnp.inf)).astype(dtype), v[:, 0]
         )
 
-    def band(part: Any) -> Any:
+    def band(part: Sequence[Array]) -> Sequence[Array]:
         out, pull = jax.vjp(functools.partial(attend, jnp.minimum(part[0], tokens - 1)), part[1], k, v)
         return out, *pull(part[2])
 

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 
-from kernfold._bench import attention_cases, attention_contenders, cases, contenders
+from kernfold._bench import attention, attention_cases, pairwise, pairwise_cases
 from kernfold._bench.contest import Case, Contest, Entrant, relative_error
 from kernfold._core.options import options
-from kernfold._core.runtime import cuda, devices, opencl
+from kernfold._core.runtime import devices, opencl
 from kernfold._pairwise.dispatch.ops import BACKENDS
 from kernfold._pairwise.linalg.matmul import matmul
 
 _TOLERANCE = 2e-6
 _NEARLY = 0.91  # An untuned call may take 10% longer.
-_PAIRWISE = {case.name: case for case in cases.CASES}
+_PAIRWISE = {case.name: case for case in pairwise_cases.SHAPES}
 _ONE_ITEM_AN_OUTPUT = """\
 __kernel void product(__global const float* a, __global const float* b, __global float* out, int n) {
   const int column = get_global_id(0), row = get_global_id(1);
@@ -37,28 +36,28 @@ def _device(backend: str, platform: str) -> devices.Device | None:
     return next((each for each in devices.devices() if (each.backend, each.platform) == (backend, platform)), None)
 
 
-def _lack(backend: str, platform: str) -> str | None:
-    missing = None if _device(backend, platform) else f"{backend} has no {platform.upper()} here."
-    return BACKENDS[backend].why_unavailable() or missing
+def _needs(backend: str, platform: str) -> Callable[[], str | None]:
+    missing = f"{backend} has no {platform.upper()} here."
+    return lambda: BACKENDS[backend].why_unavailable() or (None if _device(backend, platform) else missing)
 
 
-def _on_opencl_gpu(arrays: cases.Data) -> list[Any]:
+def _on_opencl_gpu(arrays: pairwise_cases.Data) -> list[Any]:
     """Copy arrays to the first OpenCL device, which is a GPU if there is one."""
     return [importlib.import_module("pyopencl.array").to_device(opencl.own_queue(0), array) for array in arrays]
 
 
-def _finish(_: Any) -> None:
+def _finish(_: object) -> None:
     opencl.own_queue(0).finish()
 
 
 def _gaussian_beside_cuda() -> Contest:
     case = _PAIRWISE["Gaussian sum, N 1e5"]
-    arrays = cases.data(case)
+    arrays = pairwise_cases.data(case)
     return Contest(
-        Entrant(functools.partial(contenders.formula, case, *_on_opencl_gpu(arrays[:-1])), _finish),
-        lambda result: cases.error(case, arrays, result.get()),
+        Entrant(functools.partial(pairwise.formula, case, *_on_opencl_gpu(arrays[:-1])), _finish),
+        lambda result: pairwise_cases.error(case, arrays, result.get()),
         _TOLERANCE,
-        {"cuda": lambda: contenders.kernfold(case, arrays)},
+        {"cuda": lambda: pairwise.kernfold(case, arrays)},
     )
 
 
@@ -85,78 +84,56 @@ def _product(size: int) -> Contest:
 
 def _gaussian_on_the_cpu(backend: str) -> Contest:
     case = _PAIRWISE["CPU Gaussian sum, N 2e4"]
-    arrays, placed = cases.data(case), options(device=_device(backend, "cpu"))
+    arrays, placed = pairwise_cases.data(case), options(device=_device(backend, "cpu"))
     return Contest(
-        Entrant(placed(lambda: contenders.formula(case, *arrays[:-1])), lambda _: None),
-        functools.partial(cases.error, case, arrays),
+        Entrant(placed(lambda: pairwise.formula(case, *arrays[:-1]))),
+        functools.partial(pairwise_cases.error, case, arrays),
         _TOLERANCE,
-        {"PyKeOps": lambda: contenders.pykeops(case, arrays)},
+        {"PyKeOps": lambda: pairwise.pykeops(case, arrays)},
     )
-
-
-@contextlib.contextmanager
-def _caching_in(folder: str) -> Iterator[None]:
-    outer = os.environ.get("KERNFOLD_CACHE_DIR", "")
-    os.environ["KERNFOLD_CACHE_DIR"] = folder
-    try:
-        yield
-    finally:
-        os.environ["KERNFOLD_CACHE_DIR"] = outer
 
 
 def _with_own_wisdom(contender: Entrant, tune: bool) -> Entrant:
     """Give a call a cache of its own, so that the user's wisdom is neither read nor changed."""
     folder = tempfile.TemporaryDirectory()
 
-    def call() -> Any:
-        with _caching_in(folder.name), options(tune=tune):
-            return contender.call()
+    def call() -> object:
+        outer, os.environ["KERNFOLD_CACHE_DIR"] = os.environ.get("KERNFOLD_CACHE_DIR", ""), folder.name
+        try:
+            with options(tune=tune):
+                return contender.call()
+        finally:
+            os.environ["KERNFOLD_CACHE_DIR"] = outer
 
     contender.wait(call())
     return Entrant(call, contender.wait)
 
 
-def _attention(case: attention_cases.Case) -> Contest:
-    arrays = attention_cases.data(case)
-    ours = attention_contenders.kernfold(case, arrays)
-    # The error is in units of plain attention's.
-    return Contest(Entrant(ours.forward, ours.wait), lambda out: attention_cases.checker(case, arrays)(out), 2, {})
-
-
-def _untuned(name: str, prepare: Callable[[], Contest], why_skipped: Callable[[], str | None]) -> Case:
+def _untuned(case: Case) -> Case:
     """Each side is prepared apart, since a jitted function keeps the configuration of its first call."""
+    prepare = cast(Callable[[], Contest], case.prepare)
 
     def beside_tuning() -> Contest:
         plain, peers = prepare(), {"tuned": lambda: _with_own_wisdom(prepare().ours, True)}
         return Contest(_with_own_wisdom(plain.ours, False), plain.error, max(plain.tolerance, _TOLERANCE), peers)
 
-    return Case(f"untuned {name}", _NEARLY, beside_tuning, why_skipped)
+    return Case(f"untuned {case.name}", _NEARLY, beside_tuning, case.why_skipped)
 
 
-def _needs(backend: str, platform: str) -> Callable[[], str | None]:
-    return functools.partial(_lack, backend, platform)
-
-
+_ON_OPENCL = Case("OpenCL Gaussian sum, N 1e5", 0.6, _gaussian_beside_cuda, _needs("opencl", "gpu"))
 CASES = (
-    Case("OpenCL Gaussian sum, N 1e5", 0.6, _gaussian_beside_cuda, _needs("opencl", "gpu")),
+    _ON_OPENCL,
     Case("OpenCL matmul, 4096³", 5, functools.partial(_product, 4096), _needs("opencl", "gpu")),
     Case("OpenCL matmul, 4001³", 5, functools.partial(_product, 4001), _needs("opencl", "gpu")),
     *(
         Case(f"CPU Gaussian sum, N 2e4, {name}", 3, functools.partial(_gaussian_on_the_cpu, name), _needs(name, "cpu"))
         for name in ("opencl", "sycl")
     ),
+    *(_untuned(pairwise.case_of(case)) for case in pairwise_cases.SHAPES),
+    _untuned(_ON_OPENCL),
     *(
-        _untuned(
-            case.name,
-            functools.partial(contenders.contest, case),
-            cuda.why_unavailable if case.platform == "gpu" else lambda: None,
-        )
-        for case in cases.CASES
-    ),
-    _untuned("OpenCL Gaussian sum, N 1e5", _gaussian_beside_cuda, _needs("opencl", "gpu")),
-    *(
-        _untuned(f"attention, {case.name}", functools.partial(_attention, case), cuda.why_unavailable)
-        for case in attention_cases.CASES
+        _untuned(Case(f"attention, {case.name}", None, functools.partial(attention.contest, case)))
+        for case in attention_cases.SHAPES
         if case.required and case.variant != "documents"  # A mask that reads an array is never tuned.
     ),
 )

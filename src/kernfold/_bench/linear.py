@@ -20,7 +20,7 @@ from kernfold._recurrences.problems import Recurrence
 
 Named = Mapping[str, Array]
 
-_BATCH, _TOKENS, _HEADS, _HEAD_DIM, _MAMBA_STATES = 4, 4096, 16, 128, 16
+_TOKENS, _HEADS, _HEAD_DIM, _MAMBA_STATES = 4096, 16, 128, 16
 # A plain scan's gradient keeps every state, 17 GB or more here. So it gets fewer tokens, and its time is scaled.
 _SCANNED_TOKENS = 512
 _TOLERANCE = 2e-2
@@ -33,14 +33,14 @@ def _arguments(model: str, decay: str, rows: tuple[int, int]) -> tuple[Named, Na
     each_head = *rows, _HEADS
     shape = (*rows, _HEADS * _HEAD_DIM) if model in _DIAGONAL else (*each_head, _HEAD_DIM)
 
-    def normal(shape: tuple[int, ...] = shape, dtype: str = "bfloat16") -> Any:
+    def normal(shape: tuple[int, ...] = shape, dtype: str = "bfloat16") -> Array:
         return jax.random.normal(next(keys), shape, dtype)
 
-    def unit() -> Any:
+    def unit() -> Array:
         array = normal(dtype="float32")
         return (array / jnp.linalg.norm(array, axis=-1, keepdims=True)).astype("bfloat16")
 
-    def weight(*shape: int) -> Any:
+    def weight(*shape: int) -> Array:
         return normal(shape, "float32")
 
     if model == "rwkv4":
@@ -67,7 +67,7 @@ def _arguments(model: str, decay: str, rows: tuple[int, int]) -> tuple[Named, Na
     return tokens, {"u": weight(_HEADS, _HEAD_DIM)} if model == "rwkv6" else {}, normal()
 
 
-def _timed(function: Callable[[Named, Named], Any], backward: bool) -> Callable[..., Any]:
+def _timed(function: Callable[[Named, Named], Array], backward: bool) -> Callable[..., Any]:
     """Wrap a function so that it returns its output, and with `backward` every gradient."""
 
     def results(tokens: Named, weights: Named, cotangent: Array) -> tuple[Named, Named]:
@@ -88,19 +88,19 @@ def _error(model: str, backward: bool, arrays: tuple[Named, Named, Array], found
     # A few at a time, since the reference keeps every state.
     count, firsts = (4, range(0, _HEADS, 4)) if model == "ssd" else (1, [_HEADS - 1])
 
-    def part(first: Any, tokens: Named, weights: Named) -> Any:
-        def some(axis: int, array: Any) -> Any:
+    def part(first: Array, tokens: Named, weights: Named) -> tuple[Named, Named]:
+        def some(axis: int, array: Array) -> Array:
             heads = array if model in _DIAGONAL else jax.lax.dynamic_slice_in_dim(array, first, count, axis)
             return heads.astype("float32")
 
         return {name: some(2, x) for name, x in tokens.items()}, {name: some(0, x) for name, x in weights.items()}
 
-    def row_by_row(tokens: Named, weights: Named) -> Any:
+    def row_by_row(tokens: Named, weights: Named) -> Array:
         operation = functools.partial(getattr(recurrences, model), **weights, backend="reference")
         return jax.lax.map(jax.checkpoint(lambda row: operation(**row)), tokens)
 
     @jax.jit
-    def squares(first: Any, tokens: Named, weights: Named, cotangent: Array, found: Any) -> Any:
+    def squares(first: Array, tokens: Named, weights: Named, cotangent: Array, found: tuple[Named, Named]) -> object:
         given = *part(first, tokens, weights), part(first, {"out": cotangent}, {})[0]["out"]
         pairs = zip(*map(jax.tree.leaves, (part(first, *found), _timed(row_by_row, backward)(*given))), strict=True)
         return [(((ours - right) ** 2).sum(), (right**2).sum()) for ours, right in pairs]
@@ -114,8 +114,8 @@ def _scan(model: str, tokens: Named, weights: Named, cotangent: Array) -> Entran
     definition = Definitions(Recurrence(model, cotangent.shape, "float32", softplus=False), operator.call)
     state = jax.eval_shape(functools.partial(getattr(recurrences, model), return_state=True), **tokens, **weights)[1]
 
-    def scanned(tokens: Named, weights: Named) -> Any:
-        def step(state: Any, token: Named) -> Any:
+    def scanned(tokens: Named, weights: Named) -> Array:
+        def step(state: Array, token: Named) -> tuple[Array, Array]:
             wide = {name: array.astype("float32") for name, array in token.items()}
             return definition.step(state, {"scale": _HEAD_DIM**-0.5, **wide, **weights})
 
@@ -150,7 +150,7 @@ def _contest(model: str, decay: str, backward: bool, fla: Mapping[str, str], row
 
 
 def _case(
-    name: str, model: str, decay: str = "", backward: bool = True, rows: Any = (_BATCH, _TOKENS), **fla: str
+    name: str, model: str, decay: str = "", backward: bool = True, rows: tuple[int, int] = (4, _TOKENS), **fla: str
 ) -> Case:
     name += ", forward and backward" if backward else ", forward only"
     return Case(name, 0.9 if fla else 10, functools.partial(_contest, model, decay, backward, fla, rows))

@@ -16,6 +16,7 @@ from jax import Array
 
 import kernfold as kf
 from kernfold._bench.contest import Case, Contest, Entrant, in_float64, in_jax, in_torch, relative_error
+from kernfold._core.runtime.arrays import NumpyArray
 
 # In the Euclidean norm, rounding a result to bfloat16 costs 1.7e-3.
 _TOLERANCE = 4e-3
@@ -38,17 +39,17 @@ def _tensors(*arrays: Array) -> list[Any]:
     return [from_dlpack(array.block_until_ready()) for array in arrays]
 
 
-def _sizes(groups: int, rows: int) -> Any:
+def _sizes(groups: int, rows: int) -> NumpyArray:
     """Draw uneven group sizes, like those of an MoE router."""
     shares = np.random.default_rng(1).dirichlet(np.full(groups, 2.0))
     return np.random.default_rng(0).multinomial(rows, shares).astype("int32")
 
 
-def _by_group(array: Array, sizes: Any) -> list[Any]:
+def _by_group(array: Array, sizes: NumpyArray) -> list[NumpyArray]:
     return np.split(in_float64(array), np.cumsum(sizes)[:-1])
 
 
-def _grouped_error(found: Array, x: Array, w: Array, sizes: Any) -> float:
+def _grouped_error(found: Array, x: Array, w: Array, sizes: NumpyArray) -> float:
     some = _some(w.shape[2])
     right = [rows @ matrix for rows, matrix in zip(_by_group(x, sizes), in_float64(w[..., some]), strict=True)]
     return relative_error(found[:, some], np.concatenate(right))
@@ -75,7 +76,7 @@ def _gradients(groups: int, m: int, k: int, n: int) -> Contest:
     (x, w, d_out), sizes = _normal((m, k), (groups, k, n), (m, n)), _sizes(groups, m)
     arrays = x, w, jnp.asarray(sizes)
 
-    def gradients(x: Array, w: Array, sizes: Array, d_out: Array) -> Any:
+    def gradients(x: Array, w: Array, sizes: Array, d_out: Array) -> tuple[Array, Array]:
         return jax.vjp(lambda x, w: kf.grouped_matmul(x, w, sizes), x, w)[1](d_out)
 
     def error(found: tuple[Array, Array]) -> float:
@@ -130,7 +131,7 @@ def _cross_entropy() -> Contest:
     hidden, w = _normal((_TOKENS, _WIDTH), (_WIDTH, _CLASSES))
     arrays = hidden, w / _WIDTH**0.5, jnp.asarray(np.random.default_rng(0).integers(_CLASSES, size=_TOKENS), "int32")
 
-    def error(found: Any) -> float:
+    def error(found: tuple[Array, tuple[Array, Array]]) -> float:
         loss, (d_hidden, d_w) = found
         with jax.enable_x64(True):
             right = list(map(in_float64, _exact_loss(*arrays)))

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+
+from kernfold._bench.contest import Case, Row
 
 # A run is told whether it is only a warm-up, and returns a few numbers of its result.
 Run = Callable[[bool], list[float]]
 
 
-def _sinkhorn(torch: Any) -> Run:
+def _sinkhorn(torch: ModuleType) -> Run:
     from geomloss import SamplesLoss
 
     x, y = torch.rand(10**5, 3, device="cuda", requires_grad=True), torch.rand(10**5, 3, device="cuda") ** 2
@@ -25,7 +28,7 @@ def _sinkhorn(torch: Any) -> Run:
     return run
 
 
-def _ridge(torch: Any) -> Run:
+def _ridge(torch: ModuleType) -> Run:
     from pykeops.torch import LazyTensor
 
     x = torch.rand(10**6, 3, device="cuda")
@@ -38,41 +41,37 @@ def _ridge(torch: Any) -> Run:
     return run
 
 
-class Program(NamedTuple):
-    name: str
-    build: Callable[[Any], Run]
-    tolerance: float  # of our numbers against PyKeOps's, since float64 would take hours
-
-
-PROGRAMS = (
-    Program("GeomLoss Sinkhorn, gradient, N 1e5", _sinkhorn, 1e-4),
-    Program("ridge solve, σ 0.01, N 1e6", _ridge, 1e-3),
-)
 # The drop-in lies in a higher layer, so the new process imports it.
-_MAIN = "import kernfold._bench.programs as p, kernfold.compat.pykeops as c; {}; p.measure({})"
+_MAIN = "import kernfold._bench.programs as p, kernfold.compat.pykeops as c; {}; p.measure(p.{})"
 
 
-def measure(at: int) -> None:
+def measure(build: Callable[[ModuleType], Run]) -> None:
     import torch
 
     torch.manual_seed(0)
-    run = PROGRAMS[at].build(torch)
+    run = build(torch)
     run(True)
     start = time.perf_counter()
     numbers = run(False)
     print(f"\n{json.dumps([(time.perf_counter() - start) * 1e3, numbers])}")
 
 
-def row(program: Program) -> dict[str, Any]:
+def _figures(build: Callable[[ModuleType], Run], tolerance: float) -> Row:
+    """The tolerance is that of our numbers against PyKeOps's, since float64 would take hours."""
     found = []
     for choice in ("c.install()", "pass"):
-        command = [sys.executable, "-c", _MAIN.format(choice, PROGRAMS.index(program))]
+        command = [sys.executable, "-c", _MAIN.format(choice, build.__name__)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
-            return {"case": program.name, "skipped": done.stderr.strip().rpartition("\n")[2]}
+            return {"skipped": done.stderr.strip().rpartition("\n")[2]}
         found.append(json.loads(done.stdout.splitlines()[-1]))
     (ms, ours), (peer_ms, theirs) = found
     error = max(abs(a / b - 1) for a, b in zip(ours, theirs, strict=True))
     peer = {"ms": peer_ms, "error": 0.0, "ratio": peer_ms / ms, "required": 1}
-    is_correct = error <= program.tolerance
-    return {"case": program.name, "ms": ms, "error": error, "correct": is_correct, "peers": {"PyKeOps": peer}}
+    return {"ms": ms, "error": error, "correct": error <= tolerance, "peers": {"PyKeOps": peer}}
+
+
+CASES = (
+    Case("GeomLoss Sinkhorn, gradient, N 1e5", 1, functools.partial(_figures, _sinkhorn, 1e-4)),
+    Case("ridge solve, σ 0.01, N 1e6", 1, functools.partial(_figures, _ridge, 1e-3)),
+)

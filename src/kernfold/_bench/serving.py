@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 import kernfold as kf
 from kernfold._bench.contest import Case, Contest, Entrant, in_float64, in_jax, relative_error, seconds_a_call
@@ -18,18 +19,20 @@ from kernfold._core.runtime import cuda
 _PAGE_SIZE = 16
 # The result is rounded to bfloat16, and so are the weights.
 _TOLERANCE = 2**-7
+# The arguments of `Paged.attend`.
+_Arrays = tuple[Array, Array, Array | None, Array, Array, Array | None]
 
 
 def _normal(seed: int, *shape: int) -> Array:
     return jax.random.normal(jax.random.key(seed), shape, "bfloat16")
 
 
-def _error(out: Any, q: Any, k: Any, v: Any) -> float:
+def _error(out: Array, q: ArrayLike, k: ArrayLike, v: ArrayLike) -> float:
     """Return the error of one token's query heads (group, Dv), which share the keys (S, D)."""
-    q, k, v = map(in_float64, (q, k, v))
-    logits = q @ k.T * q.shape[1] ** -0.5
+    queries, keys, values = map(in_float64, (q, k, v))
+    logits = queries @ keys.T * keys.shape[1] ** -0.5
     weights = np.exp(logits - logits.max(1, keepdims=True))
-    return relative_error(out, weights @ v / weights.sum(1, keepdims=True))
+    return relative_error(out, weights @ values / weights.sum(1, keepdims=True))
 
 
 class Paged(NamedTuple):
@@ -48,7 +51,7 @@ class Paged(NamedTuple):
         each_token = self.heads[1] * self.head_dim * jnp.dtype(self.dtype).itemsize * (1 if self.v_dim else 2)
         return sum(self.lengths) * each_token
 
-    def arrays(self) -> tuple[Any, ...]:
+    def arrays(self) -> _Arrays:
         counts = -(-np.array(self.lengths) // self.page_size)
         table = np.full((len(counts), counts.max()), -1, "int32")
         table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
@@ -58,13 +61,13 @@ class Paged(NamedTuple):
         q = _normal(0, len(counts) * self.new, self.heads[0], self.head_dim)
         return q, k, v, jnp.array(table), jnp.array(self.lengths), starts
 
-    def attend(self, *arrays: Any, **keywords: Any) -> Any:
-        return kf.paged_attention(*arrays[:5], q_starts=arrays[5], v_dim=self.v_dim, **keywords)
+    def attend(self, q: Array, k: Array, v: Array | None, table: Array, lengths: Array, starts: Array | None) -> Array:
+        return kf.paged_attention(q, k, v, table, lengths, q_starts=starts, v_dim=self.v_dim)
 
     def entrant(self, share: float = 1.0) -> Entrant:
         return in_jax(self.attend, *self.arrays(), share=share)
 
-    def error(self, arrays: Sequence[Any], out: Any) -> float:
+    def error(self, arrays: _Arrays, out: Array) -> float:
         """Return the worst error of a few tokens and KV heads, from the first to the last."""
         (q, k, v, table, *_), group, errors = arrays, self.heads[0] // self.heads[1], []
         for token, head in np.linspace(0, (len(q) - 1, self.heads[1] - 1), 4).astype(int).tolist():
@@ -106,7 +109,7 @@ def _copy(case: Paged) -> Entrant:
 def _unpaged_decode(case: Paged) -> Contest:
     (q, k, v), group = _unpaged(case), case.heads[0] // case.heads[1]
 
-    def error(out: Any) -> float:
+    def error(out: Array) -> float:
         return _error(out[-1, 0, -group:], q[-1, 0, -group:], k[-1, :, -1], v[-1, :, -1])
 
     ours, peers = in_jax(functools.partial(kf.attention, causal=True), q, k, v), {"cuDNN": lambda: _cudnn(case)}
@@ -121,7 +124,7 @@ def _selected(tokens: int, heads: int, kv_heads: int, count: int, size: int) -> 
     best, blocks = jax.lax.top_k(jnp.where(block > own, -1, draws + (block == own)), count)
     blocks, group = jnp.where(best < 0, -1, blocks), heads // kv_heads
 
-    def error(out: Any) -> float:
+    def error(out: Array) -> float:
         errors = []
         for token, head in np.linspace((size // 2, 0), (tokens - 1, kv_heads - 1), 4).astype(int).tolist():
             keys = (np.asarray(blocks[0, token, head])[:, None] * size + np.arange(size)).ravel()
@@ -175,7 +178,7 @@ def _append_seconds(pages: int) -> float:
     cache = [jnp.zeros((pages, _PAGE_SIZE, 8, 128), "bfloat16") for _ in range(2)]
     append = jax.jit(kf.append_pages, donate_argnums=(0, 1))
 
-    def call() -> Any:
+    def call() -> list[Array]:
         cache[:] = append(*cache, new, new, table, lengths)
         return cache
 

@@ -24,7 +24,6 @@ from kernfold._registry.wisdom_files import export_wisdom, forget_wisdom, import
 
 
 def _demo(arguments: argparse.Namespace) -> int:
-
     demo.run(arguments.source, arguments.target, arguments.out)
     return 0
 
@@ -93,7 +92,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     print("; ".join(f"{device['name']} ({device['compute_units']} compute units)" for device in machine["devices"]))
     print("A ratio is the peer's time over ours. The figure after it is the least that the project accepts.")
     rows = []
-    for row in suite.rows(cases) if hasattr(suite, "rows") else map(contest.measure, cases):
+    for row in contest.rows(cases, getattr(suite, "BYTES_A_PROCESS", None)):
         print(contest.describe(row), flush=True)
         rows.append(row)
     overheads: dict[str, float] = {} if arguments.only else getattr(suite, "overheads", dict)()

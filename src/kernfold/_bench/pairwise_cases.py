@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kernfold._bench.contest import relative_error
+from kernfold._core.runtime.arrays import NumpyArray
 
 _CHECKED = 64
 # Points x and y, weights b, and a cotangent for the result.
-Data = Sequence[NDArray[Any]]
+Data = Sequence[NumpyArray]
 
 
-class Case(NamedTuple):
+class Pairs(NamedTuple):
     name: str
     job: str  # "gaussian", "gradients", "logsumexp" or "nearest"
     rows: int
@@ -35,41 +35,43 @@ class Case(NamedTuple):
     clusters: int = 0  # if not 0, the points are moved to so many centres, which lie 11 radii from the origin
 
 
-CASES = (
-    Case("Gaussian sum, N 1e3, jax.jit", "gaussian", 10**3, 10**3, {"PyKeOps": 4}, framework="jax"),
-    Case("Gaussian sum, N 1e4, jax.jit", "gaussian", 10**4, 10**4, {"PyKeOps": 4}, framework="jax"),
-    Case("Gaussian sum, N 1e3, eager PyTorch", "gaussian", 10**3, 10**3, {"PyKeOps": 1.5}),
-    Case("Gaussian sum, N 1e4, eager PyTorch", "gaussian", 10**4, 10**4, {"PyKeOps": 1.5}),
-    Case("Gaussian sum, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1.5}),
-    Case("Gaussian sum, N 1e6", "gaussian", 10**6, 10**6, {"PyKeOps": 1.25}),
-    Case("with gradients in x, y, b, N 1e5", "gradients", 10**5, 10**5, {"PyKeOps": 2}),
-    Case("16 output columns, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1.4}, outputs=16),
-    Case("float64, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1}, dtype="float64"),
-    Case("M 200, N 2e6", "gaussian", 200, 2 * 10**6, {"PyKeOps": 50}),
-    Case("logsumexp, N 1e5", "logsumexp", 10**5, 10**5, {"PyKeOps": 1.8}),
-    Case("10 nearest, N 1e5", "nearest", 10**5, 10**5, {"PyKeOps": 2}),
-    Case("CPU Gaussian sum, N 2e4", "gaussian", 20_000, 20_000, {"PyKeOps": 10, "XLA": 2.5}, "cpu", "jax"),
-    Case("CPU logsumexp, N 2e4", "logsumexp", 20_000, 20_000, {"PyKeOps": 10, "XLA": 2.5}, "cpu", "jax"),
-    Case("wide Gaussian sum, D 16, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 4}, width=16),
-    Case("wide Gaussian sum, D 64, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 10}, width=64),
-    Case("wide Gaussian sum, D 128, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 8}, width=128),
-    Case("wide logsumexp, D 128, N 1e5", "logsumexp", 10**5, 10**5, {"PyKeOps": 7}, width=128),
-    Case("wide 10 nearest, D 128, N 1e5", "nearest", 10**5, 10**5, {"PyKeOps": 4}, width=128),
-    Case("10 nearest in a cube, N 1e6", "nearest", 10**6, 10**6, {"PyKeOps": 20}, cube=True),
-    Case("σ 0.01 in a cube, N 1e6", "gaussian", 10**6, 10**6, {"PyKeOps": 15}, cube=True, sharpness=5000),
-    Case("CPU 10 nearest in a cube, N 2e5", "nearest", 200_000, 200_000, {"SciPy": 0.5}, "cpu", "numpy", cube=True),
+SHAPES = (
+    Pairs("Gaussian sum, N 1e3, jax.jit", "gaussian", 10**3, 10**3, {"PyKeOps": 4}, framework="jax"),
+    Pairs("Gaussian sum, N 1e4, jax.jit", "gaussian", 10**4, 10**4, {"PyKeOps": 4}, framework="jax"),
+    Pairs("Gaussian sum, N 1e3, eager PyTorch", "gaussian", 10**3, 10**3, {"PyKeOps": 1.5}),
+    Pairs("Gaussian sum, N 1e4, eager PyTorch", "gaussian", 10**4, 10**4, {"PyKeOps": 1.5}),
+    Pairs("Gaussian sum, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1.5}),
+    Pairs("Gaussian sum, N 1e6", "gaussian", 10**6, 10**6, {"PyKeOps": 1.25}),
+    Pairs("with gradients in x, y, b, N 1e5", "gradients", 10**5, 10**5, {"PyKeOps": 2}),
+    Pairs("16 output columns, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1.4}, outputs=16),
+    Pairs("float64, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1}, dtype="float64"),
+    Pairs("M 200, N 2e6", "gaussian", 200, 2 * 10**6, {"PyKeOps": 50}),
+    Pairs("logsumexp, N 1e5", "logsumexp", 10**5, 10**5, {"PyKeOps": 1.8}),
+    Pairs("10 nearest, N 1e5", "nearest", 10**5, 10**5, {"PyKeOps": 2}),
+    Pairs("CPU Gaussian sum, N 2e4", "gaussian", 20_000, 20_000, {"PyKeOps": 10, "XLA": 2.5}, "cpu", "jax"),
+    Pairs("CPU logsumexp, N 2e4", "logsumexp", 20_000, 20_000, {"PyKeOps": 10, "XLA": 2.5}, "cpu", "jax"),
+    Pairs("wide Gaussian sum, D 16, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 4}, width=16),
+    Pairs("wide Gaussian sum, D 64, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 10}, width=64),
+    Pairs("wide Gaussian sum, D 128, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 8}, width=128),
+    Pairs("wide logsumexp, D 128, N 1e5", "logsumexp", 10**5, 10**5, {"PyKeOps": 7}, width=128),
+    Pairs("wide 10 nearest, D 128, N 1e5", "nearest", 10**5, 10**5, {"PyKeOps": 4}, width=128),
+    Pairs("10 nearest in a cube, N 1e6", "nearest", 10**6, 10**6, {"PyKeOps": 20}, cube=True),
+    Pairs("σ 0.01 in a cube, N 1e6", "gaussian", 10**6, 10**6, {"PyKeOps": 15}, cube=True, sharpness=5000),
+    Pairs("CPU 10 nearest in a cube, N 2e5", "nearest", 200_000, 200_000, {"SciPy": 0.5}, "cpu", "numpy", cube=True),
 )
 # Shapes that no heuristic was made for. They must only be no slower than the peer.
 OTHER_SHAPES = (
-    Case("other shapes: Gaussian sum, D 5, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1}, width=5),
-    Case("other shapes: Gaussian sum, D 200, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1}, width=200),
-    Case("other shapes: 100 nearest, N 1e5", "nearest", 10**5, 10**5, {"PyKeOps": 1}, neighbours=100),
-    Case("other shapes: 20000 clouds of 100", "gaussian", 100, 100, {"PyKeOps": 1}, batch=(20_000,)),
-    Case("other shapes: 100 clusters, D 128, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1}, width=128, clusters=100),
+    Pairs("other shapes: Gaussian sum, D 5, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1}, width=5),
+    Pairs("other shapes: Gaussian sum, D 200, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1}, width=200),
+    Pairs("other shapes: 100 nearest, N 1e5", "nearest", 10**5, 10**5, {"PyKeOps": 1}, neighbours=100),
+    Pairs("other shapes: 20000 clouds of 100", "gaussian", 100, 100, {"PyKeOps": 1}, batch=(20_000,)),
+    Pairs(
+        "other shapes: 100 clusters, D 128, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1}, width=128, clusters=100
+    ),
 )
 
 
-def data(case: Case) -> Data:
+def data(case: Pairs) -> Data:
     rng = np.random.default_rng(0)
     shapes = [(*case.batch, length, case.width) for length in (case.rows, case.columns)]
     x, y = (rng.random(shape) if case.cube else rng.standard_normal(shape) / case.width**0.5 for shape in shapes)
@@ -80,17 +82,17 @@ def data(case: Case) -> Data:
     return [array.astype(case.dtype) for array in (x, y, b, cotangent)]
 
 
-def error(case: Case, arrays: Data, result: Any) -> float:
+def error(case: Pairs, arrays: Data, result: Any) -> float:
     """Return the greatest relative error of a result, or of it and its gradients, over some of the rows."""
     last, given = (-1,) * len(case.batch), result if case.job == "gradients" else [result]
     x, y, b, cotangent = (array[last].astype("float64") for array in arrays)
     results = [np.asarray(each.numpy(force=True) if hasattr(each, "numpy") else each)[last] for each in given]
     i, j = (np.linspace(0, len(points) - 1, _CHECKED).astype(int) for points in (x, y))
 
-    def squared(points: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
+    def squared(points: NumpyArray, others: NumpyArray) -> NumpyArray:
         return (points**2).sum(1, keepdims=True) + (others**2).sum(1) - 2 * points @ others.T
 
-    def pull(weights: NDArray[Any], points: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
+    def pull(weights: NumpyArray, points: NumpyArray, others: NumpyArray) -> NumpyArray:
         return 2 * (weights @ others - weights.sum(1, keepdims=True) * points)
 
     distances = squared(x[i], y) * case.sharpness
