@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
-import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from kernfold._core.runtime import xla_ffi
+from kernfold._core.runtime.arrays import NumpyArray
+from kernfold._core.runtime.native import host_memory
 
 # The interpreters keep their state in globals, so they run one kernel at a time.
 _lock = threading.Lock()
@@ -37,6 +36,5 @@ def interpreted(call: Callable[..., Any], results: Any, *arrays: Any) -> Any:
     return jax.tree.unflatten(result_tree, xla_ffi.run(program, [(1, 1)], places, places, operands, likes[count:], {}))
 
 
-def _view(address: int, like: jax.ShapeDtypeStruct) -> NDArray[Any]:
-    memory = (ctypes.c_char * (math.prod(like.shape) * like.dtype.itemsize)).from_address(address)
-    return np.frombuffer(memory, like.dtype).reshape(like.shape)
+def _view(address: int, like: jax.ShapeDtypeStruct) -> NumpyArray:
+    return np.frombuffer(host_memory(address, like.size * like.dtype.itemsize), like.dtype).reshape(like.shape)

@@ -164,15 +164,15 @@ class Arrays:
         sizes = [array.nbytes for array in inputs]
         sizes += [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in launch.outputs]
         results: list[Any] = [self.empty(shape_dtype, like) for shape_dtype in launch.outputs[:count]]
-        with program.staging(ordinal) as staging:
-            arguments: list[Any] = staging.allocate(sizes)
+        with program.staging(ordinal, sizes) as staging:
+            arguments: list[int | NumpyArray] = list(staging.buffers)
             for at, (array, inline) in enumerate(zip(inputs, launch.inline, strict=True)):
                 if inline:
                     arguments[at] = array
-                else:
-                    staging.upload(arguments[at], self.pointer(array), array.nbytes)
+                elif array.nbytes:
+                    staging.upload(staging.buffers[at], self.pointer(array), array.nbytes)
             program.launch(launch, pack(arguments, launch), ordinal, 0)
-            for result, pointer in zip(results, arguments[len(inputs) :], strict=False):
+            for result, pointer in zip(results, staging.buffers[len(inputs) :], strict=False):
                 staging.download(self.pointer(result), pointer, result.nbytes)
         return results
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kernfold._core.errors import BackendUnavailableError, KernfoldError
-from kernfold._core.runtime import cache, native
-from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, in_one_piece
+from kernfold._core.runtime import cache
+from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, Staging, in_one_piece
 
 INSTALL = 'Install the cuda extra: pip install ".[cuda]" in a clone of kernfold.'
 # Fused multiply-adds are placed by us: see `contract`.
@@ -187,30 +187,17 @@ class CudaProgram(Program):
                 grid = count, 1, 1, threads, 1, 1
                 _call(driver.cuLaunchKernel, function, *grid, self.shared_bytes, stream, 0, address)
 
-    def staging(self, ordinal: int) -> Staging:
-        return Staging(ordinal)
+    @contextlib.contextmanager
+    def staging(self, ordinal: int, sizes: Sequence[int]) -> Iterator[Staging]:
+        starts, total = in_one_piece(sizes)
+        with _on_device(ordinal) as driver:
+            memory = _call(driver.cuMemAlloc, total)
+            upload, download = (functools.partial(_call, copy) for copy in (driver.cuMemcpyHtoD, driver.cuMemcpyDtoH))
+            try:
+                yield Staging([int(memory) + start for start in starts], upload, download)
+            finally:
+                driver.cuMemFree(memory)
 
 
 # A library is never unloaded, since a captured graph or a compiled program may still launch it.
 load = functools.cache(CudaProgram)
-
-
-class Staging(native.Staging):
-    def __enter__(self) -> Staging:
-        self._driver = self._stack.enter_context(_on_device(self._ordinal))
-        return self
-
-    def allocate(self, sizes: Sequence[int]) -> list[int]:
-        return in_one_piece(sizes, self._allocate)
-
-    def _allocate(self, size: int) -> int:
-        memory = _call(self._driver.cuMemAlloc, size)
-        self._stack.callback(self._driver.cuMemFree, memory)
-        return int(memory)
-
-    def upload(self, target: int, source: int, size: int) -> None:
-        if size:
-            _call(self._driver.cuMemcpyHtoD, target, source, size)
-
-    def download(self, target: int, source: int, size: int) -> None:
-        _call(self._driver.cuMemcpyDtoH, target, source, size)

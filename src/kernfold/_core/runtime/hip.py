@@ -15,7 +15,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from kernfold._core.errors import BackendUnavailableError, KernfoldError, UnsupportedError
 from kernfold._core.runtime import cache
@@ -177,26 +177,17 @@ class HipProgram(Program):
                 grid = blocks, 1, 1, launch.lanes, 1, 1
                 _call("hipModuleLaunchKernel", c_void_p(entry), *grid, 0, c_void_p(stream), None, extra)
 
-    def staging(self, ordinal: int) -> Staging:
-        return _Staging(ordinal)
+    @contextlib.contextmanager
+    def staging(self, ordinal: int, sizes: Sequence[int]) -> Iterator[Staging]:
+        starts, total = in_one_piece(sizes)
+        upload, download = (functools.partial(_copy, name) for name in ("hipMemcpyHtoD", "hipMemcpyDtoH"))
+        with _on_device(ordinal):
+            memory = _result(c_void_p, "hipMalloc", c_size_t(total))
+            try:
+                yield Staging([memory.value + start for start in starts], upload, download)
+            finally:
+                library("amdhip64").hipFree(memory)
 
 
-class _Staging(Staging):
-    def __enter__(self) -> Self:
-        self._stack.enter_context(_on_device(self._ordinal))
-        return self
-
-    def allocate(self, sizes: Sequence[int]) -> list[int]:
-        return in_one_piece(sizes, self._allocate)
-
-    def _allocate(self, size: int) -> int:
-        memory = _result(c_void_p, "hipMalloc", c_size_t(size))
-        self._stack.callback(library("amdhip64").hipFree, memory)
-        return int(memory.value)
-
-    def upload(self, target: int, source: int, size: int) -> None:
-        if size:
-            _call("hipMemcpyHtoD", c_void_p(target), c_void_p(source), c_size_t(size))
-
-    def download(self, target: int, source: int, size: int) -> None:
-        _call("hipMemcpyDtoH", c_void_p(target), c_void_p(source), c_size_t(size))
+def _copy(name: str, target: int, source: int, size: int) -> None:
+    _call(name, c_void_p(target), c_void_p(source), c_size_t(size))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import ctypes
 import hashlib
 import itertools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 # The shape and dtype of an array that does not exist yet.
 ShapeDtype = tuple[tuple[int, ...], str]
@@ -40,35 +41,22 @@ class Launch(NamedTuple):
     work: tuple[int, ...]  # for each stage, roughly the scalar operations in one block
 
 
-class Staging(abc.ABC):
-    """Device memory for host arrays, which lasts until the `with` block ends."""
+class Staging(NamedTuple):
+    """Device memory for host arrays. A copy takes its target, its source and its number of bytes."""
 
-    def __init__(self, ordinal: int) -> None:
-        self._ordinal, self._stack = ordinal, contextlib.ExitStack()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._stack.close()
-
-    @abc.abstractmethod
-    def allocate(self, sizes: Sequence[int]) -> list[int]:
-        """For each size, the word by which a kernel finds that many bytes."""
-
-    @abc.abstractmethod
-    def upload(self, target: int, source: int, size: int) -> None: ...
-
-    @abc.abstractmethod
-    def download(self, target: int, source: int, size: int) -> None:
-        """It waits for the kernels that were launched on stream 0."""
+    buffers: Sequence[int]  # the word by which a kernel finds each
+    upload: Callable[[int, int, int], object]
+    download: Callable[[int, int, int], object]  # It waits for the kernels that were launched on stream 0.
 
 
-def in_one_piece(sizes: Sequence[int], allocate: Callable[[int], int]) -> list[int]:
-    """One allocation, cut into aligned parts, because each one takes as long as a small kernel."""
+def host_memory(address: int, size: int) -> ctypes.Array[ctypes.c_ubyte]:
+    return (ctypes.c_ubyte * size).from_address(address)
+
+
+def in_one_piece(sizes: Sequence[int]) -> tuple[list[int], int]:
+    """The starts of aligned parts, and the size of them all. Each allocation takes as long as a small kernel."""
     *starts, total = itertools.accumulate((-(-size // 256) * 256 for size in sizes), initial=0)
-    memory = allocate(max(total, 1))
-    return [memory + start for start in starts]
+    return starts, max(total, 1)
 
 
 class Program(abc.ABC):
@@ -85,8 +73,8 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def launch(self, launch: Launch, words: bytes, device: int, stream: int) -> None: ...
 
-    def staging(self, ordinal: int) -> Staging:
-        """Only programs that do not run on the host's own memory have it."""
+    def staging(self, ordinal: int, sizes: Sequence[int]) -> contextlib.AbstractContextManager[Staging]:
+        """Buffers that last until the block ends. Programs that run on the host's own memory have none."""
         raise NotImplementedError
 
 

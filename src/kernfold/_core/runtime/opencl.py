@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import importlib
 import threading
@@ -12,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kernfold._core.errors import BackendUnavailableError, KernfoldError
-from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, Staging
+from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, Staging, host_memory
 
 INSTALL = 'Install the opencl extra: pip install ".[opencl]" in a clone of kernfold.'
 # A kernel object holds its arguments, so setting them and launching it must not be interleaved.
@@ -142,8 +141,16 @@ class OpenclProgram(Program):
                     grid = (blocks * launch.lanes,), (launch.lanes,)
                     before = [cl.enqueue_nd_range_kernel(queue, kernel, *grid, wait_for=before)]
 
-    def staging(self, ordinal: int) -> Staging:
-        return _Staging(ordinal)
+    @contextlib.contextmanager
+    def staging(self, ordinal: int, sizes: Sequence[int]) -> Iterator[Staging]:
+        with calling() as cl:
+            queue = own_queue(ordinal)
+            buffers = {buffer.int_ptr: buffer for buffer in (new_buffer(queue, size) for size in sizes)}
+            yield Staging(
+                list(buffers),
+                lambda target, source, size: cl.enqueue_copy(queue, buffers[target], host_memory(source, size)),
+                lambda target, source, size: cl.enqueue_copy(queue, host_memory(target, size), buffers[source]),
+            )
 
 
 def new_buffer(queue: Any, size: int) -> Any:
@@ -151,21 +158,3 @@ def new_buffer(queue: Any, size: int) -> Any:
         if size > (most := queue.device.max_mem_alloc_size):
             raise MemoryError(f"An array of {size} bytes is needed, and {queue.device.name} allows {most} in one.")
         return cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, max(size, 1))
-
-
-class _Staging(Staging):
-    def allocate(self, sizes: Sequence[int]) -> list[int]:
-        with calling():
-            self._queue = own_queue(self._ordinal)
-        self._buffers = {buffer.int_ptr: buffer for buffer in (new_buffer(self._queue, size) for size in sizes)}
-        self._stack.callback(self._buffers.clear)
-        return list(self._buffers)
-
-    def upload(self, target: int, source: int, size: int) -> None:
-        if size:
-            with calling() as cl:
-                cl.enqueue_copy(self._queue, self._buffers[target], (ctypes.c_char * size).from_address(source))
-
-    def download(self, target: int, source: int, size: int) -> None:
-        with calling() as cl:
-            cl.enqueue_copy(self._queue, (ctypes.c_char * size).from_address(target), self._buffers[source])

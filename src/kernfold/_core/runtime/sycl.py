@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -10,14 +11,14 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import c_char_p, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
 from kernfold._core.errors import BackendUnavailableError, KernfoldError
 from kernfold._core.runtime import cache
-from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, Staging, loaded_library
+from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, Staging, host_memory, loaded_library
 
 INSTALL = 'Install the sycl extra: pip install ".[sycl]" in a clone of kernfold.'
 # Intel's compiler reorders arithmetic by default. Fused multiply-adds are placed by us: see `contract`.
@@ -137,24 +138,16 @@ class SyclProgram(Program):
             grid = c_size_t(blocks), c_size_t(launch.lanes)
             _call("launch", device, c_void_p(entry), *grid, words, count - len(launch.sizes), count)
 
-    def staging(self, ordinal: int) -> Staging:
-        return _Staging(ordinal)
-
-
-class _Staging(Staging):
-    def allocate(self, sizes: Sequence[int]) -> list[int]:
-        memory, queue = importlib.import_module("dpctl.memory"), _queue(self._ordinal)
+    @contextlib.contextmanager
+    def staging(self, ordinal: int, sizes: Sequence[int]) -> Iterator[Staging]:
+        memory, queue = importlib.import_module("dpctl.memory"), _queue(ordinal)
         try:
-            blocks = [memory.MemoryUSMDevice(max(size, 1), queue=queue) for size in sizes]
+            made = [memory.MemoryUSMDevice(max(size, 1), queue=queue) for size in sizes]
         except memory.USMAllocationError as error:
-            raise MemoryError(f"{hardware(self._ordinal).name} has no room for {sum(sizes)} bytes.") from error
-        self._blocks = {block.__sycl_usm_array_interface__["data"][0]: block for block in blocks}
-        self._stack.callback(self._blocks.clear)
-        return list(self._blocks)
-
-    def upload(self, target: int, source: int, size: int) -> None:
-        if size:
-            self._blocks[target].copy_from_host((ctypes.c_ubyte * size).from_address(source))
-
-    def download(self, target: int, source: int, size: int) -> None:
-        self._blocks[source].copy_to_host((ctypes.c_ubyte * size).from_address(target))
+            raise MemoryError(f"{hardware(ordinal).name} has no room for {sum(sizes)} bytes.") from error
+        blocks = {block.__sycl_usm_array_interface__["data"][0]: block for block in made}
+        yield Staging(
+            list(blocks),
+            lambda target, source, size: blocks[target].copy_from_host(host_memory(source, size)),
+            lambda target, source, size: blocks[source].copy_to_host(host_memory(target, size)),
+        )
