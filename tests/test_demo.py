@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from rich import filesize
 
 import kernfold as kf
 from kernfold._cli import demo, pictures, transport
@@ -136,11 +137,7 @@ def test_examples(tmp_path, capsys, monkeypatch):
     assert pairs / rate == pytest.approx(seconds, rel=0.02, abs=0.01)
     rows, columns = max(sizes, key=np.prod)
     shapes = f"{rows:,} x {columns:,}", f"{columns:,} x {rows:,}"
-    assert any(f"{shape} in float32, {demo._size(4 * rows * columns)}" in printed.out for shape in shapes)
-
-
-def test_sizes_have_decimal_units():
-    assert [demo._size(n) for n in (4, 2500, 24.3e9, 3e14)] == ["4 bytes", "2.5 kB", "24.3 GB", "300.0 TB"]
+    assert any(f"{shape} in float32, {filesize.decimal(4 * rows * columns)}" in printed.out for shape in shapes)
 
 
 def test_transparent_pixels_carry_no_mass_and_stay_transparent(save, tmp_path):

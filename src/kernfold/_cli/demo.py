@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from rich import filesize
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
@@ -68,24 +69,19 @@ def run(source: Path | None, target: Path | None, out: Path) -> None:
     on_gpu = device.platform == kf.Platform.GPU
     _say("Device", f"{device.name} ({'GPU' if on_gpu else f'CPU, {device.compute_units} threads'}, {backend} backend)")
     clouds = palette(before), palette(colours)
-    for label, path, pixels, cloud in zip(
-        ("Source", "Target"), (source, target), (before, colours), clouds, strict=True
-    ):
+    for label, path, pixels, cloud in ("Source", source, before, clouds[0]), ("Target", target, colours, clouds[1]):
         _say(label, f"{path.name}, {pixels.shape[1]} x {pixels.shape[0]} pixels, distinct colours: {cloud.size:,}")
     stages = schedule(*clouds, every_pixel=on_gpu)
     fitted = stages[-1]
-    sampled = fitted.source is not clouds[0] or fitted.target is not clouds[1]
-    _say(
-        "Fit on",
-        f"{'a sample' if sampled else 'every pixel'}, as {fitted.source.size:,} x {fitted.target.size:,} points",
-    )
+    used = "every pixel" if fitted.source is clouds[0] and fitted.target is clouds[1] else "a sample"
+    _say("Fit on", f"{used}, as {fitted.source.size:,} x {fitted.target.size:,} points")
 
     with kf.options(device=device), _progress() as progress:
         work = Work(_bar(progress))
         after = recolour(before, clouds[0], stages, work, exact=on_gpu)
     rows, columns = work.largest
     _say("Speed", f"{work.pairs / work.seconds:.2e} pairs a second ({work.pairs:.2e} pairs in {work.seconds:.2f} s)")
-    _say("Matrix", f"{rows:,} x {columns:,} in float32, {_size(4 * rows * columns)}, never stored")
+    _say("Matrix", f"{rows:,} x {columns:,} in float32, {filesize.decimal(4 * rows * columns)}, never stored")
     pictures.write(out, before, colours, pictures.smooth_change(before, after))
     _say("Wrote", f"{out} ({time.perf_counter() - began:.1f} s in all)")
 
@@ -185,9 +181,3 @@ def _bar(progress: Progress) -> Callable[[float], None]:
 
 def _say(label: str, text: str) -> None:
     print(f"{label:<9}{text}", flush=True)
-
-
-def _size(count: float) -> str:
-    units = ("bytes", "kB", "MB", "GB", "TB", "PB")
-    power = int(math.log10(count)) // 3
-    return f"{count / 1000**power:.1f} {units[power]}" if power else f"{count:.0f} bytes"

@@ -7,6 +7,7 @@ import enum
 import functools
 import operator
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -172,6 +173,14 @@ def named_backend(given: Any) -> str | None:
     if "backend" in (overrides := dict(active())):
         return overrides["backend"]
     return backend_name(variable, text) if (text := os.environ.get(variable, "").strip()) else None
+
+
+def amount(variable: str, default: int, unit: str) -> float:
+    """The number that an environment variable holds."""
+    text = os.environ.get(variable, "").strip() or str(default)
+    if not re.fullmatch(r"\d+(\.\d*)?", text):
+        raise ValidationError(f"{variable} is {text!r}. Expected a number of {unit}, such as {default}.")
+    return float(text)
 
 
 def forget_backends() -> None:

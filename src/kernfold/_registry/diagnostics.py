@@ -18,17 +18,14 @@ _PACKAGES = ("kernfold", "numpy", "jax", "llvmlite", "triton", "torch", "cuda-bi
 def diagnostics() -> dict[str, Any]:
     """Report the versions, devices, backends, options and cache as JSON data, with how to enable a missing backend."""
     reasons = {name: backend.why_unavailable() for name, backend in BACKENDS.items()} | _attention_only()
-    entries = cache.entries()
-    existing = next(
-        folder for folder in (cache.folder().absolute(), *cache.folder().absolute().parents) if os.path.exists(folder)
-    )
+    entries, folder = cache.entries(), cache.folder().absolute()
+    existing = next(filter(os.path.exists, (folder, *folder.parents)))
+    chosen = options.call_options(None, None)._asdict()
     return {
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
         "devices": [dataclasses.asdict(device) for device in devices()],
         "backends": {name: {"available": reason is None, "reason": reason} for name, reason in reasons.items()},
-        "options": {
-            name: value for name, value in options.resolve(options.active())._asdict().items() if name != "config"
-        },
+        "options": {name: value for name, value in chosen.items() if name != "config"},
         "cache": {
             "folder": str(cache.folder()),
             "writable": existing.is_dir() and os.access(existing, os.W_OK),

@@ -17,6 +17,7 @@ from kernfold._core.dispatch.operations import OPERATIONS
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.options import options
 from kernfold._core.runtime.arrays import NumpyArray
+from kernfold._core.runtime.devices import jax_device
 
 # This length fills no tile, and every kernel takes this width.
 TOKENS, WIDTH = 300, 128
@@ -37,7 +38,7 @@ class JaxProbe(NamedTuple):
             except UnsupportedError:
                 raise first_use.NoCheckError from None
             # A TPU has no float64, and JAX may have been told to leave the CPU out.
-            host = _device("cpu")
+            host = jax_device("cpu")
             pairs = zip(found, self._results(op.name, "reference" if host else "xla", host or device), strict=True)
             wrong = sum(not np.linalg.norm(each - right) <= _TOLERANCE * np.linalg.norm(right) for each, right in pairs)
             return f"{wrong} of {len(found)} arrays differ from the reference" if wrong else None
@@ -68,12 +69,5 @@ def unit(vectors: Array) -> Array:
 
 def on_device(platform: str, check: Callable[[Any], str | None]) -> str | None:
     """The cause that `check(device)` gives. A program may be lowered for a platform that is not here to be checked."""
-    device = _device(platform)
+    device = jax_device(platform)
     return first_use.on_own_thread(lambda: check(device)) if device else None
-
-
-def _device(platform: str) -> Any:
-    try:
-        return jax.local_devices(backend=platform)[0]
-    except RuntimeError:
-        return None

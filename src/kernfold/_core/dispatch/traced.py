@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
@@ -48,15 +48,11 @@ def collect(program: Any, arguments: Sequence[Recipe], platform: str, reports: l
             for inner in inners:
                 collect(inner, (), platform, reports)
         elif None not in inputs and not equation.effects:
-            compute = functools.cache(functools.partial(_computed, equation, tuple(inputs)))
-            results = [functools.partial(_result, compute, at) for at in range(len(equation.outvars))]
+            results = _recipes_of(equation, inputs)
         recipes.update(zip(equation.outvars, results, strict=False))
     return list(map(recipe, jaxpr.outvars))
 
 
-def _computed(equation: Any, inputs: Sequence[Any]) -> Sequence[Array]:
-    return rebind(equation, *(each() for each in inputs))
-
-
-def _result(compute: Callable[[], Sequence[Array]], at: int) -> Array:
-    return compute()[at]
+def _recipes_of(equation: core.JaxprEqn, inputs: Sequence[Recipe]) -> list[Recipe]:
+    compute = functools.cache(lambda: rebind(equation, *(each() for each in inputs if each)))
+    return [functools.partial(lambda at: compute()[at], at) for at in range(len(equation.outvars))]

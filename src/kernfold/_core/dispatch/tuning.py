@@ -6,8 +6,6 @@ import concurrent.futures
 import contextlib
 import functools
 import math
-import os
-import re
 import sys
 import time
 import warnings
@@ -20,7 +18,7 @@ from kernfold._core.dispatch import wisdom
 from kernfold._core.dispatch.backend import Choices, Config
 from kernfold._core.dispatch.wisdom import Topic
 from kernfold._core.errors import ValidationError
-from kernfold._core.options import Options
+from kernfold._core.options import Options, amount
 from kernfold._core.runtime import devices
 from kernfold._core.runtime.arrays import AnyArray, numpy_dtype
 from kernfold._core.runtime.native import ShapeDtype
@@ -60,16 +58,9 @@ def is_wanted(options: Options, choices: Choices, source: str) -> bool:
     return options.tune and source == HEURISTIC and bool(choices.keys() - _FIXED)
 
 
-def _budget() -> float:
-    text = os.environ.get("KERNFOLD_TUNE_SECONDS", "").strip() or str(_DEFAULT_SECONDS)
-    if not re.fullmatch(r"\d+(\.\d*)?", text):
-        raise ValidationError(f"KERNFOLD_TUNE_SECONDS is {text!r}. Expected a number of seconds, such as 20.")
-    return float(text)
-
-
 def tune(topic: Topic, choices: Choices, default: Config, trial: Trial) -> None:
     """Store the fastest configuration that can be reached from the default, one key at a time, within the budget."""
-    budget, start = _budget(), time.monotonic()
+    budget, start = amount("KERNFOLD_TUNE_SECONDS", _DEFAULT_SECONDS, "seconds"), time.monotonic()
     with _progress(f"Tuning {topic.operation} on {topic.backend}", budget) as show:
         best, run_best = default, trial(default)
         expected, tried = run_best(), [default]
@@ -170,12 +161,7 @@ def device_name(platform: str) -> str:
     """That of the CPU, or of JAX's first device on another platform."""
     if platform == "cpu":
         return devices.host().name
-    import jax
-
-    try:
-        return str(jax.local_devices(backend=platform)[0].device_kind)
-    except RuntimeError:  # A program can be lowered for a platform that is not here.
-        return platform
+    return device.device_kind if (device := devices.jax_device(platform)) else platform
 
 
 def checked(name: str, choices: Choices, config: Config) -> Config:

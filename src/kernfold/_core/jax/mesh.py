@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -30,20 +30,20 @@ def manual_axes(axis_name: Any) -> Names:
     return names
 
 
-def varying(array: Array, names: Names) -> Array:
+def varying(array: Array, names: Iterable[Hashable]) -> Array:
     """Typed as differing between the devices, as any result that depends on their rank does."""
-    missing = tuple(name for name in names if name not in jax.typeof(array).manual_axis_type.varying)
+    missing = tuple(name for name in names if name not in varying_axes(array))
     return lax.pcast(array, missing, to="varying") if missing else array
+
+
+def varying_axes(array: Array) -> frozenset[Hashable]:
+    return jax.typeof(array).manual_axis_type.varying
 
 
 def with_common_varying_axes(operands: Sequence[Array]) -> Sequence[Array]:
     """Inside shard_map, an operand that varies less than the others would get one device's share of its gradient."""
-    varying = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
-    union = frozenset().union(*varying)
-    return [
-        jax.lax.pcast(operand, tuple(union - own), to="varying") if own != union else operand
-        for operand, own in zip(operands, varying, strict=True)
-    ]
+    union = frozenset().union(*map(varying_axes, operands))
+    return [varying(operand, union) for operand in operands]
 
 
 def placed_like(array: Array, like: Any) -> Array:

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import platformdirs
 
-from kernfold._core.errors import ValidationError
 from kernfold._core.files import replacing
+from kernfold._core.options import amount
 
 _DEFAULT_MEGABYTES = 512
 _DIGEST = hashlib.sha256().digest_size
@@ -35,10 +35,7 @@ def folder() -> Path:
 
 def limit() -> int:
     """The most bytes that the cache keeps."""
-    text = os.environ.get("KERNFOLD_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
-    if not re.fullmatch(r"\d+(\.\d*)?", text):
-        raise ValidationError(f"KERNFOLD_CACHE_MB is {text!r}. Expected a number of megabytes, such as 512.")
-    return int(float(text) * 2**20)
+    return int(amount("KERNFOLD_CACHE_MB", _DEFAULT_MEGABYTES, "megabytes") * 2**20)
 
 
 def get_or_build(identity: Sequence[str], build: Callable[[], bytes]) -> bytes:

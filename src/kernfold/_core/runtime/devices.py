@@ -61,19 +61,19 @@ def jax_platform() -> str:
     return str(getattr(device, "platform", device) or jax.default_backend())
 
 
-def jax_gpu() -> Any:
-    """JAX's first NVIDIA GPU. A program can be lowered for one where there is none."""
+def jax_device(platform: str) -> Any:
+    """JAX's first device of a platform, or None. A program can be lowered for a platform that is not here."""
     import jax
 
     try:
-        return jax.local_devices(backend="cuda")[0]
+        return jax.local_devices(backend=platform)[0]
     except RuntimeError:
         return None
 
 
 def jax_gpu_figures() -> tuple[int, int] | None:
-    """That GPU's compute capability, as 90 for Hopper, and its multiprocessors."""
-    device = jax_gpu()
+    """The compute capability of JAX's first NVIDIA GPU, as 90 for Hopper, and its multiprocessors."""
+    device = jax_device("cuda")
     return device and (int(device.compute_capability.replace(".", "")), int(device.core_count))
 
 
@@ -99,5 +99,5 @@ def devices() -> list[Device]:
 
 
 def jax_target(platform: str, exported: bool = False) -> Target:
-    gpu = jax_gpu() if platform == "cuda" and not exported else None
+    gpu = jax_device(platform) if platform == "cuda" and not exported else None
     return Target("JAX", platform, gpu.local_hardware_id if gpu else 0, exported)

@@ -25,17 +25,9 @@ _REDUCTIONS = {
     "SoftMax": "sumsoftmaxweight",
 }
 SHIFTED_SUMS = ("Max_SumShiftExp", "Max_SumShiftExpWeight")
-# They steer PyKeOps's own compiler or choose its device. Here a call runs where its arrays are.
-_IGNORED = [
-    "backend",
-    "cuda_type",
-    "device_id",
-    "dtype",
-    "enable_chunks",
-    "optional_flags",
-    "rec_multVar_highdim",
-    "use_fast_math",
-]
+# The keywords that Genred also takes by position, and then the others.
+POSITIONAL = "cuda_type dtype_acc use_double_acc sum_scheme enable_chunks rec_multVar_highdim use_fast_math"
+_KEYWORDS = {*POSITIONAL.split(), "backend", "device_id", "dtype", "optional_flags"}
 
 
 def symbol(position: int, dim: int, category: int) -> kf.Formula:
@@ -58,19 +50,13 @@ def substituted(f: Any, symbol: kf.Formula, replacement: kf.Formula) -> Any:
     if isinstance(f, kf.ComplexFormula):
         return kf.complex_formula(*(substituted(part, symbol, replacement) for part in (f.real, f.imag)))
     done: dict[terms.Term, terms.Term] = {}
-    stack = [f._term]
-    while stack:
-        term = stack.pop()
-        if term in done:
-            continue
-        if not term.named or not term.args:
-            done[term] = replacement._term if term.named and term.attr == symbol._term.attr else term
-        elif missing := [arg for arg in term.args if arg not in done]:
-            stack += [term, *missing]
-        else:
+    for term in terms.in_order(f._term):
+        if term.named and term.args:
             new = done[term] = copy.copy(term)
             new.args, new.spelling = tuple(done[arg] for arg in term.args), None
             new.named = any(arg.named for arg in new.args)
+        else:
+            done[term] = replacement._term if term.named and term.attr == symbol._term.attr else term
     return kf.Formula(done[f._term])
 
 
@@ -79,10 +65,10 @@ def unit_axis(axis: int) -> kf.Formula:
 
 
 def options_of(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords that steer PyKeOps's compiler or choose its device are ignored. A call runs where its arrays are."""
     if not keywords:
         return {}
-    unknown = set(keywords) - {"dtype_acc", "use_double_acc", "sum_scheme", *_IGNORED}
-    if unknown:
+    if unknown := set(keywords) - _KEYWORDS:
         raise ValidationError(f"Unknown keyword: {', '.join(sorted(unknown))}.")
     scheme = keywords.get("sum_scheme", "auto")
     if scheme not in _SCHEMES:

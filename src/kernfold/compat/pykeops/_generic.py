@@ -11,16 +11,6 @@ from kernfold._core.runtime.arrays import AnyArray
 from kernfold.compat.pykeops import _calls
 from kernfold.compat.pykeops._strings import Alias, Parser, parse_alias
 
-_POSITIONAL = [
-    "cuda_type",
-    "dtype_acc",
-    "use_double_acc",
-    "sum_scheme",
-    "enable_chunks",
-    "rec_multVar_highdim",
-    "use_fast_math",
-]
-
 
 class _Routine:
     def __init__(self, formula: str, formula2: str | None, aliases: Sequence[str], axis: int, keywords: Any) -> None:
@@ -73,7 +63,8 @@ class Genred(_Routine):
         *more: Any,
         **keywords: Any,
     ) -> None:
-        super().__init__(formula, formula2, aliases, axis, dict(zip(_POSITIONAL, more, strict=False)) | keywords)
+        keywords = dict(zip(_calls.POSITIONAL.split(), more, strict=False)) | keywords
+        super().__init__(formula, formula2, aliases, axis, keywords)
         self.reduction_op, self.opt_arg = reduction_op, opt_arg
         first = "Max" if reduction_op in _calls.SHIFTED_SUMS else reduction_op
         self._run = kf.compile(_calls.reduced(self._formula, first, axis, self._weight, opt_arg))
