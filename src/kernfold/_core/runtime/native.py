@@ -49,8 +49,8 @@ class Staging(NamedTuple):
     download: Callable[[int, int, int], object]  # It waits for the kernels that were launched on stream 0.
 
 
-def host_memory(address: int, size: int) -> ctypes.Array[ctypes.c_ubyte]:
-    return (ctypes.c_ubyte * size).from_address(address)
+def host_memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
 
 
 def in_one_piece(sizes: Sequence[int]) -> tuple[list[int], int]:

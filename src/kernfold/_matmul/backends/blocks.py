@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.jax.dots import product
+from kernfold._core.jax.mesh import varying, varying_axes
 from kernfold._core.runtime.devices import jax_platform
 
 COLUMN_CHOICES: Mapping[str, Sequence[int]] = {"columns": range(1, 2**20 + 1), "stripes": range(1, 2**12 + 1)}
@@ -24,8 +25,7 @@ def dot(subscripts: str, a: Array, b: Array) -> Array:
 
 def varying_as(like: Array, array: Array) -> Array:
     """Inside shard_map it varies between devices as `like` does, which the start of a loop's state must."""
-    missing = jax.typeof(like).manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
-    return lax.pcast(array, tuple(missing), to="varying") if missing else array
+    return varying(array, varying_axes(like))
 
 
 def filled(like: Array, shape: Sequence[int], dtype: DTypeLike, value: float | Array = 0) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 
-class Product(NamedTuple):
+class Collective(NamedTuple):
     gathers: bool  # whether x is gathered first, or else the results are summed and scattered
     names: tuple[Hashable, ...]  # of mesh axes
     wants_kernel: bool

@@ -76,9 +76,9 @@ class Launched(KernelRoutine):
         found = outer(d_out * jnp.where(is_own, factor, 0).sum(1, keepdims=True), "float32")
         return (found * inverse.reshape(-1, 1, 1)).astype(x.dtype)
 
-    def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
-        if len(arrays) == 3:  # A trial of the autotuner has only the bounds.
-            arrays += sizes_of(arrays[2])
+    def run(self, problem: Product, config: Config, x: Array, w: Array | Packed, *groups: Array) -> Array:
+        if len(groups) == 1:  # A trial of the autotuner has only the bounds.
+            groups += sizes_of(groups[0])
 
         def plain(constants: Any, floats: Any) -> Array:
             return self.fallback.by_default(problem, *(floats + constants)[:3])
@@ -92,6 +92,6 @@ class Launched(KernelRoutine):
             return (d_x,) if problem.storage else (d_x, self._d_w(problem, config, x, d_out, groups[0]))
 
         # The kernels take quantized weights for constants.
-        moving = 1 if problem.storage else 2
-        out = with_kernels(plain, forward, backward, arrays[moving:], arrays[:moving], self.site.expected)
-        return self.fallback.with_scales(problem, out, *arrays[:3]) if problem.storage else out
+        constants, floats = ((w, *groups), (x,)) if problem.storage else (groups, (x, w))
+        out = with_kernels(plain, forward, backward, constants, floats, self.site.expected)
+        return self.fallback.with_scales(problem, out, x, w, *groups[:1])

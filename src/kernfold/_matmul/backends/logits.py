@@ -1,16 +1,20 @@
-"""The steps from a head to its logits, whose derivatives let a share of exactly 0 add 0 even beside an infinity."""
+"""The steps from a head to its logits, and from their online softmax to a loss.
+
+The derivatives let a share of exactly 0 add 0, even beside an infinity.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from kernfold._core.jax.pullback import with_pullback
+from kernfold._core.jax.softmax import Softmax, floored
 from kernfold._matmul.backends.blocks import dot
+from kernfold._matmul.problems.products import Divergences, Entropies, Normalizer
 
 # Past this, tanh is 1 in float64.
 _SATURATED = 40.0
@@ -86,7 +90,18 @@ def shaped(projected: Array, softcap: Array | None, temperature: Array | None) -
     return logits if temperature is None else _tempered(logits, temperature)
 
 
-def is_muted(results: Sequence[Array], cotangents: Any) -> Array:
+def normalizer_of(softmax: Softmax) -> Normalizer:
+    return Normalizer(jnp.where(softmax.total == 0, -jnp.inf, softmax.shift).ravel(), jnp.log(softmax.divisor).ravel())
+
+
+def entropies(softmax: Softmax, labels: Array, picked: Array, mean: Array) -> Entropies:
+    """Compute the losses from the label's logit and the mean of all logits."""
+    normalizer = normalizer_of(softmax)
+    of_label, uniform = (floored(normalizer.shift) - logit + normalizer.log_sum for logit in (picked, mean))
+    return jnp.where(labels < 0, 0, of_label), uniform, normalizer
+
+
+def is_muted(results: Sequence[Array], cotangents: Entropies | Divergences) -> Array:
     """Find the tokens that have a result that is not finite, and that nothing depends on. Gradients leave them out."""
     is_unused = (jnp.stack(jax.tree.leaves(cotangents)) == 0).all(0)
     return is_unused & ~jnp.isfinite(jnp.stack(results)).all(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._matmul.problems.formats import E4M3, E8M0_BIAS, E8M0_NAN, Format, Minifloat, Packed, Storage
 
 # XLA flushes what lies below 2⁻¹²⁶, and an e4m3 scale may round down.
@@ -85,20 +87,20 @@ def _elements(codes: Array, format: Format) -> Array:
     return jnp.asarray(format.element, "float32").at[codes].get(mode="promise_in_bounds")
 
 
-def _scale_factors(packed: Packed, format: Format, dtype: DTypeLike) -> list[Array]:
+def _scale_factors(scales: Array, tensor_scale: Array | None, format: Format, dtype: DTypeLike) -> list[Array]:
     """A scale is their product, which may underflow where the weights do not."""
     if format.scale == "e8m0":
-        powers = power_of_two(jnp.maximum(packed.scales, 1).astype("int32") - E8M0_BIAS)
-        rest = jnp.where(packed.scales == E8M0_NAN, jnp.nan, jnp.where(packed.scales == 0, 0.5, 1))
+        powers = power_of_two(jnp.maximum(scales, 1).astype("int32") - E8M0_BIAS)
+        rest = jnp.where(scales == E8M0_NAN, jnp.nan, jnp.where(scales == 0, 0.5, 1))
         return [rest.astype(dtype), powers.astype(dtype)]
-    if format.scale == "e4m3":
-        scales = _minifloat_values(packed.scales, E4M3).astype(dtype)
-        return [scales, jnp.broadcast_to(packed.tensor_scale.astype(dtype), scales.shape)]
-    return [packed.scales.astype(dtype)]
+    if tensor_scale is not None:
+        scales = _minifloat_values(scales, E4M3).astype(dtype)
+        return [scales, jnp.broadcast_to(tensor_scale.astype(dtype), scales.shape)]
+    return [scales.astype(dtype)]
 
 
-def _scales(packed: Packed, format: Format, dtype: DTypeLike) -> Array:
-    return functools.reduce(jnp.multiply, _scale_factors(packed, format, dtype))
+def _scales(scales: Array, tensor_scale: Array | None, format: Format, dtype: DTypeLike) -> Array:
+    return functools.reduce(jnp.multiply, _scale_factors(scales, tensor_scale, format, dtype))
 
 
 def decode(packed: Packed, storage: Storage, working: str = "float32") -> Array:
@@ -115,17 +117,22 @@ def decode(packed: Packed, storage: Storage, working: str = "float32") -> Array:
 
     if packed.zeros is not None:
         values -= for_each_row(packed.zeros.astype(working))
-    for factor in _scale_factors(packed, storage.format, working):
+    for factor in _scale_factors(packed.scales, packed.tensor_scale, storage.format, working):
         values *= for_each_row(factor)
     return values.astype(storage.dtype)
 
 
-def reach(packed: Packed, format: Format) -> Array:
+def dense(w: Array | Packed, storage: Storage | None, working: str = "float32") -> Array:
+    """The weights, decoded if they are quantized."""
+    return decode(w, storage, working) if isinstance(w, Packed) and storage else jnp.asarray(w)
+
+
+def reach(format: Format, scales: Array, zeros: Array | None, tensor_scale: Array | None = None) -> Array:
     """Return the greatest magnitude that a weight of each group can have."""
-    scales, element = jnp.abs(_scales(packed, format, "float32")), format.element
+    scales, element = jnp.abs(_scales(scales, tensor_scale, format, "float32")), format.element
     if element is None:
         middle = (2**format.bits - 1) / 2
-        return scales * (jnp.abs(packed.zeros.astype("float32") - middle) + middle)
+        return scales * (jnp.abs(jnp.asarray(zeros, "float32") - middle) + middle)
     return scales * (element.largest if isinstance(element, Minifloat) else max(map(abs, element)))
 
 
@@ -139,7 +146,7 @@ def rescaled(packed: Packed, format: Format, exponent: Array) -> Packed:
     if format.scale == "e8m0":
         moved = (packed.scales.astype("int32") + exponent).clip(0, E8M0_NAN - 1).astype("uint8")
         return packed._replace(scales=jnp.where(packed.scales == E8M0_NAN, packed.scales, moved))
-    if format.scale == "e4m3":
+    if packed.tensor_scale is not None:
         return packed._replace(tensor_scale=packed.tensor_scale * power_of_two(exponent))
     return packed._replace(scales=packed.scales * power_of_two(exponent))
 
@@ -174,31 +181,41 @@ def _affine(groups: Array, is_finite: Array, format: Format) -> Packed:
 
 
 def _symmetric(groups: Array, is_finite: Array, format: Format) -> Packed:
-    element, greatest = format.element, jnp.abs(groups).max(-2)
+    element, greatest, tensor_scale = format.element, jnp.abs(groups).max(-2), None
     assert element is not None
     if not isinstance(element, Minifloat):
-        packed = Packed(None, jnp.where(is_finite, greatest, jnp.nan).astype("float32"))
+        scales = jnp.where(is_finite, greatest, jnp.nan).astype("float32")
     elif format.scale == "e8m0":
         exponent = jnp.maximum(_floor_log2(greatest, -126) - element.greatest_exponent, -126)
-        packed = Packed(None, jnp.where(is_finite, exponent + E8M0_BIAS, E8M0_NAN).astype("uint8"))
+        scales = jnp.where(is_finite, exponent + E8M0_BIAS, E8M0_NAN).astype("uint8")
     else:
         scales = _short_of_overflow(_normal(greatest / element.largest, greatest), greatest)
-        packed = Packed(None, jnp.where(is_finite, scales, jnp.nan))
+        scales = jnp.where(is_finite, scales, jnp.nan)
     if format.scale == "e4m3":
-        whole = jnp.where(is_finite, packed.scales, 0).max((-2, -1), initial=0)[..., None]
+        whole = jnp.where(is_finite, scales, 0).max((-2, -1), initial=0)[..., None]
         whole = _normal(whole / E4M3.largest, whole)
-        scales = jnp.where(is_finite, _minifloat_codes(_divided(packed.scales, whole), E4M3), np.uint8(0x7F))
-        packed = Packed(None, scales, None, jnp.broadcast_to(whole[..., None], (*whole.shape, scales.shape[-1])))
-    scaled = _divided(groups, _scales(packed, format, groups.dtype))
+        scales = jnp.where(is_finite, _minifloat_codes(_divided(scales, whole), E4M3), np.uint8(0x7F))
+        tensor_scale = jnp.broadcast_to(whole[..., None], (*whole.shape, scales.shape[-1]))
+    scaled = _divided(groups, _scales(scales, tensor_scale, format, groups.dtype))
     if isinstance(element, Minifloat):
-        return packed._replace(codes=_minifloat_codes(scaled, element))
+        return Packed(_minifloat_codes(scaled, element), scales, None, tensor_scale)
     midpoints = (np.add(element[:-1], element[1:]) / 2).tolist()
-    return packed._replace(codes=sum((scaled > midpoint).astype("uint8") for midpoint in midpoints))
+    return Packed(functools.reduce(jnp.add, ((scaled > midpoint).astype("uint8") for midpoint in midpoints)), scales)
 
 
-def encode(w: Array, storage: Storage, working: str = "float32") -> Packed:
+def encode(w: Array, storage: Storage, working: str) -> Packed:
     """A group that holds a NaN or an infinity gets a NaN scale."""
     groups = _in_runs(w.astype(working), storage.group_size)
     is_finite = (jnp.abs(groups) <= np.finfo("float32").max).all(-2)
     packed = (_affine if storage.format.element is None else _symmetric)(groups, is_finite, storage.format)
     return packed._replace(codes=pack(_joined(packed.codes)[..., : storage.rows, :], storage.format))
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion(Routine):
+    """`quantize` or `dequantize`. A format's description is its definition, so backends differ only in precision."""
+
+    working: str
+
+    def run(self, problem: Storage, config: Config, w: Array | Packed) -> Array | Packed:
+        return decode(w, problem, self.working) if isinstance(w, Packed) else encode(w, problem, self.working)

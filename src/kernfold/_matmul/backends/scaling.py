@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,8 @@ from kernfold._matmul.backends.blocks import dot
 from kernfold._matmul.backends.packing import half_exponent, power_of_two, reach, rescaled
 from kernfold._matmul.problems.formats import Format, Packed
 from kernfold._matmul.problems.products import Product
+
+Pair = tuple[Array, Array]
 
 
 def needs_scaling(wide: Array, dtype: object) -> bool:
@@ -32,11 +33,11 @@ def factors(magnitude: Array) -> tuple[Array, Array]:
     return power_of_two(exponent), power_of_two(-exponent)
 
 
-def in_range(multiply: Callable[..., Array], problem: Product, x: Array, w: Any, *bounds: Array) -> Array:
+def in_range(multiply: Callable[..., Array], problem: Product, x: Array, w: Array | Packed, *bounds: Array) -> Array:
     """`multiply(problem, x, w, *bounds)`, which rounds quantized weights to x's dtype."""
     storage = problem.storage
     # Scales are held in float16 only if their weights fit it.
-    if storage is None or x.dtype != "float16" or "float16" in (storage.dtype, w.scales.dtype):
+    if not (storage and isinstance(w, Packed)) or x.dtype != "float16" or "float16" in (storage.dtype, w.scales.dtype):
         return multiply(problem, x, w, *bounds)
     w, inverse = _in_range(w, storage.format, problem.transpose_w)
     wide = problem._replace(dtype=accumulator(problem.dtype))
@@ -45,7 +46,7 @@ def in_range(multiply: Callable[..., Array], problem: Product, x: Array, w: Any,
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _in_range(w: Packed, format: Format, sums_columns: bool) -> tuple[Packed, Array]:
-    bound = jnp.minimum(reach(w, format), jnp.finfo("float32").max)
+    bound = jnp.minimum(reach(format, w.scales, w.zeros, w.tensor_scale), jnp.finfo("float32").max)
     exponent = half_exponent(greatest(bound, (-2, -1) if sums_columns else -2))
     return rescaled(w, format, exponent), power_of_two(-exponent)
 
@@ -72,7 +73,7 @@ def _scaled_dot(subscripts: str, contracted: tuple[int, ...], slopes: Array, oth
 
 
 @_scaled_dot.defjvp
-def _scaled_dot_jvp(subscripts: str, contracted: tuple[int, ...], primals: Any, tangents: Any) -> Any:
+def _scaled_dot_jvp(subscripts: str, contracted: tuple[int, ...], primals: Pair, tangents: Pair) -> Pair:
     """The factor does not suit the tangents, so they stay in float32."""
     change = jax.jvp(functools.partial(dot, subscripts), primals, tangents)[1]
     return _scaled_dot(subscripts, contracted, *primals), change

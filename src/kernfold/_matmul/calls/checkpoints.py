@@ -20,6 +20,7 @@ from kernfold._matmul.problems.formats import E2M1, E4M3, E8M0_NAN, FORMATS, For
 
 _pack = jax.jit(packing.pack, static_argnums=1)
 _unpack = jax.jit(packing.unpack, static_argnums=(1, 2))
+_reach = jax.jit(packing.reach, static_argnums=0)
 # ml_dtypes' types, whose bits are the codes.
 _SMALL_FLOATS: dict[Any, Any] = {
     E2M1: ml_dtypes.float4_e2m1fn,
@@ -92,17 +93,11 @@ def _with_room(packed: Packed, format: Format) -> Packed:
     """A matmul with float16 x takes float16 scales to mean that the weights fit float16 too."""
     if packed.scales.dtype != "float16":
         return packed
-    parts = packed._replace(codes=None, group_index=None)
-    if not any(isinstance(array, jax.core.Tracer) for array in parts):
+    if not any(isinstance(array, jax.core.Tracer) for array in (packed.scales, packed.zeros)):
         with jax.ensure_compile_time_eval():
-            if _reach(parts, format) > np.finfo("float16").max:
+            if _reach(format, packed.scales, packed.zeros).max(initial=0) > np.finfo("float16").max:
                 return packed._replace(scales=packed.scales.astype("float32"))
     return packed
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _reach(packed: Packed, format: Format) -> Array:
-    return packing.reach(packed, format).max(initial=0)
 
 
 def _spread(name: str, value: Array, shape: tuple[int, ...], meaning: str) -> Array:

@@ -38,18 +38,17 @@ def reduce_scatter_matmul(
     return _matmul(False, x, w, axis_name, call_options(backend, config))
 
 
-def _matmul(gathers: bool, x: Any, w: Any, axis_name: Any, options: Options) -> Array:
+def _matmul(gathers: bool, x: ArrayLike, w: ArrayLike, axis_name: Any, options: Options) -> Array:
     import jax.numpy as jnp
     from jax import lax
 
     from kernfold._core.dispatch import routines
     from kernfold._core.jax import arguments, mesh
-    from kernfold._core.jax.mesh import with_common_varying_axes
-    from kernfold._matmul.backends.collective import Product
+    from kernfold._matmul.backends.collective import Collective
     from kernfold._matmul.dispatch.ops import OPS
 
     names = mesh.manual_axes(axis_name)
-    x, w = (arguments.array(name, value, "float", "integer") for name, value in (("x", x), ("w", w)))
+    x, w = arguments.array("x", x, "float", "integer"), arguments.array("w", w, "float", "integer")
     if x.ndim < 2 or w.ndim != 2 or x.shape[-1] != len(w):
         raise ValidationError(f"On this device x is {x.shape} and w is {w.shape}. Expected (rows, ..., K) and (K, N).")
     devices = lax.axis_size(names)
@@ -61,11 +60,11 @@ def _matmul(gathers: bool, x: Any, w: Any, axis_name: Any, options: Options) -> 
         dtype = jnp.result_type(x, w)
     except ValueError:
         raise ValidationError(f"x is {x.dtype} and w is {w.dtype}, which JAX will not mix. Cast one.") from None
-    operands = with_common_varying_axes([mesh.varying(x, names).astype(dtype), w.astype(dtype)])
+    operands = mesh.with_common_varying_axes([mesh.varying(x, names).astype(dtype), w.astype(dtype)])
     if not x.size or not w.size:
         rows = len(x) * devices if gathers else len(x) // devices
         return jnp.zeros_like(operands[0], shape=(rows, *x.shape[1:-1], w.shape[1]))
     operation = "all_gather_matmul" if gathers else "reduce_scatter_matmul"
     sizes = Sizes((), math.prod(x.shape[:-1]) * (devices if gathers else 1), w.shape[1])
-    problem = Product(gathers, names, options.backend == "pallas", bool(options.interpret))
+    problem = Collective(gathers, names, options.backend == "pallas", bool(options.interpret))
     return routines.run(OPS[operation], options, problem, sizes, operands)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.sharded import sharded
@@ -24,7 +25,7 @@ from kernfold._core.sizes import Sizes
 from kernfold._matmul.backends.logits import weighted
 from kernfold._matmul.calls.product_arguments import are_equal, floats, integers, promoted
 from kernfold._matmul.dispatch.ops import OPS
-from kernfold._matmul.problems.products import Head, Normalizer
+from kernfold._matmul.problems.products import Divergences, Entropies, Head, Normalizer
 
 # What each number may be, in words and as a test.
 _RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
@@ -34,11 +35,11 @@ _RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
 }
 
 
-def working_dtype(*heads: Head) -> Any:
+def working_dtype(*heads: Head) -> DTypeLike:
     return jnp.promote_types(promoted(*(array for each in heads for array in each[:2])), "float32")
 
 
-def number(name: str, value: Any, dtype: Any) -> Array:
+def number(name: str, value: ArrayLike, dtype: DTypeLike) -> Array:
     """A scalar of the working dtype. A traced one that is out of range becomes NaN."""
     (expected, is_allowed), limits = _RANGES[name], jnp.finfo(dtype)
     result = arguments.number(name, value, "float", "integer")
@@ -56,11 +57,11 @@ def number(name: str, value: Any, dtype: Any) -> Array:
     return jnp.asarray(max(result, float(limits.tiny)) if "softcap" in name else result, dtype)
 
 
-def optional_number(name: str, value: Any, dtype: Any) -> Array | None:
+def optional_number(name: str, value: ArrayLike | None, dtype: DTypeLike) -> Array | None:
     return None if value is None else number(name, value, dtype)
 
 
-def head(prefix: str, hidden: Any, w: Any) -> Head:
+def head(prefix: str, hidden: ArrayLike, w: ArrayLike) -> Head:
     hidden, w = floats(f"{prefix}hidden", hidden), floats(f"{prefix}w", w)
     if w.ndim != 2 or hidden.shape[-1:] != w.shape[:1] or not w.size:
         hint = f" If {prefix}w is (V, D), pass its transpose." * (w.ndim == 2 and hidden.shape[-1:] == w.shape[1:])
@@ -71,7 +72,7 @@ def head(prefix: str, hidden: Any, w: Any) -> Head:
     return Head(hidden, w)
 
 
-def labels(value: Any, ignore_index: Any, head: Head, classes: int | None) -> tuple[Array, Array]:
+def labels(value: ArrayLike, ignore_index: ArrayLike, head: Head, classes: int | None) -> tuple[Array, Array]:
     """The labels as int32, and which are ignored. With `classes`, the others must be in range unless traced."""
     (result, concrete), (ignore, known_ignore) = integers("labels", value), integers("ignore_index", ignore_index)
     if result.shape != head.hidden.shape[:-1]:
@@ -109,7 +110,12 @@ def run(
 
 
 def cross_entropy(
-    options: Options, vocabulary: Vocabulary, split: Split, heads: Sequence[Head], targets: Any, *numbers: Array
+    options: Options,
+    vocabulary: Vocabulary,
+    split: Split,
+    heads: Sequence[Head],
+    targets: Sequence[Array],
+    *numbers: Array,
 ) -> Array:
     """This device's term of each token's loss."""
     vocabulary, (labels, ignored), classes = vocabulary.within(split("v")), targets, heads[0].w.shape[1]
@@ -204,7 +210,13 @@ def _finished(loss: Array, ignored: Array, is_lost: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _entropy(
-    vocabulary: Vocabulary, found: Any, own: Array, ignored: Array, is_valid: Array, smoothing: Array, z_loss: Array
+    vocabulary: Vocabulary,
+    found: Entropies,
+    own: Array,
+    ignored: Array,
+    is_valid: Array,
+    smoothing: Array,
+    z_loss: Array,
 ) -> Array:
     """This part's term of the loss, from a backend's results. `own` is the label within this part, or -1."""
     of_label, uniform, normalizer = found
@@ -217,10 +229,10 @@ def _entropy(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _divergence(vocabulary: Vocabulary, found: Any, ignored: Array) -> Array:
+def _divergence(vocabulary: Vocabulary, found: Divergences, ignored: Array) -> Array:
     """By the chain rule of the divergence: within this device's part, and between the parts."""
-    loss, *normalizers = found
-    (log_q, _, is_student_lost), (log_p, _, is_teacher_lost) = map(vocabulary.share, normalizers)
+    loss, student, teacher = found
+    (log_q, _, is_student_lost), (log_p, _, is_teacher_lost) = map(vocabulary.share, (student, teacher))
     if vocabulary.axis_name is not None:
         p = jnp.exp(log_p)
         loss = _weighted(p, jnp.where(p == 0, 0, loss + log_p - log_q))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.jax import arguments
@@ -15,11 +16,12 @@ from kernfold._core.jax.arguments import clipped
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._core.options import FLOAT_DTYPES
+from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._matmul.calls.quantized import Quantized
 from kernfold._matmul.problems.formats import Packed, Storage
 
 
-def floats(name: str, value: Any) -> Array:
+def floats(name: str, value: object) -> Array:
     if isinstance(value, Quantized):
         raise ValidationError(f"{name} is quantized, but must be an array here. Pass kf.dequantize({name}).")
     result = arguments.array(name, value)
@@ -33,29 +35,29 @@ def promoted(*arrays: Array) -> Any:
         return jnp.result_type(*(array.dtype for array in arrays))
 
 
-def integers(name: str, value: Any) -> tuple[Array, Any]:
+def integers(name: str, value: object) -> tuple[Array, NumpyArray | None]:
     """As int32, where what does not fit saturates, and as NumPy holds it unless it is traced or on other hosts."""
-    value = arguments.unconverted(name, value)
-    if not value.size:  # NumPy takes an empty list for floats.
-        value = value.astype("int32")
-    is_elsewhere = not isinstance(value, jax.core.Tracer) and not getattr(value, "is_fully_addressable", True)
-    return clipped(name, value, -(2**31), 2**31 - 1), None if is_elsewhere else arguments.known(value)
+    array = arguments.unconverted(name, value)
+    if not array.size:  # NumPy takes an empty list for floats.
+        array = array.astype("int32")
+    is_elsewhere = not isinstance(array, jax.core.Tracer) and not getattr(array, "is_fully_addressable", True)
+    return clipped(name, array, -(2**31), 2**31 - 1), None if is_elsewhere else arguments.known(array)
 
 
-def are_equal(values: Any, one: Any) -> Array:
+def are_equal(values: Array | NumpyArray, one: Array | NumpyArray) -> Array:
     """Integers and one integer, as `unconverted` gives them, compared exactly whatever their dtypes."""
     if not values.size:
         return jnp.zeros_like(values, bool)
     if not isinstance(one, jax.core.Tracer):
-        limits, one = np.iinfo(values.dtype), int(one)
-        if not limits.min <= one <= limits.max:
+        limits, number = np.iinfo(values.dtype), int(one)
+        if not limits.min <= number <= limits.max:
             return jnp.zeros_like(values, bool)
-        return jnp.asarray(values == np.asarray(one, values.dtype))
+        return jnp.asarray(values == np.asarray(number, values.dtype))
     narrow = values.astype(one.dtype)
     return (one == narrow) & (narrow.astype(values.dtype) == values) & ((narrow < 0) == (values < 0))
 
 
-def groups(group_sizes: Any, group_offset: Any, rows: int, held: int) -> tuple[Array, Array]:
+def groups(group_sizes: ArrayLike, group_offset: ArrayLike, rows: int, held: int) -> tuple[Array, Array]:
     """The sizes, and the offset as a scalar. `held` is the number of groups in w."""
     sizes, concrete = integers("group_sizes", group_sizes)
     offset, first = integers("group_offset", group_offset)
@@ -75,7 +77,7 @@ def groups(group_sizes: Any, group_offset: Any, rows: int, held: int) -> tuple[A
     return sizes, offset.reshape(())
 
 
-def parts(qw: Any) -> tuple[Storage, Packed]:
+def parts(qw: object) -> tuple[Storage, Packed]:
     if not isinstance(qw, Quantized):
         raise ValidationError(f"qw is of type {type(qw).__name__}. Expected a Quantized, as kf.quantize gives.")
     storage, packed = qw._local()

@@ -94,7 +94,7 @@ def quantize(
     *batch, rows, columns = w.shape
     storage = Storage(kind, rows, quantized_arguments.group_size(group_size, kind, rows), w.dtype.name)
 
-    def convert(w: Array) -> Any:
+    def convert(w: Array) -> Packed:
         return run(OPS["quantize"], options, storage, Sizes(tuple(batch), rows, columns), [w])
 
     return Quantized(storage, with_auto_axes(convert, [checked.untrainable(w)], split_like(w, whole=-2)))
@@ -116,7 +116,7 @@ def dequantize(
     storage = storage._replace(dtype=result_dtype(dtype, storage.dtype, "dtype"))
     sizes = Sizes(qw.shape[:-2], *qw.shape[-2:])
 
-    def convert(packed: Any) -> Array:
+    def convert(packed: Packed) -> Array:
         return run(OPS["dequantize"], options, storage, sizes, [packed])
 
     return with_auto_axes(convert, [packed], split_like(packed.codes, whole=-2))

@@ -15,6 +15,7 @@ import numpy as np
 from kernfold._core.errors import ValidationError
 from kernfold._core.files import replacing
 from kernfold._core.options import FLOAT_DTYPES, parse_dtype
+from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._matmul.calls import quantized_arguments as checked
 from kernfold._matmul.problems.formats import Packed, Storage, format_named
 
@@ -56,7 +57,7 @@ def load(path: str | os.PathLike[str]) -> tuple[Storage, Packed]:
     )
 
 
-def _read(header: dict[str, Any], arrays: dict[str, Any]) -> tuple[Storage, Packed]:
+def _read(header: dict[str, Any], arrays: dict[str, NumpyArray]) -> tuple[Storage, Packed]:
     kind, rows = format_named(header["format"]), int(header["rows"])
     size = checked.group_size(header["group_size"], kind, rows)
     storage = Storage(kind, rows, size, parse_dtype("dtype", header["dtype"], FLOAT_DTYPES))
@@ -67,7 +68,7 @@ def _read(header: dict[str, Any], arrays: dict[str, Any]) -> tuple[Storage, Pack
     return storage, packed
 
 
-def _require_dtypes(storage: Storage, arrays: dict[str, Any]) -> None:
+def _require_dtypes(storage: Storage, arrays: dict[str, NumpyArray]) -> None:
     allowed = {"codes": ("uint8",), "scales": _NUMBERS if storage.format.scale == "float" else ("uint8",)}
     if storage.format.element is None:
         allowed["zeros"] = _NUMBERS

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from kernfold._core.dispatch.backend import Routine
 from kernfold._core.dispatch.op import Op
-from kernfold._matmul.backends import pallas
-from kernfold._matmul.backends.conversions import Conversion
-from kernfold._matmul.backends.packing import decode, encode
+from kernfold._matmul.backends import pallas, reference
+from kernfold._matmul.backends.packing import Conversion
 from kernfold._matmul.backends.pallas.collective import Pallas
-from kernfold._matmul.backends.reference import matmuls as reference
-from kernfold._matmul.backends.reference.collective import Reference
 from kernfold._matmul.backends.triton import Triton
 from kernfold._matmul.backends.xla.collective import Xla
 from kernfold._matmul.backends.xla.grouped import Grouped
@@ -17,7 +14,8 @@ from kernfold._matmul.backends.xla.losses import CrossEntropy, Divergence
 from kernfold._matmul.backends.xla.quantized import QuantizedMatmul
 from kernfold._matmul.dispatch.probes import PROBES
 
-_COLLECTIVE: dict[str, Routine] = {"pallas": Pallas(), "xla": Xla(), "reference": Reference()}
+_COLLECTIVE: dict[str, Routine] = {"pallas": Pallas(), "xla": Xla(), "reference": reference.CollectiveMatmul()}
+_CONVERSIONS: dict[str, Routine] = {"xla": Conversion("float32"), "reference": Conversion("float64")}
 _BACKENDS: dict[str, dict[str, Routine]] = {
     "grouped_matmul": {
         "pallas": pallas.Grouped(fallback=Grouped()),
@@ -30,8 +28,8 @@ _BACKENDS: dict[str, dict[str, Routine]] = {
         "xla": QuantizedMatmul(),
         "reference": reference.QuantizedMatmul(),
     },
-    "quantize": {"xla": Conversion(encode, "float32"), "reference": Conversion(encode, "float64")},
-    "dequantize": {"xla": Conversion(decode, "float32"), "reference": Conversion(decode, "float64")},
+    "quantize": _CONVERSIONS,
+    "dequantize": _CONVERSIONS,
     "linear_cross_entropy": {
         "pallas": pallas.CrossEntropy(fallback=CrossEntropy()),
         "xla": CrossEntropy(),

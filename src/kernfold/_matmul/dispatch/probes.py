@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from kernfold._core.dispatch.probe import TOKENS, WIDTH, JaxProbe, unit
 _HEAD = (TOKENS, 2 * WIDTH), (2 * WIDTH, 5 * WIDTH)
 
 
-def _quantized_matmul(operation: Any, x: Array, w: Array) -> Any:
+def _quantized_matmul(operation: Callable[..., Array], x: Array, w: Array) -> tuple[Array, Array]:
     packed = OPERATIONS["quantize"](jax.lax.stop_gradient(w), "int4", 128, backend="xla")
     return operation(x, packed), operation(x[:3], packed)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,9 +33,9 @@ def quantized(options: Options, problem: Product, x: Array, w: Packed) -> Array:
     return sharded(_quantized, options, problem, (x, w), labels, [f"{tokens} n"], splittable)
 
 
-def _of_weights(problem: Product, w: Any) -> str:
+def _of_weights(problem: Product, w: Array | Packed) -> str:
     """Quantized rows can be split only into whole bytes and whole groups of neighbours."""
-    if storage := problem.storage:
+    if (storage := problem.storage) and isinstance(w, Packed):
         step = storage.rows if storage.groups == 1 else storage.group_size
         # A single byte would be taken for a broadcast.
         if w.codes.shape[-2] < 2 or storage.rows % step or step % storage.format.unit[0] or w.group_index is not None:
@@ -44,16 +43,18 @@ def _of_weights(problem: Product, w: Any) -> str:
     return "n k"
 
 
-def _on_shard(problem: Product, split: Split, w: Any) -> Product:
+def _on_shard(problem: Product, split: Split, w: Array | Packed) -> Product:
     """A partial sum is not rounded."""
     dtype = accumulator(problem.dtype) if split("k") else problem.dtype
-    return problem._replace(dtype=dtype, storage=problem.storage and problem.storage.held_by(w))
+    storage = problem.storage.held_by(w) if problem.storage and isinstance(w, Packed) else None
+    return Product(dtype, storage, problem.transpose_w)
 
 
-def _grouped(options: Options, problem: Product, split: Split, x: Array, w: Any, sizes: Array, offset: Array) -> Array:
+def _grouped(
+    options: Options, problem: Product, split: Split, x: Array, w: Array | Packed, sizes: Array, offset: Array
+) -> Array:
     problem, rows = _on_shard(problem, split, w), len(x)
-    experts, *matrix = (len(w.codes), problem.storage.rows, w.codes.shape[2]) if problem.storage else w.shape
-    columns = matrix[not problem.transpose_w]
+    (experts, *matrix), columns = problem.shape_of(w), problem.width(w)
     if 0 in (rows, experts, *matrix):
         return jnp.zeros_like(x, problem.dtype, (rows, columns))
     bounds = bounds_of(sizes, offset, experts * split.count(split("e")), rows * split.count(split("m")))
@@ -62,7 +63,7 @@ def _grouped(options: Options, problem: Product, split: Split, x: Array, w: Any,
         bounds = jnp.where(own < 0, -1, (own - split.start("m", rows)).clip(0, rows))
         sizes, offset = sizes_of(bounds)
 
-    def multiply(problem: Product, *arrays: Any) -> Array:
+    def multiply(problem: Product, *arrays: Array | Packed) -> Array:
         return routines.run(OPS["grouped_matmul"], options, problem, Sizes((), rows, columns), arrays, (sizes, offset))
 
     return in_range(multiply, problem, x, w, bounds)
@@ -78,7 +79,7 @@ def _quantized(options: Options, problem: Product, split: Split, x: Array, w: Pa
         if 0 in (*x.shape, columns):
             return jnp.zeros_like(x, problem.dtype, shape)
 
-        def multiply(problem: Product, *arrays: Any) -> Array:
+        def multiply(problem: Product, *arrays: Array | Packed) -> Array:
             return routines.run(OPS["quantized_matmul"], options, problem, Sizes(tuple(batch), rows, columns), arrays)
 
         return in_range(multiply, problem, x.reshape(rows, x.shape[-1]), w).reshape(shape)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from kernfold._core.errors import ValidationError
+
+if TYPE_CHECKING:
+    from jax import Array
 
 
 class Minifloat(NamedTuple):
@@ -123,8 +126,8 @@ class Storage(NamedTuple):
 class Packed(NamedTuple):
     """The arrays of quantized weights. All have the weights' rank, so that one index or one sharding suits them all."""
 
-    codes: Any  # uint8 (..., bytes, N): each column is a little-endian stream of bits
-    scales: Any  # (..., groups, N)
-    zeros: Any = None  # (..., groups, N)
-    tensor_scale: Any = None  # (..., 1, N)
-    group_index: Any = None  # int32 (..., K, 1), where a group's rows are not neighbours
+    codes: Array  # uint8 (..., bytes, N): each column is a little-endian stream of bits
+    scales: Array  # (..., groups, N)
+    zeros: Array | None = None  # (..., groups, N)
+    tensor_scale: Array | None = None  # (..., 1, N)
+    group_index: Array | None = None  # int32 (..., K, 1), where a group's rows are not neighbours

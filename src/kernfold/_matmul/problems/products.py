@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernfold._matmul.problems.formats import Storage
+from kernfold._core.runtime.launch import Shaped
+from kernfold._matmul.problems.formats import Packed, Storage
 
 if TYPE_CHECKING:
     from jax import Array
@@ -14,6 +15,17 @@ class Product(NamedTuple):
     dtype: str  # of the result
     storage: Storage | None = None  # if w is quantized
     transpose_w: bool = False
+
+    def shape_of(self, w: Shaped | Packed) -> tuple[int, ...]:
+        """The shape of the weights, or of those that they decode to."""
+        if not isinstance(w, Packed):
+            return w.shape
+        assert self.storage is not None
+        return *w.codes.shape[:-2], self.storage.rows, w.codes.shape[-1]
+
+    def width(self, w: Shaped | Packed) -> int:
+        """The columns of the result."""
+        return self.shape_of(w)[-2 if self.transpose_w else -1]
 
 
 class Head(NamedTuple):
@@ -34,3 +46,9 @@ class Normalizer(NamedTuple):
 
     shift: Array
     log_sum: Array
+
+
+# The losses against the label (0 for -1) and against the uniform distribution, and the normalizer.
+Entropies = tuple["Array", "Array", Normalizer]
+# KL(teacher ‖ student), and the normalizers of the student and the teacher.
+Divergences = tuple["Array", Normalizer, Normalizer]

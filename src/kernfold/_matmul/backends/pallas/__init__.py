@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 from types import ModuleType
-from typing import Any
 
 import jax
 from jax import Array
@@ -16,7 +15,8 @@ from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
 from kernfold._core.jax.pullback import with_kernels
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends.launched import Launched
-from kernfold._matmul.problems.products import Product
+from kernfold._matmul.problems.formats import Packed
+from kernfold._matmul.problems.products import Entropies, Head, Product
 
 
 class Grouped(Launched):
@@ -37,8 +37,8 @@ class Grouped(Launched):
     def why_unavailable(self) -> str | None:
         return None if self._on_tpu else why_no_mosaic_gpu()
 
-    def why_unsupported(self, problem: Product, *arrays: Any) -> str | None:
-        taken, dtype = ("bfloat16", "float32" if self._on_tpu else "float16"), arrays[0].dtype.name
+    def why_unsupported(self, problem: Product, x: Array, w: Array | Packed, bounds: Array) -> str | None:
+        taken, dtype = ("bfloat16", "float32" if self._on_tpu else "float16"), x.dtype.name
         if problem.storage:
             return "it takes no quantized weights"
         if dtype not in taken or problem.dtype not in (*taken, "float32"):
@@ -47,12 +47,12 @@ class Grouped(Launched):
             return "its indices have 32 bits, so jax_enable_x64 must be off" if jax.enable_x64.value else None
         return why_not_hopper(self.site)
 
-    def configure(self, problem: Product, *arrays: Any) -> Config:
-        x, w, _ = arrays
+    def configure(self, problem: Product, x: Array, w: Array | Packed, bounds: Array) -> Config:
+        groups = len(bounds) - 1
         if self._on_tpu:
-            return {"rows": 512 if len(x) >= 512 * len(w) else 128, "columns": 512, "depth": 512}
+            return {"rows": 512 if len(x) >= 512 * groups else 128, "columns": 512, "depth": 512}
         # With few rows, narrower tiles keep more multiprocessors reading the weights.
-        tiles = max(len(x) // 128, min(len(w), len(x))) * w.shape[1 if problem.transpose_w else 2] // 256
+        tiles = max(len(x) // 128, min(groups, len(x))) * problem.width(w) // 256
         columns, stages = (256, 4) if tiles >= 100 else (128, 6) if tiles >= 50 else (64, 8)
         return {"columns": columns, "stages": stages, "band": 8}
 
@@ -61,7 +61,7 @@ class Grouped(Launched):
         return importlib.import_module(f"{__name__}.{'tpu' if self._on_tpu else 'hopper'}")
 
     @jax.enable_x64(False)
-    def matmul(self, problem: Product, config: Config, x: Array, w: Array, *groups: Array) -> Array:
+    def matmul(self, problem: Product, config: Config, x: Array, w: Array | Packed, *groups: Array) -> Array:
         return self._kernels.matmul(self.site, config, problem, x, w, *groups)
 
     @jax.enable_x64(False)
@@ -77,17 +77,17 @@ class CrossEntropy(KernelRoutine):
     def why_unavailable(self) -> str | None:
         return why_no_mosaic_gpu()
 
-    def why_unsupported(self, problem: None, *arrays: Any) -> str | None:
-        if (dtype := arrays[0].w.dtype.name) not in ("bfloat16", "float16"):
+    def why_unsupported(self, problem: None, head: Head, labels: Array) -> str | None:
+        if (dtype := head.w.dtype.name) not in ("bfloat16", "float16"):
             return f"it takes bfloat16 and float16, not {dtype}"
-        if arrays[0].softcap is not None or 0 in arrays[0].hidden.shape:
+        if head.softcap is not None or 0 in head.hidden.shape:
             return "it takes no softcap and no empty operand"
-        if len(arrays[1]) * arrays[0].w.shape[1] > 2**36:
+        if len(labels) * head.w.shape[1] > 2**36:
             return "the sums of its tiles would take more than 4 GiB"
         return why_not_hopper(self.site)
 
-    def configure(self, problem: None, *arrays: Any) -> Config:
-        tokens, (width, classes) = len(arrays[1]), arrays[0].w.shape
+    def configure(self, problem: None, head: Head, labels: Array) -> Config:
+        tokens, (width, classes) = len(labels), head.w.shape
         # A block of the logits' gradient, in 16 bits, is no larger than the sum for that of `hidden`.
         steps = ceil_div(classes, min(max(2 * width, 2048), 8192))
         columns = ceil_div(classes, 256 * steps) * 256
@@ -95,14 +95,11 @@ class CrossEntropy(KernelRoutine):
         kept = min(classes // 2, width * classes // tokens)
         return {"columns": columns, "kept": min(kept, 2**24) // columns * columns, "band": 16}
 
-    def run(self, problem: None, config: Config, *arrays: Any) -> Any:
-        from kernfold._matmul.backends.pallas.losses import backward, forward
+    def run(self, problem: None, config: Config, head: Head, labels: Array) -> Entropies:
+        from kernfold._matmul.backends.pallas import losses
 
-        return with_kernels(
-            lambda labels, head: self.fallback.by_default(None, head, labels),
-            functools.partial(forward, self.site, config),
-            functools.partial(backward, self.site, config),
-            arrays[1],
-            arrays[0],
-            self.site.expected,
-        )
+        def plain(labels: Array, head: Head) -> Entropies:
+            return self.fallback.by_default(None, head, labels)
+
+        forward, backward = (functools.partial(each, self.site, config) for each in (losses.forward, losses.backward))
+        return with_kernels(plain, forward, backward, labels, head, self.site.expected)

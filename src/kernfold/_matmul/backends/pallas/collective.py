@@ -7,13 +7,13 @@ from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.runtime.devices import jax_platform
-from kernfold._matmul.backends.collective import Product
+from kernfold._matmul.backends.collective import Collective
 
 
 class Pallas(Routine):
     choices = {"rows": range(16, 1025, 16), **dict.fromkeys(("columns", "depth"), range(128, 2049, 128))}
 
-    def why_unsupported(self, problem: Product, *arrays: Array) -> str | None:
+    def why_unsupported(self, problem: Collective, x: Array, w: Array) -> str | None:
         mesh, platform = jax.sharding.get_abstract_mesh(), jax_platform()
         if not problem.wants_kernel:
             return "it has not run on a TPU, so it is used only when it is named"
@@ -21,7 +21,7 @@ class Pallas(Routine):
             return f"it needs a TPU, or interpret=True, and the platform is {platform}"
         if len(problem.names) > 1 or len(mesh.manual_axes) < len(mesh.axis_names):
             return "it takes one axis_name, in a shard_map over every axis of the mesh"
-        if problem.interpret and jax.typeof(arrays[0]).manual_axis_type.varying:
+        if problem.interpret and jax.typeof(x).manual_axis_type.varying:
             return "JAX's TPU interpreter needs a shard_map with check_vma=False"
         if problem.interpret and jax.device_count("cpu") <= mesh.size:
             return (
@@ -30,20 +30,19 @@ class Pallas(Routine):
             )
         if jax.dtypes.canonicalize_dtype(int) == "int64":
             return "its indices have 32 bits, so jax_enable_x64 must be off"
-        if arrays[0].dtype.name not in ("bfloat16", "float32"):
-            return f"it takes bfloat16 and float32, not {arrays[0].dtype}"
+        if x.dtype.name not in ("bfloat16", "float32"):
+            return f"it takes bfloat16 and float32, not {x.dtype}"
         return None
 
-    def configure(self, problem: Product, *arrays: Array) -> Config:
-        x, w = arrays
+    def configure(self, problem: Collective, x: Array, w: Array) -> Config:
         rows = x.size // len(w) // (1 if problem.gathers else lax.axis_size(problem.names))
         lengths = {"rows": rows, "columns": w.shape[1], "depth": len(w)}
         return {key: next(n for n in self.choices[key] if n >= min(length, 512)) for key, length in lengths.items()}
 
-    def run(self, problem: Product, config: Config, *arrays: Array) -> Array:
+    def run(self, problem: Collective, config: Config, x: Array, w: Array) -> Array:
         from kernfold._matmul.backends.pallas import collective_kernel
 
-        (x, w), tiling = arrays, collective_kernel.Tiling(problem.names[0], interpret=problem.interpret, **config)
+        tiling = collective_kernel.Tiling(problem.names[0], interpret=problem.interpret, **config)
         kernel = collective_kernel.gathering if problem.gathers else collective_kernel.scattering
         out = kernel(tiling, x.reshape(-1, len(w)), w)
         return out.reshape(-1, *x.shape[1:-1], w.shape[1])

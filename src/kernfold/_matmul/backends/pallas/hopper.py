@@ -31,7 +31,7 @@ def _readable(operand: Array, uses: int) -> Array:
 def matmul(
     site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array, sizes: Array, offset: Array
 ) -> Array:
-    (length, depth), width = x.shape, w.shape[1 if problem.transpose_w else 2]
+    (length, depth), width = x.shape, problem.width(w)
     if triton.why_unavailable():
         table = row_tiles(bounds, length, TILE_ROWS)
     else:

@@ -24,16 +24,17 @@ from kernfold._core.hopper.instructions import ROWS, TILE, Hopper, Ref, spread
 from kernfold._core.hopper.pipeline import aligned, rounded
 from kernfold._core.jax.softmax import Softmax, along, floored
 from kernfold._matmul.backends.blocks import Columns, dot, filled, read, varying_as
-from kernfold._matmul.backends.logits import finite, times
+from kernfold._matmul.backends.logits import entropies, finite, times
 from kernfold._matmul.backends.pallas.pipeline import TILE_ROWS, Gemm, Tile, in_bands, quotient
 from kernfold._matmul.backends.scaling import factors, greatest
-from kernfold._matmul.backends.softmax import entropies
-from kernfold._matmul.problems.products import Head
+from kernfold._matmul.problems.products import Entropies, Head
 
 _COLUMNS, _STAGES = 256, 4
 _SHAPE = ROWS, _COLUMNS
 # The exponentials are at most 1. In float16 they are kept times this, so that small ones do not underflow.
 _KEPT_SCALE = 2.0**15
+# The exponentials that are kept, and the share of each of their tiles.
+Kept = tuple[Array, Array] | None
 
 
 def _over_logits(
@@ -65,7 +66,7 @@ def _exp(hopper: Hopper, tile: Array) -> Array:
     return hopper.math("exp2", _SHAPE, tile * math.log2(math.e))
 
 
-def forward(site: Site, config: Config, labels: Array, head: Head, saving: bool) -> tuple[Any, Any]:
+def forward(site: Site, config: Config, labels: Array, head: Head, saving: bool) -> tuple[Entropies, Kept]:
     tokens, classes = len(labels), head.w.shape[1]
     kept = min(config["kept"], classes) // config["columns"] * config["columns"] * saving
     is_scaled = head.w.dtype == "float16"
@@ -92,7 +93,9 @@ def forward(site: Site, config: Config, labels: Array, head: Head, saving: bool)
     return out, (terms, shares[: kept // _COLUMNS] / (_KEPT_SCALE if is_scaled else 1)) if kept else None
 
 
-def backward(site: Site, config: Config, labels: Array, head: Head, saved: Any, out: Any, cotangents: Any) -> Head:
+def backward(
+    site: Site, config: Config, labels: Array, head: Head, saved: Kept, out: Entropies, cotangents: Entropies
+) -> Head:
     (hidden, w, *_), (shift, log_sum), inverse = head, out[2], None
     if w.dtype == "float16":
         scale, inverse = factors(greatest(functools.reduce(jnp.add, map(jnp.abs, jax.tree.leaves(cotangents)))))
@@ -115,6 +118,7 @@ def backward(site: Site, config: Config, labels: Array, head: Head, saved: Any, 
         return slopes[:, : columns.width]
 
     def recalled(step: Array, _: Array) -> Array:
+        assert saved is not None
         terms, count = read(saved[0], step * columns.width, columns.width, 1), columns.width // _COLUMNS
         shares = jnp.repeat(times(factor, read(saved[1], step * count, count)).T, _COLUMNS, 1)
         target = jnp.where(columns.indices(step) == labels[:, None], d_label[:, None], 0) + d_each[:, None]

@@ -23,7 +23,7 @@ Ref = Any
 
 
 def matmul(site: Site, config: Config, problem: Product, x: Array, w: Array, bounds: Array, *_: Array) -> Array:
-    (length, inner), width = x.shape, w.shape[1 if problem.transpose_w else 2]
+    (length, inner), width = x.shape, problem.width(w)
     rows, depth, columns = _tile(config, length, inner, width)
     table, steps = row_tiles(bounds, length, rows, on_grid=True), pl.cdiv(inner, depth)
     axis, order = int(problem.transpose_w), -1 if problem.transpose_w else 1

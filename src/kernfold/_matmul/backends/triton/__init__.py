@@ -28,6 +28,8 @@ _MANY_ROWS = 1024
 # Each program of the small kernels before and after a matmul has this many elements.
 _ELEMENTS = 512
 
+Weights = Array | Packed
+
 
 class Triton(Launched, TritonRoutine):
     choices = {
@@ -39,37 +41,38 @@ class Triton(Launched, TritonRoutine):
         "stages": range(1, 9),
     }
 
-    def why_not_by_default(self, options: Options, problem: Product, *arrays: Any) -> str | None:
-        x, w, *bounds = arrays
-        if not bounds and (len(x) > _MANY_ROWS or w.group_index is not None):
+    def why_not_by_default(
+        self, options: Options, problem: Product, x: Array, w: Weights, *bounds: Array
+    ) -> str | None:
+        if isinstance(w, Packed) and not bounds and (len(x) > _MANY_ROWS or w.group_index is not None):
             return "xla is faster"
-        return super().why_not_by_default(options, problem, *arrays)
+        return super().why_not_by_default(options, problem, x, w, *bounds)
 
-    def why_unsupported(self, problem: Product, *arrays: Any) -> str | None:
-        if "float64" in (arrays[0].dtype.name, problem.dtype, problem.storage and problem.storage.dtype):
+    def why_unsupported(self, problem: Product, x: Array, w: Weights, *bounds: Array) -> str | None:
+        if "float64" in (x.dtype.name, problem.dtype, problem.storage and problem.storage.dtype):
             return "it takes float16, bfloat16 and float32, not float64"
-        if problem.storage and arrays[1].codes.dtype != "uint8":
-            return f"the codes have been cast to {arrays[1].codes.dtype}"
+        if isinstance(w, Packed) and w.codes.dtype != "uint8":
+            return f"the codes have been cast to {w.codes.dtype}"
         return None
 
-    def configure(self, problem: Product, *arrays: Any) -> Config:
-        return default_config(self.site, problem, *arrays)
+    def configure(self, problem: Product, x: Array, w: Weights, *bounds: Array) -> Config:
+        return default_config(self.site, problem, x, w, *bounds)
 
-    def matmul(self, problem: Product, config: Config, x: Array, w: Any, *groups: Array) -> Array:
+    def matmul(self, problem: Product, config: Config, x: Array, w: Weights, *groups: Array) -> Array:
         return matmul(self.launch, problem, config, x, w, *groups[1:])
 
     def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
         return weight_gradient(self.launch, config, a, b, bounds, str(dtype))
 
 
-def default_config(site: Site, problem: Product, x: Shaped, w: Any, bounds: Shaped | None = None) -> Config:
+def default_config(site: Site, problem: Product, x: Shaped, w: Shaped | Packed, bounds: Shaped | None = None) -> Config:
     (m, inner), storage, is_float32 = x.shape, problem.storage, dtype_name(x) == "float32"
     groups = 1 if bounds is None else min(bounds.shape[0] - 1, m)
     # Most groups should fit one tile, though they are uneven.
     usual = m if bounds is None else ceil_div(2 * m, groups)
     is_large = triton.shared_bytes(site.architecture) > 100 << 10 and not is_float32
     rows = min(padded(usual, 8), 128 if is_large else 64)
-    if not storage:
+    if not (storage and isinstance(w, Packed)):
         columns, depth = 256 if rows == 128 else 128, 32 if is_float32 else 64
         return {"rows": rows, "columns": columns, "depth": depth, "splits": 1, "warps": columns // 32, "stages": 3}
     depth = 128 if storage.format.bits < 8 else 64
@@ -77,25 +80,24 @@ def default_config(site: Site, problem: Product, x: Shaped, w: Any, bounds: Shap
     # Wider operands, or a scale for each weight, leave less shared memory.
     if is_float32 or _run(storage, w, depth) < 16:
         columns, depth, warps = 64, 32, 4
-    width = storage.rows if problem.transpose_w else w.codes.shape[-1]
-    programs = max(ceil_div(m, rows), groups) * ceil_div(width, columns)
+    programs = max(ceil_div(m, rows), groups) * ceil_div(problem.width(w), columns)
     # With few tiles, split-K gives every multiprocessor work for many warps.
     wanted = (site.gpu[1] if site.gpu else 1) * (28 if rows <= 16 else 14 if rows == 32 else 8) // warps
     splits = max(min(wanted // programs, inner // (2 * depth), 32), 1)
     return {"rows": rows, "columns": columns, "depth": depth, "splits": splits, "warps": warps, "stages": 3}
 
 
-def matmul(launch: Launcher[Tensor], problem: Product, config: Config, x: Tensor, w: Any, *groups: Tensor) -> Tensor:
+def matmul(
+    launch: Launcher[Tensor], problem: Product, config: Config, x: Tensor, w: Tensor | Packed, *groups: Tensor
+) -> Tensor:
     """Multiply each group's rows of x by its matrix. `groups` are the sizes and the offset, unless w is one matrix."""
     storage, flipped = problem.storage, problem.transpose_w
-    k, n = (storage.rows, w.codes.shape[-1]) if storage else w.shape[-2:]
+    *matrices, k, n = problem.shape_of(w)
     (m, inner), width, rows, splits = x.shape, k if flipped else n, config["rows"], config["splits"]
-    table = (
-        schedule.plan(launch, groups[0], groups[1], (w.codes if storage else w).shape[0], m, rows) if groups else None
-    )
+    table = schedule.plan(launch, groups[0], groups[1], matrices[0], m, rows) if groups else None
     tiles = ceil_div(m, rows) if table is None else table.shape[1]
     constants: dict[str, Any] = {"ELEMENT": "plain", "COLUMN_PLANES": 1, "DEPTH_PLANES": 1}
-    if storage:
+    if storage and isinstance(w, Packed):
         config = _for_planes(config, storage, flipped)
         constants = _decoding(storage, w, config, flipped)
     planes = constants["DEPTH_PLANES"]
@@ -110,7 +112,7 @@ def matmul(launch: Launcher[Tensor], problem: Product, config: Config, x: Tensor
     constants |= {"ONE_TILE": tiles == 1, "ALL_FULL": table is None and m % rows == 0}
     kernel = _kernel("matmul", config, constants, splits * tiles * ceil_div(width, config["columns"]))
     # An absent array is never read, so 0 stands in for it. Pairs are read as words, which a view might not align.
-    *parts, plan = (0 if each is None else each for each in (*(w if storage else [w]), table))
+    *parts, plan = (0 if each is None else each for each in (*(w if isinstance(w, Packed) else [w]), table))
     arguments = x if in_pairs else Strided(x), tuple(parts), plan, m, tiles
     out = Output((m, width), problem.dtype)
     if splits == 1:

@@ -10,15 +10,14 @@ import numpy as np
 from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config, Routine
-from kernfold._matmul.backends.collective import Product, matmul, widened
+from kernfold._matmul.backends.collective import Collective, matmul, widened
 
 
 class Xla(Routine):
-    def run(self, problem: Product, config: Config, *arrays: Array) -> Array:
-        (x, w), ring = arrays, _Ring(problem.names)
+    def run(self, problem: Collective, config: Config, x: Array, w: Array) -> Array:
         # It is narrowed again for each matmul, so that the parts of its gradient add up in float32.
         w = w.astype(widened(w.dtype, "float32"))
-        return (_gathering if problem.gathers else _scattering)(ring, x, w)
+        return (_gathering if problem.gathers else _scattering)(_Ring(problem.names), x, w)
 
 
 def _gathering(ring: _Ring, x: Array, w: Array) -> Array:

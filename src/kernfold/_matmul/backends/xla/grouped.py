@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,14 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._matmul.backends.blocks import dot, filled, read, write
-from kernfold._matmul.backends.learned_scales import PlainProduct, with_learned_scales
-from kernfold._matmul.backends.packing import decode
+from kernfold._matmul.backends.learned_scales import PlainProduct
+from kernfold._matmul.backends.packing import dense
 from kernfold._matmul.backends.scaling import needs_scaling
 from kernfold._matmul.backends.schedule import initial_sum
+from kernfold._matmul.problems.formats import Packed
 from kernfold._matmul.problems.products import Product
+
+State = TypeVar("State")
 
 
 class RowTile(NamedTuple):
@@ -40,13 +43,13 @@ def _for_all_items(count: Array) -> Array:
 _for_all_items.def_vmap(lambda size, is_mapped, counts: (_for_all_items(counts.max(initial=0)), False))
 
 
-def _over_tiles(step: Callable[[RowTile, Any], Any], state: Any, bounds: Array, length: int, rows: int) -> Any:
+def _over_tiles(step: Callable[[RowTile, State], State], state: State, bounds: Array, length: int, rows: int) -> State:
     """There are at most length / rows + groups tiles. Under vmap, empty tiles of the last group may follow."""
     rows = min(rows, length)
     counts = (jnp.diff(bounds) + (rows - 1)) // rows
     ends = jnp.cumsum(counts, dtype="int32")
 
-    def visit(at: Array, state: Any) -> Any:
+    def visit(at: Array, state: State) -> State:
         group = (ends[:-1] <= at).sum(dtype="int32")
         before = at - (ends - counts)[group]
         start = bounds[group] + jnp.minimum(before, counts[group]) * rows
@@ -57,20 +60,16 @@ def _over_tiles(step: Callable[[RowTile, Any], Any], state: Any, bounds: Array, 
     return lax.fori_loop(jnp.int32(0), _for_all_items(ends[-1]), visit, state)
 
 
-def _matmul_loop(problem: Product, rows: int, bounds: Array, x: Array, w: Any) -> Array:
+def _matmul_loop(problem: Product, rows: int, bounds: Array, x: Array, w: Array | Packed) -> Array:
     def matrix(group: Array) -> Array:
-        one = jax.tree.map(lambda array: read(array, group, 1)[0], w)
-        return (decode(one, problem.storage) if problem.storage else one).astype(x.dtype)
+        return dense(jax.tree.map(lambda array: read(array, group, 1)[0], w), problem.storage).astype(x.dtype)
 
     def step(tile: RowTile, out: Array) -> Array:
         block = dot("mk,nk->mn" if problem.transpose_w else "mk,kn->mn", tile.of(x), matrix(tile.group))
         return write(out, jnp.where(tile.inside, block.astype(out.dtype), tile.of(out)), tile.top)
 
-    if problem.storage:
-        width = problem.storage.rows if problem.transpose_w else w.codes.shape[2]
-    else:
-        width = w.shape[1 if problem.transpose_w else 2]
-    return _over_tiles(step, filled(x, (len(x), width), problem.dtype, initial_sum(bounds)), bounds, len(x), rows)
+    start = filled(x, (len(x), problem.width(w)), problem.dtype, initial_sum(bounds))
+    return _over_tiles(step, start, bounds, len(x), rows)
 
 
 def _weight_gradient_loop(rows: int, bounds: Array, pair: tuple[Array, Array]) -> Array:
@@ -88,7 +87,7 @@ def _weight_gradient_loop(rows: int, bounds: Array, pair: tuple[Array, Array]) -
     return _over_tiles(step, state, bounds, len(a), rows)[0]
 
 
-def _matmul(problem: Product, rows: int, bounds: Array, x: Array, w: Any) -> Array:
+def _matmul(problem: Product, rows: int, bounds: Array, x: Array, w: Array | Packed) -> Array:
     """The gradients of this and of `_weight_gradient` are these two again, so there is every order."""
     transposed = Product(x.dtype.name, problem.storage, not problem.transpose_w)
 
@@ -124,19 +123,13 @@ def _weight_gradient(rows: int, bounds: Array, a: Array, b: Array) -> Array:
 class Grouped(PlainProduct):
     choices = {"rows": range(1, 2**16 + 1)}
 
-    def configure(self, problem: Product, *arrays: Any) -> Config:
-        x, _, bounds = arrays
+    def configure(self, problem: Product, x: Array, w: Array | Packed, bounds: Array) -> Config:
         average = 2 ** ((len(x) - 1) // (len(bounds) - 1)).bit_length()
         # Each group wastes half a tile on average, but each tile reads its group's matrix again.
         return {"rows": max(8, min(average, 128), min(average // 4, 2048))}
 
-    def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
-        x, w, bounds = arrays
+    def run(self, problem: Product, config: Config, x: Array, w: Array | Packed, bounds: Array) -> Array:
         return _matmul(problem, config["rows"], bounds, x, w)
 
-    def with_scales(self, problem: Product, out: Array, *arrays: Any) -> Array:
-        def dense(x: Array, w: Array, bounds: Array) -> Array:
-            return self.by_default(Product(x.dtype.name, None, problem.transpose_w), x, w, bounds)
-
-        assert problem.storage is not None
-        return with_learned_scales(out, dense, problem.storage, *arrays)
+    def of_decoded(self, problem: Product, x: Array, w: Array, *bounds: Array) -> Array:
+        return self.by_default(Product(x.dtype.name, None, problem.transpose_w), x, w, *bounds)

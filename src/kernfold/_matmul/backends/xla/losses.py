@@ -18,22 +18,32 @@ from jax import Array, lax
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
-from kernfold._core.jax.softmax import Softmax, floored
+from kernfold._core.jax.softmax import Softmax, along, floored
 from kernfold._matmul.backends.blocks import COLUMN_CHOICES, Columns, filled, stripes_of
-from kernfold._matmul.backends.logits import finite, is_muted, projected, shaped, times
+from kernfold._matmul.backends.logits import entropies, finite, is_muted, normalizer_of, projected, shaped, times
 from kernfold._matmul.backends.scaling import narrowed_dot
-from kernfold._matmul.backends.softmax import (
-    BLOCK,
-    empty_softmax,
-    entropies,
-    normalizer_of,
-    over_block,
-    per_token,
-    with_block,
-)
-from kernfold._matmul.problems.products import Head, Normalizer
+from kernfold._matmul.problems.products import Divergences, Entropies, Head, Normalizer
+
+Heads = list[Head]
 
 _ROUNDINGS = 4
+BLOCK = (1, 2)  # the axes of the vocabulary in a block of logits
+
+
+def over_block(by_token: Array) -> Array:
+    return by_token[:, None, None]
+
+
+def per_token(head: Head, value: float = 0) -> Array:
+    return filled(head.hidden, (len(head.hidden),), accumulator(head.hidden.dtype), value)
+
+
+def empty_softmax(head: Head) -> Softmax:
+    return Softmax.of(over_block(per_token(head, -jnp.inf)))
+
+
+def with_block(softmax: Softmax, logits: Array, is_new: Array) -> tuple[Softmax, Array, Array]:
+    return softmax.step(jnp.where(is_new, logits, -jnp.inf), along(BLOCK))
 
 
 def _projected(head: Head, columns: Columns, step: Array) -> Array:
@@ -57,12 +67,10 @@ def _without(muted: Array, results: Any) -> Any:
     return jax.tree.map(lambda by_token: jnp.where(muted, 0, by_token), results)
 
 
-def _gradients(
-    heads: Sequence[Head], columns: Columns, muted: Array, slopes: Callable[..., Sequence[Array]]
-) -> list[Head]:
+def _gradients(heads: Heads, columns: Columns, muted: Array, slopes: Callable[..., Sequence[Array]]) -> Heads:
     """`slopes(step, *logits)` gives the gradient in each head's block of logits."""
 
-    def visit(totals: list[Head], step: Array) -> tuple[list[Head], None]:
+    def visit(totals: Heads, step: Array) -> tuple[Heads, None]:
         pairs = [
             jax.vjp(shaped, jnp.where(over_block(muted), 0, _projected(head, columns, step)), *head[2:])
             for head in heads
@@ -86,7 +94,7 @@ def _gradients(
     return [each._replace(hidden=each.hidden.astype(each.w.dtype), w=columns.joined(each.w)) for each in totals]
 
 
-def _cross_entropy(config: Config, labels: Array, head: Head) -> tuple[Array, Array, Normalizer]:
+def _cross_entropy(config: Config, labels: Array, head: Head) -> Entropies:
     classes = head.w.shape[1]
     columns = Columns(classes, config)
 
@@ -102,7 +110,7 @@ def _cross_entropy(config: Config, labels: Array, head: Head) -> tuple[Array, Ar
     return entropies(softmax, labels, picked, mean)
 
 
-def _cross_entropy_pullback(config: Config, labels: Array, head: Head, out: Any, cotangents: Any) -> Head:
+def _cross_entropy_pullback(config: Config, labels: Array, head: Head, out: Entropies, cotangents: Entropies) -> Head:
     classes = head.w.shape[1]
     columns = Columns(classes, config)
     d_label, d_uniform, d_normalizer = cotangents
@@ -118,7 +126,7 @@ def _cross_entropy_pullback(config: Config, labels: Array, head: Head, out: Any,
     return _gradients([head], columns, muted, slopes)[0]
 
 
-def _divergence(config: Config, _: None, heads: list[Head]) -> tuple[Array, Normalizer, Normalizer]:
+def _divergence(config: Config, _: None, heads: Heads) -> Divergences:
     classes = heads[0].w.shape[1]
     # The teacher's terms sum to at most the number of classes, so with this divisor their gaps cannot overflow.
     columns, divisor = Columns(classes, config), 2.0 ** classes.bit_length()
@@ -137,7 +145,7 @@ def _divergence(config: Config, _: None, heads: list[Head]) -> tuple[Array, Norm
     return divergence.ravel(), normalizer_of(student), normalizer_of(teacher)
 
 
-def _divergence_pullback(config: Config, _: None, heads: list[Head], out: Any, cotangents: Any) -> list[Head]:
+def _divergence_pullback(config: Config, _: None, heads: Heads, out: Divergences, cotangents: Divergences) -> Heads:
     muted = is_muted([out[0], out[1].log_sum, out[2].log_sum], cotangents)
     divergence, student, teacher = _without(muted, out)
     d_divergence, d_student, d_teacher = jax.tree.map(over_block, cotangents)
@@ -154,25 +162,20 @@ def _divergence_pullback(config: Config, _: None, heads: list[Head], out: Any, c
 class _Loss(Routine):
     choices = COLUMN_CHOICES
 
-    def configure(self, problem: None, *arrays: Any) -> Config:
-        width, classes = arrays[0].w.shape
+    def configure(self, problem: None, head: Head, _: Array | Head) -> Config:
+        width, classes = head.w.shape
         # As many columns as `hidden` has make a block of logits no larger than the sum for its gradient.
         columns = min(max(width, 512), 4096, max(classes // 16, 128))
-        return {"columns": 2 ** (columns.bit_length() - 1), "stripes": stripes_of(arrays[0].w)}
+        return {"columns": 2 ** (columns.bit_length() - 1), "stripes": stripes_of(head.w)}
 
 
 class CrossEntropy(_Loss):
-    """It gives the losses against the label (0 for -1) and against the uniform distribution, and the normalizer."""
-
-    def run(self, problem: None, config: Config, *arrays: Any) -> Any:
-        head, labels = arrays
+    def run(self, problem: None, config: Config, head: Head, labels: Array) -> Entropies:
         forward, backward = (functools.partial(each, config) for each in (_cross_entropy, _cross_entropy_pullback))
         return with_pullback(forward, backward, labels, head)
 
 
 class Divergence(_Loss):
-    """It gives KL(teacher ‖ student), and the normalizers of the student and the teacher."""
-
-    def run(self, problem: None, config: Config, *arrays: Any) -> Any:
+    def run(self, problem: None, config: Config, student: Head, teacher: Head) -> Divergences:
         forward, backward = (functools.partial(each, config) for each in (_divergence, _divergence_pullback))
-        return with_pullback(forward, backward, None, list(arrays))
+        return with_pullback(forward, backward, None, [student, teacher])

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,7 +11,7 @@ from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._core.runtime.devices import jax_platform
 from kernfold._matmul.backends.blocks import COLUMN_CHOICES, Columns, dot, filled, stripes_of
-from kernfold._matmul.backends.learned_scales import PlainProduct, with_learned_scales
+from kernfold._matmul.backends.learned_scales import PlainProduct
 from kernfold._matmul.backends.packing import decode
 from kernfold._matmul.backends.scaling import narrowed_dot
 from kernfold._matmul.problems.formats import Packed, Storage
@@ -30,14 +27,12 @@ def _block(storage: Storage, columns: Columns, w: Packed, step: Array) -> Array:
 class QuantizedMatmul(PlainProduct):
     choices = COLUMN_CHOICES
 
-    def configure(self, problem: Product, *arrays: Any) -> Config:
-        x, w = arrays
+    def configure(self, problem: Product, x: Array, w: Packed) -> Config:
         # A block should stay in a CPU's cache, unless many rows share it. An accelerator wants few, large steps.
         weights = 2**25 if jax_platform() != "cpu" else 2**18 if len(x) < 32 else 2**21
         return {"columns": min(max(weights // x.shape[1] // 64, 1) * 64, 2**20), "stripes": stripes_of(w.codes)}
 
-    def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
-        x, w = arrays
+    def run(self, problem: Product, config: Config, x: Array, w: Packed) -> Array:
         length, storage = w.codes.shape[1], problem.storage
         assert storage is not None
 
@@ -63,6 +58,5 @@ class QuantizedMatmul(PlainProduct):
 
         return self.with_scales(problem, with_pullback(matmul, pullback, w, x), x, w)
 
-    def with_scales(self, problem: Product, out: Array, *arrays: Any) -> Array:
-        assert problem.storage is not None
-        return with_learned_scales(out, functools.partial(dot, "mk,kn->mn"), problem.storage, *arrays)
+    def of_decoded(self, problem: Product, x: Array, w: Array, *bounds: Array) -> Array:
+        return dot("mk,kn->mn", x, w)

@@ -15,31 +15,29 @@ from numpy.typing import NDArray
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._matmul.backends import logits
+from kernfold._matmul.backends.collective import Collective, matmul, widened
 from kernfold._matmul.backends.learned_scales import without_empty_groups
-from kernfold._matmul.backends.packing import decode
+from kernfold._matmul.backends.packing import dense
 from kernfold._matmul.backends.schedule import initial_sum
-from kernfold._matmul.problems.products import Head, Normalizer, Product
-
-# Without it, a default precision that names an algorithm would round the factors.
-_matmul = functools.partial(jnp.matmul, precision="highest")
+from kernfold._matmul.problems.formats import Packed
+from kernfold._matmul.problems.products import Divergences, Entropies, Head, Normalizer, Product
 
 
-def _weights(problem: Product, w: Any) -> Array:
-    dense = (decode(w, problem.storage, "float64") if problem.storage else w).astype("float64")
-    return dense.mT if problem.transpose_w else dense
+def _weights(problem: Product, w: Array | Packed) -> Array:
+    exact = dense(w, problem.storage, "float64").astype("float64")
+    return exact.mT if problem.transpose_w else exact
 
 
 class Grouped(Routine):
-    def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
-        x, w, bounds = arrays
+    def run(self, problem: Product, config: Config, x: Array, w: Array | Packed, bounds: Array) -> Array:
         row = jnp.arange(len(x))[:, None]
 
         def add_group(out: Array, group: tuple[Array, Array, Array]) -> tuple[Array, None]:
             matrix, start, end = group
             inside = (start <= row) & (row < end)
-            return out + jnp.where(inside, _matmul(jnp.where(inside, x, 0), matrix), 0), None
+            return out + jnp.where(inside, matmul(jnp.where(inside, x, 0), matrix), 0), None
 
-        w = without_empty_groups(w, bounds) if problem.storage else w
+        w = without_empty_groups(w, bounds) if isinstance(w, Packed) else w
         # A factor of NaN reaches the gradients too.
         one = 1 + initial_sum(bounds)
         x, w = x.astype("float64") * one, _weights(problem, w) * one
@@ -48,9 +46,16 @@ class Grouped(Routine):
 
 
 class QuantizedMatmul(Routine):
-    def run(self, problem: Product, config: Config, *arrays: Any) -> Array:
-        x, w = arrays
-        return _matmul(x.astype("float64"), _weights(problem, w)).astype(problem.dtype)
+    def run(self, problem: Product, config: Config, x: Array, w: Packed) -> Array:
+        return matmul(x.astype("float64"), _weights(problem, w)).astype(problem.dtype)
+
+
+class CollectiveMatmul(Routine):
+    def run(self, problem: Collective, config: Config, x: Array, w: Array) -> Array:
+        a, b = (each.astype(widened(each.dtype, "float64")) for each in (x, w))
+        if problem.gathers:
+            return matmul(lax.all_gather(a, problem.names, tiled=True), b).astype(x.dtype)
+        return lax.psum_scatter(matmul(a, b), problem.names, tiled=True).astype(x.dtype)
 
 
 def _log_softmax(head: Head, muted: Array | NDArray[np.bool_]) -> tuple[Array, Normalizer]:
@@ -66,32 +71,33 @@ def _log_softmax(head: Head, muted: Array | NDArray[np.bool_]) -> tuple[Array, N
 def _loss(definition: Callable[..., Any], labels: Array | None, heads: Sequence[Head]) -> Any:
     """`definition(labels, *each head's log_softmax)`. Its gradient is JAX's own, without the muted tokens."""
 
-    def dense(labels: Array | None, heads: Sequence[Head], muted: Array | NDArray[np.bool_]) -> Any:
+    def in_float64(labels: Array | None, heads: Sequence[Head], muted: Array | NDArray[np.bool_]) -> Any:
         results = definition(labels, *(_log_softmax(head, muted) for head in heads))
         return jax.tree.map(lambda array: array.astype(jnp.promote_types(heads[0].w.dtype, "float32")), results)
 
     def pullback(labels: Array | None, heads: Sequence[Head], out: Any, cotangents: Any) -> Any:
         muted = logits.is_muted([each.log_sum for each in out if isinstance(each, Normalizer)], cotangents)
-        return jax.vjp(lambda heads: dense(labels, heads, muted), heads)[1](cotangents)[0]
+        return jax.vjp(lambda heads: in_float64(labels, heads, muted), heads)[1](cotangents)[0]
 
-    return with_pullback(functools.partial(dense, muted=np.zeros(len(heads[0].hidden), bool)), pullback, labels, heads)
+    forward = functools.partial(in_float64, muted=np.zeros(len(heads[0].hidden), bool))
+    return with_pullback(forward, pullback, labels, heads)
 
 
 class CrossEntropy(Routine):
-    def run(self, problem: None, config: Config, *arrays: Any) -> Any:
-        def definition(labels: Array, model: tuple[Array, Normalizer]) -> Any:
+    def run(self, problem: None, config: Config, head: Head, labels: Array) -> Entropies:
+        def definition(labels: Array, model: tuple[Array, Normalizer]) -> Entropies:
             log_p, normalizer = model
             is_label = labels[:, None] == jnp.arange(log_p.shape[1])
             return jnp.where(is_label, -log_p, 0).sum(1), -log_p.mean(1), normalizer
 
-        return _loss(definition, arrays[1], arrays[:1])
+        return _loss(definition, labels, [head])
 
 
 class Divergence(Routine):
-    def run(self, problem: None, config: Config, *arrays: Any) -> Any:
-        def definition(_: None, *models: tuple[Array, Normalizer]) -> Any:
+    def run(self, problem: None, config: Config, *heads: Head) -> Divergences:
+        def definition(_: None, *models: tuple[Array, Normalizer]) -> Divergences:
             (log_q, student), (log_p, teacher) = models
             p = jnp.exp(log_p)
             return logits.weighted(p, jnp.where(p == 0, 0, log_p - log_q)).sum(1), student, teacher
 
-        return _loss(definition, None, arrays)
+        return _loss(definition, None, heads)

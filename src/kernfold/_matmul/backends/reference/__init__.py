@@ -1,1 +1,0 @@
-"""The definitions, in float64."""
