@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments
@@ -17,6 +18,9 @@ from kernfold._core.jax.promotion import usual_promotion
 from kernfold._matmul.backends import packing
 from kernfold._matmul.calls import quantized_arguments as checked
 from kernfold._matmul.problems.formats import E2M1, E4M3, E8M0_NAN, FORMATS, Format, Packed, Storage, format_named
+
+# The codes, scales and zero points that `from_codes` takes.
+Plain = tuple[Array, Array, Array | None]
 
 _pack = jax.jit(packing.pack, static_argnums=1)
 _unpack = jax.jit(packing.unpack, static_argnums=(1, 2))
@@ -33,7 +37,7 @@ _EXACT = 2**24  # float32 holds every integer up to this
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
 
 
-def _within(name: str, value: Any, count: int, meaning: str) -> tuple[Array, Array | None]:
+def _within(name: str, value: ArrayLike, count: int, meaning: str) -> tuple[Array, Array | None]:
     """Require integers from 0 to count - 1. If they are traced, also return which of them are not."""
     result = arguments.array(name, value, "integer")
     known, limits = arguments.known(value), np.iinfo(result.dtype)
@@ -46,7 +50,7 @@ def _within(name: str, value: Any, count: int, meaning: str) -> tuple[Array, Arr
     return result, (result < 0) | (result > np.asarray(min(count - 1, limits.max), result.dtype))
 
 
-def _bit_patterns(name: str, value: Any, bits: int, kind: Any) -> tuple[Array, Array | None]:
+def _bit_patterns(name: str, value: ArrayLike, bits: int, kind: Any) -> tuple[Array, Array | None]:
     """Return uint8 codes, given as such or as the small floats that they stand for, and which traced ones are wrong."""
     if kind in _SMALL_FLOATS and getattr(value, "dtype", None) == np.dtype(_SMALL_FLOATS[kind]):
         if isinstance(value, np.ndarray):
@@ -68,12 +72,12 @@ def _spoiled(scales: Array, format: Format, is_wrong: Array | None) -> Array:
     return jnp.where(is_wrong, jnp.nan if format.scale == "float" else np.uint8(E8M0_NAN), scales)
 
 
-def _scale_bytes(value: Any, format: Format) -> Array:
+def _scale_bytes(value: ArrayLike, format: Format) -> Array:
     scales, is_wrong = _bit_patterns("scales", value, 8, format.scale)
     return _spoiled(scales, format, is_wrong)
 
 
-def _numbers(name: str, value: Any) -> Array:
+def _numbers(name: str, value: ArrayLike) -> Array:
     """Return float32, or a smaller type that NumPy too can store."""
     result = arguments.array(name, value, "float", "integer")
     checked.require_finite(name, result)
@@ -104,7 +108,7 @@ def _spread(name: str, value: Array, shape: tuple[int, ...], meaning: str) -> Ar
     return jnp.broadcast_to(arguments.fitted(name, value, (), shape, meaning), shape)
 
 
-def _require_fitting_parts(format: Format, zeros: Any, tensor_scale: Any) -> None:
+def _require_fitting_parts(format: Format, zeros: ArrayLike | None, tensor_scale: ArrayLike | None) -> None:
     if format.element is None and zeros is None:
         raise ValidationError(
             f"{format.name} needs zeros, since a weight is (code - zero) * scale with unsigned codes. "
@@ -116,7 +120,7 @@ def _require_fitting_parts(format: Format, zeros: Any, tensor_scale: Any) -> Non
         raise ValidationError(f"{format.name} has no tensor_scale. Leave it out, or multiply it into the scales.")
 
 
-def _group_size(given: Any, format: Format, rows: int, groups: int, has_index: bool) -> int:
+def _group_size(given: int | None, format: Format, rows: int, groups: int, has_index: bool) -> int:
     """If it is not given, the scales must leave no doubt. With an index it decides no weight."""
     if given is None and format.block is None and 1 < groups <= rows:
         even = -(-rows // groups)
@@ -132,7 +136,14 @@ def _group_size(given: Any, format: Format, rows: int, groups: int, has_index: b
 
 @usual_promotion()
 def from_codes(
-    codes: Any, scales: Any, zeros: Any, name: str, group_size: Any, tensor_scale: Any, group_index: Any, dtype: Any
+    codes: ArrayLike,
+    scales: ArrayLike,
+    zeros: ArrayLike | None,
+    name: str,
+    group_size: int | None,
+    tensor_scale: ArrayLike | None,
+    group_index: ArrayLike | None,
+    dtype: DTypeLike,
 ) -> tuple[Storage, Packed]:
     kind = format_named(name)
     _require_fitting_parts(kind, zeros, tensor_scale)
@@ -150,12 +161,13 @@ def from_codes(
         raise ValidationError(
             f"scales has shape {scales.shape}. Expected {shapes['scales']} for {codes.shape} in groups of {size} rows."
         )
+    packed = Packed(_pack(codes, kind), scales)
     if zeros is not None:
-        zeros = _spread("zeros", _numbers("zeros", zeros), scales.shape, "(..., groups, N)")
+        packed = packed._replace(zeros=_spread("zeros", _numbers("zeros", zeros), scales.shape, "(..., groups, N)"))
     if kind.scale == "e4m3":
         whole = _numbers("tensor_scale", 1.0 if tensor_scale is None else tensor_scale).astype("float32")
         whole = _spread("tensor_scale", whole, tuple(batch), "the leading axes")
-        tensor_scale = jnp.broadcast_to(whole[..., None, None], shapes["tensor_scale"])
+        packed = packed._replace(tensor_scale=jnp.broadcast_to(whole[..., None, None], shapes["tensor_scale"]))
     if group_index is not None:
         known = arguments.known(group_index)
         index, is_no_group = _within("group_index", group_index, storage.groups, "groups")
@@ -164,15 +176,16 @@ def from_codes(
         if index.shape[-1:] != (rows,):
             raise ValidationError(f"group_index has shape {index.shape}. Expected a group for each of {rows} rows.")
         index = _spread("group_index", index, (*batch, rows), "(..., K)")[..., None]
-        group_index = None if known is not None and (known == np.arange(rows) // size).all() else index
-    packed = _with_room(Packed(_pack(codes, kind), scales, zeros, tensor_scale, group_index), kind)
+        if known is None or (known != np.arange(rows) // size).any():
+            packed = packed._replace(group_index=index)
+    packed = _with_room(packed, kind)
     if is_no_code is not None:
         scales = packed.scales.astype("float32") if kind.scale == "float" and scales.dtype == "uint8" else packed.scales
         packed = packed._replace(scales=_spoiled(scales, kind, is_no_code.any(-2, keepdims=True)))
     return storage, packed
 
 
-def _words(name: str, value: Any) -> Array:
+def _words(name: str, value: ArrayLike) -> Array:
     result = arguments.array(name, value, "integer")
     if result.dtype.itemsize != 4 or result.ndim < 2:
         raise ValidationError(f"{name} is {result.dtype}{list(result.shape)}. Expected a matrix of int32, as stored.")
@@ -188,11 +201,10 @@ def _down_columns(words: Array, format: Format) -> Array:
 
 
 @usual_promotion()
-def from_gptq(
-    qweight: Any, qzeros: Any, scales: Any, g_idx: Any, bits: Any, group_size: Any, checkpoint_format: Any, dtype: Any
-) -> tuple[Storage, Packed]:
-    if not isinstance(bits := arguments.number("bits", bits, "integer"), int) or bits not in (2, 3, 4, 8):
-        raise ValidationError(f"bits is {bits}. GPTQ has 2, 3, 4 or 8.")
+def gptq_codes(qweight: ArrayLike, qzeros: ArrayLike, scales: ArrayLike, bits: int, checkpoint_format: str) -> Plain:
+    if not isinstance(width := arguments.number("bits", bits, "integer"), int) or width not in (2, 3, 4, 8):
+        raise ValidationError(f"bits is {width}. GPTQ has 2, 3, 4 or 8.")
+    bits = width
     if (version := str(checkpoint_format).lower()) not in ("gptq", "gptq_v2"):
         raise ValidationError(f"checkpoint_format is {checkpoint_format!r}. Expected 'gptq' or 'gptq_v2'.")
     kind, scales = FORMATS[f"int{bits}"], arguments.array("scales", scales, "float")
@@ -210,24 +222,22 @@ def from_gptq(
     zeros = _down_columns(qzeros.mT, kind).mT
     if version == "gptq" and bits == 3:
         zeros = (zeros + 1) & np.uint8(7)
-    return from_codes(
-        _down_columns(qweight, kind), scales, zeros, kind.name, _without_minus_one(group_size), None, g_idx, dtype
-    )
+    return _down_columns(qweight, kind), scales, zeros
 
 
-def _without_minus_one(group_size: Any) -> Any:
+def without_minus_one(group_size: int | None) -> int | None:
     """Checkpoints write -1 for one group."""
     return 2**31 if isinstance(group_size, int | np.integer) and group_size == -1 else group_size
 
 
 @jax.jit
-def _awq_codes(words: Array) -> Array:
+def _nibbles(words: Array) -> Array:
     nibbles = (words[..., None] >> (4 * _AWQ_NIBBLES).astype(words.dtype)) & 15
     return lax.collapse(nibbles.astype("uint8"), words.ndim - 1)
 
 
 @usual_promotion()
-def from_awq(qweight: Any, qzeros: Any, scales: Any, group_size: Any, dtype: Any) -> tuple[Storage, Packed]:
+def awq_codes(qweight: ArrayLike, qzeros: ArrayLike, scales: ArrayLike) -> Plain:
     qweight, qzeros = _words("qweight", qweight), _words("qzeros", qzeros)
     scales = arguments.array("scales", scales, "float")
     if scales.shape != (*qzeros.shape[:-1], qzeros.shape[-1] * 8) or qweight.shape[-1] != qzeros.shape[-1]:
@@ -235,13 +245,11 @@ def from_awq(qweight: Any, qzeros: Any, scales: Any, group_size: Any, dtype: Any
             "Expected the GEMM layout: qweight (K, N / 8), qzeros (groups, N / 8) and scales (groups, N); "
             f"got {qweight.shape}, {qzeros.shape} and {scales.shape}."
         )
-    return from_codes(
-        _awq_codes(qweight), scales, _awq_codes(qzeros), "int4", _without_minus_one(group_size), None, None, dtype
-    )
+    return _nibbles(qweight), scales, _nibbles(qzeros)
 
 
 @usual_promotion()
-def from_mxfp4(blocks: Any, scales: Any, dtype: Any) -> tuple[Storage, Packed]:
+def mxfp4_codes(blocks: ArrayLike, scales: ArrayLike) -> Plain:
     blocks, scales = arguments.array("blocks", blocks), _scale_bytes(scales, FORMATS["mxfp4"])
     if blocks.dtype != "uint8" or scales.ndim < 2 or blocks.shape != (*scales.shape, 16):
         raise ValidationError(
@@ -249,5 +257,4 @@ def from_mxfp4(blocks: Any, scales: Any, dtype: Any) -> tuple[Storage, Packed]:
             f"got {blocks.dtype}{list(blocks.shape)} and {scales.shape}."
         )
     stream = lax.collapse(blocks, blocks.ndim - 2).mT
-    codes = _unpack(stream, FORMATS["mxfp4"], 2 * stream.shape[-2])
-    return from_codes(codes, scales.mT, None, "mxfp4", None, None, None, dtype)
+    return _unpack(stream, FORMATS["mxfp4"], 2 * stream.shape[-2]), scales.mT, None

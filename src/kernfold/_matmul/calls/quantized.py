@@ -134,8 +134,9 @@ class Quantized:
         """
         from kernfold._matmul.calls import checkpoints
 
-        parts = checkpoints.from_gptq(qweight, qzeros, scales, g_idx, bits, group_size, checkpoint_format, dtype)
-        return Quantized(*parts)
+        parts = checkpoints.gptq_codes(qweight, qzeros, scales, bits, checkpoint_format)
+        size = checkpoints.without_minus_one(group_size)
+        return cls.from_codes(*parts, format=f"int{int(bits)}", group_size=size, group_index=g_idx, dtype=dtype)
 
     @classmethod
     def from_awq(
@@ -150,14 +151,15 @@ class Quantized:
         """Read a 4-bit AWQ GEMM layer: int32 qweight (K, N / 8) and qzeros (groups, N / 8), and scales (groups, N)."""
         from kernfold._matmul.calls import checkpoints
 
-        return Quantized(*checkpoints.from_awq(qweight, qzeros, scales, group_size, dtype))
+        parts, size = checkpoints.awq_codes(qweight, qzeros, scales), checkpoints.without_minus_one(group_size)
+        return cls.from_codes(*parts, format="int4", group_size=size, dtype=dtype)
 
     @classmethod
     def from_mxfp4(cls, blocks: ArrayLike, scales: ArrayLike, *, dtype: DTypeLike = "float32") -> Quantized:
         """Read weights (..., K, N) from gpt-oss's uint8 blocks (..., N, K / 32, 16) and scales (..., N, K / 32)."""
         from kernfold._matmul.calls import checkpoints
 
-        return Quantized(*checkpoints.from_mxfp4(blocks, scales, dtype))
+        return cls.from_codes(*checkpoints.mxfp4_codes(blocks, scales), format="mxfp4", dtype=dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, at exactly this path. If that fails, a file that was there stays as it was."""
