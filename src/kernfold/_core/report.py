@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from kernfold._core.options import Backend
+from kernfold._core.runtime.arrays import NumpyArray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class TileReport:
     partial: float
     full: float
     exact: bool
-    _marks: Any = dataclasses.field(repr=False)
+    _marks: NumpyArray = dataclasses.field(repr=False)
 
     def draw(self, item: int = 0, head: int = 0, most: int = 64) -> str:
         """A line for each tile of queries: # is full, + partial and . empty. Past `most` a side, tiles join."""

@@ -72,7 +72,10 @@ class Implementation(abc.ABC, Generic[*Job]):
 
 
 class Routine(Implementation[Any, *tuple[Any, ...]]):
-    """A backend that is a function of JAX arrays. Its job is what is static in a call, and then the arrays."""
+    """A backend that is a function of JAX arrays. Its job is what is static in a call, and then the arrays.
+
+    Those are pytrees that differ between operations, so each routine names and types its own in place of `*arrays`.
+    """
 
     # If not, then inside shard_map it sees plain arrays, and its results vary as its operands do. It may then loop
     # from a constant, or evaluate a jaxpr that was traced elsewhere, but it may have no `custom_vjp`.

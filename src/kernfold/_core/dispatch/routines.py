@@ -26,7 +26,12 @@ from kernfold._core.sizes import Sizes
 
 
 def run(
-    op: Op[Routine], options: Options, problem: Hashable, sizes: Sizes, arrays: Sequence[Any], raw: tuple[Any, ...] = ()
+    op: Op[Routine],
+    options: Options,
+    problem: Hashable,
+    sizes: Sizes,
+    arrays: Sequence[Any],
+    raw: tuple[jax.Array, ...] = (),
 ) -> Any:
     """Choose a backend, and run it. `sizes` are the pairs that `explain` shows.
 
@@ -53,7 +58,7 @@ class _Launched(Identity):
         return self.report
 
 
-def _site(options: Options, leaves: Sequence[Any]) -> Site:
+def _site(options: Options, leaves: Sequence[jax.Array]) -> Site:
     placed = [leaf for leaf in leaves if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", False)]
     devices = {device for leaf in placed for device in leaf.devices()}
     platform = next(iter(devices)).platform if devices else jax_platform()

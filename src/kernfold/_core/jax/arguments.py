@@ -15,6 +15,7 @@ from jax import Array
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import FLOAT_DTYPES, parse_dtype
+from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._core.runtime.containers import is_instance, plain
 
 _OTHER_ARRAYS = ("PyTorch", "torch", "Tensor"), ("CuPy", "cupy", "ndarray"), ("PyOpenCL", "pyopencl.array", "Array")
@@ -52,7 +53,7 @@ def array(name: str, value: Any, *kinds: str) -> Array:
     return jnp.asarray(result)
 
 
-def _holds(dtype: Any, integers: Any) -> bool:
+def _holds(dtype: Any, integers: NumpyArray) -> bool:
     limits = np.iinfo(dtype)
     return bool(limits.min <= integers.min(initial=0) and integers.max(initial=0) <= limits.max)
 

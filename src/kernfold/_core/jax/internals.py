@@ -35,7 +35,7 @@ def rebind(equation: Any, *arguments: Any) -> Sequence[Any]:
 ShardingTypeError = core.ShardingTypeError
 
 
-def is_split(array: Any) -> bool:
+def is_split(array: object) -> bool:
     """Whether its type says so, as on an Explicit mesh."""
     return any(getattr(getattr(core.typeof(array), "sharding", None), "spec", ()))
 

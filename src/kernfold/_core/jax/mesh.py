@@ -46,7 +46,7 @@ def with_common_varying_axes(operands: Sequence[Array]) -> Sequence[Array]:
     return [varying(operand, union) for operand in operands]
 
 
-def placed_like(array: Array, like: Any) -> Array:
+def placed_like(array: Array, like: jax.core.ShapedArray) -> Array:
     """On an explicit mesh, a cotangent must be split as its operand is."""
     if like.sharding.mesh.explicit_axes and jax.typeof(array).sharding.spec != like.sharding.spec:
         return jax.sharding.reshard(array, like.sharding)

@@ -39,7 +39,7 @@ def opaque(function: Callable[..., Any], *arguments: Any, x64: bool) -> Any:
     return jax.tree.unflatten(trees[0], results)
 
 
-def is_float(array: Any) -> bool:
+def is_float(array: Array) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
@@ -90,7 +90,7 @@ class Opaque(Staged):
 
         return partial
 
-    def _derived(self, function: Local, results: Sequence[Any], more: Sequence[int], like: Sequence[int]) -> Opaque:
+    def _derived(self, function: Local, results: Sequence[Array], more: Sequence[int], like: Sequence[int]) -> Opaque:
         """Its further operands, and its results, are labelled like these among this one's operands and then results."""
         axes, likes = self.axes, [(each.shape, each.dtype) for each in results]
         if axes:

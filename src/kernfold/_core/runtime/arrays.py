@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import struct
+import typing
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -54,6 +55,13 @@ class AnyArray(Protocol):
 # What a public call accepts. Its results are of its arguments' library, which no annotation can say.
 ArrayLike = AnyArray | npt.ArrayLike
 Function = Callable[..., Sequence[Any]]
+# One library's arrays. Only Python 3.13 has defaults for type variables.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Own = typing_extensions.TypeVar("Own", bound=AnyArray, default=Any)
+else:
+    Own = TypeVar("Own")
 
 
 class Target(NamedTuple):
@@ -67,7 +75,7 @@ class Target(NamedTuple):
     exported: bool = False
 
 
-class Arrays:
+class Arrays(Generic[Own]):
     """NumPy's arrays. A subclass replaces what its library does differently, and takes that library's arrays."""
 
     name = "NumPy"
@@ -87,51 +95,52 @@ class Arrays:
     def widest_int(self) -> str:
         return "int64"
 
-    def dtype(self, array: Any) -> str:
+    def dtype(self, array: Own) -> str:
         return _dtype_name(array.dtype)
 
-    def cast(self, array: Any, dtype: str) -> AnyArray:
+    def cast(self, array: Own, dtype: str) -> AnyArray:
         with np.errstate(over="ignore"):
-            return array.astype(numpy_dtype(dtype), copy=False)
+            return typing.cast(NumpyArray, array).astype(numpy_dtype(dtype), copy=False)
 
-    def device(self, array: Any) -> str:
+    def device(self, array: Own) -> str:
         """A name that differs between devices whose arrays cannot meet in one call."""
         return "cpu"
 
-    def target(self, array: Any) -> Target:
+    def target(self, array: Own) -> Target:
         return Target(self.name, "cpu")
 
-    def adopt(self, array: Any, like: Any) -> AnyArray:
+    def adopt(self, array: AnyArray, like: Own) -> AnyArray:
         """A NumPy array, or one of this kind, on the device of `like`."""
         return array
 
-    def to_numpy(self, array: Any) -> NumpyArray:
-        return array
+    def to_numpy(self, array: Own) -> NumpyArray:
+        return typing.cast(NumpyArray, array)
 
-    def empty(self, shape_dtype: ShapeDtype, like: Any) -> AnyArray:
+    def empty(self, shape_dtype: ShapeDtype, like: Own) -> AnyArray:
         return np.empty(*shape_dtype)
 
-    def zeros(self, shape_dtype: ShapeDtype, like: AnyArray) -> AnyArray:
+    def zeros(self, shape_dtype: ShapeDtype, like: Own) -> AnyArray:
         return self.adopt(np.zeros(*shape_dtype), like)
 
-    def contiguous(self, array: Any) -> AnyArray:
-        return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+    def contiguous(self, array: Own) -> AnyArray:
+        own = typing.cast(NumpyArray, array)
+        return own if own.flags.c_contiguous and own.flags.aligned else own.copy()
 
-    def pointer(self, array: Any) -> int:
-        return int(array.ctypes.data)
+    def pointer(self, array: Own) -> int:
+        return int(typing.cast(NumpyArray, array).ctypes.data)
 
     def stream(self, ordinal: int) -> int:
         return 0
 
     def call_numpy(
-        self, function: Function, operands: Sequence[AnyArray], results: Sequence[ShapeDtype]
+        self, function: Function, operands: Sequence[Own], results: Sequence[ShapeDtype]
     ) -> Sequence[AnyArray]:
         """Run a function of NumPy arrays. The first operand is always of this kind, and the others may be NumPy's."""
         arrays = (array if isinstance(array, np.ndarray) else self.to_numpy(array) for array in operands)
         return [self.adopt(result, operands[0]) for result in function(*arrays)]
 
     def call_jax(
-        self, function: Function, operands: Sequence[AnyArray], results: Sequence[ShapeDtype]
+        self, function: Function, operands: Sequence[Own], results: Sequence[ShapeDtype]
     ) -> Sequence[AnyArray]:
         """Run a jitted function."""
         import jax
@@ -143,23 +152,23 @@ class Arrays:
         return self.call_numpy(on_host, operands, results)
 
     def call_native(
-        self, program: Program, launch: Launch, inputs: Sequence[AnyArray], like: Any, target: Target, count: int
+        self, program: Program, launch: Launch, inputs: Sequence[AnyArray], like: Own, target: Target, count: int
     ) -> Sequence[AnyArray]:
         """Run a compiled program, and return its first `count` outputs."""
-        inputs = [
-            array if inline else self.contiguous(self.adopt(array, like))
+        ready: list[Any] = [
+            array if inline else self.contiguous(typing.cast(Own, self.adopt(array, like)))
             for array, inline in zip(inputs, launch.inline, strict=True)
         ]
         if program.platform != target.platform:
-            return self._call_on_copies(program, launch, inputs, like, target.ordinal, count)
-        outputs = [self.empty(shape_dtype, like) for shape_dtype in launch.outputs]
-        arguments = [each if inline else self.pointer(each) for each, inline in zip(inputs, launch.inline, strict=True)]
+            return self._call_on_copies(program, launch, ready, like, target.ordinal, count)
+        outputs: list[Any] = [self.empty(shape_dtype, like) for shape_dtype in launch.outputs]
+        arguments = [each if inline else self.pointer(each) for each, inline in zip(ready, launch.inline, strict=True)]
         words = pack([*arguments, *map(self.pointer, outputs)], launch)
         program.launch(launch, words, target.ordinal, 0 if target.platform == "cpu" else self.stream(target.ordinal))
         return outputs[:count]
 
     def _call_on_copies(
-        self, program: Program, launch: Launch, inputs: Sequence[Any], like: Any, ordinal: int, count: int
+        self, program: Program, launch: Launch, inputs: Sequence[Any], like: Own, ordinal: int, count: int
     ) -> Sequence[AnyArray]:
         sizes = [array.nbytes for array in inputs]
         sizes += [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in launch.outputs]
@@ -177,7 +186,7 @@ class Arrays:
         return results
 
 
-def pack(arguments: Sequence[Any], launch: Launch) -> bytes:
+def pack(arguments: Sequence[int | NumpyArray], launch: Launch) -> bytes:
     """Pointers, inline arrays and sizes, each padded to whole words."""
     words = [struct.pack("Q", a) if isinstance(a, int) else a.tobytes() + bytes(-a.nbytes % 8) for a in arguments]
     return b"".join(words) + struct.pack(f"{len(launch.sizes)}q", *launch.sizes)

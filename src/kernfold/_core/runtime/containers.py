@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._core.runtime.arrays import AnyArray, NumpyArray
 
 
 def plain(name: str, value: Any) -> Any:
@@ -66,7 +67,7 @@ def _check_tensor(name: str, tensor: Any) -> None:
         raise ValidationError(f"{name} belongs to a lazy module, and has no values yet. Run the module once first.")
 
 
-def _check_jax_array(name: str, array: Any) -> None:
+def _check_jax_array(name: str, array: AnyArray) -> None:
     for length in array.shape:
         if not isinstance(length, int):
             raise UnsupportedError(
@@ -76,7 +77,7 @@ def _check_jax_array(name: str, array: Any) -> None:
         raise ValidationError(f"{name} has been deleted or donated. Pass the array that took its place.")
 
 
-def _from_table(name: str, table: Any) -> Any:
+def _from_table(name: str, table: Any) -> NumpyArray:
     """pandas gives objects for nullable columns, and floats for integer columns of different signedness."""
     try:
         array = np.asarray(table)

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kernfold._core.errors import BackendUnavailableError, ValidationError
@@ -161,7 +161,7 @@ def _pool(threads: int) -> concurrent.futures.ThreadPoolExecutor:
     return concurrent.futures.ThreadPoolExecutor(threads - 1, "kernfold")
 
 
-def _share(run: Any, blocks: int, step: int) -> None:
+def _share(run: Callable[[int, int], None], blocks: int, step: int) -> None:
     """Call run(first, last) over all blocks. This thread works too, so a busy pool cannot stall it."""
     if blocks <= step:
         run(0, blocks)

@@ -32,6 +32,8 @@ class Shaped(Protocol):
 
     @property
     def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> object: ...
 
 
 Tensor = TypeVar("Tensor", bound=Shaped)
@@ -54,7 +56,7 @@ class Output:
     dtype: str
 
     @classmethod
-    def like(cls, array: Any) -> Output:
+    def like(cls, array: Shaped) -> Output:
         return cls(tuple(array.shape), dtype_name(array))
 
 
@@ -104,7 +106,7 @@ class Parameter:
         return self.type.startswith("*")
 
 
-def dtype_name(array: Any) -> str:
+def dtype_name(array: Shaped) -> str:
     return str(array.dtype).removeprefix("torch.")
 
 

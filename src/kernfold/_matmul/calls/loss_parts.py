@@ -187,7 +187,8 @@ class Vocabulary:
     def share(self, normalizer: Normalizer) -> tuple[Array | float, Array, Array]:
         """The log of this part's share of the probability, the logsumexp of all logits, and whether there is none.
 
-        A token that has none gets finite stand-ins, through which a cotangent of 0 stays 0.
+        A token that has none gets finite stand-ins, through which a cotangent of 0 stays 0. `Softmax.merged` would give
+        the share itself, which underflows to 0 where the loss needs its log.
         """
         own = lax.stop_gradient(jnp.where(jnp.isfinite(normalizer.log_sum), normalizer.shift, jnp.inf))
         shift = own if self.axis_name is None else lax.pmax(own, self.axis_name)

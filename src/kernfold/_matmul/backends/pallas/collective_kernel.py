@@ -42,17 +42,17 @@ def scattering(tiling: Tiling, x: Array, w: Array) -> Array:
     return _scatter(tiling, x, w)
 
 
-def _gathering_forward(tiling: Tiling, x: Array, w: Array) -> Any:
+def _gathering_forward(tiling: Tiling, x: Array, w: Array) -> tuple[Array, tuple[Array, Array]]:
     out, whole = _gather(tiling, x, w)
     return out, (whole, w)
 
 
-def _gathering_backward(tiling: Tiling, saved: Sequence[Array], d_out: Array) -> Any:
+def _gathering_backward(tiling: Tiling, saved: Sequence[Array], d_out: Array) -> tuple[Array, Array]:
     whole, w = saved
     return _scatter(tiling, d_out, w.T), matmul(whole.T, d_out)
 
 
-def _scattering_backward(tiling: Tiling, saved: Sequence[Array], d_out: Array) -> Any:
+def _scattering_backward(tiling: Tiling, saved: Sequence[Array], d_out: Array) -> tuple[Array, Array]:
     x, w = saved
     dx, whole = _gather(tiling, d_out, w.T)
     return dx, matmul(x.T, whole)

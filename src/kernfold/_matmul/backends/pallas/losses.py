@@ -33,12 +33,14 @@ _COLUMNS, _STAGES = 256, 4
 _SHAPE = ROWS, _COLUMNS
 # The exponentials are at most 1. In float16 they are kept times this, so that small ones do not underflow.
 _KEPT_SCALE = 2.0**15
+
+Finish = Callable[..., Array]
 # The exponentials that are kept, and the share of each of their tiles.
 Kept = tuple[Array, Array] | None
 
 
 def _over_logits(
-    name: str, site: Site, config: Config, head: Head, by_token: Any, finish: Callable[..., Array], *results: Any
+    name: str, site: Site, config: Config, head: Head, by_token: Sequence[Array], finish: Finish, *results: Any
 ) -> Sequence[Array]:
     """`finish` takes (hopper, the later results, a tile, its logits), and the tile's part of each of `by_token`."""
     (tokens, width), across = head.hidden.shape, pl.cdiv(head.w.shape[1], _COLUMNS)
@@ -48,7 +50,7 @@ def _over_logits(
         row, column = in_bands(number, down, across, config["band"])
         return Tile(None, row * TILE_ROWS, tokens - row * TILE_ROWS, column * _COLUMNS, jnp.int32(0), jnp.int32(width))
 
-    def epilogue(hopper: Hopper, refs: Any, others: Any, tile: Tile) -> Callable[[Array], Array]:
+    def epilogue(hopper: Hopper, refs: Sequence[Ref], others: Sequence[Ref], tile: Tile) -> Callable[[Array], Array]:
         own = [plgpu.load(ref.at[pl.ds(tile.top, ROWS)], layout=TILE.reduce(1), optimized=False) for ref in refs]
         return lambda logits: finish(hopper, others, tile, logits, *own)
 
@@ -71,7 +73,7 @@ def forward(site: Site, config: Config, labels: Array, head: Head, saving: bool)
     kept = min(config["kept"], classes) // config["columns"] * config["columns"] * saving
     is_scaled = head.w.dtype == "float16"
 
-    def finish(hopper: Hopper, others: Any, tile: Tile, logits: Array, label: Array) -> Array:
+    def finish(hopper: Hopper, others: Sequence[Ref], tile: Tile, logits: Array, label: Array) -> Array:
         def store(field: int, value: Array) -> Array:
             others[0][field, quotient(tile.column, _COLUMNS), pl.ds(tile.top, ROWS)] = value
             return value
@@ -106,7 +108,7 @@ def backward(
     # A token that holds NaN still gives NaN through its factor, unless that is 0.
     hidden = finite(hidden)
 
-    def finish(hopper: Hopper, _: Any, tile: Tile, logits: Array, *by_token: Array) -> Array:
+    def finish(hopper: Hopper, _: Sequence[Ref], tile: Tile, logits: Array, *by_token: Array) -> Array:
         label, shift, factor, d_own, d_each = map(_wide, by_token)
         target = jnp.where(hopper.indices(1, tile.column, _SHAPE) == label, d_own, d_each)
         return jnp.where(factor == 0, 0, factor * _exp(hopper, logits - shift)) - target

@@ -92,7 +92,9 @@ class Gemm:
     # a function of their sum, whose value is stored in the sum's place.
     epilogue: Callable[..., Callable[[Array], Array]] = lambda *_: lambda total: total
 
-    def __call__(self, left: Array, right: Array, table: Any, out: Any, *others: Any) -> Sequence[Array]:
+    def __call__(
+        self, left: Array, right: Array, table: Array | list[Array], out: Any, *others: Any
+    ) -> Sequence[Array]:
         """The results are given as their types. `out` gets the tiles that it has room for, and may be None."""
         shapes = (
             (_DEPTH, TILE_ROWS) if self.transpose_left else (TILE_ROWS, _DEPTH),
@@ -232,7 +234,7 @@ def _block(array: Ref, tile: Tile, row: Array, rows: int, column: Array) -> Ref:
 
 
 def _await_all_but_one(hopper: Hopper) -> None:
-    """Unlike `Hopper.finish`, it leaves the registers of the matmul that is still running alone."""
+    """Unlike `Hopper.wait`, it leaves the registers of the matmul that is still running alone."""
 
     @plgpu.inline_mgpu()
     def wait(_: Any) -> None:

@@ -117,7 +117,7 @@ def _call(
     kernel: Callable[..., None],
     grid: Callable[[Array], Any],
     specs: Sequence[Any],
-    out: Any,
+    out: jax.ShapeDtypeStruct,
     *arrays: Array,
 ) -> Array:
     def call(table: Array, *operands: Array) -> Array:
