@@ -9,6 +9,7 @@ import test_tensor_cores
 from support import assert_close, host, normal
 
 import kernfold as kf
+from kernfold._pairwise.backends import search_kernel
 from kernfold._pairwise.problems import search
 
 cores = test_tensor_cores.cores
@@ -164,6 +165,16 @@ def test_conditions_batches_and_the_other_axis(cores, searching):
     right = np.where(kept, -by_definition("dot", exact_y, exact_x), -np.inf)
     assert_close(values, -np.sort(-right)[..., :4])
     np.testing.assert_array_equal(indices, np.where(values > -np.inf, np.argsort(-right)[..., :4], -1))
+
+
+@pytest.mark.parametrize("cores", [slow(), *on_card()], indirect=True)
+def test_rows_that_are_taken_in_another_order(cores, searching, monkeypatch):
+    monkeypatch.setattr(search_kernel, "_MIN_ORDERED_COLUMNS", 0)
+    monkeypatch.setattr(search_kernel, "_MIN_ORDERED_WORK", 0)
+    x, y = hard_clouds("tight", 2 * 150, 90, 12)
+    (x, y), exact = placed(cores, "float32", x.reshape(2, 150, 12), y)
+    values, _ = searching(lambda: kf.sqdist(kf.Vi(x), kf.Vj(y)).kmin_argkmin(2))
+    np.testing.assert_allclose(values, np.sort(by_definition("distance", *exact))[..., :2], rtol=1e-6)
 
 
 @pytest.mark.gpu

@@ -6,6 +6,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.runtime.arrays import AnyArray, Arrays
@@ -18,6 +20,8 @@ from kernfold._pairwise.template import search as template
 from kernfold._pairwise.template.layout import MAX_BLOCKS, SPLIT_BYTES, WARP
 from kernfold._pairwise.template.search import Variant
 
+# From here on, sorting the rows takes under a tenth of the time.
+_MIN_ORDERED_COLUMNS, _MIN_ORDERED_WORK = 4096, 2**38
 # From a source, its kernels' names and their shared memory.
 Loader = Callable[[str, tuple[str, ...], int], Program]
 
@@ -40,6 +44,12 @@ def _aligned(arrays: Arrays, points: AnyArray) -> AnyArray:
     return points * 1 if arrays.pointer(points) % math.gcd(16, points.shape[-1] * points.dtype.itemsize) else points
 
 
+def _order(arrays: Arrays, points: AnyArray) -> AnyArray:
+    """Sort the rows along one direction. A tight cluster then fills its own blocks, each of which has its own centre."""
+    with np.errstate(all="ignore"):
+        return arrays.cast(arrays.stable_argsort(points[..., ::2].sum(-1)), "int32")
+
+
 class SearchKernel(FormulaKernel):
     def __init__(self, plain: GpuKernel, search: Search, load: Loader) -> None:
         """`plain` is the template's kernel for the same job. It gives the operands, and the term as it computes it."""
@@ -51,13 +61,17 @@ class SearchKernel(FormulaKernel):
         self._plan = functools.lru_cache(maxsize=32)(self._planned)
         self._source = functools.cache(self._written)
 
-    def _variant(self, dtypes: tuple[str, str], columns: int) -> Variant:
-        config = self._plain.config
+    def _variant(self, dtypes: tuple[str, str], sizes: Sizes) -> Variant:
+        config, columns, width = self._plain.config, sizes.columns, self._search.x.dim
         warps = 4 * min(config["rows"], 2)
         tile = 256 if config["tile"] >= 256 and warps == 8 and -columns % 256 < 128 + columns // 8 else 128
         # A lane has 32 registers for the columns on their way.
         most = 64 * warps // tile // (2 if "float32" in dtypes else 1)
-        return Variant(dtypes, warps, tile, max(1, min(config["columns"], most, ceil_div(self._search.x.dim, 32))))
+        variant = Variant(dtypes, warps, tile, max(1, min(config["columns"], most, ceil_div(width, 32))), False)
+        is_long = (
+            sizes.rows > 16 * warps and columns >= _MIN_ORDERED_COLUMNS and sizes.pairs * width >= _MIN_ORDERED_WORK
+        )
+        return variant._replace(is_ordered=is_long and variant.is_rounded and self._search.is_distance)
 
     def _blocks(self, variant: Variant) -> int:
         """That share a multiprocessor."""
@@ -71,7 +85,7 @@ class SearchKernel(FormulaKernel):
 
     @property
     def source(self) -> str:
-        return self._source(self._variant(("float32", "float32"), 256))
+        return self._source(self._variant(("float32", "float32"), Sizes((), 1, 256)))
 
     def _splits(self, variant: Variant, sizes: Sizes, blocks: int) -> int:
         """As many as end soonest. Each starts with no threshold, and refines its own candidates."""
@@ -89,7 +103,7 @@ class SearchKernel(FormulaKernel):
     def _planned(
         self, shapes: tuple[tuple[int, ...], ...], dtypes: tuple[str, str], sizes: Sizes
     ) -> tuple[Program, Launch]:
-        layout, variant = self._plain.layout, self._variant(dtypes, sizes.columns)
+        layout, variant = self._plain.layout, self._variant(dtypes, sizes)
         row_blocks = ceil_div(sizes.rows, 16 * variant.warps)
         blocks = math.prod(sizes.batch) * row_blocks
         span = ceil_div(sizes.columns, self._splits(variant, sizes, blocks) * variant.columns) * variant.columns
@@ -105,7 +119,7 @@ class SearchKernel(FormulaKernel):
         ]
         entries = math.prod(sizes.batch) * sizes.rows * splits * self._k if splits > 1 else 1
         outputs = (*layout.problem.result_types(sizes), ((2 * entries,), "int32"))
-        inline = tuple(bool(buffer.inline) for buffer in layout.inputs.values())
+        inline = tuple(bool(buffer.inline) for buffer in layout.inputs.values()) + (False,) * variant.is_ordered
         program = self._load(self._source(variant), template.NAMES[: len(stages)], variant.shared_bytes(self._search))
         return program, Launch(stages, WARP * variant.warps, tuple(numbers), inline, outputs, (0,) * len(stages))
 
@@ -114,6 +128,8 @@ class SearchKernel(FormulaKernel):
         for at in self.takes_halves if self._plain.job.target.framework != "JAX" else ():
             operands[at] = _aligned(arrays, operands[at])
         x, y = (arrays.dtype(operands[at]) for at in self.takes_halves)
-        plan = self._plan(tuple([operand.shape for operand in operands]), (x, y), sizes)
+        program, launch = self._plan(tuple([operand.shape for operand in operands]), (x, y), sizes)
         inputs = [operands[node.attr.position] for node in layout.inputs]
-        return arrays.call_native(*plan, inputs, operands[0], self._plain.job.target, len(layout.results))
+        if len(launch.inline) > len(inputs):
+            inputs.append(_order(arrays, operands[self._search.x.attr.position]))
+        return arrays.call_native(program, launch, inputs, operands[0], self._plain.job.target, len(layout.results))

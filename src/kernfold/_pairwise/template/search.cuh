@@ -178,19 +178,19 @@ INLINED float greatest_in_block(Shared& shared, float value) {
   return value;
 }
 
-// Powers of two that bring a sample of the rows and of the columns into float16's range. It also sets the centre, a
-// median of medians. All of these decide how many pairs are candidates, and never what is right.
-INLINED float2 scales(Shared& shared, const X* x, int rows, const Y* y, int columns) {
+// Powers of two that bring a sample of the block's rows and of the columns into float16's range. It also sets the
+// centre, a median of medians of those rows. All of these decide how many pairs are candidates, never what is right.
+template <typename RowAt> INLINED float2 scales(Shared& shared, const X* x, RowAt row_at, int rows, const Y* y, int columns) {
   const auto median = [](const float* of) { return fmaxf(fminf(of[0], of[1]), fminf(fmaxf(of[0], of[1]), of[2])); };
   float* const shift = (float*)shared.shift;
   float largest[2] = {};
   for (int c = threadIdx.x; c < PADDED; c += 32 * WARPS) {
     float sample[2][9] = {};
     UNROLLED(at, 9) if (c < WIDTH) {
-      sample[0][at] = widened(x[(long long)int(rows * (2 * at + 1ll) / 18) * WIDTH + c]);
+      sample[0][at] = widened(x[(long long)row_at(rows * (2 * at + 1) / 18) * WIDTH + c]);
       sample[1][at] = widened(y[(long long)int(columns * (2 * at + 1ll) / 18) * WIDTH + c]);
     }
-    const float thirds[] = {median(sample[1]), median(sample[1] + 3), median(sample[1] + 6)};
+    const float thirds[] = {median(sample[0]), median(sample[0] + 3), median(sample[0] + 6)};
     const float centre = IS_DISTANCE && is_finite(median(thirds)) ? median(thirds) : 0;
     UNROLLED(side, 2) UNROLLED(at, 9) if (is_finite(sample[side][at]))
       largest[side && !IS_DISTANCE] = fmaxf(largest[side && !IS_DISTANCE], fabsf(sample[side][at] - centre));
@@ -304,14 +304,19 @@ INLINED float finite_cut(float cut, float reach) { return reach != reach ? NAN :
 // With several splits, `lists` takes the block's results in place of store(i, slot, term, j).
 template <typename Describe, typename Bound, typename Factor, typename Keep, typename Term, typename Store>
 INLINED void filter_and_refine(
-    const X* x, const Y* y, int rows, int columns, int top, int first, int last, Entry* lists, int splits,
+    const X* x, const Y* y, const int* order, int rows, int columns, int top, int first, int last, Entry* lists, int splits,
     Describe describe, Bound bound, Factor factor, Keep keep, Term term, Store store) {
   Shared& shared = *(Shared*)tiles;
   const int warp = threadIdx.x / 32, g = LANE / 4, t = LANE % 4;
   // Few rows are spread over all the warps.
   const auto place = [&](int r) { return (8 * r + g) * WARPS + warp; };
   const auto is_real = [&](int r) { return place(r) < rows - top; };
-  const auto row_of = [&](int r) { return top + min(place(r), rows - 1 - top); };
+  const auto row_at = [&](int place) {
+    const int at = top + min(place, rows - 1 - top);
+    return IS_ORDERED ? __ldg(order + at) : at;
+  };
+  const int own_rows[] = {row_at(place(0)), row_at(place(1))};
+  const auto row_of = [&](int r) { return r ? own_rows[1] : own_rows[0]; };
   const auto shift_at = [&](int c) { return (const float*)(shared.shift + (IS_ROUNDED && IS_DISTANCE ? c / 4 : 0)); };
 
   // The columns go through registers into shared memory, a step ahead of their products.
@@ -333,10 +338,10 @@ INLINED void filter_and_refine(
   UNROLLED(step, HOLDS_ROWS ? STEPS : 1) load_rows(step);
   load_columns();
 
-  const float2 scale = IS_ROUNDED ? scales(shared, x, rows, y, columns) : float2{1, 1};
+  const float2 scale = IS_ROUNDED ? scales(shared, x, row_at, min(rows - top, ROWS), y, columns) : float2{1, 1};
   const float row_unit = 1 / scale.x, column_unit = 1 / scale.y;
   float slope = 0;
-  if (threadIdx.x < ROWS) slope = describe(shared.of_rows[threadIdx.x], top + min(int(threadIdx.x), rows - 1 - top));
+  if (threadIdx.x < ROWS) slope = describe(shared.of_rows[threadIdx.x], row_at(threadIdx.x));
   const Units units = {
       greatest_in_block(shared, slope < 0) ? -1.0f : 1.0f, row_unit * column_unit,
       (HAS_FACTORS ? 0x1p-46f : 0x1p-110f) * fmaxf(scale.x * scale.y, 1)};

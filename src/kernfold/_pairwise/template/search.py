@@ -37,6 +37,7 @@ class Variant(NamedTuple):
     warps: int
     columns: int  # in a tile
     chunks: int  # of 32 components in a step
+    is_ordered: bool  # whether one more input gives the order in which to take the rows
 
     @property
     def is_rounded(self) -> bool:
@@ -74,6 +75,7 @@ def source(
         "MAX_SPLITS": MAX_SPLITS,
         "IS_DISTANCE": search.is_distance,
         "IS_ROUNDED": variant.is_rounded,
+        "IS_ORDERED": variant.is_ordered,
         "IS_BRAIN": variant.dtypes == ("bfloat16", "bfloat16"),
         "HAS_FACTORS": bool(search.row_factors or search.column_factors),
         "HAS_CONDITION": search.keep.op != "const",
@@ -91,7 +93,8 @@ def source(
         _header(),
     ]
     kernel = f'extern "C" __global__ void __launch_bounds__({WARP * variant.warps}, {blocks})'
-    signature = Signature(layout.signature.inputs, (*layout.results, Buffer("lists", "int32")), layout.signature.sizes)
+    inputs = layout.signature.inputs + (Buffer("order", "int32"),) * variant.is_ordered
+    signature = Signature(inputs, (*layout.results, Buffer("lists", "int32")), layout.signature.sizes)
     stages: dict[str, Callable[[Writer], None]] = {
         NAMES[0]: lambda writer: _Functions(writer, layout, numerics, search, variant).filter_and_refine(),
         NAMES[1]: lambda writer: _Functions(writer, layout, numerics, search, variant).merge(),
@@ -226,7 +229,11 @@ class _Functions(Emitter):
         last = apply("minimum", self.columns - first, self.span) + first
         sizes = ", ".join(map(writer.value, (self.rows, self.columns, top, first, last)))
         lists = f"{self._lists(int32(0), split)}, {writer.value(self.splits)}"
-        writer.line(f"search::filter_and_refine(x, y, {sizes}, {lists}, describe, bound, factor, keep, term, store);")
+        entry = writer.value(self._batch_start(self.layout.inputs[search.x]) // search.x.dim)
+        order = f"order + {entry}" if self._variant.is_ordered else "nullptr"
+        writer.line(
+            f"search::filter_and_refine(x, y, {order}, {sizes}, {lists}, describe, bound, factor, keep, term, store);"
+        )
 
     def merge(self) -> None:
         """A warp takes a row, so there are 16 blocks for each block of rows."""
