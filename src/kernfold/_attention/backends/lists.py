@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,10 @@ from jax import Array
 
 from kernfold._attention.problems.sparse import LOST
 from kernfold._core.jax.pullback import with_pullback
+
+Pair = tuple[Array, Array]
+# These are q, k, v and the scale.
+Floats = Sequence[Array]
 
 
 def losses(blocks: Array) -> Array:
@@ -26,17 +29,17 @@ def ranked(scores: Array) -> Array:
     return jnp.where(jnp.isnan(scores), jnp.inf, jnp.clip(scores, -most, most))
 
 
-def without_unused(blocks: Array, is_spoiled: Array, cotangents: tuple[Array, Array]) -> Array:
+def without_unused(blocks: Array, is_spoiled: Array, cotangents: Pair) -> Array:
     """Empty the lists that have spoiled rows and cotangents of 0, which would add 0 · NaN to a gradient."""
     is_used = (cotangents[0] != 0).any(-1) | (cotangents[1] != 0)
     is_spoiled, is_used = (rows.reshape(*blocks.shape[:3], -1).any(-1, keepdims=True) for rows in (is_spoiled, is_used))
     return jnp.where(is_spoiled & ~is_used, -1, blocks)
 
 
-def attend(function: Callable[..., Any], blocks: Array, floats: Any) -> Any:
+def attend(function: Callable[[Array, Floats], Pair], blocks: Array, floats: Floats) -> Pair:
     """Return (out, lse) = `function(blocks, floats)`, with JAX's own gradient over the lists that are used."""
 
-    def pullback(blocks: Array, floats: Any, results: Any, cotangents: Any) -> Any:
+    def pullback(blocks: Array, floats: Floats, results: Pair, cotangents: Pair) -> Floats:
         is_spoiled = ~jnp.isfinite(results[0]).all(-1) | jnp.isnan(results[1])
         used = without_unused(blocks, is_spoiled, cotangents)
         return jax.vjp(functools.partial(function, used), floats)[1](cotangents)[0]

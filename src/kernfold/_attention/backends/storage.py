@@ -5,7 +5,8 @@ A place is a page and a slot within it. The two are never joined into one offset
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +19,26 @@ from kernfold._attention.problems.paged import MIN_MARK, NAN_MARK, Cache, Layout
 
 Place = tuple[Array, Array]
 Pages = Array | TurboQuantPages
+# The key pages, and the value pages if they are apart.
+BothPages = tuple[Pages, Pages | None]
 
 # Up to this many tokens, comparing all pairs is faster than searching or sorting.
 _MOST_COMPARED = 1024
 
 
-def locate(cache: Cache, sequences: Sequences, sequence: Array, position: Array, wanted: Array) -> tuple[Place, Array]:
+class Operands(NamedTuple):
+    """The arrays of a call of paged attention."""
+
+    q: Array  # (tokens, H, D)
+    cache: Cache[Pages]
+    sequences: Sequences
+    reach: Array  # (2,): how far a query sees to its left and to its right
+    tables: Sequence[Array]
+
+
+def locate(
+    cache: Cache[Pages], sequences: Sequences, sequence: Array, position: Array, wanted: Array
+) -> tuple[Place, Array]:
     """Return the places of these positions, and which are in use. The others get page P, which is out of bounds."""
     count, size = cache.k_pages.shape[:2]
     page = sequences.table.at[sequence, position // size].get(mode="fill", fill_value=count)
@@ -81,12 +96,12 @@ def basis(pages: Pages) -> Array | None:
     return pages.basis if isinstance(pages, TurboQuantPages) else None
 
 
-def read(cache: Cache, layout: Layout, place: Place) -> tuple[Array, Array]:
+def read(cache: Cache[Pages], layout: Layout, place: Place) -> tuple[Array, Array]:
     """Gather keys and values as (..., G, D), before any scale or basis. MLA's values are the whole keys."""
     keys = _read(cache.k_pages, place)
     if layout == "interleaved":
         return keys[..., 0::2, :], keys[..., 1::2, :]
-    return keys, keys if layout == "latent" else _read(cache.v_pages, place)
+    return keys, keys if layout == "latent" else _read(cache.value_pages, place)
 
 
 def _read(pages: Pages, place: Place) -> Array:
@@ -95,7 +110,9 @@ def _read(pages: Pages, place: Place) -> Array:
     return pages.at[place].get(mode="fill", fill_value=0)
 
 
-def destinations(cache: Cache, sequences: Sequences, k: Array, v: Array | None) -> tuple[Place, Array, Array | None]:
+def destinations(
+    cache: Cache[Pages], sequences: Sequences, k: Array, v: Array | None
+) -> tuple[Place, Array, Array | None]:
     """Return the new tokens' places, keys and values. A lost sequence, or a slot with two writers, gets NaN."""
     lengths, starts, is_lost = sequences.lengths, sequences.starts, sequences.is_lost
     # A sequence that was left with no token gets one more, to carry the NaN.
@@ -124,9 +141,7 @@ def _is_shared(place: Place) -> Array:
     return jnp.zeros_like(is_shared).at[order].set(is_shared, unique_indices=True)
 
 
-def write(
-    cache: Cache, layout: Layout, place: Place, k: Array, v: Array | None, dtype: str
-) -> tuple[Pages, Pages | None]:
+def write(cache: Cache[Pages], layout: Layout, place: Place, k: Array, v: Array | None, dtype: str) -> BothPages:
     """Return the key and value pages with these vectors at their places. They are divided by the scales in `dtype`."""
     k = _in_range(cache.k_pages, k.astype(dtype), cache.k_scale)
     if v is None:
@@ -136,7 +151,7 @@ def write(
         k = jnp.where(jnp.isnan(v).any(-1, keepdims=True), jnp.nan, k)
     if layout == "interleaved":
         return _write(cache.k_pages, place, jnp.stack([k, v], 2).reshape(len(k), *cache.k_pages.shape[2:])), None
-    return _write(cache.k_pages, place, k), _write(cache.v_pages, place, v)
+    return _write(cache.k_pages, place, k), _write(cache.value_pages, place, v)
 
 
 def _in_range(pages: Pages, vectors: Array, scale: Array | None) -> Array:
@@ -176,7 +191,7 @@ def _put(pages: Array, place: Place, rows: Array) -> Array:
 
 
 @_put.defjvp
-def _put_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+def _put_jvp(primals: tuple[Array, Place, Array], tangents: tuple[Array, Place, Array]) -> tuple[Array, Array]:
     place, (change, _, rows) = primals[1], tangents
     if change.dtype != jax.dtypes.float0:
         # JAX transposes a scatter that adds, but not one that overwrites.

@@ -49,6 +49,13 @@ def operands(*qkv: object) -> list[Array]:
     return [jnp.broadcast_to(each, (*batch, *each.shape[-3:])) for each in arrays]
 
 
+def floats(name: str, value: object) -> Array:
+    result = array(name, value)
+    if result.dtype.name not in FLOAT_DTYPES:
+        raise ValidationError(f"{name} has dtype {result.dtype}. Cast it to one of {', '.join(FLOAT_DTYPES)}.")
+    return result
+
+
 def lengths(name: str, value: object, batch: Sequence[int], limit: int) -> Array:
     """Return int32 lengths with the rank of the batch. Traced ones that are out of range are clamped."""
     concrete = known(unconverted(name, value, "integer"))
@@ -61,14 +68,16 @@ def lengths(name: str, value: object, batch: Sequence[int], limit: int) -> Array
     return jnp.clip(result, 0, min(limit, np.iinfo(result.dtype).max)).astype("int32")
 
 
-def window(value: Any) -> list[Any]:
+def window(value: Any) -> list[int | Array | None]:
     """Return the window's left and right side, each None, a number or a traced scalar."""
+    if value is None:
+        return [None, None]
     if getattr(value, "shape", None) != (2,) and (not isinstance(value, tuple | list) or len(value) != 2):
         raise ValidationError(
             f"window is {value!r}. Expected (left, right), the keys seen on each side besides the query's own, "
             "with None for an open side. A causal window of n keys is (n - 1, 0)."
         )
-    sides = [None if side is None else number("window", side, "integer") for side in value]
+    sides: list[Any] = [None if side is None else number("window", side, "integer") for side in value]
     if any(isinstance(side, int) and side < 0 for side in sides):
         raise ValidationError(f"window is {value!r}, but neither side may be negative. Use None for an open side.")
     return [min(side, 2**31 - 1) if isinstance(side, int) else side for side in sides]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from kernfold._attention.backends import turboquant
 from kernfold._attention.backends.turboquant import TurboQuantPages
@@ -66,7 +66,7 @@ def paged_attention(
     import jax
     import jax.numpy as jnp
 
-    from kernfold._attention.backends.storage import nan_where_lost
+    from kernfold._attention.backends.storage import Operands, nan_where_lost
     from kernfold._attention.calls import paged_arguments
     from kernfold._attention.calls.terms import Terms
     from kernfold._attention.dispatch import paged
@@ -97,7 +97,7 @@ def paged_attention(
         logit = terms.logit(scale, softcap, None, score, deterministic=False)
         pairs = terms.problem(logit, terms.keep(causal, window, mask, None), terms.weight(0.0, None), sinks)
         problem = Paged(pairs, shape, layout, q_starts is None, mask is None)
-        attend = jax.custom_jvp(lambda *arrays: paged.attend(options, problem, *arrays))
+        attend = jax.custom_jvp(lambda operands: paged.attend(options, problem, operands))
         attend.defjvp(_no_derivative)
         if 0 in (q.size, batch.count, batch.capacity, cache.k_pages.shape[0]):
             out = jnp.zeros((*q.shape[:2], value_width), q.dtype)
@@ -105,11 +105,11 @@ def paged_attention(
             if batch.count:
                 out, lse = nan_where_lost(sequences, out, lse)
         else:
-            out, lse = attend(q, cache, sequences, jnp.array([left, right], "int32"), terms.tables)
+            out, lse = attend(Operands(q, cache, sequences, jnp.array([left, right], "int32"), terms.tables))
         return (out, lse) if return_lse else out
 
 
-def _no_derivative(*_: Any) -> Any:
+def _no_derivative(*_: object) -> NoReturn:
     raise UnsupportedError(
         "paged_attention is forward only. Train with kf.attention, or put lax.stop_gradient round the arguments."
     )
@@ -139,7 +139,7 @@ def append_pages(
     """
     import jax
 
-    from kernfold._attention.backends.storage import holds_codes
+    from kernfold._attention.backends.storage import BothPages, holds_codes
     from kernfold._attention.calls import paged_arguments
     from kernfold._attention.dispatch.ops import OPS
     from kernfold._core.dispatch.routines import run
@@ -170,7 +170,7 @@ def append_pages(
         as_codes = jax.custom_jvp(lambda new, _scale: new)
         as_codes.defjvp(_no_derivative_of_codes)
 
-        def checked(name: str, new: Array, pages: Any, scale: Array | None) -> Array:
+        def checked(name: str, new: Array, pages: Array | TurboQuantPages, scale: Array | None) -> Array:
             if scale is None:
                 batch.require_range(name, new, pages)
             return as_codes(new, scale) if holds_codes(pages) else new
@@ -178,13 +178,13 @@ def append_pages(
         k = checked("k", k, cache.k_pages, cache.k_scale)
         v = None if v is None else checked("v", v, cache.value_pages, cache.v_scale)
 
-        def append(*arrays: Any) -> Any:
+        def append(*arrays: object) -> BothPages:
             return run(OPS["append_pages"], options, layout, Sizes((heads,), len(k), 1), arrays)
 
         return with_auto_axes(append, (cache, sequences, k, v), jax.tree.map(split_like, cache[:2]))
 
 
-def _no_derivative_of_codes(*_: Any) -> Any:
+def _no_derivative_of_codes(*_: object) -> NoReturn:
     raise UnsupportedError(
         "append_pages has no derivative through int8 or TurboQuant pages. "
         "Use pages of a float dtype, or put lax.stop_gradient round k, v and the scales."

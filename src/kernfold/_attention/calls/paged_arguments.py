@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,18 +22,20 @@ from kernfold._core.options import FLOAT_DTYPES
 _PAGE_DTYPES = (*FLOAT_DTYPES, "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "int8")
 
 
-def cache(k_pages: Any, v_pages: Any, k_scale: object, v_scale: object, interleaved: object) -> tuple[Cache, Layout]:
-    layout: Layout = "latent" if v_pages is None else "separate"
-    k_pages = _pages("k_pages", k_pages)
+def cache(
+    keys: object, values: object, k_scale: object, v_scale: object, interleaved: object
+) -> tuple[Cache[Pages], Layout]:
+    layout: Layout = "latent" if values is None else "separate"
+    k_pages, v_pages = _pages("k_pages", keys), None
     if arguments.flag("interleaved", interleaved):
         layout = "interleaved"
-        if v_pages is not None or k_pages.shape[2] % 2:
+        if values is not None or k_pages.shape[2] % 2:
             raise ValidationError(
                 "With interleaved=True, k_pages is (P, page_size, 2G, D), ordered K0, V0, K1, V1, and v_pages is None. "
-                f"Got k_pages {k_pages.shape}{'' if v_pages is None else ', and v_pages too'}."
+                f"Got k_pages {k_pages.shape}{'' if values is None else ', and v_pages too'}."
             )
-    elif v_pages is not None:
-        v_pages = _pages("v_pages", v_pages)
+    elif values is not None:
+        v_pages = _pages("v_pages", values)
         if k_pages.shape[:3] != v_pages.shape[:3]:
             raise ValidationError(
                 f"k_pages has shape {k_pages.shape} and v_pages {v_pages.shape}. "
@@ -92,9 +93,7 @@ def _scale(name: str, value: object, heads: int) -> Array | None:
 
 
 def tokens(name: str, value: object, expected: str) -> Array:
-    result = arguments.array(name, value)
-    if result.dtype.name not in FLOAT_DTYPES:
-        raise ValidationError(f"{name} has dtype {result.dtype}. Cast it to one of {', '.join(FLOAT_DTYPES)}.")
+    result = dense_arguments.floats(name, value)
     if result.ndim != 3:
         raise ValidationError(
             f"{name} has shape {result.shape}. Expected {expected}: the new tokens of all sequences, end to end."
@@ -102,7 +101,7 @@ def tokens(name: str, value: object, expected: str) -> Array:
     return result
 
 
-def value_width(cache: Cache, layout: Layout, v_dim: object) -> int:
+def value_width(cache: Cache[Pages], layout: Layout, v_dim: object) -> int:
     width = cache.value_pages.shape[3]
     if layout == "latent" and v_dim is None:
         raise ValidationError(
@@ -119,7 +118,9 @@ def value_width(cache: Cache, layout: Layout, v_dim: object) -> int:
 class Batch:
     """The sequences of a call. What is concrete is checked, and a mistake in what is traced marks them as lost."""
 
-    def __init__(self, cache: Cache, tokens: int, page_table: Any, kv_lengths: Any, q_starts: Any) -> None:
+    def __init__(
+        self, cache: Cache[Pages], tokens: int, page_table: object, kv_lengths: object, q_starts: object
+    ) -> None:
         self._page_count, self._page_size = cache.k_pages.shape[:2]
         table, lengths = _int32("page_table", page_table), _int32("kv_lengths", kv_lengths)
         if table.ndim != 2 or lengths.shape != table.shape[:1]:
@@ -136,9 +137,9 @@ class Batch:
                 f"There are {tokens} tokens for {self.count} sequences. Expected one each, or q_starts (B + 1,)."
             )
         starts = None if q_starts is None else _int32("q_starts", q_starts)
-        if starts is not None and starts.shape != (self.count + 1,):
-            raise ValidationError(f"q_starts has shape {starts.shape}. Expected (B + 1,) = ({self.count + 1},).")
         if starts is not None:
+            if starts.shape != (self.count + 1,):
+                raise ValidationError(f"q_starts has shape {starts.shape}. Expected (B + 1,) = ({self.count + 1},).")
             # Sequences are compared with one another, which an Explicit mesh refuses if they are split.
             table, lengths, starts = map(internals.replicated, (table, lengths, starts))
         self._given = table, lengths, starts
@@ -187,7 +188,7 @@ class Batch:
                 f"Pass {name}_scale to both append_pages and paged_attention, or use wider pages."
             )
 
-    def _sequences(self, reach: tuple[Any, Any] | None) -> Sequences:
+    def _sequences(self, reach: paged_mistakes.Reach) -> Sequences:
         table, lengths, starts = self._given
         is_known = all(each is not None for each in (self._table, self._lengths, self._starts))
         if is_known and all(isinstance(side, int | None) for side in reach or ()):
@@ -237,14 +238,12 @@ def _int32(name: str, value: object) -> Array:
     return arguments.clipped(name, value, -1, 2**31 - 1)
 
 
-def reach(causal: bool, window: object) -> list[Any]:
+def reach(causal: bool, window: object) -> list[int | Array]:
     """Return how far a query sees to its left and to its right, each a number or a traced scalar."""
-    sides = (None, None) if window is None else dense_arguments.window(window)
-    return [
-        most if side is None else min(side, most) if isinstance(side, int) else _traced_side(side, most)
-        for side, most in zip(sides, (MOST_TOKENS, 0 if causal else MOST_TOKENS), strict=True)
-    ]
 
+    def within(side: int | Array | None, most: int) -> int | Array:
+        if isinstance(side, int | None):
+            return most if side is None else min(side, most)
+        return arguments.clipped("window", side, -MOST_TOKENS, most)
 
-def _traced_side(side: Array, most: int) -> Array:
-    return arguments.clipped("window", side, -MOST_TOKENS, most)
+    return list(map(within, dense_arguments.window(window), (MOST_TOKENS, 0 if causal else MOST_TOKENS)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from kernfold._attention.calls.dense_arguments import MOST_TOKENS
 
 # Up to this many sequences are compared pairwise in one launch, where a running maximum takes several.
 _MOST_COMPARED = 1024
+# How far a query sees to its left, which is None if that side is open, and to its right. A write has None.
+Reach = tuple[int | Array | None, int | Array] | None
 
 
 class Limits(NamedTuple):
@@ -22,8 +24,8 @@ class Limits(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def marked(limits: Limits, table: Array, lengths: Array, starts: Array | None, reach: Any) -> tuple[Array, Array]:
-    """Return `Sequences`' marked lengths and starts. `reach` is None for a write, and an open left side is None."""
+def marked(limits: Limits, table: Array, lengths: Array, starts: Array | None, reach: Reach) -> tuple[Array, Array]:
+    """Return `Sequences`' marked lengths and starts."""
     lengths = jnp.clip(lengths, 0, MOST_TOKENS + 1)
     ordered = jnp.arange(limits.tokens + 1, dtype="int32") if starts is None else _running_maximum(starts)
     ordered = jnp.clip(ordered, 0, limits.tokens)

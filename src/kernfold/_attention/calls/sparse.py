@@ -195,7 +195,7 @@ def _for_choosing(options: Options) -> Options:
     return options._replace(backend="xla", config=()) if options.backend == "triton" else options
 
 
-def _own_pair(name: str, pair: Any, k: Array, v: Array, tokens: int) -> tuple[Array, Array]:
+def _own_pair(name: str, pair: object, k: Array, v: Array, tokens: int) -> tuple[Array, Array]:
     """A branch's own keys and values, which are like k and v but for their number."""
     from kernfold._attention.calls.sparse_steps import floats
 

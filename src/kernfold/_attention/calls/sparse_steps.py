@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from kernfold._attention.backends import lists
+from kernfold._attention.backends.lists import Pair
+from kernfold._attention.calls import dense_arguments
 from kernfold._attention.dispatch.ops import OPS
 from kernfold._attention.problems.sparse import LOST, BestBlocks, BestKeys, Pool, Selected
 from kernfold._core.dispatch.routines import run
@@ -22,27 +24,25 @@ from kernfold._core.jax.auto_axes import split_like, with_auto_axes
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._core.jax.sharding import Split, numbered
-from kernfold._core.options import FLOAT_DTYPES, Options
+from kernfold._core.options import Options
 from kernfold._core.sizes import Sizes
 
 
-def floats(name: str, value: Any, shape: Sequence[int | str], meaning: str) -> Array:
+def floats(name: str, value: object, shape: Sequence[int | str], meaning: str) -> Array:
     """An array of exactly this shape, in which a letter stands for any length of at least 1."""
-    result = arguments.array(name, value)
-    if result.dtype.name not in FLOAT_DTYPES:
-        raise ValidationError(f"{name} has dtype {result.dtype}. Cast it to one of {', '.join(FLOAT_DTYPES)}.")
+    result = dense_arguments.floats(name, value)
     fits = (n > 0 if isinstance(m, str) else n == m for n, m in zip(result.shape, shape, strict=False))
     if result.ndim != len(shape) or not all(fits):
         raise ValidationError(f"{name} has shape {result.shape}. Expected {meaning} = ({', '.join(map(str, shape))}).")
     return result
 
 
-def scale_of(scale: Any, q: Array) -> Array:
+def scale_of(scale: object, q: Array) -> Array:
     number = q.shape[-1] ** -0.5 if scale is None else arguments.number("scale", scale, "float", "integer")
     return jnp.asarray(number, accumulator(q.dtype))
 
 
-def checked_blocks(blocks: Any, q: Array, k: Array, block_size: int) -> Array:
+def checked_blocks(blocks: object, q: Array, k: Array, block_size: int) -> Array:
     """(..., T, G, n), in which a traced block past the last is LOST, and one that repeats or is negative is -1."""
     count = -(-k.shape[-3] // block_size)
     result, shape = arguments.clipped("blocks", blocks, -1, count), (*q.shape[:-2], k.shape[-2])
@@ -95,8 +95,14 @@ def for_each_token(function: Callable[[Any, Any], Array], own: Any, shared: Any)
 
 
 def _run(
-    name: str, options: Options, problem: Any, columns: int, arrays: Sequence[Array], labels: Sequence[str], heads: str
-) -> Any:
+    name: str,
+    options: Options,
+    problem: Hashable,
+    columns: int,
+    arrays: Sequence[Array],
+    labels: Sequence[str],
+    heads: str,
+) -> Pair:
     """`labels` are the arrays' and then the results', after the batch. `heads` is "h" if heads may be split."""
     batch, grouped = numbered("b", arrays[0].ndim - 3), "h" if isinstance(problem, Selected) else None
     given = [f"{batch} {own}" if each.ndim else "" for each, own in zip(arrays, labels, strict=False)]
@@ -104,14 +110,14 @@ def _run(
     return sharded(_on_shard, options, (name, problem, columns), arrays, given, results, f"{batch} {heads}", grouped)
 
 
-def _on_shard(options: Options, static: tuple[str, Any, int], _: Split, *arrays: Array) -> Any:
+def _on_shard(options: Options, static: tuple[str, Hashable, int], _: Split, *arrays: Array) -> Pair:
     (name, problem, columns), (*batch, tokens, heads, _width) = static, arrays[0].shape
     flat = [each.reshape(math.prod(batch), *each.shape[len(batch) :]) if each.ndim else each for each in arrays]
     results = run(OPS[name], options, problem, Sizes((*batch, heads), tokens, columns), flat)
     return jax.tree.map(lambda each: each.reshape(*batch, *each.shape[1:]), results)
 
 
-def attend(problem: Selected, options: Options, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Any:
+def attend(problem: Selected, options: Options, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Pair:
     """out and lse."""
     if 0 in (q.size, k.size, blocks.size):
         rows = jnp.repeat(lists.losses(blocks), q.shape[-2] // k.shape[-2], -1)
@@ -122,16 +128,14 @@ def attend(problem: Selected, options: Options, q: Array, k: Array, v: Array, bl
     return _run("selected_attention", options, problem, columns, (q, k, v, blocks, scale), labels, "h")
 
 
-def choose_keys(problem: BestKeys, options: Options, q: Array, k: Array, weights: Array) -> tuple[Array, Array]:
+def choose_keys(problem: BestKeys, options: Options, q: Array, k: Array, weights: Array) -> Pair:
     if 0 in (q.size, k.size):
         return jnp.full((*q.shape[:-2], problem.kept), -1, "int32"), jnp.zeros(q.shape[:-2], bool)
     arrays = lax.stop_gradient((q, k, weights))
     return _run("choose_keys", options, problem, k.shape[-2], arrays, ("t", "", "t", "t"), "")
 
 
-def choose_blocks(
-    problem: BestBlocks, options: Options, q: Array, compressed: Array, scale: Array
-) -> tuple[Array, Array]:
+def choose_blocks(problem: BestBlocks, options: Options, q: Array, compressed: Array, scale: Array) -> Pair:
     *batch, count, key_heads, width = compressed.shape
     if 0 in (q.size, problem.keys):
         shape = *q.shape[:-2], key_heads

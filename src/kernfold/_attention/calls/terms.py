@@ -69,14 +69,14 @@ class Terms:
             keys = shape.columns if kv_lengths is None else self.kv_lengths
             self._offset = keys - (shape.rows if q_lengths is None else self.q_lengths)  # type: ignore[operator]
 
-    def _given_offset(self, value: Any) -> int | Array:
+    def _given_offset(self, value: ArrayLike) -> int | Array:
         is_number = isinstance(value, int | np.integer) and not isinstance(value, bool)
         concrete = arguments.known(value if is_number else arguments.unconverted("q_offset", value, "integer"))
         most = dense_arguments.MOST_TOKENS
         if concrete is not None and (abs(concrete.astype("float64")) >= most).any():
             raise ValidationError(f"q_offset is {value}. Expected a magnitude under 2**30.")
         if is_number and not (self._is_eager and value):
-            return int(value)
+            return int(concrete)
         offset = arguments.clipped("q_offset", value, -most, most) if concrete is None else concrete.astype("int32")
         offset = arguments.fitted("q_offset", jnp.asarray(offset), self.shape.batch, (), "(B,)")
         if concrete is None:
@@ -86,7 +86,7 @@ class Terms:
     def require_one_position(self, causal: bool, window: object, score: object, mask: object) -> None:
         """Without `q_offset`, `causal` and `window` may move the queries, while `score` and `mask` count from 0."""
         q_lengths, kv_lengths, q_offset = self._given
-        sides = [] if window is None else dense_arguments.window(window)
+        sides = dense_arguments.window(window)
         if q_offset is not None or not (causal or any(side is not None for side in sides)):
             return
         shape, is_unclear = self.shape, self.shape.rows != self.shape.columns
@@ -191,9 +191,9 @@ class Terms:
         self._centre = jnp.asarray(centre.astype(self.shape.accumulator))
         return values - centre
 
-    def keep(self, causal: bool, window: object, mask: object, segment_ids: Any) -> Node:
+    def keep(self, causal: bool, window: object, mask: object, segment_ids: object) -> Node:
         conditions = []
-        left, right = (None, None) if window is None else dense_arguments.window(window)
+        left, right = dense_arguments.window(window)
         if causal or window is not None:
             position = ROW + self._scalar(self._offset, "int32")
             conditions += [COLUMN <= position] * causal  # noqa: SIM300

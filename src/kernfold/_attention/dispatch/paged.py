@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from kernfold._attention.backends.storage import Operands, Pages
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.dispatch.ops import OPS
 from kernfold._attention.dispatch.primitive import localized
@@ -23,30 +23,23 @@ from kernfold._core.options import Options
 from kernfold._core.sizes import Sizes
 
 
-def attend(
-    options: Options,
-    problem: Paged,
-    q: Array,
-    cache: Cache,
-    sequences: Sequences,
-    reach: Array,
-    tables: Sequence[Array],
-) -> tuple[Array, Array]:
+def attend(options: Options, problem: Paged, operands: Operands) -> tuple[Array, Array]:
     """out and lse. The problem's lookups are not located yet, since each device has its own part of the tables."""
     key_heads, tokens = problem.shape.key_heads, "b h" if problem.is_decode else "t h"
-    pages: Any = "p . h" if key_heads > 1 else "p"
+    pages = "p . h" if key_heads > 1 else "p"
     codes = TurboQuantPages._make([pages, pages, "", ""])
-    labels = (codes if isinstance(x, TurboQuantPages) else pages for x in cache[:2])
+    k_pages, v_pages = (codes if isinstance(x, TurboQuantPages) else pages for x in operands.cache[:2])
+    of_cache: Cache[Pages] = Cache._make([k_pages, v_pages, "h", "h"])
+    labels = Operands._make([tokens, of_cache, Sequences._make(["b", "b", ""]), "", "b h"]), "h"
     # An array as long as the KV heads keeps a split from parting an interleaved key and its value.
-    arrays = q, cache, sequences, reach, list(tables), jnp.zeros(key_heads, bool)
-    of_arrays = tokens, Cache(next(labels), next(labels), "h", "h"), Sequences("b", "b", ""), "", "b h", "h"  # type: ignore[arg-type]
+    arrays = operands, jnp.zeros(key_heads, bool)
     # If one mesh axis splits the pages and the sequences, the queries travel, since they are far smaller.
     splittable = "p b h" if problem.is_decode else "p h"
-    return sharded(_on_shard, options, problem, arrays, of_arrays, [tokens] * 2, splittable, merged="p")
+    return sharded(_on_shard, options, problem, arrays, labels, [tokens] * 2, splittable, merged="p")
 
 
-def _on_shard(options: Options, problem: Paged, split: Split, *arrays: Any) -> tuple[Array, Array]:
-    q, cache, sequences, reach, tables, key_heads = arrays
+def _on_shard(options: Options, problem: Paged, split: Split, own: Operands, key_heads: Array) -> tuple[Array, Array]:
+    q, cache, sequences, reach, tables = own
     if split("p"):
         problem, sequences, tables = _on_own_pages(problem, split, cache.k_pages.shape[:2], sequences, list(tables))
     count, shapes = len(sequences.table), tuple(table.shape for table in tables)
@@ -54,8 +47,8 @@ def _on_shard(options: Options, problem: Paged, split: Split, *arrays: Any) -> t
     problem = problem._replace(pairs=localized(problem.pairs.located(shape)), shape=shape)
     sizes = Sizes((shape.heads,), len(q), sequences.table.shape[1] * cache.k_pages.shape[1])
     matrices = [table.reshape(shape.matrix(at)) for at, table in enumerate(tables)]
-    own = sequences._replace(starts=sequences.starts[: count + 1])
-    out, lse = routines.run(OPS["paged_attention"], options, problem, sizes, (q, cache, own, reach, matrices))
+    own = Operands(q, cache, sequences._replace(starts=sequences.starts[: count + 1]), reach, matrices)
+    out, lse = routines.run(OPS["paged_attention"], options, problem, sizes, [own])
     if not split("p"):
         return out, lse
     whole, out = Softmax.of(lse[..., None]).merged_across_devices(out, split("p"))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, TypeVar
 
 from kernfold._attention.problems.dense import Attention, Shape
 from kernfold._core.ir import graph
+from kernfold._core.runtime.launch import Shaped
 
 if TYPE_CHECKING:
     from jax import Array
@@ -16,6 +17,7 @@ Layout = Literal["separate", "interleaved", "latent"]
 NAN_MARK = (-128, 126, -126, 124, -124, 122, -122, 120)
 # A shorter mark could not be told from data.
 MIN_MARK = 4
+Stored = TypeVar("Stored", bound=Shaped, covariant=True)
 
 
 class Paged(NamedTuple):
@@ -33,15 +35,20 @@ class Paged(NamedTuple):
         return not (self.is_banded and self.pairs.weight.equals(1) and ops <= {"dot", "mul", "div", "tanh"})
 
 
-class Cache(NamedTuple):
-    k_pages: Any  # (P, page_size, G, D), or TurboQuantPages
-    v_pages: Any  # None unless the layout is "separate"
+class Cache(NamedTuple, Generic[Stored]):
+    k_pages: Stored  # (P, page_size, G, D), or TurboQuantPages
+    v_pages: Stored | None  # None unless the layout is "separate"
     k_scale: Array | None  # (G,)
     v_scale: Array | None
 
     @property
-    def value_pages(self) -> Any:
+    def value_pages(self) -> Stored:
         return self.k_pages if self.v_pages is None else self.v_pages
+
+    @property
+    def sides(self) -> list[Stored]:
+        """The key pages, and the value pages if they are apart."""
+        return [self.k_pages] if self.v_pages is None else [self.k_pages, self.v_pages]
 
 
 class Sequences(NamedTuple):

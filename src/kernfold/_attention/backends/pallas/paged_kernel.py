@@ -20,8 +20,9 @@ from jax.experimental.pallas import tpu as pltpu
 from kernfold._attention.backends import masked, storage
 from kernfold._attention.backends.pallas.tpu.sweep import RULES, Ref, matmul
 from kernfold._attention.problems.dense import COLUMN, ROW, H, N, dot
-from kernfold._attention.problems.paged import Cache, Paged, Sequences
+from kernfold._attention.problems.paged import Paged, Sequences
 from kernfold._core.codegen.scalars import evaluate
+from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
 from kernfold._core.jax.interpreter import interpreted
@@ -70,17 +71,9 @@ def _fetches(problem: Paged) -> list[Node]:
     return [node for node in found if node.op == "fetch"]
 
 
-def attend(
-    problem: Paged,
-    height: int,
-    tile_pages: int,
-    interpret: bool,
-    q: Array,
-    cache: Cache,
-    sequences: Sequences,
-    *rest: Any,
-) -> tuple[Array, Array]:
-    (reach, tables), shape, tokens = rest, problem.shape, len(q)
+def attend(problem: Paged, config: Config, site: Site, operands: storage.Operands) -> tuple[Array, Array]:
+    q, cache, sequences, reach, tables = operands
+    shape, tokens, height = problem.shape, len(q), config["tokens"]
     balanced, k_scale = storage.balanced(q, cache.k_scale)
     q, cache = balanced.astype(q.dtype), cache._replace(k_scale=k_scale)
     tiles, rows = ceil_div(tokens, height), height * shape.group
@@ -110,16 +103,16 @@ def attend(
     ]
 
     def spec(width: int, field: int, moves: bool = True) -> pl.BlockSpec:
-        def index(step: Array, visits: Ref, _: Ref) -> tuple[Any, ...]:
+        def index(step: Array, visits: Ref, _: Ref) -> tuple[Array | int, ...]:
             return visits[step * len(_Visit._fields) + field] if moves else 0, 0, 0, 0
 
         return pl.BlockSpec((None, shape.key_heads, rows, width), index)
 
-    sides = [each for each in cache[:2] if each is not None]
+    sides = jax.tree.leaves(cache.sides)
     in_specs = spec(shape.width, 0), [spec(1, 1, len(each) > 1) for each in row_data]
     widths = shape.value_width, 1
     memory = (
-        [pltpu.VMEM((2, tile_pages, *each.shape[1:]), each.dtype) for each in sides],
+        [pltpu.VMEM((2, config["pages"], *each.shape[1:]), each.dtype) for each in sides],
         pltpu.SemaphoreType.DMA((2,)),
         [pltpu.VMEM((shape.key_heads, rows, width), jnp.float32) for width in (*widths, 1)],
     )
@@ -133,11 +126,11 @@ def attend(
         out_types,
         grid_spec=pltpu.PrefetchScalarGridSpec(2, (room,), (*in_specs, in_hbm), [spec(n, 0) for n in widths], memory),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
-        interpret=interpret and pltpu.InterpretParams(),
+        interpret=site.interpret and pltpu.InterpretParams(),
         name="kernfold_paged_attention",
     )
     arrays = *scalars, by_key_head(jnp.pad(q, [(0, tiles * height - tokens), (0, 0), (0, 0)])), row_data, sides
-    out, lse = interpreted(launch, out_types, *arrays) if interpret else launch(*arrays)
+    out, lse = interpreted(launch, out_types, *arrays) if site.interpret else launch(*arrays)
     return by_token(out), by_token(lse)[..., 0]
 
 

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kernfold._attention.backends import storage
 from kernfold._attention.backends.reference.dense import widened
+from kernfold._attention.backends.storage import BothPages, Pages
 from kernfold._attention.backends.tile import Tile
-from kernfold._attention.problems.paged import Cache, Layout, Paged
+from kernfold._attention.problems.paged import Cache, Layout, Paged, Sequences
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import product
 
 
 class Attend(Routine):
-    def run(self, problem: Paged, config: Config, *arrays: Any) -> tuple[Array, Array]:
-        q, cache, sequences, _, tables = arrays
+    def run(self, problem: Paged, config: Config, operands: storage.Operands) -> tuple[Array, Array]:
+        q, cache, sequences, _, tables = operands
         shape, pairs = problem.shape, widened(problem.pairs)
         keys = jnp.arange(sequences.table.shape[1] * cache.k_pages.shape[1], dtype="int32")
 
-        def vectors(stored: Array, pages: storage.Pages, scale: Array | None) -> Array:
+        def vectors(stored: Array, pages: Pages, scale: Array | None) -> Array:
             stored, basis = stored.astype("float64"), storage.basis(pages)
             stored = stored if basis is None else product("jgf,fd->jgd", stored, basis, "float64")
             return jnp.repeat(stored if scale is None else stored * scale[:, None], shape.group, 1)
@@ -48,10 +47,10 @@ class Attend(Routine):
 
 
 class Append(Routine):
-    def run(self, problem: Layout, config: Config, *arrays: Any) -> tuple[Any, Any]:
-        cache, sequences, k, v = arrays
-
-        def append(pages: tuple[Any, Any], token: Any) -> tuple[tuple[Any, Any], None]:
+    def run(
+        self, problem: Layout, config: Config, cache: Cache[Pages], sequences: Sequences, k: Array, v: Array | None
+    ) -> BothPages:
+        def append(pages: BothPages, token: tuple[storage.Place, Array, Array | None]) -> tuple[BothPages, None]:
             place, k, v = jax.tree.map(lambda each: each[None], token)
             return storage.write(Cache(*pages, *cache[2:]), problem, place, k, v, "float64"), None
 

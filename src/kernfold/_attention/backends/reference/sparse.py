@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from kernfold._attention.backends import lists
+from kernfold._attention.backends.lists import Floats, Pair
 from kernfold._attention.backends.reference.dense import softmax, why_too_large
 from kernfold._attention.problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, BestBlocks, BestKeys, Pool, Selected
 from kernfold._core.dispatch.backend import Config, Routine
@@ -22,8 +22,8 @@ _einsum = functools.partial(jnp.einsum, precision="highest")
 
 
 class _Dense(Routine):
-    def why_unsupported(self, problem: Any, *arrays: Any) -> str | None:
-        return why_too_large(math.prod(arrays[0].shape[:3]) * arrays[1].shape[1], 2**28)
+    def why_unsupported(self, problem: object, q: Array, k: Array, *_: Array) -> str | None:
+        return why_too_large(math.prod(q.shape[:3]) * k.shape[1], 2**28)
 
 
 def _positions(queries: int, keys: int) -> Array:
@@ -37,15 +37,14 @@ def _best(scores: Array, count: int) -> Array:
 
 
 class Attend(_Dense):
-    def run(self, problem: Selected, config: Config, *arrays: Any) -> tuple[Array, Array]:
-        q, k, v, blocks, scale = arrays
+    def run(self, problem: Selected, config: Config, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Pair:
         return lists.attend(functools.partial(self._attend, problem), blocks, (q, k, v, scale))
 
-    def _attend(self, problem: Selected, blocks: Array, floats: Any) -> tuple[Array, Array]:
+    def _attend(self, problem: Selected, blocks: Array, floats: Floats) -> Pair:
         q, k, v, scale = (each.astype("float64") for each in floats)
         (items, queries, heads, _), keys = q.shape, jnp.arange(k.shape[1])
 
-        def attend(own: tuple[Array, ...]) -> tuple[Array, Array]:
+        def attend(own: tuple[Array, ...]) -> Pair:
             """Attend from one token of each batch item. What it does not see may hold NaN."""
             q, blocks, position = own
             keep = (blocks[..., None] == keys // problem.block_size).any(-2)
@@ -64,7 +63,7 @@ class Attend(_Dense):
 
 
 class ChooseKeys(_Dense):
-    def run(self, problem: BestKeys, config: Config, *arrays: Any) -> tuple[Array, Array]:
+    def run(self, problem: BestKeys, config: Config, *arrays: Array) -> Pair:
         q, k, weights = (each.astype("float64") for each in arrays)
         scores = lists.ranked(_einsum("bih,bihj->bij", weights, jnp.maximum(_einsum("bihd,bjd->bihj", q, k), 0)))
         if problem.causal:
@@ -73,7 +72,7 @@ class ChooseKeys(_Dense):
 
 
 class ChooseBlocks(_Dense):
-    def run(self, problem: BestBlocks, config: Config, *arrays: Any) -> tuple[Array, Array]:
+    def run(self, problem: BestBlocks, config: Config, *arrays: Array) -> Pair:
         q, compressed, scale = (each.astype("float64") for each in arrays)
         positions, size = _positions(q.shape[1], problem.keys), problem.block_size
         starts = jnp.arange(compressed.shape[1]) * problem.compress_stride
@@ -91,8 +90,7 @@ class ChooseBlocks(_Dense):
 
 
 class MeanPool(Routine):
-    def run(self, problem: Pool, config: Config, *arrays: Any) -> Array:
-        (x,) = arrays
+    def run(self, problem: Pool, config: Config, x: Array) -> Array:
         starts = jnp.arange(problem.windows(x.shape[1])) * problem.stride
         tokens = starts[:, None] + jnp.arange(min(problem.size, x.shape[1]))
         windows = x.astype("float64").at[:, tokens].get(mode="fill", fill_value=0)

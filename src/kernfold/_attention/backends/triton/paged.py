@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kernfold._attention.backends.storage import Operands, Pages
 from kernfold._attention.backends.triton.launches import paged_tiling, split_kv
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.problems.paged import Cache, Paged
@@ -20,26 +20,27 @@ from kernfold._core.jax.dots import product
 class Attend(TritonRoutine):
     choices = paged_tiling.CHOICES
 
-    def why_unsupported(self, problem: Paged, *arrays: Any) -> str | None:
-        q, cache, *_ = arrays
+    def why_unsupported(self, problem: Paged, operands: Operands) -> str | None:
+        q, cache = operands.q, operands.cache
         if any(each.dtype == "float64" for each in jax.tree.leaves((q, cache[:2]))):
             return "it does not take float64"
         shape = _in_coordinates(problem, cache).shape
         return paged_tiling.why_too_wide(shape, problem.layout, cache) or problem.pairs.why_not_in_a_kernel()
 
-    def configure(self, problem: Paged, *arrays: Any) -> Config:
-        _, cache, sequences, *_ = arrays
+    def configure(self, problem: Paged, operands: Operands) -> Config:
+        cache, sequences = operands.cache, operands.sequences
         return split_kv.configure(_in_coordinates(problem, cache), cache, sequences.table, self.site.gpu or (80, 1))
 
-    def run(self, problem: Paged, config: Config, *arrays: Any) -> tuple[Array, Array]:
-        return self.or_else(problem, functools.partial(self._attend, problem, config), *arrays)
+    def run(self, problem: Paged, config: Config, operands: Operands) -> tuple[Array, Array]:
+        return self.or_else(problem, functools.partial(self._attend, problem, config), operands)
 
-    def _attend(self, problem: Paged, config: Config, q: Array, cache: Cache, *rest: Any) -> tuple[Array, Array]:
+    def _attend(self, problem: Paged, config: Config, operands: Operands) -> tuple[Array, Array]:
+        q, cache, sequences, reach, tables = operands
         dtype, gpu = q.dtype, self.site.gpu or (80, 1)
         if isinstance(cache.k_pages, TurboQuantPages):
             q = product("thd,fd->thf", q, _basis(cache.k_pages), "float32")
         given = _in_coordinates(problem, cache), config, q, cache
-        out, shift, log_sum = split_kv.paged_attention(self.launch, gpu, *given, *rest)
+        out, shift, log_sum = split_kv.paged_attention(self.launch, gpu, *given, sequences, reach, tables)
         if isinstance(cache.value_pages, TurboQuantPages):
             basis = _basis(cache.value_pages)[:, : problem.shape.value_width]
             out = product("thf,fd->thd", out, basis, "float32").astype(dtype)
@@ -52,10 +53,10 @@ def _basis(pages: TurboQuantPages) -> Array:
     return jnp.pad(pages.basis.reshape(-1, width, width), [(0, 0), (0, -width % 8), (0, 0)]).reshape(-1, width)
 
 
-def _in_coordinates(problem: Paged, cache: Cache) -> Paged:
+def _in_coordinates(problem: Paged, cache: Cache[Pages]) -> Paged:
     """The kernels attend to TurboQuant's coordinates, which have a width of their own."""
 
-    def width(pages: Array | TurboQuantPages, plain: int) -> int:
+    def width(pages: Pages, plain: int) -> int:
         return 8 * pages.codes.shape[-1] * (1 + pages.unbiased) if isinstance(pages, TurboQuantPages) else plain
 
     shape = problem.shape

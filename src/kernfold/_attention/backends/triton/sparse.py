@@ -12,13 +12,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kernfold._attention.backends import lists
+from kernfold._attention.backends.lists import Floats, Pair
 from kernfold._attention.backends.triton.launches import source
 from kernfold._attention.problems.sparse import Selected
 from kernfold._core.codegen.triton import padded
@@ -33,8 +33,6 @@ _CHOICES = {"by_block": (0, 1), "tile": (16, 32, 64, 128), "warps": (1, 2, 4, 8)
 _MERGED_ROWS = 16
 # One program looks at this many lists, where few are to go by query.
 _SPAN = 64
-# These are q, k, v and the scale.
-Floats = Sequence[Array]
 
 
 class Attend(TritonRoutine):
@@ -44,8 +42,7 @@ class Attend(TritonRoutine):
         "megabytes": tuple(2**power for power in range(13)),
     }
 
-    def why_unsupported(self, problem: Selected, *arrays: Any) -> str | None:
-        q, k, v, blocks, _ = arrays
+    def why_unsupported(self, problem: Selected, q: Array, k: Array, v: Array, blocks: Array, _: Array) -> str | None:
         if q.dtype == "float64":
             return "it does not take float64"
         if not v.shape[3] or max(k.shape[3], v.shape[3]) > 256:
@@ -58,8 +55,7 @@ class Attend(TritonRoutine):
             return "there are 2**30 or more queries, keys or listed blocks"
         return None
 
-    def configure(self, problem: Selected, *arrays: Any) -> Config:
-        q, k, v, blocks, _ = arrays
+    def configure(self, problem: Selected, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Config:
         group, held = q.shape[2] // k.shape[2], _held(_size(problem, k), _max_keys(k, v))
         visitors = q.shape[1] * blocks.shape[3] * group / ceil_div(k.shape[1], problem.block_size)
         by_block, tile = held >= 16 and visitors >= 64, min(_max_keys(k, v), 64)
@@ -74,22 +70,21 @@ class Attend(TritonRoutine):
         }
         return config | {"run": max(min(1024 // padded(group, 1), 256), 4), "megabytes": 512}
 
-    def run(self, problem: Selected, config: Config, *arrays: Any) -> tuple[Array, Array]:
-        q, k, v, blocks, scale = arrays
+    def run(self, problem: Selected, config: Config, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Pair:
 
-        def plain(blocks: Array, floats: Floats) -> Any:
+        def plain(blocks: Array, floats: Floats) -> Pair:
             return self.fallback.by_default(problem, *floats[:3], blocks, floats[3])
 
-        def forward(blocks: Array, floats: Floats, _saving: bool) -> Any:
+        def forward(blocks: Array, floats: Floats, _saving: bool) -> tuple[Pair, Pair]:
             losses, main = lists.losses(blocks), _Pass(self, problem, config, "", blocks, floats)
             out, shift, total = results = main.forward(losses)
             if config["by_block"]:
                 careful = _Pass(self, problem, _by_query(config, ""), "", blocks, floats)
                 is_spoiled = jnp.isnan(total).reshape(*blocks.shape[:3], -1).any(-1)
-                out, shift, total = careful.forward_of_some(losses, is_spoiled, results)
+                out, shift, total = careful.of_some("forward_of_some", [blocks, losses], is_spoiled, results)
             return (out, shift + jnp.log(total)), (shift, 1 / total)
 
-        def backward(blocks: Array, floats: Floats, saved: Any, results: Any, cotangents: Any) -> Any:
+        def backward(blocks: Array, floats: Floats, saved: Pair, results: Pair, cotangents: Pair) -> Floats:
             if self.site.deterministic:  # The kernels add to dk and dv in no fixed order.
                 return jax.vjp(functools.partial(plain, blocks), floats)[1](cotangents)[0]
             (_, k, v, scale), (d_out, d_lse) = floats, cotangents
@@ -102,7 +97,7 @@ class Attend(TritonRoutine):
         return with_kernels(plain, forward, backward, blocks, (q, k, v, scale), self.site.expected)
 
     def _backward(
-        self, problem: Selected, config: Config, blocks: Array, floats: Floats, d_out: Array, rows: Sequence[Array]
+        self, problem: Selected, config: Config, blocks: Array, floats: Floats, d_out: Array, rows: tuple[Array, ...]
     ) -> Sequence[Array]:
         main = _Pass(self, problem, config, "backward_", blocks, floats)
         if not main.has_later_keys:
@@ -111,7 +106,9 @@ class Attend(TritonRoutine):
         chosen = (is_spoiled | main.is_beside_nan(floats[1])) & (blocks >= 0).any(-1)
         main = _Pass(self, problem, config, "backward_", jnp.where(chosen[..., None], -1, blocks), floats)
         careful = _Pass(self, problem, _by_query(config, "backward_"), "backward_", blocks, floats)
-        return careful.backward_of_some(d_out, rows, chosen, main.backward(d_out, rows))
+        return careful.of_some(
+            "backward_of_some", [Strided(d_out, 2), rows, blocks], chosen, main.backward(d_out, rows)
+        )
 
 
 def _by_query(config: Config, prefix: str) -> Config:
@@ -194,21 +191,12 @@ class _Pass:
         own = jnp.maximum(jnp.arange(keys - queries, keys, dtype="int32") - first, 0) // size
         return is_bad.reshape(len(array), -1, size, array.shape[2]).any(2)[:, own]
 
-    def _of_some(self, name: str, inputs: Sequence[object], chosen: Array, results: Sequence[Array]) -> list[Array]:
+    def of_some(self, name: str, inputs: Sequence[object], chosen: Array, results: Sequence[Array]) -> list[Array]:
+        """Run a kernel by query on the chosen lists alone, in place in `results`."""
         programs = jnp.repeat(jnp.swapaxes(chosen, 1, 2).ravel(), self._lists // chosen.size).astype("int8")
         return self._run(
             name, ceil_div(self._lists, _SPAN), *inputs, programs, self._lists, tuple(map(InPlace, results))
         )
-
-    def forward_of_some(self, losses: Array, chosen: Array, results: Sequence[Array]) -> list[Array]:
-        """Replace the rows of the chosen lists in `results`."""
-        return self._of_some("forward_of_some", [self._blocks, losses], chosen, results)
-
-    def backward_of_some(
-        self, d_out: Array, rows: Sequence[Array], chosen: Array, results: Sequence[Array]
-    ) -> list[Array]:
-        """Add the chosen lists to `results`, which lack them."""
-        return self._of_some("backward_of_some", [Strided(d_out, 2), tuple(rows), self._blocks], chosen, results)
 
     def forward(self, losses: Array) -> list[Array]:
         """Return out, and each row's shift and total."""
@@ -225,10 +213,10 @@ class _Pass:
 
         return self._in_chunks(step, [lax.empty(each.shape, each.dtype) for each in outputs])
 
-    def backward(self, d_out: Array, rows: Sequence[Array]) -> list[Array]:
+    def backward(self, d_out: Array, rows: tuple[Array, ...]) -> list[Array]:
         """Return dq, and in float32 dk without the scale and dv."""
         q, k, v, _ = self._floats
-        given, sums = (Strided(d_out, 2), tuple(rows)), [jnp.zeros(each.shape, "float32") for each in (k, v)]
+        given, sums = (Strided(d_out, 2), rows), [jnp.zeros(each.shape, "float32") for each in (k, v)]
         if not self._by_block:
             return self._run(
                 "backward_by_query", self._lists, *given, self._blocks, (Output.like(q), *map(InPlace, sums))

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kernfold._attention.backends import masked, storage
+from kernfold._attention.backends.storage import BothPages, Operands, Pages
 from kernfold._attention.backends.tile import Tile
 from kernfold._attention.problems.paged import Cache, Layout, Paged, Sequences
 from kernfold._core.dispatch.backend import Config, Routine
@@ -47,17 +48,16 @@ class Attend(Routine):
     choices = {"rows": range(1, 4097), "columns": range(1, 2**16 + 1), "lanes": range(1, 1025)}
     tracks_varying_axes = False
 
-    def configure(self, problem: Paged, *arrays: Any) -> Config:
+    def configure(self, problem: Paged, operands: Operands) -> Config:
         # A CPU wants a step's keys in its cache, and an accelerator wants few steps.
         shape, on_cpu = problem.shape, jax_platform() == "cpu"
         rows, columns, numbers, lanes = (128, 256, 2**19, 8) if on_cpu else (256, 512, 2**26, 128)
         each = columns * shape.key_heads * (shape.width + shape.value_width)
         return {"rows": rows, "columns": columns, "lanes": min(max(numbers // each, 1), lanes)}
 
-    def run(self, problem: Paged, config: Config, *arrays: Any) -> tuple[Array, Array]:
-        q, cache, sequences, reach, tables = arrays
-        shape, tokens = problem.shape, len(q)
-        sweep = _Sweep(problem, q, cache, sequences, tables)
+    def run(self, problem: Paged, config: Config, operands: Operands) -> tuple[Array, Array]:
+        q, cache, sequences, reach, _ = operands
+        shape, tokens, sweep = problem.shape, len(q), _Sweep(problem, operands)
         state = sweep.start()
 
         tallest = 1 if problem.is_decode else min(config["rows"], tokens)
@@ -84,7 +84,8 @@ def _scaled(array: Array, scale: Array | None) -> Array:
 
 
 class _Sweep:
-    def __init__(self, problem: Paged, q: Array, cache: Cache, sequences: Sequences, tables: Sequence[Array]) -> None:
+    def __init__(self, problem: Paged, operands: Operands) -> None:
+        q, cache, sequences, _, tables = operands
         self._problem, self._cache, self._sequences, self._tables = problem, cache, sequences, tables
         self._capacity = sequences.table.shape[1] * cache.k_pages.shape[1]
         k_basis, v_basis = storage.basis(cache.k_pages), storage.basis(cache.value_pages)
@@ -94,7 +95,7 @@ class _Sweep:
             self._q, self._k_scale = storage.balanced(self._q, cache.k_scale)
         self._value_width = problem.shape.value_width if v_basis is None else len(v_basis)
 
-    def _tile(self, starts: Sequence[Any], size: Sequence[int]) -> Tile:
+    def _tile(self, starts: Sequence[int | Array], size: Sequence[int]) -> Tile:
         return Tile(self._problem.pairs, self._problem.shape, self._tables, starts, size)
 
     def start(self) -> _State:
@@ -179,7 +180,7 @@ class _Sweep:
         return jax.tree.map(lambda whole, part: whole.at[token].set(part.swapaxes(1, 2), mode="drop"), state, new)
 
 
-def _common(q: Array, cache: Cache) -> str:
+def _common(q: Array, cache: Cache[Pages]) -> str:
     """Find a dtype that holds both the queries and the pages. Every 16-bit dtype holds the 8-bit ones."""
     return jnp.result_type(q, *(each for each in jax.tree.leaves(cache[:2]) if each.dtype.itemsize > 1)).name
 
@@ -201,7 +202,8 @@ class _Runs:
 class Append(Routine):
     tracks_varying_axes = False
 
-    def run(self, problem: Layout, config: Config, *arrays: Any) -> tuple[Any, Any]:
-        cache, sequences, k, v = arrays
+    def run(
+        self, problem: Layout, config: Config, cache: Cache[Pages], sequences: Sequences, k: Array, v: Array | None
+    ) -> BothPages:
         place, k, v = storage.destinations(cache, sequences, k, v)
         return storage.write(cache, problem, place, k, v, accumulator(k.dtype if v is None else jnp.result_type(k, v)))

@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from kernfold._attention.backends import lists
+from kernfold._attention.backends.lists import Floats, Pair
 from kernfold._attention.problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, BestBlocks, BestKeys, Pool, Selected
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import accumulator, product, stackable
@@ -33,7 +34,7 @@ def _rows(numbers_for_each: int) -> int:
     return min(max(2 ** (20 if jax_platform() == "cpu" else 27) // max(numbers_for_each, 1), 1), 1024)
 
 
-def _over_tiles(function: Callable[..., Any], rows: int, keys: int, *arrays: Array) -> Any:
+def _over_tiles(function: Callable[..., Pair], rows: int, keys: int, *arrays: Array) -> Pair:
     """Map `function(positions, *tiles)` over tiles of (B, T, ...) arrays. A derivative recomputes each tile."""
     tokens = arrays[0].shape[1]
     count = ceil_div(tokens, rows)
@@ -50,7 +51,7 @@ def _over_tiles(function: Callable[..., Any], rows: int, keys: int, *arrays: Arr
     def join(array: Array) -> Array:
         return jnp.swapaxes(array, 0, 1).reshape(array.shape[1], count * rows, *array.shape[3:])[:, :tokens]
 
-    def tile(own: tuple[Array, ...]) -> Any:
+    def tile(own: tuple[Array, ...]) -> Pair:
         return function(own[0], *(part.astype(whole.dtype) for part, whole in zip(own[1:], arrays, strict=True)))
 
     tiles = positions, *(split(stackable(array)) for array in arrays)
@@ -74,28 +75,26 @@ def _gather(array: Array, wide: Array, keys: Array) -> Array:
 
 
 @_gather.defjvp
-def _gather_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _gather_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Pair:
     return _gather(*primals), _take(tangents[1], primals[2])
 
 
 class Attend(Routine):
     choices = {"rows": _SIZES}
 
-    def configure(self, problem: Selected, *arrays: Any) -> Config:
-        q, k, v, blocks, _ = arrays
+    def configure(self, problem: Selected, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Config:
         keys = len(q) * blocks.shape[3] * problem.block_size
         return {"rows": _rows(keys * (k.shape[2] * (k.shape[3] + v.shape[3]) + q.shape[2]))}
 
-    def run(self, problem: Selected, config: Config, *arrays: Any) -> tuple[Array, Array]:
-        q, k, v, blocks, scale = arrays
+    def run(self, problem: Selected, config: Config, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Pair:
         return lists.attend(functools.partial(self._attend, problem, config), blocks, (q, k, v, scale))
 
-    def _attend(self, problem: Selected, config: Config, blocks: Array, floats: Any) -> tuple[Array, Array]:
+    def _attend(self, problem: Selected, config: Config, blocks: Array, floats: Floats) -> Pair:
         q, k, v, scale = floats
         (length, key_heads), size = k.shape[1:3], min(problem.block_size, k.shape[1])
         wide_k, wide_v = (each.astype(accumulator(q.dtype)) for each in (k, v))
 
-        def tile(positions: Array, q: Array, blocks: Array) -> tuple[Array, Array]:
+        def tile(positions: Array, q: Array, blocks: Array) -> Pair:
             keys = (blocks[..., None] * size + jnp.arange(size, dtype="int32")).reshape(*blocks.shape[:3], -1)
             keep = (keys >= 0) & (keys < length)
             if problem.causal:
@@ -114,7 +113,7 @@ class Attend(Routine):
         return out.astype(q.dtype), lse
 
 
-def _top_k(scores: Array, indices: Array, count: int) -> tuple[Array, Array]:
+def _top_k(scores: Array, indices: Array, count: int) -> Pair:
     """Of equal scores the first wins, so -0 must not count as less than 0."""
     scores, at = lax.top_k(jnp.where(scores == 0, 0, scores), count)
     return scores, jnp.take_along_axis(indices, at, -1)
@@ -124,20 +123,18 @@ class ChooseKeys(Routine):
     choices = {"rows": _SIZES, "columns": _SIZES}
     tracks_varying_axes = False
 
-    def configure(self, problem: BestKeys, *arrays: Any) -> Config:
-        q, k, _ = arrays
+    def configure(self, problem: BestKeys, q: Array, k: Array, weights: Array) -> Config:
         # Each step sorts the best keys so far again, so it should bring many new ones.
         columns = min(max(4 * problem.kept, 1024), k.shape[1], _SIZES[-1])
         return {"rows": _rows(len(q) * q.shape[2] * columns), "columns": columns}
 
-    def run(self, problem: BestKeys, config: Config, *arrays: Any) -> tuple[Array, Array]:
-        q, k, weights = arrays
+    def run(self, problem: BestKeys, config: Config, q: Array, k: Array, weights: Array) -> Pair:
         length, columns = k.shape[1], min(config["columns"], k.shape[1])
 
-        def tile(positions: Array, q: Array, weights: Array) -> tuple[Array, Array]:
+        def tile(positions: Array, q: Array, weights: Array) -> Pair:
             last = positions if problem.causal else jnp.full_like(positions, length - 1)
 
-            def step(number: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+            def step(number: Array, best: Pair) -> Pair:
                 # The last tile of keys overlaps the one before, where padding would copy the keys.
                 start = jnp.minimum(number * columns, length - columns)
                 keys = start + jnp.arange(columns, dtype="int32")
@@ -160,19 +157,17 @@ class ChooseKeys(Routine):
 class ChooseBlocks(Routine):
     choices = {"rows": _SIZES}
 
-    def configure(self, problem: BestBlocks, *arrays: Any) -> Config:
-        q, compressed, _ = arrays
+    def configure(self, problem: BestBlocks, q: Array, compressed: Array, scale: Array) -> Config:
         return {"rows": _rows(len(q) * q.shape[2] * compressed.shape[1])}
 
-    def run(self, problem: BestBlocks, config: Config, *arrays: Any) -> tuple[Array, Array]:
-        q, compressed, scale = arrays
+    def run(self, problem: BestBlocks, config: Config, q: Array, compressed: Array, scale: Array) -> Pair:
         (count, key_heads), stride = compressed.shape[1:3], problem.compress_stride
         blocks = jnp.arange(ceil_div(problem.keys, problem.block_size), dtype="int32")
         ends = jnp.arange(count, dtype="int32") * stride + problem.compress_size
         # A cell is one stride of keys. A compressed key covers so many cells, and a block holds so many.
         covered, held = problem.compress_size // stride, problem.block_size // stride
 
-        def tile(positions: Array, q: Array) -> tuple[Array, Array]:
+        def tile(positions: Array, q: Array) -> Pair:
             positions = positions[:, None, None]
             grouped = q.reshape(*q.shape[:2], key_heads, -1, q.shape[3])
             logits = scale * product("bigrd,bjgd->bigrj", grouped, compressed, q.dtype)
@@ -199,8 +194,7 @@ def _window_sums(array: Array, axis: int, size: int, stride: int, padding: tuple
 
 
 class MeanPool(Routine):
-    def run(self, problem: Pool, config: Config, *arrays: Any) -> Array:
-        (x,) = arrays
+    def run(self, problem: Pool, config: Config, x: Array) -> Array:
         tokens, windows = x.shape[1], problem.windows(x.shape[1])
         size, stride = min(problem.size, tokens), min(problem.stride, tokens)
         # Windows are made of whole cells, so each token is read once however much they overlap.

@@ -47,7 +47,7 @@ class _Tile(NamedTuple):
     has_full_tiles: bool = False  # Every pair within the reach counts, so a tile of them needs no mask.
 
 
-def configure(problem: Paged, cache: Cache, page_table: Shaped, gpu: Gpu) -> Config:
+def configure(problem: Paged, cache: Cache[Shaped], page_table: Shaped, gpu: Gpu) -> Config:
     (sequences, length), (pages, size) = page_table.shape, cache.k_pages.shape[:2]
     # The lengths are not known here. The table bounds each, and unless pages are shared the cache bounds their mean.
     are_short = min(length, pages / max(sequences, 1)) * size <= _SHORT
@@ -63,7 +63,7 @@ def paged_attention(
     problem: Paged,
     config: Config,
     q: Shaped,
-    cache: Cache,
+    cache: Cache[Shaped],
     sequences: tuple[Shaped, Shaped, Shaped],
     reach: Shaped,
     tables: Sequence[Shaped] = (),
@@ -133,7 +133,7 @@ class _Call:
     problem: Attention  # It is located.
     shape: Shape  # For TurboQuant, its widths are those of the coordinates.
     layout: Layout
-    cache: Cache
+    cache: Cache[Shaped]
     gpu: Gpu
     table: str  # This is the kernels' TABLE.
     entries: int
