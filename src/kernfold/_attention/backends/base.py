@@ -15,6 +15,9 @@ from kernfold._core.ir import graph
 from kernfold._core.options import Options
 from kernfold._core.runtime.arrays import Target
 
+# Arrays by their role: q, k, v and the tables, or their tangents or cotangents.
+ByRole = Mapping[int, Array]
+
 
 class Job(NamedTuple):
     problem: Attention
@@ -27,6 +30,9 @@ class Job(NamedTuple):
     interpret: bool
     is_for_tpu: bool = False  # or for the interpreter of one
     is_in_a_ring: bool = False  # whether this is one block of keys among several
+    wants_repair: bool = (
+        True  # The gradients of tables need none, so a caller that wants only those saves compiling it.
+    )
 
     @property
     def site(self) -> Site:
@@ -55,6 +61,14 @@ class Rows(NamedTuple):
     delta: Array
 
 
+class Pull(NamedTuple):
+    """What the backward pass takes besides the inputs."""
+
+    d_out: Array  # (N, T, H, Dv)
+    rows: Rows
+    tables: Sequence[int] = ()  # those whose cotangents are wanted
+
+
 class AttentionBackend(Implementation[Job]):
     """Kernels may let a masked value that is not finite spoil out, dq, dk and dv, though no other result.
 
@@ -76,10 +90,6 @@ class AttentionBackend(Implementation[Job]):
         """Whether `backward` may be asked for this table. Most kernels add into one in no fixed order."""
         return self.has_every_derivative or not job.deterministic
 
-    def without_repair(self) -> AttentionBackend:
-        """For a caller that wants only the gradients of tables, which need none. That saves compiling it."""
-        return self
-
     def tile(self, job: Job, config: Config) -> tuple[int, int] | None:
         """The queries and keys in a tile of this step. None if no tile is skipped."""
         return None
@@ -91,15 +101,11 @@ class AttentionBackend(Implementation[Job]):
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         """out (N, T, H, Dv), and shift and log_sum (N, H, T). A row with no pair has 0, a finite shift and -inf."""
 
-    def backward(
-        self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
-    ) -> Sequence[Array]:
-        """The cotangents of q, k, v and then of these tables, as matrices. Each may have any float dtype."""
+    def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
+        """The cotangents of q, k, v and then of the wanted tables, as matrices. Each may have any float dtype."""
         raise NotImplementedError
 
-    def tangent(
-        self, job: Job, config: Config, inputs: Inputs, rows: Rows, changes: Mapping[int, Array]
-    ) -> Sequence[Array]:
+    def tangent(self, job: Job, config: Config, inputs: Inputs, rows: Rows, changes: ByRole) -> Sequence[Array]:
         """With c the tangent of factor · logit: Σ weight · p · (c · v + v's tangent), and Σ p · c."""
         raise NotImplementedError
 

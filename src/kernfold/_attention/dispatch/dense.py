@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from kernfold._attention.backends import tiles
-from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
+from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Pull, Rows
 from kernfold._attention.backends.decoding import without_padding
 from kernfold._attention.dispatch.ops import DENSE, FALLBACK, RING
 from kernfold._attention.dispatch.ring import Blocks
@@ -76,7 +76,7 @@ def _compiling(choice: Choice, operands: Sequence[Array]) -> Choice:
     types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
     named = choice._replace(wants_tuning=False, options=choice.options._replace(backend=name))
 
-    def compile_on(device: Any) -> None:
+    def compile_on(device: object) -> None:
         with jax.default_device(device):
             jax.jit(lambda *arrays: run(named, arrays)).lower(*types).compile()
 
@@ -138,7 +138,10 @@ def run(choice: Choice, operands: Sequence[Array], step: Step | None = None) -> 
     arrays = list(map(flat, operands, step.operand_roles))
     inputs, rest = Inputs(arrays[0], arrays[1], arrays[2], arrays[FIRST_TABLE : step.own]), arrays[step.own :]
     with jax.named_scope(f"kernfold_attention_{step.kind}"):
-        results = _STEPS[step.kind](choice, step, inputs, *rest)
+        if step.kind == "forward":
+            results = choice.backend.forward(choice.job, choice.config, inputs)
+        else:
+            results = (_tangent if step.kind == "tangent" else _backward)(choice, step, inputs, *rest)
     types = [
         shape.shape_dtype(role) if role < 0 else (operands[role].shape, operands[role].dtype)
         for role in step.result_roles
@@ -169,10 +172,6 @@ def _differentiated(choice: Choice, step: Step, inner: Step, operands: Sequence[
     return list(map(blocks.summed, pull(shares), step.result_roles))
 
 
-def _forward(choice: Choice, step: Step, inputs: Inputs) -> Sequence[Array]:
-    return choice.backend.forward(choice.job, choice.config, inputs)
-
-
 def _rows(shift: Array, log_sum: Array, delta: Array) -> Rows:
     return Rows(shift, jnp.where(log_sum == -jnp.inf, jnp.inf, log_sum), delta)
 
@@ -199,17 +198,23 @@ def _tangent(
     return d_out - out * jnp.swapaxes(d_log_sum, 1, 2)[..., None], d_log_sum
 
 
+def _with_table(job: Job, table: Array, **terms: Any) -> Job:
+    """The job with these terms in its problem, which read one more table."""
+    shape = job.shape._replace(tables=(*job.shape.tables, table.shape))
+    return job._replace(problem=dataclasses.replace(job.problem, **terms), shape=shape)
+
+
 def _row_sums(choice: Choice, inputs: Inputs, rows: Rows, d_out: Array) -> Array:
     """The sum of the cotangents of each row's logits, as the gradient of a number that is added to them all."""
-    job, chosen, config = choice.job, choice.backend.without_repair(), choice.config
+    job, chosen, config = choice.job, choice.backend, choice.config
     zeros, at = jnp.zeros(*job.shape.shape_dtype(ROWS)), len(inputs.tables)
-    problem = dataclasses.replace(job.problem, logit=job.problem.logit + lookup(at, [ROW], "float32"))
-    job = job._replace(problem=problem, shape=job.shape._replace(tables=(*job.shape.tables, zeros.shape)))
+    job = _with_table(job, zeros, logit=job.problem.logit + lookup(at, [ROW], "float32"))._replace(wants_repair=False)
     if not chosen.has_gradient(job, at):
         chosen = _op(job).backends[FALLBACK]
         config = chosen.configure(job)
     inputs = inputs._replace(tables=[*inputs.tables, zeros])
-    return chosen.backward(job, config, inputs, rows, d_out, [at])[-1].reshape(rows.delta.shape) / problem.factor
+    *_, sums = chosen.backward(job, config, inputs, Pull(d_out, rows, [at]))
+    return sums.reshape(rows.delta.shape) / job.problem.factor
 
 
 def _is_idle(job: Job, out: Array, d_out: Array, d_log_sum: Array) -> Array:
@@ -223,9 +228,8 @@ def _without_idle_rows(choice: Choice, operands: Sequence[Array]) -> tuple[Choic
     """For JAX's own gradient of the forward pass: a choice that masks them by one more table, and that table."""
     job, (out, _, _, d_out, d_log_sum) = choice.job, operands[-5:]
     in_use = ~jnp.swapaxes(_is_idle(job, out, d_out, jnp.swapaxes(d_log_sum, -1, -2)), -1, -2)
-    problem = dataclasses.replace(job.problem, keep=job.problem.keep & lookup(len(job.shape.tables), [ROW], "bool"))
-    shape = job.shape._replace(tables=(*job.shape.tables, in_use.shape))
-    return choice._replace(job=job._replace(problem=problem, shape=shape)), in_use
+    keep = job.problem.keep & lookup(len(job.shape.tables), [ROW], "bool")
+    return choice._replace(job=_with_table(job, in_use, keep=keep)), in_use
 
 
 def _backward(
@@ -251,16 +255,13 @@ def _backward(
         rows = rows._replace(delta=jnp.where(is_idle, 0, rows.delta + error))
     own = [at for at in tables if chosen.has_gradient(job, at)]
     others = [at for at in tables if at not in own]
-    results = list(chosen.backward(job, choice.config, inputs, rows, d_out, own))
+    results = list(chosen.backward(job, choice.config, inputs, Pull(d_out, rows, own)))
     if others:
         plain = _op(job).backends[FALLBACK]
-        results += plain.backward(job, plain.configure(job), inputs, rows, d_out, others)[FIRST_TABLE:]
+        results += plain.backward(job, plain.configure(job), inputs, Pull(d_out, rows, others))[FIRST_TABLE:]
     found = dict(zip((0, 1, 2, *(at + FIRST_TABLE for at in (*own, *others))), results, strict=True))
     if sinks in step.wrt:
         each_head = -(slope * rows.delta.reshape(slope.shape)).sum(-1)
         shared = [axis for axis, length in enumerate(job.shape.tables[sinks - FIRST_TABLE]) if length == 1]
         found[sinks] = each_head.sum(shared)
     return [found[at] for at in step.wrt]
-
-
-_STEPS: Mapping[str, Callable[..., Sequence[Array]]] = {"forward": _forward, "tangent": _tangent, "backward": _backward}

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kernfold._attention.backends.base import Inputs, Job, Rows, Wrapper
-from kernfold._attention.backends.triton.dense import Triton, repair
+from kernfold._attention.backends.base import Inputs, Job, Pull, Wrapper
+from kernfold._attention.backends.triton.dense import Triton, flash_attention
 from kernfold._attention.backends.xla.dense import Xla
 from kernfold._attention.problems.dense import FIRST_TABLE
 from kernfold._core.dispatch.backend import Config
@@ -28,10 +27,6 @@ _TRITON, _XLA = Triton(), Xla()
 class WithRepair(Wrapper):
     # Why the next backend would be faster on a job.
     why_slower: Callable[[Job], str | None] = lambda job: None
-    repairs: bool = True
-
-    def without_repair(self) -> Self:
-        return dataclasses.replace(self, repairs=False)
 
     def why_not_by_default(self, options: Options, job: Job) -> str | None:
         platform = job.target.platform
@@ -53,43 +48,34 @@ class WithRepair(Wrapper):
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         out, shift, log_sum, *alarms = self.inner.forward(job, config, inputs)
-        if not alarms:
-            return out, shift, log_sum
-        if _has_kernel(job):
-            return *repair(job, inputs, alarms, [out]), shift, log_sum
-        (out,) = _unless_alarmed(alarms, [out], lambda: _XLA.forward(job, _XLA.configure(job), inputs)[:1])
-        return out, shift, log_sum
+        return *_repaired(job, inputs, alarms, [out]), shift, log_sum
 
-    def backward(
-        self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
-    ) -> Sequence[Array]:
-        found = self.inner.backward(job, config, inputs, rows, d_out, tables)
-        count = FIRST_TABLE + len(tables)
-        if not self.repairs:
-            return found[:count]
+    def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
+        found, count = self.inner.backward(job, config, inputs, pull), FIRST_TABLE + len(pull.tables)
         # In a ring they are added to others, and so must not be rounded yet.
         gradients = [each if job.is_in_a_ring else each.astype(job.shape.dtype) for each in found[:FIRST_TABLE]]
-        sums, alarms = found[FIRST_TABLE:count], found[count:]
-        if _has_kernel(job):
-            return *repair(job, inputs, alarms, gradients, d_out, *rows), *sums
-        careful = _XLA.configure(job), inputs, rows, d_out, ()
-        return *_unless_alarmed(alarms, gradients, lambda: _XLA.backward(job, *careful)), *sums
+        return *_repaired(job, inputs, found[count:], gradients, pull), *found[FIRST_TABLE:count]
 
 
 def _why_no_derivative(job: Job) -> str | None:
     return "it has first derivatives in reverse mode only" if job.step.kind == "tangent" or job.step.order > 1 else None
 
 
-def _has_kernel(job: Job) -> bool:
-    """With one, the host need not wait for a GPU to learn whether there was an alarm."""
-    return not (job.is_for_tpu or _TRITON.why_unavailable() or _TRITON.why_unsupported(job))
-
-
-def _unless_alarmed(
-    alarms: Sequence[Array], results: Sequence[Array], careful: Callable[[], Sequence[Array]]
+def _repaired(
+    job: Job, inputs: Inputs, alarms: Sequence[Array], results: Sequence[Array], pull: Pull | None = None
 ) -> Sequence[Array]:
+    """Repair any backend's out, or given `pull`, its dq, dk and dv."""
+    if not alarms or not job.wants_repair:
+        return results
+    # With a kernel, the host need not wait for a GPU to learn whether there was an alarm.
+    if not (job.is_for_tpu or _TRITON.why_unavailable() or _TRITON.why_unsupported(job)):
+        gradient = (pull.d_out, *pull.rows) if pull else ()
+        return flash_attention(job, inputs).repair(job.gpu[1] if job.gpu else 2, alarms, results, *gradient)
+
     def mended(*old: Array) -> Sequence[Array]:
-        pairs = zip(old, careful(), strict=True)
+        given = job, _XLA.configure(job), inputs
+        careful = _XLA.backward(*given, pull._replace(tables=())) if pull else _XLA.forward(*given)[:1]
+        pairs = zip(old, careful, strict=True)
         return tuple(jnp.where(jnp.isfinite(each), each, new.astype(each.dtype)) for each, new in pairs)
 
     return lax.cond(jnp.concatenate(alarms).min() < 0, mended, lambda *same: same, *results)

@@ -11,8 +11,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array, lax
 
 from kernfold._attention.backends import tiles
-from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows, Wrapper
+from kernfold._attention.backends.base import ByRole, Inputs, Job, Pull, Rows, Wrapper
 from kernfold._attention.problems.dense import COLUMN, FIRST_TABLE, ROW, Attention, Ring, lookup
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.ir import graph
@@ -28,10 +28,9 @@ from kernfold._core.ir.graph import Node, apply
 from kernfold._core.jax.softmax import Softmax, along
 from kernfold._core.runtime.arrays import Names
 
-# Arrays by their role: q, k, v and the tables, or their tangents or cotangents.
-ByRole = Mapping[int, Array]
 # For i and for j, where each chunk of a block starts in the whole sequence.
 Starts = tuple[Array, Array]
+_Tree = TypeVar("_Tree")
 
 
 def own_starts(ring: Ring, names: Names, length: int) -> Array:
@@ -61,9 +60,6 @@ class InBlocks(Wrapper):
     def inner_job(self, job: Job) -> Job:
         return Blocks(job).job
 
-    def without_repair(self) -> AttentionBackend:
-        return InBlocks(self.inner.without_repair())
-
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         blocks, problem, shape = Blocks(job), job.problem, job.shape
         each_row = jnp.zeros((*inputs.q.shape[:3], 1), "float64" if self.is_plain else shape.accumulator)
@@ -87,25 +83,23 @@ class InBlocks(Wrapper):
 
     def tangent(self, job: Job, config: Config, inputs: Inputs, rows: Rows, changes: ByRole) -> Sequence[Array]:
         blocks = Blocks(job)
-        zeros = jnp.zeros((*inputs.q.shape[:3], job.shape.value_width), rows.shift.dtype), jnp.zeros_like(rows.shift)
+        zeros = [jnp.zeros((*inputs.q.shape[:3], job.shape.value_width), rows.shift.dtype), jnp.zeros_like(rows.shift)]
 
-        def visit(block: Inputs, changes: ByRole) -> Sequence[Array]:
-            return tuple(self.inner.tangent(blocks.job, config, block, rows, changes))
+        def visit(block: Inputs, changes: ByRole) -> list[Array]:
+            return list(self.inner.tangent(blocks.job, config, block, rows, changes))
 
         sums = blocks.fold(inputs, changes, visit, zeros, lambda a, b, _: jax.tree.map(jnp.add, a, b), zeros)
         return lax.psum(sums, blocks.ring.apart) if blocks.ring.apart else sums
 
-    def backward(
-        self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
-    ) -> Sequence[Array]:
-        blocks, roles = Blocks(job), [*range(FIRST_TABLE), *(FIRST_TABLE + at for at in tables)]
+    def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
+        blocks, roles = Blocks(job), [*range(FIRST_TABLE), *(FIRST_TABLE + at for at in pull.tables)]
 
         def zeros(of: Job) -> ByRole:
             sizes = [inputs.q.shape, inputs.k.shape, inputs.v.shape, *of.shape.tables]
             return {role: jnp.zeros(sizes[role], job.shape.accumulator) for role in roles}
 
         def visit(block: Inputs, _: ByRole) -> ByRole:
-            return dict(zip(roles, self.inner.backward(blocks.job, config, block, rows, d_out, tables), strict=True))
+            return dict(zip(roles, self.inner.backward(blocks.job, config, block, pull), strict=True))
 
         # The keys' totals follow them one turn behind, so they too are sent during a visit.
         def join(totals: ByRole, parts: ByRole, starts: Starts) -> ByRole:
@@ -162,11 +156,11 @@ class Blocks:
         self,
         inputs: Inputs,
         changes: ByRole,
-        visit: Callable[[Inputs, ByRole], Any],
-        nothing: Any,
-        join: Callable[[Any, Any, Starts], Any],
-        state: Any,
-    ) -> Any:
+        visit: Callable[[Inputs, ByRole], _Tree],
+        nothing: _Tree,
+        join: Callable[[_Tree, _Tree, Starts], _Tree],
+        state: _Tree,
+    ) -> _Tree:
         """Join `state` with what `visit` gives for each block, or with `nothing` if the mask empties the block."""
         rows, columns = (own_starts(self.ring, self._names[index], n) for index, n in self._lengths.items())
         own = dict(enumerate([*inputs[:FIRST_TABLE], *inputs.tables])), changes
@@ -183,7 +177,7 @@ class Blocks:
             q, k, v, *tables = arrays.values()
             tables += [start.reshape(self.job.shape.tables[-1]) for start in jnp.concatenate(starts)]
 
-            def compute() -> Any:
+            def compute() -> _Tree:
                 part = visit(Inputs(q, k, v, tables), tangents)
                 return jax.tree.map(lambda each, like: each.astype(like.dtype).reshape(like.shape), part, nothing)
 
@@ -202,7 +196,7 @@ class Blocks:
         kinds = tiles.kinds(self.job.problem.keep, shape, list(map(lax.stop_gradient, tables)), tile)
         return (kinds != tiles.EMPTY).any()
 
-    def _passed_on(self, arrays: Any) -> Any:
+    def _passed_on(self, arrays: _Tree) -> _Tree:
         if not self.ring.round:
             return arrays
         count = lax.axis_size(self.ring.round)

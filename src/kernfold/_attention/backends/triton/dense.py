@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kernfold._attention.backends import tiles
-from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
+from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Pull
 from kernfold._attention.backends.decoding import is_decode
 from kernfold._attention.backends.triton.launches import dense, dense_tiling, source
 from kernfold._attention.backends.triton.launches.dense_tiling import Tiling
@@ -71,23 +71,15 @@ class Triton(AttentionBackend):
             lists = _listed_keys(job, inputs, few.tile[1]) if needs_lists(job.problem, job.shape) else ()
             out, *rows = few.forward(_launcher(job), *inputs, lists)
             return out, *(jnp.swapaxes(each, 1, 2) for each in rows)
-        out, shift, total, alarms = _flash_attention(job, inputs).forward(config)
+        out, shift, total, alarms = flash_attention(job, inputs).forward(config)
         return out, shift, jnp.log(total), alarms
 
-    def backward(
-        self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
-    ) -> Sequence[Array]:
+    def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
+        d_out, rows, tables = pull
         sizes = {at: (1 + source.is_compensated(job.problem, job.shape, at), *job.shape.matrix(at)) for at in tables}
         zeros = {at: jnp.zeros(size, "float32") for at, size in sizes.items()}
-        dq, dk, dv, *sums, of_queries, of_keys = _flash_attention(job, inputs).backward(config, d_out, rows, zeros)
+        dq, dk, dv, *sums, of_queries, of_keys = flash_attention(job, inputs).backward(config, d_out, rows, zeros)
         return dq, dk, dv, *(each.sum(0) for each in sums), of_queries, of_keys
-
-
-def repair(
-    job: Job, inputs: Inputs, alarms: Sequence[Array], results: Sequence[Array], *gradient: Array
-) -> Sequence[Array]:
-    """Repair any GPU backend's out in place, or given d_out and the arrays of `Rows`, its dq, dk and dv."""
-    return _flash_attention(job, inputs).repair(job.gpu[1] if job.gpu else 2, alarms, results, *gradient)
 
 
 def why_faster(job: Job) -> str | None:
@@ -113,7 +105,7 @@ def _launcher(job: Job) -> JaxLauncher:
     return JaxLauncher(None if _is_interpreted(job) else _architecture(job))
 
 
-def _flash_attention(job: Job, inputs: Inputs) -> dense.FlashAttention[Array]:
+def flash_attention(job: Job, inputs: Inputs) -> dense.FlashAttention[Array]:
     problem, shape = job.problem, job.shape
 
     def list_visits(tile: tuple[int, int], by_keys: bool) -> Shaped:
@@ -139,9 +131,8 @@ def _few_queries(job: Job) -> FewQueries:
 def _listed_keys(job: Job, inputs: Inputs, columns: int) -> Sequence[Array]:
     """List the tiles of keys that the mask leaves, as `FewQueries.forward` takes them."""
     shape = job.shape
-    is_seen = jnp.asarray(tiles.kinds(job.problem.keep, shape, inputs.tables, (shape.rows, 1)) != tiles.EMPTY).any(
-        (1, 2)
-    )
+    kinds = tiles.kinds(job.problem.keep, shape, inputs.tables, (shape.rows, 1))
+    is_seen = jnp.asarray(kinds != tiles.EMPTY).any((1, 2))
     key, zeros = jnp.arange(shape.columns, dtype="int32")[None], jnp.zeros(shape.items, "int32")
     end = zeros + jnp.where(is_seen, key + 1, 0).max(1)
     is_seen = jnp.pad(is_seen, [(0, 0), (0, -shape.columns % columns)]).reshape(len(is_seen), -1, columns).any(2)

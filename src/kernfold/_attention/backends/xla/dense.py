@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,12 +20,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kernfold._attention.backends import masked, tiles
-from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
+from kernfold._attention.backends.base import AttentionBackend, ByRole, Inputs, Job, Pull, Rows
 from kernfold._attention.backends.tile import Tile, add_at, add_in_order
 from kernfold._attention.problems.dense import FIRST_TABLE
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.jax.softmax import Softmax, along
 from kernfold._core.sizes import ceil_div
+
+# The cotangents of k, of v and of the tables, summed over the tiles so far.
+_Totals = tuple[Array, Array, ByRole]
 
 
 class Xla(AttentionBackend):
@@ -57,9 +60,7 @@ class Xla(AttentionBackend):
         (softmax, out), _ = sweep.run(start, visit, None)
         return _from_heads(out), softmax.shift[..., 0], softmax.log_sum[..., 0]
 
-    def tangent(
-        self, job: Job, config: Config, inputs: Inputs, rows: Rows, changes: Mapping[int, Array]
-    ) -> Sequence[Array]:
+    def tangent(self, job: Job, config: Config, inputs: Inputs, rows: Rows, changes: ByRole) -> Sequence[Array]:
         sweep, factor = _Sweep(job, self.tile(job, config), inputs, rows), job.problem.factor
         dq, dk, dv = (sweep.padded(changes[at], min(at, 1)) if at in changes else None for at in range(FIRST_TABLE))
         tables = {
@@ -69,7 +70,7 @@ class Xla(AttentionBackend):
         }
         shift, log_sum, _ = sweep.statistics(rows)
 
-        def visit(place: _Place, state: Any, _: None) -> Any:
+        def visit(place: _Place, state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
             pairs = [(a, b) for a, b in ((dq, sweep.k), (sweep.q, dk)) if a is not None and b is not None]
             terms = (place.matmul(masked.PAIRS, place.rows(a), place.columns(b)) for a, b in pairs)
             logits, moves = place.tile.push(place.dot, sum(terms, jnp.zeros_like(place.dot)), tables)
@@ -83,14 +84,13 @@ class Xla(AttentionBackend):
         (out, total), _ = sweep.run(lambda _: (sweep.zeros(inputs.v), sweep.zeros(shift)), visit, None)
         return _from_heads(out), total[..., 0]
 
-    def backward(
-        self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
-    ) -> Sequence[Array]:
+    def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
+        d_out, rows, tables = pull
         sweep, factor, shape = _Sweep(job, self.tile(job, config), inputs, rows), job.problem.factor, job.shape
         (shift, log_sum, delta), d_out = sweep.statistics(rows), sweep.padded(d_out, 0)
         add = add_in_order if job.deterministic and job.target.platform != "cpu" else add_at
 
-        def visit(place: _Place, dq: Array, totals: Any) -> Any:
+        def visit(place: _Place, dq: Array, totals: _Totals) -> tuple[Array, _Totals]:
             def probabilities(logits: Array) -> Array:
                 return jnp.exp(factor * (logits - place.each_pair(shift)) - place.each_pair(log_sum))
 
@@ -103,11 +103,9 @@ class Xla(AttentionBackend):
             dv = place.add(dv, place.weighted(masked.COLUMNS, probabilities(logits), place.rows(d_out)))
             return dq + place.matmul(masked.ROWS, d_dot, place.columns(sweep.k)), (dk, dv, sums)
 
-        totals = (
-            *(jnp.zeros(each.shape, shape.accumulator) for each in (sweep.k, sweep.v)),
-            {at: jnp.zeros(shape.matrix(at), shape.accumulator) for at in tables},
-        )
-        dq, (dk, dv, sums) = sweep.run(lambda _: sweep.zeros(inputs.q), visit, totals)
+        dk, dv = (jnp.zeros(each.shape, shape.accumulator) for each in (sweep.k, sweep.v))
+        sums = {at: jnp.zeros(shape.matrix(at), shape.accumulator) for at in tables}
+        dq, (dk, dv, sums) = sweep.run(lambda _: sweep.zeros(inputs.q), visit, (dk, dv, sums))
         dk, dv = (each[:, :, : shape.columns] for each in (dk, dv))
         return [*map(_from_heads, (dq, dk, dv)), *(sums[at] for at in tables)]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax import Array
 
-from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
+from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Pull
 from kernfold._attention.backends.pallas.tpu import Tpu
 from kernfold._attention.problems.dense import Attention, along_diagonals
 from kernfold._core.dispatch.backend import Config, Site
@@ -98,9 +98,7 @@ class Pallas(AttentionBackend):
 
         return forward(job, config, inputs)
 
-    def backward(
-        self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
-    ) -> Sequence[Array]:
+    def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
         from kernfold._attention.backends.pallas.hopper.backward import backward
 
-        return backward(job, config, inputs, rows, d_out, tables)
+        return backward(job, config, inputs, pull)

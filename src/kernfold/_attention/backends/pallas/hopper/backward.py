@@ -21,7 +21,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernfold._attention.backends import tiles
-from kernfold._attention.backends.base import Inputs, Job, Rows
+from kernfold._attention.backends.base import Inputs, Job, Pull
 from kernfold._attention.backends.masked import times
 from kernfold._attention.backends.pallas.hopper import pairs
 from kernfold._attention.backends.pallas.hopper.pairs import LOG2E, Pairs
@@ -46,10 +46,8 @@ def tile(job: Job) -> tuple[int, int]:
     return 2 * ROWS if is_narrow else ROWS, ROWS if _is_wide(job) else 2 * ROWS
 
 
-def backward(
-    job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
-) -> Sequence[Array]:
-    shape = job.shape
+def backward(job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
+    shape, (d_out, rows, tables) = job.shape, pull
     # Fused into the concatenation, the sums behind delta would lose their coalesced reads.
     statistics = jnp.stack([rows.shift, rows.log_sum * LOG2E, lax.optimization_barrier(rows.delta)], 2)
     statistics = jnp.pad(statistics, [(0, 0)] * 3 + [(0, -shape.rows % (_GROUPS * ROWS))])
@@ -58,7 +56,7 @@ def backward(
     squares = tile(job)[0] // ROWS * -(-shape.width // CHUNK)
     one_pass = bool(config["one_pass"]) and squares == _GROUPS and not job.deterministic and not _is_wide(job)
     dq, dk, dv, sums, *alarms = _over_keys(job, config, inputs, operands, tables, one_pass)
-    if not one_pass:
+    if dq is None:
         dq, _, of_queries = _over_queries(job, inputs, operands)
         alarms.append(of_queries)
     return [dq[..., : shape.width], dk[..., : shape.width], dv[..., : shape.value_width], *sums, *alarms]
@@ -121,7 +119,7 @@ class _Gradient:
 
 def _over_keys(
     job: Job, config: Config, inputs: Inputs, operands: _Operands, tables: Sequence[int], one_pass: bool
-) -> Any:
+) -> tuple[Array | None, Array, Array, list[Array], Array]:
     """Launch the dk and dv kernel. Each part of a GQA group counts as a KV head, and their results are added last."""
     parts = max(count for count in range(1, config["head_parts"] + 1) if job.shape.group % count == 0)
     job = job._replace(shape=job.shape._replace(key_heads=job.shape.key_heads * parts))
@@ -136,13 +134,13 @@ def _over_keys(
     # One pass stages two tiles of ds, and a square of dq for each warpgroup.
     staging = [Buffer(columns, rows, shape.dtype), Buffer(ROWS, CHUNK, "float32")] * one_pass
 
-    def load(block: Block, work: Work, step: Array) -> None:
+    def load(block: Block, work: Work) -> None:
         q, k, v, d_out, statistics, _ = block.inputs
         of_keys = work._replace(head=lax.div(work.head, jnp.int32(parts)))
-        load_visits(block, of_keys, step, [k, v], [[q, statistics], [d_out]], work.head * shape.group, shape.group)
+        load_visits(block, of_keys, [k, v], [[q, statistics], [d_out]], work.head * shape.group, shape.group)
 
-    def compute(block: Block, work: Work, step: Array, _: None) -> None:
-        sweep = functools.partial(_sweep_queries, job, gradient, block, work, step)
+    def compute(block: Block, work: Work, _: None) -> None:
+        sweep = functools.partial(_sweep_queries, job, gradient, block, work)
         block.release_previous(work.number)
         if _is_wide(job):
             lax.cond(block.group == 0, lambda: sweep(True, False), lambda: sweep(False, True))
@@ -178,9 +176,7 @@ def _over_keys(
     return dq * gradient.scale if one_pass else None, dk, dv, [sums[at].sum(0) for at in tables], alarms
 
 
-def _sweep_queries(
-    job: Job, gradient: _Gradient, block: Block, work: Work, first: Array, gives_dk: bool, gives_dv: bool
-) -> None:
+def _sweep_queries(job: Job, gradient: _Gradient, block: Block, work: Work, gives_dk: bool, gives_dv: bool) -> None:
     """The tile is transposed, with keys down its rows, so that p and ds enter the wgmmas from registers."""
     hopper, (queries, cotangents), shape = block.hopper, block.streams, job.shape
     (rows, columns), (barrier, *staging), (dq, sums) = tile(job), block.scratch, block.totals
@@ -243,8 +239,8 @@ def _sweep_queries(
 
     def each_head(repeat: Array, state: Any) -> Any:
         head = work.head * shape.group + repeat
-        own = Pairs(hopper, block.inputs.tables, gradient.roots, rows, COLUMN, column, work.item, head)
-        of_head = functools.partial(visit, own, head, first + repeat * work.visits)
+        own = Pairs(block, gradient.roots, rows, COLUMN, column, work.item, head)
+        of_head = functools.partial(visit, own, head, work.step + repeat * work.visits)
         return over_visits(work, gradient.masks, of_head, state)
 
     zeros = tuple(
@@ -263,7 +259,7 @@ def _sweep_queries(
         block.send(dv, v, block.outputs[1], work.item, column, work.head)
 
 
-def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Array, Any, Array]:
+def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Array, tuple[()], Array]:
     shape = job.shape
     rows, columns = _GROUPS * ROWS, ROWS if _is_wide(job) else 2 * ROWS
     widths = width, value_width = rounded(shape.width), rounded(shape.value_width)
@@ -275,14 +271,14 @@ def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Array,
     if sum(each.bytes for each in (resident, *streams)) > SHARED_BYTES:
         streams[1] = streams[1]._replace(stages=1)
 
-    def load(block: Block, work: Work, step: Array) -> None:
+    def load(block: Block, work: Work) -> None:
         q, k, v, d_out, *_ = block.inputs
-        load_visits(block, work, step, [q, d_out], [[k], [v]], lax.div(work.head, jnp.int32(shape.group)))
+        load_visits(block, work, [q, d_out], [[k], [v]], lax.div(work.head, jnp.int32(shape.group)))
 
-    def compute(block: Block, work: Work, first: Array, _: None) -> None:
+    def compute(block: Block, work: Work, _: None) -> None:
         hopper, (keys, values), start = block.hopper, block.streams, block.group * ROWS
         row = work.tile * rows + start
-        own = Pairs(hopper, block.inputs.tables, gradient.roots, columns, ROW, row, work.item, work.head)
+        own = Pairs(block, gradient.roots, columns, ROW, row, work.item, work.head)
         q, d_out = (block.resident.view(work.number, widths[at], at)._replace(row=start, rows=ROWS) for at in range(2))
         block.release_previous(work.number)
         vectors = (block.inputs.statistics.at[work.item, work.head, number, pl.ds(row, ROWS)] for number in range(3))
@@ -291,7 +287,7 @@ def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Array,
         )
 
         def visit(is_partial: bool, at: Array, dq: Array) -> Array:
-            step, column = first + at, work.visited(at)
+            step, column = work.step + at, work.visited(at)
             k = keys.view(step, width)
             keys.wait(step)
             qk = hopper.wgmma(q, k.T)

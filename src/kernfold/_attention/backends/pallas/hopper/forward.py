@@ -48,9 +48,9 @@ def forward(job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
     queries = Buffer(rows, max(shape.width, shape.value_width), shape.dtype)
     resident = CircularBuffer(1 + (2 * queries.bytes + sum(each.bytes for each in streams) <= SHARED_BYTES), [queries])
 
-    def load(block: Block, work: Work, step: Array) -> None:
+    def load(block: Block, work: Work) -> None:
         q, k, v, _ = block.inputs
-        load_visits(block, work, step, [q], [[k], [v]], lax.div(work.head, jnp.int32(shape.group)))
+        load_visits(block, work, [q], [[k], [v]], lax.div(work.head, jnp.int32(shape.group)))
 
     own = _Consumer(job, problem, config)
     visits, groups = tiles.visits(kinds), config["groups"]
@@ -93,11 +93,11 @@ class _Consumer:
         p, zero = as_tile(jnp.zeros((), self._dtype), (ROWS, self._config["columns"])), jnp.int32(0)
         return _Unfinished(_RowState(p, self._zeros(), for_rows(0.0), for_rows(0.0)), (zero, zero, zero))
 
-    def compute(self, block: Block, work: Work, first: Array, left: _Unfinished) -> _Unfinished:
+    def compute(self, block: Block, work: Work, left: _Unfinished) -> _Unfinished:
         """With two resident buffers, a tile's first step also finishes the tile before, so the matmuls never pause."""
         hopper, (keys, values), problem, config = block.hopper, block.streams, self._problem, self._config
-        row = (work.tile * config["groups"] + block.group) * ROWS
-        own = Pairs(hopper, block.inputs[-1], problem.roots, config["columns"], ROW, row, work.item, work.head)
+        row, first = (work.tile * config["groups"] + block.group) * ROWS, work.step
+        own = Pairs(block, problem.roots, config["columns"], ROW, row, work.item, work.head)
         q, masks = self._rows(block, work.number, self._width), not problem.keep.equals(True)
         overlaps, has_previous = block.resident.stages > 1, pl.when(work.number > 0)
 

@@ -10,9 +10,10 @@ from jax import Array
 
 from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import Inputs, Job
+from kernfold._attention.backends.pallas.hopper.pipeline import Block
 from kernfold._attention.problems.dense import COLUMN, ROW, Attention, H, N, along_diagonals, dot
 from kernfold._core.codegen.scalars import evaluate
-from kernfold._core.hopper.instructions import ROWS, Hopper, Ref
+from kernfold._core.hopper.instructions import ROWS
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
 
@@ -35,17 +36,10 @@ class Pairs:
     """A warpgroup's pairs. The index `own` runs down its rows from `start`, and the other along `width` columns."""
 
     def __init__(
-        self,
-        hopper: Hopper,
-        tables: Sequence[Ref],
-        roots: Sequence[Node],
-        width: int,
-        own: Node,
-        start: Array,
-        item: Array,
-        head: Array,
+        self, block: Block, roots: Sequence[Node], width: int, own: Node, start: Array, item: Array, head: Array
     ) -> None:
-        self._hopper, self._tables, self.shape = hopper, tables, (ROWS, width)
+        hopper = block.hopper
+        self._hopper, self._tables, self.shape = hopper, block.inputs[-1], (ROWS, width)
         self._other = COLUMN if own is ROW else ROW
         self._rules: dict[str, Callable[..., Array]] = {
             **dict.fromkeys(_NOT_IN_PALLAS.split(), lambda node, *args: hopper.math(node.op, self.shape, *args)),

@@ -21,14 +21,7 @@ from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import Job
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.hopper.instructions import CHUNK, Hopper, Ref, View
-from kernfold._core.hopper.pipeline import (
-    SHARED_BYTES,
-    CircularBuffer,
-    Stream,
-    chunk_of,
-    multiprocessors,
-    persistent,
-)
+from kernfold._core.hopper.pipeline import SHARED_BYTES, CircularBuffer, Stream, chunk_of, multiprocessors, persistent
 from kernfold._core.jax.interpreter import interpreted
 from kernfold._core.jax.launcher import unfused
 from kernfold._core.sizes import ceil_div
@@ -48,9 +41,10 @@ class Work(NamedTuple):
     head: Array
     tile: Array
     partial_visits: Array
-    visits: tiles.Kinds
+    visits: Array
     visited: Callable[[int | Array], Array]
     number: Array  # among this block's tiles, which is the step of the resident stream
+    step: Array  # the other streams' first step for this tile
 
 
 @dataclasses.dataclass
@@ -99,9 +93,8 @@ class PersistentKernel:
     visits: tiles.Kinds
     resident: CircularBuffer
     streams: Sequence[CircularBuffer]
-    # Both take the block, the work, and the streams' first step. `compute` must call `release_previous` once.
-    load: Callable[[Block, Work, Array], None]
-    compute: Callable[[Block, Work, Array, Any], Any]
+    load: Callable[[Block, Work], None]
+    compute: Callable[[Block, Work, Any], Any]  # It must call `release_previous` once.
     # `compute` may leave work unfinished, and gets it back with the next tile. These begin and end that chain.
     nothing_left: Callable[[], Any] = lambda: None
     finish: Callable[[Block, Array, Array, Any], None] = lambda block, number, step, left: None
@@ -121,8 +114,6 @@ class PersistentKernel:
             *(plgpu.Barrier(num_arrivals=count, num_barriers=_TICKETS) for count in (1, self.groups)),
         )
         buffers = [each.allocate(self.groups) for each in (self.resident, *self.streams)]
-        tree: Any
-        output_tree: Any
         flat, tree = jax.tree.flatten((inputs, jnp.asarray(self.visits)))
         out_types, output_tree = jax.tree.flatten(outputs)
 
@@ -134,20 +125,16 @@ class PersistentKernel:
             counter, sums = jax.tree.map(lambda like: jax.new_ref(jnp.zeros(like.shape, like.dtype)), (alarms, totals))
 
             def body(*refs: Ref, tickets: Any, buffers: Any, scratch: Any) -> None:
-                (own, visits), results = tree.unflatten(refs[: len(flat)]), output_tree.unflatten(refs[len(flat) :])
+                own, visits = jax.tree.unflatten(tree, refs[: len(flat)])
+                results = jax.tree.unflatten(output_tree, refs[len(flat) :])
                 resident, *streams = (Stream(*each) for each in buffers)
-                hopper = Hopper(self.job.interpret)
-                group, own_tickets = lax.axis_index("group"), Stream(*tickets)
-                self._run(
-                    Block(hopper, group, own, results, sums, own_tickets, counter, resident, streams, scratch), visits
-                )
+                hopper, group, drawn = Hopper(self.job.interpret), lax.axis_index("group"), Stream(*tickets)
+                self._run(Block(hopper, group, own, results, sums, drawn, counter, resident, streams, scratch), visits)
 
             memory = {"tickets": tickets, "buffers": buffers, "scratch": self.scratch}
-            kernel = persistent(
-                body, f"attention_{self.name}", self._blocks, self.groups, self.job.site, out_types, memory
-            )
-            results = kernel(*arrays)
-            return output_tree.unflatten(results), *jax.tree.map(jax.freeze, (sums, counter))
+            name = f"attention_{self.name}"
+            results = persistent(body, name, self._blocks, self.groups, self.job.site, out_types, memory)(*arrays)
+            return jax.tree.unflatten(output_tree, results), *jax.tree.map(jax.freeze, (sums, counter))
 
         return interpreted(call, (outputs, totals, alarms), *flat) if self.job.interpret else unfused(call)(*flat)
 
@@ -159,7 +146,7 @@ class PersistentKernel:
     def _tiles(self) -> int:
         return self.job.shape.items * self.heads * self.visits.shape[2]
 
-    def _work(self, visits: Ref, ticket: Array, number: Array) -> Work:
+    def _work(self, visits: Ref, ticket: Array, number: Array, step: Array) -> Work:
         units, count = self.job.shape.items * self.heads, visits.shape[2]
         size, least = (ceil_div(waves * self._blocks, count) for waves in _WAVES_IN_A_SECTION[self.name])
         early = max(units - least, 0) // size * size
@@ -172,17 +159,17 @@ class PersistentKernel:
         item, head = _divide(unit, self.heads)
         row = visits.at[item if visits.shape[0] > 1 else 0, head if visits.shape[1] > 1 else 0, rank]
         tile, partial, total = (row[at] for at in (tiles.TILE, tiles.PARTIAL_COUNT, tiles.COUNT))
-        return Work(item, head, tile, partial, total, lambda at: row[tiles.FIRST_VISIT + at], number)
+        return Work(item, head, tile, partial, total, lambda at: row[tiles.FIRST_VISIT + at], number, step)
 
     def _run(self, block: Block, visits: Ref) -> None:
         tickets, blocks = block.tickets, self._blocks
         buffers = (tickets, block.resident, *block.streams)
 
-        def each_tile(function: Callable[[Block, Work, Array, Any], Any], left: Any, computes: bool) -> Any:
+        def each_tile(function: Callable[[Block, Work, Any], Any], left: Any, computes: bool) -> Any:
             def turn(state: Any) -> Any:
                 ticket, number, step, left = state
-                work = self._work(visits, ticket, number)
-                left = function(block, work, step, left)
+                work = self._work(visits, ticket, number, step)
+                left = function(block, work, left)
                 tickets.wait(number)
                 ticket = tickets.buffer(number)[...] + blocks
                 if computes:
@@ -194,7 +181,7 @@ class PersistentKernel:
 
         def producer() -> None:
             plgpu.set_max_registers(_REGISTERS[self.groups][0], action="decrease")
-            each_tile(lambda block, work, step, _: self.load(block, work, step), None, computes=False)
+            each_tile(lambda block, work, _: self.load(block, work), None, computes=False)
             # Every phase of a barrier must be awaited.
             for stream in buffers:
                 for slot in range(stream.stages):
@@ -229,13 +216,7 @@ def over_visits(work: Work, masks: bool, visit: Callable[..., Any], state: Any, 
 
 
 def load_visits(
-    block: Block,
-    work: Work,
-    step: Array,
-    resident: Sequence[Ref],
-    streamed: Sequence[Sequence[Ref]],
-    heads: Array,
-    repeats: int = 1,
+    block: Block, work: Work, resident: Sequence[Ref], streamed: Sequence[Sequence[Ref]], heads: Array, repeats: int = 1
 ) -> None:
     """Run the producer for one tile. `heads` is the first of `repeats` heads whose tiles are visited."""
 
@@ -251,7 +232,7 @@ def load_visits(
     def load(repeat: Array, at: Array, _: None) -> None:
         tile = work.visited(at)
         for stream, sources in zip(block.streams, streamed, strict=True):
-            stream.load(step + repeat * work.visits + at, sources, work.item, tile, heads + repeat)
+            stream.load(work.step + repeat * work.visits + at, sources, work.item, tile, heads + repeat)
         pl.when(repeat + at == 0)(after_first_visit)
 
     def each_visit(repeat: Array, _: None) -> None:

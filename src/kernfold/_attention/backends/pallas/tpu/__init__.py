@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import jax
 from jax import Array
 
-from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Rows
+from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Pull
 from kernfold._attention.backends.pallas.tpu import lookups
 from kernfold._attention.backends.pallas.tpu.lookups import LANES
 from kernfold._core.dispatch.backend import Config
@@ -68,9 +68,7 @@ class Tpu(AttentionBackend):
 
         return forward(job, self.tile(job, config), inputs)
 
-    def backward(
-        self, job: Job, config: Config, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
-    ) -> Sequence[Array]:
+    def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
         from kernfold._attention.backends.pallas.tpu.kernels import backward
 
-        return backward(job, self.tile(job, config), inputs, rows, d_out, tables)
+        return backward(job, self.tile(job, config), inputs, pull)

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
-from kernfold._attention.backends.base import Inputs, Job, Rows
+from kernfold._attention.backends.base import Inputs, Job, Pull
 from kernfold._attention.backends.masked import times
 from kernfold._attention.backends.pallas.tpu import lookups
 from kernfold._attention.backends.pallas.tpu.lookups import LANES
@@ -86,15 +86,15 @@ def _alarm(result: Array) -> Array:
 class _Backward:
     """Both kernels compute a tile's cotangents. One sums them along the keys, and the other along the queries."""
 
-    def __init__(self, sweep: Sweep, inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]) -> None:
+    def __init__(self, sweep: Sweep, inputs: Inputs, pull: Pull) -> None:
         self._sweep, self._inputs, self._dtype = sweep, inputs, sweep.job.shape.dtype
-        moving = [node for node in sweep.lookups if node.attr in tables]
+        moving = [node for node in sweep.lookups if node.attr in pull.tables]
         seed = sweep.problem.logit, graph.const(1, "float32")
         self._slopes = reverse([seed], [dot(), *moving], lookups.is_lookup)
         self._slope = self._slopes.pop(dot(), graph.const(0, "float32"))
-        arrays = zip((inputs.q, inputs.k, inputs.v, d_out), (".i", "j.", "j.", ".i"), strict=True)
+        arrays = zip((inputs.q, inputs.k, inputs.v, pull.d_out), (".i", "j.", "j.", ".i"), strict=True)
         self._given = [_by_heads(sweep, *each) for each in arrays]
-        self._given += [sweep.padded(each[:, :, None].astype("float32"), ".i") for each in rows]
+        self._given += [sweep.padded(each[:, :, None].astype("float32"), ".i") for each in pull.rows]
         # The cotangents of the lookups, laid out as they are.
         self.sums: dict[Node, Array] = {}
 
@@ -166,10 +166,8 @@ class _Backward:
         return _by_tokens(dk, "j.", shape.columns, shape.width), _by_tokens(dv, "j.", shape.columns, shape.value_width)
 
 
-def backward(
-    job: Job, tile: tuple[int, int], inputs: Inputs, rows: Rows, d_out: Array, tables: Sequence[int]
-) -> Sequence[Array]:
-    passes = _Backward(Sweep(job, tile, inputs.tables), inputs, rows, d_out, tables)
+def backward(job: Job, tile: tuple[int, int], inputs: Inputs, pull: Pull) -> Sequence[Array]:
+    passes, tables = _Backward(Sweep(job, tile, inputs.tables), inputs, pull), pull.tables
     results = passes.queries(), *passes.keys()
 
     def read(*moving: Array) -> list[Array]:
