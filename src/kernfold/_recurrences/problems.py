@@ -18,3 +18,8 @@ class Recurrence:
     @property
     def accumulator(self) -> str:
         return "float64" if self.dtype == "float64" else "float32"
+
+    @property
+    def working_dtype(self) -> str:
+        """What kernels leave for one another. A state, or a gradient, can be out of float16's range."""
+        return "bfloat16" if self.dtype == "bfloat16" else "float32"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,6 +16,7 @@ from kernfold._recurrences.backends.pointwise import times
 from kernfold._recurrences.problems import Recurrence
 
 Named = Mapping[str, Array]
+Pair = tuple[Array, Array]
 
 # This stands for a log decay of -inf wherever that could meet a factor of 0. Sums of millions still fit in float32.
 FORGET = -1e30
@@ -71,7 +72,7 @@ class Packing(NamedTuple):
     def write(self, pool: Array, states: Array) -> Array:
         return pool.at[jnp.where(self.slots >= 0, self.slots, len(pool))].set(states.astype(pool.dtype), mode="drop")
 
-    def with_losses(self, out: Array, states: Array) -> tuple[Array, Array]:
+    def with_losses(self, out: Array, states: Array) -> Pair:
         """NaN is a factor here, so a gradient through it is NaN too."""
         if self.is_lost is None:
             return out, states
@@ -100,11 +101,22 @@ def repeated(array: Array, count: int, axis: int) -> Array:
 
 
 class Inputs(NamedTuple):
+    """`tokens` are (B, T, ...), and `weights` have neither axis. Both go by the names of the operation's arguments."""
+
     tokens: Named
     weights: Named
-    states: Array  # one for each row, or for each packed sequence
-    restarts: Array | None  # (B, T), true for each token before which the state is 0
+    states: Array  # One for each row. With a `Packing`, `run` gets the pool, and `scan` one for each sequence.
+    segment_ids: Array | None
     packing: Packing | None
+
+    @property
+    def restarts(self) -> Array | None:
+        """(B, T), true for each token before which the state is 0."""
+        ids = self.segment_ids
+        return None if ids is None else jnp.pad(ids[:, 1:] != ids[:, :-1], ((0, 0), (1, 0)))
+
+    def is_empty(self, problem: Recurrence) -> bool:
+        return 0 in problem.shape or not self.states.size or (self.packing is not None and not len(self.packing.slots))
 
 
 def _opened(problem: Recurrence, inputs: Inputs) -> Inputs:
@@ -122,30 +134,19 @@ def _opened(problem: Recurrence, inputs: Inputs) -> Inputs:
 
 
 class RecurrenceRoutine(Routine):
-    """`tokens` are (B, T, ...), and `weights` have neither axis. Both go by the names of the operation's arguments.
-
-    With a `Packing`, `state` is the pool. The results are the output and the state, or the pool.
-    """
-
-    def run(self, problem: Recurrence, config: Config, *arrays: Any) -> tuple[Array, Array]:
-        tokens, weights, state, segment_ids, packing = arrays
-        if self.is_empty(problem, state, packing):
+    def run(self, problem: Recurrence, config: Config, inputs: Inputs) -> Pair:
+        """Return the output, and the last states or the new pool."""
+        state, packing = inputs.states, inputs.packing
+        if inputs.is_empty(problem):
             return jnp.zeros(problem.shape, problem.dtype), state
         if packing is None:
-            restarts = None
-            if segment_ids is not None:
-                restarts = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)))
-            out, last = self.scan(problem, config, _opened(problem, Inputs(tokens, weights, state, restarts, None)))
+            out, last = self.scan(problem, config, _opened(problem, inputs))
             return out.astype(problem.dtype), last.astype(state.dtype)
-        tokens = {name: packing.without_unused(array) for name, array in tokens.items()}
-        inputs = Inputs(tokens, weights, packing.read(state).astype(problem.accumulator), None, packing)
+        tokens = {name: packing.without_unused(array) for name, array in inputs.tokens.items()}
+        inputs = inputs._replace(tokens=tokens, states=packing.read(state).astype(problem.accumulator))
         out, last = packing.with_losses(*self.scan(problem, config, _opened(problem, inputs)))
         return packing.without_unused(out.astype(problem.dtype)), packing.write(state, last)
 
-    @staticmethod
-    def is_empty(problem: Recurrence, state: Array, packing: Packing | None) -> bool:
-        return 0 in problem.shape or not state.size or (packing is not None and not len(packing.slots))
-
     @abc.abstractmethod
-    def scan(self, problem: Recurrence, config: Config, inputs: Inputs) -> tuple[Array, Array]:
+    def scan(self, problem: Recurrence, config: Config, inputs: Inputs) -> Pair:
         """Return the output and the last states. What it gives for unused tokens and empty sequences is dropped."""

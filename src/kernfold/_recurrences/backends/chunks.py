@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kernfold._core.sizes import ceil_div
-from kernfold._recurrences.backends.base import Named, Packing, only
+from kernfold._recurrences.backends.base import Named, Packing, Pair, only
 from kernfold._recurrences.backends.careful import with_fallback
 
 # On the careful path, a gradient keeps one state for each run of this many tokens.
@@ -38,15 +38,15 @@ class Core(abc.ABC):
         return tokens
 
     @abc.abstractmethod
-    def advance(self, state: Array, prepared: Any) -> tuple[Array, Array]:
+    def advance(self, state: Array, prepared: Any) -> Pair:
         """Return the state after one chunk, and its output (B, heads, chunk, size)."""
 
     @abc.abstractmethod
-    def step(self, state: Array, token: Named) -> tuple[Array, Array]:
+    def step(self, state: Array, token: Named) -> Pair:
         """Do the same for one token in the recurrent form, by `pointwise` functions. It ignores `restart`."""
 
 
-def over_rows(core: Core, tokens: Named, states: Array, chunk: int, span: int) -> tuple[Array, Array]:
+def over_rows(core: Core, tokens: Named, states: Array, chunk: int, span: int) -> Pair:
     """`tokens` are (B, T, heads, size). A gradient keeps one state for each span of chunks, and computes it again."""
     batch, length = next(iter(tokens.values())).shape[:2]
     chunks = ceil_div(length, chunk)
@@ -58,7 +58,7 @@ def over_rows(core: Core, tokens: Named, states: Array, chunk: int, span: int) -
         array = jnp.pad(array, ((0, 0), (0, padded - length), (0, 0), (0, 0)))
         return array.reshape(batch, spans, together, chunk, *array.shape[2:]).transpose(1, 2, 0, 4, 3, 5)
 
-    def one_span(state: Array, tokens: Named) -> tuple[Array, Array]:
+    def one_span(state: Array, tokens: Named) -> Pair:
         if chunk == 1:
             return _by_token(core, state, tokens)
         return with_fallback(_by_chunk, _by_run, (core, state, tokens))
@@ -69,13 +69,13 @@ def over_rows(core: Core, tokens: Named, states: Array, chunk: int, span: int) -
     return out.reshape(batch, padded, *out.shape[4:])[:, :length], core.store(last)
 
 
-def _by_chunk(span: tuple[Core, Array, Named]) -> tuple[Array, Array]:
+def _by_chunk(span: tuple[Core, Array, Named]) -> Pair:
     core, state, tokens = span
     return _scan(core.advance, state, core.prepare({name: each.astype(state.dtype) for name, each in tokens.items()}))
 
 
-def _by_token(core: Core, state: Array, tokens: Named) -> tuple[Array, Array]:
-    def step(state: Array, token: Named) -> tuple[Array, Array]:
+def _by_token(core: Core, state: Array, tokens: Named) -> Pair:
+    def step(state: Array, token: Named) -> Pair:
         if "restart" in token:
             state = only(token["restart"][:, 0, 0, 0] == 0, state)
         return core.step(state, token)
@@ -83,7 +83,7 @@ def _by_token(core: Core, state: Array, tokens: Named) -> tuple[Array, Array]:
     return _scan(step, state, {name: each.astype(state.dtype) for name, each in tokens.items()})
 
 
-def _by_run(span: tuple[Core, Array, Named]) -> tuple[Array, Array]:
+def _by_run(span: tuple[Core, Array, Named]) -> Pair:
     """Compute what `_by_chunk` does, token by token."""
     core, state, tokens = span
     count, batch, _, chunk, _ = next(iter(tokens.values())).shape
@@ -97,16 +97,14 @@ def _by_run(span: tuple[Core, Array, Named]) -> tuple[Array, Array]:
     return state, jnp.moveaxis(out.reshape(count, chunk, batch, out.shape[3], -1), 1, 3)
 
 
-def _scan(body: Callable[..., tuple[Array, Array]], state: Array, inputs: Any) -> tuple[Array, Array]:
+def _scan(body: Callable[..., Pair], state: Array, inputs: Any) -> Pair:
     if len(jax.tree.leaves(inputs)[0]) > 1:
         return lax.scan(body, state, inputs)
     state, out = body(state, jax.tree.map(lambda array: array[0], inputs))
     return state, out[None]
 
 
-def over_sequences(
-    core: Core, tokens: Named, states: Array, packing: Packing, chunk: int, span: int
-) -> tuple[Array, Array]:
+def over_sequences(core: Core, tokens: Named, states: Array, packing: Packing, chunk: int, span: int) -> Pair:
     """All sequences take their first token in one step, which is the whole of decoding. The longer ones then go on."""
     if packing.starts is None:
         out, states = over_rows(core, {name: each.swapaxes(0, 1) for name, each in tokens.items()}, states, 1, 1)
@@ -129,7 +127,7 @@ def _gathered(tokens: Named, starts: Array, ends: Array, count: int) -> Named:
 
 def _after_the_first(
     core: Core, tokens: Named, packing: Packing, chunk: int, span: int, out: Array, states: Array
-) -> tuple[Array, Array]:
+) -> Pair:
     """Cut the sequences into pieces of `span` tokens, and take those in turn. No piece holds two sequences."""
     length, starts, ends = len(out), packing.bounds[:-1] + 1, packing.bounds[1:]
     counts = (ends - starts + span - 1) // span
@@ -140,10 +138,10 @@ def _after_the_first(
     owner = jnp.minimum(jnp.searchsorted(stops, piece, "right", method="compare_all"), len(starts) - 1)
     rank = piece - firsts[owner]
 
-    def one_piece(state: Array, inputs: Any) -> Any:
+    def one_piece(state: Array, inputs: tuple[Named, Array, Array, Array]) -> tuple[Array, Pair]:
         tokens, opening, is_first, is_used = inputs
 
-        def compute(state: Array) -> tuple[Array, Array]:
+        def compute(state: Array) -> Pair:
             row = {name: array[None] for name, array in tokens.items()}
             result, last = over_rows(core, row, jnp.where(is_first, opening, state)[None], chunk, span)
             return last[0], result[0]

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kernfold._recurrences.backends.base import MOST_DRIFT, Named, least_key
+from kernfold._recurrences.backends.base import MOST_DRIFT, Named, Pair, least_key
 from kernfold._recurrences.backends.chunks import Core
 from kernfold._recurrences.backends.pointwise import pointwise, reading
 
@@ -37,7 +37,7 @@ class Selective(Core):
     def store(self, state: Array) -> Array:
         return state.mT.reshape(len(state), -1, self.rates.shape[1])
 
-    def advance(self, state: Array, prepared: Named) -> tuple[Array, Array]:
+    def advance(self, state: Array, prepared: Named) -> Pair:
         def join(early: Parts, late: Parts) -> Parts:
             return early[0] * late[0], early[1] * late[0] + late[1]
 
@@ -50,7 +50,7 @@ class Selective(Core):
         states = decays * state[:, :, None] + sums
         return states[:, :, -1], jnp.einsum("bgtn,bgtne->bgte", x["C"], states, precision="highest")
 
-    def step(self, state: Array, token: Named) -> tuple[Array, Array]:
+    def step(self, state: Array, token: Named) -> Pair:
         def advanced(state: Array, dt: Array, rates: Array, into: Array, v: Array) -> Array:
             return jnp.exp(dt * rates) * state + into * v
 
@@ -100,7 +100,7 @@ class WeightedMean(Core):
     bonus: Array
     log_decay: Array
 
-    def advance(self, state: Array, prepared: Named) -> tuple[Array, Array]:
+    def advance(self, state: Array, prepared: Named) -> Pair:
         x = prepared
         start = _opening(*(state[:, None, None, at] for at in range(3)))
         runs, own = _runs(x["k"], x["v"], x["count"], self.bonus, self.log_decay)
@@ -110,7 +110,7 @@ class WeightedMean(Core):
         before = tuple(jnp.concatenate([first, rest[:, :, :-1]], 2) for first, rest in zip(start, after, strict=True))
         return jnp.concatenate([part[:, :, -1] for part in after[1:]], 1), _mean(before, own)
 
-    def step(self, state: Array, token: Named) -> tuple[Array, Array]:
+    def step(self, state: Array, token: Named) -> Pair:
         def advanced(*arrays: Array) -> Parts:
             start, (run, own) = _opening(*arrays[:3]), _runs(*arrays[3:])
             return *_joined(start, run)[1:], _mean(start, own)

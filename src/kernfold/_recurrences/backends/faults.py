@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kernfold._recurrences.backends.base import Named, only, repeated
+from kernfold._recurrences.backends.base import Named, Pair, only, repeated
 from kernfold._recurrences.problems import Recurrence
 
 _ONLY_READ = ("q", "r", "C", "z")
@@ -28,16 +28,16 @@ _cleared.defjvp(lambda primals, tangents: (_cleared(*primals), tangents[0]))
 
 
 def contained(
-    run: Callable[[Named, Array], tuple[Array, Array]],
+    run: Callable[[Named, Array], Pair],
     problem: Recurrence,
     tokens: Named,
     states: Array,
     restarts: Array,
-) -> tuple[Array, Array]:
+) -> Pair:
     """`run(tokens, states)`. A fault spoils one head, or all channels of a model that has no heads."""
     batch, length, heads = (*problem.shape[:2], problem.shape[2] if len(problem.shape) == 4 else 1)
 
-    def cleared(array: Array, leading: int, is_logarithm: bool) -> tuple[Array, Array]:
+    def cleared(array: Array, leading: int, is_logarithm: bool) -> Pair:
         is_bad = ~(array < jnp.inf) if is_logarithm else ~jnp.isfinite(array)
         found = is_bad.any(range(leading + (heads > 1), array.ndim))
         return _cleared(array, is_bad), repeated(found, heads, leading) if heads > 1 else found[..., None]

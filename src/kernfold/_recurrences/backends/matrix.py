@@ -13,7 +13,6 @@ decays would overflow, and a difference of cumulative sums would round a weak de
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from typing import NamedTuple
 
@@ -24,7 +23,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
-from kernfold._recurrences.backends.base import FORGET, LEAST_SCORE, MOST_RESULT, Named, repeated
+from kernfold._recurrences.backends.base import FORGET, LEAST_SCORE, MOST_RESULT, Named, Pair, repeated
 from kernfold._recurrences.backends.chunks import Core
 from kernfold._recurrences.backends.pointwise import pointwise, reading, times
 
@@ -56,7 +55,7 @@ def _ut_transform(lower: Array) -> Array:
 
 
 @_ut_transform.defjvp
-def _ut_transform_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _ut_transform_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Pair:
     inverse = _ut_transform(*primals)
     return inverse, _exact(_exact(inverse, jnp.tril(tangents[0], -1)), inverse)
 
@@ -132,18 +131,16 @@ class _Chunk(NamedTuple):
     indirect: tuple[_Write, Array, Array, Array] | None = None
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["scale"], meta_fields=["heads", "precision", "lag", "transposed"]
-)
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Matrix(Core):
     """Tokens have q, k and v, and may have g, and either a and b or beta, which makes the write the delta rule's."""
 
     scale: Array  # of the output
-    heads: int
-    precision: str
-    lag: int = 0  # of q
-    transposed: bool = False  # whether users see the state as (Dv, D)
+    heads: int = dataclasses.field(metadata={"static": True})
+    precision: str = dataclasses.field(metadata={"static": True})
+    lag: int = dataclasses.field(metadata={"static": True})  # of q
+    transposed: bool = dataclasses.field(metadata={"static": True})  # whether users see the state as (Dv, D)
 
     def load(self, state: Array) -> Array:
         return state.mT if self.transposed else state
@@ -171,7 +168,7 @@ class Matrix(Core):
             return chunk._replace(indirect=(write, inverse, offsets, decays.from_start(a, 1)))
         return chunk
 
-    def advance(self, state: Array, prepared: _Chunk) -> tuple[Array, Array]:
+    def advance(self, state: Array, prepared: _Chunk) -> Pair:
         writes = [prepared.direct] if prepared.direct else []
         if prepared.indirect:
             write, inverse, offsets, readers = prepared.indirect
@@ -184,7 +181,7 @@ class Matrix(Core):
             state += jnp.einsum("...cd,...ce->...de", write.keys, values, precision=self.precision)
         return state, self.scale * out
 
-    def step(self, state: Array, token: Named) -> tuple[Array, Array]:
+    def step(self, state: Array, token: Named) -> Pair:
         x, before = {name: repeated(array, self.heads, _HEADS) for name, array in token.items()}, state
         if "g" in x:
             # A log decay of -inf drops even a state that has overflowed.

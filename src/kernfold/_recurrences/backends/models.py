@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._recurrences.backends import base, faults
-from kernfold._recurrences.backends.base import FORGET, Inputs, Named, Packing, RecurrenceRoutine, only, repeated
+from kernfold._recurrences.backends.base import FORGET, Inputs, Named, Packing, Pair, RecurrenceRoutine, only, repeated
 from kernfold._recurrences.backends.chunks import Core
 from kernfold._recurrences.backends.diagonal import Selective, WeightedMean
 from kernfold._recurrences.backends.matrix import Matrix
@@ -31,9 +31,7 @@ class Model(NamedTuple):
     finish: Callable[[Array], Array] = lambda out: out  # from the core's output to the model's
 
 
-def _matrix(
-    problem: Recurrence, restarts: Array | None, scale: Array, lag: int = 0, **given: Array | None
-) -> tuple[Matrix, Named]:
+def _matrix(problem: Recurrence, restarts: Array | None, scale: Array, lag: int = 0, **given: Array | None) -> Model:
     """In a chunk, a new segment is a decay of -inf, and a token that sees nothing if it reads before its own decay."""
     tokens = {name: each if each.ndim == 4 else each[..., None] for name, each in given.items() if each is not None}
     if restarts is not None:
@@ -42,13 +40,13 @@ def _matrix(
         tokens |= {"g": only(~restarts, decay, FORGET), **early}
     # "high" is TensorFloat-32 on a GPU, which is as exact as 16-bit operands are.
     precision = "highest" if problem.dtype == problem.accumulator else "high"
-    return Matrix(scale, problem.shape[2], precision, lag, transposed=problem.model == "ssd"), tokens
+    return Model(Matrix(scale, problem.shape[2], precision, lag, transposed=problem.model == "ssd"), tokens)
 
 
 def _linear_attention(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
     """With beta, this is the delta rule."""
     operands = {name: x.get(name) for name in ("q", "k", "v", "beta")}
-    return Model(*_matrix(problem, restarts, x["scale"], lag=0, g=x.get("log_decay"), **operands))
+    return _matrix(problem, restarts, x["scale"], lag=0, g=x.get("log_decay"), **operands)
 
 
 def _rwkv6(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
@@ -58,12 +56,12 @@ def _rwkv6(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
     size = jnp.where((size > 2.0**24) | ((size > 0) & (size < 2.0**-24)), size.clip(2.0**-126, 2.0**126), 1)
     score = pointwise(lambda r, u, k, inverse: r * (u * (k * inverse)), r, x["u"], k, 1 / size).sum(-1, keepdims=True)
     own = pointwise(lambda scale, score, v, size: scale * (score * (v * size)), x["scale"], score, v, size)
-    parts = _matrix(problem, restarts, x["scale"], lag=1, q=x["r"], k=x["k"], v=x["v"], g=x["w"])
-    return Model(*parts, lambda out: out + own)
+    model = _matrix(problem, restarts, x["scale"], lag=1, q=x["r"], k=x["k"], v=x["v"], g=x["w"])
+    return model._replace(finish=lambda out: out + own)
 
 
 def _rwkv7(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
-    return Model(*_matrix(problem, restarts, x["scale"], q=x["r"], k=x["k"], v=x["v"], g=x["w"], a=x["a"], b=x["b"]))
+    return _matrix(problem, restarts, x["scale"], q=x["r"], k=x["k"], v=x["v"], g=x["w"], a=x["a"], b=x["b"])
 
 
 def _step_size(problem: Recurrence, x: Named) -> Array:
@@ -79,14 +77,9 @@ def _gated(out: Array, x: Named) -> Array:
 
 def _ssd(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
     step = _step_size(problem, x)
-    operands = {
-        "q": x["C"],
-        "k": x["B"],
-        "v": times(step[..., None], x["x"]),
-        "g": times(step, base.finite_rates(x["A"])),
-    }
-    parts = _matrix(problem, restarts, jnp.ones((), problem.accumulator), lag=0, **operands)
-    return Model(*parts, lambda out: _gated(out, x))
+    v, g = times(step[..., None], x["x"]), times(step, base.finite_rates(x["A"]))
+    model = _matrix(problem, restarts, jnp.ones((), problem.accumulator), q=x["C"], k=x["B"], v=v, g=g)
+    return model._replace(finish=lambda out: _gated(out, x))
 
 
 def _selective_scan(problem: Recurrence, x: Named, restarts: Array | None) -> Model:
@@ -121,13 +114,13 @@ class CoreRoutine(RecurrenceRoutine):
     @abc.abstractmethod
     def over_core(
         self, problem: Recurrence, config: Config, model: Model, states: Array, packing: Packing | None
-    ) -> tuple[Array, Array]:
+    ) -> Pair:
         """Return the core's output, and the last state of each row or sequence."""
 
-    def scan(self, problem: Recurrence, config: Config, inputs: Inputs) -> tuple[Array, Array]:
-        tokens, weights, states, restarts, packing = inputs
+    def scan(self, problem: Recurrence, config: Config, inputs: Inputs) -> Pair:
+        (tokens, weights, states, _, packing), restarts = inputs, inputs.restarts
 
-        def run(tokens: Named, states: Array) -> tuple[Array, Array]:
+        def run(tokens: Named, states: Array) -> Pair:
             model = MODELS[problem.model](problem, {**tokens, **weights}, restarts)
             if restarts is not None:
                 marks = restarts[..., None, None].astype(problem.accumulator)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ def pointwise(function: Callable[..., Any], *arrays: Array) -> Any:
     def widened(arrays: tuple[Array, ...]) -> list[Array]:
         return list(jnp.broadcast_arrays(*(each.astype(jnp.result_type(*arrays)) for each in arrays)))
 
-    def pullback(_constants: None, arrays: tuple[Array, ...], _out: Any, cotangent: Any) -> Any:
+    def pullback(_constants: None, arrays: tuple[Array, ...], _out: Any, cotangent: Any) -> tuple[Array, ...]:
         wide, narrowed = jax.vjp(widened, arrays)
         is_unused = functools.reduce(operator.and_, (each == 0 for each in jax.tree.leaves(cotangent)))
         # A finite 0 is kept, since it has a derivative of its own.
@@ -37,7 +37,7 @@ def times(a: Array, b: Array) -> Array:
 def reading(row: Array, state: Array) -> Array:
     """`row @ state`, with the gradient of a sum of `times`. On a CPU that sum itself is slow."""
 
-    def pullback(_constants: None, arrays: tuple[Array, Array], _out: Array, cotangent: Array) -> Any:
+    def pullback(_constants: None, arrays: Sequence[Array], _out: Array, cotangent: Array) -> Sequence[Array]:
         return jax.vjp(lambda row, state: times(row.mT, state).sum(-2, keepdims=True), *arrays)[1](cotangent)
 
     return with_pullback(lambda _, arrays: jnp.matmul(*arrays, precision="highest"), pullback, None, (row, state))

@@ -13,11 +13,9 @@ from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._recurrences.backends import base
-from kernfold._recurrences.backends.base import FORGET, Inputs, Named, RecurrenceRoutine, repeated
+from kernfold._recurrences.backends.base import FORGET, Inputs, Named, Pair, RecurrenceRoutine, repeated
 from kernfold._recurrences.backends.pointwise import pointwise
 from kernfold._recurrences.problems import Recurrence
-
-Pair = tuple[Array, Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +69,8 @@ class Definitions:
     def _rwkv4(self, state: Array, x: Named) -> Pair:
         least = base.least_key(self.problem.accumulator)
 
-        def advanced(numerator: Array, denominator: Array, shift: Array, k: Array, v: Array, *weights: Array) -> Any:
+        def advanced(*arrays: Array) -> tuple[tuple[Array, ...], Array]:
+            numerator, denominator, shift, k, v, *weights = arrays
             shift, key = jnp.where(denominator == 0, least, shift), jnp.where(k < least, least, k)
 
             def added(old: Array, new: Array) -> tuple[Array, ...]:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from jax import Array
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.jax.dots import stackable
 from kernfold._core.runtime.devices import jax_platform
 from kernfold._recurrences.backends import chunks
-from kernfold._recurrences.backends.base import Packing
+from kernfold._recurrences.backends.base import Inputs, Packing, Pair
 from kernfold._recurrences.backends.models import DIAGONAL, LEAST_CHUNK, CoreRoutine, Model
 from kernfold._recurrences.problems import Recurrence
 
@@ -18,9 +16,9 @@ from kernfold._recurrences.problems import Recurrence
 class Xla(CoreRoutine):
     choices = {"chunk": tuple(2**n for n in range(9)), "span": tuple(2**n for n in range(13))}
 
-    def configure(self, problem: Recurrence, *arrays: Any) -> Config:
+    def configure(self, problem: Recurrence, inputs: Inputs) -> Config:
         """A CPU wants a span that stays in its cache, and an accelerator few steps with much work in each."""
-        tokens, packing = arrays[0], arrays[-1]
+        tokens, packing = inputs.tokens, inputs.packing
         on_cpu = jax_platform() == "cpu"
         if problem.model in DIAGONAL:
             chunk, span = 1 if on_cpu else 64, 64
@@ -33,7 +31,7 @@ class Xla(CoreRoutine):
 
     def over_core(
         self, problem: Recurrence, config: Config, model: Model, states: Array, packing: Packing | None
-    ) -> tuple[Array, Array]:
+    ) -> Pair:
         tokens = {name: stackable(array) for name, array in model.tokens.items()}
         if packing:
             return chunks.over_sequences(model.core, tokens, states, packing, **config)

@@ -18,8 +18,9 @@ from kernfold._core.jax import arguments, internals
 from kernfold._core.jax.mesh import placed_like
 from kernfold._core.jax.sharding import Split, parsed
 from kernfold._core.options import FLOAT_DTYPES, Options, call_options
+from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._core.sizes import Sizes
-from kernfold._recurrences.backends.base import Packing
+from kernfold._recurrences.backends.base import Inputs, Packing, Pair
 from kernfold._recurrences.dispatch.ops import OPS
 from kernfold._recurrences.problems import Recurrence
 
@@ -33,21 +34,21 @@ def _labels(layout: str) -> str:
     return " ".join(_LABELS.get(axis, ".") for axis in layout.split())
 
 
-def _on_shard(options: Options, problem: Recurrence, split: Split, *arrays: Any) -> tuple[Array, Array]:
+def _on_shard(options: Options, problem: Recurrence, split: Split, inputs: Inputs) -> Pair:
     shape = split.shard_shape(parsed("b t h v")[: len(problem.shape)], problem.shape)
     sizes = Sizes((shape[0], shape[2]), shape[1], shape[1])
-    return routines.run(OPS[problem.model], options, dataclasses.replace(problem, shape=shape), sizes, arrays)
+    return routines.run(OPS[problem.model], options, dataclasses.replace(problem, shape=shape), sizes, [inputs])
 
 
-def _written(axes: Sequence[Any]) -> str:
+def _written(axes: Sequence[object]) -> str:
     return f"({', '.join(map(str, axes))}{',' * (len(axes) == 1)})"
 
 
 class Call:
     """The operands set the dtype and the batch. Each axis takes its size from the first array that has it."""
 
-    def __init__(self, model: str, **operands: tuple[Any, str]) -> None:
-        self.model, self.softplus = model, False
+    def __init__(self, model: str, **operands: tuple[object, str]) -> None:
+        self.model = model
         self.sizes: dict[str, int] = {}
         self._labels: dict[str, str] = {}
         self.tokens: dict[str, Array] = {}
@@ -83,7 +84,7 @@ class Call:
             return jnp.broadcast_to(array, (self.sizes["B"], *array.shape))
         return jnp.broadcast_to(array, (self.sizes["B"], *array.shape[1:])) if axes[0] == "B" else array
 
-    def add(self, name: str, value: Any, *layouts: str, optional: bool = False) -> None:
+    def add(self, name: str, value: object, *layouts: str, optional: bool = False) -> None:
         """A further argument, of any real dtype. It is a token's if its last layout has T, and else a weight."""
         if value is None and optional:
             return
@@ -97,7 +98,7 @@ class Call:
         else:
             self.tokens[name] = array
 
-    def scale(self, value: Any) -> None:
+    def scale(self, value: object) -> None:
         """An operand, so that a new one compiles nothing."""
         scale = arguments.number("scale", value, "float", "integer")
         limits = np.finfo(self.accumulator)
@@ -123,15 +124,17 @@ class Call:
         self,
         out_layout: str,
         state_layout: str,
-        segment_ids: Any,
-        initial_state: Any,
-        return_state: Any,
-        q_starts: Any,
-        state_indices: Any,
+        segment_ids: Array | None,
+        initial_state: Array | None,
+        return_state: bool,
+        q_starts: Array | None,
+        state_indices: Array | None,
         backend: str | None,
         config: Mapping[str, int] | None,
-    ) -> Any:
+        dt_softplus: bool = False,
+    ) -> Array | Pair:
         """The layouts leave out B, and T too."""
+        softplus = arguments.flag("dt_softplus", dt_softplus)
         options, return_state = call_options(backend, config), arguments.flag("return_state", return_state)
         batch, length = self.sizes["B"], self.sizes["T"]
         shape = (batch, length, *(self.sizes[axis] for axis in out_layout.split()))
@@ -155,10 +158,11 @@ class Call:
         if state is None:
             state = jnp.zeros((len(packing.slots) if packing else batch, *own), self.accumulator)
 
-        problem = Recurrence(self.model, shape, self.dtype, self.softplus, (initial_state is not None, return_state))
+        problem = Recurrence(self.model, shape, self.dtype, softplus, (initial_state is not None, return_state))
         of_state = _labels(f"{'slots' if is_packed else 'B'} {state_layout}")
         named = ({name: self._labels.get(name, "") for name in arrays} for arrays in (self.tokens, self.weights))
-        arrays, labels = (self.tokens, self.weights, state, segment_ids, packing), (*named, of_state, "b t", "")
+        arrays = [Inputs(self.tokens, self.weights, state, segment_ids, packing)]
+        labels = [Inputs._make([*named, of_state, "b t", ""])]
         results = _labels(f"B T {out_layout}"), of_state
         out, last = sharded(_on_shard, options, problem, arrays, labels, results, "b h v", grouped="h")
         state = placed_like(last, jax.typeof(state)) if is_packed and initial_state is not None else last
@@ -167,7 +171,7 @@ class Call:
         return (out, state) if return_state else out
 
 
-def _vector(name: str, value: Any, meaning: str) -> tuple[Array, Any]:
+def _vector(name: str, value: object, meaning: str) -> tuple[Array, NumpyArray | None]:
     """As int32, in which what is out of range stays so, and as NumPy's if it is not traced."""
     is_empty = isinstance(value, list | tuple) and not value
     array = arguments.clipped(name, np.zeros(0, "int32") if is_empty else value, -2, 2**31 - 1)
@@ -177,7 +181,7 @@ def _vector(name: str, value: Any, meaning: str) -> tuple[Array, Any]:
     return internals.replicated(array), arguments.known(value)
 
 
-def _packing(q_starts: Any, state_indices: Any, length: int, slots: int | None) -> Packing:
+def _packing(q_starts: object, state_indices: object, length: int, slots: int | None) -> Packing:
     """What is known is checked here. Where traced values fail the same checks, their sequences are lost."""
     is_used: Any
     starts, count, is_used, is_lost = None, length, np.ones(length, bool), None

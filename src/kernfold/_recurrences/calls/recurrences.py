@@ -65,12 +65,6 @@ def _with_heads(model: str, query_name: str, q: Array, k: Array, v: Array, scale
     return call
 
 
-def _softplus(value: bool) -> bool:
-    from kernfold._core.jax import arguments
-
-    return arguments.flag("dt_softplus", value)
-
-
 @_recurrence
 def linear_attention(
     q: Array,
@@ -220,8 +214,7 @@ def selective_scan(
     call.add("D", D, "E", optional=True)
     call.add("z", z, "B T E", optional=True)
     call.add("dt_bias", dt_bias, "E", optional=True)
-    call.softplus = _softplus(dt_softplus)
-    return call.run("E", "E N", **keywords)
+    return call.run("E", "E N", dt_softplus=dt_softplus, **keywords)
 
 
 @_recurrence
@@ -253,5 +246,4 @@ def ssd(
     call.add("D", D, "H", "H P", optional=True)
     call.add("z", z, "B T H P", optional=True)
     call.add("dt_bias", dt_bias, "H", optional=True)
-    call.softplus = _softplus(dt_softplus)
-    return call.run("H P", "H P N", **keywords)
+    return call.run("H P", "H P N", dt_softplus=dt_softplus, **keywords)

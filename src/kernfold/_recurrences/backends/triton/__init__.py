@@ -12,7 +12,8 @@ from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.dispatch.kernel_routine import TritonRoutine
 from kernfold._core.jax.pullback import with_kernels
-from kernfold._recurrences.backends.base import Packing
+from kernfold._recurrences.backends.base import Inputs, Named, Packing, Pair
+from kernfold._recurrences.backends.chunks import Core
 from kernfold._recurrences.backends.models import DIAGONAL, LEAST_CHUNK, MODELS, CoreRoutine, Model
 from kernfold._recurrences.backends.triton.chunked import Chunked
 from kernfold._recurrences.backends.triton.sequences import Sequences
@@ -24,6 +25,8 @@ _MOST_SIZE = 256
 _LEAST_PRODUCT = 16
 # More would take minutes to compile.
 _MOST_UNROLLED = 16
+# A core's weights, its tokens and the first states.
+_Floats = tuple[Core, Named, Array]
 
 
 class Triton(TritonRoutine, CoreRoutine):
@@ -40,18 +43,18 @@ class Triton(TritonRoutine, CoreRoutine):
         """Triton 3.6 fails on these kernels with Blackwell's own instructions. Every later GPU runs Ampere's."""
         return super().at(site._replace(gpu=(86, site.gpu[1])) if site.gpu and site.gpu[0] > 90 else site)
 
-    def why_unsupported(self, problem: Recurrence, *arrays: Any) -> str | None:
+    def why_unsupported(self, problem: Recurrence, inputs: Inputs) -> str | None:
         if problem.dtype == "float64":
             return "it takes float16, bfloat16 and float32, not float64"
-        if arrays[2].dtype.itemsize < 2:
-            return f"it takes no pool of {arrays[2].dtype.name}"
-        is_narrow = problem.dtype == "bfloat16" or _is_stepwise(problem, self.configure(problem, *arrays))
-        if _state_rows(problem, arrays[2]) > (most := _MOST_SIZE if is_narrow else _MOST_SIZE // 2):
+        if inputs.states.dtype.itemsize < 2:
+            return f"it takes no pool of {inputs.states.dtype.name}"
+        is_narrow = problem.dtype == "bfloat16" or _is_stepwise(problem, self.configure(problem, inputs))
+        if _state_rows(problem, inputs.states) > (most := _MOST_SIZE if is_narrow else _MOST_SIZE // 2):
             return f"a key, or Mamba's state, has more than the {most} components that fit its registers here"
         return None
 
-    def configure(self, problem: Recurrence, *arrays: Any) -> Config:
-        tokens, _, state, _, packing = arrays
+    def configure(self, problem: Recurrence, inputs: Inputs) -> Config:
+        tokens, _, state, _, packing = inputs
         length, size = problem.shape[1], padded(_state_rows(problem, state), 1)
         is_short = length <= 4 * len(packing.slots) if packing else length < LEAST_CHUNK
         by_channel = problem.model in ("rwkv6", "rwkv7") or ("log_decay" in tokens and tokens["log_decay"].ndim == 4)
@@ -74,23 +77,23 @@ class Triton(TritonRoutine, CoreRoutine):
                 config |= {"tokens": padded(length), "stages": 1, "columns": 128 if is_small else 64}
         return config
 
-    def run(self, problem: Recurrence, config: Config, *arrays: Any) -> tuple[Array, Array]:
+    def run(self, problem: Recurrence, config: Config, inputs: Inputs) -> Pair:
         """Steps work on a pool in place. Their derivatives take the sequences' states out of it, as chunks do."""
-        _, _, state, _, packing = arrays
         general = functools.partial(super().run, problem, config)
-        if not packing or not _is_stepwise(problem, config) or self.is_empty(problem, state, packing):
-            return general(*arrays)
+        if not inputs.packing or not _is_stepwise(problem, config) or inputs.is_empty(problem):
+            return general(inputs)
         on_pool = functools.partial(self._on_pool, problem, config)
         in_place = jax.custom_jvp(functools.partial(self.or_else, problem, on_pool))
         in_place.defjvp(lambda primals, tangents: jax.jvp(general, primals, tangents))
-        return in_place(*arrays)
+        return in_place(inputs)
 
     def _program(self, problem: Recurrence, config: Config, packing: Packing | None) -> Sequences:
         chunk = min(config["tokens"], _MOST_UNROLLED) if problem.model in DIAGONAL else config["tokens"]
         return Sequences(self.launch, self.site, problem.shape[:2], packing, chunk)
 
-    def _on_pool(self, problem: Recurrence, config: Config, *arrays: Any) -> tuple[Array, Array]:
-        tokens, weights, pool, _, packing = arrays
+    def _on_pool(self, problem: Recurrence, config: Config, inputs: Inputs) -> Pair:
+        tokens, weights, pool, _, packing = inputs
+        assert packing is not None
         model = MODELS[problem.model](problem, {**tokens, **weights}, None)
         program = self._program(problem, config, packing)
         steps = Stepwise(program, config, problem, model.core, model.tokens)
@@ -99,26 +102,26 @@ class Triton(TritonRoutine, CoreRoutine):
 
     def over_core(
         self, problem: Recurrence, config: Config, model: Model, states: Array, packing: Packing | None
-    ) -> tuple[Array, Array]:
+    ) -> Pair:
         kind = Stepwise if _is_stepwise(problem, config) else Chunked
         has_gradient = kind is Chunked or problem.model in DIAGONAL
 
-        def kernels(packing: Packing | None, floats: Any) -> Any:
+        def kernels(packing: Packing | None, floats: _Floats) -> Chunked | Stepwise:
             return kind(self._program(problem, config, packing), config, problem, *floats[:2])
 
-        def plain(packing: Packing | None, floats: Any) -> tuple[Array, Array]:
-            default = self.fallback.configure(problem, {}, packing)
+        def plain(packing: Packing | None, floats: _Floats) -> Pair:
+            default = self.fallback.configure(problem, Inputs({}, {}, floats[2], None, packing))
             out, last = self.fallback.over_core(problem, default, Model(*floats[:2]), floats[2], packing)
             return out.astype(kernels(packing, floats).dtype), last
 
-        def forward(packing: Packing | None, floats: Any, saving: bool) -> Any:
+        def forward(packing: Packing | None, floats: _Floats, saving: bool) -> tuple[Pair, object]:
             return kernels(packing, floats).forward(floats[2], saving and has_gradient)
 
-        def backward(packing: Packing | None, floats: Any, saved: Any, _out: Any, cotangent: Any) -> Any:
+        def backward(packing: Packing | None, floats: _Floats, saved: Any, _out: Pair, cotangent: Pair) -> _Floats:
             if not has_gradient:
                 return jax.vjp(functools.partial(plain, packing), floats)[1](cotangent)[0]
-            d_weights, *rest = kernels(packing, floats).backward(floats[2], saved, *cotangent)
-            return jax.tree.unflatten(jax.tree.structure(floats[0]), d_weights), *rest
+            d_weights, d_tokens, d_first = kernels(packing, floats).backward(floats[2], saved, *cotangent)
+            return jax.tree.unflatten(jax.tree.structure(floats[0]), d_weights), d_tokens, d_first
 
         return with_kernels(plain, forward, backward, packing, (model.core, model.tokens, states), self.site.expected)
 

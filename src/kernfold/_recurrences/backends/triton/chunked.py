@@ -17,15 +17,10 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime import triton
 from kernfold._core.runtime.launch import InPlace, Kernel, Output
 from kernfold._core.sizes import ceil_div
-from kernfold._recurrences.backends.base import Named
+from kernfold._recurrences.backends.base import Named, Pair
+from kernfold._recurrences.backends.chunks import Core
 from kernfold._recurrences.backends.matrix import Matrix
-from kernfold._recurrences.backends.triton.sequences import (
-    MATRIX_TOKENS,
-    Sequences,
-    matrix_constants,
-    output,
-    working_dtype,
-)
+from kernfold._recurrences.backends.triton.sequences import MATRIX_TOKENS, Sequences, matrix_constants, output
 from kernfold._recurrences.backends.triton.stepwise import Stepwise
 from kernfold._recurrences.problems import Recurrence
 
@@ -47,10 +42,15 @@ class _Prepared(NamedTuple):
         return self._replace(sides=(*self.sides[2:], *self.sides[:2]), scores=(qk, rk, qb, inverse))
 
 
+# The gradient keeps that, what was fed, and the state before each chunk.
+_Saved = tuple[_Prepared, Array, Array]
+
+
 class Chunked:
-    def __init__(self, sequences: Sequences, config: Config, problem: Recurrence, core: Matrix, tokens: Named) -> None:
+    def __init__(self, sequences: Sequences, config: Config, problem: Recurrence, core: Core, tokens: Named) -> None:
+        assert isinstance(core, Matrix)
         self.sequences, self.config, self.core, self.given = sequences, config, core, tokens
-        self.dtype, self.ends = working_dtype(problem.dtype), problem.ends
+        self.dtype, self.ends = problem.working_dtype, problem.ends
         self.by_channel = bool(core.lag) or "a" in tokens or ("g" in tokens and tokens["g"].shape[3] > 1)
         self.feeds, self.is_direct = "beta" in tokens or "a" in tokens, "beta" not in tokens
         self.tokens = {
@@ -74,16 +74,16 @@ class Chunked:
             **{"IN_BFLOAT16": self.dtype == "bfloat16", "FLAGS": self.padded_dv // self.dv_tile},
             "PRECISION": "tf32x3" if problem.dtype == "float32" else "tf32",
         }
-        self.steps = Stepwise(sequences, config, problem, core, self.tokens)
+        self.steps = Stepwise(sequences, config, problem, core, self.tokens, self.ends)
 
-    def forward(self, first: Array, saving: bool) -> tuple[tuple[Array, Array], Any]:
+    def forward(self, first: Array, saving: bool) -> tuple[Pair, _Saved | None]:
         prepared, wide = self._prepare(), _aligned(first, (2, 3))
         out, fed, states, last, flags = self._carry(prepared, self.tokens["v"], wide, reverse=False, saving=saving)
-        out, last = self.steps.forward_again(flags, wide, out, last, self.ends)
+        out, last = self.steps.forward_again(flags, wide, out, last)
         results = out[..., : self.given["v"].shape[3]], _state_like(last, first, self.ends[1])
         return results, (prepared, fed, states) if saving else None
 
-    def backward(self, first: Array, saved: Any, d_out: Array, d_last: Array) -> tuple[list[Array], Named, Array]:
+    def backward(self, first: Array, saved: _Saved, d_out: Array, d_last: Array) -> tuple[list[Array], Named, Array]:
         """The cotangents of the core's weights, of the tokens and of the first state."""
         (prepared, fed, states), d_out, d_last = saved, _aligned(d_out), _aligned(d_last, (2, 3))
         d_v, d_fed, d_states, d_first, flags = self._carry(prepared.reversed(), d_out, d_last, True, saving=True)
@@ -94,7 +94,7 @@ class Chunked:
         found, d_scale, flags = self._each_chunk("gradients", inputs, results, crowded=not self.feeds)
         changes = dict(zip((*MATRIX_TOKENS, "scale"), (*found[:2], d_v, *found[2:], d_scale), strict=True))
         wide = _aligned(first, (2, 3))
-        *found, d_scale, d_first = self.steps.backward_again(flags, wide, d_out, d_last, changes, [d_first], self.ends)
+        *found, d_scale, d_first = self.steps.backward_again(flags, wide, d_out, d_last, changes, [d_first])
         changes = dict(zip(MATRIX_TOKENS, found, strict=True))
         d_tokens = {
             name: _summed_like(self.sequences.used(changes[name]), array) if name in changes else jnp.zeros_like(array)
@@ -130,7 +130,7 @@ class Chunked:
         sides, factors = (decayed, None) if self.by_channel else (tuple(self.tokens[name] for name in "qkkk"), decayed)
         return _Prepared(_those(has_side, sides), factors, _those(has_scores, scores), whole)
 
-    def _carry(self, prepared: _Prepared, values: Array, first: Array, reverse: bool, saving: bool) -> Any:
+    def _carry(self, prepared: _Prepared, values: Array, first: Array, reverse: bool, saving: bool) -> list[Array]:
         """Return the output, what was fed, the state before each chunk, the last state and the flags."""
         sides = dict(zip("QRKB", prepared.sides, strict=True))
         tile, (has_first, has_last) = self.dv_tile, self.ends[:: -1 if reverse else 1]
@@ -152,7 +152,7 @@ class Chunked:
         inputs = [int(saving), *prepared[:3], values, prepared.whole, first if has_first else None]
         last = output(first.shape, first.dtype, has_last)
         found, *rest = self.sequences.launch(kernel, inputs, [results, last, flags])
-        return *found, *rest
+        return [*found, *rest]
 
     def _stages(self, tile: int) -> int:
         """Count the pipeline stages that fit in shared memory, since finding that out by compiling is slow."""

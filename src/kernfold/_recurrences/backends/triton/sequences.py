@@ -22,11 +22,6 @@ from kernfold._recurrences.backends.matrix import Matrix
 MATRIX_TOKENS = ("q", "k", "v", "g", "beta", "a", "b")
 
 
-def working_dtype(dtype: str) -> str:
-    """A state, or a gradient, can be out of float16's range."""
-    return "bfloat16" if dtype == "bfloat16" else "float32"
-
-
 def output(shape: Sequence[int], dtype: DTypeLike, is_needed: bool = True) -> Output:
     """A kernel has the same arguments for every model, so a result that it does not write is just tiny."""
     return Output(tuple(shape) if is_needed else (1,), jnp.dtype(dtype).name)

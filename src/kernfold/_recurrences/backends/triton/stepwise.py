@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,17 +13,11 @@ from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
 from kernfold._core.sizes import ceil_div
-from kernfold._recurrences.backends.base import Named
+from kernfold._recurrences.backends.base import Named, Pair
 from kernfold._recurrences.backends.chunks import Core
 from kernfold._recurrences.backends.diagonal import Selective
 from kernfold._recurrences.backends.matrix import Matrix
-from kernfold._recurrences.backends.triton.sequences import (
-    MATRIX_TOKENS,
-    Sequences,
-    matrix_constants,
-    output,
-    working_dtype,
-)
+from kernfold._recurrences.backends.triton.sequences import MATRIX_TOKENS, Sequences, matrix_constants, output
 from kernfold._recurrences.problems import Recurrence
 
 # A token's array is one number for each head, a vector along the rows or the columns of the state, or just 1.
@@ -34,9 +28,18 @@ _CAREFUL_PROGRAMS, _CAREFUL_ENTRIES, _CAREFUL_OWNERS = 128, 4096, 32
 
 
 class Stepwise:
-    def __init__(self, sequences: Sequences, config: Config, problem: Recurrence, core: Core, tokens: Named) -> None:
-        self.sequences, self.config, self.tokens = sequences, config, tokens
-        self.weights, self.dtype = tuple(jax.tree.leaves(core)), working_dtype(problem.dtype)
+    def __init__(
+        self,
+        sequences: Sequences,
+        config: Config,
+        problem: Recurrence,
+        core: Core,
+        tokens: Named,
+        ends: tuple[bool, bool] = (True, True),
+    ) -> None:
+        """`ends` says whether the careful path has a first and a last state, as in `Recurrence`."""
+        self.sequences, self.config, self.tokens, self.ends = sequences, config, tokens, ends
+        self.weights, self.dtype = tuple(jax.tree.leaves(core)), problem.working_dtype
         self.dv = values = tokens["v"].shape[3]
         if isinstance(core, Matrix):
             self.file, constants = "matrix_step", matrix_constants(core, tokens) | {"PARTS": 1}
@@ -60,7 +63,7 @@ class Stepwise:
             **{"RESTARTS": "restart" in tokens, "CAREFUL": True},
         }
 
-    def forward(self, first: Array, saving: bool, slots: Array | None = None) -> tuple[tuple[Array, Array], Any]:
+    def forward(self, first: Array, saving: bool, slots: Array | None = None) -> tuple[Pair, Pair | None]:
         """With the `slots` of `Packing.slot_table`, `first` is a pool that is updated in place."""
         out = output((*self.sequences.rows, self.heads, self.dv), self.dtype)
         states, in_place = output((self.sequences.max_chunks, *first.shape[1:]), "float32", saving), slots is not None
@@ -69,7 +72,7 @@ class Stepwise:
         out, states, last = self._launch("steps", {"IN_PLACE": in_place}, inputs, results)
         return (out, last), (states, last) if saving else None
 
-    def backward(self, first: Array, saved: Any, d_out: Array, d_last: Array) -> tuple[list[Array], Named, Array]:
+    def backward(self, first: Array, saved: Pair, d_out: Array, d_last: Array) -> tuple[list[Array], Named, Array]:
         """The cotangents of the core's weights, of the tokens and of the first state."""
         columns, rows = ([name for name in self.along if self.along[name] == each] for each in (_COLUMNS, _ROWS))
         sums = self.tiles if self.sequences.site.deterministic else 1
@@ -92,38 +95,37 @@ class Stepwise:
         d_tokens |= {name: self.sequences.used(change) for name, change in zip(changes, found, strict=False)}
         return [each.sum(0).mT if each.ndim > 2 else each.sum(0) for each in found[len(changes) :]], d_tokens, d_first
 
-    def forward_again(self, flags: Array, first: Array, out: Array, last: Array, ends: tuple[bool, bool]) -> Any:
+    def forward_again(self, flags: Array, first: Array, out: Array, last: Array) -> Sequence[Array]:
         """Compute again, in `out` and `last`, each head of a sequence that has one of its `flags` set."""
-        inputs = [*self._operands(), first if ends[0] else None]
-        return self._again("steps_again", {}, flags, ends, inputs, [], (out, last))
+        inputs = [*self._operands(), first if self.ends[0] else None]
+        return self._again("steps_again", {}, flags, inputs, (out, last))
 
     def backward_again(
-        self,
-        flags: Array,
-        first: Array,
-        d_out: Array,
-        d_last: Array,
-        changes: Named,
-        rest: Sequence[Array],
-        ends: tuple[bool, bool] = (True, True),
-    ) -> Any:
+        self, flags: Array, first: Array, d_out: Array, d_last: Array, changes: Named, rest: Sequence[Array]
+    ) -> Sequence[Array]:
         """Do the same in the cotangents: the tokens' as `step_back` orders them, the weights' and the state's."""
         along = {name: self.along[name] for name in self.tokens} | {"scale": _NUMBER}
         constants = {"CHANGES": tuple(along.get(name, -1) for name in changes)}
         tile = self.parts, padded(self.dk, 1), self._careful_tile
         kept = output((self.sequences.max_chunks, self.heads, *tile), "float32")
-        inputs = [*self._operands(d_out), first if ends[0] else None, d_last if ends[1] else None]
-        return self._again("steps_back_again", constants, flags, ends, inputs, [kept], (*changes.values(), *rest))
+        inputs = [*self._operands(d_out), first if self.ends[0] else None, d_last if self.ends[1] else None]
+        return self._again("steps_back_again", constants, flags, inputs, (*changes.values(), *rest), kept)
 
     @property
     def _careful_tile(self) -> int:
         return min(padded(self.dv, 1), 512, max(1, _CAREFUL_ENTRIES // padded(self.dk, 1)))
 
     def _again(
-        self, name: str, constants: Any, flags: Array, ends: tuple[bool, bool], inputs: Any, scratch: Any, results: Any
-    ) -> Any:
-        constants = self.constants | constants | {"DV_TILE": self._careful_tile, "OWNERS": _CAREFUL_OWNERS}
-        constants |= {"FLAGS": flags.shape[1], "HAS_FIRST": ends[0], "HAS_LAST": ends[1]}
+        self,
+        name: str,
+        constants: Mapping[str, object],
+        flags: Array,
+        inputs: Sequence[object],
+        results: Sequence[Array],
+        *scratch: Output,
+    ) -> Sequence[Array]:
+        constants = {**self.constants, **constants, "DV_TILE": self._careful_tile, "OWNERS": _CAREFUL_OWNERS}
+        constants |= {"FLAGS": flags.shape[1], "HAS_FIRST": self.ends[0], "HAS_LAST": self.ends[1]}
         programs = max(min(len(flags), _CAREFUL_PROGRAMS), ceil_div(len(flags), _CAREFUL_OWNERS))
         kernel = Kernel(self.sequences.source(constants, "steps", self.file, "careful"), name, programs, 8, 1)
         return self.sequences.launch(kernel, [len(flags), flags, *inputs], [*scratch, tuple(map(InPlace, results))])[-1]
