@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from kernfold._attention.calls import dense_arguments
 from kernfold._attention.calls.dense import attention
@@ -32,13 +33,13 @@ def attention_fn(
     dropout_rng: Array | None = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
-    dtype: Any = None,
-    precision: Any = None,
-    module: Any = None,
+    dtype: DTypeLike | None = None,
+    precision: object = None,
+    module: object = None,
     *,
     is_causal: bool = False,
-    qk_attn_weights_einsum: Any = None,
-    attn_weights_value_einsum: Any = None,
+    qk_attn_weights_einsum: object = None,
+    attn_weights_value_einsum: object = None,
     **more: Any,
 ) -> Array:
     """As Flax's `dot_product_attention`, except that a row with no key gives 0 and dropout draws another pattern.
@@ -55,10 +56,8 @@ def attention_fn(
         dtype = jnp.result_type(*operands, float)
     q, k, v = dense_arguments.operands(*(operand.astype(dtype) for operand in operands))
     # Flax's masks may be floats, and broadcast from the right.
-    if bias is not None:
-        bias = _with_rank(arguments.array("bias", bias), q.ndim)
-    if mask is not None:
-        mask = _with_rank(arguments.array("mask", mask).astype(bool), q.ndim)
+    bias = None if bias is None else dense_arguments.with_rank("bias", bias, q.ndim)
+    mask = None if mask is None else dense_arguments.with_rank("mask", mask, q.ndim).astype(bool)
     rate = 0.0 if deterministic else arguments.number("dropout_rate", dropout_rate, "float", "integer")
     if mask is not None and q.shape[-3] == 1 < k.shape[-3] and more.get("q_offset") is None:
         _refuse_positions(is_causal, more)
@@ -89,16 +88,12 @@ def _refuse_positions(is_causal: bool, more: Mapping[str, Any]) -> None:
         )
 
 
-def _with_rank(array: Array, rank: int) -> Array:
-    return jnp.expand_dims(array, range(rank - array.ndim))
-
-
 def _as_first_head(attend: Callable[..., Array], q: Array, k: Array, v: Array, *matrices: Array | None) -> Array:
     """Dropout's pattern depends on b and h. Mapped by vmap, every item and head has b = h = 0, and so one pattern."""
     heads = q.shape[-2]
     operands = [jnp.moveaxis(jnp.repeat(each, heads // each.shape[-2], -2), -2, -3)[..., None, :] for each in (q, k, v)]
 
-    def mapped(levels: int, *arrays: Any) -> Array:
+    def mapped(levels: int, *arrays: Array | None) -> Array:
         if not levels:
             return attend(*arrays)
         axes = [0 if at < 3 or (each is not None and len(each) != 1) else None for at, each in enumerate(arrays)]

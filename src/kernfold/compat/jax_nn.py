@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kernfold._attention.calls.dense import attention
+from kernfold._attention.calls.dense_arguments import with_rank
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments
 
@@ -35,7 +36,7 @@ def dot_product_attention(
     """
     if implementation not in (None, "xla", "cudnn"):
         raise ValidationError(f"implementation is {implementation!r}. Expected 'xla', 'cudnn' or None.")
-    q, k, v = map(_with_four_axes, ("query", "key", "value"), (query, key, value))
+    q, k, v = with_rank("query", query, 4), with_rank("key", key, 4), with_rank("value", value, 4)
     size = local_window_size
     window: Any = size if isinstance(size, tuple | list | None) else (size, size)
     out, lse = attention(
@@ -45,8 +46,8 @@ def dot_product_attention(
         causal=is_causal,
         window=window,
         scale=scale,
-        bias=None if bias is None else _with_four_axes("bias", bias),
-        mask=None if mask is None else _with_four_axes("mask", mask),
+        bias=None if bias is None else with_rank("bias", bias, 4),
+        mask=None if mask is None else with_rank("mask", mask, 4),
         q_lengths=_within("query_seq_lengths", query_seq_lengths, q.shape[-3]),
         kv_lengths=_within("key_value_seq_lengths", key_value_seq_lengths, k.shape[-3]),
         # JAX lines up the first query with the first key.
@@ -58,11 +59,6 @@ def dot_product_attention(
     return (out, lax.stop_gradient(lse).astype(out.dtype).reshape(rows)) if return_residual else out
 
 
-def _with_four_axes(name: str, value: Any) -> Array:
-    array = arguments.array(name, value)
-    return jnp.expand_dims(array, range(4 - array.ndim))
-
-
-def _within(name: str, lengths: Any, limit: int) -> Array | None:
+def _within(name: str, lengths: Array | None, limit: int) -> Array | None:
     """JAX takes lengths that are out of range."""
     return None if lengths is None else arguments.clipped(name, lengths, 0, limit)

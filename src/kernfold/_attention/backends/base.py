@@ -30,9 +30,7 @@ class Job(NamedTuple):
     interpret: bool
     is_for_tpu: bool = False  # or for the interpreter of one
     is_in_a_ring: bool = False  # whether this is one block of keys among several
-    wants_repair: bool = (
-        True  # The gradients of tables need none, so a caller that wants only those saves compiling it.
-    )
+    wants_repair: bool = True  # The gradients of tables need none, and leaving it out saves compiling it.
 
     @property
     def site(self) -> Site:

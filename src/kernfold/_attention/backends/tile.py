@@ -43,7 +43,7 @@ class Tile:
     def _evaluate(
         self, roots: Sequence[Node], dot: Array | None = None, given: Mapping[Any, Array] = {}
     ) -> list[Array]:
-        rules: dict[str, Callable[..., Any]] = {
+        rules: dict[str, Callable[..., Array | None]] = {
             "dot": lambda node: dot,
             "fetch": lambda node, *at: self._matrices[node.attr].at[at].get(mode="clip").astype(node.dtype),
             "opaque": lambda node, *args: self._opaque(node, args, given),

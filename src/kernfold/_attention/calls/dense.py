@@ -122,7 +122,7 @@ def ring_attention(
     return _attention(_Arguments(q, k, v, **defaults | arguments), ring)
 
 
-def _attention(call: _Arguments, ring: Ring | None = None) -> Any:
+def _attention(call: _Arguments, ring: Ring | None = None) -> Array | tuple[Array, Array]:
     from kernfold._attention.calls import dense_arguments
     from kernfold._attention.calls.terms import Terms
     from kernfold._attention.dispatch.primitive import attend

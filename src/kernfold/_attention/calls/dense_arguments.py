@@ -56,6 +56,12 @@ def floats(name: str, value: object) -> Array:
     return result
 
 
+def with_rank(name: str, value: object, rank: int) -> Array:
+    """Add leading axes, as broadcasting from the right would."""
+    result = array(name, value)
+    return jnp.expand_dims(result, range(rank - result.ndim))
+
+
 def lengths(name: str, value: object, batch: Sequence[int], limit: int) -> Array:
     """Return int32 lengths with the rank of the batch. Traced ones that are out of range are clamped."""
     concrete = known(unconverted(name, value, "integer"))

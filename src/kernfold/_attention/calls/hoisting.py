@@ -12,17 +12,18 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import partial_eval
 from numpy.typing import NDArray
 
-from kernfold._attention.calls.lax_to_graph import InexpressibleError, Nodes, each, node_dtype, translate
+from kernfold._attention.calls.lax_to_graph import InexpressibleError, Nodes, Typed, each, node_dtype, translate
 from kernfold._attention.problems.dense import COLUMN, ROW, Opaque, Shape, lookup
 from kernfold._core.errors import ValidationError
 from kernfold._core.ir import graph
@@ -44,13 +45,15 @@ _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (
 _MOST_COMPONENTS = 64
 # A longer jitted function is hoisted in one piece, which JAX traces once.
 _MOST_STEPS_APART = 32
+# Some of an equation's operands, by their positions.
+_Some = dict[int, Array]
 
 
 @dataclasses.dataclass(eq=False)
 class _Value:
     """A variable of the function, as a hoisted array, as nodes, or both."""
 
-    type: Any
+    type: Typed
     axes: frozenset[str] | None = None  # None if it cannot be hoisted
     compute: Callable[[], Array] | None = None
     nodes: Nodes | None = None
@@ -97,12 +100,12 @@ class Reader:
     def read(
         self,
         name: str,
-        function: Callable[..., Any],
+        function: Callable[..., Array],
         s: Node | None,
         offset: Array | int,
         hoist_lookups: bool = True,
         positions: Sequence[Array] = (),
-    ) -> tuple[Node, Any]:
+    ) -> tuple[Node, np.dtype[Any]]:
         """Return the node of function([s,] b, h, i + offset, j), and the dtype of its result.
 
         `offset` is a number, or one for each item. On a ring, `positions` limit the tables to a device's own i and j.
@@ -152,7 +155,7 @@ class Reader:
             row, column = (dataclasses.replace(each, axes=None, slopes=None) for each in (row, column))
         return [_along("b", b), _along("h", h), row, column]
 
-    def _run(self, closed: Any, arguments: Sequence[_Value], hoist_lookups: bool) -> list[_Value]:
+    def _run(self, closed: core.ClosedJaxpr, arguments: Sequence[_Value], hoist_lookups: bool) -> list[_Value]:
         jaxpr = closed.jaxpr
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         values.update(zip(jaxpr.constvars, (_along("", jnp.asarray(each)) for each in closed.consts), strict=True))
@@ -169,8 +172,8 @@ class Reader:
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(value, jaxpr.outvars))
 
-    def _equation(self, equation: Any, args: Sequence[_Value], hoist_lookups: bool) -> Sequence[_Value]:
-        name, params, types = equation.primitive.name, equation.params, [each.aval for each in equation.outvars]
+    def _equation(self, equation: core.JaxprEqn, args: Sequence[_Value], hoist_lookups: bool) -> Sequence[_Value]:
+        name, params, types = equation.primitive.name, equation.params, _result_types(equation)
         axes = frozenset().union(*("ij" if arg.axes is None else arg.axes for arg in args))
         if name in ("jit", "pjit"):
             if len(axes - {"b", "h"}) <= 1 and hoist_lookups and len(params["jaxpr"].eqns) > _MOST_STEPS_APART:
@@ -198,7 +201,7 @@ class Reader:
         self._follow_slopes(equation, args, result)
         return results
 
-    def _follow_slopes(self, equation: Any, args: Sequence[_Value], result: _Value) -> None:
+    def _follow_slopes(self, equation: core.JaxprEqn, args: Sequence[_Value], result: _Value) -> None:
         """Find the values that depend on i - j alone."""
         signs = _SIGNS.get(equation.primitive.name)
         slopes = [(0, 0) if arg.is_uniform else arg.slopes for arg in args]
@@ -239,12 +242,12 @@ class Reader:
         return self._lookups[value]
 
     def _look_up(
-        self, name: str, params: Mapping[str, Any], result: Any, source: _Value, *index_values: _Value
+        self, name: str, params: Mapping[str, Any], result: Typed, source: _Value, *index_values: _Value
     ) -> Nodes:
         lengths, sizes = source.type.shape, params["slice_sizes"]
         given = [self._nodes(index) for index in index_values]
         axes = params["dimension_numbers"].start_index_map if name == "gather" else range(len(lengths))
-        flat = [node for nodes in given for node in nodes.flat]
+        flat: list[Node] = [node for nodes in given for node in nodes.ravel().tolist()]
         if source.axes is None or len(flat) != len(axes) or 0 in lengths:
             raise InexpressibleError(f"it indexes by {name} in a way that is no simple lookup")
         starts, inside = [graph.const(0, "int32")] * len(lengths), graph.const(True, "bool")
@@ -267,16 +270,20 @@ class Reader:
         return nodes.reshape(result.shape)
 
 
+def _result_types(equation: core.JaxprEqn) -> list[ShapedArray]:
+    return [cast(ShapedArray, each.aval) for each in equation.outvars]
+
+
 def _clamped(index: Node, last: int) -> Node:
     if index.op == "const":
         return graph.const(min(max(index.attr, 0), last), index.dtype)
     return apply("minimum", apply("maximum", index, 0), last)
 
 
-def _hoisted(equation: Any, args: Sequence[_Value], axes: frozenset[str]) -> list[_Value]:
+def _hoisted(equation: core.JaxprEqn, args: Sequence[_Value], axes: frozenset[str]) -> list[_Value]:
     @functools.cache
     def compute() -> list[Array]:
-        function: Callable[..., Any] = functools.partial(rebind, equation)
+        function: Callable[..., Sequence[Array]] = functools.partial(rebind, equation)
         if axes - {"b", "h"} and equation.primitive.name not in _LINEAR:
             function = functools.partial(_apart_from_unread, equation)
         for axis in reversed([axis for axis in _AXES if axis in axes]):
@@ -287,10 +294,10 @@ def _hoisted(equation: Any, args: Sequence[_Value], axes: frozenset[str]) -> lis
     def result(at: int) -> Array:
         return compute()[at]
 
-    return [_Value(each.aval, axes, functools.partial(result, at)) for at, each in enumerate(equation.outvars)]
+    return [_Value(each, axes, functools.partial(result, at)) for at, each in enumerate(_result_types(equation))]
 
 
-def _apart_from_unread(equation: Any, *args: Array) -> Sequence[Array]:
+def _apart_from_unread(equation: core.JaxprEqn, *args: Array) -> Sequence[Array]:
     """An entry that only masked pairs read has a cotangent of 0, and adds 0 to each gradient whatever its slope."""
     floats = {
         at: arg
@@ -298,13 +305,13 @@ def _apart_from_unread(equation: Any, *args: Array) -> Sequence[Array]:
         if isinstance(arg, jax.core.Tracer) and jnp.issubdtype(arg.dtype, jnp.floating) and arg.size <= _MOST_COMPONENTS
     }
     is_large = any(jnp.issubdtype(arg.dtype, jnp.floating) and arg.size > _MOST_COMPONENTS for arg in args)
-    if not floats or is_large or not all(jnp.issubdtype(each.aval.dtype, jnp.floating) for each in equation.outvars):
+    if not floats or is_large or not all(jnp.issubdtype(x.dtype, jnp.floating) for x in _result_types(equation)):
         return rebind(equation, *args)
 
-    def function(constants: Any, floats: Any) -> list[Array]:
+    def function(constants: _Some, floats: _Some) -> list[Array]:
         return list(rebind(equation, *(each for _, each in sorted((constants | floats).items()))))
 
-    def pullback(constants: Any, floats: Any, _: Any, cotangents: list[Array]) -> Any:
+    def pullback(constants: _Some, floats: _Some, _: object, cotangents: list[Array]) -> _Some:
         is_unread = functools.reduce(jnp.logical_and, ((each == 0).all() for each in cotangents))
         (found,) = jax.vjp(functools.partial(function, constants), floats)[1](cotangents)
         return jax.tree.map(lambda each: jnp.where(is_unread & jnp.isnan(each), 0, each), found)
@@ -316,7 +323,7 @@ def _absent(axes: frozenset[str] | None) -> list[int]:
     return [at for at, axis in enumerate(_AXES) if axis not in (axes or ())]
 
 
-def _name_in_jax(closed: Any) -> str | None:
+def _name_in_jax(closed: core.ClosedJaxpr) -> str | None:
     name, _, place = (closed.jaxpr.debug_info.func_src_info or "").partition(" at ")
     return name if place.startswith(os.path.dirname(jax.__file__) + os.sep) else None
 
@@ -330,7 +337,7 @@ def reads_query(name: str, function: object, dtype: str) -> bool:
     return partial_eval.dce_jaxpr(_trace(name, function, examples).jaxpr, [True])[1][-2]
 
 
-def _refuse_wrapped_integers(name: str, function: Callable[..., Any], traced: Any) -> None:
+def _refuse_wrapped_integers(name: str, function: Callable[..., Array], traced: core.ClosedJaxpr) -> None:
     """JAX drops the upper half of NumPy's 64-bit integers in silence, which shows beside the function's variables."""
     narrow = [each for each in traced.consts if each.dtype in ("int32", "uint32") and not isinstance(each, jax.Array)]
     if not narrow or not inspect.isfunction(function):
@@ -350,7 +357,7 @@ def _refuse_wrapped_integers(name: str, function: Callable[..., Any], traced: An
 
 # Mapped over the pairs, a product of vectors becomes one of matrices, which by default may drop digits.
 @jax.default_matmul_precision("highest")
-def _trace(name: str, function: Callable[..., Any], examples: Sequence[Any]) -> Any:
+def _trace(name: str, function: Callable[..., Array], examples: Sequence[object]) -> core.ClosedJaxpr:
     signature = f"{name}({'s, ' * (len(examples) - 4)}b, h, i, j)"
     try:
         try:

@@ -8,12 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax import ShapeDtypeStruct
+from jax.core import ShapedArray
+from numpy.typing import NDArray
 
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply, const, where
 from kernfold._core.ir.primitives import PRIMITIVES
 
-Nodes = Any
+Nodes = NDArray[np.object_]
+Typed = ShapedArray | ShapeDtypeStruct
 
 
 class InexpressibleError(Exception):
@@ -201,7 +205,7 @@ def each(function: Callable[..., Node], *arrays: Nodes) -> Nodes:
     return np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
 
 
-def translate(name: str, params: Mapping[str, Any], result: Any, args: Sequence[Nodes]) -> Nodes:
+def translate(name: str, params: Mapping[str, Any], result: Typed, args: Sequence[Nodes]) -> Nodes:
     """Return the nodes of one operation, whose result has the type `result`."""
     if name in _REARRANGEMENTS:
         return _REARRANGEMENTS[name](params, result.shape, *args)

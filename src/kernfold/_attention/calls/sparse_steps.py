@@ -95,18 +95,13 @@ def for_each_token(function: Callable[[Any, Any], Array], own: Any, shared: Any)
 
 
 def _run(
-    name: str,
-    options: Options,
-    problem: Hashable,
-    columns: int,
-    arrays: Sequence[Array],
-    labels: Sequence[str],
-    heads: str,
+    name: str, options: Options, problem: Hashable, columns: int, arrays: Sequence[Array], axes: str, heads: str
 ) -> Pair:
-    """`labels` are the arrays' and then the results', after the batch. `heads` is "h" if heads may be split."""
+    """`axes` labels the arrays and results after the batch, as einsum does. `heads` is "h" if heads may be split."""
     batch, grouped = numbered("b", arrays[0].ndim - 3), "h" if isinstance(problem, Selected) else None
-    given = [f"{batch} {own}" if each.ndim else "" for each, own in zip(arrays, labels, strict=False)]
-    results = [f"{batch} {labels[-1]}"] * 2
+    labels, result = axes.split("->")
+    given = [f"{batch} {own}" if each.ndim else "" for each, own in zip(arrays, labels.split(","), strict=True)]
+    results = [f"{batch} {result}"] * 2
     return sharded(_on_shard, options, (name, problem, columns), arrays, given, results, f"{batch} {heads}", grouped)
 
 
@@ -124,7 +119,7 @@ def attend(problem: Selected, options: Options, q: Array, k: Array, v: Array, bl
         out = jnp.broadcast_to(rows[..., None], (*q.shape[:-1], v.shape[-1]))
         return out.astype(q.dtype), (rows - jnp.inf).astype(scale.dtype)
     columns = min(blocks.shape[-1] * problem.block_size, k.shape[-3])
-    labels = "t h", ". h", ". h", "t h", "", "t h"
+    labels = "t h, . h, . h, t h, -> t h"
     return _run("selected_attention", options, problem, columns, (q, k, v, blocks, scale), labels, "h")
 
 
@@ -132,7 +127,7 @@ def choose_keys(problem: BestKeys, options: Options, q: Array, k: Array, weights
     if 0 in (q.size, k.size):
         return jnp.full((*q.shape[:-2], problem.kept), -1, "int32"), jnp.zeros(q.shape[:-2], bool)
     arrays = lax.stop_gradient((q, k, weights))
-    return _run("choose_keys", options, problem, k.shape[-2], arrays, ("t", "", "t", "t"), "")
+    return _run("choose_keys", options, problem, k.shape[-2], arrays, "t, , t -> t", "")
 
 
 def choose_blocks(problem: BestBlocks, options: Options, q: Array, compressed: Array, scale: Array) -> Pair:
@@ -144,7 +139,7 @@ def choose_blocks(problem: BestBlocks, options: Options, q: Array, compressed: A
         compressed = jnp.zeros((*batch, 1, key_heads, width), compressed.dtype)
     # All the query heads of a KV head choose together.
     arrays, heads = lax.stop_gradient((q, compressed, scale)), "h" * (key_heads > 1)
-    return _run("choose_blocks", options, problem, count, arrays, ("t h", ". h", "", "t h"), heads)
+    return _run("choose_blocks", options, problem, count, arrays, "t h, . h, -> t h", heads)
 
 
 def pool(problem: Pool, options: Options, x: Array, axis: int) -> Array:

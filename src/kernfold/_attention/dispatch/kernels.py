@@ -52,6 +52,8 @@ class WithRepair(Wrapper):
 
     def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
         found, count = self.inner.backward(job, config, inputs, pull), FIRST_TABLE + len(pull.tables)
+        if not job.wants_repair:
+            return found[:count]
         # In a ring they are added to others, and so must not be rounded yet.
         gradients = [each if job.is_in_a_ring else each.astype(job.shape.dtype) for each in found[:FIRST_TABLE]]
         return *_repaired(job, inputs, found[count:], gradients, pull), *found[FIRST_TABLE:count]
@@ -65,7 +67,7 @@ def _repaired(
     job: Job, inputs: Inputs, alarms: Sequence[Array], results: Sequence[Array], pull: Pull | None = None
 ) -> Sequence[Array]:
     """Repair any backend's out, or given `pull`, its dq, dk and dv."""
-    if not alarms or not job.wants_repair:
+    if not alarms:
         return results
     # With a kernel, the host need not wait for a GPU to learn whether there was an alarm.
     if not (job.is_for_tpu or _TRITON.why_unavailable() or _TRITON.why_unsupported(job)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +16,19 @@ _PAGES = (12, 16, 2, WIDTH)
 _TABLE, _LENGTHS = np.array([[7, 2, 9, 0, 4], [1, 11, 5, 3, 8]], "int32"), np.array([70, 37], "int32")
 
 
-def _attention(operation: Any, q: Array, k: Array, v: Array, slopes: Array) -> Array:
+def _attention(operation: Callable[..., Array], q: Array, k: Array, v: Array, slopes: Array) -> Array:
     def score(s: Array, b: Array, h: Array, i: Array, j: Array) -> Array:
         return s + jax.lax.stop_gradient(slopes)[h] * jnp.float32(0.01) * (j - i)
 
     return operation(q, k, v, causal=True, softcap=8.0, score=score, segment_ids=np.arange(TOKENS) // 170)
 
 
-def _paged_attention(operation: Any, q: Array, k: Array, v: Array) -> Any:
+def _paged_attention(operation: Callable[..., Array], q: Array, k: Array, v: Array) -> tuple[Array, Array]:
     """A step of decoding, and a prompt beside one."""
     return operation(q[:2], k, v, _TABLE, _LENGTHS), operation(q, k, v, _TABLE, _LENGTHS, q_starts=[0, 1, len(q)])
 
 
-def _selected_attention(operation: Any, q: Array, k: Array, v: Array) -> Array:
+def _selected_attention(operation: Callable[..., Array], q: Array, k: Array, v: Array) -> Array:
     own = np.arange(TOKENS, dtype="int32")[None, :, None, None] // 64
     return operation(q, k, v, np.maximum(own - np.array([[0, 2], [0, 1]], "int32"), -1), block_size=64)
 

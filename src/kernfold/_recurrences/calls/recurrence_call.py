@@ -183,7 +183,7 @@ def _vector(name: str, value: object, meaning: str) -> tuple[Array, NumpyArray |
 
 def _packing(q_starts: object, state_indices: object, length: int, slots: int | None) -> Packing:
     """What is known is checked here. Where traced values fail the same checks, their sequences are lost."""
-    is_used: Any
+    is_used: Array | NumpyArray
     starts, count, is_used, is_lost = None, length, np.ones(length, bool), None
     if q_starts is not None:
         starts, known = _vector("q_starts", q_starts, "(n + 1,)")

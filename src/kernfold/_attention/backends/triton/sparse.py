@@ -106,9 +106,8 @@ class Attend(TritonRoutine):
         chosen = (is_spoiled | main.is_beside_nan(floats[1])) & (blocks >= 0).any(-1)
         main = _Pass(self, problem, config, "backward_", jnp.where(chosen[..., None], -1, blocks), floats)
         careful = _Pass(self, problem, _by_query(config, "backward_"), "backward_", blocks, floats)
-        return careful.of_some(
-            "backward_of_some", [Strided(d_out, 2), rows, blocks], chosen, main.backward(d_out, rows)
-        )
+        inputs = Strided(d_out, 2), rows, blocks
+        return careful.of_some("backward_of_some", inputs, chosen, main.backward(d_out, rows))
 
 
 def _by_query(config: Config, prefix: str) -> Config:

@@ -10,7 +10,7 @@ maximum only once that has grown by two bits.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -102,7 +102,7 @@ class _Consumer:
         overlaps, has_previous = block.resident.stages > 1, pl.when(work.number > 0)
 
         def step(
-            is_partial: bool, at: int | Array, state: _RowState, when: Callable[..., Any], with_values: bool = True
+            is_partial: bool, at: int | Array, state: _RowState, when: Callable[..., object], with_values: bool = True
         ) -> tuple[_RowState, Array]:
             """Return the next state, whose `out` is still on the old shift, and the factor that rescales it."""
             column, out = work.visited(at), state.out

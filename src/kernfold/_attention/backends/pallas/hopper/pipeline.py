@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,7 @@ from kernfold._core.sizes import ceil_div
 # The registers of the producer and of each consumer, by the number of consumers.
 _REGISTERS = {2: (24, 240), 3: (32, 160)}
 _TICKETS = 2
+_State = TypeVar("_State")
 # Tiles are handed out longest first within a section of heads. Short sections stay in the L2 cache, of which a head
 # takes more in the backward kernels. The last section has at least the second length, since it must even out the load.
 _WAVES_IN_A_SECTION = {"forward": (1, 4), "keys": (1, 2), "queries": (1, 2)}
@@ -206,7 +207,9 @@ def _divide(number: Array, divisor: int) -> tuple[Array, Array]:
     return lax.div(number, jnp.int32(divisor)), lax.rem(number, jnp.int32(divisor))
 
 
-def over_visits(work: Work, masks: bool, visit: Callable[..., Any], state: Any, first: int = 0) -> Any:
+def over_visits(
+    work: Work, masks: bool, visit: Callable[[bool, Array, _State], _State], state: _State, first: int = 0
+) -> _State:
     """Loop over the partly masked tiles, then over the full ones, with `visit(is_partial, position, state)`."""
     start = jnp.int32(first)
     if masks:

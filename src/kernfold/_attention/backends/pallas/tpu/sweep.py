@@ -42,7 +42,7 @@ def matmul(a: Array, b: Array, dtype: str, axis: int = 0) -> Array:
 class Blocked(NamedTuple):
     """An array, or its shape and dtype, as (items or 1, heads or 1, ., .)."""
 
-    array: Any
+    array: Array | jax.ShapeDtypeStruct
     # For each of the last two axes: "i" for queries, "j" for keys, and "." for one that a block holds whole.
     axes: str
 
@@ -133,7 +133,7 @@ class Sweep:
         def spec(blocked: Blocked) -> pl.BlockSpec:
             array_items, array_heads, *lengths = blocked.array.shape
 
-            def index(*grid: Any) -> tuple[Any, ...]:
+            def index(*grid: Any) -> tuple[Array | int, ...]:
                 here = place(*grid)
                 head = lax.div(here.head, shape.heads // array_heads)
                 return here.item * (array_items > 1), head, *(here.tile.get(axis, 0) for axis in blocked.axes)
@@ -169,4 +169,4 @@ class Sweep:
             )(table.ravel(), *arrays)
 
         arrays = jnp.asarray(visits, "int32"), *(each.array for each in (*self._values, *inputs))
-        return interpreted(launch, out_types, *arrays) if is_interpreted else launch(*arrays)
+        return interpreted(launch, out_types, *arrays) if is_interpreted else launch(*arrays)  # type: ignore[arg-type]

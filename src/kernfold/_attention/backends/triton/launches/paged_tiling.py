@@ -104,12 +104,7 @@ def why_too_wide(shape: Shape, layout: Layout, cache: Cache[Shaped]) -> str | No
 
 
 def defaults(
-    shape: Shape,
-    layout: Layout,
-    cache: Cache[Shaped],
-    architecture: str,
-    is_plain: bool,
-    are_many_and_short: bool = False,
+    shape: Shape, layout: Layout, cache: Cache[Shaped], architecture: str, is_plain: bool, are_many_and_short: bool
 ) -> tuple[Tiling, Tiling]:
     """The decode and the prefill tile. A plain call has no mask, and no score that loads a value for each key."""
     key_bytes, formats, room = _key_bytes(shape, layout, cache), _formats(cache), shared_bytes(architecture)

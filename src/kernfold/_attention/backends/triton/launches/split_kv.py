@@ -91,10 +91,12 @@ def paged_attention(
 class FewQueries:
     """Dense attention's forward pass. It reads no key after the last that the mask may keep."""
 
-    def __init__(self, problem: Attention, shape: Shape, gpu: Gpu, is_listed: bool = False) -> None:
+    def __init__(self, problem: Attention, shape: Shape, gpu: Gpu, is_listed: bool) -> None:
         located, pages = problem.located(shape), Output((1, 1, shape.key_heads, shape.width), shape.dtype)
         cache = Cache(pages, Output((*pages.shape[:3], shape.value_width), shape.dtype), None, None)
-        decode, prefill = paged_tiling.defaults(shape, "separate", cache, f"sm_{gpu[0]}", is_plain=False)
+        decode, prefill = paged_tiling.defaults(
+            shape, "separate", cache, f"sm_{gpu[0]}", is_plain=False, are_many_and_short=False
+        )
         tiling = decode if shape.rows <= paged_tiling.max_decode_tokens(shape, decode) else prefill
         tokens = min(paged_tiling.tile_tokens(shape, tiling), padded(shape.rows, 1))
         # With no page table to load first, fewer stages run as far ahead.
