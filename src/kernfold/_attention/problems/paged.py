@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, TypeVar
 
 from kernfold._attention.problems.dense import Attention, Shape
 from kernfold._core.ir import graph
-from kernfold._core.runtime.launch import Shaped
 
 if TYPE_CHECKING:
     from jax import Array
@@ -17,7 +16,7 @@ Layout = Literal["separate", "interleaved", "latent"]
 NAN_MARK = (-128, 126, -126, 124, -124, 122, -122, 120)
 # A shorter mark could not be told from data.
 MIN_MARK = 4
-Stored = TypeVar("Stored", bound=Shaped, covariant=True)
+Stored = TypeVar("Stored", covariant=True)
 
 
 class Paged(NamedTuple):

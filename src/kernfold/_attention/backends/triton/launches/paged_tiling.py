@@ -12,6 +12,9 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime.launch import Shaped, dtype_name
 from kernfold._core.runtime.triton import shared_bytes
 
+# Either framework's arrays, or TurboQuant's.
+Pages = Shaped | TurboQuantPages
+
 
 class Tiling(NamedTuple):
     rows: int
@@ -47,17 +50,17 @@ def max_decode_tokens(shape: Shape, decode: Tiling) -> int:
     return 2 * tile_tokens(shape, decode)
 
 
-def stored_as(pages: Shaped) -> str:
+def stored_as(pages: Pages) -> str:
     if isinstance(pages, TurboQuantPages):
         return "turboquant"
     return "bytes" if dtype_name(pages).startswith(("int8", "float8")) else dtype_name(pages)
 
 
-def _formats(cache: Cache[Shaped]) -> set[str]:
+def _formats(cache: Cache[Pages]) -> set[str]:
     return {stored_as(pages) for pages in cache.sides}
 
 
-def operand_dtype(shape: Shape, cache: Cache[Shaped]) -> str:
+def operand_dtype(shape: Shape, cache: Cache[Pages]) -> str:
     """The dtype of the matmuls' operands, which can hold both the queries and the pages."""
     formats = _formats(cache)
     if formats == {"bytes"} and shape.dtype != "float32":
@@ -79,32 +82,32 @@ def parts_of_keys(shape: Shape, layout: Layout) -> tuple[int, int]:
     return (padded(shape.width), 0) if layout == "latent" and shape.value_width > main else (main, rest)
 
 
-def has_pairs(shape: Shape, layout: Layout, cache: Cache[Shaped]) -> bool:
+def has_pairs(shape: Shape, layout: Layout, cache: Cache[Pages]) -> bool:
     """Whether values are read two bytes at a time."""
     is_bytes = stored_as(cache.value_pages) == "bytes" and operand_dtype(shape, cache) == "float16"
     return is_bytes and layout != "latent" and shape.value_width > 16 and shape.value_width % 2 == 0
 
 
-def parts_of_values(shape: Shape, layout: Layout, cache: Cache[Shaped]) -> tuple[int, int]:
+def parts_of_values(shape: Shape, layout: Layout, cache: Cache[Pages]) -> tuple[int, int]:
     if layout == "latent":
         return parts_of_keys(shape, layout)[0], 0
     return (padded(shape.value_width), 0) if has_pairs(shape, layout, cache) else _parts(shape.value_width)
 
 
-def _key_bytes(shape: Shape, layout: Layout, cache: Cache[Shaped]) -> int:
+def _key_bytes(shape: Shape, layout: Layout, cache: Cache[Pages]) -> int:
     """The bytes of a key and its value, as operands of the matmuls."""
     components = sum(parts_of_keys(shape, layout)) + (layout != "latent") * sum(parts_of_values(shape, layout, cache))
     return components * (4 if operand_dtype(shape, cache) == "float32" else 2)
 
 
-def why_too_wide(shape: Shape, layout: Layout, cache: Cache[Shaped]) -> str | None:
+def why_too_wide(shape: Shape, layout: Layout, cache: Cache[Pages]) -> str | None:
     if _key_bytes(shape, layout, cache) > _MAX_KEY_BYTES:
         return f"a key and its value take more than {_MAX_KEY_BYTES} bytes in {operand_dtype(shape, cache)}"
     return None
 
 
 def defaults(
-    shape: Shape, layout: Layout, cache: Cache[Shaped], architecture: str, is_plain: bool, are_many_and_short: bool
+    shape: Shape, layout: Layout, cache: Cache[Pages], architecture: str, is_plain: bool, are_many_and_short: bool
 ) -> tuple[Tiling, Tiling]:
     """The decode and the prefill tile. A plain call has no mask, and no score that loads a value for each key."""
     key_bytes, formats, room = _key_bytes(shape, layout, cache), _formats(cache), shared_bytes(architecture)

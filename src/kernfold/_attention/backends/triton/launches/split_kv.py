@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernfold._attention.backends.triton.launches import paged_tiling, source
-from kernfold._attention.backends.triton.launches.paged_tiling import Tiling
+from kernfold._attention.backends.triton.launches.paged_tiling import Pages, Tiling
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.problems.band import Band
 from kernfold._attention.problems.dense import Attention, N, Shape
@@ -47,7 +47,7 @@ class _Tile(NamedTuple):
     has_full_tiles: bool = False  # Every pair within the reach counts, so a tile of them needs no mask.
 
 
-def configure(problem: Paged, cache: Cache[Shaped], page_table: Shaped, gpu: Gpu) -> Config:
+def configure(problem: Paged, cache: Cache[Pages], page_table: Shaped, gpu: Gpu) -> Config:
     (sequences, length), (pages, size) = page_table.shape, cache.k_pages.shape[:2]
     # The lengths are not known here. The table bounds each, and unless pages are shared the cache bounds their mean.
     are_short = min(length, pages / max(sequences, 1)) * size <= _SHORT
@@ -63,7 +63,7 @@ def paged_attention(
     problem: Paged,
     config: Config,
     q: Shaped,
-    cache: Cache[Shaped],
+    cache: Cache[Pages],
     sequences: tuple[Shaped, Shaped, Shaped],
     reach: Shaped,
     tables: Sequence[Shaped] = (),
@@ -135,7 +135,7 @@ class _Call:
     problem: Attention  # It is located.
     shape: Shape  # For TurboQuant, its widths are those of the coordinates.
     layout: Layout
-    cache: Cache[Shaped]
+    cache: Cache[Pages]
     gpu: Gpu
     table: str  # This is the kernels' TABLE.
     entries: int
@@ -207,13 +207,13 @@ class _Call:
         fewest = 128 if max(tiling.columns, self.shape.value_width) <= 128 or tiling.rows < 64 else 255
         return min(max(2**16 // (32 * tiling.warps * tiling.programs) // 8 * 8, fewest), 255, 2048 // tiling.warps)
 
-    def _arrays(self, pages: Shaped) -> tuple[Strided | Shaped, ...]:
+    def _arrays(self, pages: Pages) -> tuple[Strided | Shaped, ...]:
         if isinstance(pages, TurboQuantPages):
             return Strided(pages.codes, fixed_axes=4), Strided(pages.norms, fixed_axes=3), pages.codebook
         word_bytes = _word_bytes(pages) if paged_tiling.stored_as(pages) == "bytes" else 1
         return (Strided(pages, 3 if self.table == "pages" else 2, word_bytes),)
 
-    def _side(self, pages: Shaped, is_values: bool) -> tuple[str | int, ...]:
+    def _side(self, pages: Pages, is_values: bool) -> tuple[str | int, ...]:
         """Describe the keys or the values to `kernels/pages.py`."""
         heads = (2, int(is_values)) if self.layout == "interleaved" else (1, 0)
         if isinstance(pages, TurboQuantPages):
@@ -256,7 +256,7 @@ def _may_split(keys: int) -> bool:
     return keys >= 2 * _MIN_KEYS
 
 
-def _word_bytes(pages: Shaped) -> int:
+def _word_bytes(pages: Pages) -> int:
     """Bytes are read in words, which are as long as the vectors' alignment allows."""
     return math.gcd(pages.shape[3], 8)
 
