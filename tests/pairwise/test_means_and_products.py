@@ -93,4 +93,5 @@ def test_a_product_skips_factors_of_one():
     x, y = normal((70, 2), (3000, 2))
     dense = ((rows(x.astype("float64")) - columns(y)) ** 2).sum(-1, keepdims=True)
     with kf.options(prune=True):
-        assert_close((1 - (0.1 - kf.sqdist(kf.Vi(x), kf.Vj(y))).relu()).prod("j"), (1 - (0.1 - dense).clip(0)).prod(1))
+        found = (1 - (kf.Param([0.05, 0.1]) - kf.sqdist(kf.Vi(x), kf.Vj(y))).relu()).prod("j")
+    assert_close(found, (1 - (np.array([0.05, 0.1]) - dense).clip(0)).prod(1))

@@ -86,7 +86,15 @@ class Components:
             return [], lambda _: at if isinstance(at, Node) else int32(at)
         if node.op == "array":
             (start, stride, *after), (buffer, lanewise) = node.args, node.attr
+            if lanewise and isinstance(at, Node) and at.axes:
+                start, lanewise = start + long(self._writer.lane), False
             return [], lambda _: load(buffer, start + long(at) * stride, *after, lanewise=lanewise)
+        if node.op == "pick":
+            if (place := self._known.get((node.args[1], 0))) is None:
+                return [(node.args[1], 0)], lambda _: self.at(node, 0)
+            return [(node.args[0], place)], lambda parts: parts[0]
+        if node.op == "spread":
+            return [(arg, 0) for arg in node.args], lambda parts: graph.where(parts[1].eq(at), parts[0], 0)
         if node.op in ("pinned", "frozen", "broadcast", "slice"):
             return [(node.args[0], at + (node.attr or 0))], lambda parts: parts[0]
         if node.op == "cat":

@@ -312,7 +312,11 @@ def frontier(roots: Sequence[Node], accept: Callable[[Node], bool]) -> list[Node
 
 def size(roots: Sequence[Node], unroll: float = math.inf) -> int:
     """Roughly the scalar operations of one evaluation. A vector wider than `unroll` counts as one."""
-    widths = (node.args[0].dim if node.op == "reduce" else node.dim for node in walk(roots) if node.args)
+    widths = (
+        node.args[0].dim if node.op == "reduce" else node.dim
+        for node in walk(roots)
+        if node.args and node.op != "spread"
+    )
     return sum(width if width <= unroll else 1 for width in widths)
 
 

@@ -105,6 +105,10 @@ class Arrays(Generic[Own]):
         """Sort along the last axis."""
         return self.namespace.argsort(array, axis=-1, kind="stable")
 
+    def take(self, array: Any, positions: Any) -> AnyArray:
+        """The rows of an array (n, D) at these positions, which are in bounds: (*positions.shape, D)."""
+        return array[positions]
+
     def sum_at(self, values: Any, positions: Any, length: int, platform: str) -> AnyArray:
         """Add the rows of values (n, D) into (length, D), in an order that is the same in every run."""
         totals = self.namespace.zeros((length, values.shape[1]), values.dtype)

@@ -82,6 +82,10 @@ def _operation(node: Node, args: Sequence[jax.Array], ones: tuple[int, ...]) -> 
             return functools.reduce(getattr(jnp, PRIMITIVES[node.attr].meaning), components)
         case "reduce":
             return _REDUCERS[node.attr](args[0], axis=0, keepdims=True).astype(node.dtype)  # type: ignore[operator]
+        case "pick":
+            return jnp.take_along_axis(args[0], args[1], axis=0, mode="clip")
+        case "spread":
+            return jnp.where(jnp.arange(node.dim, dtype="int32").reshape(-1, *ones) == args[1], args[0], 0)
         case "cast":
             return args[0].astype(node.dtype)
         case "div" if args[1].size < args[0].size:
@@ -121,6 +125,21 @@ def finish(problem: Problem, states: States, operands: Sequence[jax.Array], size
 def as_state(fold: Node, results: Sequence[jax.Array]) -> list[jax.Array]:
     """A fold's state, from its parts as a problem returns them."""
     return [result[None] if fold.attr.slots > 1 else jnp.moveaxis(result, -1, 0)[..., None] for result in results]
+
+
+def sum_at(values: jax.Array, positions: jax.Array, length: int, platform: str) -> jax.Array:
+    """Add the rows of values (n, D) into (length, D), in an order that is the same in every run."""
+    if platform == "cpu" or values.dtype.kind == "i":
+        return jax.ops.segment_sum(values, positions, length)
+
+    def add(earlier: Sequence[jax.Array], later: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return later[0], jnp.where((earlier[0] == later[0])[:, None], earlier[1] + later[1], later[1])
+
+    # A GPU's scatter adds atomically. So sort, and take the last of each run from a segmented scan.
+    order = jnp.argsort(positions, stable=True)
+    positions, sums = lax.associative_scan(add, (positions[order], values[order]))
+    last = jnp.full(length, -1, "int32").at[positions].max(jnp.arange(len(positions), dtype="int32"))
+    return jnp.where(last[:, None] < 0, 0, sums[last])
 
 
 def needs_64_bits(problem: Problem) -> bool:

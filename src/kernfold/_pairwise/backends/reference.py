@@ -98,6 +98,11 @@ def _value(node: Node, args: list[NumpyArray], operands: Sequence[NumpyArray], r
             return np.concatenate([np.broadcast_to(arg, (*shape, arg.shape[-1])) for arg in args], axis=-1)
         case "reduce":
             return getattr(np, PRIMITIVES[node.attr].meaning).reduce(args[0], axis=-1, keepdims=True)
+        case "pick":
+            vector, at = (arg[(None,) * (max(each.ndim for each in args) - arg.ndim)] for arg in args)
+            return np.take_along_axis(vector, at, axis=-1)
+        case "spread":
+            return np.where(np.arange(node.dim) == args[1], args[0], 0)
         case "cast":
             return args[0].astype(dtype)
         case "times":

@@ -17,6 +17,7 @@ from kernfold._pairwise.formula.whole import INT32, INT64, Whole
 from kernfold._pairwise.passes.coincidence import cotangent_of, tangents_of
 from kernfold._pairwise.passes.enclosures import FALSE, either
 from kernfold._pairwise.problems.folds import Sum
+from kernfold._pairwise.problems.histogram import bin_of
 from kernfold._pairwise.problems.problem import Problem, operand, swap_axes
 
 # (op, the lines that are its arguments, attr, dim, kind)
@@ -115,6 +116,8 @@ class _Lines:
         if op == "first_best":
             place = whole.first_best(attr, wholes[0], losses) if wholes else graph.first_best(attr, floats[0])
             return whole.of_node(place, (0, floats[0].dim), self._dtype)
+        if op == "bin":
+            return whole.of_node(bin_of(floats[0], floats[1], attr), (0, floats[1].dim - 2), self._dtype)
         if op == "round" and isinstance(args[0], Whole):
             return args[0]
         if op in _CLOSED and len(wholes) == len(args):

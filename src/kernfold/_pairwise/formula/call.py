@@ -18,6 +18,7 @@ from kernfold._core.runtime.arrays import AnyArray
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula import integers, intent
 from kernfold._pairwise.formula.build import build
+from kernfold._pairwise.formula.edges import Edges
 from kernfold._pairwise.formula.tape import PreparedCall, Spec, Tape, Variable
 from kernfold._pairwise.formula.terms import MAX_LENGTH, WRAPPERS, Term, plain_number
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
@@ -138,6 +139,9 @@ def complete(call: PreparedCall) -> Any:
     if len(results) > len(spec.wanted):
         *results, losses = results
         integers.check_losses(call, losses)
+    for edges in call.variables:
+        if isinstance(edges, Edges):
+            results[0] = edges.marked(results[0], call.framework)
     if spec.is_mean_of_all:
         length = call.shape[-1 if spec.over == "j" else -2]
         results[0] = results[0] / length if length else results[0] * math.nan
@@ -181,7 +185,7 @@ def prepare(
         if variable.dtype != working and at not in exact and not _stays_uncast(variable, spec, working):
             if variable.dtype == "float64" and not is_asked and _is_narrowed_unasked(variable, variables):
                 intent.check_narrowing(tape, at, variable)
-            array = variable.framework.cast(array, working)
+            array = variable.cast(working)
         operands.append(framework.adopt(array, leader.source) if variable.weak or variable.foreign else array)
     for table in tables:
         operands.append(framework.adopt(table, leader.source))

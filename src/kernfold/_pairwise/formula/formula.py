@@ -13,6 +13,7 @@ from kernfold._core.ir.graph import whole_power
 from kernfold._core.options import overrides_of
 from kernfold._pairwise.formula import terms
 from kernfold._pairwise.formula.compiled import run
+from kernfold._pairwise.formula.edges import binned
 from kernfold._pairwise.formula.printing import text
 from kernfold._pairwise.formula.ranges import Ranges, checked_ranges
 from kernfold._pairwise.formula.reductions import SELECTIONS, Reductions, checked_axis
@@ -276,6 +277,11 @@ class Formula(Reductions):
         terms.common_dim(reduction, [each for each in (term, weight, where) if each is not None])
         over, overrides = checked_axis("over", over), overrides_of(backend, config)
         return Spec(term, reduction, over, weight, where, k, wanted, overrides, ranges=checked_ranges(ranges))
+
+    def _binned(self, edges: Any, weight: Any, where: Any) -> tuple[Formula, Formula]:
+        weight, where = [None if each is None else terms_of(each)[0] for each in (weight, where)]
+        term, keep = binned(self._term, edges, weight, where)
+        return Formula(term), Formula(keep)
 
     def _components(self, op: str, combine: str, keywords: Mapping[str, Any]) -> Formula:
         if any([value is not None for value in keywords.values()]):

@@ -120,6 +120,7 @@ class Reductions(Real):
 
     _fold: Callable[..., Any]
     _components: Callable[..., Any]
+    _binned: Callable[..., Any]
 
     @with_keywords
     def sum(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
@@ -255,6 +256,20 @@ class Reductions(Real):
     def kmax_argkmax(self, k: int, over: str = "j", **keywords: Unpack[Keywords]) -> Any:
         """Return (`kmax`, `argkmax`), each (..., M, k) or (..., M, k, dim), from one pass."""
         return self._fold("kmax", over, wanted=(0, 1), k=_checked_k(k), **keywords)
+
+    @with_keywords
+    def histogram(self, edges: Any, over: str = "j", weight: Any = None, **keywords: Unpack[Keywords]) -> Any:
+        """Count each row's values between ascending `edges` (bins + 1,), for a formula of width 1: (..., M, bins).
+
+        As in NumPy, a bin holds its left edge, the last one its right edge too, and other values are left out. Counts
+        are integers. With `weight`, a formula or a number, the result is the weights' sums, which have a gradient.
+
+        >>> import kernfold as kf
+        >>> abs(kf.Vi([0.0, 1.0]) - kf.Vj([0.0, 2.0, 5.0])).histogram([0, 2, 4]).tolist()
+        [[1, 1], [2, 1]]
+        """
+        f, keywords["where"] = self._binned(edges, weight, keywords.get("where"))
+        return f._fold("sum", over, **keywords)
 
     @with_keywords
     def logsumexp(

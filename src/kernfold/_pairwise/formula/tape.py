@@ -111,6 +111,9 @@ class Variable:
         """The source with an axis of components. It is not cached, since the source may move to other memory."""
         return self.source[..., None] if self._lacks_width else self.source
 
+    def cast(self, dtype: str) -> AnyArray:
+        return self.framework.cast(self.array, dtype)
+
     def as_it_is_now(self) -> Variable:
         """Programs change an array's dtype or shape in place, as `Module.half()` does. JAX's may have been deleted."""
         given = self.given

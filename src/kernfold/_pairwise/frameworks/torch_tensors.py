@@ -62,11 +62,14 @@ class Tensors(Framework):
     def stable_argsort(self, array: Tensor) -> Tensor:
         return torch.argsort(array, dim=-1, stable=True)
 
+    def take(self, array: Tensor, positions: Tensor) -> Tensor:
+        return array.index_select(0, positions.reshape(-1)).reshape(*positions.shape, array.shape[1])
+
     def sum_at(self, values: Tensor, positions: Tensor, length: int, platform: str) -> Tensor:
         totals = values.new_zeros(length, values.shape[1])
         # Each of these adds atomically on the other kind of device.
         if platform == "cpu":
-            return totals.index_add_(0, positions, values)
+            return totals.scatter_add_(0, positions.long()[:, None].expand_as(values), values)
         return totals.index_put_((positions,), values, accumulate=True)
 
     def detach(self, array: AnyArray) -> AnyArray:

@@ -24,7 +24,7 @@ from kernfold._pairwise.passes.factors import PRODUCTS, Factor, losses, regroupe
 # Anything else may feed a comparison, a floor or the edge of a domain.
 _EVERY = slice(None)
 _FORGIVING = dict.fromkeys(("add", "sub", *PRODUCTS, "neg", "exp", "broadcast", "slice", "cat"), _EVERY)
-_FORGIVING |= {"div": slice(1), "where": slice(1, None), "weighted": slice(1)}
+_FORGIVING |= {"div": slice(1), "where": slice(1, None), "weighted": slice(1), "spread": slice(1)}
 
 _PARTIAL = ("fast_sin", "fast_cos", "fast_tan", "fast_pow")
 # These have steps, so the last bit of an argument may matter. So has whatever makes a condition or an integer.

@@ -97,7 +97,7 @@ def _anything(node: Node) -> Enclosure:
 def _rule(node: Node, args: Sequence[Enclosure]) -> Enclosure | None:
     op, a, b = PLAIN_FORMS.get(node.op, node.op), args[0], args[-1]
     unknown = either(arg.unknown for arg in args)
-    if op in ("pinned", "frozen"):
+    if op in ("pinned", "frozen", "spread"):
         return a
     if op in ("slice", "cat", "broadcast", "and", "or", "minimum", "maximum") or _keeps_order(node):
         lows, highs, _ = zip(*args, strict=True)
@@ -106,6 +106,8 @@ def _rule(node: Node, args: Sequence[Enclosure]) -> Enclosure | None:
         return Enclosure(~a.high, ~a.low)
     if op == "implying":
         return Enclosure(a.low & b.low, a.high & b.high)
+    if op == "pick":
+        return None
     if op == "where":
         return _where(*args)
     if op in graph.COMPARISONS:

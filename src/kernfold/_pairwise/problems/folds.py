@@ -91,7 +91,8 @@ class Fold(abc.ABC):
 
     def carried(self, total: FoldTerm, recent: FoldTerm) -> tuple[FoldTerm, FoldTerm]:
         """`total` with a state of later terms merged in, and a state that holds what rounding lost in that."""
-        return self.step(total, [recent]), self.initial(recent)
+        cleared = [graph.broadcast(value, part.dim) for value, part in zip(self.initial(recent), recent, strict=True)]
+        return self.step(total, [recent]), cleared
 
     def may_cancel(self, term: FoldTerm) -> bool:
         """Whether a term's sign may depend on which side of the row its column lies."""

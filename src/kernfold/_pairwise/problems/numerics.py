@@ -13,7 +13,9 @@ from kernfold._core.options import Options
 from kernfold._pairwise.passes.arithmetic import as_written, contract, is_partial, prescale, relax
 from kernfold._pairwise.passes.enclosures import FALSE, either
 from kernfold._pairwise.passes.factors import losses, scaled_sum, split_row_factors, unchecked
+from kernfold._pairwise.passes.one_hot import spread
 from kernfold._pairwise.problems.folds import CompensatedSum, Sum
+from kernfold._pairwise.problems.histogram import Histogram
 from kernfold._pairwise.problems.problem import Problem
 
 # A leaf that the kernel template fills in.
@@ -41,6 +43,10 @@ def with_accumulators(problem: Problem, numerics: Numerics) -> Problem:
     """Give each sum of floats its scheme and its accumulator's type."""
 
     def accumulate(node: Node) -> Node:
+        if node.op == "part" and node.is_float and isinstance(node.args[0].attr, Histogram) and numerics.acc_dtype:
+            weight, at = node.args[0].args[0].args
+            wider = graph.cast(weight, "float64" if numerics.acc_dtype == "float64" else node.dtype)
+            return graph.cast(Histogram()(spread(wider, at, node.dim))[0], node.dtype)
         if not _is_float_sum(node):
             return node
         term = graph.cast(node.args[0].args[0], "float64" if numerics.acc_dtype == "float64" else node.dtype)

@@ -16,14 +16,19 @@ from jax import Array, lax
 from kernfold._core.ir import graph
 from kernfold._core.runtime.arrays import AnyArray, Arrays
 from kernfold._core.sizes import Sizes, ceil_div
-from kernfold._pairwise.backends.arrays import arrange, evaluate, finish, indices
+from kernfold._pairwise.backends.arrays import arrange, evaluate, finish, indices, sum_at
 from kernfold._pairwise.backends.base import FormulaKernel, Job
+from kernfold._pairwise.problems.histogram import Histogram
 from kernfold._pairwise.problems.numerics import with_accumulators
+
+# A scatter adds in order, so a longer run of columns would lose digits.
+_MAX_SCATTERED = 512
 
 
 class XlaKernel(FormulaKernel):
     def __init__(self, job: Job, elements: int) -> None:
         self._problem, self._elements = with_accumulators(job.problem.without_hints, job.numerics), elements
+        self._platform = job.target.platform
         self._jitted = jax.jit(self._compute)
 
     @property
@@ -42,16 +47,28 @@ class XlaKernel(FormulaKernel):
         return finish(self._problem, self._states(operands, sizes) if self._problem.folds else [], operands, sizes)
 
     def _tile(self, sizes: Sizes) -> tuple[int, int]:
-        widest = max((node.dim for node in self._problem.nodes if node.axes == graph.I | graph.J), default=1)
+        by_pair = (node for node in self._problem.nodes if node.axes == graph.I | graph.J and node.op != "spread")
+        widest = max((node.dim for node in by_pair), default=1)
+        # A tile is merged into the whole of each state, so it has at least as many columns as a list or bins.
+        bins = [fold.args[0].dim for fold in self._problem.folds if isinstance(fold.attr, Histogram)]
+        fewest = max([*bins, *(2 * fold.attr.slots - 1 for fold in self._problem.folds)])
         pairs = max(1, self._elements // (widest * math.prod(sizes.batch)))
         if self._problem.ranges:
             # Small, since a tile is computed whole however little of it is kept.
             side = max(1, math.isqrt(pairs) // 4)
-            return min(sizes.rows, side), max(1, min(sizes.columns, 2 * side))
-        columns = max(1, min(sizes.columns, max(4 * math.isqrt(pairs), pairs // sizes.rows)))
+            return min(sizes.rows, side), max(1, min(sizes.columns, max(fewest, 2 * side)))
+        columns = min(max(4 * math.isqrt(pairs), pairs // sizes.rows), _MAX_SCATTERED if bins else sizes.columns)
+        columns = max(1, min(sizes.columns, max(fewest, columns)))
         rows = max(1, min(sizes.rows, pairs // columns))
         # Even tiles, so that the last one repeats little of the one before it.
         return ceil_div(sizes.rows, ceil_div(sizes.rows, rows)), columns
+
+    def _binned(self, weights: Array, bins: Array, count: int) -> Array:
+        """The histogram (count, *batch, rows, 1) of one tile."""
+        rows = math.prod(weights.shape[:-1])
+        places = bins * rows + jnp.arange(rows, dtype="int32").reshape(*weights.shape[:-1], 1)
+        places = jnp.broadcast_to(places, weights.shape).reshape(-1)
+        return sum_at(weights.reshape(-1, 1), places, count * rows, self._platform).reshape(-1, *weights.shape[1:-1], 1)
 
     def _states(self, operands: Sequence[Array], sizes: Sizes) -> Any:
         problem, rank, (height, width) = self._problem, len(sizes.batch), self._tile(sizes)
@@ -77,12 +94,17 @@ class XlaKernel(FormulaKernel):
             for node, array in arranged.items():
                 array = lax.dynamic_slice_in_dim(array, top, height, -2) if node.axes & graph.I else array
                 leaves[node] = lax.dynamic_slice_in_dim(array, left, width, -1) if node.axes & graph.J else array
-            values = iter(evaluate([arg for fold in folds for arg in fold.args], leaves, rank))
+            terms = [fold.args[0].args if isinstance(fold.attr, Histogram) else fold.args for fold in folds]
+            values = iter(evaluate([arg for term in terms for arg in term], leaves, rank))
             j = leaves[graph.index("j")]
             fresh = j >= start if stop is None else (j >= start) & (j < stop) & members[:, None]
             masks = stop is not None or sizes.columns % width
             merged = []
             for fold, state in zip(folds, states, strict=True):
+                if isinstance(fold.attr, Histogram):
+                    weights = jnp.broadcast_to(jnp.where(fresh, next(values), 0), (1, *sizes.batch, height, width))
+                    merged.append([state[0] + self._binned(weights, next(values), fold.args[0].dim)])
+                    continue
                 term = []
                 for arg, neutral in zip(fold.args, fold.attr.neutral(fold.args), strict=True):
                     value = jnp.broadcast_to(next(values), (arg.dim, *sizes.batch, height, width))
