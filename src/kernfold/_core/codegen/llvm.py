@@ -10,8 +10,8 @@ from kernfold._core.codegen.vector_math import FUNCTIONS
 from kernfold._core.codegen.writer import Buffer, Local, Signature, Writer, int32
 from kernfold._core.ir.graph import Node
 
-_TYPES = {"bool": "i1", "int32": "i32", "int64": "i64", "float32": "float", "float64": "double"}
-_SUFFIXES = _TYPES | {"float32": "f32", "float64": "f64"}
+TYPES = {"bool": "i1", "int32": "i32", "int64": "i64", "float32": "float", "float64": "double"}
+_SUFFIXES = TYPES | {"float32": "f32", "float64": "f64"}
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"} | {
     op: f"fcmp {test}" for op, test in (("lt", "olt"), ("le", "ole"), ("eq", "oeq"), ("ne", "une"))
 }
@@ -46,7 +46,13 @@ done:
 """
 
 
-def source(lanes: int, signature: Signature, stages: Mapping[str, Callable[[Writer], None]], large: bool) -> str:
+def source(
+    lanes: int,
+    signature: Signature,
+    stages: Mapping[str, Callable[[Writer], None]],
+    large: bool,
+    new_writer: Callable[[int, dict[str, str], bool], LlvmWriter] | None = None,
+) -> str:
     """A module with a function `(words, first block, last block)` for each stage.
 
     `words` holds the signature's arguments, 8 bytes each.
@@ -61,14 +67,14 @@ def source(lanes: int, signature: Signature, stages: Mapping[str, Callable[[Writ
     helpers: dict[str, str] = {}
     functions = []
     for name, write in stages.items():
-        writer = _LlvmWriter(lanes, helpers, large)
+        writer = (new_writer or LlvmWriter)(lanes, helpers, large)
         write(writer)
         head = f"define internal void @{name}_block({arguments.replace('ptr', 'ptr noalias')}, i32 %block) nounwind"
         functions += [writer.function(head, "ret void"), _ENTRY.format(name=name, unpack=unpack, arguments=arguments)]
     return "\n".join([*functions, *helpers.values()])
 
 
-class _LlvmWriter(Writer):
+class LlvmWriter(Writer):
     sigil = "%"
 
     def __init__(self, lanes: int, helpers: dict[str, str], large: bool) -> None:
@@ -83,7 +89,7 @@ class _LlvmWriter(Writer):
         return f"{head} {{\n{''.join(self._allocations)}{self.body}  {last}\n}}\n"
 
     def _type(self, dtype: str, varying: bool = True) -> str:
-        return f"<{self._width} x {_TYPES[dtype]}>" if varying else _TYPES[dtype]
+        return f"<{self._width} x {TYPES[dtype]}>" if varying else TYPES[dtype]
 
     def _suffix(self, dtype: str, varying: bool = True) -> str:
         return f"v{self._width}" * varying + _SUFFIXES[dtype]
@@ -96,7 +102,7 @@ class _LlvmWriter(Writer):
     def _splat(self, node: Node, text: str, lines: list[str]) -> str:
         if node.axes:
             return text
-        kind, scalar = self._type(node.dtype), _TYPES[node.dtype]
+        kind, scalar = self._type(node.dtype), TYPES[node.dtype]
         if node.op == "const":
             return f"splat ({scalar} {text})"
         first = self._define(lines, f"insertelement {kind} poison, {scalar} {text}, i32 0")
@@ -151,7 +157,7 @@ class _LlvmWriter(Writer):
             return self._declared(f"@llvm.{_INTRINSICS[node.op]}.{suffix}", kind, [kind] * arity)
         name = f"@{node.op}.{suffix}"
         if name not in self._helpers:
-            inner = _LlvmWriter(self._width, self._helpers, self._large)
+            inner = LlvmWriter(self._width, self._helpers, self._large)
             result = inner.value(
                 FUNCTIONS[node.op](*(inner.symbol(f"%a{at}", node.dtype, varying) for at in range(arity)))
             )
@@ -166,10 +172,10 @@ class _LlvmWriter(Writer):
 
     def _library(self, function: str, dtype: str, arity: int, varying: bool) -> str:
         """A function of the C library, or a helper that calls it for one lane after another."""
-        kind, scalar, name = self._type(dtype), _TYPES[dtype], f"@library.{function}.{self._suffix(dtype)}"
+        kind, scalar, name = self._type(dtype), TYPES[dtype], f"@library.{function}.{self._suffix(dtype)}"
         library = self._declared(f"@{function}{'f' * (scalar == 'float')}", scalar, [scalar] * arity, _PURE)
         if varying and name not in self._helpers:
-            inner, result = _LlvmWriter(self._width, self._helpers, self._large), "poison"
+            inner, result = LlvmWriter(self._width, self._helpers, self._large), "poison"
             lines = inner._scopes[-1]
             for lane in range(self._width):
                 args = [inner._define(lines, f"extractelement {kind} %a{at}, i32 {lane}") for at in range(arity)]
@@ -205,7 +211,7 @@ class _LlvmWriter(Writer):
 
     def _address(self, buffer: Buffer, offset: Node, text: str, lines: list[str]) -> str:
         index = self._type(offset.dtype, bool(offset.axes))
-        return self._define(lines, f"getelementptr {_TYPES[buffer.dtype]}, ptr %{buffer.name}, {index} {text}")
+        return self._define(lines, f"getelementptr {TYPES[buffer.dtype]}, ptr %{buffer.name}, {index} {text}")
 
     def _load(self, node: Node, offset: str, lines: list[str]) -> str:
         address = self._address(node.attr[0], node.args[0], offset, lines)

@@ -35,6 +35,19 @@ class Processor(NamedTuple):
         features = self.features.split(",")
         return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
 
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+    @property
+    def converts_float16(self) -> bool:
+        """Whether an instruction does. Otherwise LLVM calls a library that the process may lack."""
+        return "+f16c" in self.features.split(",") or self.triple.startswith(("aarch64", "arm64"))
+
 
 @functools.cache
 def _llvm() -> Any:

@@ -30,6 +30,8 @@ class Job(NamedTuple):
     target: Target
     # The least width at which vectors are worth packing for tensor cores. None if the call is too small.
     min_width: int | None = None
+    # For the CPU's kernels of wide vectors: the rows, rounded up to a power of 2 and capped. None if the call is small.
+    rows_class: int | None = None
     # For `configure` alone: the rows in 32s, if they are so few that idle lanes would slow a long call.
     row_warps: int | None = None
     # If the problem has been planned for tensor cores, the one that was asked for.
@@ -39,6 +41,11 @@ class Job(NamedTuple):
 class FormulaKernel(abc.ABC):
     # The positions of the operands that it takes in 16 bits too, or does not read. See `Problem.uncast`.
     takes_halves: tuple[int, ...] = ()
+
+    @property
+    def computes_logits(self) -> bool:
+        """Whether a matmul gives its logits. Another kernel would round them differently, so none may replace it."""
+        return False
 
     @property
     @abc.abstractmethod
@@ -83,6 +90,10 @@ def lowered(problem: Problem, numerics: Numerics) -> Problem:
     return _forms(problem, None, numerics, False).fast
 
 
+def forms_of(job: Job, shortcuts: bool = False) -> Lowered:
+    return _forms(job.problem, job.written, job.numerics, shortcuts)
+
+
 @functools.lru_cache(maxsize=64)
 def _forms(problem: Problem, written: Problem | None, numerics: Numerics, shortcuts: bool) -> Lowered:
     written = with_accumulators((written or problem).without_hints, numerics)
@@ -97,9 +108,16 @@ class GeneratedKernel(FormulaKernel):
     # Whether the lanes of a block are always a multiple of `WARP`.
     whole_warps = False
 
-    def __init__(self, job: Job, config: Config, inline_numbers: bool = False, shared_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        job: Job,
+        config: Config,
+        inline_numbers: bool = False,
+        shared_bytes: int = 0,
+        forms: Lowered | None = None,
+    ) -> None:
         self.job, self.config = job, config
-        forms = _forms(job.problem, job.written, job.numerics, bool(config.get("shortcuts")))
+        forms = forms or forms_of(job, bool(config.get("shortcuts")))
         problem = forms.fast
         tiling = Tiling(**{name: config[name] for name in Tiling._fields if name in config})
         self.layout = Layout(forms, tiling, job.rank, inline_numbers, self.whole_warps)

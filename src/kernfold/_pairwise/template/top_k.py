@@ -15,7 +15,7 @@ import operator
 from collections.abc import Sequence
 
 from kernfold._core.codegen.vectors import Components, Registers, Stored, assign, long
-from kernfold._core.codegen.writer import Writer, in_some_lane, int32
+from kernfold._core.codegen.writer import Local, Writer, in_some_lane, int32
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, where
 from kernfold._pairwise.problems.folds import FoldTerm
@@ -43,6 +43,11 @@ class TopKQueue:
         self._memory = self._by_warp(memory)
         self._missing = graph.largest(fold.args[0].dtype), _MISSING
         self._worst, self._count = writer.local(fold.args[0].dtype), writer.local("int32")
+
+    @property
+    def registers(self) -> tuple[Local, Local]:
+        """All of its state that is not in memory: the k-th least value, and the length of the queue."""
+        return self._worst, self._count
 
     def _by_warp(self, memory: Sequence[Stored]) -> Sequence[Stored]:
         """The same memory with a constant stride. Otherwise compilers keep every entry's address in registers."""
