@@ -9,7 +9,17 @@ from hypothesis import strategies as st
 from support import ON_REQUEST, Setup, assert_close, exact, host, need, normal, sqdist
 
 import kernfold as kf
+from kernfold._core.runtime.arrays import Arrays
+from kernfold._core.sizes import Sizes
 from kernfold._pairwise.backends import pruned
+from kernfold._pairwise.backends.reference import ReferenceKernel
+from kernfold._pairwise.backends.sorting import Sorter
+from kernfold._pairwise.dispatch.ops import BACKENDS
+from kernfold._pairwise.formula.build import build
+from kernfold._pairwise.formula.call import prepare
+from kernfold._pairwise.passes.enclosures import box
+from kernfold._pairwise.passes.piecewise import enclose_piecewise
+from kernfold._pairwise.problems.problem import Problem
 
 M, N = 300, 2500
 
@@ -194,12 +204,26 @@ def test_batches_broadcast_and_map(pruning):
     np.testing.assert_array_equal(mapped, expected)
 
 
+@pytest.fixture
+def small_calls_pay(monkeypatch):
+    monkeypatch.setattr(type(BACKENDS["llvm"]), "min_pruned_pairs", lambda *_: 2**26)
+
+
+@pytest.fixture
+def sorts(monkeypatch):
+    """The problems whose points have been sorted, or are sorted in a program that has been traced."""
+    found, operands = [], Sorter.operands
+    monkeypatch.setattr(Sorter, "operands", lambda *given: found.append(given[2]) or operands(*given))
+    return found
+
+
 @pytest.mark.parametrize("framework", ["numpy", "jax"])
-def test_a_sample_decides_in_a_large_call(framework, monkeypatch):
-    x, y = cube((32768, 3), (32768, 3))
+@pytest.mark.parametrize("outlier", [0.5, 1e9])
+def test_a_sample_decides_in_a_large_call_and_explain_tells(framework, outlier, monkeypatch, small_calls_pay):
+    x, y = cube((16384, 3), (16384, 3))
+    y[0] = x[0] = outlier
     x, y = Setup(framework, "llvm").arrays(x, y)
-    decisions = []
-    pays = pruned._Pruned._pays
+    decisions, pays = [], pruned._Sample.pays
 
     def recorded(*arguments):
         decision = pays(*arguments)
@@ -209,14 +233,118 @@ def test_a_sample_decides_in_a_large_call(framework, monkeypatch):
     def total(x, y, sharpness):
         return kf.exp(-distances(x, y) * sharpness).sum(over="j", backend="llvm")
 
-    monkeypatch.setattr(pruned._Pruned, "_pays", recorded)
     with Setup(framework, "llvm").entered():
+        assert [how(total, x, y, each)[0].split(",")[0] for each in (1.0, 2000.0)] == ["none", "pruned"]
+        monkeypatch.setattr(pruned._Sample, "pays", recorded)
         run = jax.jit(total) if framework == "jax" else total
         for sharpness in (1.0, 2000.0):
             expected = exact(lambda x, y, s=sharpness: jnp.exp(-sqdist(x, y) * s).sum(1), x[:50], y)
             assert_close(host(run(x, y, sharpness))[:50], expected)
     jax.effects_barrier()
     assert decisions == [False, True]
+
+
+def test_a_search_is_pruned_without_a_sample_unless_it_reads_more_than_distances(sorts, small_calls_pay):
+    x, b = cube((9000, 3), (9000, 1))
+    with kf.options(backend="llvm"):
+        assert "without a sample" in how(lambda x: distances(x, x).argkmin(4), x)[0]
+        assert "too little" in how(lambda x: kf.sin(1e3 * distances(x, x)).argmin(over="j"), x)[0]
+        assert "sample of the pairs" in how(lambda x: (distances(x, x) + kf.Vj(b)).argmin(over="j"), x)[0]
+        assert "too small" in how(lambda x: distances(x[:100], np.tile(x, (30, 1))).argmin(over="j"), x)[0]
+        np.testing.assert_array_equal(distances(x, x).argkmin(4)[:50], np.argsort(dense(x[:50], x))[:, :4])
+    assert len(sorts) == 1
+
+
+@pytest.mark.parametrize("value", [1e9, -3e38, np.inf, np.nan])
+@pytest.mark.parametrize("places", [[0], [77], slice(None, None, 50)])
+def test_outliers_leave_the_boxes_small(value, places, monkeypatch):
+    (y,) = cube((8192, 2))
+    y[places] = value
+    found, operands = [], Sorter.operands
+    monkeypatch.setattr(Sorter, "operands", lambda *given: found.extend(operands(*given)) or found)
+    with kf.options(backend="llvm", prune=True):
+        distances(y[1:9], y).argmin(over="j")
+    with np.errstate(invalid="ignore"):
+        sides = (found[-1][:256, 2:] - found[-1][:256, :2]).max(1)
+    assert (sides < 0.25).mean() > 0.85
+
+
+IMAGES = {
+    "round": lambda d, side: d - side * kf.round(d / side),
+    "floor": lambda d, side: d - side * kf.floor(d / side + 0.5),
+    "remainder": lambda d, side: (d + side / 2) % side - side / 2,
+    "lesser": lambda d, side: kf.minimum(abs(d), side - abs(d)),
+    "where": lambda d, side: kf.where(d > side / 2, d - side, kf.where(d < -side / 2, d + side, d)),
+    "by parts": lambda d, side: kf.cat([e - s * kf.ceiling(e / s - 0.5) for e, s in zip(d, side, strict=True)]),
+}
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_a_periodic_box(pruning, name):
+    sides = np.float32([2, 1])
+    x, y = (np.floor(points * 128) / 128 * sides for points in cube((M, 2), (N, 2)))
+    gaps = abs(x[:, None].astype("float64") - y)
+    expected = (np.minimum(gaps, sides - gaps) ** 2).sum(-1)
+    if name not in ("lesser", "where"):
+        y[::50] += 3 * sides
+    squares = kf.sqnorm(IMAGES[name](kf.Vi(x) - kf.Vj(y), kf.Param(sides)))
+    np.testing.assert_array_equal(squares.argkmin(6), np.argsort(expected, axis=1, kind="stable")[:, :6])
+    np.testing.assert_array_equal((squares <= 1 / 64).sum(over="j")[:, 0], (expected <= 1 / 64).sum(1))
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_a_box_half_a_period_away_is_known_to_be_far(name):
+    x, y, side = kf.Vi([[0.0, 0.0]]), kf.Vj([[0.0, 0.0]]), kf.Param([1.0, 1.0])
+    call = prepare(kf.sqnorm(IMAGES[name](x - y, side))._spec("min", "j"), {})
+    problem = build(call.request, "int32")
+    (points,) = (node for node in problem.operands if node.attr.layout == "j")
+    (bounds,) = enclose_piecewise(problem.folds[0].args[:1], {points: box(points + 0.375, points + 0.625)})
+    least = ReferenceKernel(Problem(problem.operands, (bounds.low,))).run(Arrays(), call.operands, Sizes((), 1, 1))
+    assert least[0].item() == 2 * 0.375**2
+
+
+def clusters(*counts):
+    return np.repeat(np.arange(len(counts)), counts)
+
+
+@pytest.mark.parametrize("has_keep", [False, True])
+def test_ranges(pruning, has_keep):
+    rows, columns = clusters(3, 0, 150, 40, 1, 106), clusters(1300, 45, 0, 900, 3, 252)
+    keep = np.random.default_rng(1).random((6, 6)) < 0.5 if has_keep else np.eye(6, dtype=bool)
+    ranges = kf.ranges_from_labels(rows, columns, keep if has_keep else None)
+    x, y, b = (np.floor(points * 32) / 32 for points in cube((M, 3), (N, 3), (N, 2)))
+    expected = np.where(keep[rows][:, columns], dense(x, y), np.inf)
+    assert how(lambda x: distances(x, y).argkmin(5, ranges=ranges), x) == ["always"]
+    order = np.argsort(expected, axis=1, kind="stable")[:, :5]
+    order[np.take_along_axis(expected, order, 1) == np.inf] = -1
+    np.testing.assert_array_equal(distances(x, y).argkmin(5, ranges=ranges), order)
+    terms = kf.exp(-distances(x, y) * 64) * kf.Vj(b)
+    np.testing.assert_allclose(terms.sum(over="j", ranges=ranges), np.exp(-expected * 64) @ b, 1e-5, 1e-37)
+    nearest = np.where(expected.min(0) < np.inf, expected.argmin(0), -1)
+    np.testing.assert_array_equal(distances(x, y).argmin(over="i", ranges=ranges)[:, 0], nearest)
+
+
+def test_a_batch_of_traced_ranges(pruning):
+    labels = np.stack([clusters(100, 500, 0), clusters(333, 1, 266)])
+    (x,) = cube((600, 2))
+
+    def nearest(labels):
+        return distances(x + np.float32(0.01), x).argmin(over="j", ranges=kf.ranges_from_labels(labels, labels))[:, 0]
+
+    expected = np.where(labels[:, :, None] == labels[:, None], dense(x + np.float32(0.01), x), np.inf).argmin(-1)
+    with Setup("jax", pruning).entered():
+        np.testing.assert_array_equal(jax.jit(jax.vmap(nearest))(labels), expected)
+
+
+def test_ragged_clouds_are_pruned_unasked_if_they_are_large(small_calls_pay):
+    (x,) = cube((24000, 3))
+
+    def how_for(labels):
+        return how(lambda x: distances(x, x).argkmin(4, ranges=kf.ranges_from_labels(labels, labels)), x)[0]
+
+    with kf.options(backend="llvm"):
+        assert how_for(clusters(15000, 9000)).startswith("pruned")
+        assert "too small" in how_for(clusters(*[24] * 1000))
 
 
 def test_explain_says_why_nothing_is_pruned():

@@ -16,8 +16,8 @@ from kernfold._core.report import KernelReport, Report
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """A `Report` of the kernels that `fn(*args, **kwargs)` would run, with their backends, configurations and sources.
 
-    No kernfold kernel is compiled or launched. JAX arrays are traced, as under `jit`. With other arrays
-    `fn` itself runs, and sees zeros in place of each kernel's results.
+    None of them is compiled or launched. JAX arrays are traced, as under `jit`. With other arrays `fn` itself runs,
+    and sees zeros in place of each kernel's results. Where pruning depends on the data, a sample runs on the CPU.
 
     >>> import kernfold as kf
     >>> report = kf.explain(lambda x: (kf.Vi(x) * kf.Vj(x)).sum(over="j"), [1.0, 2.0, 3.0])

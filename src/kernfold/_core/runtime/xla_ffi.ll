@@ -14,7 +14,7 @@
 %Metadata = type { i64, i64, ptr, i32, i32, i32 }       ; major, minor and traits at 3, 4 and 5
 %Api = type { i64, ptr, i64, ptr, i32, i32, ptr, [13 x ptr] }
 %Request = type { i64, ptr, ptr, ptr, ptr }             ; the arguments of any API function
-%Program = type { ptr, i64, ptr, [2 x ptr] }            ; next, id, cuLaunchKernel, entries
+%Program = type { ptr, i64, ptr, [0 x ptr] }            ; next, id, cuLaunchKernel, entries
 %Job = type { ptr, ptr, i64, i64, i64, i64, i64 }       ; entry, words, blocks, step, next, done, owners
 
 @programs = internal global ptr null

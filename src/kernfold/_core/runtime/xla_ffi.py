@@ -103,7 +103,7 @@ def run(
         target = _target(program.platform)
         if program.entries and program.id not in _listed:
             launcher = cuda.launcher_address() if program.platform == "cuda" else 0
-            entry = (ctypes.c_int64 * 5)(0, program.id, launcher, *program.entries)
+            entry = (ctypes.c_int64 * (3 + len(program.entries)))(0, program.id, launcher, *program.entries)
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_handlers().entries[-1])(entry)
             _listed[program.id] = program, entry
     plan = [program.id, len(stages), cpu.thread_count()]

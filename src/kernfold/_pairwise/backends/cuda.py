@@ -105,7 +105,7 @@ class Cuda(GpuBackend):
 
     def min_pruned_pairs(self, target: Target) -> float:
         # Arrays are sorted where they are, and the host is slow at that.
-        return 2**37 if target.platform == "cuda" else 2**41
+        return 2**33 if target.platform == "cuda" else 2**41
 
     def configure(self, job: Job) -> Config:
         if _search(job):

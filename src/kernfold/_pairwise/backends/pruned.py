@@ -3,44 +3,55 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from kernfold._core import threads
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.runtime.arrays import AnyArray, Arrays, Target
+from kernfold._core.runtime.arrays import AnyArray, Arrays, NumpyArray, Target
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, GeneratedKernel, Job
-from kernfold._pairwise.backends.sorting import bvh_operands
+from kernfold._pairwise.backends.sorting import Sorter
 from kernfold._pairwise.backends.wide_kernel import WideKernel
 from kernfold._pairwise.problems import pruning
 from kernfold._pairwise.problems.problem import Problem
 
-# With fewer rows or columns, sorting would cost more than a dense run.
-_MIN_POINTS = 4096
+# With fewer, sorting would cost more than a dense run.
+_MIN_ROWS, _MIN_COLUMNS = 2048, 4096
+# Sorting a point takes about as long as so many pairs.
+_SORTING_PAIRS = 250
+# A search needs no sample, and with a `PointIndex` no sort either. So they pay at these shares of the usual size.
+_SEARCH_SHARE, _INDEX_SHARE = 1 / 4, 1 / 64
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 1024
-# A pruned kernel is slower for each pair that it computes, and a row also computes what its neighbours need.
-_MAX_SHARE = 0.3
+_TOO_SMALL = "none, since the call is too small for it to pay"
 
 
 def magnitude(sizes: Sizes) -> int:
-    """The pairs, rounded down to a power of two. 0 if there are too few points to sort."""
-    return (1 << sizes.pairs.bit_length()) >> 1 if min(sizes.rows, sizes.columns) >= _MIN_POINTS else 0
+    """The pairs, rounded down to a power of two. 0 if there are too few columns to sort."""
+    return (1 << sizes.pairs.bit_length()) >> 1 if sizes.columns >= _MIN_COLUMNS else 0
+
+
+def _min_pairs(problem: Problem, backend: FormulaBackend, target: Target) -> float:
+    """Smaller calls are not pruned unasked."""
+    least = backend.min_pruned_pairs(target)
+    if pruning.why_not(problem) or pruning.search_columns(problem) == math.inf:
+        return least
+    return least * (_INDEX_SHARE if pruning.kept_bvh(problem) else _SEARCH_SHARE)
 
 
 def may_sort(
     problem: Problem, sizes: Sizes, prune: bool | None, backends: Iterable[FormulaBackend], target: Target
 ) -> bool:
     """True at least where `build` prunes this call, or a device's part of it."""
-    unasked = prune is None and any(magnitude(sizes) >= each.min_pruned_pairs(target) for each in backends)
+    unasked = prune is None and any(magnitude(sizes) >= _min_pairs(problem, each, target) for each in backends)
     return bool(prune or unasked) and not pruning.why_not(problem)
 
 
 def build(
     backend: FormulaBackend, job: Job, config: Config, prune: bool | None, pairs: int
 ) -> tuple[FormulaKernel, str]:
-    """The kernel for the option `prune`, and what `explain` says of its pruning."""
+    """The kernel for the option `prune`, and what `explain` says of its pruning. A `PrunedKernel` may say more."""
     dense = backend.build(job, config)
     if prune is False:
         return dense, "none, since the option prune is False"
@@ -48,67 +59,120 @@ def build(
         return dense, "none, since this backend has none"
     if prune is None and backend.min_pruned_pairs(job.target) == math.inf:
         return dense, "none, since this backend prunes only with the option prune=True"
-    if prune is None and pairs < backend.min_pruned_pairs(job.target):
-        return dense, "none, since the call is too small for it to pay"
+    if prune is None and (not pairs or pairs < _min_pairs(job.problem, backend, job.target)):
+        return dense, _TOO_SMALL
     if isinstance(dense, WideKernel) and dense.computes_logits:
         return dense, "none, since tensor cores compute its logits, which must round alike in every pass"
     if reason := pruning.why_not(job.problem):
         return dense, f"none, since {reason}"
-    return _Pruned(
-        backend, job, config, dense, bool(prune)
-    ), "always" if prune else "if a sample of the pairs shows that it pays"
+    kernel = PrunedKernel(backend, job, config, dense, bool(prune))
+    return kernel, "always" if prune else "if a sample of the pairs shows that it pays"
 
 
-class _Pruned(FormulaKernel):
+class PrunedKernel(FormulaKernel):
     def __init__(self, backend: FormulaBackend, job: Job, config: Config, dense: FormulaKernel, always: bool) -> None:
-        """Unless `always`, a sample of the pairs decides at each call whether to run the dense kernel in its place."""
-        self._backend, self._job, self._config, self._dense, self._always = backend, job, config, dense, always
+        """Unless `always`, each call's sizes or a sample of its pairs may choose the dense kernel in its place."""
+        self._backend, self._job, self._dense, self._always = backend, job, dense, always
         # A block computes what any of its rows needs, so it is short.
         shorter = {"rows": 1, "columns": min(config["rows"] * config["columns"], 4), "tile": pruning.LEVELS[1]}
-        self._pruned = self._kernel(pruning.with_bvh(job.problem), shorter)
-
-    def _kernel(self, problem: Problem, changes: Config) -> FormulaKernel:
-        return self._backend.build(self._job._replace(problem=problem), {**self._config, **changes, "shortcuts": 0})
+        self._config = {**config, **shorter, "shortcuts": 0}
+        self._sample = _Sample(backend, job, config)
 
     @threads.cached_property
-    def _cost_model(self) -> list[FormulaKernel]:
-        """The kernels that run on the sample. They have little to do, so they are made to compile quickly."""
-        return [
-            self._kernel(problem, {"rows": 1, "columns": 1, "queues": 0})
-            for problem in pruning.cost_model(self._job.problem)
-        ]
+    def _pruned(self) -> GeneratedKernel:
+        kernel = self._backend.build(self._job._replace(problem=pruning.with_bvh(self._job.problem)), self._config)
+        assert isinstance(kernel, GeneratedKernel)
+        return kernel
+
+    @threads.cached_property
+    def sorter(self) -> Sorter:
+        return Sorter(self._pruned)
 
     @property
     def source(self) -> str:
         return self._pruned.source
+
+    def _by_sizes(self, shapes: Sequence[Sequence[int]], sizes: Sizes) -> bool | None:
+        """Whether to prune, or None if only a sample can tell."""
+        problem, least = self._job.problem, self._backend.min_pruned_pairs(self._job.target)
+        if self._always or not sizes.columns:
+            return bool(sizes.columns)
+        if sizes.rows < _MIN_ROWS and not pruning.kept_bvh(problem):
+            return False
+        if sizes.columns >= pruning.search_columns(problem):
+            return True
+        intervals = _intervals(problem, shapes, sizes)
+        return None if sizes.pairs >= least * intervals and sizes.columns >= _MIN_COLUMNS // 2 * intervals else False
 
     def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         def dense() -> Sequence[AnyArray]:
             return self._dense.run(arrays, operands, sizes)
 
         def pruned() -> Sequence[AnyArray]:
-            return self._pruned.run(arrays, bvh_operands(arrays, self._job.problem, operands, sizes), sizes)
+            return self._pruned.run(arrays, self.sorter.operands(arrays, self._job.problem, operands, sizes), sizes)
 
-        with np.errstate(all="ignore"):
-            if not sizes.columns:
-                return dense()
-            return pruned() if self._always else arrays.cond(self._pays(arrays, operands, sizes), pruned, dense)
+        if (pays := self._by_sizes([operand.shape for operand in operands], sizes)) is not None:
+            return pruned() if pays else dense()
+        return arrays.cond(self._sample.pays(arrays, operands, sizes, self._overhead(sizes)), pruned, dense)
 
-    def _pays(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> AnyArray:
-        problem, xp, like = self._job.problem, arrays.namespace, operands[0]
+    def _overhead(self, sizes: Sizes) -> float:
+        """What pruning takes before it saves anything, in pairs."""
+        points = sizes.rows + (0 if pruning.kept_bvh(self._job.problem) else sizes.columns)
+        launches = self._backend.min_pruned_pairs(self._job.target) * _INDEX_SHARE
+        return launches + _SORTING_PAIRS * math.prod(sizes.batch) * points
+
+    def explained(
+        self, shapes: Sequence[Sequence[int]], values: Callable[[], Sequence[NumpyArray] | None], host: FormulaBackend
+    ) -> tuple[str | None, FormulaKernel]:
+        """What `explain` says of one call, if that is more than `build` said, and the kernel that it shows.
+
+        `values` gives the operands, if they are known. Their sample runs on the `host`.
+        """
+        sizes = self._job.problem.sizes(shapes)
+        if (pays := self._by_sizes(shapes, sizes)) is False:
+            return _TOO_SMALL, self._dense
+        if pays:
+            return None if self._always else "pruned, since a search of this size gains without a sample", self
+        if (operands := values()) is None:
+            return None, self
+        job, arrays = self._job._replace(target=Target("NumPy", "cpu"), min_width=None), Arrays()
+        sample = _Sample(host, job, host.configure(job))
+        if sample.pays(arrays, job.problem.widened(arrays, operands), sizes, self._overhead(sizes)):
+            return "pruned, since a sample of the pairs shows that it pays", self
+        return "none, since a sample of the pairs shows too little to skip", self._dense
+
+
+def _intervals(problem: Problem, shapes: Sequence[Sequence[int]], sizes: Sizes) -> int:
+    """A guess at the pairs for each one that the ranges keep. Traced labels hide it, with an interval for each row."""
+    count = shapes[problem.ranges[1].attr.position][-2] - 1 if problem.ranges else 1
+    return count if 0 < count < sizes.rows else 1
+
+
+class _Sample:
+    """Runs `pruning.cost_model`. Its kernels have little to do, so they are made to compile quickly."""
+
+    def __init__(self, backend: FormulaBackend, job: Job, config: Config) -> None:
+        self._backend, self._job = backend, job
+        self._config = {**config, "rows": 1, "columns": 1, "queues": 0, "shortcuts": 0}
+
+    @threads.cached_property
+    def _kernels(self) -> list[FormulaKernel]:
+        jobs = (self._job._replace(problem=each, min_width=None) for each in pruning.cost_model(self._job.problem))
+        return [self._backend.build(job, self._config) for job in jobs]
+
+    def pays(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes, overhead: float) -> AnyArray:
+        problem = self._job.problem
+        columns = _SAMPLED_COLUMNS * (operands[problem.ranges[1].attr.position].shape[-2] if problem.ranges else 1)
         # Odd steps do not fall into the rows of a picture or a grid.
-        steps = {"i": sizes.rows // _SAMPLED_ROWS | 1, "j": sizes.columns // _SAMPLED_COLUMNS | 1}
+        steps = {"i": sizes.rows // _SAMPLED_ROWS | 1, "j": sizes.columns // columns | 1}
         sample = [
             array[..., :: steps[node.attr.layout], :] if node.attr.layout in steps else array
             for node, array in zip(problem.operands, operands, strict=True)
         ]
+        for node in problem.ranges[1:]:
+            sample[node.attr.position] = -(-operands[node.attr.position] // steps["j"])
         few = problem.sizes([array.shape for array in sample])
-        space = pruning.coordinates(problem)
-        # The side of a leaf's box, if the points fill a cube evenly, is this many of their mean deviations.
-        side = 4 * (pruning.LEVELS[0] / sizes.columns) ** (1 / sum(each.dim for each in space))
-        clouds = [sample[each.column][..., each.column_start : each.column_start + each.dim] for each in space]
-        reaches = [side * xp.abs(cloud - cloud.mean(-2)[..., None, :]).mean().reshape(1) for cloud in clouds]
-        states = self._cost_model[0].run(arrays, sample, few)
-        columns = arrays.adopt(np.array([sizes.columns], "int32"), like)
-        (needed,) = self._cost_model[1].run(arrays, [*sample, *states, columns, *reaches], few)
-        return arrays.cast(needed, "float32").sum() < _MAX_SHARE * few.pairs
+        dtype = problem.operands[pruning.coordinates(problem)[0].column].dtype
+        sample.append(np.array([steps["j"], overhead / (math.prod(sizes.batch) * sizes.rows)], dtype))
+        (gain,) = self._kernels[1].run(arrays, [*sample, *self._kernels[0].run(arrays, sample, few)], few)
+        return gain.sum() > 0

@@ -1,117 +1,181 @@
 """Building a linear BVH: sort the points along the Morton (Z-order) curve, and bound each run of them by a box.
 
-    key(x) = the bits of floor((2^b - 1) · x[0]), floor((2^b - 1) · x[1]), ..., interleaved, for x in the unit cube
-
-It uses only the functions that NumPy, JAX, PyTorch and CuPy share, so the arrays stay on their device.
+The sort is the framework's own, so the arrays stay on their device. `template/bvh.py` has the kernels round it.
 """
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
+from kernfold._core.codegen import c, llvm
+from kernfold._core.runtime import cpu
 from kernfold._core.runtime.arrays import AnyArray, Arrays
-from kernfold._core.sizes import Sizes
+from kernfold._core.runtime.native import Launch, Program, ShapeDtype
+from kernfold._core.sizes import Sizes, ceil_div
+from kernfold._pairwise.backends.base import GeneratedKernel
+from kernfold._pairwise.backends.gpu import GpuKernel
 from kernfold._pairwise.problems import pruning
 from kernfold._pairwise.problems.problem import Problem
-from kernfold._pairwise.problems.pruning import LEVELS
+from kernfold._pairwise.problems.pruning import KeptBvh
+from kernfold._pairwise.template import bvh
 
-_KEY_BITS = 62
-
-
-def bvh_operands(arrays: Arrays, problem: Problem, operands: Sequence[AnyArray], sizes: Sizes) -> list[AnyArray]:
-    """The operands of `pruning.with_bvh(problem)`."""
-    xp, batch, entries = arrays.namespace, sizes.batch, math.prod(sizes.batch)
-
-    def listed(array: AnyArray) -> AnyArray:
-        """Flatten the batch into the points, so that one sort serves all its entries."""
-        return xp.broadcast_to(array, (*batch, *array.shape[-2:])).reshape(-1, array.shape[-1])
-
-    def batched(array: AnyArray, length: int) -> AnyArray:
-        return array.reshape(*batch, length, -1)
-
-    def within_entry(positions: Any, length: int) -> AnyArray:
-        return arrays.cast(positions % length if entries > 1 else positions, "int32")
-
-    def both(each: pruning.Coordinates) -> AnyArray:
-        sides = (each.row, each.row_start), (each.column, each.column_start)
-        return xp.concatenate([listed(operands[at][..., start : start + each.dim]) for at, start in sides])
-
-    clouds = [_in_unit_cube(xp, both(each)) for each in pruning.coordinates(problem)]
-    keys = _keys(arrays, xp.concatenate(clouds, axis=-1), _KEY_BITS - entries.bit_length())
-    row_keys, column_keys = (
-        _by_entry(xp, side, entries) for side in (keys[: entries * sizes.rows], keys[entries * sizes.rows :])
-    )
-    row_order, column_order = xp.argsort(row_keys), xp.argsort(column_keys)
-    # A place past the last column of an entry comes round to its first, which costs a few rows some time.
-    homes = xp.searchsorted(column_keys[column_order], row_keys[row_order]) % sizes.columns
-
-    data, boxes = [], []
-    for at in problem.used:
-        node = problem.operands[at]
-        is_column = node.attr.layout == "j"
-        data.append(batched(listed(operands[at])[column_order], sizes.columns) if is_column else operands[at])
-        boxes += [_boxes(xp, data[-1], node.is_float)] if is_column else []
-    return [
-        batched(within_entry(row_order, sizes.rows), sizes.rows),
-        batched(arrays.cast(homes, "int32"), sizes.rows),
-        batched(within_entry(column_order, sizes.columns), sizes.columns),
-        *data,
-        *boxes,
-    ]
+_CPU_LANES = 8
+# Roughly the scalar operations for one point, in any of the kernels.
+_WORK = 200
 
 
-def _in_unit_cube(xp: Any, points: AnyArray) -> AnyArray:
-    """Shift the points, and scale every axis alike. What is not finite goes anywhere."""
-    points = xp.where(xp.isfinite(points), points / 2, 0)
-    points = points - xp.amin(points, 0)
-    extent = points.max()
-    return points / xp.where(extent > 0, extent, 1)
+@functools.lru_cache(maxsize=128)
+def _for_cpu(write: Callable[..., bvh.Kernels], arguments: tuple[Hashable, ...]) -> Program:
+    kernels = write(*arguments)
+    return cpu.CpuProgram(llvm.source(_CPU_LANES, *kernels, large=False), tuple(kernels.stages))
 
 
-def _keys(arrays: Arrays, points: AnyArray, most_bits: int) -> Any:
-    """The Morton codes of points in the unit cube."""
-    axes = points.shape[1]
-    bits = min(most_bits // axes, 22)
-    spread: Any = arrays.cast(points * (2**bits - 1), "int64")
-    for run in (16, 8, 4, 2, 1):
-        if run < bits and axes > 1:
-            mask = sum(1 << (bit // run * run * axes + bit % run) for bit in range(bits))
-            spread = (spread | (spread << run * (axes - 1))) & mask
-    return sum(spread[:, at] << at for at in range(axes))
+class _Side(NamedTuple):
+    """The rows or the columns, once they are sorted."""
+
+    batch: tuple[int, ...]
+    keys: AnyArray
+    order: AnyArray
+    frame: AnyArray
 
 
-def _by_entry(xp: Any, keys: AnyArray, entries: int) -> AnyArray:
-    """Put the number of each key's batch entry in its highest bits."""
-    if entries == 1:
-        return keys
-    entry = (xp.ones_like(keys).cumsum(0) - 1) // (len(keys) // entries)
-    return keys | (entry << _KEY_BITS - entries.bit_length())
+class Sorter:
+    """Builds the BVHs that `kernel` traverses. The host's arrays are sorted on the host, wherever `kernel` runs."""
+
+    def __init__(self, kernel: GeneratedKernel) -> None:
+        self._target = kernel.job.target
+        self._gpu = kernel if isinstance(kernel, GpuKernel) and self._target.platform != "cpu" else None
+        self._program = functools.cache(self._for_gpu) if self._gpu else _for_cpu
+
+    def _for_gpu(self, write: Callable[..., bvh.Kernels], arguments: tuple[Hashable, ...]) -> Program:
+        assert self._gpu
+        kernels = write(*arguments)
+        return self._gpu.load(c.source(self._gpu.dialect, *kernels, large=False), tuple(kernels.stages))
+
+    def _run(
+        self,
+        arrays: Arrays,
+        program: Program,
+        batch: tuple[int, ...],
+        inputs: Sequence[AnyArray],
+        items: Sequence[int],
+        sizes: Sequence[int],
+        outputs: Sequence[ShapeDtype],
+    ) -> Sequence[AnyArray]:
+        """Each array is (*batch, length, width). Each stage has a lane for each of its `items` in each entry."""
+        lanes = self._gpu.threads(max(items)) if self._gpu else _CPU_LANES
+        entries, placed, strides = math.prod(batch), [], []
+        for array in inputs:
+            own = math.prod(array.shape[:-2])
+            is_partial = own not in (1, entries)
+            placed.append(arrays.namespace.broadcast_to(array, (*batch, *array.shape[-2:])) if is_partial else array)
+            strides.append(0 if own == 1 else array.shape[-2] * array.shape[-1])
+        launch = Launch(
+            tuple(entries * ceil_div(count, lanes) for count in items),
+            lanes,
+            (*sizes, *strides),
+            (False,) * len(inputs),
+            tuple(((*batch, *shape), dtype) for shape, dtype in outputs),
+            (lanes * _WORK,) * len(items),
+        )
+        return arrays.call_native(program, launch, placed, inputs[0], self._target, len(outputs))
+
+    def _sorted(
+        self,
+        arrays: Arrays,
+        batch: tuple[int, ...],
+        axes: Sequence[tuple[AnyArray, int]],
+        bits: int,
+        frame: AnyArray | None = None,
+        segments: AnyArray | None = None,
+    ) -> _Side:
+        """Sort points whose `axes` are components of arrays by their segment, and then by a key of so many bits."""
+        sources = list({id(array): array for array, _ in axes}.values())
+        places = tuple(([id(each) for each in sources].index(id(array)), at) for array, at in axes)
+        dtype, length = arrays.dtype(sources[0]), sources[0].shape[-2]
+        program = self._program(bvh.keys, (tuple(each.shape[-1] for each in sources), places, dtype, frame is not None))
+        sizes, outputs = (length, 2 ** min(bits // len(axes), bvh.MAX_AXIS_BITS)), [((length, 1), "int64")]
+        if frame is None:
+            measured = [*outputs, ((1, 2 * len(axes) + 1), dtype)]
+            keys, frame = self._run(arrays, program, batch, sources, (1, length), sizes, measured)
+        else:
+            (keys,) = self._run(arrays, program, batch, [*sources, frame], (length,), sizes, outputs)
+        keys = keys if segments is None else keys + segments * 2**bits
+        return _Side(batch, keys, arrays.namespace.argsort(keys[..., 0])[..., None], frame)
+
+    def _boxes(
+        self, arrays: Arrays, batch: tuple[int, ...], columns: Sequence[AnyArray], order: AnyArray, keys: Any, bits: int
+    ) -> Sequence[AnyArray]:
+        """The outputs of `bvh.boxes`. A kept order has no `keys`."""
+        length, is_new = order.shape[-2], keys is not None
+        kinds, counts = tuple((each.shape[-1], arrays.dtype(each)) for each in columns), bvh.box_counts(length)
+        outputs = [((length, dim), dtype) for dim, dtype in kinds]
+        outputs += [((sum(counts), 2 * dim), dtype) for dim, dtype in kinds]
+        outputs += [((length, 1), "int32"), ((sum(counts), 2), "int32")] * is_new
+        program, inputs = self._program(bvh.boxes, (kinds, is_new)), [order, *columns, *[keys] * is_new]
+        return self._run(arrays, program, batch, inputs, (length, *counts), (length, 2**bits - 1), outputs)
+
+    def kept(self, arrays: Arrays, points: AnyArray) -> KeptBvh:
+        """The BVH of a `PointIndex`."""
+        batch, bits = tuple(points.shape[:-2]), bvh.KEY_BITS
+        side = self._sorted(arrays, batch, [(points, at) for at in range(points.shape[-1])], bits)
+        moved, boxes, indices, firsts = self._boxes(arrays, batch, [points], side.order, side.keys, bits)
+        return KeptBvh(indices, moved, side.frame[..., 0, :], firsts, boxes)
+
+    def operands(self, arrays: Arrays, problem: Problem, given: Sequence[AnyArray], sizes: Sizes) -> list[AnyArray]:
+        """The operands of `pruning.with_bvh(problem)`."""
+        space, data = pruning.coordinates(problem), [node.attr for node in pruning.data(problem)]
+        ranges = [given[node.attr.position] for node in problem.ranges]
+        columns = {slot.position: given[slot.position] for slot in data if slot.layout == "j"}
+        # Columns that the whole batch shares are sorted once.
+        batch = sizes.batch if any(math.prod(each.shape[:-2]) > 1 for each in (*columns.values(), *ranges)) else ()
+        row_axes = [(given[axis.row], axis.row_component) for axis in space]
+        bits, rows, row_segments, column_segments = bvh.KEY_BITS, None, None, None
+        if ranges:
+            bits -= max(sizes.rows, 2 * math.prod(ranges[1].shape[:-1])).bit_length()
+            row_segments, column_segments = _segments(arrays, ranges[0], ranges[1], sizes.columns)
+
+        if positions := pruning.kept_bvh(problem):
+            indices, points, frame, firsts, box = (given[at] for at in positions)
+            others = {at: array for at, array in columns.items() if at != space[0].column}
+            found = self._boxes(arrays, batch, list(others.values()), indices, None, bits) if others else []
+            moved = {space[0].column: points, **dict(zip(others, found, strict=False))}
+            boxes = {space[0].column: box, **dict(zip(others, found[len(others) :], strict=True))}
+            frame = frame[..., None, :]
+        else:
+            column_axes = [(given[axis.column], axis.column_component) for axis in space]
+            side = self._sorted(arrays, batch, column_axes, bits, None, column_segments)
+            *found, indices, firsts = self._boxes(arrays, batch, list(columns.values()), side.order, side.keys, bits)
+            moved, boxes = (dict(zip(columns, found[at:], strict=False)) for at in (0, len(columns)))
+            are_same = all(a is b and at == bt for (a, at), (b, bt) in zip(row_axes, column_axes, strict=True))
+            rows, frame = side if are_same and not ranges else None, side.frame
+
+        rows = rows or self._sorted(arrays, sizes.batch, row_axes, bits, frame, row_segments)
+        order, homes = self._run(
+            arrays,
+            self._program(bvh.homes, (bool(ranges),)),
+            sizes.batch,
+            [rows.order, rows.keys, firsts, *ranges],
+            (sizes.rows,),
+            (sizes.rows, 2**bits - 1, sizes.columns, bvh.box_counts(sizes.columns)[0].bit_length()),
+            [((sizes.rows, 1), "int32")] * 2,
+        )
+        placed = [moved.get(slot.position, given[slot.position]) for slot in data]
+        return [order, homes, indices, *placed, *(boxes[at] for at in columns)]
 
 
-def _boxes(xp: Any, columns: AnyArray, is_float: bool) -> AnyArray:
-    """The least and then the greatest value of each component, in each box of each level.
+def _segments(arrays: Arrays, spans: Any, intervals: Any, columns: int) -> tuple[AnyArray, AnyArray]:
+    """Number the runs of rows that have one span, and those of columns that no interval cuts.
 
-    A box that holds NaN is NaN. Not every framework's least value is, so NaN travels as a box without ends.
+    Points are sorted within their run, so the ranges hold for the sorted ones as they stand.
     """
-    ends = [xp.where(xp.isnan(columns), end, columns) if is_float else columns for end in (-math.inf, math.inf)]
-    levels = []
-    for smaller, larger in itertools.pairwise((1, *LEVELS)):
-        ends = [
-            choose(_grouped(xp, each, larger // smaller), -2)
-            for each, choose in zip(ends, (xp.amin, xp.amax), strict=True)
-        ]
-        levels.append(ends)
-    low, high = (xp.concatenate(each, axis=-2) for each in zip(*levels, strict=True))
-    return xp.concatenate(
-        [xp.where((low == -math.inf) & (high == math.inf), math.nan, low) if is_float else low, high], axis=-1
-    )
-
-
-def _grouped(xp: Any, columns: AnyArray, size: int) -> AnyArray:
-    """Split the columns into groups of `size`. The last column pads the last group."""
-    *batch, length, dim = columns.shape
-    filling = xp.broadcast_to(columns[..., -1:, :], (*batch, -length % size, dim))
-    return xp.concatenate([columns, filling], axis=-2).reshape(*batch, -1, size, dim)
+    xp, batch = arrays.namespace, tuple(intervals.shape[:-2])
+    changes = arrays.cast((spans != xp.roll(spans, 1, -2)).any(-1), "int64")
+    # One sort serves the whole batch, if each entry's columns follow those of the last.
+    places = arrays.arange(math.prod(batch) * columns, spans).reshape(*batch, columns, 1)
+    cuts = (intervals + places[..., :1, :]).reshape(-1)
+    passed = xp.searchsorted(cuts[xp.argsort(cuts)], places, side="right")
+    return xp.cumsum(changes, -1)[..., None], arrays.cast(passed, "int64")

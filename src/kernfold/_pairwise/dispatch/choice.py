@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from kernfold._core import threads
 from kernfold._core.dispatch import tuning, wisdom
 from kernfold._core.dispatch.backend import Config, Site
@@ -16,7 +18,7 @@ from kernfold._core.errors import BackendUnavailableError
 from kernfold._core.options import Backend, Options
 from kernfold._core.report import KernelReport
 from kernfold._core.runtime import cpu
-from kernfold._core.runtime.arrays import AnyArray, Arrays, Target
+from kernfold._core.runtime.arrays import AnyArray, Arrays, NumpyArray, Target
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.backends import gpu, pruned
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
@@ -24,7 +26,7 @@ from kernfold._pairwise.dispatch.ops import BACKENDS, FORMULA
 from kernfold._pairwise.dispatch.placement import place
 from kernfold._pairwise.problems import search, wide
 from kernfold._pairwise.problems.numerics import Numerics
-from kernfold._pairwise.problems.problem import NUMBERS, ROW_INTERVALS, Problem
+from kernfold._pairwise.problems.problem import KEPT, NUMBERS, ROW_INTERVALS, Problem
 
 # Rough rates, to judge whether NumPy arrays should travel to a GPU.
 _CORE_OPERATIONS_A_SECOND = 3e10
@@ -87,8 +89,8 @@ def _scale(sizes: Sizes) -> _Scale:
 
 
 def _pays(problem: Problem, sizes: Sizes) -> bool:
-    if any(node.attr.layout == ROW_INTERVALS for node in problem.operands):
-        return False  # Sizes do not say how many pairs are kept.
+    if any(node.attr.layout in (ROW_INTERVALS, KEPT) for node in problem.operands):
+        return False  # Sizes do not say how many pairs are computed.
     lengths = {"i": sizes.rows, "j": sizes.columns}
     numbers = sum(node.dim * math.prod(lengths[axis] for axis in node.attr.axes) for node in problem.operands)
     numbers += sum(result.dim for result in problem.results) * sizes.rows * (sizes.columns if problem.matrix else 1)
@@ -170,9 +172,15 @@ class FormulaLaunch(NamedTuple):
     problem: Problem
     sizes: Sizes
     choice: Choice
+    shapes: Sequence[Sequence[int]]
+    # The operands, if they are known.
+    values: Callable[[], Sequence[NumpyArray] | None]
 
     def report(self) -> KernelReport:
-        problem, sizes, choice = self
+        problem, sizes, choice, shapes, values = self
+        pruning, kernel = None, choice.kernel
+        if isinstance(kernel, pruned.PrunedKernel):
+            pruning, kernel = kernel.explained(shapes, values, BACKENDS["llvm"])
         return KernelReport(
             problem.name,
             problem.key,
@@ -181,9 +189,14 @@ class FormulaLaunch(NamedTuple):
             dict(choice.passed_over),
             dict(choice.config),
             choice.config_source,
-            choice.kernel.source,
-            pruning=choice.pruning,
+            kernel.source,
+            pruning=pruning or choice.pruning,
         )
+
+
+def _on_host(problem: Problem, arrays: Arrays, operands: Sequence[AnyArray]) -> list[NumpyArray]:
+    widened = problem.widened(arrays, operands)
+    return [each if isinstance(each, np.ndarray) else arrays.to_numpy(each) for each in widened]
 
 
 # An eager call's time is that of its Python.
@@ -197,14 +210,15 @@ def run(
     sizes = _sizes(problem, tuple([operand.shape for operand in operands]))
     choice = choose(problem, sizes, options, target)
     if is_dry := is_dry_run():
-        record(FormulaLaunch(problem, sizes, choice))
+        shapes = [operand.shape for operand in operands]
+        record(FormulaLaunch(problem, sizes, choice, shapes, functools.partial(_on_host, problem, arrays, operands)))
     if is_dry or 0 in sizes.batch or not sizes.rows or (problem.matrix and not sizes.columns):
         return [arrays.zeros(shape_dtype, operands[0]) for shape_dtype in problem.result_types(sizes)]
     if problem.uncast:
         operands = problem.widened(arrays, operands, choice.kernel.takes_halves)
-    # How long a call with ranges takes depends on their values, which a traced one lacks.
+    # How long a call with ranges or an index takes depends on their values, which a traced one lacks.
     wanted = tuning.is_wanted(options, BACKENDS[choice.backend].choices, choice.config_source)
-    if wanted and not problem.ranges and not target.exported:
+    if wanted and not (problem.ranges or target.exported or any(node.attr.axes == KEPT for node in problem.operands)):
         _tune(choice, arrays, operands, sizes)
         choice = choose(problem, sizes, options, target)
     return choice.kernel.run(arrays, operands, sizes)

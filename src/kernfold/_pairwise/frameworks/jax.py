@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad
@@ -16,11 +17,11 @@ from jax.interpreters import ad
 from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.jax import sharding
 from kernfold._core.jax.mesh import placed_like, with_common_varying_axes
-from kernfold._core.jax.primitive import Lowering, Staged, with_zeros
+from kernfold._core.jax.primitive import Lowering, Recipe, Staged, with_zeros
 from kernfold._core.options import Options
 from kernfold._core.report import KernelReport
 from kernfold._core.runtime import xla_ffi
-from kernfold._core.runtime.arrays import AnyArray, Function, Target
+from kernfold._core.runtime.arrays import AnyArray, Function, NumpyArray, Target
 from kernfold._core.runtime.devices import jax_target
 from kernfold._core.runtime.native import Launch, Program, ShapeDtype
 from kernfold._pairwise.backends import pruned
@@ -254,7 +255,14 @@ class Fold(Staged):
         local = functools.partial(across_devices, run, self.problem.resolved)
         return sharding.on_each_shard(local, axes_of(self.problem, [x.shape for x in operands]), lowering, operands)
 
-    def contents(self, platform: str, types: Sequence[ShapedArray], *_: Any) -> KernelReport:
-        sizes = self.problem.sizes([each.shape for each in types])
+    def contents(self, platform: str, types: Sequence[ShapedArray], recipes: Sequence[Recipe]) -> KernelReport:
+        def values() -> list[NumpyArray] | None:
+            known = [recipe for recipe in recipes if recipe]
+            arrays = [recipe() for recipe in known] if len(known) == len(recipes) else []
+            is_readable = arrays and all(JAX.is_readable(each) for each in arrays if isinstance(each, Array))
+            return [np.asarray(each) for each in arrays] if is_readable else None
+
+        shapes = [each.shape for each in types]
+        sizes = self.problem.sizes(shapes)
         chosen = choice.choose(self.problem.resolved, sizes, self.options, jax_target(platform))
-        return choice.FormulaLaunch(self.problem.resolved, sizes, chosen).report()
+        return choice.FormulaLaunch(self.problem.resolved, sizes, chosen, shapes, values).report()

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import string
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ NUMBERS = "#"
 ROW_INTERVALS, COLUMN_INTERVALS = "I", "J"
 # The layout of a table (..., R, 2 * dim) of boxes round the values of an operand of the columns. See `Bvh`.
 BOXES = "B"
+# The layout of the tables (..., R, dim) that a `PointIndex` keeps. A number may follow it. See `KeptBvh`.
+KEPT = "K"
 # An operand of float32 points that are at least so wide may be given in 16 bits, so that a search need not copy it.
 MIN_UNCAST_WIDTH = 12
 _SWAP = str.maketrans("ijIJ", "jiJI")
@@ -37,7 +40,7 @@ class Slot(NamedTuple):
 
     @property
     def axes(self) -> str:
-        return self.layout.strip(NUMBERS)
+        return self.layout.strip(NUMBERS + string.digits)
 
     def batch(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The batch axes of an array of this shape."""

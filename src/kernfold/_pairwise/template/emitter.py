@@ -14,7 +14,7 @@ from kernfold._core.ir.graph import Node, apply
 from kernfold._pairwise.passes.arithmetic import contract
 from kernfold._pairwise.problems.folds import FoldTerm, parts
 from kernfold._pairwise.problems.numerics import Numerics
-from kernfold._pairwise.template.layout import Layout, scratch_dtype
+from kernfold._pairwise.template.layout import WARP, Layout, scratch_dtype
 from kernfold._pairwise.template.top_k import TopKQueue
 from kernfold._pairwise.template.traversal import BvhTraversal
 
@@ -38,9 +38,20 @@ class Emitter:
         self.rows, self.columns, self.row_blocks, self.splits, self.span = (
             graph.cast(writer.size(name), "int32") for name in ("rows", "columns", "row_blocks", "splits", "span")
         )
+        self.copies = graph.cast(writer.size("copies"), "int32") if layout.problem.bvh else int32(1)
 
     def _row(self, row_block: Node, r: Node) -> Node:
-        return (row_block % self.row_blocks * self.tiling.rows + r) * self.writer.lanes + self.writer.lane
+        place = (row_block % self.row_blocks * self.tiling.rows + r) * self.writer.lanes + self.writer.lane
+        return place // self.copies
+
+    def _packet(self, row_block: Node) -> tuple[Node, Node]:
+        """The places of the rows that go through the columns together: a block's, or in a BVH a warp's."""
+        writer, height = self.writer, self.writer.lanes * self.tiling.rows
+        top = row_block % self.row_blocks * height
+        if self.layout.problem.bvh and self.layout.whole_warps:
+            top, height = top + writer.lane // WARP * WARP, apply("minimum", height, WARP)
+        top = apply("minimum", top // self.copies, self.rows - 1)
+        return top, top + apply("minimum", self.rows - top, height // self.copies)
 
     def _row_at(self, place: Node) -> Node:
         """The row that a lane has. Lanes past the last one repeat it."""
@@ -85,22 +96,32 @@ class Emitter:
 
         A block's rows may lie in several clusters. They take turns, and the others are masked meanwhile.
         """
-        first, last = columns
+        (first, last), (top, bottom) = columns, self._packet(row_block)
+        middle = top + (bottom - top) // 2
         if not self.layout.problem.ranges:
-            with traversal.tiles() if traversal else contextlib.nullcontext((first, last)) as (first, last):
+            with self._tiles(traversal, first, last, middle, None) as (first, last):
                 yield first, last, [None] * len(rows)
             return
         writer, (spans, intervals) = self.writer, self.layout.problem.ranges
         own = [self._entry(spans, i) for i in rows]
-        height = writer.lanes * self.tiling.rows
-        top = row_block % self.row_blocks * height
-        with writer.loop(top, top + apply("minimum", self.rows - top, height), int32(1)) as row:
+        with writer.loop(top, bottom, int32(1)) as row:
             span = self._entry(spans, row)
             repeats = (row > top) & _same(span, self._entry(spans, apply("maximum", row - 1, top)))
             with writer.loop(span[0], graph.where(repeats, span[0], span[1]), int32(1)) as at:
                 start, stop = self._entry(intervals, at)
                 members = [_same(span, each) for each in own]
-                yield apply("maximum", start, first), apply("minimum", stop, last), members
+                leader = graph.where(_same(span, self._entry(spans, middle)), middle, row)
+                start, stop = apply("maximum", start, first), apply("minimum", stop, last)
+                with self._tiles(traversal, start, stop, leader, members[0]) as (start, stop):
+                    yield start, stop, members
+
+    def _tiles(
+        self, traversal: BvhTraversal | None, first: Node, last: Node, leader: Node, member: Node | None
+    ) -> contextlib.AbstractContextManager[tuple[Node, Node]]:
+        """The parts of an interval that pruning leaves, the nearest to the row at the place `leader` first."""
+        if traversal and (bvh := self.layout.problem.bvh):
+            return traversal.tiles(first, last, self._number(bvh.homes, leader), member)
+        return contextlib.nullcontext((first, last))
 
     def _scratch(self, role: str, node: Node, unit: Node) -> Stored:
         dtype, lanes = scratch_dtype(node), long(self.writer.lanes)

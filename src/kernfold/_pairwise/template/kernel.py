@@ -20,8 +20,8 @@ from kernfold._core.codegen.vectors import Components, Place, assign, long
 from kernfold._core.codegen.writer import Writer, int32
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
-from kernfold._pairwise.passes.enclosures import Enclosure
-from kernfold._pairwise.problems import pruning, wide
+from kernfold._pairwise.passes.piecewise import without_jumps
+from kernfold._pairwise.problems import wide
 from kernfold._pairwise.problems.numerics import Numerics
 from kernfold._pairwise.problems.problem import decided
 from kernfold._pairwise.template.emitter import Bindings, Emitter
@@ -85,7 +85,7 @@ class _MainLoop(Emitter):
         may_be_quick = None if phases.cuts else self._may_be_quick([row for _, row in rows])
         top = row_block % self.row_blocks * writer.lanes
         fragment_rows = [self._hoist_row(top + at, units[0]) for at in (cores.fragment_rows() if cores else ())]
-        traversal = self._traversal(row_block, rows, reached)
+        self.traversal = traversal = self._traversal(rows, reached)
         with (
             self._intervals(row_block, [i for i, _ in rows], self._span(split), traversal) as (first, last, members),
             writer.loop(first, last, int32(shared.length)) as start,
@@ -112,17 +112,24 @@ class _MainLoop(Emitter):
             elif cores:
                 cut = self._packs(cores, fragment_rows, running[0], shared, start, count)
             with cut as (done, end):
-                whole = end - end % tiling.columns
+                whole = end - (end - done) % tiling.columns
                 if may_be_quick is not None:
                     begin, done = done, graph.where(may_be_quick, whole, done)
                     sweep(begin, done, tiling.columns, quick=True)
-                if phases.cuts:
+                is_steady = traversal.is_steady if traversal and not phases.cuts else None
+                if is_steady is not None:
+                    is_quick = is_steady & whole.eq(end)
+                    with writer.when(is_quick):
+                        sweep(done, end, tiling.columns, quick=True)
+                    with writer.when(~is_quick):
+                        sweep(done, end, 1)
+                elif phases.cuts:
                     with phases.last(done, end, in_pair) as (at, carried):
                         self._fold_columns(rows, running, members, [(start + at, shared.read(at) | carried)], False, ())
                         carry(cancelling)
                 else:
                     sweep(done, whole, tiling.columns)
-                if tiling.columns > 1:
+                if tiling.columns > 1 and is_steady is None:
                     sweep(whole, end, 1)
                 carry([fold for fold in carrying if fold not in cancelling])
             for unit, states in zip(units, running, strict=True):
@@ -149,7 +156,7 @@ class _MainLoop(Emitter):
         """Fold a few columns into each of the lane's rows. Tensor cores have one row, whose pairs are `given`."""
         writer, unroll = self.writer, self.tiling.unroll
         args = [*self._terms(), *(weight for pair in given[:1] for _, weight in pair.weights)]
-        forms = decided(args, quick)
+        forms = decided(without_jumps(args, self.traversal.steady()) if quick and self.traversal else args, quick)
         if given:
             columns = [(j, {**column, **pair.products}) for (j, column), pair in zip(columns, given, strict=True)]
         places: list[Place] = []
@@ -216,25 +223,22 @@ class _MainLoop(Emitter):
         return self.writer.let(apply("in_every_lane", functools.reduce(operator.and_, allowed))) if allowed else None
 
     def _traversal(
-        self, row_block: Node, rows: Sequence[tuple[Node, Bindings]], reached: Sequence[Mapping[Node, Sequence[Place]]]
+        self, rows: Sequence[tuple[Node, Bindings]], reached: Sequence[Mapping[Node, Sequence[Place]]]
     ) -> BvhTraversal | None:
         if not (bvh := self.layout.problem.bvh):
             return None
 
-        def matters(boxes: Mapping[Node, Enclosure]) -> Node:
-            tests = []
-            for (i, row), places, lists in zip(rows, reached, self.lists, strict=True):
-                states = {fold: self._read(places[fold]) for fold in self.folds}
-                states |= {fold: each.bound() for fold, each in lists.items()}
-                tests += graph.substitute([pruning.matters(states, boxes, self.columns)], self._bind(i) | row)
-            test = functools.reduce(operator.or_, tests)
-            return Components(self.writer, self.tiling.unroll, [test]).at(test, 0)
+        # A lane of a pruned kernel has one row.
+        ((i, row),), (places,), (lists,) = rows, reached, self.lists
 
-        height = self.writer.lanes * self.tiling.rows
-        middle = apply("minimum", row_block % self.row_blocks * height + height // 2, self.rows - 1)
+        def states() -> dict[Node, list[Node]]:
+            return {fold: self._read(places[fold]) for fold in self.folds} | {f: lists[f].bound() for f in lists}
+
         buffers = {node: self.layout.inputs[boxes] for node, boxes in bvh.boxes.items()}
         located = {node: (buffer, self._batch_start(buffer)) for node, buffer in buffers.items()}
-        return BvhTraversal(self.writer, located, self.columns, self._number(bvh.homes, middle), matters)
+        return BvhTraversal(
+            self.writer, self.tiling.unroll, located, self.columns, self._terms(), self._bind(i) | row, states
+        )
 
     def _tensor_cores(self, row_block: Node, split: Node, unit: Node) -> TensorCores | None:
         """Set up the tensor cores, if the problem uses them. They take over the wide sums from `self.folds`."""

@@ -37,6 +37,8 @@ SPLIT_BYTES = 128 << 20
 _FALLBACK_SHARE = 256
 # A guess at the columns that a row of a pruned problem needs.
 _PRUNED_SPAN = 8192
+# The rows that traverse a BVH together should lie among about so many columns.
+_PACKET_COLUMNS = 256
 
 
 class Tiling(NamedTuple):
@@ -131,13 +133,16 @@ class Layout:
         self.results = [Buffer(f"out{at}", result.dtype) for at, result in enumerate(problem.results)]
         self.scratch = {dtype: Buffer(f"scratch_{dtype}", dtype) for dtype in self.widths}
         sizes = ["rows", "columns", "row_blocks", "splits", "span", *(f"batch{axis}" for axis in range(rank))]
+        sizes += ["copies"] * bool(problem.bvh)
         sizes += [f"{buffer.name}_stride{axis}" for buffer in self.inputs.values() for axis in range(rank)]
         self.signature = Signature(tuple(self.inputs.values()), (*self.results, *self.scratch.values()), tuple(sizes))
 
     def launch(self, shapes: Sequence[Sequence[int]], sizes: Sizes, lanes: int, splits: int) -> Launch:
         """The launch that cuts the columns into about `splits` equal spans, for split-K."""
         batch, rows = math.prod(sizes.batch), self.tiling.rows
-        row_blocks = ceil_div(sizes.columns, lanes) if self.problem.matrix else ceil_div(sizes.rows, lanes * rows)
+        copies = _copies(sizes, lanes) if self.problem.bvh else 1
+        height = lanes * rows // copies
+        row_blocks = ceil_div(sizes.columns, lanes) if self.problem.matrix else ceil_div(sizes.rows, height)
         owners = batch * row_blocks * rows * lanes
         split_bytes = owners * sum(width * np.dtype(dtype).itemsize for dtype, width in self.widths.items())
         splits = 1 if self.problem.bvh else max(1, min(splits, SPLIT_BYTES // max(split_bytes, 1)))
@@ -151,7 +156,15 @@ class Layout:
             raise UnsupportedError(
                 f"This call needs {max(blocks)} blocks, and one launch has at most {MAX_BLOCKS}. Split the batch."
             )
-        numbers = [sizes.rows, sizes.columns, row_blocks, splits, span, *sizes.batch]
+        numbers = [
+            sizes.rows,
+            sizes.columns,
+            row_blocks,
+            splits,
+            span,
+            *sizes.batch,
+            *[copies] * bool(self.problem.bvh),
+        ]
         for node in self.inputs:
             numbers += self.batch_strides(node, shapes[node.attr.position])
         outputs = self.problem.result_types(sizes)
@@ -169,6 +182,13 @@ class Layout:
         own = node.attr.batch(shape)
         strides = [0 if length == 1 else math.prod(shape[axis + 1 :]) for axis, length in enumerate(own)]
         return [0] * (self.rank - len(own)) + strides
+
+
+def _copies(sizes: Sizes, lanes: int) -> int:
+    """The lanes that compute each row of a pruned problem. Rows that lie far apart would only wait for each other."""
+    packet = min(lanes, WARP)
+    wanted = packet * sizes.columns // (_PACKET_COLUMNS * sizes.rows)
+    return min(1 << max(wanted.bit_length() - 1, 0), packet)
 
 
 def scratch_dtype(node: Node) -> str:
