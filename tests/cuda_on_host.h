@@ -29,6 +29,18 @@ static float fast_sqrt(float a) { return sqrtf(a); }
 static float fast_rsqrt(float a) { return 1 / sqrtf(a); }
 static float fast_div(float a, float b) { return a / b; }
 
+static void atomicAdd(int* total, int more) { *total += more; }
+
+static int __syncthreads_count(bool vote) {
+  static bool votes[128];
+  votes[threadIdx.x] = vote;
+  __syncthreads();
+  int count = 0;
+  for (bool each : votes) count += each;
+  __syncthreads();
+  return count;
+}
+
 static float tiles[1 << 16];
 static void start_copy(uint4* to, const uint4* from) { *to = *from; }
 static void await_copies() {}

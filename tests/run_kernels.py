@@ -86,6 +86,9 @@ def tensor_cores():
         (kernel,) = kf.explain(gaussian, *normal((2, 521, 67), (1031, 67), (1031, 25))).kernels
     assert "Product<" in kernel.source, "these sizes no longer reach the tensor cores"
     folds(521, 1031, 67, 25)
+    # These have several anchors, and rows too long for registers.
+    x, y, b, centres = normal((5003, 200), (7001, 200), (7001, 1), (3, 200))
+    in_torch(gaussian, *(each / 14 + centres[np.arange(len(each)) % 3] for each in (x, y)), b)
 
 
 def attention(backend):

@@ -15,6 +15,7 @@ import kernfold as kf
 from kernfold._core.runtime import cuda
 from kernfold._core.runtime.native import Hardware, Program
 from kernfold._pairwise.backends import cuda as backend
+from kernfold._pairwise.backends import wide_kernel
 from kernfold._pairwise.dispatch import choice
 from kernfold._pairwise.problems import wide
 
@@ -45,7 +46,7 @@ def cores(request, monkeypatch, tmp_path_factory):
         setup.on_gpu, folder = False, tmp_path_factory.getbasetemp()
         monkeypatch.setattr(cuda, "why_unavailable", lambda: None)
         monkeypatch.setattr(cuda, "gpu", lambda ordinal: Hardware("emulated", "sm_90", 1, 1024, 2**30, 48 << 10, 1))
-        monkeypatch.setattr(cuda, "most_shared_bytes", lambda ordinal: 99 << 10)
+        monkeypatch.setattr(cuda, "most_shared_bytes", lambda ordinal: 227 << 10)
         monkeypatch.setattr(backend, "_load", lambda source, names, *_: HostProgram(folder, source, names))
     with setup.entered():
         yield setup
@@ -53,9 +54,23 @@ def cores(request, monkeypatch, tmp_path_factory):
     choice._build.cache_clear()
 
 
+@pytest.fixture
+def anchors(monkeypatch):
+    """Clusters get their own anchors even if the points are few."""
+    monkeypatch.setattr(wide_kernel, "most_anchors", lambda width, sizes: 32)
+
+
 def clouds(width, columns=1, rows=70):
     x, y, b = normal((rows, width), (101, width), (101, columns))
     return x / np.float32(width**0.5), y / np.float32(width**0.5), b
+
+
+def clustered(width, shares, rows=70, columns=101):
+    """Clusters of radius 1 that lie about 50 apart, in no order."""
+    rng = np.random.default_rng(0)
+    centres = normal((len(shares), width), seed=2) * 35
+    points = (each + rng.choice(centres, len(each), p=shares) for each in normal((rows, width), (columns, width)))
+    return [each / np.float32(width**0.5) for each in points]
 
 
 def distances(x, y):
@@ -131,6 +146,74 @@ def test_tight_clusters_are_mended_whether_few_pairs_are_close_or_many(cores):
     np.testing.assert_allclose(host(found), np.sort(sqdist(x.astype("float64"), y)[..., 0])[:, :70], rtol=2e-6)
 
 
+@pytest.mark.parametrize(
+    ("cores", "width", "columns"),
+    [("emulated", 150, 161), on_card("torch", 150, 161), on_card("torch", 512, 1031), on_card("jax", 784, 2051)],
+    indirect=["cores"],
+)
+def test_rows_too_long_for_registers_meet_several_packs_of_columns_at_once(cores, width, columns):
+    x, y = (each / np.float32(width**0.5) for each in normal((33, width), (columns, width)))
+    y[-9:] = x[:9] * 1.01
+    found = (-9 * distances(*cores.arrays(x, y))).logsumexp("j")
+    assert_close(found, exact(lambda x, y: jax.nn.logsumexp(-9 * sqdist(x, y), 1), x, y))
+
+
+def count_anchors(setup, cloud):
+    """What the search finds in a cloud. The count follows the room for 32 anchors."""
+    found = []
+    with pytest.MonkeyPatch.context() as patch:
+        packed = wide_kernel.WideKernel._packed
+        patch.setattr(wide_kernel.WideKernel, "_packed", lambda *args: found.append(packed(*args)) or found[-1])
+        distances(*setup.arrays(cloud[:1], cloud)).sum("j")
+    return host(found[0]).view("int32")[0, 32 * cloud.shape[-1]]
+
+
+@pytest.mark.parametrize("cores", ["emulated", on_card("torch")], indirect=True)
+def test_each_cluster_gets_an_anchor_and_outliers_get_none(cores, anchors):
+    spread = normal((400, 21))
+    outliers = spread * np.where(np.arange(400) % 9, 1, 1e4)[:, None].astype("float32")
+    outliers[::50], outliers[7] = np.nan, np.inf
+    assert count_anchors(cores, spread + 100) == count_anchors(cores, outliers) == 1
+    centres = normal((8, 21), seed=2) * 35
+    assert count_anchors(cores, spread + centres[np.arange(400) % 8]) == 9
+    # The median of the whole cloud serves the largest cluster.
+    assert count_anchors(cores, spread + np.repeat(centres[:3], (320, 50, 30), axis=0)) == 3
+
+
+@pytest.mark.parametrize(
+    ("cores", "width", "shares"),
+    [
+        ("emulated", 21, [0.1] * 10),
+        on_card("jax", 21, [0.1] * 10),
+        on_card("torch", 128, [0.5, 0.5]),
+        on_card("torch", 200, [0.6, 0.3, 0.1]),
+    ],
+    indirect=["cores"],
+)
+def test_sums_of_differences_stay_accurate_within_clusters_and_between_them(cores, anchors, width, shares):
+    x, y = clustered(width, shares)
+    y[:9] = x[:9] + np.float32(1e-3)
+    gaps = x.astype("float64")[:, None] - y
+    row, column = kf.Vi(cores.array(x)), kf.Vj(cores.array(y))
+    for power in 0, 2:
+        # As an array, the power needs no kernel of its own.
+        weights = kf.exp(kf.Vi(cores.array(np.full((70, 1), -power, "float32"))) * kf.log(kf.sqdist(row, column)))
+        terms = gaps / (gaps**2).sum(-1, keepdims=True) ** power
+        errors = np.linalg.norm(host((weights * (row - column)).sum("j")) - terms.sum(1), axis=1)
+        assert (errors < (5e-6 if power else 5e-7) * np.linalg.norm(terms, axis=2).sum(1)).all()
+
+
+@pytest.mark.slow
+def test_distances_around_several_anchors_stay_accurate_in_each_entry_of_a_batch(cores, anchors):
+    x, y = (np.stack(each) for each in zip(clustered(21, [0.7, 0.2, 0.1]), clouds(21), strict=False))
+    x[0, 3], y[0, 5], y[0, 6] = y[0, 9], 1e30, np.inf
+    right = np.sort(sqdist(x.astype("float64"), y)[..., 0])[..., :99]
+    np.testing.assert_allclose(host(distances(*cores.arrays(x, y)).kmin(99, over="j")), right, rtol=1e-6)
+    x, y = (np.round(each[:, 10:] * 20) for each in (x, y))
+    right = np.sort(sqdist(x.astype("float64"), y)[..., 0])
+    np.testing.assert_array_equal(host(distances(*cores.arrays(x, y)).kmin(91, over="j")), right)
+
+
 def test_whole_numbers_tie_exactly(cores):
     x, y = (np.round(each * 5) + 50 for each in clouds(70)[:2])
     right = sqdist(x.astype("float64"), y)[..., 0]
@@ -140,8 +223,11 @@ def test_whole_numbers_tie_exactly(cores):
 
 
 @pytest.mark.slow
-def test_huge_logits_round_alike_in_every_pass(cores):
-    x, y, _ = clouds(21)
+@pytest.mark.parametrize(("width", "shares"), [(21, None), (150, [0.4, 0.3, 0.3])])
+def test_huge_logits_round_alike_in_every_pass(cores, request, width, shares):
+    x, y = clustered(width, shares) if shares else clouds(width)[:2]
+    if shares:
+        request.getfixturevalue("anchors")
     y[:9] = x[:9] * 1.2
     check_gradients(
         cores,
@@ -224,6 +310,26 @@ def test_large_calls_take_tensor_cores_unasked_and_stay_accurate(width):
     right = sqdist(x[:100].astype("float64"), y)[..., 0]
     np.testing.assert_allclose(found[0], np.sort(right)[:, :5], rtol=3e-6)
     np.testing.assert_allclose(found[1], np.exp(-right) @ np.abs(b), rtol=3e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "shares"), [(16, [0.5, 0.5]), (128, [0.05] * 20), (200, [0.8, 0.15, 0.05])])
+def test_long_calls_on_clusters_stay_accurate(width, shares):
+    x, y = clustered(width, shares, 9001, 20011)
+    with kf.options(backend="cuda"):
+        kernel = kf.exp(-distances(x, y))
+        found = kernel.sum("j")[::300], (kernel * (kf.Vi(x) - kf.Vj(y))).sum("j")[::300]
+    for row, total, pull in zip(x[::300].astype("float64"), *found, strict=True):
+        weights = np.exp(-((row - y) ** 2).sum(1))
+        np.testing.assert_allclose(total, weights.sum(), rtol=3e-6)
+        assert np.linalg.norm(pull - weights @ (row - y)) < 3e-6 * weights.sum()
+
+
+@pytest.mark.slow
+def test_one_distance_has_several_anchors_beside_one_that_has_a_single_centre(cores, anchors):
+    (x, y), (u, v, _) = clustered(21, [0.5, 0.5]), clouds(13)
+    found = kf.exp(-distances(*cores.arrays(x, y)) - distances(*cores.arrays(u, v))).sum("j")
+    assert_close(found, exact(lambda x, y, u, v: jnp.exp(-sqdist(x, y) - sqdist(u, v)).sum(1), x, y, u, v))
 
 
 @pytest.mark.parametrize("cores", [on_card("torch")], indirect=True)

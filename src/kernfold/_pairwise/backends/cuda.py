@@ -65,9 +65,11 @@ class CudaKernel(GpuKernel):
 class _OnTensorCores(CudaKernel):
     """The template for a problem that `wide.plan` has made. Its blocks have one size, and a row for each lane."""
 
-    def __init__(self, job: Job, config: Config, inline_numbers: bool) -> None:
-        fixed = {"rows": 1, "tile": max(config["tile"], PACK), "threads": tensor_cores.THREADS}
-        super().__init__(job, {**config, **fixed}, inline_numbers, _STAGED_BYTES)
+    def __init__(self, job: Job, config: Config, inline_numbers: bool, anchors: bool) -> None:
+        # While one block waits for its products, a second must keep the tensor cores busy.
+        packs = tensor_cores.packs_at_once(job.problem, cuda.most_shared_bytes(job.target.ordinal) // 2 - _STAGED_BYTES)
+        fixed = {"rows": 1, "tile": max(config["tile"], PACK), "threads": tensor_cores.THREADS, "packs": packs}
+        super().__init__(job, {**config, **fixed, "anchors": int(anchors)}, inline_numbers, _STAGED_BYTES)
 
     @property
     def dialect(self) -> c.Dialect:
@@ -77,9 +79,8 @@ class _OnTensorCores(CudaKernel):
         return tensor_cores.THREADS
 
     def load(self, source: str, names: tuple[str, ...]) -> Program:
-        return _load_with_wgmma(
-            self.job.target.ordinal, source, names, 4 * tensor_cores.shared_words(self.job.problem)[-1]
-        )
+        words = tensor_cores.shared_words(self.job.problem, self.config["packs"])[-1]
+        return _load_with_wgmma(self.job.target.ordinal, source, names, 4 * words)
 
 
 class Cuda(GpuBackend):
@@ -121,7 +122,8 @@ class Cuda(GpuBackend):
             return search_kernel.SearchKernel(CudaKernel(job, config, inline_numbers), found, load)
         if not (plan := _plan(job)):
             return tiled_matmul.or_else(CudaKernel(job, config, inline_numbers, SHARED_BYTES))
-        inner = _OnTensorCores(job._replace(problem=plan.problem, written=job.problem), config, inline_numbers)
+        planned = job._replace(problem=plan.problem, written=job.problem)
+        inner = functools.partial(_OnTensorCores, planned, config, inline_numbers)
         return wide_kernel.WideKernel(self, job, plan, inner, functools.partial(_load_for, job.target.ordinal))
 
 

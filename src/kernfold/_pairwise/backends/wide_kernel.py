@@ -18,7 +18,10 @@ from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
 from kernfold._pairwise.problems import wide
 from kernfold._pairwise.problems.problem import Problem, swap_axes
 from kernfold._pairwise.template import tensor_cores
-from kernfold._pairwise.template.layout import PACK
+from kernfold._pairwise.template.tensor_cores import Packing
+
+# A pair takes as long as its components and so many more. With less work in all, a search for clusters does not pay.
+_PAIR_WORK, _MIN_WORK = 48, 2**33
 
 
 def configure(config: Config, plan: wide.Plan) -> Config:
@@ -30,23 +33,30 @@ def configure(config: Config, plan: wide.Plan) -> Config:
     return {**config, "rows": 1, "columns": columns, "tile": 512, "warps": 12 if selects else 256, "shortcuts": 0}
 
 
+def most_anchors(width: int, sizes: Sizes) -> int:
+    """Each anchor takes a pass over the vectors. A pass with i and j exchanged must get the same number."""
+    is_long = sizes.rows * sizes.columns * (width + _PAIR_WORK) >= _MIN_WORK
+    return math.isqrt(min(sizes.rows, sizes.columns) // 2) if is_long else 1
+
+
 class WideKernel(FormulaKernel):
     def __init__(
         self,
         backend: FormulaBackend,
         job: Job,
         plan: wide.Plan,
-        inner: FormulaKernel,
+        build_inner: Callable[[bool], FormulaKernel],
         load: Callable[[str, tuple[str, ...]], Program],
     ) -> None:
-        self._backend, self._job, self._plan, self._inner = backend, job, plan, inner
+        """`build_inner` takes whether there may be several anchors, for which it compiles a second main loop."""
+        self._backend, self._job, self._plan, self._inner = backend, job, plan, functools.cache(build_inner)
         self._for_sums = bool(wide.sums(plan.problem))
         self._kernel = functools.cache(self._build)
-        self._packer = functools.cache(lambda *kind: load(tensor_cores.packing_source(*kind), ("kernfold_pack",)))
+        self._packer = functools.cache(lambda kind: load(*kind.kernels()))
 
     @property
     def source(self) -> str:
-        return self._inner.source
+        return self._inner(False).source
 
     @property
     def computes_logits(self) -> bool:
@@ -60,13 +70,16 @@ class WideKernel(FormulaKernel):
     def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         evaluated = functools.cache(functools.partial(self._evaluated, arrays, operands, sizes))
         shifts = self._kernel(self._plan.shifts).run(arrays, operands, sizes) if self._plan.shifts else ()
-        packs = []
-        for vectors, difference in self._plan.packs:
-            # The cloud with the smaller batch gives the centre, so that it need not be packed once for each entry.
+        anchors = [most_anchors(vectors.dim, sizes) if difference else 0 for vectors, difference in self._plan.packs]
+        packs, has_tables = [], max(anchors) > 1
+        for (vectors, difference), most in zip(self._plan.packs, anchors, strict=True):
+            # The cloud with the smaller batch gives the anchors, so that it need not be packed once for each entry.
             clouds = map(evaluated, difference.args[::-1] if difference else [vectors])
             cloud = min(clouds, key=lambda cloud: math.prod(cloud.shape[:-2]))
-            packs.append(self._packed(arrays, evaluated(vectors), cloud, difference is not None, vectors.axes != J))
-        return self._inner.run(arrays, [*operands, *shifts, *packs], sizes)
+            is_distance = difference is not None
+            kind = Packing(vectors.dim, self._for_sums, is_distance, is_distance and has_tables, vectors.axes != J)
+            packs.append(self._packed(arrays, evaluated(vectors), cloud, kind, most))
+        return self._inner(has_tables).run(arrays, [*operands, *shifts, *packs], sizes)
 
     def _evaluated(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes, vectors: Node) -> AnyArray:
         if vectors.op == "operand":
@@ -79,17 +92,14 @@ class WideKernel(FormulaKernel):
         length = sizes.columns if vectors.axes == J else sizes.rows
         return self._kernel(problem).run(arrays, operands, Sizes(batch, length, 1))[0]
 
-    def _packed(self, arrays: Arrays, vectors: AnyArray, cloud: AnyArray, is_distance: bool, is_rows: bool) -> AnyArray:
+    def _packed(self, arrays: Arrays, vectors: AnyArray, cloud: AnyArray, kind: Packing, anchors: int) -> AnyArray:
         is_shared = math.prod(cloud.shape[:-2]) == 1
         if not is_shared:
             batch = np.broadcast_shapes(vectors.shape[:-2], cloud.shape[:-2])
             vectors, cloud = (arrays.namespace.broadcast_to(each, batch + each.shape[-2:]) for each in (vectors, cloud))
         *entries, length, width = vectors.shape
-        threads = tensor_cores.THREADS
-        shape_dtype = (*entries, ceil_div(length, PACK), tensor_cores.pack_words(width, self._for_sums)), "float32"
-        numbers = length, cloud.shape[-2], 0 if is_shared else cloud.shape[-2] * width
-        launch = Launch(
-            (math.prod(entries) * ceil_div(length, threads),), threads, numbers, (False,) * 2, (shape_dtype,), (0,)
-        )
-        program = self._packer(width, self._for_sums, is_distance, is_rows)
-        return arrays.call_native(program, launch, [vectors, cloud], vectors, self._job.target, 1)[0]
+        threads, count, shape = tensor_cores.THREADS, math.prod(entries), kind.shape(length)
+        numbers = length, math.prod(shape), cloud.shape[-2], 0 if is_shared else cloud.shape[-2] * width, anchors
+        blocks = (count,) * kind.has_tables + (count * ceil_div(length, threads),)
+        launch = Launch(blocks, threads, numbers, (False,) * 2, (((*entries, *shape), "float32"),), (0,) * len(blocks))
+        return arrays.call_native(self._packer(kind), launch, [vectors, cloud], vectors, self._job.target, 1)[0]

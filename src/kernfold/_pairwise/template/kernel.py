@@ -40,17 +40,20 @@ def stages(layout: Layout, numerics: Numerics, shared_bytes: int = 0) -> dict[st
     if layout.problem.matrix:
         return {name: lambda writer: Epilogue(writer, layout, numerics).fill_matrix()}
     fold = {name: lambda writer: _MainLoop(writer, layout, numerics).fold(shared_bytes)} if layout.problem.folds else {}
+    if layout.tiling.anchors:
+        # As a branch of the first loop, this would take registers from it.
+        fold[f"{name}_clusters"] = lambda writer: _MainLoop(writer, layout, numerics).fold(shared_bytes, True)
     return fold | {f"{name}_finish": lambda writer: Epilogue(writer, layout, numerics).finish()}
 
 
 class _MainLoop(Emitter):
-    def fold(self, shared_bytes: int) -> None:
+    def fold(self, shared_bytes: int, with_tables: bool = False) -> None:
         writer, tiling = self.writer, self.tiling
         row_block, split = writer.block // self.splits, writer.block % self.splits
         self.batch = row_block // self.row_blocks
         units = [long(writer.block) * tiling.rows + r for r in range(tiling.rows)]
         rows = [self._hoist_row(self._row(row_block, int32(r)), unit) for r, unit in enumerate(units)]
-        cores = self._tensor_cores(row_block, split, units[0])
+        cores = self._tensor_cores(row_block, split, units[0], with_tables)
         running = [{fold: self._running(fold, unit) for fold in self.folds} for unit in units]
         # Summing each tile apart keeps the rounding error from growing with the number of columns.
         tiled = [fold for fold in self.folds if not fold.attr.selects and self.numerics.sum_scheme == "block"]
@@ -240,18 +243,21 @@ class _MainLoop(Emitter):
             self.writer, self.tiling.unroll, located, self.columns, self._terms(), self._bind(i) | row, states
         )
 
-    def _tensor_cores(self, row_block: Node, split: Node, unit: Node) -> TensorCores | None:
+    def _tensor_cores(self, row_block: Node, split: Node, unit: Node, with_tables: bool) -> TensorCores | None:
         """Set up the tensor cores, if the problem uses them. They take over the wide sums from `self.folds`."""
         problem = self.layout.problem
         if not problem.packed:
             return None
         totals = {fold: self._totals(fold, unit)[0] for fold in wide.sums(problem)}
         self.folds = [fold for fold in self.folds if fold not in totals]
-        for fold, total in totals.items():
-            self._reset(fold, [total])
         packs = {node.attr.position: (each, self._batch_start(each)) for node, each in self.layout.inputs.items()}
         row = apply("minimum", self._row(row_block, int32(0)) // PACK * PACK, self.rows - 1)
-        return TensorCores(self.writer, problem, packs, row, split * self.span, totals, self.tiling.unroll)
+        column = split * self.span
+        cores = TensorCores(self.writer, problem, packs, row, column, self.columns, totals, self.tiling, with_tables)
+        # A block that leaves its work to the other main loop has returned by now.
+        for fold, total in totals.items():
+            self._reset(fold, [total])
+        return cores
 
     @contextlib.contextmanager
     def _packs(
@@ -268,7 +274,7 @@ class _MainLoop(Emitter):
         states = [{fold: self._running(fold, long(0)) for fold in self.folds} for _ in rows]
         for state, fold in itertools.product(states, self.folds):
             self._reset(fold, state[fold])
-        with cores.packs(start, count, self.columns) as (first, last, in_fragments):
+        with cores.packs(start, count) as (first, last, in_fragments):
             # It is computed in any case, and kept only if it is right, so that no branch parts it from the products.
             last_column = self.columns - 1
             columns = [(apply("minimum", start + at, last_column), shared.read(at)) for at in cores.fragment_columns()]

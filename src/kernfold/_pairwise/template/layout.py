@@ -47,6 +47,8 @@ class Tiling(NamedTuple):
     tile: int  # columns that are summed apart, and on a GPU loaded together
     unroll: int  # the widest vector that is kept in registers
     queues: int = 0  # whether even short lists are kept in memory, behind a queue
+    packs: int = 1  # of columns, that tensor cores multiply for each load of the rows
+    anchors: int = 0  # whether tensor cores have a second main loop, for clouds with several anchors
 
 
 class TopKShape(NamedTuple):
@@ -146,12 +148,13 @@ class Layout:
         owners = batch * row_blocks * rows * lanes
         split_bytes = owners * sum(width * np.dtype(dtype).itemsize for dtype, width in self.widths.items())
         splits = 1 if self.problem.bvh else max(1, min(splits, SPLIT_BYTES // max(split_bytes, 1)))
-        step = PACK if self.problem.packed else self.tiling.columns
+        step = PACK * self.tiling.packs if self.problem.packed else self.tiling.columns
         span = max(1, ceil_div(sizes.columns, splits * step)) * step
         splits = max(1, ceil_div(sizes.columns, span))
 
         finishing = batch * row_blocks * (sizes.rows if self.problem.matrix else rows)
-        blocks = (batch * row_blocks * splits, finishing) if self.problem.folds else (finishing,)
+        loops = 1 + self.tiling.anchors if self.problem.folds else 0
+        blocks = (batch * row_blocks * splits,) * loops + (finishing,)
         if max(blocks) > MAX_BLOCKS:
             raise UnsupportedError(
                 f"This call needs {max(blocks)} blocks, and one launch has at most {MAX_BLOCKS}. Split the batch."
@@ -171,7 +174,7 @@ class Layout:
         outputs += [((owners * splits * width,), dtype) for dtype, width in self.widths.items()]
         inline = tuple(bool(buffer.inline) for buffer in self.inputs.values())
         needed = min(span, _PRUNED_SPAN) if self.problem.bvh else span
-        work = (lanes * rows * needed * self.problem.cost,) * bool(self.problem.folds)
+        work = (lanes * rows * needed * self.problem.cost,) * loops
         finish_work = lanes * (self.problem.cost + splits * self.widths.total())
         if self.fallback:
             # Any row may be computed again, so a long call shares these blocks out too.

@@ -1,7 +1,11 @@
 // Error-compensated matmuls (3xFP16 and 3xTF32), at float32 accuracy on the tensor cores of Ampere and later.
 //
 //   a = a_high + a_low,   a . b ~ a_low . b_high + a_high . b_low + a_high . b_high,   with 11 bits in each part
-//   |x - y|^2 = |x - c|^2 + |y - c|^2 - 2 (x - c) . (y - c),   around a centre c of the data
+//   |x - y|^2 = |x - q|^2 + |y - p|^2 - |p - q|^2 - 2 (x - p) . (y - q),   around anchors p of x and q of y
+//
+// A vector is centred on its home, which is the nearest of the anchors that `anchors.cuh` has found. With several
+// anchors, each vector has a table of its squared distances to them. Of x and y, the one with the earlier home has
+// |p - q|^2 taken off in its table, which treats rows and columns alike and keeps whole numbers whole.
 //
 // Dot products and distances take 3xFP16, and the sums of w[i, j] y[j] over j take 3xTF32. A pair whose result has
 // cancelled, or is not finite, is computed again in plain float32. `tensor_cores.py` writes the calls.
@@ -47,17 +51,23 @@ INLINED void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" 
 #define FOR_16 " {%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, %13, 1, 1"
 #define FOR_32 \
   " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20, %21, 1, 1"
+#define FOR_64 \
+  " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
+  "%24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, %37, 1, 1"
+#define SIXTEEN(at) FOUR(at), FOUR(at + 4), FOUR(at + 8), FOUR(at + 12)
 template <bool Adds, bool IsHalf, int N> INLINED void multiply(float* sums, uint4 a, const uint4* b) {
   // No swizzle. Blocks of 8 columns and 16 bytes are 128 bytes apart along the components, and 256 across.
   const unsigned long long descriptor = 16ull << 32 | 8u << 16 | shared_address(b) >> 4;
-  if constexpr (IsHalf) WGMMA("m64n32k16.f32.f16.f16" FOR_32 ", 0;", FOUR(0), FOUR(4), FOUR(8), FOUR(12));
-  else if constexpr (N == 32) WGMMA("m64n32k8.f32.tf32.tf32" FOR_32 ";", FOUR(0), FOUR(4), FOUR(8), FOUR(12));
+  if constexpr (IsHalf && N == 64) WGMMA("m64n64k16.f32.f16.f16" FOR_64 ", 0;", SIXTEEN(0), SIXTEEN(16));
+  else if constexpr (IsHalf) WGMMA("m64n32k16.f32.f16.f16" FOR_32 ", 0;", SIXTEEN(0));
+  else if constexpr (N == 32) WGMMA("m64n32k8.f32.tf32.tf32" FOR_32 ";", SIXTEEN(0));
   else WGMMA("m64n16k8.f32.tf32.tf32" FOR_16 ";", FOUR(0), FOUR(4));
 }
 INLINED void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 INLINED void start_products() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
+INLINED void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
 template <int Count> INLINED void await_products(float* sums) {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : : : "memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : : : "memory");
   UNROLLED(at, Count) asm volatile("" : "+f"(sums[at]) : : "memory");
 }
 #else
@@ -70,6 +80,7 @@ template <bool Adds, bool IsHalf, int N> INLINED void multiply(float* sums, uint
 }
 INLINED void publish_copies() {}
 INLINED void start_products() {}
+INLINED void commit_products() {}
 template <int Count> INLINED void await_products(float*) {}
 #endif
 
@@ -127,6 +138,7 @@ template <int Width> struct Pack {
   // For a distance the squared norm, and for a dot product the least size, as scaled, at which it can be trusted.
   // Then the power of two that undoes the scaling of `halves`. NaN means: use `plain`.
   float2 facts[32];
+  unsigned homes[32];  // the number of each vector's anchor
   // 16 components, centred and scaled, as `multiply` takes rows or columns: their leading halves, and what those leave.
   uint4 halves[STEPS][2][64];
   float4 plain[4 * STEPS][32];
@@ -141,75 +153,31 @@ template <int Width> struct Pack {
   }
 };
 
-template <int Width, bool ForSums> struct Packs {
-  const float* start;
-  INLINED const Pack<Width>& of(unsigned vector) const {
-    constexpr int bytes = sizeof(Pack<Width>) - !ForSums * sizeof(Pack<Width>::centred);
-    return *(const Pack<Width>*)((const char*)start + (long long)(vector / 32) * bytes);
-  }
+template <int Width> struct Anchors {
+  static constexpr int MOST = Width > 16 ? 32 : 16;
+  float at[MOST][Width];
+  int count;
 };
 
-// A median of medians, which outliers and NaN do not move, and which keeps whole numbers whole.
-template <int Count> INLINED float middle(const float* values, long long step) {
-  if constexpr (Count == 1) return *values;
-  else {
-    float each[3];
-    UNROLLED(at, 3) each[at] = middle<Count / 3>(values + at * (Count / 3) * step, step);
-    return fmaxf(fminf(each[0], each[1]), fminf(fmaxf(each[0], each[1]), each[2]));
-  }
-}
+// With `HasTables`, each pack is followed by its tables, and the anchors take the room of one pack before the first.
+template <int Width, bool ForSums, bool HasTables> struct Packs {
+  static constexpr int TABLES = sizeof(Pack<Width>) - !ForSums * sizeof(Pack<Width>::centred);
+  static constexpr int BYTES = TABLES + HasTables * Anchors<Width>::MOST * 32 * sizeof(float);
+  const float* start;
 
-// One thread for each vector. The last vector fills the last pack.
-template <int Width, bool ForSums, bool IsDistance, bool IsRows>
-INLINED void pack(const float* vectors, const float* cloud, float* out, int length, int cloud_length) {
-  constexpr int STEPS = Pack<Width>::STEPS;
-  __shared__ float centre[Width];
-  for (int c = threadIdx.x; c < Width; c += THREADS) {
-    const float found = IsDistance ? middle<27>(cloud + c, (long long)(cloud_length / 27) * Width) : 0;
-    centre[c] = is_finite(found) ? found : 0;
+  INLINED const Pack<Width>& of(unsigned vector) const {
+    return *(const Pack<Width>*)((const char*)start + HasTables * BYTES + (long long)(vector / 32) * BYTES);
   }
-  __syncthreads();
-  const int at = blockIdx.x % ((length + THREADS - 1) / THREADS) * THREADS + threadIdx.x;
-  if (at / 32 > (length - 1) / 32) return;
-  const float* own = vectors + (long long)min(at, length - 1) * Width;
-  double norm = 0;
-  float largest = 0x1p-100f, smallest = INFINITY;
-  for (int c = 0; c < Width; c++) {
-    const float value = own[c] - centre[c];
-    norm += (double)value * value;
-    largest = fmaxf(largest, fabsf(value));
-    if (value != 0) smallest = fminf(smallest, fabsf(value));
+  INLINED const Anchors<Width>& anchors() const { return *(const Anchors<Width>*)start; }
+
+  // A vector's entry for an anchor in its pack's tables. A lane reads four entries at once, and the eight lanes
+  // that are served together find those of neighbouring anchors in one cache line.
+  template <bool IsRow> static INLINED float* table(const Pack<Width>& pack, unsigned vector, unsigned anchor) {
+    constexpr int TOGETHER = IsRow ? 8 : 16;
+    const unsigned at = IsRow ? vector % 8 * 4 + vector / 8 : vector;
+    return (float*)((char*)&pack + TABLES) + (at / TOGETHER * Anchors<Width>::MOST + anchor) * TOGETHER + at % TOGETHER;
   }
-  const bool is_tame = norm < 1e36;
-  const float unit = __uint_as_float(__float_as_uint(largest) & 0x7f800000) * 0x1p-13f, scale = is_tame ? 1 / unit : 0;
-  Pack<Width>& into = const_cast<Pack<Width>&>(Packs<Width, ForSums>{out}.of(at));
-  // The halves of a component below 1/8, as scaled, have fewer than 22 bits. That shows only in a small product.
-  const float trusted = !is_tame ? NAN : smallest * scale < 0.125f ? Width * 0x1p11f : 0;
-  into.facts[LANE] = {IsDistance ? (float)norm : trusted, is_tame ? unit : NAN};
-  for (int group = 0; group < 4 * STEPS; group++) {
-    float4 plain;
-    float high[4], low[4];
-    UNROLLED(u, 4) {
-      const int c = 4 * group + u;
-      part(plain, u) = c < Width ? own[c] : 0;
-      const float value = c < Width && is_tame ? own[c] - centre[c] : 0;
-      high[u] = leading(value * scale);
-      low[u] = value * scale - high[u];
-      UNROLLED(is_low, 2 * ForSums)
-        ((float*)into.centred)[into.word(LANE, c, is_low)] = is_low ? value - leading(value) : leading(value);
-    }
-    into.plain[group][LANE] = plain;
-    // Four components are what one lane gives an mma, in two words.
-    const int t = group % 4, g = IsRows ? LANE % 8 : LANE % 16 / 4 * 2 + LANE % 2;
-    const int lane = 4 * g + t, half = LANE / 16;
-    const int word = IsRows ? (32 * half + lane) * 4 + LANE / 8 % 2 : (2 * half + LANE / 2 % 2) * 64 + lane;
-    UNROLLED(pair, 2) {
-      unsigned* words = (unsigned*)into.halves[group / 4] + word + pair * (IsRows ? 2 : 32);
-      words[0] = two_halves(high[2 * pair], high[2 * pair + 1]);
-      words[256] = two_halves(low[2 * pair], low[2 * pair + 1]);
-    }
-  }
-}
+};
 
 INLINED float& entry(float4* tile, int row, int column) { return part(tile[column / 4 * GROUP + row], column % 4); }
 INLINED float& own_entry(float4* tile, int column) { return entry(tile, LANE, column); }
@@ -281,85 +249,148 @@ INLINED unsigned mend(float4* tile, const Pack<Width>& rows, const Pack<Width>& 
 }
 
 // Dot products or squared distances, from three products of float16 halves. `Held` steps of the rows stay in registers.
-template <int Width, bool ForSums, bool IsDistance, bool RowsFirst, int Held> struct Product {
+// The others are loaded again for every `AtOnce` packs of columns, whose products wait for their turn in registers.
+// A pair gets the same bits whatever those two are.
+template <
+    int Width, bool ForSums, bool IsDistance, bool HasTables, bool ReadsTables, bool RowsFirst, int Held, int AtOnce>
+struct Product {
   // Tensor cores truncate their sums, so long ones are cut into runs. While one is multiplied, the next is copied.
   static constexpr int STEPS = Pack<Width>::STEPS, RUN = STEPS < 4 ? STEPS : 4, RUNS_IN_A_ROW = Held ? STEPS : 1;
-  static constexpr int FACTS = 2 * RUN * THREADS;
-  struct Rows { uint4 high[2], low[2]; };
+  // In uint4: the columns' leading halves for one step, one buffer for a run, and a pack's facts with its homes.
+  static constexpr int HALVES = 64 * AtOnce, BUFFER = RUN * 2 * HALVES, FACTS = 24;
+  // One run of 16 rows.
+  struct Rows { uint4 high[RUN], low[RUN]; };
+  using Side = Packs<Width, ForSums, HasTables>;
 
   const Pack<Width>& rows;
-  const Packs<Width, ForSums> columns;
+  const Side columns;
+  const int last_column;
   float4* const tile;
   uint4* const buffers;  // two for runs, and then two for facts
   int turn = 0, facts_turn = 0;
-  Rows held[Held ? Held : 1];
+  Rows held[Held ? (Held + RUN - 1) / RUN : 1][2];
   float2 facts[4];
-  const float4* staged;  // the columns' facts
+  unsigned homes = 0;  // a byte for each row of the fragment
+  const float4* staged;  // the columns' facts and homes
+  float dots[AtOnce][32];
   Fragment values;
   bool is_sure;
   unsigned direct;  // the columns of this lane's row that were not left to the tensor cores
 
-  INLINED Product(const float* row_packs, const float* column_packs, int row, float* tile, float* buffers, int column)
-      : rows(Packs<Width, ForSums>{row_packs}.of(row)), columns{column_packs}, tile((float4*)tile),
+  INLINED Product(
+      const float* row_packs, const float* column_packs, int row, float* tile, float* buffers, int column, int length)
+      : rows(Side{row_packs}.of(row)), columns{column_packs}, last_column(length - 1), tile((float4*)tile),
         buffers((uint4*)buffers) {
-    copy(columns.of(column), 0);
-    UNROLLED(r, 4) facts[r] = rows.facts[8 * r + LANE / 4];
-    UNROLLED(step, Held) held[step] = load(step);
+    copy(column, 0);
+    UNROLLED(r, 4) facts[r] = rows.facts[8 * r + LANE / 4], homes |= rows.homes[8 * r + LANE / 4] << 8 * r;
+    UNROLLED(at, (Held + RUN - 1) / RUN) UNROLLED(m, 2) held[at][m] = load(at * RUN, m);
   }
 
-  INLINED Rows load(int step) const {
-    const uint4 *high = rows.halves[step][0] + LANE, *low = rows.halves[step][1] + LANE;
-    return {{high[0], high[32]}, {low[0], low[32]}};
-  }
-
-  INLINED void copy(const Pack<Width>& pack, int start) {
-    turn ^= RUN * THREADS;
-    if (start == 0) {
-      facts_turn ^= 16;
-      if (threadIdx.x < 16)
-        start_copy(buffers + FACTS + facts_turn + threadIdx.x, (const uint4*)pack.facts + threadIdx.x);
+  INLINED Rows load(int start, int m) const {
+    Rows a;
+    UNROLLED(step, RUN) {
+      const auto& halves = rows.halves[STEPS % RUN ? min(start + step, STEPS - 1) : start + step];
+      a.high[step] = halves[0][32 * m + LANE], a.low[step] = halves[1][32 * m + LANE];
     }
-    UNROLLED(step, RUN) if (start + step < STEPS)
-      start_copy(buffers + turn + step * THREADS + threadIdx.x, pack.halves[start + step][0] + threadIdx.x);
+    return a;
   }
 
-  template <int Count> INLINED void run(float* dots, const Pack<Width>& pack, const Pack<Width>& next, int start) {
-    Rows a[Count];
-    UNROLLED(step, Count) a[step] = Held && start + step < Held ? held[start + step] : load(start + step);
-    meet();
-    const uint4* b = buffers + turn;
-    float sums[32];
+  // Each pack is copied by its own share of the threads.
+  INLINED void copy(int column, int start) {
+    constexpr unsigned SHARE = THREADS / AtOnce;
+    const unsigned which = AtOnce > 1 ? threadIdx.x / SHARE : 0, own = threadIdx.x - which * SHARE;
+    const Pack<Width>& pack = columns.of(min(column + 32 * (int)which, last_column));
+    turn ^= BUFFER, facts_turn ^= start == 0 ? AtOnce * FACTS : 0;
+    if (start == 0 && own < FACTS)
+      start_copy(buffers + 2 * BUFFER + facts_turn + which * FACTS + own, (const uint4*)pack.facts + own);
+    UNROLLED(at, RUN * AtOnce) if (STEPS % RUN == 0 || start + at / AtOnce < STEPS) {
+      const unsigned offset = at * SHARE / 64 * HALVES + at * SHARE % 64;
+      start_copy(buffers + turn + 64 * which + own + offset, pack.halves[start][0] + own + at * SHARE);
+    }
+  }
+
+  INLINED void copy_after(int column, int start) {
+    const bool is_last = start + RUN >= STEPS;
+    copy(is_last ? column + 32 * AtOnce : column, is_last ? 0 : start + RUN);
+  }
+
+  // Starts `Count` steps of `M` times 16 rows and `N` columns.
+  template <int Count, int M, int N> static INLINED void start_run(float* sums, const Rows* a, const uint4* b) {
     start_products();
     // The small terms go first.
-    UNROLLED(step, Count) UNROLLED(term, 2) UNROLLED(m, 2) {
+    UNROLLED(step, Count) UNROLLED(term, 2) UNROLLED(m, M) {
       const bool of_low_rows = (term == 0) == RowsFirst;
-      const uint4 own = of_low_rows ? a[step].low[m] : a[step].high[m], *other = b + step * THREADS + 64 * !of_low_rows;
-      if (step + term) multiply<true, true, 32>(sums + 16 * m, own, other);
-      else multiply<false, true, 32>(sums + 16 * m, own, other);
+      const uint4 own = of_low_rows ? a[m].low[step] : a[m].high[step], *other = b + (2 * step + !of_low_rows) * HALVES;
+      if (step + term) multiply<true, true, N>(sums + m * N / 2, own, other);
+      else multiply<false, true, N>(sums + m * N / 2, own, other);
     }
-    UNROLLED(step, Count) UNROLLED(m, 2)
-      multiply<true, true, 32>(sums + 16 * m, a[step].high[m], b + step * THREADS);
-    const bool is_last = start + Count == STEPS;
-    copy(is_last ? next : pack, is_last ? 0 : start + Count);
-    await_products<32>(sums);
-    UNROLLED(at, 32) dots[at] = STEPS == RUN ? sums[at] : dots[at] + sums[at];
+    UNROLLED(step, Count) UNROLLED(m, M)
+      multiply<true, true, N>(sums + m * N / 2, a[m].high[step], b + 2 * step * HALVES);
+    commit_products();
   }
 
-  INLINED void fill(int column, int next) {
-    const Pack<Width>& pack = columns.of(column);
-    staged = (const float4*)buffers + FACTS + facts_turn;
-    float dots[32];
-    UNROLLED(at, 32) dots[at] = -0.0f;
-    _Pragma("unroll RUNS_IN_A_ROW") for (int step = 0; step + RUN <= STEPS; step += RUN)
-      run<RUN>(dots, pack, columns.of(next), step);
-    if constexpr (STEPS % RUN) run<STEPS % RUN>(dots, pack, columns.of(next), STEPS / RUN * RUN);
+  // Several packs leave no registers for two runs of the rows. So each half is loaded while the other is multiplied.
+  template <int Count> INLINED void run(Rows* a, int column, int start) {
+    UNROLLED(m, AtOnce == 1 ? 2 : 0) a[m] = start < Held ? held[start / RUN][m] : load(start, m);
+    meet();
+    const uint4* b = buffers + turn;
+    if constexpr (AtOnce == 1) {
+      float sums[32];
+      start_run<Count, 2, 32>(sums, a, b);
+      copy_after(column, start);
+      await_products<32>(sums);
+      UNROLLED(at, 32) dots[0][at] = STEPS == RUN ? sums[at] : dots[0][at] + sums[at];
+    } else {
+      UNROLLED(m, 2) UNROLLED(n, AtOnce / 2) {
+        if (m == 0 && n == 0) a[1] = load(start, 1);
+        if (m == 1 && n == 0 && start + RUN < STEPS) a[0] = load(start + RUN, 0);
+        float sums[32];
+        start_run<Count, 1, 64>(sums, a + m, b + 128 * n);
+        if (m == 0 && n == 0) copy_after(column, start);
+        await_products<32>(sums);
+        UNROLLED(at, 32) dots[2 * n + at / 16][16 * m + at % 16] += sums[at];
+      }
+    }
+  }
+
+  INLINED void find_dots(int column) {
+    staged = (const float4*)buffers + 2 * BUFFER + facts_turn;
+    UNROLLED(pack, AtOnce) UNROLLED(at, 32) dots[pack][at] = -0.0f;
+    Rows a[2];
+    if (AtOnce > 1) a[0] = load(0, 0);
+    _Pragma("unroll RUNS_IN_A_ROW") for (int step = 0; step + RUN <= STEPS; step += RUN) run<RUN>(a, column, step);
+    if constexpr (STEPS % RUN) run<STEPS % RUN>(a, column, STEPS / RUN * RUN);
+  }
+
+  // For each pair, the row's entry for the column's home plus the column's entry for the row's.
+  INLINED void add_tables(const Pack<Width>& pack) {
+    UNROLLED(r, 4) UNROLLED(half, 2)
+      values.at[r][half] = *(float4*)Side::template table<false>(pack, 16 * half + LANE % 4 * 4, homes >> 8 * r & 255);
+    UNROLLED(half, 2) {
+      const uint4 others = ((const uint4*)staged)[16 + 4 * half + LANE % 4];
+      UNROLLED(u, 4) {
+        float4 entries = *(float4*)Side::template table<true>(rows, LANE / 4, (&others.x)[u]);
+        UNROLLED(r, 4) part(values.at[r][half], u) += part(entries, r);
+      }
+    }
+  }
+
+  // A split of the columns starts at a multiple of `AtOnce` packs.
+  INLINED void fill(int column) {
+    if (column / 32u % AtOnce == 0) find_dots(column);
+    else {
+      staged += FACTS;
+      UNROLLED(pack, AtOnce - 1) UNROLLED(at, 32) dots[pack][at] = dots[pack + 1][at];
+    }
     const float4* own = staged + LANE % 4 * 2;
     float4 other[2][2] = {{own[0], own[1]}, {own[8], own[9]}};
+    if (ReadsTables) add_tables(columns.of(column));
     bool is_row_sure[4] = {true, true, true, true};
     UNROLLED(r, 4) UNROLLED(half, 2) UNROLLED(u, 4) {
-      const float both = facts[r].x + part(other[half][u / 2], u % 2 * 2);
+      const float both =
+          ReadsTables ? part(values.at[r][half], u) : facts[r].x + part(other[half][u / 2], u % 2 * 2);
       const float unit = part(other[half][u / 2], u % 2 * 2 + 1);
-      const float dot = dots[r / 2 * 16 + (2 * half + u / 2) * 4 + r % 2 * 2 + u % 2];
+      const float dot = dots[0][r / 2 * 16 + (2 * half + u / 2) * 4 + r % 2 * 2 + u % 2];
       const float value = IsDistance ? fmaf(dot * unit, -2 * facts[r].y, both) : dot * unit * facts[r].y;
       // This fails wherever the test in `mend` does.
       is_row_sure[r] &= IsDistance ? value >= CLOSE * facts[r].x : fabsf(dot) >= both;
@@ -415,29 +446,34 @@ INLINED void add_plainly(
 
 // Sums of the columns' vectors, or of the row's less those, times the tile's weights, from three tf32 products.
 // Weights may be of any size, which float16 could not hold. One of -0 stands for a pair that is left out.
-template <int Width, bool IsDifference> struct Weighted {
+template <int Width, bool IsDifference, bool HasTables, bool ReadsTables> struct Weighted {
   // While one run of steps is multiplied, the next is copied.
   static constexpr int STEPS = Pack<Width>::STEPS, RUN = STEPS < 4 ? STEPS : 4;
   static constexpr int RUNS_IN_A_ROW = STEPS <= 8 ? STEPS : 1;
   struct Split { uint4 high[4][2], low[4][2]; };
+  using Side = Packs<Width, true, HasTables>;
 
   const Pack<Width>& rows;
-  const Packs<Width, true> columns;
+  const Side columns;
+  const int last_column, anchors;
   float4* const tile;
   uint4* const buffers;  // two for runs
   float* const totals;  // in scratch memory, from the warp's first row on
   int turn = 0;
   float masses[4] = {};
   float4 (&sums)[2 * STEPS][2];
+  float4 (&homed)[Anchors<Width>::MOST / 8][2];  // the masses again, apart by the columns' homes
   Fragment weights;
 
-  // The sums are no member, because the whole object would follow them into local memory if they are too many.
+  // These are no members, because the whole object would follow them into local memory.
   using Sums = float4[2 * STEPS][2];
+  using Homed = float4[Anchors<Width>::MOST / 8][2];
   INLINED Weighted(
-      const float* row_packs, const float* column_packs, int row, float* tile, float* buffers, int column,
-      float* totals, Sums& sums)
-      : rows(Packs<Width, true>{row_packs}.of(IsDifference ? row : 0)), columns{column_packs}, tile((float4*)tile),
-        buffers((uint4*)buffers), totals(totals), sums(sums) {
+      const float* row_packs, const float* column_packs, int row, float* tile, float* buffers, int column, int length,
+      float* totals, Sums& sums, Homed& homed)
+      : rows(Side{row_packs}.of(IsDifference ? row : 0)), columns{column_packs}, last_column(length - 1),
+        anchors(ReadsTables ? columns.anchors().count : 1), tile((float4*)tile), buffers((uint4*)buffers),
+        totals(totals), sums(sums), homed(homed) {
     copy(columns.of(column), 0);
   }
 
@@ -461,6 +497,7 @@ template <int Width, bool IsDifference> struct Weighted {
       }
       UNROLLED(step, 4) UNROLLED(m, AT_ONCE)
         multiply<true, false, N>(fresh + m * N / 2, a.high[step][first + m], b + step * 4 * N);
+      commit_products();
       await_products<AT_ONCE * N / 2>(fresh);
       UNROLLED(m, AT_ONCE) UNROLLED(n, N / 8) UNROLLED(c, 4)
         part(sums[2 * start + n][first + m], c) += fresh[m * N / 2 + 4 * n + c];
@@ -484,9 +521,25 @@ template <int Width, bool IsDifference> struct Weighted {
     return mass[0] + mass[1] + mass[2] + mass[3];
   }
 
+  // Multiplies the weights by the one-hot matrix of the columns' homes.
+  INLINED void weigh_by_home(const Split& a, const Pack<Width>& pack) {
+    const uint4 homes[] = {((const uint4*)pack.homes)[LANE % 4], ((const uint4*)pack.homes)[4 + LANE % 4]};
+    _Pragma("unroll 1") for (int n = 0; 8 * n < anchors; n++) {
+      float fresh[2][4] = {};
+      UNROLLED(term, 2) UNROLLED(step, 4) {
+        unsigned is_home[2];
+        UNROLLED(u, 2)
+          is_home[u] = __float_as_uint((&homes[step / 2].x)[step % 2 * 2 + u] == 8 * n + LANE / 4 ? 1.f : 0.f);
+        UNROLLED(m, 2) mma_tf32(fresh[m], (term ? a.high : a.low)[step][m], is_home[0], is_home[1]);
+      }
+      UNROLLED(m, 2) UNROLLED(c, 4) part(homed[n][m], c) += fresh[m][c];
+    }
+  }
+
   // The template has written `weights`, or else `count` columns of the tile.
-  INLINED void add(int column, int soon, bool in_fragments, int count, unsigned near) {
+  INLINED void add(int column, bool in_fragments, int count, unsigned near) {
     const Pack<Width>& pack = columns.of(column);
+    const Pack<Width>& next = columns.of(min(column + 32, last_column));
     if (!in_fragments) {
       for (int at = count; at < 32; at++) own_entry(tile, at) = -0.0f;
       weights.load(tile);
@@ -505,9 +558,27 @@ template <int Width, bool IsDifference> struct Weighted {
       (&a.high[step][m].x)[at] = __float_as_uint(leading(weight));
       (&a.low[step][m].x)[at] = __float_as_uint(weight - leading(weight));
     }
-    _Pragma("unroll RUNS_IN_A_ROW") for (int step = 0; step + RUN <= STEPS; step += RUN)
-      run<RUN>(a, pack, columns.of(soon), step);
-    if constexpr (STEPS % RUN) run<STEPS % RUN>(a, pack, columns.of(soon), STEPS / RUN * RUN);
+    if (ReadsTables) weigh_by_home(a, pack);
+    _Pragma("unroll RUNS_IN_A_ROW") for (int step = 0; step + RUN <= STEPS; step += RUN) run<RUN>(a, pack, next, step);
+    if constexpr (STEPS % RUN) run<STEPS % RUN>(a, pack, next, STEPS / RUN * RUN);
+  }
+
+  // x - y = (x - p) - (y - q) + (p - q), and this adds the last term.
+  INLINED void add_anchors() {
+    _Pragma("unroll 1") for (int n = 0; 8 * n < anchors; n++) UNROLLED(r, 4) UNROLLED(u, 2)
+      entry(tile, 8 * r + LANE / 4, 8 * n + LANE % 4 * 2 + u) = part(homed[n][r / 2], r % 2 * 2 + u);
+    __syncwarp();
+    const auto& at = columns.anchors().at;
+    const float* home = at[rows.homes[LANE]];
+    for (int first = 0; first < Width; first += 8) {
+      float terms[8] = {};
+      for (int anchor = 0; anchor < anchors; anchor++) UNROLLED(u, 8) {
+        const int c = min(first + u, Width - 1);
+        terms[u] = fmaf(own_entry(tile, anchor), home[c] - at[anchor][c], terms[u]);
+      }
+      UNROLLED(u, 8) if (first + u < Width) totals[(first + u) * THREADS + LANE] += terms[u];
+    }
+    __syncwarp();
   }
 
   INLINED void finish() {
@@ -526,5 +597,6 @@ template <int Width, bool IsDifference> struct Weighted {
       const float component = centred[rows.word(LANE, c, false)] + centred[rows.word(LANE, c, true)];
       totals[c * THREADS + LANE] = fmaf(mass, component, totals[c * THREADS + LANE]);
     }
+    if (ReadsTables) add_anchors();
   }
 };

@@ -17,15 +17,17 @@ from kernfold._core.ir.graph import I, J, Node
 from kernfold._core.sizes import ceil_div
 from kernfold._pairwise.problems import wide
 from kernfold._pairwise.problems.problem import Problem
-from kernfold._pairwise.template.layout import PACK, row_values
+from kernfold._pairwise.template.layout import PACK, Tiling, row_values
 
 # These constants must agree with tensor_cores.cuh.
 THREADS = 128
 _GROUP_WORDS = 4 * 34
 _TILE_WORDS = 8 * _GROUP_WORDS
-_STEP_WORDS, _MAX_STEPS, _FACTS_WORDS = 512, 4, 64
+_STEP_WORDS, _MAX_STEPS, _FACTS_WORDS = 512, 4, 96
 # So many components of the rows fit in registers.
 _MAX_HELD = 128
+# From this width on, it pays to multiply several packs of columns for each load of the rows.
+_MIN_RELOADED = 177
 # In fragments, a lane has 32 copies of the formula and 4 of its state.
 _MAX_OPERATIONS, _MAX_STATE = 48, 4
 
@@ -36,25 +38,45 @@ class PairValues(NamedTuple):
 
 
 @functools.cache
-def header() -> str:
-    return importlib.resources.files(__package__).joinpath("tensor_cores.cuh").read_text("utf-8")
+def header(name: str = "tensor_cores.cuh") -> str:
+    return importlib.resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
-def pack_words(width: int, for_sums: bool) -> int:
-    return PACK * (2 + ceil_div(width, 16) * 16 * (4 if for_sums else 2))
+def _listed(*numbers: int) -> str:
+    return ", ".join(str(int(each)) for each in numbers)
 
 
-def packing_source(width: int, for_sums: bool, is_distance: bool, is_rows: bool) -> str:
-    """A kernel `kernfold_pack`. The cloud that gives the centre has one entry of the batch, or every one."""
-    return f"""{header()}
-extern "C" __global__ void kernfold_pack(
-    const float* vectors, const float* cloud, float* out, long long length, long long cloud_length, long long stride) {{
+class Packing(NamedTuple):
+    """The template arguments of `pack`."""
+
+    width: int
+    for_sums: bool
+    is_distance: bool
+    has_tables: bool
+    is_rows: bool
+
+    def shape(self, length: int) -> tuple[int, int]:
+        """The packs of so many vectors, and the words in each. The tables' anchors take the room of one more pack."""
+        table = (32 if self.width > 16 else 16) * self.has_tables
+        words = 3 + ceil_div(self.width, 16) * 16 * (4 if self.for_sums else 2) + table
+        return ceil_div(length, PACK) + self.has_tables, PACK * words
+
+    def kernels(self) -> tuple[str, tuple[str, ...]]:
+        """Their source and their names. The cloud that gives the anchors has one entry of the batch, or every one."""
+        sizes = ", ".join(f"long long {name}" for name in ("length", "words", "cloud_length", "stride", "most"))
+        parameters = f"const float* vectors, const float* cloud, float* out, {sizes}"
+        anchoring = f"""{header("anchors.cuh")}
+extern "C" __global__ void kernfold_anchors({parameters}) {{
+  find_anchors(cloud + blockIdx.x * stride, *(Anchors<{self.width}>*)(out + blockIdx.x * words), cloud_length, most);
+}}"""
+        source = f"""{header()}{header("packing.cuh")}{anchoring * self.has_tables}
+extern "C" __global__ void kernfold_pack({parameters}) {{
   const long long entry = blockIdx.x / ((length + blockDim.x - 1) / blockDim.x);
-  out += entry * ((length + {PACK - 1}) / {PACK}) * {pack_words(width, for_sums)};
-  pack<{width}, {for_sums:d}, {is_distance:d}, {is_rows:d}>(
-      vectors + entry * length * {width}, cloud + entry * stride, out, length, cloud_length);
+  pack<{_listed(*self)}>(
+      vectors + entry * length * {self.width}, cloud + entry * stride, out + entry * words, length, cloud_length);
 }}
 """
+        return source, ("kernfold_anchors",) * self.has_tables + ("kernfold_pack",)
 
 
 def _tiles(problem: Problem) -> int:
@@ -62,15 +84,25 @@ def _tiles(problem: Problem) -> int:
     return max(len(wide.products(problem)), len(wide.sums(problem)))
 
 
-def shared_words(problem: Problem) -> list[int]:
+def shared_words(problem: Problem, packs: int = 1) -> list[int]:
     """Where the two buffers of each product and each sum start, after the tiles, and where the last ends."""
 
     def run(width: int) -> int:
         return min(ceil_div(width, 16), _MAX_STEPS) * _STEP_WORDS
 
-    buffers = [2 * (run(each.width) + _FACTS_WORDS) for each in wide.products(problem)]
+    buffers = [2 * packs * (run(each.width) + _FACTS_WORDS) for each in wide.products(problem)]
     buffers += [4 * run(fold.args[0].dim) for fold in wide.sums(problem)]
     return list(itertools.accumulate(buffers, initial=THREADS // PACK * _tiles(problem) * _TILE_WORDS))
+
+
+def packs_at_once(problem: Problem, shared_bytes: int) -> int:
+    """For how many packs of columns the rows are loaded once, if a block may have so much shared memory."""
+    products = wide.products(problem)
+    if not products or min(each.width for each in products) < _MIN_RELOADED:
+        return 1
+    # Each pack takes 32 registers for each product.
+    most = (2 if wide.sums(problem) else 4) // len(products)
+    return next((n for n in (4, 2) if n <= most and 4 * shared_words(problem, n)[-1] <= shared_bytes), 1)
 
 
 def uses_fragments(problem: Problem) -> bool:
@@ -95,13 +127,19 @@ class TensorCores:
         inputs: Mapping[int, tuple[Buffer, Node]],
         row: Node,
         column: Node,
+        columns: Node,
         totals: Mapping[Node, Stored],
-        unroll: int,
+        tiling: Tiling,
+        with_tables: bool,
     ) -> None:
-        """`inputs` has each operand's start in this entry of the batch, and the warp begins at `row` and `column`."""
+        """`inputs` has each operand's start in this entry of the batch, and the warp begins at `row` and `column`.
+
+        If the tiling has `anchors`, there are two main loops. The one `with_tables` serves entries with several.
+        """
         self._writer, self._terms = writer, [fold.args[0] for fold in totals]
         self._products = {product: at for at, product in enumerate(wide.products(problem))}
         self._leaves = [node for node in problem.packed if node.op == "product"]
+        unroll = tiling.unroll
         # What is wider than `unroll` would live in scratch memory, which has room for a lane's own row only.
         kept = [
             *row_values(problem, unroll),
@@ -114,7 +152,7 @@ class TensorCores:
         # A weight of -0 stands for a pair that is left out.
         self.weights = [graph.where(each.args[1], _without_minus_zero(each.args[0]), -0.0) for each in self._terms]
 
-        buffers = iter(shared_words(problem))
+        buffers = iter(shared_words(problem, tiling.packs))
 
         def address(buffer: Buffer, offset: Node) -> str:
             return f"{buffer.name} + {writer.value(offset)}"
@@ -122,31 +160,40 @@ class TensorCores:
         def arguments(packs: tuple[int, ...], tile: int) -> str:
             place = address(self._tiles, (self._warp * _tiles(problem) + tile) * _TILE_WORDS)
             sides = ", ".join(address(*inputs[packs[at]]) for at in (0, -1))
-            return f"{sides}, {writer.value(row)}, {place}, tiles + {next(buffers)}, {writer.value(column)}"
+            span = f"{writer.value(column)}, {writer.value(columns)}"
+            return f"{sides}, {writer.value(row)}, {place}, tiles + {next(buffers)}, {span}"
 
+        def tables(is_distance: bool) -> tuple[bool, bool]:
+            """Whether the packs have tables, and whether this loop reads them."""
+            return is_distance and bool(tiling.anchors), is_distance and with_tables
+
+        if tiling.anchors:
+            starts = [(each.width, address(*inputs[each.packs[1]])) for each in self._products if each.is_distance]
+            several = " || ".join(f"((const Anchors<{width}>*)({start}))->count > 1" for width, start in starts)
+            writer.line(f"if (({several}) != {with_tables:d}) return;")
         widths = [each.width for each in self._products] + [2 * term.dim for term in self._terms]
         is_held = sum(ceil_div(width, 16) * 16 for width in widths) <= _MAX_HELD
         # A lone product keeps at least its first run. Its loop is then unrolled, which a long one could not afford.
-        partly_held = _MAX_STEPS if len(widths) == 1 and widths[0] <= 2 * _MAX_HELD else 0
+        partly_held = _MAX_STEPS if len(widths) == tiling.packs == 1 and widths[0] <= 2 * _MAX_HELD else 0
         for product, at in self._products.items():
             held = ceil_div(product.width, 16) if is_held else partly_held
-            flags = bool(totals), product.is_distance, product.rows_first, held
-            kind = f"Product<{product.width}, {', '.join(str(int(flag)) for flag in flags)}>"
+            flags = bool(totals), product.is_distance, *tables(product.is_distance), product.rows_first
+            kind = f"Product<{_listed(product.width, *flags, held, tiling.packs)}>"
             writer.line(f"{kind} product{at}({arguments(product.packs, at)});")
         for at, (term, total) in enumerate(zip(self._terms, totals.values(), strict=True)):
-            kind = f"Weighted<{term.dim}, {bool(term.attr.distance):d}>"
+            is_difference = bool(term.attr.distance)
+            kind = f"Weighted<{term.dim}, {_listed(is_difference, *tables(is_difference))}>"
             scratch = address(total.buffer, total.start + long(self._warp * PACK))
-            writer.line(f"{kind}::Sums sums{at} = {{}};")
-            writer.line(f"{kind} weighted{at}({arguments(term.attr.packs, at)}, {scratch}, sums{at});")
+            writer.line(f"{kind}::Sums sums{at} = {{}};", f"{kind}::Homed homed{at} = {{}};")
+            writer.line(f"{kind} weighted{at}({arguments(term.attr.packs, at)}, {scratch}, sums{at}, homed{at});")
 
     @contextlib.contextmanager
-    def packs(self, start: Node, count: Node, columns: Node) -> Iterator[tuple[Node, Node, Node]]:
+    def packs(self, start: Node, count: Node) -> Iterator[tuple[Node, Node, Node]]:
         """Loop over a tile's packs: the first and last column of each, and whether it stays in fragments."""
         writer, products = self._writer, [f"product{at}" for at in self._products.values()]
         with writer.loop(int32(0), count, int32(PACK)) as first:
             last, column = graph.apply("minimum", first + PACK, count), writer.value(start + first)
-            soon = writer.value(graph.apply("minimum", start + first + PACK, columns - 1))
-            writer.line(*(f"{each}.fill({column}, {soon});" for each in products))
+            writer.line(*(f"{each}.fill({column});" for each in products))
             in_fragments = graph.const(False, "bool")
             if self._uses_fragments:
                 sure = [writer.read(Local(f"{each}.is_sure", "bool")) for each in products]
@@ -156,7 +203,7 @@ class TensorCores:
             for at, term in enumerate(self._terms):
                 near = f"product{self._products[term.attr.distance]}.direct" if term.attr.distance else "0"
                 given = ", ".join(map(writer.value, (in_fragments, last - first)))
-                writer.line(f"weighted{at}.add({column}, {soon}, {given}, {near});")
+                writer.line(f"weighted{at}.add({column}, {given}, {near});")
 
     def share(self) -> None:
         """Turn the fragments into tiles."""
