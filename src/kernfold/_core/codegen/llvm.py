@@ -133,7 +133,9 @@ class LlvmWriter(Writer):
         if is_call:
             instruction = f"call {kind} {self._callee(node)}({', '.join(typed)})"
         elif op in instructions:
-            instruction = f"{instructions[op]} {', '.join([typed[0], *args[1:]])}"
+            # An index that cannot wrap lets a loop step through memory with one pointer.
+            is_index = op == "add" and not (varying or node.is_float)
+            instruction = f"{instructions[op]}{' nsw' * is_index} {', '.join([typed[0], *args[1:]])}"
         elif op == "where":
             instruction = f"select {', '.join(typed)}"
         elif op == "neg":

@@ -24,6 +24,7 @@ from kernfold._pairwise.passes.piecewise import without_jumps
 from kernfold._pairwise.problems import wide
 from kernfold._pairwise.problems.numerics import Numerics
 from kernfold._pairwise.problems.problem import decided
+from kernfold._pairwise.template import two_passes
 from kernfold._pairwise.template.emitter import Bindings, Emitter
 from kernfold._pairwise.template.epilogue import Epilogue
 from kernfold._pairwise.template.layout import PACK, Layout
@@ -86,6 +87,7 @@ class _MainLoop(Emitter):
         # `shared_bytes` is at most half of what a block may have.
         phases = Phases(writer, self.layout, decided(terms, quick=False), shared_bytes * 3 // 2 - shared.bytes)
         may_be_quick = None if phases.cuts else self._may_be_quick([row for _, row in rows])
+        softmax = None if phases.cuts else two_passes.if_it_pays(writer, self.layout, self.numerics.fp_contract)
         top = row_block % self.row_blocks * writer.lanes
         fragment_rows = [self._hoist_row(top + at, units[0]) for at in (cores.fragment_rows() if cores else ())]
         self.traversal = traversal = self._traversal(rows, reached)
@@ -130,9 +132,11 @@ class _MainLoop(Emitter):
                     with phases.last(done, end, in_pair) as (at, carried):
                         self._fold_columns(rows, running, members, [(start + at, shared.read(at) | carried)], False, ())
                         carry(cancelling)
+                elif softmax:
+                    softmax.fold(running[0], members[0], count, in_pair)
                 else:
                     sweep(done, whole, tiling.columns)
-                if tiling.columns > 1 and is_steady is None:
+                if tiling.columns > 1 and is_steady is None and not softmax:
                     sweep(whole, end, 1)
                 carry([fold for fold in carrying if fold not in cancelling])
             for unit, states in zip(units, running, strict=True):

@@ -51,6 +51,14 @@ def fast_exp2(x: Node) -> Node:
     return polynomial(x - whole, [2, *(2 * term for term in coefficients.EXP2[x.dtype])]) * half_power
 
 
+def decay(x: Node) -> Node:
+    """exp of a number that is not positive, with tiny results flushed to 0."""
+    least = -FORMATS[x.dtype].bias * math.log(2)
+    x = where(x < least, least, x)
+    whole, factor = _nearest_power(x, rate=math.log2(math.e))
+    return polynomial(fma(x, math.log2(math.e), -whole), [1, *coefficients.EXP2[x.dtype]]) * factor
+
+
 def exp(x: Node, low: Node | None = None, offset: int = 0) -> Node:
     """exp(x + low) · 2 ** offset, where `low` is what x lost to rounding."""
     limit = float(FORMATS[x.dtype].bias)
@@ -67,6 +75,15 @@ def exp(x: Node, low: Node | None = None, offset: int = 0) -> Node:
     # Two factors reach the subnormal numbers and the largest ones, which one cannot.
     half, factor = _nearest_power(whole, rate=0.5)
     return value * factor * _nearest_power(whole - half, offset)[1]
+
+
+def gaussian(x: Node, factor: Node, end: float) -> Node:
+    """factor · exp(-x²), for x from 0 to `end`, where it is 0. x² is not rounded, since exp would magnify that."""
+    # Raised by this, the power of 2 is a normal number until it is 0.
+    offset = round(end**2 * math.log2(math.e)) - FORMATS[x.dtype].bias
+    whole, raised = _nearest_power(x * x, offset, rate=-math.log2(math.e))
+    rest = fma(whole, -_LN2_LOW, exact_fma(-x, x, whole * -_LN2_HIGH))
+    return polynomial(rest, [term * 2.0**-offset for term in (1, 1, *coefficients.EXP[x.dtype])]) * factor * raised
 
 
 def expm1(x: Node) -> Node:
@@ -159,7 +176,7 @@ def power(a: Node, b: Node) -> Node:
 def fast_pow(a: Node, b: Node) -> Node:
     """2 ** (b n + b log2 m), for a = 2 ** n · m. The first product is exact, so the error does not grow with a."""
     form = FORMATS[a.dtype]
-    two_to_n = apply("minimum", _biased_exponent(a), (2 * form.bias - 1) << form.mantissa)
+    two_to_n = bits_of(apply("fast_minimum", from_bits(_biased_exponent(a)), 2.0 ** (form.bias - 1)))
     n, m = _exponent(two_to_n, a.dtype), a * from_bits((2 * form.bias << form.mantissa) - two_to_n)
     # What the whole part leaves of a huge exponent makes the other factor overflow or vanish.
     magic, limit = form.magic + form.bias, form.bias - 7
@@ -171,8 +188,9 @@ def fast_pow(a: Node, b: Node) -> Node:
 def log2_near_1(m: Node) -> Node:
     """It is right at 0 and from √½ to √2, and elsewhere NaN."""
     s = (m - 1) / (m + 1)
-    outside = where(m.eq(0), graph.const(-math.inf, m.dtype), math.nan)
-    return where(s * s < 0.0295, s * polynomial(s * s, coefficients.LOG2), outside)
+    # The NaN has every bit set, so a mask takes the place of a blend.
+    outside = where(m.eq(0), pattern(-math.inf, m.dtype), graph.const(-1, FORMATS[m.dtype].bits))
+    return fma(s, polynomial(s * s, coefficients.LOG2), from_bits(where(s * s < 0.0295, 0, outside)))
 
 
 def fast_log(x: Node) -> Node:

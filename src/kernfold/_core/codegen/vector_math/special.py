@@ -16,7 +16,8 @@ from fractions import Fraction
 import numpy as np
 
 from kernfold._core.codegen.vector_math import coefficients
-from kernfold._core.codegen.vector_math.floats import copysign, exact_fma, fma, odd_polynomial, polynomial
+from kernfold._core.codegen.vector_math.exponentials import gaussian
+from kernfold._core.codegen.vector_math.floats import copysign, fma, odd_polynomial, polynomial
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply, where
 
@@ -28,11 +29,10 @@ _STIRLING_START = 8
 
 def _tail(size: Node) -> Node:
     """erfc of a number that is not negative."""
-    size = where(size > _ERFC_END[size.dtype], _ERFC_END[size.dtype], size)
-    inverse, square = 1 / (size + 3), size * size
-    scaled = polynomial(fma(size, inverse, -0.5), coefficients.ERFC) * inverse
-    # The exponential would magnify what the square lost to rounding.
-    return fma(scaled, exact_fma(-size, size, square), scaled) * apply("exp", -square)
+    end = _ERFC_END[size.dtype]
+    size = where(size > end, end, size)
+    inverse = 1 / (size + 3)
+    return gaussian(size, polynomial(fma(size, inverse, -0.5), coefficients.ERFC) * inverse, end)
 
 
 def erfc(x: Node) -> Node:
