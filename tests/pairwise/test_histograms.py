@@ -84,6 +84,15 @@ def test_weights_have_derivatives(autodiff, bins):
     autodiff.check_derivatives(fused, dense, *normal((9, 2), (40, 2), (40, 1)))
 
 
+def test_many_bins_add_few_operations():
+    """Only a formula of few operations for each pair is pruned."""
+    x, w = normal((5000, 3), (5000,))
+    f, edges = kf.sqdist(kf.Vi(x), kf.Vj(x)), np.arange(10_000) ** 2
+    gradient = jax.value_and_grad(lambda w: (f.histogram(edges, weight=kf.Vj(w)) ** 2).sum())
+    with kf.options(prune=True):
+        assert [each.pruning for each in kf.explain(gradient, w).kernels] == ["always"] * 2
+
+
 @pytest.mark.parametrize("bins", [4, 100])
 def test_pruning_changes_no_count(bins):
     x, y, w = normal((70, 2), (3000, 2), (3000,))

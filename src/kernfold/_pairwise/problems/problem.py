@@ -17,6 +17,7 @@ from kernfold._core.runtime.arrays import AnyArray, Arrays
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.passes.coincidence import resolved
 from kernfold._pairwise.problems.folds import FOLDS
+from kernfold._pairwise.problems.histogram import scattered
 
 # The layout of the vector that holds a formula's Python numbers. It has no batch axes.
 NUMBERS = "#"
@@ -124,7 +125,7 @@ class Problem:
     @threads.cached_property
     def resolved(self) -> Problem:
         """What a backend computes: without what only further derivatives need."""
-        results = tuple(resolved(self.results))
+        results = tuple(scattered(resolved(self.results)))
         return self if results == self.results else self.with_results(results)
 
     @threads.cached_property

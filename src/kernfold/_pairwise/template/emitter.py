@@ -14,8 +14,8 @@ from kernfold._core.ir.graph import Node, apply
 from kernfold._pairwise.passes.arithmetic import contract
 from kernfold._pairwise.problems.folds import FoldTerm, parts
 from kernfold._pairwise.problems.numerics import Numerics
-from kernfold._pairwise.template.layout import WARP, Layout, scratch_dtype
-from kernfold._pairwise.template.top_k import TopKQueue
+from kernfold._pairwise.template.layout import MAX_K_IN_BATCHES, WARP, Layout, scratch_dtype
+from kernfold._pairwise.template.top_k import SortingQueue, TopKQueue
 from kernfold._pairwise.template.traversal import BvhTraversal
 
 Bindings = dict[Node, Node]
@@ -132,7 +132,8 @@ class Emitter:
         return [self._scratch("total", part, unit) for part in parts(fold)]
 
     def _list(self, fold: Node, unit: Node) -> TopKQueue:
-        return TopKQueue(self.writer, self.layout, fold, self._totals(fold, unit))
+        kind = SortingQueue if fold.attr.slots > MAX_K_IN_BATCHES else TopKQueue
+        return kind(self.writer, self.layout, fold, self._totals(fold, unit))
 
     def _running(self, fold: Node, unit: Node, role: str = "running") -> list[Place]:
         return [

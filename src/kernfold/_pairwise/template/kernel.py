@@ -22,9 +22,11 @@ from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
 from kernfold._pairwise.passes.piecewise import without_jumps
 from kernfold._pairwise.problems import wide
+from kernfold._pairwise.problems.folds import FoldTerm, parts
 from kernfold._pairwise.problems.numerics import Numerics
 from kernfold._pairwise.problems.problem import decided
 from kernfold._pairwise.template import two_passes
+from kernfold._pairwise.template.bins import Bins
 from kernfold._pairwise.template.emitter import Bindings, Emitter
 from kernfold._pairwise.template.epilogue import Epilogue
 from kernfold._pairwise.template.layout import PACK, Layout
@@ -57,7 +59,8 @@ class _MainLoop(Emitter):
         cores = self._tensor_cores(row_block, split, units[0], with_tables)
         running = [{fold: self._running(fold, unit) for fold in self.folds} for unit in units]
         # Summing each tile apart keeps the rounding error from growing with the number of columns.
-        tiled = [fold for fold in self.folds if not fold.attr.selects and self.numerics.sum_scheme == "block"]
+        sums = [fold for fold in self.folds if not fold.attr.selects and fold not in self.layout.bins]
+        tiled = sums if self.numerics.sum_scheme == "block" else []
         # Sorted columns bring long runs of one sign, so a pruned sum carries its rounding errors along instead:
         # after each leaf, and after every few columns if the two sides of a point may cancel.
         carrying, tiled = (tiled, []) if self.layout.problem.bvh else ([], tiled)
@@ -81,6 +84,17 @@ class _MainLoop(Emitter):
         self.lists = [{fold: self._list(fold, unit) for fold in self.layout.lists} for unit in units]
         for lists, fold in itertools.product(self.lists, self.layout.lists):
             lists[fold].reset()
+
+        # Until the end, a histogram's totals hold what rounding has lost.
+        self.bins = [
+            {
+                fold: Bins(self._scratch("running", parts(fold)[0], unit), *self._totals(fold, unit))
+                for fold in self.layout.bins
+            }
+            for unit in units
+        ]
+        for bins, fold in itertools.product(self.bins, self.layout.bins):
+            self._reset(fold, [bins[fold].lost])
 
         terms = self._terms() + (cores.weights if cores else [])
         shared = SharedTile(writer, terms, tiling.unroll, tiling.tile, shared_bytes)
@@ -168,8 +182,8 @@ class _MainLoop(Emitter):
             columns = [(j, {**column, **pair.products}) for (j, column), pair in zip(columns, given, strict=True)]
         places: list[Place] = []
         values: list[Node] = []
-        selections = []
-        for (i, row), states, lists, member in zip(rows, running, self.lists, members, strict=True):
+        selections: list[tuple[Node, Sequence[Place] | TopKQueue | Bins, Sequence[FoldTerm]]] = []
+        for (i, row), states, lists, bins, member in zip(rows, running, self.lists, self.bins, members, strict=True):
             pairs = [
                 dict(zip(args, graph.substitute(forms, self._bind(i, j) | row | column), strict=True))
                 for j, column in columns
@@ -178,11 +192,13 @@ class _MainLoop(Emitter):
                 places += [place for place, _ in own.weights]
                 values += [pair[weight] for _, weight in own.weights]
             for fold in (*self.folds, *lists):
-                terms = [[pair[arg] for arg in fold.args] for pair in pairs]
+                terms: Sequence[FoldTerm] = [[pair[arg] for arg in fold.args] for pair in pairs]
                 if member is not None:
                     terms = [fold.attr.masked(term, member) for term in terms]
                 if fold.attr.selects:
                     selections.append((fold, lists.get(fold) or states[fold], terms))
+                elif fold in bins:
+                    selections.append((fold, bins[fold], [term[0].args for term in terms]))
                 else:
                     places += states[fold]
                     values += self._stepped(fold, states[fold], terms)
@@ -191,6 +207,9 @@ class _MainLoop(Emitter):
         assign(writer, unroll, places, values, components)
         for fold, state, terms in selections:
             known = [[graph.cat(components.unrolled(p)) if p.dim <= unroll else p for p in term] for term in terms]
+            if isinstance(state, Bins):
+                state.add(writer, known)
+                continue
             if isinstance(state, TopKQueue):
                 # Columns are left over only at the end, unless the loops jump about.
                 jumps = self.layout.problem.ranges or self.layout.problem.bvh

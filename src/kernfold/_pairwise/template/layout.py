@@ -17,6 +17,7 @@ from kernfold._core.ir.graph import I, J, Node
 from kernfold._core.runtime.native import Launch
 from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._pairwise.problems.folds import parts
+from kernfold._pairwise.problems.histogram import Histogram
 from kernfold._pairwise.problems.numerics import Lowered
 from kernfold._pairwise.problems.problem import NUMBERS, Problem
 
@@ -29,6 +30,8 @@ PACK = 32
 WARP, MAX_THREADS = 32, 128
 # A longer list of the least terms is never kept in registers.
 MAX_K_IN_REGISTERS = 16
+# A longer one takes in its candidates by sorting as many as it holds.
+MAX_K_IN_BATCHES = 512
 # A row that falls back to the formula as written has two states: that of all its columns, and that of a tile.
 FALLBACK_ROLES = "fallback total", "fallback running"
 _MAX_INLINE = 512
@@ -64,7 +67,10 @@ def top_k_shapes(problem: Problem, tiling: Tiling) -> dict[Node, TopKShape]:
     shapes = {}
     for fold in problem.folds:
         slots = fold.attr.slots
-        if slots > (1 if tiling.queues else min(tiling.unroll, MAX_K_IN_REGISTERS)):
+        if slots > MAX_K_IN_BATCHES:
+            length = 1 << (slots - 1).bit_length()
+            shapes[fold] = TopKShape(length, length, 2 * length)
+        elif slots > (1 if tiling.queues else min(tiling.unroll, MAX_K_IN_REGISTERS)):
             batch = max(tiling.columns, 8 if slots <= 32 else 16 if slots <= 128 else 32)
             length = ceil_div(slots, batch) * batch
             shapes[fold] = TopKShape(batch, length, length + 2 * batch)
@@ -79,7 +85,12 @@ def default_unroll(problem: Problem) -> int:
 def row_values(problem: Problem, unroll: int) -> list[Node]:
     """The parts of the terms that are the same in every column, and worth keeping."""
 
+    # Registers cannot be indexed, so a table stays where it is.
+    tables = {node.args[0] for node in problem.nodes if node.op == "pick"}
+
     def is_kept(node: Node) -> bool:
+        if node in tables:
+            return False
         return not node.axes & J and node.op not in ("const", "broadcast") and (node.dim <= unroll or node.axes == I)
 
     return graph.frontier([arg for fold in problem.folds for arg in fold.args], is_kept)
@@ -111,6 +122,11 @@ class Layout:
         self.widths: collections.Counter[str] = collections.Counter()
         self.first_column: dict[Hashable, int] = {}
         self.lists = top_k_shapes(problem, tiling)
+        histograms = [fold for fold in problem.folds if isinstance(fold.attr, Histogram)]
+        self.bins = [fold for fold in histograms if fold.args[0].dim > tiling.unroll]
+        # Every split clears and merges the whole of these states, so it should have several times as many columns.
+        long_lists = (shape.size for shape in self.lists.values() if shape.length > MAX_K_IN_BATCHES)
+        self._min_span = 4 * max([0, *long_lists, *(fold.args[0].dim for fold in histograms)])
         states = [part for fold in problem.folds if fold not in self.lists for part in parts(fold)]
         kept = [("total", part, shape.size) for fold, shape in self.lists.items() for part in parts(fold)]
         for role, nodes in (("total", states), ("running", states), ("row", self.row_values)):
@@ -148,6 +164,7 @@ class Layout:
         owners = batch * row_blocks * rows * lanes
         split_bytes = owners * sum(width * np.dtype(dtype).itemsize for dtype, width in self.widths.items())
         splits = 1 if self.problem.bvh else max(1, min(splits, SPLIT_BYTES // max(split_bytes, 1)))
+        splits = max(1, min(splits, sizes.columns // max(1, self._min_span)))
         step = PACK * self.tiling.packs if self.problem.packed else self.tiling.columns
         span = max(1, ceil_div(sizes.columns, splits * step)) * step
         splits = max(1, ceil_div(sizes.columns, span))

@@ -22,6 +22,8 @@ from kernfold._pairwise.problems.folds import FoldTerm
 from kernfold._pairwise.template.layout import WARP, Layout
 
 _MISSING = graph.largest("int32")
+# No turn of a loop offers more terms.
+_MOST_OFFERED = 32
 
 
 def _in_order(a: FoldTerm, b: FoldTerm) -> list[FoldTerm]:
@@ -48,6 +50,11 @@ class TopKQueue:
     def registers(self) -> tuple[Local, Local]:
         """All of its state that is not in memory: the k-th least value, and the length of the queue."""
         return self._worst, self._count
+
+    @property
+    def _full(self) -> int:
+        """The length at which the queue is merged."""
+        return self._shape.batch
 
     def _by_warp(self, memory: Sequence[Stored]) -> Sequence[Stored]:
         """The same memory with a constant stride. Otherwise compilers keep every entry's address in registers."""
@@ -82,7 +89,7 @@ class TopKQueue:
                 count = where(passes, count + 1, count)
             writer.write(self._count, count)
             if not are_last:
-                with writer.when(in_some_lane(count >= shape.batch)):
+                with writer.when(in_some_lane(count >= self._full)):
                     self._flush(shape.batch - 1 + len(terms))
 
     def _flush(self, most: int) -> None:
@@ -149,3 +156,42 @@ class TopKQueue:
 
     def _scalar(self, node: Node) -> Node:
         return Components(self._writer, 1, [node]).at(node, 0)
+
+
+class SortingQueue(TopKQueue):
+    """A long list has a queue of its own length, and a bitonic sort in memory: log² k steps for each candidate."""
+
+    @property
+    def _full(self) -> int:
+        return self._shape.length - _MOST_OFFERED
+
+    def absorb(self, memory: Sequence[Stored], is_own: Node) -> None:
+        writer, length = self._writer, int32(self._shape.length)
+        with writer.loop(where(is_own, length, 0), length * 2, length) as first:
+            with writer.count(length) as at:
+                self._store(length + at, self._load(self._by_warp(memory), first + at, 1))
+            self._flush(0)
+
+    def _flush(self, most: int) -> None:
+        writer, length, last = self._writer, self._shape.length, self._shape.length.bit_length() - 1
+        with writer.loop(int32(length), int32(2 * length), int32(1)) as at:
+            ((value, index),) = self._load(self._memory, at, 1)
+            self._store(at, [(where(value.eq(value), value, self._missing[0]), index)])
+        # Each round merges pairs of sorted runs. The last merges the list and the queue, and keeps one half.
+        with writer.count(last + 1) as round_, writer.count(round_ + 1) as stage:
+            gap, is_last = _power_of_two(round_ - stage), round_.eq(last)
+            ends = where(is_last, 0, int32(length)), where(is_last & (stage > 0), length, int32(2 * length))
+            with writer.loop(*ends, gap * 2) as first, writer.count(gap) as at:
+                places = first + at, first + where(stage.eq(0), gap * 2 - 1 - at, gap + at)
+                ordered = _in_order(*(self._load(self._memory, place, 1)[0] for place in places))
+                for place, entry in zip(places, ordered, strict=True):
+                    self._store(place, [entry])
+        with writer.loop(int32(length), int32(2 * length), int32(1)) as at:
+            self._store(at, [self._missing])
+        writer.write(self._count, int32(0))
+        writer.write(self._worst, self._last())
+
+
+def _power_of_two(exponent: Node) -> Node:
+    factors = (where((exponent // 2**bit % 2).eq(1), int32(2**2**bit), 1) for bit in range(5))
+    return functools.reduce(operator.mul, factors)
