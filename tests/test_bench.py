@@ -2,13 +2,17 @@
 
 import functools
 import json
+import os
+import pickle
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from kernfold._bench import attention, attention_cases, contest, pairwise, pairwise_cases
-from kernfold._bench.contest import Case, Contest, Entrant
+from kernfold._bench import attention, attention_cases, contest, pairwise, pairwise_cases, sweep, sweep_pairwise
+from kernfold._bench.contest import Case, Contest, Entrant, SideBySide
+from kernfold._bench.pairwise_tensors import Shape, selection_error
 from kernfold._cli.main import main
 
 
@@ -18,7 +22,7 @@ def missing():
 
 @pytest.mark.parametrize(("error", "ending"), [(0.5, "ratio 2.00, 1.5 met"), (2.0, "ratio 2.00, 1.5 MISSED")])
 def test_the_fastest_peer_counts_and_a_wrong_result_misses(monkeypatch, error, ending):
-    monkeypatch.setattr(contest, "seconds_a_call", lambda call, wait: call())
+    monkeypatch.setattr(contest, "seconds_a_call", lambda call, *_: call())
     ours, slow, fast = (Entrant(lambda seconds=seconds: seconds, bool) for seconds in (1, 8, 4))
     peers = {"absent": missing, "variants": lambda: iter([slow, fast._replace(share=0.5)]), "slow": lambda: slow}
     row = contest.measure(Case("case", 1.5, lambda: Contest(ours, lambda _: error, 1, peers), lambda: None))
@@ -34,7 +38,7 @@ def test_a_missing_library_skips_a_case_and_any_other_failure_is_wrong(prepare, 
 
 
 def test_each_pass_has_its_own_fastest_peer(monkeypatch):
-    monkeypatch.setattr(contest, "seconds_a_call", lambda call, wait: call())
+    monkeypatch.setattr(contest, "seconds_a_call", lambda call, *_: call())
     ours, first, second = (Entrant(lambda a=a: a, both=lambda b=b: b) for a, b in ((1, 4), (2, 12), (3, 6)))
     peers = {"first": lambda: first, "absent": missing, "second": lambda: second}
     row = contest.measure(Case("case", (2, 1), lambda: Contest(ours, lambda _: 0, 1, peers), lambda: None))
@@ -79,6 +83,134 @@ def test_processes_check_and_time_both_passes_of_attention(monkeypatch):
         Case("small", None, functools.partial(attention.contest, small, "xla"), str),
         Case("absent", None, dict, functools.partial(str, "No GPU.")),
     ]
-    row, absent = contest.rows(cases, bytes_a_process=1)
+    row, absent = contest.rows(cases, SideBySide(1))
     assert row["correct"] and absent == {"case": "absent", "skipped": "No GPU."}
     assert all(len(row[name]) == 2 for name in ("ms", "TFLOP/s", "first call, s", "error over plain"))
+
+
+def test_a_process_that_dies_fails_only_its_own_cases(monkeypatch):
+    monkeypatch.setattr(contest.cuda, "why_unavailable", lambda: None)
+    monkeypatch.setattr(contest.cuda, "gpu", lambda _: SimpleNamespace(memory=2))
+    monkeypatch.setattr(contest.cpu, "core_count", lambda: 2)
+    steps = [functools.partial(os._exit, 1), *(functools.partial(functools.partial, dict, ms=at) for at in range(1, 6))]
+    rows = list(contest.rows([Case(str(at), None, step, str) for at, step in enumerate(steps)], SideBySide(1, 2)))
+    assert rows[1::2] == [{"case": str(at), "ms": at} for at in (1, 3, 5)]
+    assert [row["correct"] for row in rows[::2]] == [False] * 3
+
+
+def shrunk(case):
+    """The row's contest on a few points, on the CPU."""
+    _, shape, *rest = case.prepare.args
+    rows, columns = min(shape.rows, 300), 300 if shape.rows == shape.columns else 120
+    small = shape._replace(rows=rows, columns=columns, width=min(shape.width, 24), k=min(shape.k, 20))
+    return case.prepare.func("cpu", small, *rest)
+
+
+def spoiled(result):
+    """The last of some results, with its rows in another order."""
+    if isinstance(result, tuple | list):
+        at = max(at for at, each in enumerate(result) if np.ndim(each) and len(each) > 1)
+        return [*result[:at], spoiled(result[at]), *result[at + 1 :]]
+    return result.flatten().roll(1).reshape(result.shape) if result.numel() > 1 else result + 1
+
+
+ON_TENSORS = [case for case in pairwise.CASES if any(isinstance(each, Shape) for each in case.prepare.args)]
+
+
+def marked(case):
+    is_repeat = case.name.endswith("normal") or (case.name.startswith("functions") and "cos," not in case.name)
+    return pytest.param(case, id=case.name, marks=[pytest.mark.slow] * is_repeat)
+
+
+@pytest.mark.parametrize("case", [marked(case) for case in ON_TENSORS])
+def test_a_row_tells_a_right_result_from_a_wrong_one(case):
+    pytest.importorskip("torch")
+    small = shrunk(pickle.loads(pickle.dumps(case)))
+    result = small.ours.call()
+    assert small.error(result) <= small.tolerance
+    assert small.error((spoiled(result[0]), result[1]) if "step," in case.name[:17] else spoiled(result)) > 1e-3
+    for name in small.peers.keys() & {"a prebuilt cKDTree", "NumPy's sort"} | {n for n in small.peers if "our" in n}:
+        built = small.peers[name]()
+        (built if isinstance(built, Entrant) else next(built)).call()
+
+
+def test_neighbours_may_swap_at_a_tie_but_not_repeat_or_be_missing():
+    torch = pytest.importorskip("torch")
+    values = torch.tensor([[1.0, 1.0, 2.0]])
+    errors = [selection_error(values, torch.tensor([found])) for found in ([1, 0], [0, 2], [0, 0], [0, -1])]
+    assert errors == [0, 1, np.inf, np.inf]
+
+
+@pytest.fixture
+def small_draws(monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(sweep.cuda, "why_unavailable", lambda: "No GPU.")
+    monkeypatch.setitem(sweep_pairwise.SCALES, "cpu", sweep_pairwise.Scale(2e3, 4e4, 2000, 2**16, 2**14))
+
+
+@pytest.mark.parametrize("at", [pytest.param(at, marks=[pytest.mark.slow] * (at >= 10)) for at in range(60)])
+def test_a_draws_three_programs_agree(small_draws, at):
+    draw, device = sweep.cases(0, at + 1)[at].prepare.args
+    ours = sweep_pairwise.contest(draw, device)
+    assert ours.error(result := ours.ours.call()) <= 1
+    assert ours.error([spoiled(result[0]), *result[1:]]) > 1 and ours.error(spoiled(result)) > 1
+    # The plain program's distances cancel, so it is held to the definition in float64, and more loosely.
+    exact = sweep_pairwise.contest(draw._replace(dtype="float64"), device)
+    plain = exact.peers["plain PyTorch"]().call()[draw.reduction == "indices" :]
+    for theirs, right in zip(plain, exact.ours.call(), strict=True):
+        assert theirs.shape == right.shape
+        if right.is_floating_point() and not (draw.one_cloud and draw.gradient):
+            assert (theirs - right).norm() <= 1e-5 * right.norm()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_draws_cover_the_ranges_and_fit(device):
+    scale = sweep_pairwise.SCALES[device]
+    draws = [sweep_pairwise.draw(np.random.default_rng(seed), device)[1].args[0] for seed in range(1000)]
+    assert {1, 1024} <= {draw.width for draw in draws}
+    ratios = [draw.rows / draw.columns for draw in draws]
+    assert min(ratios) < 1e-4 and max(ratios) > 1e3
+    for draw in draws:
+        batch = np.prod(draw.batch)
+        assert batch * draw.rows * draw.columns <= scale.most_pairs
+        assert batch * max(draw.rows, draw.columns) * draw.width <= scale.most_numbers
+
+
+def test_the_sweep_repeats_its_draws_and_prints_the_worst_first(small_draws, tmp_path, capsys):
+    def names(*arguments):
+        return [case.name for case in sweep.cases(*arguments)]
+
+    assert names(1, 3) == names(1, 9)[:3] != names(2, 3)
+    assert main(["bench", "sweep", "--seed", "1", "--draws", "4", "--skip", "#0:", "--json", f"{tmp_path}/out"]) == 0
+    report = json.loads((tmp_path / "out").read_text())
+    assert sorted(row["case"] for row in report["rows"]) == names(1, 4)[1:]
+    assert (ratios := [row["ratio"] for row in report["rows"]]) == sorted(ratios)
+    assert capsys.readouterr().out.splitlines()[-1] == report["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("others", "ending"),
+    [
+        ([{"correct": True, "ratio": 0.7}], ": met"),
+        ([{"correct": True, "ratio": 0.9}] * 2, "MISSED"),
+        ([{"correct": True, "ratio": 0.69}], "MISSED"),
+        ([{"correct": False, "ratio": 5}], "MISSED"),
+        ([{"skipped": "No PyTorch."}], "MISSED"),
+    ],
+)
+def test_the_sweeps_verdict(others, ending):
+    assert sweep.verdict([{"correct": True, "ratio": 1}] * 9 + others).endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("sweep --draws 0", "--draws of 1 or more"),
+        ("sweep --seed -1", "--seed of 0 or more"),
+        ("pairwise --seed 1", "are for `sweep`"),
+        ("pairwise --only CPU --skip cpu", "--skip leaves no case"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message, capsys):
+    assert main(["bench", *arguments.split()]) == 1
+    assert message in capsys.readouterr().err

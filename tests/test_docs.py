@@ -144,9 +144,9 @@ def check_without_running(words):
             check_without_running(rest)
         case ["kernfold", *arguments]:
             parsed = _parser().parse_args(arguments)
-            if arguments[0] == "bench" and parsed.only != "TEXT":
+            for text in {*parsed.only, *parsed.skip} - {"TEXT"} if arguments[0] == "bench" else ():
                 cases = importlib.import_module(f"kernfold._bench.{parsed.suite}").CASES
-                assert any(parsed.only.lower() in case.name.lower() for case in cases)
+                assert any(text.lower() in case.name.lower() for case in cases)
         case _:
             pytest.fail(f"Nothing checks the command: {shlex.join(words)}")
 

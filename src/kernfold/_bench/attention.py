@@ -12,10 +12,10 @@ from jax import Array
 
 from kernfold._attention.calls.dense import attention
 from kernfold._bench.attention_cases import SHAPES, SOFTCAP, WINDOW, Dense, checker, data
-from kernfold._bench.contest import Case, Contest, Entrant, in_jax, in_torch
+from kernfold._bench.contest import Case, Contest, Entrant, SideBySide, in_jax, in_torch
 
 # Compiling takes most of the time.
-BYTES_A_PROCESS = 5e9
+SIDE_BY_SIDE = SideBySide(5e9)
 # Forward and backward together count as this many forward passes.
 _BOTH = 3.5
 _MOST_ERROR = 2  # in units of plain attention's

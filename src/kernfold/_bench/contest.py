@@ -1,18 +1,22 @@
 """The harness of `kernfold bench`: check our result, time it beside its peers, and print a row.
 
-A suite is a module with `CASES`. It may have `overheads()` for figures that are no row, and `BYTES_A_PROCESS`, the GPU
-memory of one case, if its cases are to compile side by side.
+A suite is a module with `CASES`. It may have `overheads()` for figures that are no row, and `SIDE_BY_SIDE` if its cases
+are to compile in several processes.
 """
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
+import contextlib
+import importlib
 import multiprocessing
 import os
 import statistics
-import threading
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +34,13 @@ _FIGURES = {
     "TB/s": ("{} TB/s", ".3g"),
     "first call, s": ("first call {} s", ".1f"),
     "error": ("error {}", ".1e"),
+    "error over tolerance": ("error {} of the tolerance", ".2f"),
     "error over plain": ("error {} of plain's", ".2f"),
 }
-_WINDOW_SECONDS, _SLOW_SECONDS = 0.05, 0.3
+_WINDOWS, _SECONDS, _SLOW_SECONDS = 7, 0.35, 0.3
 _MOST_MEMORY = 0.25  # of the unfused formula's
+# In a worker, the cases that are compiled and wait for their turn to be timed.
+_waiting: collections.deque[Callable[[], Row]] = collections.deque()
 
 
 class Entrant(NamedTuple):
@@ -56,15 +63,26 @@ class Contest(NamedTuple):
     error_name: str = "error"
     peer_figures: tuple[str, ...] = ("ms",)
     more_figures: Callable[[], Row] = dict
+    seconds: float = _SECONDS  # about how long each entrant is timed for
+    accurate_peer: str = ""  # An error that is no larger than this peer's is accepted too.
 
 
 class Case(NamedTuple):
     name: str
     # The least ratio that the project accepts, to the fastest peer or to each one.
     required: float | tuple[float, float] | Mapping[str, float] | None
-    # What has to time itself gives its figures in place of a contest.
-    prepare: Callable[[], Contest | Row]
+    # What has to time itself gives a function for that in place of a contest.
+    prepare: Callable[[], Contest | Callable[[], Row]]
     why_skipped: Callable[[], str | None] = cuda.why_unavailable
+
+
+class SideBySide(NamedTuple):
+    """How a suite's cases compile in several processes, on a machine with a GPU."""
+
+    bytes_a_process: float  # of the GPU's memory
+    cases_a_process: int = 1  # that are held at once
+    imports: tuple[str, ...] = ()  # which each process makes while `set_up` runs
+    set_up: Callable[[], object] = lambda: None  # once, before any case
 
 
 def in_jax(function: Callable[..., Any], *arrays: object, share: float = 1.0) -> Entrant:
@@ -93,7 +111,7 @@ def _skipped(failure: Exception, **figures: bool) -> Callable[[], Row]:
     return lambda: {"skipped": reason, **figures}
 
 
-def seconds_a_call(call: Callable[[], Any], wait: Callable[[Any], object]) -> float:
+def seconds_a_call(call: Callable[[], Any], wait: Callable[[Any], object], seconds: float = _SECONDS) -> float:
     """Return the median wall time of back-to-back calls. `wait` blocks until a result is ready."""
 
     def window(calls: int) -> float:
@@ -104,12 +122,11 @@ def seconds_a_call(call: Callable[[], Any], wait: Callable[[Any], object]) -> fl
         return (time.perf_counter() - start) / calls
 
     # Even a call that has run may compile again: importing a library that adds to jit's key empties its cache.
-    window(1)
-    once = window(1)
+    first, once = window(1), window(1)
     if once > _SLOW_SECONDS:
-        return statistics.median([once, window(1)])
-    calls = max(1, min(300, int(_WINDOW_SECONDS / once)))
-    return statistics.median(window(calls) for _ in range(7))
+        return min(first, once)
+    calls = max(1, min(300, int(seconds / _WINDOWS / once)))
+    return statistics.median(window(calls) for _ in range(max(3, min(_WINDOWS, int(seconds / once)))))
 
 
 def _compiled(contest: Contest, entrant: Entrant, names: Sequence[str]) -> Callable[[], Row]:
@@ -123,7 +140,7 @@ def _compiled(contest: Contest, entrant: Entrant, names: Sequence[str]) -> Calla
             errors.append(float(contest.error(result)))
 
     def timed() -> Row:
-        seconds = np.array([seconds_a_call(call, entrant.wait) for call in calls]) * entrant.share
+        seconds = np.array([seconds_a_call(call, entrant.wait, contest.seconds) for call in calls]) * entrant.share
         rate = np.divide(contest.work, seconds)
         figures: Row = {"ms": seconds * 1e3, contest.unit: rate, "first call, s": first, contest.error_name: errors}
         return {name: np.squeeze(figures[name]).tolist() for name in names if name}
@@ -137,7 +154,7 @@ def _prepared(case: Case) -> Callable[[], Row]:
         return lambda: {"skipped": missing}
     try:
         if not isinstance(contest := case.prepare(), Contest):
-            return lambda: contest
+            return contest
         ours = _compiled(contest, contest.ours, ("ms", contest.unit, "first call, s", contest.error_name))
     except (ImportError, BackendUnavailableError) as failure:
         return _skipped(failure)
@@ -158,8 +175,7 @@ def _fastest(variants: Sequence[Callable[[], Row]]) -> Row:
 
 
 def _row(case: Case, contest: Contest, ours: Row, peers: dict[str, Row]) -> Row:
-    # An error that is no larger than PyKeOps's own is accepted too.
-    tolerance = np.fmax(contest.tolerance, peers.get("PyKeOps", {}).get("error", 0))
+    tolerance = np.fmax(contest.tolerance, peers.get(contest.accurate_peer, {}).get("error", 0))
     row = ours | {"correct": bool(np.all(ours[contest.error_name] <= tolerance))}
     ratios = {name: np.divide(peer["ms"], ours["ms"]).tolist() for name, peer in peers.items() if "ms" in peer}
     if isinstance(case.required, Mapping):
@@ -172,35 +188,76 @@ def _row(case: Case, contest: Contest, ours: Row, peers: dict[str, Row]) -> Row:
     return row | {"peers": peers} | contest.more_figures()
 
 
+def _timed(timer: Callable[[], Row]) -> Row:
+    try:
+        return timer()
+    except Exception as failure:
+        return _skipped(failure, correct=False)()
+
+
 def measure(case: Case) -> Row:
-    return {"case": case.name} | _prepared(case)()
+    return {"case": case.name} | _timed(_prepared(case))
 
 
-def _measure_in_turn(case: Case, everyone: threading.Barrier, turn: threading.Lock) -> Row:
+def _start(imports: Sequence[str]) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    timed = _prepared(case)
-    everyone.wait()
-    with turn:
-        row = {"case": case.name} | timed()
-    # A process that ends would disturb those that are still timing.
-    everyone.wait()
+    for name in imports:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+
+
+def _release_memory() -> None:
+    """PyTorch keeps what it has freed, and the other processes need it."""
+    if torch := sys.modules.get("torch"):
+        with contextlib.suppress(RuntimeError):  # A kernel that has failed makes every later call of CUDA fail.
+            torch.cuda.empty_cache()
+
+
+def _prepare(case: Case) -> None:
+    _waiting.append(_prepared(case))
+    _release_memory()
+
+
+def _time_next() -> Row:
+    row = _timed(_waiting.popleft())
+    _release_memory()
     return row
 
 
-def rows(cases: Sequence[Case], bytes_a_process: float | None = None) -> Iterator[Row]:
-    """Measure each case. Given the GPU memory of one, processes compile side by side, and then take turns to time."""
-    if bytes_a_process is None or cuda.why_unavailable():
+def _ask(worker: ProcessPoolExecutor, function: Callable[..., Any], *arguments: object) -> Future[Any]:
+    """A worker that has died fails its own cases, and no others."""
+    try:
+        return worker.submit(function, *arguments)
+    except BrokenExecutor as failure:
+        failed: Future[Any] = Future()
+        failed.set_exception(failure)
+        return failed
+
+
+def rows(cases: Sequence[Case], sharing: SideBySide | None = None) -> Iterator[Row]:
+    """Measure each case. With `sharing`, processes compile side by side, and then take turns to time."""
+    if sharing is None or cuda.why_unavailable():
         yield from map(measure, cases)
         return
-    context = multiprocessing.get_context("spawn")
-    width = max(1, min(cpu.core_count(), int(cuda.gpu(0).memory / bytes_a_process)))
-    for batch in (cases[at : at + width] for at in range(0, len(cases), width)):
-        with concurrent.futures.ProcessPoolExecutor(len(batch), context) as pool, context.Manager() as manager:
-            everyone, turn = manager.Barrier(len(batch)), manager.Lock()
-            futures = [pool.submit(_measure_in_turn, case, everyone, turn) for case in batch]
-            for future in concurrent.futures.as_completed(futures):
-                future.result()  # A failure ends the manager, and with it the others' wait.
-        yield from (future.result() for future in futures)
+    width = max(1, min(len(cases), cpu.core_count(), int(cuda.gpu(0).memory / sharing.bytes_a_process)))
+    workers = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(width)]
+    try:
+        for worker in workers:
+            worker.submit(_start, sharing.imports)
+        sharing.set_up()
+        for at in range(0, len(cases), held := width * sharing.cases_a_process):
+            batch = [(case, workers[place % width]) for place, case in enumerate(cases[at : at + held])]
+            concurrent.futures.wait(prepared := [_ask(worker, _prepare, case) for case, worker in batch])
+            for (case, worker), preparation in zip(batch, prepared, strict=True):
+                try:
+                    preparation.result()
+                    row = _ask(worker, _time_next).result()
+                except BrokenExecutor as failure:
+                    row = _skipped(failure, correct=False)()
+                yield {"case": case.name} | row
+    finally:
+        for worker in workers:
+            worker.shutdown(wait=False, cancel_futures=True)
 
 
 def describe(row: Row) -> str:
@@ -222,7 +279,7 @@ def describe(row: Row) -> str:
             text += f", {listed(required, 'g')} {'met' if is_met else 'MISSED'}"
         return text
 
-    line = f"{row['case']:46} {summary(row)}{'' if row.get('correct', True) else ' WRONG'}"
+    line = f"{row['case']:62} {summary(row)}{'' if row.get('correct', True) else ' WRONG'}"
     if "skipped" not in row:
         line += "".join(f" | {name} {summary(peer)}{verdict(': ', peer)}" for name, peer in row["peers"].items())
         line += verdict(" | ", row)

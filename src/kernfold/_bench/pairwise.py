@@ -17,13 +17,14 @@ import jax.numpy as jnp
 from jax import Array
 
 import kernfold as kf
-from kernfold._bench import programs
-from kernfold._bench.contest import Case, Contest, Entrant, in_jax, in_torch
+from kernfold._bench import keops, pairwise_functions, pairwise_spatial, pairwise_wide, programs
+from kernfold._bench.contest import Case, Contest, Entrant, SideBySide, in_jax, in_torch
 from kernfold._bench.pairwise_cases import OTHER_SHAPES, SHAPES, Data, Pairs, data, error
-from kernfold._core.runtime import cuda
+from kernfold._bench.pairwise_tensors import SECONDS
+from kernfold._core.runtime import cpu, cuda
 from kernfold._core.runtime.arrays import AnyArray, NumpyArray
-from kernfold._core.runtime.cpu import thread_count
 
+SIDE_BY_SIDE = SideBySide(4.5e9, 8, ("torch",), keops.build_launchers)
 _TOLERANCES = {"float32": 2e-6, "float64": 1e-13}
 # One small call loads the framework and the compiler. The timed one is a formula that this process has not seen.
 _FIRST_CALL = """
@@ -86,19 +87,15 @@ def kernfold(case: Pairs, arrays: Data) -> Entrant:
 
 
 def pykeops(case: Pairs, arrays: Data) -> Iterator[Entrant]:
-    with contextlib.redirect_stdout(sys.stderr):
-        import pykeops
-        from pykeops.torch import LazyTensor
-
-    pykeops.set_verbose(False)
+    lazy = keops.lazy_tensor()
     backend = "CPU" if case.platform == "cpu" else "auto"
     axis = len(case.batch) + 1
 
     def by_column(array: AnyArray) -> Any:
-        return LazyTensor(array[..., None, :, :])
+        return lazy(array[..., None, :, :])
 
     def function(x: AnyArray, y: AnyArray, b: AnyArray) -> AnyArray:
-        distances = _sharpened(case, ((LazyTensor(x[..., None, :]) - by_column(y)) ** 2).sum(-1))
+        distances = _sharpened(case, ((lazy(x[..., None, :]) - by_column(y)) ** 2).sum(-1))
         if case.job == "nearest":
             return distances.argKmin(case.neighbours, dim=axis, backend=backend)
         if case.job == "logsumexp":
@@ -130,7 +127,7 @@ def scipy(case: Pairs, arrays: Data) -> Iterator[Entrant]:
     from scipy.spatial import KDTree
 
     def function(balanced: bool, x: NumpyArray, y: NumpyArray, b: NumpyArray) -> NumpyArray:
-        return KDTree(y, balanced_tree=balanced).query(x, case.neighbours, workers=thread_count())[1]
+        return KDTree(y, balanced_tree=balanced).query(x, case.neighbours, workers=cpu.thread_count())[1]
 
     return (_in_numpy(case, arrays, functools.partial(function, balanced)) for balanced in (False, True))
 
@@ -142,7 +139,15 @@ def contest(case: Pairs) -> Contest:
     arrays = data(case)
     peers = {name: functools.partial(PEERS[name], case, arrays) for name in case.required}
     check = functools.partial(error, case, arrays)
-    return Contest(kernfold(case, arrays), check, _TOLERANCES[case.dtype], peers, peer_figures=("ms", "error"))
+    return Contest(
+        kernfold(case, arrays),
+        check,
+        _TOLERANCES[case.dtype],
+        peers,
+        peer_figures=("ms", "error"),
+        seconds=SECONDS,
+        accurate_peer="PyKeOps",
+    )
 
 
 def case_of(case: Pairs) -> Case:
@@ -150,7 +155,20 @@ def case_of(case: Pairs) -> Case:
     return Case(case.name, case.required, functools.partial(contest, case), why_skipped)
 
 
-CASES = (*map(case_of, SHAPES + OTHER_SHAPES), *programs.CASES)
+def _why_not_avx2() -> str | None:
+    is_widest = "+avx2" in cpu.host().features.split(",") and cpu.host().vector_bytes == 32
+    return None if is_widest else "AVX2 is not this processor's widest kind of vector."
+
+
+_WITH_AVX2 = Pairs("CPU logsumexp with AVX2, N 2e4", "logsumexp", 20_000, 20_000, {"XLA": 2.5}, "cpu", "jax")
+CASES = (
+    *pairwise_wide.CASES,
+    *pairwise_spatial.CASES,
+    *pairwise_functions.CASES,
+    case_of(_WITH_AVX2)._replace(why_skipped=_why_not_avx2),
+    *map(case_of, SHAPES + OTHER_SHAPES),
+    *programs.CASES,
+)
 
 
 def _first_calls(backend: str) -> dict[str, float]:

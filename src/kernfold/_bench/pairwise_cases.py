@@ -41,7 +41,7 @@ SHAPES = (
     Pairs("Gaussian sum, N 1e3, eager PyTorch", "gaussian", 10**3, 10**3, {"PyKeOps": 1.5}),
     Pairs("Gaussian sum, N 1e4, eager PyTorch", "gaussian", 10**4, 10**4, {"PyKeOps": 1.5}),
     Pairs("Gaussian sum, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1.5}),
-    Pairs("Gaussian sum, N 1e6", "gaussian", 10**6, 10**6, {"PyKeOps": 1.25}),
+    Pairs("Gaussian sum, N 1e6", "gaussian", 10**6, 10**6, {"PyKeOps": 1.45}),
     Pairs("with gradients in x, y, b, N 1e5", "gradients", 10**5, 10**5, {"PyKeOps": 2}),
     Pairs("16 output columns, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1.4}, outputs=16),
     Pairs("float64, N 1e5", "gaussian", 10**5, 10**5, {"PyKeOps": 1}, dtype="float64"),

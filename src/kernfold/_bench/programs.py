@@ -71,7 +71,12 @@ def _figures(build: Callable[[ModuleType], Run], tolerance: float) -> Row:
     return {"ms": ms, "error": error, "correct": error <= tolerance, "peers": {"PyKeOps": peer}}
 
 
+def _timer(build: Callable[[ModuleType], Run], tolerance: float) -> Callable[[], Row]:
+    """A program times itself, so it must not start while other cases compile."""
+    return functools.partial(_figures, build, tolerance)
+
+
 CASES = (
-    Case("GeomLoss Sinkhorn, gradient, N 1e5", 1, functools.partial(_figures, _sinkhorn, 1e-4)),
-    Case("ridge solve, σ 0.01, N 1e6", 1, functools.partial(_figures, _ridge, 1e-3)),
+    Case("GeomLoss Sinkhorn, gradient, N 1e5", 1, functools.partial(_timer, _sinkhorn, 1e-4)),
+    Case("ridge solve, σ 0.01, N 1e6", 1, functools.partial(_timer, _ridge, 1e-3)),
 )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kernfold import __version__
-from kernfold._bench import contest
+from kernfold._bench import contest, sweep
 from kernfold._cli import demo
 from kernfold._cli.check import check_backends
 from kernfold._core.dispatch import wisdom
@@ -76,6 +76,17 @@ def _wisdom(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _chosen(cases: Sequence[contest.Case], only: Sequence[str], skip: Sequence[str]) -> list[contest.Case]:
+    def holds(case: contest.Case, texts: Sequence[str]) -> bool:
+        return any(text.lower() in case.name.lower() for text in texts)
+
+    if not (chosen := [case for case in cases if holds(case, only or [""]) and not holds(case, skip)]):
+        names = "; ".join(case.name for case in cases)
+        problem = "--skip leaves no case" if skip else f"No case's name holds {' or '.join(map(repr, only))}"
+        raise ValidationError(f"{problem}. The cases are: {names}.")
+    return chosen
+
+
 def _bench(arguments: argparse.Namespace) -> int:
     # JAX would otherwise take most of the GPU's memory from PyTorch.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -83,23 +94,26 @@ def _bench(arguments: argparse.Namespace) -> int:
         suite = importlib.import_module(f"kernfold._bench.{arguments.suite}")
     except ModuleNotFoundError as error:
         raise BackendUnavailableError(f"The {arguments.suite} benchmark needs {error.name}. Install it.") from error
-    if not (cases := [case for case in suite.CASES if arguments.only.lower() in case.name.lower()]):
-        names = "; ".join(case.name for case in suite.CASES)
-        raise ValidationError(f"No case's name holds {arguments.only!r}. The cases are: {names}.")
+    drawing = {name: value for name in ("seed", "draws") if (value := getattr(arguments, name)) is not None}
+    if drawing and suite is not sweep:
+        raise ValidationError(f"The {arguments.suite} benchmark has fixed cases. --seed and --draws are for `sweep`.")
+    cases = _chosen(sweep.cases(**drawing) if suite is sweep else suite.CASES, arguments.only, arguments.skip)
     if arguments.json:
         arguments.json.touch()  # so that a bad path fails now, and not after the run
     machine = diagnostics()
     print("; ".join(f"{device['name']} ({device['compute_units']} compute units)" for device in machine["devices"]))
     print("A ratio is the peer's time over ours. The figure after it is the least that the project accepts.")
-    rows = []
-    for row in contest.rows(cases, getattr(suite, "BYTES_A_PROCESS", None)):
+    rows, measured = [], contest.rows(cases, getattr(suite, "SIDE_BY_SIDE", None))
+    for row in sweep.worst_first(measured) if suite is sweep else measured:
         print(contest.describe(row), flush=True)
         rows.append(row)
-    overheads: dict[str, float] = {} if arguments.only else getattr(suite, "overheads", dict)()
+    overheads: dict[str, float] = {} if arguments.only or arguments.skip else getattr(suite, "overheads", dict)()
     for name, figure in overheads.items():
         print(f"{name}: {figure:.3g}")
+    report = {"devices": machine["devices"], "versions": machine["versions"], "rows": rows, "overheads": overheads}
+    if suite is sweep:
+        print(report.setdefault("verdict", sweep.verdict(rows)))
     if arguments.json:
-        report = {"devices": machine["devices"], "versions": machine["versions"], "rows": rows, "overheads": overheads}
         with replacing(arguments.json) as file:
             file.write(f"{json.dumps(report, indent=2)}\n".encode())
     return 0 if all(row.get("correct", True) for row in rows) else 1
@@ -124,9 +138,13 @@ def _parser() -> argparse.ArgumentParser:
     report.set_defaults(run=_diagnostics)
 
     bench = commands.add_parser("bench", help="check and time kernfold beside the peers that are installed")
-    bench.add_argument("suite", choices=["pairwise", "attention", "serving", "matmul", "linear", "devices"])
+    bench.add_argument("suite", choices=["pairwise", "attention", "serving", "matmul", "linear", "devices", "sweep"])
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    bench.add_argument("--only", default="", metavar="TEXT", help="run only the cases whose name holds TEXT")
+    for flag, verb in (("--only", "run only"), ("--skip", "leave out")):
+        text = f"{verb} the cases whose name holds TEXT. It may be repeated"
+        bench.add_argument(flag, action="append", default=[], metavar="TEXT", help=text)
+    bench.add_argument("--seed", type=int, metavar="N", help="the seed of the sweep's draws. Default: 0")
+    bench.add_argument("--draws", type=int, metavar="N", help=f"how many the sweep makes. Default: {sweep.DRAWS}")
     bench.set_defaults(run=_bench)
 
     tuned = commands.add_parser("wisdom", help="show, export, import or forget tuned configurations")
