@@ -93,7 +93,8 @@ def test_a_process_that_dies_fails_only_its_own_cases(monkeypatch):
     monkeypatch.setattr(contest.cuda, "gpu", lambda _: SimpleNamespace(memory=2))
     monkeypatch.setattr(contest.cpu, "core_count", lambda: 2)
     steps = [functools.partial(os._exit, 1), *(functools.partial(functools.partial, dict, ms=at) for at in range(1, 6))]
-    rows = list(contest.rows([Case(str(at), None, step, str) for at, step in enumerate(steps)], SideBySide(1, 2)))
+    cases = [Case(str(at), None, step, str, list if at == 1 else None) for at, step in enumerate(steps)]
+    rows = list(contest.rows(cases, SideBySide(1, 2)))
     assert rows[1::2] == [{"case": str(at), "ms": at} for at in (1, 3, 5)]
     assert [row["correct"] for row in rows[::2]] == [False] * 3
 

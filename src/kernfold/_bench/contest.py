@@ -6,7 +6,6 @@ are to compile in several processes.
 
 from __future__ import annotations
 
-import collections
 import concurrent.futures
 import contextlib
 import importlib
@@ -40,7 +39,7 @@ _FIGURES = {
 _WINDOWS, _SECONDS, _SLOW_SECONDS = 7, 0.35, 0.3
 _MOST_MEMORY = 0.25  # of the unfused formula's
 # In a worker, the cases that are compiled and wait for their turn to be timed.
-_waiting: collections.deque[Callable[[], Row]] = collections.deque()
+_waiting: dict[int, Callable[[], Row]] = {}
 
 
 class Entrant(NamedTuple):
@@ -74,6 +73,8 @@ class Case(NamedTuple):
     # What has to time itself gives a function for that in place of a contest.
     prepare: Callable[[], Contest | Callable[[], Row]]
     why_skipped: Callable[[], str | None] = cuda.why_unavailable
+    # What processes that work side by side must not each do. It runs once, before any case that names it is prepared.
+    set_up: Callable[[], object] | None = None
 
 
 class SideBySide(NamedTuple):
@@ -81,8 +82,7 @@ class SideBySide(NamedTuple):
 
     bytes_a_process: float  # of the GPU's memory
     cases_a_process: int = 1  # that are held at once
-    imports: tuple[str, ...] = ()  # which each process makes while `set_up` runs
-    set_up: Callable[[], object] = lambda: None  # once, before any case
+    imports: tuple[str, ...] = ()  # which each process makes as it starts
 
 
 def in_jax(function: Callable[..., Any], *arrays: object, share: float = 1.0) -> Entrant:
@@ -213,13 +213,13 @@ def _release_memory() -> None:
             torch.cuda.empty_cache()
 
 
-def _prepare(case: Case) -> None:
-    _waiting.append(_prepared(case))
+def _prepare(at: int, case: Case) -> None:
+    _waiting[at] = _prepared(case)
     _release_memory()
 
 
-def _time_next() -> Row:
-    row = _timed(_waiting.popleft())
+def _time(at: int) -> Row:
+    row = _timed(_waiting.pop(at))
     _release_memory()
     return row
 
@@ -234,6 +234,25 @@ def _ask(worker: ProcessPoolExecutor, function: Callable[..., Any], *arguments: 
         return failed
 
 
+def _side_by_side(cases: Sequence[Case], workers: Sequence[ProcessPoolExecutor]) -> Iterator[Row]:
+    prepared = {}
+    # The cases that need no setting up compile while it runs.
+    for set_up in dict.fromkeys([None, *(case.set_up for case in cases)]):
+        if set_up:
+            set_up()
+        for at, case in enumerate(cases):
+            if case.set_up is set_up:
+                prepared[at] = _ask(workers[at % len(workers)], _prepare, at, case)
+    concurrent.futures.wait(prepared.values())
+    for at, case in enumerate(cases):
+        try:
+            prepared[at].result()
+            row = _ask(workers[at % len(workers)], _time, at).result()
+        except BrokenExecutor as failure:
+            row = _skipped(failure, correct=False)()
+        yield {"case": case.name} | row
+
+
 def rows(cases: Sequence[Case], sharing: SideBySide | None = None) -> Iterator[Row]:
     """Measure each case. With `sharing`, processes compile side by side, and then take turns to time."""
     if sharing is None or cuda.why_unavailable():
@@ -244,17 +263,8 @@ def rows(cases: Sequence[Case], sharing: SideBySide | None = None) -> Iterator[R
     try:
         for worker in workers:
             worker.submit(_start, sharing.imports)
-        sharing.set_up()
         for at in range(0, len(cases), held := width * sharing.cases_a_process):
-            batch = [(case, workers[place % width]) for place, case in enumerate(cases[at : at + held])]
-            concurrent.futures.wait(prepared := [_ask(worker, _prepare, case) for case, worker in batch])
-            for (case, worker), preparation in zip(batch, prepared, strict=True):
-                try:
-                    preparation.result()
-                    row = _ask(worker, _time_next).result()
-                except BrokenExecutor as failure:
-                    row = _skipped(failure, correct=False)()
-                yield {"case": case.name} | row
+            yield from _side_by_side(cases[at : at + held], workers)
     finally:
         for worker in workers:
             worker.shutdown(wait=False, cancel_futures=True)

@@ -24,6 +24,7 @@ def _launchers() -> Path:
     return cache.folder() / "pykeops"
 
 
+@functools.cache
 def build_launchers() -> None:
     """Compile, once for all processes, the C++ that PyKeOps builds on its first import."""
     environment = os.environ | {"KEOPS_CACHE_FOLDER": str(_launchers())}

@@ -24,7 +24,7 @@ from kernfold._bench.pairwise_tensors import SECONDS
 from kernfold._core.runtime import cpu, cuda
 from kernfold._core.runtime.arrays import AnyArray, NumpyArray
 
-SIDE_BY_SIDE = SideBySide(4.5e9, 8, ("torch",), keops.build_launchers)
+SIDE_BY_SIDE = SideBySide(4.5e9, 8, ("torch",))
 _TOLERANCES = {"float32": 2e-6, "float64": 1e-13}
 # One small call loads the framework and the compiler. The timed one is a formula that this process has not seen.
 _FIRST_CALL = """
@@ -152,7 +152,8 @@ def contest(case: Pairs) -> Contest:
 
 def case_of(case: Pairs) -> Case:
     why_skipped = cuda.why_unavailable if case.platform == "gpu" else lambda: None
-    return Case(case.name, case.required, functools.partial(contest, case), why_skipped)
+    set_up = keops.build_launchers if "PyKeOps" in case.required else None
+    return Case(case.name, case.required, functools.partial(contest, case), why_skipped, set_up)
 
 
 def _why_not_avx2() -> str | None:

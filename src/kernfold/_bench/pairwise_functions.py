@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import kernfold as kf
 from kernfold._bench import keops
 from kernfold._bench import pairwise_tensors as tensors
-from kernfold._bench.contest import Contest, Entrant
+from kernfold._bench.contest import Case, Contest, Entrant
 from kernfold._bench.pairwise_tensors import SECONDS, TOLERANCE, Shape, Source, case, entrant
 
 if TYPE_CHECKING:
@@ -105,11 +105,15 @@ def _sum(device: str, shape: Shape, name: str, beside_pykeops: bool) -> Contest:
     return Contest(entrant(device, call), error, TOLERANCE, peers, peer_figures=("ms", "error"), seconds=SECONDS / 3)
 
 
-_LARGE, _SMALL = Shape(10**5, 10**5), Shape(10**4, 10**4)
+def _on_the_gpu(name: str) -> Case:
+    title, shape = f"functions: sum of {name}, N 1e5", Shape(10**5, 10**5)
+    if name in _ONLY_OURS:
+        return case(title, None, _sum, shape, name, False)
+    return case(title, 0.7, _sum, shape, name, True)._replace(set_up=keops.build_launchers)
+
+
+_SMALL = Shape(10**4, 10**4)
 CASES = (
-    *(
-        case(f"functions: sum of {name}, N 1e5", None if alone else 0.7, _sum, _LARGE, name, not alone)
-        for name, alone in ((name, name in _ONLY_OURS) for name in _FUNCTIONS)
-    ),
+    *map(_on_the_gpu, _FUNCTIONS),
     *(case(f"CPU sum of {name}, N 1e4", 0.4, _sum, _SMALL, name, False) for name in ("cos", "erfc", "t ** 1.3")),
 )
