@@ -53,7 +53,7 @@ LOGITS = {
     "laplace": lambda x, y, s: -(distance(x, y) / s + 1e-3).sqrt(),
     "scaled": lambda x, y, s: -distance(x / s, y / s),
 }
-SELECTIONS = ("min", "max", "kmin")
+SELECTIONS = ("min", "max", "kmin", "kmax")
 REDUCTIONS = ("sum", "sum", "product", "logsumexp", "weighted logsumexp", "softmax", *SELECTIONS)
 DTYPES = ("float32",) * 5 + ("float64", "float16", "bfloat16")
 
@@ -182,7 +182,7 @@ class _Reduction:
         self.formula = kernel if reduction in ("sum", "product") else logit
         self.points, self.channels, self.reduction, self.has_ranges = points, channels, reduction, has_ranges
         self.dtype, self.over = draw.one("dtype", *DTYPES), draw.one("over", "j", "j", "i")
-        self.k = draw.one("k", 1, 2, 5, 10, 20, 33, 70, 200) if reduction == "kmin" else 1
+        self.k = draw.one("k", 1, 2, 5, 10, 20, 33, 70, 200, 700) if reduction.startswith("k") else 1
         self.condition = draw.one("where", None, None, "off the diagonal", "labels", "labels")
         self.is_branch = self.condition and reduction == "sum" and draw.chance("as a branch", 0.5)
         self.batches = draw.one("batches", *[((), ())] * 4, ((3,), (3,)), ((2,), ()), ((2, 1), (1, 2)))
@@ -239,7 +239,7 @@ class _Reduction:
             f = kf.where(keywords.pop("where"), f, 0)
         if self.reduction in SELECTIONS:
             select = getattr(f, f"{self.reduction}_arg{self.reduction}")
-            return dict(zip(("out", "at"), select(*[self.k] * (self.reduction == "kmin"), **keywords), strict=True))
+            return dict(zip(("out", "at"), select(*[self.k] * self.reduction.startswith("k"), **keywords), strict=True))
         if self.reduction == "softmax":
             return {"out": f.sumsoftmaxweight(b, **keywords)}
         if self.reduction.endswith("logsumexp"):
@@ -268,7 +268,7 @@ class _Reduction:
 
     def _selected(self, at, **arrays):
         """The best values and their indices. Rounding decides near ties, so `out` takes the indices that were found."""
-        (f, keep), sign = self._pairs(**arrays), -1 if self.reduction == "max" else 1
+        (f, keep), sign = self._pairs(**arrays), -1 if self.reduction.endswith("max") else 1
         f = torch.nn.functional.pad((sign * f).where(keep, torch.inf), (0, 0, 0, self.k), value=torch.inf)
         best, first = (each[..., : self.k, :] for each in f.detach().sort(dim=-2, stable=True))
         chosen = f.gather(-2, at.reshape(best.shape) % f.shape[-2])

@@ -37,7 +37,8 @@ class Edges(Variable):
             source = self.framework.cast(self.source, "float32") if self.dtype == "bfloat16" else self.source
             values = np.array(self.framework.to_numpy(source), "float64")
             _check_order(values)
-            self.source, self.dtype, self.framework, self.foreign = values, "float64", NUMPY, True
+            super().__init__(values, "", "edges", weak=True)
+            self.foreign = True
             self.is_even = _is_even(values)
 
     def as_it_is_now(self) -> Variable:
