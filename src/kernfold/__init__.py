@@ -90,6 +90,7 @@ from kernfold._pairwise.formula.functions import (
     where,
     xlogx,
 )
+from kernfold._pairwise.formula.lookup import lookup
 from kernfold._pairwise.formula.ranges import Ranges, ranges_from_labels
 from kernfold._pairwise.formula.tensors import (
     bspline,
@@ -212,6 +213,7 @@ __all__ = [
     "linear_kl_divergence",
     "log",
     "log1p",
+    "lookup",
     "matern",
     "matmul",
     "matvecmult",

@@ -16,6 +16,8 @@ from kernfold._core.ir.primitives import PRIMITIVES, Only, Partial
 
 # How a derivative is multiplied by a factor of a partial one.
 Multiply = Callable[[Node, Operand], Node]
+# One reads a vector's component, and the other writes it among zeros. They are linear, and each other's transposes.
+_INDEXED = {"pick": "spread", "spread": "pick"}
 
 
 def total(nodes: Iterable[Node]) -> Node:
@@ -105,6 +107,9 @@ def forward(roots: Sequence[Node], seeds: Mapping[Node, Node], product: Multiply
             parts = [tangents.get(arg) or graph.zeros(arg) for arg in node.args]
             tangents[node] = graph.rebuild(node, parts)
             continue
+        if node.op in _INDEXED:
+            tangents[node] = graph.rebuild(node, [tangents[node.args[0]], node.args[1]])
+            continue
         flows = [
             _Flow(tangents[arg]).through(partial, product).fitted(node, max(arg.dim, node.dim))
             for arg, partial in _edges(node)
@@ -178,5 +183,9 @@ def _onward(node: Node, flow: _Flow, active: set[Node], product: Multiply) -> li
     if node.op == "cat":
         starts = itertools.accumulate((arg.dim for arg in node.args), initial=0)
         return [(arg, flow.part(start, arg.dim)) for start, arg in zip(starts, node.args, strict=False)]
+    if node.op in _INDEXED:
+        arg, at = node.args
+        transposed = graph.make(_INDEXED[node.op], (flow.masked(), at), node.attr, arg.dim, arg.dtype)
+        return [(arg, _Flow(transposed))]
     edges = ((arg, partial) for arg, partial in _edges(node) if arg in active)
     return [(arg, flow.through(partial, product, backward=True).fitted(arg, node.dim)) for arg, partial in edges]

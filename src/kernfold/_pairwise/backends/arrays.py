@@ -96,9 +96,8 @@ def _operation(node: Node, args: Sequence[jax.Array], ones: tuple[int, ...]) -> 
             return jnp.where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
         case "lgamma" | "polygamma":
             # XLA's own lose their digits near the zeros, and for negative arguments.
-            return evaluate([EXPANSIONS[node.op](*node.args)], dict(zip(node.args, args, strict=True)), len(ones) - 2)[
-                0
-            ]
+            given = dict(zip(node.args, args, strict=True))
+            return evaluate([EXPANSIONS[node.op](*node.args)], given, len(ones) - 2)[0]
         case "fma":
             return args[0] * args[1] + args[2]
         case "pinned":

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from kernfold._core.errors import ValidationError
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply, cast, where
 from kernfold._pairwise.formula import whole
@@ -15,7 +16,8 @@ from kernfold._pairwise.formula.reductions import DEFINITIONS, SELECTIONS
 from kernfold._pairwise.formula.terms import check_operations
 from kernfold._pairwise.formula.whole import INT32, INT64, Whole
 from kernfold._pairwise.passes.coincidence import cotangent_of, tangents_of
-from kernfold._pairwise.passes.enclosures import FALSE, either
+from kernfold._pairwise.passes.enclosures import FALSE, TRUE, either
+from kernfold._pairwise.passes.one_hot import flat, pick
 from kernfold._pairwise.problems.folds import Sum
 from kernfold._pairwise.problems.histogram import bin_of
 from kernfold._pairwise.problems.problem import Problem, operand, swap_axes
@@ -65,6 +67,7 @@ class _Lines:
         self.lost: list[Node] = []
         # For some numbers of the call's dtype, the float64 that was written.
         self._precise: dict[Node, Node] = {}
+        _check_indices(lines)
         for line in lines:
             args, losses = [self.values[at] for at in line[1]], [self.lost[at] for at in line[1]]
             if line[0] == "where":
@@ -118,6 +121,10 @@ class _Lines:
             return whole.of_node(place, (0, floats[0].dim), self._dtype)
         if op == "bin":
             return whole.of_node(bin_of(floats[0], floats[1], attr), (0, floats[1].dim - 2), self._dtype)
+        if op == "lookup":
+            places, checks = zip(*(_place(*both, losses) for both in zip(args[1:], attr, strict=True)), strict=True)
+            is_inside = functools.reduce(operator.and_, sorted(checks, key=lambda check: check.axes))
+            return where(is_inside, pick(floats[0], flat(places, attr)), math.nan)
         if op == "round" and isinstance(args[0], Whole):
             return args[0]
         if op in _CLOSED and len(wholes) == len(args):
@@ -138,6 +145,35 @@ class _Lines:
             is_first = isinstance(args[0], Whole)
             exact = whole.beside_float(op, wholes[0], wide[is_first], is_first)
         return exact if kind == "bool" else apply("with_slope_of", cast(exact, self._dtype), plain)
+
+
+def _check_indices(lines: Sequence[Line]) -> None:
+    """An index may come from an array of floats only through a function that makes it whole."""
+    has_fractions: list[bool] = []
+    for op, args, attr, _, kind in lines:
+        if op == "lookup" and any(has_fractions[at] for at in args[1:]):
+            raise ValidationError(
+                "lookup got an index that is made from an array of floats. Expected integers, so convert the array, or "
+                "write kf.floor(f) or kf.round(f)."
+            )
+        keeps_them = kind == "float" and op not in ("floor", "ceil", "round", "sign")
+        has_fractions.append(attr[0] >= 0 if op == "operand" else keeps_them and any(has_fractions[at] for at in args))
+
+
+def _place(index: _Value, length: int, losses: list[Node]) -> tuple[Node, Node]:
+    """An index into an axis of this length, or else 0, and whether it is the index."""
+    if isinstance(index, Whole) and whole.within(index.bounds, (0, length - 1)):
+        return cast(index.bits, "int32"), TRUE
+    if isinstance(index, Whole) and not index.is_small:
+        first, end = (whole.constant(number, index.floated.dtype) for number in (0, length))
+        is_inside = whole.compare("le", first, index, losses) & whole.compare("lt", index, end, losses)
+        return where(is_inside, cast(index.bits, "int32"), 0), is_inside
+    # Pruning can bound comparisons of floats. float32 may round a length down, to an index that exists.
+    value = apply("frozen", _float(index))
+    is_inside = (value >= 0) & (value < length if graph.const(length, value.dtype).attr >= length else value <= length)
+    if not isinstance(index, Whole):
+        is_inside = is_inside & ~(apply("floor", value) < value)
+    return cast(where(is_inside, value, 0), "int32"), is_inside
 
 
 def _of_wholes(line: Line, args: Sequence[Whole], losses: list[Node]) -> Whole:

@@ -179,9 +179,14 @@ def pull_back(
     found: dict[int, AnyArray] = {}
     for pullback in transpose(problem, tuple(wrt), tuple(given)):
         results = run(pullback.problem, [*operands, *given.values()])
-        for position, result in zip(pullback.targets, results, strict=False):
-            if not problem.operands[position].attr.axes:
-                result = result.sum(axis=-2)
+        shares = [
+            (position, result if problem.operands[position].attr.axes else result.sum(axis=-2))
+            for position, result in zip(pullback.targets, results, strict=False)
+        ]
+        for at, block in enumerate(pullback.blocks):
+            values, labels = results[len(pullback.targets) + 2 * at :][:2]
+            shares.append((block.target, block.arranged(run(block.totals, [values[..., None], labels])[0])))
+        for position, result in shares:
             result = _unbroadcast(result, tuple(operands[position].shape))
             found[position] = found[position] + result if position in found else result
     return found

@@ -32,7 +32,7 @@ _LGAMMA_BOTTOM = 1.4616321449683623, -0.1214863
 _CORRECTLY_ROUNDED = frozenset({"sqrt", "floor", "ceil", "sign", "div"})
 # No backend's function is further off than this, in units of the last place.
 _SLACK = 64
-_MAX_UNROLLED = 16
+_MAX_UNROLLED, _MAX_SEARCHED = 16, 64
 # These fast functions are bounded by the plain ones, since most of them give NaN for rare arguments.
 PLAIN_FORMS = {f"fast_{op}": op for op in ("sin", "cos", "tan", "pow", "log")}
 # The operations that can make a term decay or vanish.
@@ -107,7 +107,9 @@ def _rule(node: Node, args: Sequence[Enclosure]) -> Enclosure | None:
     if op == "implying":
         return Enclosure(a.low & b.low, a.high & b.high)
     if op == "pick":
-        return None
+        # Any entry may be the one. Going through a long table would take longer than the pairs that it saves.
+        ends = graph.reduce("minimum", a.low), graph.reduce("maximum", a.high)
+        return Enclosure(*ends, a.unknown) if node.is_float and node.attr <= _MAX_SEARCHED else None
     if op == "where":
         return _where(*args)
     if op in graph.COMPARISONS:

@@ -2,14 +2,16 @@
 
     Σ_c where(c == at, v[c], 0) = pick(v, at),      where(c == at, v[c], 0) = spread(pick(v, at), at)
 
-Formulas and their derivatives have only the left sides, so `spread` needs no rule for derivatives.
+A histogram and its derivatives are written as the left sides, and a `lookup` and its derivatives as the right ones.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Sequence
 
 from kernfold._core.ir import graph
+from kernfold._core.ir.derivatives import total
 from kernfold._core.ir.graph import Node, apply
 
 # The operations whose result is 0 if all their arguments are.
@@ -37,6 +39,39 @@ def pick(vector: Node, at: Node) -> Node:
             table, place = (node.args[0], at + node.attr) if node.op == "slice" else (node, at)
             new[node] = graph.make("pick", (table, place), table.dim, 1, node.dtype)
     return new[vector]
+
+
+def flat(indices: Sequence[Node], shape: Sequence[int]) -> Node:
+    """The place of an entry in a row-major table. The gradient reads the indices back, and `placed` then drops this."""
+    if not indices:
+        return graph.const(0, "int32")
+    return apply("flat", *(each for both in zip(indices, shape, strict=True) for each in both))
+
+
+def placed(node: Node) -> Node:
+    """The arithmetic of a `flat`. Each index has its own product, so that it leaves the loops of the others."""
+    indices, shape = node.args[::2], [length.attr for length in node.args[1::2]]
+    steps = [index * math.prod(shape[k + 1 :]) for k, index in enumerate(indices)]
+    return total(sorted(steps, key=lambda step: step.axes))
+
+
+def as_spreads(vector: Node) -> dict[Node, Node] | None:
+    """The value for each place, if the vector's form shows it to be a sum of spreads."""
+    found: dict[Node, dict[Node, Node]] = {}
+    zero = graph.const(0, vector.dtype)
+    for node in graph.walk([vector], lambda node: node.op not in ("add", "sub", "neg", "where", "times")):
+        known = [arg for arg in node.args if arg in found]
+        if node.op == "spread":
+            found[node] = {node.args[1]: node.args[0]}
+        elif (node.args[0] if node.op == "broadcast" else node).equals(0):
+            found[node] = {}
+        elif known and len(known) == {"add": 2, "sub": 2, "where": 2, "neg": 1, "times": 1}.get(node.op):
+            found[node] = {
+                at: apply(node.op, *(found[arg].get(at, zero) if arg in found else pick(arg, at) for arg in node.args))
+                for arg in known
+                for at in found[arg]
+            }
+    return found.get(vector)
 
 
 def zero_without(roots: Sequence[Node], is_cause: Callable[[Node], bool], keeping: Container[str]) -> set[Node]:

@@ -9,6 +9,7 @@ from kernfold._core.ir import graph
 from kernfold._core.ir.derivatives import reverse
 from kernfold._core.ir.graph import Node
 from kernfold._pairwise.passes.coincidence import tangents_of
+from kernfold._pairwise.problems import tables
 from kernfold._pairwise.problems.folds import Sum, parts
 from kernfold._pairwise.problems.problem import Problem, operand, swap_axes
 
@@ -67,11 +68,12 @@ def linearize(problem: Problem, wrt: tuple[int, ...]) -> Linearization:
 class Pullback(NamedTuple):
     """One pass of a gradient. Its operands are the original ones, then the cotangents.
 
-    Each result still has to be summed down to the shape of the operand at `targets`.
+    Each result still has to be summed down to the shape of the operand at `targets`. Those of the `blocks` follow.
     """
 
     problem: Problem
     targets: tuple[int, ...]
+    blocks: tuple[tables.Block, ...] = ()
 
 
 @functools.lru_cache(maxsize=512)
@@ -96,6 +98,13 @@ def transpose(problem: Problem, wrt: tuple[int, ...], given: tuple[int, ...]) ->
     layouts = {node.attr.layout for node in by_pair}
     shared = "j" if "j" in layouts and "i" not in layouts else "i"
     passes: dict[str, dict[Node, Node]] = {"i": by_row}
+    blocks: list[tables.Block] = []
+    for found, axes in ((by_row, "i"), (by_pair, "ji" if shared == "j" else "ij")):
+        for node in list(found):
+            if of_table := tables.blocks(node, found[node], axes, is_summed=found is by_pair):
+                blocks += of_table
+                del found[node]
+    passes |= {block.axis: {} for block in blocks if block.axis not in passes}
     for node, value in by_pair.items():
         own = node.attr.layout or shared
         if own.startswith("j"):
@@ -104,13 +113,11 @@ def transpose(problem: Problem, wrt: tuple[int, ...], given: tuple[int, ...]) ->
             (value,) = Sum()(value)
         results = passes.setdefault(own, {})
         results[node] = results[node] + value if node in results else value
-    return tuple(
-        Pullback(
-            Problem(
-                tuple(swap_axes(operands)) if own.startswith("j") else operands, tuple(results.values()), len(own) == 2
-            ),
-            tuple(node.attr.position for node in results),
-        )
-        for own, results in passes.items()
-        if results
-    )
+
+    pullbacks = []
+    for own, results in passes.items():
+        its_blocks = tuple(block for block in blocks if block.axis == own)
+        if roots := (*results.values(), *(result for block in its_blocks for result in block.results)):
+            each = Problem(tuple(swap_axes(operands)) if own.startswith("j") else operands, roots, len(own) == 2)
+            pullbacks.append(Pullback(each, tuple(node.attr.position for node in results), its_blocks))
+    return tuple(pullbacks)

@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernfold._core.ir import graph
+from kernfold._core.ir.derivatives import total
 from kernfold._core.ir.graph import J, Node, where
 from kernfold._core.sizes import ceil_div
 from kernfold._pairwise.passes.enclosures import Enclosure, either
-from kernfold._pairwise.passes.one_hot import only_component, pick, spread
+from kernfold._pairwise.passes.one_hot import as_spreads, only_component, pick, placed, spread
 from kernfold._pairwise.problems.folds import FoldTerm, Sum
 
 # Up to this width, working on every component takes less time than finding the one that counts.
@@ -57,12 +58,20 @@ class Histogram(Sum):
 def scattered(roots: Sequence[Node]) -> list[Node]:
     """The same values, with sums that read or write one component where the others are known to be 0."""
 
+    def summed(value: Node, at: Node, dim: int) -> Node:
+        return Histogram()(spread(value, at, dim))[0] if at.axes & J else spread(Sum()(value)[0], at, dim)
+
     def rule(node: Node) -> Node:
+        if node.op == "flat":
+            return placed(node)
         if node.op == "reduce" and node.attr in ("add", "or") and node.args[0].dim > _MAX_DENSE:
             return found[0] if (found := only_component(node.args[0])) else node
         if node.op == "part" and type(node.args[0].attr) is Sum and node.dim > _MAX_DENSE:
+            if terms := as_spreads(node.args[0].args[0]):
+                return total(summed(value, at, node.dim) for at, value in terms.items())
             found = only_component(node.args[0].args[0])
             return Histogram()(spread(*found, node.dim))[0] if found and found[1].axes & J else node
         return node
 
-    return graph.rewrite(roots, rule) if any(node.op == "iota" for node in graph.walk(roots)) else list(roots)
+    may_scatter = any(node.op in ("iota", "flat", "spread") for node in graph.walk(roots))
+    return graph.rewrite(roots, rule) if may_scatter else list(roots)
