@@ -8,9 +8,9 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
-from kernfold._core.codegen.vector_math import FUNCTIONS
 from kernfold._core.codegen.writer import Buffer, Local, Signature, Writer, int32
 from kernfold._core.ir.graph import Node
 
@@ -35,7 +35,7 @@ class Dialect(NamedTuple):
     has_closures: bool = True
     library: str = ""  # what precedes the name of a mathematical function
     # The functions of `vector_math` that are faster than the library's, by (operation, dtype).
-    written_out: frozenset[tuple[str, str]] = frozenset()
+    written_out: Mapping[tuple[str, str], Callable[..., Node]] = MappingProxyType({})
 
 
 _OPERATORS = {
@@ -169,7 +169,7 @@ class _CWriter(Writer):
     def _operation(self, node: Node, args: Sequence[str], lines: list[str]) -> str | None:
         kind = self._dialect.types[node.dtype]
         if (node.op, node.dtype) in self._dialect.written_out and not self._large:
-            return self.value(FUNCTIONS[node.op](*node.args))
+            return self.value(self._dialect.written_out[node.op, node.dtype](*node.args))
         if node.op == "load":
             buffer, lanewise = node.attr
             expression = f"{buffer.name}[{args[0]}{' + lane' * (lanewise and not buffer.is_private)}]"

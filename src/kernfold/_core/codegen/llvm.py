@@ -26,7 +26,6 @@ _INTRINSICS = {op: op for op in ("floor", "ceil", "sqrt", "copysign")} | {
     "fma": "fmuladd",
     "exact_fma": "fma",
 }
-_WRITTEN_OUT = FUNCTIONS.keys() - {"fast_log"}
 _PURE = "nounwind willreturn memory(none)"
 
 _ENTRY = """\
@@ -123,7 +122,7 @@ class LlvmWriter(Writer):
             return self._or_library(node, args, lines)
         op, varying, operand = node.op, bool(node.axes), node.args[-1]
         instructions = _FLOAT_INSTRUCTIONS if operand.is_float else _INTEGER_INSTRUCTIONS
-        is_call = node.is_float and (op in _INTRINSICS or op in _WRITTEN_OUT)
+        is_call = node.is_float and (op in _INTRINSICS or op in FUNCTIONS)
         if not (is_call or op in instructions or op in ("where", "cast", "bitcast", "neg", "not")):
             return None
         if varying:

@@ -67,6 +67,7 @@ FALLBACKS: dict[str, Callable[..., Node]] = {
     "fast_maximum": lambda a, b: where(b > a, b, a),
     "fast_minimum": lambda a, b: where(b < a, b, a),
     "fast_log": lambda a: graph.apply("log", a),
+    "flushing_log": lambda a: graph.apply("log", a),
     "exact_fma": lambda a, b, c: graph.apply("fma", a, b, c),
     "fast_div": lambda a, b: a / b,
     "fast_sqrt": lambda a: graph.apply("sqrt", a),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from kernfold._core.codegen import c
+from kernfold._core.codegen.vector_math import FUNCTIONS, exponentials, trigonometry
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime import cuda
 from kernfold._core.runtime.arrays import Target
@@ -44,8 +45,16 @@ DIALECT = CUDA_LIKE._replace(
         ("fast_rsqrt", "float64"): "rsqrt({0})",
         ("fast_div", "float32"): "fast_div({0}, {1})",
     },
-    # The library's forms of these have long branches for rare arguments, which unrolled loops repeat.
-    written_out=frozenset((op, "float32") for op in ("sin", "cos", "tan", "atan2", "fast_log")),
+    written_out={
+        # The library's forms of these have long branches for rare arguments, which unrolled loops repeat.
+        **{(op, "float32"): FUNCTIONS[op] for op in ("sin", "cos", "tan", "atan2")},
+        # A sum's time is that of its instructions, so these leave out the last ones.
+        ("fast_sin", "float32"): functools.partial(trigonometry.fast_sin, parts=2),
+        ("fast_cos", "float32"): trigonometry.even_cos,
+        ("fast_log", "float32"): functools.partial(exponentials.log_from, "fast_log2"),
+        # The instruction for numbers near 1 takes subnormal ones for 0, and is right for all others.
+        ("flushing_log", "float32"): functools.partial(exponentials.log_from, "log2_near_1"),
+    },
 )
 
 

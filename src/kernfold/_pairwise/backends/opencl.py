@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 
 from kernfold._core.codegen import c
+from kernfold._core.codegen.vector_math import exponentials
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime import opencl
 from kernfold._core.runtime.native import Hardware, Program
@@ -54,7 +55,7 @@ CPU_DIALECT = DIALECT._replace(
         ("fast_maximum", "float32"): "__builtin_fmaxf({0}, {1})",
         ("fast_maximum", "float64"): "__builtin_fmax({0}, {1})",
     },
-    written_out=frozenset({("fast_exp2", "float32"), ("fast_exp2", "float64")}),
+    written_out={("fast_exp2", dtype): exponentials.fast_exp2 for dtype in ("float32", "float64")},
 )
 
 # NVIDIA's exp2 takes three more instructions, for results below the normal range, and OpenCL 1.2 has no vote.

@@ -6,6 +6,7 @@ which is `safe`, but may be `quick` in rows where that is allowed. Factors that 
 
 They also bring in the `fast_` forms of log and of the `_PARTIAL` functions, which give NaN for rare arguments such as
 a huge angle. So these stand only where NaN is sure to reach the sum, whose row is then computed again.
+`flushing_log` may give -inf for a subnormal number, so it stands only where that is sure to reach the sum too.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _EVERY = slice(None)
 _FORGIVING = dict.fromkeys(("add", "sub", *PRODUCTS, "neg", "exp", "broadcast", "slice", "cat"), _EVERY)
 _FORGIVING |= {"div": slice(1), "where": slice(1, None), "weighted": slice(1), "spread": slice(1)}
 
-_PARTIAL = ("fast_sin", "fast_cos", "fast_tan", "fast_pow")
+_PARTIAL = ("fast_sin", "fast_cos", "fast_tan", "fast_pow", "flushing_log")
 # These have steps, so the last bit of an argument may matter. So has whatever makes a condition or an integer.
 _STEPPED = ("floor", "ceil", "sign", "modulo")
 # Up to this size, an exponent of n + 1/2 becomes a root and products. Each factor adds to the error.
@@ -49,6 +50,7 @@ def relax(roots: Sequence[Node], everywhere: bool = False, is_logit: bool = Fals
     """
     order = graph.walk(roots, lambda node: node.op in _OPAQUE)
     strict, tested = _strict(order), _tested(order)
+    bounded = {*strict, *graph.walk(node for node in order if node.op == "exp")}
     uses = collections.Counter([*roots, *(arg for node in order if node.op not in _OPAQUE for arg in node.args)])
     new: dict[Node, Node] = {}
     # Values of a pair, each with the factors that its only user may still add to.
@@ -78,13 +80,14 @@ def relax(roots: Sequence[Node], everywhere: bool = False, is_logit: bool = Fals
         first, last = (node.args[0], node.args[-1]) if node.args else (node, node)
         if node.op == "pinned":
             logit = relax([first], everywhere, is_logit=True)
-            new[node] = (
-                as_written([node], everywhere)[0] if node in tested and is_partial(logit) else graph.pinned(*logit)
-            )
+            may_hide = node in tested and is_partial(logit)
+            new[node] = as_written([node], everywhere)[0] if may_hide else graph.pinned(*logit)
         elif node.op == "part":
             new[node] = node
         elif node.op == "pow" and node.axes == I | J and node not in tested and _is_half_whole(last):
             new[node] = _half_power(finished(first), last.attr)
+        elif node.op == "log" and node.axes == I | J and node not in bounded and not is_logit:
+            new[node] = apply("flushing_log", finished(first))
         elif f"fast_{node.op}" in PLAIN_FORMS and node.axes == I | J and node not in tested:
             new[node] = apply(f"fast_{node.op}", *map(finished, node.args))
         elif node in strict:

@@ -34,7 +34,7 @@ _CORRECTLY_ROUNDED = frozenset({"sqrt", "floor", "ceil", "sign", "div"})
 _SLACK = 64
 _MAX_UNROLLED, _MAX_SEARCHED = 16, 64
 # These fast functions are bounded by the plain ones, since most of them give NaN for rare arguments.
-PLAIN_FORMS = {f"fast_{op}": op for op in ("sin", "cos", "tan", "pow", "log")}
+PLAIN_FORMS = {f"fast_{op}": op for op in ("sin", "cos", "tan", "pow", "log")} | {"flushing_log": "log"}
 # The operations that can make a term decay or vanish.
 CUTTING = graph.COMPARISONS | {"exp", "erfc", "minimum", "maximum", "pow"}
 

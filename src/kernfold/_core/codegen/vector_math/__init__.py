@@ -17,7 +17,6 @@ FUNCTIONS: dict[str, Callable[..., Node]] = {
     "exp": exponentials.exp,
     "expm1": exponentials.expm1,
     "log": exponentials.log,
-    "fast_log": exponentials.fast_log,
     "log1p": exponentials.log1p,
     "pow": exponentials.power,
     "sinh": exponentials.sinh,

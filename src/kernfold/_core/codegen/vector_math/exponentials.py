@@ -193,11 +193,11 @@ def log2_near_1(m: Node) -> Node:
     return fma(s, polynomial(s * s, coefficients.LOG2), from_bits(where(s * s < 0.0295, 0, outside)))
 
 
-def fast_log(x: Node) -> Node:
-    """For a GPU whose instruction has a small absolute error, which near 1 would be a large relative one."""
+def log_from(log2: str, x: Node) -> Node:
+    """For a GPU whose instruction `log2` has a small absolute error, which near 1 would be a large relative one."""
     excess = x - 1
     near = excess * polynomial(excess, [1, *coefficients.LOG1P[x.dtype]])
-    return where(apply("abs", excess) < 0.25, near, apply("fast_log2", x) * math.log(2))
+    return where(apply("abs", excess) < 0.25, near, apply(log2, x) * math.log(2))
 
 
 def sinh(x: Node) -> Node:

@@ -85,26 +85,35 @@ def tan(x: Node) -> Node:
     return or_library(_is_ordinary(x), where(x.eq(0), x, _tangent(x)), "tan", x)
 
 
-def _half_turns(size: Node, is_cosine: bool) -> Node:
-    """The sine or cosine of an angle that is not negative, from one polynomial."""
-    form = FORMATS[size.dtype]
+def _half_turns(x: Node, parts: int, has_half: bool = False) -> tuple[Node, Node]:
+    """For |x| = n π + r, or (n - 1/2) π + r: a float with n in its lowest bits, and r."""
+    form, size = FORMATS[x.dtype], apply("abs", x)
     # The count is rounded at the very top of the range, so that a large one overflows and makes NaN at no cost.
-    scale, start = 2.0 ** (form.bias - form.mantissa), 2.0 ** (form.mantissa + 1) - _MOST_HALF_TURNS[size.dtype]
-    if is_cosine:
+    scale, start = 2.0 ** (form.bias - form.mantissa), 2.0 ** (form.mantissa + 1) - _MOST_HALF_TURNS[x.dtype]
+    if has_half:
         shifted = fma(size, scale / math.pi, scale / 2) + start * scale
     else:
         shifted = fma(size, scale / math.pi, start * scale)
     count = fma(shifted, 1 / scale, -start)
-    rest = _without(size, count - 0.5 if is_cosine else count, _PI, 3)
-    return _negated_by_bit(odd_polynomial(rest, coefficients.WIDE_SIN), shifted, 0)
+    return shifted, _without(size, count - 0.5 if has_half else count, _PI, parts)
 
 
-def fast_sin(x: Node) -> Node:
-    return _negated_by_bit(_half_turns(apply("abs", x), is_cosine=False), x, FORMATS[x.dtype].width - 1)
+def fast_sin(x: Node, parts: int = 3) -> Node:
+    """With π in 2 parts, only the absolute error is small where x is within 10⁻⁷ · |x| of another zero than 0."""
+    shifted, rest = _half_turns(x, parts)
+    value = _negated_by_bit(odd_polynomial(rest, coefficients.WIDE_SIN), shifted, 0)
+    return _negated_by_bit(value, x, FORMATS[x.dtype].width - 1)
 
 
 def fast_cos(x: Node) -> Node:
-    return _half_turns(apply("abs", x), is_cosine=True)
+    shifted, rest = _half_turns(x, 3, has_half=True)
+    return _negated_by_bit(odd_polynomial(rest, coefficients.WIDE_SIN), shifted, 0)
+
+
+def even_cos(x: Node) -> Node:
+    """It is shorter than `fast_cos`. Beside a zero, it is only as accurate as if x had been rounded again."""
+    shifted, rest = _half_turns(x, 2)
+    return _negated_by_bit(polynomial(rest * rest, [1, *coefficients.WIDE_COS[x.dtype]]), shifted, 0)
 
 
 def fast_tan(x: Node) -> Node:
