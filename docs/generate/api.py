@@ -32,6 +32,7 @@ SECTIONS = [
         "ComplexFormula angle complex_formula conj exp1j imag imag2complex real real2complex",
     ),
     ("Named variables", "formulas.md#named-variables", "compile ReductionExpr Reduction RangedReduction"),
+    ("Neighbours", "pruning.md", "PointIndex"),
     ("Ranges and clusters", "ranges.md", "Ranges ranges_from_labels grid_cluster sort_clusters cluster_centroids"),
     ("Linear algebra", "solvers.md", "solve conjugate_gradient Solution LinearOperator ReductionOperator matmul"),
     ("Attention", "attention.md", "attention merge_attention"),
@@ -66,7 +67,15 @@ DROP_INS = [(jax_nn, "attention.md#drop-ins"), (flax, "attention.md#drop-ins"), 
 # Calls return these, and nothing exports them.
 RETURNED = [Solution, Report, KernelReport, TileReport, Device]
 # The classes that users construct. Calls return the others.
-CONSTRUCTED = [kf.LinearOperator, kf.Ranges, kf.options, pykeops.Genred, pykeops.KernelSolve, pykeops.LazyTensor]
+CONSTRUCTED = [
+    kf.LinearOperator,
+    kf.PointIndex,
+    kf.Ranges,
+    kf.options,
+    pykeops.Genred,
+    pykeops.KernelSolve,
+    pykeops.LazyTensor,
+]
 
 
 def signature(function):

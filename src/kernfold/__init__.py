@@ -91,6 +91,7 @@ from kernfold._pairwise.formula.functions import (
     xlogx,
 )
 from kernfold._pairwise.formula.lookup import lookup
+from kernfold._pairwise.formula.point_index import PointIndex
 from kernfold._pairwise.formula.ranges import Ranges, ranges_from_labels
 from kernfold._pairwise.formula.tensors import (
     bspline,
@@ -135,6 +136,7 @@ __all__ = [
     "LinearOperator",
     "Param",
     "Platform",
+    "PointIndex",
     "Quantized",
     "RangedReduction",
     "Ranges",

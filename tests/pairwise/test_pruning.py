@@ -303,6 +303,23 @@ def test_a_box_half_a_period_away_is_known_to_be_far(name):
     assert least[0].item() == 2 * 0.375**2
 
 
+def test_a_histogram_and_a_cutoff_from_a_table(pruning, small_calls_pay):
+    x, y = (np.floor(points * 64) / 64 for points in cube((9000, 3), (9000, 3)))
+    species, cutoffs, edges = np.arange(9000) % 2, np.float32([[1, 2], [2, 3]]) / 256, np.linspace(0, 1 / 64, 33)
+
+    def shells(x):
+        return distances(x, y).histogram(edges)
+
+    def contacts(x):
+        return (distances(x, y) < kf.lookup(cutoffs, kf.Vi(species[: len(x)]), kf.Vj(species))).sum(over="j")
+
+    expected = dense(x[:M], y)
+    np.testing.assert_array_equal(shells(x[:M]), [np.histogram(row, edges)[0] for row in expected])
+    np.testing.assert_array_equal(contacts(x[:M])[:, 0], (expected < cutoffs[species[:M]][:, species]).sum(1))
+    with kf.options(backend="llvm", prune=None):
+        assert [how(each, x)[0].split(",")[0] for each in (shells, contacts)] == ["pruned"] * 2
+
+
 def clusters(*counts):
     return np.repeat(np.arange(len(counts)), counts)
 

@@ -53,6 +53,15 @@ def host() -> Device:
     )
 
 
+def memory(target: Target) -> int:
+    """The most bytes that this process could have on a device, or 0 if that is not known."""
+    if describe := {"cuda": cuda.gpu, "rocm": hip.hardware, "opencl": opencl.hardware}.get(target.platform):
+        return describe(target.ordinal).memory
+    paths = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+    limits = [host().global_memory, *(int(_system_fact(path, r"(\d+)") or 0) for path in paths)]
+    return min(filter(None, limits), default=0) if target.platform == "cpu" else 0
+
+
 def jax_platform() -> str:
     """Where JAX runs a call whose arrays are not committed to a device."""
     import jax

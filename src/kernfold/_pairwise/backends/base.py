@@ -13,10 +13,12 @@ from kernfold._core.ir import graph
 from kernfold._core.runtime.arrays import AnyArray, Arrays, Target
 from kernfold._core.runtime.native import Launch, Program
 from kernfold._core.sizes import Sizes
+from kernfold._pairwise.problems.listing import listing
 from kernfold._pairwise.problems.numerics import Lowered, Numerics, with_accumulators, with_fast_arithmetic
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.template import kernel
 from kernfold._pairwise.template.layout import LARGE, MAX_UNROLL, Layout, Tiling
+from kernfold._pairwise.template.listing import ListingLayout, listing_stages
 
 NOT_EXPORTED = "an exported program cannot call kernels that live in this process"
 
@@ -120,9 +122,12 @@ class GeneratedKernel(FormulaKernel):
         forms = forms or forms_of(job, bool(config.get("shortcuts")))
         problem = forms.fast
         tiling = Tiling(**{name: config[name] for name in Tiling._fields if name in config})
-        self.layout = Layout(forms, tiling, job.rank, inline_numbers, self.whole_warps)
+        self.layout = (ListingLayout if listing(problem) else Layout)(
+            forms, tiling, job.rank, inline_numbers, self.whole_warps
+        )
         # The warps of a pruned kernel go their own ways, so they cannot wait for each other at a shared tile.
-        self.stages = kernel.stages(self.layout, job.numerics, 0 if problem.bvh else shared_bytes)
+        write = listing_stages if listing(problem) else kernel.stages
+        self.stages = write(self.layout, job.numerics, 0 if problem.bvh else shared_bytes)
         self.large = graph.size(problem.results, tiling.unroll) > LARGE
         self._positions = [node.attr.position for node in self.layout.inputs]
         self.takes_halves = tuple(at for at in problem.uncast if at not in self._positions)

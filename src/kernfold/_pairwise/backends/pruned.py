@@ -15,10 +15,11 @@ from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Gene
 from kernfold._pairwise.backends.sorting import Sorter
 from kernfold._pairwise.backends.wide_kernel import WideKernel
 from kernfold._pairwise.problems import pruning
+from kernfold._pairwise.problems.listing import is_counted
 from kernfold._pairwise.problems.problem import Problem
 
 # With fewer, sorting would cost more than a dense run.
-_MIN_ROWS, _MIN_COLUMNS = 2048, 4096
+_MIN_ROWS = 2048
 # Sorting a point takes about as long as so many pairs.
 _SORTING_PAIRS = 250
 # A search needs no sample, and with a `PointIndex` no sort either. So they pay at these shares of the usual size.
@@ -29,7 +30,7 @@ _TOO_SMALL = "none, since the call is too small for it to pay"
 
 def magnitude(sizes: Sizes) -> int:
     """The pairs, rounded down to a power of two. 0 if there are too few columns to sort."""
-    return (1 << sizes.pairs.bit_length()) >> 1 if sizes.columns >= _MIN_COLUMNS else 0
+    return (1 << sizes.pairs.bit_length()) >> 1 if sizes.columns >= pruning.MIN_COLUMNS else 0
 
 
 def _min_pairs(problem: Problem, backend: FormulaBackend, target: Target) -> float:
@@ -52,6 +53,9 @@ def build(
     backend: FormulaBackend, job: Job, config: Config, prune: bool | None, pairs: int
 ) -> tuple[FormulaKernel, str]:
     """The kernel for the option `prune`, and what `explain` says of its pruning. A `PrunedKernel` may say more."""
+    if is_counted(job.problem):
+        # A count and its list must round alike, pruned or not, so no matmul computes either.
+        job = job._replace(min_width=None, rows_class=None)
     dense = backend.build(job, config)
     if prune is False:
         return dense, "none, since the option prune is False"
@@ -102,7 +106,11 @@ class PrunedKernel(FormulaKernel):
         if sizes.columns >= pruning.search_columns(problem):
             return True
         intervals = _intervals(problem, shapes, sizes)
-        return None if sizes.pairs >= least * intervals and sizes.columns >= _MIN_COLUMNS // 2 * intervals else False
+        return (
+            None
+            if sizes.pairs >= least * intervals and sizes.columns >= pruning.MIN_COLUMNS // 2 * intervals
+            else False
+        )
 
     def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         def dense() -> Sequence[AnyArray]:

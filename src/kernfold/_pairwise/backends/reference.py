@@ -17,6 +17,7 @@ from kernfold._core.runtime.arrays import AnyArray, Arrays, NumpyArray
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
 from kernfold._pairwise.problems.folds import Fold, Minimum, Smallest, Softmax, Sum
+from kernfold._pairwise.problems.listing import listing
 from kernfold._pairwise.problems.problem import Problem
 
 # Rows are taken in bands, so that all the arrays of a band hold about this many numbers.
@@ -54,8 +55,12 @@ class ReferenceKernel(FormulaKernel):
             for rows, columns in self._bands(operands, sizes):
                 # Every value is (..., rows, columns, dim), with length 1 where it does not vary.
                 values: dict[Node, NumpyArray] = {}
-                for node in problem.nodes:
+                found = listing(problem)
+                for node in graph.walk([*found.fold.args, found.bounds, found.column]) if found else problem.nodes:
                     values[node] = _value(node, [values[arg] for arg in node.args], operands, rows, columns)
+                if found:
+                    _list(results, rows, *(values[node] for node in (*found.fold.args, found.bounds, found.column)))
+                    continue
                 for result, node in zip(results, problem.results, strict=True):
                     (result if problem.matrix else result[..., None, :])[..., rows, :, :] = values[node]
         return results
@@ -71,6 +76,20 @@ class ReferenceKernel(FormulaKernel):
             band = max(1, _BAND_NUMBERS // (math.prod(sizes.batch) * max(len(columns), 1) * self._problem.cost))
             for top in range(first, last, band):
                 yield slice(top, min(top + band, last)), columns
+
+
+def _list(results: Sequence[NumpyArray], rows: slice, *values: NumpyArray) -> None:
+    """Write the pairs of some rows, from the condition, the rows' bounds and the columns' own indices."""
+    lengths, *lists = results
+    for *entry, row in np.ndindex(*lengths.shape[:-2], rows.stop - rows.start):
+        holds, bounds, columns = (
+            np.broadcast_to(each, (*lengths.shape[:-2], rows.stop - rows.start, *each.shape[-2:]))[*entry, row]
+            for each in values
+        )
+        (start, stop), i = bounds[0], rows.start + row
+        lengths[*entry, i] = stop - start
+        for each, found in zip(lists, (i, columns[np.broadcast_to(holds, columns.shape) != 0]), strict=True):
+            each[*entry].reshape(-1)[start:stop] = found if stop > start else -1
 
 
 def _value(node: Node, args: list[NumpyArray], operands: Sequence[NumpyArray], rows: slice, columns: NumpyArray) -> Any:

@@ -1,4 +1,4 @@
-"""Building a linear BVH: sort the points along the Morton (Z-order) curve, and bound each run of them by a box.
+"""Building a linear BVH: sort the points along the Hilbert curve, and bound each run of them by a box.
 
 The sort is the framework's own, so the arrays stay on their device. `template/bvh.py` has the kernels round it.
 """
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from kernfold._core.codegen import c, llvm
 from kernfold._core.runtime import cpu
-from kernfold._core.runtime.arrays import AnyArray, Arrays
+from kernfold._core.runtime.arrays import AnyArray, Arrays, Target
 from kernfold._core.runtime.native import Launch, Program, ShapeDtype
 from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._pairwise.backends.base import GeneratedKernel
@@ -45,8 +45,8 @@ class _Side(NamedTuple):
 class Sorter:
     """Builds the BVHs that `kernel` traverses. The host's arrays are sorted on the host, wherever `kernel` runs."""
 
-    def __init__(self, kernel: GeneratedKernel) -> None:
-        self._target = kernel.job.target
+    def __init__(self, kernel: GeneratedKernel | None = None) -> None:
+        self._target = kernel.job.target if kernel else Target("NumPy", "cpu")
         self._gpu = kernel if isinstance(kernel, GpuKernel) and self._target.platform != "cpu" else None
         self._program = functools.cache(self._for_gpu) if self._gpu else _for_cpu
 
@@ -97,7 +97,8 @@ class Sorter:
         places = tuple(([id(each) for each in sources].index(id(array)), at) for array, at in axes)
         dtype, length = arrays.dtype(sources[0]), sources[0].shape[-2]
         program = self._program(bvh.keys, (tuple(each.shape[-1] for each in sources), places, dtype, frame is not None))
-        sizes, outputs = (length, 2 ** min(bits // len(axes), bvh.MAX_AXIS_BITS)), [((length, 1), "int64")]
+        axis_bits = min(bits // len(axes), bvh.MAX_AXIS_BITS)
+        sizes, outputs = (length, axis_bits, 2**axis_bits), [((length, 1), "int64")]
         if frame is None:
             measured = [*outputs, ((1, 2 * len(axes) + 1), dtype)]
             keys, frame = self._run(arrays, program, batch, sources, (1, length), sizes, measured)
@@ -111,7 +112,7 @@ class Sorter:
     ) -> Sequence[AnyArray]:
         """The outputs of `bvh.boxes`. A kept order has no `keys`."""
         length, is_new = order.shape[-2], keys is not None
-        kinds, counts = tuple((each.shape[-1], arrays.dtype(each)) for each in columns), bvh.box_counts(length)
+        kinds, counts = tuple((each.shape[-1], arrays.dtype(each)) for each in columns), pruning.box_counts(length)
         outputs = [((length, dim), dtype) for dim, dtype in kinds]
         outputs += [((sum(counts), 2 * dim), dtype) for dim, dtype in kinds]
         outputs += [((length, 1), "int32"), ((sum(counts), 2), "int32")] * is_new
@@ -119,7 +120,6 @@ class Sorter:
         return self._run(arrays, program, batch, inputs, (length, *counts), (length, 2**bits - 1), outputs)
 
     def kept(self, arrays: Arrays, points: AnyArray) -> KeptBvh:
-        """The BVH of a `PointIndex`."""
         batch, bits = tuple(points.shape[:-2]), bvh.KEY_BITS
         side = self._sorted(arrays, batch, [(points, at) for at in range(points.shape[-1])], bits)
         moved, boxes, indices, firsts = self._boxes(arrays, batch, [points], side.order, side.keys, bits)
@@ -160,11 +160,16 @@ class Sorter:
             sizes.batch,
             [rows.order, rows.keys, firsts, *ranges],
             (sizes.rows,),
-            (sizes.rows, 2**bits - 1, sizes.columns, bvh.box_counts(sizes.columns)[0].bit_length()),
+            (sizes.rows, 2**bits - 1, sizes.columns, pruning.box_counts(sizes.columns)[0].bit_length()),
             [((sizes.rows, 1), "int32")] * 2,
         )
         placed = [moved.get(slot.position, given[slot.position]) for slot in data]
         return [order, homes, indices, *placed, *(boxes[at] for at in columns)]
+
+
+def kept_bvh(points: AnyArray) -> KeptBvh:
+    """The BVH of a `PointIndex`, from NumPy's points (..., N, D)."""
+    return Sorter().kept(Arrays(), points)
 
 
 def _segments(arrays: Arrays, spans: Any, intervals: Any, columns: int) -> tuple[AnyArray, AnyArray]:

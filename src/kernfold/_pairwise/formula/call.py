@@ -19,11 +19,13 @@ from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula import integers, intent
 from kernfold._pairwise.formula.build import build
 from kernfold._pairwise.formula.edges import Edges
-from kernfold._pairwise.formula.tape import PreparedCall, Spec, Tape, Variable
+from kernfold._pairwise.formula.pairs import pairs
+from kernfold._pairwise.formula.tape import Indexed, PreparedCall, Spec, Tape, Variable
 from kernfold._pairwise.formula.terms import MAX_LENGTH, WRAPPERS, Term, plain_number
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
 from kernfold._pairwise.frameworks.detect import framework_of
-from kernfold._pairwise.problems.problem import MIN_UNCAST_WIDTH
+from kernfold._pairwise.problems.problem import KEPT, MIN_UNCAST_WIDTH
+from kernfold._pairwise.problems.pruning import KeptBvh, box_counts
 
 # What the two halves of a complex named variable add to its name.
 COMPLEX_PARTS = (".real", ".imag")
@@ -127,7 +129,8 @@ def _checked_shape(tape: Tape, variables: Sequence[Variable]) -> tuple[int, ...]
 
 def compute(spec: Spec, bound: Mapping[str, Any], dtype: str | None = None, overrides: Overrides = ()) -> Any:
     """The reduction's result, or a tuple of them. `bound` gives the named variables."""
-    return complete(prepare(spec, bound, dtype, overrides))
+    call = prepare(spec, bound, dtype, overrides)
+    return pairs(call, complete(call)) if spec.reduction == "pairs" else complete(call)
 
 
 def complete(call: PreparedCall) -> Any:
@@ -189,12 +192,29 @@ def prepare(
         operands.append(framework.adopt(array, leader.source) if variable.weak or variable.foreign else array)
     for table in tables:
         operands.append(framework.adopt(table, leader.source))
+    for at, variable in enumerate(variables):
+        is_reduced = tape.leaves[at][1] == spec.over and spec.ranges is None and at not in exact
+        if is_reduced and not tape.kept and isinstance(variable.given, Indexed) and variable.given._bvh:
+            tape.kept = KeptBvh.slots(at, spec.over, variable.dim)
+            operands += [framework.adopt(table, leader.source) for table in _bvh(variable, tape.kept, working)]
     for kind in tape.number_kinds:
         operands.append(framework.numbers(tape.numbers[kind] or [0], working if kind == "float" else kind))
 
     request = tape.request(working, framework.widest_int())
     overrides = options.active() + overrides + spec.overrides
     return PreparedCall(tape, variables, operands, framework, shape, dtype, request, overrides)
+
+
+def _bvh(variable: Variable, slots: Sequence[tuple[str, int, str]], working: str) -> list[AnyArray]:
+    """The arrays that a `PointIndex` keeps. Rounding is monotonic, so its boxes hold its points in any dtype."""
+    tables, (*batch, length, _) = [], variable.shape
+    for table, (layout, dim, kind) in zip(variable.given._bvh, slots, strict=True):
+        lengths = [] if not layout else [sum(box_counts(length))] if layout[0] == KEPT else [length]
+        owner = framework_of(table)
+        if owner is None or list(table.shape) != [*batch, *lengths, dim] or kind not in owner.dtype(table):
+            raise ValidationError(f"{variable.label} has had its arrays changed. Build it again from the points.")
+        tables.append(owner.cast(owner.detach(table), working) if kind == "float" else table)
+    return tables
 
 
 def _stays_uncast(variable: Variable, spec: Spec, working: str) -> bool:

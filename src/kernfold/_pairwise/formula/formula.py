@@ -283,6 +283,16 @@ class Formula(Reductions):
         term, keep = binned(self._term, edges, weight, where)
         return Formula(term), Formula(keep)
 
+    def _as_condition(self, where: Any) -> tuple[Formula, Formula]:
+        """What `pairs` counts, and where."""
+        keep = terms.condition("pairs", self._term)
+        keep = keep if where is None else terms.apply("and", keep, terms.condition("where=", terms_of(where)[0]))
+        if keep.dim != 1:
+            raise ValidationError(
+                f"pairs needs a condition of width 1, but got {keep.dim}. Join the components with & or |."
+            )
+        return fixed(1.0), Formula(keep)
+
     def _components(self, op: str, combine: str, keywords: Mapping[str, Any]) -> Formula:
         if any([value is not None for value in keywords.values()]):
             raise ValidationError(

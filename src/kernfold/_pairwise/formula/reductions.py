@@ -14,11 +14,14 @@ from kernfold._core.ir.graph import Node, where
 from kernfold._pairwise.formula.ranges import Ranges
 from kernfold._pairwise.formula.terms import Real, check_operations, complex_form, is_complex, whole_number
 from kernfold._pairwise.problems.folds import Minimum, Smallest, Softmax, Sum
+from kernfold._pairwise.problems.listing import Count
 from kernfold._pairwise.problems.product import product
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 _MAX_NEIGHBOURS = 1_000_000
+# The k of `pairs` is its capacity, or this.
+NO_CAPACITY = -1
 _HOW_TO_REDUCE = (
     'Write over="j" for one result for each i, over="i" for one for each j, or no argument to reduce the components.'
 )
@@ -66,6 +69,7 @@ def _softmax_average(f: Node, weight: Node | None, keep: Node | None, k: int) ->
 
 # From the formula, the weight, the condition and k to the results. Any result but the first is a sign or indices.
 DEFINITIONS: dict[str, Callable[[Node, Node | None, Node | None, int], list[Node]]] = {
+    "pairs": lambda f, weight, keep, k: Count()(graph.const(1, "int32"), keep=keep),
     "sum": lambda f, weight, keep, k: Sum()(f, keep=keep),
     "prod": lambda f, weight, keep, k: [product(f, keep)],
     "min": lambda f, weight, keep, k: Minimum()(f, keep=keep),
@@ -120,6 +124,7 @@ class Reductions(Real):
 
     _fold: Callable[..., Any]
     _components: Callable[..., Any]
+    _as_condition: Callable[..., Any]
     _binned: Callable[..., Any]
 
     @with_keywords
@@ -270,6 +275,22 @@ class Reductions(Real):
         """
         f, keywords["where"] = self._binned(edges, weight, keywords.get("where"))
         return f._fold("sum", over, **keywords)
+
+    @with_keywords
+    def pairs(self, capacity: int | None = None, **keywords: Unpack[Keywords]) -> Any:
+        """List the pairs where a condition of width 1 holds, as (i, j, count), sorted by i and then by j.
+
+        With `capacity`, which tracing and batches need, i and j are (..., capacity): the first pairs, padded with -1.
+        `count` (...) is always the true number, so a list is whole if it is at most the capacity.
+
+        >>> import kernfold as kf
+        >>> i, j, count = (abs(kf.Vi([0.0, 4.0]) - kf.Vj([5.0, 1.0, 3.0])) < 2).pairs()
+        >>> i.tolist(), j.tolist(), int(count)
+        ([0, 1, 1], [1, 0, 2], 3)
+        """
+        k = NO_CAPACITY if capacity is None else whole_number("capacity", capacity, 0)
+        one, keywords["where"] = self._as_condition(keywords.get("where"))
+        return one._fold("pairs", "j", k=k, **keywords)
 
     @with_keywords
     def logsumexp(

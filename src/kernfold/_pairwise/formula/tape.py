@@ -56,14 +56,27 @@ class Spec(NamedTuple):
         return rebuilt, (in_order(self.formula, self.weight, self.keep), Spec, *self)
 
 
+class Indexed:
+    """The base of `PointIndex`."""
+
+    _points: Any
+    _bvh: tuple[Any, ...]  # the arrays of a `KeptBvh`, or none
+    _is_foreign: bool
+
+
 class Variable:
     """An array with its role. A `weak` (0-d) or `foreign` one (a list, say) follows the others in dtype and device."""
 
-    def __init__(self, value: Any, axis: str, name: str = "", weak: bool = False) -> None:
+    def __init__(self, value: Any, axis: str, name: str = "", weak: bool = False, label: str = "") -> None:
         self.given, self.axis, self.name, self.weak = value, axis, name, weak
-        self.label = repr(name) if name else _LABELS[axis]
+        self.label = label or (repr(name) if name else _LABELS[axis])
+        if is_indexed := isinstance(value, Indexed):
+            if not axis:
+                raise ValidationError("A PointIndex holds points, not a parameter. Give it to kf.Vj or kf.Vi.")
+            self.label = self.label.replace("An array", "The PointIndex")
+            value = (framework_of(value._points) or NUMPY).detach(value._points)
         framework = framework_of(value)
-        self.foreign = framework is None
+        self.foreign = framework is None or (is_indexed and framework is NUMPY and self.given._is_foreign)
         self.source = self._converted(value) if framework is None else plain(self.label, value)
         self.framework = framework or NUMPY
         self.dtype = self.framework.dtype(self.source)
@@ -72,7 +85,7 @@ class Variable:
         shape = tuple(self.source.shape)
         if axis and not shape:
             raise ValidationError(f"{self.label} is a single number. Expected (..., length, width), or use kf.Param.")
-        self._form = (self.source.dtype, shape) if self.source is value else None
+        self._form = (self.source.dtype, shape) if self.source is self.given else None
         self._lacks_width = len(shape) == len(axis)
         self.shape: tuple[int, ...] = (*shape, 1) if self._lacks_width else shape
         self.dim = operator.index(self.shape[-1])
@@ -143,6 +156,8 @@ class Tape:
         self.indices = ""
         # The width and kind of each operand that is not a plain array of floats.
         self.stored: dict[int, tuple[int, str]] = {}
+        # The slots of a `PointIndex`'s BVH.
+        self.kept: list[tuple[str, int, str]] = []
         self.requirements: list[Term] = []
         self.leaf_terms: dict[int, Term] = {}  # by line
         # The lines of the variables that a derivative's formula lacks, each with the lines of that formula's leaves.
@@ -261,6 +276,7 @@ class Tape:
             slots[at] = slots[at][0], dim, kind
         if spec.ranges is not None:
             slots += [(layout, 2, "int32") for layout in ("i", ROW_INTERVALS, "j", COLUMN_INTERVALS)]
+        slots += self.kept
         slots += [(NUMBERS, max(1, len(self.numbers[kind])), kind) for kind in self.number_kinds]
         name = "sum" if spec.is_mean_of_all else spec.reduction
         reduction = name, spec.over or {"ij": "", "j": "i"}.get(self.axes, "j"), spec.k, spec.wanted
@@ -282,7 +298,7 @@ def _same_leaf(a: Term, b: Term) -> bool:
 
 
 class PreparedCall(NamedTuple):
-    """A checked call. There is an operand for each variable, then those of the ranges, and then the numbers."""
+    """A checked call. There is an operand for each variable, then the ranges or a BVH, and then the numbers."""
 
     tape: Tape
     variables: list[Variable]

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from kernfold._core.options import Options, Overrides, resolve
+from kernfold._core.runtime import devices
 from kernfold._core.runtime.arrays import AnyArray, Arrays, CupyArrays, numpy_dtype, transposed_view
 from kernfold._core.runtime.opencl_arrays import OpenclArrays
 from kernfold._pairwise.dispatch import choice
@@ -49,6 +50,14 @@ class Framework(Arrays):
 
     def is_on_host(self, array: AnyArray) -> bool:
         return self.target(array).platform == "cpu"
+
+    def memory(self, array: AnyArray) -> int:
+        """The bytes of the device that holds a readable array, or 0 if they are not known."""
+        return devices.memory(self.target(array))
+
+    def placed(self, array: AnyArray, like: AnyArray) -> AnyArray:
+        """As `adopt`, for an array that is kept, and so must not travel again in each call."""
+        return self.adopt(array, like)
 
     def extent(self, array: Any) -> tuple[int, int]:
         """The least and the greatest of some integers, which are readable."""

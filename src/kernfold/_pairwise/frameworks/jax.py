@@ -57,6 +57,15 @@ class Jax(Framework):
     def is_on_host(self, array: Any) -> bool:
         return all(device.platform == "cpu" for device in array.devices())
 
+    def memory(self, array: Any) -> int:
+        figures = next(iter(array.devices())).memory_stats() or {}
+        return super().memory(array) if self.is_on_host(array) else int(figures.get("bytes_limit", 0))
+
+    def placed(self, array: Any, like: Any) -> AnyArray:
+        if isinstance(like.sharding, jax.NamedSharding):
+            return jax.device_put(array, like.sharding.update(spec=jax.P()))
+        return jax.device_put(array, next(iter(like.devices())) if like.committed else None)
+
     @property
     def namespace(self) -> Any:
         return jnp

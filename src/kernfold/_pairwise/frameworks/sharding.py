@@ -20,7 +20,8 @@ from kernfold._core.runtime.arrays import Names
 from kernfold._pairwise.backends.arrays import States, as_state, finish
 from kernfold._pairwise.frameworks.base import Runner
 from kernfold._pairwise.problems.folds import Sum, parts
-from kernfold._pairwise.problems.problem import ROW_INTERVALS, Problem, operand
+from kernfold._pairwise.problems.listing import listing
+from kernfold._pairwise.problems.problem import KEPT, ROW_INTERVALS, Problem, operand
 
 
 def axes_of(problem: Problem, shapes: Sequence[tuple[int, ...]]) -> Axes:
@@ -30,11 +31,13 @@ def axes_of(problem: Problem, shapes: Sequence[tuple[int, ...]]) -> Axes:
         for node, shape in zip(problem.operands, shapes, strict=True)
     )
     results = ((*batch, *"ij"[: 1 + problem.matrix]),) * len(problem.results)
-    # Ranges count columns from the start of the whole array, so each device gets all of them.
-    is_ranged = any(node.attr.layout == ROW_INTERVALS for node in problem.operands)
+    # Ranges and a BVH count columns from the start of the whole array, so each device gets all of them.
+    is_whole = any(node.attr.layout in (ROW_INTERVALS, KEPT) for node in problem.operands)
+    # One list holds the pairs of all the rows.
+    split = "" if listing(problem) else "ij"[: 2 - is_whole]
     # An array of pairs has no place on a ring.
     has_ring = problem.folds and not any(len(node.attr.axes) == 2 for node in problem.operands)
-    return Axes(operands, results, (*batch, *"ij"[: 2 - is_ranged]), merged="j", ring="i" if has_ring else None)
+    return Axes(operands, results, (*batch, *split), merged="j", ring="i" if has_ring else None)
 
 
 @functools.lru_cache(maxsize=256)

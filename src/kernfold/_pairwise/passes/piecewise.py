@@ -17,7 +17,7 @@ from kernfold._core.ir.graph import I, J, Node, apply, where
 from kernfold._pairwise.passes.enclosures import FALSE, Enclosure, either, enclose
 
 # The functions whose values are whole numbers.
-_STEPS = ("floor", "ceil", "round", "sign")
+_STEPS = ("floor", "ceil", "nearest", "sign")
 # A wider constant would crowd the registers.
 _MAX_WIDTH = 8
 

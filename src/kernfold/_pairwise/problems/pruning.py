@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node, apply, where
+from kernfold._core.sizes import ceil_div
 from kernfold._pairwise.passes.enclosures import CUTTING, Enclosure, box
 from kernfold._pairwise.passes.piecewise import enclose_piecewise, without_jumps
 from kernfold._pairwise.problems.folds import Softmax, Sum, parts
@@ -23,6 +24,8 @@ from kernfold._pairwise.problems.problem import BOXES, KEPT, NUMBERS, Problem, o
 # The columns in a box of each level, from the leaves up.
 LEVELS = (32, 256, 2048, 16384)
 MAX_COORDINATES = 8
+# Fewer columns are not pruned unasked.
+MIN_COLUMNS = 4096
 # Each level has its own copy of the bounds, which are several times the formula's size.
 _MAX_OPERATIONS = 500
 _MAX_COUNTED = 4096
@@ -31,7 +34,7 @@ MAX_SHARE = 0.3
 # What distances are made of, in an open box or a periodic one. Their bounds are tight.
 _METRIC = graph.COMPARISONS | {
     *("add", "sub", "mul", "div", "neg", "abs", "sqrt", "minimum", "maximum", "floor", "ceil", "sign", "modulo"),
-    *("round", "where", "and", "or", "not", "cast", "reduce", "slice", "cat", "broadcast"),
+    *("nearest", "where", "and", "or", "not", "cast", "reduce", "slice", "cat", "broadcast"),
 }
 
 
@@ -104,6 +107,10 @@ def search_columns(problem: Problem) -> float:
     # Along each axis, a warp's rows need their own leaf, one beside it, and those that their neighbours reach.
     leaves = 2 + 2 * (max(fold.attr.slots for fold in problem.folds) / LEVELS[0]) ** (1 / len(space))
     return float(LEVELS[0] * leaves ** len(space) / MAX_SHARE)
+
+
+def box_counts(columns: int) -> list[int]:
+    return [ceil_div(columns, length) for length in LEVELS]
 
 
 class KeptBvh(NamedTuple):

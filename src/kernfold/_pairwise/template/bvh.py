@@ -1,9 +1,10 @@
-"""The kernels that build a linear BVH, on either side of one sort along the Morton (Z-order) curve.
+"""The kernels that build a linear BVH, on either side of one sort along the Hilbert curve.
 
     u = sign(t) · log(1 + |t|),  t = (x - centre) / scale       nearly linear within the cloud, and short beyond it
-    key(x) = the bits of the cells of u[0], u[1], ..., interleaved
+    key(x) = the place on the curve of the cell that holds u
 
 The centre and the scale come from the middle of a sample, so that outliers do not squeeze the cloud into one cell.
+Unlike the Morton curve, this one never jumps, so a run of points has a small box.
 Keys decide how much is skipped, and never what is right.
 """
 
@@ -19,7 +20,6 @@ from kernfold._core.codegen.vectors import Registers, Stored, array, assign, lon
 from kernfold._core.codegen.writer import Buffer, Signature, Writer, int32, load
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply, where
-from kernfold._core.sizes import ceil_div
 from kernfold._pairwise.problems.pruning import LEVELS
 
 KEY_BITS = 62
@@ -49,10 +49,6 @@ def _kernels(
 ) -> Kernels:
     signature = Signature(tuple(inputs), tuple(outputs), (*sizes, *(f"{each.name}_stride" for each in inputs)))
     return Kernels(signature, {f"kernfold_{name}": stage for name, stage in stages.items()})
-
-
-def box_counts(columns: int) -> list[int]:
-    return [ceil_div(columns, length) for length in LEVELS]
 
 
 def _size(writer: Writer, name: str) -> Node:
@@ -123,20 +119,21 @@ def keys(widths: tuple[int, ...], axes: tuple[tuple[int, int], ...], dtype: str,
         item.write(frame, int32(1), graph.cat([low / 2 + high / 2, inverse, 0.5 / reach]))
 
     def encode(writer: Writer) -> None:
-        item, cells = _Item(writer, _size(writer, "length")), graph.cast(writer.size("cells"), dtype)
+        item, cells = _Item(writer, _size(writer, "length")), _size(writer, "cells")
         start = item.start(frame) if is_framed else item.entry * (2 * dim + 1)
-        key, factor = long(0), load(frame, start + 2 * dim)
+        place, factor, most = [], load(frame, start + 2 * dim), graph.cast(cells - 1, dtype)
         for axis, x in enumerate(point(item, item.at)):
             middle, inverse = load(frame, start + axis), load(frame, start + dim + axis)
             u = apply("log1p", apply("abs", (x - middle) * inverse)) * factor
-            cell = (where(x < middle, -u, u) + 0.5) * cells
-            cell = graph.cast(where(cell > 0, where(cell < cells, cell, cells - 1), 0), "int32")
-            key = key + _spread(writer, long(cell), dim) * 2**axis
+            cell = (where(x < middle, -u, u) + 0.5) * most
+            place.append(graph.cast(where(cell > 0, where(cell < most, cell, most), 0), "int32"))
+        digits = reversed(_hilbert(writer, place, cells, _size(writer, "bits")))
+        key = sum((_spread(writer, long(each), dim) * 2**at for at, each in enumerate(digits)), start=long(0))
         item.write(found, writer.size("length"), key)
 
     if is_framed:
-        return _kernels([*points, frame], [found], ("length", "cells"), {"keys": encode})
-    return _kernels(points, [found, frame], ("length", "cells"), {"frame": measure, "keys": encode})
+        return _kernels([*points, frame], [found], ("length", "bits", "cells"), {"keys": encode})
+    return _kernels(points, [found, frame], ("length", "bits", "cells"), {"frame": measure, "keys": encode})
 
 
 class _Extent:
@@ -156,6 +153,31 @@ class _Extent:
     def add(self, *ends: Node) -> None:
         both = zip(ends, self.ends(), self._signs, strict=True)
         self._set([where((new * s < old * s) & (apply("abs", new) < math.inf), new, old) for new, old, s in both])
+
+
+def exclusive_or(a: Node, b: Node) -> Node:
+    return (a | b) - (a & b)
+
+
+def _hilbert(writer: Writer, cell: Sequence[Node], cells: Node, bits: Node) -> list[Node]:
+    """Skilling's transform: numbers whose bits, interleaved, are the cell's place on the curve."""
+    held, bit, flips = [writer.local("int32") for _ in cell], writer.local("int32"), writer.local("int32")
+    for local, value in zip((*held, bit, flips), (*cell, cells // 2, int32(0)), strict=True):
+        writer.write(local, value)
+    # From the coarsest level down, each octant reflects or exchanges the axes of the finer ones.
+    with writer.count(bits - 1):
+        x, level = [writer.read(local) for local in held], writer.read(bit)
+        for at in range(len(x)):
+            is_set = (x[at] & level).ne(0)
+            swap = exclusive_or(x[0], x[at]) & (level - 1)
+            x[at] = where(is_set, x[at], exclusive_or(x[at], swap))
+            x[0] = exclusive_or(x[0], where(is_set, level - 1, swap))
+        is_odd = (functools.reduce(exclusive_or, x) & level).ne(0)
+        values = *x, level // 2, exclusive_or(writer.read(flips), where(is_odd, level - 1, 0))
+        for local, value in zip((*held, bit, flips), values, strict=True):
+            writer.write(local, value)
+    gray = itertools.accumulate([writer.read(local) for local in held], exclusive_or)
+    return [exclusive_or(each, writer.read(flips)) for each in gray]
 
 
 def _spread(writer: Writer, cell: Node, axes: int) -> Node:

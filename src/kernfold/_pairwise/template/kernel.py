@@ -42,14 +42,14 @@ def stages(layout: Layout, numerics: Numerics, shared_bytes: int = 0) -> dict[st
     name = f"kernfold_{layout.problem.name}"
     if layout.problem.matrix:
         return {name: lambda writer: Epilogue(writer, layout, numerics).fill_matrix()}
-    fold = {name: lambda writer: _MainLoop(writer, layout, numerics).fold(shared_bytes)} if layout.problem.folds else {}
+    fold = {name: lambda writer: MainLoop(writer, layout, numerics).fold(shared_bytes)} if layout.problem.folds else {}
     if layout.tiling.anchors:
         # As a branch of the first loop, this would take registers from it.
-        fold[f"{name}_clusters"] = lambda writer: _MainLoop(writer, layout, numerics).fold(shared_bytes, True)
+        fold[f"{name}_clusters"] = lambda writer: MainLoop(writer, layout, numerics).fold(shared_bytes, True)
     return fold | {f"{name}_finish": lambda writer: Epilogue(writer, layout, numerics).finish()}
 
 
-class _MainLoop(Emitter):
+class MainLoop(Emitter):
     def fold(self, shared_bytes: int, with_tables: bool = False) -> None:
         writer, tiling = self.writer, self.tiling
         row_block, split = writer.block // self.splits, writer.block % self.splits
@@ -177,7 +177,7 @@ class _MainLoop(Emitter):
         """Fold a few columns into each of the lane's rows. Tensor cores have one row, whose pairs are `given`."""
         writer, unroll = self.writer, self.tiling.unroll
         args = [*self._terms(), *(weight for pair in given[:1] for _, weight in pair.weights)]
-        forms = decided(without_jumps(args, self.traversal.steady()) if quick and self.traversal else args, quick)
+        forms = self._forms(args, quick)
         if given:
             columns = [(j, {**column, **pair.products}) for (j, column), pair in zip(columns, given, strict=True)]
         places: list[Place] = []
@@ -219,6 +219,9 @@ class _MainLoop(Emitter):
             with writer.when(self._may_change(fold, state, known)):
                 for term in known:
                     self._select(fold, state, term)
+
+    def _forms(self, terms: Sequence[Node], quick: bool) -> list[Node]:
+        return decided(without_jumps(terms, self.traversal.steady()) if quick and self.traversal else terms, quick)
 
     def _terms(self) -> list[Node]:
         return [arg for fold in (*self.folds, *self.layout.lists) for arg in fold.args]

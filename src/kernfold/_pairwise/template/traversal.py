@@ -1,4 +1,4 @@
-"""Packet traversal of a bounding volume hierarchy (BVH) over the columns, which lie in Morton order.
+"""Packet traversal of a bounding volume hierarchy (BVH) over the columns, which lie in Hilbert order.
 
 A node is the bounding box of a run of 32, 256, 2048 or 16384 columns. A warp enters it only if, for one of its rows i,
 the interval F(x[i], box) may change the fold's state. Children are taken in the order nearest ^ 0, nearest ^ 1, ...,
@@ -20,6 +20,7 @@ from kernfold._pairwise.passes import piecewise
 from kernfold._pairwise.passes.enclosures import FALSE, TRUE, Enclosure, box
 from kernfold._pairwise.problems import pruning
 from kernfold._pairwise.problems.pruning import LEVELS
+from kernfold._pairwise.template.bvh import exclusive_or
 from kernfold._pairwise.template.layout import MAX_UNROLL
 
 
@@ -75,8 +76,7 @@ class BvhTraversal:
         fan = LEVELS[level + 1] // LEVELS[level]
         with self._writer.count(fan) as step:
             nearest = self._home // LEVELS[level] % fan
-            exclusive_or = (nearest | step) - (nearest & step)
-            with self._if_needed(level, parent * fan + exclusive_or) as at:
+            with self._if_needed(level, parent * fan + exclusive_or(nearest, step)) as at:
                 yield at
 
     def steady(self) -> dict[Node, Node]:

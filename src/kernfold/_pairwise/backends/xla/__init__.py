@@ -6,6 +6,7 @@ import importlib.util
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
+from kernfold._pairwise.problems.listing import listing
 
 
 class Xla(FormulaBackend):
@@ -20,5 +21,7 @@ class Xla(FormulaBackend):
 
     def build(self, job: Job, config: Config) -> FormulaKernel:
         from kernfold._pairwise.backends.xla.kernel import XlaKernel
+        from kernfold._pairwise.backends.xla.rounds import XlaListing
 
-        return XlaKernel(job, config["elements"])
+        found = listing(job.problem)
+        return XlaListing(job, found, config["elements"]) if found else XlaKernel(job, config["elements"])

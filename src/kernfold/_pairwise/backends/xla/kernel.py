@@ -29,7 +29,7 @@ class XlaKernel(FormulaKernel):
     def __init__(self, job: Job, elements: int) -> None:
         self._problem, self._elements = with_accumulators(job.problem.without_hints, job.numerics), elements
         self._platform = job.target.platform
-        self._jitted = jax.jit(self._compute)
+        self._jitted = jax.jit(self.compute)
 
     @property
     def source(self) -> str:
@@ -38,11 +38,11 @@ class XlaKernel(FormulaKernel):
     def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         return arrays.call_jax(self._jitted, operands, self._problem.result_types(sizes))
 
-    def _compute(self, *operands: Array) -> Sequence[Array]:
+    def compute(self, *operands: Array) -> Sequence[Array]:
         sizes = self._problem.sizes([operand.shape for operand in operands])
         if self._problem.has_batched_ranges(operands):
             indices = jnp.indices(sizes.batch, "int32").reshape(len(sizes.batch), -1)
-            entries = lax.map(lambda index: self._compute(*self._problem.batch_entry(operands, index)), list(indices))
+            entries = lax.map(lambda index: self.compute(*self._problem.batch_entry(operands, index)), list(indices))
             return [entry.reshape(*sizes.batch, *entry.shape[1:]) for entry in entries]
         return finish(self._problem, self._states(operands, sizes) if self._problem.folds else [], operands, sizes)
 
