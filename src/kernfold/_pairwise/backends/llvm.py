@@ -13,6 +13,7 @@ from kernfold._core.runtime import cpu
 from kernfold._core.runtime.arrays import Target
 from kernfold._core.runtime.native import Program
 from kernfold._core.sizes import Sizes, ceil_div
+from kernfold._pairwise.backends import panel_kernel
 from kernfold._pairwise.backends.base import NOT_EXPORTED, TILING_CHOICES, FormulaBackend, GeneratedKernel, Job, lowered
 from kernfold._pairwise.problems.folds import Softmax
 from kernfold._pairwise.problems.problem import Problem
@@ -61,8 +62,8 @@ class Llvm(FormulaBackend):
         columns = columns_at_once(problem, unroll, rows, 400 if rescales else 150)
         return {"rows": rows, "columns": columns, "unroll": unroll, **fixed}
 
-    def build(self, job: Job, config: Config) -> LlvmKernel:
-        return LlvmKernel(job, config)
+    def build(self, job: Job, config: Config) -> GeneratedKernel:
+        return panel_kernel.build(job, config) or LlvmKernel(job, config)
 
 
 def _register_block(problem: Problem) -> Config | None:

@@ -65,8 +65,8 @@ def build(
         return dense, "none, since this backend prunes only with the option prune=True"
     if prune is None and (not pairs or pairs < _min_pairs(job.problem, backend, job.target)):
         return dense, _TOO_SMALL
-    if isinstance(dense, WideKernel) and dense.computes_logits:
-        return dense, "none, since tensor cores compute its logits, which must round alike in every pass"
+    if dense.computes_logits:
+        return dense, "none, since a matmul computes its logits, which must round alike in every pass"
     if reason := pruning.why_not(job.problem):
         return dense, f"none, since {reason}"
     kernel = PrunedKernel(backend, job, config, dense, bool(prune))

@@ -24,7 +24,7 @@ from kernfold._pairwise.backends import gpu, pruned
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
 from kernfold._pairwise.dispatch.ops import BACKENDS, FORMULA
 from kernfold._pairwise.dispatch.placement import place
-from kernfold._pairwise.problems import search, wide
+from kernfold._pairwise.problems import panels, search, wide
 from kernfold._pairwise.problems.numerics import Numerics
 from kernfold._pairwise.problems.problem import KEPT, NUMBERS, ROW_INTERVALS, Problem
 
@@ -70,7 +70,8 @@ def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> 
     # A dry run leaves out the check on first use, which may yet change the choice.
     chooser = _choose.__wrapped__ if is_dry_run() else _choose
     min_width = wide.MIN_WIDTH if problem.uncast and search.pays(problem, sizes) else wide.min_width(problem, sizes)
-    return chooser(problem, options, target, travels, min_width, _scale(sizes), wisdom.state())
+    rows_class = panels.rows_class(problem, sizes)
+    return chooser(problem, options, target, travels, min_width, rows_class, _scale(sizes), wisdom.state())
 
 
 class _Scale(NamedTuple):
@@ -106,11 +107,12 @@ def _choose(
     target: Target,
     travels: bool,
     min_width: int | None,
+    rows_class: int | None,
     scale: _Scale,
     _wisdom: Hashable,
 ) -> Choice:
     placement = place(options, target)
-    job = Job(problem, scale.rank, Numerics.of(options), placement.target, min_width)
+    job = Job(problem, scale.rank, Numerics.of(options), placement.target, min_width, rows_class)
 
     if options.backend is not None:
         require(options.backend)

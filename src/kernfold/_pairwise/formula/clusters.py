@@ -10,6 +10,7 @@ import numpy as np
 from kernfold._core.errors import ValidationError
 from kernfold._core.runtime.arrays import AnyArray, ArrayLike, NumpyArray
 from kernfold._core.runtime.containers import plain
+from kernfold._pairwise.backends import label_sums
 from kernfold._pairwise.formula.ranges import held_by, integers, on_host
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
 from kernfold._pairwise.frameworks.detect import framework_of
@@ -146,12 +147,18 @@ def centroids_and_masses(points: ArrayLike, labels: ArrayLike, weights: ArrayLik
     framework = framework_of(model) or NUMPY
     dtype = dtype or (framework if moving else own or NUMPY).default_float()
     working = "float32" if moving and (dtype != "float64" or framework.widest_int() == "int32") else "float64"
-    arrays = [
-        each if moving and framework_of(each) is framework else on_host(name, each).astype(working)
-        for name, each in (("points", points), ("weights", masses))
-    ]
+
+    def prepared(name: str, array: NumpyArray) -> AnyArray:
+        if not (moving and framework_of(array) is framework):
+            array = on_host(name, array)
+            # `_means` reads these in place.
+            if not moving and name == "points" and array.dtype == np.float32:
+                return array
+            array = array.astype(working, copy=False)
+        return like(array, model, working)
+
     with np.errstate(all="ignore"):
-        found = _means(framework, like(arrays[0], model, working), like(arrays[1], model, working), keys, count)
+        found = _means(framework, prepared("points", points), prepared("weights", masses), keys, count)
     centroids, totals = (
         like(each, model if moving else points, working if dtype == "float64" and moving else dtype) for each in found
     )
@@ -163,7 +170,11 @@ def _means(framework: Framework, points: AnyArray, masses: AnyArray, keys: Numpy
     members = np.zeros(count, "int64")
     members[keys] = np.arange(len(keys))
     xp, origins, places = framework.namespace, framework.detach(points)[like(members, points)], like(keys, points)
-    origins = xp.where(xp.isfinite(origins), origins, 0)
+    origins = framework.cast(xp.where(xp.isfinite(origins), origins, 0), framework.dtype(masses))
     totals = framework.sum_by_label(masses, places, count)
-    shifts = framework.sum_by_label(masses / totals[places] * (points - origins[places]), places, count)
+    shares = masses / totals[places]
+    if isinstance(points, np.ndarray) and points.size >= label_sums.MIN_SIZE:
+        shifts: AnyArray = label_sums.label_sums(points, np.asarray(origins), shares, keys)
+    else:
+        shifts = framework.sum_by_label(shares * (points - origins[places]), places, count)
     return xp.where(totals == 0, np.nan, origins + shifts), totals[:, 0]
