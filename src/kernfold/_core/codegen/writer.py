@@ -55,6 +55,12 @@ def in_some_lane(condition: Node) -> Node:
     return ~graph.apply("in_every_lane", ~condition)
 
 
+def _nearest(a: Node) -> Node:
+    # Adding a whole half would round the float just below it up to 1.
+    almost_half = 0.5 - 2.0 ** (-25 if a.dtype == "float32" else -54)
+    return graph.apply("copysign", graph.apply("floor", graph.apply("abs", a) + almost_half), a)
+
+
 # What a language lacks is defined by what it has.
 FALLBACKS: dict[str, Callable[..., Node]] = {
     # Without a vote, each lane decides for itself.
@@ -69,6 +75,7 @@ FALLBACKS: dict[str, Callable[..., Node]] = {
     "fast_log": lambda a: graph.apply("log", a),
     "flushing_log": lambda a: graph.apply("log", a),
     "exact_fma": lambda a, b, c: graph.apply("fma", a, b, c),
+    "nearest": _nearest,
     "fast_div": lambda a, b: a / b,
     "fast_sqrt": lambda a: graph.apply("sqrt", a),
     "fast_rsqrt": lambda a: 1 / graph.apply("sqrt", a),

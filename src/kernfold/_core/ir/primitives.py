@@ -99,6 +99,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "sign": Primitive("sign"),
     "floor": Primitive("floor"),
     "ceil": Primitive("ceil"),
+    "nearest": Primitive("round"),  # But a half rounds away from 0.
     "minimum": Primitive("minimum", _better(lambda a, b: a < b)),
     "maximum": Primitive("maximum", _better(lambda a, b: a > b)),
     "pow": Primitive("power", _power),

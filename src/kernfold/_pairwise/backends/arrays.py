@@ -92,6 +92,8 @@ def _operation(node: Node, args: Sequence[jax.Array], ones: tuple[int, ...]) -> 
             # XLA multiplies by the reciprocal of a divisor that is broadcast, and would flush a subnormal one to 0.
             shrink = jnp.where(abs(args[1]) > 2.0**100, 0.25, 1).astype(node.dtype)
             return args[0] * shrink / (args[1] * shrink)
+        case "nearest":
+            return lax.round(args[0], lax.RoundingMethod.AWAY_FROM_ZERO)
         case "times":
             return jnp.where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
         case "lgamma" | "polygamma":

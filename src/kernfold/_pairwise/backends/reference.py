@@ -124,6 +124,8 @@ def _value(node: Node, args: list[NumpyArray], operands: Sequence[NumpyArray], r
             return np.where(np.arange(node.dim) == args[1], args[0], 0)
         case "cast":
             return args[0].astype(dtype)
+        case "nearest":
+            return np.trunc(args[0] + np.copysign(np.nextafter(0.5, 0), args[0]))
         case "times":
             return np.where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
         case "polygamma":

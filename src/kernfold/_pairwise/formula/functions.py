@@ -194,10 +194,11 @@ def xlogx(f: Any) -> Formula:
 def round(f: Any, decimals: int = 0) -> Formula:  # noqa: A001
     """f, rounded to `decimals` places. Halves round away from zero."""
     decimals = whole_number("decimals", decimals)
+    if decimals == 0:
+        return primitive("round", f, primitive("nearest", f))
     scale = fixed(10.0 ** (min(decimals, 308) if decimals >= 0 else min(-decimals, 38)))
     scaled = as_formula(f) * scale if decimals >= 0 else as_formula(f) / scale
-    below = floor(abs(scaled))
-    rounded = sign(scaled) * (below + (abs(scaled) - below >= fixed(0.5)))
+    rounded = primitive("nearest", scaled)
     # Past 2⁵² there is nothing to round, and the scaling may have overflowed.
     result = where(abs(scaled) < fixed(2.0**52), rounded / scale if decimals >= 0 else rounded * scale, f)
     # The primitive is its first argument if that is whole, and otherwise its second.

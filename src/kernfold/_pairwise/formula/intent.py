@@ -17,7 +17,7 @@ from kernfold._pairwise.frameworks.base import NUMPY
 from kernfold._pairwise.frameworks.detect import framework_of
 
 # Operations whose result hangs on the last digits of a large argument.
-_SENSITIVE = (*MIXING, "floor", "ceil", "sin", "cos", "tan", "first_best")
+_SENSITIVE = (*MIXING, "floor", "ceil", "nearest", "sin", "cos", "tan", "first_best")
 # Rounding may move a coordinate by this share of its cloud's extent, and by this much at most.
 _MAX_SHARE, _MAX_SHIFT = 2.0**-18, 2.0**-13
 _FLOAT32_MAX = float(np.finfo("float32").max)

@@ -29,7 +29,7 @@ _FORGIVING |= {"div": slice(1), "where": slice(1, None), "weighted": slice(1), "
 
 _PARTIAL = ("fast_sin", "fast_cos", "fast_tan", "fast_pow", "flushing_log")
 # These have steps, so the last bit of an argument may matter. So has whatever makes a condition or an integer.
-_STEPPED = ("floor", "ceil", "sign", "modulo")
+_STEPPED = ("floor", "ceil", "nearest", "sign", "modulo")
 # Up to this size, an exponent of n + 1/2 becomes a root and products. Each factor adds to the error.
 MAX_HALF_POWER = 8
 

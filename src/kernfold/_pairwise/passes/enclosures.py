@@ -21,15 +21,14 @@ from kernfold._core.ir.graph import Node, apply, where
 
 TRUE, FALSE = graph.const(True, "bool"), graph.const(False, "bool")
 # The least argument of each function that rises or falls throughout its domain.
-_RISING = dict.fromkeys(
-    ("exp", "fast_exp2", "expm1", "tanh", "erf", "atan", "sinh", "asinh", "floor", "ceil", "sign"), -math.inf
-)
+_RISING = dict.fromkeys(("exp", "fast_exp2", "expm1", "tanh", "erf", "atan", "sinh", "asinh", "sign"), -math.inf)
+_RISING |= dict.fromkeys(("floor", "ceil", "nearest"), -math.inf)
 _RISING |= {"sqrt": 0, "fast_sqrt": 0, "log": 0, "log1p": -1, "asin": -1, "atanh": -1, "acosh": 1}
 _FALLING = {"erfc": -math.inf, "fast_rsqrt": 0, "acos": -1}
 _AT_MOST_1 = ("asin", "acos", "atanh")
 # Where lgamma is least among positive numbers, and a little less than its value there.
 _LGAMMA_BOTTOM = 1.4616321449683623, -0.1214863
-_CORRECTLY_ROUNDED = frozenset({"sqrt", "floor", "ceil", "sign", "div"})
+_CORRECTLY_ROUNDED = frozenset({"sqrt", "floor", "ceil", "nearest", "sign", "div"})
 # No backend's function is further off than this, in units of the last place.
 _SLACK = 64
 _MAX_UNROLLED, _MAX_SEARCHED = 16, 64
