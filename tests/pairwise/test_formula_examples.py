@@ -39,3 +39,24 @@ def test_registration_undoes_the_motion(tmp_path, monkeypatch):
     # Within one pixel of the photograph, which is 427 high.
     assert abs(found.source @ found.turn + found.shift - original).max() < 1 / 427
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_mixture_conserves_its_energy_and_has_the_known_structure(tmp_path, monkeypatch):
+    need("PIL")
+    monkeypatch.setattr(sys, "argv", ["lennard_jones.py", str(tmp_path / "picture.png")])
+    found = run("lennard_jones")
+    mixture, radii = found.mixture, (found.EDGES[1:] + found.EDGES[:-1]) / 2
+    # The kinetic energy of a particle is 1.5.
+    assert np.ptp(found.energies) < 1e-3
+
+    gaps = abs(mixture.x[:, None] - mixture.x) % mixture.side
+    r = np.sqrt((np.minimum(gaps, mixture.side - gaps) ** 2).sum(-1)) + np.diag(np.full(len(gaps), np.inf))
+    epsilon, sigma = (table[mixture.species][:, mixture.species] for table in (found.EPSILON, found.SIGMA))
+    pair = np.where(r < 2.5 * sigma, 4 * epsilon * ((sigma / r) ** 12 - (sigma / r) ** 6 - 2.5**-12 + 2.5**-6), 0)
+    np.testing.assert_allclose(found.energies[-1], (pair.sum() + (mixture.v**2).sum()) / 2 / len(r), rtol=1e-10)
+    unlike = r[mixture.species == 0][:, mixture.species == 1]
+    expected = np.histogram(unlike, found.EDGES)[0] / unlike.size / (4 / 3 * np.pi * np.diff(found.EDGES**3))
+    np.testing.assert_allclose(found.samples[-1][0, 1], expected * mixture.side**3)
+    # The first peaks lie a little inside the potentials' minima, at 1.12 diameters.
+    np.testing.assert_allclose(radii[found.g[0].argmax(-1)], [1.06, 0.86], atol=0.05)
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
