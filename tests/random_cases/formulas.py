@@ -42,7 +42,7 @@ STEPS = {
     "dot": lambda f, g: (total(f * g) / 8).sin(),
     "branch": lambda f, g: where(f > 0, f * f / (1 + abs(f)), -f * f * g.cos() / 4),
     "share": lambda f, g: last(f) * f.sigmoid() + last(g),
-    "erf": lambda f, g: f.erf() + g.atan(),
+    "erf": lambda f, g: f.erf() + g.atan() - (2 + f.tanh()).lgamma() * g.asinh() / 2,
     "power": lambda f, g: (1.5 + f.cos()) ** g.tanh(),
     "soft": lambda f, g: (f**2).log1p() - (1 + g**2).sqrt() + (-(g**2)).expm1(),
 }
