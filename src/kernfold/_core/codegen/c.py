@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
+from kernfold._core.codegen.vector_math import CALLABLE
 from kernfold._core.codegen.writer import Buffer, Local, Signature, Writer, int32
 from kernfold._core.ir.graph import Node
 
@@ -168,8 +169,9 @@ class _CWriter(Writer):
 
     def _operation(self, node: Node, args: Sequence[str], lines: list[str]) -> str | None:
         kind = self._dialect.types[node.dtype]
-        if (node.op, node.dtype) in self._dialect.written_out and not self._large:
-            return self.value(self._dialect.written_out[node.op, node.dtype](*node.args))
+        function = self._dialect.written_out.get((node.op, node.dtype))
+        if function and not self._large:
+            return self.value(function(*node.args))
         if node.op == "load":
             buffer, lanewise = node.attr
             expression = f"{buffer.name}[{args[0]}{' + lane' * (lanewise and not buffer.is_private)}]"
@@ -178,6 +180,11 @@ class _CWriter(Writer):
             expression = f"{args[0]} ? {args[1]} : {self._call(node.attr, kind, call, len(args[2:])).format(*args[2:])}"
         elif form := self._dialect.operations.get((node.op, node.dtype)) or _OPERATORS.get(node.op):
             expression = (self._outlined(node, kind, form) if node.op == "div" else form).format(*args, type=kind)
+        elif self._large and (function := function or CALLABLE.get(node.op)):
+            # It is not the library's, since a logit must have the same bits in a large kernel as in a small one.
+            inner, names = _CWriter(self._dialect, self._helpers, large=False), "abc"[: len(args)]
+            result = inner.value(function(*(inner.symbol(name, node.dtype, varying=True) for name in names)))
+            expression = self._call(f"own_{node.op}", kind, result, len(args), inner.body).format(*args)
         elif node.is_float and node.op in _CALLS:
             form = f"{self._dialect.library}{_CALLS[node.op]}({', '.join(['{}'] * len(args))})"
             expression = (form if node.op in _CHEAP_CALLS else self._outlined(node, kind, form)).format(*args)
@@ -191,11 +198,11 @@ class _CWriter(Writer):
         """In a large program, a costly operation is compiled once, and called."""
         return self._call(node.op, kind, form, len(node.args)) if self._large else form
 
-    def _call(self, op: str, kind: str, form: str, arity: int) -> str:
-        """The form of a call of a function that computes `form`, and is not inlined."""
+    def _call(self, op: str, kind: str, form: str, arity: int, body: str = "") -> str:
+        """The form of a call of a function that runs `body`, returns `form`, and is not inlined."""
         name, names = f"call_{op}", "abc"[:arity]
         head = f"{self._dialect.outlined} {kind} {name}({', '.join(f'{kind} {arg}' for arg in names)})"
-        self._helpers[head] = f"{head} {{ return {form.format(*names)}; }}"
+        self._helpers[head] = f"{head} {{ {body}return {form.format(*names)}; }}"
         return f"{name}({', '.join(['{}'] * len(names))})"
 
     @contextlib.contextmanager

@@ -6,7 +6,7 @@ import contextlib
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from kernfold._core.codegen.vector_math import FUNCTIONS
+from kernfold._core.codegen.vector_math import CALLABLE, FUNCTIONS
 from kernfold._core.codegen.writer import Buffer, Local, Signature, Writer, int32
 from kernfold._core.ir.graph import Node
 
@@ -122,7 +122,7 @@ class LlvmWriter(Writer):
             return self._or_library(node, args, lines)
         op, varying, operand = node.op, bool(node.axes), node.args[-1]
         instructions = _FLOAT_INSTRUCTIONS if operand.is_float else _INTEGER_INSTRUCTIONS
-        is_call = node.is_float and (op in _INTRINSICS or op in FUNCTIONS)
+        is_call = node.is_float and (op in _INTRINSICS or op in FUNCTIONS or (self._large and op in CALLABLE))
         if not (is_call or op in instructions or op in ("where", "cast", "bitcast", "neg", "not")):
             return None
         if varying:
@@ -160,7 +160,7 @@ class LlvmWriter(Writer):
         if name not in self._helpers:
             inner = LlvmWriter(self._width, self._helpers, self._large)
             result = inner.value(
-                FUNCTIONS[node.op](*(inner.symbol(f"%a{at}", node.dtype, varying) for at in range(arity)))
+                (FUNCTIONS | CALLABLE)[node.op](*(inner.symbol(f"%a{at}", node.dtype, varying) for at in range(arity)))
             )
             inner._become(name, kind, arity, "noinline" if self._large else "alwaysinline", result)
         return name

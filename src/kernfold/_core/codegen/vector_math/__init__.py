@@ -46,3 +46,5 @@ EXPANSIONS: dict[str, Callable[..., Node]] = {
     "fast_pow": exponentials.fast_pow,
     "log2_near_1": exponentials.log2_near_1,
 }
+# A large program compiles each of these once, and calls it. The order of a polygamma must be a constant.
+CALLABLE = {op: function for op, function in EXPANSIONS.items() if op != "polygamma"}
