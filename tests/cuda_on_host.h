@@ -51,6 +51,12 @@ static unsigned two_halves(float first, float second) {
   return __builtin_bit_cast(unsigned, both);
 }
 
+static void prefetch_to_l2(const void*) {}
+static unsigned __reduce_max_sync(unsigned, unsigned value) {
+  const unsigned* lanes = exchange(value);
+  for (int at = 0; at < 32; at++) value = lanes[at] > value ? lanes[at] : value;
+  return value;
+}
 static float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 static unsigned with_sign_of(float value, unsigned signs) { return signs << 1 | (value < 0); }
 

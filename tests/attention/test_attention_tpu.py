@@ -93,7 +93,7 @@ def test_a_step_that_does_not_compile_is_passed_over_with_one_warning(monkeypatc
     """The CPU stands in for a TPU, and cannot compile its kernels."""
     jax_target, device = primitive.jax_target, jax.devices("cpu")[0]
     monkeypatch.setattr(primitive, "jax_target", lambda *given: jax_target(*given)._replace(platform="tpu"))
-    monkeypatch.setattr(probe, "_device", lambda platform: device)
+    monkeypatch.setattr(probe, "jax_device", lambda platform: device)
     monkeypatch.setattr(first_use, "_verdicts", {("attention", "pallas", "tpu", 0): None})
     q, k, v = normal(*[(5, 1, 3)] * 3)
     with warnings.catch_warnings(record=True, action="always") as caught, jax.default_device(device):

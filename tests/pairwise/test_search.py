@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from support import assert_close, host, normal
 
 import kernfold as kf
 from kernfold._pairwise.backends import search_kernel
-from kernfold._pairwise.problems import search
+from kernfold._pairwise.dispatch import choice
+from kernfold._pairwise.problems import search, wide
 
 cores = test_tensor_cores.cores
 
@@ -46,21 +48,26 @@ def placed(setup, dtype, *arrays):
 
 @pytest.fixture
 def searching(monkeypatch):
-    """Call a function with the search, whatever the sizes, and then with the direct path."""
+    """Call a function with the search, on columns in place and packed, and check that the direct path agrees."""
 
-    def both(function):
-        monkeypatch.setattr(search, "pays", lambda problem, sizes: True)
-        assert "filter_and_refine(x" in kf.explain(function).kernels[0].source
-        found = host(function())
-        with monkeypatch.context() as patch, kf.options(config={"unroll": 4}):
-            patch.setattr(search, "pays", lambda problem, sizes: False)
-            patch.setattr("kernfold._pairwise.problems.wide.min_width", lambda problem, sizes: None)
-            assert "filter_and_refine(x" not in kf.explain(function).kernels[0].source
-            for each, direct in zip(found, host(function()), strict=True):
-                np.testing.assert_array_equal(each, direct)
-        return found
+    def run(function, min_packed_rows):
+        choice._choose.cache_clear()
+        choice._build.cache_clear()
+        jax.clear_caches()
+        monkeypatch.setattr(search, "pays", lambda problem, sizes: bool(min_packed_rows))
+        monkeypatch.setattr(wide, "min_width", lambda problem, sizes: None)
+        monkeypatch.setattr(search_kernel, "_MIN_PACKED_ROWS", min_packed_rows)
+        assert ("filter_and_refine({" in kf.explain(function).kernels[0].source) == bool(min_packed_rows)
+        return host(function())
 
-    return both
+    def in_each_way(function):
+        with kf.options(config={"unroll": 4}):
+            direct = run(function, 0)
+        np.testing.assert_equal(run(function, 1), direct)
+        np.testing.assert_equal(run(function, math.inf), direct)
+        return direct
+
+    return in_each_way
 
 
 def by_definition(name, x, y):
@@ -168,17 +175,19 @@ def test_conditions_batches_and_the_other_axis(cores, searching):
 
 
 @pytest.mark.parametrize("cores", [slow(), *on_card()], indirect=True)
-def test_rows_that_are_taken_in_another_order(cores, searching, monkeypatch):
-    monkeypatch.setattr(search_kernel, "_MIN_ORDERED_COLUMNS", 0)
-    monkeypatch.setattr(search_kernel, "_MIN_ORDERED_WORK", 0)
-    x, y = hard_clouds("tight", 2 * 150, 90, 12)
-    (x, y), exact = placed(cores, "float32", x.reshape(2, 150, 12), y)
-    values, _ = searching(lambda: kf.sqdist(kf.Vi(x), kf.Vj(y)).kmin_argkmin(2))
-    np.testing.assert_allclose(values, np.sort(by_definition("distance", *exact))[..., :2], rtol=1e-6)
+def test_a_corpus_that_is_packed_a_part_at_a_time(cores, searching, monkeypatch):
+    monkeypatch.setattr(search_kernel, "_MIN_PACKED_TILES", 0)
+    monkeypatch.setattr(search_kernel, "_packed_bytes", lambda *_: 2 * 3 * 256 * 80)
+    x, y = hard_clouds("lattice", 2 * 20, 2000, 12)
+    (x, y), exact = placed(cores, "float32", x.reshape(2, 20, 12), y)
+    _, indices = searching(lambda: kf.sqdist(kf.Vi(x), kf.Vj(y)).kmin_argkmin(5))
+    np.testing.assert_array_equal(indices, by_definition("distance", *exact).argsort(kind="stable")[..., :5])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "columns", "k"), [(1, 300_000, 10), (16, 300_000, 1), (300_000, 50, 1)])
+@pytest.mark.parametrize(
+    ("rows", "columns", "k"), [(1, 300_000, 10), (500, 800_000, 10), (16, 300_000, 1), (300_000, 50, 1)]
+)
 def test_any_ratio_of_queries_to_points_takes_no_copy(rows, columns, k):
     torch = pytest.importorskip("torch")
     generator = torch.Generator("cuda").manual_seed(0)
@@ -186,7 +195,7 @@ def test_any_ratio_of_queries_to_points_takes_no_copy(rows, columns, k):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     found = kf.sqdist(kf.Vi(x), kf.Vj(y)).argkmin(k)
-    assert torch.cuda.max_memory_allocated() - before < max(x.nbytes, y.nbytes) / 20
+    assert torch.cuda.max_memory_allocated() - before < max(x.nbytes, y.nbytes) / 6
     right = torch.cdist(x.double(), y.double())
     torch.testing.assert_close(right.gather(1, found), right.topk(k, largest=False).values, rtol=2e-6, atol=0)
 

@@ -128,7 +128,9 @@ class Cuda(GpuBackend):
         inline_numbers = job.target.framework != "JAX"
         if found := _search(job):
             load = functools.partial(_load_with_wgmma, job.target.ordinal)
-            return search_kernel.SearchKernel(CudaKernel(job, config, inline_numbers), found, load)
+            return search_kernel.SearchKernel(
+                CudaKernel(job, config, inline_numbers), found, load, cuda.most_shared_bytes(job.target.ordinal)
+            )
         if not (plan := _plan(job)):
             return tiled_matmul.or_else(CudaKernel(job, config, inline_numbers, SHARED_BYTES))
         planned = job._replace(problem=plan.problem, written=job.problem)

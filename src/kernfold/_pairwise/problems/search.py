@@ -151,10 +151,10 @@ def _dot_product(key: Node, keep: Node, outer: Node, direction: Node) -> Search 
 
 
 def _only_reduces(term: Node, points: set[Node], keep: Node) -> bool:
-    """Whether the points are read only by reductions over all their components, and not by the condition."""
+    """Whether the points are read only by sums over all their components, and not by the condition."""
     derived = set(points)
     for node in graph.walk([term]):
-        if derived.intersection(node.args) and node.op != "reduce":
+        if derived.intersection(node.args) and (node.op, node.attr) != ("reduce", "add"):
             derived.add(node)
             if not graph.is_elementwise(node):
                 return False

@@ -1,4 +1,4 @@
-"""The kernels of a search: the constants and the functions of the formula that `search.cuh` needs, and its launch."""
+"""The kernels of a search: the constants and the functions of the formula that `filter.cuh` needs."""
 
 from __future__ import annotations
 
@@ -23,8 +23,12 @@ from kernfold._pairwise.template import tensor_cores
 from kernfold._pairwise.template.emitter import Bindings, Emitter
 from kernfold._pairwise.template.layout import WARP, Layout
 
-NAMES = "kernfold_search", "kernfold_search_merge"
-MAX_SPLITS = 512
+PACK, SEARCH, MERGE = "kernfold_search_pack", "kernfold_search", "kernfold_search_merge"
+# A warp merges at most so many lists of a row.
+MAX_LISTS = 512
+# After the template's own sizes: the columns of this pass, and whether there is a merge and a pass after it.
+_SIZES = "start", "stop", "merges", "goes_on"
+_FILES = "points.cuh", "feed.cuh", "entries.cuh", "filter.cuh"
 _TYPES = {"float32": "float", "float16": "Narrow<false>", "bfloat16": "Narrow<true>"}
 # Factors that together reach this far from 1 may overflow or underflow in the formula as written.
 _MAX_GROWTH = 2.0**30
@@ -33,21 +37,35 @@ _BYTES_AT_ONCE = 128
 
 
 class Variant(NamedTuple):
+    search: Search
     dtypes: tuple[str, str]  # of the rows' points and the columns', as they are stored
     warps: int
+    blocks: int  # that share a multiprocessor
     columns: int  # in a tile
     chunks: int  # of 32 components in a step
-    is_ordered: bool  # whether one more input gives the order in which to take the rows
+    stages: int  # the steps in shared memory
+    is_packed: bool = False
 
     @property
     def is_rounded(self) -> bool:
         return self.dtypes[0] != self.dtypes[1] or "float32" in self.dtypes
 
-    def shared_bytes(self, search: Search) -> int:
-        """At least the size of `Shared`."""
-        centre = ceil_div(search.x.dim, 32 * self.chunks) * 32 * self.chunks * (self.is_rounded and search.is_distance)
-        of_rows = 16 * self.warps * (2 + len(_row_values(search)))
-        return 4 * (self.columns * (32 * self.chunks + 4) + centre + of_rows + 64)
+    @property
+    def _padded(self) -> int:
+        return ceil_div(self.search.x.dim, 32 * self.chunks) * 32 * self.chunks
+
+    @property
+    def frame_bytes(self) -> int:
+        return 16 + (4 * self._padded if self.is_rounded and self.search.is_distance else 16)
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.columns * (2 * self._padded + 10)
+
+    @property
+    def shared_bytes(self) -> int:
+        stages = self.stages * (self.columns * (64 * self.chunks + 10) + 16)
+        return stages + self.frame_bytes + self.warps * (256 + 64 * (2 + len(_row_values(self.search))) + 4)
 
 
 def _row_values(search: Search) -> list[Node]:
@@ -56,26 +74,25 @@ def _row_values(search: Search) -> list[Node]:
 
 @functools.cache
 def _header() -> str:
-    return importlib.resources.files(__package__).joinpath("search.cuh").read_text("utf-8")
+    return "\n".join(importlib.resources.files(__package__).joinpath(name).read_text("utf-8") for name in _FILES)
 
 
-def source(
-    dialect: c.Dialect, layout: Layout, numerics: Numerics, search: Search, variant: Variant, blocks: int
-) -> str:
-    """`blocks` should fit on a multiprocessor together. With several splits, both kernels run."""
-    (fold,) = layout.problem.folds
+def source(dialect: c.Dialect, layout: Layout, numerics: Numerics, variant: Variant) -> str:
+    (fold,), search = layout.problem.folds, variant.search
     constants = {
         "WIDTH": search.x.dim,
         "K": fold.attr.slots,
         "WARPS": variant.warps,
         "COLUMNS": variant.columns,
         "CHUNKS": variant.chunks,
+        "STAGES": variant.stages,
         "ROW_VALUES": 2 + len(_row_values(search)),
-        "SHARED_BYTES": variant.shared_bytes(search),
-        "MAX_SPLITS": MAX_SPLITS,
+        "FRAME_BYTES": variant.frame_bytes,
+        "TILE_BYTES": variant.tile_bytes,
+        "SHARED_BYTES": variant.shared_bytes,
+        "MAX_LISTS": MAX_LISTS,
         "IS_DISTANCE": search.is_distance,
         "IS_ROUNDED": variant.is_rounded,
-        "IS_ORDERED": variant.is_ordered,
         "IS_BRAIN": variant.dtypes == ("bfloat16", "bfloat16"),
         "HAS_FACTORS": bool(search.row_factors or search.column_factors),
         "HAS_CONDITION": search.keep.op != "const",
@@ -86,19 +103,23 @@ def source(
         dialect.preamble,
         tensor_cores.header(),
         "namespace search {",
+        f"#define IS_PACKED {variant.is_packed:d}",
         *(f"constexpr int {name} = {value:d};" for name, value in constants.items()),
         "template <bool IsBrain> struct Narrow;",
         *(f"using {name} = {_TYPES[dtype]};" for name, dtype in zip("XY", variant.dtypes, strict=True)),
-        "}",
         _header(),
+        "}",
     ]
-    kernel = f'extern "C" __global__ void __launch_bounds__({WARP * variant.warps}, {blocks})'
-    inputs = layout.signature.inputs + (Buffer("order", "int32"),) * variant.is_ordered
-    signature = Signature(inputs, (*layout.results, Buffer("lists", "int32")), layout.signature.sizes)
-    stages: dict[str, Callable[[Writer], None]] = {
-        NAMES[0]: lambda writer: _Functions(writer, layout, numerics, search, variant).filter_and_refine(),
-        NAMES[1]: lambda writer: _Functions(writer, layout, numerics, search, variant).merge(),
-    }
+    kernel = f'extern "C" __global__ void __launch_bounds__({WARP * variant.warps}, {variant.blocks})'
+    before, *scratch = (Buffer(name, "int32") for name in ("before", "after", "lists", "packs"))
+    inputs, outputs, sizes = layout.signature.inputs, layout.results, layout.signature.sizes
+    signature = Signature((*inputs, before), (*outputs, *scratch), sizes + _SIZES)
+    functions = functools.partial(_Functions, layout=layout, numerics=numerics, variant=variant)
+    stages: dict[str, Callable[[Writer], None]] = (
+        {PACK: lambda writer: functions(writer).pack()} if variant.is_packed else {}
+    )
+    stages[SEARCH] = lambda writer: functions(writer).filter_and_refine()
+    stages[MERGE] = lambda writer: functions(writer).merge()
     return c.source(dialect._replace(preamble="\n".join(preamble), kernel=kernel), signature, stages, False)
 
 
@@ -122,15 +143,13 @@ class _Points(Components):
         super().__init__(writer, 1, roots)
 
     def _reduce_in_a_loop(self, reductions: Sequence[Node], dim: int) -> None:
-        writer, inside = (
-            self._writer,
-            graph.walk([arg for node in reductions for arg in node.args], lambda node: node.dim == 1),
-        )
+        writer, terms = self._writer, [arg for node in reductions for arg in node.args]
+        inside = graph.walk(terms, lambda node: node.dim == 1)
         if not (read := [node for node in self._vectors if node in inside]):
             return super()._reduce_in_a_loop(reductions, dim)
         totals = [writer.local(node.dtype) for node in reductions]
 
-        def take(first: Component, count: int, starts: bool) -> None:
+        def take(first: Component, count: int) -> None:
             start = writer.value(first) if isinstance(first, Node) else first
             for vector in read:
                 (kind, address), name = self._vectors[vector], writer.fresh("eights")
@@ -141,28 +160,30 @@ class _Points(Components):
                 for u in range(count):
                     self._known[vector, first + u] = writer.read(Local(f"{name}[{u // 8}][{u % 8}]", "float32"))
             for node, total in zip(reductions, totals, strict=True):
-                running = None if starts else writer.read(total)
+                running = writer.read(total)
                 for u in range(count):
                     running = combined_with(node, running, [self.at(arg, first + u) for arg in node.args])
-                assert running is not None
                 writer.write(total, running)
 
-        take(0, 8, starts=True)
-        whole = 8 + (dim - 8) // self._at_once * self._at_once
-        if whole > 8:
-            with writer.loop(int32(8), int32(whole), int32(self._at_once)) as first:
-                take(first, self._at_once, starts=False)
+        # Adding to -0 changes nothing.
+        for total in totals:
+            writer.write(total, graph.const(-0.0, total.dtype))
+        if whole := dim - dim % self._at_once:
+            with writer.loop(int32(0), int32(whole), int32(self._at_once)) as first:
+                take(first, self._at_once)
         if dim > whole:
-            take(whole, dim - whole, starts=False)
+            take(whole, dim - whole)
         for node, total in zip(reductions, totals, strict=True):
             self._known[node, 0] = writer.read(total)
         return None
 
 
 class _Functions(Emitter):
-    def __init__(self, writer: Writer, layout: Layout, numerics: Numerics, search: Search, variant: Variant) -> None:
+    def __init__(self, writer: Writer, layout: Layout, numerics: Numerics, variant: Variant) -> None:
         super().__init__(writer, layout, numerics)
-        self._search, self._variant = search, variant
+        self._search, self._variant = variant.search, variant
+        self._start, self._stop = (graph.cast(writer.size(name), "int32") for name in _SIZES[:2])
+        self._tiles = (self._stop - self._start - 1) // variant.columns + 1
 
     @contextlib.contextmanager
     def _function(self, name: str, pointer: str = "", **parameters: str) -> Iterator[list[Node]]:
@@ -194,18 +215,34 @@ class _Functions(Emitter):
             ):
                 writer.line(f"{buffer.name}[{writer.value(position)}] = {value};")
 
-    def _lists(self, row: Node, split: Node) -> str:
-        first = (long(self.batch) * long(self.rows) + long(row)) * long(self.splits) + long(split)
-        return f"(search::Entry*)lists + {self.writer.value(first)} * search::K"
+    def _entries(self, name: str, exists: str, row: Node, lists: Node | int = 1, at: Node | int = 0) -> str:
+        """The address of one of a row's lists, or a null pointer."""
+        first = (long(self.batch) * long(self.rows) + long(row)) * long(lists) + long(at)
+        return f"{exists} ? (search::Entry*){name} + {self.writer.value(first)} * search::K : nullptr"
+
+    def _points(self) -> str:
+        """Declare x, y and `factor`, and return the address of the packed columns."""
+        writer, search, variant = self.writer, self._search, self._variant
+        for name, point in (("x", search.x), ("y", search.y)):
+            buffer, kind = self.layout.inputs[point], f"const search::{name.upper()}*"
+            writer.line(f"{kind} const {name} = ({kind}){buffer.name} + {writer.value(self._batch_start(buffer))};")
+        with self._function("factor", j="int32", squares="float32") as (j, squares):
+            known = self._bind(j=j) | {SQUARED_NORM: squares}
+            writer.line(f"return {self._values([_product(search.column_factors)], known)[0]};")
+        offset = long(self.batch) * (long(self._tiles) * variant.tile_bytes + variant.frame_bytes)
+        return f"(search::Packed*)((char*)packs + {writer.value(offset)})"
+
+    def pack(self) -> None:
+        writer = self.writer
+        self.batch = writer.block // self._tiles
+        packed, number = self._points(), writer.value(writer.block % self._tiles)
+        writer.line(f"search::pack(x, rows, y, start, stop, {number}, *{packed}, factor);")
 
     def filter_and_refine(self) -> None:
         writer, search = self.writer, self._search
         row_block, split = writer.block // self.splits, writer.block % self.splits
         self.batch = row_block // self.row_blocks
-        for name, point in (("x", search.x), ("y", search.y)):
-            buffer, kind = self.layout.inputs[point], f"const search::{name.upper()}*"
-            writer.line(f"{kind} const {name} = ({kind}){buffer.name} + {writer.value(self._batch_start(buffer))};")
-
+        packed = self._points()
         # The first of a row's values is the kernel's own.
         scale, kept = _product(search.row_factors), _row_values(search)
         with self._function("describe", "float* values", i="int32") as (i,):
@@ -215,9 +252,6 @@ class _Functions(Emitter):
             stored = [writer.read(Local(f"values[{at + 1}]", "float32")) for at in range(1 + len(kept))]
             known = {KEY: key * stored[0] if search.row_factors else key, **dict(zip(kept, stored[1:], strict=True))}
             writer.line(f"return {self._values([search.outer], known)[0]};")
-        with self._function("factor", j="int32", squares="float32") as (j, squares):
-            known = self._bind(j=j) | {SQUARED_NORM: squares}
-            writer.line(f"return {self._values([_product(search.column_factors)], known)[0]};")
         with self._function("keep", i="int32", j="int32") as (i, j):
             writer.line(f"return {self._values([search.keep], self._bind(i, j))[0]};")
         with self._function("term", i="int32", j="int32") as (i, j):
@@ -225,15 +259,16 @@ class _Functions(Emitter):
             writer.line(f"return {self._values(self.layout.problem.folds[0].args[:1], self._bind(i, j), 'i', 'j')[0]};")
         self._store()
 
-        top, first = row_block % self.row_blocks * (16 * self._variant.warps), split * self.span
-        last = apply("minimum", self.columns - first, self.span) + first
-        sizes = ", ".join(map(writer.value, (self.rows, self.columns, top, first, last)))
-        lists = f"{self._lists(int32(0), split)}, {writer.value(self.splits)}"
-        entry = writer.value(self._batch_start(self.layout.inputs[search.x]) // search.x.dim)
-        order = f"order + {entry}" if self._variant.is_ordered else "nullptr"
-        writer.line(
-            f"search::filter_and_refine(x, y, {order}, {sizes}, {lists}, describe, bound, factor, keep, term, store);"
-        )
+        top, first = row_block % self.row_blocks * (16 * self._variant.warps), self._start + split * self.span
+        last = apply("minimum", self._stop - first, self.span) + first
+        work = [
+            f"x, y, {packed}",
+            *map(writer.value, (self.rows, top, self._start, first, last)),
+            self._entries("before", "start", int32(0)),
+            self._entries("lists", "merges", int32(0), self.splits, split),
+            writer.value(self.splits),
+        ]
+        writer.line(f"search::filter_and_refine({{{', '.join(work)}}}, describe, bound, factor, keep, term, store);")
 
     def merge(self) -> None:
         """A warp takes a row, so there are 16 blocks for each block of rows."""
@@ -242,6 +277,6 @@ class _Functions(Emitter):
         i = writer.block % (16 * self.row_blocks) * self._variant.warps + writer.lane // WARP
         self._store()
         with writer.when(i < self.rows):
-            writer.line(
-                f"search::merge({self._lists(i, int32(0))}, {writer.value(self.splits)}, {writer.value(i)}, store);"
-            )
+            lists, splits = self._entries("lists", "merges", i, self.splits), writer.value(self.splits)
+            passes = f"{self._entries('before', 'start', i)}, {self._entries('after', 'goes_on', i)}"
+            writer.line(f"search::merge({lists}, {splits}, {passes}, {writer.value(i)}, store);")
