@@ -76,7 +76,7 @@ FITS = {
     "ASIN": ("asin(x) = x + x³ P(x²)", odd(mp.asin), (0, 0.25), (5, 12)),
     "ATAN": ("atan(x) = x + x³ P(x²)", odd(mp.atan), (0, 1), (8, 20)),
     "ERF": ("erf(x) = x + x P(x²)", series(mp.erf, lambda x: x, 1, in_squares=True), (0, 1), (7, 12)),
-    "ERFC": ("erfc(x) = exp(-x²) P(t) / (x + 3), with t = x / (x + 3) - 1/2", scaled_erfc, (-0.5, 0.402), (10, 23)),
+    "ERFC": ("erfc(x) = exp(-x²) P(t) / (x + 3), with t = x / (x + 3) - 1/2", scaled_erfc, (-0.5, 0.402), (10, 22)),
     "LGAMMA": ("lgamma(2 + x) = x P(x)", series(lambda x: mp.loggamma(2 + x), nothing, 1), (-0.5, 0.5), (9, 18)),
 }
 

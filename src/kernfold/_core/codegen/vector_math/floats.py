@@ -25,6 +25,7 @@ class Format(NamedTuple):
 
 
 FORMATS = {"float32": Format("int32", 32, 23, 127), "float64": Format("int64", 64, 52, 1023)}
+_LONGEST_CHAIN = 16
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Node:
@@ -39,6 +40,10 @@ def exact_fma(a: Operand, b: Operand, c: Operand) -> Node:
 def polynomial(x: Node, coefficients: Sequence[float] | Mapping[str, Sequence[float]]) -> Node:
     """Horner's rule. The coefficients start at the lowest power, and may be given for each dtype."""
     *lower, highest = coefficients[x.dtype] if isinstance(coefficients, Mapping) else coefficients
+    if len(lower) > _LONGEST_CHAIN:
+        # The even and the odd powers make two chains, which a core runs side by side. The largest terms come last.
+        first, second, *rest = *lower, highest
+        return fma(fma(fma(polynomial(x * x, rest[1::2]), x, polynomial(x * x, rest[::2])), x, second), x, first)
     value = graph.const(highest, x.dtype)
     for coefficient in reversed(lower):
         value = fma(value, x, coefficient)
