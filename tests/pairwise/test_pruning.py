@@ -181,10 +181,10 @@ def test_a_gradient_whose_two_sides_cancel_is_as_accurate_as_without_pruning(pru
     assert error(prune=True) <= 2 * error(prune=False)
 
 
-def test_the_gradients_of_neighbours_are_pruned_too(pruning):
+def test_neighbours_are_pruned_under_a_gradient(pruning):
     gradient = jax.grad(lambda x, y: distances(x, y).kmin(3, over="j").sum(), (0, 1))
     with Setup("jax", pruning).entered():
-        assert set(how(gradient, *map(jnp.asarray, cube((M, 2), (N, 2))))) == {"always"}
+        assert how(gradient, *map(jnp.asarray, cube((M, 2), (N, 2))))[0] == "always"
 
 
 def test_a_far_column_keeps_its_small_gradient(pruning):

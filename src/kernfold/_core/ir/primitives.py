@@ -141,8 +141,8 @@ PRIMITIVES: dict[str, Primitive] = {
     # Marks for derivatives, which no backend sees. See `coincidence.py`.
     "settled": Primitive("positive", lambda out, a: (1,)),
     "vanishing": Primitive("zeros_like", lambda out, a: (1,)),
-    # Its first argument. The second holds wherever that does, and has tighter bounds.
-    "implying": Primitive("logical_and"),
+    # Whether an index is one that a selection has chosen. See `chosen.py`.
+    "chosen": Primitive("equal"),
     # Only attention has the rest. Integers wrap, and no divisor is 0 and no shift is out of range.
     "truncated_quotient": Primitive("div"),
     "remainder": Primitive("fmod"),

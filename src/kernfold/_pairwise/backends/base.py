@@ -43,6 +43,8 @@ class Job(NamedTuple):
 class FormulaKernel(abc.ABC):
     # The positions of the operands that it takes in 16 bits too, or does not read. See `Problem.uncast`.
     takes_halves: tuple[int, ...] = ()
+    # Whether it has the backend's configuration, so that autotuning can speed it up.
+    is_tuned = True
 
     @property
     def computes_logits(self) -> bool:
@@ -66,6 +68,8 @@ class FormulaBackend(Implementation[Job]):
     is_on_request = False
     # Whether XLA reaches it through Python. It then cannot live in a partitioned call, so XLA gathers its operands.
     calls_back = False
+    # Whether it computes even a derivative of a selection as that is defined.
+    visits_every_pair = False
 
     def device_name(self, job: Job) -> str | None:
         """The device that runs the job, if the backend chooses it. Otherwise it is the one that holds the arrays."""
@@ -74,6 +78,10 @@ class FormulaBackend(Implementation[Job]):
     def min_pruned_pairs(self, target: Target) -> float:
         """The fewest pairs for which it costs under 3% to test whether pruning pays. Infinite if not measured."""
         return math.inf
+
+    def prefers_sort(self, k: int, cost: int, sizes: Sizes) -> bool:
+        """Whether sorting each row's values is quicker than the backend's own lists, for terms of this cost."""
+        return False
 
     @abc.abstractmethod
     def build(self, job: Job, config: Config) -> FormulaKernel: ...
@@ -99,9 +107,7 @@ def forms_of(job: Job, shortcuts: bool = False) -> Lowered:
 @functools.lru_cache(maxsize=64)
 def _forms(problem: Problem, written: Problem | None, numerics: Numerics, shortcuts: bool) -> Lowered:
     written = with_accumulators((written or problem).without_hints, numerics)
-    # With fast_math, a hint and the pass before it may round a value differently.
-    problem = problem if problem.bvh and not numerics.fast_math else problem.without_hints
-    return with_fast_arithmetic(with_accumulators(problem, numerics), written, numerics, shortcuts)
+    return with_fast_arithmetic(with_accumulators(problem.without_hints, numerics), written, numerics, shortcuts)
 
 
 class GeneratedKernel(FormulaKernel):

@@ -22,6 +22,8 @@ _MIN_SPAN = 32
 _BUSY_WARPS, _LONG_SPAN = 32, 512
 # A shorter list changes so seldom that a queue gains nothing.
 _MIN_QUEUED = 6
+# So many lists keep a large GPU busy.
+_BUSY_ROWS = 16384
 
 _INLINE = """\
 template <typename T, int N> struct alignas(8) Inline {
@@ -63,6 +65,11 @@ class GpuBackend(FormulaBackend):
     }
     # Whether a warp's lanes are sure to empty their queues together.
     votes = False
+
+    def prefers_sort(self, k: int, cost: int, sizes: Sizes) -> bool:
+        # A list takes one thread, so few rows leave the device idle.
+        idle = max(1, _BUSY_ROWS / (math.prod(sizes.batch) * sizes.rows))
+        return k * min(k, layout.MAX_K_IN_BATCHES) * idle > sizes.columns * (4 + cost / 8)
 
     def configure(self, job: Job) -> Config:
         problem = lowered(job.problem, job.numerics)

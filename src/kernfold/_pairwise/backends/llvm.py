@@ -45,6 +45,13 @@ class Llvm(FormulaBackend):
         # JAX compiles the sort whether or not it then runs, which takes a second or two.
         return math.inf if target.platform != "cpu" else 2**30 if target.framework == "JAX" else 2**28
 
+    def prefers_sort(self, k: int, cost: int, sizes: Sizes) -> bool:
+        # Each split fills lists of its own, in lanes with no row too. Both sides are in nanoseconds for a row.
+        blocks = math.prod(sizes.batch) * ceil_div(sizes.rows, 8)
+        splits = max(1, min(_BLOCKS // blocks, sizes.columns // max(_MIN_SPAN, 8 * k)))
+        candidates = splits * k * (1 + math.log(max(1, sizes.columns / (splits * k))))
+        return candidates * min(80, k / 4) * max(1, 8 / sizes.rows) > sizes.columns * (4 + cost / 7)
+
     def configure(self, job: Job) -> Config:
         problem = lowered(job.problem, job.numerics)
         unroll = default_unroll(problem)

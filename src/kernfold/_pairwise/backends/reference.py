@@ -25,7 +25,7 @@ _BAND_NUMBERS = 1 << 24
 
 
 class Reference(FormulaBackend):
-    calls_back = True
+    calls_back = visits_every_pair = True
 
     def build(self, job: Job, config: Config) -> FormulaKernel:
         return ReferenceKernel(job.problem.without_hints)

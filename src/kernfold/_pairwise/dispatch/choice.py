@@ -20,7 +20,7 @@ from kernfold._core.report import KernelReport
 from kernfold._core.runtime import cpu
 from kernfold._core.runtime.arrays import AnyArray, Arrays, NumpyArray, Target
 from kernfold._core.sizes import Sizes
-from kernfold._pairwise.backends import gpu, pruned
+from kernfold._pairwise.backends import gathered, gpu, long_lists, pruned
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
 from kernfold._pairwise.dispatch.ops import BACKENDS, FORMULA
 from kernfold._pairwise.dispatch.placement import place
@@ -52,6 +52,7 @@ def add(name: str, backend: FormulaBackend) -> None:
     BACKENDS[name] = backend
     _choose.cache_clear()
     _build.cache_clear()
+    _on_stored_pairs.cache_clear()
 
 
 def require(name: str) -> None:
@@ -125,7 +126,9 @@ def _choose(
     topic = wisdom.Topic("formula", name, device_name, wisdom.digest(problem.key, *job.numerics), scale.size_class)
     default = backend.configure(job._replace(row_warps=scale.row_warps))
     config, source = tuning.configured(topic, backend.choices, default, options)
-    kernel, pruning = _build(name, job, tuple(config.items()), options.prune, scale.pairs)
+    batch, *lengths = scale.size_class
+    stored = _on_stored_pairs(name, job, Sizes((batch,), *lengths), options.prune)
+    kernel, pruning = stored or _build(name, job, tuple(config.items()), options.prune, scale.pairs)
     named = Backend(name) if name in tuple(Backend) else name
     return Choice(named, kernel, config, source, passed_over, pruning, job, topic)
 
@@ -139,6 +142,16 @@ def _build(
     name: str, job: Job, config: tuple[tuple[str, int], ...], prune: bool | None, pairs: int
 ) -> tuple[FormulaKernel, str]:
     return pruned.build(BACKENDS[name], job, dict(config), prune, pairs)
+
+
+@functools.lru_cache(maxsize=512)
+def _on_stored_pairs(name: str, job: Job, sizes: Sizes, prune: bool | None) -> tuple[FormulaKernel, str] | None:
+    """A kernel that gathers or sorts pairs, if that beats the backend's own at about these sizes."""
+    if kernel := gathered.build(BACKENDS[name], job, sizes):
+        return kernel, "none, since it visits only a selection's chosen pairs"
+    if kernel := long_lists.build(BACKENDS[name], job, sizes, prune):
+        return kernel, "none, since its lists are so long that it sorts"
+    return None
 
 
 def _tune(choice: Choice, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> None:
@@ -220,6 +233,7 @@ def run(
         operands = problem.widened(arrays, operands, choice.kernel.takes_halves)
     # How long a call with ranges or an index takes depends on their values, which a traced one lacks.
     wanted = tuning.is_wanted(options, BACKENDS[choice.backend].choices, choice.config_source)
+    wanted = wanted and choice.kernel.is_tuned
     if wanted and not (problem.ranges or target.exported or any(node.attr.axes == KEPT for node in problem.operands)):
         _tune(choice, arrays, operands, sizes)
         choice = choose(problem, sizes, options, target)

@@ -25,12 +25,13 @@ from kernfold._core.runtime.arrays import AnyArray, Function, NumpyArray, Target
 from kernfold._core.runtime.devices import jax_target
 from kernfold._core.runtime.native import Launch, Program, ShapeDtype
 from kernfold._pairwise.backends import pruned
-from kernfold._pairwise.backends.arrays import needs_64_bits
+from kernfold._pairwise.backends.arrays import needs_64_bits, sum_at
 from kernfold._pairwise.dispatch import choice
 from kernfold._pairwise.dispatch.ops import BACKENDS
 from kernfold._pairwise.frameworks import jax_solve
 from kernfold._pairwise.frameworks.base import NUMPY, Framework, Solvable, pull_back, with_new_batch_axis
 from kernfold._pairwise.frameworks.sharding import across_devices, axes_of
+from kernfold._pairwise.problems.chosen import gathering
 from kernfold._pairwise.problems.derivatives import linearize
 from kernfold._pairwise.problems.problem import Problem
 
@@ -92,17 +93,7 @@ class Jax(Framework):
         return jnp.argsort(array, axis=-1, stable=True)
 
     def sum_at(self, values: Any, positions: Any, length: int, platform: str) -> AnyArray:
-        if platform == "cpu":
-            return jax.ops.segment_sum(values, positions, length)
-
-        def add(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
-            return later[0], jnp.where((earlier[0] == later[0])[:, None], earlier[1] + later[1], later[1])
-
-        # A GPU's scatter adds atomically. So sort, and take the last of each run from a segmented scan.
-        order = self.stable_argsort(positions)
-        positions, sums = jax.lax.associative_scan(add, (positions[order], values[order]))
-        last = jnp.full(length, -1, "int32").at[positions].max(jnp.arange(len(positions), dtype="int32"))
-        return jnp.where(last[:, None] < 0, 0, sums[last])
+        return sum_at(values, positions, length, platform)
 
     def while_loop(self, condition: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
         # An eager loop would be compiled anew at each call.
@@ -248,6 +239,8 @@ class Fold(Staged):
         """Exact integers, float64 accumulators and pruning's sort keys work where JAX has 64 bits switched off."""
         problem, options, target = self.problem, self.options, jax_target(lowering.platform, lowering.exported)
         if needs_64_bits(problem) or options.acc_dtype == "float64" or JAX.widest_int() == "int64":
+            return True
+        if target.platform == "cpu" and gathering(problem.resolved):
             return True
         sizes = problem.sizes([each.shape for each in types])
         return pruned.may_sort(problem.resolved, sizes, options.prune, BACKENDS.values(), target)

@@ -103,8 +103,6 @@ def _rule(node: Node, args: Sequence[Enclosure]) -> Enclosure | None:
         return Enclosure(graph.rebuild(node, lows), graph.rebuild(node, highs), unknown)
     if op == "not":
         return Enclosure(~a.high, ~a.low)
-    if op == "implying":
-        return Enclosure(a.low & b.low, a.high & b.high)
     if op == "pick":
         # Any entry may be the one. Going through a long table would take longer than the pairs that it saves.
         ends = graph.reduce("minimum", a.low), graph.reduce("maximum", a.high)

@@ -312,10 +312,7 @@ class _Selection(Fold):
     def tangents(self, term: FoldTerm, changes: Sequence[Node | None], state: FoldTerm) -> Sequence[Node | None]:
         if changes[0] is None:
             return [None, None]
-        # The margin is for data that a framework has computed again, with other rounding.
-        worst = self._worst(state)
-        is_chosen = apply("implying", term[1].eq(state[1]), ~(term[0] > worst + apply("abs", worst) / 256))
-        return [where(is_chosen, changes[0], 0), None]
+        return [where(apply("chosen", term[1], state[1], dtype="bool"), changes[0], 0), None]
 
     @staticmethod
     def _chosen(xp: Any, values: Any, indices: Any, positions: Any) -> Sequence[Any]:

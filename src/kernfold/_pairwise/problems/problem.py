@@ -130,7 +130,7 @@ class Problem:
 
     @threads.cached_property
     def without_hints(self) -> Problem:
-        """The problem without the second argument of each `implying`, which only pruning reads."""
+        """The problem with a plain comparison for each `chosen`, which only gathering tells apart."""
         return self.with_results(without_hints(self.results))
 
     def has_batched_ranges(self, operands: Sequence[Any]) -> bool:
@@ -201,7 +201,7 @@ class Problem:
 
 
 def without_hints(nodes: Sequence[Node]) -> list[Node]:
-    return graph.rewrite(nodes, lambda node: node.args[0] if node.op == "implying" else node)
+    return graph.rewrite(nodes, lambda node: node.args[0].eq(node.args[1]) if node.op == "chosen" else node)
 
 
 def decided(nodes: Sequence[Node], quick: bool) -> list[Node]:
@@ -225,5 +225,7 @@ def parse(text: str) -> Problem:
     nodes: list[Node] = []
     for op, args, attr, dim, dtype, axes in lines:
         attr = Slot(*attr) if op == "operand" else FOLDS[attr[0]](attr[1]) if op == "fold" else attr
-        nodes.append(graph.make(op, [nodes[arg] for arg in args], attr, dim, dtype, axes))
+        node = graph.make(op, [nodes[arg] for arg in args], attr, dim, dtype, axes)
+        # Earlier releases gave a condition a hint for pruning.
+        nodes.append(node.args[0] if op == "implying" else node)
     return Problem(tuple(nodes[:operand_count]), tuple(nodes[result] for result in results), matrix)
