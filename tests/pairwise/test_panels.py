@@ -30,7 +30,8 @@ def forget_kernels():
 @pytest.fixture(autouse=True, scope="module")
 def _even_for_small_calls():
     with pytest.MonkeyPatch.context() as patch, Setup("jax", "llvm").entered():
-        patch.setattr(panels, "_MIN_WORK", 1)
+        for name in ("_MIN_WORK", "_MIN_PAIRS", "_COLUMNS_FOR_A_SLOT"):
+            patch.setattr(panels, name, 1)
         patch.setattr(wide, "min_width", lambda problem, sizes: wide.MIN_WIDTH if min(sizes[1:]) >= 64 else None)
         yield
     forget_kernels()

@@ -29,7 +29,6 @@ from kernfold._pairwise.template.panel_sums import PanelSums
 from kernfold._pairwise.template.rounded_search import RoundedSearch
 from kernfold._pairwise.template.tile_loop import PANELS, TileLoop
 
-_FEW_ROWS = 8
 # A packed tile of columns stays in the L2 cache. A block's packed rows are read once for each tile.
 _TILE_BYTES, _BLOCK_BYTES = 256 << 10, 1 << 20
 _MAX_TILE, _MAX_HEIGHT = 256, 512
@@ -51,7 +50,7 @@ def build(job: Job, config: Config) -> PanelKernel | None:
         return PanelKernel(job, lanes, forms_of(job._replace(problem=planned, written=problem)), PanelSums, 3)
     if not job.rows_class:
         return None
-    if job.rows_class <= min(lanes, _FEW_ROWS) and (found := panels.for_few_rows(forms_of(job))):
+    if job.rows_class <= min(lanes, panels.FEW_ROWS) and (found := panels.for_few_rows(forms_of(job))):
         return PanelKernel(job, lanes, found, functools.partial(FewRows, height=job.rows_class), 1)
     if not (found := panels.for_search(forms_of(job))):
         return None

@@ -26,7 +26,9 @@ from kernfold._pairwise.problems.wide import Pack
 MIN_WIDTH, _MIN_GEMM_WIDTH = 20, 32
 # A call with fewer operations is not worth a kernel that takes longer to compile.
 _MIN_WORK = 1 << 22
-_MANY_ROWS = 64
+FEW_ROWS, _MANY_ROWS = 8, 64
+# A filter pays only with this many pairs in each entry of the batch, and with so many columns for each slot of a list.
+_MIN_PAIRS, _COLUMNS_FOR_A_SLOT = 1024, 32
 # Each product has micro-kernels of its own, so more would take too long to compile.
 _MAX_PRODUCTS = 6
 _SUMS, _SELECTIONS = (Sum, CompensatedSum, Softmax), (Minimum, Smallest)
@@ -44,6 +46,10 @@ class Leaf(NamedTuple):
 def rows_class(problem: Problem, sizes: Sizes) -> int | None:
     """The value of `Job.rows_class`."""
     if problem.cost < MIN_WIDTH or sizes.pairs * problem.cost < _MIN_WORK:
+        return None
+    slots = max((fold.attr.slots for fold in problem.folds), default=1)
+    is_short = sizes.rows * sizes.columns < _MIN_PAIRS or (slots > 1 and sizes.columns < slots * _COLUMNS_FOR_A_SLOT)
+    if is_short and sizes.rows > FEW_ROWS:
         return None
     return min(1 << (sizes.rows - 1).bit_length(), _MANY_ROWS)
 
