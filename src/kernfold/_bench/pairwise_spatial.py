@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import kernfold as kf
 from kernfold._bench import pairwise_tensors as tensors
-from kernfold._bench.contest import Contest
-from kernfold._bench.pairwise_tensors import Shape, Source, case, distance
+from kernfold._bench.contest import Contest, Entrant
+from kernfold._bench.pairwise_tensors import SECONDS, TOLERANCE, Shape, Source, case, distance
+from kernfold._core.runtime.cpu import thread_count
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,6 +40,45 @@ def _default_pruning(device: str, shape: Shape) -> Contest:
 
     error = functools.partial(tensors.neighbours_error, x, x)
     return tensors.contest(device, nearest, error, "ours with prune=True", kf.options(prune=True)(nearest))
+
+
+def _neighbour_list(device: str, shape: Shape) -> Contest:
+    x, rows = _in_a_cube(device, shape.rows, 3), tensors.checked_rows(shape.rows, shape.rows)
+    squared_radius = (3 * shape.k / (4 * math.pi * shape.rows)) ** (2 / 3)
+
+    def error(result: tuple[Tensor, Tensor, Any]) -> float:
+        """Return how far from the radius a misjudged pair lies, at most."""
+        i, j, count = result
+        if count != len(i) or ((i * len(x) + j).diff() <= 0).any():
+            return math.inf
+        excess = tensors.exact_distances(x[rows], x, periodic=True) / squared_radius - 1
+        listed, is_checked = excess.new_zeros(excess.shape).bool(), i % rows.step == rows.start
+        listed[i[is_checked] // rows.step, j[is_checked]] = True
+        return float(excess.abs().where(listed != (excess < 0), 0).max())
+
+    return tensors.contest(
+        device,
+        lambda: (_periodic_distance(x) < squared_radius).pairs(),
+        error,
+        f"our {shape.k} nearest in an open box",
+        lambda: distance(x, x).argkmin(shape.k),
+    )
+
+
+def _index(device: str, shape: Shape) -> Contest:
+    x, y = (_in_a_cube(device, count, shape.width) for count in (shape.rows, shape.columns))
+    index = kf.PointIndex(y)
+
+    def scipy() -> Iterator[Entrant]:
+        from scipy.spatial import cKDTree
+
+        tree, queries = cKDTree(y.numpy()), x.numpy()
+        for threads in {1, thread_count()}:
+            yield Entrant(functools.partial(tree.query, queries, shape.k, workers=threads))
+
+    ours = Entrant(lambda: distance(x, index).argkmin(shape.k))
+    error = functools.partial(tensors.neighbours_error, x, y)
+    return Contest(ours, error, TOLERANCE, {"a prebuilt cKDTree": scipy}, seconds=SECONDS)
 
 
 def _ragged(device: str, shape: Shape) -> Contest:
@@ -132,6 +172,8 @@ def _large_k(device: str, shape: Shape) -> Contest:
 
 CASES = (
     case("space: 16 nearest in a cube, N 1e5", 0.95, _default_pruning, Shape(10**5, 10**5, k=16)),
+    case("space: periodic pairs in a radius, 50 each, N 1e6", 0.8, _neighbour_list, Shape(10**6, 10**6, k=50)),
+    case("CPU PointIndex, 10 nearest, 1e3 of 1e6", 0.7, _index, Shape(1000, 10**6)),
     case("CPU 10 nearest in 4 ragged clouds of 3e4", 0.7, _ragged, Shape(30_000, 30_000)),
     case("CPU periodic box, 10 nearest, N 1e5", 0.5, _periodic_nearest, Shape(10**5, 10**5)),
     case("CPU periodic box, Gaussian sum of σ 0.01, N 1e5", 0.5, _periodic_sum, Shape(10**5, 10**5)),
