@@ -143,7 +143,9 @@ def pruned(draw):
         shapes = (*batches[0], rows, width), (*batches[1], draw.length(None, min(most, 40_000)), width)
         return _clouds(draw, shapes, name, draw.one("spread", 2, 8, 30))
 
-    return _of_clouds(draw, name, points, draw.one("channels", 1, 1, 3), prune=True)
+    return _of_clouds(
+        draw, name, points, draw.one("channels", 1, 1, 3), has_ranges=draw.chance("ranges", 0.3), prune=True
+    )
 
 
 def wide(draw):

@@ -42,8 +42,8 @@ class Llvm(FormulaBackend):
         return "+avx2" in cpu.host().features.split(",")
 
     def min_pruned_pairs(self, target: Target) -> float:
-        # JAX compiles the sort whether or not it then runs, which takes a second or two.
-        return math.inf if target.platform != "cpu" else 2**30 if target.framework == "JAX" else 2**28
+        # JAX compiles the sort whether or not it then runs, which takes about a second.
+        return math.inf if target.platform != "cpu" else 2**28 if target.framework == "JAX" else 2**26
 
     def prefers_sort(self, k: int, cost: int, sizes: Sizes) -> bool:
         # Each split fills lists of its own, in lanes with no row too. Both sides are in nanoseconds for a row.

@@ -158,11 +158,12 @@ class Layout:
     def launch(self, shapes: Sequence[Sequence[int]], sizes: Sizes, lanes: int, splits: int) -> Launch:
         """The launch that cuts the columns into about `splits` equal spans, for split-K."""
         batch, rows = math.prod(sizes.batch), self.tiling.rows
-        copies = _copies(sizes, lanes) if self.problem.bvh else 1
+        row_bytes = sum(width * np.dtype(dtype).itemsize for dtype, width in self.widths.items())
+        copies = _copies(sizes, lanes, row_bytes) if self.problem.bvh else 1
         height = lanes * rows // copies
         row_blocks = ceil_div(sizes.columns, lanes) if self.problem.matrix else ceil_div(sizes.rows, height)
         owners = batch * row_blocks * rows * lanes
-        split_bytes = owners * sum(width * np.dtype(dtype).itemsize for dtype, width in self.widths.items())
+        split_bytes = owners * row_bytes
         splits = 1 if self.problem.bvh else max(1, min(splits, SPLIT_BYTES // max(split_bytes, 1)))
         splits = max(1, min(splits, sizes.columns // max(1, self._min_span)))
         step = PACK * self.tiling.packs if self.problem.packed else self.tiling.columns
@@ -176,15 +177,8 @@ class Layout:
             raise UnsupportedError(
                 f"This call needs {max(blocks)} blocks, and one launch has at most {MAX_BLOCKS}. Split the batch."
             )
-        numbers = [
-            sizes.rows,
-            sizes.columns,
-            row_blocks,
-            splits,
-            span,
-            *sizes.batch,
-            *[copies] * bool(self.problem.bvh),
-        ]
+        numbers = [sizes.rows, sizes.columns, row_blocks, splits, span, *sizes.batch]
+        numbers += [copies] * bool(self.problem.bvh)
         for node in self.inputs:
             numbers += self.batch_strides(node, shapes[node.attr.position])
         outputs = self.problem.result_types(sizes)
@@ -204,10 +198,11 @@ class Layout:
         return [0] * (self.rank - len(own)) + strides
 
 
-def _copies(sizes: Sizes, lanes: int) -> int:
+def _copies(sizes: Sizes, lanes: int, row_bytes: int) -> int:
     """The lanes that compute each row of a pruned problem. Rows that lie far apart would only wait for each other."""
     packet = min(lanes, WARP)
-    wanted = packet * sizes.columns // (_PACKET_COLUMNS * sizes.rows)
+    fitting = SPLIT_BYTES // max(math.prod(sizes.batch) * sizes.rows * row_bytes, 1)
+    wanted = min(packet * sizes.columns // (_PACKET_COLUMNS * sizes.rows), fitting)
     return min(1 << max(wanted.bit_length() - 1, 0), packet)
 
 
