@@ -183,7 +183,7 @@ class _Functions(Emitter):
         super().__init__(writer, layout, numerics)
         self._search, self._variant = variant.search, variant
         self._start, self._stop = (graph.cast(writer.size(name), "int32") for name in _SIZES[:2])
-        self._tiles = (self._stop - self._start - 1) // variant.columns + 1
+        self._tile_count = (self._stop - self._start - 1) // variant.columns + 1
 
     @contextlib.contextmanager
     def _function(self, name: str, pointer: str = "", **parameters: str) -> Iterator[list[Node]]:
@@ -229,13 +229,13 @@ class _Functions(Emitter):
         with self._function("factor", j="int32", squares="float32") as (j, squares):
             known = self._bind(j=j) | {SQUARED_NORM: squares}
             writer.line(f"return {self._values([_product(search.column_factors)], known)[0]};")
-        offset = long(self.batch) * (long(self._tiles) * variant.tile_bytes + variant.frame_bytes)
+        offset = long(self.batch) * (long(self._tile_count) * variant.tile_bytes + variant.frame_bytes)
         return f"(search::Packed*)((char*)packs + {writer.value(offset)})"
 
     def pack(self) -> None:
         writer = self.writer
-        self.batch = writer.block // self._tiles
-        packed, number = self._points(), writer.value(writer.block % self._tiles)
+        self.batch = writer.block // self._tile_count
+        packed, number = self._points(), writer.value(writer.block % self._tile_count)
         writer.line(f"search::pack(x, rows, y, start, stop, {number}, *{packed}, factor);")
 
     def filter_and_refine(self) -> None:
