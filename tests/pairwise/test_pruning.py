@@ -341,6 +341,24 @@ def test_ranges(pruning, has_keep):
     np.testing.assert_array_equal(distances(x, y).argmin(over="i", ranges=ranges)[:, 0], nearest)
 
 
+@pytest.mark.parametrize(
+    ("framework", "backend"),
+    [("torch", "llvm"), *(pytest.param(each, "cuda", marks=pytest.mark.gpu) for each in ("jax", "torch", "cupy"))],
+)
+def test_ragged_clouds_are_sampled_and_sorted_on_their_own_device(framework, backend, sorts):
+    need(framework)
+    count = 200_000 if backend == "cuda" else 16_000
+    (x,), labels = cube((count, 3)), clusters(count // 4, count - count // 4)
+    x = np.floor(x * 1024)
+    with Setup(framework, backend).entered() as setup:
+        placed = setup.array(x)
+        found = distances(placed, placed).argkmin(3, ranges=kf.ranges_from_labels(labels, labels))
+    some = slice(None, None, count // 20)
+    expected = np.where(labels[some, None] == labels, dense(x[some], x), np.inf)
+    np.testing.assert_array_equal(host(found)[some], np.argsort(expected, axis=1, kind="stable")[:, :3])
+    assert len(sorts) == 1
+
+
 def test_a_batch_of_traced_ranges(pruning):
     labels = np.stack([clusters(100, 500, 0), clusters(333, 1, 266)])
     (x,) = cube((600, 2))
