@@ -28,8 +28,9 @@ _INTRINSICS = {op: op for op in ("floor", "ceil", "sqrt", "copysign")} | {
 }
 _PURE = "nounwind willreturn memory(none)"
 
+# Without a frame pointer LLVM does not align the stack, and in some processes spilled vectors straddle cache lines.
 _ENTRY = """\
-define void @{name}(ptr %words, i64 %first, i64 %last) nounwind {{
+define void @{name}(ptr %words, i64 %first, i64 %last) nounwind "frame-pointer"="all" {{
 start:
 {unpack}  br label %next
 next:
