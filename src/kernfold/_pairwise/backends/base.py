@@ -76,8 +76,12 @@ class FormulaBackend(Implementation[Job]):
         return None
 
     def min_pruned_pairs(self, target: Target) -> float:
-        """The fewest pairs for which it costs under 3% to test whether pruning pays. Infinite if not measured."""
+        """The fewest pairs beside which it costs little to test whether pruning pays. Infinite if not known."""
         return math.inf
+
+    def sorting_pairs(self, target: Target) -> int:
+        """The pairs that a dense kernel computes in the time that it takes to sort one point into a BVH."""
+        return 256
 
     def prefers_sort(self, k: int, cost: int, sizes: Sizes) -> bool:
         """Whether sorting each row's values is quicker than the backend's own lists, for terms of this cost."""

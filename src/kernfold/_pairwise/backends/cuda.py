@@ -117,6 +117,9 @@ class Cuda(GpuBackend):
         # Arrays are sorted where they are, and the host is slow at that.
         return 2**33 if target.platform == "cuda" else 2**41
 
+    def sorting_pairs(self, target: Target) -> int:
+        return 1024 if target.platform == "cuda" else 2**16
+
     def configure(self, job: Job) -> Config:
         if _search(job):
             return search_kernel.configure(job, super().configure(job))

@@ -49,6 +49,9 @@ class Llvm(FormulaBackend):
         # JAX compiles the sort whether or not it then runs, which takes about a second.
         return math.inf if target.platform != "cpu" else 2**28 if target.framework == "JAX" else 2**26
 
+    def sorting_pairs(self, target: Target) -> int:
+        return 512 if target.framework == "JAX" else 256
+
     def prefers_sort(self, k: int, cost: int, sizes: Sizes) -> bool:
         # Each split fills lists of its own, in lanes with no row too. Both sides are in nanoseconds for a row.
         blocks = math.prod(sizes.batch) * ceil_div(sizes.rows, 8)

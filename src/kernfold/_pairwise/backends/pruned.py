@@ -18,10 +18,8 @@ from kernfold._pairwise.problems import pruning
 from kernfold._pairwise.problems.listing import is_counted
 from kernfold._pairwise.problems.problem import Problem
 
-# With fewer, sorting would cost more than a dense run.
-_MIN_ROWS = 2048
-# Sorting a point takes about as long as so many pairs.
-_SORTING_PAIRS = 250
+# In units of `sorting_pairs`, the rows that pay for sorting a column, and the columns that pay for a row's traversal.
+_MIN_ROWS, _MIN_COLUMNS = 4, 16
 # A search needs no sample, and with a `PointIndex` no sort either. So they pay at these shares of the usual size.
 _SEARCH_SHARE, _INDEX_SHARE = 1 / 4, 1 / 64
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 1024
@@ -98,19 +96,17 @@ class PrunedKernel(FormulaKernel):
 
     def _by_sizes(self, shapes: Sequence[Sequence[int]], sizes: Sizes) -> bool | None:
         """Whether to prune, or None if only a sample can tell."""
-        problem, least = self._job.problem, self._backend.min_pruned_pairs(self._job.target)
+        problem, backend, target = self._job.problem, self._backend, self._job.target
         if self._always or not sizes.columns:
             return bool(sizes.columns)
-        if sizes.rows < _MIN_ROWS and not pruning.kept_bvh(problem):
+        unit, intervals = backend.sorting_pairs(target), _intervals(problem, shapes, sizes)
+        if sizes.rows < _MIN_ROWS * unit * intervals and not pruning.kept_bvh(problem):
+            return False
+        if sizes.columns < _MIN_COLUMNS * unit * intervals:
             return False
         if sizes.columns >= pruning.search_columns(problem):
             return True
-        intervals = _intervals(problem, shapes, sizes)
-        return (
-            None
-            if sizes.pairs >= least * intervals and sizes.columns >= pruning.MIN_COLUMNS // 2 * intervals
-            else False
-        )
+        return None if sizes.pairs >= backend.min_pruned_pairs(target) * intervals else False
 
     def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         def dense() -> Sequence[AnyArray]:
@@ -127,7 +123,7 @@ class PrunedKernel(FormulaKernel):
         """What pruning takes before it saves anything, in pairs."""
         points = sizes.rows + (0 if pruning.kept_bvh(self._job.problem) else sizes.columns)
         launches = self._backend.min_pruned_pairs(self._job.target) * _INDEX_SHARE
-        return launches + _SORTING_PAIRS * math.prod(sizes.batch) * points
+        return launches + self._backend.sorting_pairs(self._job.target) * math.prod(sizes.batch) * points
 
     def explained(
         self, shapes: Sequence[Sequence[int]], values: Callable[[], Sequence[NumpyArray] | None], host: FormulaBackend
