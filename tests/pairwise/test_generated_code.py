@@ -8,15 +8,17 @@ import pytest
 from support import gaussian, need, normal
 
 import kernfold as kf
+from kernfold._core.codegen import c
 from kernfold._core.runtime import cpu, cuda
 from kernfold._core.runtime.arrays import Target
 from kernfold._core.runtime.native import Hardware
 from kernfold._pairwise.backends import pruned
 from kernfold._pairwise.backends.base import Job
-from kernfold._pairwise.backends.cuda import Cuda
+from kernfold._pairwise.backends.cuda import DIALECT, Cuda
 from kernfold._pairwise.backends.llvm import Llvm
 from kernfold._pairwise.frameworks.jax import Fold
 from kernfold._pairwise.problems.numerics import Numerics
+from kernfold._pairwise.template import bvh
 
 UNARY = "exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh erf erfc abs sign floor ceiling"
 UNARY += " asinh acosh atanh lgamma"
@@ -99,6 +101,13 @@ def test_pruned_cuda_kernels_compile(name):
     kernel, how = pruned.build(Cuda(), job, Cuda().configure(job), prune=True, pairs=0)
     assert how == "always"
     assert cuda.compile_source(kernel.source, "sm_90").startswith(b"\x7fELF")
+
+
+def test_the_cuda_kernels_that_build_a_bvh_compile():
+    need("cuda.bindings")
+    points = bvh.keys((2, 1), ((0, 0), (0, 1), (1, 0)), "float32", is_framed=False)
+    for kernels in (points, bvh.boxes(((3, "float64"), (20, "int32")), is_new=True), bvh.homes(is_ranged=True)):
+        assert cuda.compile_source(c.source(DIALECT, *kernels, large=False), "sm_90").startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
