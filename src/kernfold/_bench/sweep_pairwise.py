@@ -209,7 +209,9 @@ class _Programs:
         self.inputs = [x, x if draw.one_cloud else y.to(dtype)]
         outputs = draw.k if draw.reduction != "logsumexp" else 1
         if draw.reduction in ("sum", "softmax", "logsumexp"):
-            self.inputs.append(source.normal(*draw.batch, draw.columns, outputs).to(dtype))
+            # With larger weights, a long sum's true value would overflow float16.
+            size = draw.columns**-0.5 if draw.reduction == "sum" else 1
+            self.inputs.append((size * source.normal(*draw.batch, draw.columns, outputs)).to(dtype))
         self.cotangent = source.normal(*draw.batch, draw.rows, outputs).to(dtype) if draw.gradient else None
         self.labels = [torch.arange(count, device=device) for count in (draw.rows, draw.columns)]
         if draw.condition == "other labels":
@@ -340,7 +342,8 @@ class _Programs:
                 indices, ranked = found[draw.reduction == "selection"][..., rows, :], self._candidates(scores, rows)
                 ranked, scale = (ranked, 1e-30) if draw.is_distance else (-ranked, 1)
                 error = tensors.selection_error(ranked.detach(), indices, scale)
-                errors.append(error / min(tolerance, tensors.TOLERANCE))
+                # Even 16-bit points are ranked in float32, whose error grows with the root of the width.
+                errors.append(error / min(tolerance, tensors.TOLERANCE * max(1, draw.width / 128) ** 0.5))
                 right = scores.gather(-1, indices.clamp(0, draw.columns - 1))
             else:
                 (right,) = self._reduced(scores, rows, *weights)
