@@ -47,6 +47,7 @@ def test_derivatives_with_batches_in_bands(autodiff, band, monkeypatch):
     autodiff.check_derivatives(nearest, dense_nearest, x / 2, y / 2)
 
 
+@pytest.mark.slow
 def test_third_derivatives():
     x, y = normal((5, 2), (70, 2), dtype="float64")
     with jax.enable_x64(True):
@@ -54,6 +55,7 @@ def test_third_derivatives():
 
 
 @quick_on("jax-xla")
+@pytest.mark.slow
 def test_components_that_choose_apart_and_missing_entries(autodiff):
     def fused(x, y):
         values = (kf.Vi(x) * kf.Vj(y)).kmax(3, over="i", where=kf.index("i") < kf.index("j"))
@@ -72,6 +74,7 @@ def test_components_that_choose_apart_and_missing_entries(autodiff):
 
 @quick_on("jax-llvm")
 @pytest.mark.parametrize("species", [3, 20])
+@pytest.mark.slow
 def test_a_table_that_the_chosen_pairs_look_up(autodiff, species):
     a, b = np.arange(6) % species, np.arange(900) % species
 
@@ -110,6 +113,7 @@ def test_gradients_have_the_same_bits_each_time(autodiff):
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.slow
 def test_rows_and_columns_on_one_mesh_axis(kind):
     x, y = normal((8, 2), (160, 2))
     mesh = jax.make_mesh((2,), ("a",), (kind,), devices=jax.devices("cpu")[:2])
@@ -120,6 +124,7 @@ def test_rows_and_columns_on_one_mesh_axis(kind):
 
 
 @quick_on("torch-llvm")
+@pytest.mark.slow
 def test_wide_points_of_16_bits(autodiff):
     x, y = normal((5, 16), (300, 16), dtype="float16")
     expected = exact(jax.grad(lambda x, y: jnp.sort(sqdist(x, y)[..., 0])[:, :2].sum(), (0, 1)), x, y)

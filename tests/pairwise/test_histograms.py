@@ -45,6 +45,7 @@ def test_values_on_the_edges(anywhere):
 
 
 @pytest.mark.parametrize(("low", "high"), [(-1, 2), (1000, 1000.3), (1000, 1000.003), (0, 1e-35)])
+@pytest.mark.slow
 def test_values_beside_even_edges(backend, low, high):
     edges = np.linspace(low, high, 101)
     near = edges.astype("float32")
@@ -136,6 +137,7 @@ def test_traced_edges_that_are_not_sorted_spoil_the_result():
 
 
 @pytest.mark.parametrize("kind", [list, np.array])
+@pytest.mark.slow
 def test_under_torch_compile(kind):
     torch, edges = pytest.importorskip("torch"), kind([0.0, 0.7, 2.0])
     compiled = torch.compile(lambda y: kf.Vj(y).histogram(edges), backend="aot_eager", fullgraph=True)

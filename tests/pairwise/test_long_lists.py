@@ -69,6 +69,7 @@ def test_ranges(backend):
     np.testing.assert_array_equal(found, least(np.where(rows[:, None] == columns, x[:, None] * y, INF), 1500))
 
 
+@pytest.mark.slow
 def test_columns_on_several_devices_and_a_gradient():
     x, y = normal((2,), (4000,))
     mesh = jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])

@@ -44,6 +44,7 @@ def test_means_and_products_of_components_conditions_and_complex_numbers():
     assert kf.Vj(np.full(100, 1000, "float16")).mean("j").tolist() == [[1000.0]]
 
 
+@pytest.mark.slow
 def test_rows_with_no_pair(anywhere):
     x, y, none = anywhere.arrays(np.ones(2, "float32"), np.array([2, 4, NAN], "float32"), np.ones(0, "float32"))
     empty, f = kf.Vi(x) * kf.Vj(none), kf.Vi(x) * kf.Vj(y)
@@ -81,6 +82,7 @@ def test_gradients_where_factors_are_zero_or_the_product_is_out_of_range(autodif
     np.testing.assert_allclose(host(found)[..., 0], expected, 1e-6)
 
 
+@pytest.mark.slow
 def test_higher_derivatives_where_factors_are_zero():
     second = jax.jit(jax.hessian(factors))
     third = jax.jit(jax.jacfwd(second))

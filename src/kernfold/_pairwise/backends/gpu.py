@@ -69,6 +69,8 @@ class GpuBackend(FormulaBackend):
     def prefers_sort(self, k: int, cost: int, sizes: Sizes) -> bool:
         # A list takes one thread, so few rows leave the device idle.
         idle = max(1, _BUSY_ROWS / (math.prod(sizes.batch) * sizes.rows))
+        if k > layout.MAX_K_IN_BATCHES and idle > 4:
+            return True
         return k * min(k, layout.MAX_K_IN_BATCHES) * idle > sizes.columns * (4 + cost / 8)
 
     def configure(self, job: Job) -> Config:

@@ -124,9 +124,8 @@ class Layout:
         self.lists = top_k_shapes(problem, tiling)
         histograms = [fold for fold in problem.folds if isinstance(fold.attr, Histogram)]
         self.bins = [fold for fold in histograms if fold.args[0].dim > tiling.unroll]
-        # Every split clears and merges the whole of these states, so it should have several times as many columns.
-        long_lists = (shape.size for shape in self.lists.values() if shape.length > MAX_K_IN_BATCHES)
-        self._min_span = 4 * max([0, *long_lists, *(fold.args[0].dim for fold in histograms)])
+        self._most_bins = max((fold.args[0].dim for fold in histograms), default=0)
+        self._longest = max((shape.size for shape in self.lists.values() if shape.length > MAX_K_IN_BATCHES), default=0)
         states = [part for fold in problem.folds if fold not in self.lists for part in parts(fold)]
         kept = [("total", part, shape.size) for fold, shape in self.lists.items() for part in parts(fold)]
         for role, nodes in (("total", states), ("running", states), ("row", self.row_values)):
@@ -165,7 +164,11 @@ class Layout:
         owners = batch * row_blocks * rows * lanes
         split_bytes = owners * row_bytes
         splits = 1 if self.problem.bvh else max(1, min(splits, SPLIT_BYTES // max(split_bytes, 1)))
-        splits = max(1, min(splits, sizes.columns // max(1, self._min_span)))
+        # Each split clears all the bins, and one lane sorts in the long lists of all splits, one after another.
+        if self._most_bins:
+            splits = max(1, min(splits, sizes.columns // (4 * self._most_bins)))
+        if self._longest:
+            splits = max(1, min(splits, math.isqrt(sizes.columns // self._longest)))
         step = PACK * self.tiling.packs if self.problem.packed else self.tiling.columns
         span = max(1, ceil_div(sizes.columns, splits * step)) * step
         splits = max(1, ceil_div(sizes.columns, span))
