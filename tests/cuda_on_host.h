@@ -14,6 +14,7 @@
 #define __float_as_uint(a) __builtin_bit_cast(unsigned, a)
 
 #define __ldg(address) (*(address))
+#define __ldcv __ldg
 #define SETTLED(kind, value)
 
 struct uint2 { unsigned x, y; };
@@ -51,6 +52,8 @@ static unsigned two_halves(float first, float second) {
   return __builtin_bit_cast(unsigned, both);
 }
 
+static unsigned max(unsigned a, unsigned b) { return a > b ? a : b; }
+static void atomicMin(unsigned* at, unsigned value) { *at = min(*at, value); }
 static void prefetch_to_l2(const void*) {}
 static unsigned __reduce_max_sync(unsigned, unsigned value) {
   const unsigned* lanes = exchange(value);

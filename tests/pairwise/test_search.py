@@ -53,6 +53,7 @@ def searching(monkeypatch):
     def run(function, min_packed_rows):
         choice._choose.cache_clear()
         choice._build.cache_clear()
+        choice._on_stored_pairs.cache_clear()
         jax.clear_caches()
         monkeypatch.setattr(search, "pays", lambda problem, sizes: bool(min_packed_rows))
         monkeypatch.setattr(wide, "min_width", lambda problem, sizes: None)
@@ -172,6 +173,15 @@ def test_conditions_batches_and_the_other_axis(cores, searching):
     right = np.where(kept, -by_definition("dot", exact_y, exact_x), -np.inf)
     assert_close(values, -np.sort(-right)[..., :4])
     np.testing.assert_array_equal(indices, np.where(values > -np.inf, np.argsort(-right)[..., :4], -1))
+
+
+@pytest.mark.parametrize(("cores", "name", "k"), [slow("distance", 3), slow("cosine", 1)], indirect=["cores"])
+def test_splits_share_their_thresholds(cores, searching, monkeypatch, name, k):
+    monkeypatch.setattr(search_kernel.SearchKernel, "_splits", lambda *_: 4)
+    for kind in KINDS:
+        (x, y), _ = placed(cores, "float32", *hard_clouds(kind, 6, 1000, 24))
+        f = FORMULAS[name](kf.Vi(x), kf.Vj(y))
+        searching(lambda f=f: f.kmin_argkmin(k) if k > 1 else f.min_argmin("j"))
 
 
 @pytest.mark.parametrize("cores", [slow(), *on_card()], indirect=True)

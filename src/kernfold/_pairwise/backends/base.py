@@ -34,6 +34,8 @@ class Job(NamedTuple):
     min_width: int | None = None
     # For the CPU's kernels of wide vectors: the rows, rounded up to a power of 2 and capped. None if the call is small.
     rows_class: int | None = None
+    # Whether it is a search of wide points, at sizes where a filter pays. See `problems/search.py`.
+    is_search: bool = False
     # For `configure` alone: the rows in 32s, if they are so few that idle lanes would slow a long call.
     row_warps: int | None = None
     # If the problem has been planned for tensor cores, the one that was asked for.
@@ -74,6 +76,10 @@ class FormulaBackend(Implementation[Job]):
     def device_name(self, job: Job) -> str | None:
         """The device that runs the job, if the backend chooses it. Otherwise it is the one that holds the arrays."""
         return None
+
+    def filters(self, job: Job) -> bool:
+        """Whether it has a kernel for this search, which beats sorting however long the lists are."""
+        return False
 
     def min_pruned_pairs(self, target: Target) -> float:
         """The fewest pairs beside which it costs little to test whether pruning pays. Infinite if not known."""

@@ -113,6 +113,9 @@ class Cuda(GpuBackend):
     def has_run_here(self, job: Job) -> bool:
         return cuda.gpu(job.target.ordinal).architecture == "sm_90"
 
+    def filters(self, job: Job) -> bool:
+        return _search(job) is not None
+
     def min_pruned_pairs(self, target: Target) -> float:
         # Arrays are sorted where they are, and the host is slow at that.
         return 2**33 if target.platform == "cuda" else 2**41
@@ -146,7 +149,7 @@ def _has_tensor_cores(job: Job) -> bool:
 
 
 def _search(job: Job) -> search.Search | None:
-    return search.find(job.problem) if job.min_width and _has_tensor_cores(job) else None
+    return search.find(job.problem) if job.is_search and _has_tensor_cores(job) else None
 
 
 def _plan(job: Job) -> wide.Plan | None:

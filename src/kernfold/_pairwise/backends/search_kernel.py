@@ -112,8 +112,10 @@ class SearchKernel(FormulaKernel):
         span = ceil_div(tiles, self._splits(variant, own, batch * row_blocks)) * variant.columns
         splits, goes_on = ceil_div(own.columns, span), stop < sizes.columns
         merges = splits > 1 or own != sizes
+        ranks = batch * sizes.rows * self._k * (splits > 1)
+        preparers = batch * tiles if variant.is_packed else ceil_div(ranks, 4096)
         blocks = {
-            template.PACK: batch * tiles * variant.is_packed,
+            template.PREPARE: preparers,
             template.SEARCH: batch * row_blocks * splits,
             template.MERGE: 16 * batch * row_blocks * merges,
         }
@@ -126,13 +128,13 @@ class SearchKernel(FormulaKernel):
         for node in layout.inputs:
             numbers += layout.batch_strides(node, shapes[node.attr.position])
         entries, packed = 8 * batch * sizes.rows * self._k, batch * (variant.frame_bytes + tiles * variant.tile_bytes)
-        scratch = entries * goes_on, entries * splits * merges, packed * variant.is_packed
+        scratch = entries * goes_on, entries * splits * merges, 4 * ranks, packed * variant.is_packed
         outputs = *layout.problem.result_types(sizes), *(((size // 4 or 1,), "int32") for size in scratch)
         inline = *(bool(buffer.inline) for buffer in layout.inputs.values()), False
         launch = Launch(
             tuple(stages.values()),
             WARP * variant.warps,
-            (*numbers, start, stop, merges, goes_on),
+            (*numbers, start, stop, merges, goes_on, ranks, preparers),
             inline,
             outputs,
             (0,) * len(stages),

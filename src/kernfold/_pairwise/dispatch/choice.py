@@ -70,9 +70,13 @@ def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> 
     )
     # A dry run leaves out the check on first use, which may yet change the choice.
     chooser = _choose.__wrapped__ if is_dry_run() else _choose
-    min_width = wide.MIN_WIDTH if problem.uncast and search.pays(problem, sizes) else wide.min_width(problem, sizes)
-    rows_class = panels.rows_class(problem, sizes)
-    return chooser(problem, options, target, travels, min_width, rows_class, _scale(sizes), wisdom.state())
+    is_search = bool(problem.uncast) and search.pays(problem, sizes)
+    width = wide.min_width(problem, sizes), panels.rows_class(problem, sizes), is_search
+    return chooser(problem, options, target, travels, width, _scale(sizes), wisdom.state())
+
+
+# The fields `min_width`, `rows_class` and `is_search` of a `Job`.
+_Width = tuple[int | None, int | None, bool]
 
 
 class _Scale(NamedTuple):
@@ -107,13 +111,12 @@ def _choose(
     options: Options,
     target: Target,
     travels: bool,
-    min_width: int | None,
-    rows_class: int | None,
+    width: _Width,
     scale: _Scale,
     _wisdom: Hashable,
 ) -> Choice:
     placement = place(options, target)
-    job = Job(problem, scale.rank, Numerics.of(options), placement.target, min_width, rows_class)
+    job = Job(problem, scale.rank, Numerics.of(options), placement.target, *width)
 
     if options.backend is not None:
         require(options.backend)
@@ -149,7 +152,7 @@ def _on_stored_pairs(name: str, job: Job, sizes: Sizes, prune: bool | None) -> t
     """A kernel that gathers or sorts pairs, if that beats the backend's own at about these sizes."""
     if kernel := gathered.build(BACKENDS[name], job, sizes):
         return kernel, "none, since it visits only a selection's chosen pairs"
-    if kernel := long_lists.build(BACKENDS[name], job, sizes, prune):
+    if not BACKENDS[name].filters(job) and (kernel := long_lists.build(BACKENDS[name], job, sizes, prune)):
         return kernel, "none, since its lists are so long that it sorts"
     return None
 

@@ -21,6 +21,8 @@ from kernfold._pairwise.problems.problem import MIN_UNCAST_WIDTH, Problem
 
 # Each thread has lists of this length in local memory, which the driver sets aside for all that the GPU can hold.
 MAX_K = 128
+# A pair that is computed as written costs as much as about so many in a matmul of float32 accuracy.
+_COLUMNS_FOR_EACH = 100
 _MAX_WIDTH = 8192
 _MAX_OPERATIONS = 200
 _MONOTONIC = ("neg", "add", "sub", "mul", "div", "sqrt", "minimum", "maximum")
@@ -41,9 +43,11 @@ class Search(NamedTuple):
 
 
 def pays(problem: Problem, sizes: Sizes) -> bool:
-    """Whether the problem is a search that is long enough for tensor cores, and would not leave their tiles empty."""
-    found = find(problem)
-    return found is not None and sizes.rows * sizes.columns >= 2**11 and sizes.pairs * found.x.dim >= 2**23
+    """Whether the problem is a search that fills the tensor cores' tiles, and in which few pairs can be results."""
+    if not (found := find(problem)):
+        return False
+    k, is_long = problem.folds[0].attr.slots, sizes.pairs * found.x.dim >= 2**23
+    return is_long and sizes.rows * sizes.columns >= 2**11 and sizes.columns >= _COLUMNS_FOR_EACH * (k - 1)
 
 
 @functools.lru_cache(maxsize=512)

@@ -23,11 +23,12 @@ from kernfold._pairwise.template import tensor_cores
 from kernfold._pairwise.template.emitter import Bindings, Emitter
 from kernfold._pairwise.template.layout import WARP, Layout
 
-PACK, SEARCH, MERGE = "kernfold_search_pack", "kernfold_search", "kernfold_search_merge"
+PREPARE, SEARCH, MERGE = "kernfold_search_prepare", "kernfold_search", "kernfold_search_merge"
 # A warp merges at most so many lists of a row.
 MAX_LISTS = 512
-# After the template's own sizes: the columns of this pass, and whether there is a merge and a pass after it.
-_SIZES = "start", "stop", "merges", "goes_on"
+# After the template's own sizes: the columns of this pass, whether there is a merge and a pass after it,
+# and the length of `ranks` and the blocks that clear it.
+_SIZES = "start", "stop", "merges", "goes_on", "rank_count", "preparers"
 _FILES = "points.cuh", "feed.cuh", "entries.cuh", "filter.cuh"
 _TYPES = {"float32": "float", "float16": "Narrow<false>", "bfloat16": "Narrow<true>"}
 # Factors that together reach this far from 1 may overflow or underflow in the formula as written.
@@ -111,15 +112,15 @@ def source(dialect: c.Dialect, layout: Layout, numerics: Numerics, variant: Vari
         "}",
     ]
     kernel = f'extern "C" __global__ void __launch_bounds__({WARP * variant.warps}, {variant.blocks})'
-    before, *scratch = (Buffer(name, "int32") for name in ("before", "after", "lists", "packs"))
+    before, *scratch = (Buffer(name, "int32") for name in ("before", "after", "lists", "ranks", "packs"))
     inputs, outputs, sizes = layout.signature.inputs, layout.results, layout.signature.sizes
     signature = Signature((*inputs, before), (*outputs, *scratch), sizes + _SIZES)
     functions = functools.partial(_Functions, layout=layout, numerics=numerics, variant=variant)
-    stages: dict[str, Callable[[Writer], None]] = (
-        {PACK: lambda writer: functions(writer).pack()} if variant.is_packed else {}
-    )
-    stages[SEARCH] = lambda writer: functions(writer).filter_and_refine()
-    stages[MERGE] = lambda writer: functions(writer).merge()
+    stages: dict[str, Callable[[Writer], None]] = {
+        PREPARE: lambda writer: functions(writer).prepare(),
+        SEARCH: lambda writer: functions(writer).filter_and_refine(),
+        MERGE: lambda writer: functions(writer).merge(),
+    }
     return c.source(dialect._replace(preamble="\n".join(preamble), kernel=kernel), signature, stages, False)
 
 
@@ -232,8 +233,12 @@ class _Functions(Emitter):
         offset = long(self.batch) * (long(self._tile_count) * variant.tile_bytes + variant.frame_bytes)
         return f"(search::Packed*)((char*)packs + {writer.value(offset)})"
 
-    def pack(self) -> None:
+    def prepare(self) -> None:
         writer = self.writer
+        writer.line("for (long long at = 1ll * block * lanes + lane; at < rank_count; at += preparers * lanes)")
+        writer.line("  ranks[at] = -1;")
+        if not self._variant.is_packed:
+            return
         self.batch = writer.block // self._tile_count
         packed, number = self._points(), writer.value(writer.block % self._tile_count)
         writer.line(f"search::pack(x, rows, y, start, stop, {number}, *{packed}, factor);")
@@ -267,6 +272,8 @@ class _Functions(Emitter):
             self._entries("before", "start", int32(0)),
             self._entries("lists", "merges", int32(0), self.splits, split),
             writer.value(self.splits),
+            f"(unsigned*)ranks + {writer.value(long(self.batch) * long(self.rows))} * search::K",
+            writer.value(split),
         ]
         writer.line(f"search::filter_and_refine({{{', '.join(work)}}}, describe, bound, factor, keep, term, store);")
 

@@ -10,6 +10,8 @@ INLINED Entry entry(float term, int j) {
   return term == INFINITY ? MISSING : (Entry)rank << 32 | unsigned(j) << 1 | (__float_as_uint(term) == 1u << 31);
 }
 
+INLINED Entry lesser(Entry a, Entry b) { return b < a ? b : a; }
+
 template <typename Store> INLINED void store_entry(Store store, int i, int slot, Entry found) {
   const unsigned rank = found >> 32;
   const float term = found & 1 ? -0.0f : __uint_as_float(rank >> 31 ? rank ^ 1u << 31 : ~rank);
@@ -39,7 +41,7 @@ template <typename Store> INLINED void merge(const Entry* lists, int splits, con
   UNROLLED(at, EACH) heads[at] = 32 * at + LANE < splits + (before != nullptr) ? *list(at) : MISSING;
   _Pragma("unroll 1") for (int slot = 0; slot < K; slot++) {
     Entry own = heads[0];
-    UNROLLED(at, EACH) own = heads[at] < own ? heads[at] : own;
+    UNROLLED(at, EACH) own = lesser(own, heads[at]);
     const Entry least = across(32, own, LEAST);
     if (LANE == 0) store_entry(store, i, slot, least);
     if (LANE == 0 && after) after[slot] = least;

@@ -141,8 +141,11 @@ struct FromTiles {
   // The last warp to leave a stage fills it again, so none waits for another.
   INLINED void release() {
     __syncwarp();
-    if (LANE == 0 && atomicAdd(ring.releases + taken % STAGES, 1) % WARPS == WARPS - 1 && taken + STAGES < count)
-      copy(taken + STAGES);
+    if (LANE == 0) {
+      // It counts round and round, and unlike an addition is not made to gather the warp's lanes first.
+      if (atomicInc(ring.releases + taken % STAGES, WARPS * 0x10000 - 1) % WARPS == WARPS - 1 && taken + STAGES < count)
+        copy(taken + STAGES);
+    }
     __syncwarp();
     taken++;
   }

@@ -74,20 +74,23 @@ struct Row {
       const float greatest = across(4, least[K_OF_A_LANE - 1], GREATEST);
       if (!surplus) return greatest;
       if (across(4, least[K_OF_A_LANE - 1] == greatest ? LANE : 32, LEAST) != LANE) continue;
-      UNROLLED(at, K_OF_A_LANE) least[K_OF_A_LANE - 1 - at] = at + 1 < K_OF_A_LANE ? least[K_OF_A_LANE - 2 - at] : -INFINITY;
+      UNROLLED(at, K_OF_A_LANE - 1) least[K_OF_A_LANE - 1 - at] = least[K_OF_A_LANE - 2 - at];
+      least[0] = -INFINITY;
     }
   }
 };
 
-// Some of a lane's candidates in row r: bit 31 - u marks column `first` + 8 (u / 2) + u % 2.
+// Some of a lane's candidates in one row: bit 31 - u marks column `first()` + 8 (u / 2) + u % 2.
 struct Record {
   float low;  // their least v, less the error of a dot product; -inf if one is wild
-  unsigned first : 31, r : 1, mask;
+  unsigned first_and_row, mask;
 
+  INLINED int first() const { return first_and_row & ~1; }
+  INLINED bool is_second() const { return first_and_row & 1; }
   INLINED int take() {
     const int u = 32 - __ffs(mask);
     mask &= mask - 1;
-    return first + u / 2 * 8 + u % 2;
+    return first() + u / 2 * 8 + u % 2;
   }
 };
 
@@ -105,8 +108,8 @@ INLINED void refine(const Record* records, int left, const int* rows, Entry (*be
     unsigned owners = 0;
     _Pragma("unroll 1") for (int at = start; at < stop; at++, left--) {
       while (!record.mask) record = *records++;
-      owners |= unsigned(record.r) << at;
-      queue[at] = (Entry)(record.r ? rows[1] : rows[0]) << 32 | record.take();
+      owners |= unsigned(record.is_second()) << at;
+      queue[at] = (Entry)(record.is_second() ? rows[1] : rows[0]) << 32 | record.take();
     }
     __syncwarp();
     if (LANE < total) queue[LANE] = entry(term(queue[LANE] >> 32, int(queue[LANE])), int(queue[LANE]));
@@ -126,6 +129,9 @@ struct Work {
   const Entry* before;  // the results of earlier passes
   Entry* lists;  // for the block's results, if they are yet to be merged
   int splits;
+  // With several splits, K ranks for each row. Each is that of a term of its own, so the greatest bounds the K-th.
+  unsigned* ranks;
+  int split;
 };
 
 // describe(values, i) fills in the row's values, and gives the sign of its terms' slope, or NaN if the row is wild.
@@ -259,7 +265,10 @@ INLINED void filter_and_refine(const Work work, Describe describe, Bound bound, 
       UNROLLED(r, 2) UNROLLED(at, 4 * MASKS) lows[r][at / 4] = at % 4 ? fminf(lows[r][at / 4], eighths[r][at]) : eighths[r][at];
     };
     find_least();
-    bool is_quiet = !has_wild && !is_last;
+    // After 1, 2, 4, ... tiles, and after the last, the block tells the other splits what it has found.
+    const unsigned done = (tile - work.first) / COLUMNS;
+    const bool tells = is_last || (work.splits > 1 && !(done & done + 1));
+    bool is_quiet = !has_wild && !tells;
     UNROLLED(r, 2) is_quiet &= !is_real(r) | fminf(lows[r][0], lows[r][MASKS - 1]) > limit(r);
     if (__all_sync(EVERY_LANE, is_quiet)) continue;
     if (HAS_CONDITION) {
@@ -271,6 +280,11 @@ INLINED void filter_and_refine(const Work work, Describe describe, Bound bound, 
     float highs[2], margins[2];
     UNROLLED(r, 2) UNROLLED(at, K == 1 ? MASKS : 4 * MASKS)
       insert<K_OF_A_LANE>(state[r].least, (K == 1 ? lows[r][at % MASKS] : eighths[r][at]) + errors[r]);
+    if (tells && work.splits > 1) UNROLLED(r, 2) if (is_real(r) && state[r].reach >= 0 && state[r].least[0] < INFINITY) {
+      const float most = bound_in(place(r), state[r].key_of(state[r].least[0], 1, keys));
+      unsigned* const rank = work.ranks + (long long)rows[r] * K + (4 * work.split + t) % K;
+      if (most < INFINITY) atomicMin(rank, unsigned(entry(most, 0) >> 32));
+    }
     UNROLLED(r, 2) highs[r] = state[r].kth(is_last);
     UNROLLED(r, 2) highs[r] = state[r].key_of(highs[r], 1, keys), margins[r] = fmaf(fabsf(highs[r]), 0x1p-21f, 0x1p-100f);
     // `bound` rounds, so keys that differ may tie. The threshold moves out until it is strictly worse.
@@ -283,50 +297,60 @@ INLINED void filter_and_refine(const Work work, Describe describe, Bound bound, 
     }
     UNROLLED(r, 2) state[r].cut = fminf(state[r].cut, state[r].v_of(highs[r] + margins[r], keys));
 
-    UNROLLED(r, 2) UNROLLED(half, MASKS) if (is_real(r) && (!(lows[r][half] > limit(r)) || has_wild)) {
-      unsigned signs[4] = {};
-      UNROLLED(u, 32) signs[u / 8] = with_sign_of(limit(r) - value(r, 32 * half + u), signs[u / 8]);
-      unsigned mask = ~(signs[0] << 24 | signs[1] << 16 | signs[2] << 8 | signs[3]);
+    float limits[] = {limit(0), limit(1)};
+    UNROLLED(r, 2) SETTLED("+f", limits[r]);
+    UNROLLED(r, 2) UNROLLED(half, MASKS) if (is_real(r) && (!(lows[r][half] > limits[r]) || has_wild)) {
+      unsigned signs[2] = {};
+      UNROLLED(u, 32) signs[u / 16] = with_sign_of(limits[r] - value(r, 32 * half + u), signs[u / 16]);
+      unsigned mask = ~(signs[0] << 16 | signs[1]);
       const unsigned first = tile + 128 * half + 2 * t;
-      if (const int room = last - first; room < 128) {
-        const int inside = room <= 0 ? 0 : room / 8 * 2 + min(room % 8, 2);
-        mask &= ~(0xffffffffull >> inside);
-      }
+      if (const int room = last - first; room < 128)
+        mask &= ~(0xffffffffull >> (room <= 0 ? 0 : room / 8 * 2 + min(room % 8, 2)));
       const float low = lows[r][half] - errors[r];
-      const bool is_wild = has_wild || !(state[r].reach >= 0) || low != low;
-      if (mask) records[recorded++] = {is_wild ? -INFINITY : low, first, unsigned(r), mask};
+      if (mask) records[recorded++] = {has_wild || !(low <= limits[r]) ? -INFINITY : low, first + r, mask};
     }
     if (!is_last && __all_sync(EVERY_LANE, recorded <= MAX_RECORDS - 2 * MASKS)) continue;
 
-    // The records that the threshold has passed go, and so do those that cannot beat the exact terms so far.
-    Entry worst[2];
+    // The records that the threshold has passed go, and so do those that cannot beat the terms that are known.
+    Entry worst[] = {MISSING, MISSING};
     UNROLLED(r, 2) {
-      const Entry earlier = work.before ? work.before[(long long)rows[r] * K + K - 1] : MISSING;
-      worst[r] = has_refined && best[r][K - 1] < earlier ? best[r][K - 1] : earlier;
+      if (work.splits > 1) {
+        unsigned rank = 0;
+        for (int at = t; at < K; at += 4) rank = max(rank, __ldcv(work.ranks + (long long)rows[r] * K + at));
+        worst[r] = (Entry)across(4, rank, GREATEST) << 32 | ~0u;
+      }
+      if (work.before) worst[r] = lesser(worst[r], work.before[(long long)rows[r] * K + K - 1]);
+      if (has_refined) worst[r] = lesser(worst[r], best[r][K - 1]);
     }
-    int kept = 0, candidates[2] = {};
-    bool any_wild[2] = {};
+    const auto may_win = [&](int r, const Record& record) {
+      if (worst[r] == MISSING || record.low == -INFINITY) return true;
+      return entry(bound_in(place(r), state[r].key_of(record.low, -1, keys)), record.first()) <= worst[r];
+    };
+    int kept = 0, candidates = 0;
+    // Of each row: the last record, and the candidates, with one more if any is wild.
+    Record latest[2] = {};
+    int doubts[2] = {};
     _Pragma("unroll 1") for (int at = 0; at < recorded; at++) {
       const Record record = records[at];
-      UNROLLED(r, 2) if (record.r == r && record.low <= state[r].cut) {
-        const bool is_wild = record.low == -INFINITY;
-        if (worst[r] != MISSING && !is_wild && entry(bound_in(place(r), state[r].key_of(record.low, -1, keys)), record.first) > worst[r])
-          continue;
-        records[kept++] = record, candidates[r] += __popc(record.mask), any_wild[r] |= is_wild;
-      }
+      if (record.low > (record.is_second() ? state[1].cut : state[0].cut)) continue;
+      if (!(record.is_second() ? may_win(1, record) : may_win(0, record))) continue;
+      records[kept++] = record, candidates += __popc(record.mask);
+      const int own = __popc(record.mask) + (record.low == -INFINITY);
+      if (record.is_second()) latest[1] = record, doubts[1] += own;
+      else latest[0] = record, doubts[0] += own;
     }
     recorded = kept;
     if (!is_last && __all_sync(EVERY_LANE, recorded <= MAX_RECORDS / 2)) continue;
 
     // A row's only candidate is its result, so if the term is not asked for it need not be computed.
     if (K == 1 && !NEEDS_TERMS && is_last && !has_refined && !work.lists) {
-      UNROLLED(r, 2) if (across(4, candidates[r] + any_wild[r], SUM) == 1 && state[r].cut < INFINITY && candidates[r]) {
-        _Pragma("unroll 1") for (int at = 0; at < recorded; at++)
-          if (records[at].r == r) best[r][0] = entry(0, records[at].take());
-        candidates[r] = 0;
+      UNROLLED(r, 2) if (across(4, doubts[r], SUM) == 1 && state[r].cut < INFINITY && doubts[r]) {
+        best[r][0] = entry(0, latest[r].take()), candidates--;
+        _Pragma("unroll 1") for (int at = 0; candidates && at < recorded; at++)
+          if (records[at].is_second() == r) records[at].mask = 0;
       }
     }
-    refine(records, candidates[0] + candidates[1], rows, best, shared.queues[warp], term);
+    refine(records, candidates, rows, best, shared.queues[warp], term);
     recorded = 0, has_refined = true;
     if (is_last) break;
   }
