@@ -85,6 +85,10 @@ class FormulaBackend(Implementation[Job]):
         """The fewest pairs beside which it costs little to test whether pruning pays. Infinite if not known."""
         return math.inf
 
+    def min_sampled_pairs(self, target: Target) -> float:
+        """The same for terms that decay but are never cut off, and so most often have nothing to skip."""
+        return self.min_pruned_pairs(target)
+
     def sorting_pairs(self, target: Target) -> int:
         """The pairs that a dense kernel computes in the time that it takes to sort one point into a BVH."""
         return 256

@@ -120,6 +120,10 @@ class Cuda(GpuBackend):
         # Arrays are sorted where they are, and the host is slow at that.
         return 2**33 if target.platform == "cuda" else 2**41
 
+    def min_sampled_pairs(self, target: Target) -> float:
+        # The host must wait for a sample, which a call of a few milliseconds would feel.
+        return max(2**35, self.min_pruned_pairs(target))
+
     def sorting_pairs(self, target: Target) -> int:
         return 1024 if target.platform == "cuda" else 2**16
 

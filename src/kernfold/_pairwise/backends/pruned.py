@@ -9,6 +9,7 @@ import numpy as np
 
 from kernfold._core import threads
 from kernfold._core.dispatch.backend import Config
+from kernfold._core.ir.graph import I, J
 from kernfold._core.runtime.arrays import AnyArray, Arrays, NumpyArray, Target
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, GeneratedKernel, Job
@@ -31,11 +32,19 @@ def magnitude(sizes: Sizes) -> int:
     return (1 << sizes.pairs.bit_length()) >> 1 if sizes.columns >= pruning.MIN_COLUMNS else 0
 
 
+def _min_sampled_pairs(problem: Problem, backend: FormulaBackend, target: Target) -> float:
+    is_cut_off = any(
+        (node.op in ("lt", "le") and node.axes == I | J) or (node.op == "fold" and node.attr.selects)
+        for node in problem.nodes
+    )
+    return backend.min_pruned_pairs(target) if is_cut_off else backend.min_sampled_pairs(target)
+
+
 def _min_pairs(problem: Problem, backend: FormulaBackend, target: Target) -> float:
     """Smaller calls are not pruned unasked."""
     least = backend.min_pruned_pairs(target)
     if pruning.why_not(problem) or pruning.search_columns(problem) == math.inf:
-        return least
+        return _min_sampled_pairs(problem, backend, target)
     return least * (_INDEX_SHARE if pruning.kept_bvh(problem) else _SEARCH_SHARE)
 
 
@@ -106,7 +115,7 @@ class PrunedKernel(FormulaKernel):
             return False
         if sizes.columns >= pruning.search_columns(problem):
             return True
-        return None if sizes.pairs >= backend.min_pruned_pairs(target) * intervals else False
+        return None if sizes.pairs >= _min_sampled_pairs(problem, backend, target) * intervals else False
 
     def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         def dense() -> Sequence[AnyArray]:
