@@ -12,6 +12,8 @@ from kernfold._core.codegen import c
 from kernfold._core.runtime import cpu, cuda
 from kernfold._core.runtime.arrays import Target
 from kernfold._core.runtime.native import Hardware
+from kernfold._core.sizes import Sizes
+from kernfold._pairwise.backends import cuda as cuda_backend
 from kernfold._pairwise.backends import pruned
 from kernfold._pairwise.backends.base import Job
 from kernfold._pairwise.backends.cuda import DIALECT, Cuda
@@ -92,6 +94,26 @@ def test_tensor_core_kernels_compile(architecture, compiled_for, monkeypatch):
     source = Cuda().build(job, Cuda().configure(job)).source
     assert "> weighted0(" in source
     assert cuda.compile_source(source, compiled_for).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("architecture", "rows"), [("sm_90", 20), ("sm_90", 300), ("sm_80", 300)])
+def test_searches_compile_and_fit(architecture, rows, monkeypatch):
+    need("cuda.bindings")
+    monkeypatch.setattr(cuda, "gpu", lambda ordinal: Hardware("absent", architecture, 1, 1024, 2**30, 48 << 10, 1))
+    monkeypatch.setattr(cuda, "most_shared_bytes", lambda ordinal: 99 << 10)
+    monkeypatch.setattr(cuda, "load", lambda code, names, architecture, shared_bytes: (code, shared_bytes))
+    monkeypatch.setattr(cuda_backend, "_load", cuda_backend._load.__wrapped__)
+    shapes, cosine = ((rows, 8192), (1000, 8192), (1,)), lambda x, y: 2 * kf.Vi(x).normalize().dot(kf.Vj(y).normalize())
+    formula = distances if rows > 20 else cosine
+    traced = jax.make_jaxpr(lambda x, y: formula(x, y).kmax(3))(
+        *(jax.ShapeDtypeStruct(s, "float32") for s in shapes[:2])
+    )
+    (problem,) = (each.params["staged"].problem for each in traced.eqns if "staged" in each.params)
+    job = Job(problem, 0, Numerics(), Target("PyTorch", "cuda"), is_search=True)
+    kernel = Cuda().build(job, Cuda().configure(job))
+    (((code, shared_bytes), _),) = kernel._planned(shapes, ("float32", "float32"), Sizes((), rows, 1000))
+    assert code.startswith(b"\x7fELF")
+    assert shared_bytes <= 99 << 10
 
 
 @pytest.mark.parametrize("name", ["gaussian", "softmax"])

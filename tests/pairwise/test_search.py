@@ -6,15 +6,12 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-import test_tensor_cores
 from support import assert_close, host, normal
 
 import kernfold as kf
 from kernfold._pairwise.backends import search_kernel
 from kernfold._pairwise.dispatch import choice
 from kernfold._pairwise.problems import search, wide
-
-cores = test_tensor_cores.cores
 
 FORMULAS = {
     "distance": lambda x, y: kf.sqdist(x, y),

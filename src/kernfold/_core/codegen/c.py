@@ -211,7 +211,7 @@ class _CWriter(Writer):
         self._declared[name] = f"int {name}"
         head = f"for (int {name} = {self.value(start)}; {name} < {self.value(stop)}; {name} += {self.value(step)}) {{"
         # The template has already unrolled the loops that take longer steps.
-        with self._scope([head] if step.equals(1) else ["#pragma unroll 1", head], ["}"]):
+        with self.scope([head] if step.equals(1) else ["#pragma unroll 1", head], ["}"]):
             yield self.symbol(name, "int32", varying=False)
 
     @contextlib.contextmanager
@@ -227,7 +227,7 @@ class _CWriter(Writer):
             scope[first:] = [*outside, "\n".join(inside)]
 
     def when(self, condition: Node) -> contextlib.AbstractContextManager[None]:
-        return self._scope([f"if ({self.value(condition)}) {{"], ["}"])
+        return self.scope([f"if ({self.value(condition)}) {{"], ["}"])
 
     def local(self, dtype: str) -> Local:
         local = Local(self.fresh("s"), dtype)

@@ -259,7 +259,7 @@ class LlvmWriter(Writer):
             f"br label {k}.test",
             f"{label}.done:",
         ]
-        with self._scope(opening, closing):
+        with self.scope(opening, closing):
             yield self.symbol(k, "int32", varying=False)
 
     def when(self, condition: Node) -> contextlib.AbstractContextManager[None]:
@@ -267,7 +267,7 @@ class LlvmWriter(Writer):
         test = self._define(self._scopes[-1], f"call i1 {any_lane}({self._vector(condition)})")
         label = test.removeprefix("%")
         opening = [f"br i1 {test}, label {test}.then, label {test}.done", f"{label}.then:"]
-        return self._scope(opening, [f"br label {test}.done", f"{label}.done:"])
+        return self.scope(opening, [f"br label {test}.done", f"{label}.done:"])
 
     def local(self, dtype: str) -> Local:
         local = Local(self.fresh("s"), dtype)

@@ -140,7 +140,8 @@ class Writer(abc.ABC):
         self._scopes[-1].extend(lines)
 
     @contextlib.contextmanager
-    def _scope(self, opening: Sequence[str], closing: Sequence[str]) -> Iterator[None]:
+    def scope(self, opening: Sequence[str], closing: Sequence[str]) -> Iterator[None]:
+        """A block between these lines. What does not depend on its symbols is placed before it."""
         self._scopes.append([])
         yield
         body = self._scopes.pop()

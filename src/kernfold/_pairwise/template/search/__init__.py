@@ -192,7 +192,7 @@ class _Functions(Emitter):
         listed = ", ".join(
             [pointer] * bool(pointer) + [f"{c.TYPES[dtype]} {each}" for each, dtype in parameters.items()]
         )
-        with self.writer._scope([f"const auto {name} = [&]({listed}) {{"], ["};"]):
+        with self.writer.scope([f"const auto {name} = [&]({listed}) {{"], ["};"]):
             yield [self.writer.symbol(each, dtype, varying=True) for each, dtype in parameters.items()]
 
     def _values(self, nodes: Sequence[Node], bindings: Bindings, i: str = "", j: str = "") -> list[str]:

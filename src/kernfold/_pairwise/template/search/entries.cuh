@@ -33,7 +33,8 @@ template <int Length, typename T> INLINED void insert(T* ascending, T value) {
 }
 
 // A warp merges the lists that the splits have left for one row, and the one `before` from earlier passes, if any.
-template <typename Store> INLINED void merge(const Entry* lists, int splits, const Entry* before, Entry* after, int i, Store store) {
+template <typename Store>
+INLINED void merge(const Entry* lists, int splits, const Entry* before, Entry* after, int i, Store store) {
   constexpr int EACH = MAX_LISTS / 32;
   const auto list = [&](int at) { return 32 * at + LANE < splits ? lists + (32 * at + LANE) * K : before; };
   Entry heads[EACH];

@@ -135,9 +135,11 @@ struct Work {
 };
 
 // describe(values, i) fills in the row's values, and gives the sign of its terms' slope, or NaN if the row is wild.
-// bound(values, key) is the term at a key. keep(i, j) and term(i, j) are as written. store(i, slot, term, j) is a result.
+// bound(values, key) is the term at a key. keep(i, j) and term(i, j) are as written.
+// store(i, slot, term, j) writes a result.
 template <typename Describe, typename Bound, typename Factor, typename Keep, typename Term, typename Store>
-INLINED void filter_and_refine(const Work work, Describe describe, Bound bound, Factor factor, Keep keep, Term term, Store store) {
+INLINED void filter_and_refine(
+    const Work work, Describe describe, Bound bound, Factor factor, Keep keep, Term term, Store store) {
   Shared& shared = *(Shared*)tiles;
   const int warp = threadIdx.x / 32, t = LANE % 4, last = work.last, height = min(work.rows - work.top, ROWS);
   // Few rows are spread over all the warps.
@@ -150,19 +152,22 @@ INLINED void filter_and_refine(const Work work, Describe describe, Bound bound, 
 
   Eight<X> raw[HOLDS_ROWS ? STEPS : 1][CHUNKS][2];
   const auto load_rows = [&](int step) {
-    UNROLLED(r, 2) UNROLLED(chunk, CHUNKS) raw[HOLDS_ROWS ? step : 0][chunk][r].load(row_vector(r), component(step, chunk));
+    UNROLLED(r, 2) UNROLLED(chunk, CHUNKS)
+      raw[HOLDS_ROWS ? step : 0][chunk][r].load(row_vector(r), component(step, chunk));
   };
   UNROLLED(step, HOLDS_ROWS ? STEPS : 1) load_rows(step);
 
+  // Open the feed, and find the units and the sign of the keys.
   Keys keys = {1, 1, 0, IS_ROUNDED * 0x1p-11f, INFINITY};
 #if IS_PACKED
   const unsigned count = (last - work.first - 1) / COLUMNS + 1;
-  FromTiles feed{shared.stages, shared.ring, &work.packed->tiles[0] + (work.first - work.start) / COLUMNS, count * STEPS};
+  const Tile* const source = &work.packed->tiles[0] + (work.first - work.start) / COLUMNS;
+  FromTiles feed{shared.stages, shared.ring, source, count * STEPS};
   feed.open();
   if (IS_ROUNDED) {
     Extremes extremes = {};
     for (unsigned at = threadIdx.x; at < count * (COLUMNS / 8); at += 32 * WARPS) {
-      const Extremes group = feed.source[at / (COLUMNS / 8)].facts.groups[at % (COLUMNS / 8)];
+      const Extremes group = source[at / (COLUMNS / 8)].facts.groups[at % (COLUMNS / 8)];
       extremes = {fmaxf(extremes.reach, group.reach), fmaxf(extremes.rounding, group.rounding)};
     }
     shared.frame.copy(work.packed->frame);
@@ -172,8 +177,9 @@ INLINED void filter_and_refine(const Work work, Describe describe, Bound bound, 
 #else
   InPlace<Factor> feed{shared.stages, shared.frame, work.y, unsigned(work.first), last, factor};
   feed.open();
+  const Y* const own_columns = work.y + (long long)work.first * WIDTH;
   if (IS_ROUNDED)
-    shared.frame.choose(work.x + (long long)work.top * WIDTH, height, work.y + (long long)work.first * WIDTH, last - work.first, shared.of_warps);
+    shared.frame.choose(work.x + (long long)work.top * WIDTH, height, own_columns, last - work.first, shared.of_warps);
 #endif
   const float scale = shared.frame.scale_of(0), both_scales = scale * shared.frame.scale_of(1);
   const float slope = threadIdx.x < ROWS ? describe(shared.of_rows[threadIdx.x], row_at(threadIdx.x)) : 0;
@@ -189,6 +195,7 @@ INLINED void filter_and_refine(const Work work, Describe describe, Bound bound, 
   }
   __syncthreads();
 
+  // Measure the rows, and keep them in registers if they fit.
   uint4 held[HOLDS_ROWS ? STEPS : 1][CHUNKS][2];
   Row state[2];
   UNROLLED(r, 2) {
@@ -219,6 +226,7 @@ INLINED void filter_and_refine(const Work work, Describe describe, Bound bound, 
 
   for (unsigned tile = work.first;; tile += COLUMNS) {
     const bool is_last = last - tile <= COLUMNS;
+    // Multiply the tile.
     constexpr int UNROLL = HOLDS_ROWS ? STEPS : 1;
     float v[COLUMNS / 2] = {};
     const Facts* facts;
@@ -226,8 +234,9 @@ INLINED void filter_and_refine(const Work work, Describe describe, Bound bound, 
       uint4 a[2 * CHUNKS];
       UNROLLED(chunk, CHUNKS) {
         uint4 two[2];
-        UNROLLED(r, 2) two[r] = HOLDS_ROWS ? held[step][chunk][r]
-                                           : Measure().convert(raw[0][chunk][r], component(step, chunk), shared.frame, scale);
+        UNROLLED(r, 2)
+          if (HOLDS_ROWS) two[r] = held[step][chunk][r];
+          else two[r] = Measure().convert(raw[0][chunk][r], component(step, chunk), shared.frame, scale);
         a[2 * chunk] = {two[0].x, two[1].x, two[0].y, two[1].y};
         a[2 * chunk + 1] = {two[0].z, two[1].z, two[0].w, two[1].w};
       }
@@ -247,22 +256,27 @@ INLINED void filter_and_refine(const Work work, Describe describe, Bound bound, 
 
     const Extremes group = facts->groups[LANE % (COLUMNS / 8)];
     const bool has_wild = !__all_sync(EVERY_LANE, !group.is_wild);
-    const float column_reach = IS_DISTANCE ? 0 : __uint_as_float(__reduce_max_sync(EVERY_LANE, __float_as_uint(group.reach)));
+    const float column_reach =
+        IS_DISTANCE ? 0 : __uint_as_float(__reduce_max_sync(EVERY_LANE, __float_as_uint(group.reach)));
     UNROLLED(n, COLUMNS / 8) {
       const float2 b = facts->b[4 * n + t], a = HAS_FACTORS ? facts->a[4 * n + t] : float2{1, 1};
-      UNROLLED(at, 4) v[4 * n + at] = fmaf(v[4 * n + at], IS_DISTANCE ? -2 : (&a.x)[at % 2] * keys.sign, (&b.x)[at % 2]);
+      UNROLLED(at, 4)
+        v[4 * n + at] = fmaf(v[4 * n + at], IS_DISTANCE ? -2 : (&a.x)[at % 2] * keys.sign, (&b.x)[at % 2]);
     }
     feed.release();
     if (IS_DISTANCE && !__all_sync(EVERY_LANE, keys.sign > 0)) UNROLLED(at, COLUMNS / 2) v[at] = -v[at];
 
+    // Most tiles end here, with nothing under the threshold.
     const auto value = [&](int r, int u) -> float& { return v[u / 2 * 4 + 2 * r + u % 2]; };
     const float errors[] = {state[0].dot_error(column_reach, keys), state[1].dot_error(column_reach, keys)};
     // It is finite, or it would let in the pairs that are left out, whose v is infinite.
     const auto limit = [&](int r) { return state[r].reach >= 0 ? fminf(state[r].cut + errors[r], LARGEST) : NAN; };
     float eighths[2][4 * MASKS], lows[2][MASKS];
     const auto find_least = [&] {
-      UNROLLED(r, 2) UNROLLED(u, 32 * MASKS) eighths[r][u / 8] = u % 8 ? fminf(eighths[r][u / 8], value(r, u)) : value(r, u);
-      UNROLLED(r, 2) UNROLLED(at, 4 * MASKS) lows[r][at / 4] = at % 4 ? fminf(lows[r][at / 4], eighths[r][at]) : eighths[r][at];
+      UNROLLED(r, 2) UNROLLED(u, 32 * MASKS)
+        eighths[r][u / 8] = u % 8 ? fminf(eighths[r][u / 8], value(r, u)) : value(r, u);
+      UNROLLED(r, 2) UNROLLED(at, 4 * MASKS)
+        lows[r][at / 4] = at % 4 ? fminf(lows[r][at / 4], eighths[r][at]) : eighths[r][at];
     };
     find_least();
     // After 1, 2, 4, ... tiles, and after the last, the block tells the other splits what it has found.
@@ -277,26 +291,31 @@ INLINED void filter_and_refine(const Work work, Describe describe, Bound bound, 
       find_least();
     }
 
+    // Lower the threshold.
     float highs[2], margins[2];
     UNROLLED(r, 2) UNROLLED(at, K == 1 ? MASKS : 4 * MASKS)
       insert<K_OF_A_LANE>(state[r].least, (K == 1 ? lows[r][at % MASKS] : eighths[r][at]) + errors[r]);
-    if (tells && work.splits > 1) UNROLLED(r, 2) if (is_real(r) && state[r].reach >= 0 && state[r].least[0] < INFINITY) {
+    if (tells && work.splits > 1) UNROLLED(r, 2) {
+      if (!(is_real(r) && state[r].reach >= 0 && state[r].least[0] < INFINITY)) continue;
       const float most = bound_in(place(r), state[r].key_of(state[r].least[0], 1, keys));
       unsigned* const rank = work.ranks + (long long)rows[r] * K + (4 * work.split + t) % K;
       if (most < INFINITY) atomicMin(rank, unsigned(entry(most, 0) >> 32));
     }
     UNROLLED(r, 2) highs[r] = state[r].kth(is_last);
-    UNROLLED(r, 2) highs[r] = state[r].key_of(highs[r], 1, keys), margins[r] = fmaf(fabsf(highs[r]), 0x1p-21f, 0x1p-100f);
+    UNROLLED(r, 2) highs[r] = state[r].key_of(highs[r], 1, keys);
+    UNROLLED(r, 2) margins[r] = fmaf(fabsf(highs[r]), 0x1p-21f, 0x1p-100f);
     // `bound` rounds, so keys that differ may tie. The threshold moves out until it is strictly worse.
     for (bool ties = true; ties;) {
       ties = false;
       UNROLLED(r, 2) {
-        const bool is_tied = margins[r] < INFINITY && !(bound_in(place(r), highs[r] + margins[r]) > bound_in(place(r), highs[r]));
+        const bool is_worse = bound_in(place(r), highs[r] + margins[r]) > bound_in(place(r), highs[r]);
+        const bool is_tied = margins[r] < INFINITY && !is_worse;
         margins[r] *= is_tied ? 256 : 1, ties |= is_tied;
       }
     }
     UNROLLED(r, 2) state[r].cut = fminf(state[r].cut, state[r].v_of(highs[r] + margins[r], keys));
 
+    // Record the columns that are still under it.
     float limits[] = {limit(0), limit(1)};
     UNROLLED(r, 2) SETTLED("+f", limits[r]);
     UNROLLED(r, 2) UNROLLED(half, MASKS) if (is_real(r) && (!(lows[r][half] > limits[r]) || has_wild)) {
@@ -355,6 +374,7 @@ INLINED void filter_and_refine(const Work work, Describe describe, Bound bound, 
     if (is_last) break;
   }
 
+  // Merge the lists of each row's four lanes.
   int taken[2] = {};
   _Pragma("unroll 1") for (int slot = 0; slot < K; slot++) UNROLLED(r, 2) {
     const Entry head = best[r][taken[r]], least = across(4, head, LEAST);

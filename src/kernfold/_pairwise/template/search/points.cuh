@@ -3,7 +3,7 @@
 // Points of one 16-bit type are multiplied as they are. Others are centred, scaled and rounded to float16. A vector
 // that is not finite, or is out of range, is wild: all its pairs are candidates.
 
-// A chunk is 32 components, of which lane 4 g + t loads 8 t to 8 t + 7. A step is the chunks that are multiplied at once.
+// A chunk is 32 components, of which lane 4 g + t loads 8 t to 8 t + 7. A step is what is multiplied at once.
 constexpr int STEPS = (WIDTH + 32 * CHUNKS - 1) / (32 * CHUNKS), PADDED = 32 * CHUNKS * STEPS;
 // The relative error of a float32 sum of WIDTH terms, and of a few more operations.
 constexpr float SUM_ERROR = (WIDTH + 32) * 0x1p-24f;
@@ -107,7 +107,8 @@ struct Frame {
   }
 
   INLINED void copy(const Frame& other) {
-    for (int at = threadIdx.x; at < sizeof(Frame) / 16; at += 32 * WARPS) ((float4*)this)[at] = ((const float4*)&other)[at];
+    for (int at = threadIdx.x; at < sizeof(Frame) / 16; at += 32 * WARPS)
+      ((float4*)this)[at] = ((const float4*)&other)[at];
     __syncthreads();
   }
 
@@ -149,7 +150,9 @@ struct Measure {
   }
 
   // The norm, and what covers the components that underflow. In a dot product a vector of zeros has no error.
-  INLINED float reach() const { return IS_DISTANCE || bits ? fast_sqrt(squares) + (IS_ROUNDED ? 0x1p-7f : 0x1p-55f) : 0; }
+  INLINED float reach() const {
+    return IS_DISTANCE || bits ? fast_sqrt(squares) + (IS_ROUNDED ? 0x1p-7f : 0x1p-55f) : 0;
+  }
 
   // How far rounding has moved the vector, as a share of its reach. Only a packed search has the time to measure it.
   INLINED float rounding() const {
