@@ -38,13 +38,28 @@ def test_no_derivative_visits_all_pairs(select):
     assert all(each.pruning.endswith("chosen pairs") for each in kernels if each.name == "sum")
 
 
-@quick_on("jax-llvm", "torch-llvm")
+@quick_on("jax-xla", "torch-llvm")
 @pytest.mark.parametrize("band", [100, 2**22])
 def test_derivatives_with_batches_in_bands(autodiff, band, monkeypatch):
     monkeypatch.setattr(gathered, "_BAND_ON_CPU", band)
     monkeypatch.setattr(gathered, "_BAND_ELSEWHERE", band)
     x, y = normal((2, 1, 23 + band % 3, 3), (3, 70, 3))
     autodiff.check_derivatives(nearest, dense_nearest, x / 2, y / 2)
+
+
+@quick_on("torch-llvm")
+@pytest.mark.parametrize("width", [8, 37])
+def test_wide_points_with_slices_and_norms(autodiff, width):
+    def fused(x, y):
+        xi, yj = kf.Vi(x), kf.Vj(y)
+        return (xi.normalize().dot(yj.normalize()) + kf.norm(xi[1:] - yj[:-1]) + abs(xi - yj).max()).kmin(3)
+
+    def dense(x, y):
+        xi, yj = rows(x), columns(y)
+        cosine = (xi * yj).sum(-1) / jnp.sqrt((xi**2).sum(-1) * (yj**2).sum(-1))
+        return jnp.sort(cosine + jnp.linalg.norm(xi[..., 1:] - yj[..., :-1], axis=-1) + abs(xi - yj).max(-1))[..., :3]
+
+    autodiff.check_derivatives(fused, dense, *normal((2, 150, width), (90, width)))
 
 
 @pytest.mark.slow

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from kernfold._core.codegen.llvm import TYPES, LlvmWriter
-from kernfold._core.codegen.vectors import Component, Components, long
+from kernfold._core.codegen.vectors import Component, Components, combined_with, long
 from kernfold._core.codegen.writer import Buffer, int32, load
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
@@ -71,6 +72,13 @@ class SimdWriter(LlvmWriter):
         name = self._declared(f"@llvm.vector.reduce.add.{self._suffix('int32')}", "i32", [self._type("int32")])
         ones = self._vector(graph.cast(condition, "int32"))
         return self.symbol(self._emit(f"call i32 {name}({ones})"), "int32", varying=False)
+
+    def sum_of_lanes(self, value: Node) -> Node:
+        kind, text, count = self._type(value.dtype), self.value(value), self.width
+        while count := count // 2:
+            other = self._shuffled(kind, text, text, [lane ^ count for lane in range(self.width)])
+            text = self._emit(f"fadd {kind} {text}, {other}")
+        return self.symbol(self._emit(f"extractelement {kind} {text}, i32 0"), value.dtype, varying=False)
 
     def paired(self, low: Node, high: Node) -> Node:
         """The last 16 bits of two integers, in one."""
@@ -155,10 +163,11 @@ class SimdWriter(LlvmWriter):
         buffer, varying = node.attr[0], bool(node.axes)
         if buffer.name not in self._halves:
             return super()._load(node, offset, lines)
-        address = self._define(lines, f"getelementptr i16, ptr %{buffer.name}, {self._type('int64', varying)} {offset}")
-        instruction = f"load i16, ptr {address}"
-        if varying:
-            kind, pointers, mask = f"<{self.width} x i16>", f"<{self.width} x ptr>", self._type("bool")
+        gathers, kind = bool(node.args[0].axes), f"<{self.width} x i16>" if varying else "i16"
+        address = self._define(lines, f"getelementptr i16, ptr %{buffer.name}, {self._type('int64', gathers)} {offset}")
+        instruction = f"load {kind}, ptr {address}, align 2"
+        if gathers:
+            pointers, mask = f"<{self.width} x ptr>", self._type("bool")
             name = f"@llvm.masked.gather.v{self.width}i16.v{self.width}p0"
             self._declared(name, kind, [pointers, "i32", mask, kind])
             instruction = f"call {kind} {name}({pointers} {address}, i32 2, {mask} splat (i1 true), {kind} poison)"
@@ -204,9 +213,7 @@ class Transposing(Components):
             self._known[node, 0] = writer.read(total)
 
     def _recipe(self, node: Node, at: Component) -> tuple[list[tuple[Node, Component]], Callable[[list[Node]], Node]]:
-        root, shift = at, 0
-        while isinstance(root, Node) and root.op == "add" and root.args[1].op == "const":
-            root, shift = root.args[0], shift + root.args[1].attr
+        root, shift = _without_shift(at)
         if node.op != "array" or not node.args[0].axes or not self._step or root is not self._step[0]:
             return super()._recipe(node, at)
         (first, u), buffer, start = self._step, node.attr[0], node.args[0]
@@ -216,3 +223,56 @@ class Transposing(Components):
             if self._streams:
                 writer.prefetch(buffer, start, (offset + _AHEAD * node.dim) * writer.width, STEP * writer.width)
         return [], lambda _: self._loaded[node, offset][u]
+
+
+class AlongVectors(Components):
+    """Components for lanes that share the vectors, each with one of a few adjacent components."""
+
+    _writer: SimdWriter
+
+    def __init__(self, writer: SimdWriter, roots: Sequence[Node]) -> None:
+        self._starts: dict[Component, Node] = {}
+        super().__init__(writer, writer.width - 1, roots)
+
+    @contextlib.contextmanager
+    def each(self, dim: int) -> Iterator[tuple[Node, Node, Node]]:
+        """Loop over a vector. Give the lanes' components, the first of them, and the turn's number times the lanes.
+
+        The last turn overlaps the one before. If the vector is narrower than the lanes, they repeat its last component.
+        """
+        writer = self._writer
+        if dim < writer.width:
+            yield apply("minimum", writer.lane, dim - 1), long(0), long(0)
+            return
+        with writer.loop(int32(0), int32(dim), writer.lanes) as place:
+            start = apply("minimum", place, dim - writer.width) if dim % writer.width else place
+            self._starts[at := writer.let(start + writer.lane)] = long(start)
+            yield at, long(start), long(place)
+
+    def _reduce_in_a_loop(self, reductions: Sequence[Node], dim: int) -> None:
+        if any(node.attr not in ("add", "fma") or not node.is_float for node in reductions):
+            return super()._reduce_in_a_loop(reductions, dim)
+        writer, totals = self._writer, [self._writer.local(node.dtype) for node in reductions]
+        for total in totals:
+            writer.write(total, graph.const(-0.0, total.dtype))
+        with self.each(dim) as (at, _, place):
+            for node, total in zip(reductions, totals, strict=True):
+                new = combined_with(node, old := writer.read(total), [self.at(arg, at) for arg in node.args])
+                writer.write(
+                    total, graph.where(at >= graph.cast(place, "int32"), new, old) if dim % writer.width else new
+                )
+        for node, total in zip(reductions, totals, strict=True):
+            self._known[node, 0] = writer.sum_of_lanes(writer.read(total))
+
+    def _recipe(self, node: Node, at: Component) -> tuple[list[tuple[Node, Component]], Callable[[list[Node]], Node]]:
+        root, shift = _without_shift(at)
+        if node.op != "array" or root not in self._starts:
+            return super()._recipe(node, at)
+        return [], lambda _: self._writer.vector(node.attr[0], node.args[0] + self._starts[root] + shift)
+
+
+def _without_shift(at: Component) -> tuple[Component, int]:
+    shift = 0
+    while isinstance(at, Node) and at.op == "add" and at.args[1].op == "const":
+        at, shift = at.args[0], shift + at.args[1].attr
+    return at, shift

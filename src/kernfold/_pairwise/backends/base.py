@@ -97,6 +97,10 @@ class FormulaBackend(Implementation[Job]):
         """Whether sorting each row's values is quicker than the backend's own lists, for terms of this cost."""
         return False
 
+    def sums_of_chosen(self, job: Job, slots: int, scatters: bool) -> FormulaKernel | None:
+        """A kernel that sums a `Gathering`'s terms, if it has one. The chosen positions are its last operand."""
+        return None
+
     @abc.abstractmethod
     def build(self, job: Job, config: Config) -> FormulaKernel: ...
 

@@ -26,7 +26,9 @@ def build(backend: FormulaBackend, job: Job, sizes: Sizes) -> FormulaKernel | No
         return None
     slots = sum(job.problem.operands[at].dim for at, _ in plan.choices)
     dense = job.problem.cost * (sizes.rows if plan.scatters else sizes.columns)
-    return _Gathered(backend, job, plan) if slots * (_MOVE * _width(plan) + plan.pairs.cost) <= dense else None
+    fused = backend.sums_of_chosen(job._replace(problem=plan.terms), slots, plan.scatters)
+    moved = min(_width(plan), _MOVE) if fused else _width(plan)
+    return _Gathered(backend, job, plan, fused) if slots * (_MOVE * moved + plan.pairs.cost) <= dense else None
 
 
 def _width(plan: Gathering) -> int:
@@ -48,10 +50,12 @@ def _flat(arrays: Arrays, chosen: Any, batch: Sequence[int], length: int) -> Any
 class _Gathered(FormulaKernel):
     is_tuned = False
 
-    def __init__(self, backend: FormulaBackend, job: Job, plan: Gathering) -> None:
+    def __init__(self, backend: FormulaBackend, job: Job, plan: Gathering, fused: FormulaKernel | None) -> None:
         self._job, self._plan, self.takes_halves = job, plan, job.problem.uncast
-        self._pairs = kernel_for(backend, job, plan.pairs, added_axes=plan.scatters)
-        is_plain = not plan.scatters or plan.results.results == plan.results.operands[len(job.problem.operands) :]
+        self._is_fused = fused is not None
+        self._pairs = fused or kernel_for(backend, job, plan.pairs, added_axes=plan.scatters)
+        are_sums = plan.results.results == plan.results.operands[len(job.problem.operands) :]
+        is_plain = are_sums or not (plan.scatters or fused)
         self._results = None if is_plain else kernel_for(backend, job, plan.results)
 
     @property
@@ -63,6 +67,10 @@ class _Gathered(FormulaKernel):
         rows, columns = (sizes.columns, sizes.rows) if plan.scatters else sizes[1:]
         choices = [operands[at] if origin is None else operands[at] - operands[origin] for at, origin in plan.choices]
         chosen = xp.concatenate([xp.broadcast_to(each, (*sizes.batch, *each.shape[-2:])) for each in choices], axis=-1)
+        if self._is_fused:
+            sources = plan.terms.widened(arrays, [operands[at] for at, _ in plan.sources], self._pairs.takes_halves)
+            sums = self._pairs.run(arrays, [*sources, arrays.cast(chosen, "int32")], Sizes(sizes.batch, rows, columns))
+            return self._finished(arrays, operands, sums, sizes)
         chosen = xp.where(chosen < columns, chosen, -1)
         # A band's scatter fills an array of all the columns, so it is worth as many pairs.
         budget = _BAND_ON_CPU if self._job.target.platform == "cpu" else _BAND_ELSEWHERE
@@ -73,12 +81,15 @@ class _Gathered(FormulaKernel):
 
         if not plan.scatters:
             return band(slice(None)) if height >= rows else in_bands(arrays, band, rows, height, -2, like)
-        sums = self._scattered(arrays, operands, chosen, columns, height)
+        return self._finished(arrays, operands, self._scattered(arrays, operands, chosen, columns, height), sizes)
+
+    def _finished(
+        self, arrays: Arrays, operands: Sequence[AnyArray], sums: Sequence[AnyArray], sizes: Sizes
+    ) -> Sequence[AnyArray]:
         if self._results is None:
             return sums
-        return self._results.run(
-            arrays, plan.results.widened(arrays, [*operands, *sums], self._results.takes_halves), sizes
-        )
+        given = self._plan.results.widened(arrays, [*operands, *sums], self._results.takes_halves)
+        return self._results.run(arrays, given, sizes)
 
     def _band(
         self, arrays: Arrays, operands: Sequence[AnyArray], chosen: Any, at: Any, rows: int

@@ -14,12 +14,18 @@ from kernfold._core.runtime import cpu
 from kernfold._core.runtime.arrays import Target
 from kernfold._core.runtime.native import Program
 from kernfold._core.sizes import Sizes, ceil_div
-from kernfold._pairwise.backends import panel_kernel
+from kernfold._pairwise.backends import chosen_kernel, panel_kernel
 from kernfold._pairwise.backends.base import NOT_EXPORTED, TILING_CHOICES, FormulaBackend, GeneratedKernel, Job, lowered
 from kernfold._pairwise.passes.enclosures import PLAIN_FORMS
 from kernfold._pairwise.problems.folds import Softmax
 from kernfold._pairwise.problems.problem import Problem
-from kernfold._pairwise.template.layout import MAX_K_IN_REGISTERS, columns_at_once, default_unroll, row_registers
+from kernfold._pairwise.template.layout import (
+    MAX_K_IN_REGISTERS,
+    MAX_UNROLL,
+    columns_at_once,
+    default_unroll,
+    row_registers,
+)
 
 # Fixed, and not the number of threads, so that the threads do not change a result's bits.
 _BLOCKS = 64
@@ -77,6 +83,13 @@ class Llvm(FormulaBackend):
         if any(node.op in _LONG_FUNCTIONS and node.axes == graph.I | graph.J for node in problem.nodes):
             columns = min(columns, 4)
         return {"rows": rows, "columns": columns, "unroll": unroll, **fixed}
+
+    def sums_of_chosen(self, job: Job, slots: int, scatters: bool) -> GeneratedKernel | None:
+        # A table's gradient adds to one of many bins, and this kernel would add to all.
+        has_bins = any(node.op == "spread" and node.dim > MAX_UNROLL for node in job.problem.nodes)
+        if has_bins or job.numerics.sum_scheme == "kahan" or not all(term.is_float for term in job.problem.results):
+            return None
+        return chosen_kernel.ChosenKernel(job, self.configure(job), slots, scatters)
 
     def build(self, job: Job, config: Config) -> GeneratedKernel:
         return panel_kernel.build(job, config) or LlvmKernel(job, config)

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from kernfold._core.codegen import gemm, llvm
-from kernfold._core.codegen.simd import SimdWriter
+from kernfold._core.codegen import gemm
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.ir import graph
 from kernfold._core.runtime import cpu
-from kernfold._core.runtime.arrays import AnyArray, Arrays
-from kernfold._core.runtime.native import Launch, Program
+from kernfold._core.runtime.native import Launch
 from kernfold._core.sizes import Sizes, ceil_div
-from kernfold._pairwise.backends.base import GeneratedKernel, Job, forms_of
+from kernfold._pairwise.backends.base import Job, forms_of
+from kernfold._pairwise.backends.simd_kernel import SimdKernel
 from kernfold._pairwise.problems import panels
 from kernfold._pairwise.problems.numerics import Lowered
 from kernfold._pairwise.problems.problem import Problem
@@ -67,7 +66,7 @@ def _point_bytes(problem: Problem) -> int:
     return max(1, sum(pack.vectors.dim * np.dtype(pack.vectors.dtype).itemsize for pack in packs))
 
 
-class PanelKernel(GeneratedKernel):
+class PanelKernel(SimdKernel):
     def __init__(self, job: Job, lanes: int, forms: Lowered, main_loop: MainLoop, most_vectors: int) -> None:
         block = gemm.register_block(cpu.host().vector_registers, most_vectors)
         tile = min(max(_TILE_BYTES // _point_bytes(forms.fast) // 32, 1) * 32, _MAX_TILE)
@@ -78,31 +77,12 @@ class PanelKernel(GeneratedKernel):
             main_loop(writer, self.layout, job.numerics).fold()
 
         self.stages[next(iter(self.stages))] = fold
-        self._program = functools.cache(self._compiled)
-        if cpu.host().converts_float16:
-            self.takes_halves = job.problem.uncast
+        self.signature = self.signature._replace(sizes=(*self.signature.sizes, PANELS))
 
     @property
     def computes_logits(self) -> bool:
         logits = graph.walk(node for node in self.layout.problem.nodes if node.op == "pinned")
         return any(node.op == "product" and node.attr.sides for node in logits)
-
-    def _source(self, dtypes: Sequence[str]) -> str:
-        buffers = zip(self.layout.inputs.values(), dtypes, strict=True)
-        writer = functools.partial(SimdWriter, halves={each.name: own for each, own in buffers if own != each.dtype})
-        signature = self.layout.signature._replace(sizes=(*self.layout.signature.sizes, PANELS))
-        return llvm.source(self.config["lanes"], signature, self.stages, self.large, writer)
-
-    def _compiled(self, dtypes: tuple[str, ...]) -> Program:
-        return cpu.CpuProgram(self._source(dtypes), tuple(self.stages), self.large)
-
-    @property
-    def source(self) -> str:
-        return self._source([node.dtype for node in self.layout.inputs])
-
-    @property
-    def program(self) -> Program:
-        return self._program(tuple(node.dtype for node in self.layout.inputs))
 
     def _most_panels(self) -> int:
         height = min(_MAX_HEIGHT, _BLOCK_BYTES // _point_bytes(self.layout.problem))
@@ -133,13 +113,3 @@ class PanelKernel(GeneratedKernel):
             sizes=(*launch.sizes, each),
             work=(work, *launch.work[1:]),
         )
-
-    def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
-        launch = self._launch(tuple([operand.shape for operand in operands]), sizes)
-        inputs = [operands[position] for position in self._positions]
-        dtypes = tuple(
-            arrays.dtype(array) if node.attr.position in self.job.problem.uncast else node.dtype
-            for node, array in zip(self.layout.inputs, inputs, strict=True)
-        )
-        program = self._program(dtypes)
-        return arrays.call_native(program, launch, inputs, operands[0], self.job.target, len(self.layout.results))

@@ -14,10 +14,13 @@ import itertools
 from typing import NamedTuple
 
 from kernfold._core.ir import graph
-from kernfold._core.ir.graph import J
+from kernfold._core.ir.graph import I, J
 from kernfold._pairwise.passes.one_hot import KEEPING_ZEROS, zero_without
 from kernfold._pairwise.problems.folds import Sum, parts
 from kernfold._pairwise.problems.problem import Problem, operand, swap_axes
+
+# A leaf that a kernel fills in: the number of the slot that it visits.
+SLOT = graph.make("slot", (), None, 1, "int32", I | J)
 
 
 class Gathering(NamedTuple):
@@ -31,7 +34,9 @@ class Gathering(NamedTuple):
     pairs: Problem
     # The original's operands that `pairs` reads, each with whether it comes gathered.
     sources: tuple[tuple[int, bool], ...]
-    # To be scattered, the original's results, from further operands that are the sums.
+    # For a kernel that gathers by itself: the folds' terms in one `SLOT`, from the `sources`. The rows have chosen.
+    terms: Problem
+    # The original's results, from further operands that are the sums of those terms.
     results: Problem
 
 
@@ -58,7 +63,10 @@ def gathering(problem: Problem) -> Gathering | None:
         for at, node in enumerate(read, 3)
     }
     new = {j: position, graph.index("i"): row, **own}
+    whole = {node: operand(at, node.attr.layout, node.dim, node.dtype) for at, node in enumerate(read)}
+    in_slot = dict(whole)
     for mark, start in zip(marks, itertools.accumulate((mark.dim for mark in marks), initial=0), strict=False):
+        in_slot[mark] = graph.iota(mark.dim).eq(SLOT - start)
         new[mark] = graph.iota(mark.dim).eq((slot if scatters else j) - start) & (position >= 0)
     return Gathering(
         scatters,
@@ -67,5 +75,6 @@ def gathering(problem: Problem) -> Gathering | None:
         ),
         Problem((position, slot, row, *own.values()), tuple(graph.substitute(roots, new))).resolved,
         tuple((node.attr.position, node.axes == J) for node in read),
+        Problem(tuple(whole.values()), tuple(graph.substitute(roots if scatters else terms, in_slot))).resolved,
         Problem((*problem.operands, *sums), tuple(results)),
     )
