@@ -214,3 +214,30 @@ def test_a_view_that_starts_between_two_loads(cores, searching):
     np.testing.assert_array_equal(
         found[:, 0], by_definition("distance", exact_x, exact_flat[1:].reshape(200, 16)).argmin(1)
     )
+
+
+@pytest.mark.parametrize("cores", [slow()], indirect=True)
+def test_zero_by_zero_wins_a_minimum_among_infinities(cores, searching):
+    x, y = np.ones((2, 16), "float32"), -np.ones((6000, 16), "float32")
+    y[5000, :8] = 1
+    x, y, divisors = cores.arrays(x, y, np.array([[0], [2]], "float32"))
+    found = searching(lambda: (kf.Vi(x).dot(kf.Vj(y)) / kf.Vi(divisors)).min_argmin("j"))
+    np.testing.assert_equal(found, ([[np.nan], [-8]], [[5000], [0]]))
+
+
+@pytest.mark.parametrize("cores", ["emulated"], indirect=True)
+def test_a_factor_that_jumps_at_some_norm_is_no_search(cores, monkeypatch):
+    monkeypatch.setattr(search, "pays", lambda problem, sizes: True)
+    x, y = cores.arrays(*normal((2, 16), (300, 16)))
+    f = kf.Vi(x).dot(kf.Vj(y)) * kf.where(kf.Vj(y).sqnorm() != 16, 1.0, -50.0)
+    assert "filter_and_refine({" not in kf.explain(lambda: f.argmin("j")).kernels[0].source
+
+
+@pytest.mark.parametrize("cores", [slow()], indirect=True)
+def test_a_factor_that_peaks_at_some_norm(cores, searching):
+    x, y = np.ones((2, 16), "float32"), np.full((300, 16), 2, "float32")
+    y[200] = 1
+    x, y = cores.arrays(x, y)
+    gap = kf.Vj(y).sqnorm() + -16.0
+    (found,) = searching(lambda: [(kf.Vi(x).dot(kf.Vj(y)) * (1 + 1 / (gap * gap * 1e9 + 1e-3))).argmax("j")])
+    np.testing.assert_array_equal(found, 200)

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernfold._core.ir import graph
-from kernfold._core.ir.graph import I, J, Node, apply
+from kernfold._core.ir.graph import I, J, Node, apply, where
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.passes.factors import Factor
 from kernfold._pairwise.problems.problem import MIN_UNCAST_WIDTH, Problem
@@ -36,7 +36,7 @@ class Search(NamedTuple):
     y: Node
     keep: Node
     outer: Node  # g
-    direction: Node  # the sign of the slope of g
+    direction: Node  # the sign of the slope of g, or NaN if g may be NaN between its ends
     is_distance: bool
     row_factors: tuple[Factor, ...] = ()  # of s
     column_factors: tuple[Factor, ...] = ()  # of a
@@ -92,7 +92,10 @@ def _key(node: Node) -> tuple[Node, Node]:
         if node.op == "div" and inner == [1]:
             break
         if node.op in ("mul", "div"):
-            direction = direction * apply("sign", node.args[1 - inner[0]])
+            # 0 · inf and 0 / 0 are NaN, at a key that lies between two ordinary terms.
+            scale = node.args[1 - inner[0]]
+            is_ordinary = apply("abs", scale) < math.inf if node.op == "mul" else scale.ne(0)
+            direction = direction * where(is_ordinary, apply("sign", scale), math.nan)
         elif node.op == "neg" or (node.op == "sub" and inner == [1]):
             direction = -direction
         node = node.args[inner[0]]
@@ -148,9 +151,15 @@ def _dot_product(key: Node, keep: Node, outer: Node, direction: Node) -> Search 
     by_row = tuple(factor for factor in numbers if factor.value.axes != J)
     by_column = tuple(Factor(graph.substitute([a], norm)[0], divides) for a, divides in numbers if a.axes == J)
     # The norm is known only to within rounding, so a factor must lie between its values at two ends.
-    for node in graph.walk(factor.value for factor in by_column):
-        if node is points[1] or (node.op not in _OF_A_NORM and SQUARED_NORM in graph.walk(node.args)):
+    # So it may jump only at 0, and a column is wild if one of its sums may cancel.
+    for node in graph.walk([factor.value for factor in by_column]):
+        reads_norm = SQUARED_NORM in graph.walk(node.args)
+        jumps = node.op == "ne" and not any(arg.equals(0) for arg in node.args)
+        if node is points[1] or (reads_norm and (node.op not in _OF_A_NORM or jumps)):
             return None
+        if reads_norm and node.op == "add":
+            cancels = (node.args[0] < 0) | (node.args[1] < 0)
+            by_column += (Factor(where(cancels, math.nan, graph.const(1, "float32"))),)
     return Search(points[0], points[1], keep, outer, direction, False, by_row, by_column)
 
 
