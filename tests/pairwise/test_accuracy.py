@@ -107,6 +107,8 @@ def test_half_powers(generated, dtype):
     for values, p in zip(summed.T, exponents, strict=True):
         with np.errstate(all="ignore"):
             assert ulps(values, x.astype(LONG) ** p).max() <= 4 * abs(p)
+    _, at_zeros = evaluated_and_summed(lambda f: f**-1.5, np.array([0.0, -0.0], dtype))
+    np.testing.assert_array_equal(at_zeros, np.inf)
 
 
 def test_lgamma_and_its_derivatives(backend, dtype):

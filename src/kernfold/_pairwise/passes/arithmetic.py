@@ -134,7 +134,8 @@ def _is_half_whole(exponent: Node) -> bool:
 
 def _half_power(base: Node, exponent: float) -> Node:
     if exponent < 0:
-        return graph.whole_power(apply("fast_rsqrt", base), round(-2 * exponent))
+        # The root of -0 is -0, but its powers are positive.
+        return graph.whole_power(apply("abs", apply("fast_rsqrt", base)), round(-2 * exponent))
     root = apply("fast_sqrt", base)
     return root * graph.whole_power(base, math.floor(exponent)) if exponent > 1 else root
 
