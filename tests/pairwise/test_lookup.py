@@ -49,6 +49,7 @@ def test_a_table_is_read_at_each_reduction():
     assert str(f) == "lookup(Param[6], Vi[5, 1], Vj[5, 1])"
     named = kf.compile(kf.lookup(kf.Param("t", 2), kf.Vj("a")).sum(over="j"))
     assert named(t=np.array([1.0, 10]), a=a).item() == 5 + 9 * a.sum()
+    assert len(named.key) == 64
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (5, 6), (20, 30)])
@@ -126,6 +127,19 @@ def test_torch_compile(count):
     found, expected = function(table, a), table[a[:, None], a].square().sum(1, keepdim=True)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), table) for each in (found, expected)))
+
+
+def test_one_list_can_be_a_table_and_a_batch_of_parameters():
+    rows = [[1.0, 2.0], [3.0, 4.0]]
+    found = (kf.Param(rows) * kf.lookup(rows, kf.Vj([0, 1]), 1)).sum(over="j")
+    assert found.tolist() == [[[6, 12]], [[18, 24]]]
+
+
+@pytest.mark.slow
+def test_a_list_is_a_table_under_torch_compile():
+    torch = pytest.importorskip("torch")
+    run = torch.compile(lambda a: kf.lookup([1.5, 2], kf.Vj(a)).sum(over="j"), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(run(torch.tensor([0, 1, 1])), torch.tensor([[5.5]]))
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])

@@ -110,11 +110,14 @@ def test_jax(backend):
         np.testing.assert_allclose(jax.jit(jax.grad(energy))(x[0]), expected, atol=1e-5)
 
 
-def test_on_a_mesh():
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_on_a_mesh(kind):
     (x,) = lattice((64, 2))
-    mesh = jax.make_mesh((2,), ("points",), devices=jax.devices("cpu")[:2], axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((2,), ("points",), devices=jax.devices("cpu")[:2], axis_types=(kind,))
     split = jax.device_put(x, jax.NamedSharding(mesh, jax.P("points")))
     check(jax.jit(lambda x: near(x, x).pairs(300))(split), holds(x, x), 300)
+    with jax.set_mesh(mesh):
+        check(near(split, split).pairs(), holds(x, x))
 
 
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -133,7 +136,19 @@ def test_torch(is_compiled):
     check(found, holds(x, y), capacity)
 
 
+@pytest.mark.slow
+def test_torch_compile_takes_new_lengths():
+    torch, (x, y) = pytest.importorskip("torch"), lattice((40, 2), (300, 2))
+    run = torch.compile(lambda x, y: near(x, y, 1 / 64).pairs(700), backend="aot_eager", fullgraph=True, dynamic=True)
+    for rows, columns in ((40, 300), (39, 290), (7, 50)):
+        check(run(torch.tensor(x[:rows]), torch.tensor(y[:columns])), holds(x[:rows], y[:columns]), 700)
+
+
 def test_named_variables():
+    less = kf.Vi("x") < kf.Vj("y")
+    assert "pairs where x < y" in repr(less.pairs())
+    reductions = less.pairs(), less.pairs(5), (less * 1.0).sum(over="j"), (less * 1.0).mean(over="j")
+    assert len({kf.compile(each).key for each in reductions}) == 4
     x, y = lattice((40, 2), (300, 2))
     check(kf.compile((kf.sqdist(kf.Vi("x", 2), kf.Vj("y", 2)) <= 1 / 64).pairs())(x=x, y=y), holds(x, y))
 
@@ -155,6 +170,8 @@ def test_bad_calls_say_what_to_do(monkeypatch):
     ):
         with pytest.raises(kf.ValidationError, match=message):
             call()
+    with pytest.raises(kf.KernfoldError, match=r"pairs takes no over=\. Expected any of capacity=, where="):
+        near(x, x).pairs(over="j")
     monkeypatch.setattr(NUMPY, "memory", lambda array: 1 << 28, raising=False)
     with pytest.raises(kf.ValidationError, match="holds for 16000000 pairs, which cannot fit in memory"):
         near(wide, wide, 9).pairs(backend="llvm")

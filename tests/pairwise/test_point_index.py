@@ -134,6 +134,19 @@ def test_torch(is_compiled, sorted_lengths):
     assert sorted_lengths.count(N) == 1
 
 
+@pytest.mark.slow
+def test_it_is_an_input_of_an_exported_program():
+    torch, (x, y) = pytest.importorskip("torch"), lattice((30, 3), (N, 3))
+
+    class Search(torch.nn.Module):
+        def forward(self, x, index):
+            return nearest(x, index)
+
+    queries = torch.tensor(x)
+    program = torch.export.export(Search(), (queries, kf.PointIndex(torch.tensor(y)))).module()
+    np.testing.assert_array_equal(program(queries, kf.PointIndex(torch.tensor(1 - y))), right(x, 1 - y))
+
+
 def test_bad_uses_say_what_is_wrong():
     x, y = lattice((30, 3), (N, 3))
     index, (first, second) = kf.PointIndex(y), jax.devices("cpu")[:2]

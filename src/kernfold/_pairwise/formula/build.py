@@ -67,7 +67,6 @@ class _Lines:
         self.lost: list[Node] = []
         # For some numbers of the call's dtype, the float64 that was written.
         self._precise: dict[Node, Node] = {}
-        _check_indices(lines)
         for line in lines:
             args, losses = [self.values[at] for at in line[1]], [self.lost[at] for at in line[1]]
             if line[0] == "where":
@@ -248,15 +247,17 @@ def _reduced_exactly(
     return whole.unary("neg", value) if reduction.endswith("max") else value, index
 
 
-def build(request: Request, index_dtype: str) -> Problem:
+def build(request: Request, index_dtype: str, knows_dtypes: bool = True) -> Problem:
     # torch.compile can pass a plain function as a constant, but not a cached one.
-    return _build(request, index_dtype)
+    return _build(request, index_dtype, knows_dtypes)
 
 
 @functools.lru_cache(maxsize=512)
-def _build(request: Request, index_dtype: str) -> Problem:
+def _build(request: Request, index_dtype: str, knows_dtypes: bool) -> Problem:
     """If an integer may be lost, there is one more result: 1 where a value does not fit, 2 where it is unknown."""
     lines, roots, _, reduction, over, k, wanted, _, int_dtype = request
+    if knows_dtypes:
+        _check_indices(lines)
     is_mean, reduction = reduction == "mean", "sum" if reduction == "mean" else reduction
     built, root = _Lines(request), roots[0] or 0
     f, is_integer = built.values[root], lines[root][4].startswith("int")

@@ -23,6 +23,8 @@ class ReductionExpr:
         self._spec = spec
 
     def __repr__(self) -> str:
+        if self._spec.reduction == "pairs" and self._spec.keep is not None:
+            return f"<ReductionExpr: pairs where {text(self._spec.keep)}>"
         over = f" over {self._spec.over}" if self._spec.over else ""
         return f"<ReductionExpr: {self._spec.reduction}{over} of {text(self._spec.formula)}>"
 
@@ -78,10 +80,14 @@ class Reduction:
 
         Names and run-time numbers are no part of it, since they do not change the kernel.
         """
-        problem = build(Tape(self._spec, {}).request("float64", "int64"), "int64")
+        problem = build(Tape(self._spec, {}).request("float64", "int64"), "int64", knows_dtypes=False)
         options = Options(**dict(self._overrides + self._spec.overrides))
         changed = {name: value for name, value in options._asdict().items() if value != options._field_defaults[name]}
-        return hashlib.sha256(repr((problem.key, self._dtype, sorted(changed.items()))).encode()).hexdigest()
+        parts: tuple[Any, ...] = (problem.key, self._dtype, sorted(changed.items()))
+        # These two go on from a sum, so their problems do not tell them apart.
+        if self._spec.is_mean_of_all or self._spec.reduction == "pairs":
+            parts += (self._spec.reduction, self._spec.k)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def __call__(self, /, *positional: Any, **arrays: Any) -> Any:
         """The reduction of these arrays. A name that is missing or unknown raises `ValidationError`."""

@@ -111,6 +111,11 @@ class ComplexFormula(Complex):
     def __rpow__(self, base: Any) -> ComplexFormula:
         return as_complex(base) ** self
 
+    def __mod__(self, other: Any) -> ComplexFormula:
+        return complex_form("%")(self, other)
+
+    __rmod__ = __mod__
+
     def __abs__(self) -> Formula:
         scale, squared = _scaled(self)[::2]
         return scale * functions.sqrt(squared)

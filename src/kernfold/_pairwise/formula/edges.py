@@ -24,9 +24,9 @@ class Edges(Variable):
     """They follow the formula's arrays in dtype and device. Those that can be read are checked, and copied."""
 
     def __init__(self, edges: Any) -> None:
-        if is_torch_compiling() and isinstance(edges, list | tuple | np.ndarray):
+        if is_torch_compiling() and isinstance(edges, list | tuple | range | np.ndarray):
             torch = sys.modules["torch"]  # Dynamo cannot follow a list into NumPy.
-            edges = torch.as_tensor(edges, dtype=torch.float64)
+            edges = torch.as_tensor(list(edges) if isinstance(edges, range) else edges, dtype=torch.float64)
         if isinstance(edges, int | float | terms.Real) or terms.is_complex(edges):
             raise ValidationError(f"histogram got a {type(edges).__name__} for its edges. {_EXPECTED}")
         super().__init__(edges, "", "edges", weak=True)

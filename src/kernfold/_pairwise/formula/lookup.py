@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from typing import Any, cast
 
 from kernfold._core.errors import ValidationError
+from kernfold._core.options import is_torch_compiling
 from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.formula import terms
 from kernfold._pairwise.formula.call import complex_parts
@@ -20,7 +22,10 @@ class _Table(Variable):
     """A parameter whose components are all the entries of an array. It has no batch axes."""
 
     def __init__(self, table: Any) -> None:
-        super().__init__(table, "", "table")
+        if is_listed := is_torch_compiling() and isinstance(table, list | tuple):
+            torch = sys.modules["torch"]  # Dynamo cannot follow a list into NumPy.
+            table = torch.as_tensor(table, dtype=torch.float64)
+        super().__init__(table, "", "table", weak=is_listed)
         self.lengths = tuple([operator.index(length) for length in self.source.shape])
         self.dim = math.prod(self.lengths)
         self.shape = (self.dim,)
@@ -30,7 +35,7 @@ class _Table(Variable):
         return self.source.reshape(-1)
 
     def as_it_is_now(self) -> Variable:
-        now = self if self.foreign else _Table(self.given)
+        now = self if self.foreign or self.weak else _Table(self.given)
         if now.lengths != self.lengths:
             raise ValidationError(
                 f"A table had shape {self.lengths} when the formula was built, and now has {now.lengths}. "
@@ -46,7 +51,7 @@ def lookup(table: Any, *indices: Any) -> Formula:
     ----------
     table : array (A, B, ...) or (A, B, ..., D), or formula
         It has an axis for each index, and may have one more, which gives the result's D components. It has a gradient.
-        A formula, such as a named `Param`, is a table of one axis.
+        A formula, such as a named `Param`, is a table of one axis. Integers and booleans are read as floats.
     *indices : formulas of width 1, or integers
         They are made from integer arrays, `index`, conditions, or `floor` and its like. Where one is negative or past
         the end of its axis, the result is NaN.

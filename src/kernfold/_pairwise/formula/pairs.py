@@ -30,7 +30,7 @@ def pairs(call: PreparedCall, counts: Any) -> tuple[AnyArray, AnyArray, AnyArray
     # pyopencl's arrays have too few functions, so the host adds the counts up.
     host = NUMPY if framework is PYOPENCL else framework
     like, counts = counts, counts if host is framework else framework.to_numpy(counts)
-    xp, counts = host.namespace, counts[..., 0]
+    xp, counts = host.namespace, host.gathered(counts, len(batch))[..., 0]
     ends, count = _totals(host, counts)
     if is_exact := capacity == NO_CAPACITY:
         room = capacity = _true_count(host, count, batch)
@@ -48,7 +48,7 @@ def pairs(call: PreparedCall, counts: Any) -> tuple[AnyArray, AnyArray, AnyArray
     results = []
     for each in lists:
         each = each if host is framework else framework.to_numpy(each)
-        flat = each.reshape(*batch, rows * width)[..., :capacity]
+        flat = host.gathered(each, len(batch)).reshape(*batch, rows * width)[..., :capacity]
         if not rows:
             flat = host.cast(host.zeros(((*batch, capacity), "int32"), counts), host.dtype(each))
         results.append(flat if is_exact else xp.where(host.arange(capacity, counts) < count[..., None], flat, -1))
@@ -78,6 +78,11 @@ def _true_count(framework: Framework, count: Any, batch: list[int]) -> int:
 def _rounded_up(width: int) -> int:
     """One of eight widths between powers of 2, so that lists of about one length share a problem."""
     step = 1
+    if is_torch_compiling():
+        # The width may be symbolic, and a problem's may not. Each new one is a new graph, so powers of 2 must do.
+        while step < width:
+            step *= 2
+        return step
     while 16 * step < width:
         step *= 2
     return max(-(-width // step), 1) * step

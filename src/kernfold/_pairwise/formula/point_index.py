@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -112,9 +112,18 @@ def _register_with_jax() -> None:
 def _register_with_torch() -> None:
     from torch.utils import _pytree
 
+    def unflatten(parts: Iterable[Any], is_foreign: bool) -> PointIndex:
+        points, bvh = parts
+        return _from_parts(is_foreign, (points, *bvh))
+
+    names = ("_points", "_bvh")
     _pytree.register_pytree_node(
         PointIndex,
-        lambda index: ([index._points, *index._bvh], index._is_foreign),
-        lambda arrays, is_foreign: _from_parts(is_foreign, list(arrays)),
+        lambda index: ([getattr(index, name) for name in names], index._is_foreign),
+        unflatten,
         serialized_type_name="kernfold.PointIndex",
+        flatten_with_keys_fn=lambda index: (
+            [(_pytree.GetAttrKey(name), getattr(index, name)) for name in names],
+            index._is_foreign,
+        ),
     )

@@ -22,6 +22,8 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 _MAX_NEIGHBOURS = 1_000_000
 # The k of `pairs` is its capacity, or this.
 NO_CAPACITY = -1
+# What NumPy's and PyTorch's reductions are given in place of over=.
+_AXIS_KEYWORDS = ("axis", "dim", "keepdim", "keepdims", "out", "dtype")
 _HOW_TO_REDUCE = (
     'Write over="j" for one result for each i, over="i" for one for each j, or no argument to reduce the components.'
 )
@@ -101,13 +103,16 @@ def with_keywords(method: _Method) -> _Method:
     signature = inspect.signature(method)
     *own, _ = signature.parameters.values()
     own += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in Keywords.__annotations__]
-    names = tuple(parameter.name for parameter in own)
+    called, names = method.__name__, tuple(parameter.name for parameter in own)
 
     @functools.wraps(method)
     def checked(*args: Any, **keywords: Any) -> Any:
         for name in keywords:
-            if name not in names:
+            if name in _AXIS_KEYWORDS and "over" in names:
                 raise OperandError(f"A formula's reductions take no {name}=. {_HOW_TO_REDUCE}")
+            if name not in names:
+                expected = ", ".join([f"{each}=" for each in names[1:]])
+                raise OperandError(f"{called} takes no {name}=. Expected any of {expected}.")
         return method(*args, **keywords)
 
     checked.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]

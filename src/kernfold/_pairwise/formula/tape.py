@@ -294,7 +294,7 @@ def _same_leaf(a: Term, b: Term) -> bool:
         return False
     # A list may have been changed between the two.
     is_list = a is not b and a.op == b.op == "array" and a.attr.foreign
-    return np.array_equal(a.attr.source, b.attr.source, equal_nan=True) if is_list else a.dim == b.dim
+    return a.dim == b.dim and (not is_list or np.array_equal(a.attr.source, b.attr.source, equal_nan=True))
 
 
 class PreparedCall(NamedTuple):

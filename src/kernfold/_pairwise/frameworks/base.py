@@ -112,8 +112,8 @@ class Framework(Arrays):
         """Make the arrays vary over the same mesh axes, so that they can meet in a loop's state."""
         return arrays
 
-    def gathered(self, array: Any) -> Any:
-        """The whole array on each device, for functions that cannot take one that is split."""
+    def gathered(self, array: Any, batch: int = 0) -> Any:
+        """The whole array on each device, for functions that cannot take one that is split. `batch` axes stay split."""
         return array
 
     def opened(

@@ -109,9 +109,10 @@ class Jax(Framework):
     def aligned(self, arrays: Sequence[Any]) -> Sequence[AnyArray]:
         return with_common_varying_axes(arrays)
 
-    def gathered(self, array: Any) -> AnyArray:
+    def gathered(self, array: Any, batch: int = 0) -> AnyArray:
         placed = jax.typeof(array).sharding
-        return jax.sharding.reshard(array, placed.update(spec=jax.P())) if any(placed.spec) else array
+        spec = tuple(placed.spec)
+        return jax.sharding.reshard(array, placed.update(spec=jax.P(*spec[:batch]))) if any(spec[batch:]) else array
 
     def opened(
         self, function: Callable[[AnyArray], AnyArray], like: Any
