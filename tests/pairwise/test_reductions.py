@@ -311,6 +311,14 @@ def test_careful_sums_survive_cancellation(backend, choice):
         assert by_column([1, INF]).sum(over="j").item() == INF
 
 
+@pytest.mark.parametrize("scheme", ["direct", "kahan"])
+def test_the_scheme_of_sums_leaves_logsumexp_as_accurate(backend, scheme):
+    logits = np.concatenate([[0], np.full(4000, -19.0)])
+    with kf.options(sum_scheme=scheme):
+        found = by_column(logits).logsumexp(over="j").item()
+    assert abs(found - np.log1p(4000 * np.exp(-19.0))) < 2e-6
+
+
 @pytest.mark.parametrize("choice", [{"sum_scheme": "direct"}, {"fast_math": True}, {"fp_contract": False}])
 def test_other_arithmetic_agrees(backend, choice):
     x, y, b = normal((20, 3), (200, 3), (200, 2))

@@ -22,7 +22,7 @@ from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
 from kernfold._pairwise.passes.piecewise import without_jumps
 from kernfold._pairwise.problems import wide
-from kernfold._pairwise.problems.folds import FoldTerm, parts
+from kernfold._pairwise.problems.folds import FoldTerm, Softmax, parts
 from kernfold._pairwise.problems.numerics import Numerics
 from kernfold._pairwise.problems.problem import decided
 from kernfold._pairwise.template import two_passes
@@ -60,7 +60,7 @@ class MainLoop(Emitter):
         running = [{fold: self._running(fold, unit) for fold in self.folds} for unit in units]
         # Summing each tile apart keeps the rounding error from growing with the number of columns.
         sums = [fold for fold in self.folds if not fold.attr.selects and fold not in self.layout.bins]
-        tiled = sums if self.numerics.sum_scheme == "block" else []
+        tiled = [fold for fold in sums if self.numerics.sum_scheme == "block" or isinstance(fold.attr, Softmax)]
         # Sorted columns bring long runs of one sign, so a pruned sum carries its rounding errors along instead:
         # after each leaf, and after every few columns if the two sides of a point may cancel.
         carrying, tiled = (tiled, []) if self.layout.problem.bvh else ([], tiled)
