@@ -1,5 +1,6 @@
 """Wide vectors on the CPU: the blocked GEMM, its filter for selections, and the kernel for few rows."""
 
+import functools
 import re
 import tracemalloc
 
@@ -14,7 +15,7 @@ import kernfold as kf
 from kernfold._core.runtime import cpu
 from kernfold._pairwise.backends import panel_kernel
 from kernfold._pairwise.dispatch import choice
-from kernfold._pairwise.problems import panels, wide
+from kernfold._pairwise.problems import panels
 
 # No multiple of a vector, a run or a tile.
 WIDTH, COLUMNS = 70, 701
@@ -32,7 +33,6 @@ def _even_for_small_calls():
     with pytest.MonkeyPatch.context() as patch, Setup("jax", "llvm").entered():
         for name in ("_MIN_WORK", "_MIN_PAIRS", "_COLUMNS_FOR_A_SLOT"):
             patch.setattr(panels, name, 1)
-        patch.setattr(wide, "min_width", lambda problem, sizes: wide.MIN_WIDTH if min(sizes[1:]) >= 64 else None)
         yield
     forget_kernels()
 
@@ -174,6 +174,41 @@ def test_gaussians_and_their_gradients(clusters, radius):
     b = normal((301, 1), seed=2)
     assert uses_panels(gaussian, x, y, b)
     check_gradients(gaussian, dense_gaussian, x, y, b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_cosines_and_their_gradients_with_vectors_of_any_length(dtype):
+    def cosines(x, y):
+        return (kf.Vi(x).normalize().dot(kf.Vj(y).normalize()) * 3).logsumexp("j")
+
+    def unit(x):
+        square = (x**2).sum(-1, keepdims=True)
+        return jnp.where(square > 0, x / jnp.sqrt(jnp.where(square > 0, square, 1)), 0)
+
+    def gradients(function, x, y):
+        found = jax.grad(lambda *both: function(*both).sum(), (0, 1))(x, y)
+        return [
+            each * jnp.linalg.norm(at, axis=1, keepdims=True) + each * (at == 0)
+            for each, at in zip(found, (x, y), strict=True)
+        ]
+
+    x, y = ((each * np.logspace(-6, 6, len(each))[:, None]).astype(dtype) for each in clouds(67, 301))
+    x[5] = y[7] = 0
+    with jax.enable_x64(dtype == "float64"):
+        assert uses_panels(functools.partial(gradients, cosines), x, y)
+        dense = functools.partial(gradients, lambda x, y: jax.nn.logsumexp(3 * unit(x) @ unit(y).T, 1))
+        assert_close(gradients(cosines, x, y), exact(dense, x, y), dtype)
+
+
+def test_a_dot_product_that_is_tested_beside_a_cosine():
+    x, y = clouds(67, 301)
+    x[5] *= np.float32(1e-25)
+    xi, yj = kf.Vi(x), kf.Vj(y)
+    x64, y64 = x.astype("float64"), y.astype("float64")
+    right = np.where(
+        x64 @ y64.T > 0, 1 + x64 / np.linalg.norm(x64, axis=1)[:, None] @ y64.T * (np.arange(67) != 5)[:, None], 0
+    )
+    assert_close(kf.where(xi.dot(yj) > 0, 1 + xi.normalize().dot(yj), 0).sum("j"), right.sum(1, keepdims=True))
 
 
 def test_near_duplicates_keep_their_accuracy():

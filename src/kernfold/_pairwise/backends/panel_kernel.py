@@ -29,7 +29,7 @@ from kernfold._pairwise.template.rounded_search import RoundedSearch
 from kernfold._pairwise.template.tile_loop import PANELS, TileLoop
 
 # A packed tile of columns stays in the L2 cache. A block's packed rows are read once for each tile.
-_TILE_BYTES, _BLOCK_BYTES = 256 << 10, 1 << 20
+_TILE_BYTES, _BLOCK_BYTES = 512 << 10, 1 << 20
 _MAX_TILE, _MAX_HEIGHT = 256, 512
 # A sum's splits are fixed, so that the threads do not change its bits. Selections are exact with any splits.
 _BLOCKS, _BLOCKS_FOR_A_THREAD = 64, 4

@@ -71,12 +71,17 @@ def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> 
     # A dry run leaves out the check on first use, which may yet change the choice.
     chooser = _choose.__wrapped__ if is_dry_run() else _choose
     is_search = bool(problem.uncast) and search.pays(problem, sizes)
-    width = wide.min_width(problem, sizes), panels.rows_class(problem, sizes), is_search
+    width = (
+        wide.min_width(problem, sizes),
+        panels.rows_class(problem, sizes),
+        is_search,
+        panels.min_width(problem, sizes),
+    )
     return chooser(problem, options, target, travels, width, _scale(sizes), wisdom.state())
 
 
-# The fields `min_width`, `rows_class` and `is_search` of a `Job`.
-_Width = tuple[int | None, int | None, bool]
+# The fields `min_width`, `rows_class` and `is_search` of a `Job`, and its `min_width` on a CPU.
+_Width = tuple[int | None, int | None, bool, int | None]
 
 
 class _Scale(NamedTuple):
@@ -116,7 +121,7 @@ def _choose(
     _wisdom: Hashable,
 ) -> Choice:
     placement = place(options, target)
-    job = Job(problem, scale.rank, Numerics.of(options), placement.target, *width)
+    job = Job(problem, scale.rank, Numerics.of(options), placement.target, *width[:3])
 
     if options.backend is not None:
         require(options.backend)
@@ -124,6 +129,7 @@ def _choose(
     name, backend, passed_over = FORMULA.select(
         site, options._replace(backend=placement.backend), job, ruled_out=lambda name: placement.why_not(name, travels)
     )
+    job = job._replace(min_width=width[3]) if name == Backend.LLVM else job
     platform = target.platform if target.framework == "JAX" else "cpu"
     device_name = backend.device_name(job) or tuning.device_name(platform)
     topic = wisdom.Topic("formula", name, device_name, wisdom.digest(problem.key, *job.numerics), scale.size_class)

@@ -7,6 +7,7 @@ here they carry the expressions that the kernel packs.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -27,11 +28,14 @@ MIN_WIDTH, _MIN_GEMM_WIDTH = 20, 32
 # A call with fewer operations is not worth a kernel that takes longer to compile.
 _MIN_WORK = 1 << 22
 FEW_ROWS, _MANY_ROWS = 8, 64
+# With fewer points on either side, packing the other takes longer than a GEMM saves.
+_MIN_POINTS = 16
 # A filter pays only with this many pairs in each entry of the batch, and with so many columns for each slot of a list.
 _MIN_PAIRS, _COLUMNS_FOR_A_SLOT = 1024, 32
 # Each product has micro-kernels of its own, so more would take too long to compile.
 _MAX_PRODUCTS = 6
 _SUMS, _SELECTIONS = (Sum, CompensatedSum, Softmax), (Minimum, Smallest)
+_KEEPING_NANS = {"add", "sub", "neg", "mul", "times", "where", "broadcast", "reduce", "product"}
 
 # The vectors of the rows and of the columns, or of the columns alone.
 Sides = tuple[Pack, ...]
@@ -52,6 +56,12 @@ def rows_class(problem: Problem, sizes: Sizes) -> int | None:
     if is_short and sizes.rows > FEW_ROWS:
         return None
     return min(1 << (sizes.rows - 1).bit_length(), _MANY_ROWS)
+
+
+def min_width(problem: Problem, sizes: Sizes) -> int | None:
+    """The least width at which a GEMM pays. It is the same in a gradient's passes, as `wide.min_width` is."""
+    least = max(_MIN_GEMM_WIDTH, _MIN_WORK >> (sizes.rows * sizes.columns).bit_length())
+    return least if min(sizes.rows, sizes.columns) >= _MIN_POINTS and least <= problem.cost else None
 
 
 def is_wide_reduction(node: Node) -> bool:
@@ -91,7 +101,7 @@ def for_sums(problem: Problem, min_width: int, with_sums: bool) -> Problem | Non
         return None
     # `wide.plan` would give a softmax a pass of its own for the shift. Here each tile finds it, as in FlashAttention.
     has_softmax = any(isinstance(fold.attr, Softmax) for fold in problem.folds)
-    if not (plan := wide.plan(problem, max(min_width, _MIN_GEMM_WIDTH), with_sums and not has_softmax, _fits)):
+    if not (plan := wide.plan(problem, min_width, with_sums and not has_softmax, _fits, ("float32", "float64"))):
         return None
     packs = [Pack(_lowered(pack.vectors), pack.difference and _lowered(pack.difference)) for pack in plan.packs]
 
@@ -105,7 +115,24 @@ def for_sums(problem: Problem, min_width: int, with_sums: bool) -> Problem | Non
         leaf = _leaf(written_product(sides) if node.op == "product" else weighted, sides)
         return graph.make(node.op, node.args, leaf, node.dim, node.dtype, node.axes)
 
-    return problem.with_results(graph.rewrite(plan.problem.results, with_expressions))
+    return _with_cosines_shared(problem.with_results(graph.rewrite(plan.problem.results, with_expressions)))
+
+
+def _with_cosines_shared(problem: Problem) -> Problem:
+    """A cosine's gradient has both x · y and (s x) · y, with s = 1 / |x|. One GEMM gives both.
+
+    Where s is 0 the quotient is NaN. That must reach a sum, so that the row is computed again as it was written.
+    """
+    leaves = [node for node in problem.packed if node.op == "product" and not node.attr.sides[0].difference]
+    tested = set(graph.walk(node for node in graph.walk(_terms(problem)) if node.op not in _KEEPING_NANS))
+    shared = {}
+    for leaf, other in itertools.permutations(leaves, 2):
+        (row, column), (unit, own) = leaf.attr.sides, other.attr.sides
+        square = graph.reduce("add", row.vectors * row.vectors)
+        scale = graph.where(square.ne(0), 1 / graph.apply("sqrt", square), 0)
+        if column == own and unit.vectors is _lowered(scale * row.vectors) and leaf not in tested:
+            shared[leaf] = other * (1 / scale)
+    return problem.with_results(graph.substitute(problem.results, shared))
 
 
 def bounds(term: Node, intervals: dict[Node, Enclosure]) -> Enclosure:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kernfold._core.ir import graph
@@ -22,7 +22,7 @@ _MIN_WEIGHTS = 14
 # The driver sets aside local memory for the sums of every thread that the GPU can hold, here 1 GB.
 _MAX_WEIGHTS = 1024
 _MAX_MONOMIALS = 8
-_ONE, _ALWAYS = graph.const(1, "float32"), graph.const(True, "bool")
+_ALWAYS = graph.const(True, "bool")
 
 
 class Product(NamedTuple):
@@ -62,18 +62,24 @@ def min_width(problem: Problem, sizes: Sizes) -> int | None:
     return least if min(sizes.rows, sizes.columns) >= 64 and least <= problem.cost else None
 
 
-def plan(problem: Problem, least: int, with_sums: bool, fits: Callable[[Problem], bool]) -> Plan | None:
+def plan(
+    problem: Problem,
+    least: int,
+    with_sums: bool,
+    fits: Callable[[Problem], bool],
+    dtypes: Container[str] = ("float32",),
+) -> Plan | None:
     """Rewrite a problem for tensor cores so that it `fits` the device. None if it is better off as it is."""
     if problem.ranges or problem.bvh or not problem.folds:
         return None
     problem = problem.without_hints
-    finder = _Finder(problem, least)
+    finder = _Finder(problem, least, dtypes)
     found = finder.plan(problem.nodes, with_sums)
     is_whole = all(node.op == "weighted" or not finder.is_wide(node) for node in _by_pair(found.problem))
     # A logit must have the same bits in every pass, even in one that gains nothing by it.
     logits = graph.walk(node for node in problem.nodes if node.op == "pinned")
     if not (is_whole and fits(found.problem)):
-        found = _Finder(problem, least).plan(logits, with_sums=False)
+        found = _Finder(problem, least, dtypes).plan(logits, with_sums=False)
     pays = products(found.problem) or any(node.dim >= _MIN_WEIGHTS for node in found.problem.packed)
     return found if pays and fits(found.problem) else None
 
@@ -97,9 +103,9 @@ def _is_difference(node: Node) -> bool:
     return node.op == "sub" and {(arg.axes, arg.dim) for arg in node.args} == {(I, node.dim), (J, node.dim)}
 
 
-def _times(nodes: Iterable[Node]) -> Node:
+def _times(nodes: Iterable[Node], dtype: str) -> Node:
     """Multiply vectors to be packed. A product that leaves the range is NaN, so its pairs are computed as written."""
-    return unchecked([regrouped([Factor(node) for node in (_ONE, *nodes)])], poisoned=I | J)[0]
+    return unchecked([regrouped([Factor(node) for node in (graph.const(1, dtype), *nodes)])], poisoned=I | J)[0]
 
 
 def _joined(number: Node, factor: Factor) -> Node:
@@ -127,14 +133,15 @@ def _collected(terms: Iterable[tuple[tuple[Node, ...], Node, Node]]) -> _Polynom
 
 def _polynomial(node: Node, args: Sequence[_Polynomial | None]) -> _Polynomial | None:
     """`args` are the polynomials of the node's arguments."""
-    if node.dtype != "float32":
+    # A distance loses a few bits in a matmul, and whoever asks for float64 wants them all.
+    if not node.is_float or (node.dtype == "float64" and node.dim > 1 and _is_difference(node)):
         return None
     if node.dim == 1:
         return {} if node.equals(0) else {((), _ALWAYS): node}
     if node.op == "broadcast":
         return args[0]
     if node.axes != I | J or _is_difference(node):
-        return {((node,), _ALWAYS): _ONE}
+        return {((node,), _ALWAYS): graph.const(1, node.dtype)}
     known = [[(*key, number) for key, number in each.items()] for each in args if each is not None]
     if node.op == "where" and node.args[0].dim == 1 and len(known) == 2:
         branches = zip(known, (node.args[0], ~node.args[0]), strict=True)
@@ -154,8 +161,8 @@ def _polynomial(node: Node, args: Sequence[_Polynomial | None]) -> _Polynomial |
 
 
 class _Finder:
-    def __init__(self, problem: Problem, least: int) -> None:
-        self._problem, self._least = problem, least
+    def __init__(self, problem: Problem, least: int, dtypes: Container[str]) -> None:
+        self._problem, self._least, self._dtypes = problem, least, dtypes
         self._packs: dict[Pack, int] = {}
         self._polynomials: dict[Node, _Polynomial | None] = {}
 
@@ -194,11 +201,13 @@ class _Finder:
         return is_plain and any(map(self.is_wide, fold.args[1:]))
 
     def _expanded(self, root: Node) -> _Polynomial | None:
+        if not (self.is_wide(root) and root.dtype in self._dtypes):
+            return None
         known = self._polynomials
-        for node in graph.walk([root], lambda node: node in known or node.dim == 1) if self.is_wide(root) else ():
+        for node in graph.walk([root], lambda node: node in known or node.dim == 1):
             if node not in known:
                 known[node] = _polynomial(node, [known.get(arg) for arg in node.args])
-        return known.get(root) if self.is_wide(root) else None
+        return known[root]
 
     def _pack(self, vectors: Node, difference: Node | None = None) -> int:
         return self._packs.setdefault(Pack(vectors, difference), self._first + len(self._packs))
@@ -221,11 +230,11 @@ class _Finder:
         if len(vectors) == 2 and vectors[0] is vectors[1] and axes[:1] == [I | J]:
             product = self._product(vectors[0].args, vectors[0])
         elif set(axes) == {I, J}:
-            sides = (_times(each for each in vectors if (each.axes in (0, axes[0])) == is_it) for is_it in (1, 0))
-            product = self._product(sides)
+            sides = ([each for each in vectors if (each.axes in (0, axes[0])) == is_it] for is_it in (1, 0))
+            product = self._product(_times(side, vector.dtype) for side in sides)
         else:
             return None
-        return graph.where(keep, number * graph.make("product", (), product, 1, "float32", I | J), 0)
+        return graph.where(keep, number * graph.make("product", (), product, 1, vector.dtype, I | J), 0)
 
     def _as_sums(self, term: Node) -> Node | None:
         """The sum of a term over j, as weighted sums on tensor cores."""
@@ -235,7 +244,7 @@ class _Finder:
             return None
         summands = []
         for ((vectors, keep), weight), inside in zip(polynomial.items(), varying, strict=True):
-            summed = self._sum(_times(inside), weight, keep) if inside else Sum()(weight, keep=keep)[0]
+            summed = self._sum(_times(inside, term.dtype), weight, keep) if inside else Sum()(weight, keep=keep)[0]
             outside = [Factor(each) for each in vectors if not each.axes & J]
             # A row that keeps no pair is 0, even if its factor is not finite.
             is_needless = keep is _ALWAYS or not outside
@@ -248,5 +257,5 @@ class _Finder:
         described = Weighted(distance.packs if distance else (self._pack(vector),), vector.dim, distance)
         # The indices say that it depends on both axes, whatever its weight does.
         args = weight, keep, graph.index("i"), graph.index("j")
-        (summed,) = Sum()(graph.make("weighted", args, described, vector.dim, "float32"))
+        (summed,) = Sum()(graph.make("weighted", args, described, vector.dim, vector.dtype))
         return -summed if distance and not distance.rows_first else summed

@@ -21,8 +21,9 @@ from kernfold._core.codegen.simd import SimdWriter, Transposing
 from kernfold._core.codegen.vectors import Component, Place, Stored, long
 from kernfold._core.codegen.writer import Buffer, int32
 from kernfold._core.ir import graph
-from kernfold._core.ir.graph import Node, apply, where
+from kernfold._core.ir.graph import I, Node, apply, where
 from kernfold._pairwise.passes.arithmetic import fast_exp
+from kernfold._pairwise.passes.enclosures import FALSE, TRUE
 from kernfold._pairwise.problems.folds import Softmax
 from kernfold._pairwise.problems.numerics import Numerics
 from kernfold._pairwise.problems.panels import Sides, written_product
@@ -30,8 +31,6 @@ from kernfold._pairwise.template.emitter import Bindings
 from kernfold._pairwise.template.layout import Layout
 from kernfold._pairwise.template.panels import GROUP, Panels
 from kernfold._pairwise.template.tile_loop import Rows
-
-_ZERO = graph.const(0, "float32")
 
 
 class _WeightedSum(NamedTuple):
@@ -43,6 +42,10 @@ class _WeightedSum(NamedTuple):
     @property
     def term(self) -> Node:
         return self.fold.args[self.part]
+
+    @property
+    def zero(self) -> Node:
+        return graph.const(0, self.term.dtype)
 
     @property
     def is_softmax(self) -> bool:
@@ -58,7 +61,7 @@ class PanelSums(Panels):
             _WeightedSum(
                 fold,
                 at,
-                self._tile_memory("float32"),
+                self._tile_memory(term.dtype),
                 None if term.args[1].equals(True) else self._tile_memory("int32"),
             )
             for fold in self.folds
@@ -105,7 +108,7 @@ class PanelSums(Panels):
             if each.is_softmax:
                 self._exponentiate(each, rows, r, count, shifts[each])
             with writer.loop(count, _depth(count), int32(1)) as at:
-                writer.store(each.weights, self._in_tile(r, at), _ZERO)
+                writer.store(each.weights, self._in_tile(r, at), each.zero)
             with writer.loop(int32(0), doubts, int32(GROUP)) as first:
                 self._add_as_written(each, rows, r, start, self._group(first, doubts))
 
@@ -113,11 +116,23 @@ class PanelSums(Panels):
         """Turn the dot products into the leaves' values, or NaN if they are doubtful. Count the columns listed."""
         writer, squares = self.writer, self._row_squares(rows)
         writer.store_scalar(self._doubtful, self.tile, int32(0))
-        with writer.loop(int32(0), count, int32(GROUP)) as first:
+        with writer.loop(int32(0), where(self._may_doubt(rows, count), count, 0), int32(GROUP)) as first:
             listed = [~self._is_sure(r, first + u, squares) & (first + u < count) for u in range(GROUP)]
             with writer.when(functools.reduce(operator.or_, listed)):
                 self._append(self._doubtful, int32(0), int32(self.tile), first, listed)
         return writer.scalar(self._doubtful, self.tile)
+
+    def _may_doubt(self, rows: Rows, count: Node) -> Node:
+        """Without distances, only a norm that is not finite makes a pair doubtful."""
+        if any(pack.difference for pack in self.packs):
+            return TRUE
+        writer, is_wild = self.writer, self.writer.local("bool")
+        writer.write(is_wild, FALSE)
+        with writer.loop(int32(0), count, int32(self.lanes)) as first:
+            for pack, squares in self.squares.items():
+                square = writer.vector(squares, rows.number * self.lanes if pack.vectors.axes == I else first)
+                writer.write(is_wild, writer.read(is_wild) | square.ne(square))
+        return writer.anywhere(writer.read(is_wild))
 
     def _is_sure(self, r: Node, at: Node, squares: dict[Sides, Node]) -> Node:
         writer, sure = self.writer, []
@@ -167,11 +182,11 @@ class PanelSums(Panels):
             is_kept = writer.vector(each.kept, offset) > 0 if each.kept else each.term.args[1]
             (vector,) = graph.substitute([each.term.attr.written], bindings)
             terms.append((is_kept, writer.vector(each.weights, offset), vector))
-            writer.store(each.weights, offset, _ZERO)
+            writer.store(each.weights, offset, each.zero)
         components = Transposing(writer, self.tiling.unroll, [vector for *_, vector in terms])
 
         def add(at: Component, _: int) -> None:
-            added = _ZERO
+            added = each.zero
             for is_kept, weight, vector in terms:
                 added = where(is_kept, apply("fma", weight, components.at(vector, at), added), added)
             self._add(self._total(each, rows), at, added)
@@ -188,10 +203,10 @@ class PanelSums(Panels):
             return writer.vector(each.weights, self._in_tile(r, k) + step * self.lanes)
 
         def summed(block: gemm.Block, b: gemm.Factor, add: gemm.Step = gemm.multiply_add) -> list[list[Node]]:
-            return gemm.product(writer, block, "float32", _depth(count), weight, b, add)
+            return gemm.product(writer, block, each.term.dtype, _depth(count), weight, b, add)
 
         expands = bool(row) and not subtracts
-        masses = summed(block._replace(columns=1), lambda *_: graph.const(1, "float32")) if expands else []
+        masses = summed(block._replace(columns=1), lambda *_: graph.const(1, each.term.dtype)) if expands else []
         with writer.loop(int32(0), int32(width), int32(block.columns)) as first:
 
             def of_row(r: int, u: int) -> Node:
