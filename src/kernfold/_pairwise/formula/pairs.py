@@ -95,7 +95,8 @@ def _check_fits(call: PreparedCall, counts: AnyArray, capacity: int, places: int
     memory = call.framework.memory(counts) if is_known else 0
     if longest <= MAX_LENGTH and not 0 < memory < needed:
         return
-    cause = f"The condition holds for {capacity} pairs" if is_exact else f"capacity is {capacity}"
+    count = f"at least {capacity}" if capacity == 2**31 - 1 else capacity  # A count of 32 bits stops there.
+    cause = f"The condition holds for {count} pairs" if is_exact else f"capacity is {capacity}"
     limit = f"the device has {memory / 2**30:.1f} GiB" if 0 < memory < needed else f"a list holds at most {MAX_LENGTH}"
     raise ValidationError(
         f"{cause}, which cannot fit in memory: the list needs {needed / 2**30:.1f} GiB, and {limit}. "
