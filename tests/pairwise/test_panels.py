@@ -110,6 +110,16 @@ def test_a_search_has_the_bits_of_the_direct_path(name, rows):
         np.testing.assert_equal(search(*arrays), right)
 
 
+@pytest.mark.parametrize("columns", [1, 17, 200])
+def test_labels_that_need_no_refining_are_those_of_the_direct_path(columns):
+    def labels(x, y):
+        return distances(x, y).argmin(over="j")
+
+    cases = [(x, y[part]) for x, y in hard_clouds(45) for part in (slice(columns), slice(-columns, None))]
+    for arrays, right in zip(cases, directly(labels, cases), strict=True):
+        np.testing.assert_equal(labels(*arrays), right)
+
+
 @pytest.mark.parametrize("rows", [1, 12, 45])
 def test_neighbours_are_those_of_the_definition_in_every_split_and_entry_of_a_batch(rows, monkeypatch):
     monkeypatch.setenv("KERNFOLD_NUM_THREADS", "3")

@@ -23,7 +23,8 @@ from kernfold._core.codegen.writer import int32
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply, where
 from kernfold._core.sizes import ceil_div
-from kernfold._pairwise.passes.enclosures import Enclosure, box
+from kernfold._pairwise.passes.enclosures import FALSE, Enclosure, box
+from kernfold._pairwise.problems.folds import parts
 from kernfold._pairwise.problems.numerics import Numerics
 from kernfold._pairwise.problems.panels import Sides, bounds
 from kernfold._pairwise.template.emitter import Bindings
@@ -68,7 +69,8 @@ class PanelSearch(Panels):
             self._multiply(panel, count)
             with writer.count(self.block.vectors) as r:
                 rows = self._rows(panel * self.block.vectors + r)
-                self._filter(rows, start, count, is_last, self._bound(rows, r, start, count))
+                ceiling = writer.let(self._bound(rows, r, start, count))
+                self._filter(rows, start, where(self._settle(rows, count, ceiling), 0, count), is_last, ceiling)
 
     def _longest_sum(self, width: int) -> int:
         run = self._run_length(width)
@@ -117,6 +119,23 @@ class PanelSearch(Panels):
         with writer.count(GROUP) as extra, writer.when(count + extra < self.tile):
             writer.store(self._lows, long(count + extra) * self.lanes, graph.const(math.inf, term.dtype))
         return _least(*map(writer.read, ceilings))
+
+    def _settle(self, rows: Rows, count: Node, ceiling: Node) -> Node:
+        """If only the winner's index is wanted, and each row has one candidate among all columns, take it unrefined."""
+        writer, (value, _) = self.writer, parts(self.selection)
+        if self.selection.attr.slots > 1 or value in self.layout.problem.nodes or self.terms[1] is not graph.index("j"):
+            return FALSE
+        candidates, winner = writer.local("int32"), writer.local("int32")
+        for local in (candidates, winner):
+            writer.write(local, int32(0))
+        with writer.count(where(count.eq(self.columns), count, 0)) as at:
+            may_win = writer.vector(self._lows, long(at) * self.lanes) <= ceiling
+            writer.write(candidates, writer.read(candidates) + graph.cast(may_win, "int32"))
+            writer.write(winner, where(may_win, at, writer.read(winner)))
+        is_alone = writer.read(candidates).eq(1) & (ceiling < float(np.finfo(ceiling.dtype).max))
+        with writer.when(is_settled := ~writer.anywhere(~is_alone)):
+            self._assign(self._totals(self.selection, rows.unit), [ceiling, writer.read(winner)])
+        return is_settled
 
     def _filter(self, rows: Rows, start: Node, count: Node, is_last: Node, ceiling: Node) -> None:
         writer, head = self.writer, rows.number * _LIST
