@@ -289,6 +289,21 @@ def test_few_rows_keep_the_logits_of_a_gradient_that_has_many():
     )
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_long_functions_of_few_narrow_rows(rows):
+    def potential(x, y, b):
+        r = kf.sqrt(distances(x, y) + 0.01)
+        return (r.erfc() / r * kf.Vj(b)).sum("j", where=kf.index("j") > kf.index("i")) + kf.cos(r).logsumexp("j")
+
+    def dense(x, y, b):
+        r, keep = jnp.sqrt(sqdist(x, y) + 0.01), jnp.arange(COLUMNS)[:, None] > jnp.arange(rows)[:, None, None]
+        return (jax.lax.erfc(r) / r * b * keep).sum(1) + jax.nn.logsumexp(jnp.cos(r), 1)
+
+    arrays = normal((rows, 3), (COLUMNS, 3), (COLUMNS, 2))
+    assert uses_panels(potential, *arrays)
+    check_gradients(potential, dense, *arrays)
+
+
 def test_threads_change_no_bit_of_a_sum(monkeypatch):
     x, y = clouds(67, 7001)
     found = []

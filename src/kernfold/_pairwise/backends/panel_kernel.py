@@ -49,7 +49,8 @@ def build(job: Job, config: Config) -> PanelKernel | None:
         return PanelKernel(job, lanes, forms_of(job._replace(problem=planned, written=problem)), PanelSums, 3)
     if not job.rows_class:
         return None
-    if job.rows_class <= min(lanes, panels.FEW_ROWS) and (found := panels.for_few_rows(forms_of(job))):
+    has_few_rows = job.rows_class <= min(lanes, panels.FEW_ROWS)
+    if has_few_rows and (found := panels.for_few_rows(forms_of(job), 2 * job.rows_class <= lanes)):
         return PanelKernel(job, lanes, found, functools.partial(FewRows, height=job.rows_class), 1)
     if not (found := panels.for_search(forms_of(job))):
         return None

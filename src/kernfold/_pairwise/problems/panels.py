@@ -11,11 +11,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from kernfold._core.codegen.vector_math import EXPANSIONS, FUNCTIONS
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.passes.arithmetic import as_written, contract
-from kernfold._pairwise.passes.enclosures import TRUE, Enclosure, box, enclose
+from kernfold._pairwise.passes.enclosures import PLAIN_FORMS, TRUE, Enclosure, box, enclose
 from kernfold._pairwise.passes.factors import unchecked
 from kernfold._pairwise.problems import wide
 from kernfold._pairwise.problems.folds import CompensatedSum, Minimum, Smallest, Softmax, Sum
@@ -36,6 +37,9 @@ _MIN_PAIRS, _COLUMNS_FOR_A_SLOT = 1024, 32
 _MAX_PRODUCTS = 6
 _SUMS, _SELECTIONS = (Sum, CompensatedSum, Softmax), (Minimum, Smallest)
 _KEEPING_NANS = {"add", "sub", "neg", "mul", "times", "where", "broadcast", "reduce", "product"}
+# Each of these is dozens of operations, which a call with few rows would waste on idle lanes.
+_LONG_COST = 100
+_LONG_FUNCTIONS = (FUNCTIONS.keys() | EXPANSIONS.keys() | PLAIN_FORMS.keys()) - {"fast_exp2", "modulo"}
 
 # The vectors of the rows and of the columns, or of the columns alone.
 Sides = tuple[Pack, ...]
@@ -49,7 +53,9 @@ class Leaf(NamedTuple):
 
 def rows_class(problem: Problem, sizes: Sizes) -> int | None:
     """The value of `Job.rows_class`."""
-    if problem.cost < MIN_WIDTH or sizes.pairs * problem.cost < _MIN_WORK:
+    is_long = sizes.rows <= FEW_ROWS and sizes.columns >= _MIN_PAIRS and any(map(is_long_function, problem.nodes))
+    cost = problem.cost + is_long * _LONG_COST
+    if cost < MIN_WIDTH or sizes.pairs * cost < _MIN_WORK:
         return None
     slots = max((fold.attr.slots for fold in problem.folds), default=1)
     is_short = sizes.rows * sizes.columns < _MIN_PAIRS or (slots > 1 and sizes.columns < slots * _COLUMNS_FOR_A_SLOT)
@@ -68,6 +74,10 @@ def is_wide_reduction(node: Node) -> bool:
     return node.op == "reduce" and node.args[0].dim >= MIN_WIDTH
 
 
+def is_long_function(node: Node) -> bool:
+    return node.op in _LONG_FUNCTIONS and node.axes == I | J
+
+
 def written_product(sides: Sides) -> Node:
     row, column = sides
     factors = (row.difference,) * 2 if row.difference else (row.vectors, column.vectors)
@@ -75,11 +85,19 @@ def written_product(sides: Sides) -> Node:
 
 
 @functools.lru_cache(maxsize=512)
-def for_few_rows(forms: Lowered) -> Lowered | None:
-    """Make a leaf of each wide reduction that depends on the column, whatever it reduces."""
+def for_few_rows(forms: Lowered, is_half_idle: bool) -> Lowered | None:
+    """Make a leaf of each wide reduction that depends on the column, or else of each number of a long function."""
     if any(type(fold.attr) not in (*_SUMS, *_SELECTIONS) for fold in forms.fast.folds):
         return None
-    return _with_leaves(forms, lambda node: _leaf(node) if node.axes & J and node.is_float else None)
+    if any(map(is_wide_reduction, forms.fast.nodes)):
+        return _with_leaves(forms, lambda node: _leaf(node) if node.axes & J and node.is_float else None)
+    if not is_half_idle or any(fold.attr.selects for fold in forms.fast.folds):
+        return None
+
+    def describe(node: Node) -> Leaf | None:
+        return _leaf(node) if any(map(is_long_function, graph.walk([node]))) else None
+
+    return _with_leaves(forms, describe, lambda node: node.dim == 1 and node.is_float)
 
 
 @functools.lru_cache(maxsize=512)
@@ -182,9 +200,11 @@ def _as_product(reduction: Node) -> Leaf | None:
     return _leaf(reduction, (Pack(row, difference), Pack(column, difference)))
 
 
-def _with_leaves(forms: Lowered, describe: Callable[[Node], Leaf | None]) -> Lowered | None:
+def _with_leaves(
+    forms: Lowered, describe: Callable[[Node], Leaf | None], is_candidate: Callable[[Node], bool] = is_wide_reduction
+) -> Lowered | None:
     """None unless the leaves take all of a pair's wide work."""
-    described = {node: describe(node) for node in graph.frontier(_terms(forms.fast), is_wide_reduction)}
+    described = {node: describe(node) for node in graph.frontier(_terms(forms.fast), is_candidate)}
     leaves = {node: graph.make("product", (), leaf, 1, node.dtype, I | J) for node, leaf in described.items() if leaf}
     *results, needs_fallback = graph.substitute([*forms.fast.results, forms.needs_fallback], leaves)
     fast = forms.fast.with_results(results)

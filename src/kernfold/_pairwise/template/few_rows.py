@@ -4,6 +4,8 @@
 
 That is one pass over the columns where they lie, at the speed of memory. The leaves have the bits that the template
 gives them. Only the narrow rest of the formula is computed with a row in each lane.
+
+With narrow vectors, the leaves are the numbers that take a long function, such as erfc.
 """
 
 from __future__ import annotations

@@ -18,7 +18,8 @@ from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply, where
 from kernfold._core.runtime.native import Launch
 
-_BITS = 11
+# Each pass of each row goes through a count for every digit, so the digits are short.
+_BITS = 8
 _DIGITS = 1 << _BITS
 _ORIGIN = long(0)
 
