@@ -7,6 +7,7 @@ import math
 
 from kernfold._core import threads
 from kernfold._core.codegen import llvm
+from kernfold._core.codegen.vector_math import EXPANSIONS, FUNCTIONS
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.ir import graph
 from kernfold._core.runtime import cpu
@@ -15,8 +16,8 @@ from kernfold._core.runtime.native import Program
 from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._pairwise.backends import chosen_kernel, panel_kernel
 from kernfold._pairwise.backends.base import NOT_EXPORTED, TILING_CHOICES, FormulaBackend, GeneratedKernel, Job, lowered
+from kernfold._pairwise.passes.enclosures import PLAIN_FORMS
 from kernfold._pairwise.problems.folds import Softmax
-from kernfold._pairwise.problems.panels import is_long_function
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.template.layout import (
     MAX_K_IN_REGISTERS,
@@ -28,6 +29,8 @@ from kernfold._pairwise.template.layout import (
 
 # Fixed, and not the number of threads, so that the threads do not change a result's bits.
 _BLOCKS = 64
+# Each of these is dozens of operations, whose values would not fit in the registers for many columns at once.
+_LONG_FUNCTIONS = (FUNCTIONS.keys() | EXPANSIONS.keys() | PLAIN_FORMS.keys()) - {"fast_exp2", "modulo"}
 _MIN_SPAN, _MAX_SPAN = 4096, 1 << 20
 
 
@@ -77,7 +80,7 @@ class Llvm(FormulaBackend):
         # The clusters that share a block take turns, so with ranges a block is short.
         rows = rows if problem.folds and not rescales and not problem.ranges else 1
         columns = columns_at_once(problem, unroll, rows, 400 if rescales else 150)
-        if any(map(is_long_function, problem.nodes)):
+        if any(node.op in _LONG_FUNCTIONS and node.axes == graph.I | graph.J for node in problem.nodes):
             columns = min(columns, 4)
         return {"rows": rows, "columns": columns, "unroll": unroll, **fixed}
 

@@ -50,7 +50,7 @@ def build(job: Job, config: Config) -> PanelKernel | None:
     if not job.rows_class:
         return None
     has_few_rows = job.rows_class <= min(lanes, panels.FEW_ROWS)
-    if has_few_rows and (found := panels.for_few_rows(forms_of(job), 2 * job.rows_class <= lanes)):
+    if has_few_rows and (found := panels.for_few_rows(forms_of(job), 4 * job.rows_class <= lanes)):
         return PanelKernel(job, lanes, found, functools.partial(FewRows, height=job.rows_class), 1)
     if not (found := panels.for_search(forms_of(job))):
         return None

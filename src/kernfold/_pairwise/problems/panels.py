@@ -37,9 +37,9 @@ _MIN_PAIRS, _COLUMNS_FOR_A_SLOT = 1024, 32
 _MAX_PRODUCTS = 6
 _SUMS, _SELECTIONS = (Sum, CompensatedSum, Softmax), (Minimum, Smallest)
 _KEEPING_NANS = {"add", "sub", "neg", "mul", "times", "where", "broadcast", "reduce", "product"}
-# Each of these is dozens of operations, which a call with few rows would waste on idle lanes.
-_LONG_COST = 100
-_LONG_FUNCTIONS = (FUNCTIONS.keys() | EXPANSIONS.keys() | PLAIN_FORMS.keys()) - {"fast_exp2", "modulo"}
+# In the template, the lanes that a few rows leave idle cost about so many operations for each pair.
+_IDLE_COST = 100
+_FUNCTIONS = FUNCTIONS.keys() | EXPANSIONS.keys() | PLAIN_FORMS.keys()
 
 # The vectors of the rows and of the columns, or of the columns alone.
 Sides = tuple[Pack, ...]
@@ -53,8 +53,7 @@ class Leaf(NamedTuple):
 
 def rows_class(problem: Problem, sizes: Sizes) -> int | None:
     """The value of `Job.rows_class`."""
-    is_long = sizes.rows <= FEW_ROWS and sizes.columns >= _MIN_PAIRS and any(map(is_long_function, problem.nodes))
-    cost = problem.cost + is_long * _LONG_COST
+    cost = problem.cost + _IDLE_COST * (2 * sizes.rows <= FEW_ROWS and sizes.columns >= _MIN_PAIRS)
     if cost < MIN_WIDTH or sizes.pairs * cost < _MIN_WORK:
         return None
     slots = max((fold.attr.slots for fold in problem.folds), default=1)
@@ -74,10 +73,6 @@ def is_wide_reduction(node: Node) -> bool:
     return node.op == "reduce" and node.args[0].dim >= MIN_WIDTH
 
 
-def is_long_function(node: Node) -> bool:
-    return node.op in _LONG_FUNCTIONS and node.axes == I | J
-
-
 def written_product(sides: Sides) -> Node:
     row, column = sides
     factors = (row.difference,) * 2 if row.difference else (row.vectors, column.vectors)
@@ -85,19 +80,17 @@ def written_product(sides: Sides) -> Node:
 
 
 @functools.lru_cache(maxsize=512)
-def for_few_rows(forms: Lowered, is_half_idle: bool) -> Lowered | None:
-    """Make a leaf of each wide reduction that depends on the column, or else of each number of a long function."""
+def for_few_rows(forms: Lowered, is_mostly_idle: bool) -> Lowered | None:
+    """Make a leaf of each wide reduction that depends on the column, or else of each number of a pair."""
     if any(type(fold.attr) not in (*_SUMS, *_SELECTIONS) for fold in forms.fast.folds):
         return None
     if any(map(is_wide_reduction, forms.fast.nodes)):
         return _with_leaves(forms, lambda node: _leaf(node) if node.axes & J and node.is_float else None)
-    if not is_half_idle or any(fold.attr.selects for fold in forms.fast.folds):
+    # Gathering narrow columns into the lanes takes longer than plain arithmetic does.
+    has_function = any(node.op in _FUNCTIONS and node.axes == I | J for node in forms.fast.nodes)
+    if not (is_mostly_idle and has_function) or any(fold.attr.selects for fold in forms.fast.folds):
         return None
-
-    def describe(node: Node) -> Leaf | None:
-        return _leaf(node) if any(map(is_long_function, graph.walk([node]))) else None
-
-    return _with_leaves(forms, describe, lambda node: node.dim == 1 and node.is_float)
+    return _with_leaves(forms, _leaf, lambda node: node.axes == I | J and node.dim == 1 and node.is_float)
 
 
 @functools.lru_cache(maxsize=512)

@@ -5,7 +5,7 @@
 That is one pass over the columns where they lie, at the speed of memory. The leaves have the bits that the template
 gives them. Only the narrow rest of the formula is computed with a row in each lane.
 
-With narrow vectors, the leaves are the numbers that take a long function, such as erfc.
+With narrow vectors, the leaves are the numbers of a pair, such as the value of a kernel.
 """
 
 from __future__ import annotations
