@@ -60,6 +60,8 @@ def test_the_benchmark_checks_its_results(tmp_path, monkeypatch, capsys):
         if "logsumexp, N 2e4" in case.name
     ]
     monkeypatch.setattr(pairwise, "CASES", list(map(pairwise.case_of, small)))
+    # Other processes would not see what is patched here.
+    monkeypatch.setattr(pairwise, "SIDE_BY_SIDE", None)
     monkeypatch.setitem(sys.modules, "pykeops", None)
     assert main(["bench", "pairwise", "--json", str(tmp_path / "bench.json")]) == 0
     report = json.loads((tmp_path / "bench.json").read_text())

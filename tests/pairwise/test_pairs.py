@@ -177,4 +177,4 @@ def test_bad_calls_say_what_to_do(monkeypatch):
         near(wide, wide, 9).pairs(backend="llvm")
     many = jnp.zeros((50_000, 1), "float32")
     with jax.enable_x64(False), pytest.raises(kf.ValidationError, match="holds for at least 2147483647 pairs"):
-        (kf.Vi(many) <= kf.Vj(many)).pairs(backend="llvm")
+        (kf.Vi(many) <= kf.Vj(many)).pairs()

@@ -151,7 +151,7 @@ def contest(case: Pairs) -> Contest:
 
 
 def case_of(case: Pairs) -> Case:
-    why_skipped = cuda.why_unavailable if case.platform == "gpu" else lambda: None
+    why_skipped = cuda.why_unavailable if case.platform == "gpu" else str
     set_up = keops.build_launchers if "PyKeOps" in case.required else None
     return Case(case.name, case.required, functools.partial(contest, case), why_skipped, set_up)
 
