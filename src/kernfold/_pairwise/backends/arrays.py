@@ -57,7 +57,8 @@ def evaluate(roots: Sequence[Node], leaves: Mapping[Node, jax.Array], rank: int)
             values[node] = _operation(node, [values[arg] for arg in node.args], ones)
             if node in apart and node.is_float and node.op in _PRODUCTS:
                 # Each fusion would place its own multiply-adds, but none reaches through a selection.
-                values[node] = jnp.where(jnp.isnan(values[node]), jnp.nan, values[node])
+                # From JAX 0.11 on, XLA removes one that chooses a constant NaN.
+                values[node] = jnp.where(jnp.isnan(values[node]), abs(values[node]), values[node])
             depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
             if depths[node] > _MAX_FUSION_DEPTH:
                 values[node], depths[node] = lax.optimization_barrier(values[node]), 0
