@@ -120,6 +120,9 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "config": _config,
 }
 _VARIABLES = {name: f"KERNFOLD_{name.upper()}" for name in _PARSERS if name != "config"}
+# os.environ raises and catches an error for each name that it lacks, which took 5% of a small call. Its dict does not.
+_ENVIRONMENT: Mapping[str | bytes, str | bytes] = vars(os.environ)["_data"]
+_KEYS = tuple(map(os.environ.encodekey, _VARIABLES.values()))
 
 
 def parse(given: Mapping[str, Any]) -> Overrides:
@@ -152,13 +155,13 @@ def call_options(backend: str | None, config: Mapping[str, int] | None) -> Optio
 
 def resolve(overrides: Overrides) -> Options:
     """The environment's options, with `overrides` on top."""
-    return _resolve(tuple(map(os.environ.get, _VARIABLES.values())), overrides)
+    return _resolve(tuple(map(_ENVIRONMENT.get, _KEYS)), overrides)
 
 
 @functools.lru_cache(maxsize=256)
-def _resolve(environment: tuple[str | None, ...], overrides: Overrides) -> Options:
-    texts = zip(_VARIABLES.items(), environment, strict=True)
-    values = {name: _PARSERS[name](variable, text) for (name, variable), text in texts if text and text.strip()}
+def _resolve(environment: tuple[str | bytes | None, ...], overrides: Overrides) -> Options:
+    texts = zip(_VARIABLES.items(), (os.fsdecode(text or "") for text in environment), strict=True)
+    values = {name: _PARSERS[name](variable, text) for (name, variable), text in texts if text.strip()}
     values.update(overrides)
     if values.get("backend"):
         values["backend"] = plugins.base(values["backend"]) or values["backend"]
