@@ -77,7 +77,7 @@ def test_no_pair(path, rows, columns):
         check(near(x, y + 5).pairs(capacity), np.zeros((rows, columns), bool), capacity)
 
 
-@pytest.mark.parametrize("backend", GENERATED)
+@pytest.mark.parametrize("backend", ["llvm", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_periodic_box_is_pruned_unasked(backend):
     (x,) = lattice((17000 if backend == "llvm" else 100_000, 3))
 
@@ -86,8 +86,7 @@ def test_a_periodic_box_is_pruned_unasked(backend):
         return (kf.sqnorm(d - kf.round(d)) <= 1 / 256).pairs(backend=backend)
 
     placed = Setup("cupy" if backend == "cuda" else "numpy", backend).array(x)
-    if backend not in ON_REQUEST:
-        assert [kernel.pruning.split(",")[0] for kernel in kf.explain(neighbours, placed).kernels] == ["pruned"] * 2
+    assert [kernel.pruning.split(",")[0] for kernel in kf.explain(neighbours, placed).kernels] == ["pruned"] * 2
     i, j, _ = host(neighbours(placed))
     gaps = abs(x[:60, None] - x)
     np.testing.assert_array_equal(
