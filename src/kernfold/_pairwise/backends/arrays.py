@@ -56,13 +56,19 @@ def evaluate(roots: Sequence[Node], leaves: Mapping[Node, jax.Array], rank: int)
         if node not in leaves:
             values[node] = _operation(node, [values[arg] for arg in node.args], ones)
             if node in apart and node.is_float and node.op in _PRODUCTS:
-                # Each fusion would place its own multiply-adds, but none reaches through a selection.
-                # From JAX 0.11 on, XLA removes one that chooses a constant NaN.
-                values[node] = jnp.where(jnp.isnan(values[node]), abs(values[node]), values[node])
+                values[node] = _kept_apart(values[node])
             depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
             if depths[node] > _MAX_FUSION_DEPTH:
                 values[node], depths[node] = lax.optimization_barrier(values[node]), 0
     return [values[root] for root in roots]
+
+
+def _kept_apart(product: jax.Array) -> jax.Array:
+    """The same numbers, behind two selections that keep the compiler from regrouping them with what follows."""
+    # Known factors would still be multiplied together across a selection of a constant.
+    product = jnp.where(jnp.isnan(product), abs(product), product)
+    # Each fusion would place its own multiply-adds, but none reaches through this one.
+    return jnp.where(jnp.isnan(product), jnp.nan, product)
 
 
 def _operation(node: Node, args: Sequence[jax.Array], ones: tuple[int, ...]) -> jax.Array:
