@@ -125,6 +125,7 @@ def marked(case):
     return pytest.param(case, id=case.name, marks=[pytest.mark.slow] * is_repeat)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [marked(case) for case in ON_TENSORS])
 def test_a_row_tells_a_right_result_from_a_wrong_one(case):
     pytest.importorskip("torch")
@@ -151,6 +152,7 @@ def small_draws(monkeypatch):
     monkeypatch.setitem(sweep_pairwise.SCALES, "cpu", sweep_pairwise.Scale(2e3, 4e4, 2000, 2**16, 2**14))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [pytest.param(at, marks=[pytest.mark.slow] * (at >= 10)) for at in range(60)])
 def test_a_draws_three_programs_agree(small_draws, at):
     draw, device = sweep.cases(0, at + 1)[at].prepare.args
@@ -179,6 +181,7 @@ def test_draws_cover_the_ranges_and_fit(device):
         assert batch * max(draw.rows, draw.columns) * draw.width <= scale.most_numbers
 
 
+@pytest.mark.slow
 def test_the_sweep_repeats_its_draws_and_prints_the_worst_first(small_draws, tmp_path, capsys):
     def names(*arguments):
         return [case.name for case in sweep.cases(*arguments)]

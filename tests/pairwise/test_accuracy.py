@@ -61,6 +61,7 @@ def ulps(found, expected):
     return np.where((found == rounded) | (np.isnan(found) & np.isnan(rounded)), 0, errors)
 
 
+@pytest.mark.slow
 def test_functions_of_one_argument(generated, dtype):
     x = arguments(dtype)
     # A huge angle sends its whole row down the careful path, so the others have a call of their own.
@@ -111,6 +112,7 @@ def test_half_powers(generated, dtype):
     np.testing.assert_array_equal(at_zeros, np.inf)
 
 
+@pytest.mark.slow
 def test_lgamma_and_its_derivatives(backend, dtype):
     if (backend.backend, dtype) == ("reference", "float64"):
         pytest.skip("It takes SciPy's functions, which have fewer digits than this asks for.")

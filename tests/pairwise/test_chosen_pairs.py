@@ -38,6 +38,7 @@ def test_no_derivative_visits_all_pairs(select):
     assert all(each.pruning.endswith("chosen pairs") for each in kernels if each.name == "sum")
 
 
+@pytest.mark.slow
 @quick_on("jax-xla", "torch-llvm")
 @pytest.mark.parametrize("band", [100, 2**22])
 def test_derivatives_with_batches_in_bands(autodiff, band, monkeypatch):

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from support import need, sqdist
 
 
@@ -41,6 +42,7 @@ def test_registration_undoes_the_motion(tmp_path, monkeypatch):
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_mixture_conserves_its_energy_and_has_the_known_structure(tmp_path, monkeypatch):
     need("PIL")
     monkeypatch.setattr(sys, "argv", ["lennard_jones.py", str(tmp_path / "picture.png")])

@@ -44,6 +44,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.slow
 @quick_on("jax-llvm", "jax-xla")
 def test_scalar_functions_and_their_derivatives(autodiff):
     for dtype in ("float32", "float64"):
@@ -177,6 +178,7 @@ def test_cross(backend):
         kf.cross(kf.Vi(x[:, :2]), kf.Vj(y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("nu", "curvature"), [(0.5, 0), (1.5, -3), (2.5, -5 / 3)])
 def test_matern(nu, curvature):
     points = np.concatenate([normal((6, 3)), [[1e25, 0, 0]]]).astype("float32")
@@ -196,6 +198,7 @@ def test_matern(nu, curvature):
         kf.matern(x, y, 1)
 
 
+@pytest.mark.slow
 def test_a_squared_hyperbolic_distance_has_its_curvature_at_0():
     def squared(t):
         return (kf.acosh(kf.cosh(kf.Vi(t[None]) - kf.Vj(np.zeros(1, "float32")))) ** 2).sum(over="j")[0, 0]
@@ -203,6 +206,7 @@ def test_a_squared_hyperbolic_distance_has_its_curvature_at_0():
     assert jax.grad(jax.grad(squared))(jnp.float32(0)) == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_the_bounds_of_the_functions_hide_no_extreme():
     x, y = (np.random.default_rng(0).random((length, 2), "float32") for length in (40, 2000))
     f = (kf.Vi(x) - kf.Vj(y))[0]

@@ -96,6 +96,7 @@ def test_tensor_core_kernels_compile(architecture, compiled_for, monkeypatch):
     assert cuda.compile_source(source, compiled_for).startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "rows"), [("sm_90", 20), ("sm_90", 300), ("sm_80", 300)])
 def test_searches_compile_and_fit(architecture, rows, monkeypatch):
     need("cuda.bindings")

@@ -33,6 +33,7 @@ def check(found, right, dtype):
         np.testing.assert_allclose(each.tolist(), expected, rtol=float(jnp.finfo(dtype).eps) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [None, "xla", "reference"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_jax(points, dtype, backend):

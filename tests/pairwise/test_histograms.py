@@ -21,6 +21,7 @@ def by_rows(values, edges, weights=None):
     return np.reshape(found, (*values.shape[:-1], -1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bins", [1, 5, 21, 300])
 def test_counts_and_weights(backend, bins):
     x, y, w, edges = normal((2, 19), (403,), (403,), (bins + 1,))
@@ -69,6 +70,7 @@ def test_a_long_sum_of_weights_loses_no_digits():
     assert_close(found, 1e5 * np.eye(1, 99))
 
 
+@pytest.mark.slow
 @quick_on("jax-llvm", "torch-llvm")
 @pytest.mark.parametrize("bins", [3, 100])
 def test_weights_have_derivatives(autodiff, bins):

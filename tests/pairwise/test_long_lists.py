@@ -44,6 +44,7 @@ def test_the_least_values_lie_in_the_least_groups(k):
     np.testing.assert_array_equal((found, np.where(found == INF, -1, columns)), least(values, k))
 
 
+@pytest.mark.slow
 def test_bands_batches_components_and_masks(anywhere, monkeypatch):
     monkeypatch.setattr(long_lists, "_BAND_ON_CPU", 5000)
     monkeypatch.setattr(long_lists, "_BAND_ELSEWHERE", 5000)

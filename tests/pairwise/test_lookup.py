@@ -14,6 +14,7 @@ def labels(*pairs):
     return [rng.integers(count, size=length, dtype="int32") for count, length in pairs]
 
 
+@pytest.mark.slow
 def test_values(anywhere):
     (table, x, y), (a, b) = normal((3, 70, 2), (20, 3), (33, 3)), labels((3, 20), (70, 33))
     own = anywhere.arrays(table, x, y, a, b)
@@ -52,6 +53,7 @@ def test_a_table_is_read_at_each_reduction():
     assert len(named.key) == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 3), (5, 6), (20, 30)])
 @quick_on("jax-llvm")
 def test_derivatives(autodiff, shape):
@@ -70,6 +72,7 @@ def test_derivatives(autodiff, shape):
     autodiff.check_derivatives(fused, dense, *normal(shape, (7, 2), (9, 2)))
 
 
+@pytest.mark.slow
 def test_gradients_of_other_reductions_in_batches():
     (tables, x), (a, b) = normal((2, 9, 20, 2), (7, 1)), labels((9, 7), (20, 11))
 
@@ -100,6 +103,7 @@ def test_no_row_holds_a_copy_of_a_large_table():
     np.testing.assert_array_equal(compiled(table), np.outer(np.bincount(a, None, 3000), np.bincount(b, None, 100)))
 
 
+@pytest.mark.slow
 def test_pruning():
     rng, (a, b) = np.random.default_rng(0), labels((2, 300), (2, 3000))
     x, y, b[5] = rng.random((300, 2)), rng.random((3000, 2)), 2

@@ -24,6 +24,7 @@ def by_definition(values, order):
     return found
 
 
+@pytest.mark.slow
 def test_means_and_products(backend):
     x, y = normal((2, 9, 3), (301, 3))
     f, dense = 1 + kf.Vi(x) * kf.Vj(y) / 8, 1 + rows(x.astype("float64")) * columns(y) / 8
@@ -91,6 +92,7 @@ def test_higher_derivatives_where_factors_are_zero():
         assert_close([second(y), third(y)], [by_definition(y, 2), by_definition(y, 3)])
 
 
+@pytest.mark.slow
 def test_a_product_skips_factors_of_one():
     x, y = normal((70, 2), (3000, 2))
     dense = ((rows(x.astype("float64")) - columns(y)) ** 2).sum(-1, keepdims=True)

@@ -48,6 +48,7 @@ def path(request):
         yield
 
 
+@pytest.mark.slow
 def test_the_list_is_sorted_and_a_capacity_cuts_or_pads_it(path):
     x, y = lattice((70, 2), (900, 2))
     x[3], y[5] = 9, np.nan
@@ -63,6 +64,7 @@ def test_rows_of_every_length(path):
     check(near(x, y, kf.Vi(reach)).pairs(), holds(x, y, reach))
 
 
+@pytest.mark.slow
 def test_ranges_a_second_condition_and_a_batch(path):
     x, y = lattice((2, 60, 2), (400, 2))
     rows, columns = np.arange(60) // 25, np.arange(400) // 150
@@ -70,6 +72,7 @@ def test_ranges_a_second_condition_and_a_batch(path):
     check(found, holds(x, y) & (rows[:, None] == columns) & (np.arange(60)[:, None] < np.arange(400)), 500)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "columns"), [(0, 5), (5, 0), (5, 5)])
 def test_no_pair(path, rows, columns):
     x, y = lattice((rows, 2), (columns, 2))
@@ -77,6 +80,7 @@ def test_no_pair(path, rows, columns):
         check(near(x, y + 5).pairs(capacity), np.zeros((rows, columns), bool), capacity)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["llvm", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_periodic_box_is_pruned_unasked(backend):
     (x,) = lattice((17000 if backend == "llvm" else 100_000, 3))

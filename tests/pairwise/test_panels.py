@@ -102,6 +102,7 @@ QUICK = [("nearest", 1), ("nearest", 12), ("nearest", 45), ("assignment", 45), (
 CASES = [(name, rows) for name in SEARCHES for rows in (1, 3, 12, 45) if name != "manhattan" or rows < 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "rows"), [pytest.param(*case, marks=[slow] * (case not in QUICK)) for case in CASES])
 def test_a_search_has_the_bits_of_the_direct_path(name, rows):
     search, cases = SEARCHES[name], list(hard_clouds(rows))
@@ -178,6 +179,7 @@ def check_gradients(function, dense, *arrays):
     assert_close(both(function, cotangent, *arrays), exact(lambda *each: both(dense, *each), cotangent, *arrays))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("clusters", "radius"), [(1, 1), (2, 0.01), (99, 0.01)])
 def test_gaussians_and_their_gradients(clusters, radius):
     x, y = (each + 100 for each in clouds(67, 301, clusters=clusters, radius=radius))
@@ -186,6 +188,7 @@ def test_gaussians_and_their_gradients(clusters, radius):
     check_gradients(gaussian, dense_gaussian, x, y, b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_cosines_and_their_gradients_with_vectors_of_any_length(dtype):
     def cosines(x, y):
@@ -231,6 +234,7 @@ def test_near_duplicates_keep_their_accuracy():
     assert (np.linalg.norm(found - right, axis=1) < 2e-6 * np.linalg.norm(right, axis=1)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("clusters", "radius"), [(1, 1), (2, 0.1), (30, 0.3), (99, 0.1)])
 @pytest.mark.parametrize("scale", [-1e9, 1e9])
 def test_huge_logits_round_alike_in_every_pass(clusters, radius, scale):
@@ -289,6 +293,7 @@ def test_few_rows_keep_the_logits_of_a_gradient_that_has_many():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 2])
 def test_long_functions_of_few_narrow_rows(rows):
     def potential(x, y, b):

@@ -42,6 +42,7 @@ def sorted_lengths(monkeypatch):
         yield found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [pytest.param(b, marks=[pytest.mark.gpu] * (b == "cuda")) for b in BACKENDS])
 def test_other_arrays_and_indices_keep_their_order(backend, sorted_lengths):
     x, y, b = lattice((30, 3), (N, 3), (N, 2))
@@ -55,6 +56,7 @@ def test_other_arrays_and_indices_keep_their_order(backend, sorted_lengths):
     assert sorted_lengths.count(N) == 1
 
 
+@pytest.mark.slow
 def test_it_serves_either_axis_a_batch_ranges_and_part_of_its_width(sorted_lengths):
     x, y = lattice((30, 3), (2, N, 3))
     index = kf.PointIndex(y)

@@ -217,6 +217,7 @@ def sorts(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["numpy", "jax"])
 @pytest.mark.parametrize("outlier", [0.5, 1e9])
 def test_a_sample_decides_in_a_large_call_and_explain_tells(framework, outlier, monkeypatch, small_calls_pay):
@@ -279,6 +280,7 @@ IMAGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IMAGES)
 def test_a_periodic_box(pruning, name):
     sides = np.float32([2, 1])

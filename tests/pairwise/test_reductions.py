@@ -40,6 +40,7 @@ def test_every_reduction(backend, over):
     assert_close(f.kmax_argkmax(4, over=over), (-np.sort(-ordered, 1)[:, :4], (-ordered).argsort(1)[:, :4]))
 
 
+@pytest.mark.slow
 def test_kmax_with_ties_nan_padding_and_integers(backend):
     values, indices = by_column([1, NAN, 3, -INF, 3, INF]).kmax_argkmax(6)
     np.testing.assert_array_equal(values, [[INF, 3, 3, 1, NAN, -INF]])

@@ -124,6 +124,7 @@ def count_anchors(setup, cloud):
     return host(found[0]).view("int32")[0, 32 * cloud.shape[-1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cores", ["emulated", on_card("torch")], indirect=True)
 def test_each_cluster_gets_an_anchor_and_outliers_get_none(cores, anchors):
     spread = normal((400, 21))

@@ -60,6 +60,7 @@ def test_lists_and_host_numbers_join_tensors(torch, on_torch):
     assert_close(result, DATA[0] * [0.5, 1, 1.5])
 
 
+@pytest.mark.slow
 def test_compile_with_gradients(torch, on_torch):
     def loss(x, y, b, s):
         f = kf.sqdist(kf.Vi(x), kf.Vj(y))
