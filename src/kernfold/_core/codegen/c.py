@@ -183,6 +183,8 @@ class _CWriter(Writer):
         elif self._large and (function := function or CALLABLE.get(node.op)):
             # It is not the library's, since a logit must have the same bits in a large kernel as in a small one.
             inner, names = _CWriter(self._dialect, self._helpers, large=False), "abc"[: len(args)]
+            # It needs no lane's number, and PoCL inlines every function that asks for one.
+            inner._scopes[0].clear()
             result = inner.value(function(*(inner.symbol(name, node.dtype, varying=True) for name in names)))
             expression = self._call(f"own_{node.op}", kind, result, len(args), inner.body).format(*args)
         elif node.is_float and node.op in _CALLS:
