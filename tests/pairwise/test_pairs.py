@@ -178,6 +178,6 @@ def test_bad_calls_say_what_to_do(monkeypatch):
     monkeypatch.setattr(NUMPY, "memory", lambda array: 1 << 28, raising=False)
     with pytest.raises(kf.ValidationError, match="holds for 16000000 pairs, which cannot fit in memory"):
         near(wide, wide, 9).pairs(backend="llvm")
-    many = jnp.zeros((50_000, 1), "float32")
+    many = jnp.zeros((50_000, 1), "float32", device=jax.devices("cpu")[0])
     with jax.enable_x64(False), pytest.raises(kf.ValidationError, match="holds for at least 2147483647 pairs"):
-        (kf.Vi(many) <= kf.Vj(many)).pairs()
+        (kf.Vi(many) <= kf.Vj(many)).pairs(backend="llvm")
