@@ -232,3 +232,11 @@ def test_every_function_is_a_method():
         "imag",  # These two are properties, as in NumPy.
         "real",
     ]
+
+
+@pytest.mark.parametrize("exponent", [1.5, -1.5])
+def test_half_powers_of_special_values_in_a_sum(backend, exponent):
+    x = np.array([-np.inf, np.inf, -0.0, -4, 4], "float32")
+    found = ((kf.Vi(x) * kf.Vj(np.ones(1, "float32"))) ** exponent).sum(over="j")
+    with np.errstate(all="ignore"):
+        assert_close(found[:, 0], np.power(x.astype("float64"), exponent))

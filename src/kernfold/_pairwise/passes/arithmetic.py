@@ -133,6 +133,10 @@ def _is_half_whole(exponent: Node) -> bool:
 
 
 def _half_power(base: Node, exponent: float) -> Node:
+    # The root of -inf is NaN, but its powers are those of inf. A sum of squares needs no such care.
+    squares = base.args[0] if base.op == "reduce" and base.attr == "add" else base
+    if not (squares.op == "mul" and squares.args[0] is squares.args[1]):
+        base = graph.where(base.eq(-math.inf), math.inf, base)
     if exponent < 0:
         # The root of -0 is -0, but its powers are positive.
         return graph.whole_power(apply("abs", apply("fast_rsqrt", base)), round(-2 * exponent))
