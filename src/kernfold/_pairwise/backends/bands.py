@@ -13,7 +13,7 @@ from kernfold._pairwise.problems.problem import Problem
 
 def kernel_for(backend: FormulaBackend, job: Job, problem: Problem, added_axes: int = 0) -> FormulaKernel:
     """The kernel of one step of a job, with its default configuration."""
-    job = job._replace(problem=problem, rank=job.rank + added_axes, min_width=None, rows_class=None)
+    job = job.without_matmuls._replace(problem=problem, rank=job.rank + added_axes)
     return backend.build(job, backend.configure(job))
 
 

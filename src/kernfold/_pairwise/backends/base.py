@@ -32,7 +32,8 @@ class Job(NamedTuple):
     target: Target
     # The least width at which vectors are worth packing for tensor cores. None if the call is too small.
     min_width: int | None = None
-    # For the CPU's kernels of wide vectors: the rows, rounded up to a power of 2 and capped. None if the call is small.
+    # The same for the CPU's panels, and the rows, rounded up to a power of 2 and capped.
+    min_panel_width: int | None = None
     rows_class: int | None = None
     # Whether it is a search of wide points, at sizes where a filter pays. See `problems/search.py`.
     is_search: bool = False
@@ -40,6 +41,10 @@ class Job(NamedTuple):
     row_warps: int | None = None
     # If the problem has been planned for tensor cores, the one that was asked for.
     written: Problem | None = None
+
+    @property
+    def without_matmuls(self) -> Job:
+        return self._replace(min_width=None, min_panel_width=None, rows_class=None)
 
 
 class FormulaKernel(abc.ABC):

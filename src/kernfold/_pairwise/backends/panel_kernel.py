@@ -43,9 +43,9 @@ def build(job: Job, config: Config) -> PanelKernel | None:
     problem, numerics, lanes = job.problem, job.numerics, config["lanes"]
     if problem.ranges or problem.bvh or not problem.folds or not numerics.fp_contract:
         return None
-    # Whether a logit comes from a GEMM depends only on `min_width`, which is the same with i and j exchanged.
+    # Whether a logit comes from a GEMM depends only on this width, which is the same with i and j exchanged.
     with_sums = numerics.sum_scheme != "kahan" and numerics.acc_dtype != "float64"
-    if job.min_width and (planned := panels.for_sums(problem, job.min_width, with_sums)):
+    if job.min_panel_width and (planned := panels.for_sums(problem, job.min_panel_width, with_sums)):
         return PanelKernel(job, lanes, forms_of(job._replace(problem=planned, written=problem)), PanelSums, 3)
     if not job.rows_class:
         return None

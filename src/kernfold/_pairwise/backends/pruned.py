@@ -62,7 +62,7 @@ def build(
     """The kernel for the option `prune`, and what `explain` says of its pruning. A `PrunedKernel` may say more."""
     if is_counted(job.problem):
         # A count and its list must round alike, pruned or not, so no matmul computes either.
-        job = job._replace(min_width=None, rows_class=None)
+        job = job.without_matmuls
     dense = backend.build(job, config)
     if prune is False:
         return dense, "none, since the option prune is False"
@@ -148,7 +148,7 @@ class PrunedKernel(FormulaKernel):
             return None if self._always else "pruned, since a search of this size gains without a sample", self
         if (operands := values()) is None:
             return None, self
-        job, arrays = self._job._replace(target=Target("NumPy", "cpu"), min_width=None), Arrays()
+        job, arrays = self._job._replace(target=Target("NumPy", "cpu")), Arrays()
         sample = _Sample(host, job, host.configure(job))
         if sample.pays(arrays, job.problem.widened(arrays, operands), sizes, self._overhead(sizes)):
             return "pruned, since a sample of the pairs shows that it pays", self
@@ -165,12 +165,12 @@ class _Sample:
     """Runs `pruning.cost_model`. Its kernels have little to do, so they are made to compile quickly."""
 
     def __init__(self, backend: FormulaBackend, job: Job, config: Config) -> None:
-        self._backend, self._job = backend, job
+        self._backend, self._job = backend, job.without_matmuls
         self._config = {**config, "rows": 1, "columns": 1, "queues": 0, "shortcuts": 0}
 
     @threads.cached_property
     def _kernels(self) -> list[FormulaKernel]:
-        jobs = (self._job._replace(problem=each, min_width=None) for each in pruning.cost_model(self._job.problem))
+        jobs = (self._job._replace(problem=each) for each in pruning.cost_model(self._job.problem))
         return [self._backend.build(job, self._config) for job in jobs]
 
     def pays(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes, overhead: float) -> AnyArray:

@@ -22,7 +22,7 @@ from kernfold._core.runtime.arrays import AnyArray, Arrays, NumpyArray, Target
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.backends import gathered, gpu, long_lists, pruned
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
-from kernfold._pairwise.dispatch.ops import BACKENDS, FORMULA
+from kernfold._pairwise.dispatch.ops import BACKENDS, FORMULA, HOST
 from kernfold._pairwise.dispatch.placement import place
 from kernfold._pairwise.problems import panels, search, wide
 from kernfold._pairwise.problems.numerics import Numerics
@@ -70,18 +70,22 @@ def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> 
     )
     # A dry run leaves out the check on first use, which may yet change the choice.
     chooser = _choose.__wrapped__ if is_dry_run() else _choose
-    is_search = bool(problem.uncast) and search.pays(problem, sizes)
-    width = (
+    classes = _SizeClasses(
         wide.min_width(problem, sizes),
-        panels.rows_class(problem, sizes),
-        is_search,
         panels.min_width(problem, sizes),
+        panels.rows_class(problem, sizes),
+        bool(problem.uncast) and search.pays(problem, sizes),
     )
-    return chooser(problem, options, target, travels, width, _scale(sizes), wisdom.state())
+    return chooser(problem, options, target, travels, classes, _scale(sizes), wisdom.state())
 
 
-# The fields `min_width`, `rows_class` and `is_search` of a `Job`, and its `min_width` on a CPU.
-_Width = tuple[int | None, int | None, bool, int | None]
+class _SizeClasses(NamedTuple):
+    """The fields of a `Job` that depend on both the problem and its sizes."""
+
+    min_width: int | None
+    min_panel_width: int | None
+    rows_class: int | None
+    is_search: bool
 
 
 class _Scale(NamedTuple):
@@ -116,12 +120,12 @@ def _choose(
     options: Options,
     target: Target,
     travels: bool,
-    width: _Width,
+    classes: _SizeClasses,
     scale: _Scale,
     _wisdom: Hashable,
 ) -> Choice:
     placement = place(options, target)
-    job = Job(problem, scale.rank, Numerics.of(options), placement.target, *width[:3])
+    job = Job(problem, scale.rank, Numerics.of(options), placement.target, *classes)
 
     if options.backend is not None:
         require(options.backend)
@@ -129,7 +133,6 @@ def _choose(
     name, backend, passed_over = FORMULA.select(
         site, options._replace(backend=placement.backend), job, ruled_out=lambda name: placement.why_not(name, travels)
     )
-    job = job._replace(min_width=width[3]) if name == Backend.LLVM else job
     platform = target.platform if target.framework == "JAX" else "cpu"
     device_name = backend.device_name(job) or tuning.device_name(platform)
     topic = wisdom.Topic("formula", name, device_name, wisdom.digest(problem.key, *job.numerics), scale.size_class)
@@ -204,7 +207,7 @@ class FormulaLaunch(NamedTuple):
         problem, sizes, choice, shapes, values = self
         pruning, kernel = None, choice.kernel
         if isinstance(kernel, pruned.PrunedKernel):
-            pruning, kernel = kernel.explained(shapes, values, BACKENDS["llvm"])
+            pruning, kernel = kernel.explained(shapes, values, HOST)
         return KernelReport(
             problem.name,
             problem.key,

@@ -24,3 +24,5 @@ BACKENDS: dict[str, FormulaBackend] = {
     "reference": Reference(),
 }
 FORMULA = Op("formula", BACKENDS, FormulaProbe())
+# It runs what `explain` has to compute, wherever the arrays are.
+HOST = BACKENDS["llvm"]
