@@ -20,7 +20,7 @@ from kernfold._core.jax.primitive import Identity, Lowering
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.jax.sharding import Axes, Split
 from kernfold._core.options import Options
-from kernfold._core.runtime.devices import jax_platform
+from kernfold._core.runtime.devices import jax_platform, traced_for
 
 
 def sharded(
@@ -45,7 +45,7 @@ def sharded(
     if mesh.empty:
         # The shardings that jit is given show in no type. Without kernels, XLA can divide the work itself.
         has_kernels = is_traced and (jax_platform() != "cpu" or bool(options.interpret))
-        may_be_split = has_kernels and jax.device_count(jax_platform()) > 1
+        may_be_split = has_kernels and not traced_for() and jax.device_count(jax_platform()) > 1
     else:
         # XLA cannot call back inside shard_map, nor on a mesh that has no devices.
         may_be_split = bool(mesh.explicit_axes or (mesh.size > 1 and mesh.abstract_device and not mesh.manual_axes))

@@ -156,9 +156,14 @@ def in_jax(function: Callable[..., Any], arrays: Callable[[], Sequence[Any]], pl
     return trial
 
 
-@functools.cache
 def device_name(platform: str) -> str:
-    """That of the CPU, or of JAX's first device on another platform."""
+    """That of the CPU, of the tensors' GPU, or of JAX's first device on another platform."""
+    tensors = devices.traced_for()
+    return tensors.name if tensors and tensors.gpu else _device_name(platform)
+
+
+@functools.cache
+def _device_name(platform: str) -> str:
     if platform == "cpu":
         return devices.host().name
     return device.device_kind if (device := devices.jax_device(platform)) else platform

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import os
 import platform
 import re
+import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from kernfold._core import threads
 from kernfold._core.options import Backend, Platform
 from kernfold._core.runtime import cpu, cuda, hip, opencl, sycl
 from kernfold._core.runtime.arrays import Target
@@ -62,10 +65,48 @@ def memory(target: Target) -> int:
     return min(filter(None, limits), default=0) if target.platform == "cpu" else 0
 
 
+class TensorDevice(NamedTuple):
+    """The device of a call on PyTorch's tensors. While JAX traces that call, it stands in for JAX's own devices."""
+
+    platform: str
+    ordinal: int = 0
+    gpu: tuple[int, int] | None = None  # as `jax_gpu_figures` gives them
+    name: str = ""
+    steady: bool = False  # whether the call's shapes recur, so that kernels may be compiled for them
+
+
+_thread = threading.local()
+
+
+def traced_for() -> TensorDevice | None:
+    """The tensors' device, if this thread is tracing a call on tensors."""
+    return getattr(_thread, "device", None)
+
+
+@contextlib.contextmanager
+def tracing_for(device: TensorDevice) -> Iterator[None]:
+    outer, _thread.device = traced_for(), device
+    try:
+        # What JAX has traced for one device must not be used for another.
+        with _jit_cache_key()(device):
+            yield
+    finally:
+        _thread.device = outer
+
+
+@threads.once
+def _jit_cache_key() -> Any:
+    import jax
+
+    return jax.make_user_context(None)  # type: ignore[no-untyped-call]
+
+
 def jax_platform() -> str:
     """Where JAX runs a call whose arrays are not committed to a device."""
     import jax
 
+    if tensors := traced_for():
+        return "gpu" if tensors.platform == "cuda" else tensors.platform
     device = jax.default_device.value
     return str(getattr(device, "platform", device) or jax.default_backend())
 
@@ -82,6 +123,8 @@ def jax_device(platform: str) -> Any:
 
 def jax_gpu_figures() -> tuple[int, int] | None:
     """The compute capability of JAX's first NVIDIA GPU, as 90 for Hopper, and its multiprocessors."""
+    if tensors := traced_for():
+        return tensors.gpu
     device = jax_device("cuda")
     return device and (int(device.compute_capability.replace(".", "")), int(device.core_count))
 
@@ -108,5 +151,7 @@ def devices() -> list[Device]:
 
 
 def jax_target(platform: str, exported: bool = False) -> Target:
+    if tensors := traced_for():
+        return Target("JAX", platform, tensors.ordinal)
     gpu = jax_device(platform) if platform == "cuda" and not exported else None
     return Target("JAX", platform, gpu.local_hardware_id if gpu else 0, exported)
