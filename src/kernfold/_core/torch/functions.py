@@ -1,0 +1,263 @@
+"""Recording a user's function of tensors, such as `score`, as a text and the tensors that it reads.
+
+The function runs on placeholders at every call, so nothing that it closes over can be stale. torch.fx would take
+milliseconds for that, and Dynamo could not trace through it. `translation.py` reads the text.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jax import Array
+from torch import Tensor
+
+from kernfold._core.errors import KernfoldError, ValidationError
+from kernfold._core.torch.examples import example_result, first_line
+from kernfold._core.torch.translation import translated
+
+_SIGNATURES = {"score": "score(s, b, h, i, j)", "mask": "mask(b, h, i, j)", "activation": "activation(gate, up)"}
+_BINARY = {
+    **{name: name for name in ("add", "sub", "mul", "div", "pow", "matmul")},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"},
+    **{"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"},
+}
+_OPERATORS = {
+    **{f"__{name}__": name for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "getitem")},
+    **{f"__{name}__": meaning for name, meaning in _BINARY.items()},
+    "__invert__": "bitwise_not",
+}
+_REFLECTED = {f"__r{name}__": meaning for name, meaning in _BINARY.items()}
+_IN_PLACE = {f"__i{name}__": meaning for name, meaning in _BINARY.items()}
+# The numbers in these operations may become operands. Elsewhere a number may be an axis or a size.
+_ARITHMETIC = {*_OPERATORS.values(), "where", "clamp", "clip", "clamp_min", "clamp_max", "masked_fill", "full_like"}
+_QUESTIONS = {"__get__", "__len__", "__repr__", "size", "dim", "numel", "is_floating_point", "result_type"}
+_REFUSALS = {
+    "__bool__": "it calls bool() on a value, as if, and, or, not, min and max do",
+    "__int__": "it calls int() on a value",
+    "__float__": "it calls float() on a value, as the functions of math do",
+    "__index__": "it indexes something that is no tensor",
+    "__array__": "it passes a value to NumPy or JAX",
+    "__setitem__": "it assigns to a part of a tensor",
+}
+# The numbers with which each function was first recorded.
+_first_numbers: dict[tuple[object, str], list[str]] = {}
+# The dtype and the shape of a step's result, by the step and those of its operands.
+_types: dict[tuple[object, ...], tuple[torch.dtype, torch.Size]] = {}
+_MOST_TYPES = 4096
+
+
+class Recorded:
+    """Each line of `text` assigns a number n0, n1, … or a value v0, v1, …, and the last is the result.
+
+    The first values are the function's arguments, and t0, t1, … are the `tensors`. With JAX's arrays in their place,
+    this is a function of JAX's arrays.
+    """
+
+    def __init__(self, text: str, needs_x64: bool, tensors: Sequence[Any]) -> None:
+        self.text, self.needs_x64, self.tensors = text, needs_x64, tensors
+
+    def tree_flatten(self) -> tuple[Sequence[Any], tuple[str, bool]]:
+        return self.tensors, (self.text, self.needs_x64)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[str, bool], tensors: Sequence[Any]) -> Recorded:
+        return cls(*static, tensors)
+
+    def __call__(self, *arguments: Array) -> Array:
+        return translated(self.text, self.tensors, arguments)
+
+
+def recorded(given: dict[str, Any]) -> None:
+    """Replace the functions among an operation's arguments by their records."""
+    for name in _SIGNATURES:
+        if callable(given.get(name)):
+            given[name] = record(name, given[name], next(each for each in given.values() if isinstance(each, Tensor)))
+
+
+def record(name: str, function: Callable[..., Any] | Recorded, like: Tensor) -> Recorded:
+    """Record the argument `name` of an operation whose first operand is `like`."""
+    if isinstance(function, Recorded):
+        return function
+    tape = _Tape(_SIGNATURES[name], like.device)
+    if name == "activation":
+        arguments = [tape.placeholder(like.dtype, (1, 1)) for _ in range(2)]
+    else:
+        logit = [torch.float64 if like.dtype == torch.float64 else torch.float32] * (name == "score")
+        arguments = [tape.placeholder(dtype, ()) for dtype in logit + [torch.int32] * 4]
+    try:
+        with tape:
+            result = function(*arguments)
+    except KernfoldError:
+        raise
+    except (TypeError, IndexError, RuntimeError) as error:
+        raise tape.error(first_line(error)) from error
+    if not isinstance(result, Tensor | int | float):
+        raise ValidationError(f"{tape.signature} must return a tensor, but it returned a {type(result).__name__}.")
+    steps = "\n".join([*tape.lines, tape.written(result, False)])
+    text = tape.assignments(function, steps) + steps
+    return Recorded(text, tape.needs_x64, tuple(tape.tensors))
+
+
+class _Tape(torch.overrides.TorchFunctionMode):
+    """Writes down each operation on a placeholder. Other operations just run."""
+
+    def __init__(self, signature: str, device: torch.device) -> None:
+        super().__init__()
+        self.signature, self.device = signature, device
+        self.is_compiling, self.has_gradients = torch.compiler.is_compiling(), torch.is_grad_enabled()
+        self.lines: list[str] = []
+        self.tensors: dict[Tensor, str] = {}
+        self.numbers: list[float] = []
+        self.values: dict[Tensor, str] = {}
+        self.operand_types: list[object] = []
+        self.needs_x64 = False
+
+    def error(self, cause: str) -> ValidationError:
+        return ValidationError(
+            f"{self.signature} could not be traced: {cause}. Its arguments are tensors with no values, so use "
+            "PyTorch's functions, write &, | and torch.where in place of and, or and if, and index only tensors."
+        )
+
+    def placeholder(self, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+        # What is made of a meta tensor behind the tape's back cannot pass for a constant.
+        tensor = torch.empty(shape, dtype=dtype, device=self.device if self.is_compiling else "meta")
+        self.values[tensor] = f"v{len(self.values)}"
+        return tensor
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not self._varies(args) and not self._varies(list(kwargs.values())):
+            return function(*args, **kwargs)
+        name = f"{function.__name__}"
+        if name in _QUESTIONS:
+            return (
+                self.device if name == "__get__" and function.__self__ is Tensor.device else function(*args, **kwargs)
+            )
+        if name in _REFUSALS:
+            raise self.error(_REFUSALS[name])
+        if self.has_gradients and not torch.is_grad_enabled():
+            raise self.error(f"it calls {name} under no_grad or in an autograd.Function, where detach() would do")
+        if "out" in kwargs and kwargs["out"] is not None:
+            raise self.error(f"it calls {name} with out=")
+        if name in _REFLECTED:
+            return self._step(_REFLECTED[name], args[::-1], kwargs)
+        if function is Tensor.where and len(args) > 1:
+            return self._step(name, (args[1], args[0], *args[2:]), kwargs)
+        if name in _IN_PLACE or (name[-1] == "_" and name[0] != "_"):
+            result = self._step(_IN_PLACE.get(name, name[:-1]), args, kwargs)
+            self.values[args[0]] = self.values[self._step("to", (result, args[0].dtype), {})]
+            return args[0]
+        return self._step(_OPERATORS.get(name, name), args, kwargs)
+
+    def _varies(self, value: object) -> bool:
+        if isinstance(value, Tensor):
+            return value in self.values
+        if isinstance(value, tuple | list):
+            for each in value:
+                if self._varies(each):
+                    return True
+        return isinstance(value, slice) and self._varies((value.start, value.stop, value.step))
+
+    def _step(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+        may_vary, self.operand_types = name in _ARITHMETIC, []
+        written = [self.written(each, may_vary) for each in args]
+        written += [f"{key}={self.written(each, may_vary)}" for key, each in kwargs.items()]
+        call = f"{name}({', '.join(written)})"
+        self.lines.append(f"v{len(self.values)} = {call}")
+        if self.is_compiling:
+            return self.placeholder(*self._type(name, args, kwargs))
+        key = call, *self.operand_types, *(self.numbers if name == "getitem" else ())
+        if (found := _types.get(key)) is None:
+            if len(_types) > _MOST_TYPES:
+                _types.clear()
+            found = _types[key] = self._type(name, args, kwargs)
+        return self.placeholder(*found)
+
+    def _type(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.dtype, torch.Size]:
+        try:
+            result = example_result(name, args, kwargs)
+        except (TypeError, IndexError, RuntimeError) as error:
+            raise self.error(f"it calls {name}: {first_line(error)}") from error
+        if not isinstance(result, Tensor):
+            raise self.error(f"it calls {name}, whose result is not one tensor")
+        return result.dtype, result.shape
+
+    def written(self, value: Any, may_vary: bool) -> str:
+        if isinstance(value, Tensor):
+            self.operand_types += value.dtype, value.shape
+            self.needs_x64 |= value.dtype in (torch.int64, torch.float64)
+            return self.values[value] if value in self.values else self._operand(value)
+        if isinstance(value, np.generic):
+            value = value.item()
+        if may_vary and isinstance(value, int | float) and not isinstance(value, bool):
+            self.operand_types.append(isinstance(value, int))
+            self.numbers.append(value)
+            return f"n{len(self.numbers) - 1}"
+        if isinstance(value, tuple | list):
+            items = "".join([self.written(each, may_vary) + ", " for each in value])
+            return f"[{items}]" if isinstance(value, list) else f"({items})"
+        if isinstance(value, slice):
+            if self._varies(value):
+                raise self.error("it takes a slice between values")
+            return f"slice{self.written((value.start, value.stop, value.step), False)}"
+        if isinstance(value, torch.device):
+            return "'cpu'"
+        if value is None or value is Ellipsis or isinstance(value, int | float | str | torch.dtype):
+            return repr(value)
+        raise self.error(f"it computes with a {type(value).__module__}.{type(value).__name__}, which is no tensor")
+
+    def _operand(self, tensor: Tensor) -> str:
+        device = self.device
+        if tensor.device != device:
+            if tensor.is_meta:
+                raise self.error("it reads a value from TorchScript, torch.func, an attribute or another call")
+            if tensor.ndim or tensor.device.type != "cpu":
+                raise ValidationError(
+                    f"{self.signature} reads a tensor on {tensor.device}, but the operands are on {device}. "
+                    "Move it there."
+                )
+            # A copy would make the host wait, and cannot be part of a CUDA graph.
+            copies = tensor.requires_grad or self.is_compiling
+            tensor = tensor.to(device) if copies else torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
+        if tensor not in self.tensors:
+            self.tensors[tensor] = f"t{len(self.tensors)}"
+        return self.tensors[tensor]
+
+    def assignments(self, function: object, steps: str) -> str:
+        """Return the lines that give the numbers. One that has changed becomes an operand, and needs no new kernel."""
+        if not self.numbers:
+            return ""
+        if self.is_compiling:
+            is_static = torch.fx.experimental.symbolic_shapes.has_static_value
+            constants = [repr(number) if is_static(number) else None for number in self.numbers]
+        else:
+            # Only the first call counts, so that a checkpointed layer runs the same program both times.
+            now = [repr(number) for number in self.numbers]
+            first = _first_numbers.setdefault((getattr(function, "__code__", None), steps), now)
+            constants = [each if each == was else None for each, was in zip(now, first, strict=True)]
+        lines = ""
+        for at, (number, constant) in enumerate(zip(self.numbers, constants, strict=True)):
+            value = constant or f"number({self._operand(self._scalar(number))})"
+            lines += f"n{at} = {value}\n"
+        return lines
+
+    def _scalar(self, number: float) -> Tensor:
+        if isinstance(number, float):
+            return scalar(number, torch.float64 if self.needs_x64 else torch.float32, self.device)
+        if not -(2**31) <= number < 2**31:
+            self.needs_x64 = True
+        return scalar(number, torch.int64 if self.needs_x64 else torch.int32, self.device)
+
+
+def scalar(number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Put a number on a device with no copy from the host."""
+    if torch.compiler.is_compiling():
+        # Dynamo would compile `full` again for each float.
+        return torch.ones((), dtype=dtype, device=device) * number
+    return torch.full((), number, dtype=dtype, device=device)

@@ -1,0 +1,158 @@
+"""A function of tensors means the same once it is recorded and translated for JAX."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import host, quick_jit
+
+import kernfold as kf
+
+torch = pytest.importorskip("torch")
+import torch.nn.functional as F  # noqa: E402, N812
+from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks  # noqa: E402
+
+from kernfold._core.torch.functions import Recorded, record  # noqa: E402
+
+LIKE = torch.zeros(1)
+TABLE = torch.linspace(-2, 3, 15).reshape(3, 5)
+HALVES = TABLE.bfloat16()
+TIMES = torch.tensor([0, 3, 4, 9, 20]) * 2**31 + 7
+SMALL = torch.tensor([100, 120, -100, 7, 0], dtype=torch.int8)
+# Points (s, b, h, i, j), with ties, zeros and differences of both signs.
+POINTS = [(0.0, 0, 0, 0, 0), (1.0, 1, 2, 1, 4), (-2.5, 2, 1, 4, 0), (0.3, 0, 2, 2, 3), (25.0, 1, 0, 3, 1)]
+
+
+def in_place(s, b, h, i, j):
+    total = torch.zeros(())
+    total += s
+    total.mul_(i)
+    s -= total
+    return s
+
+
+SCORES = {
+    "division": lambda s, b, h, i, j: s + (i - j) // 3 + (i - j) % 3 * 10 + (i - j) / 3 + 7 // (h + 1) + 7 % (h - 3),
+    "rounding": lambda s, b, h, i, j: (
+        torch.div(i - j, 3, rounding_mode="trunc") + torch.fmod(i - j, 3) * 10 + s.round() + s.int() + s // 0.4
+    ),
+    "reflected": lambda s, b, h, i, j: (1 - s) * 2**-h + 3 / (s + 7) + 2.0**-h + (2 > i) + (TABLE[0, 1] - s),  # noqa: SIM300
+    "indices": lambda s, b, h, i, j: TABLE[h, i - j] * s + TABLE[b][-1 - j] + TABLE[:, j][-1] + TABLE[..., 1:][0, h],
+    "halves": lambda s, b, h, i, j: HALVES[h, i] * 1.01 + (j + 299) + s.half(),
+    "small integers": lambda s, b, h, i, j: s + (SMALL[i] + SMALL[j]) + SMALL[i] * j,
+    "large integers": lambda s, b, h, i, j: s + (TIMES[i] - TIMES[j]) % 1001 + i.long() * 2654435761 % 11,
+    "bits": lambda s, b, h, i, j: s + (i ^ j) + (~i & 6 | h) + (i << 2) + (-j >> 1) + (1 << h),
+    "kinks": lambda s, b, h, i, j: s.abs() + s.clamp(0, 1) + F.relu(s) + torch.max(s, s * s) + (i - j).clamp(min=-1),
+    "choices": lambda s, b, h, i, j: (
+        torch.where(i > j, s, -1) + s.where(i < j, 2.0) + s.masked_fill(h == 1, torch.finfo(s.dtype).eps)
+    ),
+    "functions": lambda s, b, h, i, j: (
+        20 * torch.tanh(s / 20) + torch.exp2(-(h + 1) * 8.0 / 3) + torch.log1p(i) + torch.special.erf(s) + s**2
+    ),
+    "activations": lambda s, b, h, i, j: F.gelu(s) + F.silu(s) + F.softplus(s, 2) + F.logsigmoid(s) + s.sigmoid(),
+    "decomposed": lambda s, b, h, i, j: F.leaky_relu(s, 0.2) + F.elu(s) + torch.lerp(s, s * s, 0.3) + F.mish(s),
+    "vectors": lambda s, b, h, i, j: (
+        s * (TABLE.T[i] - TABLE.T[j]).square().sum(-1) + TABLE[b] @ TABLE[h] + TABLE[h].norm() + TABLE[b].max()
+    ),
+    "made anew": lambda s, b, h, i, j: (
+        s * torch.tensor([1, 2, 3], device=h.device)[h].to(s.dtype) + torch.full_like(s, 2) + s.detach() * s
+    ),
+    "in place": in_place,
+}
+
+
+def assert_same(name, function, found):
+    def call(tensors, *point):
+        return Recorded(found.text, found.needs_x64, tensors)(*point)
+
+    def with_slope(tensors, s, *indices):
+        return jax.jvp(lambda s: call(tensors, s, *indices), (s,), (jnp.float32(1),))
+
+    with jax.enable_x64(found.needs_x64):
+        arrays = [jnp.asarray(host(each), str(each.dtype).removeprefix("torch.")) for each in found.tensors]
+        run = quick_jit(with_slope if name == "score" else lambda tensors, s, *indices: (call(tensors, *indices), 0))
+        for s, *indices in POINTS:
+            value, slope = run(arrays, np.float32(s), *map(np.int32, indices))
+            logit = torch.tensor(s, requires_grad=True)
+            right = function(*[logit * 1] * (name == "score"), *(torch.tensor(each).int() for each in indices))
+            assert f"torch.{value.dtype}" == str(right.dtype)
+            np.testing.assert_allclose(np.float64(value), right.item(), rtol=2e-6, atol=1e-6)
+            if name == "score" and "floor_divide(v0" not in found.text:
+                np.testing.assert_allclose(slope, torch.autograd.grad(right, logit)[0], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_values_dtypes_and_slopes_are_pytorchs(name):
+    assert_same("score", SCORES[name], record("score", SCORES[name], LIKE))
+
+
+def window(size):
+    near = and_masks(lambda b, h, i, j: i >= j, lambda b, h, i, j: i - j < size, noop_mask)
+    return or_masks(near, lambda b, h, i, j: size + 2 == j)
+
+
+def test_a_number_that_changes_becomes_an_operand():
+    masks = [window(size) for size in (1, 2, 3, 1)]
+    found = [record("mask", mask, LIKE) for mask in masks]
+    assert found[1].text == found[2].text
+    assert found[0].text == found[3].text
+    for mask, each in zip(masks[:3], found, strict=False):
+        assert_same("mask", mask, each)
+
+
+def test_a_changed_number_promotes_as_a_number():
+    for factor in (1.5, 1.01):
+
+        def score(s, b, h, i, j, factor=factor):
+            return s + HALVES[h, i] * factor + SMALL[i] * int(factor * 50)
+
+        assert_same("score", score, found := record("score", score, LIKE))
+    assert found.text.count("number") == 2
+
+
+@pytest.mark.slow
+def test_dynamo_records_the_same_functions():
+    @torch.compile(fullgraph=True, backend="eager")
+    def recording(like, size):
+        found = [record("score", score, like) for score in SCORES.values()] + [record("mask", window(size), like)]
+        return [(each.text, each.needs_x64, each.tensors) for each in found]
+
+    *scores, _ = recording(LIKE, 1)
+    for score, found in zip(SCORES.values(), scores, strict=True):
+        assert_same("score", score, Recorded(*found))
+    recording(LIKE, 2)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same("mask", window(3), Recorded(*recording(LIKE, 3)[-1]))
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, g: -g)
+
+
+@pytest.mark.parametrize(
+    ("score", "message"),
+    [
+        (lambda s, b, h, i, j: s if i > j else -s, r"bool\(\)"),
+        (lambda s, b, h, i, j: s * h.item(), "item"),
+        (lambda s, b, h, i, j: math.exp(s), r"float\(\)"),
+        (lambda s, b, h, i, j: s * [1, 2][h], "indexes something that is no tensor"),
+        (lambda s, b, h, i, j: s * np.ones(3)[h], "NumPy"),
+        (lambda s, b, h, i, j: s + TABLE[0, i:j].sum(), "slice"),
+        (lambda s, b, h, i, j: s + TABLE[s], "an index is torch.float32"),
+        (lambda s, b, h, i, j: s + TABLE[7, h], "out of bounds"),
+        (lambda s, b, h, i, j: s + torch.rand_like(s), "rand_like"),
+        (lambda s, b, h, i, j: torch.special.bessel_j0(s), "bessel_j0"),
+        (lambda s, b, h, i, j: s + TABLE[h].sort()[0][0], "sort"),
+        (lambda s, b, h, i, j: Reversed.apply(s), "autograd.Function"),
+        (lambda s, b, h, i, j: s + jnp.ones(()), "could not be traced"),
+        (lambda s, b, h, i, j: jnp.tanh(s), "could not be traced"),
+        (lambda s, b, h, i: s, r"score\(s, b, h, i, j\).*positional"),
+        (lambda s, b, h, i, j: None, "must return a tensor"),
+    ],
+)
+def test_the_operation_at_fault_is_named(score, message):
+    with pytest.raises(kf.ValidationError, match=message):
+        jax.eval_shape(record("score", score, LIKE), jnp.float32(0), *[jnp.int32(0)] * 4)
