@@ -2,21 +2,54 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax._src import config, core, dispatch, linear_util
+from jax._src import config, core, dispatch, linear_util, xla_bridge
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, get_abstract_mesh, reshard, use_abstract_mesh
 
 from kernfold._core.jax.mesh import mesh_of
 
+_lowering = threading.Lock()
+
 
 def lowers_with_devices(primitive: Any) -> None:
     """custom_partitioning needs the devices, and JAX cannot see that our lowering uses it."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+@functools.cache
+def host_device() -> Any:
+    """A CPU device of our own. Asking JAX for one would start all its backends, and so open every GPU."""
+    return xla_bridge.make_cpu_client().local_devices()[0]
+
+
+class _JaxOnHost:
+    def __getattr__(self, name: str) -> Any:
+        return (lambda: [host_device()]) if name == "local_devices" else getattr(jax, name)
+
+
+def lowered_for_hopper(function: Callable[..., Any], types: Sequence[Any]) -> Any:
+    """A function as StableHLO, with calls inlined. Mosaic asks for JAX's first device, and takes a CPU for an H100."""
+    mosaic: Any = importlib.import_module("jax.experimental.mosaic.gpu.core")
+    with _lowering, jax.default_device(host_device()):
+        mosaic.jax = _JaxOnHost()
+        try:
+            lowered = jax.jit(function, keep_unused=True).trace(*types).lower(lowering_platforms=("cuda",))
+        finally:
+            mosaic.jax = jax
+    module: Any = lowered.compiler_ir()
+    mosaic.dialect.register_inliner_extensions(module.context)
+    mosaic.passmanager.PassManager.parse("builtin.module(inline{default-pipeline=})", module.context).run(
+        module.operation
+    )
+    return module
 
 
 def is_partitioned(ctx: Any) -> bool:

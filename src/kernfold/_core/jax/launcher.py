@@ -11,10 +11,45 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
+from jax.extend.core import Primitive
 
 from kernfold._core.runtime import launch, triton, xla_ffi
-from kernfold._core.runtime.launch import InPlace, Kernel, Layout, Output, Parameter
+from kernfold._core.runtime.devices import traced_for
+from kernfold._core.runtime.launch import InPlace, Kernel, Layout, Output, Parameter, Strided
 from kernfold._core.runtime.native import Program
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Launch:
+    """A launch in a program for tensors. Its arguments hold the types of arrays, and its integers may be lengths."""
+
+    kernel: Kernel
+    arguments: tuple[Any, ...]
+
+    @property
+    def results(self) -> list[Any]:
+        given = (each for _, each in launch.leaves(self.arguments) if isinstance(each, Output | InPlace))
+        return [jax.core.ShapedArray(each.shape, jax.numpy.dtype(each.dtype)) for each in map(launch.array_of, given)]
+
+
+launch_p = Primitive("kernfold_launch")
+launch_p.multiple_results = True
+launch_p.def_abstract_eval(lambda *_, call: call.results)
+
+
+def _staged(kernel: Kernel, arguments: tuple[Any, ...]) -> list[Array]:
+    operands = []
+
+    def typed(argument: Any) -> Any:
+        if isinstance(argument, InPlace | Strided):
+            return dataclasses.replace(argument, array=typed(argument.array))
+        if not isinstance(argument, Array | np.ndarray):
+            return argument
+        operands.append(argument)
+        return jax.typeof(argument)
+
+    call = Launch(kernel, launch.mapped(typed, arguments))
+    return list(launch_p.bind(*operands, call=call))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +57,8 @@ class JaxLauncher:
     architecture: str | None  # With none, the interpreter runs the kernel.
 
     def __call__(self, kernel: Kernel, *arguments: Any) -> list[Array]:
+        if traced_for():
+            return _staged(kernel, arguments)
         signature = launch.parameters(arguments, lambda x: Layout(x.dtype.name, launch.contiguous_strides(x.shape)))
         if self.architecture is None:
             count = len(launch.pointees(signature))

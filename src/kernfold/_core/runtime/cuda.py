@@ -131,7 +131,7 @@ def _primary_context(ordinal: int) -> Any:
 
 
 @contextlib.contextmanager
-def _on_device(ordinal: int) -> Iterator[Any]:
+def on_device(ordinal: int) -> Iterator[Any]:
     """Use the context that JAX, PyTorch and CuPy share, and leave the thread's own as it was."""
     driver = _bindings("driver")
     _call(driver.cuCtxPushCurrent, _primary_context(ordinal))
@@ -139,6 +139,14 @@ def _on_device(ordinal: int) -> Iterator[Any]:
         yield driver
     finally:
         driver.cuCtxPopCurrent()
+
+
+def in_context(ordinal: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function `on_device`, at little cost if the thread is there already."""
+    if int(_bindings("driver").cuCtxGetCurrent()[1]) == int(_primary_context(ordinal)):
+        return function(*arguments)
+    with on_device(ordinal):
+        return function(*arguments)
 
 
 def launcher_address() -> int:
@@ -182,7 +190,7 @@ class CudaProgram(Program):
         extra = (ctypes.c_int64 * 6)(1, ctypes.addressof(packed), 2, 0, 0, len(words))
         address = ctypes.addressof(extra)
         extra[3] = address + 40
-        with _on_device(device) as driver:
+        with on_device(device) as driver:
             for function, count in zip(self._functions, blocks, strict=True):
                 grid = count, 1, 1, threads, 1, 1
                 _call(driver.cuLaunchKernel, function, *grid, self.shared_bytes, stream, 0, address)
@@ -190,7 +198,7 @@ class CudaProgram(Program):
     @contextlib.contextmanager
     def staging(self, ordinal: int, sizes: Sequence[int]) -> Iterator[Staging]:
         starts, total = in_one_piece(sizes)
-        with _on_device(ordinal) as driver:
+        with on_device(ordinal) as driver:
             memory = _call(driver.cuMemAlloc, total)
             upload, download = (functools.partial(_call, copy) for copy in (driver.cuMemcpyHtoD, driver.cuMemcpyDtoH))
             try:

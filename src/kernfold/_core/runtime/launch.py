@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -110,6 +111,10 @@ def dtype_name(array: Shaped) -> str:
     return str(array.dtype).removeprefix("torch.")
 
 
+def array_of(argument: Any) -> Any:
+    return argument.array if isinstance(argument, InPlace | Strided) else argument
+
+
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -135,7 +140,7 @@ def parameters(arguments: tuple[Any, ...], layout_of: Callable[[Any], Layout]) -
             return Parameter(_integer_type(argument), value=argument)
         if isinstance(argument, Output):
             return _pointer(Layout(argument.dtype, ()), argument)
-        layout = layout_of(argument.array if isinstance(argument, InPlace | Strided) else argument)
+        layout = layout_of(array_of(argument))
         return _with_strides(argument, layout) if isinstance(argument, Strided) else _pointer(layout, argument)
 
     return mapped(parameter, arguments)
@@ -143,8 +148,7 @@ def parameters(arguments: tuple[Any, ...], layout_of: Callable[[Any], Layout]) -
 
 def pointees(signature: tuple[Any, ...]) -> list[Any]:
     """What each pointer points to: an `Output` or an array."""
-    given = (each.value for _, each in leaves(signature) if each.is_pointer)
-    return [each.array if isinstance(each, InPlace | Strided) else each for each in given]
+    return [array_of(each.value) for _, each in leaves(signature) if each.is_pointer]
 
 
 def packed(signature: tuple[Any, ...]) -> tuple[NDArray[np.int64], list[int]]:
@@ -170,19 +174,20 @@ def _pointer(layout: Layout, argument: Any) -> Parameter:
     return Parameter(f"*{name}", math.gcd(layout.address, ALIGNMENT), value=argument)
 
 
-def _with_strides(argument: Strided, layout: Layout) -> tuple[Parameter, ...]:
-    shape = argument.array.shape
-    dense = contiguous_strides(shape)
-    # Nothing steps along an axis of length 1, so its stride may be anything.
-    strides = [usual if length == 1 else own for length, own, usual in zip(shape, layout.strides, dense, strict=True)]
-    first_fixed = len(shape) - 1 - argument.fixed_axes
-    if tuple(strides[first_fixed:]) != dense[first_fixed:]:
+def stride_class(shape: Sequence[int], strides: Sequence[int], fixed_axes: int, itemsize: int) -> tuple[int, str, int]:
+    """All that a kernel knows of strides: the first that is a constant, and the others' type and common divisor."""
+    first_fixed = len(shape) - 1 - fixed_axes
+    if tuple(strides[first_fixed:]) != contiguous_strides(shape[first_fixed:]):
         first_fixed = len(shape)
-    kind = _integer_type(sum(length * stride for length, stride in zip(shape, strides, strict=True)))
-    element_bytes = 1 if layout.dtype.startswith("float8") else np.dtype(numpy_dtype(layout.dtype)).itemsize
+    kind = _integer_type(sum(map(operator.mul, shape, strides)))
     # The width is a constant, and bounds the alignment of a contiguous array whatever its lengths are.
-    divisor = math.gcd(ALIGNMENT // element_bytes, shape[-1], *strides[:-1])
+    return first_fixed, kind, math.gcd(ALIGNMENT // itemsize, shape[-1], *strides[:-1])
+
+
+def _with_strides(argument: Strided, layout: Layout) -> tuple[Parameter, ...]:
+    itemsize = 1 if layout.dtype.startswith("float8") else np.dtype(numpy_dtype(layout.dtype)).itemsize
+    first_fixed, kind, divisor = stride_class(argument.array.shape, layout.strides, argument.fixed_axes, itemsize)
     return _pointer(layout, argument), *(
         Parameter("constexpr", constant=stride) if axis >= first_fixed else Parameter(kind, divisor, value=stride)
-        for axis, stride in enumerate(strides[:-1])
+        for axis, stride in enumerate(layout.strides[:-1])
     )

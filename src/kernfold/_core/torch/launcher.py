@@ -2,13 +2,131 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
+import functools
+import math
+import struct
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from jax.core import ShapedArray
 
+from kernfold._core.errors import KernfoldError
+from kernfold._core.jax.launcher import Launch
 from kernfold._core.runtime import cuda, launch, triton
-from kernfold._core.runtime.launch import InPlace, Kernel, Layout, Output, Strided
+from kernfold._core.runtime.launch import ALIGNMENT, InPlace, Kernel, Layout, Output, Strided
+
+_stride_class = functools.lru_cache(maxsize=1024)(launch.stride_class)
+
+
+def current_stream(ordinal: int) -> int:
+    """The public call builds a `Stream`, which takes longer than a launch."""
+    return torch._C._cuda_getCurrentRawStream(ordinal)
+
+
+def is_array(argument: Any) -> bool:
+    return isinstance(launch.array_of(argument), Output | ShapedArray)
+
+
+class TritonLaunch:
+    """One launch of a program. It keeps a compiled kernel for each class of its tensors' layouts."""
+
+    def __init__(self, call: Launch, device: torch.device) -> None:
+        self._call, self._device = call, device
+        self._arrays = [each for _, each in launch.leaves(call.arguments) if is_array(each)]
+        self._views = [(at, each.fixed_axes) for at, each in enumerate(self._arrays) if isinstance(each, Strided)]
+        self._known: dict[tuple[Any, ...], _Loaded] = {}
+
+    def __call__(self, programs: int, integers: Sequence[int], *tensors: torch.Tensor) -> None:
+        """There is a tensor for each `Output` too. Only those of `Strided` arguments need not be contiguous."""
+        words = [each.data_ptr() for each in tensors]
+        key: tuple[Any, ...] = math.gcd(ALIGNMENT, *words), max(map(abs, integers), default=0) < 2**31
+        words += integers
+        for at, fixed_axes in self._views:
+            tensor = tensors[at]
+            words += (strides := tensor.stride())
+            key += strides[-1], _stride_class(tensor.shape, strides, fixed_axes, tensor.itemsize)
+        if (loaded := self._known.get(key)) is None:
+            if not all(map(_is_readable, self._arrays, tensors)):
+                return self(programs, integers, *map(_readable, self._arrays, tensors))
+            kernel, signature = self._call.kernel._replace(programs=programs), self._signature(integers, tensors)
+            if self._device.type == "cpu":
+                from kernfold._core.runtime import triton_interpreter
+
+                return triton_interpreter.run(kernel, signature, words[: len(tensors)])
+            loaded = _Loaded(kernel, signature, self._places(len(integers), tensors), len(words), self._device)
+            # Otherwise the key does not say which pointer is unaligned, or which integer is long.
+            if key[:2] == (ALIGNMENT, True):
+                self._known[key] = loaded
+        return loaded(programs, words) if programs else None
+
+    def _signature(self, integers: Sequence[int], tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        numbers, arrays = iter(integers), iter(tensors)
+
+        def given(argument: Any) -> Any:
+            if isinstance(argument, Strided):
+                return dataclasses.replace(argument, array=next(arrays))
+            return next(arrays) if is_array(argument) else next(numbers)
+
+        arguments = launch.mapped(given, self._call.arguments)
+        return launch.parameters(arguments, lambda x: Layout(launch.dtype_name(x), x.stride(), x.data_ptr()))
+
+    def _places(self, integers: int, tensors: Sequence[torch.Tensor]) -> list[int]:
+        """The word of each parameter. The words are the addresses, the integers, and then all the views' strides."""
+        places, pointer, integer, stride = [], 0, len(tensors), len(tensors) + integers
+        for _, argument in launch.leaves(self._call.arguments):
+            places.append(pointer if is_array(argument) else integer)
+            if isinstance(argument, Strided):
+                places += range(stride, (stride := stride + tensors[pointer].ndim) - 1)
+            pointer, integer = (pointer + 1, integer) if is_array(argument) else (pointer, integer + 1)
+        return places
+
+
+def _is_readable(argument: Any, tensor: torch.Tensor) -> bool:
+    if isinstance(argument, Strided):
+        offsets = tensor.data_ptr() // tensor.itemsize, *tensor.stride()[:-1]
+        return tensor.stride(-1) == 1 and not any(each % argument.word for each in offsets)
+    return isinstance(argument, InPlace | Output) or tensor.data_ptr() % ALIGNMENT == 0
+
+
+def _readable(argument: Any, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if _is_readable(argument, tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+@functools.cache
+def _launch_kernel() -> Any:
+    pointer = ctypes.c_void_p
+    return ctypes.CFUNCTYPE(ctypes.c_int, pointer, *[ctypes.c_uint] * 7, *[pointer] * 3)(cuda.launcher_address())
+
+
+class _Loaded:
+    """A compiled kernel, and the list of its parameters' addresses that cuLaunchKernel takes."""
+
+    def __init__(
+        self, kernel: Kernel, signature: tuple[Any, ...], places: Sequence[int], count: int, device: torch.device
+    ) -> None:
+        self._compiled = compiled = triton.compile_kernel(kernel, signature, cuda.gpu(device.index).architecture)
+        self._entry, self._device, self._lock = compiled.program.entries[0], device, threading.Lock()
+        # Triton adds two pointers, to scratch memory and for its profiler. An i32 is the low half of its word.
+        self._words, self._pack = (ctypes.c_int64 * (count + 2))(), struct.Struct(f"{count + 1}q").pack_into
+        passed = [at for at, (_, each) in zip(places, launch.leaves(signature), strict=True) if each.constant is None]
+        addresses = [ctypes.addressof(self._words) + 8 * at for at in (*passed, count, count + 1)]
+        self._parameters = (ctypes.c_void_p * len(addresses))(*addresses)
+
+    def __call__(self, programs: int, words: Sequence[int]) -> None:
+        compiled, ordinal, address = self._compiled, self._device.index, 0
+        if compiled.scratch_bytes:
+            scratch = torch.empty(compiled.scratch_bytes * programs, dtype=torch.uint8, device=self._device)
+            address = scratch.data_ptr()
+        grid = programs, 1, 1, compiled.threads, 1, 1, compiled.shared_bytes, current_stream(ordinal)
+        with self._lock:
+            self._pack(self._words, 0, *words, address)
+            status = cuda.in_context(ordinal, _launch_kernel(), self._entry, *grid, self._parameters, None)
+        if status:
+            raise KernfoldError(f"The launch of {compiled.name} failed with CUDA's error {status}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,44 +134,19 @@ class TorchLauncher:
     device: torch.device
 
     def __call__(self, kernel: Kernel, *arguments: Any) -> list[torch.Tensor]:
-        arguments = launch.mapped(self._in_memory, arguments)
-        signature = launch.parameters(arguments, _layout)
-        if self.device.type == "cpu":
-            from kernfold._core.runtime import triton_interpreter
+        tensors, integers, written = [], [], []
 
-            triton_interpreter.run(kernel, signature, [tensor.data_ptr() for tensor in launch.pointees(signature)])
-        else:
-            compiled = triton.compile_kernel(kernel, signature, cuda.gpu(self.device.index).architecture)
-            signature += compiled.scratch(kernel)
-            tensors = [self._new(each) if isinstance(each, Output) else each for each in launch.pointees(signature)]
-            words, places = launch.packed(signature)
-            words[places] = [tensor.data_ptr() for tensor in tensors]
-            stream = torch.cuda.current_stream(self.device).cuda_stream
-            compiled.program.run([kernel.programs], compiled.threads, words.tobytes(), self.device.index, stream)
-        written: list[Any] = [each.array for _, each in launch.leaves(arguments) if isinstance(each, InPlace)]
-        return written
-
-    def _new(self, output: Output) -> torch.Tensor:
-        return torch.empty(output.shape, dtype=getattr(torch, output.dtype), device=self.device)
-
-    def _in_memory(self, argument: Any) -> Any:
-        """A tensor is copied only if the kernel cannot read it where it is."""
-        if isinstance(argument, Output):
-            return InPlace(self._new(argument))
-        if isinstance(argument, int):
-            return argument
-        tensor: Any = argument.array if isinstance(argument, InPlace | Strided) else argument
-        if isinstance(argument, InPlace) and not tensor.is_contiguous():
-            raise ValueError("A kernel can update only a contiguous tensor in place.")
-        if isinstance(argument, Strided):
-            offsets = tensor.data_ptr() // tensor.itemsize, *tensor.stride()[:-1]
-            if tensor.stride(-1) == 1 and not any(each % argument.word for each in offsets):
+        def typed(argument: Any) -> Any:
+            if isinstance(argument, int):
+                integers.append(argument)
                 return argument
-            return dataclasses.replace(argument, array=tensor.clone(memory_format=torch.contiguous_format))
-        if isinstance(argument, InPlace) or (tensor.is_contiguous() and tensor.data_ptr() % launch.ALIGNMENT == 0):
-            return argument
-        return tensor.clone(memory_format=torch.contiguous_format)
+            tensor = launch.array_of(argument)
+            if isinstance(argument, Output):
+                tensor = torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device=self.device)
+            tensors.append(tensor if isinstance(argument, Strided) else tensor.contiguous())
+            written.extend([tensor] * isinstance(argument, Output | InPlace))
+            like = Output.like(tensor)
+            return dataclasses.replace(argument, array=like) if isinstance(argument, Strided | InPlace) else like
 
-
-def _layout(tensor: torch.Tensor) -> Layout:
-    return Layout(launch.dtype_name(tensor), tensor.stride(), tensor.data_ptr())
+        TritonLaunch(Launch(kernel, launch.mapped(typed, arguments)), self.device)(kernel.programs, integers, *tensors)
+        return written

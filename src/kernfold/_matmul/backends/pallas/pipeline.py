@@ -34,6 +34,8 @@ from kernfold._core.hopper.pipeline import (
     rounded,
 )
 from kernfold._core.jax.interpreter import interpreted
+from kernfold._core.jax.mosaic import replayed
+from kernfold._core.runtime.devices import traced_for
 
 _GROUPS = 2
 TILE_ROWS, _DEPTH = _GROUPS * ROWS, CHUNK
@@ -112,6 +114,8 @@ class Gemm:
             memory = {"stages": buffer.allocate(_GROUPS), "staging": staging.allocate(_GROUPS)}
             return persistent(self._body, self.name, self._blocks, _GROUPS, self.site, results, memory)(*arrays)
 
+        if traced_for():
+            return replayed(call, results, 2, left, right, table)
         if self.site.interpret:
             return interpreted(call, results, left, right, table)
         return jax.custom_batching.sequential_vmap(call)(left, right, table)

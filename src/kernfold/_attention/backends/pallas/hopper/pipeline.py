@@ -24,6 +24,8 @@ from kernfold._core.hopper.instructions import CHUNK, Hopper, Ref, View
 from kernfold._core.hopper.pipeline import SHARED_BYTES, CircularBuffer, Stream, chunk_of, multiprocessors, persistent
 from kernfold._core.jax.interpreter import interpreted
 from kernfold._core.jax.launcher import unfused
+from kernfold._core.jax.mosaic import replayed
+from kernfold._core.runtime.devices import traced_for
 from kernfold._core.sizes import ceil_div
 
 # The registers of the producer and of each consumer, by the number of consumers.
@@ -137,6 +139,9 @@ class PersistentKernel:
             results = persistent(body, name, self._blocks, self.groups, self.job.site, out_types, memory)(*arrays)
             return jax.tree.unflatten(output_tree, results), *jax.tree.map(jax.freeze, (sums, counter))
 
+        if traced_for():
+            views = 3 if self.name == "forward" else 4  # q, k, v and d_out
+            return replayed(call, (outputs, totals, alarms), views, *flat)
         return interpreted(call, (outputs, totals, alarms), *flat) if self.job.interpret else unfused(call)(*flat)
 
     @property

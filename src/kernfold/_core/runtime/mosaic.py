@@ -1,0 +1,61 @@
+"""Mosaic GPU kernels without XLA: JAX's CUDA plugin compiles a module into a function that launches it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.metadata
+import struct
+from collections.abc import Sequence
+
+import jax
+import jaxlib.version
+
+from kernfold._core.errors import BackendUnavailableError
+from kernfold._core.runtime import cuda
+
+# The plugin's calling convention changes between releases, and a wrong guess would crash.
+_UNKNOWN_JAX = (0, 13)
+_TAKES_ORDINAL = (0, 12)
+
+
+@functools.cache
+def _plugin() -> str | None:
+    for major in (13, 12):
+        for found in importlib.metadata.distributions(name=f"jax-cuda{major}-pjrt"):
+            if found.version == jaxlib.version.__version__:
+                return str(found.locate_file(f"jax_plugins/xla_cuda{major}/xla_cuda_plugin.so"))
+    return None
+
+
+def why_unavailable() -> str | None:
+    if jax.__version_info__ >= _UNKNOWN_JAX:
+        return f"From PyTorch it needs a JAX before {'.'.join(map(str, _UNKNOWN_JAX))}, but JAX is {jax.__version__}."
+    if _plugin() is None:
+        return f'From PyTorch it compiles with the CUDA plugin of JAX: pip install "jax[cuda13]=={jax.__version__}".'
+    return None
+
+
+class MosaicProgram:
+    """A module, compiled and loaded on one GPU."""
+
+    def __init__(self, module: bytes, ordinal: int) -> None:
+        build = ctypes.CDLL(_plugin()).MosaicGpuCompile
+        build.argtypes, build.restype = (ctypes.c_char_p, ctypes.c_int), ctypes.POINTER(ctypes.c_void_p)
+        with cuda.on_device(ordinal):
+            handles = build(module, len(module))
+        if not handles:
+            raise BackendUnavailableError("JAX's CUDA plugin could not compile a kernel. It may lack ptxas.")
+        is_new = jaxlib.version.__version_info__ >= _TAKES_ORDINAL
+        self._before, self._after = ([handles[2], handles[0]], [ordinal]) if is_new else ([handles[0]], [])
+        types = [ctypes.c_void_p] * (len(self._before) + 2) + [ctypes.c_int] * len(self._after)
+        self._launch, self._ordinal = ctypes.CFUNCTYPE(None, *types)(handles[1]), ordinal
+
+    def __call__(self, stream: int, words: Sequence[int]) -> None:
+        """`words` are the addresses of the operands and the results, and then whatever else the module reads."""
+        packed = struct.pack(f"{len(words)}q", *words)
+        cuda.in_context(self._ordinal, self._launch, *self._before, stream, packed, *self._after)
+
+
+# A module is never unloaded, since a captured graph may still launch it.
+load = functools.cache(MosaicProgram)
