@@ -1,0 +1,72 @@
+"""A jaxpr as one list of equations: its calls are inlined, and its dead code is gone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+Atom = Var | Literal
+
+# The parameter that holds each call's function. Derivatives have been taken already, so their rules are of no use.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "eval_jaxpr": "call_jaxpr",
+}
+_IDENTITIES = {"copy", "device_put", "name", "optimization_barrier", "pvary", "stage", "stop_gradient"}
+
+
+class Flat(NamedTuple):
+    constants: dict[Var, Any]
+    invars: list[Var]
+    eqns: list[JaxprEqn]
+    outvars: list[Atom]
+
+
+def flattened(closed: ClosedJaxpr, platform: str) -> Flat:
+    """Loops and branches stay equations, except a branch on the platform."""
+    constants: dict[Var, Any] = {}
+    eqns: list[JaxprEqn] = []
+
+    def inline(function: ClosedJaxpr | Jaxpr, operands: Sequence[Atom]) -> list[Atom]:
+        jaxpr: Any = getattr(function, "jaxpr", function)
+        # A function may be inlined twice, so it gets new variables.
+        renamed: dict[Var, Atom] = dict(zip(jaxpr.invars, operands, strict=True))
+        for old, constant in zip(jaxpr.constvars, getattr(function, "consts", ()), strict=True):
+            renamed[old] = new = Var(old.aval)
+            constants[new] = constant
+
+        def read(atoms: Sequence[Atom]) -> list[Atom]:
+            return [each if isinstance(each, Literal) else renamed[each] for each in atoms]
+
+        for eqn in jaxpr.eqns:
+            name, results = eqn.primitive.name, read(eqn.invars)
+            if name in _CALLS:
+                results = inline(eqn.params[_CALLS[name]], results)
+            elif name == "cond" and (platforms := eqn.params.get("branches_platforms")):
+                chosen = next(at for at, each in enumerate(platforms) if each is None or platform in each)
+                results = inline(eqn.params["branches"][chosen], results[1:])
+            elif name not in _IDENTITIES:
+                eqns.append(eqn.replace(invars=results, outvars=[Var(each.aval) for each in eqn.outvars]))
+                results = list(eqns[-1].outvars)
+            renamed.update(zip(eqn.outvars, results, strict=True))
+        return read(jaxpr.outvars)
+
+    invars = [Var(each) for each in closed.in_avals]
+    outvars = inline(closed, invars)
+    needed, kept = set(variables(outvars)), []
+    for eqn in reversed(eqns):
+        if not needed.isdisjoint(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            kept.append(eqn)
+    return Flat({var: array for var, array in constants.items() if var in needed}, invars, kept[::-1], outvars)
+
+
+def variables(atoms: Sequence[Atom]) -> list[Var]:
+    return [each for each in atoms if not isinstance(each, Literal)]
