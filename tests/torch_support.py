@@ -1,7 +1,11 @@
-"""Arrays as tensors and back, in any dtype."""
+"""Arrays as tensors and back, in any dtype, and functions of arrays on tensors."""
 
+import jax
 import numpy as np
 import torch
+
+from kernfold._core.runtime.devices import TensorDevice, tracing_for
+from kernfold._core.torch.program import printed
 
 
 def tensor_of(array, device="cpu"):
@@ -13,3 +17,12 @@ def tensor_of(array, device="cpu"):
 def array_of(tensor):
     bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.itemsize}")).cpu().numpy()
     return bits.copy().view(str(tensor.dtype).removeprefix("torch."))
+
+
+def replayed(function, *tensors):
+    """A function of JAX arrays, which may launch kernels, on pytrees of tensors."""
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, str(x.dtype).removeprefix("torch.")), tensors)
+    leaves = jax.tree.leaves(tensors)
+    with tracing_for(TensorDevice(leaves[0].device.type)):
+        traced, results = jax.make_jaxpr(function, return_shape=True)(*types)
+    return jax.tree.unflatten(jax.tree.structure(results), printed(traced, leaves[0].device)(*leaves))

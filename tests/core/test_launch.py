@@ -1,5 +1,7 @@
 """One description of a launch, which JAX and PyTorch both run."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -72,8 +74,7 @@ def test_an_update_in_place_survives_slices_and_stacked_results(device):
 def test_pytorch_runs_it_on_views_and_a_new_length_compiles_nothing(device, triton_kernels):
     need("torch")
     import torch
-
-    from kernfold._core.torch.launcher import TorchLauncher
+    from torch_support import replayed
 
     views = {
         "contiguous": lambda x: x,
@@ -86,8 +87,12 @@ def test_pytorch_runs_it_on_views_and_a_new_length_compiles_nothing(device, trit
         for tokens in (5, 16, 33):
             x = view(torch.tensor(numbers(tokens), device=device))
             given = torch.ones(8, device=device)
-            total, out = add_rows(TorchLauncher(x.device), x, given)
-            assert total is given and torch.equal(total, x.sum((0, 1)) + 1) and torch.equal(out, x + 3)
+            total, out = replayed(functools.partial(add_rows, JaxLauncher(None)), x, given)
+            assert (
+                torch.equal(given, torch.ones_like(given))
+                and torch.equal(total, x.sum((0, 1)) + 1)
+                and torch.equal(out, x + 3)
+            )
             compiled.add(triton_kernels.get("add_rows"))
         assert len(compiled) == 1
 

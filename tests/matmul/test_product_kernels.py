@@ -307,8 +307,9 @@ def test_the_same_launches_run_on_views_of_pytorch_tensors(device):
     need("triton")
     need("torch")
     import torch
+    from torch_support import replayed
 
-    from kernfold._core.torch.launcher import TorchLauncher
+    from kernfold._core.jax.launcher import JaxLauncher
 
     def view(array):
         """Its rows are apart, and start at odd addresses."""
@@ -317,12 +318,15 @@ def test_the_same_launches_run_on_views_of_pytorch_tensors(device):
     (x, w, d_out), sizes = normal((40, 96), (3, 96, 24), (40, 24), dtype="float16"), [19, 0, 17]
     bounds = torch.tensor(np.cumsum([0, *sizes]), dtype=torch.int32, device=device)
     groups = [torch.tensor(each, dtype=torch.int32, device=device) for each in (sizes, 0)]
-    launch, problem = TorchLauncher(bounds.device), Product("float16")
+    launch, problem = JaxLauncher(None), Product("float16")
     config = triton.default_config(Site(), problem, x, w, bounds)
+    transposed = problem._replace(transpose_w=True)
     found = (
-        triton.matmul(launch, problem, config, view(x), view(w), *groups),
-        triton.matmul(launch, problem._replace(transpose_w=True), config, view(d_out), view(w), *groups),
-        triton.weight_gradient(launch, config, view(x), view(d_out), bounds, "float16"),
+        replayed(functools.partial(triton.matmul, launch, problem, config), view(x), view(w), *groups),
+        replayed(functools.partial(triton.matmul, launch, transposed, config), view(d_out), view(w), *groups),
+        replayed(
+            functools.partial(triton.weight_gradient, launch, config, dtype="float16"), view(x), view(d_out), bounds
+        ),
     )
     assert_close([each.cpu().numpy() for each in found], grouped_by_definition(x, w, d_out, sizes, 0), "float16")
 
@@ -330,7 +334,8 @@ def test_the_same_launches_run_on_views_of_pytorch_tensors(device):
     problem, packed = Product("float16", qw._storage), jax.tree.map(view, qw._packed)
     for rows in x[:1], x:
         config = triton.default_config(Site(), problem, rows, packed) | {"depth": 32, "splits": 2}
-        assert_close(triton.matmul(launch, problem, config, view(rows), packed).cpu().numpy(), rows @ dense, "float16")
+        found = replayed(functools.partial(triton.matmul, launch, problem, config), view(rows), packed)
+        assert_close(found.cpu().numpy(), rows @ dense, "float16")
 
 
 def abstract(*shapes, dtype="bfloat16"):

@@ -181,7 +181,7 @@ def stride_class(shape: Sequence[int], strides: Sequence[int], fixed_axes: int, 
         first_fixed = len(shape)
     kind = _integer_type(sum(map(operator.mul, shape, strides)))
     # The width is a constant, and bounds the alignment of a contiguous array whatever its lengths are.
-    return first_fixed, kind, math.gcd(ALIGNMENT // itemsize, shape[-1], *strides[:-1])
+    return first_fixed, kind, math.gcd(ALIGNMENT // itemsize, shape[-1] if fixed_axes else 1, *strides[:-1])
 
 
 def _with_strides(argument: Strided, layout: Layout) -> tuple[Parameter, ...]:

@@ -13,11 +13,13 @@ from typing import Any
 
 import torch
 from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
 
 from kernfold._core.errors import KernfoldError
-from kernfold._core.jax.launcher import Launch
+from kernfold._core.jax.launcher import launch_p
 from kernfold._core.runtime import cuda, launch, triton
 from kernfold._core.runtime.launch import ALIGNMENT, InPlace, Kernel, Layout, Output, Strided
+from kernfold._core.torch.printer import Printer, Value, rule
 
 _stride_class = functools.lru_cache(maxsize=1024)(launch.stride_class)
 
@@ -27,23 +29,53 @@ def current_stream(ordinal: int) -> int:
     return torch._C._cuda_getCurrentRawStream(ordinal)
 
 
-def is_array(argument: Any) -> bool:
-    return isinstance(launch.array_of(argument), Output | ShapedArray)
+@rule(launch_p.name)
+def _launch(p: Printer, eqn: JaxprEqn, *operands: Value) -> list[Value]:
+    call, values = eqn.params["call"], iter(operands)
+
+    def given(argument: Any) -> Any:
+        if isinstance(argument, InPlace | Strided):
+            return dataclasses.replace(argument, array=next(values))
+        return next(values) if isinstance(argument, ShapedArray) else argument
+
+    return launched(p, call.kernel, launch.mapped(given, call.arguments))
+
+
+def launched(p: Printer, kernel: Kernel, arguments: tuple[Any, ...]) -> list[Value]:
+    """Print a launch whose arrays are values, and return what it writes."""
+    integers, tensors, results = [], [], []
+    for _, each in launch.leaves(arguments):
+        if isinstance(each, Output | InPlace):
+            results.append(p.empty(each) if isinstance(each, Output) else p.owned(launch.array_of(each)))
+            tensors.append(results[-1].name)
+        elif _is_array(each):
+            tensors.append(p.tensor(launch.array_of(each)) if isinstance(each, Strided) else p.dense(each))
+        else:
+            integers.append(each)
+    run = p.bind(TritonLaunch(kernel, arguments, p.device))
+    p.line(f"{run}({kernel.programs}, {p.shape(integers)}, {', '.join(tensors)})  # {kernel.name}")
+    return results
+
+
+def _is_array(argument: Any) -> bool:
+    return isinstance(launch.array_of(argument), Output | Value)
 
 
 class TritonLaunch:
     """One launch of a program. It keeps a compiled kernel for each class of its tensors' layouts."""
 
-    def __init__(self, call: Launch, device: torch.device) -> None:
-        self._call, self._device = call, device
-        self._arrays = [each for _, each in launch.leaves(call.arguments) if is_array(each)]
+    def __init__(self, kernel: Kernel, arguments: tuple[Any, ...], device: torch.device) -> None:
+        self._kernel, self._arguments, self._device = kernel, arguments, device
+        self._arrays = [each for _, each in launch.leaves(arguments) if _is_array(each)]
         self._views = [(at, each.fixed_axes) for at, each in enumerate(self._arrays) if isinstance(each, Strided)]
         self._known: dict[tuple[Any, ...], _Loaded] = {}
 
     def __call__(self, programs: int, integers: Sequence[int], *tensors: torch.Tensor) -> None:
         """There is a tensor for each `Output` too. Only those of `Strided` arguments need not be contiguous."""
         words = [each.data_ptr() for each in tensors]
-        key: tuple[Any, ...] = math.gcd(ALIGNMENT, *words), max(map(abs, integers), default=0) < 2**31
+        key: tuple[Any, ...] = ()
+        if math.gcd(*words) % ALIGNMENT or max(map(abs, integers), default=0) >= 2**31:
+            key = *(math.gcd(each, ALIGNMENT) for each in words), *(abs(each) < 2**31 for each in integers)
         words += integers
         for at, fixed_axes in self._views:
             tensor = tensors[at]
@@ -52,36 +84,35 @@ class TritonLaunch:
         if (loaded := self._known.get(key)) is None:
             if not all(map(_is_readable, self._arrays, tensors)):
                 return self(programs, integers, *map(_readable, self._arrays, tensors))
-            kernel, signature = self._call.kernel._replace(programs=programs), self._signature(integers, tensors)
+            kernel, signature = self._kernel._replace(programs=programs), self._signature(integers, tensors)
             if self._device.type == "cpu":
                 from kernfold._core.runtime import triton_interpreter
 
                 return triton_interpreter.run(kernel, signature, words[: len(tensors)])
-            loaded = _Loaded(kernel, signature, self._places(len(integers), tensors), len(words), self._device)
-            # Otherwise the key does not say which pointer is unaligned, or which integer is long.
-            if key[:2] == (ALIGNMENT, True):
-                self._known[key] = loaded
+            places = self._places(len(integers), tensors)
+            loaded = self._known[key] = _Loaded(kernel, signature, places, len(words), self._device)
         return loaded(programs, words) if programs else None
 
     def _signature(self, integers: Sequence[int], tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        numbers, arrays = iter(integers), iter(tensors)
+        numbers, arrays, dtypes = iter(integers), iter(tensors), map(launch.array_of, self._arrays)
 
         def given(argument: Any) -> Any:
             if isinstance(argument, Strided):
                 return dataclasses.replace(argument, array=next(arrays))
-            return next(arrays) if is_array(argument) else next(numbers)
+            return next(arrays) if _is_array(argument) else next(numbers)
 
-        arguments = launch.mapped(given, self._call.arguments)
-        return launch.parameters(arguments, lambda x: Layout(launch.dtype_name(x), x.stride(), x.data_ptr()))
+        arguments = launch.mapped(given, self._arguments)
+        # A tensor may hold the bits of another dtype.
+        return launch.parameters(arguments, lambda x: Layout(launch.dtype_name(next(dtypes)), x.stride(), x.data_ptr()))
 
     def _places(self, integers: int, tensors: Sequence[torch.Tensor]) -> list[int]:
         """The word of each parameter. The words are the addresses, the integers, and then all the views' strides."""
         places, pointer, integer, stride = [], 0, len(tensors), len(tensors) + integers
-        for _, argument in launch.leaves(self._call.arguments):
-            places.append(pointer if is_array(argument) else integer)
+        for _, argument in launch.leaves(self._arguments):
+            places.append(pointer if _is_array(argument) else integer)
             if isinstance(argument, Strided):
                 places += range(stride, (stride := stride + tensors[pointer].ndim) - 1)
-            pointer, integer = (pointer + 1, integer) if is_array(argument) else (pointer, integer + 1)
+            pointer, integer = (pointer + 1, integer) if _is_array(argument) else (pointer, integer + 1)
         return places
 
 
@@ -127,26 +158,3 @@ class _Loaded:
             status = cuda.in_context(ordinal, _launch_kernel(), self._entry, *grid, self._parameters, None)
         if status:
             raise KernfoldError(f"The launch of {compiled.name} failed with CUDA's error {status}.")
-
-
-@dataclasses.dataclass(frozen=True)
-class TorchLauncher:
-    device: torch.device
-
-    def __call__(self, kernel: Kernel, *arguments: Any) -> list[torch.Tensor]:
-        tensors, integers, written = [], [], []
-
-        def typed(argument: Any) -> Any:
-            if isinstance(argument, int):
-                integers.append(argument)
-                return argument
-            tensor = launch.array_of(argument)
-            if isinstance(argument, Output):
-                tensor = torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device=self.device)
-            tensors.append(tensor if isinstance(argument, Strided) else tensor.contiguous())
-            written.extend([tensor] * isinstance(argument, Output | InPlace))
-            like = Output.like(tensor)
-            return dataclasses.replace(argument, array=like) if isinstance(argument, Strided | InPlace) else like
-
-        TritonLaunch(Launch(kernel, launch.mapped(typed, arguments)), self.device)(kernel.programs, integers, *tensors)
-        return written

@@ -5,11 +5,24 @@ from __future__ import annotations
 import math
 
 import torch
+from jax.extend.core import JaxprEqn
 
-from kernfold._core.jax.mosaic import MosaicCall
+from kernfold._core.jax.mosaic import MosaicCall, mosaic_p
 from kernfold._core.runtime import mosaic
 from kernfold._core.runtime.launch import ALIGNMENT
 from kernfold._core.torch.launcher import current_stream
+from kernfold._core.torch.printer import Printer, Value, rule
+
+
+@rule(mosaic_p.name)
+def _mosaic(p: Printer, eqn: JaxprEqn, *operands: Value) -> list[Value]:
+    call = eqn.params["call"]
+    run, tensors = MosaicLaunch(call, p.device), [*map(p.tensor, operands[: call.views])]
+    tensors += map(p.dense, operands[call.views :])
+    likes = enumerate(call.results, len(operands))
+    results = [p.copy(p.full(0, like)) if at in run.zeroed else p.empty(like) for at, like in likes]
+    p.line(f"{p.bind(run)}({', '.join([*tensors, *(each.name for each in results)])})  # Mosaic GPU")
+    return results
 
 
 class MosaicLaunch:

@@ -21,7 +21,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.torch.constants import from_bytes, held_dtype
-from kernfold._core.torch.flat import Atom, flattened, variables
+from kernfold._core.torch.flat import Atom, Flat, flattened, variables
 from kernfold._core.torch.statements import Line, Statement, names
 
 # A length that is known only in a call is the text of its expression.
@@ -30,7 +30,7 @@ Shape = tuple[Dim, ...]
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 _RULES: dict[str, Callable[..., Any]] = {}
-_MOST_FOLDED = 1 << 18
+MOST_FOLDED = 1 << 18
 
 
 class Typed(Protocol):
@@ -122,8 +122,8 @@ def unsupported(eqn: JaxprEqn, case: str = "") -> UnsupportedError:
 
 
 class Printer:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, fuse: Callable[[Flat], Flat] = lambda flat: flat) -> None:
+        self.device, self._fuse = device, fuse
         self.block: list[Statement] = []
         self.depth = 0
         self.globals: dict[str, Any] = {"torch": torch, "_inf": math.inf, "_nan": math.nan, "_device": device}
@@ -141,7 +141,7 @@ class Printer:
 
     def run(self, closed: ClosedJaxpr, operands: Sequence[Value]) -> list[Value]:
         """Print the equations. The caller must `release` the results."""
-        flat = flattened(closed, "cpu" if self.device.type == "cpu" else "cuda")
+        flat = self._fuse(flattened(closed, "cpu" if self.device.type == "cpu" else "cuda"))
         uses = collections.Counter(variables([*(atom for eqn in flat.eqns for atom in eqn.invars), *flat.outvars]))
         values: dict[Var, Value] = {}
 
@@ -359,7 +359,7 @@ class Printer:
     def _folded(self, expression: str, like: Typed) -> Any:
         """Return an expression's result, if it is small and reads only constants."""
         count = size(dims(like.shape))
-        if isinstance(count, str) or count > _MOST_FOLDED or not self.known.keys() >= names(expression):
+        if isinstance(count, str) or count > MOST_FOLDED or not self.known.keys() >= names(expression):
             return None
         try:
             return eval(expression, self.known)

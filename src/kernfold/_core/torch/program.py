@@ -9,8 +9,9 @@ import torch
 from jax.extend.core import ClosedJaxpr
 from torch import Tensor
 
-from kernfold._core.torch import rules  # noqa: F401
+from kernfold._core.torch import launcher, mosaic, rules  # noqa: F401
 from kernfold._core.torch.constants import held_dtype, on_device, torch_dtype
+from kernfold._core.torch.fusion import can_fuse, fused
 from kernfold._core.torch.printer import Memory, Printer, Value
 from kernfold._core.torch.statements import indented, names, text_of
 
@@ -33,7 +34,7 @@ def printed(
     `written` gives the operand that a result is written into. The results in `views` may be any view. All others are
     contiguous, and share memory with no operand and with no other.
     """
-    p = Printer(device)
+    p = Printer(device, fused) if can_fuse(device) else Printer(device)
     # Constants outlive this call, and so must not take on its modes.
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         parameters = [p.new_name() for _ in closed.in_avals]
