@@ -145,11 +145,11 @@ def test_other_bad_input():
         call(backend="llvm")
 
 
-def test_pytorch_arrays_are_refused():
+def test_frameworks_do_not_mix():
     need("torch")
     import torch
 
-    with pytest.raises(kf.ValidationError, match="k is a PyTorch array"):
+    with pytest.raises(kf.ValidationError, match=r"q is a (JAX|NumPy) array, but other arguments are PyTorch tensors"):
         call(k=torch.tensor(K))
 
 

@@ -207,9 +207,9 @@ def test_a_backend_that_has_no_recurrences_is_refused():
         kf.rwkv4(**inputs("rwkv4"), backend="llvm")
 
 
-def test_pytorch_arrays_are_refused():
+def test_frameworks_do_not_mix():
     need("torch")
     import torch
 
-    with pytest.raises(kf.ValidationError, match="takes JAX or NumPy arrays"):
+    with pytest.raises(kf.ValidationError, match="A is a NumPy array, but other arguments are PyTorch"):
         kf.ssd(**on_tokens(torch.tensor, inputs("ssd")))

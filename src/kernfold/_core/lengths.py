@@ -40,11 +40,11 @@ class Lengths:
         # Each definition with its length, and each guard with None, in the order in which they were met.
         self._lines: dict[str, Length | None] = {}
 
-    def defined(self, expression: str, value: int) -> Length | int:
+    def defined(self, form: str, operands: tuple[Any, Any], value: int) -> Length | int:
         self._require_open()
-        if (found := self._lines.get(expression)) is None:
+        if (found := self._lines.get(expression := form.format(*operands))) is None:
             self.names.append(f"n{len(self.names)}")
-            found = self._lines[expression] = Length(self, self.names[-1], value)
+            found = self._lines[expression] = Length(self, self.names[-1], value, form, operands)
         return _settled(found)
 
     def guard(self, condition: str, holds: bool) -> bool:
@@ -56,13 +56,12 @@ class Lengths:
         if not self.is_open:
             raise RuntimeError("A length was used after its trace had ended.")
 
-    def close(self, has_guards: bool = True) -> Callable[..., tuple[int, ...] | None]:
+    def close(self) -> Callable[..., tuple[int, ...] | None]:
         """End the trace. The result gives all its variables from the given lengths, or None if a guard fails."""
         self.is_open = False
         lines = [
             f"{length.variable} = {line}" if length is not None else f"if {line}: return None"
             for line, length in self._lines.items()
-            if length is not None or has_guards
         ]
         head = f"def variables({', '.join(self.names[: len(self.given)])}):"
         source, scope = "\n    ".join([head, *lines, f"return ({''.join(f'{x}, ' for x in self.names)})"]), {}
@@ -81,6 +80,22 @@ def _settled(number: Any) -> Any:
 def value_of(number: Length | int) -> int:
     """This call's value, with no guard. It may decide how fast a program is, but never what it computes."""
     return number.value if isinstance(number, Length) else number
+
+
+def evaluated(length: Length | int, given: Sequence[Any], least: Callable[..., Any], most: Callable[..., Any]) -> Any:
+    """Its definition, applied to other integers than Python's, which have a `least` and a `most` of their own."""
+    if not isinstance(length, Length):
+        return length
+    if not length.form:
+        return given[int(length.variable[1:])]
+    function = {min: least, max: most}.get(_ARITHMETIC[length.form], _ARITHMETIC[length.form])
+    return function(*(evaluated(each, given, least, most) for each in length.operands))
+
+
+def is_linear(length: Length | int) -> bool:
+    return not isinstance(length, Length) or (
+        length.form in ("", "{} + {}", "{} - {}") and all(map(is_linear, length.operands))
+    )
 
 
 def _arithmetic(form: str, is_swapped: bool = False) -> Callable[[Length, Any], Any]:
@@ -105,7 +120,7 @@ def _arithmetic(form: str, is_swapped: bool = False) -> Callable[[Length, Any], 
                 return 0
             case _, first, second if first == second and form not in ("{} + {}", "{} * {}"):
                 return a if form[0] == "m" else value
-        return length.scope.defined(form.format(a, b), value)
+        return length.scope.defined(form, (a, b), value)
 
     return method
 
@@ -130,10 +145,11 @@ def _comparison(sign: str, function: Callable[[int, int], bool]) -> Callable[[Le
 class Length:
     """JAX takes it for a symbolic dimension, since it has `dimension_as_value` and no `__index__`."""
 
-    __slots__ = ("name", "scope", "value", "variable")
+    __slots__ = ("form", "name", "operands", "scope", "value", "variable")
     __array_ufunc__ = None  # So NumPy leaves arithmetic to this class.
 
-    def __init__(self, scope: Lengths, name: str, value: int) -> None:
+    def __init__(self, scope: Lengths, name: str, value: int, form: str = "", operands: tuple[Any, ...] = ()) -> None:
+        self.form, self.operands = form, operands
         # Once a guard has made it equal to an earlier length or to a number, it goes by that one's name.
         self.scope, self.variable, self.name, self.value = scope, name, name, value
 

@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kernfold._core import plugins, threads
@@ -196,6 +196,28 @@ def forget_programs() -> None:
     """Clear JAX's caches, since what it has compiled would keep its backends and configurations."""
     if jax := threads.imported("jax"):
         jax.clear_caches()
+    for forget in _forgetters:
+        forget()
+
+
+_forgetters: list[Callable[[], None]] = []
+
+
+def on_forgetting(forget: Callable[[], None]) -> Callable[[], None]:
+    """Have `forget_programs` call this too."""
+    _forgetters.append(forget)
+    return forget
+
+
+@contextlib.contextmanager
+def exactly(overrides: Overrides) -> Iterator[None]:
+    """Inside it, the enclosing blocks count for nothing."""
+    outer, _thread.overrides = active(), overrides
+    try:
+        with options():
+            yield
+    finally:
+        _thread.overrides = outer
 
 
 @threads.once

@@ -12,6 +12,7 @@ from kernfold._attention.problems.dense import Ring, Shape
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import call_options
+from kernfold._core.torch.entry import jax_only, takes_tensors
 
 if TYPE_CHECKING:
     from jax import Array
@@ -45,6 +46,7 @@ class _Arguments(NamedTuple):
 
 
 @operation
+@takes_tensors({"q": 2, "k": 2, "v": 2}, "sinks", "q k v", "scale softcap window q_offset dropout")
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -96,6 +98,7 @@ def attention(
 
 
 @operation
+@jax_only
 def ring_attention(
     q: ArrayLike, k: ArrayLike, v: ArrayLike, *, axis_name: Hashable, order: str = "contiguous", **arguments: Any
 ) -> Any:
@@ -147,6 +150,7 @@ def _attention(call: _Arguments, ring: Ring | None = None) -> Array | tuple[Arra
         return terms.out(out), terms.lse(problem, shift, log_sum)
 
 
+@takes_tensors({"outs": 1})
 def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[Array, Array]:
     """Merge the results of attention over disjoint sets of keys into (out, lse), as split-K decoding does.
 
@@ -168,7 +172,7 @@ def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tup
     parts = [arguments.array("outs", each, "float") for each in outs]
     logits = [arguments.array("lses", each, "float", "integer") for each in lses]
     shapes, lse_shapes = ([each.shape for each in arrays] for arrays in (parts, logits))
-    if len(set(shapes)) != 1 or lse_shapes != [shape[:-1] for shape in shapes]:
+    if not shapes or any(shape != shapes[0] for shape in shapes) or lse_shapes != [shape[:-1] for shape in shapes]:
         raise ValidationError(
             "Expected one or more outs of one shape (..., Dv), and an lse (...) for each. "
             f"Got outs {shapes} and lses {lse_shapes}."

@@ -7,14 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from kernfold._attention.problems.dense import Ring
 from kernfold._core.errors import ValidationError
-from kernfold._core.jax.arguments import array, fitted, known, number, unconverted
+from kernfold._core.jax.arguments import array, clipped, fitted, number, unconverted, when_known
 from kernfold._core.jax.mesh import manual_axes, varying
 from kernfold._core.options import FLOAT_DTYPES
+from kernfold._core.runtime.arrays import NumpyArray
+from kernfold._core.runtime.devices import traced_for
 
 # Differences of positions must fit in 32 bits.
 MOST_TOKENS = 2**30
@@ -43,7 +44,7 @@ def operands(*qkv: object) -> list[Array]:
     if max(q.shape[-3], k.shape[-3]) > MOST_TOKENS:
         raise ValidationError(f"A sequence has at most 2**30 tokens. {expected}")
     try:
-        batch = np.broadcast_shapes(*(each.shape[:-3] for each in arrays))
+        batch = jnp.broadcast_shapes(*(each.shape[:-3] for each in arrays))
     except ValueError:
         raise ValidationError(f"The batch axes of q, k and v do not broadcast. {expected}") from None
     return [jnp.broadcast_to(each, (*batch, *each.shape[-3:])) for each in arrays]
@@ -64,14 +65,16 @@ def with_rank(name: str, value: object, rank: int) -> Array:
 
 def lengths(name: str, value: object, batch: Sequence[int], limit: int) -> Array:
     """Return int32 lengths with the rank of the batch. Traced ones that are out of range are clamped."""
-    concrete = known(unconverted(name, value, "integer"))
-    if concrete is not None and ((concrete < 0) | (concrete > limit)).any():
-        raise ValidationError(
-            f"{name} runs from {concrete.min()} to {concrete.max()}. "
-            f"Expected lengths from 0 to {limit}, the padded length."
-        )
-    result = fitted(name, array(name, value), batch, (), "(B,)")
-    return jnp.clip(result, 0, min(limit, np.iinfo(result.dtype).max)).astype("int32")
+
+    def require(concrete: NumpyArray, limit: int) -> None:
+        if ((concrete < 0) | (concrete > limit)).any():
+            raise ValidationError(
+                f"{name} runs from {concrete.min()} to {concrete.max()}. "
+                f"Expected lengths from 0 to {limit}, the padded length."
+            )
+
+    when_known(require, unconverted(name, value, "integer"), limit=limit)
+    return fitted(name, clipped(name, value, 0, limit), batch, (), "(B,)")
 
 
 def window(value: Any) -> list[int | Array | None]:
@@ -93,6 +96,10 @@ def key_words(value: object) -> Array:
     if value is None:
         raise ValidationError("dropout needs a key. Pass key=jax.random.key(seed), or dropout=0.")
     key = array("key", value)
+    if traced_for():
+        if not jnp.issubdtype(key.dtype, jnp.integer) or key.shape not in ((2,), (4,)):
+            raise ValidationError(f"key is {key.dtype}{list(key.shape)}. Expected None, a generator or two integers.")
+        return key.astype("uint32")
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.shape:
         return jax.random.key_data(key)
     if key.dtype != "uint32" or key.shape not in ((2,), (4,)):

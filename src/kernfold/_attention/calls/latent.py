@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kernfold._attention.calls.dense import attention
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
+from kernfold._core.torch.entry import takes_tensors
 
 if TYPE_CHECKING:
     from jax import Array
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 
 
 @operation
+@takes_tensors(
+    {"q": 2, "latent": 1}, "w_k w_v sinks", "q latent w_k w_v q_rope k_rope", "scale softcap window q_offset dropout"
+)
 def latent_attention(
     q: ArrayLike,
     latent: ArrayLike,

@@ -13,13 +13,18 @@ from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.options import call_options
 from kernfold._core.sizes import Sizes
+from kernfold._core.torch.entry import takes_tensors
 
 if TYPE_CHECKING:
     from jax import Array
     from jax.typing import ArrayLike
 
+_LENGTHS = {"q": 2, "k": 2, "v": 2, "page_table": 0, "q_starts": 0}
+_WEIGHTS = "k_pages v_pages sinks k_scale v_scale"
+
 
 @operation
+@takes_tensors(_LENGTHS, _WEIGHTS, "q", "scale softcap window k_scale v_scale")
 def paged_attention(
     q: ArrayLike,
     k_pages: ArrayLike | TurboQuantPages,
@@ -87,7 +92,7 @@ def paged_attention(
                 "Expected q (tokens, H, D) and k_pages (P, page_size, G, D), where G divides H."
             )
         value_width = paged_arguments.value_width(cache, layout, v_dim)
-        batch = paged_arguments.Batch(cache, len(q), page_table, kv_lengths, q_starts)
+        batch = paged_arguments.Batch(cache, q.shape[0], page_table, kv_lengths, q_starts)
         left, right = paged_arguments.reach(causal, window)
         sequences = batch.to_read((left, right))
 
@@ -116,6 +121,7 @@ def _no_derivative(*_: object) -> NoReturn:
 
 
 @operation
+@takes_tensors(_LENGTHS, _WEIGHTS, numbers="k_scale v_scale", writes=lambda given: ("k_pages", "v_pages"))
 def append_pages(
     k_pages: ArrayLike | TurboQuantPages,
     v_pages: ArrayLike | TurboQuantPages | None,
@@ -135,7 +141,7 @@ def append_pages(
 
     The other arguments are those of `paged_attention`, so `kv_lengths` counts the new tokens too. Vectors are divided
     by their scale, which int8 pages need. With a scale, pages of 8 bits saturate. A latent cache has None for both
-    v_pages and v. Under `jit`, donated pages are written in place.
+    v_pages and v. Tensors are written in place, and so are donated pages under `jit`.
     """
     import jax
 
@@ -159,12 +165,12 @@ def append_pages(
         v = None if v is None else paged_arguments.tokens("v", v, "(tokens, G, Dv)")
         heads = paged_arguments.key_heads(cache.k_pages, layout)
         for name, new, pages in (("k", k, cache.k_pages), ("v", v, cache.v_pages)):
-            expected = len(k), heads, (cache.k_pages if pages is None else pages).shape[3]
+            expected = k.shape[0], heads, (cache.k_pages if pages is None else pages).shape[3]
             if new is not None and new.shape != expected:
                 raise ValidationError(f"{name} has shape {new.shape}. Expected (tokens, G, D) = {expected}.")
-        batch = paged_arguments.Batch(cache, len(k), page_table, kv_lengths, q_starts)
+        batch = paged_arguments.Batch(cache, k.shape[0], page_table, kv_lengths, q_starts)
         sequences = batch.to_write()
-        if 0 in (len(k), batch.count, batch.capacity, cache.k_pages.shape[0]):
+        if 0 in (k.shape[0], batch.count, batch.capacity, cache.k_pages.shape[0]):
             return cache.k_pages, cache.v_pages
 
         as_codes = jax.custom_jvp(lambda new, _scale: new)
@@ -179,7 +185,7 @@ def append_pages(
         v = None if v is None else checked("v", v, cache.value_pages, cache.v_scale)
 
         def append(*arrays: object) -> BothPages:
-            return run(OPS["append_pages"], options, layout, Sizes((heads,), len(k), 1), arrays)
+            return run(OPS["append_pages"], options, layout, Sizes((heads,), k.shape[0], 1), arrays)
 
         return with_auto_axes(append, (cache, sequences, k, v), jax.tree.map(split_like, cache[:2]))
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from kernfold._attention.problems.paged import Cache, Layout, Sequences
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments, internals
 from kernfold._core.options import FLOAT_DTYPES
+from kernfold._core.runtime.arrays import NumpyArray
 
 _PAGE_DTYPES = (*FLOAT_DTYPES, "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "int8")
 
@@ -82,13 +84,17 @@ def _pages(name: str, value: object) -> Pages:
 def _scale(name: str, value: object, heads: int) -> Array | None:
     if value is None:
         return None
-    scale, concrete = arguments.array(name, value, "float", "integer"), arguments.known(value)
+    scale = arguments.array(name, value, "float", "integer")
     if scale.shape not in ((), (1,), (heads,)):
         raise ValidationError(f"{name} has shape {scale.shape}. Expected one number, or (G,) = ({heads},).")
     dtype = "float64" if scale.dtype == "float64" else "float32"
     least, most = float(np.finfo(dtype).tiny), float(np.finfo(dtype).max)
-    if concrete is not None and not all(least <= float(each) <= most for each in concrete.flat):
-        raise ValidationError(f"{name} is {concrete}. Expected positive, finite numbers in the range of {dtype}.")
+
+    def require(concrete: NumpyArray) -> None:
+        if not all(least <= float(each) <= most for each in concrete.flat):
+            raise ValidationError(f"{name} is {concrete}. Expected positive, finite numbers in the range of {dtype}.")
+
+    arguments.when_known(require, value)
     return jnp.broadcast_to(scale.astype(dtype), (heads,))
 
 
@@ -121,13 +127,13 @@ class Batch:
     def __init__(
         self, cache: Cache[Pages], tokens: int, page_table: object, kv_lengths: object, q_starts: object
     ) -> None:
-        self._page_count, self._page_size = cache.k_pages.shape[:2]
+        page_count, page_size = cache.k_pages.shape[:2]
         table, lengths = _int32("page_table", page_table), _int32("kv_lengths", kv_lengths)
         if table.ndim != 2 or lengths.shape != table.shape[:1]:
             raise ValidationError(
                 f"page_table has shape {table.shape} and kv_lengths {lengths.shape}. Expected (B, max_pages) and (B,)."
             )
-        self.count, self.capacity = len(table), table.shape[1] * self._page_size
+        self.count, self.capacity = table.shape[0], table.shape[1] * page_size
         if max(self.capacity, tokens) > MOST_TOKENS:
             raise ValidationError(
                 f"The call has {tokens} tokens, and a row of page_table holds {self.capacity}. Expected at most 2**30."
@@ -143,59 +149,82 @@ class Batch:
             # Sequences are compared with one another, which an Explicit mesh refuses if they are split.
             table, lengths, starts = map(internals.replicated, (table, lengths, starts))
         self._given = table, lengths, starts
-        self._limits = paged_mistakes.Limits(self._page_count, self._page_size, tokens)
+        self._limits = paged_mistakes.Limits(page_count, page_size, tokens)
+        self._values = page_table, kv_lengths, q_starts
+        self._require(_Known.require_bounds)
 
-        q_starts = np.arange(tokens + 1) if q_starts is None else q_starts
-        self._table, self._lengths, self._starts = (
-            None if (each := arguments.known(value)) is None else each.astype("int64")
-            for value in (page_table, kv_lengths, q_starts)
-        )
-        if self._lengths is not None and ((self._lengths < 0) | (self._lengths > self.capacity)).any():
-            raise ValidationError(
-                f"kv_lengths runs from {self._lengths.min()} to {self._lengths.max()}. Expected lengths from 0 to "
-                f"{self.capacity}, which is what {table.shape[1]} pages of {self._page_size} hold."
-            )
-        if self._starts is not None and (self._starts[0] or (np.diff(self._starts, append=tokens) < 0).any()):
-            raise ValidationError(
-                f"q_starts is {self._starts}. Expected running totals of each sequence's new tokens, "
-                f"from 0 up to at most {tokens}."
-            )
+    def _require(self, check: Callable[..., None], *more: object, **constants: object) -> None:
+        """Call a method of `_Known`. Its arguments are arrays, as far as they are known, and then constants."""
+        is_packed = self._values[2] is not None
+
+        def run(table: Any, lengths: Any, starts: Any, *more: Any, **sizes: int) -> None:
+            starts = starts if is_packed else np.arange(sizes["tokens"] + 1)
+            check(_Known(table, lengths, starts, **sizes), *more, **constants)
+
+        arguments.when_known(run, *self._values, *more, **self._limits._asdict(), capacity=self.capacity)
 
     def to_read(self, reach: Sequence[int | Array]) -> Sequences:
         left, right = reach
-        self._require_pages(left if isinstance(left, int) else 0)
+        self._require(_Known.require_pages, left=left if isinstance(left, int) else 0)
         return self._sequences((None if isinstance(left, int) and left == MOST_TOKENS else left, right))
 
     def to_write(self) -> Sequences:
-        self._require_pages(0)
-        self._require_own_slots()
+        self._require(_Known.require_pages, left=0)
+        self._require(_Known.require_own_slots)
         return self._sequences(None)
 
     def require_range(self, name: str, new: Array, pages: Pages) -> None:
         """Refuse values that the pages would overflow or flush to 0. It is for a call with no scale."""
-        if isinstance(pages, TurboQuantPages) or self._lengths is None or self._starts is None:
-            return
-        held, given = (jnp.finfo(each.dtype) for each in (pages, new))  # type: ignore[no-untyped-call]
-        if held.maxexp >= given.maxexp or (values := arguments.known(new)) is None:
+        if not isinstance(pages, TurboQuantPages):
+            held, given = (jnp.finfo(each.dtype) for each in (pages, new))  # type: ignore[no-untyped-call]
+            if held.maxexp < given.maxexp:
+                self._require(_Known.require_range, new, name=name, held=held)
+
+    def _sequences(self, reach: paged_mistakes.Reach) -> Sequences:
+        table, lengths, starts = self._given
+        is_known = all(each is None or arguments.known(each) is not None for each in self._values)
+        if is_known and all(isinstance(side, int | None) for side in reach or ()):
+            return Sequences(table, lengths, jnp.arange(self.count + 1, dtype="int32") if starts is None else starts)
+        return Sequences(table, *paged_mistakes.marked(self._limits, table, lengths, starts, reach))
+
+
+class _Known:
+    """The checks of a batch's values. An array that is traced is None."""
+
+    def __init__(
+        self, table: Any, lengths: Any, starts: Any, pages: int, page_size: int, tokens: int, capacity: int
+    ) -> None:
+        self._table, self._lengths, self._starts = (
+            None if each is None else each.astype("int64") for each in (table, lengths, starts)
+        )
+        self._page_count, self._page_size, self._tokens, self._capacity = pages, page_size, tokens, capacity
+
+    def require_bounds(self) -> None:
+        if self._lengths is not None and ((self._lengths < 0) | (self._lengths > self._capacity)).any():
+            raise ValidationError(
+                f"kv_lengths runs from {self._lengths.min()} to {self._lengths.max()}. Expected lengths from 0 to "
+                f"{self._capacity}, which is what {self._capacity // self._page_size} pages of {self._page_size} hold."
+            )
+        if self._starts is not None and (self._starts[0] or (np.diff(self._starts, append=self._tokens) < 0).any()):
+            raise ValidationError(
+                f"q_starts is {self._starts}. Expected running totals of each sequence's new tokens, "
+                f"from 0 up to at most {self._tokens}."
+            )
+
+    def require_range(self, values: NumpyArray | None, name: str, held: Any) -> None:
+        if values is None or self._lengths is None or self._starts is None:
             return
         is_written = np.repeat(self._lengths > 0, np.diff(self._starts))
-        sizes = abs(values[: len(is_written)][is_written].astype(np.promote_types(new.dtype, "float32")))
+        sizes = abs(values[: len(is_written)][is_written].astype(np.promote_types(values.dtype, "float32")))
         largest = sizes.max(initial=0, where=np.isfinite(sizes))
         if largest > float(held.max) or 0 < largest <= float(held.smallest_subnormal) / 2:
             raise ValidationError(
-                f"The largest magnitude in {name} is {largest:g}, but {pages.dtype} pages hold those from "
+                f"The largest magnitude in {name} is {largest:g}, but {held.dtype} pages hold those from "
                 f"{float(held.smallest_subnormal):g} to {float(held.max):g}. "
                 f"Pass {name}_scale to both append_pages and paged_attention, or use wider pages."
             )
 
-    def _sequences(self, reach: paged_mistakes.Reach) -> Sequences:
-        table, lengths, starts = self._given
-        is_known = all(each is not None for each in (self._table, self._lengths, self._starts))
-        if is_known and all(isinstance(side, int | None) for side in reach or ()):
-            return Sequences(table, lengths, jnp.asarray(self._starts, "int32"))
-        return Sequences(table, *paged_mistakes.marked(self._limits, table, lengths, starts, reach))
-
-    def _require_pages(self, left: int) -> None:
+    def require_pages(self, left: int) -> None:
         """Check the pages of the new tokens, and of `left` positions before them. Other entries may hold anything."""
         if self._table is None or self._lengths is None or self._starts is None:
             return
@@ -208,7 +237,7 @@ class Batch:
                 f"with a length of {self._lengths[sequence]}. Expected one of the {self._page_count} pages, from 0."
             )
 
-    def _require_own_slots(self) -> None:
+    def require_own_slots(self) -> None:
         """Each new token needs a position, and a slot that no other takes. An empty sequence is idle."""
         if self._lengths is None or self._starts is None:
             return
@@ -220,7 +249,7 @@ class Batch:
             )
         if self._table is None:
             return
-        sequence = np.repeat(np.arange(self.count), counts)
+        sequence = np.repeat(np.arange(len(counts)), counts)
         position = (self._lengths - counts.cumsum())[sequence] + np.arange(len(sequence))
         page, slot = self._table[sequence, position // self._page_size], position % self._page_size
         slots, writers = np.unique(page * self._page_size + slot, return_counts=True)

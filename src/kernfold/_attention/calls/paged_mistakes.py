@@ -49,13 +49,13 @@ def marked(limits: Limits, table: Array, lengths: Array, starts: Array | None, r
 
 def _doubts(starts: Array, ordered: Array, is_active: Array, tokens: int) -> list[Array]:
     """Return conditions with a row for each sequence, of which any is true if `starts` leaves its tokens in doubt."""
-    sequence, has_moved = jnp.arange(len(is_active)), starts != ordered
+    sequence, has_moved = jnp.arange(is_active.shape[0]), starts != ordered
     # The tokens of an idle sequence are padding.
     claims = is_active & (starts[:-1] != starts[1:])
     is_wrong = (claims & (has_moved[:-1] | has_moved[1:])) | ((sequence == 0) & (starts[0] > 0))
     # The first tokens that later sequences claim.
     lowest = jnp.where(claims, jnp.clip(jnp.minimum(starts[:-1], starts[1:]), 0, tokens), tokens)
-    if len(lowest) > _MOST_COMPARED:
+    if lowest.shape[0] > _MOST_COMPARED:
         later = lax.cummin(jnp.pad(lowest[1:], (0, 1), constant_values=tokens), reverse=True)[:, None]
     else:
         later = jnp.where(sequence[:, None] < sequence[None], lowest[None], tokens)
@@ -63,6 +63,6 @@ def _doubts(starts: Array, ordered: Array, is_active: Array, tokens: int) -> lis
 
 
 def _running_maximum(values: Array) -> Array:
-    if len(values) > _MOST_COMPARED:
+    if values.shape[0] > _MOST_COMPARED:
         return lax.cummax(values)
-    return jnp.where(jnp.tri(len(values), dtype=bool), values[None], -(2**31)).max(1, initial=-(2**31))
+    return jnp.where(jnp.tri(values.shape[0], dtype=bool), values[None], -(2**31)).max(1, initial=-(2**31))

@@ -11,6 +11,7 @@ from kernfold._attention.problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, Be
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import Options, call_options
+from kernfold._core.torch.entry import takes_tensors
 
 if TYPE_CHECKING:
     from jax import Array
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 
 @operation
+@takes_tensors({"q": 2, "k": 2, "v": 2, "blocks": 2}, casts="q k v", numbers="scale")
 def selected_attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -59,6 +61,7 @@ def selected_attention(
 
 
 @operation
+@takes_tensors({"q": 2, "k": 2, "v": 2, "index_q": 2, "index_k": 1}, casts="q k v index_q index_k", numbers="scale")
 def indexed_attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -110,6 +113,7 @@ def indexed_attention(
 
 
 @operation
+@takes_tensors({"q": 2, "k": 2, "v": 2, "compressed_kv": 2}, casts="q k v compressed_kv window_kv", numbers="scale")
 def native_sparse_attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -209,6 +213,7 @@ def _own_pair(name: str, pair: object, k: Array, v: Array, tokens: int) -> tuple
 
 
 @operation
+@takes_tensors({"x": 1}, keeps_lengths=False)
 def mean_pool(
     x: ArrayLike,
     size: int,

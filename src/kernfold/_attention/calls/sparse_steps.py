@@ -25,6 +25,7 @@ from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._core.jax.sharding import Split, numbered
 from kernfold._core.options import Options
+from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._core.sizes import Sizes
 
 
@@ -50,18 +51,21 @@ def checked_blocks(blocks: object, q: Array, k: Array, block_size: int) -> Array
         raise ValidationError(
             f"blocks has shape {result.shape}. Expected (B, T, G, n) = ({', '.join(map(str, shape))}, n)."
         )
-    if (concrete := arguments.known(blocks)) is not None:
-        if ((concrete < -1) | (concrete >= count)).any():
-            raise ValidationError(
-                f"blocks runs from {concrete.min()} to {concrete.max()}, but {k.shape[-3]} keys make {count} blocks of "
-                f"{block_size}. Expected their numbers, from 0, and -1 for padding."
-            )
-        ordered = np.sort(concrete)
-        for *query, at in np.argwhere((np.diff(ordered) == 0) & (ordered[..., 1:] >= 0)).tolist():
-            raise ValidationError(
-                f"blocks{query} lists block {ordered[*query, at]} twice. Expected distinct blocks, and -1 for padding."
-            )
-    return jnp.broadcast_to(_distinct(result, count), (*shape, result.shape[-1]))
+    arguments.when_known(_require_blocks, blocks, keys=k.shape[-3], block_size=block_size)
+    return jnp.broadcast_to(_distinct(result, jnp.asarray(count)), (*shape, result.shape[-1]))
+
+
+def _require_blocks(blocks: NumpyArray, keys: int, block_size: int) -> None:
+    count, ordered = -(-keys // block_size), np.sort(blocks)
+    if ((blocks < -1) | (blocks >= count)).any():
+        raise ValidationError(
+            f"blocks runs from {blocks.min()} to {blocks.max()}, but {keys} keys make {count} blocks of "
+            f"{block_size}. Expected their numbers, from 0, and -1 for padding."
+        )
+    for *query, at in np.argwhere((np.diff(ordered) == 0) & (ordered[..., 1:] >= 0)).tolist():
+        raise ValidationError(
+            f"blocks{query} lists block {ordered[*query, at]} twice. Expected distinct blocks, and -1 for padding."
+        )
 
 
 @jax.jit

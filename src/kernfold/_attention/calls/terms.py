@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from kernfold._attention.backends.decoding import is_decode
 from kernfold._attention.calls import dense_arguments
+from kernfold._attention.calls.dense_arguments import MOST_TOKENS
 from kernfold._attention.calls.hoisting import Reader, reads_query
 from kernfold._attention.dispatch.ring import own_starts
 from kernfold._attention.problems.dense import COLUMN, ROW, Attention, Ring, Shape, both, dot, split_factor
@@ -22,6 +23,8 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
 from kernfold._core.jax import arguments
+from kernfold._core.lengths import Length
+from kernfold._core.runtime.arrays import NumpyArray
 
 # Between these, a softcap and its reciprocal join the other factors of a logit with no risk.
 _MODERATE_CAPS = 1e-6, 1e6
@@ -71,10 +74,9 @@ class Terms:
 
     def _given_offset(self, value: ArrayLike) -> int | Array:
         is_number = isinstance(value, int | np.integer) and not isinstance(value, bool)
-        concrete = arguments.known(value if is_number else arguments.unconverted("q_offset", value, "integer"))
-        most = dense_arguments.MOST_TOKENS
-        if concrete is not None and (abs(concrete.astype("float64")) >= most).any():
-            raise ValidationError(f"q_offset is {value}. Expected a magnitude under 2**30.")
+        given, most = value if is_number else arguments.unconverted("q_offset", value, "integer"), MOST_TOKENS
+        arguments.when_known(_require_offset, given)
+        concrete = arguments.known(given)
         if is_number and not (self._is_eager and value):
             return int(concrete)
         offset = arguments.clipped("q_offset", value, -most, most) if concrete is None else concrete.astype("int32")
@@ -95,22 +97,31 @@ class Terms:
         names = [
             name for name, each in (("score", score), ("mask", mask)) if reads_query(name, each, shape.accumulator)
         ]
-        lengths = [arguments.known(each) for each in (q_lengths, kv_lengths)]
-        if names and not is_unclear and any(each is None for each in lengths):
-            self._mistakes.append(jnp.not_equal(self._offset, 0))
-        elif names and (is_unclear or (lengths[0].ravel() != lengths[1].ravel()).any()):
-            cause = f"There are {shape.rows} queries and {shape.columns} keys" if is_unclear else "The lengths differ"
-            has_lengths = q_lengths is not None or kv_lengths is not None
+        if not names:
+            return
+
+        def refuse(cause: str, offset: object) -> NoReturn:
             raise ValidationError(
                 f"{cause}, so {'causal' if causal else 'window'} would line up the last query with the last key, "
-                f"while {names[0]} would count i from 0. Pass q_offset, which all of them then see: "
-                f"{'kv_lengths - q_lengths' if has_lengths else shape.columns - shape.rows} for the last tokens, "
-                "as in decoding, or 0 for the first."
+                f"while {names[0]} would count i from 0. Pass q_offset, which all of them then see: {offset} for the "
+                "last tokens, as in decoding, or 0 for the first."
             )
+
+        def require_equal(first: NumpyArray | None, second: NumpyArray | None) -> None:
+            if first is not None and second is not None and (first.ravel() != second.ravel()).any():
+                refuse("The lengths differ", "kv_lengths - q_lengths")
+
+        if is_unclear:
+            has_lengths = q_lengths is not None or kv_lengths is not None
+            offset = "kv_lengths - q_lengths" if has_lengths else shape.columns - shape.rows
+            refuse(f"There are {shape.rows} queries and {shape.columns} keys", offset)
+        arguments.when_known(require_equal, q_lengths, kv_lengths)
+        if any(arguments.known(each) is None for each in (q_lengths, kv_lengths)):
+            self._mistakes.append(jnp.not_equal(self._offset, 0))
 
     def _scalar(self, value: float | Array, dtype: str) -> Node:
         """Make a node of a number, a traced scalar, or a value for each batch item."""
-        if isinstance(value, int | float):
+        if isinstance(value, int | float | Length):
             return graph.const(value, dtype)
         return self._reader.add(value.astype(dtype).reshape(*(value.shape or (1,) * len(self.shape.batch)), 1))
 
@@ -186,10 +197,13 @@ class Terms:
             return values
         xp = np if isinstance(values, np.ndarray) else jnp
         # A sink moves with its logits, and a head has only one.
-        values, axes = xp.atleast_2d(values), (-2, -1) if has_sinks else -1
-        centre = xp.clip(xp.zeros((), values.dtype), values.min(axes, keepdims=True), values.max(axes, keepdims=True))
-        self._centre = jnp.asarray(centre.astype(self.shape.accumulator))
-        return values - centre
+        axes, is_wide = (-2, -1) if has_sinks else -1, arguments.is_wide(values)
+        with arguments.with_all_bits(values):
+            values = xp.atleast_2d(values)
+            ends = values.min(axes, keepdims=True), values.max(axes, keepdims=True)
+            centre = xp.clip(xp.zeros((), values.dtype), *ends)
+            self._centre = jnp.asarray(centre.astype(self.shape.accumulator))
+            return (values - centre).astype(self.shape.accumulator) if is_wide else values - centre
 
     def keep(self, causal: bool, window: object, mask: object, segment_ids: object) -> Node:
         conditions = []
@@ -320,6 +334,11 @@ class Terms:
         if ring is None:
             return jnp.arange(length, dtype="int32")
         return (own_starts(ring, ring.rows, length)[:, None] + jnp.arange(length // ring.chunks, dtype="int32")).ravel()
+
+
+def _require_offset(offset: NumpyArray) -> None:
+    if (abs(offset.astype("float64")) >= MOST_TOKENS).any():
+        raise ValidationError(f"q_offset is {offset}. Expected a magnitude under 2**30.")
 
 
 def _mix(word: Array) -> Array:

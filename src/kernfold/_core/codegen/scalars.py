@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
+from kernfold._core.lengths import Length
 
 # A rule takes the node, and then the values of its arguments.
 Rules = Mapping[str, Callable[..., Array | None]]
@@ -29,7 +30,11 @@ _LAX_NAMES = {
     "fast_tanh": "tanh",
 }
 _RULES: Rules = {
-    "const": lambda node: np.dtype(node.dtype).type(node.attr),
+    "const": lambda node: (
+        jnp.asarray(node.attr).astype(node.dtype)
+        if isinstance(node.attr, Length)
+        else np.dtype(node.dtype).type(node.attr)
+    ),
     "cast": lambda node, a: lax.convert_element_type(a, node.dtype),
     "where": lambda node, condition, a, b: jnp.where(condition, a, b),
     "shift_right": lambda node, a, b: jnp.right_shift(a, b),

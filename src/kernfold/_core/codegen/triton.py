@@ -9,9 +9,11 @@ import functools
 import importlib.resources
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
+from kernfold._core.lengths import Length
 
 # What printed functions and the kernels round them need. The runtime defines ON_NVIDIA.
 PRELUDE = """\
@@ -116,7 +118,7 @@ class Function:
 
     def _expression(self, node: Node, args: Sequence[str]) -> str:
         if node.op == "const":
-            return f"tl.full((), {number(node.attr)}, {_type(node.dtype)})"
+            return f"tl.full((), {number(_pinned(node.attr))}, {_type(node.dtype)})"
         if node.op == "code":  # The caller has printed this leaf.
             return node.attr
         if node.op == "cast":
@@ -142,8 +144,13 @@ def padded(length: int, least: int = 16) -> int:
     return max(least, 1 << (length - 1).bit_length())
 
 
+def _pinned(value: Any) -> Any:
+    """A kernel's text holds for one value of each length in it."""
+    return tuple(map(_pinned, value)) if type(value) is tuple else int(value) if isinstance(value, Length) else value
+
+
 def constant_lines(constants: Mapping[str, object]) -> str:
-    return "".join(f"{name} = tl.constexpr({value!r})\n" for name, value in constants.items())
+    return "".join(f"{name} = tl.constexpr({_pinned(value)!r})\n" for name, value in constants.items())
 
 
 @functools.cache

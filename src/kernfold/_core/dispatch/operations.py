@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from kernfold._core import options, plugins, threads
+from kernfold._core.runtime.containers import is_instance
 from kernfold._core.runtime.devices import jax_platform
 
 Arguments = ParamSpec("Arguments")
@@ -19,7 +20,7 @@ def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         name = options.named_backend(kwargs.get("backend"))
-        if name is None or not (kernel := plugins.kernel(function.__name__, name, _platform())):
+        if name is None or not (kernel := plugins.kernel(function.__name__, name, _platform(args))):
             return function(*args, **kwargs)
         kwargs.pop("backend", None)
         # So that the kernel can call operations without coming back here.
@@ -30,6 +31,8 @@ def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
     return call
 
 
-def _platform() -> str:
-    """JAX's default. Asking would claim the GPU's memory, so it is asked only if there is a kernel to choose."""
+def _platform(args: Sequence[Any]) -> str:
+    """The tensors', or JAX's default. Asking JAX would claim the GPU's memory, so it waits for a kernel to choose."""
+    if tensors := [each for each in args if is_instance(each, "torch", "Tensor")]:
+        return "gpu" if tensors[0].is_cuda else "cpu"
     return jax_platform() if plugins.KERNELS and threads.imported("jax") else "cpu"

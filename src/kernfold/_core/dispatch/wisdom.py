@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.errors import ValidationError
+from kernfold._core.lengths import Length, value_of
 from kernfold._core.runtime import cache
 
 VERSION = 1
@@ -38,6 +39,10 @@ class Topic(NamedTuple):
 
 def size_class(lengths: Iterable[int]) -> tuple[int, ...]:
     """Each length, rounded up to a power of 2."""
+    # With no wisdom to find, a program need not be held to the class of its lengths.
+    lengths = list(lengths)
+    if Length in map(type, lengths) and not (_unsaved or _files()):
+        lengths = map(value_of, lengths)
     return tuple([1 << (length - 1).bit_length() if length else 0 for length in lengths])
 
 

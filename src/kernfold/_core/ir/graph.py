@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from kernfold._core import threads
+from kernfold._core.lengths import Length
 
 # The bits of `Node.axes`.
 I, J = 1, 2  # noqa: E741
@@ -120,7 +121,8 @@ def make(op: str, args: Sequence[Node], attr: Any, dim: int, dtype: str, axes: i
         for arg in args:
             axes |= arg.axes
     # repr tells -0.0 from 0.0, and finds NaN equal to itself.
-    key = (op, *map(id, args), repr(attr) if op == "const" else attr, dim, dtype, axes)
+    name = attr if op != "const" else id(attr) if isinstance(attr, Length) else repr(attr)
+    key = (op, *map(id, args), name, dim, dtype, axes)
     with _lock:
         node = _interned.get(key)
         if node is None:
@@ -130,6 +132,10 @@ def make(op: str, args: Sequence[Node], attr: Any, dim: int, dtype: str, axes: i
 
 
 def const(value: float, dtype: str) -> Node:
+    if isinstance(value, Length):
+        if dtype == "int64" or (dtype == "int32" and abs(value) < 2**31):
+            return make("const", (), value, 1, dtype)
+        value = int(value)
     if dtype == "float32":
         with np.errstate(over="ignore"):
             value = float(np.float32(value))

@@ -15,6 +15,7 @@ import numpy as np
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
 from kernfold._core.ir.primitives import PRIMITIVES
+from kernfold._core.lengths import Length
 
 _ARITHMETIC: Mapping[str, Any] = {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")}
 # Kernels fuse multiply-adds, flush tiny numbers and may divide approximately.
@@ -44,6 +45,8 @@ def bound(xp: Any, root: Node, given: Mapping[Node, Interval]) -> Interval:
 
 
 def _rule(xp: Any, node: Node, args: Sequence[Interval]) -> Interval | None:
+    if node.op == "const" and isinstance(node.attr, Length) and xp is not np:
+        return Interval(*[xp.asarray(node.attr).astype(node.dtype)] * 2)
     if node.op == "const":
         return Interval(*np.array([node.attr] * 2, node.dtype))
     if node.op == "where":

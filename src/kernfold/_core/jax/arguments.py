@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +15,12 @@ import numpy as np
 from jax import Array
 
 from kernfold._core.errors import ValidationError
+from kernfold._core.jax.checks import Check, defer
+from kernfold._core.lengths import value_of
 from kernfold._core.options import FLOAT_DTYPES, parse_dtype
 from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._core.runtime.containers import is_instance, plain
+from kernfold._core.runtime.devices import traced_for
 
 _OTHER_ARRAYS = ("PyTorch", "torch", "Tensor"), ("CuPy", "cupy", "ndarray"), ("PyOpenCL", "pyopencl.array", "Array")
 _KINDS = {"float": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_}
@@ -50,7 +54,33 @@ def array(name: str, value: Any, *kinds: str) -> Array:
             f"{name} runs from {result.min()} to {result.max()}, and JAX would keep only the lowest 32 bits. "
             "Subtract an origin from it, or turn on jax_enable_x64."
         )
-    return jnp.asarray(result)
+    return _narrowed(name, result) if is_wide(result) else jnp.asarray(result)
+
+
+def is_wide(value: Any) -> bool:
+    """Whether it stands for a tensor of 64-bit integers in a trace that has none, where JAX would drop their bits."""
+    is_traced = traced_for() is not None and isinstance(value, jax.core.Tracer)
+    return is_traced and value.dtype in ("int64", "uint64") and not jax.enable_x64.value
+
+
+def with_all_bits(*values: Any) -> contextlib.AbstractContextManager[Any]:
+    """Inside it, these results of `unconverted` can be computed with."""
+    return jax.enable_x64(True) if any(map(is_wide, values)) else contextlib.nullcontext()
+
+
+def _narrowed(name: str, integers: Array) -> Array:
+    narrow, advice = integers.dtype.name.replace("64", "32"), "Subtract an origin from it."
+
+    def require(values: NumpyArray) -> None:
+        if not _holds(narrow, values):
+            raise ValidationError(f"{name} runs from {values.min()} to {values.max()}. Expected 32 bits. {advice}")
+
+    def fits(tensor: Any) -> Any:
+        return (tensor.to(getattr(sys.modules["torch"], narrow)).to(tensor.dtype) == tensor).all()
+
+    defer(Check(require, (integers,), {}, (fits, f"kernfold: {name} needs more than 32 bits. {advice}")))
+    with with_all_bits(integers):
+        return integers.astype(narrow)
 
 
 def _holds(dtype: Any, integers: NumpyArray) -> bool:
@@ -67,6 +97,17 @@ def known(value: Any) -> Any:
     return None if _is_traced(value) else np.asarray(plain("An argument", value))
 
 
+def when_known(check: Callable[..., None], *values: Any, **sizes: Any) -> None:
+    """Call `check(*values, **sizes)` with NumPy's copies, and None for what is traced, unless all of them are.
+
+    Tensors on the CPU are known at each call, so `check` must take every length from `sizes`.
+    """
+    found = [None if each is None else known(each) for each in values]
+    if any(each is not None for each in found):
+        check(*found, **{name: value_of(size) for name, size in sizes.items()})
+    defer(Check(check, values, sizes))
+
+
 def flag(name: str, value: Any) -> bool:
     concrete = known(value)
     if concrete is None or concrete.shape or concrete.dtype.kind not in "biu":
@@ -80,6 +121,8 @@ def number(name: str, value: Any, *kinds: str) -> float | Array:
         value = unconverted(name, value, *kinds)
         if value.shape:
             raise ValidationError(f"{name} has shape {value.shape}. Expected one number.")
+        if is_wide(value):
+            return array(name, value) if "float" in kinds else clipped(name, value, -(2**31), 2**31 - 1)
         if _is_traced(value):
             is_narrow = "float" in kinds and value.dtype.itemsize < 4
             return value.astype("float32") if is_narrow else value
@@ -95,7 +138,7 @@ def fitted(name: str, value: Array, batch: Sequence[int], own: Sequence[int], me
     """With the rank of (*batch, *own), to which it must broadcast. Nothing is expanded."""
     full = (*batch, *own)
     extra = value.ndim - len(full)
-    if len(batch) > 1 and value.ndim == len(own) + 1 and len(value) == math.prod(batch) != batch[-1]:
+    if len(batch) > 1 and value.ndim == len(own) + 1 and value.shape[0] == math.prod(batch) != batch[-1]:
         value = value.reshape(*batch, *value.shape[1:])
     elif extra > 0 and math.prod(value.shape[:extra]) == 1:
         value = value.reshape(value.shape[extra:])
@@ -107,6 +150,12 @@ def fitted(name: str, value: Array, batch: Sequence[int], own: Sequence[int], me
 def renumbered(parts: Sequence[Any]) -> Sequence[Any]:
     """Ids that need 64 bits as their ranks, since JAX would drop the upper bits and so join segments."""
     parts = [unconverted("segment_ids", ids, "integer", "boolean") for ids in parts]
+    if any(map(is_wide, parts)):
+        with with_all_bits(*parts):
+            own = [jnp.asarray(ids).astype("int64") for ids in parts[: 1 + (parts[0] is not parts[-1])]]
+            ordered = jnp.sort(jnp.concatenate([ids.ravel() for ids in own]))
+            ranks = [jnp.searchsorted(ordered, ids, method="sort").astype("int32") for ids in own]
+        return [ranks[0], ranks[-1]][: len(parts)]
     if _is_traced(parts) or all(isinstance(ids, jax.Array) or _holds("int32", ids) for ids in parts):
         return parts
     # As Python's integers, signed and unsigned ids stay apart.
@@ -129,9 +178,12 @@ def clipped(name: str, value: Any, low: int, high: int) -> Array:
     """As int32. What is out of range becomes the nearer end, where a cast would wrap it into the range."""
     result = unconverted(name, value, "integer")
     if isinstance(result, np.ndarray):
-        return jnp.asarray(np.clip(result.astype("float64"), low, high).astype("int32"))
+        most = high if isinstance(high, int) else 2**31 - 1  # NumPy cannot take a length that varies.
+        result = jnp.asarray(np.clip(result.astype("float64"), low, most).astype("int32"))
+        return result if most is high else jnp.minimum(result, high)
     limits = np.iinfo(result.dtype)
-    return jnp.clip(result, max(low, limits.min), min(high, limits.max)).astype("int32")
+    with with_all_bits(result):
+        return jnp.clip(result, max(low, limits.min), min(high, limits.max)).astype("int32")
 
 
 def result_dtype(given: Any, default: Any, name: str = "out_dtype") -> str:

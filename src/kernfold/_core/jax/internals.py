@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax._src import config, core, dispatch, linear_util, xla_bridge
+from jax._src import config, core, dispatch, dtypes, linear_util, xla_bridge
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, get_abstract_mesh, reshard, use_abstract_mesh
 
@@ -50,6 +50,16 @@ def lowered_for_hopper(function: Callable[..., Any], types: Sequence[Any]) -> An
         module.operation
     )
     return module
+
+
+def register_dimension(kind: type) -> None:
+    """Make JAX take a class of symbolic dimensions for integers, as it does its own."""
+    core.pytype_aval_mappings[kind] = lambda _: core.typeof(0)
+    dtypes.register_weak_scalar_type(kind)
+    dtypes.python_scalar_types.add(kind)
+    dtypes.python_scalar_types_to_dtypes[kind] = dtypes.python_scalar_types_to_dtypes[int]
+    # An operand must not stay in a jaxpr as a constant.
+    dtypes.register_canonicalize_value_handler(kind, lambda length: length.dimension_as_value())
 
 
 def is_partitioned(ctx: Any) -> bool:

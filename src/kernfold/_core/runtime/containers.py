@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._core.lengths import Length
 from kernfold._core.runtime.arrays import AnyArray, NumpyArray
 
 
@@ -69,7 +70,7 @@ def _check_tensor(name: str, tensor: Any) -> None:
 
 def _check_jax_array(name: str, array: AnyArray) -> None:
     for length in array.shape:
-        if not isinstance(length, int):
+        if not isinstance(length, int | Length):
             raise UnsupportedError(
                 f"{name} has the symbolic shape {array.shape}. Kernels need known sizes, so export once for each size."
             )

@@ -10,6 +10,7 @@ from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import Options, call_options
 from kernfold._core.sizes import Sizes
+from kernfold._core.torch.entry import jax_only
 
 if TYPE_CHECKING:
     from jax import Array
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 
 @operation
+@jax_only
 def all_gather_matmul(
     x: ArrayLike, w: ArrayLike, *, axis_name: Any, backend: str | None = None, config: Mapping[str, int] | None = None
 ) -> Array:
@@ -28,6 +30,7 @@ def all_gather_matmul(
 
 
 @operation
+@jax_only
 def reduce_scatter_matmul(
     x: ArrayLike, w: ArrayLike, *, axis_name: Any, backend: str | None = None, config: Mapping[str, int] | None = None
 ) -> Array:

@@ -21,6 +21,7 @@ from kernfold._core.jax.mesh import with_common_varying_axes
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.jax.sharding import Split, numbered
 from kernfold._core.options import Options
+from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._core.sizes import Sizes
 from kernfold._matmul.backends.logits import weighted
 from kernfold._matmul.calls.product_arguments import are_equal, floats, integers, promoted
@@ -79,15 +80,19 @@ def labels(value: ArrayLike, ignore_index: ArrayLike, head: Head, classes: int |
         raise ValidationError(f"Expected hidden (..., D) and labels (...); got {head.hidden.shape} and {result.shape}.")
     if ignore.shape:
         raise ValidationError(f"ignore_index has shape {ignore.shape}. Expected one number.")
-    if classes is not None and concrete is not None and known_ignore is not None:
-        wrong = concrete[((concrete < 0) | (concrete >= classes)) & (concrete != known_ignore.item())]
-        if wrong.size:
+    if classes is not None:
+        arguments.when_known(_require_classes, concrete, known_ignore, classes=classes)
+    given = arguments.unconverted("labels", value), arguments.unconverted("ignore_index", ignore_index)
+    with arguments.with_all_bits(*given):
+        return result, are_equal(*given)
+
+
+def _require_classes(labels: NumpyArray | None, ignore: NumpyArray | None, classes: int) -> None:
+    if labels is not None and ignore is not None:
+        for wrong in labels[((labels < 0) | (labels >= classes)) & (labels != ignore.item())]:
             raise ValidationError(
-                f"labels holds {wrong[0]}. Expected classes from 0 to {classes - 1}, or ignore_index ({known_ignore})."
+                f"labels holds {wrong}. Expected classes from 0 to {classes - 1}, or ignore_index ({ignore})."
             )
-    return result, are_equal(
-        arguments.unconverted("labels", value), arguments.unconverted("ignore_index", ignore_index)
-    )
 
 
 def run(

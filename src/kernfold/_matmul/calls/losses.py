@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import call_options
+from kernfold._core.torch.entry import takes_tensors
 from kernfold._matmul.problems.products import Head
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 
 @operation
+@takes_tensors({"hidden": 1}, "w", "hidden w", "label_smoothing z_loss softcap")
 def linear_cross_entropy(
     hidden: ArrayLike,
     w: ArrayLike,
@@ -54,6 +56,12 @@ def linear_cross_entropy(
 
 
 @operation
+@takes_tensors(
+    {"hidden": 1, "teacher_hidden": 1},
+    "w teacher_w",
+    "hidden w teacher_hidden teacher_w",
+    "temperature softcap teacher_softcap",
+)
 def linear_kl_divergence(
     hidden: ArrayLike,
     w: ArrayLike,

@@ -35,13 +35,13 @@ def promoted(*arrays: Array) -> Any:
         return jnp.result_type(*(array.dtype for array in arrays))
 
 
-def integers(name: str, value: object) -> tuple[Array, NumpyArray | None]:
-    """As int32, where what does not fit saturates, and as NumPy holds it unless it is traced or on other hosts."""
+def integers(name: str, value: object) -> tuple[Array, Any]:
+    """As int32, where what does not fit saturates, and for `when_known`, which cannot read what is on other hosts."""
     array = arguments.unconverted(name, value)
-    if not array.size:  # NumPy takes an empty list for floats.
+    if not array.size and not arguments.is_wide(array):  # NumPy takes an empty list for floats.
         array = array.astype("int32")
     is_elsewhere = not isinstance(array, jax.core.Tracer) and not getattr(array, "is_fully_addressable", True)
-    return clipped(name, array, -(2**31), 2**31 - 1), None if is_elsewhere else arguments.known(array)
+    return clipped(name, array, -(2**31), 2**31 - 1), None if is_elsewhere else array
 
 
 def are_equal(values: Array | NumpyArray, one: Array | NumpyArray) -> Array:
@@ -59,22 +59,26 @@ def are_equal(values: Array | NumpyArray, one: Array | NumpyArray) -> Array:
 
 def groups(group_sizes: ArrayLike, group_offset: ArrayLike, rows: int, held: int) -> tuple[Array, Array]:
     """The sizes, and the offset as a scalar. `held` is the number of groups in w."""
-    sizes, concrete = integers("group_sizes", group_sizes)
+    sizes, given = integers("group_sizes", group_sizes)
     offset, first = integers("group_offset", group_offset)
     if sizes.ndim != 1 or len(sizes) < held:
         raise ValidationError(f"group_sizes has shape {sizes.shape}. Expected a size for each of w's {held} groups.")
     if offset.size != 1:
         raise ValidationError(f"group_offset has shape {offset.shape}. Expected one number.")
-    if concrete is not None and (concrete < 0).any():
-        raise ValidationError(f"group_sizes holds {concrete.min()}. Expected sizes of 0 or more.")
-    if concrete is not None and (total := sum(concrete.tolist())) > rows:
-        raise ValidationError(f"group_sizes sums to {total}, but x has {rows} rows. Expected a sum of at most {rows}.")
-    if first is not None and not 0 <= first.item() <= len(sizes) - held:
-        raise ValidationError(
-            f"group_offset is {first.item()}. Expected 0 to {len(sizes) - held}, "
-            f"since w holds {held} of the {len(sizes)} groups in group_sizes."
-        )
+    arguments.when_known(_require_groups, given, first, rows=rows, held=held, count=len(sizes))
     return sizes, offset.reshape(())
+
+
+def _require_groups(sizes: NumpyArray | None, first: NumpyArray | None, rows: int, held: int, count: int) -> None:
+    if sizes is not None and (sizes < 0).any():
+        raise ValidationError(f"group_sizes holds {sizes.min()}. Expected sizes of 0 or more.")
+    if sizes is not None and (total := sum(sizes.tolist())) > rows:
+        raise ValidationError(f"group_sizes sums to {total}, but x has {rows} rows. Expected a sum of at most {rows}.")
+    if first is not None and not 0 <= first.item() <= count - held:
+        raise ValidationError(
+            f"group_offset is {first.item()}. Expected 0 to {count - held}, "
+            f"since w holds {held} of the {count} groups in group_sizes."
+        )
 
 
 def parts(qw: object) -> tuple[Storage, Packed]:

@@ -9,6 +9,7 @@ from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import call_options
 from kernfold._core.sizes import Sizes
+from kernfold._core.torch.entry import takes_tensors
 from kernfold._matmul.calls.quantized import Quantized
 from kernfold._matmul.problems.formats import Packed, Storage, format_named
 from kernfold._matmul.problems.products import Product
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 
 @operation
+@takes_tensors({"x": 1}, "w group_sizes", "x w")
 def grouped_matmul(
     x: ArrayLike,
     w: ArrayLike | Quantized,
@@ -62,12 +64,13 @@ def grouped_matmul(
             f"Expected x (M, K) and w {'(G, N, K)' if transpose_w else '(G, K, N)'}; got {x.shape} and {shape}."
             + f" These fit transpose_w={not transpose_w}." * fits_swapped
         )
-    sizes, offset = checked.groups(group_sizes, group_offset, len(x), shape[0])
+    sizes, offset = checked.groups(group_sizes, group_offset, x.shape[0], shape[0])
     problem = Product(arguments.result_dtype(out_dtype, x.dtype), storage, transpose_w)
     return shards.grouped(options, problem, x, weights, sizes, offset)
 
 
 @operation
+@takes_tensors()
 def quantize(
     w: ArrayLike,
     format: str,
@@ -101,6 +104,7 @@ def quantize(
 
 
 @operation
+@takes_tensors()
 def dequantize(
     qw: Quantized, dtype: Any = None, *, backend: str | None = None, config: Mapping[str, int] | None = None
 ) -> Array:
@@ -123,6 +127,7 @@ def dequantize(
 
 
 @operation
+@takes_tensors({"x": 1}, "qw", "x")
 def quantized_matmul(
     x: ArrayLike,
     qw: Quantized,

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kernfold._core.errors import ValidationError
@@ -14,11 +15,15 @@ from kernfold._matmul.problems.formats import Format
 
 
 def require_finite(name: str, value: Array) -> None:
-    """Traced values pass."""
+    """Traced values pass, but not those of a tensor on the CPU."""
     if isinstance(value, jax.core.Tracer):
-        return
-    with jax.ensure_compile_time_eval():
-        count = int(_count_not_finite(value))
+        arguments.when_known(lambda known: _refuse(name, known, (~np.isfinite(known.astype("float32"))).sum()), value)
+    else:
+        with jax.ensure_compile_time_eval():
+            _refuse(name, value, int(_count_not_finite(value)))
+
+
+def _refuse(name: str, value: Array, count: int) -> None:
     if count:
         raise ValidationError(
             f"{name} holds NaN, an infinity or a value past float32's range, in {count} of its {value.size} entries. "

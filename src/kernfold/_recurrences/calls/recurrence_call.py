@@ -60,7 +60,7 @@ class Call:
             found = ", ".join(f"{name} has dtype {array.dtype}" for name, array in arrays.items())
             raise ValidationError(f"{found}. Cast to one of {', '.join(FLOAT_DTYPES)}, the same for each.")
         self.accumulator = "float64" if self.dtype == "float64" else "float32"
-        batches = [len(array) for name, array in arrays.items() if array.ndim == len(operands[name][1].split())]
+        batches = [array.shape[0] for name, array in arrays.items() if array.ndim == len(operands[name][1].split())]
         self.is_batched = bool(batches)
         self.sizes["B"] = next((batch for batch in batches if batch != 1), 1)
         for name, array in arrays.items():
@@ -93,7 +93,7 @@ class Call:
         if "T" not in layouts[-1].split():
             self.weights[name] = array
         elif array.ndim == 1:
-            self.tokens[name] = jnp.broadcast_to(array, (self.sizes["B"], self.sizes["T"], len(array)))
+            self.tokens[name] = jnp.broadcast_to(array, (self.sizes["B"], self.sizes["T"], array.shape[0]))
             self._labels[name] = f"b t {self._labels[name]}"
         else:
             self.tokens[name] = array
@@ -152,11 +152,11 @@ class Call:
         packing = None
         if is_packed:
             state = None if state is None else self._fitted("initial_state", state, f"slots {state_layout}")
-            packing = _packing(q_starts, state_indices, length, None if state is None else len(state))
+            packing = _packing(q_starts, state_indices, length, None if state is None else state.shape[0])
         elif state is not None:
             state = self._fitted("initial_state", state.astype(self.accumulator), f"B {state_layout}")
         if state is None:
-            state = jnp.zeros((len(packing.slots) if packing else batch, *own), self.accumulator)
+            state = jnp.zeros((packing.slots.shape[0] if packing else batch, *own), self.accumulator)
 
         problem = Recurrence(self.model, shape, self.dtype, softplus, (initial_state is not None, return_state))
         of_state = _labels(f"{'slots' if is_packed else 'B'} {state_layout}")
@@ -183,42 +183,54 @@ def _vector(name: str, value: object, meaning: str) -> tuple[Array, NumpyArray |
 
 def _packing(q_starts: object, state_indices: object, length: int, slots: int | None) -> Packing:
     """What is known is checked here. Where traced values fail the same checks, their sequences are lost."""
-    is_used: Array | NumpyArray
-    starts, count, is_used, is_lost = None, length, np.ones(length, bool), None
+    starts, count, is_lost = None, length, None
+    is_used: Array | NumpyArray = (np if isinstance(length, int) else jnp).ones(length, bool)
     if q_starts is not None:
         starts, known = _vector("q_starts", q_starts, "(n + 1,)")
-        if not len(starts) or (known is not None and (np.diff(known.astype("int64"), 1, 0, 0, length) < 0).any()):
-            raise ValidationError(f"q_starts is {q_starts}. Expected n + 1 offsets that ascend within 0 to {length}.")
-        count = len(starts) - 1
+        if (count := starts.shape[0] - 1) < 0:
+            _require_starts(np.zeros(0), length)
+        arguments.when_known(_require_starts, q_starts, length=length)
         if known is None:
             starts, is_lost = _in_order(starts, length)
             is_used = (jnp.diff(starts) > 0) | is_lost
         else:
             is_used = np.diff(known) > 0
+    xp: Any = np if isinstance(is_used, np.ndarray) else jnp
     if state_indices is None:
         if slots not in (None, count):
             raise ValidationError(
                 f"initial_state has {slots} states for {count} sequences. Pass one for each, or state_indices."
             )
-        where: Any = np.where if is_lost is None else jnp.where
-        return Packing(starts, where(is_used, np.arange(count, dtype="int32"), -1), is_lost)
+        return Packing(starts, xp.where(is_used, xp.arange(count, dtype="int32"), -1), is_lost)
     indices, known = _vector("state_indices", state_indices, "(n,)")
     if not slots:
         raise ValidationError("state_indices needs a pool. Pass it as initial_state, with at least one slot.")
-    if len(indices) != count:
+    if indices.shape[0] != count:
         source = "q_starts has" if q_starts is not None else "without q_starts each token is a sequence, so there are"
         raise ValidationError(f"state_indices has {len(indices)} entries, but {source} {count} sequences.")
-    if known is not None and ((known < -1) | (known >= slots)).any():
-        raise ValidationError(f"state_indices is {known}. Expected slots from 0 to {slots - 1}, or -1 for none.")
+    arguments.when_known(_require_slots, state_indices, q_starts, slots=slots, has_starts=q_starts is not None)
     if known is not None and is_lost is None:
-        taken: Any = np.where(is_used, known.astype("int32"), -1)
-        if len(np.unique(taken[taken >= 0])) < (taken >= 0).sum():
-            raise ValidationError(f"state_indices is {known}, so two sequences write one slot. Give each its own.")
-        return Packing(starts, taken)
+        return Packing(starts, xp.where(is_used, known.astype("int32"), -1))
     is_outside = (indices < -1) | (indices >= slots)
     taken = jnp.where(is_used & ~is_outside, indices, -1)
     is_shared = (taken >= 0) & ((taken[:, None] == taken[None]).sum(1) > 1)
     return Packing(starts, taken, is_outside | is_shared | (False if is_lost is None else is_lost))
+
+
+def _require_starts(starts: NumpyArray, length: int) -> None:
+    if not len(starts) or (np.diff(starts.astype("int64"), 1, 0, 0, length) < 0).any():
+        raise ValidationError(f"q_starts is {starts}. Expected n + 1 offsets that ascend within 0 to {length}.")
+
+
+def _require_slots(indices: NumpyArray | None, starts: NumpyArray | None, slots: int, has_starts: bool) -> None:
+    if indices is None:
+        return
+    if ((indices < -1) | (indices >= slots)).any():
+        raise ValidationError(f"state_indices is {indices}. Expected slots from 0 to {slots - 1}, or -1 for none.")
+    if starts is not None or not has_starts:
+        taken = indices[(indices >= 0) & (True if starts is None else np.diff(starts) > 0)]
+        if len(np.unique(taken)) < len(taken):
+            raise ValidationError(f"state_indices is {indices}, so two sequences write one slot. Give each its own.")
 
 
 def _in_order(starts: Array, length: int) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, Unpack
 
 from kernfold._core.dispatch.operations import operation
+from kernfold._core.torch.entry import Given, takes_tensors
 
 if TYPE_CHECKING:
     from jax import Array
@@ -32,8 +33,13 @@ class Keywords(TypedDict, total=False):
     config: Mapping[str, int] | None
 
 
-def _recurrence(function: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
-    """Make it an operation whose signature spells out `Keywords`."""
+def _pool(given: Given) -> tuple[str, ...]:
+    """A call on tensors writes the pool of states that it returns."""
+    return ("initial_state",) if given.get("state_indices") is not None and given.get("return_state") else ()
+
+
+def _recurrence(function: Callable[_Arguments, Any], **operands: int) -> Callable[_Arguments, Any]:
+    """It shows the `Keywords` in the signature. `operands` have one dtype, and so many axes after B and T."""
     defaults: dict[str, Any] = dict.fromkeys(Keywords.__annotations__) | {"return_state": False}
     *own, _ = inspect.signature(function).parameters.values()
     own += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value) for name, value in defaults.items()]
@@ -45,7 +51,12 @@ def _recurrence(function: Callable[_Arguments, Any]) -> Callable[_Arguments, Any
         return function(*args, **defaults | keywords)
 
     checked.__signature__ = signature  # type: ignore[attr-defined]
-    return operation(checked)
+    lengths, weights = {**operands, "q_starts": 0, "state_indices": 0}, "A D u dt_bias time_decay time_first"
+    return operation(takes_tensors(lengths, weights, " ".join(operands), "scale", _pool)(checked))
+
+
+def _with_operands(**operands: int) -> Callable[[Callable[_Arguments, Any]], Callable[_Arguments, Any]]:
+    return functools.partial(_recurrence, **operands)
 
 
 def _call(model: str, **operands: tuple[Array, str]) -> Call:
@@ -65,7 +76,7 @@ def _with_heads(model: str, query_name: str, q: Array, k: Array, v: Array, scale
     return call
 
 
-@_recurrence
+@_with_operands(q=2, k=2, v=2)
 def linear_attention(
     q: Array,
     k: Array,
@@ -96,7 +107,7 @@ def linear_attention(
     return call.run("H Dv", "H D Dv", **keywords)
 
 
-@_recurrence
+@_with_operands(q=2, k=2, v=2)
 def delta_rule(
     q: Array,
     k: Array,
@@ -123,7 +134,7 @@ def delta_rule(
     return call.run("H Dv", "H D Dv", **keywords)
 
 
-@_recurrence
+@_with_operands(k=1, v=1)
 def rwkv4(time_decay: Array, time_first: Array, k: Array, v: Array, **keywords: Unpack[Keywords]) -> Any:
     """RWKV-4's WKV: for each channel, the mean of v so far with weights exp(k), which decay by exp(-exp(time_decay)).
 
@@ -138,7 +149,7 @@ def rwkv4(time_decay: Array, time_first: Array, k: Array, v: Array, **keywords: 
     return call.run("C", "3 C", **keywords)
 
 
-@_recurrence
+@_with_operands(r=2, k=2, v=2)
 def rwkv6(
     r: Array, k: Array, v: Array, w: Array, u: Array, *, scale: float | Array = 1.0, **keywords: Unpack[Keywords]
 ) -> Any:
@@ -153,7 +164,7 @@ def rwkv6(
     return call.run("H Dv", "H D Dv", **keywords)
 
 
-@_recurrence
+@_with_operands(r=2, k=2, v=2)
 def rwkv7(
     r: Array,
     w: Array,
@@ -177,7 +188,7 @@ def rwkv7(
     return call.run("H Dv", "H D Dv", **keywords)
 
 
-@_recurrence
+@_with_operands(x=1)
 def selective_scan(
     x: Array,
     dt: Array,
@@ -217,7 +228,7 @@ def selective_scan(
     return call.run("E", "E N", dt_softplus=dt_softplus, **keywords)
 
 
-@_recurrence
+@_with_operands(x=2)
 def ssd(
     x: Array,
     dt: Array,
