@@ -25,10 +25,17 @@ static int min(int a, int b) { return a < b ? a : b; }
 static unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 static float fast_exp2(float a) { return exp2f(a); }
 static float fast_log2(float a) { return log2f(a); }
-static float log2_near_1(float a) { return log2f(a); }
 static float fast_sqrt(float a) { return sqrtf(a); }
 static float fast_rsqrt(float a) { return 1 / sqrtf(a); }
 static float fast_div(float a, float b) { return a / b; }
+static float flushed(float a) { return fabsf(a) < 0x1p-126f ? a * 0 : a; }
+static float flushing_log2(float a) { return log2f(flushed(a)); }
+static float flushing_rsqrt(float a) { return fast_rsqrt(flushed(a)); }
+static float flushing_inverse(float a) { return flushed(1 / flushed(a)); }
+static float __fmaf_ru(float a, float b, float c) {
+  const float near = fmaf(a, b, c);
+  return (double)near - c < (double)a * b ? nextafterf(near, __builtin_inff()) : near;
+}
 
 static void atomicAdd(int* total, int more) { *total += more; }
 

@@ -37,10 +37,6 @@ def scaled_erfc(t):
     return value, 1 / value
 
 
-def cosine(t):
-    return (mp.cos(mp.sqrt(t)) - 1) / t, t
-
-
 def log_ratio(s):
     return 2 * mp.atanh(s)
 
@@ -54,7 +50,7 @@ def nothing(x):
 FITS = {
     "EXP": ("exp(x) = 1 + x + x² P(x)", series(mp.expm1, lambda x: x, 2), (-LN2 / 2, LN2 / 2), (5, 10)),
     "EXP2": ("2^x = 1 + x P(x)", series(lambda x: 2**x, lambda x: 1, 1), (-0.5, 0.5), (6, 11)),
-    "LOG1P": ("log(1 + x) = x + x² P(x)", series(mp.log1p, lambda x: x, 2), (-0.25, 0.25), (6,)),
+    "LOG1P": ("log(1 + x) = x + x² P(x)", series(mp.log1p, lambda x: x, 2), (-0.227, 0.293), (6,)),
     "LOG": ("2 atanh(s) = 2s + s³ P(s²)", odd(log_ratio, 2), (0, S2), (3, 7)),
     "LOG2": (
         "2 atanh(s) / ln 2 = s P(s²)",
@@ -72,7 +68,6 @@ FITS = {
     "SIN": ("sin(x) = x + x³ P(x²)", odd(mp.sin), (0, (mp.pi / 4 + 0.045) ** 2), (3, 6)),
     "WIDE_SIN": ("sin(x) = x + x³ P(x²)", odd(mp.sin), (0, (mp.pi / 2 + 0.075) ** 2), (4, 8)),
     "COS": ("cos(x) = 1 + x² P(x²)", series(mp.cos, lambda x: 1, 2, True), (0, (mp.pi / 4 + 0.045) ** 2), (4, 7)),
-    "WIDE_COS": ("cos(x) = 1 + x² P(x²), to a small absolute error", cosine, (0, (mp.pi / 2 + 0.075) ** 2), (5,)),
     "ASIN": ("asin(x) = x + x³ P(x²)", odd(mp.asin), (0, 0.25), (5, 12)),
     "ATAN": ("atan(x) = x + x³ P(x²)", odd(mp.atan), (0, 1), (8, 20)),
     "ERF": ("erf(x) = x + x P(x²)", series(mp.erf, lambda x: x, 1, in_squares=True), (0, 1), (7, 12)),

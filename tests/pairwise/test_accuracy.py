@@ -13,8 +13,6 @@ LONG = np.longdouble
 ULPS = {"sin": 2.5, "cos": 2.5, "tan": 3.5, "asin": 2.5, "acos": 2, "atan": 2, "sinh": 2, "cosh": 2, "tanh": 3.5}
 ULPS |= {"expm1": 3.5, "log": 1.5, "log1p": 3, "asinh": 3, "acosh": 3.5, "atanh": 3.5, "erf": 1.5, "erfc": 4.5}
 LIBRARY = {"cuda": 7, "hip": 6, "opencl": 16, "sycl": 16}
-# In a sum on `cuda`, these absolute errors hold where the relative ones do not.
-NEAR_ZEROS = {"cos": lambda x: 1.5e-7, "sin": lambda x: np.minimum(abs(x), 1e6) * 2.0**-48}
 
 pytestmark = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
@@ -64,17 +62,20 @@ def ulps(found, expected):
 @pytest.mark.slow
 def test_functions_of_one_argument(generated, dtype):
     x = arguments(dtype)
-    # A huge angle sends its whole row down the careful path, so the others have a call of their own.
-    for names in (list(ULPS)[:3], list(ULPS)[3:]):
-        found = evaluated_and_summed(lambda f, names=names: kf.cat([getattr(kf, name)(f) for name in names]), x)
-        for at, name in enumerate(names):
-            with np.errstate(all="ignore"):
-                expected = by_mpmath(name, x) if "erf" in name else getattr(np, name)(x.astype(LONG))
-            for values in found:
-                errors = ulps(values[:, at], expected)
-                if values is found[1] and (generated, dtype) == ("cuda", "float32") and name in NEAR_ZEROS:
-                    errors[abs(values[:, at] - expected) <= NEAR_ZEROS[name](x)] = 0
-                assert errors.max() <= LIBRARY.get(generated, ULPS[name]), (name, x[errors.argmax()])
+    # One rare argument sends its whole row down the careful path, so the other functions get an ordinary one there.
+    ordinary = np.array([2 if name == "acosh" else 0.5 for name in ULPS], dtype)
+    rows = np.where(np.eye(len(ULPS), dtype=bool)[:, None], x[:, None], ordinary).reshape(-1, len(ULPS))
+    found = evaluated_and_summed(lambda f: kf.cat([getattr(kf, name)(f[at]) for at, name in enumerate(ULPS)]), rows)
+    for at, name in enumerate(ULPS):
+        with np.errstate(all="ignore"):
+            expected = by_mpmath(name, x) if "erf" in name else getattr(np, name)(x.astype(LONG))
+        for is_sum, table in enumerate(found):
+            values = table[at * len(x) : (at + 1) * len(x), at]
+            errors = ulps(values, expected)
+            if is_sum and (generated, dtype) == ("cuda", "float32") and name in ("sin", "cos"):
+                # Right beside a zero, this absolute error holds where the relative one does not.
+                errors[abs(values - expected) <= np.minimum(abs(x), 1e6) * 2.0**-48] = 0
+            assert errors.max() <= LIBRARY.get(generated, ULPS[name]), (name, x[errors.argmax()])
 
 
 def test_atan2(generated, dtype):
@@ -95,9 +96,9 @@ def test_powers(generated, dtype):
     with np.errstate(all="ignore"):
         expected = x.astype(LONG) ** p
     assert ulps(evaluated[:, 0], expected).max() <= LIBRARY.get(generated, 1)
-    # In a sum, it is as if the base had been rounded again, and tiny results may be flushed to 0.
+    # In a sum, a small power is as if its base had been rounded again, and tiny results may be flushed to 0.
     is_normal = ~(abs(expected) < 2 * np.finfo(dtype).tiny)
-    bound = 6 + np.nan_to_num(abs(p), posinf=0) * (3 if generated == "cuda" else 1.5)
+    bound = np.where(abs(p) <= 8, 6 + abs(p) * (3 if generated == "cuda" else 1.5), 1)
     assert (ulps(summed[:, 0], expected) <= np.maximum(bound, LIBRARY.get(generated, 0)))[is_normal].all()
     assert (abs(summed[~is_normal]) <= 2 * np.finfo(dtype).tiny).all()
 

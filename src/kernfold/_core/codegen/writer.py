@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kernfold._core.codegen.vector_math import EXPANSIONS
+from kernfold._core.codegen.vector_math import EXPANSIONS, PLAIN_FORMS
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, Node, where
 
@@ -72,8 +73,9 @@ FALLBACKS: dict[str, Callable[..., Node]] = {
     "maximum": lambda a, b: where((b > a) | b.ne(b), b, a),
     "fast_maximum": lambda a, b: where(b > a, b, a),
     "fast_minimum": lambda a, b: where(b < a, b, a),
-    "fast_log": lambda a: graph.apply("log", a),
-    "flushing_log": lambda a: graph.apply("log", a),
+    **{short: functools.partial(graph.apply, op) for short, op in PLAIN_FORMS.items()},
+    # a · b + c, rounded up. `step` is the distance between the floats near c, and a · b is far smaller than c.
+    "upward_fma": lambda a, b, c, step: graph.apply("fma", a, b, step * 0.5) + c,
     "exact_fma": lambda a, b, c: graph.apply("fma", a, b, c),
     "nearest": _nearest,
     "fast_div": lambda a, b: a / b,

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import re
 
 from kernfold._core.codegen import c
-from kernfold._core.codegen.vector_math import FUNCTIONS, exponentials, trigonometry
+from kernfold._core.codegen.vector_math import FUNCTIONS, special_units
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.runtime import cuda
 from kernfold._core.runtime.arrays import Target
@@ -27,9 +28,11 @@ _PREAMBLE = """\
   __device__ inline float name(float a) { asm(instruction " %0, %0;" : "+f"(a)); return a; }
 APPROXIMATE(fast_exp2, "ex2.approx.ftz.f32")
 APPROXIMATE(fast_log2, "lg2.approx.f32")
-APPROXIMATE(log2_near_1, "lg2.approx.ftz.f32")
 APPROXIMATE(fast_sqrt, "sqrt.approx.f32")
 APPROXIMATE(fast_rsqrt, "rsqrt.approx.f32")
+APPROXIMATE(flushing_log2, "lg2.approx.ftz.f32")
+APPROXIMATE(flushing_rsqrt, "rsqrt.approx.ftz.f32")
+APPROXIMATE(flushing_inverse, "rcp.approx.ftz.f32")
 __device__ inline float fast_div(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 """
 
@@ -37,23 +40,16 @@ DIALECT = CUDA_LIKE._replace(
     preamble=CUDA_LIKE.preamble + _PREAMBLE,
     operations={
         ("in_every_lane", "bool"): "__all_sync(0xffffffff, {0})",
-        ("fast_exp2", "float32"): "fast_exp2({0})",
-        ("fast_log2", "float32"): "fast_log2({0})",
-        ("log2_near_1", "float32"): "log2_near_1({0})",
-        ("fast_sqrt", "float32"): "fast_sqrt({0})",
-        ("fast_rsqrt", "float32"): "fast_rsqrt({0})",
+        **{(op, "float32"): op + "({0})" for op in re.findall(r"\nAPPROXIMATE\((\w+)", _PREAMBLE)},
+        ("log2_near_1", "float32"): "flushing_log2({0})",
+        ("upward_fma", "float32"): "__fmaf_ru({0}, {1}, {2})",
         ("fast_rsqrt", "float64"): "rsqrt({0})",
         ("fast_div", "float32"): "fast_div({0}, {1})",
     },
     written_out={
         # The library's forms of these have long branches for rare arguments, which unrolled loops repeat.
         **{(op, "float32"): FUNCTIONS[op] for op in ("sin", "cos", "tan", "atan2")},
-        # A sum's time is that of its instructions, so these leave out the last ones.
-        ("fast_sin", "float32"): functools.partial(trigonometry.fast_sin, parts=2),
-        ("fast_cos", "float32"): trigonometry.even_cos,
-        ("fast_log", "float32"): functools.partial(exponentials.log_from, "fast_log2"),
-        # The instruction for numbers near 1 takes subnormal ones for 0, and is right for all others.
-        ("flushing_log", "float32"): functools.partial(exponentials.log_from, "log2_near_1"),
+        **{(op, "float32"): form for op, form in special_units.FORMS.items()},
     },
 )
 

@@ -7,7 +7,7 @@ import math
 
 from kernfold._core import threads
 from kernfold._core.codegen import llvm
-from kernfold._core.codegen.vector_math import EXPANSIONS, FUNCTIONS
+from kernfold._core.codegen.vector_math import EXPANSIONS, FUNCTIONS, PLAIN_FORMS
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.ir import graph
 from kernfold._core.runtime import cpu
@@ -16,7 +16,6 @@ from kernfold._core.runtime.native import Program
 from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._pairwise.backends import chosen_kernel, panel_kernel
 from kernfold._pairwise.backends.base import NOT_EXPORTED, TILING_CHOICES, FormulaBackend, GeneratedKernel, Job, lowered
-from kernfold._pairwise.passes.enclosures import PLAIN_FORMS
 from kernfold._pairwise.problems.folds import Softmax
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.template.layout import (

@@ -170,11 +170,13 @@ def clampint(f: Any, low: int, high: int) -> Formula:
 def sinxdivx(f: Any) -> Formula:
     """sin(f) / f, and 1 at 0."""
     f = as_formula(f)
-    # Near 0 the quotient's derivatives cancel, and those of Taylor's series do not.
+    # Near 0 the quotient's derivatives cancel, and those of Taylor's series do not. Its value is never computed.
     series, squared = fixed(0.0), square(f)
     for power in range(8, -1, -1):
         series = series * squared + fixed((-1) ** power / math.factorial(2 * power + 1))
-    return where(abs(f) < _ONE, series, sin(f) / f)
+    quotient = sin(f) / f
+    value, slopes = where(f != _ZERO, quotient, _ONE), where(abs(f) < _ONE, series, quotient)
+    return primitive("frozen", value) + primitive("vanishing", slopes)
 
 
 @method

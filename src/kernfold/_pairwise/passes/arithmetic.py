@@ -4,7 +4,7 @@ They bring in operations that only generated kernels know: `fma`; the `fast_` fo
 sqrt and rsqrt, which may be two units in the last place off; and `shortcut(allowed, quick, safe)`,
 which is `safe`, but may be `quick` in rows where that is allowed. Factors that they regroup are `checked`.
 
-They also bring in the `fast_` forms of log and of the `_PARTIAL` functions, which give NaN for rare arguments such as
+They also bring in the `fast_` forms of other functions. The `_PARTIAL` ones give NaN for rare arguments such as
 a huge angle. So these stand only where NaN is sure to reach the sum, whose row is then computed again.
 `flushing_log` may give -inf for a subnormal number, so it stands only where that is sure to reach the sum too.
 """
@@ -16,18 +16,19 @@ import functools
 import math
 from collections.abc import Sequence
 
+from kernfold._core.codegen.vector_math import PLAIN_FORMS
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node, apply
-from kernfold._pairwise.passes.enclosures import PLAIN_FORMS, either
+from kernfold._pairwise.passes.enclosures import either
 from kernfold._pairwise.passes.factors import PRODUCTS, Factor, losses, regrouped, unchecked
 
 # For each operation, the arguments in which a rounding error stays a rounding error, and NaN stays NaN.
 # Anything else may feed a comparison, a floor or the edge of a domain.
 _EVERY = slice(None)
-_FORGIVING = dict.fromkeys(("add", "sub", *PRODUCTS, "neg", "exp", "broadcast", "slice", "cat"), _EVERY)
+_FORGIVING = dict.fromkeys(("add", "sub", *PRODUCTS, "neg", "exp", "broadcast", "slice", "cat", "frozen"), _EVERY)
 _FORGIVING |= {"div": slice(1), "where": slice(1, None), "weighted": slice(1), "spread": slice(1)}
 
-_PARTIAL = ("fast_sin", "fast_cos", "fast_tan", "fast_pow", "flushing_log")
+_PARTIAL = PLAIN_FORMS.keys() - {"fast_log", "fast_log1p", "fast_atanh"}
 # These have steps, so the last bit of an argument may matter. So has whatever makes a condition or an integer.
 _STEPPED = ("floor", "ceil", "nearest", "sign", "modulo")
 # Up to this size, an exponent of n + 1/2 becomes a root and products. Each factor adds to the error.
@@ -137,8 +138,11 @@ def _half_power(base: Node, exponent: float) -> Node:
     squares = base.args[0] if base.op == "reduce" and base.attr == "add" else base
     if not (squares.op == "mul" and squares.args[0] is squares.args[1]):
         base = graph.where(base.eq(-math.inf), math.inf, base)
+    # The root of -0 is -0, but its powers are positive.
+    if exponent < -3:
+        # A high power of the root would multiply its error.
+        return apply("abs", apply("fast_div", apply("fast_rsqrt", base), graph.whole_power(base, int(-exponent))))
     if exponent < 0:
-        # The root of -0 is -0, but its powers are positive.
         return graph.whole_power(apply("abs", apply("fast_rsqrt", base)), round(-2 * exponent))
     root = apply("fast_sqrt", base)
     return root * graph.whole_power(base, math.floor(exponent)) if exponent > 1 else root

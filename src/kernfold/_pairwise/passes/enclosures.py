@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernfold._core.codegen.vector_math import PLAIN_FORMS
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply, where
 
@@ -32,8 +33,6 @@ _CORRECTLY_ROUNDED = frozenset({"sqrt", "floor", "ceil", "nearest", "sign", "div
 # No backend's function is further off than this, in units of the last place.
 _SLACK = 64
 _MAX_UNROLLED, _MAX_SEARCHED = 16, 64
-# These fast functions are bounded by the plain ones, since most of them give NaN for rare arguments.
-PLAIN_FORMS = {f"fast_{op}": op for op in ("sin", "cos", "tan", "pow", "log")} | {"flushing_log": "log"}
 # The operations that can make a term decay or vanish.
 CUTTING = graph.COMPARISONS | {"exp", "erfc", "minimum", "maximum", "pow"}
 

@@ -11,12 +11,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kernfold._core.codegen.vector_math import EXPANSIONS, FUNCTIONS
+from kernfold._core.codegen.vector_math import EXPANSIONS, FUNCTIONS, PLAIN_FORMS
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.passes.arithmetic import as_written, contract
-from kernfold._pairwise.passes.enclosures import PLAIN_FORMS, TRUE, Enclosure, box, enclose
+from kernfold._pairwise.passes.enclosures import TRUE, Enclosure, box, enclose
 from kernfold._pairwise.passes.factors import unchecked
 from kernfold._pairwise.problems import wide
 from kernfold._pairwise.problems.folds import CompensatedSum, Minimum, Smallest, Softmax, Sum

@@ -46,5 +46,8 @@ EXPANSIONS: dict[str, Callable[..., Node]] = {
     "fast_pow": exponentials.fast_pow,
     "log2_near_1": exponentials.log2_near_1,
 }
+# What each shorter form stands for. Most give NaN for rare arguments, so they are bounded by these.
+PLAIN_FORMS = {f"fast_{op}": op for op in ("sin", "cos", "tan", "pow", "expm1", "sinh", "asinh", "acosh", "atanh")}
+PLAIN_FORMS |= {"fast_log": "log", "flushing_log": "log", "fast_log1p": "log1p"}
 # A large program compiles each of these once, and calls it. The order of a polygamma must be a constant.
 CALLABLE = {op: function for op, function in EXPANSIONS.items() if op != "polygamma"}

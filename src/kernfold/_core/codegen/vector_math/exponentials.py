@@ -30,6 +30,7 @@ _LN2_HIGH = 2839 / 4096
 _LN2_LOW = 3.1946184945309417e-05
 # What float64 loses of 2 / 3.
 _TWO_THIRDS_LOW = 2.0**-53 / 3
+_MAX_FAST_EXPONENT = 8
 
 
 def _power_of_2(shifted: Node) -> Node:
@@ -174,7 +175,11 @@ def power(a: Node, b: Node) -> Node:
 
 
 def fast_pow(a: Node, b: Node) -> Node:
-    """2 ** (b n + b log2 m), for a = 2 ** n · m. The first product is exact, so the error does not grow with a."""
+    """2 ** (b n + b log2 m), for a = 2 ** n · m. The first product is exact, so the error does not grow with a.
+
+    It does grow with b, so a large b gives NaN.
+    """
+    b = where(apply("abs", b) <= _MAX_FAST_EXPONENT, b, math.nan)
     form = FORMATS[a.dtype]
     two_to_n = bits_of(apply("fast_minimum", from_bits(_biased_exponent(a)), 2.0 ** (form.bias - 1)))
     n, m = _exponent(two_to_n, a.dtype), a * from_bits((2 * form.bias << form.mantissa) - two_to_n)
@@ -191,13 +196,6 @@ def log2_near_1(m: Node) -> Node:
     # The NaN has every bit set, so a mask takes the place of a blend.
     outside = where(m.eq(0), pattern(-math.inf, m.dtype), graph.const(-1, FORMATS[m.dtype].bits))
     return fma(s, polynomial(s * s, coefficients.LOG2), from_bits(where(s * s < 0.0295, 0, outside)))
-
-
-def log_from(log2: str, x: Node) -> Node:
-    """For a GPU whose instruction `log2` has a small absolute error, which near 1 would be a large relative one."""
-    excess = x - 1
-    near = excess * polynomial(excess, [1, *coefficients.LOG1P[x.dtype]])
-    return where(apply("abs", excess) < 0.25, near, apply(log2, x) * math.log(2))
 
 
 def sinh(x: Node) -> Node:

@@ -91,7 +91,7 @@ def _half_turns(x: Node, parts: int, has_half: bool = False) -> tuple[Node, Node
     # The count is rounded at the very top of the range, so that a large one overflows and makes NaN at no cost.
     scale, start = 2.0 ** (form.bias - form.mantissa), 2.0 ** (form.mantissa + 1) - _MOST_HALF_TURNS[x.dtype]
     if has_half:
-        shifted = fma(size, scale / math.pi, scale / 2) + start * scale
+        shifted = apply("upward_fma", size, scale / math.pi, start * scale, scale)
     else:
         shifted = fma(size, scale / math.pi, start * scale)
     count = fma(shifted, 1 / scale, -start)
@@ -105,15 +105,9 @@ def fast_sin(x: Node, parts: int = 3) -> Node:
     return _negated_by_bit(value, x, FORMATS[x.dtype].width - 1)
 
 
-def fast_cos(x: Node) -> Node:
-    shifted, rest = _half_turns(x, 3, has_half=True)
+def fast_cos(x: Node, parts: int = 3) -> Node:
+    shifted, rest = _half_turns(x, parts, has_half=True)
     return _negated_by_bit(odd_polynomial(rest, coefficients.WIDE_SIN), shifted, 0)
-
-
-def even_cos(x: Node) -> Node:
-    """It is shorter than `fast_cos`. Beside a zero, it is only as accurate as if x had been rounded again."""
-    shifted, rest = _half_turns(x, 2)
-    return _negated_by_bit(polynomial(rest * rest, [1, *coefficients.WIDE_COS[x.dtype]]), shifted, 0)
 
 
 def fast_tan(x: Node) -> Node:
