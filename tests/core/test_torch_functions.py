@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import host, quick_jit
+from support import quick_jit
 
 import kernfold as kf
 
 torch = pytest.importorskip("torch")
 import torch.nn.functional as F  # noqa: E402, N812
 from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks  # noqa: E402
+from torch_support import array_of  # noqa: E402
 
 from kernfold._core.torch.functions import Recorded, record  # noqa: E402
 
@@ -71,7 +72,7 @@ def assert_same(name, function, found):
         return jax.jvp(lambda s: call(tensors, s, *indices), (s,), (jnp.float32(1),))
 
     with jax.enable_x64(found.needs_x64):
-        arrays = [jnp.asarray(host(each), str(each.dtype).removeprefix("torch.")) for each in found.tensors]
+        arrays = [jnp.asarray(array_of(each)) for each in found.tensors]
         run = quick_jit(with_slope if name == "score" else lambda tensors, s, *indices: (call(tensors, *indices), 0))
         for s, *indices in POINTS:
             value, slope = run(arrays, np.float32(s), *map(np.int32, indices))
@@ -86,6 +87,14 @@ def assert_same(name, function, found):
 @pytest.mark.parametrize("name", SCORES)
 def test_values_dtypes_and_slopes_are_pytorchs(name):
     assert_same("score", SCORES[name], record("score", SCORES[name], LIKE))
+
+
+def test_int64_keeps_its_width_only_where_that_may_matter():
+    ids = torch.arange(5)
+    assert not record("mask", lambda b, h, i, j: (ids[i] // 2 == ids[j] - ids[0]) & (j < i + ids[b]), LIKE).needs_x64
+    assert record("mask", lambda b, h, i, j: ids[i] * 99999 > j, LIKE).needs_x64
+    assert record("mask", lambda b, h, i, j: ids[i] > 2**32, LIKE).needs_x64
+    assert record("mask", lambda b, h, i, j: TIMES[i] == TIMES[j], LIKE).needs_x64
 
 
 def window(size):

@@ -15,6 +15,7 @@ from jax import Array
 from torch import Tensor
 
 from kernfold._core.errors import KernfoldError, ValidationError
+from kernfold._core.jax import arguments
 from kernfold._core.torch.examples import example_result, first_line
 from kernfold._core.torch.translation import translated
 
@@ -34,6 +35,10 @@ _REFLECTED = {f"__r{name}__": meaning for name, meaning in _BINARY.items()}
 _IN_PLACE = {f"__i{name}__": meaning for name, meaning in _BINARY.items()}
 # The numbers in these operations may become operands. Elsewhere a number may be an axis or a size.
 _ARITHMETIC = {*_OPERATORS.values(), "where", "clamp", "clip", "clamp_min", "clamp_max", "masked_fill", "full_like"}
+_GROWING = {"add", "mul", "multiply", "square", "pow", "bitwise_left_shift", "sum", "prod", "dot", "matmul"}
+_LARGE = 2**24
+# By whether a number is a float, and whether its function has 64 bits.
+_NUMBER_DTYPES = (torch.int32, torch.int64), (torch.float32, torch.float64)
 _QUESTIONS = {"__get__", "__len__", "__repr__", "size", "dim", "numel", "is_floating_point", "result_type"}
 _REFUSALS = {
     "__bool__": "it calls bool() on a value, as if, and, or, not, min and max do",
@@ -65,10 +70,17 @@ class Recorded:
 
     @classmethod
     def tree_unflatten(cls, static: tuple[str, bool], tensors: Sequence[Any]) -> Recorded:
-        return cls(*static, tensors)
+        name = "A tensor that a function reads"
+        return cls(*static, [arguments.array(name, each) if isinstance(each, Array) else each for each in tensors])
 
-    def __call__(self, *arguments: Array) -> Array:
-        return translated(self.text, self.tensors, arguments)
+    def shifted(self, name: str, first_item: int, first_head: int) -> Recorded:
+        """Return the `score` or `mask` of a shard, whose b and h start here."""
+        starts = enumerate((first_item, first_head), int(name == "score"))
+        lines = "".join([f"v{at} = add(v{at}, {start})\n" for at, start in starts if start])
+        return Recorded(lines + self.text, self.needs_x64, self.tensors)
+
+    def __call__(self, *given: Array) -> Array:
+        return translated(self.text, self.tensors, given)
 
 
 def recorded(given: dict[str, Any]) -> None:
@@ -84,13 +96,13 @@ def record(name: str, function: Callable[..., Any] | Recorded, like: Tensor) -> 
         return function
     tape = _Tape(_SIGNATURES[name], like.device)
     if name == "activation":
-        arguments = [tape.placeholder(like.dtype, (1, 1)) for _ in range(2)]
+        given = [tape.placeholder(like.dtype, (1, 1)) for _ in range(2)]
     else:
         logit = [torch.float64 if like.dtype == torch.float64 else torch.float32] * (name == "score")
-        arguments = [tape.placeholder(dtype, ()) for dtype in logit + [torch.int32] * 4]
+        given = [tape.placeholder(dtype, ()) for dtype in logit + [torch.int32] * 4]
     try:
         with tape:
-            result = function(*arguments)
+            result = function(*given)
     except KernfoldError:
         raise
     except (TypeError, IndexError, RuntimeError) as error:
@@ -98,8 +110,8 @@ def record(name: str, function: Callable[..., Any] | Recorded, like: Tensor) -> 
     if not isinstance(result, Tensor | int | float):
         raise ValidationError(f"{tape.signature} must return a tensor, but it returned a {type(result).__name__}.")
     steps = "\n".join([*tape.lines, tape.written(result, False)])
-    text = tape.assignments(function, steps) + steps
-    return Recorded(text, tape.needs_x64, tuple(tape.tensors))
+    needs_x64 = tape.needs_x64()
+    return Recorded(tape.assignments(function, steps, needs_x64) + steps, needs_x64, tuple(tape.tensors))
 
 
 class _Tape(torch.overrides.TorchFunctionMode):
@@ -114,7 +126,8 @@ class _Tape(torch.overrides.TorchFunctionMode):
         self.numbers: list[float] = []
         self.values: dict[Tensor, str] = {}
         self.operand_types: list[object] = []
-        self.needs_x64 = False
+        self.dtypes: list[torch.dtype] = []
+        self.may_overflow = False
 
     def error(self, cause: str) -> ValidationError:
         return ValidationError(
@@ -170,13 +183,16 @@ class _Tape(torch.overrides.TorchFunctionMode):
         written += [f"{key}={self.written(each, may_vary)}" for key, each in kwargs.items()]
         call = f"{name}({', '.join(written)})"
         self.lines.append(f"v{len(self.values)} = {call}")
-        if self.is_compiling:
-            return self.placeholder(*self._type(name, args, kwargs))
         key = call, *self.operand_types, *(self.numbers if name == "getitem" else ())
-        if (found := _types.get(key)) is None:
+        if self.is_compiling:
+            found = self._type(name, args, kwargs)
+        elif (found := _types.get(key)) is None:  # type: ignore[assignment]
             if len(_types) > _MOST_TYPES:
                 _types.clear()
             found = _types[key] = self._type(name, args, kwargs)
+        if found[0] == torch.int64 and name in _GROWING:
+            wide = [each for each in args if isinstance(each, Tensor) and each.dtype == torch.int64]
+            self.may_overflow |= name != "add" or len(wide) > 1
         return self.placeholder(*found)
 
     def _type(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.dtype, torch.Size]:
@@ -191,7 +207,7 @@ class _Tape(torch.overrides.TorchFunctionMode):
     def written(self, value: Any, may_vary: bool) -> str:
         if isinstance(value, Tensor):
             self.operand_types += value.dtype, value.shape
-            self.needs_x64 |= value.dtype in (torch.int64, torch.float64)
+            self.dtypes.append(value.dtype)
             return self.values[value] if value in self.values else self._operand(value)
         if isinstance(value, np.generic):
             value = value.item()
@@ -229,7 +245,21 @@ class _Tape(torch.overrides.TorchFunctionMode):
             self.tensors[tensor] = f"t{len(self.tensors)}"
         return self.tensors[tensor]
 
-    def assignments(self, function: object, steps: str) -> str:
+    def needs_x64(self) -> bool:
+        """GPU kernels have no 64-bit types. So int64, PyTorch's default, is narrowed unless it is likely to matter."""
+        integers = [abs(each) for each in self.numbers if isinstance(each, int)]
+        if torch.float64 in self.dtypes or any([each >= 2**31 for each in integers]):
+            return True
+        if torch.int64 not in self.dtypes:
+            return False
+        if self.may_overflow or any([each >= _LARGE for each in integers]):
+            return True
+        # Where values cannot be read, the program checks that they fit.
+        is_known = self.device.type == "cpu" and not self.is_compiling
+        tables = [x for x in self.tensors if is_known and type(x) is Tensor and x.dtype == torch.int64 and x.numel()]
+        return any([bool(each.abs().max() >= _LARGE) for each in tables])
+
+    def assignments(self, function: object, steps: str, needs_x64: bool) -> str:
         """Return the lines that give the numbers. One that has changed becomes an operand, and needs no new kernel."""
         if not self.numbers:
             return ""
@@ -243,19 +273,13 @@ class _Tape(torch.overrides.TorchFunctionMode):
             constants = [each if each == was else None for each, was in zip(now, first, strict=True)]
         lines = ""
         for at, (number, constant) in enumerate(zip(self.numbers, constants, strict=True)):
-            value = constant or f"number({self._operand(self._scalar(number))})"
+            dtype = _NUMBER_DTYPES[int(isinstance(number, float))][int(needs_x64)]
+            value = constant or f"number({self._operand(_scalar(number, dtype, self.device))})"
             lines += f"n{at} = {value}\n"
         return lines
 
-    def _scalar(self, number: float) -> Tensor:
-        if isinstance(number, float):
-            return scalar(number, torch.float64 if self.needs_x64 else torch.float32, self.device)
-        if not -(2**31) <= number < 2**31:
-            self.needs_x64 = True
-        return scalar(number, torch.int64 if self.needs_x64 else torch.int32, self.device)
 
-
-def scalar(number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _scalar(number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Put a number on a device with no copy from the host."""
     if torch.compiler.is_compiling():
         # Dynamo would compile `full` again for each float.
