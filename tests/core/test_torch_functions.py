@@ -41,6 +41,12 @@ SCORES = {
     ),
     "reflected": lambda s, b, h, i, j: (1 - s) * 2**-h + 3 / (s + 7) + 2.0**-h + (2 > i) + (TABLE[0, 1] - s),  # noqa: SIM300
     "indices": lambda s, b, h, i, j: TABLE[h, i - j] * s + TABLE[b][-1 - j] + TABLE[:, j][-1] + TABLE[..., 1:][0, h],
+    "lookups": lambda s, b, h, i, j: (
+        s * TABLE.index_select(1, j).permute(1, 0).narrow(1, 1, 2).sum()
+        + TABLE[b].gather(0, i.long().expand(2))[1] * TABLE.take(i.long() + j)
+        + F.embedding(h, TABLE)[j]
+        + torch.cat([s[None], TABLE[b]]).flatten()[j]
+    ),
     "halves": lambda s, b, h, i, j: HALVES[h, i] * 1.01 + (j + 299) + s.half(),
     "small integers": lambda s, b, h, i, j: s + (SMALL[i] + SMALL[j]) + SMALL[i] * j,
     "large integers": lambda s, b, h, i, j: s + (TIMES[i] - TIMES[j]) % 1001 + i.long() * 2654435761 % 11,

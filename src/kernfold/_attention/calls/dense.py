@@ -18,6 +18,16 @@ if TYPE_CHECKING:
     from jax import Array
     from jax.typing import ArrayLike
 
+# A DTensor may stay split along the batch b and the heads h.
+LAYOUTS = {
+    "q k v q_rope blocks": "b.h. .h.",
+    "bias mask": "bh.. h.. .. .",
+    "segment_ids": "b. .",
+    "q_lengths kv_lengths q_offset": "b",
+    "sinks": "h",
+    "key window": "*",
+}
+
 
 class _Arguments(NamedTuple):
     """The arguments of `attention`, as the caller passed them."""
@@ -46,7 +56,7 @@ class _Arguments(NamedTuple):
 
 
 @operation
-@takes_tensors({"q": 2, "k": 2, "v": 2}, "sinks", "q k v", "scale softcap window q_offset dropout")
+@takes_tensors({"q": 2, "k": 2, "v": 2}, "sinks", "q k v", "scale softcap window q_offset dropout", layouts=LAYOUTS)
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -150,7 +160,7 @@ def _attention(call: _Arguments, ring: Ring | None = None) -> Array | tuple[Arra
         return terms.out(out), terms.lse(problem, shift, log_sum)
 
 
-@takes_tensors({"outs": 1})
+@takes_tensors({"outs": 1}, layouts={"outs": "bth. th.", "lses": "bth th"})
 def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[Array, Array]:
     """Merge the results of attention over disjoint sets of keys into (out, lse), as split-K decoding does.
 

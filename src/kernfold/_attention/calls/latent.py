@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from kernfold._attention.calls.dense import attention
+from kernfold._attention.calls.dense import LAYOUTS, attention
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
 from kernfold._core.torch.entry import takes_tensors
@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 @operation
 @takes_tensors(
-    {"q": 2, "latent": 1}, "w_k w_v sinks", "q latent w_k w_v q_rope k_rope", "scale softcap window q_offset dropout"
+    {"q": 2, "latent": 1},
+    "w_k w_v sinks",
+    "q latent w_k w_v q_rope k_rope",
+    "scale softcap window q_offset dropout",
+    layouts=LAYOUTS | {"w_k w_v": ".h.", "latent k_rope": "b.. .."},
 )
 def latent_attention(
     q: ArrayLike,

@@ -21,10 +21,16 @@ if TYPE_CHECKING:
 
 _LENGTHS = {"q": 2, "k": 2, "v": 2, "page_table": 0, "q_starts": 0}
 _WEIGHTS = "k_pages v_pages sinks k_scale v_scale"
+_LAYOUTS = {
+    "q k v": ".h.",
+    "k_pages v_pages": "..h.",
+    "sinks k_scale v_scale": "h",
+    "page_table kv_lengths q_starts window": "*",
+}
 
 
 @operation
-@takes_tensors(_LENGTHS, _WEIGHTS, "q", "scale softcap window k_scale v_scale")
+@takes_tensors(_LENGTHS, _WEIGHTS, "q", "scale softcap window k_scale v_scale", layouts=_LAYOUTS)
 def paged_attention(
     q: ArrayLike,
     k_pages: ArrayLike | TurboQuantPages,
@@ -121,7 +127,13 @@ def _no_derivative(*_: object) -> NoReturn:
 
 
 @operation
-@takes_tensors(_LENGTHS, _WEIGHTS, numbers="k_scale v_scale", writes=lambda given: ("k_pages", "v_pages"))
+@takes_tensors(
+    _LENGTHS,
+    _WEIGHTS,
+    numbers="k_scale v_scale",
+    writes=lambda given: ("k_pages", "v_pages"),
+    layouts={"k_pages": "..h."} | _LAYOUTS,
+)
 def append_pages(
     k_pages: ArrayLike | TurboQuantPages,
     v_pages: ArrayLike | TurboQuantPages | None,

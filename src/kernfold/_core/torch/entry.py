@@ -21,6 +21,7 @@ def takes_tensors(
     numbers: str = "",
     writes: Callable[[Given], Sequence[str]] | None = None,
     keeps_lengths: bool = True,
+    layouts: Mapping[str, str] | None = None,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Send calls on tensors through a trace. Strings list arguments by name.
 
@@ -38,11 +39,13 @@ def takes_tensors(
         Gives the arguments into which the last results are written.
     keeps_lengths
         Whether the lengths of its float results are those of its operands, or their sums and differences.
+    layouts
+        The axes along which DTensors stay split, as `distributed.py` describes.
     """
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         name, lists = function.__qualname__, (tuple(weights.split()), tuple(casts.split()), tuple(numbers.split()))
-        traits = TRAITS[name] = Traits(name, function, lengths or {}, *lists, writes, keeps_lengths)
+        traits = TRAITS[name] = Traits(name, function, lengths or {}, *lists, writes, keeps_lengths, layouts or {})
         parameters = inspect.signature(function).parameters.values()
         positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 

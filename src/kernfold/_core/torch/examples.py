@@ -19,6 +19,9 @@ def example_result(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         return _as_example(args[0])[tuple([_example_index(each) for each in indices])]
     args = ["cpu" if name == "to" and isinstance(each, str) else _as_example(each) for each in args]
     kwargs = {key: "cpu" if key == "device" else _as_example(each) for key, each in kwargs.items()}
+    if name in ("index_select", "gather", "take", "embedding"):
+        # An axis may have only the index 0.
+        args = [each * 0 if isinstance(each, Tensor) and each.dtype != torch.bool else each for each in args]
     return operation_named(name)(*args, **kwargs)
 
 
@@ -39,6 +42,8 @@ def _example_index(index: Any) -> Any:
 
 
 def operation_named(name: str) -> Any:
+    if name == "permute":
+        return Tensor.permute
     for place in (torch.nn.functional, torch, Tensor, torch.ops.aten):
         if callable(found := getattr(place, name, None)):
             return found

@@ -24,6 +24,7 @@ class Traits:
     numbers: tuple[str, ...]
     writes: Callable[[Given], Sequence[str]] | None
     keeps_lengths: bool
+    layouts: Mapping[str, str]
 
 
 TRAITS: dict[str, Traits] = {}

@@ -182,6 +182,21 @@ def _item(array: Array, index: Any) -> Array:
     return array[_mapped(lambda each: each.array if isinstance(each, _Number) else each, index)]
 
 
+def _along(x: Array, dim: int, index: Any) -> Array:
+    return x[(*[slice(None)] * (dim % x.ndim), index)]
+
+
+def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    places = list(jnp.indices(index.shape, "int32", sparse=True))
+    places[dim] = index
+    return x[tuple(places)]
+
+
+def _expand(x: Array, *sizes: Any) -> Array:
+    shape = _sizes(sizes)
+    return jnp.broadcast_to(x, [x.shape[at] if n == -1 else n for at, n in enumerate(shape, -len(shape))])
+
+
 def _sizes(sizes: Sequence[Any]) -> Sequence[int]:
     return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
 
@@ -254,6 +269,7 @@ _OTHERS: Mapping[str, Callable[..., Array]] = {
     "new_full": lambda result, x, size, fill_value, **_: _filled(result, size, fill_value),
     "new_tensor": lambda result, x, data, **_: jnp.asarray(_converted(data, result)),
     "scalar_tensor": lambda result, value, **_: _filled(result, (), value),
+    "cat": lambda result, parts, dim=0: jnp.concatenate([_converted(each, result) for each in parts], dim),
     "stack": lambda result, parts, dim=0: jnp.stack([_converted(each, result) for each in parts], dim),
 }
 # These keep the dtype.
@@ -261,6 +277,14 @@ _REARRANGEMENTS: Mapping[str, Callable[..., Array]] = {
     "getitem": _item,
     "detach": lax.stop_gradient,
     "reshape": lambda x, *shape: x.reshape(_sizes(shape)),
+    "index": lambda x, indices: x[tuple(slice(None) if each is None else each for each in indices)],
+    "index_select": lambda x, dim, index: _along(x, dim, jnp.atleast_1d(index)),
+    "select": _along,
+    "slice": lambda x, dim=0, start=None, end=None, step=1: _along(x, dim, slice(start, end, step)),
+    "take": lambda x, index: x.ravel()[index],
+    "gather": _gather,
+    "permute": lambda x, *dims: x.transpose(_sizes(dims)),
+    "expand": _expand,
     "unsqueeze": lambda x, dim: jnp.expand_dims(x, dim),
     "squeeze": lambda x, dim=None: x if dim is not None and (not x.ndim or x.shape[dim] != 1) else x.squeeze(dim),
 }

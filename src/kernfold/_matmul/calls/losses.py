@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from jax import Array
     from jax.typing import ArrayLike
 
+_LAYOUTS = {"hidden teacher_hidden": "bt. b.", "labels": "bt b", "w teacher_w": "*"}
+
 
 @operation
-@takes_tensors({"hidden": 1}, "w", "hidden w", "label_smoothing z_loss softcap")
+@takes_tensors({"hidden": 1}, "w", "hidden w", "label_smoothing z_loss softcap", layouts=_LAYOUTS)
 def linear_cross_entropy(
     hidden: ArrayLike,
     w: ArrayLike,
@@ -61,6 +63,7 @@ def linear_cross_entropy(
     "w teacher_w",
     "hidden w teacher_hidden teacher_w",
     "temperature softcap teacher_softcap",
+    layouts=_LAYOUTS,
 )
 def linear_kl_divergence(
     hidden: ArrayLike,

@@ -127,7 +127,7 @@ def dequantize(
 
 
 @operation
-@takes_tensors({"x": 1}, "qw", "x")
+@takes_tensors({"x": 1}, "qw", "x", layouts={"x": "bt. b.", "qw": ".."})
 def quantized_matmul(
     x: ArrayLike,
     qw: Quantized,

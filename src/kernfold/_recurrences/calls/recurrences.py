@@ -19,6 +19,15 @@ if TYPE_CHECKING:
 # ruff: noqa: N803
 
 _Arguments = ParamSpec("_Arguments")
+# A DTensor may stay split along the batch b, and the heads or the channels h.
+_PACKING = {"segment_ids": "b. .", "q_starts state_indices": "*"}
+_HEADS = {
+    "q r x k v a b z B C": "b.h.",
+    "beta dt log_decay w": "b.h. b.h h",
+    "A D u dt_bias": "h h.",
+    "initial_state states": "bh..",
+} | _PACKING
+_CHANNELS = {"x k v dt z": "b.h", "B C": "b.. b.h.", "A D dt_bias time_decay time_first": "h h."} | _PACKING
 
 
 class Keywords(TypedDict, total=False):
@@ -38,7 +47,9 @@ def _pool(given: Given) -> tuple[str, ...]:
     return ("initial_state",) if given.get("state_indices") is not None and given.get("return_state") else ()
 
 
-def _recurrence(function: Callable[_Arguments, Any], **operands: int) -> Callable[_Arguments, Any]:
+def _recurrence(
+    function: Callable[_Arguments, Any], layouts: Mapping[str, str], **operands: int
+) -> Callable[_Arguments, Any]:
     """It shows the `Keywords` in the signature. `operands` have one dtype, and so many axes after B and T."""
     defaults: dict[str, Any] = dict.fromkeys(Keywords.__annotations__) | {"return_state": False}
     *own, _ = inspect.signature(function).parameters.values()
@@ -52,11 +63,13 @@ def _recurrence(function: Callable[_Arguments, Any], **operands: int) -> Callabl
 
     checked.__signature__ = signature  # type: ignore[attr-defined]
     lengths, weights = {**operands, "q_starts": 0, "state_indices": 0}, "A D u dt_bias time_decay time_first"
-    return operation(takes_tensors(lengths, weights, " ".join(operands), "scale", _pool)(checked))
+    return operation(takes_tensors(lengths, weights, " ".join(operands), "scale", _pool, layouts=layouts)(checked))
 
 
-def _with_operands(**operands: int) -> Callable[[Callable[_Arguments, Any]], Callable[_Arguments, Any]]:
-    return functools.partial(_recurrence, **operands)
+def _with_operands(
+    layouts: Mapping[str, str] = _HEADS, /, **operands: int
+) -> Callable[[Callable[_Arguments, Any]], Callable[_Arguments, Any]]:
+    return functools.partial(_recurrence, layouts=layouts, **operands)
 
 
 def _call(model: str, **operands: tuple[Array, str]) -> Call:
@@ -134,7 +147,7 @@ def delta_rule(
     return call.run("H Dv", "H D Dv", **keywords)
 
 
-@_with_operands(k=1, v=1)
+@_with_operands(_CHANNELS | {"initial_state states": "b.h"}, k=1, v=1)
 def rwkv4(time_decay: Array, time_first: Array, k: Array, v: Array, **keywords: Unpack[Keywords]) -> Any:
     """RWKV-4's WKV: for each channel, the mean of v so far with weights exp(k), which decay by exp(-exp(time_decay)).
 
@@ -188,7 +201,7 @@ def rwkv7(
     return call.run("H Dv", "H D Dv", **keywords)
 
 
-@_with_operands(x=1)
+@_with_operands(_CHANNELS | {"initial_state states": "bh."}, x=1)
 def selective_scan(
     x: Array,
     dt: Array,
