@@ -49,7 +49,13 @@ def test_integers_wrap(agrees, dtype):
     def function(a, b):
         found = [f(a, b) for f in (lax.add, lax.mul, lax.max, lax.ge, lax.bitwise_xor)], ~a, lax.sign(a)
         divided = (a // (b | 2), a % (b | 2)) if dtype == "int32" else ()
-        return found, divided, [a.astype(kind) for kind in ("uint32", "int8", "float32") if kind != dtype]
+        shifts = (lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic)
+        return (
+            found,
+            divided,
+            [f(a, b) + 1 for f in shifts],
+            [a.astype(kind) for kind in ("uint32", "int8", "float32") if kind != dtype],
+        )
 
     limits = np.iinfo(dtype)
     agrees(function, *np.meshgrid(*[np.array([0, 1, 7, -1, -7, limits.min + 1, limits.max]).astype(dtype)] * 2))
@@ -91,3 +97,13 @@ def test_a_loop_gives_its_counter_and_its_slices_to_kernels(agrees):
         return lax.scan(step, jnp.ones(5), jnp.arange(4))[0]
 
     assert agrees(function, np.arange(20, dtype="float32").reshape(4, 5)) == 1
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+def test_gathers_and_scatters_mind_their_bounds(agrees, mode):
+    def function(x, rows):
+        taken = x.at[rows + 1, 1:].get(mode=mode) * 2, jnp.take_along_axis(x[:3], rows[:, None, None] % 4, 1, mode=mode)
+        put = x.at[rows * 2, rows].set(x[:3, 0] + 1, mode=mode), x.astype("float8_e5m2").at[rows].get(mode="clip")
+        return taken, put, lax.dynamic_update_slice(x, x[:2, :2] * x[0, 0, 0], (rows[0] + rows[1], rows[2], 0))
+
+    agrees(function, normal((5, 4, 3), dtype="float32"), np.int32([2, -9, 1]))

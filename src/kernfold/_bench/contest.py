@@ -49,6 +49,7 @@ class Entrant(NamedTuple):
     share: float = 1.0
     # The forward and backward passes together. With it, each figure is a pair.
     both: Callable[[], Any] | None = None
+    arrays: Sequence[Any] = ()  # what `call` takes, for a row that repeats it from PyTorch
 
 
 class Contest(NamedTuple):
@@ -89,7 +90,7 @@ def in_jax(function: Callable[..., Any], *arrays: object, share: float = 1.0) ->
     import jax
 
     jitted = jax.jit(function)
-    return Entrant(lambda: jitted(*arrays), jax.block_until_ready, share)
+    return Entrant(lambda: jitted(*arrays), jax.block_until_ready, share, arrays=arrays)
 
 
 def in_torch(call: Callable[[], Any]) -> Entrant:

@@ -138,7 +138,8 @@ def _parser() -> argparse.ArgumentParser:
     report.set_defaults(run=_diagnostics)
 
     bench = commands.add_parser("bench", help="check and time kernfold beside the peers that are installed")
-    bench.add_argument("suite", choices=["pairwise", "attention", "serving", "matmul", "linear", "devices", "sweep"])
+    suites = "pairwise", "attention", "serving", "matmul", "linear", "pytorch", "devices", "sweep"
+    bench.add_argument("suite", choices=suites)
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     for flag, verb in (("--only", "run only"), ("--skip", "leave out")):
         text = f"{verb} the cases whose name holds TEXT. It may be repeated"

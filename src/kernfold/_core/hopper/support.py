@@ -19,6 +19,7 @@ _NOT_STEADY = (
 
 
 def why_not_hopper(site: Site) -> str | None:
+    """A backend asks this last, when nothing else rules its kernels out."""
     if (tensors := traced_for()) and site.interpret:
         return "its interpreter takes only JAX arrays"
     if site.interpret and max(cpu.core_count(), jax.device_count("cpu")) < _INTERPRETER_THREADS:
@@ -29,7 +30,10 @@ def why_not_hopper(site: Site) -> str | None:
     if site.gpu and site.gpu[0] != 90:
         return f"its kernels are for Hopper, and this GPU is sm_{site.gpu[0]}"
     if tensors and not tensors.steady:
-        return why_no_mosaic_gpu() or _NOT_STEADY
+        if reason := why_no_mosaic_gpu():
+            return reason
+        mosaic.thread.is_wanted = True
+        return _NOT_STEADY
     return None
 
 

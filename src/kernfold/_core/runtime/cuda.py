@@ -149,6 +149,20 @@ def in_context(ordinal: int, function: Callable[..., Any], *arguments: Any) -> A
         return function(*arguments)
 
 
+@contextlib.contextmanager
+def beside_capture() -> Iterator[None]:
+    """Let this thread wait for one stream while another is being captured into a graph."""
+    driver = _bindings("driver")
+    exchange = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int))(
+        int(_call(driver.cuGetProcAddress, b"cuThreadExchangeStreamCaptureMode", 12000, 0)[0])
+    )
+    exchange(mode := ctypes.c_int(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        exchange(mode)
+
+
 def launcher_address() -> int:
     """cuLaunchKernel, for callers that are not Python."""
     return int(_call(_bindings("driver").cuGetProcAddress, b"cuLaunchKernel", 12000, 0)[0])

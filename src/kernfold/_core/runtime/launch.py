@@ -32,7 +32,7 @@ class Shaped(Protocol):
     """All that a launch's description reads of an array."""
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[Any, ...]: ...  # In a program for tensors, a length may be symbolic.
     @property
     def dtype(self) -> object: ...
 
@@ -53,7 +53,7 @@ class Kernel(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: str
 
     @classmethod

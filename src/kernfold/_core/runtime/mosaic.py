@@ -6,6 +6,7 @@ import ctypes
 import functools
 import importlib.metadata
 import struct
+import threading
 from collections.abc import Sequence
 
 import jax
@@ -17,6 +18,10 @@ from kernfold._core.runtime import cuda
 # The plugin's calling convention changes between releases, and a wrong guess would crash.
 _UNKNOWN_JAX = (0, 13)
 _TAKES_ORDINAL = (0, 12)
+
+# A trace sets its `is_wanted` when only changing lengths keep it from these kernels.
+thread = threading.local()
+_failures: list[str] = []
 
 
 @functools.cache
@@ -33,7 +38,7 @@ def why_unavailable() -> str | None:
         return f"From PyTorch it needs a JAX before {'.'.join(map(str, _UNKNOWN_JAX))}, but JAX is {jax.__version__}."
     if _plugin() is None:
         return f'From PyTorch it compiles with the CUDA plugin of JAX: pip install "jax[cuda13]=={jax.__version__}".'
-    return None
+    return next(iter(_failures), None)
 
 
 class MosaicProgram:
@@ -45,7 +50,8 @@ class MosaicProgram:
         with cuda.on_device(ordinal):
             handles = build(module, len(module))
         if not handles:
-            raise BackendUnavailableError("JAX's CUDA plugin could not compile a kernel. It may lack ptxas.")
+            _failures.append("The CUDA plugin of JAX has failed to compile a kernel. It needs ptxas and libdevice.")
+            raise BackendUnavailableError(_failures[0])
         is_new = jaxlib.version.__version_info__ >= _TAKES_ORDINAL
         self._before, self._after = ([handles[2], handles[0]], [ordinal]) if is_new else ([handles[0]], [])
         types = [ctypes.c_void_p] * (len(self._before) + 2) + [ctypes.c_int] * len(self._after)

@@ -13,7 +13,7 @@ from kernfold._core import options
 from kernfold._core.dispatch.dry_run import is_dry_run
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.runtime.containers import plain
-from kernfold._core.torch import cache, functions, structure
+from kernfold._core.torch import cache, functions, steady, structure
 from kernfold._core.torch.derivatives import Differentiable, refuse_forward_mode
 from kernfold._core.torch.structure import ARRAY, Arguments, Structure, flattened, unflattened
 from kernfold._core.torch.traits import Given, Traits, only_for_jax
@@ -112,10 +112,15 @@ def _run(
     is_recording = torch.is_grad_enabled()
     types = tuple([(x.shape, x.dtype, x.device, is_recording and x.requires_grad) for x in tensors])
     call = traits, arguments, types, writes, overrides, cache.state(overrides)
-    found = cache.dry(call, tensors) if is_dry_run() else cache.found(call)
+    chosen = None if is_dry_run() else steady.choice(call)
+    watch = chosen.recorded(tensors) if chosen and chosen.may_change else None
+    found = chosen.found if chosen else cache.dry(call, tensors)
     program = found.checked(tensors)
     if program.saved:
-        return program.result, Differentiable.apply(found, *tensors)
+        results = Differentiable.apply(found, *tensors)
+        if watch:
+            watch(results)
+        return program.result, results
     results = program.forward(*found.scalars, *tensors)
     if writes:
         # A kernel's writes do not count by themselves, and autograd must see that what it has saved is gone.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax.typing import DTypeLike
 from torch import Tensor
 
 from kernfold._core.errors import UnsupportedError
+from kernfold._core.runtime import cuda
 
 _MOST_KEPT_BYTES = 1 << 20
 
@@ -65,7 +67,8 @@ def _uploaded(constant: Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda":
         return constant.to(device)
     # The host waits only for this copy, and afterwards any stream may read it.
-    with torch.cuda.stream(stream := _side_stream(device)):
+    relaxed = contextlib.nullcontext() if cuda.why_unavailable() else cuda.beside_capture()
+    with relaxed, torch.cuda.stream(stream := _side_stream(device)):
         copy = constant.to(device, non_blocking=True)
         stream.record_event().synchronize()
     return copy

@@ -52,6 +52,8 @@ def flattened(closed: ClosedJaxpr, platform: str) -> Flat:
             elif name == "cond" and (platforms := eqn.params.get("branches_platforms")):
                 chosen = next(at for at, each in enumerate(platforms) if each is None or platform in each)
                 results = inline(eqn.params["branches"][chosen], results[1:])
+            elif name == "pad" and not any(str(n) != "0" for each in eqn.params["padding_config"] for n in each):
+                results = results[:1]
             elif name not in _IDENTITIES:
                 eqns.append(eqn.replace(invars=results, outvars=[Var(each.aval) for each in eqn.outvars]))
                 results = list(eqns[-1].outvars)

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
+from jax.lax import GatherScatterMode
 
 from kernfold._core.codegen.triton import PRELUDE, number, padded
-from kernfold._core.runtime.launch import Kernel, Output, Strided
+from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
 from kernfold._core.torch.launcher import launched
 from kernfold._core.torch.printer import Dim, Printer, Shape, Value, dims, rule, size
 from kernfold._core.torch.rules.shapes import compacted
@@ -20,6 +21,7 @@ Index = tuple[str, ...]
 
 VIEWS = frozenset({"broadcast_in_dim", "iota", "reshape", "slice", "squeeze", "transpose"})
 REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"})
+UPDATES = frozenset({"scatter", "dynamic_update_slice"})
 _JOINS = frozenset({"pad", "concatenate", "stack"})
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OWN_RULES = dict.fromkeys(("convert_element_type", "select_n"), "")
@@ -33,6 +35,10 @@ _INTEGERS = {
     **{"max": "tl.maximum({0}, {1})", "min": "tl.minimum({0}, {1})", "not": "~{0}", "neg": "-{0}"},
     **{"abs": "tl.abs({0})", "sign": "tl.where({0} > 0, 1, tl.where({0} < 0, -1, 0)).to({0}.dtype)"},
 }
+_SHIFTS = {
+    name: f"tl.where({{1}}.to(tl.uint32) < 32, {{0}}.to(tl.uint32) {sign} {{1}}.to(tl.uint32), 0).to({{0}}.dtype)"
+    for name, sign in (("shift_left", "<<"), ("shift_right_logical", ">>"))
+}
 # Narrow floats are computed as float32, and rounded after each operation.
 _FLOATS = {
     **_ANY,
@@ -45,8 +51,14 @@ _FLOATS = {
 }
 _FORMS = {
     **dict.fromkeys(("float32", "float16", "bfloat16"), _FLOATS),
-    **dict.fromkeys(("int8", "uint8", "uint32", "int64"), _INTEGERS),
-    "int32": {**_INTEGERS, "div": "truncated_quotient({0}, {1})", "rem": "{0} - truncated_quotient({0}, {1}) * {1}"},
+    **dict.fromkeys(("int8", "uint8", "int64"), _INTEGERS),
+    "uint32": {**_INTEGERS, **_SHIFTS},
+    "int32": {
+        **_INTEGERS,
+        **_SHIFTS,
+        "shift_right_arithmetic": "{0} >> tl.minimum({1}.to(tl.uint32), 31).to(tl.int32)",
+        **{"div": "truncated_quotient({0}, {1})", "rem": "{0} - truncated_quotient({0}, {1}) * {1}"},
+    },
     "bool": {**_BITWISE, "not": "{0} == 0", "eq": "{0} == {1}", "ne": "{0} != {1}", **_OWN_RULES},
 }
 _TILE, _MOST_ENTRIES, _WARPS = 2048, 1024, 4
@@ -62,7 +74,11 @@ class Fusion:
 
 
 def _dtype(atom: Any) -> str:
-    return str(atom.aval.dtype)
+    return "uint8" if _is_bits(atom) else str(atom.aval.dtype)
+
+
+def _is_bits(atom: Any) -> bool:
+    return str(atom.aval.dtype).startswith("float8")
 
 
 def _shape(atom: Any) -> Shape:
@@ -70,14 +86,27 @@ def _shape(atom: Any) -> Shape:
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name not in VIEWS | REDUCTIONS | _JOINS
+    return eqn.primitive.name not in {*VIEWS, *REDUCTIONS, *UPDATES, *_JOINS, "gather"}
+
+
+def operands(eqn: JaxprEqn) -> list[Any]:
+    """What a kernel reads for an equation."""
+    # A concatenation may have empty parts.
+    return [each for each in eqn.invars[eqn.primitive.name in UPDATES :] if 0 not in _shape(each)]
 
 
 def is_printable(eqn: JaxprEqn) -> bool:
-    name, atoms = eqn.primitive.name, [*eqn.invars, *eqn.outvars]
+    name = eqn.primitive.name
+    atoms = [*(operands(eqn) if name == "concatenate" else eqn.invars), *eqn.outvars]
     if any(_dtype(each) not in _FORMS or 0 in _shape(each) for each in atoms):
         return False
+    if any(
+        _is_bits(x) and (isinstance(x, Literal) or name not in {*VIEWS - {"iota"}, *UPDATES, "select_n"}) for x in atoms
+    ):
+        return False
     given, result = _dtype(atoms[0]), _dtype(atoms[-1])
+    if name == "scatter":
+        return eqn.params["update_jaxpr"] is None
     if name in REDUCTIONS:
         return given in ("bool", "int32") or _FORMS[given] is _FLOATS or (given, name) == ("uint32", "reduce_max")
     if name == "convert_element_type":  # XLA saturates.
@@ -187,6 +216,11 @@ class _Writer:
             return self.reduced(eqn, index, mask)
         if name in _JOINS:
             return self.joined(eqn, index, mask)
+        if name == "gather":
+            place, inside = self.window(eqn, index, dims(params["slice_sizes"]), mask)
+            found = self.value(eqn.invars[0], place, mask)
+            is_filled = params["mode"] == GatherScatterMode.FILL_OR_DROP
+            return f"tl.where({inside}, {found}, {_constant(params['fill_value'], dtype)})" if is_filled else found
         if name == "iota":
             return _converted(f"zero + {index[params['dimension']]}", dtype)
         operand, own = eqn.invars[0], _shape(eqn.invars[0])
@@ -239,12 +273,43 @@ class _Writer:
             return part(eqn.invars[0], starts, _shape(eqn.invars[0]), self.value(eqn.invars[1], (), mask))
         is_stack = eqn.primitive.name == "stack"
         axis, result, start = eqn.params["axis" if is_stack else "dimension"], "", "0"
-        for atom in eqn.invars:
+        for atom in operands(eqn):
             shape = (*_shape(atom)[:axis], 1, *_shape(atom)[axis:]) if is_stack else _shape(atom)
             starts = [start if at == axis else "0" for at in range(len(shape))]
             result = part(atom, starts, shape, result, axis if is_stack else -1)
             start += f" + {self.length(shape[axis])}"
         return result
+
+    def clamped(self, start: str, length: Dim, count: Dim) -> str:
+        return self.let(f"tl.minimum(tl.maximum(zero + {start}, 0), {self.length(length)} - {self.length(count)})")
+
+    def window(self, eqn: JaxprEqn, index: Index, sizes: Shape, mask: str) -> tuple[Index, str]:
+        """For a gather or a scatter, the index in its operand, and whether the whole window lies inside."""
+        window_axes, dropped, indexed, mapped, mapped_along = eqn.params["dimension_numbers"]
+        shape, starts = _shape(eqn.invars[0]), eqn.invars[1]
+        batch = tuple(at for axis, at in enumerate(index) if axis not in window_axes)
+        kept = [axis for axis in range(len(shape)) if axis not in (*dropped, *mapped)]
+        place = {axis: index[at] for axis, at in zip(kept, window_axes, strict=True)}
+        place |= {axis: batch[at] for axis, at in zip(mapped, mapped_along, strict=True)}
+        inside = [mask]
+        for at, axis in enumerate(indexed):
+            start = self.value(starts, (*batch, str(at)), mask) + ".to(tl.int64)" * (_dtype(starts) != "int32")
+            first = self.clamped(start, shape[axis], sizes[axis])
+            place[axis] = self.let(f"{first} + {place.get(axis, 0)}")
+            inside.append(f"({first} == {start})")
+        return tuple(place.get(axis, "0") for axis in range(len(shape))), self.let(" & ".join(inside))
+
+    def updated(self, eqn: JaxprEqn, index: Index, mask: str) -> tuple[Index, str]:
+        """Where an entry of the updates goes, and whether it is written."""
+        shape, own = _shape(eqn.invars[0]), _shape(_updates(eqn))
+        if eqn.primitive.name != "scatter":
+            starts = map(self.clamped, [self.value(each, (), mask) for each in eqn.invars[2:]], shape, own)
+            return tuple(self.let(f"{start} + {at}") for start, at in zip(starts, index, strict=True)), mask
+        window_axes, dropped, _, mapped, _ = eqn.params["dimension_numbers"]
+        lengths = (own[axis] for axis in window_axes)
+        sizes = tuple(1 if axis in (*dropped, *mapped) else next(lengths) for axis in range(len(shape)))
+        place, inside = self.window(eqn, index, sizes, mask)
+        return place, mask if eqn.params["mode"] == GatherScatterMode.CLIP else inside
 
     def reduced(self, eqn: JaxprEqn, index: Index, mask: str) -> str:
         (operand,), axes, kind = eqn.invars, sorted(eqn.params["axes"]), eqn.primitive.name.removeprefix("reduce_")
@@ -276,18 +341,33 @@ class _Writer:
         return _converted(reverse.format(self.let(f"({result})[:, None]")), dtype)
 
 
+def _updates(eqn: JaxprEqn) -> Any:
+    return eqn.invars[2 if eqn.primitive.name == "scatter" else 1]
+
+
 @rule(fusion_p.name)
-def _fusion(p: Printer, eqn: JaxprEqn, *leaves: Value) -> list[Value]:
-    call, shape = eqn.params["call"], _shape(eqn.outvars[0])
-    w = _Writer(p, call, leaves)
+def _fusion(p: Printer, eqn: JaxprEqn, *given: Value) -> list[Value]:
+    call = eqn.params["call"]
+    w, last = _Writer(p, call, given[: len(call.leaves)]), call.equations[call.roots[0]]
+    is_update = last.primitive.name in UPDATES
+    sources = [_updates(last)] if is_update else call.roots
+    shape = _shape(sources[0])
     mask, index = w.let(f"entry < {w.product(shape)}"), w.unflat("entry", shape)
-    for at, root in enumerate(call.roots):
-        value = w.value(root, index, mask)
-        target = w.parameter(at, Output(shape, _dtype(root)))  # type: ignore[arg-type]
-        w.lines.append(f"tl.store({target} + entry, {value}.to({target}.dtype.element_ty), {mask})")
+    for at, source in enumerate(sources):
+        value = w.value(source, index, mask)
+        if is_update:
+            pool, (place, mask) = p.owned(given[-1], dense=False), w.updated(last, index, mask)
+            target, steps = w.parameter(at, InPlace(pool)), (f"{pool.name}.stride({at})" for at in range(len(place)))
+            terms = (f"(zero + {at}).to(tl.int64) * {w.length(step)}" for at, step in zip(place, steps, strict=True))
+            offset = " + ".join(["zero", *terms])
+        else:
+            target, offset = w.parameter(at, Output(shape, _dtype(source))), "entry"
+        w.lines.append(f"tl.store({target} + ({offset}), {value}.to({target}.dtype.element_ty), {mask})")
     # Indices have the type of `reach`, which Triton gets in 64 bits only if it needs them.
-    sizes = {str(size(_shape(var))) for var in (*call.equations, *call.leaves)}
-    reach, entries = f"max(0, {', '.join(sorted(sizes))}) + {_TILE}", min(_TILE // w.terms, _MOST_ENTRIES)
+    sizes = [size(_shape(each)) for each in (*call.equations, *call.leaves, *sources)]
+    most, entries = max([0, *(n for n in sizes if isinstance(n, int))]), min(_TILE // w.terms, _MOST_ENTRIES)
+    unknown = sorted({n for n in sizes if isinstance(n, str)})
+    reach = f"max({most}, {', '.join(unknown)}) + {_TILE}" if unknown else most + _TILE
     names, arguments = zip(*w.parameters.values(), strict=True)
     head = [
         "one = reach * 0 + 1",

@@ -34,7 +34,9 @@ def _launch(p: Printer, eqn: JaxprEqn, *operands: Value) -> list[Value]:
     call, values = eqn.params["call"], iter(operands)
 
     def given(argument: Any) -> Any:
-        if isinstance(argument, InPlace | Strided):
+        if isinstance(argument, InPlace):
+            return InPlace(p.owned(next(values)))
+        if isinstance(argument, Strided):
             return dataclasses.replace(argument, array=next(values))
         return next(values) if isinstance(argument, ShapedArray) else argument
 
@@ -42,11 +44,11 @@ def _launch(p: Printer, eqn: JaxprEqn, *operands: Value) -> list[Value]:
 
 
 def launched(p: Printer, kernel: Kernel, arguments: tuple[Any, ...]) -> list[Value]:
-    """Print a launch whose arrays are values, and return what it writes."""
+    """Print a launch whose arrays are values, and return what it writes. It must own what it updates in place."""
     integers, tensors, results = [], [], []
     for _, each in launch.leaves(arguments):
         if isinstance(each, Output | InPlace):
-            results.append(p.empty(each) if isinstance(each, Output) else p.owned(launch.array_of(each)))
+            results.append(p.empty(each) if isinstance(each, Output) else launch.array_of(each))
             tensors.append(results[-1].name)
         elif _is_array(each):
             tensors.append(p.tensor(launch.array_of(each)) if isinstance(each, Strided) else p.dense(each))

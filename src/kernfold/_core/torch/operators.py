@@ -25,6 +25,7 @@ from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.torch import cache
 from kernfold._core.torch.cache import Call, Found
 from kernfold._core.torch.derivatives import refuse_forward_mode, refuse_second_derivative
+from kernfold._core.torch.steady import Choice
 from kernfold._core.torch.structure import Arguments, Structure
 from kernfold._core.torch.traits import TRAITS, Traits
 
@@ -129,8 +130,10 @@ def _staged(name: str, tensors: list[Tensor], integers: list[int]) -> list[Tenso
     with torch.utils._python_dispatch._disable_current_modes():
         signature, values = cache.signature_of(call)
         lengths = _symbolic_lengths(signature, tensors, values)
-        steady = cache.may_be_steady(call) and all(map(symbolic_shapes.is_concrete_int, lengths))
-        program = cache.found(call, steady).program
+        # Dynamo has made the lengths symbolic if it has seen them change.
+        if (chosen := Choice(call)).may_change and all(map(symbolic_shapes.is_concrete_int, lengths)):
+            chosen.settle()
+        steady, program = chosen.is_steady, chosen.found.program
     _results[name], shapes = program.result, program.types(lengths)
     if signature.written:
         fresh = [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in shapes[: -len(signature.written)]]

@@ -122,7 +122,7 @@ def unsupported(eqn: JaxprEqn, case: str = "") -> UnsupportedError:
 
 
 class Printer:
-    def __init__(self, device: torch.device, fuse: Callable[[Flat], Flat] = lambda flat: flat) -> None:
+    def __init__(self, device: torch.device, fuse: Callable[..., Flat] = lambda flat, on_host: flat) -> None:
         self.device, self._fuse = device, fuse
         self.block: list[Statement] = []
         self.depth = 0
@@ -141,7 +141,8 @@ class Printer:
 
     def run(self, closed: ClosedJaxpr, operands: Sequence[Value]) -> list[Value]:
         """Print the equations. The caller must `release` the results."""
-        flat = self._fuse(flattened(closed, "cpu" if self.device.type == "cpu" else "cuda"))
+        flat = flattened(closed, "cpu" if self.device.type == "cpu" else "cuda")
+        flat = self._fuse(flat, {var for var, x in zip(flat.invars, operands, strict=True) if x.held is None})
         uses = collections.Counter(variables([*(atom for eqn in flat.eqns for atom in eqn.invars), *flat.outvars]))
         values: dict[Var, Value] = {}
 

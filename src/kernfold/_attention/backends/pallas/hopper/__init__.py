@@ -60,13 +60,11 @@ class Pallas(AttentionBackend):
         shape, platform = job.shape, job.target.platform
         if platform != ("cpu" if job.interpret else "cuda"):
             return f"it needs a Hopper GPU, a TPU, or the CPU with interpret=True, and the platform is {platform}"
-        if reason := why_not_hopper(job.site):
-            return reason
         if shape.dtype not in ("float16", "bfloat16"):
             return f"it takes float16 and bfloat16, not {shape.dtype}"
         if max(shape.width, shape.value_width) > 256:
             return "a head has more than 256 components"
-        return job.problem.why_not_in_a_kernel()
+        return job.problem.why_not_in_a_kernel() or why_not_hopper(job.site)
 
     def configure(self, job: Job) -> Config:
         width = max(job.shape.width, job.shape.value_width)
