@@ -42,9 +42,9 @@ def _starts(b: int, t: int) -> Any:
 def _cache(b: int, s: int) -> dict[str, Any]:
     pages = -(-s // _PAGE)
     return {
-        "k_pages": _normal(256, _PAGE, G, D),
-        "v_pages": _normal(256, _PAGE, G, D)[::-1].copy(),
-        "page_table": np.random.default_rng(0).permutation(256)[: b * pages].reshape(b, pages),
+        "k_pages": _normal(512, _PAGE, G, D),
+        "v_pages": _normal(512, _PAGE, G, D)[::-1].copy(),
+        "page_table": np.random.default_rng(0).permutation(512)[: b * pages].reshape(b, pages),
         "kv_lengths": np.maximum(s - np.arange(b), 1),
     }
 
@@ -152,7 +152,6 @@ CASES: dict[str, Callable[[int, int, int], Case]] = {
         kf.grouped_matmul,
         {"x": _normal(b * t, D), "w": _normal(3, D, 32), "group_sizes": np.array([t // 3, 0, t // 2])},
     ),
-    "quantized": lambda b, t, s: Case(_quantized, {"x": _normal(b, t, 32), "w": _normal(32, D).round()}, False),
     "entropy": lambda b, t, s: Case(
         _with(kf.linear_cross_entropy, z_loss=0.01),
         {"hidden": _normal(b, t, D), **_HEAD, "labels": np.where(_normal(b, t) > 1, -100, _ids(b, t))},

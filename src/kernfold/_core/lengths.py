@@ -7,6 +7,8 @@ answered from the values, and recorded as a guard. The trace is right for any le
 from __future__ import annotations
 
 import operator
+import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,9 +38,15 @@ class Lengths:
     def __init__(self, values: Sequence[int], as_array: Callable[[Length], Any]) -> None:
         self.given = [Length(self, f"n{at}", value) for at, value in enumerate(values)]
         self.names = [each.name for each in self.given]
-        self.as_array, self.is_open = as_array, True
+        self.as_array = as_array
+        self._thread: int | None = threading.get_ident()
         # Each definition with its length, and each guard with None, in the order in which they were met.
         self._lines: dict[str, Length | None] = {}
+
+    @property
+    def is_open(self) -> bool:
+        """Whether this thread is in its trace. JAX's caches show lengths to other threads and to later traces."""
+        return self._thread == threading.get_ident()
 
     def defined(self, form: str, operands: tuple[Any, Any], value: int) -> Length | int:
         self._require_open()
@@ -58,7 +66,7 @@ class Lengths:
 
     def close(self) -> Callable[..., tuple[int, ...] | None]:
         """End the trace. The result gives all its variables from the given lengths, or None if a guard fails."""
-        self.is_open = False
+        self._thread = None
         lines = [
             f"{length.variable} = {line}" if length is not None else f"if {line}: return None"
             for line, length in self._lines.items()
@@ -82,14 +90,31 @@ def value_of(number: Length | int) -> int:
     return number.value if isinstance(number, Length) else number
 
 
-def evaluated(length: Length | int, given: Sequence[Any], least: Callable[..., Any], most: Callable[..., Any]) -> Any:
-    """Its definition, applied to other integers than Python's, which have a `least` and a `most` of their own."""
+def lesser(first: Any, second: Any) -> Any:
+    """`min`, with no guard on which it is."""
+    first, second = (second, first) if isinstance(second, Length) else (first, second)
+    return first.min(second) if isinstance(first, Length) else min(first, second)
+
+
+def greater(first: Any, second: Any) -> Any:
+    return -lesser(-first, -second)
+
+
+def is_multiple(length: Length | int, size: Length | int) -> bool:
+    """False for a length that varies, so that one kernel serves all its values."""
+    return length is size or (isinstance(length, int) and isinstance(size, int) and length % size == 0)
+
+
+def evaluated(
+    length: Length | int, given: Sequence[Any], minimum: Callable[..., Any], maximum: Callable[..., Any]
+) -> Any:
+    """Its definition, applied to other integers than Python's, which have a `minimum` and a `maximum` of their own."""
     if not isinstance(length, Length):
         return length
     if not length.form:
         return given[int(length.variable[1:])]
-    function = {min: least, max: most}.get(_ARITHMETIC[length.form], _ARITHMETIC[length.form])
-    return function(*(evaluated(each, given, least, most) for each in length.operands))
+    function = {min: minimum, max: maximum}.get(_ARITHMETIC[length.form], _ARITHMETIC[length.form])
+    return function(*(evaluated(each, given, minimum, maximum) for each in length.operands))
 
 
 def is_linear(length: Length | int) -> bool:
@@ -120,7 +145,7 @@ def _arithmetic(form: str, is_swapped: bool = False) -> Callable[[Length, Any], 
                 return 0
             case _, first, second if first == second and form not in ("{} + {}", "{} * {}"):
                 return a if form[0] == "m" else value
-        return length.scope.defined(form, (a, b), value)
+        return (a if isinstance(a, Length) else b).scope.defined(form, (a, b), value)
 
     return method
 
@@ -131,13 +156,14 @@ def _comparison(sign: str, function: Callable[[int, int], bool]) -> Callable[[Le
             return function(length.dimension_as_value(), other)
         if not isinstance(other, Length | int | float | np.number):
             return NotImplemented
-        if isinstance(other, Length) and other.scope is not length.scope:
-            raise RuntimeError("The lengths of two traces have met.")
-        a, b = _settled(length), int(other) if isinstance(other, np.integer) else _settled(other)
+        a, b = _settled(length), _settled(other)
         holds = bool(function(value_of(a), value_of(b)))
-        if str(a) == str(b) or not (isinstance(a, Length) or isinstance(b, Length)) or abs(value_of(b)) == np.inf:
+        scopes = {each.scope for each in (a, b) if isinstance(each, Length)}
+        if len(scopes) > 1:
+            raise RuntimeError("The lengths of two traces have met.")
+        if not scopes or str(a) == str(b) or abs(value_of(b)) == np.inf:
             return holds
-        return length.scope.guard(f"{a} {sign} {b}", holds)
+        return scopes.pop().guard(f"{a} {sign} {b}", holds)
 
     return method
 
@@ -165,14 +191,17 @@ class Length:
     _equals = _comparison("==", operator.eq)
 
     def __eq__(self, other: object) -> Any:
+        # JAX 0.10 interns types even if only some bits of their hashes agree, and no integer's may hold a length.
+        if sys._getframe(1).f_code.co_qualname == "ShapedArray.__new__" and hash(self) != hash(other):
+            return False
         # A hit in one of JAX's caches would skip the guards that another trace has recorded.
-        if not self.scope.is_open or (isinstance(other, Length) and other.scope is not self.scope):
+        if any(isinstance(each, Length) and not each.scope.is_open for each in map(_settled, (self, other))):
             return self is other
         if (holds := self._equals(other)) is True and isinstance(other, Length | int | np.integer):
             # Numbers come first, and then variables in the order of their definitions.
             first, last = sorted((self, other), key=lambda x: int(str(x)[1:]) if str(x)[0] == "n" else -1)
             if isinstance(last, Length) and str(last) != str(first):
-                if isinstance(_settled(first), int) and last.name in self.scope.names[: len(self.scope.given)]:
+                if isinstance(_settled(first), int) and int(last.name[1:]) < len(last.scope.given):
                     raise PinnedError(self.value)
                 last.name = str(_settled(first))
         return holds
@@ -222,7 +251,7 @@ class Length:
 
     def bit_length(self) -> int:
         bits = self.value.bit_length()
-        self._require(1 << bits >> 1 <= abs(self) < 1 << bits)
+        self._require(1 << bits >> 1 <= (self if self >= 0 else -self) < 1 << bits)
         return bits
 
     def __repr__(self) -> str:

@@ -43,7 +43,7 @@ def unless_masked(plain: Array, matmul: Callable[[Array, Array], Array], keep: A
 def plain_matmul(result: str, first: Array, second: Array, dtype: str, key_heads: int) -> Array:
     """Compute one of PAIRS, ROWS and COLUMNS from the other two, in that order, which are rounded to `dtype` first."""
     # For GQA, the query heads of a KV head become more rows.
-    a, b = (x.astype(dtype).reshape(len(x), key_heads, -1, x.shape[-1]) for x in (first, second))
+    a, b = (x.astype(dtype).reshape(x.shape[0], key_heads, -1, x.shape[-1]) for x in (first, second))
     subscripts = f"{','.join(_operands_of(result))}->{result}"
     found = jnp.einsum(subscripts, a, b, precision="highest", preferred_element_type=accumulator(dtype))
     return found if result == COLUMNS else found.reshape(*first.shape[:3], -1)

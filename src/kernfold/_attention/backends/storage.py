@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from kernfold._attention.backends import turboquant
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.problems.paged import MIN_MARK, NAN_MARK, Cache, Layout, Sequences
+from kernfold._core.jax.indexing import searchsorted
 
 Place = tuple[Array, Array]
 Pages = Array | TurboQuantPages
@@ -49,16 +50,16 @@ def locate(
 def owners(sequences: Sequences, tokens: int) -> tuple[Array, Array, Array]:
     """Return each new token's sequence, its position there, and whether it has a sequence at all."""
     token, starts = jnp.arange(tokens, dtype="int32"), sequences.starts
-    method = "compare_all" if tokens * len(starts) <= _MOST_COMPARED**2 else "scan"
-    sequence = jnp.searchsorted(starts[1:-1], token, side="right", method=method).astype("int32")
+    method = "compare_all" if tokens * starts.shape[0] <= _MOST_COMPARED**2 else "scan"
+    sequence = searchsorted(starts[1:-1], token, "right", method)
     position = sequences.lengths[sequence] - (starts[sequence + 1] - token)
     return sequence, position, (starts[0] <= token) & (token < starts[-1])
 
 
 def nan_where_lost(sequences: Sequences, out: Array, lse: Array) -> tuple[Array, Array]:
     """Put NaN in the results of lost sequences' tokens, and of those before the first sequence."""
-    sequence, _, is_token = owners(sequences, len(out))
-    is_lost = ((is_token & sequences.is_lost[sequence]) | (jnp.arange(len(out)) < sequences.starts[0]))[:, None]
+    sequence, _, is_token = owners(sequences, out.shape[0])
+    is_lost = ((is_token & sequences.is_lost[sequence]) | (jnp.arange(out.shape[0]) < sequences.starts[0]))[:, None]
     return jnp.where(is_lost[..., None], jnp.nan, out), jnp.where(is_lost, jnp.nan, lse)
 
 
@@ -116,16 +117,16 @@ def destinations(
     """Return the new tokens' places, keys and values. A lost sequence, or a slot with two writers, gets NaN."""
     lengths, starts, is_lost = sequences.lengths, sequences.starts, sequences.is_lost
     # A sequence that was left with no token gets one more, to carry the NaN.
-    spare = jnp.arange(len(lengths), dtype="int32"), lengths - 1, is_lost & (jnp.diff(starts) == 0)
+    spare = jnp.arange(lengths.shape[0], dtype="int32"), lengths - 1, is_lost & (jnp.diff(starts) == 0)
     sequence, position, is_token = (
-        jnp.concatenate(both) for both in zip(owners(sequences, len(k)), spare, strict=True)
+        jnp.concatenate(both) for both in zip(owners(sequences, k.shape[0]), spare, strict=True)
     )
     place, in_use = locate(cache, sequences, sequence, position, is_token)
     factor = jnp.where(in_use & (is_lost[sequence] | _is_shared(place)), jnp.nan, 1)[:, None, None]
 
     def written(new: Array) -> Array:
         # Padding may hold NaN, which would reach the gradients of the scales.
-        new = jnp.where(in_use[:, None, None], jnp.pad(new, [(0, len(lengths)), (0, 0), (0, 0)]), 0)
+        new = jnp.where(in_use[:, None, None], jnp.pad(new, [(0, lengths.shape[0]), (0, 0), (0, 0)]), 0)
         return new * factor.astype(new.dtype)
 
     return place, written(k), None if v is None else written(v)
@@ -133,9 +134,9 @@ def destinations(
 
 def _is_shared(place: Place) -> Array:
     page, slot = place
-    if len(page) <= _MOST_COMPARED:
+    if page.shape[0] <= _MOST_COMPARED:
         return ((page[:, None] == page) & (slot[:, None] == slot)).sum(1, dtype="int32") > 1
-    page, slot, order = lax.sort((page, slot, jnp.arange(len(page), dtype="int32")), num_keys=2)
+    page, slot, order = lax.sort((page, slot, jnp.arange(page.shape[0], dtype="int32")), num_keys=2)
     is_repeat = (jnp.diff(page) == 0) & (jnp.diff(slot) == 0)
     is_shared = jnp.pad(is_repeat, (1, 0)) | jnp.pad(is_repeat, (0, 1))
     return jnp.zeros_like(is_shared).at[order].set(is_shared, unique_indices=True)
@@ -150,7 +151,7 @@ def write(cache: Cache[Pages], layout: Layout, place: Place, k: Array, v: Array 
     if _is_int8(cache.value_pages):  # Only keys are searched for the mark.
         k = jnp.where(jnp.isnan(v).any(-1, keepdims=True), jnp.nan, k)
     if layout == "interleaved":
-        return _write(cache.k_pages, place, jnp.stack([k, v], 2).reshape(len(k), *cache.k_pages.shape[2:])), None
+        return _write(cache.k_pages, place, jnp.stack([k, v], 2).reshape(k.shape[0], *cache.k_pages.shape[2:])), None
     return _write(cache.k_pages, place, k), _write(cache.value_pages, place, v)
 
 

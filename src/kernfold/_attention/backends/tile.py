@@ -15,6 +15,7 @@ from kernfold._attention.problems.dense import COLUMN, ROW, Attention, H, N, Sha
 from kernfold._core.codegen.scalars import evaluate
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
+from kernfold._core.jax.indexing import sparse_indices
 
 # A place at which the logits read a table: a fetch, or the position of a table that an opaque function reads whole.
 Tap = Node | int
@@ -33,7 +34,7 @@ class Tile:
         order: int = 0,
     ) -> None:
         self._problem, self._shape, self._matrices, self.size = located, shape, matrices, tuple(size)
-        ranges = jnp.indices(size, "int32", sparse=True)
+        ranges = sparse_indices(size)
         self._indices = {
             index: at + start for index, at, start in zip((N, H, ROW, COLUMN), ranges, starts, strict=True)
         }
@@ -63,7 +64,7 @@ class Tile:
         operands = [arg.reshape(arg.shape or (1,) * 4) for arg in operands]
         for at in positions:
             table = given.get(at, self._matrices[at]).reshape(-1, 1, 1, 1, *self._shape.entries(at))
-            table = table[self._evaluate([self._shape.table_row(at)])[0].ravel()] if len(table) > 1 else table
+            table = table[self._evaluate([self._shape.table_row(at)])[0].ravel()] if table.shape[0] > 1 else table
             if guards and jnp.issubdtype(table.dtype, jnp.floating):
                 has_pairs = self.keep.any((1, 2, 3)).reshape(-1, *[1] * (table.ndim - 1))
                 table = jnp.where(has_pairs, table, 0)
@@ -192,4 +193,4 @@ def add_in_order(total: Array, batch_heads: Array, offsets: Array, values: Array
         return left[0] | right[0], jnp.where(right[0], right[1], left[1] + right[1])
 
     _, sums = jax.lax.associative_scan(join, (pad((1, 0)), values))
-    return add_at(total, jnp.where(pad((0, 1)), batch_heads, len(total)), offsets, sums)
+    return add_at(total, jnp.where(pad((0, 1)), batch_heads, total.shape[0]), offsets, sums)

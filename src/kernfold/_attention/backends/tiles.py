@@ -16,6 +16,8 @@ from kernfold._core.codegen.scalars import evaluate
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
 from kernfold._core.ir.intervals import Interval, anything, bound, choose
+from kernfold._core.jax.indexing import sparse_indices
+from kernfold._core.lengths import Length
 
 # A mask that reads no table gives constants, which NumPy computes.
 Kinds = Array | NDArray[np.int32]
@@ -32,7 +34,8 @@ def kinds(keep: Node, shape: Shape, tables: Sequence[Array | None], tile: tuple[
     """Each tile's kind, as (items or 1, heads or 1, row tiles, column tiles). A table that is None is unknown."""
     counts = [-(-length // size) for length, size in zip((shape.rows, shape.columns), tile, strict=True)]
     lookups = _lookups(keep)
-    xp = jnp if lookups or math.prod(counts) > _MAX_CONSTANT_TILES else np
+    is_constant = not lookups and Length not in map(type, (*shape.batch, shape.rows, shape.columns))
+    xp = jnp if not is_constant or math.prod(counts) > _MAX_CONSTANT_TILES else np
     given = {}
     for index, count, size, other in zip((ROW, COLUMN), counts, tile, (1, 0), strict=True):
         starts = xp.expand_dims(xp.arange(count, dtype="int32") * size, other)
@@ -81,7 +84,7 @@ def _over_tiles(table: Array, indices: Sequence[Node], tile: tuple[int, int]) ->
 def _over_boxes(table: Array, box: Sequence[Interval]) -> Interval:
     """The bounds are exact for conditions and for single entries. Otherwise they are those of the whole table."""
     axes = tuple(range(table.ndim - len(box), table.ndim))
-    leading = [at[..., None, None] for at in jnp.indices(table.shape[: axes[0]], "int32", sparse=True)]
+    leading = [at[..., None, None] for at in sparse_indices(table.shape[: axes[0]])]
     box = [
         Interval(*(jnp.clip(end, 0, table.shape[axis] - 1) for end in ends))
         for ends, axis in zip(box, axes, strict=True)
@@ -120,6 +123,6 @@ def for_key_heads(kinds: Kinds, shape: Shape) -> Kinds:
     """The kinds with keys along the rows, and the same for all the query heads that share a key head."""
     xp = np if isinstance(kinds, np.ndarray) else jnp
     if kinds.shape[1] > shape.key_heads:
-        grouped = kinds.reshape(len(kinds), shape.key_heads, shape.group, *kinds.shape[2:])
+        grouped = kinds.reshape(kinds.shape[0], shape.key_heads, shape.group, *kinds.shape[2:])
         kinds = xp.where(grouped.min(2) == grouped.max(2), grouped.min(2), PARTIAL)
     return xp.swapaxes(kinds, -1, -2)

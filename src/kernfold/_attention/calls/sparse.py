@@ -213,7 +213,7 @@ def _own_pair(name: str, pair: object, k: Array, v: Array, tokens: int) -> tuple
 
 
 @operation
-@takes_tensors({"x": 1}, keeps_lengths=False)
+@takes_tensors({"x": 2}, keeps_lengths=False)
 def mean_pool(
     x: ArrayLike,
     size: int,

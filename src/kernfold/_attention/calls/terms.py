@@ -22,7 +22,7 @@ from kernfold._attention.problems.dense import COLUMN, ROW, Attention, Ring, Sha
 from kernfold._core.errors import ValidationError
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
-from kernfold._core.jax import arguments
+from kernfold._core.jax import arguments, wide_integers
 from kernfold._core.lengths import Length
 from kernfold._core.runtime.arrays import NumpyArray
 
@@ -197,8 +197,8 @@ class Terms:
             return values
         xp = np if isinstance(values, np.ndarray) else jnp
         # A sink moves with its logits, and a head has only one.
-        axes, is_wide = (-2, -1) if has_sinks else -1, arguments.is_wide(values)
-        with arguments.with_all_bits(values):
+        axes, is_wide = (-2, -1) if has_sinks else -1, wide_integers.is_wide(values)
+        with wide_integers.with_all_bits(values):
             values = xp.atleast_2d(values)
             ends = values.min(axes, keepdims=True), values.max(axes, keepdims=True)
             centre = xp.clip(xp.zeros((), values.dtype), *ends)

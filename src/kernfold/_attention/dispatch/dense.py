@@ -26,7 +26,7 @@ from kernfold._core.ir import graph
 from kernfold._core.options import Backend, Options
 from kernfold._core.report import KernelReport, TileReport
 from kernfold._core.runtime.arrays import Target
-from kernfold._core.runtime.devices import jax_gpu_figures
+from kernfold._core.runtime.devices import jax_gpu_figures, traced_for
 
 
 def _op(job: Job) -> Op[AttentionBackend]:
@@ -72,6 +72,8 @@ def _compiling(choice: Choice, operands: Sequence[Array]) -> Choice:
     """
     job, name = choice.job, choice.name
     if choice.options.backend is not None or job.problem.ring or choice.backend.has_run_here(job):
+        return choice
+    if traced_for():  # XLA compiles nothing for tensors.
         return choice
     types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
     named = choice._replace(wants_tuning=False, options=choice.options._replace(backend=name))

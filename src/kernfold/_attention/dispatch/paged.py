@@ -42,10 +42,10 @@ def _on_shard(options: Options, problem: Paged, split: Split, own: Operands, key
     q, cache, sequences, reach, tables = own
     if split("p"):
         problem, sequences, tables = _on_own_pages(problem, split, cache.k_pages.shape[:2], sequences, list(tables))
-    count, shapes = len(sequences.table), tuple(table.shape for table in tables)
+    count, shapes = sequences.table.shape[0], tuple(table.shape for table in tables)
     shape = problem.shape._replace(batch=(count,), heads=q.shape[1], key_heads=len(key_heads), tables=shapes)
     problem = problem._replace(pairs=localized(problem.pairs.located(shape)), shape=shape)
-    sizes = Sizes((shape.heads,), len(q), sequences.table.shape[1] * cache.k_pages.shape[1])
+    sizes = Sizes((shape.heads,), q.shape[0], sequences.table.shape[1] * cache.k_pages.shape[1])
     matrices = [table.reshape(shape.matrix(at)) for at, table in enumerate(tables)]
     own = Operands(q, cache, sequences._replace(starts=sequences.starts[: count + 1]), reach, matrices)
     out, lse = routines.run(OPS["paged_attention"], options, problem, sizes, [own])

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,6 +19,7 @@ from kernfold._core.ir import graph
 from kernfold._core.ir.derivatives import reverse, total
 from kernfold._core.ir.graph import I, J, Node, apply
 from kernfold._core.ir.intervals import Interval, bound
+from kernfold._core.lengths import Length, is_multiple
 from kernfold._core.runtime.arrays import Names
 from kernfold._core.runtime.launch import Shaped, dtype_name
 
@@ -184,7 +186,7 @@ class Attention:
         """Mask the pairs by which the last tiles overhang."""
         keep = self.keep
         for index, length, size in zip((ROW, COLUMN), (shape.rows, shape.columns), tile, strict=True):
-            if length % size:
+            if not is_multiple(length, size):
                 keep = both(keep, index < length)
         return dataclasses.replace(self, keep=keep)
 
@@ -193,7 +195,8 @@ class Attention:
 
         Given a tile, the clamps that no tile needs are left out, so that a compiler sees which entries are adjacent.
         """
-        sides = zip((ROW, COLUMN), (shape.rows, shape.columns), tile or (), strict=False)
+        is_fixed = Length not in map(type, (shape.rows, shape.columns, *itertools.chain(*shape.tables)))
+        sides = zip((ROW, COLUMN), (shape.rows, shape.columns), tile if tile and is_fixed else (), strict=False)
         reach = {at: Interval(np.int32(0), np.int32(-(-length // size) * size - 1)) for at, length, size in sides}
 
         def unclamped(node: Node) -> Node:

@@ -17,7 +17,7 @@ from kernfold._core.dispatch.operations import OPERATIONS
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.options import options
 from kernfold._core.runtime.arrays import NumpyArray
-from kernfold._core.runtime.devices import jax_device
+from kernfold._core.runtime.devices import TensorDevice, jax_device, traced_for
 
 # This length fills no tile, and every kernel takes this width.
 TOKENS, WIDTH = 300, 128
@@ -38,7 +38,7 @@ class JaxProbe(NamedTuple):
             except UnsupportedError:
                 raise first_use.NoCheckError from None
             # A TPU has no float64, and JAX may have been told to leave the CPU out.
-            host = jax_device("cpu")
+            host = TensorDevice("cpu", runner=device.runner) if isinstance(device, TensorDevice) else jax_device("cpu")
             pairs = zip(found, self._results(op.name, "reference" if host else "xla", host or device), strict=True)
             wrong = sum(not np.linalg.norm(each - right) <= _TOLERANCE * np.linalg.norm(right) for each, right in pairs)
             return f"{wrong} of {len(found)} arrays differ from the reference" if wrong else None
@@ -57,8 +57,12 @@ class JaxProbe(NamedTuple):
 
         arrays = [rng.standard_normal(shape).astype(jnp.bfloat16) for shape in self.shapes]
         usual = options(backend=name, interpret=interpret, tune=False)
+        function = with_gradients if self.has_gradient else call
+        if isinstance(device, TensorDevice):
+            with usual:
+                return [np.asarray(each, "float64") for each in device.runner(device, function, arrays, False)()]
         with usual, jax.default_device(device), jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
-            found = jax.jit(with_gradients if self.has_gradient else call)(*arrays)
+            found = jax.jit(function)(*arrays)
         return [np.asarray(each, "float64") for each in jax.tree.leaves(found)]
 
 
@@ -69,5 +73,5 @@ def unit(vectors: Array) -> Array:
 
 def on_device(platform: str, check: Callable[[Any], str | None]) -> str | None:
     """The cause that `check(device)` gives. A program may be lowered for a platform that is not here to be checked."""
-    device = jax_device(platform)
+    device = traced_for() or jax_device(platform)
     return first_use.on_own_thread(lambda: check(device)) if device else None

@@ -141,10 +141,12 @@ def in_jax(function: Callable[..., Any], arrays: Callable[[], Sequence[Any]], pl
     import jax
 
     wide, data = jax.dtypes.canonicalize_dtype("float64") == "float64", functools.cache(arrays)
-    thread = concurrent.futures.ThreadPoolExecutor(1)
+    thread, tensors = concurrent.futures.ThreadPoolExecutor(1), devices.traced_for()
     placed = functools.cache(lambda: jax.device_put(data(), jax.local_devices(backend=platform)[0]))
 
     def trial(config: Config) -> Callable[[], Sequence[AnyArray]]:
+        if tensors:
+            return tensors.runner(tensors, functools.partial(function, config), data(), wide)
         jitted = jax.jit(functools.partial(function, config))
 
         def run() -> Sequence[AnyArray]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import numbers
 import sys
@@ -16,11 +15,11 @@ from jax import Array
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax.checks import Check, defer
+from kernfold._core.jax.wide_integers import is_wide, narrowed, ranks, with_all_bits
 from kernfold._core.lengths import value_of
 from kernfold._core.options import FLOAT_DTYPES, parse_dtype
 from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._core.runtime.containers import is_instance, plain
-from kernfold._core.runtime.devices import traced_for
 
 _OTHER_ARRAYS = ("PyTorch", "torch", "Tensor"), ("CuPy", "cupy", "ndarray"), ("PyOpenCL", "pyopencl.array", "Array")
 _KINDS = {"float": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_}
@@ -54,33 +53,7 @@ def array(name: str, value: Any, *kinds: str) -> Array:
             f"{name} runs from {result.min()} to {result.max()}, and JAX would keep only the lowest 32 bits. "
             "Subtract an origin from it, or turn on jax_enable_x64."
         )
-    return _narrowed(name, result) if is_wide(result) else jnp.asarray(result)
-
-
-def is_wide(value: Any) -> bool:
-    """Whether it stands for a tensor of 64-bit integers in a trace that has none, where JAX would drop their bits."""
-    is_traced = traced_for() is not None and isinstance(value, jax.core.Tracer)
-    return is_traced and value.dtype in ("int64", "uint64") and not jax.enable_x64.value
-
-
-def with_all_bits(*values: Any) -> contextlib.AbstractContextManager[Any]:
-    """Inside it, these results of `unconverted` can be computed with."""
-    return jax.enable_x64(True) if any(map(is_wide, values)) else contextlib.nullcontext()
-
-
-def _narrowed(name: str, integers: Array) -> Array:
-    narrow, advice = integers.dtype.name.replace("64", "32"), "Subtract an origin from it."
-
-    def require(values: NumpyArray) -> None:
-        if not _holds(narrow, values):
-            raise ValidationError(f"{name} runs from {values.min()} to {values.max()}. Expected 32 bits. {advice}")
-
-    def fits(tensor: Any) -> Any:
-        return (tensor.to(getattr(sys.modules["torch"], narrow)).to(tensor.dtype) == tensor).all()
-
-    defer(Check(require, (integers,), {}, (fits, f"kernfold: {name} needs more than 32 bits. {advice}")))
-    with with_all_bits(integers):
-        return integers.astype(narrow)
+    return narrowed(name, result) if is_wide(result) else jnp.asarray(result)
 
 
 def _holds(dtype: Any, integers: NumpyArray) -> bool:
@@ -151,11 +124,7 @@ def renumbered(parts: Sequence[Any]) -> Sequence[Any]:
     """Ids that need 64 bits as their ranks, since JAX would drop the upper bits and so join segments."""
     parts = [unconverted("segment_ids", ids, "integer", "boolean") for ids in parts]
     if any(map(is_wide, parts)):
-        with with_all_bits(*parts):
-            own = [jnp.asarray(ids).astype("int64") for ids in parts[: 1 + (parts[0] is not parts[-1])]]
-            ordered = jnp.sort(jnp.concatenate([ids.ravel() for ids in own]))
-            ranks = [jnp.searchsorted(ordered, ids, method="sort").astype("int32") for ids in own]
-        return [ranks[0], ranks[-1]][: len(parts)]
+        return ranks(parts)
     if _is_traced(parts) or all(isinstance(ids, jax.Array) or _holds("int32", ids) for ids in parts):
         return parts
     # As Python's integers, signed and unsigned ids stay apart.

@@ -16,7 +16,9 @@ from kernfold._core.jax.primitive import Lowering, Staged
 def traced(function: Callable[..., Any], types: Sequence[Any], x64: bool) -> core.ClosedJaxpr:
     """Its operands keep their types, even 64-bit ones without `x64`."""
     with jax.enable_x64(True):
-        likes = [jax.ShapeDtypeStruct(each.shape, each.dtype, weak_type=each.weak_type) for each in types]
+        likes = [
+            jax.ShapeDtypeStruct(each.shape, each.dtype, weak_type=getattr(each, "weak_type", False)) for each in types
+        ]
         return jax.make_jaxpr(lambda *arrays: jax.enable_x64(x64)(function)(*arrays))(*likes)
 
 

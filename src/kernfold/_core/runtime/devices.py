@@ -73,6 +73,8 @@ class TensorDevice(NamedTuple):
     gpu: tuple[int, int] | None = None  # as `jax_gpu_figures` gives them
     name: str = ""
     steady: bool = False  # whether the call's shapes recur, so that kernels may be compiled for them
+    # It runs a function of JAX's arrays there. See `_core/torch/context.py`.
+    runner: Any = None
 
 
 _thread = threading.local()

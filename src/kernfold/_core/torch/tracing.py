@@ -20,16 +20,15 @@ from jax.extend import core
 from kernfold._core import options
 from kernfold._core.dispatch.dry_run import record
 from kernfold._core.dispatch.traced import collect
-from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._core.errors import UnsupportedError
 from kernfold._core.jax import arguments, checks, internals, jaxprs
 from kernfold._core.jax.opaque import is_float
-from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.lengths import Length, Lengths, PinnedError, evaluated, is_linear, value_of
 from kernfold._core.report import KernelReport
-from kernfold._core.runtime.arrays import NumpyArray, numpy_dtype
-from kernfold._core.runtime.devices import TensorDevice, host, traced_for, tracing_for
+from kernfold._core.runtime.devices import traced_for
 from kernfold._core.torch import structure
 from kernfold._core.torch.constants import torch_dtype
+from kernfold._core.torch.context import as_numpy, context, described, jax_dtype
 from kernfold._core.torch.flat import Flat, flattened, variables
 from kernfold._core.torch.functions import Recorded
 from kernfold._core.torch.printer import Printer, Value, rule
@@ -48,6 +47,14 @@ _VIEWS = frozenset({"reshape", "transpose", "squeeze", "broadcast_in_dim", "slic
 @rule("length")
 def _length(p: Printer, eqn: core.JaxprEqn) -> Value:
     return p.host(eqn.params["dim"], eqn.outvars[0].aval)
+
+
+@rule("searchsorted")
+def _searchsorted(p: Printer, eqn: core.JaxprEqn, ordered: Value, values: Value) -> Value:
+    side = eqn.params["side"]
+    return p.emit(
+        f"torch.searchsorted({p.dense(ordered)}, {p.dense(values)}, out_int32=True, {side=})", eqn.outvars[0].aval
+    )
 
 
 class Number:
@@ -134,31 +141,6 @@ def program(signature: Signature, lengths: Sequence[int], is_exact: bool = False
             if pinned.issuperset(lengths):
                 raise
             pinned.update(lengths)
-
-
-@contextlib.contextmanager
-def context(device: torch.device, steady: bool = False) -> Iterator[None]:
-    """In it, kernels are chosen for this device, and none of JAX's settings shows."""
-    place = TensorDevice(device.type, name=host_name(), steady=steady)
-    if device.type == "cuda":
-        gpu = torch.cuda.get_device_properties(device)
-        figures = None if torch.version.hip else (10 * gpu.major + gpu.minor, gpu.multi_processor_count)
-        place = TensorDevice("cuda" if figures else "rocm", device.index, figures, gpu.name, steady)
-    with (
-        tracing_for(place),
-        jax.core.eval_context(),
-        jax.default_device(internals.host_device()),
-        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
-        jax.disable_jit(False),
-        jax.default_matmul_precision(None),
-        usual_promotion(),
-    ):
-        yield
-
-
-@functools.cache
-def host_name() -> str:
-    return host().name
 
 
 class Trace:
@@ -274,7 +256,7 @@ def _program(signature: Signature, values: Sequence[int], pinned: Collection[int
         if isinstance(size, int):
             scope.guard(f"{name} == {size}", True)
     device = signature.device
-    with context(device, signature.steady), options.exactly(signature.overrides):
+    with _context(signature):
         try:
             trace = Trace(signature, sizes)
             forward, backward = (
@@ -297,7 +279,7 @@ def dry_program(signature: Signature, lengths: Sequence[int], tensors: Sequence[
 
     def dry(program: core.ClosedJaxpr, written: Mapping[int, int], *given: Any) -> tuple[torch.Tensor, ...]:
         operands, reports = given[len(lengths) :], list[KernelReport]()
-        with context(device, signature.steady), options.exactly(signature.overrides), jax.enable_x64(True):
+        with _context(signature), jax.enable_x64(True):
             recipes = [functools.partial(lambda each: jnp.asarray(as_numpy(each)), each) for each in operands]
             with jax.enable_x64(trace.is_wide):
                 collect(program, recipes, _platform(), reports)
@@ -308,12 +290,18 @@ def dry_program(signature: Signature, lengths: Sequence[int], tensors: Sequence[
             for at, x in enumerate(program.out_avals)
         )
 
-    with context(device, signature.steady), options.exactly(signature.overrides):
+    with _context(signature):
         trace = Trace(signature, {f"n{at}": n for at, n in enumerate(lengths)})
     written = dict(enumerate(signature.written, trace.count - len(signature.written)))
     return trace.program(
         None, functools.partial(dry, trace.forward, written), functools.partial(dry, trace.backward, {}), ()
     )
+
+
+@contextlib.contextmanager
+def _context(signature: Signature) -> Iterator[None]:
+    with context(described(signature.device, signature.steady)), options.exactly(signature.overrides):
+        yield
 
 
 def _platform() -> str:
@@ -357,18 +345,3 @@ def _at_run_time(
         function(*values, **sizes, **{name: variables[at] for name, at in lengths.items()})
 
     return run
-
-
-def jax_dtype(dtype: torch.dtype) -> Any:
-    try:
-        return np.dtype(numpy_dtype(str(dtype).removeprefix("torch.")))
-    except (TypeError, AttributeError):
-        raise ValidationError(f"A tensor has dtype {dtype}, which no operation takes. Cast it.") from None
-
-
-def as_numpy(tensor: torch.Tensor) -> NumpyArray:
-    """NumPy has the narrow floats only through their bits."""
-    tensor = tensor.detach().cpu()
-    if tensor.is_floating_point() and tensor.itemsize < 4:
-        return tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int16).numpy().view(jax_dtype(tensor.dtype))
-    return tensor.numpy()

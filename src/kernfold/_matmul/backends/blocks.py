@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.jax.dots import product
 from kernfold._core.jax.mesh import varying, varying_axes
-from kernfold._core.runtime.devices import jax_platform
+from kernfold._core.runtime.devices import jax_platform, traced_for
 
 COLUMN_CHOICES: Mapping[str, Sequence[int]] = {"columns": range(1, 2**20 + 1), "stripes": range(1, 2**12 + 1)}
 _MOST_STRIPES = 64
@@ -56,6 +56,8 @@ def write(array: Array, block: Array, start: Array, axis: int = 0) -> Array:
 
 def stripes_of(w: Array) -> int:
     """Return a multiple of the number of parts into which XLA may have split the columns."""
+    if traced_for():
+        return 1
     mesh = jax.typeof(w).sharding.mesh
     devices = jax.device_count() if mesh.empty else math.prod(mesh.shape[name] for name in mesh.auto_axes)
     return max(count for count in range(1, _MOST_STRIPES + 1) if math.gcd(devices, w.shape[-1]) % count == 0)

@@ -70,7 +70,7 @@ class Launched(KernelRoutine):
 
         if not needs_scaling(d_out, x.dtype):
             return outer(d_out, x.dtype.name)
-        row = jnp.arange(len(x))[:, None]
+        row = jnp.arange(x.shape[0])[:, None]
         is_own = (bounds[:-1] <= row) & (row < bounds[1:])
         factor, inverse = factors(greatest(jnp.where(is_own, greatest(d_out, 1), 0), 0))
         found = outer(d_out * jnp.where(is_own, factor, 0).sum(1, keepdims=True), "float32")

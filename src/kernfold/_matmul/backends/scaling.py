@@ -54,7 +54,7 @@ def _in_range(w: Packed, format: Format, sums_columns: bool) -> tuple[Packed, Ar
 @functools.partial(jax.jit, static_argnums=2)
 def _restored(out: Array, inverse: Array, dtype: str, bounds: Array | None = None) -> Array:
     if bounds is not None:
-        inverse = inverse[(bounds[1:-1] <= jnp.arange(len(out))[:, None]).sum(1), 0]
+        inverse = inverse[(bounds[1:-1] <= jnp.arange(out.shape[0])[:, None]).sum(1), 0]
     return (out * inverse).astype(dtype)
 
 

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.sharded import sharded
 from kernfold._core.errors import ValidationError
-from kernfold._core.jax import arguments
+from kernfold._core.jax import arguments, wide_integers
 from kernfold._core.jax.auto_axes import split_like, with_auto_axes
 from kernfold._core.jax.mesh import with_common_varying_axes
 from kernfold._core.jax.promotion import usual_promotion
@@ -83,7 +83,7 @@ def labels(value: ArrayLike, ignore_index: ArrayLike, head: Head, classes: int |
     if classes is not None:
         arguments.when_known(_require_classes, concrete, known_ignore, classes=classes)
     given = arguments.unconverted("labels", value), arguments.unconverted("ignore_index", ignore_index)
-    with arguments.with_all_bits(*given):
+    with wide_integers.with_all_bits(*given):
         return result, are_equal(*given)
 
 

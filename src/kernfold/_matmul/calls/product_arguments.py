@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kernfold._core.errors import UnsupportedError, ValidationError
-from kernfold._core.jax import arguments
+from kernfold._core.jax import arguments, wide_integers
 from kernfold._core.jax.arguments import clipped
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.jax.pullback import with_pullback
@@ -38,7 +38,7 @@ def promoted(*arrays: Array) -> Any:
 def integers(name: str, value: object) -> tuple[Array, Any]:
     """As int32, where what does not fit saturates, and for `when_known`, which cannot read what is on other hosts."""
     array = arguments.unconverted(name, value)
-    if not array.size and not arguments.is_wide(array):  # NumPy takes an empty list for floats.
+    if not array.size and not wide_integers.is_wide(array):  # NumPy takes an empty list for floats.
         array = array.astype("int32")
     is_elsewhere = not isinstance(array, jax.core.Tracer) and not getattr(array, "is_fully_addressable", True)
     return clipped(name, array, -(2**31), 2**31 - 1), None if is_elsewhere else array

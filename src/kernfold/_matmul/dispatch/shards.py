@@ -53,7 +53,7 @@ def _on_shard(problem: Product, split: Split, w: Array | Packed) -> Product:
 def _grouped(
     options: Options, problem: Product, split: Split, x: Array, w: Array | Packed, sizes: Array, offset: Array
 ) -> Array:
-    problem, rows = _on_shard(problem, split, w), len(x)
+    problem, rows = _on_shard(problem, split, w), x.shape[0]
     (experts, *matrix), columns = problem.shape_of(w), problem.width(w)
     if 0 in (rows, experts, *matrix):
         return jnp.zeros_like(x, problem.dtype, (rows, columns))

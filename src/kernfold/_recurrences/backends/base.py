@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from kernfold._core.dispatch.backend import Config, Routine
+from kernfold._core.jax.indexing import searchsorted
 from kernfold._recurrences.backends.pointwise import times
 from kernfold._recurrences.problems import Recurrence
 
@@ -55,12 +56,12 @@ class Packing(NamedTuple):
 
     @property
     def bounds(self) -> Array:
-        return jnp.arange(len(self.slots) + 1, dtype="int32") if self.starts is None else self.starts
+        return jnp.arange(self.slots.shape[0] + 1, dtype="int32") if self.starts is None else self.starts
 
     def owners(self, length: int) -> Array:
         """Return each token's sequence. That of an unused token is meaningless, but in range."""
-        found = jnp.searchsorted(self.bounds, jnp.arange(length, dtype="int32"), "right", method="compare_all")
-        return jnp.clip(found - 1, 0, len(self.slots) - 1)
+        found = searchsorted(self.bounds, jnp.arange(length, dtype="int32"), "right")
+        return jnp.clip(found - 1, 0, self.slots.shape[0] - 1)
 
     def without_unused(self, array: Array) -> Array:
         at = jnp.arange(array.shape[1], dtype="int32")
@@ -70,7 +71,9 @@ class Packing(NamedTuple):
         return only(self.slots >= 0, pool.at[self.slots].get(mode="clip"))
 
     def write(self, pool: Array, states: Array) -> Array:
-        return pool.at[jnp.where(self.slots >= 0, self.slots, len(pool))].set(states.astype(pool.dtype), mode="drop")
+        return pool.at[jnp.where(self.slots >= 0, self.slots, pool.shape[0])].set(
+            states.astype(pool.dtype), mode="drop"
+        )
 
     def with_losses(self, out: Array, states: Array) -> Pair:
         """NaN is a factor here, so a gradient through it is NaN too."""
@@ -116,7 +119,9 @@ class Inputs(NamedTuple):
         return None if ids is None else jnp.pad(ids[:, 1:] != ids[:, :-1], ((0, 0), (1, 0)))
 
     def is_empty(self, problem: Recurrence) -> bool:
-        return 0 in problem.shape or not self.states.size or (self.packing is not None and not len(self.packing.slots))
+        return (
+            0 in problem.shape or not self.states.size or (self.packing is not None and not self.packing.slots.shape[0])
+        )
 
 
 def _opened(problem: Recurrence, inputs: Inputs) -> Inputs:

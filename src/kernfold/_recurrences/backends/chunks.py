@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from kernfold._core.jax.indexing import searchsorted
 from kernfold._core.sizes import ceil_div
 from kernfold._recurrences.backends.base import Named, Packing, Pair, only
 from kernfold._recurrences.backends.careful import with_fallback
@@ -87,10 +88,11 @@ def _by_run(span: tuple[Core, Array, Named]) -> Pair:
     """Compute what `_by_chunk` does, token by token."""
     core, state, tokens = span
     count, batch, _, chunk, _ = next(iter(tokens.values())).shape
+    count = int(count)
     run = math.gcd(count * chunk, _RUN)
 
     def cut(array: Array) -> Array:
-        return jnp.moveaxis(array, 3, 1).reshape(-1, run, batch, array.shape[2], 1, array.shape[4])
+        return jnp.moveaxis(array, 3, 1).reshape(count * chunk // run, run, batch, array.shape[2], 1, array.shape[4])
 
     one_run = jax.checkpoint(functools.partial(_by_token, core), prevent_cse=False)
     state, out = _scan(one_run, state, jax.tree.map(cut, tokens))
@@ -98,7 +100,7 @@ def _by_run(span: tuple[Core, Array, Named]) -> Pair:
 
 
 def _scan(body: Callable[..., Pair], state: Array, inputs: Any) -> Pair:
-    if len(jax.tree.leaves(inputs)[0]) > 1:
+    if jax.tree.leaves(inputs)[0].shape[0] > 1:
         return lax.scan(body, state, inputs)
     state, out = body(state, jax.tree.map(lambda array: array[0], inputs))
     return state, out[None]
@@ -129,13 +131,13 @@ def _after_the_first(
     core: Core, tokens: Named, packing: Packing, chunk: int, span: int, out: Array, states: Array
 ) -> Pair:
     """Cut the sequences into pieces of `span` tokens, and take those in turn. No piece holds two sequences."""
-    length, starts, ends = len(out), packing.bounds[:-1] + 1, packing.bounds[1:]
+    length, starts, ends = out.shape[0], packing.bounds[:-1] + 1, packing.bounds[1:]
     counts = (ends - starts + span - 1) // span
     stops = jnp.cumsum(counts, dtype="int32")
     firsts = stops - counts
-    most = min(length // span + min(len(starts), length // 2), length - 1)
+    most = min(length // span + min(starts.shape[0], length // 2), length - 1)
     piece = jnp.arange(most, dtype="int32")
-    owner = jnp.minimum(jnp.searchsorted(stops, piece, "right", method="compare_all"), len(starts) - 1)
+    owner = jnp.minimum(searchsorted(stops, piece, "right"), starts.shape[0] - 1)
     rank = piece - firsts[owner]
 
     def one_piece(state: Array, inputs: tuple[Named, Array, Array, Array]) -> tuple[Array, Pair]:

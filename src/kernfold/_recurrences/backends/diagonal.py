@@ -32,10 +32,10 @@ class Selective(Core):
 
     def load(self, state: Array) -> Array:
         groups, size, channels = self.rates.shape
-        return state.reshape(len(state), groups, channels, size).mT
+        return state.reshape(state.shape[0], groups, channels, size).mT
 
     def store(self, state: Array) -> Array:
-        return state.mT.reshape(len(state), -1, self.rates.shape[1])
+        return state.mT.reshape(state.shape[0], -1, self.rates.shape[1])
 
     def advance(self, state: Array, prepared: Named) -> Pair:
         def join(early: Parts, late: Parts) -> Parts:

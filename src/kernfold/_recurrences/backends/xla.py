@@ -26,7 +26,7 @@ class Xla(CoreRoutine):
             by_channel = any(tokens[name].ndim == 4 for name in ("log_decay", "w") if name in tokens)
             chunk, span = (16 if by_channel else 64, 64) if on_cpu else (64, 1024)
         length = 1 if packing and packing.starts is None else problem.shape[1]
-        whole = 1 << max(length - 1, 0).bit_length()
+        whole = 1 << max(min(length, span) - 1, 0).bit_length()
         return {"chunk": 1 if length < LEAST_CHUNK else min(chunk, whole), "span": min(64 if packing else span, whole)}
 
     def over_core(

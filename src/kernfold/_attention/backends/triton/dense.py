@@ -135,6 +135,6 @@ def _listed_keys(job: Job, inputs: Inputs, columns: int) -> Sequence[Array]:
     is_seen = jnp.asarray(kinds != tiles.EMPTY).any((1, 2))
     key, zeros = jnp.arange(shape.columns, dtype="int32")[None], jnp.zeros(shape.items, "int32")
     end = zeros + jnp.where(is_seen, key + 1, 0).max(1)
-    is_seen = jnp.pad(is_seen, [(0, 0), (0, -shape.columns % columns)]).reshape(len(is_seen), -1, columns).any(2)
+    is_seen = jnp.pad(is_seen, [(0, 0), (0, -shape.columns % columns)]).reshape(is_seen.shape[0], -1, columns).any(2)
     starts = jnp.sort(jnp.where(is_seen, key[:, ::columns], shape.columns))
     return zeros[:, None] + starts, end, zeros + is_seen.sum(1, dtype="int32") * columns

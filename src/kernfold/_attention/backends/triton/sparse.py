@@ -24,6 +24,7 @@ from kernfold._attention.problems.sparse import Selected
 from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.kernel_routine import TritonRoutine
+from kernfold._core.jax.indexing import sparse_indices
 from kernfold._core.jax.pullback import with_kernels
 from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
 from kernfold._core.sizes import ceil_div
@@ -57,7 +58,7 @@ class Attend(TritonRoutine):
 
     def configure(self, problem: Selected, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Config:
         group, held = q.shape[2] // k.shape[2], _held(_size(problem, k), _max_keys(k, v))
-        visitors = q.shape[1] * blocks.shape[3] * group / ceil_div(k.shape[1], problem.block_size)
+        visitors = q.shape[1] * blocks.shape[3] * group // ceil_div(k.shape[1], problem.block_size)
         by_block, tile = held >= 16 and visitors >= 64, min(_max_keys(k, v), 64)
         # A part goes to memory and back, while keys come from the L2 cache.
         by_query = (0, 32, 2, 3) if group <= 16 and tile == 64 else (0, tile, 4, 3)
@@ -116,7 +117,7 @@ def _by_query(config: Config, prefix: str) -> Config:
 
 
 def _size(problem: Selected, k: Array) -> int:
-    return min(problem.block_size, padded(k.shape[1]))
+    return min(problem.block_size, padded(min(k.shape[1], problem.block_size)))
 
 
 def _max_keys(k: Array, v: Array) -> int:
@@ -173,7 +174,7 @@ class _Pass:
 
     def _in_chunks(self, step: Callable[..., list[Array]], results: list[Array]) -> list[Array]:
         """Repeat `step(order, chunk, results)`. Visits are sorted by chunk and block, and padding comes last."""
-        item, query, head, _ = jnp.indices(self._blocks.shape, "int32", sparse=True)
+        item, query, head, _ = sparse_indices(self._blocks.shape)
         target = (item * head.size + head) * self._block_count + self._blocks
         chunk = (item * query.size + query) // self._chunk
         targets = (chunk * (self._targets + 1) + jnp.where(self._blocks < 0, self._targets, target)).ravel()
@@ -188,7 +189,7 @@ class _Pass:
         first = max(keys - queries, 0) // size * size
         is_bad = jnp.pad(~jnp.isfinite(array[:, first:]).all(-1), [(0, 0), (0, -keys % size), (0, 0)])
         own = jnp.maximum(jnp.arange(keys - queries, keys, dtype="int32") - first, 0) // size
-        return is_bad.reshape(len(array), -1, size, array.shape[2]).any(2)[:, own]
+        return is_bad.reshape(array.shape[0], -1, size, array.shape[2]).any(2)[:, own]
 
     def of_some(self, name: str, inputs: Sequence[object], chosen: Array, results: Sequence[Array]) -> list[Array]:
         """Run a kernel by query on the chosen lists alone, in place in `results`."""

@@ -39,7 +39,7 @@ class Xla(AttentionBackend):
         # A CPU wants a tile's logits in its cache, and an accelerator wants few steps.
         shape, on_cpu = job.shape, job.target.platform == "cpu"
         pairs = (1 << (19 if on_cpu else 26)) // max(shape.items * shape.heads, 1)
-        side = min(max(2 ** (pairs.bit_length() // 2), 128), 256 if on_cpu else 1024)
+        side = 2 ** (min(max(pairs, 2**14), 2 ** (15 if on_cpu else 19)).bit_length() // 2)
         return {"rows": side, "columns": side * max(1, side // max(shape.rows, 16))}
 
     def tile(self, job: Job, config: Config) -> tuple[int, int]:
@@ -176,7 +176,7 @@ class _Sweep:
         kinds = tiles.kinds(problem.keep, shape, list(map(lax.stop_gradient, inputs.tables)), tile)
         # A tile holds every head, and every item too unless their masks differ.
         self._visits = jnp.asarray(tiles.visits(kinds.min(1)))
-        self.size = (shape.items // len(kinds), shape.heads, *tile)
+        self.size = (shape.items // kinds.shape[0], shape.heads, *tile)
         self.matmul_dtype = shape.accumulator if job.target.platform == "cpu" else shape.dtype
         self.q, self.k, self.v = self.padded(inputs.q, 0), self.padded(inputs.k, 1), self.padded(inputs.v, 1)
         self.in_use = None if rows is None else self.statistics(rows)[1] != jnp.inf

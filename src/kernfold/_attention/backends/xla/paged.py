@@ -21,7 +21,9 @@ from kernfold._attention.backends.tile import Tile
 from kernfold._attention.problems.paged import Cache, Layout, Paged, Sequences
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import accumulator, product
+from kernfold._core.jax.indexing import searchsorted
 from kernfold._core.jax.softmax import Reducer, Softmax
+from kernfold._core.lengths import value_of
 from kernfold._core.runtime.devices import jax_platform
 from kernfold._core.sizes import ceil_div
 
@@ -57,13 +59,14 @@ class Attend(Routine):
 
     def run(self, problem: Paged, config: Config, operands: Operands) -> tuple[Array, Array]:
         q, cache, sequences, reach, _ = operands
-        shape, tokens, sweep = problem.shape, len(q), _Sweep(problem, operands)
+        shape, tokens, sweep = problem.shape, q.shape[0], _Sweep(problem, operands)
         state = sweep.start()
 
         tallest = 1 if problem.is_decode else min(config["rows"], tokens)
         heights = sorted({1, min(_FEW_ROWS, tallest), tallest})
         # A sequence takes the taller of two heights once its tokens pass their geometric mean.
-        limits = [0, *(int((low * high / 2) ** 0.5) if low > 1 else 1 for low, high in itertools.pairwise(heights))]
+        pairs = itertools.pairwise(map(value_of, heights))
+        limits = [0, *(int((low * high / 2) ** 0.5) if low > 1 else 1 for low, high in pairs)]
         counts = jnp.diff(sequences.starts)
         for height, fewest, most in zip(heights, limits, [*limits[1:], tokens], strict=True):
             own = jnp.where((fewest < counts) & (counts <= most), counts, 0)
@@ -118,7 +121,7 @@ class _Sweep:
     def run(self, state: _State, query_tiles: _QueryTiles, height: int, config: Config) -> _State:
         columns = min(config["columns"], self._capacity)
         lanes = config["lanes"] * _MOST_ROWS_FOR_ALL_LANES // max(height, _MOST_ROWS_FOR_ALL_LANES)
-        lanes = max(min(lanes, len(query_tiles.rows) * ceil_div(self._capacity, columns)), 1)
+        lanes = max(min(lanes, query_tiles.rows.shape[0] * ceil_div(self._capacity, columns)), 1)
         tiles = _Runs(-((query_tiles.first_key - query_tiles.end_key) // columns))
 
         def step(number: Array, state: _State) -> _State:
@@ -131,7 +134,7 @@ class _Sweep:
         return lax.fori_loop(jnp.int32(0), -(-tiles.total // lanes), step, state)
 
     def _visit(self, state: _State, query_tile: Array, own: _QueryTiles, height: int, columns: int) -> _State:
-        shape, lanes = self._problem.shape, len(query_tile)
+        shape, lanes = self._problem.shape, query_tile.shape[0]
         lane, row, column = (jnp.arange(count, dtype="int32") for count in (lanes, height, columns))
         key, token = own.first_key[:, None] + column, own.first_token[:, None] + row
         place, in_use = storage.locate(
@@ -176,7 +179,7 @@ class _Sweep:
         softmax, out = jax.tree.map(by_head, state)
         new = softmax.attend(out, logits, over_lanes, weighted_sum, dtype)
         is_first = (lane == 0) | (query_tile != jnp.roll(query_tile, 1))
-        token = jnp.where(is_first[:, None] & (row < own.rows[:, None]), token, len(self._q))
+        token = jnp.where(is_first[:, None] & (row < own.rows[:, None]), token, self._q.shape[0])
         return jax.tree.map(lambda whole, part: whole.at[token].set(part.swapaxes(1, 2), mode="drop"), state, new)
 
 
@@ -194,8 +197,8 @@ class _Runs:
 
     def find(self, numbers: Array) -> tuple[Array, Array]:
         """Return the run that each number falls in, and its offset there. The last run takes all that lie beyond."""
-        method = "compare_all" if len(numbers) * len(self._starts) <= 2**20 else "scan"
-        run = jnp.searchsorted(self._starts, numbers, side="right", method=method).astype("int32") - 1
+        method = "compare_all" if numbers.shape[0] * self._starts.shape[0] <= 2**20 else "scan"
+        run = searchsorted(self._starts, numbers, "right", method) - 1
         return run, numbers - self._starts[run]
 
 

@@ -22,6 +22,7 @@ from kernfold._attention.backends.lists import Floats, Pair
 from kernfold._attention.problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, BestBlocks, BestKeys, Pool, Selected
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import accumulator, product, stackable
+from kernfold._core.jax.indexing import sparse_indices
 from kernfold._core.jax.softmax import Softmax
 from kernfold._core.runtime.devices import jax_platform
 from kernfold._core.sizes import ceil_div
@@ -46,7 +47,7 @@ def _over_tiles(function: Callable[..., Pair], rows: int, keys: int, *arrays: Ar
     def split(array: Array) -> Array:
         # Copies of the last query read nothing new. Zeros would read block 0, which may hold NaN.
         array = jnp.pad(array, [(0, 0), (0, count * rows - tokens)] + [(0, 0)] * (array.ndim - 2), "edge")
-        return jnp.swapaxes(array.reshape(len(array), count, rows, *array.shape[2:]), 0, 1)
+        return jnp.swapaxes(array.reshape(array.shape[0], count, rows, *array.shape[2:]), 0, 1)
 
     def join(array: Array) -> Array:
         return jnp.swapaxes(array, 0, 1).reshape(array.shape[1], count * rows, *array.shape[3:])[:, :tokens]
@@ -60,7 +61,7 @@ def _over_tiles(function: Callable[..., Pair], rows: int, keys: int, *arrays: Ar
 
 def _take(array: Array, keys: Array) -> Array:
     """Gather the keys (B, T, G, n) from a (B, S, G, D) array. Key S gives 0."""
-    items, _, heads, _ = jnp.indices(keys.shape, "int32", sparse=True)
+    items, _, heads, _ = sparse_indices(keys.shape)
     return array.at[items, keys, heads].get(mode="fill", fill_value=0)
 
 
@@ -83,7 +84,7 @@ class Attend(Routine):
     choices = {"rows": _SIZES}
 
     def configure(self, problem: Selected, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Config:
-        keys = len(q) * blocks.shape[3] * problem.block_size
+        keys = q.shape[0] * blocks.shape[3] * problem.block_size
         return {"rows": _rows(keys * (k.shape[2] * (k.shape[3] + v.shape[3]) + q.shape[2]))}
 
     def run(self, problem: Selected, config: Config, q: Array, k: Array, v: Array, blocks: Array, scale: Array) -> Pair:
@@ -126,7 +127,7 @@ class ChooseKeys(Routine):
     def configure(self, problem: BestKeys, q: Array, k: Array, weights: Array) -> Config:
         # Each step sorts the best keys so far again, so it should bring many new ones.
         columns = min(max(4 * problem.kept, 1024), k.shape[1], _SIZES[-1])
-        return {"rows": _rows(len(q) * q.shape[2] * columns), "columns": columns}
+        return {"rows": _rows(q.shape[0] * q.shape[2] * columns), "columns": columns}
 
     def run(self, problem: BestKeys, config: Config, q: Array, k: Array, weights: Array) -> Pair:
         length, columns = k.shape[1], min(config["columns"], k.shape[1])
@@ -158,7 +159,7 @@ class ChooseBlocks(Routine):
     choices = {"rows": _SIZES}
 
     def configure(self, problem: BestBlocks, q: Array, compressed: Array, scale: Array) -> Config:
-        return {"rows": _rows(len(q) * q.shape[2] * compressed.shape[1])}
+        return {"rows": _rows(q.shape[0] * q.shape[2] * compressed.shape[1])}
 
     def run(self, problem: BestBlocks, config: Config, q: Array, compressed: Array, scale: Array) -> Pair:
         (count, key_heads), stride = compressed.shape[1:3], problem.compress_stride
@@ -173,8 +174,8 @@ class ChooseBlocks(Routine):
             logits = scale * product("bigrd,bjgd->bigrj", grouped, compressed, q.dtype)
             softmax, p = Softmax.over(jnp.where(ends <= positions[..., None] + 1, logits, -jnp.inf), -1)
             shares = (p / softmax.divisor).sum(3)
-            cells = _window_sums(shares, 3, covered, 1, (covered - 1, len(blocks) * held - count))
-            importance = cells.reshape(*cells.shape[:3], len(blocks), held).sum(-1)
+            cells = _window_sums(shares, 3, covered, 1, (covered - 1, blocks.shape[0] * held - count))
+            importance = cells.reshape(*cells.shape[:3], blocks.shape[0], held).sum(-1)
             own = positions // problem.block_size
             is_fixed = (blocks < INITIAL_BLOCKS) | (blocks > own - LOCAL_BLOCKS)
             is_unsure = (jnp.isnan(importance) & ~is_fixed & (own >= problem.kept)).any(-1)
@@ -200,7 +201,7 @@ class MeanPool(Routine):
         # Windows are made of whole cells, so each token is read once however much they overlap.
         cell, end = math.gcd(size, stride), (windows - 1) * stride + size
         padded = jnp.pad(x.astype(accumulator(x.dtype)), [(0, 0), (0, end - tokens), (0, 0)])
-        cells = padded.reshape(len(x), end // cell, cell, x.shape[2]).sum(2)
+        cells = padded.reshape(x.shape[0], end // cell, cell, x.shape[2]).sum(2)
         sums = _window_sums(cells, 1, size // cell, stride // cell, (0, 0))
         counts = jnp.minimum(tokens - jnp.arange(windows, dtype="int32") * stride, size)
         return (sums / counts[:, None]).astype(x.dtype)

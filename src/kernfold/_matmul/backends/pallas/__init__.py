@@ -82,7 +82,7 @@ class CrossEntropy(KernelRoutine):
             return f"it takes bfloat16 and float16, not {dtype}"
         if head.softcap is not None or 0 in head.hidden.shape:
             return "it takes no softcap and no empty operand"
-        if len(labels) * head.w.shape[1] > 2**36:
+        if labels.shape[0] * head.w.shape[1] > 2**36:
             return "the sums of its tiles would take more than 4 GiB"
         return why_not_hopper(self.site)
 

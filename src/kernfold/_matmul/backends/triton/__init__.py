@@ -14,6 +14,7 @@ from jax import Array
 from kernfold._core.codegen.triton import constant_lines, kernel_file, padded
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.dispatch.kernel_routine import TritonRoutine
+from kernfold._core.lengths import is_multiple
 from kernfold._core.options import Options
 from kernfold._core.runtime import triton
 from kernfold._core.runtime.launch import Kernel, Launcher, Output, Shaped, Strided, Tensor, dtype_name
@@ -44,7 +45,7 @@ class Triton(Launched, TritonRoutine):
     def why_not_by_default(
         self, options: Options, problem: Product, x: Array, w: Weights, *bounds: Array
     ) -> str | None:
-        if isinstance(w, Packed) and not bounds and (len(x) > _MANY_ROWS or w.group_index is not None):
+        if isinstance(w, Packed) and not bounds and (x.shape[0] > _MANY_ROWS or w.group_index is not None):
             return "xla is faster"
         return super().why_not_by_default(options, problem, x, w, *bounds)
 
@@ -71,7 +72,7 @@ def default_config(site: Site, problem: Product, x: Shaped, w: Shaped | Packed, 
     # Most groups should fit one tile, though they are uneven.
     usual = m if bounds is None else ceil_div(2 * m, groups)
     is_large = triton.shared_bytes(site.architecture) > 100 << 10 and not is_float32
-    rows = min(padded(usual, 8), 128 if is_large else 64)
+    rows = padded(min(usual, 128 if is_large else 64), 8)
     if not (storage and isinstance(w, Packed)):
         columns, depth = 256 if rows == 128 else 128, 32 if is_float32 else 64
         return {"rows": rows, "columns": columns, "depth": depth, "splits": 1, "warps": columns // 32, "stages": 3}
@@ -109,7 +110,7 @@ def matmul(
     constants |= {"TRANSPOSED": flipped, "IS_GROUPED": table is not None, **schedule.FIELDS}
     constants["OFFSET"] = _Type("int32" if k * n < 2**30 else "int64")
     # Beside the configuration, this is all that a kernel knows of m when it is compiled.
-    constants |= {"ONE_TILE": tiles == 1, "ALL_FULL": table is None and m % rows == 0}
+    constants |= {"ONE_TILE": tiles == 1, "ALL_FULL": table is None and is_multiple(m, rows)}
     kernel = _kernel("matmul", config, constants, splits * tiles * ceil_div(width, config["columns"]))
     # An absent array is never read, so 0 stands in for it. Pairs are read as words, which a view might not align.
     *parts, plan = (0 if each is None else each for each in (*(w if isinstance(w, Packed) else [w]), table))

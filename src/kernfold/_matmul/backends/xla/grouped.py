@@ -31,7 +31,7 @@ class RowTile(NamedTuple):
     inside: Array  # (rows, 1): the rows that are this tile's own
 
     def of(self, array: Array) -> Array:
-        return read(array, self.top, len(self.inside))
+        return read(array, self.top, self.inside.shape[0])
 
 
 @jax.custom_batching.custom_vmap
@@ -68,8 +68,8 @@ def _matmul_loop(problem: Product, rows: int, bounds: Array, x: Array, w: Array 
         block = dot("mk,nk->mn" if problem.transpose_w else "mk,kn->mn", tile.of(x), matrix(tile.group))
         return write(out, jnp.where(tile.inside, block.astype(out.dtype), tile.of(out)), tile.top)
 
-    start = filled(x, (len(x), problem.width(w)), problem.dtype, initial_sum(bounds))
-    return _over_tiles(step, start, bounds, len(x), rows)
+    start = filled(x, (x.shape[0], problem.width(w)), problem.dtype, initial_sum(bounds))
+    return _over_tiles(step, start, bounds, x.shape[0], rows)
 
 
 def _weight_gradient_loop(rows: int, bounds: Array, pair: tuple[Array, Array]) -> Array:
@@ -84,7 +84,7 @@ def _weight_gradient_loop(rows: int, bounds: Array, pair: tuple[Array, Array]) -
 
     shape = a.shape[1], b.shape[1]
     state = filled(a, (len(bounds) - 1, *shape), a.dtype, initial_sum(bounds)), filled(a, shape, accumulator(a.dtype))
-    return _over_tiles(step, state, bounds, len(a), rows)[0]
+    return _over_tiles(step, state, bounds, a.shape[0], rows)[0]
 
 
 def _matmul(problem: Product, rows: int, bounds: Array, x: Array, w: Array | Packed) -> Array:
@@ -124,7 +124,7 @@ class Grouped(PlainProduct):
     choices = {"rows": range(1, 2**16 + 1)}
 
     def configure(self, problem: Product, x: Array, w: Array | Packed, bounds: Array) -> Config:
-        average = 2 ** ((len(x) - 1) // (len(bounds) - 1)).bit_length()
+        average = 2 ** ((x.shape[0] - 1) // (len(bounds) - 1)).bit_length()
         # Each group wastes half a tile on average, but each tile reads its group's matrix again.
         return {"rows": max(8, min(average, 128), min(average // 4, 2048))}
 

@@ -35,7 +35,7 @@ def over_block(by_token: Array) -> Array:
 
 
 def per_token(head: Head, value: float = 0) -> Array:
-    return filled(head.hidden, (len(head.hidden),), accumulator(head.hidden.dtype), value)
+    return filled(head.hidden, (head.hidden.shape[0],), accumulator(head.hidden.dtype), value)
 
 
 def empty_softmax(head: Head) -> Softmax:

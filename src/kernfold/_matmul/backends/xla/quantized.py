@@ -29,7 +29,7 @@ class QuantizedMatmul(PlainProduct):
 
     def configure(self, problem: Product, x: Array, w: Packed) -> Config:
         # A block should stay in a CPU's cache, unless many rows share it. An accelerator wants few, large steps.
-        weights = 2**25 if jax_platform() != "cpu" else 2**18 if len(x) < 32 else 2**21
+        weights = 2**25 if jax_platform() != "cpu" else 2**18 if x.shape[0] < 32 else 2**21
         return {"columns": min(max(weights // x.shape[1] // 64, 1) * 64, 2**20), "stripes": stripes_of(w.codes)}
 
     def run(self, problem: Product, config: Config, x: Array, w: Packed) -> Array:
@@ -43,7 +43,7 @@ class QuantizedMatmul(PlainProduct):
                 block = _block(storage, columns, w, step).astype(x.dtype)
                 return columns.write(out, dot("mk,ksn->msn", x, block), step), None
 
-            out = columns.striped(filled(x, (len(x), length), problem.dtype))
+            out = columns.striped(filled(x, (x.shape[0], length), problem.dtype))
             return columns.joined(lax.scan(visit, out, columns.steps)[0])
 
         def pullback(w: Packed, x: Array, _: Array, d_out: Array) -> Array:

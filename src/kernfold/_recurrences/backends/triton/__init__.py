@@ -56,7 +56,7 @@ class Triton(TritonRoutine, CoreRoutine):
     def configure(self, problem: Recurrence, inputs: Inputs) -> Config:
         tokens, _, state, _, packing = inputs
         length, size = problem.shape[1], padded(_state_rows(problem, state), 1)
-        is_short = length <= 4 * len(packing.slots) if packing else length < LEAST_CHUNK
+        is_short = length <= 4 * packing.slots.shape[0] if packing else length < LEAST_CHUNK
         by_channel = problem.model in ("rwkv6", "rwkv7") or ("log_decay" in tokens and tokens["log_decay"].ndim == 4)
         config = {"tokens": 32, "columns": 64, "warps": 4, "stages": 3, "channels": 32}
         if problem.model in DIAGONAL:

@@ -14,6 +14,8 @@ from jax.typing import DTypeLike
 
 from kernfold._core.codegen.triton import constant_lines, kernel_file
 from kernfold._core.dispatch.backend import Site
+from kernfold._core.jax.indexing import searchsorted
+from kernfold._core.lengths import is_multiple
 from kernfold._core.runtime.launch import Kernel, Launcher, Output, Strided
 from kernfold._core.sizes import ceil_div
 from kernfold._recurrences.backends.base import FORGET, LEAST_SCORE, MOST_DRIFT, MOST_RESULT, Named, Packing, least_key
@@ -52,7 +54,7 @@ class Sequences:
 
     @property
     def count(self) -> int:
-        return len(self.packing.slots) if self.packing else self.rows[0]
+        return self.packing.slots.shape[0] if self.packing else self.rows[0]
 
     @property
     def common_length(self) -> int:
@@ -71,7 +73,7 @@ class Sequences:
             return self.common_length
         starts = self.packing.bounds
         stops = jnp.cumsum((jnp.diff(starts) + self.chunk - 1) // self.chunk, dtype="int32")
-        owners = jnp.searchsorted(stops, jnp.arange(self.max_chunks, dtype="int32"), "right", method="compare_all")
+        owners = searchsorted(stops, jnp.arange(self.max_chunks, dtype="int32"), "right")
         return starts, jnp.pad(stops, (1, 0)), owners.clip(max=self.count - 1)
 
     def used(self, array: Array) -> Array:
@@ -80,7 +82,7 @@ class Sequences:
 
     def source(self, constants: Mapping[str, object], *files: str) -> str:
         shared = {
-            **{"PACKED": self.is_packed, "RAGGED": self.is_packed or self.common_length % self.chunk != 0},
+            **{"PACKED": self.is_packed, "RAGGED": self.is_packed or not is_multiple(self.common_length, self.chunk)},
             **{"CHUNK": self.chunk, "FORGET": FORGET, "LEAST_SCORE": LEAST_SCORE},
             **{"LEAST_KEY": least_key("float32"), "MOST_DRIFT": MOST_DRIFT, "MOST_RESULT": MOST_RESULT},
         }

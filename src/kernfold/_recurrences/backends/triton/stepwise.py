@@ -85,7 +85,7 @@ class Stepwise:
         d_first, d_weights, d_columns, d_rows = self._launch("steps_back", constants, inputs, results)
 
         # A NaN that any token meets ends up in one of these.
-        total = sum((0 * each).reshape(len(last), -1).sum(1) for each in (last, d_first, *d_weights))
+        total = sum((0 * each).reshape(last.shape[0], -1).sum(1) for each in (last, d_first, *d_weights))
         flags = jnp.repeat(jnp.isnan(total).astype("float32"), self.heads)[:, None]
         changes = dict(zip(columns, d_columns, strict=True))
         changes |= {name: each.sum(3) for name, each in zip(rows, d_rows, strict=False)}
@@ -126,9 +126,11 @@ class Stepwise:
     ) -> Sequence[Array]:
         constants = {**self.constants, **constants, "DV_TILE": self._careful_tile, "OWNERS": _CAREFUL_OWNERS}
         constants |= {"FLAGS": flags.shape[1], "HAS_FIRST": self.ends[0], "HAS_LAST": self.ends[1]}
-        programs = max(min(len(flags), _CAREFUL_PROGRAMS), ceil_div(len(flags), _CAREFUL_OWNERS))
+        programs = max(min(flags.shape[0], _CAREFUL_PROGRAMS), ceil_div(flags.shape[0], _CAREFUL_OWNERS))
         kernel = Kernel(self.sequences.source(constants, "steps", self.file, "careful"), name, programs, 8, 1)
-        return self.sequences.launch(kernel, [len(flags), flags, *inputs], [*scratch, tuple(map(InPlace, results))])[-1]
+        return self.sequences.launch(
+            kernel, [flags.shape[0], flags, *inputs], [*scratch, tuple(map(InPlace, results))]
+        )[-1]
 
     def _operands(self, *d_out: Array) -> tuple[tuple[Strided, ...], tuple[Array, ...]]:
         """v stands in for the arrays that the model lacks. Kernels count the tokens of all rows along one axis."""

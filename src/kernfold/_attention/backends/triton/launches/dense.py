@@ -12,6 +12,7 @@ from kernfold._attention.backends.triton.launches.dense_tiling import Tiling, nu
 from kernfold._attention.problems.dense import Attention, Shape
 from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
+from kernfold._core.lengths import greater, is_multiple, lesser
 from kernfold._core.runtime import triton
 from kernfold._core.runtime.launch import InPlace, Kernel, Launcher, Output, Shaped, Strided, Tensor
 from kernfold._core.sizes import ceil_div
@@ -29,7 +30,7 @@ def module(
     expressions = source.expressions(located, shape, tuple(summed), compensated)
     sides = {("Q", "OUT"): (shape.rows, shape.heads, tile[0]), ("K", "V"): (shape.columns, shape.key_heads, tile[1])}
     layouts = {
-        name: (tokens % size == 0, heads, width, size, padded(width))
+        name: (is_multiple(tokens, size), heads, width, size, padded(width))
         for names, (tokens, heads, size) in sides.items()
         for name, width in zip(names, (shape.width, shape.value_width), strict=True)
     }
@@ -88,7 +89,7 @@ class FlashAttention(Generic[Tensor]):
         # Small tiles among many warps compile quickly, and fit on every GPU.
         side = 32 if shape.dtype == "bfloat16" or padded(max(shape.width, shape.value_width)) <= 128 else 16
         text, expressions = module(self.problem, shape, (side, side), (), "repair", IEEE=number_bytes(shape) == 4)
-        programs = min(shape.items * shape.heads * ceil_div(max(shape.rows, shape.columns), side), multiprocessors)
+        programs = lesser(shape.items * shape.heads * ceil_div(max(shape.rows, shape.columns), side), multiprocessors)
         return self.launch(
             Kernel(text, f"attention_repair_{'backward' if gradient else 'forward'}", programs, warps=8, stages=1),
             *self._inputs(*gradient),
@@ -109,10 +110,10 @@ class FlashAttention(Generic[Tensor]):
         token_bytes, room = (shape.width + shape.value_width) * number_bytes(shape), config["l2_megabytes"] << 20
         if by_keys:
             heads, tiles = shape.key_heads, ceil_div(shape.columns, tiling.columns)
-            section = max(1, room // (token_bytes * shape.rows * shape.group))
+            section = greater(1, room // (token_bytes * shape.rows * shape.group))
         else:
             heads, tiles = shape.heads, ceil_div(shape.rows, tiling.rows)
-            section = max(1, room // (token_bytes * shape.columns)) * shape.group
+            section = greater(1, room // (token_bytes * shape.columns)) * shape.group
         has_one_tile = name == "forward" and shape.columns <= tiling.columns
         lists: tuple[Shaped | int, ...] = ()
         if self.list_visits and not has_one_tile:
@@ -125,6 +126,6 @@ class FlashAttention(Generic[Tensor]):
         is_brief = has_one_tile and max(tiling.tile) <= 64 and token_bytes <= 512 and tiling.warps == 4
         programs, registers = shape.items * heads * tiles, triton.THIRD_OF_REGISTERS if is_brief else None
         kernel = Kernel(text, f"attention_{name}", programs, tiling.warps, tiling.stages, registers)
-        schedule = shape.items, tiles, min(section, shape.items * heads), lists
+        schedule = shape.items, tiles, lesser(section, shape.items * heads), lists
         # Each program has its own alarm, so no launch has to clear them first.
         return kernel, (schedule, expressions.captured(self.tables)), Output((programs,), "int8")

@@ -91,7 +91,7 @@ def default(problem: Attention, shape: Shape, architecture: str) -> Config:
         if reads_for_each_pair and chosen[visited] > 32:
             chosen[visited] //= 2
         for side in (own, visited):
-            chosen[side] = min(chosen[side], padded(getattr(shape, side)))
+            chosen[side] = padded(min(getattr(shape, side), chosen[side]))
         if getattr(shape, visited) <= chosen[visited]:
             chosen["stages"] = 1
         if chosen[own] < 128 and width <= 128:

@@ -16,6 +16,7 @@ from kernfold._attention.problems.dense import COLUMN, ROW, Attention, H, N, Sha
 from kernfold._core.codegen.triton import PRELUDE, Function, constant_lines, kernel_file
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node
+from kernfold._core.lengths import is_multiple
 from kernfold._core.runtime.launch import Shaped
 
 _PAIR = "captured, n, h, i, j"
@@ -84,7 +85,7 @@ class _Printer:
 
     def integer(self, value: int, is_stride: bool = False) -> str:
         """A stride shows how it is aligned, in three classes, so that a table's rows are still loaded as vectors."""
-        factor = next(each for each in (16, 4, 1) if value % each == 0) if is_stride else 1
+        factor = next((each for each in (16, 4) if is_multiple(value, each)), 1) if is_stride else 1
         self.integers.append(value // factor)
         name = f"captured[{len(self.tables) + len(self.integers) - 1}]"
         return f"({name}.to(tl.int64) * {factor})" if is_stride else name

@@ -6,6 +6,7 @@ Paged attention runs them, and so does dense attention when it has few queries.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from kernfold._attention.problems.paged import MIN_MARK, NAN_MARK, Cache, Layout
 from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.ir import graph
+from kernfold._core.lengths import greater, lesser
 from kernfold._core.runtime.launch import InPlace, Kernel, Launcher, Output, Shaped, Strided, Tensor, dtype_name
 from kernfold._core.sizes import ceil_div
 
@@ -50,10 +52,10 @@ class _Tile(NamedTuple):
 def configure(problem: Paged, cache: Cache[Pages], page_table: Shaped, gpu: Gpu) -> Config:
     (sequences, length), (pages, size) = page_table.shape, cache.k_pages.shape[:2]
     # The lengths are not known here. The table bounds each, and unless pages are shared the cache bounds their mean.
-    are_short = min(length, pages / max(sequences, 1)) * size <= _SHORT
     are_many = sequences * problem.shape.key_heads >= _MANY * gpu[1]
+    are_many_and_short = are_many and min(length * sequences, pages) * size <= _SHORT * sequences
     is_plain = problem.is_banded and not any(node.op == "fetch" and node.axes for node in problem.pairs.nodes)
-    given = problem.shape, problem.layout, cache, f"sm_{gpu[0]}", is_plain, are_many and are_short
+    given = problem.shape, problem.layout, cache, f"sm_{gpu[0]}", is_plain, are_many_and_short
     return paged_tiling.as_config(*paged_tiling.defaults(*given))
 
 
@@ -74,11 +76,11 @@ def paged_attention(
     decode, prefill = paged_tiling.from_config(config)
     entries, most = count + 2 * (not problem.is_decode), paged_tiling.max_decode_tokens(shape, decode)
     size = 1 if problem.is_decode else paged_tiling.tile_tokens(shape, decode)
-    max_count = min(tokens, entries * ceil_div(most, size), ceil_div(tokens, size) + entries)
+    max_count = lesser(lesser(tokens, entries * ceil_div(most, size)), ceil_div(tokens, size) + entries)
     tiles = [_Tile(decode, size, max_count, (0, most))]
     if not problem.is_decode and tokens > most:
         size = paged_tiling.tile_tokens(shape, prefill)
-        max_count = tokens // size + min(entries, tokens // (most + 1))
+        max_count = tokens // size + lesser(entries, tokens // (most + 1))
         tiles.insert(0, _Tile(prefill, size, max_count, (most + 1, _ANY_COUNT), problem.is_banded))
     table, runs = (page_table, width, cache.k_pages.shape[0]), (lengths, starts, reach, count, tokens)
     max_keys = width * cache.k_pages.shape[1]
@@ -98,7 +100,7 @@ class FewQueries:
             shape, "separate", cache, f"sm_{gpu[0]}", is_plain=False, are_many_and_short=False
         )
         tiling = decode if shape.rows <= paged_tiling.max_decode_tokens(shape, decode) else prefill
-        tokens = min(paged_tiling.tile_tokens(shape, tiling), padded(shape.rows, 1))
+        tokens = min(paged_tiling.tile_tokens(shape, tiling), padded(min(shape.rows, tiling.rows), 1))
         # With no page table to load first, fewer stages run as far ahead.
         tiling = tiling._replace(stages=(tiling.stages + 1) // 2)
         self._tile = _Tile(tiling, tokens, shape.items * ceil_div(shape.rows, tokens))
@@ -183,8 +185,8 @@ class _Call:
             *written, out, shift, log_sum = launch(kernel, *inputs, scales, table, work, captured, *parts, *targets)
             results = [out, shift, log_sum]
             if slots > 1 and _may_split(max_keys):
-                merged = min(tile.max_count, slots // 2)
-                at_once = min(padded(slots // merged), 128)
+                merged = lesser(tile.max_count, slots // 2)
+                at_once = padded(min(greater(slots // merged, 16), 128))
                 text, programs = self.module(tile, MERGED_SPLITS=at_once), ceil_div(shape.value_width, _MERGE_WIDTH)
                 kernel = Kernel(text, "split_kv_merge", programs * merged * rows, warps=at_once // 16, stages=1)
                 results = launch(kernel, *written, scales, work, captured, *map(InPlace, results))
@@ -197,10 +199,10 @@ class _Call:
     def _waves(self, tile: _Tile, max_keys: int) -> tuple[int, int]:
         """The splits in a wave, and the most waves."""
         held = self.gpu[1] * tile.tiling.programs // self._head_tiles(tile)
-        wave = max(min(held, tile.max_count * (max_keys // _MIN_KEYS)), 1)
+        wave = greater(lesser(held, tile.max_count * (max_keys // _MIN_KEYS)), 1)
         # The splits of a single tile are equal, so one wave of them is best. Short sequences have no splits at all.
         limit = tile.tiling.waves if tile.max_count > 1 and _may_split(max_keys) else 1
-        return wave, min(max(tile.max_count * max_keys // (wave * 2 * _MIN_KEYS), 1), limit)
+        return wave, lesser(greater(tile.max_count * max_keys // (wave * 2 * _MIN_KEYS), 1), limit)
 
     def _registers(self, tiling: Tiling) -> int:
         # The compiler fails unless the result and the operands of a warpgroup's matmul fit.
@@ -263,5 +265,7 @@ def _word_bytes(pages: Pages) -> int:
 
 def _even_splits(tiles: int, keys: int, wave: int, max_waves: int) -> int:
     """The splits that a plan would choose for tiles that all see this many keys."""
-    options = (max(min(waves * wave // tiles, keys // _MIN_KEYS), 1) for waves in range(1, max_waves + 1))
-    return min(options, key=lambda splits: ceil_div(tiles * splits, wave) * (keys / splits + _OVERHEAD))
+    options = (greater(lesser(n * wave // tiles, keys // _MIN_KEYS), 1) for n in range(1, int(max_waves) + 1))
+    # Each cost carries its splits in its low bits, so that lengths that vary are never compared.
+    costs = (ceil_div(tiles * n, wave) * (keys + n * _OVERHEAD) * 2**10 // n * 2**30 + n for n in options)
+    return functools.reduce(lesser, costs) % 2**30
