@@ -33,6 +33,10 @@ def run(traits: Traits, given: Given) -> Any:
     writes = () if traits.writes is None else tuple(traits.writes(given))
     tensors: list[Tensor] = []
     arguments = tuple([(name, flattened(name, value, tensors)) for name, value in given.items()])
+    if any([type(each) not in _PLAIN and hasattr(each, "device_mesh") for each in tensors]):
+        from kernfold._core.torch.distributed import on_shards
+
+        return on_shards(lambda local: run(traits, local), traits.layouts, given, writes)
     overrides = options.active()
     if torch.are_deterministic_algorithms_enabled():
         overrides = (*overrides, ("deterministic", True))
