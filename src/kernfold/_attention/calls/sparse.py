@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from kernfold._attention.calls.dense import attention
+from kernfold._attention.calls.dense import LAYOUTS, attention
 from kernfold._attention.problems.sparse import INITIAL_BLOCKS, LOCAL_BLOCKS, BestBlocks, BestKeys, Pool, Selected
 from kernfold._core.dispatch.operations import operation
 from kernfold._core.errors import ValidationError
@@ -17,9 +17,13 @@ if TYPE_CHECKING:
     from jax import Array
     from jax.typing import ArrayLike
 
+_INDEXED_LAYOUTS = {"q k v": "b.h.", "index_q": "b...", "index_k index_weights indices": "b.."}
+# The heads of a group choose their blocks together, so unlike h, g never parts them.
+_NATIVE_LAYOUTS = {"q k v compressed_kv window_kv": "b.g.", "g_cmp g_slc g_swa": "b.g"}
+
 
 @operation
-@takes_tensors({"q": 2, "k": 2, "v": 2, "blocks": 2}, casts="q k v", numbers="scale")
+@takes_tensors({"q": 2, "k": 2, "v": 2, "blocks": 2}, casts="q k v", numbers="scale", layouts=LAYOUTS)
 def selected_attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -61,7 +65,12 @@ def selected_attention(
 
 
 @operation
-@takes_tensors({"q": 2, "k": 2, "v": 2, "index_q": 2, "index_k": 1}, casts="q k v index_q index_k", numbers="scale")
+@takes_tensors(
+    {"q": 2, "k": 2, "v": 2, "index_q": 2, "index_k": 1},
+    casts="q k v index_q index_k",
+    numbers="scale",
+    layouts=_INDEXED_LAYOUTS,
+)
 def indexed_attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -113,7 +122,12 @@ def indexed_attention(
 
 
 @operation
-@takes_tensors({"q": 2, "k": 2, "v": 2, "compressed_kv": 2}, casts="q k v compressed_kv window_kv", numbers="scale")
+@takes_tensors(
+    {"q": 2, "k": 2, "v": 2, "compressed_kv": 2},
+    casts="q k v compressed_kv window_kv",
+    numbers="scale",
+    layouts=_NATIVE_LAYOUTS,
+)
 def native_sparse_attention(
     q: ArrayLike,
     k: ArrayLike,
