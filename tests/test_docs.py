@@ -72,7 +72,12 @@ def with_claims_checked(page):
     return "\n".join(lines)
 
 
-NEEDS = {"import torch": "torch", "from flax": "flax", "import pyopencl": "opencl"}
+NEEDS = {
+    "import torch": "torch",
+    "import transformers": "transformers",
+    "from flax": "flax",
+    "import pyopencl": "opencl",
+}
 
 
 @pytest.mark.parametrize(
@@ -248,6 +253,7 @@ def test_every_config_key_is_described():
 
 
 def test_the_generated_pages_are_current(tmp_path):
+    need("torch")
     run([str(ROOT / "docs/generate"), "--check"], tmp_path)
 
 

@@ -10,7 +10,7 @@ import kernfold as kf
 from kernfold._core.report import KernelReport, Report, TileReport
 from kernfold._core.runtime.devices import Device
 from kernfold._pairwise.linalg.cg import Solution
-from kernfold.compat import flax, jax_nn, pykeops
+from kernfold.compat import flax, jax_nn, pykeops, torch_nn, transformers
 
 HEAD = """\
 # API reference
@@ -63,7 +63,13 @@ SECTIONS = [
         "ConvergenceError",
     ),
 ]
-DROP_INS = [(jax_nn, "attention.md#drop-ins"), (flax, "attention.md#drop-ins"), (pykeops, "pykeops.md")]
+DROP_INS = [
+    (jax_nn, "attention.md#drop-ins"),
+    (flax, "attention.md#drop-ins"),
+    (torch_nn, "pytorch.md#drop-ins"),
+    (transformers, "pytorch.md#transformers"),
+    (pykeops, "pykeops.md"),
+]
 # Calls return these, and nothing exports them.
 RETURNED = [Solution, Report, KernelReport, TileReport, Device]
 # The classes that users construct. Calls return the others.
