@@ -73,6 +73,27 @@ class SimdWriter(LlvmWriter):
         ones = self._vector(graph.cast(condition, "int32"))
         return self.symbol(self._emit(f"call i32 {name}({ones})"), "int32", varying=False)
 
+    @contextlib.contextmanager
+    def each_true(self, conditions: Sequence[Node]) -> Iterator[Node]:
+        """Loop over the places u · lanes + lane at which conditions[u] holds."""
+        kind, bits, left = f"i{max(64, len(conditions) * self.width)}", "0", self.fresh("s")
+        for u, condition in enumerate(conditions):
+            own = self._emit(f"bitcast {self._vector(condition)} to i{self.width}")
+            own = self._emit(f"shl {kind} {self._emit(f'zext i{self.width} {own} to {kind}')}, {u * self.width}")
+            bits = self._emit(f"or {kind} {bits}, {own}")
+
+        def ones(word: str) -> Node:
+            count = self._emit(f"call {kind} {self._declared(f'@llvm.ctpop.{kind}', kind, [kind])}({kind} {word})")
+            return self.symbol(self._emit(f"trunc {kind} {count} to i32"), "int32", varying=False)
+
+        self._allocations.append(f"  {left} = alloca {kind}\n")
+        self.line(f"store {kind} {bits}, ptr {left}")
+        with self.count(ones(bits)):
+            bits = self._emit(f"load {kind}, ptr {left}")
+            less = self._emit(f"sub {kind} {bits}, 1")
+            self.line(f"store {kind} {self._emit(f'and {kind} {bits}, {less}')}, ptr {left}")
+            yield ones(self._emit(f"xor {kind} {bits}, {less}")) - 1
+
     def sum_of_lanes(self, value: Node) -> Node:
         kind, text, count = self._type(value.dtype), self.value(value), self.width
         while count := count // 2:
@@ -106,15 +127,34 @@ class SimdWriter(LlvmWriter):
 
     def transposed(self, buffer: Buffer, start: Node, offset: Node) -> list[Node]:
         """buffer[start + offset + u] for u < STEP, where only `start` differs between lanes. It beats gathers."""
-        # Shuffles are fast within 16 bytes, so each such part of the registers is a square that is transposed alone.
-        side, values = min(self.width, 16 // np.dtype(buffer.dtype).itemsize), []
+        side, values = self._side(buffer), []
         for first in range(0, STEP, side):
             rows = [self._joined(buffer, start, offset + first, range(at, self.width, side)) for at in range(side)]
-            for _ in range(side.bit_length() - 1):
-                pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
-                rows = [self._zipped(buffer.dtype, a, b, side, half) for a, b in pairs for half in (0, side // 2)]
-            values += [self.symbol(row, buffer.dtype, varying=True) for row in rows]
+            values += [self.symbol(row, buffer.dtype, varying=True) for row in self._flipped(buffer.dtype, rows)]
         return values
+
+    def store_transposed(self, buffer: Buffer, start: Node, offset: Node, values: Sequence[Node]) -> None:
+        """The inverse of `transposed`. Of lanes with one start, the first is stored last."""
+        side, kind = self._side(buffer), self._type(buffer.dtype)
+        for first in range(0, STEP, side):
+            columns = [self._vector(value).removeprefix(kind) for value in values[first : first + side]]
+            rows = self._flipped(buffer.dtype, columns)
+            for lane in reversed(range(self.width)):
+                row, at = rows[lane % side], lane - lane % side
+                part = self._shuffled(kind, row, row, range(at, at + side))
+                address = self._lane_address(buffer, start, lane, offset + first)
+                self.line(f"store <{side} x {TYPES[buffer.dtype]}> {part}, ptr {address}, align 4")
+
+    def _side(self, buffer: Buffer) -> int:
+        """Shuffles are fast within 16 bytes, so each such part of the registers is a square that is flipped alone."""
+        return min(self.width, 16 // np.dtype(buffer.dtype).itemsize)
+
+    def _flipped(self, dtype: str, rows: list[str]) -> list[str]:
+        side = len(rows)
+        for _ in range(side.bit_length() - 1):
+            pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
+            rows = [self._zipped(dtype, a, b, side, half) for a, b in pairs for half in (0, side // 2)]
+        return rows
 
     def _lane_address(self, buffer: Buffer, start: Node, lane: int, offset: Node) -> str:
         own, kind = self._emit(f"extractelement {self._vector(start)}, i32 {lane}"), self._stored(buffer)

@@ -21,6 +21,7 @@ from kernfold._pairwise.problems import panels
 from kernfold._pairwise.problems.numerics import Lowered
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.problems.wide import MAX_WIDTH
+from kernfold._pairwise.template.epilogue import WideEpilogue
 from kernfold._pairwise.template.few_rows import FewRows
 from kernfold._pairwise.template.layout import MAX_K_IN_REGISTERS
 from kernfold._pairwise.template.panel_search import PanelSearch
@@ -77,7 +78,10 @@ class PanelKernel(SimdKernel):
         def fold(writer: Any) -> None:
             main_loop(writer, self.layout, job.numerics).fold()
 
-        self.stages[next(iter(self.stages))] = fold
+        def finish(writer: Any) -> None:
+            WideEpilogue(writer, self.layout, job.numerics).finish()
+
+        self.stages = dict(zip(self.stages, (fold, finish), strict=True))
         self.signature = self.signature._replace(sizes=(*self.signature.sizes, PANELS))
 
     @property

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from kernfold._core.codegen.vectors import Place, Stored, long
+from kernfold._core.codegen.simd import STEP, SimdWriter, Transposing
+from kernfold._core.codegen.vectors import Component, Place, Stored, assign, long
 from kernfold._core.codegen.writer import int32
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
@@ -45,7 +46,7 @@ class Epilogue(Emitter):
         for fold, state in merged.items():
             bindings.update(zip(parts(fold), state, strict=True))
         position = long(self.batch) * long(self.rows) + long(i if self.layout.problem.bvh else row)
-        self._store_results(self.layout.problem, bindings, position, row < self.rows)
+        self._store_rows(bindings, position, row)
         if fallback := self.layout.fallback:
             (needs_fallback,) = self._unrolled(graph.substitute([self.layout.needs_fallback], bindings)[0])
             with writer.when(needs_fallback := needs_fallback & (row < self.rows)):
@@ -117,6 +118,9 @@ class Epilogue(Emitter):
         position = long(line) * long(self.columns) + long(column)
         self._store_results(self.layout.problem, bindings, position, column < self.columns)
 
+    def _store_rows(self, bindings: Bindings, position: Node, row: Node) -> None:
+        self._store_results(self.layout.problem, bindings, position, row < self.rows)
+
     def _store_results(self, problem: Problem, bindings: Bindings, position: Node, exists: Node) -> None:
         results = problem.results
         places = [
@@ -124,3 +128,32 @@ class Epilogue(Emitter):
             for buffer, result in zip(self.layout.results, results, strict=True)
         ]
         self._assign(places, graph.substitute(results, bindings))
+
+
+class WideEpilogue(Epilogue):
+    """For wide rows on a CPU, where transposing is several times faster than gathering and scattering."""
+
+    writer: SimdWriter
+
+    def _store_rows(self, bindings: Bindings, position: Node, row: Node) -> None:
+        results = graph.substitute(self.layout.problem.results, bindings)
+        # The lanes past the last row store in its place, before it does.
+        position = position - long(row - self._row_at(row))
+        with self.writer.when(exists := row < self.rows):
+            components = Transposing(self.writer, self.tiling.unroll, results)
+            for buffer, result in zip(self.layout.results, results, strict=True):
+                self._store_one(Stored(buffer, result.dim, position * result.dim, long(1), exists), result, components)
+
+    def _store_one(self, place: Stored, result: Node, components: Transposing) -> None:
+        if result.dim <= self.tiling.unroll or not result.is_float:
+            return assign(self.writer, self.tiling.unroll, [place], [result], components)
+        values: list[Node] = []
+
+        def store(at: Component, u: int) -> None:
+            values.append(components.at(result, at))
+            if isinstance(at, int):
+                place.write(self.writer, at, values[-1])
+            elif u == STEP - 1:
+                self.writer.store_transposed(place.buffer, place.start, long(at) - u, values)
+
+        return components.each(result.dim, store)

@@ -5,20 +5,20 @@
 In an online softmax, w = exp(logit - shift), with the shift that the row has after the tile.
 
 A pair is doubtful if its distance has lost more than three bits to cancellation, or if a norm is not finite. Its
-products are then computed as written, and so is its column's part of the weighted sums.
+products are then computed as written, with its components in the lanes, and so is its part of the weighted sums.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
-import math
 import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernfold._core.codegen import gemm
-from kernfold._core.codegen.simd import SimdWriter, Transposing
-from kernfold._core.codegen.vectors import Component, Place, Stored, long
+from kernfold._core.codegen.simd import AlongVectors, SimdWriter, Transposing
+from kernfold._core.codegen.vectors import Component, Place, Stored, array, long
 from kernfold._core.codegen.writer import Buffer, int32
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, Node, apply, where
@@ -31,6 +31,9 @@ from kernfold._pairwise.template.emitter import Bindings
 from kernfold._pairwise.template.layout import Layout
 from kernfold._pairwise.template.panels import GROUP, Panels
 from kernfold._pairwise.template.tile_loop import Rows
+
+# A doubtful product has this many partial sums, so that its bits do not depend on the lanes.
+_CHAINS = 16
 
 
 class _WeightedSum(NamedTuple):
@@ -68,8 +71,10 @@ class PanelSums(Panels):
             for at, term in enumerate(fold.args)
             if term.op == "weighted"
         ]
-        # The doubtful columns of a vector of rows, and after them their number.
-        self._doubtful = writer.workspace("int32", self.tile + 1)
+        # The doubtful pairs of a vector of rows, as column · lanes + lane, and after them their number.
+        self._doubtful = writer.workspace("int32", self.tile * self.lanes + 1)
+        # What those add to a weighted sum, as [lane][component].
+        self._added = {each: writer.workspace(each.term.dtype, self.lanes * each.term.dim) for each in self._sums}
 
     def _fold_tile(self, start: Node, count: Node, is_last: Node) -> None:
         writer = self.writer
@@ -87,8 +92,10 @@ class PanelSums(Panels):
 
     def _fold_rows(self, rows: Rows, r: Node, start: Node, count: Node) -> None:
         writer, doubts = self.writer, self._doubts(rows, r, count)
-        with writer.loop(int32(0), doubts, int32(GROUP)) as first:
-            self._mend(rows, r, start, self._group(first, doubts))
+        with self._each_doubtful(rows, r, start, doubts) as (offset, bindings):
+            for sides in dict.fromkeys(leaf.attr.sides for leaf in self.leaves):
+                (product,) = graph.substitute([written_product(sides)], bindings)
+                writer.store_scalar(self.dots[sides], offset, self._along_components(product))
 
         def column(at: Node) -> tuple[Node, Bindings]:
             leaves = {leaf: writer.vector(self.dots[leaf.attr.sides], self._in_tile(r, at)) for leaf in self.leaves}
@@ -109,18 +116,20 @@ class PanelSums(Panels):
                 self._exponentiate(each, rows, r, count, shifts[each])
             with writer.loop(count, _depth(count), int32(1)) as at:
                 writer.store(each.weights, self._in_tile(r, at), each.zero)
-            with writer.loop(int32(0), doubts, int32(GROUP)) as first:
-                self._add_as_written(each, rows, r, start, self._group(first, doubts))
+            with writer.when(doubts > 0):
+                self._add_as_written(each, rows, r, start, doubts)
 
     def _doubts(self, rows: Rows, r: Node, count: Node) -> Node:
-        """Turn the dot products into the leaves' values, or NaN if they are doubtful. Count the columns listed."""
-        writer, squares = self.writer, self._row_squares(rows)
-        writer.store_scalar(self._doubtful, self.tile, int32(0))
+        """Turn the dot products into the leaves' values, list the doubtful pairs, and count them."""
+        writer, squares, end = self.writer, self._row_squares(rows), self.tile * self.lanes
+        writer.store_scalar(self._doubtful, end, int32(0))
         with writer.loop(int32(0), where(self._may_doubt(rows, count), count, 0), int32(GROUP)) as first:
             listed = [~self._is_sure(r, first + u, squares) & (first + u < count) for u in range(GROUP)]
-            with writer.when(functools.reduce(operator.or_, listed)):
-                self._append(self._doubtful, int32(0), int32(self.tile), first, listed)
-        return writer.scalar(self._doubtful, self.tile)
+            with writer.when(functools.reduce(operator.or_, listed)), writer.each_true(listed) as at:
+                length = writer.scalar(self._doubtful, end)
+                writer.store_scalar(self._doubtful, length, first * self.lanes + at)
+                writer.store_scalar(self._doubtful, end, length + 1)
+        return writer.scalar(self._doubtful, end)
 
     def _may_doubt(self, rows: Rows, count: Node) -> Node:
         """Without distances, only a norm that is not finite makes a pair doubtful."""
@@ -140,21 +149,41 @@ class PanelSums(Panels):
             value, square = self._estimate(sides, r, at, squares[sides])
             smaller = where(squares[sides] < square, squares[sides], square)
             sure.append(value >= self.close * smaller if sides[0].difference else squares[sides] + square >= 0)
-            writer.store(dots, self._in_tile(r, at), where(sure[-1], value, math.nan))
+            writer.store(dots, self._in_tile(r, at), value)
         columns = (each.term.attr.sides[0] for each in self._sums if len(each.term.attr.sides) == 1)
         return functools.reduce(operator.and_, sure + [writer.scalar(self.squares[y], at) >= 0 for y in columns])
 
-    def _group(self, first: Node, doubts: Node) -> list[Node]:
-        """The last doubtful column fills the last group."""
-        return [self.writer.scalar(self._doubtful, apply("minimum", first + u, doubts - 1)) for u in range(GROUP)]
+    @contextlib.contextmanager
+    def _each_doubtful(self, rows: Rows, r: Node, start: Node, doubts: Node) -> Iterator[tuple[Node, Bindings]]:
+        """Loop over the listed pairs. Give each one's offset in the tile, and its values as scalars."""
+        writer = self.writer
+        with writer.count(doubts) as number:
+            pair = writer.scalar(self._doubtful, number)
+            at, lane = pair // self.lanes, pair % self.lanes
+            row = rows.number * self.lanes + lane
+            i = self._row_at(self._first_panel * (self.block.vectors * self.lanes) + row)
+            own = {
+                node: graph.cast(writer.scalar(kept, row), node.dtype) for node, kept in self._row_reductions.items()
+            }
+            yield self._in_tile(r, at) + long(lane), self._bind(i, start + at) | own | self._column_values(at)
 
-    def _mend(self, rows: Rows, r: Node, start: Node, group: list[Node]) -> None:
-        """A lane that was sure keeps its value, or a pair's bits would depend on the rows beside it."""
-        writer, needed = self.writer, list(dict.fromkeys(leaf.attr.sides for leaf in self.leaves))
-        exact = self._as_written(rows, [start + at for at in group], [written_product(each) for each in needed])
-        for (at, sides), value in zip(itertools.product(group, needed), itertools.chain(*exact), strict=True):
-            estimate = writer.vector(self.dots[sides], offset := self._in_tile(r, at))
-            writer.store(self.dots[sides], offset, where(estimate.eq(estimate), estimate, value))
+    def _along_components(self, product: Node) -> Node:
+        writer, components, dim = self.writer, AlongVectors(self.writer, []), product.args[0].dim
+        chains = [writer.local(product.dtype) for _ in range(_CHAINS // self.lanes)]
+        for chain in chains:
+            writer.write(chain, graph.const(0, product.dtype))
+        with components.each(whole := dim - dim % _CHAINS) as (at, _, _):
+            first, *others = map(writer.read, chains)
+            first = apply("fma", *(components.at(arg, at) for arg in product.args), first)
+            for chain, value in zip(chains, [*others, first], strict=True):
+                writer.write(chain, value)
+        sums = [*map(writer.read, chains)]
+        while half := len(sums) // 2:
+            sums = [a + b for a, b in zip(sums[:half], sums[half:], strict=True)]
+        total = writer.sum_of_lanes(sums[0])
+        for last in range(whole, dim):
+            total = apply("fma", *(components.at(arg, last) for arg in product.args), total)
+        return total
 
     def _total(self, each: _WeightedSum, rows: Rows) -> Stored:
         return self._totals(each.fold, rows.unit)[each.part]
@@ -174,24 +203,23 @@ class PanelSums(Panels):
             offset = self._in_tile(r, at)
             writer.store(each.weights, offset, fast_exp(writer.vector(each.weights, offset) - shift))
 
-    def _add_as_written(self, each: _WeightedSum, rows: Rows, r: Node, start: Node, group: list[Node]) -> None:
-        """Add a group of columns, and clear their weights. So neither the GEMM nor a repeated column adds one twice."""
-        writer, row, terms = self.writer, self._row_values(rows), []
-        for at in group:
-            offset, bindings = self._in_tile(r, at), self._bind(rows.i, start + at) | row | self._column_values(at)
-            is_kept = writer.vector(each.kept, offset) > 0 if each.kept else each.term.args[1]
+    def _add_as_written(self, each: _WeightedSum, rows: Rows, r: Node, start: Node, doubts: Node) -> None:
+        """Add the doubtful pairs, and clear their weights, so that the GEMM does not add them again."""
+        writer, added, dim = self.writer, self._added[each], each.term.dim
+        with writer.count(dim) as at:
+            writer.store(added, long(at) * self.lanes, each.zero)
+        with self._each_doubtful(rows, r, start, doubts) as (offset, bindings):
+            weight, components = writer.scalar(each.weights, offset), AlongVectors(writer, [])
+            writer.store_scalar(each.weights, offset, each.zero)
             (vector,) = graph.substitute([each.term.attr.written], bindings)
-            terms.append((is_kept, writer.vector(each.weights, offset), vector))
-            writer.store(each.weights, offset, each.zero)
-        components = Transposing(writer, self.tiling.unroll, [vector for *_, vector in terms])
-
-        def add(at: Component, _: int) -> None:
-            added = each.zero
-            for is_kept, weight, vector in terms:
-                added = where(is_kept, apply("fma", weight, components.at(vector, at), added), added)
-            self._add(self._total(each, rows), at, added)
-
-        components.each(each.term.dim, add)
+            is_kept = writer.scalar(each.kept, offset) > 0 if each.kept else TRUE
+            with writer.when(is_kept), components.each(dim) as (at, first, place):
+                old = writer.vector(added, own := offset % self.lanes * dim + first)
+                new = apply("fma", weight, components.at(vector, at), old)
+                writer.store(added, own, where(at >= graph.cast(place, "int32"), new, old) if dim % self.lanes else new)
+        by_lane = array(added, dim, long(writer.lane) * dim, long(1), writer.mark())
+        transposed = Transposing(writer, self.tiling.unroll, [])
+        transposed.each(dim, lambda at, _: self._add(self._total(each, rows), at, transposed.at(by_lane, at)))
 
     def _add_products(self, each: _WeightedSum, panel: Node, count: Node, subtracts: bool) -> None:
         """With `subtracts`, for tight clouds, the micro-kernel forms each difference itself."""
