@@ -309,6 +309,22 @@ def test_long_functions_of_few_narrow_rows(rows):
     check_gradients(potential, dense, *arrays)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_long_functions_of_rows_that_are_joined_into_one_vector(dtype):
+    x, y = (each.astype(dtype) for each in normal((2, 37, 3), (2000, 3)))
+    # This row's angles are so large that it is computed again.
+    x[1, 35] = 2.0**50, 0, 0
+    found = kf.cos(kf.Vi(x)[0] * kf.Vj(y)[:2]).sum("j")
+    right = np.cos((x[..., None, :1] * y[:, :2]).astype("float64")).sum(-2)
+    np.testing.assert_allclose(found, right, atol=2000 * np.finfo(dtype).eps)
+
+
+def test_the_lanes_change_no_bit_of_a_doubtful_logit():
+    x, y = clouds(67, 301, clusters=99, radius=0.1)
+    first, second = ((distances(x, y) * -1e9).logsumexp("j", config={"lanes": lanes}) for lanes in (4, 16))
+    np.testing.assert_array_equal(second, first)
+
+
 def test_threads_change_no_bit_of_a_sum(monkeypatch):
     x, y = clouds(67, 7001)
     found = []

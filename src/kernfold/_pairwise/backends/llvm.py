@@ -16,7 +16,7 @@ from kernfold._core.runtime.native import Program
 from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._pairwise.backends import chosen_kernel, panel_kernel
 from kernfold._pairwise.backends.base import NOT_EXPORTED, TILING_CHOICES, FormulaBackend, GeneratedKernel, Job, lowered
-from kernfold._pairwise.problems.folds import Softmax
+from kernfold._pairwise.problems.folds import Softmax, Sum
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.template.layout import (
     MAX_K_IN_REGISTERS,
@@ -30,12 +30,14 @@ from kernfold._pairwise.template.layout import (
 _BLOCKS = 64
 # Each of these is dozens of operations, whose values would not fit in the registers for many columns at once.
 _LONG_FUNCTIONS = (FUNCTIONS.keys() | EXPANSIONS.keys() | PLAIN_FORMS.keys()) - {"fast_exp2", "modulo"}
+# Past so many lanes, a joined vector would take too many registers.
+_MAX_LANES = 32
 _MIN_SPAN, _MAX_SPAN = 4096, 1 << 20
 
 
 class Llvm(FormulaBackend):
     has_devices = True
-    choices = {**TILING_CHOICES, "lanes": (2, 4, 8, 16)}
+    choices = {**TILING_CHOICES, "lanes": (2, 4, 8, 16, _MAX_LANES)}
 
     def why_unavailable(self) -> str | None:
         return None if importlib.util.find_spec("llvmlite") else "llvmlite is not installed. Install it with pip."
@@ -79,7 +81,9 @@ class Llvm(FormulaBackend):
         # The clusters that share a block take turns, so with ranges a block is short.
         rows = rows if problem.folds and not rescales and not problem.ranges else 1
         columns = columns_at_once(problem, unroll, rows, 400 if rescales else 150)
-        if any(node.op in _LONG_FUNCTIONS and node.axes == graph.I | graph.J for node in problem.nodes):
+        if _joins_rows(job):
+            rows, columns = min(4, _MAX_LANES // fixed["lanes"]), 1
+        elif _has_long_function(problem):
             columns = min(columns, 4)
         return {"rows": rows, "columns": columns, "unroll": unroll, **fixed}
 
@@ -91,7 +95,27 @@ class Llvm(FormulaBackend):
         return chosen_kernel.ChosenKernel(job, self.configure(job), slots, scatters)
 
     def build(self, job: Job, config: Config) -> GeneratedKernel:
-        return panel_kernel.build(job, config) or LlvmKernel(job, config)
+        if kernel := panel_kernel.build(job, config):
+            return kernel
+        if _joins_rows(job) and (lanes := config["lanes"] * config["rows"]) in self.choices["lanes"]:
+            config = {**config, "lanes": lanes, "rows": 1}
+        return LlvmKernel(job, config)
+
+
+def _has_long_function(problem: Problem) -> bool:
+    return any(node.op in _LONG_FUNCTIONS and node.axes == graph.I | graph.J for node in problem.nodes)
+
+
+def _joins_rows(job: Job) -> bool:
+    """Whether a block's rows are one long vector, whose parts take each step of a function in turn.
+
+    A core looks too few instructions ahead to overlap one long function with the next.
+    """
+    problem = lowered(job.problem, job.numerics)
+    if (job.rows_class or 0) <= _MAX_LANES or problem.ranges or problem.cost >= 200:
+        return False
+    is_narrow = all(node.dim <= 4 for node in problem.nodes if node.axes)
+    return is_narrow and {type(fold.attr) for fold in problem.folds} == {Sum} and _has_long_function(problem)
 
 
 def _register_block(problem: Problem) -> Config | None:

@@ -39,6 +39,7 @@ _SUMS, _SELECTIONS = (Sum, CompensatedSum, Softmax), (Minimum, Smallest)
 _KEEPING_NANS = {"add", "sub", "neg", "mul", "times", "where", "broadcast", "reduce", "product"}
 # In the template, the lanes that a few rows leave idle cost about so many operations for each pair.
 _IDLE_COST = 100
+_FUNCTION_COST = 30
 _FUNCTIONS = FUNCTIONS.keys() | EXPANSIONS.keys() | PLAIN_FORMS.keys()
 
 # The vectors of the rows and of the columns, or of the columns alone.
@@ -51,9 +52,16 @@ class Leaf(NamedTuple):
     sides: Sides = ()
 
 
+@functools.lru_cache(maxsize=512)
+def _cost(problem: Problem) -> int:
+    """The operations of a pair, with those inside its long functions."""
+    calls = sum(node.op in _FUNCTIONS and node.op != "exp" and node.axes == I | J for node in problem.nodes)
+    return problem.cost + _FUNCTION_COST * calls
+
+
 def rows_class(problem: Problem, sizes: Sizes) -> int | None:
     """The value of `Job.rows_class`."""
-    cost = problem.cost + _IDLE_COST * (2 * sizes.rows <= FEW_ROWS and sizes.columns >= _MIN_PAIRS)
+    cost = _cost(problem) + _IDLE_COST * (2 * sizes.rows <= FEW_ROWS and sizes.columns >= _MIN_PAIRS)
     if cost < MIN_WIDTH or sizes.pairs * cost < _MIN_WORK:
         return None
     slots = max((fold.attr.slots for fold in problem.folds), default=1)
