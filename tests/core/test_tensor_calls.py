@@ -16,7 +16,7 @@ from torch.autograd import forward_ad  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from kernfold._core import options  # noqa: E402
-from kernfold._core.torch import cache, tracing  # noqa: E402
+from kernfold._core.torch import cache, passes  # noqa: E402
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # The batch, the queries and the keys. The first ones differ in nothing that a program depends on.
@@ -28,10 +28,10 @@ QUICK = ("causal", "paged", "entropy", "linear", "grouped")
 @pytest.fixture
 def traces(monkeypatch):
     """The lengths of each program that the test makes."""
-    made, program = [], tracing.program
+    made, program = [], passes.program
     for forget in options._forgetters:
         forget()
-    monkeypatch.setattr(tracing, "program", lambda *given, **more: made.append(given[1]) or program(*given, **more))
+    monkeypatch.setattr(passes, "program", lambda *given, **more: made.append(given[1]) or program(*given, **more))
     return made
 
 
@@ -53,7 +53,7 @@ def with_gradients(function, given):
 
 def assert_near(found, right, tolerance):
     for each, expected in zip(found, right, strict=True):
-        size = float(expected.detach().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
+        size = float(expected.detach().double().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
         torch.testing.assert_close(each.cpu().double(), expected.double(), rtol=0, atol=tolerance * max(size, 1))
 
 

@@ -112,7 +112,7 @@ def evaluated(
     if not isinstance(length, Length):
         return length
     if not length.form:
-        return given[int(length.variable[1:])]
+        return length.among(given)
     function = {min: minimum, max: maximum}.get(_ARITHMETIC[length.form], _ARITHMETIC[length.form])
     return function(*(evaluated(each, given, minimum, maximum) for each in length.operands))
 
@@ -253,6 +253,10 @@ class Length:
         bits = self.value.bit_length()
         self._require(1 << bits >> 1 <= (self if self >= 0 else -self) < 1 << bits)
         return bits
+
+    def among(self, variables: Sequence[Any]) -> int:
+        """Its value in another call."""
+        return variables[int(self.variable[1:])]
 
     def __repr__(self) -> str:
         return self.name

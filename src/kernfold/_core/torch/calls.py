@@ -15,6 +15,7 @@ from kernfold._core.errors import UnsupportedError
 from kernfold._core.runtime.containers import plain
 from kernfold._core.torch import cache, functions, steady, structure
 from kernfold._core.torch.derivatives import Differentiable, refuse_forward_mode
+from kernfold._core.torch.signatures import Call
 from kernfold._core.torch.structure import ARRAY, Arguments, Structure, flattened, unflattened
 from kernfold._core.torch.traits import Given, Traits, only_for_jax
 
@@ -118,7 +119,7 @@ def _run(
     call = traits, arguments, types, writes, overrides, cache.state(overrides)
     chosen = None if is_dry_run() else steady.choice(call)
     watch = chosen.recorded(tensors) if chosen and chosen.may_change else None
-    found = chosen.found if chosen else cache.dry(call, tensors)
+    found = chosen.found if chosen else cache.dry(Call(*call), steady.is_steady(Call(*call)))
     program = found.checked(tensors)
     if program.saved:
         results = Differentiable.apply(found, *tensors)

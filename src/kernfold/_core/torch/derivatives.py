@@ -36,7 +36,7 @@ class Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         program, scalars, needs_gradient = ctx.found
-        given = *ctx.saved_tensors, *[cotangents[at] for at in program.floats]
+        given = *ctx.saved_tensors, *[cotangents[at] for at in program.pulled]
         if torch.is_grad_enabled():
             gradients = iter(_Gradient.apply(lambda *given: program.backward(*scalars, *given), *given))
         else:

@@ -11,7 +11,9 @@ import functools
 import hashlib
 import itertools
 import json
+import math
 import operator
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,18 +24,25 @@ from torch.fx.experimental import symbolic_shapes
 
 from kernfold._core import options
 from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._core.lengths import Length, evaluated, is_linear, value_of
 from kernfold._core.torch import cache
-from kernfold._core.torch.cache import Call, Found
+from kernfold._core.torch.cache import Found
 from kernfold._core.torch.derivatives import refuse_forward_mode, refuse_second_derivative
+from kernfold._core.torch.passes import Program
+from kernfold._core.torch.signatures import Call, Signature, signature_of
 from kernfold._core.torch.steady import Choice
 from kernfold._core.torch.structure import Arguments, Structure
 from kernfold._core.torch.traits import TRAITS, Traits
 
 # The structure of an integer that is an argument of the operator, since Dynamo may leave it symbolic.
 _INTEGER = "integer", None
-# What is constant in each call that has been traced, and the structure of its result, by the call's name.
+# What is constant in each call that has been traced, by the call's name.
 _described: dict[str, tuple[Any, ...]] = {}
-_results: dict[str, Structure] = {}
+# The structure of its result. Dynamo would read a dict only once, and cannot take a type from a constant.
+_results = types.SimpleNamespace()
+
+
+_Type = tuple[tuple[Any, ...], torch.dtype]
 
 
 class _Plan(NamedTuple):
@@ -55,13 +64,13 @@ def run(
     arguments = tuple([(name, _slotted(x, integers) if name in traits.numbers else x) for name, x in arguments])
     name = _describe(traits.name, _specialized(arguments), writes, _specialized(overrides))
     results = _staged(name, tensors, integers)
-    return _result(name), results
+    return getattr(_results, name), results
 
 
 def _slotted(part: Structure, integers: list[int]) -> Structure:
     if len(part) == 3:
         return part[0], part[1], tuple([_slotted(each, integers) for each in part[2]])
-    if part and part[0] is int:
+    if len(part) and part[0] is int:
         integers.append(part[1])
         return _INTEGER
     return part
@@ -77,20 +86,15 @@ def _specialized(value: Any) -> Any:
 @torch.compiler.assume_constant_result
 def _describe(*constants: Any) -> str:
     """A name that depends on nothing else, since PyTorch's caches keep it from one process to the next."""
-    name = f"{constants[0]} {hashlib.sha256(repr(constants).encode()).hexdigest()[:24]}"
+    name = f"{constants[0].replace('.', '_')}_{hashlib.sha256(repr(constants).encode()).hexdigest()[:24]}"
     _described[name] = constants
     return name
 
 
-@torch.compiler.assume_constant_result
-def _result(name: str) -> Structure:
-    return _results[name]
-
-
-def _call(name: str, types: Sequence[tuple[Any, ...]], integers: Sequence[int]) -> Call:
+def _call(name: str, kinds: Sequence[tuple[Any, ...]], integers: Sequence[int]) -> Call:
     if name not in _described:
         raise UnsupportedError(
-            f"This program calls kernfold's {name.split()[0]}, which runs only in the process that has traced it. "
+            f"This program calls kernfold's {_operation(name)}, which runs only in the process that has traced it. "
             "Compile or export the model again here."
         )
     traits, arguments, writes, overrides = _described[name]
@@ -106,7 +110,11 @@ def _call(name: str, types: Sequence[tuple[Any, ...]], integers: Sequence[int]) 
         )
 
     arguments = tuple((key, filled(part)) for key, part in arguments) if integers else arguments
-    return Call(TRAITS[traits], arguments, tuple(types), writes, overrides, cache.state(overrides))
+    return Call(TRAITS[traits], arguments, tuple(kinds), writes, overrides, cache.state(overrides))
+
+
+def _operation(name: str) -> str:
+    return name.rpartition("_")[0]
 
 
 def _hint(size: Any) -> int:
@@ -123,18 +131,19 @@ def _hint(size: Any) -> int:
 def _staged(name: str, tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
     """Dynamo does not look inside. It runs on fake tensors, whose sizes may be symbolic."""
     needs = [torch.is_grad_enabled() and each.requires_grad for each in tensors]
-    places = [torch.device("cpu") if each.is_meta else each.device for each in tensors]
-    types = [(tuple(map(_hint, x.shape)), x.dtype, *more) for x, *more in zip(tensors, places, needs, strict=True)]
-    call = _call(name, types, list(map(_hint, integers)))
+    places = [torch.device("cpu") if all(x.is_meta for x in tensors) else each.device for each in tensors]
+    kinds = [(tuple(map(_hint, x.shape)), x.dtype, *more) for x, *more in zip(tensors, places, needs, strict=True)]
+    call = _call(name, kinds, list(map(_hint, integers)))
     # The constants of a program are real tensors.
     with torch.utils._python_dispatch._disable_current_modes():
-        signature, values = cache.signature_of(call)
+        signature, values = signature_of(call)
         lengths = _symbolic_lengths(signature, tensors, values)
         # Dynamo has made the lengths symbolic if it has seen them change.
         if (chosen := Choice(call)).may_change and all(map(symbolic_shapes.is_concrete_int, lengths)):
             chosen.settle()
         steady, program = chosen.is_steady, chosen.found.program
-    _results[name], shapes = program.result, program.types(lengths)
+    setattr(_results, name, program.result)
+    shapes = _symbolic_types(signature, program, lengths)
     if signature.written:
         fresh = [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in shapes[: -len(signature.written)]]
         pools = [tensors[at] for at in signature.written]
@@ -148,39 +157,73 @@ def _staged(name: str, tensors: list[Tensor], integers: list[int]) -> list[Tenso
     return _forward(json.dumps(plan), tensors, integers, [n for shape, _ in shapes for n in shape])[: program.count]
 
 
-def _symbolic_lengths(signature: Any, tensors: Sequence[Tensor], values: Sequence[int]) -> list[Any]:
+def _symbolic_lengths(signature: Signature, tensors: Sequence[Tensor], values: Sequence[int]) -> list[Any]:
     """Each length of the signature. The comparisons make PyTorch guard on what it takes for equal or constant."""
     found: dict[str, Any] = {}
     for operand, tensor in zip(signature.operands, tensors, strict=True):
         for ours, size in zip(operand.shape, tensor.shape, strict=True):
-            assert size == (found.setdefault(ours, size) if isinstance(ours, str) else ours)
+            if size != (found.setdefault(ours, size) if isinstance(ours, str) else ours):
+                raise AssertionError("A signature does not hold for its own tensors.")
     return [found[f"n{at}"] for at in range(len(values))]
+
+
+def _symbolic_types(signature: Signature, program: Program, lengths: Sequence[Any]) -> list[_Type]:
+    """Those of the program's outputs. The results' must hold even where our guards fail, or else PyTorch gets those."""
+    given, fresh = (
+        dict(zip(program.lengths, lengths, strict=True)),
+        program.outputs[: program.count - len(program.written)],
+    )
+    keeps_lengths = signature.traits.keeps_lengths and all(dtype.is_floating_point for _, dtype in fresh)
+    # These comparisons become PyTorch's guards.
+    if any(given[n] != n for n in program.pinned) or not (keeps_lengths or program.variables(*lengths) is not None):
+        raise AssertionError("A program does not hold for its own lengths.")
+
+    def size(length: Length | int) -> Any:
+        return evaluated(length, lengths, torch.sym_min, torch.sym_max)
+
+    def of_result(length: Length | int) -> Any:
+        return (
+            given[value_of(length)]
+            if keeps_lengths and not is_linear(length) and value_of(length) in given
+            else size(length)
+        )
+
+    # The further ones are flat and have at least 2 entries, or PyTorch would guard on whether an axis has 0 or 1.
+    counts = ((math.prod(map(size, shape)), dtype) for shape, dtype in program.outputs[program.count :])
+    further = [((n if isinstance(n, int) else torch.sym_max(n, 2),), dtype) for n, dtype in counts]
+    return [(tuple(map(of_result, shape)), dtype) for shape, dtype in program.outputs[: program.count]] + further
 
 
 _plan = functools.lru_cache(maxsize=1024)(lambda text: _Plan(*json.loads(text)))
 
 
 def _found(name: str, steady: bool, tensors: Sequence[Tensor], needs: Any, integers: Sequence[int]) -> Found:
-    types = [(x.shape, x.dtype, x.device, is_needed) for x, is_needed in zip(tensors, needs, strict=False)]
-    return cache.found(_call(name, types, integers), steady)
+    kinds = [(x.shape, x.dtype, x.device, is_needed) for x, is_needed in zip(tensors, needs, strict=False)]
+    return cache.found(_call(name, kinds, integers), steady)
 
 
-def _types(plan: _Plan, sizes: Sequence[int]) -> Iterator[tuple[tuple[int, ...], torch.dtype]]:
+def _types(plan: _Plan, sizes: Sequence[int]) -> Iterator[_Type]:
     rest = iter(sizes)
     return ((tuple(itertools.islice(rest, rank)), getattr(torch, dtype[6:])) for rank, dtype in plan.types)
 
 
-def _fits(plan: _Plan, found: Found, further: Sequence[tuple[Sequence[int], torch.dtype]]) -> bool:
-    """Whether the graph hands this program's backward pass all that it needs."""
-    program, operands = found.program, len(plan.needs_gradient)
-    is_kept = all(at < operands or at - operands in plan.kept for at in program.saved)
-    return is_kept and program.further(found.scalars) == list(further)
+def _further(found: Found) -> list[_Type]:
+    """The types of what the forward pass gives after the results."""
+    outputs = found.program.outputs[found.program.count :]
+    return [(tuple(n.among(found.scalars) if isinstance(n, Length) else n for n in x), dtype) for x, dtype in outputs]
+
+
+def _fits(plan: _Plan, found: Found, flat: Sequence[_Type]) -> bool:
+    """Whether the graph, whose further tensors have these types, hands this program's backward pass all it needs."""
+    operands = len(plan.needs_gradient)
+    is_kept = all(at < operands or at - operands in plan.kept for at in found.program.saved)
+    return is_kept and [((math.prod(shape),), dtype) for shape, dtype in _further(found)] == list(flat)
 
 
 def _require(name: str, results: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> None:
     if [each.shape for each in results] != list(map(tuple, shapes)):
         raise ValidationError(
-            f"A traced {name.split()[0]} gives shapes {[tuple(each.shape) for each in results]} for these tensors, "
+            f"A traced {_operation(name)} gives shapes {[tuple(each.shape) for each in results]} for these tensors, "
             f"but its graph expects {list(shapes)}. Compile it with dynamic=False."
         )
 
@@ -191,17 +234,18 @@ def _forward(text: str, operands: Sequence[Tensor], integers: Sequence[int], siz
     if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
         refuse_forward_mode()
     plan = _plan(text)
-    found, types = _found(plan.name, plan.steady, operands, plan.needs_gradient, integers), list(_types(plan, sizes))
+    found, kinds = _found(plan.name, plan.steady, operands, plan.needs_gradient, integers), list(_types(plan, sizes))
     with torch.no_grad():
         made = list(found.checked(operands).forward(*found.scalars, *operands))
-    _require(plan.name, made[: plan.results], [shape for shape, _ in types[: plan.results]])
-    if not _fits(plan, found, further := types[plan.results :]):
+    _require(plan.name, made[: plan.results], [shape for shape, _ in kinds[: plan.results]])
+    if not _fits(plan, found, further := kinds[plan.results :]):
         return made[: plan.results] + [operands[0].new_zeros(shape, dtype=dtype) for shape, dtype in further]
     # An operator's results have the strides of its fake ones, and memory of their own.
     taken = {each.untyped_storage()._cdata for each in (*operands, *made[: plan.results])}
     for at, each in enumerate(made[plan.results :], plan.results):
         if (memory := each.untyped_storage()._cdata) in taken or not each.is_contiguous() or each.storage_offset():
-            made[at] = each.clone(memory_format=torch.contiguous_format)
+            each = each.clone(memory_format=torch.contiguous_format)
+        made[at] = each.view(-1).detach()
         taken.add(memory)
     return made
 
@@ -222,7 +266,7 @@ def _pull(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
     plan, saved = _plan(ctx.text), ctx.saved_tensors
     if any(map(operator.gt, ctx.needs_input_grad[1], plan.needs_gradient)):
         raise UnsupportedError(
-            f"A traced {plan.name.split()[0]} lacks a gradient that was not needed then. Trace it again."
+            f"A traced {_operation(plan.name)} lacks a gradient that was not needed then. Trace it again."
         )
     count = len(plan.needs_gradient)
     found = iter(_backward(ctx.text, saved[:count], ctx.integers, saved[count:], cotangents[: plan.results]))
@@ -242,10 +286,12 @@ def _backward(
     )
     program, count = found.program, len(operands)
     with torch.no_grad():
-        if not _fits(plan, found, [(x.shape, x.dtype) for at, x in made.items() if at >= plan.results]):
+        if _fits(plan, found, [(x.shape, x.dtype) for at, x in made.items() if at >= plan.results]):
+            made |= {at: made[at].view(shape) for at, (shape, _) in enumerate(_further(found), plan.results)}
+        else:
             made = dict(enumerate(program.forward(*found.scalars, *operands)))
         saved = [operands[at] if at < count else made[at - count] for at in program.saved]
-        return list(program.backward(*found.scalars, *saved, *(cotangents[at] for at in program.floats)))
+        return list(program.backward(*found.scalars, *saved, *(cotangents[at] for at in program.pulled)))
 
 
 @_backward.register_fake

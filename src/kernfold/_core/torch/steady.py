@@ -20,8 +20,9 @@ from kernfold._core import options
 from kernfold._core.errors import BackendUnavailableError
 from kernfold._core.runtime import mosaic
 from kernfold._core.torch import cache, structure
-from kernfold._core.torch.cache import Call, Found
-from kernfold._core.torch.tracing import Program
+from kernfold._core.torch.cache import Found
+from kernfold._core.torch.passes import Program
+from kernfold._core.torch.signatures import Call, length_axes
 
 # In a row: training steps with these lengths, calls on the very same tensor, or more calls than a model has layers.
 _STEPS, _REPEATS, _CALLS = 3, 4, 256
@@ -51,7 +52,7 @@ def _shared(*kind: Hashable) -> _History:
 
 def _history(call: Call) -> _History:
     operands = zip(structure.names(call.arguments), call.types, strict=True)
-    kinds = [(name, x[len(cache.length_axes(call.traits, name, x)) :], *rest) for name, (x, *rest) in operands]
+    kinds = [(name, x[len(length_axes(call.traits, name, x)) :], *rest) for name, (x, *rest) in operands]
     others = [each for each in call.arguments if each[0] not in call.traits.numbers]
     return _shared(call.traits, *kinds, *others, call.state)
 
@@ -139,7 +140,7 @@ def _rehearse(found: Found, tensors: Sequence[Tensor], cotangents: Sequence[Tens
     program = found.program
     made = program.forward(*found.scalars, *tensors)
     if cotangents:
-        given = [made[at] if cotangents[at] is None else cotangents[at] for at in program.floats]
+        given = [made[at] if cotangents[at] is None else cotangents[at] for at in program.pulled]
         program.backward(*found.scalars, *[(*tensors, *made)[at] for at in program.saved], *given)
 
 

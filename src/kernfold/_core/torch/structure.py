@@ -59,7 +59,7 @@ def _constant(name: str, value: Any) -> Structure:
 
 def unflattened(structure: Structure, arrays: Iterator[Any]) -> Any:
     if len(structure) < 3:
-        return structure[1] if structure else next(arrays)
+        return structure[1] if len(structure) else next(arrays)
     kind, kept, children = structure[0], structure[1], [unflattened(each, arrays) for each in structure[2]]
     if kind is dict:
         return dict(zip(kept, children, strict=True))
@@ -74,4 +74,4 @@ def names(arguments: Arguments) -> list[str]:
 
 
 def _count(structure: Structure) -> int:
-    return sum([_count(each) for each in structure[2]]) if len(structure) == 3 else int(not structure)
+    return sum([_count(each) for each in structure[2]]) if len(structure) == 3 else int(len(structure) == 0)

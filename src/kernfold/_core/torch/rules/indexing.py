@@ -212,3 +212,14 @@ def _combine(target: Tensor, indices: tuple[Tensor, ...], rows: Tensor, inside: 
         flat.scatter_reduce_(0, index.long().reshape(column).expand_as(rows), rows, reduction)
     if flat.data_ptr() != target.data_ptr():
         target.copy_(flat.view_as(target))
+
+
+@rule("searchsorted")
+def _searchsorted(p: Printer, eqn: JaxprEqn, ordered: Value, values: Value) -> Value:
+    settings = f"out_int32=True, side={eqn.params['side']!r}"
+    return p.emit(f"torch.searchsorted({p.dense(ordered)}, {p.dense(values)}, {settings})", result_of(eqn))
+
+
+@rule("length")
+def _length(p: Printer, eqn: JaxprEqn) -> Value:
+    return p.host(eqn.params["dim"], result_of(eqn))
