@@ -52,6 +52,7 @@ SCORES = {
     "large integers": lambda s, b, h, i, j: s + (TIMES[i] - TIMES[j]) % 1001 + i.long() * 2654435761 % 11,
     "bits": lambda s, b, h, i, j: s + (i ^ j) + (~i & 6 | h) + (i << 2) + (-j >> 1) + (1 << h),
     "kinks": lambda s, b, h, i, j: s.abs() + s.clamp(0, 1) + F.relu(s) + torch.max(s, s * s) + (i - j).clamp(min=-1),
+    "magnitudes": lambda s, b, h, i, j: abs(s * abs(i - j) - abs(j - 3) * abs(h - 1)),
     "choices": lambda s, b, h, i, j: (
         torch.where(i > j, s, -1) + s.where(i < j, 2.0) + s.masked_fill(h == 1, torch.finfo(s.dtype).eps)
     ),
@@ -140,6 +141,14 @@ def test_dynamo_records_the_same_functions():
     recording(LIKE, 2)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same("mask", window(3), Recorded(*recording(LIKE, 3)[-1]))
+
+
+def test_what_dynamo_computes_behind_the_recorders_back_is_no_constant():
+    def score(s, b, h, i, j):
+        return s + (TABLE * s).T[0, 0]
+
+    with pytest.raises(Exception, match=r"ValidationError|an attribute"):
+        torch.compile(lambda like: record("score", score, like).tensors, fullgraph=True, backend="eager")(LIKE)
 
 
 class Reversed(torch.autograd.Function):

@@ -35,6 +35,7 @@ _REFLECTED = {f"__r{name}__": meaning for name, meaning in _BINARY.items()}
 _IN_PLACE = {f"__i{name}__": meaning for name, meaning in _BINARY.items()}
 # The numbers in these operations may become operands. Elsewhere a number may be an axis or a size.
 _ARITHMETIC = {*_OPERATORS.values(), "where", "clamp", "clip", "clamp_min", "clamp_max", "masked_fill", "full_like"}
+_ARITHMETIC |= {"fmod", "divide", "true_divide", "multiply", "subtract"}
 _GROWING = {"add", "mul", "multiply", "square", "pow", "bitwise_left_shift", "sum", "prod", "dot", "matmul"}
 _LARGE = 2**24
 # By whether a number is a float, and whether its function has 64 bits.
@@ -109,6 +110,7 @@ def record(name: str, function: Callable[..., Any] | Recorded, like: Tensor) -> 
         raise tape.error(first_line(error)) from error
     if not isinstance(result, Tensor | int | float):
         raise ValidationError(f"{tape.signature} must return a tensor, but it returned a {type(result).__name__}.")
+    tape.varies(result)
     steps = "\n".join([*tape.lines, tape.written(result, False)])
     needs_x64 = tape.needs_x64()
     return Recorded(tape.assignments(function, steps, needs_x64) + steps, needs_x64, tuple(tape.tensors))
@@ -123,7 +125,7 @@ class _Tape(torch.overrides.TorchFunctionMode):
         self.is_compiling, self.has_gradients = torch.compiler.is_compiling(), torch.is_grad_enabled()
         self.lines: list[str] = []
         self.tensors: dict[Tensor, str] = {}
-        self.numbers: list[float] = []
+        self.numbers: list[Any] = []
         self.values: dict[Tensor, str] = {}
         self.operand_types: list[object] = []
         self.dtypes: list[torch.dtype] = []
@@ -137,7 +139,7 @@ class _Tape(torch.overrides.TorchFunctionMode):
 
     def placeholder(self, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         # What is made of a meta tensor behind the tape's back cannot pass for a constant.
-        tensor = torch.empty(shape, dtype=dtype, device=self.device if self.is_compiling else "meta")
+        tensor = torch.empty(shape, dtype=dtype, device="meta")
         self.values[tensor] = f"v{len(self.values)}"
         return tensor
 
@@ -145,7 +147,10 @@ class _Tape(torch.overrides.TorchFunctionMode):
         self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not self._varies(args) and not self._varies(list(kwargs.values())):
+        if not self.varies([*args, *kwargs.values()]):
+            if self.is_compiling:
+                # Dynamo answers for a placeholder's device by itself.
+                args, kwargs = [self._placed(x) for x in args], {key: self._placed(x) for key, x in kwargs.items()}
             return function(*args, **kwargs)
         name = f"{function.__name__}"
         if name in _QUESTIONS:
@@ -168,14 +173,21 @@ class _Tape(torch.overrides.TorchFunctionMode):
             return args[0]
         return self._step(_OPERATORS.get(name, name), args, kwargs)
 
-    def _varies(self, value: object) -> bool:
+    def _placed(self, value: object) -> object:
+        return self.device if isinstance(value, torch.device) and value.type == "meta" else value
+
+    def varies(self, value: object) -> bool:
+        """Whether it holds a placeholder. Any step that Dynamo took unseen is written down first."""
         if isinstance(value, Tensor):
+            if self.is_compiling and value.is_meta and value not in self.values:
+                from kernfold._core.torch.builtin_abs import operand_of_abs
+
+                if (operand := operand_of_abs(value, list(self.values))) is not None:
+                    self.values[value] = self.values[self._step("abs", (operand,), {})]
             return value in self.values
         if isinstance(value, tuple | list):
-            for each in value:
-                if self._varies(each):
-                    return True
-        return isinstance(value, slice) and self._varies((value.start, value.stop, value.step))
+            return any([self.varies(each) for each in value])
+        return isinstance(value, slice) and self.varies((value.start, value.stop, value.step))
 
     def _step(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
         may_vary, self.operand_types = name in _ARITHMETIC, []
@@ -211,7 +223,7 @@ class _Tape(torch.overrides.TorchFunctionMode):
             return self.values[value] if value in self.values else self._operand(value)
         if isinstance(value, np.generic):
             value = value.item()
-        if may_vary and isinstance(value, int | float) and not isinstance(value, bool):
+        if may_vary and isinstance(value, int | float | torch.SymInt) and not isinstance(value, bool):
             self.operand_types.append(isinstance(value, int))
             self.numbers.append(value)
             return f"n{len(self.numbers) - 1}"
@@ -219,7 +231,7 @@ class _Tape(torch.overrides.TorchFunctionMode):
             items = "".join([self.written(each, may_vary) + ", " for each in value])
             return f"[{items}]" if isinstance(value, list) else f"({items})"
         if isinstance(value, slice):
-            if self._varies(value):
+            if self.varies(value):
                 raise self.error("it takes a slice between values")
             return f"slice{self.written((value.start, value.stop, value.step), False)}"
         if isinstance(value, torch.device):
