@@ -14,6 +14,7 @@ import jax
 import pytest
 import quick_compiling
 from attention_support import SETUPS
+from conformance import called_from, pytest_collection_modifyitems, pytest_generate_tests  # noqa: F401
 from emulated_cuda import cores  # noqa: F401
 from hypothesis import settings
 from support import BACKENDS, FRAMEWORKS, ON_REQUEST, Setup, autodiff_cases, need

@@ -26,3 +26,18 @@ def replayed(function, *tensors):
     with tracing_for(TensorDevice(leaves[0].device.type)):
         traced, results = jax.make_jaxpr(function, return_shape=True)(*types)
     return jax.tree.unflatten(jax.tree.structure(results), printed(traced, leaves[0].device)(*leaves))
+
+
+class Calls(torch.utils._python_dispatch.TorchDispatchMode):
+    """The operations that PyTorch runs, and the bytes that they allocate."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.bytes = [], 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.names.append(function.overloadpacket.__name__)
+        if isinstance(result, torch.Tensor) and function._schema.returns[0].alias_info is None:
+            self.bytes += result.nbytes
+        return result

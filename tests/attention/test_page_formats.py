@@ -74,6 +74,7 @@ def test_with_no_scale_what_does_not_fit_is_refused_or_nan(dtype):
             call(new * np.float32(size))
 
 
+@pytest.mark.jax_only
 def test_codes_have_no_derivative():
     def loss(pages, k):
         pages, _ = kf.append_pages(pages, None, k, None, [[0]], [1], k_scale=0.1)
@@ -84,6 +85,7 @@ def test_codes_have_no_derivative():
             jax.grad(loss, 1)(pages, normal((1, 1, 8)))
 
 
+@pytest.mark.jax_only
 def test_donated_pages_are_written_in_place():
     case = Requests([5, 9])
     *pages, k, v = map(jnp.array, old_and_new(case))

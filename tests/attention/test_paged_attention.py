@@ -16,6 +16,7 @@ import kernfold as kf
 
 
 @with_the_kernel
+@pytest.mark.jax_only
 def test_any_mixture_takes_one_compilation(backend):
     rng, function = np.random.default_rng(0), compiled(kf.paged_attention, backend)
     cases = [mixed()]
@@ -177,6 +178,7 @@ def test_nothing_to_do(tokens, items, pages, width):
     assert_close(kf.append_pages(cache, cache, q[:, :1], q[:, :1], *batch, q_starts=starts), (cache, cache))
 
 
+@pytest.mark.jax_only
 def test_work_follows_the_lengths_and_the_window():
     """`score` is evaluated once for each pair of a tile, so it can count them."""
     pairs = []
@@ -192,6 +194,7 @@ def test_work_follows_the_lengths_and_the_window():
     assert sorted(pairs) == [0, 1, 2, 3, *range(53, 61)]
 
 
+@pytest.mark.jax_only
 def test_a_step_on_a_huge_cache_copies_none_of_it():
     """It is only compiled, since each of the two arrays has 2**32 elements."""
 
@@ -240,6 +243,7 @@ def test_vmap_scan_and_remat():
 @pytest.mark.parametrize(
     "kind", ["manual", *(pytest.param(each, marks=pytest.mark.slow) for each in ("explicit", "auto"))]
 )
+@pytest.mark.jax_only
 def test_heads_split_over_devices(kind):
     backend, case, slopes = "xla", Requests([13, 0, 7], pages=4), normal((6,))
     types = (AxisType.Auto if kind == "auto" else AxisType.Explicit,)
@@ -278,6 +282,7 @@ def test_float64_and_strict_promotion():
     assert_close((out, lse), case.dense(), "float64")
 
 
+@pytest.mark.jax_only
 def test_score_leaks_no_tracer():
     arguments = Requests([13, 0, 7]).arguments
     with jax.checking_leaks():
@@ -285,6 +290,7 @@ def test_score_leaks_no_tracer():
     assert out.shape == (3, 6, 5)
 
 
+@pytest.mark.jax_only
 def test_explain_and_no_derivative():
     q, *rest = Requests([13, 0, 7]).arguments
     (kernel,) = kf.explain(kf.paged_attention, q, *rest, config={"lanes": 5}).kernels

@@ -53,6 +53,7 @@ def test_selected_attention_and_its_gradients(backend, causal):
 
 
 @pytest.mark.slow
+@pytest.mark.jax_only
 def test_forward_mode_and_second_derivatives():
     q, k, v, blocks = selection()
     keep = listed(blocks, 4, 14) & visible(11, 14)
@@ -254,6 +255,7 @@ def test_latent_attention_expands_the_keys_only_for_many_queries(queries, expand
 
 
 @pytest.mark.slow
+@pytest.mark.jax_only
 def test_items_split_over_devices():
     q, k, v, _ = selection()
     mesh = jax.make_mesh((2,), ("items",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])

@@ -13,7 +13,7 @@ import kernfold as kf
 
 torch = pytest.importorskip("torch")
 
-from torch_support import array_of, tensor_of  # noqa: E402
+from torch_support import Calls, array_of, tensor_of  # noqa: E402
 
 from kernfold._core.torch.printer import Printer  # noqa: E402
 from kernfold._core.torch.program import printed  # noqa: E402
@@ -240,21 +240,6 @@ def test_a_temporary_is_overwritten_only_by_its_last_reader(device):
         return jnp.exp(y) + y.T, part, again * 2, z
 
     agrees(device, function, normal(128, 128, dtype="float64"), rtol=1e-12)
-
-
-class Calls(torch.utils._python_dispatch.TorchDispatchMode):
-    """The operations that PyTorch runs, and the bytes that they allocate."""
-
-    def __init__(self):
-        super().__init__()
-        self.names, self.bytes = [], 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self.names.append(function.overloadpacket.__name__)
-        if isinstance(result, torch.Tensor) and function._schema.returns[0].alias_info is None:
-            self.bytes += result.nbytes
-        return result
 
 
 def test_dead_code_constants_and_reshapes_cost_no_call():

@@ -92,6 +92,7 @@ def test_the_gradient_of_w_sums_many_tiles_in_float32():
     assert quick_jit(gradient)(w).item() == 2000
 
 
+@pytest.mark.jax_only
 def test_work_follows_the_rows_and_not_the_groups():
     rows, groups, width = 4096, 64, 256
     shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((rows, width), (groups, width, width))]
@@ -117,6 +118,7 @@ def test_vmap_of_sizes_with_shared_weights():
 
 
 @pytest.mark.slow
+@pytest.mark.jax_only
 def test_forward_mode_and_second_derivatives():
     def derivatives(product, x, w):
         def gradient(x, w):
@@ -139,6 +141,7 @@ def test_scan_and_remat():
 
 
 @on_each_backend
+@pytest.mark.jax_only
 def test_experts_split_by_shard_map(name):
     def local(x, w):
         return jax.lax.psum(grouped(x, w, group_offset=2 * jax.lax.axis_index("a"), backend=name), "a")

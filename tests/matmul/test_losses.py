@@ -187,6 +187,7 @@ def test_classes_with_no_probability_reach_nothing(name):
 
 
 @on_xla_first
+@pytest.mark.jax_only
 def test_a_device_whose_classes_all_have_no_probability(name):
     local, specs = functools.partial(masked_losses, axis_name="b", **blocks(name)), (*[P(), P(None, "b")] * 2, P())
     call = jax.shard_map(local, mesh=make_mesh(AxisType.Auto), in_specs=specs, out_specs=P())
@@ -194,6 +195,7 @@ def test_a_device_whose_classes_all_have_no_probability(name):
 
 
 @pytest.mark.slow
+@pytest.mark.jax_only
 def test_higher_derivatives_with_classes_of_no_probability():
     def derivatives(call, *arrays):
         changes = [jnp.ones_like(array).cumsum().reshape(array.shape) % 3 - 1 for array in arrays]
@@ -337,6 +339,7 @@ def test_the_logits_are_never_held():
 
 
 @on_each_mesh
+@pytest.mark.jax_only
 def test_a_sharded_vocabulary_is_not_gathered(kind):
     mesh = make_mesh(kind)
     arrays = [placed(mesh, array, spec) for array, spec in zip(BOTH, [P("a"), P(None, "b")] * 2, strict=True)]
@@ -364,6 +367,7 @@ def test_sharded_arrays_with_no_mesh_set(kind, name):
 
 
 @on_xla_first
+@pytest.mark.jax_only
 def test_a_vocabulary_split_by_shard_map(name):
     losses = (
         functools.partial(loss, axis_name="b", **blocks(name))
@@ -376,6 +380,7 @@ def test_a_vocabulary_split_by_shard_map(name):
 
 
 @pytest.mark.slow
+@pytest.mark.jax_only
 def test_shard_map_over_part_of_an_explicit_mesh_with_strict_promotion():
     mesh, local = make_mesh(), functools.partial(kf.linear_cross_entropy, labels=LABELS, axis_name="b")
     call = jax.shard_map(local, in_specs=(P(), P(None, "b")), out_specs=P(), axis_names={"b"})
@@ -395,6 +400,7 @@ def test_vmap_scan_and_remat():
 
 
 @pytest.mark.slow
+@pytest.mark.jax_only
 def test_forward_mode_and_second_derivatives():
     def derivatives(entropy, divergence, *arrays):
         call = functools.partial(both_losses, entropy, divergence, LABELS)
@@ -427,7 +433,7 @@ def test_explain():
         ({"z_loss": -1}, "0 or more"),
         ({"softcap": 0}, "above 0"),
         ({"softcap": 1e300}, "float32 cannot hold"),
-        ({"axis_name": "model"}, "no enclosing shard_map"),
+        pytest.param({"axis_name": "model"}, "no enclosing shard_map", marks=pytest.mark.jax_only),
     ],
 )
 def test_bad_input(changes, message):
@@ -435,6 +441,7 @@ def test_bad_input(changes, message):
         kf.linear_cross_entropy(**{"hidden": HIDDEN, "w": W, "labels": LABELS} | changes)
 
 
+@pytest.mark.jax_only
 def test_an_axis_name_that_does_not_split_the_vocabulary_is_refused():
     def call(loss, arrays, specs):
         mapped = jax.shard_map(

@@ -214,6 +214,7 @@ def test_nan_in_the_scales_of_an_empty_group_reaches_no_gradient(name):
 
 
 @pytest.mark.slow
+@pytest.mark.jax_only
 def test_forward_mode_and_second_derivatives_in_the_scales():
     codes = np.random.default_rng(0).integers(16, size=(2, 8, 3))
 
@@ -241,6 +242,7 @@ def test_forward_mode_and_second_derivatives_in_the_scales():
 
 
 @on_each_backend
+@pytest.mark.jax_only
 def test_a_gradient_through_quantize_is_refused_unless_it_is_stopped(name):
     def through(w):
         return kf.dequantize(kf.quantize(w, "int4", backend=name))
@@ -270,6 +272,7 @@ def test_float16_rows_take_weights_that_float16_cannot_hold(name):
 
 
 @on_each_backend
+@pytest.mark.jax_only
 def test_no_default_precision_rounds_the_factors(name):
     def everything(x, w):
         qw = kf.quantize(jax.lax.stop_gradient(w), "int4")
@@ -331,6 +334,7 @@ def test_empty_weights(shape):
 
 @pytest.mark.slow
 @on_each_mesh
+@pytest.mark.jax_only
 def test_sharded_columns_are_not_gathered(kind):
     mesh, w = make_mesh(kind), rounded(W[0], "int4", 20)
     x, qw = placed(mesh, X, P("a")), kf.quantize(placed(mesh, W[0], P(None, "b")), "int4", 20)
@@ -404,6 +408,7 @@ def test_bad_input():
 
 
 @pytest.mark.slow
+@pytest.mark.jax_only
 def test_distilgpt2_keeps_its_perplexity_at_8_bits(monkeypatch):
     need("huggingface_hub")
     need("tokenizers")

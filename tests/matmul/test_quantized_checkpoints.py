@@ -124,6 +124,7 @@ def test_mxfp4():
 
 
 @pytest.mark.parametrize("convert", [np.asarray, pytest.param(jnp.asarray, marks=pytest.mark.slow)])
+@pytest.mark.jax_only
 def test_codes_and_scales_as_small_floats(convert):
     values = E2M1[integers(4, 20, 3)]
     scales = np.abs(normal((2, 3))).astype(ml_dtypes.float8_e4m3fn)
@@ -171,6 +172,7 @@ STORED = {
 
 
 @pytest.mark.parametrize("name", STORED)
+@pytest.mark.jax_only
 def test_files_of_version_1_load_and_save(name, tmp_path):
     qw = kf.Quantized.load(SAMPLES / f"quantized-v1-{name}.npz")
     qw.save(path := str(tmp_path / "größe 1.weights"))
@@ -179,6 +181,7 @@ def test_files_of_version_1_load_and_save(name, tmp_path):
         np.testing.assert_array_equal(np.asarray(decoded(each)).astype("float64"), STORED[name])
 
 
+@pytest.mark.jax_only
 def test_damaged_and_foreign_files(tmp_path):
     sample, path = SAMPLES / "quantized-v1-int3.npz", tmp_path / "weights.npz"
     with np.load(sample) as archive:
@@ -202,6 +205,7 @@ def test_damaged_and_foreign_files(tmp_path):
             kf.Quantized.load(path)
 
 
+@pytest.mark.jax_only
 def test_a_failed_save_leaves_the_old_file(tmp_path):
     path, old = tmp_path / "weights", (SAMPLES / "quantized-v1-int3.npz").read_bytes()
     path.write_bytes(old)
@@ -211,6 +215,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == old
 
 
+@pytest.mark.jax_only
 def test_traced_weights_cannot_be_saved(tmp_path):
     qw = kf.Quantized.load(SAMPLES / "quantized-v1-int3.npz")
     with pytest.raises(kf.ValidationError, match="outside jit"):
@@ -218,5 +223,6 @@ def test_traced_weights_cannot_be_saved(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.jax_only
 def test_the_class_needs_no_jax_until_it_is_used():
     assert python("import sys, kernfold; kernfold.Quantized; print('jax' in sys.modules)") == "False"

@@ -221,6 +221,7 @@ def test_the_kernels_on_a_pool(chunk):
         ("rwkv4", True, {"steps", "steps_back", "steps_back_again"}),
     ],
 )
+@pytest.mark.jax_only
 def test_new_lengths_and_batches_compile_no_kernel(model, is_packed, names, triton_kernels, monkeypatch):
     monkeypatch.setattr(routines, "_site", lambda *_: Site("cuda", (90, 132)))
     compiled = set()
@@ -259,6 +260,7 @@ def test_one_compiled_call_serves_any_packing():
 
 
 @pytest.mark.parametrize("q_starts", [None, [0, 1, 2, 3]])
+@pytest.mark.jax_only
 def test_decoding_updates_a_donated_pool_in_place(q_starts):
     arguments, slots = inputs("delta_rule:token", 1, 3, states=4000), [7, -1, 3999]
     right = in_float64(functools.partial(pooled_definition, q_starts=range(4), state_indices=slots), arguments)

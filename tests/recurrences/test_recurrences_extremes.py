@@ -158,6 +158,7 @@ def test_a_diverging_sequence_of_a_pool_spoils_neither_its_own_past_nor_another(
 
 
 @on(["delta_rule:token", "rwkv4", "ssd"], backends=("xla", "reference", "gpu"))
+@pytest.mark.jax_only
 def test_forward_mode_carries_no_nan_to_earlier_tokens(case):
     arguments, later = case.inputs(), slice(case.length - 3, None)
     name = "x" if "x" in arguments else "v"
@@ -230,6 +231,7 @@ def test_a_huge_rate_with_a_tiny_step(case):
 
 
 @on(["delta_rule:token", "ssd"], backends=("xla", "steps", "gpu"))
+@pytest.mark.jax_only
 def test_second_derivatives_at_zero_weights_and_decays(case):
     arguments = case.inputs(harsh=True)
     name, zero = ("beta", 0) if "beta" in arguments else ("dt", -np.inf)

@@ -11,9 +11,11 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+from kernfold._core.torch.entry import takes_tensors
 
 if TYPE_CHECKING:
     from jax import Array
@@ -45,9 +47,14 @@ class TurboQuantPages(NamedTuple):
 
     def decode(self) -> Array:
         """Return every slot's vector, as a float32 array (P, page_size, G, D). Attention never needs this."""
-        import jax.numpy as jnp
+        return _decoded(self)
 
-        return jnp.matmul(coordinates(self), self.basis, precision="highest")
+
+@takes_tensors()
+def _decoded(pages: TurboQuantPages) -> Array:
+    import jax.numpy as jnp
+
+    return jnp.matmul(coordinates(pages), pages.basis, precision="highest")
 
 
 def is_intact(pages: TurboQuantPages) -> bool:
@@ -93,19 +100,18 @@ def encode(pages: TurboQuantPages, vectors: Array) -> tuple[Array, Array]:
     return jnp.packbits(jnp.stack(planes, -2), axis=-1), jnp.concatenate(norms, -1).astype("float32")
 
 
-def empty(shape: tuple[int, ...], bits: int, unbiased: bool, seed: int) -> TurboQuantPages:
-    import jax.numpy as jnp
-
+def empty(shape: tuple[int, ...], bits: int, unbiased: bool, seed: int, library: Any, **place: Any) -> TurboQuantPages:
+    """`library` is jax.numpy or torch, and `place` goes to its functions."""
     *slots, head_dim = shape
     # The stream is our own, so that data drawn with the same seed does not line up with the rotation.
     gaussian, sketch = np.random.default_rng([seed, *b"TurboQuant"]).standard_normal((2, head_dim, head_dim))
     rotation, triangle = np.linalg.qr(gaussian)
     rotation *= np.sign(np.diag(triangle))  # Without this, QR's rotations are not uniform.
     return TurboQuantPages(
-        jnp.zeros((*slots, bits, -(-head_dim // 8)), "uint8"),
-        jnp.zeros((*slots, 1 + unbiased), "float32"),
-        jnp.array(np.concatenate([rotation, sketch]) if unbiased else rotation, "float32"),
-        jnp.array(_codebook(head_dim, 2 ** (bits - unbiased)), "float32"),
+        library.zeros((*slots, bits, -(-head_dim // 8)), dtype=library.uint8, **place),
+        library.zeros((*slots, 1 + unbiased), dtype=library.float32, **place),
+        library.asarray(np.float32(np.concatenate([rotation, sketch]) if unbiased else rotation), **place),
+        library.asarray(np.float32(_codebook(head_dim, 2 ** (bits - unbiased))), **place),
     )
 
 

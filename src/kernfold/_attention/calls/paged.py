@@ -209,11 +209,14 @@ def _no_derivative_of_codes(*_: object) -> NoReturn:
     )
 
 
-def turboquant_pages(shape: Sequence[int], *, bits: int = 4, unbiased: bool = False, seed: int = 0) -> TurboQuantPages:
+def turboquant_pages(
+    shape: Sequence[int], *, bits: int = 4, unbiased: bool = False, seed: int = 0, device: Any = None
+) -> TurboQuantPages:
     """Empty pages for vectors (P, page_size, G, D), which keep `bits` for each component and each vector's norm.
 
     They stand in for k_pages or v_pages. By default the squared error is least. With `unbiased`, one of the bits
-    makes products with a vector right on average, over the rotations that `seed` chooses from.
+    makes products with a vector right on average, over the rotations that `seed` chooses from. With one of PyTorch's
+    devices as `device`, the pages hold tensors.
     """
     from kernfold._core.jax import arguments
 
@@ -223,4 +226,13 @@ def turboquant_pages(shape: Sequence[int], *, bits: int = 4, unbiased: bool = Fa
     shape = tuple(map(arguments.size, names, shape, (0, 1, 1, 2)))
     if (bits := arguments.size("bits", bits)) > 8:
         raise ValidationError(f"bits is {bits}. Expected 1 to 8.")
-    return turboquant.empty(shape, bits, arguments.flag("unbiased", unbiased), arguments.size("seed", seed, 0))
+    kind = shape, bits, arguments.flag("unbiased", unbiased), arguments.size("seed", seed, 0)
+    if device is None:
+        import jax.numpy as jnp
+
+        return turboquant.empty(*kind, jnp)
+    import torch
+
+    from kernfold._core.torch.context import device_named
+
+    return turboquant.empty(*kind, torch, device=device_named(device))

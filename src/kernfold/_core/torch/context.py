@@ -49,7 +49,7 @@ def _runner(place: TensorDevice, function: Callable[..., Any], arrays: Any, x64:
     with context(place):
         whole = jaxprs.traced(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)), leaves, x64)
         program = printed(jaxprs.expanded(whole, place.platform, x64), device)
-    tensors = [_as_tensor(np.asarray(each)).to(device) for each in leaves]
+    tensors = [as_tensor(np.asarray(each)).to(device) for each in leaves]
 
     def run() -> Sequence[Any]:
         results = program(*tensors)
@@ -70,6 +70,13 @@ class _OnDevice:
         return as_numpy(self._tensor)
 
 
+def device_named(device: torch.device | str | int) -> torch.device:
+    try:
+        return torch.device(device)
+    except (TypeError, RuntimeError) as error:
+        raise ValidationError(f"device is {device!r}. Expected one of PyTorch's, such as 'cpu' or 'cuda'.") from error
+
+
 def jax_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     try:
         return np.dtype(numpy_dtype(str(dtype).removeprefix("torch.")))
@@ -83,5 +90,5 @@ def as_numpy(tensor: torch.Tensor) -> NumpyArray:
     return bits.numpy().view(jax_dtype(tensor.dtype))
 
 
-def _as_tensor(array: NumpyArray) -> torch.Tensor:
+def as_tensor(array: NumpyArray) -> torch.Tensor:
     return torch.from_numpy(array.view(f"int{8 * array.itemsize}").copy()).view(torch_dtype(array.dtype))

@@ -222,6 +222,7 @@ _ALIASES = {
     **dict.fromkeys(_words("float double half bfloat16 int long short char byte bool type type_as cpu cuda"), "to"),
     **dict.fromkeys(_words("clone contiguous alias tensor as_tensor _to_copy convert_element_type"), "to"),
     **{"absolute": "abs", "negative": "neg", "multiply": "mul", "subtract": "sub", "clip": "clamp", "view": "reshape"},
+    **dict.fromkeys(_words("mm mv bmm"), "matmul"),
     **{"divide": "div", "true_divide": "div", "expit": "sigmoid", "not_equal": "ne"},
     **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"},
 }

@@ -189,11 +189,12 @@ def _symmetric(groups: Array, is_finite: Array, format: Format) -> Packed:
         exponent = jnp.maximum(_floor_log2(greatest, -126) - element.greatest_exponent, -126)
         scales = jnp.where(is_finite, exponent + E8M0_BIAS, E8M0_NAN).astype("uint8")
     else:
-        scales = _short_of_overflow(_normal(greatest / element.largest, greatest), greatest)
+        # XLA multiplies by a constant's inverse in any case. Written so, PyTorch gives the same bits.
+        scales = _short_of_overflow(_normal(greatest * (1 / element.largest), greatest), greatest)
         scales = jnp.where(is_finite, scales, jnp.nan)
     if format.scale == "e4m3":
         whole = jnp.where(is_finite, scales, 0).max((-2, -1), initial=0)[..., None]
-        whole = _normal(whole / E4M3.largest, whole)
+        whole = _normal(whole * (1 / E4M3.largest), whole)
         scales = jnp.where(is_finite, _minifloat_codes(_divided(scales, whole), E4M3), np.uint8(0x7F))
         tensor_scale = jnp.broadcast_to(whole[..., None], (*whole.shape, scales.shape[-1]))
     scaled = _divided(groups, _scales(scales, tensor_scale, format, groups.dtype))

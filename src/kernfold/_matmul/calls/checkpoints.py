@@ -15,6 +15,9 @@ from jax.typing import ArrayLike, DTypeLike
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments
 from kernfold._core.jax.promotion import usual_promotion
+from kernfold._core.runtime.arrays import NumpyArray
+from kernfold._core.runtime.launch import dtype_name
+from kernfold._core.torch.entry import takes_tensors
 from kernfold._matmul.backends import packing
 from kernfold._matmul.calls import quantized_arguments as checked
 from kernfold._matmul.problems.formats import E2M1, E4M3, E8M0_NAN, FORMATS, Format, Packed, Storage, format_named
@@ -39,29 +42,38 @@ _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
 
 def _within(name: str, value: ArrayLike, count: int, meaning: str) -> tuple[Array, Array | None]:
     """Require integers from 0 to count - 1. If they are traced, also return which of them are not."""
+
+    def require(known: NumpyArray) -> None:
+        if known.size and (known.min() < 0 or int(known.max()) >= count):
+            raise ValidationError(
+                f"{name} runs from {known.min()} to {known.max()}. Expected {meaning} from 0 to {count - 1}."
+            )
+
     result = arguments.array(name, value, "integer")
-    known, limits = arguments.known(value), np.iinfo(result.dtype)
-    if known is not None and known.size and (known.min() < 0 or int(known.max()) >= count):
-        raise ValidationError(
-            f"{name} runs from {known.min()} to {known.max()}. Expected {meaning} from 0 to {count - 1}."
-        )
-    if known is not None or (limits.min == 0 and limits.max < count):
+    arguments.when_known(require, value)
+    limits = np.iinfo(result.dtype)
+    if arguments.known(value) is not None or (limits.min == 0 and limits.max < count):
         return result, None
     return result, (result < 0) | (result > np.asarray(min(count - 1, limits.max), result.dtype))
 
 
 def _bit_patterns(name: str, value: ArrayLike, bits: int, kind: Any) -> tuple[Array, Array | None]:
     """Return uint8 codes, given as such or as the small floats that they stand for, and which traced ones are wrong."""
+
+    def refuse_nan(known: NumpyArray) -> None:
+        codes = known.view("uint8") if known.itemsize == 1 else known
+        if any((codes == nan).any() for nan in ((E8M0_NAN,) if kind == "e8m0" else (0x7F, 0xFF))):
+            raise ValidationError(f"{name} holds the code of NaN. Expected finite values.")
+
+    codes = value
     if kind in _SMALL_FLOATS and getattr(value, "dtype", None) == np.dtype(_SMALL_FLOATS[kind]):
         if isinstance(value, np.ndarray):
-            value = value.view("uint8")
+            codes = value.view("uint8")
         else:
-            value = lax.bitcast_convert_type(value, jnp.dtype(f"uint{bits}")).astype("uint8")
-    result, is_wrong = _within(name, value, 2**bits, "unsigned codes")
-    if kind in (E4M3, "e4m3", "e8m0") and (known := arguments.known(value)) is not None:
-        nans = (E8M0_NAN,) if kind == "e8m0" else (0x7F, 0xFF)
-        if any((known.astype("uint8") == nan).any() for nan in nans):
-            raise ValidationError(f"{name} holds the code of NaN. Expected finite values.")
+            codes = lax.bitcast_convert_type(value, jnp.dtype(f"uint{bits}")).astype("uint8")
+    result, is_wrong = _within(name, codes, 2**bits, "unsigned codes")
+    if kind in (E4M3, "e4m3", "e8m0"):
+        arguments.when_known(refuse_nan, value)
     return result.astype("uint8") & np.uint8(2**bits - 1), is_wrong
 
 
@@ -79,29 +91,53 @@ def _scale_bytes(value: ArrayLike, format: Format) -> Array:
 
 def _numbers(name: str, value: ArrayLike) -> Array:
     """Return float32, or a smaller type that NumPy too can store."""
+
+    def require_exact(known: NumpyArray) -> None:
+        if (np.abs(known.astype("float64")) > _EXACT).any():
+            raise ValidationError(
+                f"{name} holds integers past 2**24, which float32 would round. Unpack them, or pass them as floats."
+            )
+
     result = arguments.array(name, value, "float", "integer")
     checked.require_finite(name, result)
     if result.dtype.name in ("uint8", "float16"):
         return result
     if result.dtype.itemsize < 4 or not jnp.issubdtype(result.dtype, jnp.integer):
         return result.astype("float32")
-    known = arguments.known(value)
-    if known is not None and (np.abs(known.astype("float64")) > _EXACT).any():
-        raise ValidationError(
-            f"{name} holds integers past 2**24, which float32 would round. Unpack them, or pass them as floats."
-        )
+    arguments.when_known(require_exact, value)
     return jnp.where((result <= _EXACT) & (result.astype("float32") >= -_EXACT), result.astype("float32"), jnp.nan)
 
 
-def _with_room(packed: Packed, format: Format) -> Packed:
-    """A matmul with float16 x takes float16 scales to mean that the weights fit float16 too."""
-    if packed.scales.dtype != "float16":
-        return packed
-    if not any(isinstance(array, jax.core.Tracer) for array in (packed.scales, packed.zeros)):
-        with jax.ensure_compile_time_eval():
-            if _reach(format, packed.scales, packed.zeros).max(initial=0) > np.finfo("float16").max:
-                return packed._replace(scales=packed.scales.astype("float32"))
+def settled(storage: Storage, packed: Packed) -> Packed:
+    """Make the choices that depend on values, unless those are traced. On a GPU they wait, once for each layer."""
+
+    def are_known(*arrays: Array | None) -> bool:
+        return not any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+    index, scales, zeros = packed.group_index, packed.scales, packed.zeros
+    if index is not None and are_known(index) and _is_in_runs(index, storage.group_size):
+        packed = packed._replace(group_index=None)
+    if dtype_name(scales) == "float16" and are_known(scales, zeros) and _lacks_room(storage.format.name, scales, zeros):
+        packed = packed._replace(scales=_in_float32(scales))
     return packed
+
+
+@takes_tensors()
+def _is_in_runs(index: Array, group_size: int) -> Array:
+    with jax.ensure_compile_time_eval():
+        return (index[..., 0] == np.arange(index.shape[-2], dtype="int32") // group_size).all()
+
+
+@takes_tensors()
+def _lacks_room(format: str, scales: Array, zeros: Array | None) -> Array:
+    """A matmul with float16 x takes float16 scales to mean that the weights fit float16 too."""
+    with jax.ensure_compile_time_eval():
+        return (_reach(FORMATS[format], scales, zeros) > float(np.finfo("float16").max)).any()
+
+
+@takes_tensors()
+def _in_float32(scales: Array) -> Array:
+    return scales.astype("float32")
 
 
 def _spread(name: str, value: Array, shape: tuple[int, ...], meaning: str) -> Array:
@@ -178,7 +214,6 @@ def from_codes(
         index = _spread("group_index", index, (*batch, rows), "(..., K)")[..., None]
         if known is None or (known != np.arange(rows) // size).any():
             packed = packed._replace(group_index=index)
-    packed = _with_room(packed, kind)
     if is_no_code is not None:
         scales = packed.scales.astype("float32") if kind.scale == "float" and scales.dtype == "uint8" else packed.scales
         packed = packed._replace(scales=_spoiled(scales, kind, is_no_code.any(-2, keepdims=True)))

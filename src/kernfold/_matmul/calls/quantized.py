@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 import numpy as np
 
@@ -11,18 +14,37 @@ from kernfold._core import threads
 from kernfold._core.dispatch.operations import OPERATIONS
 from kernfold._core.errors import ValidationError
 from kernfold._core.runtime.arrays import numpy_dtype
-from kernfold._matmul.problems.formats import Packed, Storage
+from kernfold._core.torch.entry import first_tensor, takes_tensors
+from kernfold._matmul.problems.formats import FORMATS, Packed, Storage
 
 if TYPE_CHECKING:
+    import torch
     from jax import Array
     from jax.typing import ArrayLike, DTypeLike
+
+Arguments = ParamSpec("Arguments")
+
+
+def _loader(function: Callable[Arguments, Quantized]) -> Callable[Arguments, Quantized]:
+    """Let a `from_` method take tensors. What depends on their values is decided after their trace."""
+    traced = takes_tensors()(function)
+
+    @functools.wraps(function)
+    def load(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Quantized:
+        from kernfold._matmul.calls import checkpoints
+
+        qw = traced(*args, **kwargs)
+        return Quantized(qw._storage, checkpoints.settled(qw._storage, qw._arrays))
+
+    return load
 
 
 class Quantized:
     """Weights (..., K, N) in a quantized format. `kf.quantize`, `load` and the `from_` methods make them.
 
     It is a pytree whose arrays have the weights' rank and leading axes, so it can be stacked, mapped, scanned over
-    and sharded. What the arrays hold is private. `x @ qw` is `kf.quantized_matmul(x, qw)`.
+    and sharded. What the arrays hold is private. `x @ qw` is `kf.quantized_matmul(x, qw)`. If it is made from
+    PyTorch's tensors, or moved by `to`, it holds tensors.
 
     >>> import jax.numpy as jnp, kernfold as kf
     >>> qw = kf.quantize(jnp.ones((64, 8)), "int4", group_size=32)
@@ -31,15 +53,39 @@ class Quantized:
     """
 
     __array_ufunc__ = None  # So NumPy leaves `x @ qw` to this class.
+    # What `load` has read stays on the host until JAX needs it, since JAX would claim the GPU of a PyTorch user.
+    _is_unplaced = False
 
     def __init__(self, storage: Storage, packed: Packed) -> None:
         if not isinstance(storage, Storage):
             raise ValidationError("Make a Quantized with kf.quantize, Quantized.load or Quantized.from_codes.")
         _register()
-        self._storage, self._packed = storage, packed
+        self._storage, self._arrays = storage, packed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Quantized, (self._storage, self._packed)
+        return Quantized, (self._storage, self._arrays), {"_is_unplaced": True} if self._is_unplaced else None
+
+    def tree_flatten(self) -> tuple[Sequence[Any], tuple[Any, ...]]:
+        """The arrays, some of which may be None, and the plain values that describe them."""
+        return tuple(self._arrays), (self.format, *self._storage[1:])
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], arrays: Sequence[Any]) -> Quantized:
+        """The inverse of `tree_flatten`."""
+        qw = object.__new__(cls)  # torch.compile cannot trace the lock in `__init__`.
+        qw._storage, qw._arrays = Storage(FORMATS[static[0]], *static[1:]), Packed(*arrays)
+        return qw
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Quantized:
+        """The same weights in PyTorch's tensors on this device, whatever arrays they are in now."""
+        from kernfold._matmul.calls import quantized_tensors
+
+        return Quantized(self._storage, quantized_tensors.moved(self._arrays, device, non_blocking))
+
+    @property
+    def device(self) -> Any:
+        """Where the arrays are."""
+        return self._arrays.codes.device
 
     def __rmatmul__(self, x: Array) -> Array:
         return OPERATIONS["quantized_matmul"](x, self)
@@ -55,15 +101,19 @@ class Quantized:
         return self._storage.group_size
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        """The dtype of the decoded weights."""
+    def dtype(self) -> np.dtype[Any] | torch.dtype:
+        """The dtype of the decoded weights, which is PyTorch's if this holds tensors."""
+        if first_tensor(self._arrays) is not None:
+            import torch
+
+            return getattr(torch, self._storage.dtype)
         return np.dtype(numpy_dtype(self._storage.dtype))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the decoded weights, (..., K, N)."""
-        storage, packed = self._local()
-        return (*packed.codes.shape[:-2], storage.rows, packed.codes.shape[-1])
+        rows, shape = self._storage.held_by(self._arrays).rows, self._arrays.codes.shape
+        return (*shape[:-2], rows, shape[-1])
 
     @property
     def ndim(self) -> int:
@@ -73,21 +123,31 @@ class Quantized:
     @property
     def nbytes(self) -> int:
         """The bytes of the codes and all that goes with them."""
-        return sum(array.size * array.dtype.itemsize for array in self._packed if array is not None)
+        return sum(math.prod(array.shape) * array.dtype.itemsize for array in self._arrays if array is not None)
 
     def __repr__(self) -> str:
         try:
             held = f"shape={self.shape}"
         except (AttributeError, ValidationError):  # A pytree may hold anything, such as shardings.
-            held = repr(self._packed)
+            held = repr(self._arrays)
         return f"Quantized({self.format}, {held}, group_size={self.group_size}, dtype={self._storage.dtype})"
+
+    @property
+    def _packed(self) -> Packed:
+        """The arrays, for JAX."""
+        if self._is_unplaced:
+            import jax
+
+            with jax.ensure_compile_time_eval():
+                self._arrays, self._is_unplaced = jax.tree.map(jax.numpy.asarray, self._arrays), False
+        return self._arrays
 
     def _local(self) -> tuple[Storage, Packed]:
         return self._storage.held_by(self._packed), self._packed
 
-    @classmethod
+    @staticmethod
+    @_loader
     def from_codes(
-        cls,
         codes: ArrayLike,
         scales: ArrayLike,
         zeros: ArrayLike | None = None,
@@ -114,9 +174,9 @@ class Quantized:
         parts = checkpoints.from_codes(codes, scales, zeros, format, group_size, tensor_scale, group_index, dtype)
         return Quantized(*parts)
 
-    @classmethod
+    @staticmethod
+    @_loader
     def from_gptq(
-        cls,
         qweight: ArrayLike,
         qzeros: ArrayLike,
         scales: ArrayLike,
@@ -136,11 +196,11 @@ class Quantized:
 
         parts = checkpoints.gptq_codes(qweight, qzeros, scales, bits, checkpoint_format)
         size = checkpoints.without_minus_one(group_size)
-        return cls.from_codes(*parts, format=f"int{int(bits)}", group_size=size, group_index=g_idx, dtype=dtype)
+        return Quantized.from_codes(*parts, format=f"int{int(bits)}", group_size=size, group_index=g_idx, dtype=dtype)
 
-    @classmethod
+    @staticmethod
+    @_loader
     def from_awq(
-        cls,
         qweight: ArrayLike,
         qzeros: ArrayLike,
         scales: ArrayLike,
@@ -152,27 +212,30 @@ class Quantized:
         from kernfold._matmul.calls import checkpoints
 
         parts, size = checkpoints.awq_codes(qweight, qzeros, scales), checkpoints.without_minus_one(group_size)
-        return cls.from_codes(*parts, format="int4", group_size=size, dtype=dtype)
+        return Quantized.from_codes(*parts, format="int4", group_size=size, dtype=dtype)
 
-    @classmethod
-    def from_mxfp4(cls, blocks: ArrayLike, scales: ArrayLike, *, dtype: DTypeLike = "float32") -> Quantized:
+    @staticmethod
+    @_loader
+    def from_mxfp4(blocks: ArrayLike, scales: ArrayLike, *, dtype: DTypeLike = "float32") -> Quantized:
         """Read weights (..., K, N) from gpt-oss's uint8 blocks (..., N, K / 32, 16) and scales (..., N, K / 32)."""
         from kernfold._matmul.calls import checkpoints
 
-        return cls.from_codes(*checkpoints.mxfp4_codes(blocks, scales), format="mxfp4", dtype=dtype)
+        return Quantized.from_codes(*checkpoints.mxfp4_codes(blocks, scales), format="mxfp4", dtype=dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, at exactly this path. If that fails, a file that was there stays as it was."""
         from kernfold._matmul.calls import quantized_file
 
-        quantized_file.save(*self._local(), path)
+        quantized_file.save(self._storage.held_by(self._arrays), self._arrays, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Quantized:
-        """Read what `save` wrote, in this or an earlier release."""
+        """Read what `save` wrote, in this or an earlier release. For PyTorch, follow it with `to`."""
         from kernfold._matmul.calls import quantized_file
 
-        return Quantized(*quantized_file.load(path))
+        qw = Quantized(*quantized_file.load(path))
+        qw._is_unplaced = True
+        return qw
 
 
 @threads.once

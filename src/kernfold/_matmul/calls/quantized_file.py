@@ -9,13 +9,13 @@ import zlib
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.files import replacing
 from kernfold._core.options import FLOAT_DTYPES, parse_dtype
 from kernfold._core.runtime.arrays import NumpyArray
+from kernfold._core.torch.entry import first_tensor
 from kernfold._matmul.calls import quantized_arguments as checked
 from kernfold._matmul.problems.formats import Packed, Storage, format_named
 
@@ -30,6 +30,10 @@ def save(storage: Storage, packed: Packed, path: str | os.PathLike[str]) -> None
     if any(isinstance(array, jax.core.Tracer) for array in packed):
         raise ValidationError("These weights are traced, so they have no values yet. Save them outside jit.")
     header = {"version": VERSION, **storage._asdict(), "format": storage.format.name}
+    if first_tensor(packed) is not None:
+        from kernfold._core.torch.context import as_numpy
+
+        packed = jax.tree.map(as_numpy, packed)
     arrays: dict[str, Any] = {name: np.asarray(array) for name, array in packed._asdict().items() if array is not None}
     _require_dtypes(storage, arrays)
     arrays[_HEADER] = json.dumps(header)
@@ -62,7 +66,7 @@ def _read(header: dict[str, Any], arrays: dict[str, NumpyArray]) -> tuple[Storag
     size = checked.group_size(header["group_size"], kind, rows)
     storage = Storage(kind, rows, size, parse_dtype("dtype", header["dtype"], FLOAT_DTYPES))
     _require_dtypes(storage, arrays)
-    packed = Packed(**{name: jnp.asarray(array) for name, array in arrays.items()})
+    packed = Packed(**arrays)  # type: ignore[arg-type]
     if (held := storage.held_by(packed).rows) != rows:
         raise ValueError(f"it has the codes of {held} rows, and not of {rows}")
     return storage, packed
