@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 Atom = Var | Literal
@@ -68,6 +70,29 @@ def flattened(closed: ClosedJaxpr, platform: str) -> Flat:
             needed.update(variables(eqn.invars))
             kept.append(eqn)
     return Flat({var: array for var, array in constants.items() if var in needed}, invars, kept[::-1], outvars)
+
+
+def merged(flat: Flat) -> Flat:
+    """Compute a repeated operation once. Across two passes, that would keep what checkpointing means to free."""
+    earlier: dict[Any, list[JaxprEqn]] = collections.defaultdict(list)
+    same: dict[Var, Var] = {}
+    eqns = []
+
+    def read(atoms: Sequence[Atom]) -> list[Atom]:
+        return [each if isinstance(each, Literal) else same.get(each, each) for each in atoms]
+
+    for eqn in flat.eqns:
+        eqn = eqn.replace(invars=read(eqn.invars)) if not same.keys().isdisjoint(variables(eqn.invars)) else eqn
+        if not eqn.primitive.multiple_results and not eqn.primitive.name.startswith("empty"):
+            operands = ((np.asarray(x.val).tobytes(), x.aval) if isinstance(x, Literal) else x for x in eqn.invars)
+            alike = earlier[eqn.primitive, *operands]
+            # Parameters may hold lengths, whose comparison would add a guard.
+            if twin := next((each for each in alike if repr(each.params) == repr(eqn.params)), None):
+                same[eqn.outvars[0]] = twin.outvars[0]
+                continue
+            alike.append(eqn)
+        eqns.append(eqn)
+    return flat._replace(eqns=eqns, outvars=read(flat.outvars))
 
 
 def variables(atoms: Sequence[Atom]) -> list[Var]:

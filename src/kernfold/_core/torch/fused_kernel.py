@@ -230,7 +230,7 @@ class _Writer:
         if name == "transpose":
             index = tuple(index[params["permutation"].index(axis)] for axis in range(len(own)))
         elif name == "slice":
-            starts, steps = map(self.length, dims(params["start_indices"])), params["strides"] or [1] * len(own)
+            starts, steps = map(self.length, dims(params["start_indices"])), dims(params["strides"] or [1] * len(own))
             moves = zip(index, steps, starts, strict=True)
             index = tuple(self.let(at + f" * {n}" * (n != 1) + f" + {to}" * (to != "0")) for at, n, to in moves)
         elif name in VIEWS:

@@ -21,7 +21,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.torch.constants import from_bytes, held_dtype
-from kernfold._core.torch.flat import Atom, Flat, flattened, variables
+from kernfold._core.torch.flat import Atom, Flat, flattened, merged, variables
 from kernfold._core.torch.statements import Line, Statement, names
 
 # A length that is known only in a call is the text of its expression.
@@ -53,7 +53,6 @@ class Memory:
     is_pool: bool = False  # It may be an operand that the call writes in place.
     is_carried: bool = False
     readers: int = 0
-    is_overwritten: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -139,9 +138,12 @@ class Printer:
         """Whether the host can read a tensor without waiting."""
         return self.device.type == "cpu"
 
+    def flattened(self, closed: ClosedJaxpr) -> Flat:
+        return flattened(closed, "cpu" if self.device.type == "cpu" else "cuda")
+
     def run(self, closed: ClosedJaxpr, operands: Sequence[Value]) -> list[Value]:
         """Print the equations. The caller must `release` the results."""
-        flat = flattened(closed, "cpu" if self.device.type == "cpu" else "cuda")
+        flat = merged(self.flattened(closed))
         flat = self._fuse(flat, {var for var, x in zip(flat.invars, operands, strict=True) if x.held is None})
         uses = collections.Counter(variables([*(atom for eqn in flat.eqns for atom in eqn.invars), *flat.outvars]))
         values: dict[Var, Value] = {}
@@ -220,7 +222,7 @@ class Printer:
         memory = {memory for value in of for memory in value.memory}
         if any(value.compact != value.shape or not value.memory for value in of):
             memory.add(Memory(None))
-        return self._evaluated(expression, like, memory, False, is_view=True)
+        return self._evaluated(expression, like, memory, False)
 
     def empty(self, like: Typed) -> Value:
         return self._allocated(f"torch.empty({self.shape(like.shape)}, {self.options(like.dtype)})", like)
@@ -302,7 +304,6 @@ class Printer:
         name = self.dense(value) if dense else self.tensor(value)
         result = self._allocated(name, value, value.is_dense and name == value.name)
         for memory in value.memory:
-            memory.is_overwritten = True
             for new in result.memory:
                 new.is_pool |= memory.is_pool
                 new.is_carried |= memory.is_carried
@@ -340,21 +341,11 @@ class Printer:
         self.block.append(Line(expression, [result.name]))
         return result
 
-    def _evaluated(
-        self, expression: str, like: Typed, memory: Iterable[Memory], is_dense: bool, is_view: bool = False
-    ) -> Value:
-        # An expression is computed again rather than kept alive, unless it is small.
-        if (seen := self._seen.get(expression)) and seen.dtype == like.dtype:
-            count = size(seen.shape)
-            is_small = isinstance(count, int) and count <= 4096
-            if all(not each.is_overwritten and (is_small or is_view or each.readers) for each in seen.memory):
-                return seen.as_shape(like.shape)
+    def _evaluated(self, expression: str, like: Typed, memory: Iterable[Memory], is_dense: bool) -> Value:
         if (found := self._folded(expression, like)) is not None:
-            result = self._constant(found, like)
-        else:
-            result = self.variable(self.new_name(), like, memory, is_dense)
-            self.block.append(Line(expression, [result.name]))
-        self._seen[expression] = result
+            return self._constant(found, like)
+        result = self.variable(self.new_name(), like, memory, is_dense)
+        self.block.append(Line(expression, [result.name]))
         return result
 
     def _folded(self, expression: str, like: Typed) -> Any:

@@ -36,13 +36,15 @@ def _rows(numbers_for_each: int) -> int:
 
 
 def _over_tiles(function: Callable[..., Pair], rows: int, keys: int, *arrays: Array) -> Pair:
-    """Map `function(positions, *tiles)` over tiles of (B, T, ...) arrays. A derivative recomputes each tile."""
+    """Map `function(first, *tiles)` over tiles of (B, T, ...) arrays. A derivative recomputes each tile.
+
+    `first` is the position of a tile's first query. It comes from a counter, so PyTorch need not wait to read it.
+    """
     tokens = arrays[0].shape[1]
     count = ceil_div(tokens, rows)
     rows = ceil_div(tokens, count)
-    positions = jnp.arange(count * rows, dtype="int32").reshape(count, rows) + (keys - tokens)
     if count == 1:
-        return jax.checkpoint(function)(positions[0], *arrays)
+        return jax.checkpoint(function)(jnp.int32(0) + (keys - tokens), *arrays)
 
     def split(array: Array) -> Array:
         # Copies of the last query read nothing new. Zeros would read block 0, which may hold NaN.
@@ -52,11 +54,16 @@ def _over_tiles(function: Callable[..., Pair], rows: int, keys: int, *arrays: Ar
     def join(array: Array) -> Array:
         return jnp.swapaxes(array, 0, 1).reshape(array.shape[1], count * rows, *array.shape[3:])[:, :tokens]
 
-    def tile(own: tuple[Array, ...]) -> Pair:
-        return function(own[0], *(part.astype(whole.dtype) for part, whole in zip(own[1:], arrays, strict=True)))
+    def tile(number: Array, own: list[Array]) -> tuple[Array, Pair]:
+        own = [part.astype(whole.dtype) for part, whole in zip(own, arrays, strict=True)]
+        return number + 1, function(number * rows + (keys - tokens), *own)
 
-    tiles = positions, *(split(stackable(array)) for array in arrays)
-    return jax.tree.map(join, lax.map(jax.checkpoint(tile, prevent_cse=False), tiles))
+    tiles = [split(stackable(array)) for array in arrays]
+    return jax.tree.map(join, lax.scan(jax.checkpoint(tile, prevent_cse=False), jnp.int32(0), tiles)[1])
+
+
+def _positions(first: Array, q: Array) -> Array:
+    return first + jnp.arange(q.shape[1], dtype="int32")
 
 
 def _take(array: Array, keys: Array) -> Array:
@@ -95,11 +102,11 @@ class Attend(Routine):
         (length, key_heads), size = k.shape[1:3], min(problem.block_size, k.shape[1])
         wide_k, wide_v = (each.astype(accumulator(q.dtype)) for each in (k, v))
 
-        def tile(positions: Array, q: Array, blocks: Array) -> Pair:
+        def tile(first: Array, q: Array, blocks: Array) -> Pair:
             keys = (blocks[..., None] * size + jnp.arange(size, dtype="int32")).reshape(*blocks.shape[:3], -1)
             keep = (keys >= 0) & (keys < length)
             if problem.causal:
-                keep &= keys <= positions[:, None, None]
+                keep &= keys <= _positions(first, q)[:, None, None]
             keys, keep = jnp.where(keep, keys, length), keep[..., None, :]
             # A query that sees nothing may hold NaN.
             grouped = jnp.where(keep.any(-1, keepdims=True), q.reshape(*q.shape[:2], key_heads, -1, q.shape[3]), 0)
@@ -132,8 +139,9 @@ class ChooseKeys(Routine):
     def run(self, problem: BestKeys, config: Config, q: Array, k: Array, weights: Array) -> Pair:
         length, columns = k.shape[1], min(config["columns"], k.shape[1])
 
-        def tile(positions: Array, q: Array, weights: Array) -> Pair:
-            last = positions if problem.causal else jnp.full_like(positions, length - 1)
+        def tile(first: Array, q: Array, weights: Array) -> Pair:
+            last = _positions(first, q) if problem.causal else jnp.full(q.shape[1], length - 1, "int32")
+            end = jnp.minimum(first + q.shape[1], length) if problem.causal else jnp.int32(0) + length
 
             def step(number: Array, best: Pair) -> Pair:
                 # The last tile of keys overlaps the one before, where padding would copy the keys.
@@ -149,7 +157,7 @@ class ChooseKeys(Routine):
 
             shape = (*q.shape[:2], problem.kept)
             none = jnp.full(shape, -jnp.inf, accumulator(q.dtype)), jnp.full(shape, -1, "int32")
-            best, chosen = lax.fori_loop(jnp.int32(0), jnp.minimum(last[-1], length - 1) // columns + 1, step, none)
+            best, chosen = lax.fori_loop(jnp.int32(0), (end - 1) // columns + 1, step, none)
             return chosen, (best[..., 0] == jnp.inf) & (last[None] >= problem.kept)
 
         return _over_tiles(tile, config["rows"], length, q, weights)
@@ -168,8 +176,8 @@ class ChooseBlocks(Routine):
         # A cell is one stride of keys. A compressed key covers so many cells, and a block holds so many.
         covered, held = problem.compress_size // stride, problem.block_size // stride
 
-        def tile(positions: Array, q: Array) -> Pair:
-            positions = positions[:, None, None]
+        def tile(first: Array, q: Array) -> Pair:
+            positions = _positions(first, q)[:, None, None]
             grouped = q.reshape(*q.shape[:2], key_heads, -1, q.shape[3])
             logits = scale * product("bigrd,bjgd->bigrj", grouped, compressed, q.dtype)
             softmax, p = Softmax.over(jnp.where(ends <= positions[..., None] + 1, logits, -jnp.inf), -1)

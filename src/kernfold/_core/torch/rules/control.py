@@ -7,8 +7,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from kernfold._core.torch.flat import Atom
 from kernfold._core.torch.printer import Memory, Printer, Type, Value, dims, rule, type_of, unsupported
 from kernfold._core.torch.statements import BREAK, Branches, Line, Loop
 
@@ -48,10 +49,10 @@ def _cond(p: Printer, eqn: JaxprEqn, index: Value, *operands: Value) -> list[Val
 class _Carry:
     """A loop's state. The loop owns its tensors, so the body updates them in place."""
 
-    def __init__(self, p: Printer, first: Sequence[Value], body: Any, skipped: int) -> None:
-        self._p, self.values = p, []
+    def __init__(self, p: Printer, first: Sequence[Value], body: ClosedJaxpr, skipped: int) -> None:
+        self._p, self.values, flat = p, [], p.flattened(body)
         for at, value in enumerate(first):
-            is_counted = value.held is None and _counts(body, body.invars[skipped + at], body.outvars[at])
+            is_counted = value.held is None and _counts(flat.eqns, flat.invars[skipped + at], flat.outvars[at])
             if _is_counter(value) and (p.is_on_host or is_counted):
                 text, value = p.awaited(value), p.host(p.new_name("n"), value)
             else:
@@ -90,9 +91,9 @@ class _Carry:
         return [dataclasses.replace(value, memory=memory(value)) for value in self.values]
 
 
-def _counts(body: Any, old: Any, new: Any) -> bool:
+def _counts(eqns: Sequence[JaxprEqn], old: Atom, new: Atom) -> bool:
     """Whether a turn leaves a variable as it is, or adds a number to it."""
-    steps = (eqn for eqn in body.eqns if eqn.primitive.name == "add" and eqn.outvars[0] is new)
+    steps = (eqn for eqn in eqns if eqn.primitive.name == "add" and eqn.outvars[0] is new)
     return new is old or any(eqn.invars[0] is old and isinstance(eqn.invars[1], Literal) for eqn in steps)
 
 
@@ -103,7 +104,7 @@ def _while(p: Printer, eqn: JaxprEqn, *operands: Value) -> list[Value]:
     )
     if test.out_avals[0].shape:
         raise unsupported(eqn, " under vmap")
-    carry = _Carry(p, operands[tested + fixed :], body.jaxpr, fixed)
+    carry = _Carry(p, operands[tested + fixed :], body, fixed)
     with carry.loop("while True:") as state:
         p.hold(state)
         (goes_on,) = p.run(test, [*operands[:tested], *state])
@@ -119,7 +120,7 @@ def _scan(p: Printer, eqn: JaxprEqn, *operands: Value) -> list[Value]:
     # The parameters that count the operands differ between releases, but ranks tell the same.
     carried = sum(len(type_of(var).shape) == own.ndim for var, own in zip(eqn.outvars, body.out_avals, strict=True))
     whole = sum(len(x.shape) == own.ndim for x, own in zip(operands, body.in_avals, strict=True))
-    carry = _Carry(p, operands[whole - carried : whole], body.jaxpr, whole - carried)
+    carry = _Carry(p, operands[whole - carried : whole], body, whole - carried)
     stacks, turn = [p.empty(type_of(var)) for var in eqn.outvars[carried:]], p.new_name("n")
     sources = [_Rows(p, x) for x in operands[whole:]]
     turns = f"range({length} - 1, -1, -1)" if eqn.params["reverse"] else f"range({length})"

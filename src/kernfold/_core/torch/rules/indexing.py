@@ -19,6 +19,8 @@ from kernfold._core.torch.rules.shapes import broadcast, iota, minus, reshaped, 
 
 def _clamped(p: Printer, index: Value, last: Dim) -> Value:
     index = index if index.dtype in ("int32", "int64") else converted(p, index, "int64")
+    if index.literal is not None and index.literal <= 0:
+        return p.full(0, index)
     if number := p.number(index):
         return p.host(f"0 if {number} < 0 else {number} if {number} < {last} else {last}", index)
     return mapped(p, f"{{}}.clamp(0, {last})", index.dtype, index)
