@@ -119,7 +119,7 @@ def test_lgamma_and_its_derivatives(backend, dtype):
         pytest.skip("It takes SciPy's functions, which have fewer digits than this asks for.")
     limits, x = np.finfo(dtype), arguments(dtype)
     # XLA takes subnormal numbers for 0.
-    x = x[~(abs(x) < limits.tiny) & (x != -np.inf)]
+    x = x[~(abs(x) < limits.tiny)]
     found, expected = kf.lgamma(kf.Vi(x)).evaluate()[:, 0], by_mpmath("lgamma", x)
     assert ulps(found, expected)[~(x < 0)].max() <= 8
     # Beside the zeros among negative numbers, only the absolute error is small.

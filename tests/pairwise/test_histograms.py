@@ -65,6 +65,19 @@ def test_integers_names_ranges_and_empty_axes(backend):
     assert named(x=x, y=y[:0]).tolist() == [[0, 0]] * 5
 
 
+@pytest.mark.parametrize("start", [2**24 - 40, 1_700_000_000_123_456_789])
+def test_large_integers_are_not_rounded(backend, start):
+    x, y, edges = start + np.arange(3), np.arange(50), start + np.arange(1, 41, 2)
+    f = kf.Vi(x) + kf.Vj(y)
+    for each in edges, start + np.array([-INF, 2.5, 40.5]) if start < 2**53 else edges[::9]:
+        np.testing.assert_array_equal(f.histogram(each), [np.histogram(row, each)[0] for row in x[:, None] + y])
+
+
+def test_integers_beyond_int64_reach_an_infinite_edge(backend):
+    f = kf.Vi(np.array([2**40, -(2**40), 1])) * kf.Vj(np.array([2**40, 2**40 - 1]))
+    assert f.histogram([-INF, 0, 2**40, INF]).tolist() == [[0, 0, 2], [2, 0, 0], [0, 1, 1]]
+
+
 def test_a_long_sum_of_weights_loses_no_digits():
     found = kf.Vj(np.zeros(10**6, "float32")).histogram(np.arange(100), weight=0.1)
     assert_close(found, 1e5 * np.eye(1, 99))

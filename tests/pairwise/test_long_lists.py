@@ -1,9 +1,11 @@
 """`kmin` and `kmax` for a large k, which select and sort."""
 
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
-from support import assert_close, host, normal
+from support import assert_close, host, normal, sqdist
 
 import kernfold as kf
 from kernfold._pairwise.backends import long_lists
@@ -79,3 +81,23 @@ def test_columns_on_several_devices_and_a_gradient():
     np.testing.assert_array_equal((kf.Vi(list(x)) * kf.Vj(split)).argkmin(1000), indices)
     gradient = jax.jit(jax.grad(lambda y: (kf.Vi(x) * kf.Vj(y)).kmin(1000).sum()))(split)
     assert_close(gradient, np.bincount(indices.ravel(), x.repeat(1000), 4000))
+
+
+def test_a_corpus_of_16_bits_is_widened_in_bands(anywhere, monkeypatch):
+    monkeypatch.setattr(long_lists, "_BAND_ON_CPU", 100_000)
+    monkeypatch.setattr(long_lists, "_BAND_ELSEWHERE", 100_000)
+    x, y = (each.round().astype("float16") for each in normal((2, 3, 64), (1001, 64)))
+    f = kf.sqdist(kf.Vi(anywhere.array(x)), kf.Vj(anywhere.array(y)))
+    found = f.kmin_argkmin(700, where=kf.index("j") > kf.index("i"))
+    values = np.where(np.arange(1001) > np.arange(3)[:, None], sqdist(x.astype("float64"), y)[..., 0], INF)
+    np.testing.assert_array_equal([host(each) for each in found], least(values, 700))
+
+
+def test_a_long_list_takes_no_copy_of_its_corpus():
+    f = kf.sqdist(kf.Vi(np.ones((1, 256), "float16")), kf.Vj(y := np.zeros((2**16, 256), "float16")))
+    f.kmin(5000, backend="llvm")
+    tracemalloc.start()
+    f.kmin(5000, backend="llvm")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < y.nbytes / 4

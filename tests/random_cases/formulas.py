@@ -27,6 +27,11 @@ def where(condition, f, g):
     return (torch.where if torch.is_tensor(f) else kf.where)(condition, f, g)
 
 
+def quarters(x, y):
+    """What a histogram bins. It is exact in every dtype, and often lies on an edge."""
+    return (last(x) * 4).floor() - (last(y) * 4).floor()
+
+
 def distance(x, y):
     return total((x - y) ** 2) if torch.is_tensor(x) else kf.sqdist(x, y)
 
@@ -54,7 +59,8 @@ LOGITS = {
     "scaled": lambda x, y, s: -distance(x / s, y / s),
 }
 SELECTIONS = ("min", "max", "kmin", "kmax")
-REDUCTIONS = ("sum", "sum", "product", "logsumexp", "weighted logsumexp", "softmax", *SELECTIONS)
+OF_KERNELS = ("sum", "sum", "product", "mean", "prod", "histogram")
+REDUCTIONS = (*OF_KERNELS, "logsumexp", "weighted logsumexp", "softmax", *SELECTIONS)
 DTYPES = ("float32",) * 5 + ("float64", "float16", "bfloat16")
 
 
@@ -181,10 +187,12 @@ class _Reduction:
     """One reduction: of `kernel` if it is a sum, and otherwise of `logit`. Both take x, y and a number."""
 
     def __init__(self, draw, kernel, logit, points, channels, reduction, has_ranges=False, integers="int32", **options):
-        self.formula = kernel if reduction in ("sum", "product") else logit
+        self.formula = kernel if reduction in OF_KERNELS else logit
         self.points, self.channels, self.reduction, self.has_ranges = points, channels, reduction, has_ranges
         self.dtype, self.over = draw.one("dtype", *DTYPES), draw.one("over", "j", "j", "i")
         self.k = draw.one("k", 1, 2, 5, 10, 20, 33, 70, 200, 700) if reduction.startswith("k") else 1
+        if reduction == "histogram":
+            self.edges = draw.one("edges", [-1, 0.5, 3], [*range(-9, 10)], [-math.inf, *(n**3 / 64 for n in range(20))])
         self.condition = draw.one("where", None, None, "off the diagonal", "labels", "labels")
         self.is_branch = self.condition and reduction == "sum" and draw.chance("as a branch", 0.5)
         self.batches = draw.one("batches", *[((), ())] * 4, ((3,), (3,)), ((2,), ()), ((2, 1), (1, 2)))
@@ -242,6 +250,12 @@ class _Reduction:
         if self.reduction in SELECTIONS:
             select = getattr(f, f"{self.reduction}_arg{self.reduction}")
             return dict(zip(("out", "at"), select(*[self.k] * self.reduction.startswith("k"), **keywords), strict=True))
+        if self.reduction == "histogram":
+            return {"out": quarters(kf.Vi(x), kf.Vj(y)).histogram(self.edges, weight=last(f), **keywords)}
+        if self.reduction == "mean":
+            return {"out": f.mean(**keywords)}
+        if self.reduction == "prod":
+            return {"out": (1 + f.tanh() / (y if self.over == "j" else x).shape[-2]).prod(**keywords)}
         if self.reduction == "softmax":
             return {"out": f.sumsoftmaxweight(b, **keywords)}
         if self.reduction.endswith("logsumexp"):
@@ -260,6 +274,15 @@ class _Reduction:
 
     def _folded(self, b=None, **arrays):
         (f, keep), b = self._pairs(**arrays), 1 if b is None else b[..., None, :, :]
+        if self.reduction == "histogram":
+            values = quarters(arrays["x"][..., :, None, :], arrays["y"][..., None, :, :])
+            values, edges = values if self.over == "j" else values.transpose(-2, -3), f.new_tensor(self.edges)
+            is_inside = (edges[:-1] <= values) & ((values < edges[1:]) | (values == edges[-1]) & (values == edges[1:]))
+            return {"out": last(f).where(keep & is_inside, 0).sum(-2)}
+        if self.reduction == "mean":
+            return {"out": f.where(keep, 0).sum(-2) / keep.sum(-2).clamp(min=1)}
+        if self.reduction == "prod":
+            return {"out": (1 + f.tanh() / f.shape[-2]).where(keep, 1).prod(-2)}
         if self.reduction == "softmax":
             return {"out": (oracle.softmax(f, keep, -2)[0] * b).sum(-2)}
         if self.reduction == "weighted logsumexp":
@@ -281,6 +304,11 @@ class _Reduction:
         arrays, has_exact_ties = self._arrays(draw)
         found = self.framework.run(draw, self._with_junk(draw, arrays), **self.options)
         definition = self._folded
+        if self.reduction == "mean":
+            keep = self._counted(**{name: oracle.tensor(each) for name, each in arrays.items()})
+            is_empty = ~host(keep).any(1 if self.over == "j" else 0)
+            assert (np.isnan(found["out"].astype("float64")) == is_empty).all(), "a mean is NaN just if it has no pair"
+            found["out"] = np.where(is_empty, np.zeros_like(found["out"]), found["out"])
         if self.reduction in SELECTIONS:
             definition, arrays["at"], found["best"] = self._selected, found.pop("at"), found["out"]
             if self.k > 1:

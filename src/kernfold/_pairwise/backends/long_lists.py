@@ -31,6 +31,8 @@ from kernfold._pairwise.template.layout import MAX_UNROLL
 
 # The pairs in a band.
 _BAND_ON_CPU, _BAND_ELSEWHERE = 1 << 23, 1 << 26
+# A band of 16-bit columns has so many times fewer numbers.
+_WIDENED_SHARE = 8
 # A pruned list is quicker if it skips more than so many columns for each that it keeps.
 _MAX_SKIPPED = 64
 # Smaller groups save less than their three sorts cost.
@@ -39,7 +41,7 @@ _MIN_GROUP = 4
 
 class _Steps(NamedTuple):
     k: int
-    # Each fold's term for every pair. After the problem's operands come the rows' own indices.
+    # Each fold's term for every pair. After the problem's operands come the rows' and columns' own indices.
     values: Problem
     # The results, with a column for each slot. After the problem's operands come each fold's values and their columns.
     results: Problem
@@ -68,11 +70,11 @@ def _steps(problem: Problem) -> _Steps | None:
             slots[node] = graph.rebuild(node, [slots[arg] for arg in node.args])
         else:
             return None
-    rows = operand(len(problem.operands), "i", 1, "int32")
-    values = graph.substitute([fold.args[0] for fold in problem.folds], {graph.index("i"): rows})
+    own = {graph.index(axis): operand(at, axis, 1, "int32") for at, axis in enumerate("ij", len(problem.operands))}
+    values = graph.substitute([fold.args[0] for fold in problem.folds], own)
     return _Steps(
         k,
-        Problem((*problem.operands, rows), tuple(values), matrix=True),
+        Problem((*problem.operands, *own.values()), tuple(values), matrix=True),
         Problem(tuple(operands), tuple(slots[result] for result in problem.results), matrix=True),
     )
 
@@ -97,14 +99,16 @@ class _Sorted(FormulaKernel):
         self._steps, self._target = steps, job.target
         self._values, self._results = (kernel_for(backend, job, each) for each in (steps.values, steps.results))
         self._is_on_cpu = job.target.platform == "cpu" and bool(importlib.util.find_spec("llvmlite"))
+        self._budget = _BAND_ON_CPU if self._is_on_cpu else _BAND_ELSEWHERE
+        self.takes_halves = self._results.takes_halves
 
     @property
     def source(self) -> str:
         return self._values.source
 
     def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
-        k, lists = self._steps.k, self._lists(arrays, [*operands, arrays.arange(sizes.rows, operands[0])[:, None]])
-        lists = [_padded(arrays, each, k)[..., None] for each in lists]
+        k, own = self._steps.k, [arrays.arange(length, operands[0])[:, None] for length in (sizes.rows, sizes.columns)]
+        lists = [_padded(arrays, each, k)[..., None] for each in self._lists(arrays, [*operands, *own])]
         results = self._results.run(arrays, [*operands, *lists], sizes._replace(columns=k))
         return [arrays.namespace.swapaxes(each, -1, -2).reshape(*each.shape[:-2], -1) for each in results]
 
@@ -112,9 +116,9 @@ class _Sorted(FormulaKernel):
         """The least values of each fold and their columns, each (*batch, rows, at most k)."""
         problem = self._steps.values
         sizes = problem.sizes([array.shape for array in operands])
-        lengths, budget = (*sizes.batch, sizes.rows), _BAND_ON_CPU if self._is_on_cpu else _BAND_ELSEWHERE
+        lengths, budget = (*sizes.batch, sizes.rows), self._budget
         if (stored := sizes.pairs * len(problem.results)) <= budget or max(lengths) == 1:
-            matrices, k = self._values.run(arrays, operands, sizes), min(self._steps.k, sizes.columns)
+            matrices, k = self._matrices(arrays, operands, sizes), min(self._steps.k, sizes.columns)
             least = functools.partial(_by_radix, target=self._target) if self._is_on_cpu else _by_groups
             lists = (least(arrays, matrix.reshape(-1, sizes.columns), k) for matrix in matrices)
             return [part.reshape(*lengths, k) for both in lists for part in both]
@@ -130,6 +134,22 @@ class _Sorted(FormulaKernel):
             return self._lists(arrays, cut)
 
         return in_bands(arrays, band, length, max(1, length * budget // stored), axis - 1, operands[0])
+
+    def _matrices(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
+        """Columns of 16 bits are widened a band at a time, so that no copy of them is made."""
+        problem = self._steps.values
+        is_cut = [node.attr.layout == "j" for node in problem.operands]
+        halves = [operands[at] for at in problem.uncast if is_cut[at] and operands[at].dtype.itemsize == 2]
+        numbers = sum(math.prod(array.shape) for array in halves)
+        if numbers <= self._budget // _WIDENED_SHARE:
+            return self._values.run(arrays, problem.widened(arrays, operands), sizes)
+
+        def band(at: AnyArray) -> Sequence[AnyArray]:
+            cut = [array[along(-2, at)] if own else array for array, own in zip(operands, is_cut, strict=True)]
+            return self._values.run(arrays, problem.widened(arrays, cut), sizes._replace(columns=len(at)))
+
+        height = ceil_div(sizes.columns * self._budget, numbers * _WIDENED_SHARE)
+        return in_bands(arrays, band, sizes.columns, height, -2, operands[0])
 
 
 def _padded(arrays: Arrays, array: AnyArray, length: int) -> AnyArray:

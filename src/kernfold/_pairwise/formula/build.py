@@ -118,8 +118,8 @@ class _Lines:
         if op == "first_best":
             place = whole.first_best(attr, wholes[0], losses) if wholes else graph.first_best(attr, floats[0])
             return whole.of_node(place, (0, floats[0].dim), self._dtype)
-        if op == "bin":
-            return whole.of_node(bin_of(floats[0], floats[1], attr), (0, floats[1].dim - 2), self._dtype)
+        if op in ("edges_of", "in_int64", "bin"):
+            return self._binning(op, args, attr, losses)
         if op == "lookup":
             places, checks = zip(*(_place(*both, losses) for both in zip(args[1:], attr, strict=True)), strict=True)
             is_inside = functools.reduce(operator.and_, sorted(checks, key=lambda check: check.axes))
@@ -144,6 +144,24 @@ class _Lines:
             is_first = isinstance(args[0], Whole)
             exact = whole.beside_float(op, wholes[0], wide[is_first], is_first)
         return exact if kind == "bool" else apply("with_slope_of", cast(exact, self._dtype), plain)
+
+    def _binning(self, op: str, args: Sequence[_Value], is_even: bool, losses: list[Node]) -> _Value:
+        """A histogram's steps. Integers that floats would round take edges of int64, and stay within its range."""
+        f, edges = args[0], args[-1]
+        if not isinstance(f, Whole) or f.is_small:
+            if op != "bin":
+                return args[1] if op == "edges_of" else f
+            found = bin_of(_float(f), _float(edges), is_even)
+        elif op == "edges_of":
+            return edges
+        elif op == "in_int64":
+            least, most = (whole.constant(end, self._dtype) for end in INT64)
+            return f if f.is_held else whole.better("maximum", whole.better("minimum", f, most, losses), least, losses)
+        elif isinstance(edges, Whole) and edges.is_held:
+            found = bin_of(f.wide_bits, edges.wide_bits, is_even=False)
+        else:
+            found = bin_of(f.estimate, cast(_float(edges), "float64"), is_even)
+        return whole.of_node(found, (0, edges.dim - 2), self._dtype)
 
 
 def _check_indices(lines: Sequence[Line]) -> None:

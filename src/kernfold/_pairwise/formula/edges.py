@@ -13,8 +13,9 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.options import is_torch_compiling
 from kernfold._core.runtime.arrays import AnyArray, NumpyArray
 from kernfold._pairwise.formula import terms
-from kernfold._pairwise.formula.tape import Variable
+from kernfold._pairwise.formula.tape import SHORT, Variable
 from kernfold._pairwise.formula.terms import Term
+from kernfold._pairwise.formula.whole import INT64
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
 
 _EXPECTED = "Expected at least two real numbers along one axis, such as np.linspace(low, high, bins + 1)."
@@ -33,13 +34,13 @@ class Edges(Variable):
         if self.source.ndim != 1 or self.dim < 2:
             raise ValidationError(f"histogram got edges of shape {tuple(self.source.shape)}. {_EXPECTED}")
         self._is_checked, self.is_even = not is_torch_compiling() and self.framework.is_readable(self.source), False
+        self.for_integers: list[int] | None = None
         if self._is_checked:
             source = self.framework.cast(self.source, "float32") if self.dtype == "bfloat16" else self.source
-            values = np.array(self.framework.to_numpy(source), "float64")
-            _check_order(values)
-            super().__init__(values, "", "edges", weak=True)
+            _check_order(values := np.array(self.framework.to_numpy(source)))
+            super().__init__(values.astype("float64"), "", "edges", weak=True)
             self.foreign = True
-            self.is_even = _is_even(values)
+            self.is_even, self.for_integers = _is_even(self.source), _for_integers(values, self.source)
 
     def as_it_is_now(self) -> Variable:
         return self
@@ -84,6 +85,14 @@ def _is_even(edges: NumpyArray) -> bool:
     return bool(np.abs(edges - steps).max() + largest * 2.0**-20 + 1e-30 < width / 4)
 
 
+def _for_integers(edges: NumpyArray, floats: NumpyArray) -> list[int] | None:
+    """Edges of int64 that bin integers alike. None if float32 does that too, or if a finite edge is out of range."""
+    if not SHORT <= np.abs(floats).max(initial=0, where=np.isfinite(floats)) < 2.0**63:
+        return None
+    *lefts, last = (min(max(edge, INT64[0]), INT64[1]) for edge in edges.tolist())
+    return [*map(math.ceil, lefts), math.floor(last)]
+
+
 def binned(f: Term, edges: Any, weight: Term | None, keep: Term | None) -> tuple[Term, Term]:
     """The formula whose sum is the histogram of f, and the condition on its pairs."""
     for name, term in (("a formula", f), ("a weight", weight), ("where=", keep)):
@@ -91,6 +100,12 @@ def binned(f: Term, edges: Any, weight: Term | None, keep: Term | None) -> tuple
             raise ValidationError(f"histogram needs {name} of width 1, but got {term.dim}. Take one component.")
     variable, f = Edges(edges), terms.as_kind(f, "float")
     table, bins = Term("array", (), variable, variable.dim, "float"), variable.dim - 1
+    if variable.for_integers is not None:
+        integers = Term("array", (), Variable(variable.for_integers, "", "edges", weak=True), variable.dim, "float")
+        table, f = (
+            Term("edges_of", (f, table, integers), None, table.dim, "float"),
+            Term("in_int64", (f,), None, 1, "float"),
+        )
     first, last = [Term("slice", (table,), at, 1, "float") for at in (0, bins)]
     inside = terms.apply("and", terms.apply("le", first, f), terms.apply("le", f, last))
     hit = terms.apply(

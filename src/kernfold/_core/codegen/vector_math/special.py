@@ -74,7 +74,8 @@ def lgamma(x: Node) -> Node:
     correction = fma(inverse, polynomial(inverse * inverse, series), (math.log(2 * math.pi) - 1) / 2)
     value = where(is_large, fma(z - 0.5, logarithm - 1, correction), small)
     reflected = math.log(math.pi) - apply("log", apply("abs", z * _sin_pi(rest))) - value
-    return where(is_reflected, where(apply("abs", rest) > 0, reflected, math.inf), value)
+    # At -inf it is -inf, as in SciPy.
+    return where(is_reflected, where(apply("abs", rest) > 0, reflected, where(x > -math.inf, math.inf, x)), value)
 
 
 def polygamma(x: Node, order: Node) -> Node:
