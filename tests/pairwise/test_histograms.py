@@ -122,7 +122,7 @@ def test_pruning_changes_no_count(bins):
 @pytest.mark.parametrize(
     ("edges", "message"),
     [
-        ([0, 2, 1], r"not sorted: edges\[1\] is 2.0 and edges\[2\] is 1.0"),
+        ([0, 2, 1], r"not sorted: edges\[1\] is 2 and edges\[2\] is 1\."),
         (jnp.array([0, NAN]), "not sorted"),
         (10, "np.linspace"),
         ([1.0], "at least two"),

@@ -38,9 +38,9 @@ class Edges(Variable):
         if self._is_checked:
             source = self.framework.cast(self.source, "float32") if self.dtype == "bfloat16" else self.source
             _check_order(values := np.array(self.framework.to_numpy(source)))
-            super().__init__(values.astype("float64"), "", "edges", weak=True)
+            super().__init__(floats := values.astype("float64"), "", "edges", weak=True)
             self.foreign = True
-            self.is_even, self.for_integers = _is_even(self.source), _for_integers(values, self.source)
+            self.is_even, self.for_integers = _is_even(floats), _for_integers(values, floats)
 
     def as_it_is_now(self) -> Variable:
         return self
