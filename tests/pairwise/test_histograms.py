@@ -157,3 +157,5 @@ def test_under_torch_compile(kind):
     torch, edges = pytest.importorskip("torch"), kind([0.0, 0.7, 2.0])
     compiled = torch.compile(lambda y: kf.Vj(y).histogram(edges), backend="aot_eager", fullgraph=True)
     assert compiled(torch.tensor([0.7, 1.0, 2.0, 3.0])).tolist() == [[1, 2]]
+    stamps = torch.compile(lambda y: kf.Vj(y).histogram(kind([2**40, 2**40 + 1, 2**40 + 2])), backend="eager")
+    assert stamps(2**40 + torch.arange(4)).tolist() == [[1, 2]]

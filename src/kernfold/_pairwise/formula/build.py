@@ -49,6 +49,10 @@ def _float(value: _Value) -> Node:
     return value.floated if isinstance(value, Whole) else value
 
 
+def _is_large(value: _Value) -> bool:
+    return isinstance(value, Whole) and not value.is_small
+
+
 def _either(conditions: Sequence[Node]) -> Node:
     return either(each.args[0] if each.op == "broadcast" else each for each in conditions)
 
@@ -148,19 +152,20 @@ class _Lines:
     def _binning(self, op: str, args: Sequence[_Value], is_even: bool, losses: list[Node]) -> _Value:
         """A histogram's steps. Integers that floats would round take edges of int64, and stay within its range."""
         f, edges = args[0], args[-1]
-        if not isinstance(f, Whole) or f.is_small:
-            if op != "bin":
-                return args[1] if op == "edges_of" else f
-            found = bin_of(_float(f), _float(edges), is_even)
-        elif op == "edges_of":
-            return edges
-        elif op == "in_int64":
+        if op == "edges_of":
+            return edges if _is_large(f) else args[1]
+        if op == "in_int64":
+            if not isinstance(f, Whole) or f.is_held:
+                return f
             least, most = (whole.constant(end, self._dtype) for end in INT64)
-            return f if f.is_held else whole.better("maximum", whole.better("minimum", f, most, losses), least, losses)
-        elif isinstance(edges, Whole) and edges.is_held:
+            return whole.better("maximum", whole.better("minimum", f, most, losses), least, losses)
+        if not (_is_large(f) or _is_large(edges)):
+            found = bin_of(_float(f), _float(edges), is_even)
+        elif isinstance(f, Whole) and isinstance(edges, Whole) and edges.is_held:
             found = bin_of(f.wide_bits, edges.wide_bits, is_even=False)
         else:
-            found = bin_of(f.estimate, cast(_float(edges), "float64"), is_even)
+            value, table = (each.estimate if isinstance(each, Whole) else cast(each, "float64") for each in (f, edges))
+            found = bin_of(value, table, is_even)
         return whole.of_node(found, (0, edges.dim - 2), self._dtype)
 
 

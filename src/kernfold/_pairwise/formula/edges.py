@@ -27,9 +27,11 @@ class Edges(Variable):
     def __init__(self, edges: Any) -> None:
         if is_torch_compiling() and isinstance(edges, list | tuple | range | np.ndarray):
             torch = sys.modules["torch"]  # Dynamo cannot follow a list into NumPy.
-            edges = torch.as_tensor(list(edges) if isinstance(edges, range) else edges, dtype=torch.float64)
+            edges = list(edges) if isinstance(edges, range) else edges
+            plain = torch.as_tensor(edges)
+            edges = torch.as_tensor(edges, dtype=torch.float64) if plain.is_floating_point() else plain
         if isinstance(edges, int | float | terms.Real) or terms.is_complex(edges):
-            raise ValidationError(f"histogram got a {type(edges).__name__} for its edges. {_EXPECTED}")
+            raise ValidationError(f"histogram got a value of type {type(edges).__name__} for its edges. {_EXPECTED}")
         super().__init__(edges, "", "edges", weak=True)
         if self.source.ndim != 1 or self.dim < 2:
             raise ValidationError(f"histogram got edges of shape {tuple(self.source.shape)}. {_EXPECTED}")
