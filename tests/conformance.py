@@ -8,9 +8,10 @@ import pytest
 from support import need
 
 SUITES = {
-    *("test_attention", "test_paged_attention", "test_page_formats", "test_sparse_attention"),
-    *("test_grouped_matmul", "test_quantized", "test_quantized_checkpoints", "test_losses"),
-    *("test_recurrences", "test_recurrences_extremes"),
+    *("test_attention", "test_attention_extremes", "test_attention_masked", "test_attention_properties"),
+    *("test_paged_attention", "test_page_formats", "test_serving_kernels", "test_sparse_attention"),
+    *("test_grouped_matmul", "test_quantized", "test_quantized_checkpoints", "test_product_kernels", "test_losses"),
+    *("test_recurrences", "test_recurrences_extremes", "test_recurrences_gpu"),
 }
 # The share of their cases that runs from PyTorch. It is the same sample in every run.
 SHARE = float(os.environ.get("TESTS_FROM_TORCH", 0.08))
@@ -23,7 +24,9 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
-        return item.get_closest_marker("jax_only") or zlib.crc32(item.name.encode()) >= SHARE * 2**32
+        # Only JAX can interpret a Pallas kernel, or lower one with no GPU.
+        is_pallas = any(word in item.name for word in ("pallas", "tpu")) and not item.get_closest_marker("gpu")
+        return is_pallas or item.get_closest_marker("jax_only") or zlib.crc32(item.name.encode()) >= SHARE * 2**32
 
     left_out = {each for each in items if "from_torch" in each.name and each.path.stem in SUITES and is_left_out(each)}
     config.hook.pytest_deselected(items=list(left_out))

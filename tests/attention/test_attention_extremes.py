@@ -92,6 +92,7 @@ def test_large_integers_keep_their_differences(setup):
     assert_close(*quick_jit(both_ways)(times))
 
 
+@pytest.mark.jax_only
 def test_integers_that_jax_cannot_hold_are_refused():
     ids = STEPS // 4 << 32
     for message, arguments in [
@@ -161,6 +162,7 @@ def test_a_distance_has_the_slope_zero_between_a_point_and_itself(setup, power):
     assert_close(found, exact(quick_jit(functools.partial(gradient, dense, right)), points))
 
 
+@pytest.mark.jax_only
 def test_the_precision_of_products_does_not_follow_the_settings_around_a_call():
     features = jnp.ones((8, 80))
 
@@ -173,6 +175,7 @@ def test_the_precision_of_products_does_not_follow_the_settings_around_a_call():
     assert products and all("[HIGHEST, HIGHEST]" in line for line in products)
 
 
+@pytest.mark.jax_only
 def test_a_custom_vjp_of_values_that_vary_between_devices_is_refused():
     double = jax.custom_vjp(lambda x: 2 * x)
     double.defvjp(lambda x: (2 * x, None), lambda _, cotangent: (2 * cotangent,))

@@ -146,6 +146,7 @@ def test_a_value_reaches_just_the_rows_that_dropout_leaves_it(setup):
 @pytest.mark.slow
 @on(*PLAIN)
 @pytest.mark.parametrize("outer", ["forward", "reverse"])
+@pytest.mark.jax_only
 def test_further_derivatives_keep_requests_apart(setup, outer):
     q, k, v, cotangent = operands(setup)
     ids = IS_LATE[None].astype("int32")
@@ -183,6 +184,7 @@ def test_what_a_score_computes_from_hidden_keys_reaches_no_gradient(setup):
 
 @pytest.mark.slow
 @on("xla", "triton-interpreted")
+@pytest.mark.jax_only
 def test_requests_stay_apart_on_a_ring(setup):
     *arrays, cotangent = operands(setup)
     arguments = dict(segment_ids=IS_LATE[None].astype("int32"), causal=True)

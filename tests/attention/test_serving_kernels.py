@@ -52,6 +52,7 @@ def assert_right(actual, expected, dtype, slack=1):
 
 
 @on(GPU)
+@pytest.mark.jax_only
 def test_any_mixture_takes_one_compilation(setup):
     function, rng = setup.jit(functools.partial(kf.paged_attention, return_lse=True)), np.random.default_rng(0)
     sizes = {"page_size": 16, "heads": (8, 2), "widths": (128, 128), "tokens": 300, "pages": 130}
@@ -175,6 +176,7 @@ def test_a_decode_of_short_sequences_with_an_idle_and_a_lost_one(setup):
 
 
 @cases("width dtype", ([GPU], 128, "bfloat16"), ([GPU], 200, "float16"))
+@pytest.mark.jax_only
 def test_many_short_sequences_take_a_smaller_tile(setup, width, dtype):
     lengths = [230, *np.random.default_rng(0).integers(0, 40, 499)]
     case = rounded(Requests(lengths, np.minimum(lengths, 1), page_size=16, heads=(8, 4), widths=(width,) * 2), dtype)
@@ -233,6 +235,7 @@ def test_turboquant(setup, width, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.jax_only
 def test_a_step_on_a_huge_cache_is_in_place(triton_kernels):
     """The last pages lie past 2**32 elements."""
     count, case = 2**18 + 4, Requests([40], page_size=16, heads=(8, 4), widths=(256, 256), pages=3)
@@ -255,6 +258,7 @@ def test_a_step_on_a_huge_cache_is_in_place(triton_kernels):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("pages", [3, 130])
+@pytest.mark.jax_only
 def test_many_sequences_under_vmap_and_shard_map(pages):
     """With the narrow table no sequence can be split, so no plan is launched."""
     case = rounded(Requests(np.arange(1500) % 9, heads=(2, 1), widths=(16, 16), pages=pages), "bfloat16")
@@ -328,6 +332,7 @@ def test_padding_that_the_split_path_would_skip_is_cleared_for_other_paths():
 
 
 @pytest.mark.gpu
+@pytest.mark.jax_only
 def test_a_decode_takes_the_split_path_unasked_and_copies_nothing(triton_kernels):
     q, k = (jax.ShapeDtypeStruct((4, tokens, 8, 128), "bfloat16") for tokens in (1, 2**16))
     decode = jax.jit(lambda q, k, v, lengths: kf.attention(q, k, v, causal=True, kv_lengths=lengths))
@@ -486,6 +491,7 @@ def test_the_tpu_kernel_lowers_and_declines_gathers(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.jax_only
 def test_the_triton_kernels_compile_for_ampere(monkeypatch, triton_kernels):
     traced = traced_for(
         monkeypatch, Site("cuda", (86, 84)), "float8_e4m3fn", 64, config={"decode_columns": 16, "decode_stages": 1}

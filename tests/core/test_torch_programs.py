@@ -237,7 +237,8 @@ def test_a_temporary_is_overwritten_only_by_its_last_reader(device):
         y = x + 1
         part, again = y[1:], x + 1
         z = lax.fori_loop(0, 2, lambda _, z: z * (x + 1) + jnp.exp(x + 1), -y)
-        return jnp.exp(y) + y.T, part, again * 2, z
+        chosen = [jnp.where(x > at, *pair) for at in (-9, 0, 9) for pair in ((x * at, 1), (x[0], x - at))]
+        return jnp.exp(y) + y.T, part, again * 2, z, chosen
 
     agrees(device, function, normal(128, 128, dtype="float64"), rtol=1e-12)
 

@@ -132,6 +132,7 @@ def test_a_float32_cotangent_need_not_fit_float16(kernel):
 
 
 @on_gpu("pallas", "triton", "xla")
+@pytest.mark.jax_only
 def test_offsets_past_two_to_the_31(kernel):
     rows, call = 560_000, jax.jit(functools.partial(kf.grouped_matmul, backend=kernel))
     x, w = normal((rows, 16), (2, 16, 4096), dtype=jnp.bfloat16)
@@ -140,6 +141,7 @@ def test_offsets_past_two_to_the_31(kernel):
 
 
 @on_gpu("pallas")
+@pytest.mark.jax_only
 def test_every_transformation(kernel):
     sizes = np.int32([9, 0, 12])
 
@@ -203,6 +205,7 @@ def test_quantized_products(kernel, name, size, rows, k, n, dtype):
 
 
 @pytest.mark.parametrize("kernel", [case("triton-cpu")], indirect=True)
+@pytest.mark.jax_only
 def test_vmap_reads_shared_quantized_weights_once(kernel):
     (qw, w), x = quantized(normal((2, 32, 8)), "int8", None), normal((2, 3, 32))
     call, first = functools.partial(kf.quantized_matmul, backend=kernel), jax.tree.map(lambda array: array[0], qw)
@@ -351,6 +354,7 @@ def experts(x, w, **keywords):
 
 
 @slow
+@pytest.mark.jax_only
 def test_ampere_takes_triton_unasked_and_the_cpu_xla(pretend, monkeypatch, tmp_path, triton_kernels):
     need("triton")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
@@ -365,6 +369,7 @@ def test_ampere_takes_triton_unasked_and_the_cpu_xla(pretend, monkeypatch, tmp_p
 
 
 @slow
+@pytest.mark.jax_only
 def test_new_numbers_of_rows_compile_no_kernel(pretend, triton_kernels):
     pretend("cuda", (86, 84))
     w, sizes, compiled = *abstract((3, 64, 64)), np.int32([60, 0, 30]), set()
@@ -397,12 +402,14 @@ def test_the_pallas_kernels_lower_for_a_tpu(pretend):
         assert lowered("tpu", experts, *abstract((1000, 600), (3, 600, 700))).count("@tpu_custom_call") == 3
 
 
+@pytest.mark.jax_only
 def test_a_config_for_xla_still_goes_there(pretend):
     pretend("cuda", (90, 132))
     call = functools.partial(experts, config={"rows": 5})
     assert kf.explain(call, *abstract((900, 8), (3, 8, 8))).kernels[0].backend == "xla"
 
 
+@pytest.mark.jax_only
 def test_many_rows_share_one_decoding_on_xla(pretend, uncompiled):
     pretend("cuda", (90, 132))
     qw = jax.eval_shape(lambda w: kf.quantize(w, "int8"), *abstract((8, 8)))
@@ -410,6 +417,7 @@ def test_many_rows_share_one_decoding_on_xla(pretend, uncompiled):
     assert [report.backend for report in reports] == ["triton", "xla"]
 
 
+@pytest.mark.jax_only
 def test_what_the_kernels_decline(pretend, uncompiled):
     x, w = abstract((900, 8), (3, 8, 8), dtype="float32")
     with pytest.raises(kf.UnsupportedError, match="needs an NVIDIA GPU"), jax.default_device(jax.devices("cpu")[0]):

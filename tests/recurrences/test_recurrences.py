@@ -300,6 +300,7 @@ def test_a_gradient_keeps_no_state_for_each_token(model):
 
 
 @pytest.mark.gpu
+@pytest.mark.jax_only
 def test_offsets_past_32_bits():
     @jax.jit
     def last_row(row):

@@ -97,6 +97,7 @@ def test_a_pool_with_prefill_and_decoding():
     ("model", "q_starts"),
     [("delta_rule:token", None), ("rwkv7", [0, 1, 1, 4]), ("ssd", None), ("selective_scan", None), ("rwkv4", None)],
 )
+@pytest.mark.jax_only
 def test_decoding_updates_a_donated_pool_in_place(model, q_starts):
     heads = (2, 2, 100 if model == "selective_scan" else 4)
     arguments, slots = inputs(model, 1, 5 if q_starts else 3, states=300, size=48, width=40, heads=heads), [7, -1, 299]
@@ -112,6 +113,7 @@ def test_decoding_updates_a_donated_pool_in_place(model, q_starts):
     assert_close(compiled(pool, rest), right)
 
 
+@pytest.mark.jax_only
 def test_vmap_remat_shard_map_and_forward_mode():
     arguments = rounded(inputs("linear_attention:token", 2, 192, size=64, width=64, heads=(4, 2, 1)), "bfloat16")
     scale, mesh = {"scale": arguments.pop("scale")}, jax.make_mesh((1,), ("x",), (AxisType.Auto,))
