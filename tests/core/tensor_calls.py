@@ -152,6 +152,7 @@ CASES: dict[str, Callable[[int, int, int], Case]] = {
         kf.grouped_matmul,
         {"x": _normal(b * t, D), "w": _normal(3, D, 32), "group_sizes": np.array([t // 3, 0, t // 2])},
     ),
+    "quantized": lambda b, t, s: Case(_quantized, {"x": _normal(b, t, 32), "w": _normal(32, D).round()}, False),
     "entropy": lambda b, t, s: Case(
         _with(kf.linear_cross_entropy, z_loss=0.01),
         {"hidden": _normal(b, t, D), **_HEAD, "labels": np.where(_normal(b, t) > 1, -100, _ids(b, t))},

@@ -52,8 +52,17 @@ def lowered_for_hopper(function: Callable[..., Any], types: Sequence[Any]) -> An
     return module
 
 
-def register_dimension(kind: type) -> None:
+def register_dimension(kind: type, example: Callable[[Any], int]) -> None:
     """Make JAX take a class of symbolic dimensions for integers, as it does its own."""
+    einsum: Any = importlib.import_module("jax._src.numpy.einsum")
+
+    def contract_path(*operands: Any, **settings: Any) -> Any:
+        """JAX's own would take each such dimension for 8, though another operand may have it as an integer."""
+        likes = [x if isinstance(x, str) else jax.ShapeDtypeStruct(map(example, x.shape), x.dtype) for x in operands]
+        found, steps = einsum.opt_einsum.contract_path(*likes, **settings)
+        return [operands[list(map(id, likes)).index(id(each))] for each in found], steps
+
+    einsum._poly_einsum_handlers[kind] = contract_path
     core.pytype_aval_mappings[kind] = lambda _: core.typeof(0)
     dtypes.register_weak_scalar_type(kind)
     dtypes.python_scalar_types.add(kind)

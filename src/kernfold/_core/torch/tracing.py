@@ -15,7 +15,7 @@ from jax.extend import core
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.jax import checks, internals, jaxprs
 from kernfold._core.jax.opaque import is_float
-from kernfold._core.lengths import Length
+from kernfold._core.lengths import Length, value_of
 from kernfold._core.torch import structure
 from kernfold._core.torch.context import jax_dtype
 from kernfold._core.torch.flat import Atom, Flat, flattened, variables
@@ -27,7 +27,7 @@ from kernfold._core.torch.structure import Structure
 _LENGTH, _COTANGENT = core.Primitive("length"), core.Primitive("cotangent")
 _LENGTH.def_abstract_eval(lambda dim, dtype: ShapedArray((), dtype, weak_type=True))
 _COTANGENT.def_abstract_eval(lambda like, result: like)
-internals.register_dimension(Length)
+internals.register_dimension(Length, value_of)
 _VIEWS = frozenset({"reshape", "transpose", "squeeze", "broadcast_in_dim", "slice"})
 
 
