@@ -60,7 +60,13 @@ static unsigned two_halves(float first, float second) {
 }
 
 static unsigned max(unsigned a, unsigned b) { return a > b ? a : b; }
-static void atomicMin(unsigned* at, unsigned value) { *at = min(*at, value); }
+template <typename T> static void atomicMin(T* at, T value) { *at = value < *at ? value : *at; }
+static unsigned __ballot_sync(unsigned, bool vote) {
+  const bool* lanes = exchange(vote);
+  unsigned bits = 0;
+  for (int at = 0; at < 32; at++) bits |= unsigned(lanes[at]) << at;
+  return bits;
+}
 static void prefetch_to_l2(const void*) {}
 static unsigned __reduce_max_sync(unsigned, unsigned value) {
   const unsigned* lanes = exchange(value);

@@ -81,7 +81,7 @@ def by_definition(name, x, y):
     [
         ("emulated", "distance", "float32", 21, 5),
         slow("cosine", "bfloat16", 136, 3),
-        slow("farthest", "float16", 13, 20),
+        slow("farthest", "float16", 13, 40),
         slow("dot", "float32", 40, 2),
         slow("plateau", "float32", 16, 2),
         *on_card("distance", "float32", 200, 10),
@@ -172,11 +172,22 @@ def test_conditions_batches_and_the_other_axis(cores, searching):
     np.testing.assert_array_equal(indices, np.where(values > -np.inf, np.argsort(-right)[..., :4], -1))
 
 
-@pytest.mark.parametrize(("cores", "name", "k"), [slow("distance", 3), slow("cosine", 1)], indirect=["cores"])
-def test_splits_share_their_thresholds(cores, searching, monkeypatch, name, k):
-    monkeypatch.setattr(search_kernel.SearchKernel, "_splits", lambda *_: 4)
+@pytest.mark.parametrize(
+    ("cores", "name", "k"),
+    [
+        slow("distance", 3),
+        slow("cosine", 1),
+        *(on_card(name, k)[0] for name, k in (("distance", 40), ("farthest", 3), ("quotient", 10), ("plateau", 1))),
+    ],
+    indirect=["cores"],
+)
+def test_splits_and_passes_share_their_thresholds(cores, searching, monkeypatch, name, k):
+    rows, columns, splits = (300, 40000, 12) if cores.on_gpu else (6, 1200, 2)
+    monkeypatch.setattr(search_kernel.SearchKernel, "_splits", lambda *_: splits)
+    monkeypatch.setattr(search_kernel, "_MIN_PACKED_TILES", 0)
+    monkeypatch.setattr(search_kernel, "_packed_bytes", lambda *_: 50 * columns)
     for kind in KINDS:
-        (x, y), _ = placed(cores, "float32", *hard_clouds(kind, 6, 1000, 24))
+        (x, y), _ = placed(cores, "float32", *hard_clouds(kind, rows, columns, 24))
         f = FORMULAS[name](kf.Vi(x), kf.Vj(y))
         searching(lambda f=f: f.kmin_argkmin(k) if k > 1 else f.min_argmin("j"))
 

@@ -149,7 +149,10 @@ def _has_tensor_cores(job: Job) -> bool:
 
 
 def _search(job: Job) -> search.Search | None:
-    return search.find(job.problem) if job.is_search and _has_tensor_cores(job) else None
+    if not (job.is_search and _has_tensor_cores(job) and (found := search.find(job.problem))):
+        return None
+    k = job.problem.folds[0].attr.slots
+    return found if search_kernel.fits(found, k, cuda.most_shared_bytes(job.target.ordinal)) else None
 
 
 def _plan(job: Job) -> wide.Plan | None:

@@ -20,6 +20,7 @@ from kernfold._pairwise.template.search import Variant
 
 # From so many rows on, the columns are packed, a pass at a time. A pass of fewer tiles would not pay.
 _MIN_PACKED_ROWS, _MIN_PACKED_TILES = 257, 8
+_MAX_SPLITS = 512
 # From a source, its kernels' names and their shared memory.
 Loader = Callable[[str, tuple[str, ...], int], Program]
 _Pass = tuple[Program, Launch]
@@ -35,6 +36,14 @@ def configure(job: Job, config: Config) -> Config:
         "columns": 2,
         "warps": 12 if is_few else 8,
     }
+
+
+def fits(search: Search, k: int, most_shared_bytes: int) -> bool:
+    return _smallest(search, k).shared_bytes <= most_shared_bytes
+
+
+def _smallest(search: Search, k: int) -> Variant:
+    return Variant(search, k, ("float32", "float32"), warps=4, blocks=1, columns=128, chunks=1, stages=2)
 
 
 def _aligned(arrays: Arrays, points: AnyArray) -> AnyArray:
@@ -72,16 +81,18 @@ class SearchKernel(FormulaKernel):
         # A lane has 32 registers for the columns on their way.
         most = 4 if is_packed else 64 * warps // tile // (2 if "float32" in dtypes else 1)
         chunks = max(1, min(config["columns"], most, ceil_div(self._search.x.dim, 32)))
-        variant = Variant(self._search, dtypes, warps, blocks, tile, chunks, 2, is_packed)
+        variant = Variant(self._search, self._k, dtypes, warps, blocks, tile, chunks, 2, is_packed)
         # What is not shared memory is the cache through which the rows come.
         deeper = (variant._replace(stages=stages) for stages in (4, 3) if is_packed)
         variant = next((each for each in deeper if (each.shared_bytes + 1024) * blocks <= self._room), variant)
-        return variant if variant.shared_bytes <= self._room else variant._replace(columns=128, chunks=1)
+        if variant.shared_bytes > self._room:
+            variant = _smallest(self._search, self._k)._replace(dtypes=dtypes, is_packed=is_packed)
+        return variant._replace(blocks=max(1, min(blocks, self._room // (variant.shared_bytes + 1024))))
 
     def _splits(self, variant: Variant, sizes: Sizes, blocks: int) -> int:
         """As many as end soonest. Each starts with no threshold, and refines its own candidates."""
         tiles, at_once = ceil_div(sizes.columns, variant.columns), self._plain.hardware.multiprocessors * variant.blocks
-        most = min(template.MAX_LISTS - 1, tiles, SPLIT_BYTES // (8 * self._k * math.prod(sizes.batch) * sizes.rows))
+        most = min(_MAX_SPLITS, tiles, SPLIT_BYTES // (8 * self._k * math.prod(sizes.batch) * sizes.rows))
 
         def time(splits: int) -> int:
             return ceil_div(blocks * splits, at_once) * (ceil_div(tiles, splits) + 2 + self._k // 2)

@@ -19,13 +19,10 @@ from kernfold._core.sizes import Sizes
 from kernfold._pairwise.passes.factors import Factor
 from kernfold._pairwise.problems.problem import MIN_UNCAST_WIDTH, Problem
 
-# Each thread has lists of this length in local memory, which the driver sets aside for all that the GPU can hold.
+# The lists of a block's rows are in shared memory.
 MAX_K = 128
 # A pair that is computed as written costs as much as about so many in a matmul of float32 accuracy.
 _COLUMNS_FOR_EACH = 100
-# A longer list is filled by insertion in local memory. That costs a row k² times as much as the filter saves on so many
-# components, which matters if there are enough rows for the other use of the tensor cores.
-_SHORT_LIST, _LIST_COST, _MANY_ROWS = 16, 40_000, 64
 _MAX_WIDTH = 8192
 _MAX_OPERATIONS = 200
 _MONOTONIC = ("neg", "add", "sub", "mul", "div", "sqrt", "minimum", "maximum")
@@ -50,8 +47,6 @@ def pays(problem: Problem, sizes: Sizes) -> bool:
     if not (found := find(problem)):
         return False
     k, is_long = problem.folds[0].attr.slots, sizes.pairs * found.x.dim >= 2**23
-    if k > _SHORT_LIST and sizes.rows >= _MANY_ROWS and sizes.columns * found.x.dim < _LIST_COST * k**2:
-        return False
     return is_long and sizes.rows * sizes.columns >= 2**11 and sizes.columns >= _COLUMNS_FOR_EACH * (k - 1)
 
 

@@ -24,8 +24,6 @@ from kernfold._pairwise.template.emitter import Bindings, Emitter
 from kernfold._pairwise.template.layout import WARP, Layout
 
 PREPARE, SEARCH, MERGE = "kernfold_search_prepare", "kernfold_search", "kernfold_search_merge"
-# A warp merges at most so many lists of a row.
-MAX_LISTS = 512
 # After the template's own sizes: the columns of this pass, whether there is a merge and a pass after it,
 # and the length of `ranks` and the blocks that clear it.
 _SIZES = "start", "stop", "merges", "goes_on", "rank_count", "preparers"
@@ -39,6 +37,7 @@ _BYTES_AT_ONCE = 128
 
 class Variant(NamedTuple):
     search: Search
+    k: int
     dtypes: tuple[str, str]  # of the rows' points and the columns', as they are stored
     warps: int
     blocks: int  # that share a multiprocessor
@@ -66,7 +65,8 @@ class Variant(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         stages = self.stages * (self.columns * (64 * self.chunks + 10) + 16)
-        return stages + self.frame_bytes + self.warps * (256 + 64 * (2 + len(_row_values(self.search))) + 4)
+        of_a_row = 8 * self.k + 4 * (2 + len(_row_values(self.search)))
+        return stages + self.frame_bytes + self.warps * (256 + 16 * of_a_row + 4)
 
 
 def _row_values(search: Search) -> list[Node]:
@@ -82,7 +82,7 @@ def source(dialect: c.Dialect, layout: Layout, numerics: Numerics, variant: Vari
     (fold,), search = layout.problem.folds, variant.search
     constants = {
         "WIDTH": search.x.dim,
-        "K": fold.attr.slots,
+        "K": variant.k,
         "WARPS": variant.warps,
         "COLUMNS": variant.columns,
         "CHUNKS": variant.chunks,
@@ -91,7 +91,6 @@ def source(dialect: c.Dialect, layout: Layout, numerics: Numerics, variant: Vari
         "FRAME_BYTES": variant.frame_bytes,
         "TILE_BYTES": variant.tile_bytes,
         "SHARED_BYTES": variant.shared_bytes,
-        "MAX_LISTS": MAX_LISTS,
         "IS_DISTANCE": search.is_distance,
         "IS_ROUNDED": variant.is_rounded,
         "IS_BRAIN": variant.dtypes == ("bfloat16", "bfloat16"),

@@ -1,7 +1,7 @@
 // How a search's columns reach shared memory, a step at a time, and are multiplied there.
 //
 // A feed gives the next step with `acquire`. `overlap` runs beside its products, `finish` after them, and `release`
-// once the warp has no more use for it. A tile's facts come with its last step.
+// once the warp has no more use for the oldest step that it holds. A tile's facts come with its last step.
 
 struct Stage {
   Step step;
@@ -14,25 +14,28 @@ struct Stage {
 INLINED void mma_brain(float* c, uint4 a, unsigned b0, unsigned b1) { MMA("m16n8k16.row.col.f32.bf16.bf16"); }
 #endif
 
-// `multiply` adds 16 rows times 128 columns to `sums`, over 16 components. Tensor cores truncate their sums.
+// `multiply` gives 16 rows times 128 columns, over 16 components, or adds that. Tensor cores truncate their sums.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 // Hopper's keep two more bits, and add 16 products at once.
 constexpr float MATMUL_ERROR = SUM_ERROR;
 #define TEN(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
 #define WGMMA_128(type) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" \
-               TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;" \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %69, 0; " \
+               "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" \
+               TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, adds, 1, 1, 0; }" \
                : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48) \
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor))
-INLINED void multiply(float* sums, uint4 a, const unsigned* b) {
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor), "r"(adds))
+INLINED void multiply(float* sums, uint4 a, const Step& step, int word, int adds) {
   // No swizzle. Blocks of 8 columns and 16 bytes are 128 bytes apart along the components, and 256 across.
-  const unsigned long long descriptor = 16ull << 32 | 8u << 16 | shared_address(b) >> 4;
+  const unsigned long long descriptor = 16ull << 32 | (8u << 16 | shared_address(&step) >> 4) + word / 4;
   if (IS_BRAIN) WGMMA_128("bf16");
   else WGMMA_128("f16");
 }
 #else
 constexpr float MATMUL_ERROR = 2 * SUM_ERROR;
-INLINED void multiply(float* sums, uint4 a, const unsigned* b) {
+INLINED void multiply(float* sums, uint4 a, const Step& step, int word, int adds) {
+  const unsigned* const b = step.words[0] + word;
+  UNROLLED(at, 64) if (!adds) sums[at] = 0;
   UNROLLED(n, 16) (IS_BRAIN ? mma_brain : mma_half)(sums + 4 * n, a, b[64 * n + LANE], b[64 * n + 32 + LANE]);
 }
 #endif
@@ -98,7 +101,7 @@ struct FromTiles {
   Ring& ring;
   const Tile* const source;
   const unsigned count;  // of the steps
-  unsigned taken = 0;
+  unsigned taken = 0, left = 0;
 
   INLINED const Step* from(unsigned at) const { return &source[at / STEPS].steps[at % STEPS]; }
   INLINED int bytes(unsigned at) const { return at % STEPS == STEPS - 1 ? sizeof(Stage) : sizeof(Step); }
@@ -135,7 +138,7 @@ struct FromTiles {
   INLINED const Stage& acquire() {
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra.uni again; }"
                  : : "r"(shared_address(ring.is_full + taken % STAGES)), "r"(taken / STAGES % 2) : "memory");
-    return stages[taken % STAGES];
+    return stages[taken++ % STAGES];
   }
 
   // The last warp to leave a stage fills it again, so none waits for another.
@@ -143,11 +146,11 @@ struct FromTiles {
     __syncwarp();
     if (LANE == 0) {
       // It counts round and round, and unlike an addition is not made to gather the warp's lanes first.
-      if (atomicInc(ring.releases + taken % STAGES, WARPS * 0x10000 - 1) % WARPS == WARPS - 1 && taken + STAGES < count)
-        copy(taken + STAGES);
+      if (atomicInc(ring.releases + left % STAGES, WARPS * 0x10000 - 1) % WARPS == WARPS - 1 && left + STAGES < count)
+        copy(left + STAGES);
     }
     __syncwarp();
-    taken++;
+    left++;
   }
 #else
   INLINED void copy(unsigned at) {
@@ -160,8 +163,8 @@ struct FromTiles {
   INLINED const Stage& acquire() {
     meet();
     if (taken + 1 < count) copy(taken + 1);
-    return stages[taken % STAGES];
+    return stages[taken++ % STAGES];
   }
-  INLINED void release() { taken++; }
+  INLINED void release() {}
 #endif
 };

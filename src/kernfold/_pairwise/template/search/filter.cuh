@@ -24,7 +24,7 @@ struct Shared {
   Stage stages[STAGES];
   Frame frame;
   Ring ring;
-  Entry queues[WARPS][32];
+  Entry queues[WARPS][32], best[ROWS][K];
   float of_rows[ROWS][ROW_VALUES], of_warps[WARPS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -67,6 +67,13 @@ struct Row {
     return IS_DISTANCE ? key + distance_error(key, keys) - keys.sign * squares : key;
   }
 
+  INLINED void note(float bound) {
+    UNROLLED(at, K_OF_A_LANE) {
+      const float held = least[at];
+      least[at] = fminf(held, bound), bound = fmaxf(held, bound);
+    }
+  }
+
   // At least the K-th least bound of the row. At the end, the lanes first drop those that they have beyond K.
   INLINED float kth(bool is_last) {
     if (K == 1) return across(4, least[0], LEAST);
@@ -94,9 +101,12 @@ struct Record {
   }
 };
 
-// Computes the warp's candidates as written, shared out evenly among its lanes, and gives each to its owner's list.
-template <typename Term>
-INLINED void refine(const Record* records, int left, const int* rows, Entry (*best)[K], Entry* queue, Term term) {
+// Where in its block a lane's row r is. Few rows are spread over all the warps.
+INLINED int place(int r) { return (8 * r + LANE / 4) * WARPS + threadIdx.x / 32; }
+
+// Computes the warp's candidates as written, shared out evenly among its lanes, and puts them into their rows' lists.
+template <typename Term> INLINED void refine(const Record* records, int left, int top, Shared& shared, Term term) {
+  Entry* const queue = shared.queues[threadIdx.x / 32];
   for (Record record = {};;) {
     int through = left;
     UNROLLED(bit, 5) {
@@ -105,16 +115,23 @@ INLINED void refine(const Record* records, int left, const int* rows, Entry (*be
     }
     const int total = __shfl_sync(EVERY_LANE, through, 31), start = through - left, stop = min(through, 32);
     if (!total) return;
-    unsigned owners = 0;
     _Pragma("unroll 1") for (int at = start; at < stop; at++, left--) {
       while (!record.mask) record = *records++;
-      owners |= unsigned(record.is_second()) << at;
-      queue[at] = (Entry)(record.is_second() ? rows[1] : rows[0]) << 32 | record.take();
+      queue[at] = (Entry)place(record.is_second()) << 32 | record.take();
     }
     __syncwarp();
-    if (LANE < total) queue[LANE] = entry(term(queue[LANE] >> 32, int(queue[LANE])), int(queue[LANE]));
-    __syncwarp();
-    _Pragma("unroll 1") for (int at = start; at < stop; at++) insert<K>(best[owners >> at & 1], queue[at]);
+    const int row = LANE < total ? queue[LANE] >> 32 : place(0), j = queue[LANE];
+    const Entry found = LANE < total ? entry(term(top + row, j), j) : MISSING;
+    const bool enters = found < shared.best[row][K - 1];
+    if (K == 1 && enters) atomicMin(shared.best[row], found);
+    for (unsigned lanes = K == 1 ? 0 : __ballot_sync(EVERY_LANE, enters); lanes;) {
+      const int chosen = __shfl_sync(EVERY_LANE, row, __ffs(lanes) - 1);
+      List list;
+      list.read(shared.best[chosen]);
+      list.take(row == chosen ? found : MISSING);
+      list.write(shared.best[chosen]);
+      lanes &= __ballot_sync(EVERY_LANE, row != chosen);
+    }
     __syncwarp();
   }
 }
@@ -141,19 +158,19 @@ template <typename Describe, typename Bound, typename Factor, typename Keep, typ
 INLINED void filter_and_refine(
     const Work work, Describe describe, Bound bound, Factor factor, Keep keep, Term term, Store store) {
   Shared& shared = *(Shared*)tiles;
-  const int warp = threadIdx.x / 32, t = LANE % 4, last = work.last, height = min(work.rows - work.top, ROWS);
-  // Few rows are spread over all the warps.
-  const auto place = [&](int r) { return (8 * r + LANE / 4) * WARPS + warp; };
+  const int t = threadIdx.x % 4, last = work.last, height = min(work.rows - work.top, ROWS);
   const auto is_real = [&](int r) { return place(r) < height; };
   const auto row_at = [&](int place) { return work.top + min(place, height - 1); };
   const int rows[] = {row_at(place(0)), row_at(place(1))};
   const auto component = [&](int step, int chunk) { return 32 * (CHUNKS * step + chunk) + 8 * t; };
-  const auto row_vector = [&](int r) { return work.x + (long long)rows[r] * WIDTH; };
+  // Short of registers, the compiler would work these out again in every step.
+  const X* row_vectors[] = {work.x + (long long)rows[0] * WIDTH, work.x + (long long)rows[1] * WIDTH};
+  if (!HOLDS_ROWS) UNROLLED(r, 2) SETTLED("+l", row_vectors[r]);
 
   Eight<X> raw[HOLDS_ROWS ? STEPS : 1][CHUNKS][2];
   const auto load_rows = [&](int step) {
     UNROLLED(r, 2) UNROLLED(chunk, CHUNKS)
-      raw[HOLDS_ROWS ? step : 0][chunk][r].load(row_vector(r), component(step, chunk));
+      raw[HOLDS_ROWS ? step : 0][chunk][r].load(row_vectors[r], component(step, chunk));
   };
   UNROLLED(step, HOLDS_ROWS ? STEPS : 1) load_rows(step);
 
@@ -193,6 +210,7 @@ INLINED void filter_and_refine(
     const float ends[] = {bound_in(threadIdx.x, -LARGEST), bound_in(threadIdx.x, LARGEST)};
     shared.of_rows[threadIdx.x][0] = slope * keys.sign >= 0 && ends[0] <= ends[1];
   }
+  for (int at = threadIdx.x; at < ROWS * K; at += 32 * WARPS) shared.best[at / K][at % K] = MISSING;
   __syncthreads();
 
   // Measure the rows, and keep them in registers if they fit.
@@ -207,7 +225,7 @@ INLINED void filter_and_refine(
       constexpr int AT_ONCE = 32 / sizeof(X);
       for (int c = 8 * t; c < PADDED; c += 32 * AT_ONCE) {
         Eight<X> some[AT_ONCE];
-        UNROLLED(at, AT_ONCE) some[at].load(row_vector(r), c + 32 * at, true);
+        UNROLLED(at, AT_ONCE) some[at].load(row_vectors[r], c + 32 * at, true);
         UNROLLED(at, AT_ONCE) if (c + 32 * at < PADDED) measure.convert(some[at], c + 32 * at, shared.frame, scale);
       }
     }
@@ -217,18 +235,40 @@ INLINED void filter_and_refine(
     UNROLLED(at, K_OF_A_LANE) state[r].least[at] = INFINITY;
   }
 
+  // At least the row's K-th entry, from its own list, the other splits and the earlier passes.
+  const auto worst_known = [&](int r) {
+    Entry worst = shared.best[place(r)][K - 1];
+    if (work.splits > 1) {
+      unsigned rank = 0;
+      UNROLLED(at, K_OF_A_LANE) rank = max(rank, __ldcv(work.ranks + (long long)rows[r] * K + min(4 * at + t, K - 1)));
+      worst = lesser(worst, (Entry)across(4, rank, GREATEST) << 32 | ~0u);
+    }
+    return work.before ? lesser(worst, work.before[(long long)rows[r] * K + K - 1]) : worst;
+  };
+
   Record records[MAX_RECORDS];
-  Entry best[2][K];
   int recorded = 0;
-  bool has_refined = false;
-  _Pragma("unroll 1") for (int at = 0; at < 2 * K; at++) best[at / K][at % K] = MISSING;
+  bool has_refined = false, has_news = work.before;
   feed.start();
 
   for (unsigned tile = work.first;; tile += COLUMNS) {
     const bool is_last = last - tile <= COLUMNS;
+    // A known term lowers the threshold to the least key that is strictly worse, which bisection finds.
+    if (has_news) {
+      const float terms[] = {with_rank(worst_known(0) >> 32), with_rank(worst_known(1) >> 32)};
+      unsigned below[] = {rank_of(-LARGEST), rank_of(-LARGEST)}, above[] = {rank_of(INFINITY), rank_of(INFINITY)};
+      _Pragma("unroll 1") for (int bit = 0; bit < 32; bit++) UNROLLED(r, 2) {
+        const unsigned middle = below[r] + (above[r] - below[r]) / 2;
+        if (bound_in(place(r), with_rank(middle)) > terms[r]) above[r] = middle;
+        else below[r] = middle;
+      }
+      UNROLLED(r, 2) state[r].cut = fminf(state[r].cut, state[r].v_of(with_rank(above[r]), keys));
+      has_news = false;
+    }
+
     // Multiply the tile.
     constexpr int UNROLL = HOLDS_ROWS ? STEPS : 1;
-    float v[COLUMNS / 2] = {};
+    float v[COLUMNS / 2];
     const Facts* facts;
     _Pragma("unroll UNROLL") for (int step = 0; step < STEPS; step++) {
       uint4 a[2 * CHUNKS];
@@ -245,13 +285,14 @@ INLINED void filter_and_refine(
       if (!HOLDS_ROWS) load_rows(step + 1 < STEPS ? step + 1 : 0);
       const Stage& stage = feed.acquire();
       start_products();
-      UNROLLED(at, 2 * CHUNKS) UNROLLED(half, MASKS) multiply(v + 64 * half, a[at], stage.step.words[at] + 1024 * half);
+      UNROLLED(at, 2 * CHUNKS) UNROLLED(half, MASKS)
+        multiply(v + 64 * half, a[at], stage.step, 8 * COLUMNS * at + 1024 * half, step || at);
       commit_products();
+      if (step) feed.release();
       feed.overlap();
       await_products<COLUMNS / 2>(v);
       feed.finish();
       facts = &stage.facts;
-      if (step + 1 < STEPS) feed.release();
     }
 
     const Extremes group = facts->groups[LANE % (COLUMNS / 8)];
@@ -293,13 +334,21 @@ INLINED void filter_and_refine(
 
     // Lower the threshold.
     float highs[2], margins[2];
-    UNROLLED(r, 2) UNROLLED(at, K == 1 ? MASKS : 4 * MASKS)
-      insert<K_OF_A_LANE>(state[r].least, (K == 1 ? lows[r][at % MASKS] : eighths[r][at]) + errors[r]);
+    UNROLLED(r, 2) for (float low = fminf(lows[r][0], lows[r][MASKS - 1]);;) {
+      const bool is_new = low <= limit(r) && low + errors[r] < state[r].least[K_OF_A_LANE - 1];
+      if (K > 1 && __all_sync(EVERY_LANE, !is_new)) break;
+      state[r].note(is_new ? low + errors[r] : INFINITY);
+      if (K == 1) break;
+      const float noted = low;
+      low = INFINITY;
+      UNROLLED(at, 4 * MASKS) low = eighths[r][at] > noted ? fminf(low, eighths[r][at]) : low;
+    }
+    has_news = tells;
     if (tells && work.splits > 1) UNROLLED(r, 2) {
       if (!(is_real(r) && state[r].reach >= 0 && state[r].least[0] < INFINITY)) continue;
       const float most = bound_in(place(r), state[r].key_of(state[r].least[0], 1, keys));
       unsigned* const rank = work.ranks + (long long)rows[r] * K + (4 * work.split + t) % K;
-      if (most < INFINITY) atomicMin(rank, unsigned(entry(most, 0) >> 32));
+      if (most < INFINITY) atomicMin(rank, rank_of(most + 0.0f));
     }
     UNROLLED(r, 2) highs[r] = state[r].kth(is_last);
     UNROLLED(r, 2) highs[r] = state[r].key_of(highs[r], 1, keys);
@@ -331,16 +380,7 @@ INLINED void filter_and_refine(
     if (!is_last && __all_sync(EVERY_LANE, recorded <= MAX_RECORDS - 2 * MASKS)) continue;
 
     // The records that the threshold has passed go, and so do those that cannot beat the terms that are known.
-    Entry worst[] = {MISSING, MISSING};
-    UNROLLED(r, 2) {
-      if (work.splits > 1) {
-        unsigned rank = 0;
-        for (int at = t; at < K; at += 4) rank = max(rank, __ldcv(work.ranks + (long long)rows[r] * K + at));
-        worst[r] = (Entry)across(4, rank, GREATEST) << 32 | ~0u;
-      }
-      if (work.before) worst[r] = lesser(worst[r], work.before[(long long)rows[r] * K + K - 1]);
-      if (has_refined) worst[r] = lesser(worst[r], best[r][K - 1]);
-    }
+    const Entry worst[] = {worst_known(0), worst_known(1)};
     const auto may_win = [&](int r, const Record& record) {
       if (worst[r] == MISSING || record.low == -INFINITY) return true;
       return entry(bound_in(place(r), state[r].key_of(record.low, -1, keys)), record.first()) <= worst[r];
@@ -364,23 +404,21 @@ INLINED void filter_and_refine(
     // A row's only candidate is its result, so if the term is not asked for it need not be computed.
     if (K == 1 && !NEEDS_TERMS && is_last && !has_refined && !work.lists) {
       UNROLLED(r, 2) if (across(4, doubts[r], SUM) == 1 && state[r].cut < INFINITY && doubts[r]) {
-        best[r][0] = entry(0, latest[r].take()), candidates--;
+        shared.best[place(r)][0] = entry(0, latest[r].take()), candidates--;
         _Pragma("unroll 1") for (int at = 0; candidates && at < recorded; at++)
           if (records[at].is_second() == r) records[at].mask = 0;
       }
     }
-    refine(records, candidates, rows, best, shared.queues[warp], term);
-    recorded = 0, has_refined = true;
+    refine(records, candidates, work.top, shared, term);
+    recorded = 0, has_refined = has_news = true;
     if (is_last) break;
   }
 
-  // Merge the lists of each row's four lanes.
-  int taken[2] = {};
-  _Pragma("unroll 1") for (int slot = 0; slot < K; slot++) UNROLLED(r, 2) {
-    const Entry head = best[r][taken[r]], least = across(4, head, LEAST);
-    taken[r] += head == least;
-    if (t || !is_real(r)) continue;
-    if (work.lists) work.lists[(long long)rows[r] * work.splits * K + slot] = least;
-    else store_entry(store, rows[r], slot, least);
+  __syncwarp();
+  for (int at = LANE; at < 16 * K; at += 32) {
+    const int row = at / K * WARPS + threadIdx.x / 32, slot = at % K;
+    if (row >= height) break;
+    if (work.lists) work.lists[(long long)(work.top + row) * work.splits * K + slot] = shared.best[row][slot];
+    else store_entry(store, work.top + row, slot, shared.best[row][slot]);
   }
 }

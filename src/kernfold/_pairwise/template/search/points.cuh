@@ -81,9 +81,19 @@ struct Frame {
   float4 shift[IS_ROUNDED && IS_DISTANCE ? PADDED / 4 : 1];
   float scale[4];  // of the rows and of the columns
 
-  // The centre is a median of medians of nine rows. Powers of two bring those and nine columns into float16's range.
+  // A Winsorized mean, which lies between clusters and does not follow an outlier.
+  static INLINED float centre_of(const float* nine) {
+    float lows[] = {INFINITY, INFINITY}, highs[] = {-INFINITY, -INFINITY}, sum = 0;
+    UNROLLED(at, 9) {
+      lows[1] = fminf(lows[1], fmaxf(lows[0], nine[at])), lows[0] = fminf(lows[0], nine[at]);
+      highs[1] = fmaxf(highs[1], fminf(highs[0], nine[at])), highs[0] = fmaxf(highs[0], nine[at]);
+    }
+    UNROLLED(at, 9) sum += fminf(fmaxf(nine[at], lows[1]), highs[1]) - lows[1];
+    return is_finite(lows[1] + sum / 9) ? lows[1] + sum / 9 : 0;
+  }
+
+  // The centre is that of nine rows. Powers of two bring those and nine columns into float16's range.
   INLINED void choose(const X* x, int rows, const Y* y, int columns, float* of_warps) {
-    const auto median = [](const float* of) { return fmaxf(fminf(of[0], of[1]), fminf(fmaxf(of[0], of[1]), of[2])); };
     float largest[2] = {}, found[2];
     for (int c = threadIdx.x; c < PADDED; c += 32 * WARPS) {
       float sample[2][9] = {};
@@ -91,8 +101,7 @@ struct Frame {
         sample[0][at] = widened(x[(long long)(rows / 18 * (2 * at + 1) + rows % 18 * at / 9) * WIDTH + c]);
         sample[1][at] = widened(y[(long long)(columns / 18 * (2 * at + 1) + columns % 18 * at / 9) * WIDTH + c]);
       }
-      const float thirds[] = {median(sample[0]), median(sample[0] + 3), median(sample[0] + 6)};
-      const float centre = IS_DISTANCE && is_finite(median(thirds)) ? median(thirds) : 0;
+      const float centre = IS_DISTANCE ? centre_of(sample[0]) : 0;
       UNROLLED(side, 2) UNROLLED(at, 9) if (is_finite(sample[side][at]))
         largest[side && !IS_DISTANCE] = fmaxf(largest[side && !IS_DISTANCE], fabsf(sample[side][at] - centre));
       if (IS_DISTANCE) ((float*)shift)[c] = -centre;
