@@ -225,7 +225,13 @@ class Printer:
         return self._evaluated(expression, like, memory, False)
 
     def empty(self, like: Typed) -> Value:
-        return self._allocated(f"torch.empty({self.shape(like.shape)}, {self.options(like.dtype)})", like)
+        shape = dims(like.shape)
+        if self.device.type != "cuda":
+            return self._allocated(f"torch.empty({self.shape(shape)}, {self.options(like.dtype)})", like)
+        # This is how torch.compile's code allocates, on the current device and without the dispatcher's microseconds.
+        allocate = self.bind(torch._C._dynamo.guards._empty_strided_cuda)  # type: ignore[attr-defined]
+        strides = self.shape(size(shape[at + 1 :]) for at in range(len(shape)))
+        return self._allocated(f"{allocate}({self.shape(shape)}, {strides}, {held_dtype(like.dtype)})", like)
 
     def options(self, dtype: Any) -> str:
         return f"dtype={held_dtype(dtype)}, device=_device"

@@ -49,9 +49,10 @@ def printed(
         namespace: dict[str, Any] = p.globals | {name: on_device(p.known[name], device) for name in used}
     arguments = ", ".join([*lengths, *parameters])
     if device.type in ("cpu", "cuda"):
-        namespace["_without_autocast"] = _without_autocast
-        test = f"if torch.is_autocast_enabled({device.type!r}):"
-        lines = [test, f"    return _without_autocast(_program, {device.type!r}, {arguments})", *lines]
+        namespace["_in_own_modes"] = _in_own_modes
+        elsewhere = f" or torch._C._cuda_getDevice() != {device.index}" * (device.type == "cuda")
+        test = f"if torch.is_autocast_enabled({device.type!r}){elsewhere}:"
+        lines = [test, f"    return _in_own_modes(_program, _device, {arguments})", *lines]
     source = "\n".join([f"def _program({arguments}):", *indented([*lines, ending])])
     exec(compile(source, "<kernfold program>", "exec"), namespace)
     namespace["_program"].source = source
@@ -102,9 +103,12 @@ def _written(pool: Tensor, result: Tensor) -> Tensor:
     return pool
 
 
-def _without_autocast(program: Program, device_type: str, *arguments: Any) -> tuple[Tensor, ...]:
-    torch.set_autocast_enabled(device_type, False)
+def _in_own_modes(program: Program, device: torch.device, *arguments: Any) -> tuple[Tensor, ...]:
+    """Run it without autocast, and with its GPU as the current one."""
+    was_casting = torch.is_autocast_enabled(device.type)
+    torch.set_autocast_enabled(device.type, False)
     try:
-        return program(*arguments)
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            return program(*arguments)
     finally:
-        torch.set_autocast_enabled(device_type, True)
+        torch.set_autocast_enabled(device.type, was_casting)

@@ -120,10 +120,13 @@ class Choice:
         return self._steps >= _STEPS or self._repeats >= _REPEATS or self._calls >= _CALLS
 
     def _watch(self, due: list[Any], results: Sequence[Tensor]) -> None:
-        def after(_: Any, cotangents: Sequence[Tensor | None]) -> None:
+        def before(cotangents: Sequence[Tensor | None]) -> None:
+            """The rehearsal comes first, so that its gradients are freed before the true ones are made."""
             _Clock.has_ended = True
             if due:
                 due.pop()(cotangents)
+
+        def after(*_: Any) -> None:
             if not torch._C._autograd._get_current_graph_task_keep_graph():
                 self._checkpointed.discard(hook())
 
@@ -131,6 +134,7 @@ class Choice:
         if torch._C._autograd._top_saved_tensors_default_hooks(True):
             self._checkpointed.add(after)
         if node := next((each.grad_fn for each in results if each.grad_fn), None):
+            node.register_prehook(before)
             node.register_hook(after)
 
 

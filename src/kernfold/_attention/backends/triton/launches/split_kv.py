@@ -82,6 +82,8 @@ def paged_attention(
         size = paged_tiling.tile_tokens(shape, prefill)
         max_count = tokens // size + lesser(entries, tokens // (most + 1))
         tiles.insert(0, _Tile(prefill, size, max_count, (most + 1, _ANY_COUNT), problem.is_banded))
+    # A decode reads no starts, and with a stand-in nothing has to compute them.
+    starts = lengths if problem.is_decode else starts
     table, runs = (page_table, width, cache.k_pages.shape[0]), (lengths, starts, reach, count, tokens)
     max_keys = width * cache.k_pages.shape[1]
     is_planned = entries > 1 and (not problem.is_decode or _may_split(max_keys))
