@@ -45,6 +45,13 @@ def test_each_pass_has_its_own_fastest_peer(monkeypatch):
     assert contest.describe(row).endswith("ratio 2.00 / 1.50, 2 / 1 met")
 
 
+def test_the_rows_from_pytorch_can_be_sent_to_other_processes():
+    pytest.importorskip("torch")
+    from kernfold._bench.pytorch import CASES
+
+    assert [case.name for case in pickle.loads(pickle.dumps(CASES))] == [case.name for case in CASES]
+
+
 def test_both_passes_must_meet_their_ratios():
     row = {"case": "case", "TFLOP/s": [600, 500], "correct": True, "peers": {}, "ratios": [1.1, 0.8]}
     assert contest.describe(row | {"required": (1, 0.9)}).endswith(

@@ -140,7 +140,7 @@ def _host_time(kind: str) -> Contest:
     return Contest(in_torch(call), lambda out: _error(out.view_as(right), right), _TOLERANCE, peers)
 
 
-def _new_lengths() -> Row:
+def _new_lengths() -> Callable[[], Row]:
     """Each step is both passes of four layers of attention with their projections, on 4 sequences of 16 heads."""
     lengths = np.random.default_rng(0).permutation(np.arange(512, 4096))[: _STEPS + 1].tolist()
     weights = [(_normal(2048, 3 * 2048) / 2048**0.5).requires_grad_() for _ in range(4)]
@@ -152,7 +152,6 @@ def _new_lengths() -> Row:
         torch.autograd.grad(x.sum(), weights)
 
     def milliseconds(attend: Callable[..., Tensor]) -> float:
-        step(attend, lengths[0])
         torch.cuda.synchronize()
         start = time.perf_counter()
         for tokens in lengths[1:]:
@@ -160,12 +159,18 @@ def _new_lengths() -> Row:
         torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e3
 
+    def timed() -> Row:
+        ms, peer = milliseconds(_ours), milliseconds(theirs)
+        tensors = _normal(4, lengths[-1], 3, 16, 128).permute(2, 0, 3, 1, 4)
+        error = _error(_ours(*tensors)[:1, :2], sdpa(*tensors[:, :1, :2].double(), is_causal=True))
+        row = {"ms": ms, "error": error, "correct": error <= _TOLERANCE, "ratio": peer / ms, "required": 0.8}
+        return row | {"peers": {"PyTorch": {"ms": peer}}}
+
     # cuDNN builds a plan for each new length.
-    ms, peer = milliseconds(_ours), milliseconds(functools.partial(_theirs, SDPBackend.FLASH_ATTENTION))
-    tensors = _normal(4, lengths[-1], 3, 16, 128).permute(2, 0, 3, 1, 4)
-    error = _error(_ours(*tensors)[:1, :2], sdpa(*tensors[:, :1, :2].double(), is_causal=True))
-    row = {"ms": ms, "error": error, "correct": error <= _TOLERANCE, "ratio": peer / ms, "required": 0.8}
-    return row | {"peers": {"PyTorch": {"ms": peer}}}
+    theirs = functools.partial(_theirs, SDPBackend.FLASH_ATTENTION)
+    step(_ours, lengths[0])
+    step(theirs, lengths[0])
+    return timed
 
 
 def _model_step() -> Contest:
@@ -210,7 +215,7 @@ CASES = [
         Case(f"host's time, {x}", 0.3, functools.partial(_host_time, x))
         for x in ("attention", "decode", "paged decode")
     ),
-    Case(f"{_STEPS} steps, each with a new length", 0.8, lambda: _new_lengths),
+    Case(f"{_STEPS} steps, each with a new length", 0.8, _new_lengths),
     Case("a training step of Gemma 2, T 8192", 1.1, _model_step),
     *(Case(f"attention, {x.name}", (_OF_JAX,) * 2, functools.partial(_dense, x)) for x in SHAPES if x.required),
     *_twins(_named(serving, "decode, B 64 x 4096", "paged prefill, 4")[::2], _paged),

@@ -146,15 +146,17 @@ def _beside_many(name: str, required: float, case: Paged) -> Case:
 
 _MANY, _LONG = Paged([4096] * 64), Paged([65536])
 CASES = [
-    Case("decode, B 64 x 4096", 0.9, lambda: _MANY.against("cuDNN, unpaged", _cudnn)),
-    Case("decode, B 1 x 65536", 0.85, lambda: _LONG.against("cuDNN, unpaged", _cudnn)),
+    Case("decode, B 64 x 4096", 0.9, functools.partial(_MANY.against, "cuDNN, unpaged", _cudnn)),
+    Case("decode, B 1 x 65536", 0.85, functools.partial(_LONG.against, "cuDNN, unpaged", _cudnn)),
     _beside_many("63 x 512 and one of 65536", 0.7, Paged([512] * 63 + [65536])),
     Case(
         "decode, B 64 x 4096, fp8 pages",
         1.5,
         lambda: _MANY._replace(dtype="float8_e4m3fn").against("bfloat16 pages", lambda _: _MANY.entrant()),
     ),
-    Case("paged prefill, 4 x 4096", 0.7, lambda: Paged([4096] * 4, new=4096).against("attention", _attention)),
+    Case(
+        "paged prefill, 4 x 4096", 0.7, functools.partial(Paged([4096] * 4, new=4096).against, "attention", _attention)
+    ),
     Case(
         "latent decode, B 64 x 4096, 512 + 64 wide",
         0.6,
