@@ -16,7 +16,7 @@ from kernfold._core.codegen.triton import constant_lines, kernel_file
 from kernfold._core.dispatch.backend import Site
 from kernfold._core.jax.indexing import searchsorted
 from kernfold._core.lengths import is_multiple
-from kernfold._core.runtime.launch import Kernel, Launcher, Output, Strided
+from kernfold._core.runtime.launch import Kernel, Launcher, Output
 from kernfold._core.sizes import ceil_div
 from kernfold._recurrences.backends.base import FORGET, LEAST_SCORE, MOST_DRIFT, MOST_RESULT, Named, Packing, least_key
 from kernfold._recurrences.backends.matrix import Matrix
@@ -92,6 +92,6 @@ class Sequences:
     def launch(self, kernel: Kernel, inputs: list[Any], results: list[Any]) -> Any:
         """Any of the inputs may be None. The results come back in their own tuples."""
         # Some array must stand in for a missing one, since kernels compute addresses that they never read.
-        unread = next(each for each in jax.tree.leaves(inputs) if not isinstance(each, int | Strided))
+        unread = next(each for each in jax.tree.leaves(inputs) if isinstance(each, jax.Array))
         given = jax.tree.map(lambda x: unread if x is None else x, inputs, is_leaf=lambda x: x is None)
         return jax.tree.unflatten(jax.tree.structure(results), self.launcher(kernel, self._lengths, *given, *results))
