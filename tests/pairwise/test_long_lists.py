@@ -46,6 +46,16 @@ def test_the_least_values_lie_in_the_least_groups(k):
     np.testing.assert_array_equal((found, np.where(found == INF, -1, columns)), least(values, k))
 
 
+@pytest.mark.parametrize("k", [20, 700, 3000])
+def test_pytorch_selects_as_a_stable_sort_would(k):
+    torch = pytest.importorskip("torch")
+    from kernfold._pairwise.frameworks.torch_tensors import TENSORS
+
+    values = awkward(2, 5001, "float32")
+    found, columns = map(host, long_lists._by_groups(TENSORS, torch.from_numpy(values), k))
+    np.testing.assert_array_equal((found, np.where(found == INF, -1, columns)), least(values, k))
+
+
 @pytest.mark.slow
 def test_bands_batches_components_and_masks(anywhere, monkeypatch):
     monkeypatch.setattr(long_lists, "_BAND_ON_CPU", 5000)

@@ -105,6 +105,10 @@ class Arrays(Generic[Own]):
         """Sort along the last axis."""
         return self.namespace.argsort(array, axis=-1, kind="stable")
 
+    def least_places(self, matrix: Any, k: int) -> AnyArray:
+        """The first k columns of `stable_argsort`, for a matrix with no NaN."""
+        return self.stable_argsort(matrix)[:, :k]
+
     def take(self, array: Any, positions: Any) -> AnyArray:
         """The rows of an array (n, D) at these positions, which are in bounds: (*positions.shape, D)."""
         return array[positions]

@@ -3,7 +3,7 @@
     values[i, j] = F(x[i], y[j]) for a band of rows;    list[i] = sort(the values up to a threshold)[:k]
 
 A CPU finds the threshold by `radix_select.py`. Elsewhere the columns are cut into groups: the k least values lie in the
-k groups with the least minima, so the array's own library sorts about 2 · sqrt(k · N) values.
+k groups with the least minima, so the array's own library selects among about 2 · sqrt(k · N) values.
 """
 
 from __future__ import annotations
@@ -179,12 +179,12 @@ def _by_groups(arrays: Arrays, values: AnyArray, k: int) -> Sequence[AnyArray]:
     # NaN follows the numbers, and precedes the missing entries.
     ranks = xp.where(xp.isnan(values), float(np.finfo(dtype).max), values) if dtype.startswith("float") else values
     if size < _MIN_GROUP:
-        chosen = arrays.stable_argsort(ranks)[:, :k]
+        chosen = arrays.least_places(ranks, k)
     else:
         groups = _padded(arrays, ranks, ceil_div(columns, size) * size).reshape(count, -1, size)
-        best = arrays.stable_argsort(xp.amin(groups, -1))[:, :k]
+        best = arrays.least_places(xp.amin(groups, -1), k)
         # In the order of their columns, so that a tie goes to the lowest.
         best = best[rows, arrays.stable_argsort(best)]
-        places = arrays.stable_argsort(groups[rows, best].reshape(count, -1))[:, :k]
+        places = arrays.least_places(groups[rows, best].reshape(count, -1), k)
         chosen = best[rows, places // size] * size + places % size
     return values[rows, chosen], arrays.cast(chosen, "int32")

@@ -62,6 +62,13 @@ class Tensors(Framework):
     def stable_argsort(self, array: Tensor) -> Tensor:
         return torch.argsort(array, dim=-1, stable=True)
 
+    def least_places(self, matrix: Tensor, k: int) -> Tensor:
+        if matrix.dtype != torch.float32 or 2 * k > matrix.shape[1]:
+            return self.stable_argsort(matrix)[:, :k]
+        # Selecting is quicker than sorting but not stable, so each key ends in its column. Adding 0 turns -0 into 0.
+        bits, columns = (matrix + 0.0).view(torch.int32), torch.arange(matrix.shape[1], device=matrix.device)
+        return columns.add(bits ^ (bits >> 31 & 2**31 - 1), alpha=2**32).topk(k, largest=False).indices
+
     def take(self, array: Tensor, positions: Tensor) -> Tensor:
         return array.index_select(0, positions.reshape(-1)).reshape(*positions.shape, array.shape[1])
 
