@@ -78,8 +78,9 @@ class SearchKernel(FormulaKernel):
         is_long = config["tile"] >= 256 and -sizes.columns % 256 < 128 + sizes.columns // 8
         tile = 256 if is_long and warps in ((4, 8) if is_packed else (8,)) else 128
         blocks = max(1, min(config["warps"], 8 if tile == 256 else 16) // warps)
-        # A lane has 32 registers for the columns on their way.
-        most = 4 if is_packed else 64 * warps // tile // (2 if "float32" in dtypes else 1)
+        # A lane has so many registers for the columns on their way.
+        spare = 64 if tile == 128 and blocks * warps <= 8 else 32
+        most = 4 if is_packed else 2 * spare * warps // tile // (2 if "float32" in dtypes else 1)
         chunks = max(1, min(config["columns"], most, ceil_div(self._search.x.dim, 32)))
         variant = Variant(self._search, self._k, dtypes, warps, blocks, tile, chunks, 2, is_packed)
         # What is not shared memory is the cache through which the rows come.

@@ -81,7 +81,10 @@ template <typename Factor> struct InPlace {
     Measure own;
     UNROLLED(n, GROUPS) {
       measures[n].template join<Y>();
-      if (LANE % GROUPS == n) own = measures[n];
+      // An assignment under a condition would become an index, which would put the whole feed into local memory.
+      const Measure whole = measures[n];
+      const bool is_own = LANE % GROUPS == n;
+      own.squares += is_own ? whole.squares : 0, own.lost += is_own ? whole.lost : 0, own.bits |= is_own * whole.bits;
       measures[n] = {};
     }
     stages[turn].facts.describe(own, group(LANE % GROUPS), tile - COLUMNS, last, frame.scale_of(1), factor);

@@ -165,7 +165,7 @@ INLINED void filter_and_refine(
   const auto component = [&](int step, int chunk) { return 32 * (CHUNKS * step + chunk) + 8 * t; };
   // Short of registers, the compiler would work these out again in every step.
   const X* row_vectors[] = {work.x + (long long)rows[0] * WIDTH, work.x + (long long)rows[1] * WIDTH};
-  if (!HOLDS_ROWS) UNROLLED(r, 2) SETTLED("+l", row_vectors[r]);
+  if (IS_PACKED && !HOLDS_ROWS) UNROLLED(r, 2) SETTLED("+l", row_vectors[r]);
 
   Eight<X> raw[HOLDS_ROWS ? STEPS : 1][CHUNKS][2];
   const auto load_rows = [&](int step) {
@@ -254,7 +254,8 @@ INLINED void filter_and_refine(
   for (unsigned tile = work.first;; tile += COLUMNS) {
     const bool is_last = last - tile <= COLUMNS;
     // A known term lowers the threshold to the least key that is strictly worse, which bisection finds.
-    if (has_news) {
+    // With few rows, hundreds of splits would wait for the same few ranks.
+    if (IS_PACKED && has_news) {
       const float terms[] = {with_rank(worst_known(0) >> 32), with_rank(worst_known(1) >> 32)};
       unsigned below[] = {rank_of(-LARGEST), rank_of(-LARGEST)}, above[] = {rank_of(INFINITY), rank_of(INFINITY)};
       _Pragma("unroll 1") for (int bit = 0; bit < 32; bit++) UNROLLED(r, 2) {
