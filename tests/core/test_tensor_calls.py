@@ -85,6 +85,14 @@ def test_a_program_serves_other_lengths(name, traces):
     assert_near(found, reference(case), 1e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_every_operation_on_a_gpu(name):
+    for sizes in (3, 70, 91), (5, 257, 300):
+        case = CASES[name](*sizes)
+        assert_near(with_gradients(case.function, tensors(case, device="cuda")), reference(case), 1e-4)
+
+
 def qkv(rows=9, columns=9, device="cpu", dtype=torch.float32, batch=2):
     generator = torch.Generator().manual_seed(rows)
     shapes = (batch, rows, H, D), (batch, columns, G, D), (batch, columns, G, D)
