@@ -30,6 +30,7 @@ from kernfold._pairwise.template.bins import Bins
 from kernfold._pairwise.template.emitter import Bindings, Emitter
 from kernfold._pairwise.template.epilogue import Epilogue
 from kernfold._pairwise.template.layout import PACK, Layout
+from kernfold._pairwise.template.merge import MergingEpilogue
 from kernfold._pairwise.template.phases import Phases
 from kernfold._pairwise.template.shared_tile import SharedTile
 from kernfold._pairwise.template.tensor_cores import PairValues, TensorCores
@@ -46,7 +47,9 @@ def stages(layout: Layout, numerics: Numerics, shared_bytes: int = 0) -> dict[st
     if layout.tiling.anchors:
         # As a branch of the first loop, this would take registers from it.
         fold[f"{name}_clusters"] = lambda writer: MainLoop(writer, layout, numerics).fold(shared_bytes, True)
-    return fold | {f"{name}_finish": lambda writer: Epilogue(writer, layout, numerics).finish()}
+    if layout.merged:
+        fold[f"{name}_merge"] = lambda writer: MergingEpilogue(writer, layout, numerics).merge()
+    return fold | {f"{name}_finish": lambda writer: MergingEpilogue(writer, layout, numerics).finish()}
 
 
 class MainLoop(Emitter):

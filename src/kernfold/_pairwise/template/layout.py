@@ -16,7 +16,7 @@ from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node
 from kernfold._core.runtime.native import Launch
 from kernfold._core.sizes import Sizes, ceil_div
-from kernfold._pairwise.problems.folds import parts
+from kernfold._pairwise.problems.folds import Sum, parts
 from kernfold._pairwise.problems.histogram import Histogram
 from kernfold._pairwise.problems.numerics import Lowered
 from kernfold._pairwise.problems.problem import NUMBERS, Problem
@@ -34,6 +34,8 @@ MAX_K_IN_REGISTERS = 16
 MAX_K_IN_BATCHES = 512
 # A row that falls back to the formula as written has two states: that of all its columns, and that of a tile.
 FALLBACK_ROLES = "fallback total", "fallback running"
+# On a GPU, the splits of a sum from this width on are added by a kernel of their own, a block for so many components.
+_MIN_MERGED, MERGED_AT_ONCE = 32, 4
 _MAX_INLINE = 512
 MAX_BLOCKS = 2**31 - 1
 SPLIT_BYTES = 128 << 20
@@ -124,6 +126,9 @@ class Layout:
         self.lists = top_k_shapes(problem, tiling)
         histograms = [fold for fold in problem.folds if isinstance(fold.attr, Histogram)]
         self.bins = [fold for fold in histograms if fold.args[0].dim > tiling.unroll]
+        sums = [fold for fold in problem.folds if type(fold.attr) is Sum and whole_warps and not problem.bvh]
+        self.merged = [fold for fold in sums if fold.args[0].dim >= _MIN_MERGED]
+        self.merged_parts = max((ceil_div(fold.args[0].dim, MERGED_AT_ONCE) for fold in self.merged), default=0)
         self._most_bins = max((fold.args[0].dim for fold in histograms), default=0)
         self._longest = max((shape.size for shape in self.lists.values() if shape.length > MAX_K_IN_BATCHES), default=0)
         states = [part for fold in problem.folds if fold not in self.lists for part in parts(fold)]
@@ -175,7 +180,9 @@ class Layout:
 
         finishing = batch * row_blocks * (sizes.rows if self.problem.matrix else rows)
         loops = 1 + self.tiling.anchors if self.problem.folds else 0
-        blocks = (batch * row_blocks * splits,) * loops + (finishing,)
+        # One split is its own sum, but a launch needs a block.
+        merging = (finishing * self.merged_parts if splits > 1 else 1,) * bool(self.merged)
+        blocks = (batch * row_blocks * splits,) * loops + merging + (finishing,)
         if max(blocks) > MAX_BLOCKS:
             raise UnsupportedError(
                 f"This call needs {max(blocks)} blocks, and one launch has at most {MAX_BLOCKS}. Split the batch."
@@ -188,7 +195,7 @@ class Layout:
         outputs += [((owners * splits * width,), dtype) for dtype, width in self.widths.items()]
         inline = tuple(bool(buffer.inline) for buffer in self.inputs.values())
         needed = min(span, _PRUNED_SPAN) if self.problem.bvh else span
-        work = (lanes * rows * needed * self.problem.cost,) * loops
+        work = (lanes * rows * needed * self.problem.cost,) * loops + (lanes * splits,) * len(merging)
         finish_work = lanes * (self.problem.cost + splits * self.widths.total())
         if self.fallback:
             # Any row may be computed again, so a long call shares these blocks out too.
