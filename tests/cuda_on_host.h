@@ -40,11 +40,11 @@ static float __fmaf_ru(float a, float b, float c) {
 static void atomicAdd(int* total, int more) { *total += more; }
 
 static int __syncthreads_count(bool vote) {
-  static bool votes[128];
+  static bool votes[256];
   votes[threadIdx.x] = vote;
   __syncthreads();
   int count = 0;
-  for (bool each : votes) count += each;
+  for (unsigned at = 0; at < blockDim.x; at++) count += votes[at];
   __syncthreads();
   return count;
 }

@@ -18,6 +18,7 @@ from kernfold._pairwise.backends import pruned
 from kernfold._pairwise.backends.base import Job
 from kernfold._pairwise.backends.cuda import DIALECT, Cuda
 from kernfold._pairwise.backends.llvm import Llvm
+from kernfold._pairwise.backends.wide_kernel import Variant
 from kernfold._pairwise.frameworks.jax import Fold
 from kernfold._pairwise.problems.numerics import Numerics
 from kernfold._pairwise.template import bvh
@@ -94,6 +95,18 @@ def test_tensor_core_kernels_compile(architecture, compiled_for, monkeypatch):
     source = Cuda().build(job, Cuda().configure(job)).source
     assert "> weighted0(" in source
     assert cuda.compile_source(source, compiled_for).startswith(b"\x7fELF")
+
+
+@pytest.mark.slow
+def test_tall_blocks_with_bulk_copies_compile(monkeypatch):
+    need("cuda.bindings")
+    monkeypatch.setattr(cuda, "gpu", lambda ordinal: Hardware("absent", "sm_90", 1, 1024, 2**30, 48 << 10, 1))
+    monkeypatch.setattr(cuda, "most_shared_bytes", lambda ordinal: 227 << 10)
+    job = jobs("gaussian", width=200)[0]._replace(min_width=12)
+    source = Cuda().build(job, Cuda().configure(job))._inner(Variant(True, True, True)).source
+    assert "__launch_bounds__(256)" in source
+    assert "kernfold_sum_halves" in source
+    assert cuda.compile_source(source, "sm_90a").startswith(b"\x7fELF")
 
 
 @pytest.mark.slow

@@ -16,6 +16,13 @@ def anchors(monkeypatch):
     monkeypatch.setattr(wide_kernel, "most_anchors", lambda width, sizes: 32)
 
 
+@pytest.fixture
+def long_call(monkeypatch):
+    """Few points get the tall blocks and the main loops of a long call."""
+    monkeypatch.setattr(wide_kernel, "_MIN_LONG_PAIRS", 0)
+    monkeypatch.setattr(wide_kernel, "_is_tall", lambda sizes: True)
+
+
 def clouds(width, columns=1, rows=70):
     x, y, b = normal((rows, width), (101, width), (101, columns))
     return x / np.float32(width**0.5), y / np.float32(width**0.5), b
@@ -31,6 +38,10 @@ def clustered(width, shares, rows=70, columns=101):
 
 def distances(x, y):
     return kf.sqdist(kf.Vi(x), kf.Vj(y))
+
+
+def dots(x, y):
+    return kf.Vi(x).dot(kf.Vj(y))
 
 
 def check_gradients(setup, function, dense, *arrays, slack=1):
@@ -114,6 +125,89 @@ def test_rows_too_long_for_registers_meet_several_packs_of_columns_at_once(cores
     assert_close(found, exact(lambda x, y: jax.nn.logsumexp(-9 * sqdist(x, y), 1), x, y))
 
 
+@pytest.mark.parametrize(
+    ("kernel", "has_slack"),
+    [
+        (lambda d, scale: kf.exp(2 - d / 9).sum("j"), True),
+        (lambda d, scale: kf.rsqrt(3 + d * scale).sum("j"), True),
+        (lambda d, scale: (kf.index("j") - d / 9).logsumexp("j"), True),
+        (lambda d, scale: (d * scale).logsumexp("j"), False),
+        (lambda d, scale: (d * kf.exp(-d)).sum("j"), False),
+        (lambda d, scale: kf.exp(-kf.sqrt(d)).sum("j"), False),
+        (lambda d, scale: kf.exp(-d).sum("j", where=d < 1), False),
+        (lambda d, scale: kf.exp(-d).max("j"), False),
+    ],
+)
+@pytest.mark.parametrize("cores", ["emulated"], indirect=True)
+def test_a_distance_has_slack_only_if_all_its_uses_give_some(cores, kernel, has_slack):
+    arrays = cores.arrays(*clouds(21)[:2], np.ones(1, "float32"))
+    source = kf.explain(lambda x, y, scale: kernel(distances(x, y), kf.Param(scale)), *arrays).kernels[0].source
+    (line,) = (line for line in source.splitlines() if "> product0(" in line)
+    assert line.rstrip(");").endswith(" 0.0f") != has_slack
+
+
+@pytest.mark.slow
+def test_terms_of_close_pairs_stay_accurate_at_any_bandwidth(cores):
+    x, y, _ = clouds(70)
+    centres = normal((12, 70), seed=2) / np.float32(2)
+    x, y = (each + centres[np.arange(len(each)) % 12] for each in (x, y))
+    y[:9] = x[:9] * 1.001
+    right, found = sqdist(x.astype("float64"), y)[..., 0], distances(*cores.arrays(x, y))
+    for bandwidth in 0.5, 30.0, 1e4:
+        np.testing.assert_allclose(
+            host(kf.exp(-found / bandwidth).sum("j"))[:, 0], np.exp(-right / bandwidth).sum(1), 3e-6
+        )
+    for softening in -1e-6, 1e-3, 30.0:
+        np.testing.assert_allclose(
+            host((1 / (softening + found)).sum("j"))[:, 0], (1 / (softening + right)).sum(1), 2e-6
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [100, 200])
+def test_points_of_16_bits_get_the_same_bits_from_one_product_as_from_three(cores, long_call, width):
+    x, y = (each.astype("float16").astype("float32") for each in normal((33, width), (270, width)))
+    # One row of more bits takes its whole block back to three products, and so does one column.
+    mixed = [np.concatenate([each[:-1], normal((1, width), seed=1)]) for each in (x, y)]
+    for formula, right in (distances, lambda x, y: sqdist(x, y)[..., 0]), (dots, lambda x, y: x @ y.T):
+        given = (x, y), (mixed[0], y), (x, mixed[1])
+        found = [host(formula(*cores.arrays(*each)).sum("j", where=kf.index("j") % 64 == 13)) for each in given]
+        np.testing.assert_array_equal(found[0][:-1], found[1][:-1])
+        for own, (rows, columns) in zip(found, given, strict=True):
+            terms = right(rows.astype("float64"), columns)[:, 13::64]
+            assert (abs(own[:, 0] - terms.sum(1)) < 1e-6 * abs(terms).sum(1)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_anchors", [False, True])
+@pytest.mark.parametrize(
+    ("cores", "width", "columns"),
+    [("emulated", 200, 300), on_card("torch", 200, 2500), on_card("jax", 512, 5003)],
+    indirect=["cores"],
+)
+def test_sharp_logits_of_many_clusters_stay_accurate_in_tall_blocks(
+    cores, long_call, request, width, columns, has_anchors
+):
+    if has_anchors:
+        request.getfixturevalue("anchors")
+    centres, (x, y) = normal((20, width), seed=2), normal((270, width), (columns, width))
+    x, y = ((each * 0.3 + centres[np.arange(len(each)) % 20]) / np.float32(width**0.5) for each in (x, y))
+    y[-9:] = x[:9] * 1.01
+
+    def dense(x, y):
+        return jax.nn.logsumexp(-20 * ((x**2).sum(1)[:, None] + (y**2).sum(1) - 2 * x @ y.T), 1, keepdims=True)
+
+    check_gradients(cores, lambda x, y: (-20 * distances(x, y)).logsumexp("j"), dense, x, y)
+
+
+@pytest.mark.slow
+def test_few_rows_meet_many_splits_of_wide_weights(cores):
+    x, y, b = normal((9, 21), (1200, 21), (1200, 35))
+    x, y = x / np.float32(5), y / np.float32(5)
+    assert "kernfold_sum_merge" in kf.explain(gaussian, *cores.arrays(x, y, b)).kernels[0].source
+    assert_close(gaussian(*cores.arrays(x, y, b)), exact(dense_gaussian, x, y, b))
+
+
 def count_anchors(setup, cloud):
     """What the search finds in a cloud. The count follows the room for 32 anchors."""
     found = []
@@ -121,7 +215,7 @@ def count_anchors(setup, cloud):
         packed = wide_kernel.WideKernel._packed
         patch.setattr(wide_kernel.WideKernel, "_packed", lambda *args: found.append(packed(*args)) or found[-1])
         distances(*setup.arrays(cloud[:1], cloud)).sum("j")
-    return host(found[0]).view("int32")[0, 32 * cloud.shape[-1]]
+    return host(found[0][0]).view("int32")[0, 32 * cloud.shape[-1]]
 
 
 @pytest.mark.slow

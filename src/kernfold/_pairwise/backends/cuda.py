@@ -17,10 +17,12 @@ from kernfold._pairwise.backends.gpu import CUDA_LIKE, SHARED_BYTES, GpuBackend,
 from kernfold._pairwise.problems import search, wide
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.template import tensor_cores
-from kernfold._pairwise.template.layout import PACK
+from kernfold._pairwise.template.layout import MAX_THREADS
 
 # This much shared memory is left for the columns' own values, beside the tensor cores' tiles.
 _STAGED_BYTES = 8 << 10
+# Whether close pairs stay on the tensor cores if the formula allows it. See `slack.py`.
+_USES_SLACK = True
 _PREAMBLE = """\
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
@@ -70,21 +72,26 @@ class CudaKernel(GpuKernel):
 class _OnTensorCores(CudaKernel):
     """The template for a problem that `wide.plan` has made. Its blocks have one size, and a row for each lane."""
 
-    def __init__(self, job: Job, config: Config, inline_numbers: bool, anchors: bool) -> None:
-        # While one block waits for its products, a second must keep the tensor cores busy.
-        packs = tensor_cores.packs_at_once(job.problem, cuda.most_shared_bytes(job.target.ordinal) // 2 - _STAGED_BYTES)
-        fixed = {"rows": 1, "tile": max(config["tile"], PACK), "threads": tensor_cores.THREADS, "packs": packs}
-        super().__init__(job, {**config, **fixed, "anchors": int(anchors)}, inline_numbers, _STAGED_BYTES)
+    def __init__(self, job: Job, config: Config, inline_numbers: bool, variant: wide_kernel.Variant) -> None:
+        most = cuda.most_shared_bytes(job.target.ordinal)
+        fixed = tensor_cores.tiling(job.problem, config["tile"], most, _STAGED_BYTES, variant.is_tall)
+        loops = {
+            "anchors": int(variant.anchors),
+            "halves": int(variant.is_long and tensor_cores.may_halve(job.problem)),
+        }
+        super().__init__(job, {**config, **fixed, **loops}, inline_numbers, _STAGED_BYTES)
 
     @property
     def dialect(self) -> c.Dialect:
-        return DIALECT._replace(preamble=DIALECT.preamble + tensor_cores.header())
+        threads = self.config["threads"]
+        preamble = f"{DIALECT.preamble}#define BLOCK_THREADS {threads}\n{tensor_cores.header()}"
+        return DIALECT._replace(preamble=preamble, kernel=DIALECT.kernel.replace(f"({MAX_THREADS})", f"({threads})"))
 
     def threads(self, length: int) -> int:
-        return tensor_cores.THREADS
+        return self.config["threads"]
 
     def load(self, source: str, names: tuple[str, ...]) -> Program:
-        words = tensor_cores.shared_words(self.job.problem, self.config["packs"])[-1]
+        words = tensor_cores.shared_words(self.job.problem, self.config["packs"], self.config["threads"])[-1]
         return _load_with_wgmma(self.job.target.ordinal, source, names, 4 * words)
 
 
@@ -166,7 +173,10 @@ def _plan(job: Job) -> wide.Plan | None:
 
 @functools.lru_cache(maxsize=512)
 def _planned(problem: Problem, min_width: int, with_sums: bool, room: int) -> wide.Plan | None:
-    return wide.plan(problem, min_width, with_sums, lambda planned: 4 * tensor_cores.shared_words(planned)[-1] <= room)
+    def fits(planned: Problem) -> bool:
+        return 4 * tensor_cores.shared_words(planned)[-1] <= room
+
+    return wide.plan(problem, min_width, with_sums, fits, with_slack=_USES_SLACK)
 
 
 def _load_with_wgmma(ordinal: int, source: str, names: tuple[str, ...], shared_bytes: int) -> Program:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,12 +12,15 @@ from kernfold._core.ir.derivatives import total
 from kernfold._core.ir.graph import I, J, Node
 from kernfold._core.sizes import Sizes
 from kernfold._pairwise.passes.factors import PRODUCTS, Factor, regrouped, scaled_sum, unchecked
+from kernfold._pairwise.passes.slack import slack
 from kernfold._pairwise.problems.folds import Softmax, Sum, parts
-from kernfold._pairwise.problems.problem import Problem, operand
+from kernfold._pairwise.problems.problem import NUMBERS, Problem, operand
 
 # Narrower vectors are faster without tensor cores, and are often so close that they must be subtracted after all.
 MIN_WIDTH = 12
 MAX_WIDTH = 8192
+# Wider vectors do not fit in registers, and are so slow without tensor cores that even few of them are worth packing.
+_LOOPED, _MIN_LENGTH = 65, 8
 # Without a wide distance or dot product beside it, a weighted sum needs this many output columns.
 _MIN_WEIGHTS = 14
 # The driver sets aside local memory for the sums of every thread that the GPU can hold, here 1 GB.
@@ -33,6 +37,7 @@ class Product(NamedTuple):
     is_distance: bool
     # Whether the formula names the row's vector first. A pass with i and j exchanged must round alike.
     rows_first: bool
+    slack: Node | None = None  # of a distance: see `slack.py`
 
 
 class Weighted(NamedTuple):
@@ -56,10 +61,16 @@ class Plan(NamedTuple):
     packs: tuple[Pack, ...]
 
 
+@functools.lru_cache(maxsize=64)
 def min_width(problem: Problem, sizes: Sizes) -> int | None:
-    """The least width at which tensor cores pay. The batch plays no part, since a gradient's may be larger."""
-    least = max(MIN_WIDTH, 2**25 >> (sizes.rows * sizes.columns).bit_length())
-    return least if min(sizes.rows, sizes.columns) >= 64 and least <= problem.cost else None
+    """The least width at which tensor cores pay."""
+    has_logits = any(node.op == "pinned" for node in problem.nodes)
+    # Logits must be computed alike in a gradient, whose batch may be larger. So they go by the pairs of one entry.
+    pairs = sizes.rows * sizes.columns
+    least = max(MIN_WIDTH, 2**25 >> (pairs if has_logits else sizes.pairs).bit_length())
+    least = min(least, _LOOPED) if has_logits else least
+    least = max(least, _LOOPED) if min(sizes.rows, sizes.columns) < 64 else least
+    return least if min(sizes.rows, sizes.columns) >= _MIN_LENGTH and pairs >= 2**12 and least <= problem.cost else None
 
 
 def plan(
@@ -68,18 +79,19 @@ def plan(
     with_sums: bool,
     fits: Callable[[Problem], bool],
     dtypes: Container[str] = ("float32",),
+    with_slack: bool = False,
 ) -> Plan | None:
     """Rewrite a problem for tensor cores so that it `fits` the device. None if it is better off as it is."""
     if problem.ranges or problem.bvh or not problem.folds:
         return None
     problem = problem.without_hints
-    finder = _Finder(problem, least, dtypes)
+    finder = _Finder(problem, least, dtypes, with_slack)
     found = finder.plan(problem.nodes, with_sums)
     is_whole = all(node.op == "weighted" or not finder.is_wide(node) for node in _by_pair(found.problem))
     # A logit must have the same bits in every pass, even in one that gains nothing by it.
     logits = graph.walk(node for node in problem.nodes if node.op == "pinned")
     if not (is_whole and fits(found.problem)):
-        found = _Finder(problem, least, dtypes).plan(logits, with_sums=False)
+        found = _Finder(problem, least, dtypes, with_slack).plan(logits, with_sums=False)
     pays = products(found.problem) or any(node.dim >= _MIN_WEIGHTS for node in found.problem.packed)
     return found if pays and fits(found.problem) else None
 
@@ -97,6 +109,34 @@ def sums(problem: Problem) -> list[Node]:
 def _by_pair(problem: Problem) -> list[Node]:
     terms = graph.walk([arg for fold in problem.folds for arg in fold.args], lambda node: node.axes != I | J)
     return [node for node in terms if node.axes == I | J]
+
+
+def _with_slack(results: Sequence[Node]) -> Sequence[Node]:
+    """Give the distances their slack. A logit's depends on that logit alone, and so is the same in every pass."""
+
+    def eased(roots: Sequence[Node], is_logit: bool) -> Sequence[Node]:
+        for leaf in graph.walk(roots):
+            is_plain = leaf.op == "product" and leaf.attr.is_distance and not leaf.attr.slack
+            if not (is_plain and (found := slack(roots, leaf, is_logit))):
+                continue
+            # The gradient in a logit's parameter needs the whole distance, which would then take a second matmul.
+            if not is_logit or all(each.attr.layout == NUMBERS for each in graph.walk([found]) if each.op == "operand"):
+                new = graph.make("product", (), leaf.attr._replace(slack=found), 1, leaf.dtype, I | J)
+                roots = graph.substitute(roots, {leaf: new})
+        return roots
+
+    def with_its_distance(node: Node) -> Node:
+        if node.op != "weighted" or node.attr.distance not in known:
+            return node
+        described = node.attr._replace(distance=known[node.attr.distance])
+        return graph.make("weighted", node.args, described, node.dim, node.dtype)
+
+    logits = {node: graph.pinned(*eased(node.args, True)) for node in graph.walk(results) if node.op == "pinned"}
+    results = graph.substitute(results, logits)
+    if not any(node.op == "fold" and node.attr.selects for node in graph.walk(results)):
+        results = eased(results, False)
+    known = {node.attr._replace(slack=None): node.attr for node in graph.walk(results) if node.op == "product"}
+    return graph.rewrite(results, with_its_distance)
 
 
 def _is_difference(node: Node) -> bool:
@@ -161,8 +201,8 @@ def _polynomial(node: Node, args: Sequence[_Polynomial | None]) -> _Polynomial |
 
 
 class _Finder:
-    def __init__(self, problem: Problem, least: int, dtypes: Container[str]) -> None:
-        self._problem, self._least, self._dtypes = problem, least, dtypes
+    def __init__(self, problem: Problem, least: int, dtypes: Container[str], with_slack: bool) -> None:
+        self._problem, self._least, self._dtypes, self._with_slack = problem, least, dtypes, with_slack
         self._packs: dict[Pack, int] = {}
         self._polynomials: dict[Node, _Polynomial | None] = {}
 
@@ -190,8 +230,9 @@ class _Finder:
             new[old] = node
         operands += [operand(at, "ij"[pack.vectors.axes == J], 1, "float32") for pack, at in self._packs.items()]
         shifts = [parts(graph.make("fold", fold.args[:1], fold.attr, 0, "bool", I))[0] for fold in softmaxes]
+        results = [new[result] for result in results]
         return Plan(
-            Problem(tuple(operands), tuple(new[result] for result in results)),
+            Problem(tuple(operands), tuple(_with_slack(results) if self._with_slack else results)),
             self._problem.with_results(shifts) if shifts else None,
             tuple(self._packs),
         )

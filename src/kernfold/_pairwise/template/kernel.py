@@ -33,7 +33,7 @@ from kernfold._pairwise.template.layout import PACK, Layout
 from kernfold._pairwise.template.merge import MergingEpilogue
 from kernfold._pairwise.template.phases import Phases
 from kernfold._pairwise.template.shared_tile import SharedTile
-from kernfold._pairwise.template.tensor_cores import PairValues, TensorCores
+from kernfold._pairwise.template.tensor_cores import Loop, PairValues, TensorCores
 from kernfold._pairwise.template.top_k import TopKQueue
 from kernfold._pairwise.template.traversal import BvhTraversal
 
@@ -46,20 +46,22 @@ def stages(layout: Layout, numerics: Numerics, shared_bytes: int = 0) -> dict[st
     fold = {name: lambda writer: MainLoop(writer, layout, numerics).fold(shared_bytes)} if layout.problem.folds else {}
     if layout.tiling.anchors:
         # As a branch of the first loop, this would take registers from it.
-        fold[f"{name}_clusters"] = lambda writer: MainLoop(writer, layout, numerics).fold(shared_bytes, True)
+        fold[f"{name}_clusters"] = lambda writer: MainLoop(writer, layout, numerics).fold(shared_bytes, "clusters")
+    if layout.tiling.halves:
+        fold[f"{name}_halves"] = lambda writer: MainLoop(writer, layout, numerics).fold(shared_bytes, "halves")
     if layout.merged:
         fold[f"{name}_merge"] = lambda writer: MergingEpilogue(writer, layout, numerics).merge()
     return fold | {f"{name}_finish": lambda writer: MergingEpilogue(writer, layout, numerics).finish()}
 
 
 class MainLoop(Emitter):
-    def fold(self, shared_bytes: int, with_tables: bool = False) -> None:
+    def fold(self, shared_bytes: int, loop: Loop = "usual") -> None:
         writer, tiling = self.writer, self.tiling
         row_block, split = writer.block // self.splits, writer.block % self.splits
         self.batch = row_block // self.row_blocks
         units = [long(writer.block) * tiling.rows + r for r in range(tiling.rows)]
         rows = [self._hoist_row(self._row(row_block, int32(r)), unit) for r, unit in enumerate(units)]
-        cores = self._tensor_cores(row_block, split, units[0], with_tables)
+        cores = self._tensor_cores(row_block, split, units[0], loop)
         running = [{fold: self._running(fold, unit) for fold in self.folds} for unit in units]
         # Summing each tile apart keeps the rounding error from growing with the number of columns.
         sums = [fold for fold in self.folds if not fold.attr.selects and fold not in self.layout.bins]
@@ -272,7 +274,7 @@ class MainLoop(Emitter):
             self.writer, self.tiling.unroll, located, self.columns, self._terms(), self._bind(i) | row, states
         )
 
-    def _tensor_cores(self, row_block: Node, split: Node, unit: Node, with_tables: bool) -> TensorCores | None:
+    def _tensor_cores(self, row_block: Node, split: Node, unit: Node, loop: Loop) -> TensorCores | None:
         """Set up the tensor cores, if the problem uses them. They take over the wide sums from `self.folds`."""
         problem = self.layout.problem
         if not problem.packed:
@@ -281,9 +283,9 @@ class MainLoop(Emitter):
         self.folds = [fold for fold in self.folds if fold not in totals]
         packs = {node.attr.position: (each, self._batch_start(each)) for node, each in self.layout.inputs.items()}
         row = apply("minimum", self._row(row_block, int32(0)) // PACK * PACK, self.rows - 1)
-        column = split * self.span
-        cores = TensorCores(self.writer, problem, packs, row, column, self.columns, totals, self.tiling, with_tables)
-        # A block that leaves its work to the other main loop has returned by now.
+        place = row, *self._span(split)
+        cores = TensorCores(self.writer, problem, packs, *place, totals, self.tiling, loop, self._bind())
+        # A block that leaves its work to another main loop has returned by now.
         for fold, total in totals.items():
             self._reset(fold, [total])
         return cores

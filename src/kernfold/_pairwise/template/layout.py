@@ -53,7 +53,9 @@ class Tiling(NamedTuple):
     unroll: int  # the widest vector that is kept in registers
     queues: int = 0  # whether even short lists are kept in memory, behind a queue
     packs: int = 1  # of columns, that tensor cores multiply for each load of the rows
+    warpgroups: int = 1  # of 128 lanes in a block, which share those packs
     anchors: int = 0  # whether tensor cores have a second main loop, for clouds with several anchors
+    halves: int = 0  # whether they have a further one, for vectors that need only their leading halves
 
 
 class TopKShape(NamedTuple):
@@ -179,7 +181,7 @@ class Layout:
         splits = max(1, ceil_div(sizes.columns, span))
 
         finishing = batch * row_blocks * (sizes.rows if self.problem.matrix else rows)
-        loops = 1 + self.tiling.anchors if self.problem.folds else 0
+        loops = 1 + self.tiling.anchors + self.tiling.halves if self.problem.folds else 0
         # One split is its own sum, but a launch needs a block.
         merging = (finishing * self.merged_parts if splits > 1 else 1,) * bool(self.merged)
         blocks = (batch * row_blocks * splits,) * loops + merging + (finishing,)

@@ -16,7 +16,7 @@
 
 #define UNROLLED(name, count) _Pragma("unroll") for (int name = 0; name < (count); name++)
 #define INLINED __device__ __forceinline__
-#define LANE ((int)threadIdx.x % 32)
+#define LANE ((int)(threadIdx.x % 32))
 
 #ifdef __CUDA_ARCH__
 extern __shared__ __align__(128) float tiles[];
@@ -42,7 +42,7 @@ INLINED void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" 
 #endif
 
 // `multiply` adds 16 rows times `N` columns to `sums`, over 16 float16 components or 8 of tf32. The columns are in
-// shared memory.
+// shared memory, in groups of 8 that are `Apart`.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define FOUR(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
 #define WGMMA(text, ...) \
@@ -55,9 +55,9 @@ INLINED void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" 
   " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
   "%24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, %37, 1, 1"
 #define SIXTEEN(at) FOUR(at), FOUR(at + 4), FOUR(at + 8), FOUR(at + 12)
-template <bool Adds, bool IsHalf, int N> INLINED void multiply(float* sums, uint4 a, const uint4* b) {
-  // No swizzle. Blocks of 8 columns and 16 bytes are 128 bytes apart along the components, and 256 across.
-  const unsigned long long descriptor = 16ull << 32 | 8u << 16 | shared_address(b) >> 4;
+template <bool Adds, bool IsHalf, int N, int Apart = 16> INLINED void multiply(float* sums, uint4 a, const uint4* b) {
+  // No swizzle. Blocks of 8 columns and 16 bytes are 128 bytes apart along the components.
+  const unsigned long long descriptor = (unsigned long long)Apart << 32 | 8u << 16 | shared_address(b) >> 4;
   if constexpr (IsHalf && N == 64) WGMMA("m64n64k16.f32.f16.f16" FOR_64 ", 0;", SIXTEEN(0), SIXTEEN(16));
   else if constexpr (IsHalf) WGMMA("m64n32k16.f32.f16.f16" FOR_32 ", 0;", SIXTEEN(0));
   else if constexpr (N == 32) WGMMA("m64n32k8.f32.tf32.tf32" FOR_32 ";", SIXTEEN(0));
@@ -71,12 +71,12 @@ template <int Count> INLINED void await_products(float* sums) {
   UNROLLED(at, Count) asm volatile("" : "+f"(sums[at]) : : "memory");
 }
 #else
-template <bool Adds, bool IsHalf, int N> INLINED void multiply(float* sums, uint4 a, const uint4* b) {
+template <bool Adds, bool IsHalf, int N, int Apart = 16> INLINED void multiply(float* sums, uint4 a, const uint4* b) {
   UNROLLED(at, Adds ? 0 : N / 2) sums[at] = 0;
   const unsigned* words = (const unsigned*)b + LANE;
   UNROLLED(n, N / 8)
-    if constexpr (IsHalf) mma_half(sums + 4 * n, a, words[64 * n], words[64 * n + 32]);
-    else mma_tf32(sums + 4 * n, a, words[64 * n], words[64 * n + 32]);
+    if constexpr (IsHalf) mma_half(sums + 4 * n, a, words[4 * Apart * n], words[4 * Apart * n + 32]);
+    else mma_tf32(sums + 4 * n, a, words[4 * Apart * n], words[4 * Apart * n + 32]);
 }
 INLINED void publish_copies() {}
 INLINED void start_products() {}
@@ -91,12 +91,23 @@ INLINED void meet() {
   __syncthreads();
 }
 
-constexpr int THREADS = 128;
+#ifndef BLOCK_THREADS
+#define BLOCK_THREADS 128
+#endif
+constexpr int THREADS = BLOCK_THREADS;
+// Whether Hopper takes `BulkFeed` for long vectors.
+constexpr bool COPIES_IN_BULK = true;
+// Whether its second warpgroup then stays a run behind, so that one multiplies while the other folds.
+constexpr bool STAGGERS_WARPGROUPS = true;
 constexpr unsigned EVERY_LANE = 0xffffffff;
 // A tile is 8 groups of 4 columns. With this many float4 between groups, no access meets another in a bank.
 constexpr int GROUP = 34;
 // Below this share of the smaller squared norm, a distance has lost more than three bits to cancellation.
 constexpr float CLOSE = 0.25f;
+
+// The least distance that is left to the tensor cores. `slack.py` says how much of a small one the formula needs.
+// No slack costs more than two further bits, since a weighted sum of differences has none, and loses half as many.
+INLINED float least_sure(float norm, float slack) { return fmaxf(fmaf(CLOSE, norm, -slack), CLOSE / 4 * norm); }
 
 INLINED float& part(float4& four, int at) { return (&four.x)[at]; }
 struct Fragment {
@@ -134,12 +145,15 @@ INLINED float leading(float a) { return __uint_as_float((__float_as_uint(a) + 0x
 
 // 32 vectors of `Width` components, padded with zeros. Without `ForSums` the last member is left out.
 template <int Width> struct Pack {
-  static constexpr int STEPS = (Width + 15) / 16;
+  // A step is 16 components. Tensor cores truncate their sums, so long ones are cut into runs of steps.
+  static constexpr int STEPS = (Width + 15) / 16, RUN = STEPS < 4 ? STEPS : 4, RUNS = (STEPS + RUN - 1) / RUN;
   // For a distance the squared norm, and for a dot product the least size, as scaled, at which it can be trusted.
   // Then the power of two that undoes the scaling of `halves`. NaN means: use `plain`.
   float2 facts[32];
   unsigned homes[32];  // the number of each vector's anchor
-  // 16 components, centred and scaled, as `multiply` takes rows or columns: their leading halves, and what those leave.
+  unsigned has_lows, unused[31];  // whether the leading halves leave anything, which they do not of 16-bit points
+  // The components, centred and scaled, as `multiply` takes them: their leading halves, and what those leave. The two
+  // alternate after each step for rows, and after each run for columns, in which a group of 8 has its steps together.
   uint4 halves[STEPS][2][64];
   float4 plain[4 * STEPS][32];
   // Centred, and 0 if not finite, as `multiply` takes them when it sums over the vectors.
@@ -205,69 +219,221 @@ struct Pairs {
   }
 };
 
-template <bool IsDistance, int Width>
+// A long sum has so many parts, so that one lane and as many lanes give it the same bits.
+constexpr int PARTS = 8;
+
+template <bool IsDistance, int Lanes, int Width>
 INLINED float plain_sum(const Pack<Width>& rows, const Pack<Width>& columns, int row, int column) {
-  float sums[2] = {};
-  _Pragma("unroll 8") for (int at = 0; at < (Width + 3) / 4; at++) {
+  constexpr int GROUPS = (Width + 3) / 4, OWN = (Width > 32 ? PARTS : 2) / Lanes, AT_ONCE = 8 / OWN;
+  float sums[OWN] = {};
+  _Pragma("unroll AT_ONCE") for (int first = 0; first < GROUPS; first += OWN * Lanes) UNROLLED(u, OWN) {
+    const int at = first + u + LANE % Lanes;
+    if (GROUPS % (OWN * Lanes) && at >= GROUPS) continue;
     float4 a = rows.plain[at][row], b = columns.plain[at][column];
     UNROLLED(c, 4) {
       const float gap = part(a, c) - part(b, c);
-      sums[c % 2] = IsDistance ? fmaf(gap, gap, sums[c % 2]) : fmaf(part(a, c), part(b, c), sums[c % 2]);
+      sums[u] = IsDistance ? fmaf(gap, gap, sums[u]) : fmaf(part(a, c), part(b, c), sums[u]);
     }
   }
-  return sums[0] + sums[1];
+  UNROLLED(bit, 3) if (1 << bit < Lanes) sums[0] += __shfl_sync(EVERY_LANE, sums[0], LANE ^ 1 << bit);
+  UNROLLED(bit, 3) UNROLLED(u, OWN / 2 >> bit) sums[u] = sums[2 * u] + sums[2 * u + 1];
+  return sums[0];
+}
+
+// So many lanes compute each of the next pairs.
+template <bool IsDistance, int Lanes, int Width>
+INLINED int mend_some(
+    float4* tile, const Pack<Width>& rows, const Pack<Width>& columns, const Pairs& pairs, int first) {
+  const int own = first + LANE / Lanes;
+  int row, column;
+  pairs.find(min(own, pairs.count - 1), row, column);
+  const float sum = plain_sum<IsDistance, Lanes>(rows, columns, row, column);
+  if (own < pairs.count && LANE % Lanes == 0) entry(tile, row, column) = sum;
+  return 32 / Lanes;
 }
 
 // Replaces each doubtful value in the tile by the plain sum, and returns a bit for each of those in the lane's row.
 template <int Width, bool IsDistance>
-INLINED unsigned mend(float4* tile, const Pack<Width>& rows, const Pack<Width>& columns, float2 a, const float4* facts) {
+INLINED unsigned mend(
+    float4* tile, const Pack<Width>& rows, const Pack<Width>& columns, float2 a, const float4* facts, float slack) {
   if (Width <= 256) prefetch_all<sizeof columns.plain>(columns.plain);
   unsigned doubtful = 0;
   UNROLLED(group, 8) {
     float4 values = tile[group * GROUP + LANE], two[] = {facts[2 * group], facts[2 * group + 1]};
     UNROLLED(u, 4) {
       const float value = part(values, u), size = part(two[u / 2], u % 2 * 2), unit = part(two[u / 2], u % 2 * 2 + 1);
-      const bool is_sure = IsDistance ? value >= CLOSE * fminf(a.x, size) : fabsf(value) >= (a.x + size) * unit * a.y;
+      const bool is_sure =
+          IsDistance ? value >= least_sure(fminf(a.x, size), slack) : fabsf(value) >= (a.x + size) * unit * a.y;
       if (!is_sure) doubtful |= 1u << 4 * group + u;
     }
   }
   // Sharing the pairs out takes longer than a short sum.
   if constexpr (Width <= 32) {
     for (unsigned left = doubtful; left; left &= left - 1)
-      own_entry(tile, __ffs(left) - 1) = plain_sum<IsDistance>(rows, columns, LANE, __ffs(left) - 1);
+      own_entry(tile, __ffs(left) - 1) = plain_sum<IsDistance, 1>(rows, columns, LANE, __ffs(left) - 1);
   } else {
     __syncwarp();
     const Pairs pairs(doubtful);
-    for (int first = 0, row, column; first < pairs.count; first += 32) {
-      pairs.find(min(first + LANE, pairs.count - 1), row, column);
-      const float sum = plain_sum<IsDistance>(rows, columns, row, column);
-      if (first + LANE < pairs.count) entry(tile, row, column) = sum;
-    }
+    // A few pairs would leave most lanes idle, and each of the others with a long chain of loads.
+    for (int first = 0; first < pairs.count;)
+      first += pairs.count - first > 16 ? mend_some<IsDistance, 1>(tile, rows, columns, pairs, first)
+                                        : mend_some<IsDistance, PARTS>(tile, rows, columns, pairs, first);
   }
   __syncwarp();
   return doubtful;
 }
 
+// Brings the runs of a span of columns into shared memory, `AtOnce` packs side by side, while earlier ones are
+// multiplied. A stage has the packs' leading halves, and then their low ones. Their facts come with the last run.
+template <int Width, typename Side, int AtOnce, bool HasLows> struct Feed {
+  static constexpr int STEPS = Pack<Width>::STEPS, RUN = Pack<Width>::RUN, RUNS = Pack<Width>::RUNS;
+  // In uint4: a stage, and a pack's facts with its homes.
+  static constexpr int STAGE = RUN * 128 * AtOnce, FACTS = 24;
+  static constexpr int STAGES = THREADS > 128 ? 4 : 2;
+  const Side columns;
+  const int first, last;
+  uint4* const buffers;  // the stages, two sets of facts, and the `Ring`
+  unsigned taken = 0;  // the runs so far, here modulo the two stages that are used
+
+  static INLINED int steps(int run) { return STEPS % RUN && run == RUNS - 1 ? STEPS % RUN : RUN; }
+  INLINED uint4* facts(int column) const {
+    return buffers + STAGES * STAGE + column / (32u * AtOnce) % 2 * AtOnce * FACTS;
+  }
+
+  // Each pack is copied by its own share of the threads.
+  INLINED void copy(unsigned stage, int column, int run) {
+    constexpr unsigned SHARE = THREADS / AtOnce;
+    const unsigned which = AtOnce > 1 ? threadIdx.x / SHARE : 0, own = threadIdx.x - which * SHARE;
+    const Pack<Width>& pack = columns.of(min(column + 32 * (int)which, last));
+    if (run == RUNS - 1 && own < FACTS) start_copy(facts(column) + which * FACTS + own, (const uint4*)pack.facts + own);
+    UNROLLED(at, RUN * 128 / SHARE) {
+      const bool is_low = AtOnce > 1 && at * SHARE >= 64 * steps(run);
+      uint4* const to = buffers + stage * STAGE + (which + is_low * (AtOnce - 1)) * 64 * steps(run);
+      if (at * SHARE < (HasLows ? 128 : 64) * steps(run))
+        start_copy(to + own + at * SHARE, pack.halves[run * RUN][0] + own + at * SHARE);
+    }
+  }
+
+  INLINED void open() { copy(0, first, 0); }
+  INLINED const uint4* acquire(int) { return meet(), buffers + taken * STAGE; }
+  INLINED void overlap(int column, int run) {
+    copy(taken ^ 1, run == RUNS - 1 ? column + 32 * AtOnce : column, run == RUNS - 1 ? 0 : run + 1);
+  }
+  INLINED void release() { taken ^= 1; }
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+INLINED bool is_elected() {
+  unsigned is_it;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is_it));
+  return is_it;
+}
+
+// Hopper copies long vectors in bulk. No barrier joins the warps, and the last to leave a stage fills it again.
+template <int Width, typename Side, int AtOnce, bool HasLows> struct BulkFeed : Feed<Width, Side, AtOnce, HasLows> {
+  using Base = Feed<Width, Side, AtOnce, HasLows>;
+  using Base::RUN, Base::RUNS, Base::STAGE, Base::STAGES, Base::FACTS;
+  using Base::columns, Base::first, Base::last, Base::buffers, Base::taken;
+  // Or else facts would be overwritten while they are read.
+  static_assert(STAGES < 2 * RUNS);
+  struct Ring {
+    unsigned long long is_full[STAGES];
+    unsigned releases[STAGES];
+  };
+  unsigned released = 0;  // In lane 0, the releases of its last stage before its own.
+
+  INLINED Ring& ring() const { return *(Ring*)(buffers + STAGES * STAGE + 2 * AtOnce * FACTS); }
+
+  INLINED void copy(unsigned number) {
+    if (number / RUNS > unsigned(last - first) / (32 * AtOnce)) return;
+    const int column = first + number / RUNS * 32 * AtOnce, run = number % RUNS, size = 64 * Base::steps(run);
+    const unsigned barrier = shared_address(ring().is_full + number % STAGES);
+    const auto bulk = [barrier](uint4* to, const void* from, int count) {
+      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                   : : "r"(shared_address(to)), "l"(from), "r"(16 * count), "r"(barrier) : "memory");
+    };
+    const int bytes = 16 * AtOnce * ((1 + HasLows) * size + (run == RUNS - 1) * FACTS);
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(barrier), "r"(bytes) : "memory");
+    UNROLLED(which, AtOnce) {
+      const Pack<Width>& pack = columns.of(min(column + 32 * which, last));
+      uint4* const to = buffers + number % STAGES * STAGE + which * size;
+      bulk(to, pack.halves[run * RUN], size);
+      if (HasLows) bulk(to + AtOnce * size, pack.halves[run * RUN][0] + size, size);
+      if (run == RUNS - 1) bulk(Base::facts(column) + which * FACTS, pack.facts, FACTS);
+    }
+  }
+
+  INLINED void open() {
+    if (threadIdx.x == 0) {
+      UNROLLED(at, STAGES) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" : : "r"(shared_address(ring().is_full + at)) : "memory");
+        ring().releases[at] = 0;
+      }
+      publish_copies();
+      _Pragma("unroll 1") for (int at = 0; at < STAGES; at++) copy(at);
+    }
+    __syncthreads();
+  }
+
+  INLINED const uint4* acquire(int run) {
+    // The four warps of the first warpgroup need nothing more of the second to get through this run.
+    if (STAGGERS_WARPGROUPS && THREADS > 128 && run == 0 && threadIdx.x >= 128) {
+      const volatile unsigned& releases = ring().releases[taken % STAGES];
+      while (releases < taken / STAGES * (THREADS / 32) + 4) __nanosleep(20);
+      __syncwarp();
+    }
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+                 : : "r"(shared_address(ring().is_full + taken % STAGES)), "r"(taken / STAGES % 2) : "memory");
+    return buffers + taken % STAGES * STAGE;
+  }
+
+  // The copies take long to issue, so they wait until the next products run.
+  INLINED void overlap(int, int) {
+    if (__any_sync(EVERY_LANE, released % (THREADS / 32) == THREADS / 32 - 1) && is_elected()) copy(taken - 1 + STAGES);
+    __syncwarp();
+  }
+
+  INLINED void release() {
+    __syncwarp();
+    if (LANE == 0) released = atomicInc(ring().releases + taken % STAGES, 0x7fffffff);
+    taken++;
+  }
+};
+#endif
+
+template <bool IsBulk> struct Feeds {
+  template <int Width, typename Side, int AtOnce, bool HasLows> using Of = Feed<Width, Side, AtOnce, HasLows>;
+};
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+template <> struct Feeds<true> {
+  template <int Width, typename Side, int AtOnce, bool HasLows> using Of = BulkFeed<Width, Side, AtOnce, HasLows>;
+};
+#endif
+
+// Whether the block's rows or its span of the columns have any low halves. Points of 16 bits may have none.
+template <typename Side> INLINED bool has_lows(Side rows, Side columns, int row, int column, int end) {
+  bool found = rows.of(row).has_lows;
+  for (unsigned at = column + 32 * threadIdx.x; at < end && !found; at += 32 * THREADS) found = columns.of(at).has_lows;
+  return __syncthreads_count(found);
+}
+
 // Dot products or squared distances, from three products of float16 halves. `Held` steps of the rows stay in registers.
 // The others are loaded again for every `AtOnce` packs of columns, whose products wait for their turn in registers.
-// A pair gets the same bits whatever those two are.
+// A pair gets the same bits whatever those two are, and whether or not low halves of 0 are left out.
 template <
-    int Width, bool ForSums, bool IsDistance, bool HasTables, bool ReadsTables, bool RowsFirst, int Held, int AtOnce>
+    int Width, bool ForSums, bool IsDistance, bool HasTables, bool ReadsTables, bool RowsFirst, int Held, int AtOnce,
+    bool HasLows>
 struct Product {
-  // Tensor cores truncate their sums, so long ones are cut into runs. While one is multiplied, the next is copied.
-  static constexpr int STEPS = Pack<Width>::STEPS, RUN = STEPS < 4 ? STEPS : 4, RUNS_IN_A_ROW = Held ? STEPS : 1;
-  // In uint4: the columns' leading halves for one step, one buffer for a run, and a pack's facts with its homes.
-  static constexpr int HALVES = 64 * AtOnce, BUFFER = RUN * 2 * HALVES, FACTS = 24;
+  static constexpr int STEPS = Pack<Width>::STEPS, RUN = Pack<Width>::RUN, RUNS_IN_A_ROW = Held ? STEPS : 1;
   // One run of 16 rows.
   struct Rows { uint4 high[RUN], low[RUN]; };
   using Side = Packs<Width, ForSums, HasTables>;
 
   const Pack<Width>& rows;
   const Side columns;
-  const int last_column;
   float4* const tile;
-  uint4* const buffers;  // two for runs, and then two for facts
-  int turn = 0, facts_turn = 0;
+  const float slack;
+  typename Feeds<(COPIES_IN_BULK && AtOnce > 1)>::template Of<Width, Side, AtOnce, HasLows> feed;
   Rows held[Held ? (Held + RUN - 1) / RUN : 1][2];
   float2 facts[4];
   unsigned homes = 0;  // a byte for each row of the fragment
@@ -278,10 +444,11 @@ struct Product {
   unsigned direct;  // the columns of this lane's row that were not left to the tensor cores
 
   INLINED Product(
-      const float* row_packs, const float* column_packs, int row, float* tile, float* buffers, int column, int length)
-      : rows(Side{row_packs}.of(row)), columns{column_packs}, last_column(length - 1), tile((float4*)tile),
-        buffers((uint4*)buffers) {
-    copy(column, 0);
+      const float* row_packs, const float* column_packs, int row, float* tile, float* buffers, int column, int end,
+      float slack)
+      : rows(Side{row_packs}.of(row)), columns{column_packs}, tile((float4*)tile), slack(fmaxf(slack, 0)),
+        feed{columns, column, end - 1, (uint4*)buffers} {
+    feed.open();
     UNROLLED(r, 4) facts[r] = rows.facts[8 * r + LANE / 4], homes |= rows.homes[8 * r + LANE / 4] << 8 * r;
     UNROLLED(at, (Held + RUN - 1) / RUN) UNROLLED(m, 2) held[at][m] = load(at * RUN, m);
   }
@@ -290,74 +457,61 @@ struct Product {
     Rows a;
     UNROLLED(step, RUN) {
       const auto& halves = rows.halves[STEPS % RUN ? min(start + step, STEPS - 1) : start + step];
-      a.high[step] = halves[0][32 * m + LANE], a.low[step] = halves[1][32 * m + LANE];
+      a.high[step] = halves[0][32 * m + LANE], a.low[step] = HasLows ? halves[1][32 * m + LANE] : uint4{};
     }
     return a;
-  }
-
-  // Each pack is copied by its own share of the threads.
-  INLINED void copy(int column, int start) {
-    constexpr unsigned SHARE = THREADS / AtOnce;
-    const unsigned which = AtOnce > 1 ? threadIdx.x / SHARE : 0, own = threadIdx.x - which * SHARE;
-    const Pack<Width>& pack = columns.of(min(column + 32 * (int)which, last_column));
-    turn ^= BUFFER, facts_turn ^= start == 0 ? AtOnce * FACTS : 0;
-    if (start == 0 && own < FACTS)
-      start_copy(buffers + 2 * BUFFER + facts_turn + which * FACTS + own, (const uint4*)pack.facts + own);
-    UNROLLED(at, RUN * AtOnce) if (STEPS % RUN == 0 || start + at / AtOnce < STEPS) {
-      const unsigned offset = at * SHARE / 64 * HALVES + at * SHARE % 64;
-      start_copy(buffers + turn + 64 * which + own + offset, pack.halves[start][0] + own + at * SHARE);
-    }
-  }
-
-  INLINED void copy_after(int column, int start) {
-    const bool is_last = start + RUN >= STEPS;
-    copy(is_last ? column + 32 * AtOnce : column, is_last ? 0 : start + RUN);
   }
 
   // Starts `Count` steps of `M` times 16 rows and `N` columns.
   template <int Count, int M, int N> static INLINED void start_run(float* sums, const Rows* a, const uint4* b) {
     start_products();
     // The small terms go first.
-    UNROLLED(step, Count) UNROLLED(term, 2) UNROLLED(m, M) {
+    UNROLLED(step, HasLows * Count) UNROLLED(term, 2) UNROLLED(m, M) {
       const bool of_low_rows = (term == 0) == RowsFirst;
-      const uint4 own = of_low_rows ? a[m].low[step] : a[m].high[step], *other = b + (2 * step + !of_low_rows) * HALVES;
-      if (step + term) multiply<true, true, N>(sums + m * N / 2, own, other);
-      else multiply<false, true, N>(sums + m * N / 2, own, other);
+      const uint4 own = of_low_rows ? a[m].low[step] : a[m].high[step];
+      const uint4* other = b + 16 * step + !of_low_rows * 64 * Count * AtOnce;
+      if (step + term) multiply<true, true, N, 16 * Count>(sums + m * N / 2, own, other);
+      else multiply<false, true, N, 16 * Count>(sums + m * N / 2, own, other);
     }
     UNROLLED(step, Count) UNROLLED(m, M)
-      multiply<true, true, N>(sums + m * N / 2, a[m].high[step], b + 2 * step * HALVES);
+      if (HasLows || step) multiply<true, true, N, 16 * Count>(sums + m * N / 2, a[m].high[step], b + 16 * step);
+      else multiply<false, true, N, 16 * Count>(sums + m * N / 2, a[m].high[step], b);
     commit_products();
   }
 
-  // Several packs leave no registers for two runs of the rows. So each half is loaded while the other is multiplied.
+  // Several packs leave no registers for two runs of the rows. So each half is loaded while the other is multiplied,
+  // unless there are no low halves.
   template <int Count> INLINED void run(Rows* a, int column, int start) {
+    Rows next[2];
     UNROLLED(m, AtOnce == 1 ? 2 : 0) a[m] = start < Held ? held[start / RUN][m] : load(start, m);
-    meet();
-    const uint4* b = buffers + turn;
+    UNROLLED(m, AtOnce == 1 || HasLows ? 0 : 2) next[m] = load(start + RUN < STEPS ? start + RUN : start, m);
+    if (AtOnce > 1 && HasLows) a[1] = load(start, 1);
+    const uint4* b = feed.acquire(start / RUN);
     if constexpr (AtOnce == 1) {
       float sums[32];
       start_run<Count, 2, 32>(sums, a, b);
-      copy_after(column, start);
+      feed.overlap(column, start / RUN);
       await_products<32>(sums);
       UNROLLED(at, 32) dots[0][at] = STEPS == RUN ? sums[at] : dots[0][at] + sums[at];
     } else {
       UNROLLED(m, 2) UNROLLED(n, AtOnce / 2) {
-        if (m == 0 && n == 0) a[1] = load(start, 1);
-        if (m == 1 && n == 0 && start + RUN < STEPS) a[0] = load(start + RUN, 0);
+        if (HasLows && m == 1 && n == 0 && start + RUN < STEPS) a[0] = load(start + RUN, 0);
         float sums[32];
-        start_run<Count, 1, 64>(sums, a + m, b + 128 * n);
-        if (m == 0 && n == 0) copy_after(column, start);
+        start_run<Count, 1, 64>(sums, a + m, b + 128 * Count * n);
+        if (m == 0 && n == 0) feed.overlap(column, start / RUN);
         await_products<32>(sums);
         UNROLLED(at, 32) dots[2 * n + at / 16][16 * m + at % 16] += sums[at];
       }
     }
+    feed.release();
+    UNROLLED(m, AtOnce == 1 || HasLows ? 0 : 2) a[m] = next[m];
   }
 
   INLINED void find_dots(int column) {
-    staged = (const float4*)buffers + 2 * BUFFER + facts_turn;
+    staged = (const float4*)feed.facts(column);
     UNROLLED(pack, AtOnce) UNROLLED(at, 32) dots[pack][at] = -0.0f;
     Rows a[2];
-    if (AtOnce > 1) a[0] = load(0, 0);
+    UNROLLED(m, AtOnce == 1 ? 0 : 2 - HasLows) a[m] = load(0, m);
     _Pragma("unroll RUNS_IN_A_ROW") for (int step = 0; step + RUN <= STEPS; step += RUN) run<RUN>(a, column, step);
     if constexpr (STEPS % RUN) run<STEPS % RUN>(a, column, STEPS / RUN * RUN);
   }
@@ -379,7 +533,7 @@ struct Product {
   INLINED void fill(int column) {
     if (column / 32u % AtOnce == 0) find_dots(column);
     else {
-      staged += FACTS;
+      staged += feed.FACTS;
       UNROLLED(pack, AtOnce - 1) UNROLLED(at, 32) dots[pack][at] = dots[pack + 1][at];
     }
     const float4* own = staged + LANE % 4 * 2;
@@ -393,7 +547,7 @@ struct Product {
       const float dot = dots[0][r / 2 * 16 + (2 * half + u / 2) * 4 + r % 2 * 2 + u % 2];
       const float value = IsDistance ? fmaf(dot * unit, -2 * facts[r].y, both) : dot * unit * facts[r].y;
       // This fails wherever the test in `mend` does.
-      is_row_sure[r] &= IsDistance ? value >= CLOSE * facts[r].x : fabsf(dot) >= both;
+      is_row_sure[r] &= IsDistance ? value >= least_sure(facts[r].x, slack) : fabsf(dot) >= both;
       part(values.at[r][half], u) = value;
     }
     is_sure = __all_sync(EVERY_LANE, is_row_sure[0] & is_row_sure[1] & is_row_sure[2] & is_row_sure[3]);
@@ -408,7 +562,7 @@ struct Product {
     const float2 own = {
         of_own_row(0, facts[0].x, facts[1].x, facts[2].x, facts[3].x),
         IsDistance ? 0 : of_own_row(0, facts[0].y, facts[1].y, facts[2].y, facts[3].y)};
-    direct = mend<Width, IsDistance>(tile, rows, columns.of(column), own, staged);
+    direct = mend<Width, IsDistance>(tile, rows, columns.of(column), own, staged, slack);
   }
 };
 
@@ -448,7 +602,7 @@ INLINED void add_plainly(
 // Weights may be of any size, which float16 could not hold. One of -0 stands for a pair that is left out.
 template <int Width, bool IsDifference, bool HasTables, bool ReadsTables> struct Weighted {
   // While one run of steps is multiplied, the next is copied.
-  static constexpr int STEPS = Pack<Width>::STEPS, RUN = STEPS < 4 ? STEPS : 4;
+  static constexpr int STEPS = Pack<Width>::STEPS, RUN = Pack<Width>::RUN;
   static constexpr int RUNS_IN_A_ROW = STEPS <= 8 ? STEPS : 1;
   struct Split { uint4 high[4][2], low[4][2]; };
   using Side = Packs<Width, true, HasTables>;
@@ -469,9 +623,9 @@ template <int Width, bool IsDifference, bool HasTables, bool ReadsTables> struct
   using Sums = float4[2 * STEPS][2];
   using Homed = float4[Anchors<Width>::MOST / 8][2];
   INLINED Weighted(
-      const float* row_packs, const float* column_packs, int row, float* tile, float* buffers, int column, int length,
+      const float* row_packs, const float* column_packs, int row, float* tile, float* buffers, int column, int end,
       float* totals, Sums& sums, Homed& homed)
-      : rows(Side{row_packs}.of(IsDifference ? row : 0)), columns{column_packs}, last_column(length - 1),
+      : rows(Side{row_packs}.of(IsDifference ? row : 0)), columns{column_packs}, last_column(end - 1),
         anchors(ReadsTables ? columns.anchors().count : 1), tile((float4*)tile), buffers((uint4*)buffers),
         totals(totals), sums(sums), homed(homed) {
     copy(columns.of(column), 0);

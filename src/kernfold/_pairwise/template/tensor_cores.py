@@ -8,9 +8,9 @@ import importlib.resources
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from kernfold._core.codegen.vectors import Place, Registers, Stored, long
+from kernfold._core.codegen.vectors import Components, Place, Registers, Stored, long
 from kernfold._core.codegen.writer import Buffer, Local, Writer, int32, load
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node
@@ -23,13 +23,21 @@ from kernfold._pairwise.template.layout import PACK, Tiling, row_values
 THREADS = 128
 _GROUP_WORDS = 4 * 34
 _TILE_WORDS = 8 * _GROUP_WORDS
-_STEP_WORDS, _MAX_STEPS, _FACTS_WORDS = 512, 4, 96
+_STEP_WORDS, _MAX_STEPS, _FACTS_WORDS, _RING_WORDS = 512, 4, 96, 32
+_STAGES, _TALL_STAGES = 2, 4
+# Each tile ends at a barrier, at which the two warpgroups of a tall block cannot take turns.
+_TALL_TILE = 1024
 # So many components of the rows fit in registers.
 _MAX_HELD = 128
 # From this width on, it pays to multiply several packs of columns for each load of the rows.
 _MIN_RELOADED = 177
 # In fragments, a lane has 32 copies of the formula and 4 of its state.
 _MAX_OPERATIONS, _MAX_STATE = 48, 4
+# From this width on, a long call has a main loop with one product instead of three, for points of 16 bits.
+_MIN_HALVED = 96
+
+# Each main loop is a kernel, and each block works in the one that suits its data.
+Loop = Literal["usual", "clusters", "halves"]
 
 
 class PairValues(NamedTuple):
@@ -53,27 +61,36 @@ class Packing(NamedTuple):
     for_sums: bool
     is_distance: bool
     has_tables: bool
-    is_rows: bool
 
     def shape(self, length: int) -> tuple[int, int]:
         """The packs of so many vectors, and the words in each. The tables' anchors take the room of one more pack."""
         table = (32 if self.width > 16 else 16) * self.has_tables
-        words = 3 + ceil_div(self.width, 16) * 16 * (4 if self.for_sums else 2) + table
+        words = 4 + ceil_div(self.width, 16) * 16 * (4 if self.for_sums else 2) + table
         return ceil_div(length, PACK) + self.has_tables, PACK * words
 
     def kernels(self) -> tuple[str, tuple[str, ...]]:
-        """Their source and their names. The cloud that gives the anchors has one entry of the batch, or every one."""
-        sizes = ", ".join(f"long long {name}" for name in ("length", "words", "cloud_length", "stride", "most"))
-        parameters = f"const float* vectors, const float* cloud, float* out, {sizes}"
+        """Their source and their names. A launch packs rows and columns, either of which may have no entries.
+
+        The cloud that gives the anchors has one entry of the batch, or every one.
+        """
+        sizes = "entries", "rows", "columns", "row_words", "column_words", "cloud_length", "stride", "most"
+        arrays = "const float* x, const float* y, const float* cloud, float* of_x, float* of_y"
+        parameters = ", ".join([arrays, *(f"long long {name}" for name in sizes)])
         anchoring = f"""{header("anchors.cuh")}
 extern "C" __global__ void kernfold_anchors({parameters}) {{
-  find_anchors(cloud + blockIdx.x * stride, *(Anchors<{self.width}>*)(out + blockIdx.x * words), cloud_length, most);
+  const long long entry = blockIdx.x < entries ? blockIdx.x : blockIdx.x - entries;
+  float* const out = blockIdx.x < entries ? of_x + entry * row_words : of_y + entry * column_words;
+  find_anchors(cloud + entry * stride, *(Anchors<{self.width}>*)out, cloud_length, most);
 }}"""
         source = f"""{header()}{header("packing.cuh")}{anchoring * self.has_tables}
 extern "C" __global__ void kernfold_pack({parameters}) {{
-  const long long entry = blockIdx.x / ((length + blockDim.x - 1) / blockDim.x);
-  pack<{_listed(*self)}>(
-      vectors + entry * length * {self.width}, cloud + entry * stride, out + entry * words, length, cloud_length);
+  const unsigned of_rows = entries * ((rows + 31) / 32);
+  const bool is_rows = blockIdx.x < of_rows;
+  const unsigned length = is_rows ? rows : columns, block = blockIdx.x - !is_rows * of_rows, packs = (length + 31) / 32;
+  const long long entry = block / packs;
+  float* const out = is_rows ? of_x + entry * row_words : of_y + entry * column_words;
+  const float* vectors = (is_rows ? x : y) + entry * length * {self.width};
+  pack<{_listed(*self)}>(vectors, cloud + entry * stride, out, block % packs * 32, length, cloud_length, is_rows);
 }}
 """
         return source, ("kernfold_anchors",) * self.has_tables + ("kernfold_pack",)
@@ -84,18 +101,19 @@ def _tiles(problem: Problem) -> int:
     return max(len(wide.products(problem)), len(wide.sums(problem)))
 
 
-def shared_words(problem: Problem, packs: int = 1) -> list[int]:
-    """Where the two buffers of each product and each sum start, after the tiles, and where the last ends."""
+def shared_words(problem: Problem, packs: int = 1, threads: int = THREADS) -> list[int]:
+    """Where the buffers of each product and each sum start, after the tiles, and where the last ends."""
 
     def run(width: int) -> int:
         return min(ceil_div(width, 16), _MAX_STEPS) * _STEP_WORDS
 
-    buffers = [2 * packs * (run(each.width) + _FACTS_WORDS) for each in wide.products(problem)]
+    stages, rest = _TALL_STAGES if threads > THREADS else _STAGES, 2 * packs * _FACTS_WORDS + _RING_WORDS
+    buffers = [stages * packs * run(each.width) + rest for each in wide.products(problem)]
     buffers += [4 * run(fold.args[0].dim) for fold in wide.sums(problem)]
-    return list(itertools.accumulate(buffers, initial=THREADS // PACK * _tiles(problem) * _TILE_WORDS))
+    return list(itertools.accumulate(buffers, initial=threads // PACK * _tiles(problem) * _TILE_WORDS))
 
 
-def packs_at_once(problem: Problem, shared_bytes: int) -> int:
+def _packs_at_once(problem: Problem, shared_bytes: int) -> int:
     """For how many packs of columns the rows are loaded once, if a block may have so much shared memory."""
     products = wide.products(problem)
     if not products or min(each.width for each in products) < _MIN_RELOADED:
@@ -103,6 +121,27 @@ def packs_at_once(problem: Problem, shared_bytes: int) -> int:
     # Each pack takes 32 registers for each product.
     most = (2 if wide.sums(problem) else 4) // len(products)
     return next((n for n in (4, 2) if n <= most and 4 * shared_words(problem, n)[-1] <= shared_bytes), 1)
+
+
+def tiling(problem: Problem, tile: int, most_shared_bytes: int, staged_bytes: int, is_tall: bool) -> dict[str, int]:
+    """What the tensor cores decide of a kernel's configuration. `staged_bytes` of shared memory are not theirs."""
+    # While one warpgroup waits for its products, a second must keep the tensor cores busy.
+    packs = _packs_at_once(problem, most_shared_bytes // 2 - staged_bytes)
+    # Long vectors are bound by the bandwidth of the cache, of which two warpgroups in one block need a quarter less.
+    fits = 4 * shared_words(problem, packs, 2 * THREADS)[-1] <= most_shared_bytes - staged_bytes
+    warpgroups, tile = (2, _TALL_TILE) if is_tall and packs == 4 and fits and uses_fragments(problem) else (1, tile)
+    return {
+        "rows": 1,
+        "tile": max(tile, PACK),
+        "packs": packs,
+        "warpgroups": warpgroups,
+        "threads": warpgroups * THREADS,
+    }
+
+
+def may_halve(problem: Problem) -> bool:
+    """Whether the products take so much of the time that a main loop for points of 16 bits is worth compiling."""
+    return not wide.sums(problem) and any(each.width >= _MIN_HALVED for each in wide.products(problem))
 
 
 def uses_fragments(problem: Problem) -> bool:
@@ -127,15 +166,13 @@ class TensorCores:
         inputs: Mapping[int, tuple[Buffer, Node]],
         row: Node,
         column: Node,
-        columns: Node,
+        end: Node,
         totals: Mapping[Node, Stored],
         tiling: Tiling,
-        with_tables: bool,
+        loop: Loop,
+        parameters: Mapping[Node, Node],
     ) -> None:
-        """`inputs` has each operand's start in this entry of the batch, and the warp begins at `row` and `column`.
-
-        If the tiling has `anchors`, there are two main loops. The one `with_tables` serves entries with several.
-        """
+        """`inputs` has each operand's start in this entry of the batch, and the warp begins at `row` and `column`."""
         self._writer, self._terms = writer, [fold.args[0] for fold in totals]
         self._products = {product: at for at, product in enumerate(wide.products(problem))}
         self._leaves = [node for node in problem.packed if node.op == "product"]
@@ -152,7 +189,7 @@ class TensorCores:
         # A weight of -0 stands for a pair that is left out.
         self.weights = [graph.where(each.args[1], _without_minus_zero(each.args[0]), -0.0) for each in self._terms]
 
-        buffers = iter(shared_words(problem, tiling.packs))
+        buffers = iter(shared_words(problem, tiling.packs, THREADS * tiling.warpgroups))
 
         def address(buffer: Buffer, offset: Node) -> str:
             return f"{buffer.name} + {writer.value(offset)}"
@@ -160,17 +197,25 @@ class TensorCores:
         def arguments(packs: tuple[int, ...], tile: int) -> str:
             place = address(self._tiles, (self._warp * _tiles(problem) + tile) * _TILE_WORDS)
             sides = ", ".join(address(*inputs[packs[at]]) for at in (0, -1))
-            span = f"{writer.value(column)}, {writer.value(columns)}"
+            span = f"{writer.value(column)}, {writer.value(end)}"
             return f"{sides}, {writer.value(row)}, {place}, tiles + {next(buffers)}, {span}"
 
         def tables(is_distance: bool) -> tuple[bool, bool]:
             """Whether the packs have tables, and whether this loop reads them."""
-            return is_distance and bool(tiling.anchors), is_distance and with_tables
+            return is_distance and bool(tiling.anchors), is_distance and loop == "clusters"
 
         if tiling.anchors:
             starts = [(each.width, address(*inputs[each.packs[1]])) for each in self._products if each.is_distance]
             several = " || ".join(f"((const Anchors<{width}>*)({start}))->count > 1" for width, start in starts)
-            writer.line(f"if (({several}) != {with_tables:d}) return;")
+            writer.line(f"if (({several}) != {loop == 'clusters':d}) return;")
+
+        def has_lows(product: wide.Product) -> str:
+            side = f"Packs<{_listed(product.width, bool(totals), tables(product.is_distance)[0])}>"
+            sides = (f"{side}{{{address(*inputs[at])}}}" for at in product.packs)
+            return f"has_lows({', '.join([*sides, *map(writer.value, (row, column, end))])})"
+
+        if tiling.halves and loop != "clusters":
+            writer.line(f"if (({' || '.join(map(has_lows, self._products))}) != {loop == 'usual':d}) return;")
         widths = [each.width for each in self._products] + [2 * term.dim for term in self._terms]
         is_held = sum(ceil_div(width, 16) * 16 for width in widths) <= _MAX_HELD
         # A lone product keeps at least its first run. Its loop is then unrolled, which a long one could not afford.
@@ -178,8 +223,10 @@ class TensorCores:
         for product, at in self._products.items():
             held = ceil_div(product.width, 16) if is_held else partly_held
             flags = bool(totals), product.is_distance, *tables(product.is_distance), product.rows_first
-            kind = f"Product<{_listed(product.width, *flags, held, tiling.packs)}>"
-            writer.line(f"{kind} product{at}({arguments(product.packs, at)});")
+            kind = f"Product<{_listed(product.width, *flags, held, tiling.packs, loop != 'halves')}>"
+            (slack,) = graph.substitute([product.slack or graph.const(0, "float32")], parameters)
+            number = writer.value(Components(writer, unroll, [slack]).at(slack, 0))
+            writer.line(f"{kind} product{at}({arguments(product.packs, at)}, {number});")
         for at, (term, total) in enumerate(zip(self._terms, totals.values(), strict=True)):
             is_difference = bool(term.attr.distance)
             kind = f"Weighted<{term.dim}, {_listed(is_difference, *tables(is_difference))}>"
