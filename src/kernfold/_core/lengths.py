@@ -72,7 +72,8 @@ class Lengths:
             for line, length in self._lines.items()
         ]
         head = f"def variables({', '.join(self.names[: len(self.given)])}):"
-        source, scope = "\n    ".join([head, *lines, f"return ({''.join(f'{x}, ' for x in self.names)})"]), {}
+        source = "\n    ".join([head, *lines, f"return ({''.join(f'{x}, ' for x in self.names)})"])
+        scope: dict[str, Any] = {}
         exec(source, scope)
         scope["variables"].source = source
         return scope["variables"]
@@ -113,7 +114,8 @@ def evaluated(
         return length
     if not length.form:
         return length.among(given)
-    function = {min: minimum, max: maximum}.get(_ARITHMETIC[length.form], _ARITHMETIC[length.form])
+    own = _ARITHMETIC[length.form]
+    function = minimum if own is min else maximum if own is max else own
     return function(*(evaluated(each, given, minimum, maximum) for each in length.operands))
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import partial_eval
 
@@ -42,7 +43,7 @@ def expanded(value: Any, platform: str, x64: bool) -> Any:
             if not old.primitive.name.startswith("pallas") and next(core.jaxprs_in_params(old.params), None):
                 return old.replace(params={name: expanded(each, platform, x64) for name, each in old.params.items()})
             return old
-        types, results = ([each.aval for each in side] for side in (old.invars, old.outvars))
+        types, results = ([cast(ShapedArray, x.aval) for x in side] for side in (old.invars, old.outvars))
         lowering = Lowering(platform, False, False, results)
         is_wide = x64 if (wanted := staged.needs_x64(lowering, types)) is None else wanted
         inner = expanded(traced(functools.partial(staged.lowered, lowering), types, is_wide), platform, is_wide)

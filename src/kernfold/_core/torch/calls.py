@@ -65,7 +65,7 @@ def _draw_key(given: Given) -> None:
     key, rate, q = given.get("key"), given["dropout"], given.get("q")
     is_wanted = isinstance(rate, Tensor) or (isinstance(rate, int | float) and rate != 0)
     if is_wanted and isinstance(q, Tensor) and (key is None or isinstance(key, torch.Generator)):
-        source = {} if key is None else {"generator": key}
+        source: dict[str, Any] = {} if key is None else {"generator": key}
         given["key"] = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=q.device, **source)
     elif isinstance(key, torch.Generator):
         given["key"] = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ def refuse_second_derivative(*_: Any) -> NoReturn:
 
 
 class Differentiable(torch.autograd.Function):
+    apply: ClassVar[Callable[..., tuple[Tensor, ...]]]
+
     @staticmethod
     def forward(ctx: Any, found: Found, *tensors: Tensor) -> tuple[Tensor, ...]:
         program, ctx.found = found.program, found
@@ -47,8 +49,12 @@ class Differentiable(torch.autograd.Function):
 class _Gradient(torch.autograd.Function):
     """`once_differentiable` would give 0 for a second derivative, unless a cotangent needed a gradient too."""
 
+    apply: ClassVar[Callable[..., tuple[Tensor, ...]]]
+
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(each.detach() for each in function(*tensors))
 
-    backward = staticmethod(refuse_second_derivative)
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> NoReturn:
+        refuse_second_derivative()

@@ -107,7 +107,8 @@ def dry_program(signature: Signature, lengths: Sequence[int]) -> Program:
     def dry(closed: ClosedJaxpr, written: Mapping[int, int], *given: Any) -> tuple[Tensor, ...]:
         operands, reports = given[len(lengths) :], list[KernelReport]()
         with _context(signature), jax.enable_x64(trace.x64):
-            collect(closed, [functools.partial(as_numpy, each) for each in operands], platform, reports)
+            recipes: list[Callable[[], Any]] = [functools.partial(as_numpy, each) for each in operands]
+            collect(closed, recipes, platform, reports)
         for report in reports:
             record(_Reported(report))
         zeros = (operands[0].new_zeros(each.shape, dtype=torch_dtype(each.dtype)) for each in closed.out_avals)

@@ -107,10 +107,11 @@ def _decomposed(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ar
         return operation_named(name)(*given, **keywords)
 
     known = {*_ELEMENTWISE, *_COMPARISONS, *_OTHERS, *_REARRANGEMENTS, *_ALIASES}
-    table = {op: rule for op, rule in decomposition_table.items() if op.__name__.partition(".")[0] not in known}
+    overloads = {op: rule for op, rule in decomposition_table.items() if isinstance(op, torch._ops.OpOverload)}
+    table = {op: rule for op, rule in overloads.items() if op.__name__.partition(".")[0] not in known}
     tensors = [torch.ones([int(n) for n in each.shape], dtype=_example(each).dtype, device="cpu") for each in arrays]
     *nodes, output = make_fx(call, table, tracing_mode="fake")(*tensors).graph.nodes
-    values = dict(zip(nodes, arrays, strict=False))
+    values: dict[torch.fx.Node, Any] = dict(zip(nodes, arrays, strict=False))
     for node in nodes[len(arrays) :]:
         given, keywords = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         values[node] = _applied(str(node.target).split(".")[-2:][0], given, keywords, node.target)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, Unpack
 
 from kernfold._core.dispatch.operations import operation
-from kernfold._core.torch.entry import Given, takes_tensors
+from kernfold._core.torch.entry import takes_tensors
+from kernfold._core.torch.traits import Given
 
 if TYPE_CHECKING:
     from jax import Array
@@ -69,7 +70,7 @@ def _recurrence(
 def _with_operands(
     layouts: Mapping[str, str] = _HEADS, /, **operands: int
 ) -> Callable[[Callable[_Arguments, Any]], Callable[_Arguments, Any]]:
-    return functools.partial(_recurrence, layouts=layouts, **operands)
+    return lambda function: _recurrence(function, layouts, **operands)
 
 
 def _call(model: str, **operands: tuple[Array, str]) -> Call:
