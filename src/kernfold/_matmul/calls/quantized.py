@@ -90,6 +90,13 @@ class Quantized:
     def __rmatmul__(self, x: Array) -> Array:
         return OPERATIONS["quantized_matmul"](x, self)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """torch.compile never tries `__rmatmul__` after a tensor."""
+        if function.__name__ in ("matmul", "__matmul__") and not kwargs and isinstance(args[1], Quantized):
+            return args[1].__rmatmul__(args[0])
+        return NotImplemented
+
     @property
     def format(self) -> str:
         """The format's name, as `quantize` takes it."""
