@@ -159,6 +159,8 @@ def test_refusals():
     q, k = torch.ones(1, 4, 5, 8), torch.ones(1, 2, 5, 8)
     with pytest.raises(kf.ValidationError, match="enable_gqa"):
         torch_nn.scaled_dot_product_attention(q, k, k)
+    with pytest.raises(kf.ValidationError, match=r"key is a numpy\.ndarray"):
+        torch_nn.scaled_dot_product_attention(q, q.numpy(), q)
     with pytest.raises(kf.ValidationError, match="attn_mask has dtype"):
         torch_nn.scaled_dot_product_attention(q, q, q, torch.ones(5, 5).long())
     with pytest.raises(kf.ValidationError, match="made for the lengths"):

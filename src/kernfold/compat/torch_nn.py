@@ -33,6 +33,7 @@ def scaled_dot_product_attention(
 
     `is_causal` lines up the first query with the first key. Dropout drops other pairs than PyTorch's would.
     """
+    _require_tensors(query=query, key=key, value=value, **{} if attn_mask is None else {"attn_mask": attn_mask})
     rank = max(query.ndim, key.ndim, value.ndim)
     q, k, v = _tokens_first(query, key, value, enable_gqa)
     terms: dict[str, Any] = {"causal": True, "q_offset": 0} if is_causal else {}
@@ -68,6 +69,7 @@ def flex_attention(
 
     Of a `block_mask` it reads the `mask_mod`, and finds the tiles to skip by itself. `kernel_options` has no effect.
     """
+    _require_tensors(query=query, key=key, value=value)
     if not query.ndim == key.ndim == value.ndim == 4:
         raise ValidationError(f"Expected query, key and value (B, H, T, D); got {_shapes(query, key, value)}.")
     if return_aux is not None and return_lse:
@@ -82,6 +84,13 @@ def flex_attention(
     out, lse = _attend(q, k, v, scale=scale, score=score_mod, mask=mask, return_lse=True)
     out, lse = out.transpose(1, 2), lse.transpose(1, 2)
     return out, lse if return_lse else AuxOutput(lse=lse)
+
+
+def _require_tensors(**given: object) -> None:
+    for name, value in given.items():
+        if not isinstance(value, Tensor):
+            kind = f"{type(value).__module__}.{type(value).__name__}"
+            raise ValidationError(f"{name} is a {kind}. Expected one of PyTorch's tensors, so convert it.")
 
 
 def _mask_of(block_mask: BlockMask, queries: int, keys: int) -> Any:
