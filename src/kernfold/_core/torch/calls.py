@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from kernfold._core import options
 from kernfold._core.dispatch.dry_run import is_dry_run
-from kernfold._core.errors import UnsupportedError
+from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.runtime.containers import plain
 from kernfold._core.torch import cache, functions, steady, structure
 from kernfold._core.torch.derivatives import Differentiable, refuse_forward_mode
@@ -38,6 +38,8 @@ def run(traits: Traits, given: Given) -> Any:
         from kernfold._core.torch.distributed import on_shards
 
         return on_shards(lambda local: run(traits, local), traits.layouts, given, writes)
+    for name in writes:
+        _require_own_entries(name, given.get(name))
     overrides = options.active()
     if torch.are_deterministic_algorithms_enabled():
         overrides = (*overrides, ("deterministic", True))
@@ -46,6 +48,13 @@ def run(traits: Traits, given: Given) -> Any:
     else:
         result, results = _run(traits, arguments, tensors, writes, overrides)
     return results[0] if result == ARRAY else unflattened(result, iter(results))
+
+
+def _require_own_entries(name: str, pool: object) -> None:
+    if not isinstance(pool, Tensor) or pool.layout is not torch.strided or pool.is_nested or 0 not in pool.stride():
+        return
+    if pool.numel() and any([step == 0 and size > 1 for size, step in zip(pool.shape, pool.stride(), strict=True)]):
+        raise ValidationError(f"{name} is written in place, but it is expanded, so its entries share memory. Clone it.")
 
 
 def _written_by_autograd(
@@ -84,6 +93,9 @@ def _is_usual(tensors: Sequence[Tensor]) -> bool:
     """Whether these are dense tensors with data, and nothing is transforming or watching the call."""
     for tensor in tensors:
         if type(tensor) not in _PLAIN or tensor.is_nested or tensor.layout is not torch.strided or tensor.is_meta:
+            return False
+        # A kernel would miss a lazy negation, which PyTorch resolves before it calls an operator.
+        if tensor.is_neg():
             return False
     return not (
         torch._C._are_functorch_transforms_active()

@@ -24,6 +24,10 @@ def refuse_second_derivative(*_: Any) -> NoReturn:
     )
 
 
+def _is_mapped(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
+
+
 class Differentiable(torch.autograd.Function):
     apply: ClassVar[Callable[..., tuple[Tensor, ...]]]
 
@@ -38,7 +42,12 @@ class Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         program, scalars, needs_gradient = ctx.found
-        given = *ctx.saved_tensors, *[cotangents[at] for at in program.pulled]
+        if any(map(_is_mapped, cotangents)):
+            raise UnsupportedError(
+                "On tensors, kernfold's model operations take one cotangent at a time. Loop over them, in place of "
+                "is_grads_batched, vectorize or vmap."
+            )
+        given = *ctx.saved_tensors, *[cotangents[at].resolve_neg() for at in program.pulled]
         if torch.is_grad_enabled():
             gradients = iter(_Gradient.apply(lambda *given: program.backward(*scalars, *given), *given))
         else:
