@@ -21,6 +21,7 @@ LIKE = torch.zeros(1)
 TABLE = torch.linspace(-2, 3, 15).reshape(3, 5)
 HALVES = TABLE.bfloat16()
 TIMES = torch.tensor([0, 3, 4, 9, 20]) * 2**31 + 7
+EDGES = torch.tensor([1, 3, 4])
 SMALL = torch.tensor([100, 120, -100, 7, 0], dtype=torch.int8)
 # Points (s, b, h, i, j), with ties, zeros and differences of both signs.
 POINTS = [(0.0, 0, 0, 0, 0), (1.0, 1, 2, 1, 4), (-2.5, 2, 1, 4, 0), (0.3, 0, 2, 2, 3), (25.0, 1, 0, 3, 1)]
@@ -68,6 +69,13 @@ SCORES = {
         s * torch.tensor([1, 2, 3], device=h.device)[h].to(s.dtype) + torch.full_like(s, 2) + s.detach() * s
     ),
     "in place": in_place,
+    "other spellings": lambda s, b, h, i, j: (
+        torch.div(input=s, other=2) + torch.ops.aten.tanh.default(s) + (F.relu(t := s * 2, inplace=True), t)[1]
+    ),
+    "searches": lambda s, b, h, i, j: (
+        s.copysign(j - i) * torch.bucketize(i, EDGES) + torch.searchsorted(EDGES, j, right=True) + TABLE[b].cumsum(0)[j]
+    ),
+    "unbound": lambda s, b, h, i, j: s * TABLE[:, j].unbind()[2],
 }
 
 
@@ -171,6 +179,7 @@ class Reversed(torch.autograd.Function):
         (lambda s, b, h, i, j: torch.special.bessel_j0(s), "bessel_j0"),
         (lambda s, b, h, i, j: s + TABLE[h].sort()[0][0], "sort"),
         (lambda s, b, h, i, j: Reversed.apply(s), "autograd.Function"),
+        (lambda s, b, h, i, j: torch.ops.prims.tanh(s), "prims.tanh"),
         (lambda s, b, h, i, j: s + jnp.ones(()), "could not be traced"),
         (lambda s, b, h, i, j: jnp.tanh(s), "could not be traced"),
         (lambda s, b, h, i: s, r"score\(s, b, h, i, j\).*positional"),
@@ -180,3 +189,111 @@ class Reversed(torch.autograd.Function):
 def test_the_operation_at_fault_is_named(score, message):
     with pytest.raises(kf.ValidationError, match=message):
         jax.eval_shape(record("score", score, LIKE), jnp.float32(0), *[jnp.int32(0)] * 4)
+
+
+Q = torch.linspace(-1, 1, 96).reshape(2, 6, 1, 8).sin()
+PLACES, ROW = torch.arange(6), TABLE[0, :4]
+
+
+@pytest.mark.slow
+def test_a_compiled_score_never_loses_the_backward_of_an_autograd_function():
+    def attend(q):
+        return kf.attention(q, q, q, score=lambda s, b, h, i, j: Reversed.apply(s))
+
+    with pytest.raises(Exception, match=r"Reversed, an autograd\.Function"):
+        torch.compile(attend, fullgraph=True, backend="eager")(Q)
+    with pytest.raises(kf.ValidationError, match=r"autograd\.Function"):
+        torch.compile(attend, backend="eager")(Q)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_break", [False, True])
+def test_a_compiled_score_may_be_checkpointed_or_break_the_graph(has_break):
+    def score(s, b, h, i, j):
+        s = s * TABLE[0, b]
+        if has_break:
+            torch._dynamo.graph_break()
+        return s - abs(i - j)
+
+    def attend(q):
+        return kf.attention(q, q, q, score=score)
+
+    def layer(q):
+        return attend(q) if has_break else torch.utils.checkpoint.checkpoint(attend, q, use_reentrant=False)
+
+    q, compiled = Q.clone().requires_grad_(), torch.compile(layer, fullgraph=not has_break, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(each(q).square().sum(), q) for each in (compiled, attend)))
+
+
+@pytest.mark.slow
+def test_the_matmul_operator_compiles_with_quantized_weights():
+    qw = kf.quantize(TABLE.T, "int8")
+    torch.testing.assert_close(torch.compile(lambda x: x @ qw, fullgraph=True, backend="eager")(TABLE), TABLE @ qw)
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        {"mask": lambda b, h, i, j: ROW[j] < 0},
+        {"score": lambda s, b, h, i, j: s + ROW[i - j + 1], "causal": True},
+        {"score": lambda s, b, h, i, j: s + TABLE[..., h, i.long()]},
+    ],
+)
+def test_an_index_that_the_shapes_put_out_of_range_is_refused(terms):
+    with pytest.raises(kf.ValidationError, match=r"an index runs from .* on an axis of size"):
+        kf.attention(Q, Q, Q, **terms)
+
+
+LENGTHS = dict.fromkeys(("q_lengths", "kv_lengths"), torch.tensor([4, 6]))
+
+
+@pytest.mark.parametrize(
+    ("terms", "lost"),
+    [
+        ({"mask": lambda b, h, i, j: ROW[i] == ROW[j], **LENGTHS}, [0, 6]),
+        ({"score": lambda s, b, h, i, j: s + ROW[i - j], **LENGTHS}, [0, 6]),
+        ({"score": lambda s, b, h, i, j: s + ROW[PLACES[j] * b]}, [0, 6]),
+        ({"mask": lambda b, h, i, j: ROW[PLACES[i] - PLACES[j]] > 9, "causal": True}, [2, 2]),
+    ],
+)
+def test_any_other_index_out_of_range_gives_nan(terms, lost):
+    assert kf.attention(Q, Q, Q, **terms)[..., 0, 0].isnan().sum(1).tolist() == lost
+
+
+def test_a_paged_sequence_that_outgrows_a_table_is_nan():
+    out = kf.paged_attention(Q[:, 0], Q, Q, PLACES[:2, None], torch.tensor([4, 5]), mask=lambda b, h, i, j: ROW[j] < 9)
+    assert out[:, 0, 0].isnan().tolist() == [False, True]
+
+
+def test_usual_indices_need_no_check_at_run_time():
+    def mask(b, h, i, j):
+        return TABLE[b, (i - j + 4) // 2] + TABLE[h][abs(i - j)] < ROW[(i - j).clamp(0, 3)] + ROW[PLACES[j] % 4]
+
+    found, ends = record("mask", mask, LIKE), {0: (0, 2), 1: (0, 2), 2: (0, 4), 3: (0, 4)}
+    function = Recorded(found.text, False, [array_of(each) for each in found.tensors])
+    assert not jax.eval_shape(lambda *given: function.strays(ends, True, *given), *[jnp.int32(0)] * 4)
+
+
+def test_a_table_of_no_tokens_can_be_indexed():
+    q, ids = Q[:, :0], PLACES[:0]
+    assert kf.attention(q, q, q, mask=lambda b, h, i, j: ids[i] == ids[j]).shape == q.shape
+
+
+def test_the_default_dtype_of_an_earlier_call_does_not_stay():
+    def attend():
+        return kf.attention(Q, Q, Q, score=lambda s, b, h, i, j: s + j / 7)
+
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        attend()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(attend(), kf.attention(Q, Q, Q, bias=PLACES / 7))
+
+
+def test_an_expanded_pool_and_batched_cotangents_are_refused():
+    with pytest.raises(kf.ValidationError, match=r"v_pages .* is expanded"):
+        kf.append_pages(Q.clone(), Q[:1].expand_as(Q), Q[0, :1], Q[0, :1], PLACES[None, :1], PLACES[1:2])
+    q = Q.clone().requires_grad_()
+    with pytest.raises(kf.UnsupportedError, match="one cotangent at a time"):
+        torch.autograd.grad(kf.attention(q, q, q), q, torch.stack([Q, Q]), is_grads_batched=True)

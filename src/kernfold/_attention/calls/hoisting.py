@@ -29,6 +29,7 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node, apply
 from kernfold._core.jax.internals import ShardingTypeError, is_split, rebind, with_replicated_arrays, without_consts
+from kernfold._core.jax.jaxprs import pruned
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.jax.pullback import with_pullback
 
@@ -133,6 +134,64 @@ class Reader:
             opaque = Opaque(without_consts(traced), tuple(map(self._whole, traced.consts)), f"in {name}, {error}")
             node_type = "bool" if dtype == "bool" else (s or args[0]).dtype
             return graph.make("opaque", args, opaque, 1, node_type, I | J), dtype
+
+    def strays(
+        self, name: str, function: Any, s: Node | None, offset: Array | int, lengths: Sequence[Array | None]
+    ) -> tuple[Array | None, Node | None]:
+        """Return the items, and then further pairs, for which a function of tensors has an index out of range.
+
+        Such an index is an error in PyTorch. What can be hoisted is checked before the kernel, within the `lengths`.
+        """
+        shape, first = self._shape, int(s is not None)
+        if not hasattr(function, "strays") or (not self._is_paged and 0 in (shape.items, shape.rows, shape.columns)):
+            return None, None
+        ends = {first: (0, shape.items - 1), first + 1: (0, shape.heads - 1)}
+        if not self._is_paged:
+            ends[first + 3] = 0, shape.columns - 1
+            if isinstance(offset, int):
+                ends[first + 2] = offset, offset + shape.rows - 1
+        # Only the kernel knows which of a paged cache's sequences are empty.
+        is_tight = not self._is_paged and all(each is None for each in lengths)
+        conditions = functools.partial(function.strays, ends, is_tight)
+        examples = [*([] if s is None else [jax.ShapeDtypeStruct((), s.dtype)]), *[jnp.int32(0)] * 4]
+        traced = pruned(jax.make_jaxpr(conditions)(*examples))
+        if not traced.out_avals:
+            return None, None
+
+        # Another reader keeps this one's tables clear of what only the check reads.
+        apart = Reader(shape, self._is_paged)
+        arguments = [_Value(each, nodes=np.array(s)) for each in examples[:first]] + apart._indices(offset, ())
+        try:
+            hoisted = {at: x for at, x in enumerate(apart._run(traced, arguments, True)) if x.axes is not None}
+        except InexpressibleError:
+            hoisted = {}
+        items = [self._any_in_use(each, lengths) for each in hoisted.values()]
+        found = functools.reduce(jnp.logical_or, items) if items else None
+        if len(hoisted) == len(traced.out_avals):
+            return found, None
+
+        def others(*args: Array) -> Array:
+            return functools.reduce(jnp.logical_or, (x for at, x in enumerate(conditions(*args)) if at not in hoisted))
+
+        rest = core.jaxpr_as_fun(pruned(jax.make_jaxpr(others)(*examples)))
+        return found, self.read(name, lambda *args: rest(*args)[0], s, offset)[0]
+
+    def _any_in_use(self, condition: _Value, lengths: Sequence[Array | None]) -> Array:
+        shape, axes = self._shape, condition.axes or ()
+        holds = condition.array
+        if any(each is not None for each in lengths):
+            rows, columns = (
+                jnp.broadcast_to(jnp.asarray(whole) if own is None else own, shape.batch).reshape(-1, 1, 1, 1, 1)
+                for own, whole in zip(lengths, (shape.rows, shape.columns), strict=True)
+            )
+            holds &= (rows > 0) & (columns > 0)
+            if "i" in axes:
+                holds &= jnp.arange(shape.rows, dtype="int32")[:, None, None] < rows
+            if "j" in axes:
+                holds &= jnp.arange(shape.columns, dtype="int32")[:, None] < columns
+            if "d" in axes:
+                holds &= (self._differences() < rows) & (self._differences() > -columns)
+        return jnp.broadcast_to(holds.any((1, 2, 3, 4)), (shape.items,)).reshape(shape.batch)
 
     def _whole(self, array: Array) -> int:
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):

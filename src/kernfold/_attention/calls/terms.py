@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -57,6 +58,8 @@ class Terms:
         self._key_lengths: int | None = None
         # Conditions, each for all the items or for each, under which a traced argument would have been refused.
         self._mistakes: list[Array] = []
+        # The pairs for which a function of tensors has an index out of range.
+        self._strays: list[Node] = []
         # What has been taken from all the logits of a row, and the sinks as they were given.
         self._centre: Array | None = None
         self._sinks: Array | None = None
@@ -158,11 +161,19 @@ class Terms:
             return s
         if not callable(score):
             raise ValidationError("score must be a function score(s, b, h, i, j). To add an array, pass it as bias.")
+        self._check_indices("score", score, s)
         # JAX adds up the gradient of a lookup in no fixed order.
         s, result = self._reader.read("score", score, s, self._users_offset, hoist_lookups=not deterministic)
         if not jnp.issubdtype(result, jnp.floating) and not jnp.issubdtype(result, jnp.integer):
             raise ValidationError(f"score returned {result}. Expected a real number. A condition belongs in mask.")
         return graph.cast(s, dtype)
+
+    def _check_indices(self, name: str, function: object, s: Node | None) -> list[Node]:
+        items, pairs = self._reader.strays(name, function, s, self._users_offset, (self.q_lengths, self.kv_lengths))
+        found = [] if pairs is None else [pairs]
+        self._mistakes += [] if items is None else [items]
+        self._strays += found
+        return found
 
     def _capped(self, s: Node, softcap: object) -> Node:
         cap, limits = arguments.number("softcap", softcap, "float", "integer"), np.finfo(s.dtype)
@@ -221,7 +232,8 @@ class Terms:
             condition, result = self._reader.read("mask", mask, None, self._users_offset)
             if result != "bool":
                 raise ValidationError(f"mask returned {result}. Expected a boolean. To change logits, use score.")
-            conditions.append(condition)
+            # A pair that the mask cannot judge stays, so that its NaN shows.
+            conditions.append(functools.reduce(operator.or_, self._check_indices("mask", mask, None), condition))
         elif mask is not None:
             conditions.append(self._matrix("mask", mask, "boolean"))
         if segment_ids is not None:
@@ -278,6 +290,8 @@ class Terms:
         return graph.where(kept, self._scalar(1 / (1 - rate), dtype), 0)
 
     def problem(self, logit: Node, keep: Node, weight: Node, sinks: object) -> Attention:
+        for stray in self._strays:
+            logit = graph.where(stray, math.nan, logit)
         shape, (logit, factor) = self.shape, split_factor(logit)
         dtype, each_head = shape.accumulator, None
         if sinks is not None:

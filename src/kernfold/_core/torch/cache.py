@@ -7,6 +7,7 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from kernfold._core import options
@@ -34,7 +35,8 @@ class Found(NamedTuple):
 
 
 def state(overrides: options.Overrides) -> Hashable:
-    return options.resolve(overrides), wisdom.state()
+    # The default dtype is that of a quotient of integers in `score`.
+    return options.resolve(overrides), wisdom.state(), torch.get_default_dtype()
 
 
 @functools.lru_cache(maxsize=_MOST_CALLS)

@@ -22,6 +22,9 @@ def example_result(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     if name in ("index_select", "gather", "take", "embedding"):
         # An axis may have only the index 0.
         args = [each * 0 if isinstance(each, Tensor) and each.dtype != torch.bool else each for each in args]
+    if name in ("bucketize", "searchsorted"):
+        # They warn of other strides.
+        args = [each.contiguous() if isinstance(each, Tensor) else each for each in args]
     return operation_named(name)(*args, **kwargs)
 
 

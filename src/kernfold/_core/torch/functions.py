@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from jax import Array
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 
 from kernfold._core.errors import KernfoldError, ValidationError
 from kernfold._core.jax import arguments
 from kernfold._core.torch.examples import example_result, first_line
+from kernfold._core.torch.lookups import Watch
 from kernfold._core.torch.translation import translated
 
 _SIGNATURES = {"score": "score(s, b, h, i, j)", "mask": "mask(b, h, i, j)", "activation": "activation(gate, up)"}
@@ -83,6 +85,12 @@ class Recorded:
     def __call__(self, *given: Array) -> Array:
         return translated(self.text, self.tensors, given)
 
+    def strays(self, ends: Mapping[int, tuple[Any, Any]], is_tight: bool, *given: Array) -> list[Array]:
+        """For each index that may be out of range, whether it is. `Watch` describes the first two arguments."""
+        watch = Watch(given, ends, is_tight)
+        translated(self.text, self.tensors, given, watch)
+        return watch.strays
+
 
 def recorded(given: dict[str, Any]) -> None:
     """Replace the functions among an operation's arguments by their records."""
@@ -102,8 +110,7 @@ def record(name: str, function: Callable[..., Any] | Recorded, like: Tensor) -> 
         logit = [torch.float64 if like.dtype == torch.float64 else torch.float32] * (name == "score")
         given = [tape.placeholder(dtype, ()) for dtype in logit + [torch.int32] * 4]
     try:
-        with tape:
-            result = function(*given)
+        result = tape.run(function, given)
     except KernfoldError:
         raise
     except (TypeError, IndexError, RuntimeError) as error:
@@ -114,6 +121,12 @@ def record(name: str, function: Callable[..., Any] | Recorded, like: Tensor) -> 
     steps = "\n".join([*tape.lines, tape.written(result, False)])
     needs_x64 = tape.needs_x64()
     return Recorded(tape.assignments(function, steps, needs_x64) + steps, needs_x64, tuple(tape.tensors))
+
+
+# After a graph break, Dynamo would compile each function that `record` calls by itself, and the tape would miss steps.
+# With this, it traces `record` whole or not at all.
+_skip = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(record.__code__, eval_frame._FrameExecStrategy(_skip, _skip))
 
 
 class _Tape(torch.overrides.TorchFunctionMode):
@@ -130,6 +143,20 @@ class _Tape(torch.overrides.TorchFunctionMode):
         self.operand_types: list[object] = []
         self.dtypes: list[torch.dtype] = []
         self.may_overflow = False
+
+    def run(self, function: Callable[..., Any], given: Sequence[Tensor]) -> Any:
+        if not self.is_compiling:
+            with self:
+                return function(*given)
+        from kernfold._core.torch import dynamo
+
+        dynamo.allow_mode(self)
+        start = dynamo.functions_traced()
+        with self:
+            result = function(*given)
+        if self.has_gradients and (name := dynamo.autograd_function_since(start)):
+            raise self.error(f"it applies {name}, an autograd.Function, whose backward would be lost")
+        return result
 
     def error(self, cause: str) -> ValidationError:
         return ValidationError(
@@ -153,6 +180,11 @@ class _Tape(torch.overrides.TorchFunctionMode):
                 args, kwargs = [self._placed(x) for x in args], {key: self._placed(x) for key, x in kwargs.items()}
             return function(*args, **kwargs)
         name = f"{function.__name__}"
+        if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            # Another library's operator may share a name with one of PyTorch's, and mean something else.
+            space, name = f"{function}".split(".")[:2]
+            if space != "aten":
+                raise self.error(f"it calls {function}, which is none of PyTorch's own operations")
         if name in _QUESTIONS:
             return (
                 self.device if name == "__get__" and function.__self__ is Tensor.device else function(*args, **kwargs)
@@ -163,6 +195,13 @@ class _Tape(torch.overrides.TorchFunctionMode):
             raise self.error(f"it calls {name} under no_grad or in an autograd.Function, where detach() would do")
         if "out" in kwargs and kwargs["out"] is not None:
             raise self.error(f"it calls {name} with out=")
+        if not args and "input" in kwargs:
+            args, kwargs = (kwargs["input"],), {key: x for key, x in kwargs.items() if key != "input"}
+        if kwargs.get("inplace"):
+            name, kwargs = f"{name}_", {**kwargs, "inplace": False}
+        if name == "unbind":
+            rows = self._step("movedim", (args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0), 0), {})
+            return tuple([self._step("select", (rows, 0, at), {}) for at in range(rows.shape[0])])
         if name in _REFLECTED:
             return self._step(_REFLECTED[name], args[::-1], kwargs)
         if function is Tensor.where and len(args) > 1:
@@ -180,7 +219,7 @@ class _Tape(torch.overrides.TorchFunctionMode):
         """Whether it holds a placeholder. Any step that Dynamo took unseen is written down first."""
         if isinstance(value, Tensor):
             if self.is_compiling and value.is_meta and value not in self.values:
-                from kernfold._core.torch.builtin_abs import operand_of_abs
+                from kernfold._core.torch.dynamo import operand_of_abs
 
                 if (operand := operand_of_abs(value, list(self.values))) is not None:
                     self.values[value] = self.values[self._step("abs", (operand,), {})]
@@ -195,7 +234,7 @@ class _Tape(torch.overrides.TorchFunctionMode):
         written += [f"{key}={self.written(each, may_vary)}" for key, each in kwargs.items()]
         call = f"{name}({', '.join(written)})"
         self.lines.append(f"v{len(self.values)} = {call}")
-        key = call, *self.operand_types, *(self.numbers if name == "getitem" else ())
+        key = call, torch.get_default_dtype(), *self.operand_types, *(self.numbers if name == "getitem" else ())
         if self.is_compiling:
             found = self._type(name, args, kwargs)
         elif (found := _types.get(key)) is None:  # type: ignore[assignment]

@@ -18,6 +18,7 @@ from jax import Array, lax
 from torch.utils._python_dispatch import _disable_current_modes
 
 from kernfold._core.errors import ValidationError
+from kernfold._core.torch import lookups
 from kernfold._core.torch.examples import example, example_result, first_line, operation_named
 
 
@@ -27,14 +28,16 @@ class _Number(NamedTuple):
     array: Array
 
 
-def translated(text: str, arrays: Sequence[Array], arguments: Sequence[Array]) -> Array:
+def translated(
+    text: str, arrays: Sequence[Array], arguments: Sequence[Array], watch: lookups.Watch | None = None
+) -> Array:
     """Apply the function that was recorded as `text`, with these arrays for its tensors."""
     statements: Any = ast.parse(text).body
     names: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "Ellipsis": ...}
     for letter, values in (("v", arguments), ("t", arrays)):
         names |= {f"{letter}{at}": jnp.asarray(each) for at, each in enumerate(values)}
     # Under torch.compile, fake tensors and tracers are active here.
-    with _disable_current_modes(), torch.autocast("cpu", enabled=False):
+    with _disable_current_modes(), torch.autocast("cpu", enabled=False), lookups.watching(watch):
         for statement in statements[:-1]:
             names[statement.targets[0].id] = _evaluated(statement.value, names)
     return jnp.asarray(_evaluated(statements[-1].value, names))
@@ -54,11 +57,15 @@ def _evaluated(node: Any, names: Mapping[str, Any]) -> Any:
             args = [_evaluated(each, names) for each in node.args]
             if name in ("slice", "number"):
                 return slice(*args) if name == "slice" else _Number(*args)
+            kwargs = {str(each.arg): _evaluated(each.value, names) for each in node.keywords}
             try:
-                return _applied(name, args, {str(each.arg): _evaluated(each.value, names) for each in node.keywords})
+                result = _applied(name, args, kwargs)
             except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
                 message = f"A function could not be traced: it calls {name}: {first_line(error)}."
                 raise ValidationError(message) from error
+            if watch := lookups.current.get():
+                watch.follow(_ALIASES.get(name, name), args, kwargs, result)
+            return result
     return node.value
 
 
@@ -92,6 +99,7 @@ def _applied(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], overload
         return _converted(value, wide) if isinstance(value, _Number | int | float) else value
 
     args, kwargs = _mapped(operand, (args, kwargs))
+    args = [*args, kwargs.pop("other")] if "other" in kwargs else args
     return _converted(_ELEMENTWISE[short](*args, **kwargs), dtype)
 
 
@@ -180,17 +188,17 @@ def _filled(dtype: np.dtype[Any], shape: Sequence[int], value: object) -> Array:
 
 
 def _item(array: Array, index: Any) -> Array:
-    return array[_mapped(lambda each: each.array if isinstance(each, _Number) else each, index)]
+    return lookups.item(array, _mapped(lambda each: each.array if isinstance(each, _Number) else each, index))
 
 
 def _along(x: Array, dim: int, index: Any) -> Array:
-    return x[(*[slice(None)] * (dim % x.ndim), index)]
+    return _item(x, (*[slice(None)] * (dim % x.ndim), index))
 
 
 def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
     places = list(jnp.indices(index.shape, "int32", sparse=True))
     places[dim] = index
-    return x[tuple(places)]
+    return _item(x, tuple(places))
 
 
 def _expand(x: Array, *sizes: Any) -> Array:
@@ -208,6 +216,14 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
         return function(_converted(x, result), axes, keepdims=keepdim)
 
     return reduce
+
+
+def _place(x: Array, bounds: Array, right: bool = False, side: str | None = None, out_int32: bool = False) -> Array:
+    if bounds.ndim != 1:
+        raise NotImplementedError("its boundaries must have one axis")
+    # NaN comes after every bound.
+    column = jnp.expand_dims(x, -1)
+    return (~(bounds > column) if right or side == "right" else ~(bounds >= column)).sum(-1, "int32")
 
 
 def _words(text: str) -> list[str]:
@@ -259,6 +275,10 @@ _OTHERS: Mapping[str, Callable[..., Array]] = {
     **{name: _reduction(getattr(jnp, name)) for name in _words("sum prod mean amax amin any all")},
     "to": lambda result, x, *_, **__: x,
     "where": _where,
+    "bucketize": lambda result, x, boundaries, **kwargs: _place(x, boundaries, **kwargs),
+    "searchsorted": lambda result, bounds, x, **kwargs: _place(x, bounds, **kwargs),
+    "cumsum": lambda result, x, dim, dtype=None: jnp.cumsum(_converted(x, result), dim) if x.ndim else x,
+    "signbit": lambda result, x: jnp.signbit(x),
     "masked_fill": lambda result, x, mask, value: _where(result, mask, value, x),
     "isnan": lambda result, x: x != x,  # noqa: PLR0124
     "isinf": lambda result, x: abs(x) == math.inf,
@@ -279,11 +299,11 @@ _REARRANGEMENTS: Mapping[str, Callable[..., Array]] = {
     "getitem": _item,
     "detach": lax.stop_gradient,
     "reshape": lambda x, *shape: x.reshape(_sizes(shape)),
-    "index": lambda x, indices: x[tuple(slice(None) if each is None else each for each in indices)],
+    "index": lambda x, indices: _item(x, tuple(slice(None) if each is None else each for each in indices)),
     "index_select": lambda x, dim, index: _along(x, dim, jnp.atleast_1d(index)),
     "select": _along,
     "slice": lambda x, dim=0, start=None, end=None, step=1: _along(x, dim, slice(start, end, step)),
-    "take": lambda x, index: x.ravel()[index],
+    "take": lambda x, index: _item(x.ravel(), index),
     "gather": _gather,
     "permute": lambda x, *dims: x.transpose(_sizes(dims)),
     "expand": _expand,
