@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,6 +33,16 @@ def _search(context: ComptimeContext) -> None:
 @torch.compiler.assume_constant_result
 def _found() -> int:
     return _place[0]
+
+
+def show_device(tensor: Tensor, device: torch.device) -> None:
+    """Dynamo answers `tensor.device` by itself, and in PyTorch 2.11 a mode does not see what is made there."""
+    comptime(_show_device)
+
+
+def _show_device(context: ComptimeContext) -> None:
+    variable: Any = context.get_local("tensor")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    variable.device = context.get_local("device").as_python_constant()
 
 
 @torch.compiler.assume_constant_result

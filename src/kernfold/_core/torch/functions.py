@@ -167,6 +167,10 @@ class _Tape(torch.overrides.TorchFunctionMode):
     def placeholder(self, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         # What is made of a meta tensor behind the tape's back cannot pass for a constant.
         tensor = torch.empty(shape, dtype=dtype, device="meta")
+        if self.is_compiling:
+            from kernfold._core.torch.dynamo import show_device
+
+            show_device(tensor, self.device)
         self.values[tensor] = f"v{len(self.values)}"
         return tensor
 
@@ -176,7 +180,7 @@ class _Tape(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if not self.varies([*args, *kwargs.values()]):
             if self.is_compiling:
-                # Dynamo answers for a placeholder's device by itself.
+                # The result of Python's `abs` shows the device that placeholders really have.
                 args, kwargs = [self._placed(x) for x in args], {key: self._placed(x) for key, x in kwargs.items()}
             return function(*args, **kwargs)
         name = f"{function.__name__}"
