@@ -180,6 +180,7 @@ class Reversed(torch.autograd.Function):
         (lambda s, b, h, i, j: s + TABLE[h].sort()[0][0], "sort"),
         (lambda s, b, h, i, j: Reversed.apply(s), "autograd.Function"),
         (lambda s, b, h, i, j: torch.ops.prims.tanh(s), "prims.tanh"),
+        (lambda s, b, h, i, j: s.float().add_(1) * s, "in place through a view"),
         (lambda s, b, h, i, j: s + jnp.ones(()), "could not be traced"),
         (lambda s, b, h, i, j: jnp.tanh(s), "could not be traced"),
         (lambda s, b, h, i: s, r"score\(s, b, h, i, j\).*positional"),

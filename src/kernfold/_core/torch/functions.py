@@ -39,6 +39,10 @@ _IN_PLACE = {f"__i{name}__": meaning for name, meaning in _BINARY.items()}
 _ARITHMETIC = {*_OPERATORS.values(), "where", "clamp", "clip", "clamp_min", "clamp_max", "masked_fill", "full_like"}
 _ARITHMETIC |= {"fmod", "divide", "true_divide", "multiply", "subtract"}
 _GROWING = {"add", "mul", "multiply", "square", "pow", "bitwise_left_shift", "sum", "prod", "dot", "matmul"}
+# The result of these may share memory with their first operand, if it has the same dtype.
+_VIEWS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool", "contiguous", "detach"}
+_VIEWS |= {"getitem", "select", "narrow", "view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "expand"}
+_VIEWS |= {"permute", "transpose", "movedim", "t", "as_tensor", "positive"}
 _LARGE = 2**24
 # By whether a number is a float, and whether its function has 64 bits.
 _NUMBER_DTYPES = (torch.int32, torch.int64), (torch.float32, torch.float64)
@@ -140,6 +144,9 @@ class _Tape(torch.overrides.TorchFunctionMode):
         self.tensors: dict[Tensor, str] = {}
         self.numbers: list[Any] = []
         self.values: dict[Tensor, str] = {}
+        # What each view is a view of, and the tensors that have changed through another one.
+        self.bases: dict[Tensor, Tensor] = {}
+        self.stale: dict[Tensor, None] = {}
         self.operand_types: list[object] = []
         self.dtypes: list[torch.dtype] = []
         self.may_overflow = False
@@ -213,6 +220,10 @@ class _Tape(torch.overrides.TorchFunctionMode):
         if name in _IN_PLACE or (name[-1] == "_" and name[0] != "_"):
             result = self._step(_IN_PLACE.get(name, name[:-1]), args, kwargs)
             self.values[args[0]] = self.values[self._step("to", (result, args[0].dtype), {})]
+            base = self.bases.get(args[0], args[0])
+            for each in [base, *[view for view, its in self.bases.items() if its is base]]:
+                if each is not args[0]:
+                    self.stale[each] = None
             return args[0]
         return self._step(_OPERATORS.get(name, name), args, kwargs)
 
@@ -248,7 +259,11 @@ class _Tape(torch.overrides.TorchFunctionMode):
         if found[0] == torch.int64 and name in _GROWING:
             wide = [each for each in args if isinstance(each, Tensor) and each.dtype == torch.int64]
             self.may_overflow |= name != "add" or len(wide) > 1
-        return self.placeholder(*found)
+        result = self.placeholder(*found)
+        is_view = name in _VIEWS and isinstance(args[0], Tensor) and args[0].dtype == found[0]
+        if is_view and not (name == "getitem" and self.varies(args[1])):
+            self.bases[result] = self.bases.get(args[0], args[0])
+        return result
 
     def _type(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.dtype, torch.Size]:
         try:
@@ -261,6 +276,8 @@ class _Tape(torch.overrides.TorchFunctionMode):
 
     def written(self, value: Any, may_vary: bool) -> str:
         if isinstance(value, Tensor):
+            if value in self.stale:
+                raise self.error("it reads a tensor that it has changed in place through a view")
             self.operand_types += value.dtype, value.shape
             self.dtypes.append(value.dtype)
             return self.values[value] if value in self.values else self._operand(value)
