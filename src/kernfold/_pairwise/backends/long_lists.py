@@ -12,7 +12,7 @@ import functools
 import importlib.util
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -185,6 +185,6 @@ def _by_groups(arrays: Arrays, values: AnyArray, k: int) -> Sequence[AnyArray]:
         best = arrays.least_places(xp.amin(groups, -1), k)
         # In the order of their columns, so that a tie goes to the lowest.
         best = best[rows, arrays.stable_argsort(best)]
-        places = arrays.least_places(groups[rows, best].reshape(count, -1), k)
+        places: Any = arrays.least_places(groups[rows, best].reshape(count, -1), k)
         chosen = best[rows, places // size] * size + places % size
     return values[rows, chosen], arrays.cast(chosen, "int32")
