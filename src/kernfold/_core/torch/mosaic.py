@@ -19,8 +19,9 @@ def _mosaic(p: Printer, eqn: JaxprEqn, *operands: Value) -> list[Value]:
     call = eqn.params["call"]
     run, tensors = MosaicLaunch(call, p.device), [*map(p.tensor, operands[: call.views])]
     tensors += map(p.dense, operands[call.views :])
-    likes = enumerate(call.results, len(operands))
-    results = [p.copy(p.full(0, like)) if at in run.zeroed else p.empty(like) for at, like in likes]
+    results = list(map(p.empty, call.results))
+    for at in sorted(run.zeroed):
+        p.line(f"{results[at - len(operands)].name}.zero_()")
     p.line(f"{p.bind(run)}({', '.join([*tensors, *(each.name for each in results)])})  # Mosaic GPU")
     return results
 
