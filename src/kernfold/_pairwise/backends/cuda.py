@@ -21,8 +21,6 @@ from kernfold._pairwise.template.layout import MAX_THREADS
 
 # This much shared memory is left for the columns' own values, beside the tensor cores' tiles.
 _STAGED_BYTES = 8 << 10
-# Whether close pairs stay on the tensor cores if the formula allows it. See `slack.py`.
-_USES_SLACK = True
 _PREAMBLE = """\
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
@@ -131,8 +129,8 @@ class Cuda(GpuBackend):
         return 1024 if target.platform == "cuda" else 2**16
 
     def configure(self, job: Job) -> Config:
-        if _search(job):
-            return search_kernel.configure(job, super().configure(job))
+        if found := _search(job):
+            return search_kernel.configure(job, found, super().configure(job))
         if not (plan := _plan(job)):
             return tiled_matmul.configured(job, super().configure(job))
         return wide_kernel.configure(super().configure(job._replace(problem=plan.problem)), plan)
@@ -176,7 +174,7 @@ def _planned(problem: Problem, min_width: int, with_sums: bool, room: int) -> wi
     def fits(planned: Problem) -> bool:
         return 4 * tensor_cores.shared_words(planned)[-1] <= room
 
-    return wide.plan(problem, min_width, with_sums, fits, with_slack=_USES_SLACK)
+    return wide.plan(problem, min_width, with_sums, fits, with_slack=True)
 
 
 def _load_with_wgmma(ordinal: int, source: str, names: tuple[str, ...], shared_bytes: int) -> Program:

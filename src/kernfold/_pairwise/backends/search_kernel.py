@@ -26,16 +26,14 @@ Loader = Callable[[str, tuple[str, ...], int], Program]
 _Pass = tuple[Program, Launch]
 
 
-def configure(job: Job, config: Config) -> Config:
+def configure(job: Job, search: Search, config: Config) -> Config:
     """`rows` is a block's warpgroups, `tile` the columns that it multiplies at once, and `columns` the most chunks."""
-    is_few = job.row_warps is not None and job.row_warps <= 2
-    return {
-        **config,
-        "rows": 1 if is_few else 2,
-        "tile": 128 if is_few else 256,
-        "columns": 2,
-        "warps": 12 if is_few else 8,
-    }
+    if job.row_warps is not None and job.row_warps <= 2:
+        return {**config, "rows": 1, "tile": 128, "columns": 4, "warps": 8}
+    # Short rows with one result each need so few registers that twice the warps fit, and hide each other's filtering.
+    if search.x.dim <= 128 and job.problem.folds[0].attr.slots == 1:
+        return {**config, "rows": 4, "tile": 128, "columns": 2, "warps": 16}
+    return {**config, "rows": 2, "tile": 256, "columns": 2, "warps": 8}
 
 
 def fits(search: Search, k: int, most_shared_bytes: int) -> bool:
