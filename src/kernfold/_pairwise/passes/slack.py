@@ -12,9 +12,8 @@ from collections.abc import Sequence
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
 
-# These are k. A greater one keeps tighter clusters on the tensor cores, but shows in the last bits of their terms.
-_FOR_EXPONENTS = 0.5
-_FOR_LOGITS = 0.5
+# This is k. A greater one keeps tighter clusters on the tensor cores, but shows in the last bits of their terms.
+_SHARE = 0.5
 
 
 def slack(roots: Sequence[Node], distance: Node, are_logits: bool = False) -> Node | None:
@@ -31,7 +30,7 @@ def slack(roots: Sequence[Node], distance: Node, are_logits: bool = False) -> No
         if len(places) > 1 or node.dim > 1:
             return None
         if node.op == "exp":
-            found.append(_FOR_EXPONENTS / apply("abs", slope))
+            found.append(_SHARE / apply("abs", slope))
         elif node.op == "add" and is_number and own not in shifted and not _is_exponent(node, order, are_logits):
             found.append(other / slope)
         elif node.op in ("add", "sub", "neg", "where"):
@@ -44,7 +43,7 @@ def slack(roots: Sequence[Node], distance: Node, are_logits: bool = False) -> No
             shifted.add(node)
     if (reached := [slopes[root] for root in roots if root in slopes]) and not are_logits:
         return None
-    found += [_FOR_LOGITS / apply("abs", slope) for slope in reached]
+    found += [_SHARE / apply("abs", slope) for slope in reached]
     return functools.reduce(functools.partial(apply, "minimum"), found) if found else None
 
 

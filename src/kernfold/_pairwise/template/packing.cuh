@@ -7,8 +7,6 @@
 constexpr int MEDIAN_OF = 27;
 // Each pass over a vector serves so many anchors.
 constexpr int ANCHORS_AT_ONCE = 8;
-// Whether a distance's leading halves are rounded to a grid. `pack` says why.
-constexpr bool ROUNDS_TO_GRID = true;
 
 // Four neighbouring lanes share a vector. This combines their values, and gives each the same bits.
 template <typename T> INLINED T sum_of_four(T value) {
@@ -116,7 +114,7 @@ INLINED void pack(
   const bool has_lows = sum_of_four(bits & 0x1fff), is_tame = norm < 1e36;
   into.has_lows = __syncthreads_count(has_lows);
   // Truncated sums leave a product short by about this share. With norms as short, that does not show in a distance.
-  const bool is_on_grid = ROUNDS_TO_GRID && IsDistance && has_lows;
+  const bool is_on_grid = IsDistance && has_lows;
   if (is_on_grid) norm *= 1 - 0x1p-24;
   // Another distance of the formula may have several anchors, and then all read their tables.
   if (HasTables) table(home) = norm;
@@ -148,7 +146,7 @@ INLINED void pack(
           ((float*)into.centred)[into.word(vector, 16 * (start + step) + 4 * t + u, is_low)] =
               is_low ? value - leading(value) : leading(value);
       }
-      into.plain[4 * (start + step) + t][vector] = plain[step];
+      into.plain[2 * (start + step) + t / 2][vector][t % 2] = plain[step];
       // Four components are what one lane gives an mma, in two words.
       const int of_row = 512 * step + (vector / 16 * 32 + vector % 8 * 4 + t) * 4 + vector / 8 % 2;
       unsigned* words = (unsigned*)into.halves[start] + (is_rows ? of_row : (warp * count + step) * 64 + LANE);

@@ -95,10 +95,6 @@ INLINED void meet() {
 #define BLOCK_THREADS 128
 #endif
 constexpr int THREADS = BLOCK_THREADS;
-// Whether Hopper takes `BulkFeed` for long vectors.
-constexpr bool COPIES_IN_BULK = true;
-// Whether its second warpgroup then stays a run behind, so that one multiplies while the other folds.
-constexpr bool STAGGERS_WARPGROUPS = true;
 constexpr unsigned EVERY_LANE = 0xffffffff;
 // A tile is 8 groups of 4 columns. With this many float4 between groups, no access meets another in a bank.
 constexpr int GROUP = 34;
@@ -155,9 +151,12 @@ template <int Width> struct Pack {
   // The components, centred and scaled, as `multiply` takes them: their leading halves, and what those leave. The two
   // alternate after each step for rows, and after each run for columns, in which a group of 8 has its steps together.
   uint4 halves[STEPS][2][64];
-  float4 plain[4 * STEPS][32];
+  // As given. A vector's lie together eight by eight, which is the least that the L2 cache sends.
+  float4 plain[2 * STEPS][32][2];
   // Centred, and 0 if not finite, as `multiply` takes them when it sums over the vectors.
   uint4 centred[STEPS * 256];
+
+  INLINED float4 four(int at, int vector) const { return plain[at / 2][vector][at % 2]; }
 
   // Of a component's leading bits in `centred`, or of what they leave. Blocks of 32 components have 4 steps of each.
   static INLINED int word(int vector, int c, bool is_low) {
@@ -229,7 +228,7 @@ INLINED float plain_sum(const Pack<Width>& rows, const Pack<Width>& columns, int
   _Pragma("unroll AT_ONCE") for (int first = 0; first < GROUPS; first += OWN * Lanes) UNROLLED(u, OWN) {
     const int at = first + u + LANE % Lanes;
     if (GROUPS % (OWN * Lanes) && at >= GROUPS) continue;
-    float4 a = rows.plain[at][row], b = columns.plain[at][column];
+    float4 a = rows.four(at, row), b = columns.four(at, column);
     UNROLLED(c, 4) {
       const float gap = part(a, c) - part(b, c);
       sums[u] = IsDistance ? fmaf(gap, gap, sums[u]) : fmaf(part(a, c), part(b, c), sums[u]);
@@ -315,7 +314,7 @@ template <int Width, typename Side, int AtOnce, bool HasLows> struct Feed {
   }
 
   INLINED void open() { copy(0, first, 0); }
-  INLINED const uint4* acquire(int) { return meet(), buffers + taken * STAGE; }
+  INLINED const uint4* acquire() { return meet(), buffers + taken * STAGE; }
   INLINED void overlap(int column, int run) {
     copy(taken ^ 1, run == RUNS - 1 ? column + 32 * AtOnce : column, run == RUNS - 1 ? 0 : run + 1);
   }
@@ -375,13 +374,7 @@ template <int Width, typename Side, int AtOnce, bool HasLows> struct BulkFeed : 
     __syncthreads();
   }
 
-  INLINED const uint4* acquire(int run) {
-    // The four warps of the first warpgroup need nothing more of the second to get through this run.
-    if (STAGGERS_WARPGROUPS && THREADS > 128 && run == 0 && threadIdx.x >= 128) {
-      const volatile unsigned& releases = ring().releases[taken % STAGES];
-      while (releases < taken / STAGES * (THREADS / 32) + 4) __nanosleep(20);
-      __syncwarp();
-    }
+  INLINED const uint4* acquire() {
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
                  : : "r"(shared_address(ring().is_full + taken % STAGES)), "r"(taken / STAGES % 2) : "memory");
     return buffers + taken % STAGES * STAGE;
@@ -433,7 +426,7 @@ struct Product {
   const Side columns;
   float4* const tile;
   const float slack;
-  typename Feeds<(COPIES_IN_BULK && AtOnce > 1)>::template Of<Width, Side, AtOnce, HasLows> feed;
+  typename Feeds<(AtOnce > 1)>::template Of<Width, Side, AtOnce, HasLows> feed;
   Rows held[Held ? (Held + RUN - 1) / RUN : 1][2];
   float2 facts[4];
   unsigned homes = 0;  // a byte for each row of the fragment
@@ -486,7 +479,7 @@ struct Product {
     UNROLLED(m, AtOnce == 1 ? 2 : 0) a[m] = start < Held ? held[start / RUN][m] : load(start, m);
     UNROLLED(m, AtOnce == 1 || HasLows ? 0 : 2) next[m] = load(start + RUN < STEPS ? start + RUN : start, m);
     if (AtOnce > 1 && HasLows) a[1] = load(start, 1);
-    const uint4* b = feed.acquire(start / RUN);
+    const uint4* b = feed.acquire();
     if constexpr (AtOnce == 1) {
       float sums[32];
       start_run<Count, 2, 32>(sums, a, b);
@@ -587,10 +580,10 @@ INLINED void add_plainly(
     float weights[4];
     UNROLLED(u, 4) if (taken[u] >= 0) weights[u] = own_entry(tile, taken[u]), own_entry(tile, taken[u]) = 0;
     _Pragma("unroll 2") for (int at = 0; at < (Width + 3) / 4; at++) {
-      float4 a = IsDifference ? rows.plain[at][LANE] : float4{};
+      float4 a = IsDifference ? rows.four(at, LANE) : float4{};
       float sums[4] = {};
       UNROLLED(u, 4) if (taken[u] >= 0) {
-        float4 b = columns.plain[at][taken[u]];
+        float4 b = columns.four(at, taken[u]);
         UNROLLED(c, 4) sums[c] = fmaf(weights[u], IsDifference ? part(a, c) - part(b, c) : part(b, c), sums[c]);
       }
       UNROLLED(c, 4) if (4 * at + c < Width) totals[(4 * at + c) * THREADS + LANE] += sums[c];
