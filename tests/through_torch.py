@@ -86,7 +86,11 @@ class _Closure:
         return jax.core.eval_jaxpr(self.closed.jaxpr, self.closed.consts, *self.arrays, *arguments)[0]
 
     def of_tensors(self, device):
-        with mock.patch.object(Printer, "is_on_host", False), mock.patch.object(Printer, "is_spare", lambda *_: False):
+        # It must have only PyTorch's own operations, and none in place.
+        with (
+            mock.patch.multiple(Printer, is_on_host=False, is_spare=lambda *_: False),
+            mock.patch("kernfold._core.torch.program.can_fuse", lambda _: False),
+        ):
             program = printed(self.closed, device, views=[0])
         return lambda *arguments: program(*self.arrays, *arguments)[0]
 

@@ -48,7 +48,7 @@ def test_floats_at_their_edges(agrees, dtype):
 def test_integers_wrap(agrees, dtype):
     def function(a, b):
         found = [f(a, b) for f in (lax.add, lax.mul, lax.max, lax.ge, lax.bitwise_xor)], ~a, lax.sign(a)
-        divided = (a // (b | 2), a % (b | 2)) if dtype == "int32" else ()
+        divided = (a // (b | 2), a % (b | 2), lax.div(a, b) + 1, lax.rem(a, b) + 1) if dtype == "int32" else ()
         shifts = (lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic)
         return (
             found,
@@ -59,6 +59,14 @@ def test_integers_wrap(agrees, dtype):
 
     limits = np.iinfo(dtype)
     agrees(function, *np.meshgrid(*[np.array([0, 1, 7, -1, -7, limits.min + 1, limits.max]).astype(dtype)] * 2))
+
+
+def test_a_float8_that_a_kernel_has_moved_is_still_a_float(agrees):
+    def function(x, n):
+        chosen = jnp.where(n + 1 > 0, x, x.T)
+        return chosen, chosen.astype("float32")
+
+    assert agrees(function, normal((4, 4)).astype(jnp.float8_e4m3fn), normal((4, 4))) == 1
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: torch.stack([x, x], -2)[..., 1, :], lambda x: x.mT.clone().mT])

@@ -14,7 +14,7 @@ from jax.lax import GatherScatterMode
 from kernfold._core.codegen.triton import PRELUDE, number, padded
 from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
 from kernfold._core.torch.launcher import launched
-from kernfold._core.torch.printer import Dim, Printer, Shape, Value, dims, rule, size
+from kernfold._core.torch.printer import Dim, Printer, Shape, Value, dims, rule, size, type_of
 from kernfold._core.torch.rules.shapes import compacted
 
 Index = tuple[str, ...]
@@ -57,7 +57,8 @@ _FORMS = {
         **_INTEGERS,
         **_SHIFTS,
         "shift_right_arithmetic": "{0} >> tl.minimum({1}.to(tl.uint32), 31).to(tl.int32)",
-        **{"div": "truncated_quotient({0}, {1})", "rem": "{0} - truncated_quotient({0}, {1}) * {1}"},
+        "div": "tl.where({1} == 0, -1, truncated_quotient({0}, {1}))",
+        "rem": "{0} - truncated_quotient({0}, {1}) * {1}",
     },
     "bool": {**_BITWISE, "not": "{0} == 0", "eq": "{0} == {1}", "ne": "{0} != {1}", **_OWN_RULES},
 }
@@ -377,4 +378,6 @@ def _fusion(p: Printer, eqn: JaxprEqn, *given: Value) -> list[Value]:
     text = "\n    ".join([f"@jit\ndef fused(reach, {', '.join(names)}):", *head, *w.lines])
     source = f"{PRELUDE}\n\nENTRIES = tl.constexpr({entries})\n\n\n{text}\n"
     programs: Any = f"-(-{size(shape)} // {entries})"
-    return launched(p, Kernel(source, "fused", programs, _WARPS, stages=1), (reach, *arguments))
+    results = launched(p, Kernel(source, "fused", programs, _WARPS, stages=1), (reach, *arguments))
+    # The kernel knows a float8 only as its bits.
+    return [dataclasses.replace(x, dtype=type_of(root).dtype) for x, root in zip(results, call.roots, strict=True)]
