@@ -6,6 +6,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from support import need
 from tensor_calls import CASES, D, G, H
 
 import kernfold as kf
@@ -206,6 +207,16 @@ def test_autograd_sees_what_is_changed_in_place():
     assert kf.append_pages(**given)[0] is given["k_pages"]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.interpreted
+@kf.options(backend="triton", interpret=True)
+def test_no_widened_copy_of_an_operand_is_saved():
+    need("triton")
+    given, saved = tensors(case := CASES["ssd"](1, 9, 9), torch.bfloat16), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        case.function(**given)
+    assert not [each for each in saved if each.dtype == torch.float32 and each.shape == given["x"].shape]
 
 
 def test_a_pool_that_is_written_has_a_gradient():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,8 @@ def flattened(closed: ClosedJaxpr, platform: str) -> Flat:
     """Loops and branches stay equations, except a branch on the platform."""
     constants: dict[Var, Any] = {}
     eqns: list[JaxprEqn] = []
+    # The 16-bit floats from which some of 32 bits were made. Rounding those again changes nothing.
+    halves: dict[Var, Any] = {}
 
     def inline(function: ClosedJaxpr | Jaxpr, operands: Sequence[Atom]) -> list[Atom]:
         jaxpr: Any = getattr(function, "jaxpr", function)
@@ -56,8 +58,12 @@ def flattened(closed: ClosedJaxpr, platform: str) -> Flat:
                 results = inline(eqn.params["branches"][chosen], results[1:])
             elif name == "pad" and not any(str(n) != "0" for each in eqn.params["padding_config"] for n in each):
                 results = results[:1]
+            elif (half := _half(eqn, results, halves)) is not None:
+                results = [half]
             elif name not in _IDENTITIES:
                 eqns.append(eqn.replace(invars=results, outvars=[Var(each.aval) for each in eqn.outvars]))
+                if _conversion(eqn) in (("bfloat16", "float32"), ("float16", "float32")):
+                    halves[eqns[-1].outvars[0]] = results[0]
                 results = list(eqns[-1].outvars)
             renamed.update(zip(eqn.outvars, results, strict=True))
         return read(jaxpr.outvars)
@@ -70,6 +76,17 @@ def flattened(closed: ClosedJaxpr, platform: str) -> Flat:
             needed.update(variables(eqn.invars))
             kept.append(eqn)
     return Flat({var: array for var, array in constants.items() if var in needed}, invars, kept[::-1], outvars)
+
+
+def _conversion(eqn: Any) -> tuple[str, ...]:
+    is_one = eqn.primitive.name == "convert_element_type"
+    return tuple(str(each.aval.dtype) for each in (*eqn.invars, *eqn.outvars)) if is_one else ()
+
+
+def _half(eqn: JaxprEqn, operands: Sequence[Atom], halves: Mapping[Var, Any]) -> Atom | None:
+    """The 16-bit float that the equation gives back, if it only undoes a widening."""
+    half = halves.get(operands[0]) if _conversion(eqn) and isinstance(operands[0], Var) else None
+    return half if half is not None and str(half.aval.dtype) == _conversion(eqn)[1] else None
 
 
 def merged(flat: Flat) -> Flat:

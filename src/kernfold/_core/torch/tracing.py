@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +31,7 @@ _LENGTH.def_abstract_eval(lambda dim, dtype: ShapedArray((), dtype, weak_type=Tr
 _COTANGENT.def_abstract_eval(lambda like, result: like)
 internals.register_dimension(Length, value_of)
 _VIEWS = frozenset({"reshape", "transpose", "squeeze", "broadcast_in_dim", "slice"})
+_ARITHMETIC = frozenset({"convert_element_type", "add", "sub", "mul", "neg"})
 
 
 def on_host(variable: object, kind: type = int) -> Array:
@@ -90,13 +93,7 @@ class Trace:
     def _cut(self, whole: Flat, finished: Callable[[core.ClosedJaxpr], Flat]) -> None:
         """The forward pass computes only what the results need. The backward pass takes from it what it can."""
         operands, results, gradients = whole.invars, whole.outvars[: self.count], whole.outvars[self.count :]
-        # Views are made again, and so is what depends on no operand, such as a length.
-        known, depends = list(operands), set(operands)
-        for equation in _part(whole, operands, results).eqns:
-            if not depends.isdisjoint(variables(equation.invars)):
-                depends.update(equation.outvars)
-                if equation.primitive.name not in _VIEWS or equation.outvars[0] in variables(results):
-                    known += equation.outvars
+        known = _worth_saving(operands, _part(whole, operands, results).eqns, variables(results))
         marks = {each.params["result"]: each.outvars[0] for each in whole.eqns if each.primitive is _COTANGENT}
         backward = finished(_part(whole, [*known, *marks.values()], gradients))
         # A second derivative is refused only if it can reach the operands that move, so those are always saved.
@@ -109,6 +106,27 @@ class Trace:
         forward = finished(_part(whole, operands, [*results, *further]))
         self.forward = _part(forward, forward.invars, forward.outvars)
         self.backward = _part(backward, given, backward.outvars)
+
+
+def _worth_saving(
+    operands: Sequence[core.Var], equations: Sequence[core.JaxprEqn], results: Sequence[core.Var]
+) -> list[core.Var]:
+    """All but views, arithmetic that is larger than its sources, and what depends on no operand, such as a length."""
+    known, sources = list(operands), {each: {each} for each in operands}
+    for equation in equations:
+        if read := set[core.Var]().union(*(sources.get(each, ()) for each in variables(equation.invars))):
+            name, made = equation.primitive.name, equation.outvars[0]
+            is_cheap = name in _VIEWS or (name in _ARITHMETIC and _bytes(made) > sum(map(_bytes, read)))
+            if is_cheap and made not in results:
+                sources[made] = read
+            else:
+                known += equation.outvars
+                sources |= {each: {each} for each in equation.outvars}
+    return known
+
+
+def _bytes(variable: Any) -> int:
+    return math.prod(map(value_of, variable.aval.shape)) * variable.aval.dtype.itemsize
 
 
 def _part(whole: Flat, operands: Sequence[core.Var], results: Sequence[Atom]) -> core.ClosedJaxpr:
