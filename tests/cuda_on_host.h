@@ -40,7 +40,7 @@ static float __fmaf_ru(float a, float b, float c) {
 static void atomicAdd(int* total, int more) { *total += more; }
 
 static int __syncthreads_count(bool vote) {
-  static bool votes[256];
+  static bool votes[512];
   votes[threadIdx.x] = vote;
   __syncthreads();
   int count = 0;

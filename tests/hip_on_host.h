@@ -10,9 +10,9 @@
 #define __builtin_amdgcn_exp2f exp2f
 
 static struct { unsigned x; } threadIdx, blockIdx, blockDim;
-static ucontext_t scheduler, threads[256];
-static char stacks[256][1 << 16];
-static bool has_ended[256];
+static ucontext_t scheduler, threads[512];
+static char stacks[512][1 << 16];
+static bool has_ended[512];
 static unsigned wavefront, running, barriers[9];
 static const char* packed;
 static size_t unpacked;
@@ -28,7 +28,7 @@ static void __syncwarp() { meet(&barriers[threadIdx.x / wavefront], wavefront); 
 
 // The values of all the lanes of this wavefront, which last until the exchange after the next.
 template <typename T> static const T* exchange(T own) {
-  static T values[2][256];
+  static T values[2][512];
   T* turn = values[barriers[threadIdx.x / wavefront] / wavefront % 2];
   turn[threadIdx.x] = own;
   __syncwarp();

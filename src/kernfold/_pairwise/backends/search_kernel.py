@@ -31,7 +31,7 @@ def configure(job: Job, search: Search, config: Config) -> Config:
     if job.row_warps is not None and job.row_warps <= 2:
         return {**config, "rows": 1, "tile": 128, "columns": 4, "warps": 8}
     # Short rows with one result each need so few registers that twice the warps fit, and hide each other's filtering.
-    if search.x.dim <= 128 and job.problem.folds[0].attr.slots == 1:
+    if job.row_warps is None and search.x.dim <= 128 and job.problem.folds[0].attr.slots == 1:
         return {**config, "rows": 4, "tile": 128, "columns": 2, "warps": 16}
     return {**config, "rows": 2, "tile": 256, "columns": 2, "warps": 8}
 
@@ -75,9 +75,9 @@ class SearchKernel(FormulaKernel):
         warps = 4 * min(config["rows"], 4 if is_packed else 2)
         is_long = config["tile"] >= 256 and -sizes.columns % 256 < 128 + sizes.columns // 8
         tile = 256 if is_long and warps in ((4, 8) if is_packed else (8,)) else 128
-        blocks = max(1, min(config["warps"], 8 if tile == 256 else 16) // warps)
+        blocks = max(1, min(config["warps"], 16 if is_packed and tile == 128 else 8) // warps)
         # A lane has so many registers for the columns on their way.
-        spare = 64 if tile == 128 and blocks * warps <= 8 else 32
+        spare = 64 if tile == 128 else 32
         most = 4 if is_packed else 2 * spare * warps // tile // (2 if "float32" in dtypes else 1)
         chunks = max(1, min(config["columns"], most, ceil_div(self._search.x.dim, 32)))
         variant = Variant(self._search, self._k, dtypes, warps, blocks, tile, chunks, 2, is_packed)
