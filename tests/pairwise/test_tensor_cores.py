@@ -208,6 +208,18 @@ def test_few_rows_meet_many_splits_of_wide_weights(cores):
     assert_close(gaussian(*cores.arrays(x, y, b)), exact(dense_gaussian, x, y, b))
 
 
+@pytest.mark.slow
+def test_the_gradient_of_a_selection_among_few_columns_is_a_matmul(cores):
+    x, y, cotangent = normal((150, 40), (70, 40), (150, 5))
+
+    def ours(x, y):
+        return dots(x, y).kmax(5)
+
+    check_gradients(cores, ours, lambda x, y: jax.lax.top_k(x @ y.T, 5)[0], x, y)
+    kernels = kf.explain(lambda: cores.pullback(ours, (x, y), cotangent)).kernels
+    assert all("Weighted<" in kernel.source for kernel in kernels[-2:])
+
+
 def count_anchors(setup, cloud):
     """What the search finds in a cloud. The count follows the room for 32 anchors."""
     found = []

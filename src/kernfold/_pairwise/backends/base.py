@@ -98,6 +98,10 @@ class FormulaBackend(Implementation[Job]):
         """The pairs that a dense kernel computes in the time that it takes to sort one point into a BVH."""
         return 256
 
+    def cost(self, job: Job) -> int:
+        """The time of one pair of a pass over all, in scalar operations."""
+        return job.problem.cost
+
     def prefers_sort(self, k: int, cost: int, sizes: Sizes) -> bool:
         """Whether sorting each row's values is quicker than the backend's own lists, for terms of this cost."""
         return False

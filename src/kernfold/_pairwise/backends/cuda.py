@@ -21,6 +21,8 @@ from kernfold._pairwise.template.layout import MAX_THREADS
 
 # This much shared memory is left for the columns' own values, beside the tensor cores' tiles.
 _STAGED_BYTES = 8 << 10
+# Tensor cores do about so many operations in the time that it takes to gather one number.
+_MATMUL_GAIN = 32
 _PREAMBLE = """\
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
@@ -116,6 +118,9 @@ class Cuda(GpuBackend):
 
     def filters(self, job: Job) -> bool:
         return _search(job) is not None
+
+    def cost(self, job: Job) -> int:
+        return job.problem.cost // (_MATMUL_GAIN if _plan(job) else 1)
 
     def min_pruned_pairs(self, target: Target) -> float:
         # Arrays are sorted where they are, and the host is slow at that.

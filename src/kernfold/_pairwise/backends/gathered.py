@@ -25,7 +25,7 @@ def build(backend: FormulaBackend, job: Job, sizes: Sizes) -> FormulaKernel | No
     if backend.visits_every_pair or not ((plan := gathering(job.problem)) and sizes.rows and sizes.columns):
         return None
     slots = sum(job.problem.operands[at].dim for at, _ in plan.choices)
-    dense = job.problem.cost * (sizes.rows if plan.scatters else sizes.columns)
+    dense = backend.cost(job) * (sizes.rows if plan.scatters else sizes.columns)
     fused = backend.sums_of_chosen(job._replace(problem=plan.terms), slots, plan.scatters)
     moved = min(_width(plan), _MOVE) if fused else _width(plan)
     return _Gathered(backend, job, plan, fused) if slots * (_MOVE * moved + plan.pairs.cost) <= dense else None

@@ -69,9 +69,11 @@ class GpuBackend(FormulaBackend):
     def prefers_sort(self, k: int, cost: int, sizes: Sizes) -> bool:
         # A list takes one thread, so few rows leave the device idle.
         idle = max(1, _BUSY_ROWS / (math.prod(sizes.batch) * sizes.rows))
-        if k > layout.MAX_K_IN_BATCHES and idle > 4:
-            return True
-        return k * min(k, layout.MAX_K_IN_BATCHES) * idle > sizes.columns * (4 + cost / 8)
+        sorting = sizes.columns * (4 + cost / 8)
+        # Beyond the batches, each candidate is inserted by itself.
+        if k > layout.MAX_K_IN_BATCHES:
+            return idle > 4 or 5000 * k * idle > sorting
+        return k * k * idle > 4 * sorting
 
     def configure(self, job: Job) -> Config:
         problem = lowered(job.problem, job.numerics)
