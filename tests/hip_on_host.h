@@ -13,7 +13,7 @@ static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 static ucontext_t scheduler, threads[512];
 static char stacks[512][1 << 16];
 static bool has_ended[512];
-static unsigned wavefront, running, barriers[9];
+static unsigned wavefront, running, barriers[17];
 static const char* packed;
 static size_t unpacked;
 
@@ -23,7 +23,7 @@ static void meet(unsigned* barrier, unsigned count) {
   for (++*barrier; *barrier < everyone;) swapcontext(&threads[threadIdx.x], &scheduler);
 }
 
-static void __syncthreads() { meet(&barriers[8], blockDim.x); }
+static void __syncthreads() { meet(&barriers[16], blockDim.x); }
 static void __syncwarp() { meet(&barriers[threadIdx.x / wavefront], wavefront); }
 
 // The values of all the lanes of this wavefront, which last until the exchange after the next.

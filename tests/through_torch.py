@@ -24,12 +24,12 @@ from kernfold._core.torch.program import printed
 
 # JAX keys its caches on this, so a function that another test has traced is traced again.
 _framework = jax.make_user_context("jax")
-_thread = threading.local()
+_thread, _patching = threading.local(), threading.Lock()
 
 
 @contextlib.contextmanager
 def through_torch(device):
-    run, first_tensor = calls.run, entry.first_tensor
+    run, first_tensor, checked = calls.run, entry.first_tensor, cache.Found.checked
 
     def is_diverted():
         return not getattr(_thread, "is_inside", False)
@@ -44,8 +44,12 @@ def through_torch(device):
         with _inside():
             return _Call(traits.function, functools.partial(run, traits), given, torch.device(device)).result()
 
+    def checked_unless_traced(found, tensors):
+        return found.program if getattr(_thread, "is_traced", False) else checked(found, tensors)
+
     with (
         _framework("torch"),
+        mock.patch.object(cache.Found, "checked", checked_unless_traced),
         mock.patch.object(entry, "first_tensor", has_tensor),
         mock.patch.object(calls, "run", diverted),
     ):
@@ -88,6 +92,7 @@ class _Closure:
     def of_tensors(self, device):
         # It must have only PyTorch's own operations, and none in place.
         with (
+            _patching,
             mock.patch.multiple(Printer, is_on_host=False, is_spare=lambda *_: False),
             mock.patch("kernfold._core.torch.program.can_fuse", lambda _: False),
         ):
@@ -157,8 +162,9 @@ class _Call:
     def _run(self, leaves):
         given = self._given(leaves)
         given |= {name: each.of_tensors(self._device) for name, each in given.items() if isinstance(each, _Closure)}
-        unchecked = mock.patch.object(cache.Found, "checked", lambda found, _: found.program)
-        with _inside(), options.exactly(self._overrides), unchecked if self._traced else contextlib.nullcontext():
+        # Callbacks run in several threads at once, so a patch made here could outlive them.
+        _thread.is_traced = bool(self._traced)
+        with _inside(), options.exactly(self._overrides):
             return self._on_tensors(given)
 
     def _forward(self, *arrays):
