@@ -17,7 +17,9 @@ from torch.autograd import forward_ad  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from kernfold._core import options  # noqa: E402
-from kernfold._core.torch import cache, passes  # noqa: E402
+from kernfold._core.torch import cache, passes, steady  # noqa: E402
+from kernfold._core.torch.signatures import Call  # noqa: E402
+from kernfold._core.torch.traits import TRAITS  # noqa: E402
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # The batch, the queries and the keys. The first ones differ in nothing that a program depends on.
@@ -275,6 +277,15 @@ def test_a_cuda_graph_replays_with_new_values_and_new_dropout():
     graph.replay()
     assert_near([out], [plain_attention(q, k, v, torch.arange(200) < 77)], 0.02)
     assert not torch.equal(first, dropped)
+
+
+@pytest.mark.parametrize(("backend", "is_steady"), [("pallas", True), ("triton", False)])
+def test_a_backend_that_a_call_names_decides_whether_its_lengths_are_steady(backend, is_steady):
+    arguments, types = (
+        (("x", ()), ("backend", (str, backend))),
+        (((5, 4), torch.float16, torch.device("cuda:0"), False),),
+    )
+    assert steady.is_steady(Call(TRAITS["grouped_matmul"], arguments, types, (), (), None)) == is_steady
 
 
 def test_explain_shows_both_passes_and_obeys_options():

@@ -59,9 +59,12 @@ def _history(call: Call) -> _History:
 
 def _pinned(call: Call) -> bool | None:
     """Whether lengths are steady, if the device or the options decide. A `config` is for the backend that JAX gets."""
-    chosen = options.resolve(call.overrides)
     if call.types[0][2].type != "cuda":
         return False
+    own = {
+        name: structure.unflattened(each, iter(())) for name, each in call.arguments if name in ("backend", "config")
+    }
+    chosen = options.resolve(call.overrides + options.overrides_of(own.get("backend"), own.get("config")))
     if chosen.backend or chosen.config:
         return chosen.backend in ("pallas", None)
     return False if chosen.deterministic else None
