@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from torch_support import array_of, tensor_of
 
 from kernfold._core import options
-from kernfold._core.torch import cache, calls, entry
+from kernfold._core.torch import cache, calls, entry, printer
 from kernfold._core.torch.printer import Printer
 from kernfold._core.torch.program import printed
 
@@ -93,11 +93,20 @@ class _Closure:
         # It must have only PyTorch's own operations, and none in place.
         with (
             _patching,
+            mock.patch.dict(printer._RULES, dynamic_slice=_lookup),
             mock.patch.multiple(Printer, is_on_host=False, is_spare=lambda *_: False),
             mock.patch("kernfold._core.torch.program.can_fuse", lambda _: False),
         ):
             program = printed(self.closed, device, views=[0])
         return lambda *arguments: program(*self.arrays, *arguments)[0]
+
+
+def _lookup(p, eqn, table, *starts, otherwise=printer._RULES["dynamic_slice"]):
+    """One entry of a table is read in one step, as a user would write it."""
+    if set(eqn.params["slice_sizes"]) != {1}:
+        return otherwise(p, eqn, table, *starts)
+    index = ", ".join(f"{p.tensor(start)}.clamp(0, {n - 1})" for start, n in zip(starts, table.shape, strict=True))
+    return p.emit(f"{p.tensor(table)}[{index}].reshape({(1,) * len(starts)})", eqn.outvars[0].aval)
 
 
 class _Call:
