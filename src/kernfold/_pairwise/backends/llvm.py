@@ -30,14 +30,14 @@ from kernfold._pairwise.template.layout import (
 _BLOCKS = 64
 # Each of these is dozens of operations, whose values would not fit in the registers for many columns at once.
 _LONG_FUNCTIONS = (FUNCTIONS.keys() | EXPANSIONS.keys() | PLAIN_FORMS.keys()) - {"fast_exp2", "modulo"}
-# Past so many lanes, a joined vector would take too many registers.
-_MAX_LANES = 32
+# A joined vector is four registers, and so has at most so many lanes.
+_MAX_LANES = 64
 _MIN_SPAN, _MAX_SPAN = 4096, 1 << 20
 
 
 class Llvm(FormulaBackend):
     has_devices = True
-    choices = {**TILING_CHOICES, "lanes": (2, 4, 8, 16, _MAX_LANES)}
+    choices = {**TILING_CHOICES, "lanes": (2, 4, 8, 16, 32, _MAX_LANES)}
 
     def why_unavailable(self) -> str | None:
         return None if importlib.util.find_spec("llvmlite") else "llvmlite is not installed. Install it with pip."
@@ -82,7 +82,7 @@ class Llvm(FormulaBackend):
         rows = rows if problem.folds and not rescales and not problem.ranges else 1
         columns = columns_at_once(problem, unroll, rows, 400 if rescales else 150)
         if _joins_rows(job):
-            rows, columns = min(4, _MAX_LANES // fixed["lanes"]), 1
+            rows, columns = 4, 1
         elif _has_long_function(problem):
             columns = min(columns, 4)
         return {"rows": rows, "columns": columns, "unroll": unroll, **fixed}
@@ -112,7 +112,7 @@ def _joins_rows(job: Job) -> bool:
     A core looks too few instructions ahead to overlap one long function with the next.
     """
     problem = lowered(job.problem, job.numerics)
-    if (job.rows_class or 0) <= _MAX_LANES or problem.ranges or problem.cost >= 200:
+    if (job.rows_class or 0) < _MAX_LANES or problem.ranges or problem.cost >= 200:
         return False
     is_narrow = all(node.dim <= 4 for node in problem.nodes if node.axes)
     return is_narrow and {type(fold.attr) for fold in problem.folds} == {Sum} and _has_long_function(problem)
