@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from kernfold._attention.backends.base import AttentionBackend
-from kernfold._attention.backends.pallas import paged as pallas_paged
 from kernfold._attention.backends.pallas.hopper import Pallas
+from kernfold._attention.backends.pallas.hopper import paged as pallas_paged
 from kernfold._attention.backends.reference import paged as reference_paged
 from kernfold._attention.backends.reference import sparse as reference_sparse
 from kernfold._attention.backends.reference.dense import Reference
@@ -33,8 +33,8 @@ FALLBACK = "xla"
 
 _BACKENDS: dict[str, dict[str, Routine]] = {
     "paged_attention": {
-        "triton": triton_paged.Attend(fallback=xla_paged.Attend()),
         "pallas": pallas_paged.Attend(fallback=xla_paged.Attend()),
+        "triton": triton_paged.Attend(fallback=xla_paged.Attend()),
         "xla": xla_paged.Attend(),
         "reference": reference_paged.Attend(),
     },
