@@ -177,16 +177,25 @@ def test_more_tiles_than_a_gpu_has_blocks_with_heads_in_parts(setup, head_parts)
     assert_like_dense(setup, program, *normal(*shapes, dtype="bfloat16"))
 
 
-def test_dropout_has_its_rate_and_no_structure():
-    pattern = dropout_pattern(KEY, 0.3, (2, 2, 200, 200))
-    assert abs(pattern.mean() - 0.7) < 0.005
-    assert abs(pattern.mean(-1) - 0.7).max() < 0.15 and abs(pattern.mean(-2) - 0.7).max() < 0.15
-    others = [np.roll(pattern, 1, axis) for axis in range(4)]
-    others += [pattern.swapaxes(2, 3), dropout_pattern(jax.random.key(1), 0.3, pattern.shape)]
-    for other in others:
-        assert abs(np.corrcoef(pattern.ravel(), other.ravel())[0, 1]) < 0.015
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_has_its_rate_and_no_structure(rate):
+    pattern, of_another_key = (dropout_pattern(key, rate, (2, 2, 256, 256)) for key in (KEY, jax.random.key(1)))
+    z, other = ((each - (1 - rate)) / np.sqrt(rate * (1 - rate)) for each in (pattern, of_another_key))
+    # If pairs are independent, each of these has mean 0 and variance 1.
+    products = [z, z * other, *((z * np.roll(z, 1, axis)).take([0], axis) for axis in (0, 1))]
+    for step in (1, 2, 8, 77):
+        down, right = np.roll(z, step, 2), np.roll(z, step, 3)
+        corner = np.roll(down, step, 3)
+        products += [z * down, z * right, z * corner, z * down * right, z * down * right * corner]
+    products.append((z * z.swapaxes(2, 3))[..., *np.triu_indices(256, 1)])
+    assert max(abs(each.sum()) / np.sqrt(each.size) for each in products) < 4
+    # The second moment of the correlations of rows, or of columns, is the sum over all rectangles.
+    for lines in (z, z.swapaxes(2, 3)):
+        correlations = (lines @ lines.swapaxes(2, 3))[..., *np.triu_indices(256, 1)] / 16
+        assert abs(correlations.var() - 1) < 0.05 and abs(correlations).max() < 8
+        assert abs(lines.sum(-1).var() / 256 - 1) < 0.2
     # Neither the sizes nor the form of the key matter, and decoding continues the pattern of training.
-    later = dropout_pattern(jax.random.wrap_key_data(KEY), 0.3, (1, 1, 5, 90), q_offset=40)
+    later = dropout_pattern(jax.random.wrap_key_data(KEY), rate, (1, 1, 5, 90), q_offset=40)
     np.testing.assert_array_equal(later, pattern[:1, :1, 40:45, :90])
 
 

@@ -112,6 +112,15 @@ def test_hidden_keys_reach_nothing(setup, name):
     assert_near(program(setup, HIDING[name])(cotangent, q, *k_and_v), right_values(HIDING[name], cotangent, q, k, v))
 
 
+@on("xla", "triton-interpreted", *KERNELS)
+def test_padding_reaches_nothing(setup):
+    *arrays, cotangent = operands(setup)
+    arguments = dict(q_lengths=np.array([SPLIT]), kv_lengths=np.array([SPLIT]), sinks=np.arange(2.0))
+    results = program(setup, arguments)(*(spoiled(each, IS_LATE, np.nan) for each in (cotangent, *arrays)))
+    assert_near(results, right_values(arguments, cotangent, *arrays))
+    assert not any(np.asarray(each)[:, IS_LATE].any() for each in results)
+
+
 @on(*EVERYWHERE)
 def test_rows_that_the_loss_ignores_add_nothing_to_any_gradient(setup):
     """Under a causal mask, that is the only thing that hides a late token from the gradients of the early ones."""

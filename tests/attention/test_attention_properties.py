@@ -207,7 +207,7 @@ def test_the_kinds_of_common_masks_are_exact(name):
     def both_ways():
         terms = Terms(Shape.of(q, q, q), given("q_lengths"), given("kv_lengths"), given("q_offset"))
         keep = terms.keep(given("causal", False), given("window"), given("mask"), given("segment_ids"))
-        operands = terms.operands(q, q, q)
+        operands = [q, q, q, *terms.tables]
         return tiles.kinds(keep, Shape.of(*operands), operands[3:], tile), dense_with_pairs(q, q, q, **EXACT[name])[1]
 
     kinds, keep = jax.device_get(quick_jit(both_ways)())

@@ -313,7 +313,7 @@ def test_split_attention_leaves_hidden_values_out(setup, queries, causal):
     )
 
 
-def test_padding_that_the_split_path_would_skip_is_cleared_for_other_paths():
+def test_padding_that_the_split_path_would_skip_reaches_nothing_on_other_paths():
     (q, k), lengths = normal((2, 1, 2, 4), (2, 512, 1, 4)), np.int32([5, 2])
     mesh = jax.make_mesh((2,), ("keys",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
 

@@ -154,7 +154,7 @@ def _attention(call: _Arguments, ring: Ring | None = None) -> Array | tuple[Arra
         logit = terms.logit(call.scale, call.softcap, call.bias, call.score, options.deterministic, has_sinks)
         keep = terms.keep(causal, call.window, call.mask, call.segment_ids)
         problem = terms.problem(logit, keep, terms.weight(call.dropout, call.key), call.sinks)
-        out, shift, log_sum = attend(problem, options, call.residual_name, terms.operands(q, k, v))
+        out, shift, log_sum = attend(problem, options, call.residual_name, [q, k, v, *terms.tables])
         if not arguments.flag("return_lse", call.return_lse):
             return terms.out(out)
         return terms.out(out), terms.lse(problem, shift, log_sum)

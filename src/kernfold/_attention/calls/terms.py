@@ -14,7 +14,6 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from kernfold._attention.backends.decoding import is_decode
 from kernfold._attention.calls import dense_arguments
 from kernfold._attention.calls.dense_arguments import MOST_TOKENS
 from kernfold._attention.calls.hoisting import Reader, reads_query
@@ -55,7 +54,6 @@ class Terms:
             None if value is None else dense_arguments.lengths(name, value, shape.batch, limit)
             for name, value, limit in (("q_lengths", q_lengths, shape.rows), ("kv_lengths", kv_lengths, shape.columns))
         )
-        self._key_lengths: int | None = None
         # Conditions, each for all the items or for each, under which a traced argument would have been refused.
         self._mistakes: list[Array] = []
         # The pairs for which a function of tensors has an index out of range.
@@ -240,10 +238,7 @@ class Terms:
             conditions.append(self._same_segment(segment_ids))
         for index, lengths in ((ROW, self.q_lengths), (COLUMN, self.kv_lengths)):
             if lengths is not None:
-                conditions.append(index < (length := self._scalar(lengths, "int32")))
-                # With few queries, clearing the padding of k and v would take longer than reading them.
-                if index is COLUMN and self._ring is None and is_decode(self.shape):
-                    self._key_lengths = length.attr
+                conditions.append(index < self._scalar(lengths, "int32"))
         return functools.reduce(both, conditions, graph.const(True, "bool"))
 
     def _same_segment(self, segment_ids: Any) -> Node:
@@ -284,9 +279,9 @@ class Terms:
             self._mistakes.append(~((rate >= 0) & (rate < 1)))
             self._traced_rate = rate = rate.astype(dtype)
         function = _random_bits(dense_arguments.key_words(key))
-        own = [self._positions(length) for length in (self._own.rows, self._own.columns) if self._ring]
+        own = [_positions(self._ring, length) for length in (self._own.rows, self._own.columns) if self._ring]
         bits, _ = self._reader.read("dropout", function, None, self._users_offset, positions=own)
-        kept = apply("shift_right", bits, 8) >= self._scalar(rate * 2**24, "uint32")
+        kept = bits >= self._scalar(rate * 2**24, "uint32") * 2**8
         return graph.where(kept, self._scalar(1 / (1 - rate), dtype), 0)
 
     def problem(self, logit: Node, keep: Node, weight: Node, sinks: object) -> Attention:
@@ -308,7 +303,7 @@ class Terms:
         sink = graph.const(-math.inf, dtype)
         if each_head is not None:
             sink = self._reader.add(jnp.expand_dims(each_head, range(len(shape.batch) + 1 - each_head.ndim)))
-        return Attention(logit, factor, keep, weight, sink, self._ring, self._key_lengths)
+        return Attention(logit, factor, keep, weight, sink, self._ring)
 
     def _centres(self) -> Array:
         """Return what was taken from each row's bias, in a shape that broadcasts to (*batch, H, T)."""
@@ -320,7 +315,7 @@ class Terms:
             # This is 1, but it gives the rate the derivative that it has through 1 / (1 - rate).
             change = self._traced_rate - lax.stop_gradient(self._traced_rate)
             out = (out / (1 - change / lax.stop_gradient(1 - self._traced_rate))).astype(out.dtype)
-        return self.without_padding(out, self.q_lengths)
+        return out
 
     def lse(self, problem: Attention, shift: Array, log_sum: Array) -> Array:
         lse = problem.factor * shift + log_sum
@@ -331,23 +326,10 @@ class Terms:
             lse = jnp.where(jnp.isinf(sinks / problem.factor) & (lse < sinks), sinks, lse)
         return jnp.swapaxes(lse, -1, -2)
 
-    def operands(self, q: Array, k: Array, v: Array) -> list[Array]:
-        lengths = (self.q_lengths, *[self.kv_lengths if self._key_lengths is None else None] * 2)
-        return [*map(self.without_padding, (q, k, v), lengths), *self.tables]
 
-    def without_padding(self, array: Array, lengths: Array | None) -> Array:
-        """A masked pair still enters the matmuls, as 0 · value, so padding must not hold NaN."""
-        if lengths is None:
-            return array
-        in_use = self._positions(array.shape[-3]) < lengths[..., None]
-        return jnp.where(in_use[..., None, None], array, 0)
-
-    def _positions(self, length: int) -> Array:
-        """Return the positions of this device's tokens in their whole sequence."""
-        ring = self._ring
-        if ring is None:
-            return jnp.arange(length, dtype="int32")
-        return (own_starts(ring, ring.rows, length)[:, None] + jnp.arange(length // ring.chunks, dtype="int32")).ravel()
+def _positions(ring: Ring, length: int) -> Array:
+    """Return the positions of this device's tokens in their whole sequence."""
+    return (own_starts(ring, ring.rows, length)[:, None] + jnp.arange(length // ring.chunks, dtype="int32")).ravel()
 
 
 def _require_offset(offset: NumpyArray) -> None:
@@ -368,5 +350,8 @@ def _hash(seed: Array, *words: Array) -> Array:
 
 
 def _random_bits(key: Array) -> Callable[..., Array]:
-    """Give each pair 32 random bits. A row's and a column's hashes are hoisted, so a pair costs one mix."""
-    return lambda b, h, i, j: _mix(_hash(np.uint32(1), *key, b, h, i) ^ _hash(np.uint32(2), *key, b, h, j))
+    """Give each pair a uniform odd word, by multiply-shift hashing (Dietzfelbinger et al., 1997).
+
+    A row's and a column's hashes are hoisted, so a pair costs one multiplication. Only the high bits are independent.
+    """
+    return lambda b, h, i, j: (_hash(np.uint32(1), *key, b, h, i) | 1) * (_hash(np.uint32(2), *key, b, h, j) | 1)

@@ -14,7 +14,6 @@ from jax import Array
 
 from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Pull, Rows
-from kernfold._attention.backends.decoding import without_padding
 from kernfold._attention.dispatch.ops import DENSE, FALLBACK, RING
 from kernfold._attention.dispatch.ring import Blocks
 from kernfold._attention.problems.dense import FIRST_TABLE, ROW, ROWS, Attention, Shape, Step, lookup
@@ -129,8 +128,6 @@ def run(choice: Choice, operands: Sequence[Array], step: Step | None = None) -> 
     choice = _compiling(choice, operands)
     choice = _tuned(choice, operands) if choice.wants_tuning else choice
     step, shape = step or choice.job.step, choice.job.shape
-    if choice.job.problem.key_lengths is not None and not choice.config.get("split"):
-        operands = without_padding(choice.job.problem, operands)[1]
     if step.of is not None and (step.order > 1 or choice.backend.is_plain):
         return _differentiated(choice, step, step.of, operands)
 

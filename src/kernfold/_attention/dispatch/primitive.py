@@ -17,14 +17,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from kernfold._attention.backends.decoding import cleared, without_padding
 from kernfold._attention.dispatch import dense as dispatch
 from kernfold._attention.problems.dense import COLUMN, FIRST_TABLE, OUT, ROWS, Attention, Ring, Shape, Step
 from kernfold._core.dispatch.dry_run import NeedsTracingError, is_dry_run
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.ir import graph
 from kernfold._core.jax import internals, sharding
-from kernfold._core.jax.mesh import mesh_of, placed_like, with_common_varying_axes
+from kernfold._core.jax.mesh import placed_like, with_common_varying_axes
 from kernfold._core.jax.primitive import Lowering, Recipe, Staged, with_zeros
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.options import Backend, Options
@@ -88,13 +87,7 @@ class AttentionStep(Staged):
 
     def jvp(self, operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[Sequence[Array], Sequence[Any]]:
         problem, step = self.problem, self.step
-        if (at := problem.key_lengths) is not None:
-            problem, operands = without_padding(problem, operands)
-            of_k_and_v = (
-                x if isinstance(x, ad.Zero) else cleared(x, operands[FIRST_TABLE + at]) for x in tangents[1:3]
-            )
-            tangents = [tangents[0], *of_k_and_v, *tangents[FIRST_TABLE:]]
-        results = self(*operands, problem=problem)
+        results = self(*operands)
         if self.name is not None and step.of is None:
             results = [checkpoint_name(result, self.name) for result in results]
         moving = _differentiable(problem)
@@ -106,7 +99,7 @@ class AttentionStep(Staged):
             and (role < FIRST_TABLE or role - FIRST_TABLE in moving)
         )
         arguments = [*operands, *(results if step.of is None else ()), *(tangents[at] for at in wrt)]
-        found = self(*arguments, problem=problem, step=Step("tangent", step.own, step, wrt)) if wrt else ()
+        found = self(*arguments, step=Step("tangent", step.own, step, wrt)) if wrt else ()
         return results, with_zeros(dict(zip(step.varying, found, strict=False)), results)
 
     def transpose(self, cotangents: Sequence[Any], *operands: Any) -> Sequence[Array | None]:
@@ -123,11 +116,9 @@ class AttentionStep(Staged):
     def _transpose_forward(self, cotangents: Sequence[Any], operands: list[Any]) -> Sequence[Array | None]:
         if [at for at, operand in enumerate(operands) if ad.is_undefined_primal(operand)] != [2]:
             raise UnsupportedError("Attention is linear in v alone, so it has no other transpose. Use jax.vjp.")
-        problem, v, operands[2] = self.problem, operands[2], ad.instantiate_zeros(ad.Zero(operands[2].aval))
-        if problem.key_lengths is not None:
-            problem, operands = without_padding(problem, operands)
-        tangent = dataclasses.replace(self, problem=problem, step=Step("tangent", self.step.own, self.step, (2,)))
-        found = tangent.transpose(cotangents[::2], *operands, *self(*operands, problem=problem), v)
+        v, operands[2] = operands[2], ad.instantiate_zeros(ad.Zero(operands[2].aval))
+        tangent = dataclasses.replace(self, step=Step("tangent", self.step.own, self.step, (2,)))
+        found = tangent.transpose(cotangents[::2], *operands, *self(*operands), v)
         return [found[-1] if at == 2 else None for at in range(len(operands))]
 
     def vmap(self, operands: Sequence[Array], axes: Sequence[int | None]) -> Sequence[Array]:
@@ -152,9 +143,6 @@ class AttentionStep(Staged):
     def lowered(self, lowering: Lowering, *operands: Array) -> Sequence[Array]:
         """Only here is the platform known, so this is where the backend is chosen."""
         problem, target = self.problem, jax_target(lowering.platform, lowering.exported)
-        if problem.key_lengths is not None and (lowering.is_partitioned or mesh_of(lowering.results).explicit_axes):
-            plain, arrays = without_padding(problem, operands)
-            return self(*arrays, problem=plain)
 
         @usual_promotion()
         def local(split: sharding.Split, *shards: Array) -> Sequence[Array]:

@@ -140,8 +140,6 @@ class Attention:
     weight: Node  # Dropout makes it 0 or 1 / (1 - rate).
     sink: Node  # An attention sink is one more logit of each row, and -inf stands for none.
     ring: Ring | None = None
-    # A table of lengths past which k and v may still hold NaN. Only a forward step with no ring has one.
-    key_lengths: int | None = None
 
     @property
     def roots(self) -> tuple[Node, Node, Node, Node]:

@@ -9,7 +9,6 @@ from jax import Array
 
 from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Pull
-from kernfold._attention.backends.decoding import is_decode
 from kernfold._attention.backends.triton.launches import dense, dense_tiling, source
 from kernfold._attention.backends.triton.launches.dense_tiling import Tiling
 from kernfold._attention.backends.triton.launches.split_kv import FewQueries
@@ -25,6 +24,7 @@ from kernfold._core.sizes import ceil_div
 _MAX_HEADS = 2**15
 # The Hopper kernels' tiles have this many queries, and a sequence of half as many is short.
 _TRAINING_ROWS = 128
+_FEW_QUERIES, _MANY_KEYS = 32, 512
 
 
 class Triton(AttentionBackend):
@@ -121,7 +121,8 @@ def _suits_split_kv(job: Job) -> bool:
     shape = job.shape
     programs = shape.items * shape.heads * ceil_div(shape.rows, _TRAINING_ROWS)
     leaves_gpu_idle = 3 * programs <= (job.gpu or (0, 0))[1] and shape.columns >= 16 * max(shape.rows, _TRAINING_ROWS)
-    return (is_decode(shape) or leaves_gpu_idle) and max(shape.items * shape.rows, shape.columns) <= 2**30
+    is_decode = shape.rows <= _FEW_QUERIES and shape.columns >= _MANY_KEYS
+    return (is_decode or leaves_gpu_idle) and max(shape.items * shape.rows, shape.columns) <= 2**30
 
 
 def _few_queries(job: Job) -> FewQueries:
