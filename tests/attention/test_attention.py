@@ -117,6 +117,9 @@ def test_results_and_gradients(name, setup):
     results = stacked([run(*each)[0] for each in inputs])
     right, plain, idle_queries, idle_keys = expected(name)
     assert_as_accurate(results, right, plain)
+    if case.arrays.keys() & {"q_lengths", "kv_lengths"}:
+        # NaN in the padding has a kernel's results repaired, which would hide its faults.
+        assert_as_accurate(stacked([run(*each)[0] for each in draws(case)]), right, plain)
     for result, idle in dict(out=idle_queries, d_q=idle_queries, d_k=idle_keys, d_v=idle_keys).items():
         assert not results[result][:, idle].any(), f"{result} is not exactly 0 where there is no pair"
     for _ in range(3 * case.deterministic):

@@ -8,16 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_cases import coin, documents
-from attention_support import dense_with_pairs, on_grid
+from attention_support import dense_with_pairs, on, on_grid
 from jax import lax
 from support import quick_jit
 
 from kernfold._attention.backends import tiles
+from kernfold._attention.backends.plan import plan
 from kernfold._attention.backends.tile import Tile
 from kernfold._attention.calls.hoisting import Reader
 from kernfold._attention.calls.terms import Terms
 from kernfold._attention.problems.dense import Attention, Shape, dot
 from kernfold._core.ir import graph
+from kernfold._core.jax.launcher import JaxLauncher
+from kernfold._core.runtime.devices import jax_gpu_figures
 
 SIZE = ITEMS, HEADS, ROWS, COLUMNS = 2, 2, 14, 19
 OFFSETS = np.array([-3, 5], "int32")
@@ -155,6 +158,44 @@ def test_the_kind_of_a_tile_is_never_wrong(seed):
         assert ((kinds == tiles.PARTIAL) | (kinds == true_kinds(keep, tile))).all(), f"mask {number}"
         decided.append((kinds != tiles.PARTIAL).mean())
     assert np.mean(decided) > 0.3
+
+
+def assert_plans_like_xla(setup, masks, shape, tile, by_keys=False):
+    """Each of `masks` gives a node and its tables."""
+    launch = JaxLauncher(None if setup.is_interpreted else f"sm_{jax_gpu_figures()[0]}")
+
+    def both_ways():
+        problems = [(keep, shape._replace(tables=tuple(x.shape for x in own)), own) for keep, own in masks()]
+        return [[plan(each, *problem, tile, by_keys).visits for each in (launch, None)] for problem in problems]
+
+    for number, (ours, right) in enumerate(jax.device_get(setup.jit(both_ways)())):
+        np.testing.assert_array_equal(*np.broadcast_arrays(ours, right), f"mask {number}")
+
+
+@on("triton-interpreted", "triton-gpu")
+@pytest.mark.jax_only
+def test_the_kernel_of_a_plan_bounds_expressions_as_xla_does(setup):
+    rng, stamps = random.Random(5), np.where(np.arange(COLUMNS) == 7, np.nan, np.arange(COLUMNS)).astype("float32")
+    functions = [expression(rng, "b", rng.choice([2, 3])) for _ in range(10 if setup.is_interpreted else 4)]
+    functions.append(lambda b, h, i, j: at(stamps, j) <= i)
+    _, shape, _ = read(functions[0], None, 0)
+    assert_plans_like_xla(setup, lambda: [read(each, None, OFFSETS)[::2] for each in functions], shape, (4, 3))
+
+
+@on("triton-interpreted", "triton-gpu")
+@pytest.mark.parametrize(("tile", "by_keys"), [((16, 16), False), ((48, 64), True)])
+@pytest.mark.jax_only
+def test_the_kernels_of_a_plan_list_the_visits_that_xla_does(setup, tile, by_keys):
+    shape, ids = Shape((2,), 288, 1056, 2, 1, 1, 1, "float32", ()), np.arange(1056) // np.array([[100], [333]])
+    matrix = coin(1, 1, 4, 4).repeat(72, 2).repeat(264, 3)
+    given = [(lambda b, h, i, j: at(coin(2, 3, 9), h, i // 96, j // 128), (ids[:, :288], ids)), (matrix, None)]
+
+    def masks():
+        for mask, segment_ids in given[: 1 + by_keys]:
+            terms = Terms(shape, kv_lengths=np.array([1056, 500]))
+            yield terms.keep(False, None, mask, segment_ids), terms.tables
+
+    assert_plans_like_xla(setup, masks, shape, tile, by_keys)
 
 
 SMOOTH = [jnp.exp, jnp.exp2, jnp.expm1, jnp.log, jnp.log1p, jnp.log2, jnp.sqrt, lax.rsqrt, jnp.sin, jnp.cos, jnp.tan]

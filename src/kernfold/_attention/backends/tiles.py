@@ -18,6 +18,7 @@ from kernfold._core.ir.graph import Node
 from kernfold._core.ir.intervals import Interval, anything, bound, choose
 from kernfold._core.jax.indexing import sparse_indices
 from kernfold._core.lengths import Length
+from kernfold._core.sizes import ceil_div
 
 # A mask that reads no table gives constants, which NumPy computes.
 Kinds = Array | NDArray[np.int32]
@@ -30,17 +31,25 @@ _MAX_CONSTANT_TILES = 1 << 20
 _MAX_BOX_AXES = 4
 
 
+def counts(shape: Shape, tile: tuple[int, int]) -> tuple[int, int]:
+    """The tiles along the rows, and along the columns."""
+    return ceil_div(shape.rows, tile[0]), ceil_div(shape.columns, tile[1])
+
+
+def is_constant(keep: Node, shape: Shape, tile: tuple[int, int]) -> bool:
+    """Whether NumPy computes the kinds."""
+    is_fixed = Length not in map(type, (*shape.batch, shape.rows, shape.columns))
+    return is_fixed and not sources(keep) and math.prod(counts(shape, tile)) <= _MAX_CONSTANT_TILES
+
+
 def kinds(keep: Node, shape: Shape, tables: Sequence[Array | None], tile: tuple[int, int]) -> Kinds:
     """Each tile's kind, as (items or 1, heads or 1, row tiles, column tiles). A table that is None is unknown."""
-    counts = [-(-length // size) for length, size in zip((shape.rows, shape.columns), tile, strict=True)]
-    lookups = _lookups(keep)
-    is_constant = not lookups and Length not in map(type, (*shape.batch, shape.rows, shape.columns))
-    xp = jnp if not is_constant or math.prod(counts) > _MAX_CONSTANT_TILES else np
+    xp, grid = np if is_constant(keep, shape, tile) else jnp, counts(shape, tile)
     given = {}
-    for index, count, size, other in zip((ROW, COLUMN), counts, tile, (1, 0), strict=True):
+    for index, count, size, other in zip((ROW, COLUMN), grid, tile, (1, 0), strict=True):
         starts = xp.expand_dims(xp.arange(count, dtype="int32") * size, other)
         given[index] = Interval(starts, starts + (size - 1))
-    for node, lookup in lookups.items():
+    for node, lookup in sources(keep).items():
         table = tables[lookup.attr]
         if table is None:
             given[node] = anything(node.dtype)
@@ -54,18 +63,18 @@ def kinds(keep: Node, shape: Shape, tables: Sequence[Array | None], tile: tuple[
     found = xp.where(always, FULL, xp.where(ever, PARTIAL, EMPTY)).astype("int32")
     *batch, heads = (1,) * (len(shape.batch) + 3 - found.ndim) + found.shape[:-2]
     batch = shape.batch if math.prod(batch) > 1 else batch
-    return xp.broadcast_to(found, (*batch, heads, *counts)).reshape(-1, heads, *counts)
+    return xp.broadcast_to(found, (*batch, heads, *grid)).reshape(-1, heads, *grid)
 
 
-def _lookups(keep: Node) -> dict[Node, Node]:
+def sources(keep: Node) -> dict[Node, Node]:
     """The nodes to bound from tables, each with its lookup: lookups, and conditions on one lookup alone."""
-    sources: dict[Node, Node | None] = {}
+    origins: dict[Node, Node | None] = {}
     for node in graph.walk([keep]):
-        found = {sources[arg] for arg in node.args if arg.op != "const"}
+        found = {origins[arg] for arg in node.args if arg.op != "const"}
         # A kernel may round float arithmetic otherwise than XLA does.
         is_exact = node.attr is None and not node.is_float
-        sources[node] = node if node.op == "lookup" else found.pop() if len(found) == 1 and is_exact else None
-    return {node: lookup for node, lookup in sources.items() if lookup and (node is lookup or node.dtype == "bool")}
+        origins[node] = node if node.op == "lookup" else found.pop() if len(found) == 1 and is_exact else None
+    return {node: lookup for node, lookup in origins.items() if lookup and (node is lookup or node.dtype == "bool")}
 
 
 def _entries(node: Node, lookup: Node, table: Array) -> Array:

@@ -275,6 +275,34 @@ class Hopper:
 
         return _inline(read, [(table.at[batch_head], _READ_ONLY), (offsets, TILE)], [offsets.astype(dtype)])[0]
 
+    def load_bits(self, words: Ref, start: Array, shape: Sequence[int]) -> Array:
+        """Load a tile of booleans from the rows of `words` that begin at `start`.
+
+        A row has four words for every 128 columns, one for each thread that shares it. So column 8 g + 2 t + e is bit
+        2 g + e of word t.
+        """
+        if self.interpreted:
+            at = jnp.arange(shape[1], dtype="int32")
+            own = words[pl.ds(start, ROWS)][:, at // 128 * 4 + at // 2 % 4]
+            return own >> (at % 128 // 8 * 2 + at % 2) & 1 != 0
+        length = words.shape[1]
+
+        def read(rows: Any, first: Any) -> Any:
+            i32 = ir.IntegerType.get_signless(32)
+            thread = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=True)
+            offset = ((first + (thread >> 5 & 3) * 16 + (thread >> 2 & 7)) * length + (thread & 3)).registers.item()
+            base = utils.getelementptr(utils.memref_ptr(rows), [offset], i32)
+
+            @functools.cache
+            def word(half: int, number: int) -> Any:
+                return llvm.load(i32, utils.getelementptr(base, [half * 8 * length + number * 4], i32), invariant=True)
+
+            places = np.ndindex(shape[1] // 8, 2, 2)
+            bits = [arith.andi(word(half, g // 16), mgpu.c(1 << g % 16 * 2 + e, i32)) for g, half, e in places]
+            return [_from_words(bits, shape, is_signed=True)]
+
+        return _inline(read, [(words, _READ_ONLY), (jnp.int32(start), SCALAR)], [jnp.zeros(shape, "int32")])[0] != 0
+
     def scatter_add(
         self, table: Ref, batch_head: Array, offsets: Array, values: Array, equal_along: int | None
     ) -> None:

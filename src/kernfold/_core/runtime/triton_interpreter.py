@@ -83,7 +83,7 @@ class _Library:
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     def reduce(tensor: Any, axis: int | None = None, keep_dims: bool = False) -> Any:
         values = function(tensor.handle.data, axis, keepdims=keep_dims)
-        kind = tensor.dtype if tensor.dtype in (tl.float64, tl.int32, tl.int64) else tl.float32
+        kind = tensor.dtype if tensor.dtype in (tl.float64, tl.int32, tl.uint32, tl.int64) else tl.float32
         return _tensor(values, values.shape, kind)
 
     return reduce
@@ -125,8 +125,9 @@ def _interpreting(function: Callable[..., Any]) -> Iterator[Any]:
     try:
         scope.set_attr(builder, "__class__", _Builder)
         scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-        # These three are written in Triton, and were wrapped for the compiler on import. A GPU's max ignores NaN.
+        # These are written in Triton, and were wrapped for the compiler on import. A GPU's max ignores NaN.
         scope.set_attr(tl, "max", _reduction(np.fmax.reduce))
+        scope.set_attr(tl, "min", _reduction(np.fmin.reduce))
         scope.set_attr(tl, "sum", _reduction(np.add.reduce))
         scope.set_attr(tl, "cumsum", _cumsum)
         scope.set_attr(tl, "range", _range)

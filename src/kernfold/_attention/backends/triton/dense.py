@@ -9,6 +9,7 @@ from jax import Array
 
 from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Pull
+from kernfold._attention.backends.plan import plan
 from kernfold._attention.backends.triton.launches import dense, dense_tiling, source
 from kernfold._attention.backends.triton.launches.dense_tiling import Tiling
 from kernfold._attention.backends.triton.launches.split_kv import FewQueries
@@ -109,8 +110,7 @@ def flash_attention(job: Job, inputs: Inputs) -> dense.FlashAttention[Array]:
     problem, shape = job.problem, job.shape
 
     def list_visits(tile: tuple[int, int], by_keys: bool) -> Shaped:
-        kinds = tiles.kinds(problem.within(shape, tile).keep, shape, inputs.tables, tile)
-        return tiles.visits(tiles.for_key_heads(kinds, shape) if by_keys else kinds)
+        return plan(_launcher(job), problem.within(shape, tile).keep, shape, inputs.tables, tile, by_keys).visits
 
     lists = list_visits if needs_lists(problem, shape) else None
     return dense.FlashAttention(_launcher(job), problem, shape, *inputs, lists)

@@ -20,7 +20,6 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import Inputs, Job, Pull
 from kernfold._attention.backends.masked import times
 from kernfold._attention.backends.pallas.hopper import pairs
@@ -51,7 +50,7 @@ def backward(job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[A
     # Fused into the concatenation, the sums behind delta would lose their coalesced reads.
     statistics = jnp.stack([rows.shift, rows.log_sum * LOG2E, lax.optimization_barrier(rows.delta)], 2)
     statistics = jnp.pad(statistics, [(0, 0)] * 3 + [(0, -shape.rows % (_GROUPS * ROWS))])
-    operands = _Operands._make([*map(aligned, (*inputs[:3], d_out)), statistics, pairs.tables(job, inputs)])
+    operands = _Operands._make([*map(aligned, (*inputs[:3], d_out)), statistics, ()])
     # In one pass, each warpgroup takes a square of 64 from a tile's dq.
     squares = tile(job)[0] // ROWS * -(-shape.width // CHUNK)
     one_pass = bool(config["one_pass"]) and squares == _GROUPS and not job.deterministic and not _is_wide(job)
@@ -68,7 +67,7 @@ class _Operands(NamedTuple):
     v: Array
     d_out: Array
     statistics: Array
-    tables: Sequence[Array]
+    tables: Sequence[Array | None]
 
 
 class _Gradient:
@@ -124,7 +123,8 @@ def _over_keys(
     parts = max(count for count in range(1, config["head_parts"] + 1) if job.shape.group % count == 0)
     job = job._replace(shape=job.shape._replace(key_heads=job.shape.key_heads * parts))
     shape, (rows, columns) = job.shape, tile(job)
-    problem, kinds = pairs.tiled(job, inputs, (rows, columns))
+    problem, visits, read = pairs.tiled(job, inputs, (rows, columns), by_keys=True)
+    operands = operands._replace(tables=read)
     gradient = _Gradient(problem, tables)
     resident = CircularBuffer(1, [Buffer(columns, width, shape.dtype) for width in (shape.width, shape.value_width)])
     streams = [
@@ -152,7 +152,7 @@ def _over_keys(
         job,
         _GROUPS,
         shape.key_heads,
-        tiles.visits(tiles.for_key_heads(kinds, shape)),
+        visits,
         resident,
         streams,
         load,
@@ -187,7 +187,7 @@ def _sweep_queries(job: Job, gradient: _Gradient, block: Block, work: Work, give
 
     def visit(own: Pairs, head: Array, first: Array, is_partial: bool, at: Array, state: Any) -> Any:
         (dk, dv), step, row = state, first + at, work.visited(at)
-        q, d_out = queries.view(step, width), cotangents.view(step, value_width)
+        q, d_out, own = queries.view(step, width), cotangents.view(step, value_width), own.preloaded(row)
 
         def statistic(number: int) -> Array:
             vector = plgpu.load(queries.buffer(step, 1).at[number], layout=TILE.reduce(0), optimized=False)
@@ -263,7 +263,8 @@ def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Array,
     shape = job.shape
     rows, columns = _GROUPS * ROWS, ROWS if _is_wide(job) else 2 * ROWS
     widths = width, value_width = rounded(shape.width), rounded(shape.value_width)
-    problem, kinds = pairs.tiled(job, inputs, (rows, columns), masks_rows=False)
+    problem, visits, read = pairs.tiled(job, inputs, (rows, columns))
+    operands = operands._replace(tables=read)
     gradient = _Gradient(problem)
     resident = CircularBuffer(1, [Buffer(rows, each, shape.dtype) for each in widths])
     streams = [CircularBuffer(2, [Buffer(columns, each, shape.dtype)]) for each in widths]
@@ -306,7 +307,5 @@ def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Array,
         block.check(dq)
         block.send(dq * gradient.scale, q, block.outputs, work.item, row, work.head)
 
-    kernel = PersistentKernel(
-        "queries", job, _GROUPS, shape.heads, tiles.visits(kinds), resident, streams, load, compute
-    )
+    kernel = PersistentKernel("queries", job, _GROUPS, shape.heads, visits, resident, streams, load, compute)
     return kernel(operands, jax.ShapeDtypeStruct(operands.q.shape, shape.dtype))

@@ -18,7 +18,6 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import Inputs, Job
 from kernfold._attention.backends.pallas.hopper import pairs
 from kernfold._attention.backends.pallas.hopper.pairs import LOG2E, Pairs
@@ -39,7 +38,7 @@ def tile(config: Config) -> tuple[int, int]:
 
 def forward(job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
     shape, (rows, columns) = job.shape, tile(config)
-    problem, kinds = pairs.tiled(job, inputs, (rows, columns), masks_rows=False)
+    problem, visits, tables = pairs.tiled(job, inputs, (rows, columns))
     streams = [
         CircularBuffer(config["stages"], [Buffer(columns, width, shape.dtype)])
         for width in (shape.width, shape.value_width)
@@ -53,15 +52,13 @@ def forward(job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         load_visits(block, work, [q], [[k], [v]], lax.div(work.head, jnp.int32(shape.group)))
 
     own = _Consumer(job, problem, config)
-    visits, groups = tiles.visits(kinds), config["groups"]
+    groups = config["groups"]
     kernel = PersistentKernel(
         "forward", job, groups, shape.heads, visits, resident, streams, load, own.compute, own.nothing, own.finish
     )
     statistics = jax.ShapeDtypeStruct((shape.items, shape.heads, rounded(shape.rows, rows)), "float32")
     result = jax.ShapeDtypeStruct((*inputs.q.shape[:-1], rounded(shape.value_width, 8)), shape.dtype)
-    (out, shift, total), _, alarms = kernel(
-        (*map(aligned, inputs[:3]), pairs.tables(job, inputs)), (result, statistics, statistics)
-    )
+    (out, shift, total), _, alarms = kernel((*map(aligned, inputs[:3]), tables), (result, statistics, statistics))
     # In the kernel, the logarithm would hold up the next matmul.
     return out[..., : shape.value_width], shift[..., : shape.rows], jnp.log(total[..., : shape.rows]), alarms
 
@@ -106,6 +103,7 @@ class _Consumer:
         ) -> tuple[_RowState, Array]:
             """Return the next state, whose `out` is still on the old shift, and the factor that rescales it."""
             column, out = work.visited(at), state.out
+            visited = own.preloaded(column)
             if config["turns"]:
                 hopper.await_turn(block.group)
             keys.wait(first + at)
@@ -117,7 +115,7 @@ class _Consumer:
                 hopper.give_turn(jnp.where(block.group == config["groups"] - 1, 0, block.group + 1))
             qk = hopper.wait(qk, later=int(with_values))
             keys.release(first + at)
-            p, shift, total, rescale = self._softmax(block, own, is_partial, column, qk, state)
+            p, shift, total, rescale = self._softmax(block, visited, is_partial, column, qk, state)
             if with_values:
                 p = hopper.compute_now(p)
                 out = hopper.wait(out)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -11,21 +13,31 @@ from jax import Array
 from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import Inputs, Job
 from kernfold._attention.backends.pallas.hopper.pipeline import Block
+from kernfold._attention.backends.plan import BITS, plan
 from kernfold._attention.problems.dense import COLUMN, ROW, Attention, H, N, along_diagonals, dot
 from kernfold._core.codegen.scalars import evaluate
 from kernfold._core.hopper.instructions import ROWS
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
+from kernfold._core.jax.launcher import JaxLauncher
+from kernfold._core.runtime import triton
 
 LOG2E = math.log2(math.e)
 _NOT_IN_PALLAS = "floor ceil pow log1p expm1 tan asin acos atan atan2 sinh cosh erfc"
 
 
-def tiled(job: Job, inputs: Inputs, tile: tuple[int, int], masks_rows: bool = True) -> tuple[Attention, tiles.Kinds]:
-    """Return the problem as a tile evaluates it, and each tile's kind. Rows that are never stored need no mask."""
-    problem = job.problem.within(job.shape, tile if masks_rows else (1, tile[1]))
-    kinds = tiles.kinds(problem.keep, job.shape, inputs.tables, tile)
-    return problem.for_half_precision().located(job.shape, tile), kinds
+def tiled(
+    job: Job, inputs: Inputs, tile: tuple[int, int], by_keys: bool = False
+) -> tuple[Attention, tiles.Kinds, list[Array | None]]:
+    """Return the problem as a tile evaluates it, the visits, and the tables that it reads with the mask's bits last."""
+    # Rows that are never stored need no mask.
+    problem = job.problem.within(job.shape, tile if by_keys else (1, tile[1]))
+    has_triton = not (triton.why_unavailable() or job.target.exported)
+    launch = JaxLauncher(None if job.interpret else "sm_90") if has_triton else None
+    visits, keep, bits = plan(launch, problem.keep, job.shape, inputs.tables, tile, by_keys)
+    problem = dataclasses.replace(problem, keep=keep).for_half_precision().located(job.shape, tile)
+    read = {node.attr for node in problem.nodes if node.op == "fetch"}
+    return problem, visits, [*(each if at in read else None for at, each in enumerate(tables(job, inputs))), bits]
 
 
 def tables(job: Job, inputs: Inputs) -> list[Array]:
@@ -41,6 +53,7 @@ class Pairs:
         hopper = block.hopper
         self._hopper, self._tables, self.shape = hopper, block.inputs[-1], (ROWS, width)
         self._other = COLUMN if own is ROW else ROW
+        self._start, self._is_packed = start, BITS in graph.walk(roots)
         self._rules: dict[str, Callable[..., Array]] = {
             **dict.fromkeys(_NOT_IN_PALLAS.split(), lambda node, *args: hopper.math(node.op, self.shape, *args)),
             "fast_tanh": lambda node, a: hopper.math("tanh", self.shape, a),
@@ -62,9 +75,19 @@ class Pairs:
     def uniform(self, node: Node) -> Array:
         return evaluate([node], self._given, self._rules)[0]
 
+    def preloaded(self, tile: Array) -> Pairs:
+        """Start loading a visited tile's bits of the mask, if it has any. Before a matmul, that hides the wait."""
+        if not self._is_packed:
+            return self
+        bits, visit = self._tables[-1], copy.copy(self)
+        item, head = (self._given[at] if count > 1 else 0 for at, count in zip((N, H), bits.shape, strict=False))
+        visit._given = self._given | {BITS: self._hopper.load_bits(bits.at[item, head, tile], self._start, self.shape)}
+        return visit
+
     def at(self, tile: Array, qk: Array, *roots: Node) -> list[Array]:
         """Evaluate expressions on one visited tile. Those that are the same for every pair may be scalars."""
-        given = self._given | {self._other: self._hopper.indices(1, tile * self.shape[1], self.shape), dot(): qk}
+        given = (self if BITS in self._given else self.preloaded(tile))._given
+        given = given | {self._other: self._hopper.indices(1, tile * self.shape[1], self.shape), dot(): qk}
         repeating = along_diagonals(roots)
         nodes = graph.frontier(roots, lambda node: node in repeating and node.dtype.endswith("32"))
         given |= zip(nodes, map(self._hopper.repeat_diagonals, evaluate(nodes, given, self._rules)), strict=True)
