@@ -19,6 +19,7 @@ from kernfold._core.runtime.devices import traced_for
 
 # Differences of positions must fit in 32 bits.
 MOST_TOKENS = 2**30
+_MANY_ENTRIES = 2**16
 # How many chunks of a sequence each device holds.
 _CHUNKS = {"contiguous": 1, "zigzag": 2}
 
@@ -48,6 +49,13 @@ def operands(*qkv: object) -> list[Array]:
     except ValueError:
         raise ValidationError(f"The batch axes of q, k and v do not broadcast. {expected}") from None
     return [jnp.broadcast_to(each, (*batch, *each.shape[-3:])) for each in arrays]
+
+
+def unfolded(value: Array) -> Array:
+    """Keep XLA from computing with a large constant while it compiles, which takes a microsecond for each entry."""
+    if traced_for() or value.size < _MANY_ENTRIES or not isinstance(jnp.zeros(()), jax.core.Tracer):
+        return value
+    return lax.optimization_barrier(value)
 
 
 def floats(name: str, value: object) -> Array:

@@ -23,6 +23,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from numpy.typing import NDArray
 
+from kernfold._attention.calls.dense_arguments import unfolded
 from kernfold._attention.calls.lax_to_graph import InexpressibleError, Nodes, Typed, each, node_dtype, translate
 from kernfold._attention.problems.dense import COLUMN, ROW, Opaque, Shape, lookup
 from kernfold._core.errors import ValidationError
@@ -196,7 +197,7 @@ class Reader:
     def _whole(self, array: Array) -> int:
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             array = jax.random.key_data(array)
-        self.tables.append(jnp.expand_dims(array, range(len(self._shape.batch) + 1)))
+        self.tables.append(jnp.expand_dims(unfolded(array), range(len(self._shape.batch) + 1)))
         return len(self.tables) - 1
 
     def _indices(self, offset: Array | int, positions: Sequence[Array]) -> list[_Value]:
@@ -217,7 +218,8 @@ class Reader:
     def _run(self, closed: core.ClosedJaxpr, arguments: Sequence[_Value], hoist_lookups: bool) -> list[_Value]:
         jaxpr = closed.jaxpr
         values = dict(zip(jaxpr.invars, arguments, strict=True))
-        values.update(zip(jaxpr.constvars, (_along("", jnp.asarray(each)) for each in closed.consts), strict=True))
+        consts = (_along("", unfolded(jnp.asarray(each))) for each in closed.consts)
+        values.update(zip(jaxpr.constvars, consts, strict=True))
 
         def value(atom: Any) -> _Value:
             if not isinstance(atom, core.Literal):

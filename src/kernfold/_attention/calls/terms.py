@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from kernfold._attention.calls import dense_arguments
-from kernfold._attention.calls.dense_arguments import MOST_TOKENS
+from kernfold._attention.calls.dense_arguments import MOST_TOKENS, unfolded
 from kernfold._attention.calls.hoisting import Reader, reads_query
 from kernfold._attention.dispatch.ring import own_starts
 from kernfold._attention.problems.dense import COLUMN, ROW, Attention, Ring, Shape, both, dot, split_factor
@@ -127,7 +127,7 @@ class Terms:
         return self._reader.add(value.astype(dtype).reshape(*(value.shape or (1,) * len(self.shape.batch)), 1))
 
     def _matrix(self, name: str, value: object, *kinds: str) -> Node:
-        shape, matrix = self.shape, arguments.array(name, value, *kinds)
+        shape, matrix = self.shape, unfolded(arguments.array(name, value, *kinds))
         if shape.batch and matrix.ndim == 3:
             raise ValidationError(
                 f"{name} has shape {matrix.shape}, which could mean (B, T, S) or (H, T, S). "
@@ -208,7 +208,7 @@ class Terms:
         # A sink moves with its logits, and a head has only one.
         axes, is_wide = (-2, -1) if has_sinks else -1, wide_integers.is_wide(values)
         with wide_integers.with_all_bits(values):
-            values = xp.atleast_2d(values)
+            values = xp.atleast_2d(values if xp is np else unfolded(values))
             ends = values.min(axes, keepdims=True), values.max(axes, keepdims=True)
             centre = xp.clip(xp.zeros((), values.dtype), *ends)
             self._centre = jnp.asarray(centre.astype(self.shape.accumulator))
