@@ -12,7 +12,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,6 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node, apply
 from kernfold._core.jax.internals import ShardingTypeError, is_split, rebind, with_replicated_arrays, without_consts
-from kernfold._core.jax.jaxprs import pruned
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.jax.pullback import with_pullback
 
@@ -81,6 +80,18 @@ def _along(axes: str, array: Array | NDArray[Any]) -> _Value:
     return _Value(own, frozenset(axes), lambda: jnp.expand_dims(array, expand))
 
 
+class Hoisted(NamedTuple):
+    """An array (b, h, i, j, d), and those of its axes along which it varies."""
+
+    array: Array
+    axes: frozenset[str]
+
+
+def differences(shape: Shape) -> Array:
+    """Return i - j for each diagonal, along the axis d."""
+    return jnp.arange(max(shape.rows + shape.columns - 1, 0), dtype="int32") - (shape.columns - 1)
+
+
 class Reader:
     """Turns functions and arrays into nodes, and collects the tables that they read.
 
@@ -90,7 +101,7 @@ class Reader:
     def __init__(self, shape: Shape, is_paged: bool = False) -> None:
         self.tables: list[Array] = []
         # With no rows or columns, no array passes for one with an entry for each position.
-        self._shape, self._is_paged = shape._replace(rows=0, columns=0) if is_paged else shape, is_paged
+        self.shape, self.is_paged = shape._replace(rows=0, columns=0) if is_paged else shape, is_paged
         self._lookups: dict[_Value, Nodes] = {}
         self._positions: dict[_Value, int] = {}
 
@@ -136,72 +147,23 @@ class Reader:
             node_type = "bool" if dtype == "bool" else (s or args[0]).dtype
             return graph.make("opaque", args, opaque, 1, node_type, I | J), dtype
 
-    def strays(
-        self, name: str, function: Any, s: Node | None, offset: Array | int, lengths: Sequence[Array | None]
-    ) -> tuple[Array | None, Node | None]:
-        """Return the items, and then further pairs, for which a function of tensors has an index out of range.
-
-        Such an index is an error in PyTorch. What can be hoisted is checked before the kernel, within the `lengths`.
-        """
-        shape, first = self._shape, int(s is not None)
-        if not hasattr(function, "strays") or (not self._is_paged and 0 in (shape.items, shape.rows, shape.columns)):
-            return None, None
-        ends = {first: (0, shape.items - 1), first + 1: (0, shape.heads - 1)}
-        if not self._is_paged:
-            ends[first + 3] = 0, shape.columns - 1
-            if isinstance(offset, int):
-                ends[first + 2] = offset, offset + shape.rows - 1
-        # Only the kernel knows which of a paged cache's sequences are empty.
-        is_tight = not self._is_paged and all(each is None for each in lengths)
-        conditions = functools.partial(function.strays, ends, is_tight)
-        examples = [*([] if s is None else [jax.ShapeDtypeStruct((), s.dtype)]), *[jnp.int32(0)] * 4]
-        traced = pruned(jax.make_jaxpr(conditions)(*examples))
-        if not traced.out_avals:
-            return None, None
-
-        # Another reader keeps this one's tables clear of what only the check reads.
-        apart = Reader(shape, self._is_paged)
-        arguments = [_Value(each, nodes=np.array(s)) for each in examples[:first]] + apart._indices(offset, ())
+    def hoisted(self, traced: core.ClosedJaxpr, s: Node | None, offset: Array | int) -> dict[int, Hoisted]:
+        """Return those results of a function of ([s,] b, h, i, j) that can be hoisted, by their positions."""
+        logit = [] if s is None else [_Value(jax.ShapeDtypeStruct((), s.dtype), nodes=np.array(s))]
         try:
-            hoisted = {at: x for at, x in enumerate(apart._run(traced, arguments, True)) if x.axes is not None}
+            results = self._run(traced, logit + self._indices(offset, ()), True)
         except InexpressibleError:
-            hoisted = {}
-        items = [self._any_in_use(each, lengths) for each in hoisted.values()]
-        found = functools.reduce(jnp.logical_or, items) if items else None
-        if len(hoisted) == len(traced.out_avals):
-            return found, None
-
-        def others(*args: Array) -> Array:
-            return functools.reduce(jnp.logical_or, (x for at, x in enumerate(conditions(*args)) if at not in hoisted))
-
-        rest = core.jaxpr_as_fun(pruned(jax.make_jaxpr(others)(*examples)))
-        return found, self.read(name, lambda *args: rest(*args)[0], s, offset)[0]
-
-    def _any_in_use(self, condition: _Value, lengths: Sequence[Array | None]) -> Array:
-        shape, axes = self._shape, condition.axes or ()
-        holds = condition.array
-        if any(each is not None for each in lengths):
-            rows, columns = (
-                jnp.broadcast_to(jnp.asarray(whole) if own is None else own, shape.batch).reshape(-1, 1, 1, 1, 1)
-                for own, whole in zip(lengths, (shape.rows, shape.columns), strict=True)
-            )
-            holds &= (rows > 0) & (columns > 0)
-            if "i" in axes:
-                holds &= jnp.arange(shape.rows, dtype="int32")[:, None, None] < rows
-            if "j" in axes:
-                holds &= jnp.arange(shape.columns, dtype="int32")[:, None] < columns
-            if "d" in axes:
-                holds &= (self._differences() < rows) & (self._differences() > -columns)
-        return jnp.broadcast_to(holds.any((1, 2, 3, 4)), (shape.items,)).reshape(shape.batch)
+            return {}
+        return {at: Hoisted(each.array, each.axes) for at, each in enumerate(results) if each.axes is not None}
 
     def _whole(self, array: Array) -> int:
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             array = jax.random.key_data(array)
-        self.tables.append(jnp.expand_dims(unfolded(array), range(len(self._shape.batch) + 1)))
+        self.tables.append(jnp.expand_dims(unfolded(array), range(len(self.shape.batch) + 1)))
         return len(self.tables) - 1
 
     def _indices(self, offset: Array | int, positions: Sequence[Array]) -> list[_Value]:
-        shape = self._shape
+        shape = self.shape
         # Not NumPy's: XLA would compute all that is hoisted while compiling, and in JAX 0.10 crash on a division by 0.
         b, h, i, j = (jnp.arange(n, dtype="int32") for n in (shape.items, shape.heads, shape.rows, shape.columns))
         i, j = positions or (i, j)
@@ -211,7 +173,7 @@ class Reader:
         row.nodes = np.array(ROW + (offset if isinstance(offset, int) else self._nodes(start).item()))
         row.slopes, row.origin = (1, 0), start
         column = dataclasses.replace(_along("j", j), nodes=np.array(COLUMN), slopes=(0, 1), origin=zero)
-        if self._is_paged:
+        if self.is_paged:
             row, column = (dataclasses.replace(each, axes=None, slopes=None) for each in (row, column))
         return [_along("b", b), _along("h", h), row, column]
 
@@ -274,15 +236,11 @@ class Reader:
         along_i, along_j = (int(total) for total in np.dot(signs, np.array(slopes)))
         result.slopes, result.origin = (along_i, along_j), origin
         if along_i == -along_j and result.axes is None:
-            result.axes, result.compute = uniform | {"d"}, lambda: origin.array + along_i * self._differences()
-
-    def _differences(self) -> Array:
-        rows, columns = self._shape.rows, self._shape.columns
-        return jnp.arange(max(rows + columns - 1, 0), dtype="int32") - (columns - 1)
+            result.axes, result.compute = uniform | {"d"}, lambda: origin.array + along_i * differences(self.shape)
 
     def _table(self, value: _Value, array: Array) -> tuple[Array, list[Node]]:
         """Return a hoisted array as a table, and the indices that come before its own."""
-        shape, axes = self._shape, value.axes or ()
+        shape, axes = self.shape, value.axes or ()
         # A tile may overhang, so the diagonal is clamped.
         diagonal = _clamped(ROW - COLUMN + (shape.columns - 1), shape.rows + shape.columns - 2)
         varying = [(at, index) for at, index in enumerate((ROW, COLUMN, diagonal), 2) if _AXES[at] in axes]
@@ -314,7 +272,7 @@ class Reader:
         starts, inside = [graph.const(0, "int32")] * len(lengths), graph.const(True, "bool")
         for axis, node in zip(axes, flat, strict=True):
             last = lengths[axis] - sizes[axis]
-            fits = last + 1 == {ROW: self._shape.rows, COLUMN: self._shape.columns}.get(node) and sizes[axis] == 1
+            fits = last + 1 == {ROW: self.shape.rows, COLUMN: self.shape.columns}.get(node) and sizes[axis] == 1
             starts[axis] = node if fits else graph.cast(_clamped(node, last), "int32")
             inside = inside if fits else inside & (node >= 0) & (node <= last)
 

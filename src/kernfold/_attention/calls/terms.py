@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from kernfold._attention.calls import dense_arguments
 from kernfold._attention.calls.dense_arguments import MOST_TOKENS, unfolded
 from kernfold._attention.calls.hoisting import Reader, reads_query
+from kernfold._attention.calls.strays import strays
 from kernfold._attention.dispatch.ring import own_starts
 from kernfold._attention.problems.dense import COLUMN, ROW, Attention, Ring, Shape, both, dot, split_factor
 from kernfold._core.errors import ValidationError
@@ -167,7 +168,7 @@ class Terms:
         return graph.cast(s, dtype)
 
     def _check_indices(self, name: str, function: object, s: Node | None) -> list[Node]:
-        items, pairs = self._reader.strays(name, function, s, self._users_offset, (self.q_lengths, self.kv_lengths))
+        items, pairs = strays(self._reader, name, function, s, self._users_offset, (self.q_lengths, self.kv_lengths))
         found = [] if pairs is None else [pairs]
         self._mistakes += [] if items is None else [items]
         self._strays += found
