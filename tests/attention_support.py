@@ -103,7 +103,7 @@ def _kept_pairs(indices, offset, causal, window, mask, segment_ids, q_lengths, k
 
 def dense_with_pairs(
     q, k, v, *, causal=False, window=None, scale=None, softcap=None, bias=None, score=None, mask=None,
-    segment_ids=None, q_lengths=None, kv_lengths=None, q_offset=None, sinks=None, weights=1,
+    segment_ids=None, q_lengths=None, kv_lengths=None, q_offset=None, sinks=None, weights=1, rounded=lambda p: p,
 ):  # fmt: skip
     """(out, lse), and which pairs count. Products are in q's dtype, and the softmax in at least float32."""
     (items, rows, heads, width), columns, wide = q.shape, k.shape[1], jnp.promote_types(q.dtype, "float32")
@@ -124,13 +124,18 @@ def dense_with_pairs(
     shift = jax.lax.stop_gradient(jnp.maximum(s.max(-1, keepdims=True, initial=jnp.finfo(wide).min), sink))
     total = jnp.exp(s - shift).sum(-1, keepdims=True) + jnp.exp(sink - shift)
     divisor = jnp.where(total == 0, 1, total)
-    out = jnp.einsum("bhij,bjhd->bihd", (jnp.exp(s - shift) / divisor * weights).astype(q.dtype), v)
+    out = jnp.einsum("bhij,bjhd->bihd", (rounded(jnp.exp(s - shift)) / divisor * weights).astype(q.dtype), v)
     return (out, jnp.where(total == 0, -jnp.inf, shift + jnp.log(divisor))[..., 0].swapaxes(1, 2)), s != -jnp.inf
 
 
 def dense(q, k, v, return_lse=False, **arguments):
     (out, lse), _ = dense_with_pairs(q, k, v, **arguments)
     return (out, lse) if return_lse else out
+
+
+def to_fp8(p):
+    """Round the weights of plain attention, which float64 leaves exact. They are scaled to fill the format's range."""
+    return p if p.dtype == "float64" else (256 * p).astype("float8_e4m3fn").astype(p.dtype) / 256
 
 
 def is_float(array):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from attention_cases import CASES, KEY, documents
 from attention_support import (
+    INTERPRETED,
     KERNELS,
     PLAIN,
     SETUPS,
@@ -20,6 +21,7 @@ from attention_support import (
     is_float,
     on,
     quick_jit,
+    to_fp8,
     with_gradients,
 )
 from support import assert_close, exact, normal
@@ -70,17 +72,22 @@ def stacked(results):
     return jax.tree.map(lambda *arrays: np.stack(arrays), *results)
 
 
+def dropout_weights(name):
+    case = CASES[name]
+    if "key" not in case.arrays:
+        return 1
+    arguments = case.arguments(**case.arrays)
+    rate, size = arguments["dropout"], (case.items, case.heads[0], *case.tokens)
+    return dropout_pattern(KEY, rate, size, q_offset=arguments.get("q_offset")) / (1 - rate)
+
+
 @functools.lru_cache(maxsize=1)
 def expected(name):
     """The results in float64, those of the plain implementation, and which queries and keys are in no pair."""
-    case, weights = CASES[name], None
-    if "key" in case.arrays:
-        arguments = case.arguments(**case.arrays)
-        rate, size = arguments["dropout"], (case.items, case.heads[0], *case.tokens)
-        weights = dropout_pattern(KEY, rate, size, q_offset=arguments.get("q_offset")) / (1 - rate)
+    case, weights = CASES[name], dropout_weights(name)
 
     def attention(q, k, v, dropout=0, key=None, **arguments):
-        return dense_with_pairs(q, k, v, weights=1 if weights is None else weights, **arguments)
+        return dense_with_pairs(q, k, v, weights=weights, **arguments)
 
     run = exact_and_plain(functools.partial(both_passes, attention, case))
     (right, pairs), (plain, _) = stacked([run(*draw) for draw in draws(case)])
@@ -125,6 +132,41 @@ def test_results_and_gradients(name, setup):
     for _ in range(3 * case.deterministic):
         for result, again in run(*inputs[0])[0].items():
             assert np.asarray(again).tobytes() == results[result][0].tobytes(), f"{result} changed"
+
+
+_IN_FP8 = [(name, "pallas-gpu") for name, case in CASES.items() if "pallas-gpu" in case.setups]
+_IN_FP8 += [("everything", each) for each in ("xla", "triton-gpu")] + [("one query", "triton-gpu")]
+_IN_FP8 += [("most things, small", each) for each in INTERPRETED]
+
+
+@pytest.mark.parametrize(
+    ("name", "setup"), [pytest.param(name, each, marks=marks(name, each)) for name, each in _IN_FP8], indirect=["setup"]
+)
+def test_fp8(name, setup):
+    case, weights = CASES[name], dropout_weights(name)
+    arrays, cotangents = next(draws(case))
+    arrays |= {name: arrays[name].astype("float8_e4m3fn") for name in "qkv"}
+    # Powers of 2 keep the scaled operands exact in every dtype.
+    powers, heads = np.random.default_rng(0).choice, (*case.heads, case.heads[1])
+    scales = [powers(np.float32([1, 1, -1, 0.5, 2]), (case.items, count)) for count in heads]
+
+    def plain(q, k, v, **arrays):
+        wide = "float64" if q.dtype == "float64" else "float32"
+        q, k, v = (x.astype(wide) * scale[:, None, :, None] for x, scale in zip((q, k, v), scales, strict=True))
+        arguments = {name: value for name, value in case.arguments(**arrays).items() if name not in ("dropout", "key")}
+        (out, lse), _ = dense_with_pairs(q, k, v, weights=weights, rounded=to_fp8, **arguments)
+        return out if wide == "float64" else out.astype("bfloat16"), lse
+
+    def ours(arrays, scales):
+        q, k, v = map((rest := dict(arrays)).pop, "qkv")
+        given = dict(zip(("q_scale", "k_scale", "v_scale"), scales, strict=True))
+        return kf.attention(q, k, v, **case.arguments(**rest), **given, return_lse=True)
+
+    (right, right_lse), (rough, _) = exact_and_plain(lambda arrays: plain(**arrays))(arrays)
+    out, lse = setup.jit(ours)(with_nan_padding(arrays, cotangents)[0], scales)
+    assert_as_accurate(out, right, rough)
+    # The tensor cores add FP8 products with 14 bits, which is far finer than the operands.
+    assert_close(lse, right_lse, "float16")
 
 
 @on(*PLAIN, *KERNELS)

@@ -80,6 +80,8 @@ class AttentionBackend(Implementation[Job]):
     has_every_derivative = False
     # Whether even its first derivatives come from JAX's differentiation of `forward`.
     is_plain = False
+    # Whether `forward` takes q, k and v in FP8. Other backends get copies in bfloat16.
+    reads_fp8 = False
 
     def has_run_here(self, job: Job) -> bool:
         return self.has_every_derivative or job.target.platform == "cpu" or (job.gpu or (0,))[0] == 90
@@ -116,7 +118,7 @@ class Wrapper(AttentionBackend):
 
     def __post_init__(self) -> None:
         self.choices, self.is_plain = self.inner.choices, self.inner.is_plain
-        self.has_every_derivative = self.inner.has_every_derivative
+        self.has_every_derivative, self.reads_fp8 = self.inner.has_every_derivative, self.inner.reads_fp8
 
     def inner_job(self, job: Job) -> Job:
         return job

@@ -25,8 +25,10 @@ LAYOUTS = {
     "segment_ids": "b. .",
     "q_lengths kv_lengths q_offset": "b",
     "sinks": "h",
+    "q_scale k_scale v_scale": "bh h",
     "key window": "*",
 }
+_NUMBERS = "scale softcap window q_offset dropout q_scale k_scale v_scale"
 
 
 class _Arguments(NamedTuple):
@@ -49,6 +51,9 @@ class _Arguments(NamedTuple):
     sinks: ArrayLike | None
     dropout: ArrayLike
     key: ArrayLike | None
+    q_scale: ArrayLike | None
+    k_scale: ArrayLike | None
+    v_scale: ArrayLike | None
     return_lse: bool
     residual_name: str | None
     backend: str | None
@@ -56,7 +61,7 @@ class _Arguments(NamedTuple):
 
 
 @operation
-@takes_tensors({"q": 2, "k": 2, "v": 2}, "sinks", "q k v", "scale softcap window q_offset dropout", layouts=LAYOUTS)
+@takes_tensors({"q": 2, "k": 2, "v": 2}, "sinks", "q k v", _NUMBERS, layouts=LAYOUTS)
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -76,6 +81,9 @@ def attention(
     sinks: ArrayLike | None = None,
     dropout: ArrayLike = 0.0,
     key: ArrayLike | None = None,
+    q_scale: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
     return_lse: bool = False,
     residual_name: str | None = None,
     backend: str | None = None,
@@ -96,6 +104,9 @@ def attention(
     `q_offset` is the first query's position among the keys, and by default the last query lines up with the last key.
     If `causal` or `window` would move the queries so, and `score` or `mask` reads i, it must be given. `dropout` is a
     rate, and needs a random `key`. `residual_name` names the result for `jax.checkpoint`'s policies.
+
+    q, k and v may be `float8_e4m3fn`, for a result in bfloat16 and no gradient. `q_scale`, `k_scale` and `v_scale` are
+    numbers or (B, heads), and multiply their operands.
 
     >>> import jax.numpy as jnp, kernfold as kf
     >>> q, k = jnp.ones((4, 8, 16)), jnp.ones((4, 2, 16))  # 4 tokens, with 8 query and 2 KV heads
@@ -150,11 +161,18 @@ def _attention(call: _Arguments, ring: Ring | None = None) -> Array | tuple[Arra
     with usual_promotion():
         terms = Terms(Shape.of(q, k, v), call.q_lengths, call.kv_lengths, call.q_offset, ring)
         terms.require_one_position(causal, call.window, call.score, call.mask)
-        has_sinks = call.sinks is not None
-        logit = terms.logit(call.scale, call.softcap, call.bias, call.score, options.deterministic, has_sinks)
+        has_sinks, is_fp8 = call.sinks is not None, terms.shape.is_fp8
+        of_qk, of_v = dense_arguments.scales(
+            terms.shape, q_scale=call.q_scale, k_scale=call.k_scale, v_scale=call.v_scale
+        )
+        logit = terms.logit(call.scale, call.softcap, call.bias, call.score, options.deterministic, has_sinks, of_qk)
         keep = terms.keep(causal, call.window, call.mask, call.segment_ids)
-        problem = terms.problem(logit, keep, terms.weight(call.dropout, call.key), call.sinks)
+        weight = terms.weight(call.dropout, call.key)
+        # As a weight, v_scale costs no pass over the result, but it has no gradient.
+        problem = terms.problem(logit, keep, weight * terms.of_heads(of_v) if is_fp8 else weight, call.sinks)
         out, shift, log_sum = attend(problem, options, call.residual_name, [q, k, v, *terms.tables])
+        if call.v_scale is not None and not is_fp8:
+            out = (out * (of_v if isinstance(of_v, float) else of_v[..., None, :, None])).astype(out.dtype)
         if not arguments.flag("return_lse", call.return_lse):
             return terms.out(out)
         return terms.out(out), terms.lse(problem, shift, log_sum)

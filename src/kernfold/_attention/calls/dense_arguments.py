@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kernfold._attention.problems.dense import Ring
+from kernfold._attention.problems.dense import FP8, Ring, Shape
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax.arguments import array, clipped, fitted, number, unconverted, when_known
 from kernfold._core.jax.mesh import manual_axes, varying
@@ -28,10 +29,10 @@ def operands(*qkv: object) -> list[Array]:
     """Check q, k and v, and broadcast their batch axes."""
     q, k, v = arrays = [array(name, value) for name, value in zip("qkv", qkv, strict=True)]
     expected = f"Expected q (B, T, H, D), k (B, S, G, D) and v (B, S, G, Dv); got {q.shape}, {k.shape} and {v.shape}."
-    if not q.dtype == k.dtype == v.dtype or q.dtype.name not in FLOAT_DTYPES:
+    if not q.dtype == k.dtype == v.dtype or q.dtype.name not in (*FLOAT_DTYPES, FP8):
         raise ValidationError(
             f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}. "
-            f"Cast all three to one of {', '.join(FLOAT_DTYPES)}."
+            f"Cast all three to one of {', '.join(FLOAT_DTYPES)}, or for attention without gradients to {FP8}."
         )
     if min(each.ndim for each in arrays) < 3:
         raise ValidationError(f"q, k and v need at least 3 axes, since only B may be absent. {expected}")
@@ -56,6 +57,27 @@ def unfolded(value: Array) -> Array:
     if traced_for() or value.size < _MANY_ENTRIES or not isinstance(jnp.zeros(()), jax.core.Tracer):
         return value
     return lax.optimization_barrier(value)
+
+
+def scales(shape: Shape, **given: object) -> list[float | Array]:
+    """Return the factors of q·k and of the result. Each is a number, or broadcasts to (*batch, H)."""
+
+    def checked(name: str, heads: int) -> float | Array:
+        value = 1.0 if given[name] is None else given[name]
+        if isinstance(value, numbers.Real) or not (value := unconverted(name, value, "float", "integer")).shape:
+            found = number(name, value, "float", "integer")
+            return found if isinstance(found, float) else with_rank(name, found, len(shape.batch) + 1)
+        meaning = "(B, H)" if name == "q_scale" else "(B, G)"
+        if value.ndim <= len(shape.batch):
+            raise ValidationError(
+                f"{name} has shape {value.shape}. Expected a number, or {meaning} = {(*shape.batch, heads)}. "
+                f"Pass {name}[None] for a scale of each head, or {name}[:, None] for one of each batch item."
+            )
+        found = fitted(name, array(name, value).astype(shape.accumulator), shape.batch, (heads,), meaning)
+        return found if found.shape[-1] == 1 else jnp.repeat(found, shape.heads // heads, -1)
+
+    q, k, v = map(checked, given, (shape.heads, shape.key_heads, shape.key_heads))
+    return [q * k, v]
 
 
 def floats(name: str, value: object) -> Array:

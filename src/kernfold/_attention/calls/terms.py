@@ -127,6 +127,11 @@ class Terms:
             return graph.const(value, dtype)
         return self._reader.add(value.astype(dtype).reshape(*(value.shape or (1,) * len(self.shape.batch)), 1))
 
+    def of_heads(self, value: float | Array) -> Node:
+        """Make a node of a number, or of a value for each batch item and head."""
+        dtype = self.shape.accumulator
+        return graph.const(value, dtype) if isinstance(value, float) else self._reader.add(value.astype(dtype))
+
     def _matrix(self, name: str, value: object, *kinds: str) -> Node:
         shape, matrix = self.shape, unfolded(arguments.array(name, value, *kinds))
         if shape.batch and matrix.ndim == 3:
@@ -142,13 +147,22 @@ class Terms:
         return self._reader.add(matrix.squeeze([axis for axis in (-2, -1) if axis not in indices]), *indices.values())
 
     def logit(
-        self, scale: object, softcap: object, bias: object, score: object, deterministic: bool, has_sinks: bool = False
+        self,
+        scale: object,
+        softcap: object,
+        bias: object,
+        score: object,
+        deterministic: bool,
+        has_sinks: bool = False,
+        of_operands: float | Array = 1.0,
     ) -> Node:
         dtype = self.shape.accumulator
         scale = self.shape.width**-0.5 if scale is None else arguments.number("scale", scale, "float", "integer")
+        is_number = isinstance(of_operands, float)
+        scale = scale * of_operands if is_number else scale
         if isinstance(scale, float) and abs(scale) > float(np.finfo(dtype).max):
             raise ValidationError(f"scale is {scale}, which {dtype} cannot hold. Multiply q and k by a part of it.")
-        s = dot(dtype) * self._scalar(scale, dtype)
+        s = (dot(dtype) if is_number else dot(dtype) * self.of_heads(of_operands)) * self._scalar(scale, dtype)
         if softcap is not None:
             s = self._capped(s, softcap)
         if bias is not None:

@@ -51,7 +51,9 @@ def choose(problem: Attention, shape: Shape, step: Step, options: Options, targe
     name, backend, passed_over = _op(job).select(
         job.site, options, job, ruled_out=lambda name: first_use.verdict((name, job))
     )
-    fixed = problem.key, str(step), shape.group, shape.width, shape.value_width, shape.dtype, job.deterministic
+    if problem.ring or not backend.reads_fp8:
+        job = job._replace(shape=shape._replace(is_fp8=False))
+    fixed = problem.key, str(step), shape.group, shape.width, shape.value_width, shape.stored, job.deterministic
     size_class = wisdom.size_class((shape.items, shape.heads, shape.rows, shape.columns))
     topic = wisdom.Topic("attention", name, tuning.device_name(target.platform), wisdom.digest(*fixed), size_class)
     config, source = tuning.configured(topic, backend.choices, backend.configure(job), options)
@@ -128,6 +130,7 @@ def run(choice: Choice, operands: Sequence[Array], step: Step | None = None) -> 
     choice = _compiling(choice, operands)
     choice = _tuned(choice, operands) if choice.wants_tuning else choice
     step, shape = step or choice.job.step, choice.job.shape
+    operands = [*(each.astype(shape.stored) for each in operands[:FIRST_TABLE]), *operands[FIRST_TABLE:]]
     if step.of is not None and (step.order > 1 or choice.backend.is_plain):
         return _differentiated(choice, step, step.of, operands)
 

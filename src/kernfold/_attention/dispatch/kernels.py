@@ -75,7 +75,7 @@ def _repaired(
         return flash_attention(job, inputs).repair(job.gpu[1] if job.gpu else 2, alarms, results, *gradient)
 
     def mended(*old: Array) -> Sequence[Array]:
-        given = job, _XLA.configure(job), inputs
+        given = job, _XLA.configure(job), Inputs(*(each.astype(job.shape.dtype) for each in inputs[:3]), inputs.tables)
         careful = _XLA.backward(*given, pull._replace(tables=())) if pull else _XLA.forward(*given)[:1]
         pairs = zip(old, careful, strict=True)
         return tuple(jnp.where(jnp.isfinite(each), each, new.astype(each.dtype)) for each, new in pairs)

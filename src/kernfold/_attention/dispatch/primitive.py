@@ -18,7 +18,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from kernfold._attention.dispatch import dense as dispatch
-from kernfold._attention.problems.dense import COLUMN, FIRST_TABLE, OUT, ROWS, Attention, Ring, Shape, Step
+from kernfold._attention.problems.dense import COLUMN, FIRST_TABLE, FP8, OUT, ROWS, Attention, Ring, Shape, Step
 from kernfold._core.dispatch.dry_run import NeedsTracingError, is_dry_run
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.ir import graph
@@ -87,6 +87,11 @@ class AttentionStep(Staged):
 
     def jvp(self, operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[Sequence[Array], Sequence[Any]]:
         problem, step = self.problem, self.step
+        if operands[0].dtype == FP8:
+            raise UnsupportedError(
+                "Attention on FP8 operands is forward only. Cast q, k and v to bfloat16 to train, "
+                "or put lax.stop_gradient round the arguments."
+            )
         results = self(*operands)
         if self.name is not None and step.of is None:
             results = [checkpoint_name(result, self.name) for result in results]

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 N, H, ROW, COLUMN = map(graph.index, "nhij")
 # Operands are q, k, v and then the tables.
 FIRST_TABLE = 3
+FP8 = "float8_e4m3fn"
 
 
 def dot(dtype: str = "float32") -> Node:
@@ -64,12 +65,20 @@ class Shape(NamedTuple):
     value_width: int
     dtype: str
     tables: tuple[tuple[int, ...], ...]
+    # Whether q, k and v are stored as FP8. `dtype` is then bfloat16, which holds all their values.
+    is_fp8: bool = False
 
     @classmethod
     def of(cls, q: Shaped, k: Shaped, v: Shaped, *tables: Shaped) -> Shape:
         *batch, rows, heads, width = q.shape
         shapes = tuple(tuple(table.shape) for table in tables)
-        return cls(tuple(batch), rows, k.shape[-3], heads, k.shape[-2], width, v.shape[-1], dtype_name(q), shapes)
+        is_fp8 = dtype_name(q) == FP8
+        dtype = "bfloat16" if is_fp8 else dtype_name(q)
+        return cls(tuple(batch), rows, k.shape[-3], heads, k.shape[-2], width, v.shape[-1], dtype, shapes, is_fp8)
+
+    @property
+    def stored(self) -> str:
+        return FP8 if self.is_fp8 else self.dtype
 
     @property
     def items(self) -> int:
@@ -276,6 +285,27 @@ def split_factor(logit: Node) -> tuple[Node, float]:
     (logit,) = graph.rewrite([logit], join)
     inner, factor = scaled(logit)
     return (inner, factor) if factor > 0 else (logit, 1.0)
+
+
+def split_uniform(node: Node) -> tuple[Node, Node]:
+    """A node as two factors, of which the second is the same for all the pairs of a head."""
+    one = graph.const(1, node.dtype)
+    if not node.axes:
+        return one, node
+    if node.op == "mul":
+        (first, a), (second, b) = map(split_uniform, node.args)
+        return first * second, a * b
+    return node, one
+
+
+def split_weight(weight: Node) -> tuple[Node, Node]:
+    """Return the condition that a pair is not dropped, and the weight of all the pairs for which it holds."""
+    varying, scale = split_uniform(weight)
+    if varying.equals(1):
+        return graph.const(True, "bool"), scale
+    survives, kept, dropped = varying.args
+    assert varying.op == "where" and dropped.equals(0) and not kept.axes
+    return survives, kept * scale
 
 
 def _is_moderate(node: Node) -> bool:

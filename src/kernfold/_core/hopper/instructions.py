@@ -28,6 +28,7 @@ ROWS = CHUNK = 64
 # A descriptor's upper word: groups of 8 rows lie 1024 bytes apart, swizzled in 128 bytes.
 _DESCRIPTOR = 1024 >> 4 | 1 << 30
 _NO_WRAP = arith.IntegerOverflowFlags.nsw
+_KINDS = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3"}
 # Mosaic uses the lowest named barriers.
 _FIRST_TURN = 8
 # From JAX 0.12 on, a kernel must say that it only reads an input.
@@ -86,12 +87,14 @@ def _in_eights(array: Any) -> Any:
 
 
 def _from_words(words: Sequence[Any], shape: Sequence[int], is_signed: bool | None = None) -> Any:
-    registers = np.empty(len(words) // 2, object)
-    registers[:] = [
-        vector.from_elements(ir.VectorType.get((2,), pair[0].type), pair)
-        for pair in np.reshape(words, (-1, 2)).tolist()
-    ]
-    layout = TILE.to_mgpu()
+    pairs = np.reshape(words, (-1, 2)).tolist()
+    vectors = [vector.from_elements(ir.VectorType.get((2,), pair[0].type), pair) for pair in pairs]
+    return _from_registers(vectors, shape, is_signed)
+
+
+def _from_registers(vectors: Sequence[Any], shape: Sequence[int], is_signed: bool | None = None) -> Any:
+    registers, layout = np.empty(len(vectors), object), TILE.to_mgpu()
+    registers[:] = vectors
     return mgpu.FragmentedArray(
         _registers=registers.reshape(layout.registers_shape(shape)), _layout=layout, _is_signed=is_signed
     )
@@ -111,7 +114,9 @@ def _address(matrix: Any, row: Any, column: Any) -> Any:
     """Compute a descriptor's lower word: the block's address and the distance between chunks, in units of 16 bytes."""
     i32, chunk = ir.IntegerType.get_signless(32), matrix.type.shape[1] * 8
     start = mgpu.FragmentedArray.splat(llvm.ptrtoint(i32, utils.memref_ptr(matrix)), (), is_signed=True)
-    return (((start & 0x3FFFF) >> 4) + row * 8 + (column >> 6) * chunk + (chunk << 16)).registers.item()
+    return (
+        ((start & 0x3FFFF) >> 4) + row * 8 + (column >> matrix.type.shape[2].bit_length() - 1) * chunk + (chunk << 16)
+    ).registers.item()
 
 
 class Hopper:
@@ -125,21 +130,24 @@ class Hopper:
             left, right = (_read(each) if isinstance(each, View) else each for each in (a, b))
             return jnp.dot(left.astype("float32"), right.astype("float32")) + (zeros if total is None else total)
         views = [each for each in (b, a) if isinstance(each, View)]
-        count, kind = b.shape[1] // 2, {"float16": "f16", "bfloat16": "bf16"}[b.matrix.dtype.name]
+        count, kind, size = b.shape[1] // 2, _KINDS[b.matrix.dtype.name], b.matrix.dtype.itemsize
         # B's depth runs along its rows and A's along its columns, unless they are transposed.
         along_rows = [not b.transposed, *(view.transposed for view in views[1:])]
+        assert size == 2 or not any(along_rows), "The tensor cores transpose only 16-bit operands."
+        transposes = along_rows[::-1] if size == 2 else []
 
         def step(depth: int) -> str:
+            """`depth` counts 16-bit words."""
             moves = []
             for at, view in enumerate(views):
                 ahead = depth * 8 if along_rows[at] else depth // CHUNK * view.matrix.shape[1] * 8 + depth % CHUNK // 8
                 moves.append(f"add.s32 low, ${count + at}, {ahead}; mov.b64 d{at}, {{low, {_DESCRIPTOR}}};")
             left = "d1" if len(views) == 2 else _list(range(count + 1 + depth // 4, count + 5 + depth // 4))
-            flags = ", ".join(str(int(flag)) for flag in (depth > 0 or total is not None, 1, 1, *along_rows[::-1]))
-            shape = f"m64n{b.shape[1]}k16.f32.{kind}.{kind}"
+            flags = ", ".join(str(int(flag)) for flag in (depth > 0 or total is not None, 1, 1, *transposes))
+            shape = f"m64n{b.shape[1]}k{32 // size}.f32.{kind}.{kind}"
             return f"{' '.join(moves)} wgmma.mma_async.sync.aligned.{shape} {_list(range(count))}, {left}, d0, {flags};"
 
-        steps = "\n".join(map(step, range(0, b.shape[0], 16)))
+        steps = "\n".join(map(step, range(0, b.shape[0] * size // 2, 16)))
         text = "{ .reg .b32 low; .reg .b64 d0, d1; wgmma.fence.sync.aligned;\n"
         text += steps + "\nwgmma.commit_group.sync.aligned; }"
 
@@ -167,6 +175,10 @@ class Hopper:
         test = "mov.u32 id, %smid; setp.eq.s32 never, id, -1;"
         return self._pass_through(f"{{ .reg .pred never; .reg .b32 id; again: {test} @never bra.uni again; }}", value)
 
+    def pin(self, value: Array) -> Array:
+        """Keep the work behind `value` ahead of a following `compute_now`."""
+        return self._pass_through("", value)
+
     def _pass_through(self, text: str, value: Array) -> Array:
         def through(array: Any) -> Any:
             return [_from_words(_assembly(text, value.shape[1] // 2, _words(array)), value.shape)]
@@ -192,6 +204,46 @@ class Hopper:
 
         return _inline(update, [(tile, TILE), (operand, TILE)], [tile])[0]
 
+    def load(self, view: View) -> Array:
+        """Read a warpgroup's rows into registers, from where a wgmma takes them without using shared memory again."""
+        if self.interpreted:
+            return _read(view)
+        width = view.matrix.shape[-1]
+
+        def read(chunk: Any) -> Any:
+            tiled = mgpu.memref_reshape(chunk, (ROWS // 8, 1, 8, width))
+            return [mgpu.FragmentedArray.load_tiled(tiled, swizzle=128, layout=TILE.to_mgpu())]
+
+        like = jnp.zeros((ROWS, width), view.matrix.dtype)
+        parts = [_inline(read, [(chunk, plgpu.RefType(SWIZZLE))], [like])[0] for chunk in view.chunks()]
+        return jnp.concatenate(parts, 1)[:, : view.columns]
+
+    def to_fp8(self, tile: Array) -> Array:
+        """Round the left operand of a wgmma. Its columns come `in_fp8_order`, and on a GPU two to a 16-bit word."""
+        if self.interpreted:
+            return in_fp8_order(tile).astype("float8_e4m3fn")
+        text = "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; "
+        like = jnp.zeros((ROWS, tile.shape[1] // 2), "bfloat16")
+
+        def pack(array: Any) -> Any:
+            i32, pair = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), ir.BF16Type.get())
+            fours = _in_eights(array).reshape(-1, 2, 2, 2).swapaxes(1, 2).reshape(-1, 4)
+            words = (llvm.inline_asm(i32, list(four), text + "mov.b32 $0, {a, b}; }", "=r,f,f,f,f") for four in fours)
+            return [_from_registers([utils.bitcast(word, pair) for word in words], like.shape)]
+
+        return _inline(pack, [(tile, TILE)], [like])[0]
+
+    def thread_sums(self, tile: Array) -> Array:
+        """Add up a tile's groups of 8 columns, which needs no shuffle."""
+        if self.interpreted:
+            return tile.reshape(ROWS, -1, 8).sum(1)
+
+        def add(array: Any) -> Any:
+            chains = _in_eights(array).reshape(-1, 4).T
+            return [_from_words([functools.reduce(arith.addf, chain) for chain in chains], (ROWS, 8))]
+
+        return _inline(add, [(tile, TILE)], [jnp.zeros((ROWS, 8), "float32")])[0]
+
     def store(self, value: Array, view: View) -> None:
         width = view.matrix.shape[-1]
         if overhang := -value.shape[1] % width:
@@ -206,6 +258,30 @@ class Hopper:
                 chunk[...] = part
             else:
                 _inline(write, [(part, TILE), (chunk, plgpu.RefType(SWIZZLE))])
+
+    def store_rows(self, tile: Array, target: Ref, row: Array, head: Array, count: Array) -> None:
+        """Write up to `count` rows to (1, tokens, heads, width). TMA would write the others too."""
+        width, tile = target.shape[3], tile.astype(target.dtype)
+        if self.interpreted:
+            rows = jnp.where(jnp.arange(ROWS) < count, row + jnp.arange(ROWS), target.shape[1])
+            target[0, :, head] = target[0, :, head].at[rows].set(tile[:, :width], mode="drop")
+            return
+        own, stride = self.indices(0, jnp.int32(0), (ROWS, 8)), target.shape[2] * width
+        across = self.indices(1, jnp.int32(0), (ROWS, 8))
+        text = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p st.b32 [$0+%d], $2; }"
+
+        def write(first: Any, array: Any, offsets: Any, wanted: Any) -> None:
+            # A word is a pair of 16-bit columns, or the first column of 32 bits.
+            words = np.reshape(_words(array), (tile.shape[1] // 8, 2, -1))[: -(-width // 8), :, 0]
+            for half in range(2):
+                offset, is_wanted = (_in_eights(each)[0, half, 0] for each in (offsets, wanted))
+                pointer = utils.getelementptr(utils.memref_ptr(first), [offset], array.mlir_dtype)
+                for at, word in enumerate(words[:, half]):
+                    utils.inline_ptx(text % (16 * at), pointer, is_wanted, word, has_side_effects=True)
+
+        wanted = ((own < count) & (across < width)).astype("int32")
+        given = [(each, TILE) for each in (tile, own * stride + across, wanted)]
+        _inline(write, [(target.at[0, row, head], plgpu.RefType()), *given])
 
     def tma_add(self, source: Ref, target: Ref) -> None:
         """Start adding a chunk in shared memory to global memory, atomically."""
@@ -401,6 +477,11 @@ def _list(operands: Sequence[int]) -> str:
 def _read(view: View) -> Array:
     block = jnp.concatenate([chunk[...] for chunk in view.chunks()], 1)[:, : view.columns]
     return block.T if view.transposed else block
+
+
+def in_fp8_order(array: Array) -> Array:
+    """Permute the last axis. Of every 16 columns, the four that a thread holds of a result become neighbours."""
+    return array.reshape(*array.shape[:-1], -1, 2, 4, 2).swapaxes(-2, -3).reshape(array.shape)
 
 
 def spread(vector: Array, axis: int, shape: Sequence[int]) -> Array:

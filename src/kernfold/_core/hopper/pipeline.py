@@ -75,13 +75,14 @@ class CircularBuffer(NamedTuple):
 
     stages: int
     buffers: Sequence[Buffer]
+    pieces: int = 1  # in which the rows of a buffer arrive
 
     @property
     def bytes(self) -> int:
         return sum(rounded(self.stages * buffer.bytes, 1024) for buffer in self.buffers)
 
     def allocate(self, groups: int) -> Any:
-        copies = sum(buffer.shape[0] if buffer.is_matrix else 1 for buffer in self.buffers)
+        copies = self.pieces * sum(buffer.shape[0] if buffer.is_matrix else 1 for buffer in self.buffers)
         barriers = (plgpu.Barrier(num_arrivals=count, num_barriers=self.stages) for count in (copies, groups))
         return [buffer.allocate(self.stages) for buffer in self.buffers], *barriers
 
@@ -108,16 +109,36 @@ class Stream:
 
     def load(self, step: int | Array, sources: Sequence[Ref], item: Array, tile: Array, head: Array) -> None:
         """Load a tile of each source: a matrix of (N, tokens, heads, D), or vectors of (N, heads, count, tokens)."""
+        self.load_from(step, sources, item, tile * self._buffers[0].shape[2], head)
+
+    def load_from(self, step: int | Array, sources: Sequence[Ref], item: Array, token: Array, head: Array) -> None:
         self.acquire(step)
         ready = self._ready.at[self._slot(step)]
         for number, source in enumerate(sources):
             target = self.buffer(step, number)
-            tokens = pl.ds(tile * target.shape[1], target.shape[1])
+            tokens = pl.ds(token, target.shape[1])
             if len(target.shape) == 2:
                 plgpu.copy_gmem_to_smem(source.at[item, head, :, tokens], target, ready)
                 continue
             for chunk in range(target.shape[0]):
-                plgpu.copy_gmem_to_smem(chunk_of(source, item, tokens, head, chunk * CHUNK), target.at[chunk], ready)
+                part = chunk_of(source, item, tokens, head, chunk * target.shape[2])
+                plgpu.copy_gmem_to_smem(part, target.at[chunk], ready)
+
+    def load_pages(
+        self, step: Array, pages: Ref, head: Array, rows: int, place: Callable[[Array], tuple[Array, Array]]
+    ) -> None:
+        """Load a tile of (P, page_size, heads, D) in pieces of `rows`. `place` gives the page and the slot of each."""
+        self.acquire(step)
+        ready, target = self._ready.at[self._slot(step)], self.buffer(step)
+
+        # One warp could not start so many copies in the time of a step.
+        @plgpu.warp_map
+        def _(warp: Array) -> None:
+            numbers = [warp + first for first in range(0, target.shape[1] // rows, 4)]
+            for number, (page, slot) in zip(numbers, list(map(place, numbers)), strict=True):
+                for chunk in range(target.shape[0]):
+                    part = chunk_of(pages, page, pl.ds(slot, rows), head, chunk * target.shape[2])
+                    plgpu.copy_gmem_to_smem(part, target.at[chunk, pl.ds(number * rows, rows)], ready)
 
     def publish(self, step: int | Array) -> None:
         plgpu.barrier_arrive(self._ready.at[self._slot(step)])

@@ -44,11 +44,14 @@ class Pallas(AttentionBackend):
         "columns": range(32, 257, 16),
         "stages": range(1, 5),
         "turns": (0, 1),
+        "q_in_registers": (0, 1),
         "one_pass": (0, 1),
         "head_parts": range(1, 257),
         # Wisdom is checked by the backend's name, whatever its device.
         **Tpu.choices,
     }
+
+    reads_fp8 = True
 
     def at(self, site: Site) -> Any:
         return Tpu() if site.platform == "tpu" else self
@@ -77,24 +80,31 @@ class Pallas(AttentionBackend):
         # With a small head dimension the softmax takes as long as the matmuls, and a third warpgroup fills the gaps.
         is_narrow = width <= 64
         groups = 3 if is_narrow and cost <= 2 and job.shape.rows >= (257 if is_unmasked else 2048) else 2
+        if job.shape.is_fp8:
+            # A third warpgroup hides the waits of the others, but its taller tile meets more masked pairs.
+            is_long = job.shape.rows >= (257 if is_unmasked else 1024)
+            groups, is_narrow = 3 if width <= 128 and cost <= 3 and is_long else 2, width <= 128
         return {
             "groups": groups,
             "columns": columns if cost <= (10 if width <= 128 else 4) else 64,
             "stages": 3 if is_narrow else 2,
             "turns": int(groups == 3 or not is_narrow),
+            "q_in_registers": 0,
             "one_pass": 1,
             "head_parts": _head_parts(job),
         }
 
     def tile(self, job: Job, config: Config) -> tuple[int, int]:
-        from kernfold._attention.backends.pallas.hopper import backward, forward
+        from kernfold._attention.backends.pallas.hopper import backward, forward, fp8
 
-        return forward.tile(config) if job.step.kind == "forward" else backward.tile(job)
+        if job.step.kind == "forward":
+            return (fp8 if job.shape.is_fp8 else forward).tile(config)
+        return backward.tile(job)
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
-        from kernfold._attention.backends.pallas.hopper.forward import forward
+        from kernfold._attention.backends.pallas.hopper import forward, fp8
 
-        return forward(job, config, inputs)
+        return (fp8 if job.shape.is_fp8 else forward).forward(job, config, inputs)
 
     def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
         from kernfold._attention.backends.pallas.hopper.backward import backward

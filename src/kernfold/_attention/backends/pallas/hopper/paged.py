@@ -15,6 +15,7 @@ from kernfold._attention.problems.paged import Paged
 from kernfold._core.dispatch.backend import Choices, Config, Site
 from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
+from kernfold._core.jax.fallback import only_if
 from kernfold._core.options import Options
 
 
@@ -74,7 +75,9 @@ class Attend(KernelRoutine):
 
     def run(self, problem: Paged, config: Config, operands: Operands) -> tuple[Array, Array]:
         attend = functools.partial(_kernel_for(problem, operands).attend, self.site, problem, config)
-        return self.or_else(problem, attend, operands)
+        # Even a named kernel is staged, since JAX cannot lower its counters from within a custom derivative.
+        is_expected = self.site.expected or (lambda lowering: True)
+        return only_if(is_expected, attend, functools.partial(self.fallback.by_default, problem), operands)
 
 
 def _why_no_kernel(problem: Paged, operands: Operands) -> str | None:

@@ -26,15 +26,19 @@ LOG2E = math.log2(math.e)
 _NOT_IN_PALLAS = "floor ceil pow log1p expm1 tan asin acos atan atan2 sinh cosh erfc"
 
 
+def triton_launcher(job: Job) -> JaxLauncher | None:
+    """The small steps round a kernel are quicker in Triton, where it can run, than in XLA."""
+    has_triton = not (triton.why_unavailable() or job.target.exported)
+    return JaxLauncher(None if job.interpret else "sm_90") if has_triton else None
+
+
 def tiled(
     job: Job, inputs: Inputs, tile: tuple[int, int], by_keys: bool = False
 ) -> tuple[Attention, tiles.Kinds, list[Array | None]]:
     """Return the problem as a tile evaluates it, the visits, and the tables that it reads with the mask's bits last."""
     # Rows that are never stored need no mask.
     problem = job.problem.within(job.shape, tile if by_keys else (1, tile[1]))
-    has_triton = not (triton.why_unavailable() or job.target.exported)
-    launch = JaxLauncher(None if job.interpret else "sm_90") if has_triton else None
-    visits, keep, bits = plan(launch, problem.keep, job.shape, inputs.tables, tile, by_keys)
+    visits, keep, bits = plan(triton_launcher(job), problem.keep, job.shape, inputs.tables, tile, by_keys)
     problem = dataclasses.replace(problem, keep=keep).for_half_precision().located(job.shape, tile)
     read = {node.attr for node in problem.nodes if node.op == "fetch"}
     return problem, visits, [*(each if at in read else None for at, each in enumerate(tables(job, inputs))), bits]

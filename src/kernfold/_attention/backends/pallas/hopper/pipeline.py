@@ -30,7 +30,7 @@ from kernfold._core.sizes import ceil_div
 
 # The registers of the producer and of each consumer, by the number of consumers.
 _REGISTERS = {2: (24, 240), 3: (32, 160)}
-_TICKETS = 2
+_TICKETS = 4
 _State = TypeVar("_State")
 # Tiles are handed out longest first within a section of heads. Short sections stay in the L2 cache, of which a head
 # takes more in the backward kernels. The last section has at least the second length, since it must even out the load.
@@ -48,6 +48,7 @@ class Work(NamedTuple):
     visited: Callable[[int | Array], Array]
     number: Array  # among this block's tiles, which is the step of the resident stream
     step: Array  # the other streams' first step for this tile
+    run: Any = None  # what a paged kernel knows of the tile's sequence
 
 
 @dataclasses.dataclass
@@ -60,7 +61,7 @@ class Block:
     outputs: Any
     totals: Any  # arrays in global memory that start at zero
     tickets: Stream
-    counter: Ref  # the tickets drawn, and then the alarm
+    counter: Ref  # the tickets drawn, and then the alarms
     resident: Stream
     streams: Sequence[Stream]
     scratch: Any
@@ -72,8 +73,8 @@ class Block:
         for number, chunk in enumerate(staging.chunks()):
             plgpu.copy_smem_to_gmem(chunk, chunk_of(target, item, pl.ds(row, staging.rows), head, number * CHUNK))
 
-    def check(self, tile: Array, by_rows: bool = False) -> None:
-        self.hopper.raise_unless_finite(self.counter.at[1], tile, by_rows)
+    def check(self, tile: Array, by_rows: bool = False, alarm: int | Array = 0) -> None:
+        self.hopper.raise_unless_finite(self.counter.at[1 + alarm], tile, by_rows)
 
     def draw(self, number: Array) -> None:
         """Get the ticket for the tile after this one."""
@@ -104,6 +105,7 @@ class PersistentKernel:
     repeats: int = 1  # the steps for each visit
     scratch: Any = ()
     scratch_bytes: int = 0
+    alarms: int = 1
 
     def __call__(self, inputs: Any, outputs: Any, totals: Any = ()) -> tuple[Any, Any, Array]:
         """Launch the kernel, given the shapes and dtypes of its outputs and totals. Return both, and the alarms."""
@@ -120,8 +122,8 @@ class PersistentKernel:
         flat, tree = jax.tree.flatten((inputs, jnp.asarray(self.visits)))
         out_types, output_tree = jax.tree.flatten(outputs)
 
-        # The alarm lies beside the counter, so that one launch clears both.
-        alarms = jax.ShapeDtypeStruct((2,), "int32")
+        # The alarms lie beside the counter, so that one launch clears them all.
+        alarms = jax.ShapeDtypeStruct((1 + self.alarms,), "int32")
 
         @jax.jit
         def call(*arrays: Array) -> Any:
@@ -146,15 +148,19 @@ class PersistentKernel:
 
     @property
     def _blocks(self) -> int:
-        return min(self._tiles, multiprocessors(self.job.site))
+        return min(self._units * self.visits.shape[2], multiprocessors(self.job.site))
 
     @property
-    def _tiles(self) -> int:
-        return self.job.shape.items * self.heads * self.visits.shape[2]
+    def _units(self) -> int:
+        return self.job.shape.items * self.heads
 
-    def _work(self, visits: Ref, ticket: Array, number: Array, step: Array) -> Work:
-        units, count = self.job.shape.items * self.heads, visits.shape[2]
-        size, least = (ceil_div(waves * self._blocks, count) for waves in _WAVES_IN_A_SECTION[self.name])
+    def count(self, visits: Ref) -> int | Array:
+        """The tiles of a unit, which is one head of one item."""
+        return visits.shape[2]
+
+    def _unit_and_rank(self, ticket: Array, count: int | Array) -> tuple[Array, Array]:
+        units, most = self._units, self.visits.shape[2]
+        size, least = (ceil_div(waves * self._blocks, most) for waves in _WAVES_IN_A_SECTION[self.name])
         early = max(units - least, 0) // size * size
         rank, unit = _divide(ticket - early * count, units - early)
         unit += early
@@ -162,19 +168,22 @@ class PersistentKernel:
             section, within = _divide(ticket, size * count)
             (own_rank, own_unit), is_early = _divide(within, size), ticket < early * count
             rank, unit = jnp.where(is_early, own_rank, rank), jnp.where(is_early, own_unit + section * size, unit)
+        return unit, rank
+
+    def work(self, visits: Ref, unit: Array, rank: Array, number: Array, step: Array) -> Work:
         item, head = _divide(unit, self.heads)
         row = visits.at[item if visits.shape[0] > 1 else 0, head if visits.shape[1] > 1 else 0, rank]
         tile, partial, total = (row[at] for at in (tiles.TILE, tiles.PARTIAL_COUNT, tiles.COUNT))
         return Work(item, head, tile, partial, total, lambda at: row[tiles.FIRST_VISIT + at], number, step)
 
     def _run(self, block: Block, visits: Ref) -> None:
-        tickets, blocks = block.tickets, self._blocks
+        tickets, blocks, count = block.tickets, self._blocks, self.count(visits)
         buffers = (tickets, block.resident, *block.streams)
 
         def each_tile(function: Callable[[Block, Work, Any], Any], left: Any, computes: bool) -> Any:
             def turn(state: Any) -> Any:
                 ticket, number, step, left = state
-                work = self._work(visits, ticket, number, step)
+                work = self.work(visits, *self._unit_and_rank(ticket, count), number, step)
                 left = function(block, work, left)
                 tickets.wait(number)
                 ticket = tickets.buffer(number)[...] + blocks
@@ -183,7 +192,7 @@ class PersistentKernel:
                 return ticket, number + 1, step + work.visits * self.repeats, left
 
             first = lax.axis_index("block"), jnp.int32(0), jnp.int32(0), left
-            return lax.while_loop(lambda state: state[0] < self._tiles, turn, first)[1:]
+            return lax.while_loop(lambda state: state[0] < self._units * count, turn, first)[1:]
 
         def producer() -> None:
             plgpu.set_max_registers(_REGISTERS[self.groups][0], action="decrease")
@@ -201,14 +210,14 @@ class PersistentKernel:
                     stream.release(slot)
             pl.when(block.group == self.groups - 1)(functools.partial(block.hopper.give_turn, jnp.int32(0)))
             number, step, left = each_tile(self.compute, self.nothing_left(), computes=True)
-            self.finish(block, number, step, left)
+            pl.when(number > 0)(lambda: self.finish(block, number, step, left))
             block.release_previous(number)
             plgpu.wait_smem_to_gmem(0)
 
         lax.cond(block.group == self.groups, producer, consumer)
 
 
-def _divide(number: Array, divisor: int) -> tuple[Array, Array]:
+def _divide(number: Array, divisor: int | Array) -> tuple[Array, Array]:
     return lax.div(number, jnp.int32(divisor)), lax.rem(number, jnp.int32(divisor))
 
 
@@ -226,10 +235,26 @@ def over_visits(
 def load_visits(
     block: Block, work: Work, resident: Sequence[Ref], streamed: Sequence[Sequence[Ref]], heads: Array, repeats: int = 1
 ) -> None:
-    """Run the producer for one tile. `heads` is the first of `repeats` heads whose tiles are visited."""
+    """Load whole tiles. `heads` is the first of `repeats` heads whose tiles are visited."""
 
     def load_resident() -> None:
         block.resident.load(work.number, resident, work.item, work.tile, work.head)
+
+    def load_visit(step: Array, tile: Array, repeat: Array) -> None:
+        for stream, sources in zip(block.streams, streamed, strict=True):
+            stream.load(step, sources, work.item, tile, heads + repeat)
+
+    produce(block, work, load_resident, load_visit, repeats)
+
+
+def produce(
+    block: Block,
+    work: Work,
+    load_resident: Callable[[], None],
+    load_visit: Callable[[Array, Array, Array], None],
+    repeats: int = 1,
+) -> None:
+    """Run the producer for one tile, with `load_visit(step, tile, repeat)`."""
 
     def after_first_visit() -> None:
         # With one stage, the resident buffers are the last to come free.
@@ -238,9 +263,7 @@ def load_visits(
         block.draw(work.number)
 
     def load(repeat: Array, at: Array, _: None) -> None:
-        tile = work.visited(at)
-        for stream, sources in zip(block.streams, streamed, strict=True):
-            stream.load(work.step + repeat * work.visits + at, sources, work.item, tile, heads + repeat)
+        load_visit(work.step + repeat * work.visits + at, work.visited(at), repeat)
         pl.when(repeat + at == 0)(after_first_visit)
 
     def each_visit(repeat: Array, _: None) -> None:

@@ -124,14 +124,25 @@ def block(array, n, head, tile, layout: tl.constexpr):
 
 
 @jit
+def decoded(stored):
+    """Bytes are FP8. In the place of a bfloat16's bits, theirs give a number that is 2**120 times too small."""
+    if stored.dtype == tl.uint8:
+        bits = stored.to(tl.uint32)
+        small = ((bits & 128) << 24 | (bits & 127) << 20).to(tl.float32, bitcast=True)
+        return tl.where(bits & 127 == 127, float("nan"), small * 2.0**120).to(tl.bfloat16)
+    else:
+        return stored
+
+
+@jit
 def load(array, n, head, tile, layout: tl.constexpr, partial: tl.constexpr):
     addresses, is_token, is_component = block(array, n, head, tile, layout)
     if partial and not layout[0]:
-        return tl.load(addresses, is_token & is_component, 0.0)
+        return decoded(tl.load(addresses, is_token & is_component, 0.0))
     elif layout[2] != layout[4]:
-        return tl.load(addresses, is_component, 0.0)
+        return decoded(tl.load(addresses, is_component, 0.0))
     else:
-        return tl.load(addresses)
+        return decoded(tl.load(addresses))
 
 
 @jit

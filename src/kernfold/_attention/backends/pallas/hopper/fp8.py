@@ -1,0 +1,120 @@
+"""The forward pass on the FP8 tensor cores. `forward.py` has the equations, and these things differ:
+
+- The tensor cores cannot transpose bytes, so the values are copied first, with their keys along the rows.
+- They add with 14 bits, which would lose the terms of a long row. So each tile's p v starts from 0, and is added to
+  out in float32. That leaves no registers for a matmul beside the softmax, and only the warpgroups overlap.
+- p has 4 bits. The shift is the exact maximum, so that the largest p is not rounded, and p is scaled to fill the range.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from kernfold._attention.backends.base import Inputs, Job
+from kernfold._attention.backends.pallas.hopper import forward as in_16_bits
+from kernfold._attention.backends.pallas.hopper import pairs
+from kernfold._attention.backends.pallas.hopper.pairs import LOG2E, Pairs
+from kernfold._attention.backends.pallas.hopper.pipeline import Block, PersistentKernel, Work, over_visits
+from kernfold._attention.backends.pallas.hopper.softmax import LOWEST, OnlineSoftmax, Totals
+from kernfold._attention.problems.dense import FP8, ROW, Attention, Shape, split_uniform, split_weight
+from kernfold._core.codegen.triton import constant_lines, kernel_file, padded
+from kernfold._core.dispatch.backend import Config
+from kernfold._core.hopper.instructions import ROWS, View, as_tile, for_rows, in_fp8_order, spread
+from kernfold._core.hopper.pipeline import Buffer, CircularBuffer, aligned, rounded
+from kernfold._core.runtime.launch import Kernel, Output, Strided
+from kernfold._core.sizes import ceil_div
+
+# The keys of a tile, which make one chunk of the transposed values.
+_KEYS = 128
+_P_BITS = 8
+# A wgmma gives up to this many components of p v.
+_SLAB = 128
+_State = tuple[list[Array], Totals]
+
+
+def tile(config: Config) -> tuple[int, int]:
+    return ROWS * config["groups"], _KEYS
+
+
+def forward(job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
+    shape, rows, value_width = job.shape, tile(config)[0], rounded(job.shape.value_width)
+    problem, visits, tables = pairs.tiled(job, inputs, tile(config))
+    buffers = Buffer(_KEYS, shape.width, FP8), Buffer(value_width, _KEYS, FP8)
+    streams = [CircularBuffer(config["stages"], [each]) for each in buffers]
+    results = Buffer(rows, value_width, shape.dtype)
+    taken = results.bytes + sum(each.bytes for each in streams)
+    resident = in_16_bits.resident_queries(Buffer(rows, shape.width, FP8), taken)
+    load, compute = in_16_bits.producer(shape), _Consumer(shape, problem, rows).compute
+    kernel = PersistentKernel("forward", job, config["groups"], shape.heads, visits, resident, streams, load, compute)
+    kernel = dataclasses.replace(kernel, scratch=results.allocate(1), scratch_bytes=results.bytes)
+    return in_16_bits.launch(kernel, aligned(inputs.q), aligned(inputs.k), _transposed(job, inputs.v), tables)
+
+
+def _transposed(job: Job, v: Array) -> Array:
+    """Return (N, tiles · Dv, G, keys of a tile), with the keys `in_fp8_order` and zeros for padding."""
+    items, keys, heads, width = v.shape
+    tiles = ceil_div(keys, _KEYS)
+    shape = items, tiles * rounded(width), heads, _KEYS
+    if launch := pairs.triton_launcher(job):
+        # XLA takes ten times as long.
+        sizes = {"KEYS": _KEYS, "HEADS": heads, "WIDTH": width, "ROWS": rounded(width), "PADDED": padded(width)}
+        source = f"{kernel_file(__package__, 'fp8_kernel')}\n{constant_lines(sizes)}"
+        kernel = Kernel(source, "transpose_values", items * tiles * heads, warps=4, stages=1)
+        return launch(kernel, Strided(v, fixed_axes=2), keys, tiles, Output(shape, FP8))[0]
+    v = jnp.pad(v, [(0, 0), (0, tiles * _KEYS - keys), (0, 0), (0, rounded(width) - width)])
+    return in_fp8_order(v.reshape(items, tiles, _KEYS, heads, -1).transpose(0, 1, 4, 3, 2)).reshape(shape)
+
+
+class _Consumer:
+    def __init__(self, shape: Shape, problem: Attention, rows: int) -> None:
+        self._problem, self._rows = problem, rows
+        self._width, self._value_width = rounded(shape.width, 32), rounded(shape.value_width)
+        self._logit, self._logit_scale = split_uniform(problem.logit)
+        self._survives, self._out_scale = split_weight(problem.weight)
+
+    def compute(self, block: Block, work: Work, _: None) -> None:
+        hopper, (keys, values), problem, start = block.hopper, block.streams, self._problem, block.group * ROWS
+        row, is_scaled = work.tile * self._rows + start, not self._logit_scale.equals(1)
+        roots = self._logit, self._survives, problem.keep, problem.sink, self._logit_scale, self._out_scale
+        own = Pairs(block, roots, _KEYS, ROW, row, work.item, work.head)
+        q = block.resident.view(work.number, self._width)._replace(row=start, rows=ROWS)
+        slabs = [(at, min(_SLAB, self._value_width - at)) for at in range(0, self._value_width, _SLAB)]
+        block.resident.release(work.number - 1)
+
+        # A moderate positive scale joins the rate, so it costs nothing for each pair. The shift counts in its units.
+        sink, scale, out_scale = (for_rows(own.uniform(each)) for each in roots[3:])
+        joins = (scale > 2.0**-30) & (scale < 2.0**30) & ((abs(sink) < 2.0**90) | (sink == -jnp.inf))
+        unit = jnp.where(joins, scale, 1) if is_scaled else 1.0
+        softmax = OnlineSoftmax(unit * (problem.factor * LOG2E), boost=_P_BITS)
+
+        def visit(is_partial: bool, at: Array, state: _State) -> _State:
+            (sums, totals), step, column = state, work.step + at, work.visited(at)
+            visited = own.preloaded(column)
+            keys.wait(step)
+            qk = hopper.wait(hopper.wgmma(q, keys.view(step, self._width).T))
+            keys.release(step)
+            logit, survives, *keep = visited.at(column, qk, *roots[: 2 + is_partial])
+            logit = as_tile(logit, own.shape)
+            logit = hopper.rarely("mul", logit, jnp.where(joins, 1, scale)) if is_scaled else logit
+            logit = jnp.where(keep[0], logit, -jnp.inf) if is_partial else logit
+            p, totals, rescale = softmax.step(hopper, logit, totals)
+            p = hopper.to_fp8(p if self._survives.equals(True) else jnp.where(survives, p, 0))
+            values.wait(step)
+            terms = (hopper.wait(hopper.wgmma(p, View(values.buffer(step), *slab, 0, _KEYS).T)) for slab in slabs)
+            sums = [old * spread(rescale, 0, old.shape) + term for old, term in zip(sums, terms, strict=True)]
+            values.release(step)
+            return sums, totals
+
+        first = [as_tile(jnp.float32(0), (ROWS, size)) for _, size in slabs], softmax.start(sink / unit)
+        block.resident.wait(work.number)
+        sums, totals = over_visits(work, not problem.keep.equals(True), visit, first)
+        total, staging = totals.total, View(block.scratch.at[0], start, ROWS, 0, self._value_width)
+        out = in_16_bits.normalized(jnp.concatenate(sums, 1), total, out_scale)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        shift = jnp.maximum(totals.shift * unit, LOWEST)
+        in_16_bits.store(block, (work.item, row, work.head), staging, out, shift, total * 2.0**-_P_BITS)
