@@ -10,9 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kernfold._bench import attention, attention_cases, contest, pairwise, pairwise_cases, sweep, sweep_pairwise
+from kernfold._bench import contest, pairwise, pairwise_cases, serving, sweep, sweep_attention, sweep_pairwise
+from kernfold._bench.attention_cases import Dense, plain_xla
 from kernfold._bench.contest import Case, Contest, Entrant, SideBySide
 from kernfold._bench.pairwise_tensors import Shape, selection_error
+from kernfold._bench.serving_cases import Paged
 from kernfold._cli.main import main
 
 
@@ -49,7 +51,8 @@ def test_the_rows_from_pytorch_can_be_sent_to_other_processes():
     pytest.importorskip("torch")
     from kernfold._bench.pytorch import CASES
 
-    assert [case.name for case in pickle.loads(pickle.dumps(CASES))] == [case.name for case in CASES]
+    cases = [*CASES, *serving.CASES, *sweep.cases(0, 3)]
+    assert [case.name for case in pickle.loads(pickle.dumps(cases))] == [case.name for case in cases]
 
 
 def test_both_passes_must_meet_their_ratios():
@@ -87,14 +90,56 @@ def test_the_benchmark_checks_its_results(tmp_path, monkeypatch, capsys):
 def test_processes_check_and_time_both_passes_of_attention(monkeypatch):
     monkeypatch.setattr(contest.cuda, "why_unavailable", lambda: None)
     monkeypatch.setattr(contest.cuda, "gpu", lambda _: SimpleNamespace(memory=2))
-    small = attention_cases.Dense("small", "alibi", None, 1, 64, 2, 1, 16, peers=())
+    small = Dense(1, 64, 2, 1, 16, alibi=True)
     cases = [
-        Case("small", None, functools.partial(attention.contest, small, "xla"), str),
+        Case("small", None, functools.partial(small.contest, {}, "xla"), str),
         Case("absent", None, dict, functools.partial(str, "No GPU.")),
     ]
     row, absent = contest.rows(cases, SideBySide(1))
     assert row["correct"] and absent == {"case": "absent", "skipped": "No GPU."}
     assert all(len(row[name]) == 2 for name in ("ms", "TFLOP/s", "first call, s", "error over plain"))
+
+
+def rolled(array):
+    return np.roll(array, 1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        Dense(2, 40, 4, 2, 16, window=9, softcap=2.0, masking="padding", backward=False),
+        Dense(2, 40, 4, 2, 16, causal=False, dropout=0.3, masking="array", other_keys=24),
+    ],
+)
+def test_a_dense_row_tells_a_right_result_from_a_wrong_one(case):
+    row = case.contest({"plain": plain_xla})
+    *right, last = row.ours.both() if case.backward else [row.ours.call()]
+    assert row.error([*right, last]) <= row.tolerance < row.error([*right, rolled(last)])
+    # The plain program's dropout has another pattern.
+    assert (row.error(row.peers["plain"]().call()) <= row.tolerance) == (not case.dropout)
+
+
+@pytest.mark.slow
+def test_a_paged_row_tells_a_right_result_from_a_wrong_one():
+    case = Paged([30, 9, 21], 5, "float32", (4, 2), 16, page_size=4, decodes=1, window=12, softcap=2.0)
+    row = sweep_attention.contest(case)
+    out = row.ours.call()
+    assert row.error(out) <= row.tolerance < row.error(rolled(out))
+    np.testing.assert_allclose(row.peers["plain XLA"]().call(), out, atol=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_draws_of_attention_cover_the_ranges_and_fit(device):
+    most = sweep_attention.MOST_LOGITS[device]
+    dense, paged = (
+        [family(np.random.default_rng(seed), device)[1].args[0] for seed in range(300)]
+        for family in (sweep_attention.dense, sweep_attention.paged)
+    )
+    assert len({(case.masking, case.causal, case.backward) for case in dense}) == 16
+    assert len({(case.new > 1, case.decodes > 0, case.v_dim) for case in paged}) == 6
+    assert all(case.items * case.heads * case.tokens * case.keys <= most for case in dense)
+    assert all(case.heads[0] * case.starts[-1] * max(case.lengths) <= 2 * most for case in paged)
 
 
 def test_a_process_that_dies_fails_only_its_own_cases(monkeypatch):
@@ -157,12 +202,13 @@ def small_draws(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr(sweep.cuda, "why_unavailable", lambda: "No GPU.")
     monkeypatch.setitem(sweep_pairwise.SCALES, "cpu", sweep_pairwise.Scale(2e3, 4e4, 2000, 2**16, 2**14))
+    monkeypatch.setitem(sweep_attention.MOST_LOGITS, "cpu", 2**14)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("at", [pytest.param(at, marks=[pytest.mark.slow] * (at >= 10)) for at in range(60)])
 def test_a_draws_three_programs_agree(small_draws, at):
-    draw, device = sweep.cases(0, at + 1)[at].prepare.args
+    draw, device = sweep_pairwise.draw(np.random.default_rng([0, at]), "cpu")[1].args
     ours = sweep_pairwise.contest(draw, device)
     assert ours.error(result := ours.ours.call()) <= 1
     assert ours.error([spoiled(result[0]), *result[1:]]) > 1 and ours.error(spoiled(result)) > 1
@@ -197,7 +243,7 @@ def test_the_sweep_repeats_its_draws_and_prints_the_worst_first(small_draws, tmp
     assert main(["bench", "sweep", "--seed", "1", "--draws", "4", "--skip", "#0:", "--json", f"{tmp_path}/out"]) == 0
     report = json.loads((tmp_path / "out").read_text())
     assert sorted(row["case"] for row in report["rows"]) == names(1, 4)[1:]
-    assert (ratios := [row["ratio"] for row in report["rows"]]) == sorted(ratios)
+    assert (ratios := [np.min(row.get("ratios") or row["ratio"]) for row in report["rows"]]) == sorted(ratios)
     assert capsys.readouterr().out.splitlines()[-1] == report["verdict"]
 
 
@@ -207,6 +253,7 @@ def test_the_sweep_repeats_its_draws_and_prints_the_worst_first(small_draws, tmp
         ([{"correct": True, "ratio": 0.7}], ": met"),
         ([{"correct": True, "ratio": 0.9}] * 2, "MISSED"),
         ([{"correct": True, "ratio": 0.69}], "MISSED"),
+        ([{"correct": True, "ratios": [2, 0.69]}], "MISSED"),
         ([{"correct": False, "ratio": 5}], "MISSED"),
         ([{"skipped": "No PyTorch."}], "MISSED"),
     ],

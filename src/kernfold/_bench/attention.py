@@ -1,116 +1,168 @@
-"""`kernfold bench attention`: both passes of dense attention, beside cuDNN, tokamax and FlexAttention."""
+"""`kernfold bench attention`: dense attention, beside FlashAttention-4, cuDNN, tokamax, FlexAttention and plain XLA."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from kernfold._attention.calls.dense import attention
-from kernfold._bench.attention_cases import SHAPES, SOFTCAP, WINDOW, Dense, checker, data
-from kernfold._bench.contest import Case, Contest, Entrant, SideBySide, in_jax, in_torch
+from kernfold._bench import passes
+from kernfold._bench.attention_cases import FP8, Data, Dense, Tables, plain_xla
+from kernfold._bench.contest import Case, Entrant, Ratio, SideBySide, as_tensors
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Compiling takes most of the time.
 SIDE_BY_SIDE = SideBySide(5e9)
-# Forward and backward together count as this many forward passes.
-_BOTH = 3.5
-_MOST_ERROR = 2  # in units of plain attention's
 
 
-def _with_gradients(
-    function: Callable[..., Array], q: Array, k: Array, v: Array, cotangent: Array, *extra: Array
-) -> Sequence[Array]:
-    out, pull = jax.vjp(lambda *qkv: function(*qkv, *extra), q, k, v)
-    return out, *pull(cotangent)
+def _on_tensors(function: Callable[..., Tensor], data: Data) -> Entrant:
+    *operands, cotangent = as_tensors(data)
+    return passes.in_torch(function, cotangent, *operands)
 
 
-def _in_jax(function: Callable[..., Array], arrays: Sequence[Array], *extra: Array) -> Entrant:
-    both = in_jax(functools.partial(_with_gradients, function), *arrays, *extra)
-    return in_jax(lambda *operands: [function(*operands)], *arrays[:3], *extra)._replace(both=both.call)
+def _heads_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Turn attention on (B, H, T, D) into attention on (B, T, H, D)."""
+    return lambda *qkv: function(*(each.transpose(1, 2) for each in qkv)).transpose(1, 2)
 
 
-def _kernfold(case: Dense, arrays: Sequence[Array], backend: str | None) -> Entrant:
-    """The slopes and the documents are traced, so the tiles are bounded anew in each call."""
+def _like_jax(function: Callable[..., Array], case: Dense, data: Data) -> Entrant:
+    """Time a function with the arguments of `jax.nn.dot_product_attention`."""
 
-    def function(q: Array, k: Array, v: Array, slopes: Array, documents: Array) -> Array:
-        arguments: dict[str, Any] = {
-            "full": {},
-            "causal": {"causal": True},
-            "softcap": {"causal": True, "softcap": SOFTCAP},
-            "window": {"window": (WINDOW - 1, 0)},
-            "alibi": {"causal": True, "score": case.score(slopes, jnp.tanh)},
-            "documents": {"mask": case.mask(documents)},
-        }
-        return attention(q, k, v, **arguments[case.variant], backend=backend)
+    def attend(q: Array, k: Array, v: Array, tables: Tables) -> Array:
+        lengths = dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths"), tables.get("lengths"))
+        window = (case.window - 1, 0) if case.window else None
+        return function(q, k, v, mask=tables.get("mask"), is_causal=case.causal, local_window_size=window, **lengths)
 
-    return _in_jax(function, arrays, jnp.asarray(case.slopes), jnp.asarray(case.documents))
+    return case.entrant(attend, data)
 
 
-def _fixed_arguments(case: Dense) -> dict[str, Any]:
-    return {
-        "is_causal": case.variant != "full",
-        "local_window_size": (WINDOW - 1, 0) if case.variant == "window" else None,
-    }
+def _cudnn(case: Dense, data: Data) -> Entrant:
+    if not case.dropout:
+        return _like_jax(functools.partial(jax.nn.dot_product_attention, implementation="cudnn"), case, data)
+    # JAX has no public call with cuDNN's dropout.
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.functional import scaled_dot_product_attention
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return scaled_dot_product_attention(q, k, v, dropout_p=case.dropout, is_causal=case.causal)
+
+    return _on_tensors(_heads_first(attend), data)
 
 
-def _cudnn(case: Dense, arrays: Sequence[Array]) -> Entrant:
-    function = functools.partial(jax.nn.dot_product_attention, implementation="cudnn", **_fixed_arguments(case))
-    return _in_jax(function, arrays)
-
-
-def _tokamax(case: Dense, arrays: Sequence[Array]) -> Entrant:
+def _tokamax(case: Dense, data: Data) -> Entrant:
     import tokamax
     from absl import flags
 
     flags.FLAGS(["kernfold"])  # Otherwise it parses our command line.
-    arguments = _fixed_arguments(case) | {"logits_soft_cap": SOFTCAP if case.variant == "softcap" else None}
-    return _in_jax(functools.partial(tokamax.dot_product_attention, implementation="mosaic", **arguments), arrays)
+    function = functools.partial(tokamax.dot_product_attention, implementation="mosaic", logits_soft_cap=case.softcap)
+    return _like_jax(function, case, data)
 
 
-def _flex(case: Dense, arrays: Sequence[Array]) -> Entrant:
+def _fa4(case: Dense, data: Data) -> Entrant:
+    from flash_attn.cute import flash_attn_func
+
+    window = (case.window - 1, 0) if case.window else (None, None)
+    return _on_tensors(lambda *qkv: flash_attn_func(*qkv, causal=case.causal, window_size=window)[0], data)
+
+
+def _flex(case: Dense, data: Data, **options: str) -> Entrant:
     """Its block mask is built beforehand, and not timed."""
     import torch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    size = (case.items, case.tokens, case.heads, case.head_dim)
-    *inputs, cotangent = (torch.randn(size, device="cuda", dtype=torch.bfloat16).transpose(1, 2) for _ in range(4))
-    slopes, documents = (torch.tensor(each, device="cuda") for each in (case.slopes, case.documents))
-    blocks = create_block_mask(case.mask(documents), None, None, case.tokens, case.tokens)
-    compiled: Any = torch.compile(flex_attention, dynamic=False)
-    function = functools.partial(compiled, score_mod=case.score(slopes, torch.tanh), block_mask=blocks)
-    leaves = [each.detach().requires_grad_() for each in inputs]
+    tables = {name: torch.tensor(each, device="cuda") for name, each in case.tables().items()}
+    blocks = create_block_mask(lambda b, h, i, j: case.keep(tables, b, h, i, j), None, None, case.tokens, case.keys)
     torch.cuda.empty_cache()
-    forward = in_torch(lambda: [function(*inputs)])
-    return forward._replace(both=lambda: torch.autograd.grad(function(*leaves), leaves, cotangent))
+
+    def score(s: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return case.score(tables, torch.tanh, s, b, h, i, j)
+
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    arguments = {"score_mod": score if case.alibi or case.softcap else None, "block_mask": blocks}
+    return _on_tensors(_heads_first(functools.partial(compiled, **arguments, kernel_options=options)), data)
 
 
-def contest(case: Dense, backend: str | None = None) -> Contest:
-    arrays, builds = data(case), {"cuDNN": _cudnn, "tokamax": _tokamax, "Flex": _flex}
-    peers = {name: functools.partial(builds[name], case, arrays) for name in case.peers}
-    ours, work = _kernfold(case, arrays, backend), (case.flops / 1e12, _BOTH * case.flops / 1e12)
-    # The reference is computed by the first check.
-    check = functools.cache(lambda: checker(case, arrays))
-    shown = "ms", "TFLOP/s", "first call, s"
-    return Contest(ours, lambda out: check()(out), _MOST_ERROR, peers, work, "TFLOP/s", "error over plain", shown)
+def _in_bfloat16(case: Dense, data: Data) -> Entrant:
+    q, k, v = (each.astype(jnp.bfloat16) for each in data[:3])
+    return case.entrant(case.attend, (q, k, v, None))
 
 
+_PEERS: Mapping[str, Callable[[Dense, Data], Entrant]] = {
+    "FA4": _fa4,
+    "cuDNN": _cudnn,
+    "tokamax": _tokamax,
+    "Flex": _flex,
+    "Flex_on_FA4": functools.partial(_flex, BACKEND="FLASH"),
+    "XLA": plain_xla,
+    "bfloat16": _in_bfloat16,
+}
+
+
+def _case(name: str, case: Dense, backend: str | None = None, **required: Ratio | None) -> Case:
+    """Each further keyword is a peer, with the least ratio to it that the project accepts."""
+    peers = {peer.replace("_", " "): _PEERS[peer] for peer in required}
+    return Case(name, dict(zip(peers, required.values(), strict=True)), functools.partial(case.contest, peers, backend))
+
+
+def _level(forward: float = 0.95, both: float = 0.95) -> dict[str, Any]:
+    return dict.fromkeys(("cuDNN", "tokamax"), (forward, both))
+
+
+CAUSAL = Dense()
+_ON_TRITON = {
+    "causal": CAUSAL,
+    "softcap 30": (_SOFTCAP := Dense(softcap=30.0)),
+    "window 1024, B 1, T 16384": (_WINDOW := Dense(1, 16384, window=1024)),
+    "ALiBi as score": (_ALIBI := Dense(alibi=True)),
+    "8 documents as mask, B 1, T 16384": (_DOCUMENTS := Dense(1, 16384, masking="documents")),
+}
+_MASKED = Dense(8, 2048, 16, 16, 64, causal=False, masking="array")
+# These are timed from PyTorch too.
+TARGETS = (
+    _case("causal", CAUSAL, FA4=(1, 0.97), **_level()),
+    _case("not causal", Dense(causal=False), FA4=(0.97, 0.97), **_level()),
+    _case("B 1, T 16384, 32 heads on 8", Dense(1, 16384, 32, 8), FA4=(1, 0.97), **_level()),
+    _case("B 16, T 1024", Dense(16, 1024), FA4=(1, 1), **_level()),
+    _case("32 heads of 64", Dense(4, 4096, 32, 32, 64), FA4=(1, 1), **_level(both=0.9)),
+    _case("8 heads of 256", Dense(4, 4096, 8, 8, 256), **_level(0.9, 0.85)),
+    _case("softcap 30", _SOFTCAP, tokamax=(0.95, 1)),
+    _case("window 1024, B 1, T 16384", _WINDOW, FA4=(1, 1), **_level(1, 1)),
+    _case("ALiBi as score", _ALIBI, Flex_on_FA4=(1.4, 1.3), Flex=(1.4, 1.2)),
+    _case("8 documents as mask, B 1, T 16384", _DOCUMENTS, Flex=(1.4, 1.2)),
+    _case("fp8", Dense(dtype=FP8, backward=False), bfloat16=1.3),
+    _case("padded, B 128, T 512", Dense(128, 512, 12, 12, 64, causal=False, masking="padding"), cuDNN=(0, 1)),
+    _case("a random mask, B 8, T 2048", _MASKED, cuDNN=(1, 1)),
+    _case("dropout 0.1, B 16, T 1024", Dense(16, 1024, 12, 12, 64, dropout=0.1), cuDNN=(0, 1)),
+    _case("B 256, T 197", Dense(256, 197, 12, 12, 64, causal=False, backward=False), cuDNN=1),
+    _case("float32, T 2048, 8 heads of 64", Dense(4, 2048, 8, 8, 64, "float32"), XLA=(1.5, 1.5)),
+)
 CASES = (
-    *(Case(case.name, case.required, functools.partial(contest, case)) for case in SHAPES),
-    *(
-        Case(f"{case.name}, triton", (1.0, 0.9), functools.partial(contest, case._replace(peers=("Flex",)), "triton"))
-        for case in SHAPES
-        if case.with_triton
-    ),
+    *TARGETS,
+    # What counts here is the time of the first call.
+    _case("a random mask that is a constant", _MASKED._replace(masking="constant")),
+    # Shapes that no heuristic was made for.
+    _case("T 4001", Dense(tokens=4001), cuDNN=None),
+    _case("B 16, T 777", Dense(16, 777), cuDNN=None),
+    _case("B 1, T 50000, 4 heads", Dense(1, 50000, 4, 4), cuDNN=None),
+    _case("heads of 80", Dense(head_dim=80), cuDNN=None),
+    _case("heads of 192", Dense(head_dim=192), cuDNN=None),
+    _case("7 heads on 1", Dense(heads=7, kv_heads=1), cuDNN=None),
+    _case("B 512, T 64", Dense(512, 64), cuDNN=None),
+    *(_case(f"{name}, triton", case, "triton", Flex=(1, 0.9)) for name, case in _ON_TRITON.items()),
 )
 
 
 def overheads() -> dict[str, float]:
     """Measure all the memory of a training step on a long sequence, operands and results included."""
-    step = functools.partial(_with_gradients, functools.partial(attention, causal=True))
+    step = functools.partial(passes.with_gradients, functools.partial(attention, causal=True))
     operand = jax.ShapeDtypeStruct((1, 131072, 16, 128), "bfloat16")
     memory: Any = jax.jit(step).lower(*[operand] * 4).compile().memory_analysis()
     total = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes

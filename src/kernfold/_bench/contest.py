@@ -26,6 +26,8 @@ from kernfold._core.runtime import cpu, cuda
 
 # A row of the report, or a peer's part of one, as it is written in JSON.
 Row = dict[str, Any]
+# One figure, or a pair: for the forward pass, and for both passes. 0 asks nothing of a pass.
+Ratio = float | tuple[float, float]
 # The text and the number format of each figure that a row may have.
 _FIGURES = {
     "ms": ("{} ms", ".3f"),
@@ -49,7 +51,11 @@ class Entrant(NamedTuple):
     share: float = 1.0
     # The forward and backward passes together. With it, each figure is a pair.
     both: Callable[[], Any] | None = None
-    arrays: Sequence[Any] = ()  # what `call` takes, for a row that repeats it from PyTorch
+    # What a row needs to repeat it from PyTorch. `call` is `function(*arrays)`, and `both` also takes the gradients of
+    # its first three arguments with this cotangent.
+    function: Any = None
+    arrays: Sequence[Any] = ()
+    cotangent: Any = None
 
 
 class Contest(NamedTuple):
@@ -70,7 +76,7 @@ class Contest(NamedTuple):
 class Case(NamedTuple):
     name: str
     # The least ratio that the project accepts, to the fastest peer or to each one.
-    required: float | tuple[float, float] | Mapping[str, float] | None
+    required: Ratio | Mapping[str, Ratio | None] | None
     # What has to time itself gives a function for that in place of a contest.
     prepare: Callable[[], Contest | Callable[[], Row]]
     why_skipped: Callable[[], str | None] = cuda.why_unavailable
@@ -90,7 +96,7 @@ def in_jax(function: Callable[..., Any], *arrays: object, share: float = 1.0) ->
     import jax
 
     jitted = jax.jit(function)
-    return Entrant(lambda: jitted(*arrays), jax.block_until_ready, share, arrays=arrays)
+    return Entrant(lambda: jitted(*arrays), jax.block_until_ready, share, function=function, arrays=arrays)
 
 
 def in_torch(call: Callable[[], Any]) -> Entrant:
@@ -99,11 +105,35 @@ def in_torch(call: Callable[[], Any]) -> Entrant:
     return Entrant(call, lambda _: torch.cuda.synchronize())
 
 
-def in_float64(array: ArrayLike) -> NDArray[np.float64]:
-    return np.asarray(array).astype("float64")
+def in_cuda_graph(call: Callable[[], Any]) -> Entrant:
+    """Time PyTorch's kernels as a server runs them, without the host's work between them."""
+    import torch
+
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
+        result = call()
+
+    # The graph reads the tensors that `call` holds, so that must live as long.
+    def replay(_: object = call) -> Any:
+        graph.replay()
+        return result
+
+    return in_torch(replay)
 
 
-def relative_error(found: ArrayLike, right: NDArray[Any]) -> float:
+def as_tensors(arrays: Any) -> Any:
+    """View a tree of JAX's arrays as tensors."""
+    import jax
+    from torch.utils.dlpack import from_dlpack
+
+    return jax.tree.map(lambda array: from_dlpack(array.block_until_ready()), arrays)
+
+
+def in_float64(array: Any) -> NDArray[np.float64]:
+    return np.asarray(array.detach().double().cpu() if hasattr(array, "detach") else array).astype("float64")
+
+
+def relative_error(found: Any, right: NDArray[Any]) -> float:
     return float(np.linalg.norm(in_float64(found) - right) / np.linalg.norm(right))
 
 
@@ -181,7 +211,7 @@ def _row(case: Case, contest: Contest, ours: Row, peers: dict[str, Row]) -> Row:
     ratios = {name: np.divide(peer["ms"], ours["ms"]).tolist() for name, peer in peers.items() if "ms" in peer}
     if isinstance(case.required, Mapping):
         for name, ratio in ratios.items():
-            peers[name] |= {"ratio": ratio, "required": case.required[name]}
+            peers[name] |= {"ratio": ratio, "required": case.required.get(name)}
     else:
         row["required"] = case.required
         if ratios:

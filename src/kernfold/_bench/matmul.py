@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 import kernfold as kf
-from kernfold._bench.contest import Case, Contest, Entrant, in_float64, in_jax, in_torch, relative_error
+from kernfold._bench.contest import Case, Contest, Entrant, as_tensors, in_float64, in_jax, in_torch, relative_error
 from kernfold._core.runtime.arrays import NumpyArray
 
 # In the Euclidean norm, rounding a result to bfloat16 costs 1.7e-3.
@@ -31,12 +31,6 @@ def _normal(*shapes: tuple[int, ...]) -> list[Array]:
 def _some(length: int) -> slice:
     """An odd step meets every place in a tile."""
     return slice(None, None, length // _SAMPLES | 1)
-
-
-def _tensors(*arrays: Array) -> list[Any]:
-    from torch.utils.dlpack import from_dlpack
-
-    return [from_dlpack(array.block_until_ready()) for array in arrays]
 
 
 def _sizes(groups: int, rows: int) -> NumpyArray:
@@ -62,7 +56,7 @@ def _grouped(groups: int, m: int, k: int, n: int, transpose_w: bool = False) -> 
         import torch
 
         # Its kernel wants each matrix stored by columns.
-        a, b = _tensors(x, w.mT)
+        a, b = as_tensors((x, w.mT))
         ends = torch.tensor(np.cumsum(sizes), dtype=torch.int32, device=a.device)
         return in_torch(lambda: torch._grouped_mm(a, b.mT, ends))
 
@@ -97,7 +91,7 @@ def _int4(m: int, k: int, n: int) -> Contest:
         return relative_error(found[:, _some(n)], in_float64(x) @ in_float64(kf.dequantize(some, backend="reference")))
 
     def peer() -> Entrant:
-        a, b = _tensors(x, w.T)
+        a, b = as_tensors((x, w.T))
         return in_torch(lambda: a @ b.T)
 
     peers = {"bfloat16 in XLA": lambda: in_jax(jnp.matmul, x, w), "in PyTorch": peer}

@@ -13,23 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.dlpack import from_dlpack
 
 import kernfold
-from kernfold._bench import attention, linear, matmul, serving
-from kernfold._bench.attention_cases import SHAPES, SOFTCAP, WINDOW, Dense, data
-from kernfold._bench.contest import Case, Contest, Entrant, Row, SideBySide, in_torch
+from kernfold._bench import attention, linear, matmul, passes, serving
+from kernfold._bench.contest import Case, Contest, Entrant, Row, SideBySide, as_tensors, in_cuda_graph, in_torch
 
 # The public annotations name JAX's arrays.
 kf: Any = kernfold
 sdpa: Any = torch.nn.functional.scaled_dot_product_attention
 SIDE_BY_SIDE = SideBySide(10e9, imports=("torch",))
 _OF_JAX, _TOLERANCE, _STEPS = 0.95, 2**-7, 200
-_CAUSAL = next(case for case in SHAPES if case.name == "causal")
-
-
-def _tensors(arrays: Any) -> Any:
-    return jax.tree.map(lambda array: from_dlpack(array.block_until_ready()), arrays)
 
 
 def _beside_jax(contest: Contest, ours: Entrant) -> Contest:
@@ -41,44 +34,28 @@ def _beside_jax(contest: Contest, ours: Entrant) -> Contest:
     return contest._replace(ours=ours, error=error, peers={"from JAX": lambda: contest.ours}, peer_figures=("ms",))
 
 
-def _same_call(prepare: Callable[[], Any], function: Callable[..., Any]) -> Contest:
-    tensors = _tensors((contest := prepare()).ours.arrays)
-    return _beside_jax(contest, in_torch(lambda: function(*tensors)))
+def on_tensors(entrant: Entrant, replayed: bool = False) -> Entrant:
+    """Repeat an entrant whose function takes the arrays of either framework."""
+    ours = passes.in_torch(entrant.function, as_tensors(entrant.cotangent), *as_tensors(entrant.arrays))
+    return in_cuda_graph(ours.call) if replayed else ours
 
 
-def _with_gradients(function: Callable[..., Tensor], operands: Sequence[Tensor], cotangent: Tensor | None) -> Any:
-    out = function(*(leaves := [each.detach().requires_grad_() for each in operands]))
-    return out, *torch.autograd.grad(out, leaves, cotangent)
-
-
-def _both_passes(function: Callable[..., Tensor], *tensors: Tensor) -> Entrant:
-    forward = in_torch(lambda: [function(*tensors[:3])])
-    return forward._replace(both=lambda: _with_gradients(function, tensors[:3], tensors[3]))
-
-
-def _dense(case: Dense) -> Contest:
-    slopes, documents = (torch.tensor(each, device="cuda") for each in (case.slopes, case.documents))
-    arguments: dict[str, Any] = {
-        "full": {},
-        "causal": {"causal": True},
-        "softcap": {"causal": True, "softcap": SOFTCAP},
-        "window": {"window": (WINDOW - 1, 0)},
-        "alibi": {"causal": True, "score": case.score(slopes, torch.tanh)},
-        "documents": {"mask": case.mask(documents)},
-    }
-    ours = _both_passes(functools.partial(kf.attention, **arguments[case.variant]), *_tensors(data(case)))
-    return _beside_jax(attention.contest(case), ours)
+def _twin(prepare: Callable[[], Any], function: Callable[..., Any] | None, replayed: bool) -> Contest:
+    entrant = (contest := prepare()).ours
+    return _beside_jax(contest, on_tensors(entrant._replace(function=function or entrant.function), replayed))
 
 
 def _grouped_gradients(prepare: Callable[[], Any]) -> Contest:
     """JAX drops the forward pass, so here it is not timed."""
-    x, w, sizes, d_out = _tensors((contest := prepare()).ours.arrays)
+    x, w, sizes, d_out = as_tensors((contest := prepare()).ours.arrays)
     out = kf.grouped_matmul(x.requires_grad_(), w.requires_grad_(), sizes)
     return _beside_jax(contest, in_torch(lambda: torch.autograd.grad(out, (x, w), d_out, retain_graph=True)))
 
 
 def _cross_entropy(hidden: Tensor, w: Tensor, labels: Tensor) -> Any:
-    loss, *gradients = _with_gradients(lambda *pair: kf.linear_cross_entropy(*pair, labels).mean(), (hidden, w), None)
+    loss, *gradients = passes.with_autograd(
+        lambda *pair: kf.linear_cross_entropy(*pair, labels).mean(), None, hidden, w
+    )
     return loss, gradients
 
 
@@ -90,12 +67,8 @@ def _recurrence(model: str, backward: bool, tokens: Any, weights: Any, cotangent
     def function(*operands: Tensor) -> Tensor:
         return getattr(kf, model)(**dict(zip(named, operands, strict=True)))
 
-    found = dict(zip(("out", *named), _with_gradients(function, list(named.values()), cotangent), strict=True))
+    found = dict(zip(("out", *named), passes.with_autograd(function, cotangent, *named.values()), strict=True))
     return {name: found[name] for name in ("out", *tokens)}, {name: found[name] for name in weights}
-
-
-def _paged(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, starts: Tensor | None) -> Tensor:
-    return kf.paged_attention(q, k, v, table, lengths, q_starts=starts)
 
 
 def _ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -109,13 +82,18 @@ def _theirs(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _views() -> Contest:
-    tensors = [each.transpose(1, 2).contiguous() for each in _tensors(data(_CAUSAL))]
-    contest = _beside_jax(attention.contest(_CAUSAL), _both_passes(_ours, *tensors))
-    peers = {
-        each.name: functools.partial(_both_passes, functools.partial(_theirs, each), *tensors)
-        for each in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)
-    }
-    return contest._replace(error=lambda found: contest.error([x.transpose(1, 2) for x in found]), peers=peers)
+    contest = attention.CAUSAL.contest({})
+    tensors = [each.transpose(1, 2).contiguous() for each in as_tensors(attention.CAUSAL.data())]
+
+    def entrant(function: Callable[..., Tensor]) -> Entrant:
+        return passes.in_torch(function, tensors[3], *tensors[:3])
+
+    def error(found: Any) -> float:
+        return contest.error(jax.tree.map(lambda x: x.transpose(1, 2), found))
+
+    backends = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
+    peers = {each.name: functools.partial(entrant, functools.partial(_theirs, each)) for each in backends}
+    return contest._replace(ours=entrant(_ours), error=error, peers=peers)
 
 
 def _normal(*shape: int) -> Tensor:
@@ -205,8 +183,10 @@ def _named(suite: Any, *names: str) -> list[Any]:
     return [case for case in suite.CASES if case.name.startswith(names)]
 
 
-def _twins(cases: Sequence[Case], function: Callable[..., Any]) -> list[Case]:
-    return [Case(case.name, _OF_JAX, functools.partial(_same_call, case.prepare, function)) for case in cases]
+def _twins(cases: Sequence[Case], function: Callable[..., Any] | None = None, replayed: bool = False) -> list[Case]:
+    """Repeat rows from PyTorch. A row whose own function needs JAX is given another."""
+    suffix = ", in a CUDA graph" * replayed
+    return [Case(x.name + suffix, _OF_JAX, functools.partial(_twin, x.prepare, function, replayed)) for x in cases]
 
 
 CASES = [
@@ -217,9 +197,10 @@ CASES = [
     ),
     Case(f"{_STEPS} steps, each with a new length", 0.8, _new_lengths),
     Case("a training step of Gemma 2, T 8192", 1.1, _model_step),
-    *(Case(f"attention, {x.name}", (_OF_JAX,) * 2, functools.partial(_dense, x)) for x in SHAPES if x.required),
-    *_twins(_named(serving, "decode, B 64 x 4096", "paged prefill, 4")[::2], _paged),
-    *_twins(_named(matmul, "grouped, 8 groups", "grouped, 128 groups")[::2], kf.grouped_matmul),
+    *_twins([case._replace(name=f"attention, {case.name}") for case in attention.TARGETS]),
+    *_twins([*serving.TARGETS[:2], *_named(matmul, "grouped, 8 groups", "grouped, 128 groups")[::2]]),
+    # These kernels are over sooner than an eager call.
+    *_twins([*serving.TARGETS[2:], *_named(matmul, "int4")], replayed=True),
     *(
         Case(case.name, _OF_JAX, functools.partial(_grouped_gradients, case.prepare))
         for case in _named(matmul, "grouped, 8 groups,", "grouped, 128 groups,")

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 import kernfold as kf
 from kernfold._bench import pairwise_tensors as tensors
 from kernfold._bench.contest import Contest
+from kernfold._bench.dice import Dice
 from kernfold._bench.pairwise_tensors import Source
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_Choice = TypeVar("_Choice")
 
 
 class Scale(NamedTuple):
@@ -109,12 +108,7 @@ class Draw(NamedTuple):
 
 
 def _drawn(rng: np.random.Generator, scale: Scale) -> Draw:
-    def pick(odds: Mapping[_Choice, int]) -> _Choice:
-        return list(odds)[rng.choice(len(odds), p=np.divide(list(odds.values()), sum(odds.values())))]
-
-    def between(low: float, high: float) -> float:
-        return math.exp(rng.uniform(math.log(min(low, high)), math.log(high)))
-
+    pick, between = Dice(rng).pick, Dice(rng).between
     reduction, condition, width = pick(_REDUCTIONS), pick(_CONDITIONS), pick(_WIDTHS) or int(between(5, 1024))
     counts = reduction in ("count", "histogram")
     width = pick({2: 1, 3: 3}) if counts else width
