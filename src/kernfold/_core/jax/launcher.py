@@ -62,16 +62,21 @@ class JaxLauncher:
         signature = launch.parameters(arguments, lambda x: Layout(x.dtype.name, launch.contiguous_strides(x.shape)))
         if self.architecture is None:
             count = len(launch.pointees(signature))
-            return _run(_interpreter(kernel, signature), (1, 1), signature, [0] * count, range(count))
-        compiled = triton.compile_kernel(kernel, signature, self.architecture)
-        scratch = compiled.scratch(kernel)
+            return _run(_interpreter(kernel, signature), [(1, 1)], signature, [0] * count, range(count))
+        chain = [(each.programs, triton.compile_kernel(each, signature, self.architecture)) for each in kernel.chain]
+        scratch = triton.scratch(max(programs * each.scratch_bytes for programs, each in chain))
         signature += scratch
-        found = _run(compiled.program, (kernel.programs, compiled.threads), signature, *launch.packed(signature))
+        stages = [(n | each.starts_early << 32, each.threads | each.shared_bytes << 32) for n, each in chain]
+        found = _run(xla_ffi.Chain([each.program for _, each in chain]), stages, signature, *launch.packed(signature))
         return found[: len(found) - scratch[0].is_pointer]
 
 
 def _run(
-    program: Program, grid: tuple[int, int], signature: tuple[Any, ...], words: Iterable[int], places: Sequence[int]
+    program: Program,
+    stages: Sequence[tuple[int, int]],
+    signature: tuple[Any, ...],
+    words: Iterable[int],
+    places: Sequence[int],
 ) -> list[Array]:
     operands, results = _buffers(signature)
     aliases = {list(operands).index(at): list(results).index(at) for at in results if at in operands}
@@ -79,7 +84,7 @@ def _run(
     types, words = list(results.values()), list(words)
 
     def run(*arrays: Array) -> list[Array]:
-        return list(xla_ffi.run(program, [grid], words, places, arrays, types, aliases))
+        return list(xla_ffi.run(program, stages, words, places, arrays, types, aliases))
 
     # `vmap` makes a loop of slices too, so the barriers must be inside it.
     return (sequential_vmap(unfused(run)) if aliases else run)(*operands.values())

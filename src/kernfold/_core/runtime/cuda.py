@@ -164,8 +164,8 @@ def beside_capture() -> Iterator[None]:
 
 
 def launcher_address() -> int:
-    """cuLaunchKernel, for callers that are not Python."""
-    return int(_call(_bindings("driver").cuGetProcAddress, b"cuLaunchKernel", 12000, 0)[0])
+    """cuLaunchKernelEx, for callers that are not Python."""
+    return int(_call(_bindings("driver").cuGetProcAddress, b"cuLaunchKernelEx", 12000, 0)[0])
 
 
 class CudaProgram(Program):

@@ -41,7 +41,11 @@ Tensor = TypeVar("Tensor", bound=Shaped)
 
 
 class Kernel(NamedTuple):
-    """The function `name` of `source`, on a grid of one axis."""
+    """The function `name` of `source`, on a grid of one axis.
+
+    If it executes `griddepcontrol.wait`, it is a programmatic dependent launch: it may start before the launch ahead of
+    it has ended. Until that instruction it must write nothing, and read nothing that an unfinished launch writes.
+    """
 
     source: str
     name: str
@@ -49,6 +53,12 @@ class Kernel(NamedTuple):
     warps: int
     stages: int  # It gets fewer if they do not fit in shared memory.
     registers: int | None = None  # A limit for each thread, which lets more programs share a multiprocessor.
+    # It follows on the same arguments. XLA lets two launches overlap in a CUDA graph only if they are one call.
+    then: Kernel | None = None
+
+    @property
+    def chain(self) -> tuple[Kernel, ...]:
+        return self._replace(then=None), *(self.then.chain if self.then else ())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,10 +46,15 @@ class Compiled:
         ptx = self.assembly if self.architecture.startswith("sm_8") else ""
         return cuda.load(self.binary, (self.name,), self.architecture, self.shared_bytes, ptx)
 
-    def scratch(self, kernel: Kernel) -> tuple[Parameter, Parameter]:
-        """The two pointers that Triton adds to every kernel. The second is for its profiler."""
-        null, size = Parameter("i64", value=0), self.scratch_bytes * kernel.programs
-        return Parameter("*u8", value=Output((size,), "uint8")) if size else null, null
+    @functools.cached_property
+    def starts_early(self) -> bool:
+        return "griddepcontrol.wait" in self.assembly
+
+
+def scratch(size: int) -> tuple[Parameter, Parameter]:
+    """The two pointers that Triton adds to every kernel. The second is for its profiler."""
+    null = Parameter("i64", value=0)
+    return Parameter("*u8", value=Output((size,), "uint8")) if size else null, null
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -41,6 +42,8 @@ def run(kernel: launch.Kernel, signature: tuple[Any, ...], addresses: Sequence[i
             for program in range(kernel.programs):
                 builder.set_grid_idx(program, 0, 0)
                 function(*arguments)
+    if kernel.then:
+        run(kernel.then, signature, addresses)
 
 
 @functools.lru_cache(maxsize=16)
@@ -93,6 +96,11 @@ def _cumsum(tensor: Any, axis: int = 0) -> Any:
     return _tensor(tensor.handle.data.cumsum(axis), tensor.handle.data.shape, tensor.dtype)
 
 
+def _scan(vector: Any, axis: int, combine: Callable[..., Any]) -> Any:
+    found = itertools.accumulate((_tensor(each, (), vector.dtype) for each in vector.handle.data), combine)
+    return _tensor([each.handle.data for each in found], vector.handle.data.shape, vector.dtype)
+
+
 def _widened(handle: Any) -> Any:
     """The interpreter holds bfloat16 as its bits, and would compute with those."""
     if handle.dtype.scalar != tl.bfloat16:
@@ -130,6 +138,7 @@ def _interpreting(function: Callable[..., Any]) -> Iterator[Any]:
         scope.set_attr(tl, "min", _reduction(np.fmin.reduce))
         scope.set_attr(tl, "sum", _reduction(np.add.reduce))
         scope.set_attr(tl, "cumsum", _cumsum)
+        scope.set_attr(tl, "associative_scan", _scan)
         scope.set_attr(tl, "range", _range)
         yield builder
     finally:

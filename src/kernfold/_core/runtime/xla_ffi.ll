@@ -14,10 +14,13 @@
 %Metadata = type { i64, i64, ptr, i32, i32, i32 }       ; major, minor and traits at 3, 4 and 5
 %Api = type { i64, ptr, i64, ptr, i32, i32, ptr, [13 x ptr] }
 %Request = type { i64, ptr, ptr, ptr, ptr }             ; the arguments of any API function
-%Program = type { ptr, i64, ptr, [0 x ptr] }            ; next, id, cuLaunchKernel, entries
+%Program = type { ptr, i64, ptr, [0 x ptr] }            ; next, id, cuLaunchKernelEx, entries
+%Config = type { [7 x i32], ptr, ptr, i32 }             ; grid, block and shared memory, stream, attributes, their count
 %Job = type { ptr, ptr, i64, i64, i64, i64, i64 }       ; entry, words, blocks, step, next, done, owners
 
 @programs = internal global ptr null
+; The attribute PROGRAMMATIC_STREAM_SERIALIZATION, set to 1.
+@early = private constant { i64, i64, [7 x i64] } { i64 6, i64 1, [7 x i64] zeroinitializer }
 @unknown = private constant [69 x i8] c"This kernfold kernel is not loaded. Trace the function again to run.\00"
 @refused = private constant [46 x i8] c"CUDA refused to launch a kernel of kernfold. \00"
 
@@ -210,6 +213,7 @@ start:
   %error.at = alloca ptr
   %bytes.at = alloca i64
   %extra = alloca [5 x ptr]
+  %config = alloca %Config
   %context = call ptr @context(ptr %frame)
   ; Stream_Get
   %stream = call ptr @ask(ptr %frame, i64 4, i64 32, ptr %context, ptr null, ptr null, ptr %error.at)
@@ -229,7 +233,16 @@ launch:
   ; The upper half of the width is the shared memory.
   %shared.wide = lshr i64 %width, 32
   %shared = trunc i64 %shared.wide to i32
-  %status = call i32 %launcher(ptr %kernel, i32 %grid, i32 1, i32 1, i32 %block, i32 1, i32 1, i32 %shared, ptr %stream, ptr null, ptr %extra)
+  ; The upper half of the blocks is 1 if the kernel may start early.
+  %early.wide = lshr i64 %blocks, 32
+  %early = trunc i64 %early.wide to i32
+  %c0 = insertvalue %Config { [7 x i32] [i32 1, i32 1, i32 1, i32 1, i32 1, i32 1, i32 0], ptr null, ptr @early, i32 0 }, i32 %grid, 0, 0
+  %c1 = insertvalue %Config %c0, i32 %block, 0, 3
+  %c2 = insertvalue %Config %c1, i32 %shared, 0, 6
+  %c3 = insertvalue %Config %c2, ptr %stream, 1
+  %c4 = insertvalue %Config %c3, i32 %early, 3
+  store %Config %c4, ptr %config
+  %status = call i32 %launcher(ptr %config, ptr %kernel, ptr null, ptr %extra)
   %launched = icmp eq i32 %status, 0
   br i1 %launched, label %done, label %failed
 failed:

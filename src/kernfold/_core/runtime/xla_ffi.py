@@ -81,6 +81,19 @@ class Callback(Program):
         self._entry((ctypes.c_uint64 * (len(words) // 8)).from_buffer_copy(words))
 
 
+class Chain(Program):
+    """The kernels of several cubins, as the stages of one call."""
+
+    platform = "cuda"
+
+    def __init__(self, programs: Sequence[Program]) -> None:
+        entries = tuple(entry for each in programs for entry in each.entries)
+        super().__init__(repr([each.id for each in programs]).encode(), entries)
+
+    def launch(self, launch: Launch, words: bytes, device: int, stream: int) -> None:
+        raise NotImplementedError("Only XLA launches a chain.")
+
+
 def call(program: Program, launch: Launch, inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """A generated kernel, which takes the addresses of its inputs and its outputs, and then its sizes."""
     widths = [launch.lanes if program.platform == "cuda" else cpu.blocks_in_a_task(work) for work in launch.work]

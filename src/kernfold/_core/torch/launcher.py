@@ -55,7 +55,8 @@ def launched(p: Printer, kernel: Kernel, arguments: tuple[Any, ...]) -> list[Val
         else:
             integers.append(each)
     run = p.bind(TritonLaunch(kernel, arguments, p.device))
-    p.line(f"{run}({kernel.programs}, {p.shape(integers)}, {', '.join(tensors)})  # {kernel.name}")
+    grids, names = p.shape(each.programs for each in kernel.chain), " ".join(each.name for each in kernel.chain)
+    p.line(f"{run}({grids}, {p.shape(integers)}, {', '.join(tensors)})  # {names}")
     return results
 
 
@@ -72,7 +73,7 @@ class TritonLaunch:
         self._views = [(at, each.fixed_axes) for at, each in enumerate(self._arrays) if isinstance(each, Strided)]
         self._known: dict[tuple[Any, ...], _Loaded] = {}
 
-    def __call__(self, programs: int, integers: Sequence[int], *tensors: torch.Tensor) -> None:
+    def __call__(self, programs: Sequence[int], integers: Sequence[int], *tensors: torch.Tensor) -> None:
         """There is a tensor for each `Output` too. Only those of `Strided` arguments need not be contiguous."""
         words = [each.data_ptr() for each in tensors]
         key: tuple[Any, ...] = ()
@@ -86,14 +87,17 @@ class TritonLaunch:
         if (loaded := self._known.get(key)) is None:
             if not all(map(_is_readable, self._arrays, tensors)):
                 return self(programs, integers, *map(_readable, self._arrays, tensors))
-            kernel, signature = self._kernel._replace(programs=programs), self._signature(integers, tensors)
+            chain = [each._replace(programs=n) for each, n in zip(self._kernel.chain, programs, strict=True)]
+            signature = self._signature(integers, tensors)
             if self._device.type == "cpu":
                 from kernfold._core.runtime import triton_interpreter
 
-                return triton_interpreter.run(kernel, signature, words[: len(tensors)])
+                for kernel in chain:
+                    triton_interpreter.run(kernel, signature, words[: len(tensors)])
+                return None
             places = self._places(len(integers), tensors)
-            loaded = self._known[key] = _Loaded(kernel, signature, places, len(words), self._device)
-        return loaded(programs, words) if programs else None
+            loaded = self._known[key] = _Loaded(chain, signature, places, len(words), self._device)
+        return loaded(programs, words)
 
     def _signature(self, integers: Sequence[int], tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         numbers, arrays, dtypes = iter(integers), iter(tensors), map(launch.array_of, self._arrays)
@@ -131,32 +135,59 @@ def _readable(argument: Any, tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _launch_kernel() -> Any:
-    pointer = ctypes.c_void_p
-    return ctypes.CFUNCTYPE(ctypes.c_int, pointer, *[ctypes.c_uint] * 7, *[pointer] * 3)(cuda.launcher_address())
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(cuda.launcher_address())
+
+
+class _Config(ctypes.Structure):
+    """The driver's CUlaunchConfig."""
+
+    _fields_ = (
+        *((name, ctypes.c_uint) for name in ("programs", "y", "z", "threads", "block_y", "block_z", "shared_bytes")),
+        *((name, ctypes.c_void_p) for name in ("stream", "attributes")),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+# The attribute PROGRAMMATIC_STREAM_SERIALIZATION, set to 1.
+_EARLY = (ctypes.c_int64 * 9)(6, 1)
 
 
 class _Loaded:
-    """A compiled kernel, and the list of its parameters' addresses that cuLaunchKernel takes."""
+    """A chain of compiled kernels, and the list of their parameters' addresses that cuLaunchKernelEx takes."""
 
     def __init__(
-        self, kernel: Kernel, signature: tuple[Any, ...], places: Sequence[int], count: int, device: torch.device
+        self,
+        chain: Sequence[Kernel],
+        signature: tuple[Any, ...],
+        places: Sequence[int],
+        count: int,
+        device: torch.device,
     ) -> None:
-        self._compiled = compiled = triton.compile_kernel(kernel, signature, cuda.gpu(device.index).architecture)
-        self._entry, self._device, self._lock = compiled.program.entries[0], device, threading.Lock()
+        compiled = [triton.compile_kernel(x, signature, cuda.gpu(device.index).architecture) for x in chain]
+        configs = [
+            _Config(0, 1, 1, x.threads, 1, 1, x.shared_bytes, None, ctypes.addressof(_EARLY), x.starts_early)
+            for x in compiled
+        ]
+        self._stages = [(x, ctypes.addressof(c), c) for x, c in zip(compiled, configs, strict=True)]
+        self._scratch_bytes = max(each.scratch_bytes for each in compiled)
+        self._device, self._lock = device, threading.Lock()
         # Triton adds two pointers, to scratch memory and for its profiler. An i32 is the low half of its word.
         self._words, self._pack = (ctypes.c_int64 * (count + 2))(), struct.Struct(f"{count + 1}q").pack_into
         passed = [at for at, (_, each) in zip(places, launch.leaves(signature), strict=True) if each.constant is None]
         addresses = [ctypes.addressof(self._words) + 8 * at for at in (*passed, count, count + 1)]
         self._parameters = (ctypes.c_void_p * len(addresses))(*addresses)
 
-    def __call__(self, programs: int, words: Sequence[int]) -> None:
-        compiled, ordinal, address = self._compiled, self._device.index, 0
-        if compiled.scratch_bytes:
-            scratch = torch.empty(compiled.scratch_bytes * programs, dtype=torch.uint8, device=self._device)
+    def __call__(self, programs: Sequence[int], words: Sequence[int]) -> None:
+        ordinal, address = self._device.index, 0
+        if self._scratch_bytes:
+            scratch = torch.empty(self._scratch_bytes * max(programs), dtype=torch.uint8, device=self._device)
             address = scratch.data_ptr()
-        grid = programs, 1, 1, compiled.threads, 1, 1, compiled.shared_bytes, current_stream(ordinal)
         with self._lock:
             self._pack(self._words, 0, *words, address)
-            status = cuda.in_context(ordinal, _launch_kernel(), self._entry, *grid, self._parameters, None)
-        if status:
-            raise KernfoldError(f"The launch of {compiled.name} failed with CUDA's error {status}.")
+            cuda.in_context(ordinal, self._launch, programs, current_stream(ordinal))
+
+    def _launch(self, programs: Sequence[int], stream: int) -> None:
+        for (compiled, address, config), count in zip(self._stages, programs, strict=True):
+            config.programs, config.stream = count, stream
+            if count and (status := _launch_kernel()(address, compiled.program.entries[0], self._parameters, None)):
+                raise KernfoldError(f"The launch of {compiled.name} failed with CUDA's error {status}.")
