@@ -175,24 +175,26 @@ def assert_plans_like_xla(setup, masks, shape, tile, by_keys=False):
 @on("triton-interpreted", "triton-gpu")
 @pytest.mark.jax_only
 def test_the_kernel_of_a_plan_bounds_expressions_as_xla_does(setup):
-    rng, stamps = random.Random(5), np.where(np.arange(COLUMNS) == 7, np.nan, np.arange(COLUMNS)).astype("float32")
-    functions = [expression(rng, "b", rng.choice([2, 3])) for _ in range(10 if setup.is_interpreted else 4)]
-    functions.append(lambda b, h, i, j: at(stamps, j) <= i)
+    stamps = np.where(np.arange(COLUMNS) == 7, np.nan, np.arange(COLUMNS)).astype("float32")
+    functions = [
+        lambda b, h, i, j: jnp.where(j > 9, lax.rem(i + j, 12) < 7, lax.div(i - j, 3) >> 1 == h - 1),
+        lambda b, h, i, j: (at(stamps, j) <= abs(i - j) / 2) | ((i + j) * 2**27 < 0),
+    ]
     _, shape, _ = read(functions[0], None, 0)
     assert_plans_like_xla(setup, lambda: [read(each, None, OFFSETS)[::2] for each in functions], shape, (4, 3))
 
 
 @on("triton-interpreted", "triton-gpu")
-@pytest.mark.parametrize(("tile", "by_keys"), [((16, 16), False), ((48, 64), True)])
+@pytest.mark.parametrize(("tile", "by_keys"), [((16, 16), False), ((48, 256), True)])
 @pytest.mark.jax_only
 def test_the_kernels_of_a_plan_list_the_visits_that_xla_does(setup, tile, by_keys):
-    shape, ids = Shape((2,), 288, 1056, 2, 1, 1, 1, "float32", ()), np.arange(1056) // np.array([[100], [333]])
-    matrix = coin(1, 1, 4, 4).repeat(72, 2).repeat(264, 3)
-    given = [(lambda b, h, i, j: at(coin(2, 3, 9), h, i // 96, j // 128), (ids[:, :288], ids)), (matrix, None)]
+    shape, ids = Shape((2,), 144, 2112, 2, 1, 1, 1, "float32", ()), np.arange(2112) // np.array([[100], [333]])
+    matrix = coin(1, 1, 4, 4).repeat(36, 2).repeat(528, 3)
+    given = [(lambda b, h, i, j: at(coin(2, 3, 9), h, i // 48, j // 256), (ids[:, :144], ids)), (matrix, None)]
 
     def masks():
         for mask, segment_ids in given[: 1 + by_keys]:
-            terms = Terms(shape, kv_lengths=np.array([1056, 500]))
+            terms = Terms(shape, kv_lengths=np.array([2112, 500]))
             yield terms.keep(False, None, mask, segment_ids), terms.tables
 
     assert_plans_like_xla(setup, masks, shape, tile, by_keys)

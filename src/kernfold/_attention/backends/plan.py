@@ -1,8 +1,8 @@
-"""The table of `tiles.visits` for a GPU kernel, made on the device in one or two launches, with lengths at run time.
+"""The table of `tiles.visits` for a GPU kernel, made by one chain of small Triton kernels, with lengths at run time.
 
-Each condition of the mask goes one of three ways. Those that read a matrix are evaluated for every pair by one more
-launch, which packs them into bits. Those that read only vectors and scalars are bounded in the plan's own kernels.
-XLA bounds the others.
+Each condition of the mask gives the tiles' kinds in one of three ways. Those that read a matrix are evaluated for
+every pair, and packed into bits. Those that read only vectors and scalars are bounded by a printed function. XLA bounds
+the others.
 """
 
 from __future__ import annotations
@@ -16,18 +16,22 @@ from jax import Array
 
 from kernfold._attention.backends import tiles
 from kernfold._attention.backends.printer import Printer
-from kernfold._attention.problems.dense import COLUMN, ROW, Attention, H, N, Shape, both, lookup
+from kernfold._attention.problems.dense import COLUMN, ROW, Attention, H, N, Shape, both
 from kernfold._core.codegen.triton import PRELUDE, constant_lines, kernel_file, padded
 from kernfold._core.ir import graph, symbolic
 from kernfold._core.ir.graph import I, J, Node
 from kernfold._core.ir.intervals import Interval, bound
+from kernfold._core.ir.symbolic import Symbol
+from kernfold._core.lengths import greater
 from kernfold._core.runtime.launch import Kernel, Launcher, Output, Shaped
 from kernfold._core.sizes import ceil_div
 
 # It stands for the conditions that were packed.
 BITS = graph.make("bits", (), None, 1, "bool", I | J)
+# A program bounds a square of this many tiles a side.
+_SQUARE = 16
 # A program lists this many tiles' visits, and looks at that many tiles of the other side at once.
-_OWN_TILES, _OTHER_TILES = 16, 64
+_OWN_TILES, _OTHER_TILES = 8, 128
 _NAMES = "PARTIAL", "FULL", "EMPTY", "TILE", "PARTIAL_COUNT", "COUNT", "FIRST_VISIT"
 
 
@@ -52,14 +56,11 @@ def plan(
     conditions = graph.frontier([keep], lambda node: node.op != "and")
     packed = _worth_packing(conditions, shape)
     rest = [each for each in conditions if each not in packed]
-    simple = [each for each in rest if all(node.args in ((), (ROW,), (COLUMN,)) for node in _lookups(each))]
-    launches, known, bits = _Launches(launch, shape, tables, tile, by_keys), [], None
-    if others := [each for each in rest if each not in simple]:
-        known.append(tiles.kinds(_all(others), shape, tables, tile))
-    if packed:
-        kinds, bits = launches.pack(_all(packed))
-        known, keep = [*known, kinds], _all([BITS, *rest])
-    return Plan(launches.list_visits(_all(simple), known), keep, bits)
+    bounded = [each for each in rest if all(node.args in ((), (ROW,), (COLUMN,)) for node in _lookups(each))]
+    others = [each for each in rest if each not in bounded]
+    known = [tiles.kinds(_all(others), shape, tables, tile)] if others else []
+    visits, bits = _launched(launch, shape, tables, tile, by_keys, packed, known, bounded)
+    return Plan(visits, _all([BITS, *rest]) if packed else keep, bits)
 
 
 def _all(conditions: Sequence[Node]) -> Node:
@@ -94,106 +95,83 @@ def _worth_packing(conditions: Sequence[Node], shape: Shape) -> list[Node]:
     return packed if matrix in _lookups(_all(packed)) else []
 
 
-def _code(text: str, dtype: str = "int32") -> Node:
+def _launched(
+    launch: Launcher[Array],
+    shape: Shape,
+    tables: Sequence[Array],
+    tile: tuple[int, int],
+    by_keys: bool,
+    packed: Sequence[Node],
+    known: Sequence[tiles.Kinds],
+    bounded: Sequence[Node],
+) -> tuple[Array, Array | None]:
+    """Return the visits and the bits. `known` has the kinds that the other conditions give."""
+    grid, order = tiles.counts(shape, tile), -1 if by_keys else 1
+    (own, other), (own_tiles, other_tiles) = tile[::order], grid[::order]
+    keep, words = _located(_all(packed), shape, tile), ceil_div(other, 128)
+    printer = Printer([keep, _located(_all(bounded), shape)], shape)
+    functions = printer.function("keep(captured, n, h, i, j)", "{}", keep), _bounds(printer, _all(bounded), shape, tile)
+
+    def kinds_of(conditions: Sequence[Node]) -> Output:
+        indices = _varies_by(conditions, shape)
+        return Output((shape.items if N in indices else 1, shape.heads if H in indices else 1, *grid), "int8")
+
+    kinds: list[Shaped] = [*[kinds_of(packed)] * bool(packed), *known, *[kinds_of(bounded)] * bool(bounded)]
+    items, heads = (functools.reduce(greater, (each.shape[axis] for each in kinds)) for axis in (0, 1))
+    group = shape.group if by_keys and heads > 1 else 1
+    heads //= group
+    table = Output((items, heads, own_tiles, tiles.FIRST_VISIT + other_tiles), "int32")
+    bits = [Output((*kinds[0].shape[:2], other_tiles, own_tiles * own, 4 * words), "int32")] * bool(packed)
+    counts = [Output((items, heads, own_tiles, 2), "int32")] * (own_tiles > _OWN_TILES)
+
+    constants = {name: getattr(tiles, name) for name in _NAMES} | {
+        **{"ROWS": (tile[0], padded(tile[0])), "COLUMNS": (tile[1], padded(tile[1])), "BY_KEYS": by_keys},
+        **{"WORDS": words, "STEP": math.gcd(own, 64), "ALL_BITS": -1 if other > 64 else 2 ** (padded(other) // 4) - 1},
+        **{"SQUARE": _SQUARE, "OWN_TILES": _OWN_TILES, "OTHER_TILES": _OTHER_TILES, "GROUP": group},
+    }
+    source = "\n\n".join([PRELUDE, constant_lines(constants), *functions, kernel_file(__package__, "plan_kernel")])
+    kernel = Kernel(source, "attention_list_visits", items * heads * ceil_div(own_tiles, _OWN_TILES), 8, 1)
+    if counts:
+        kernel = kernel._replace(name="attention_count_visits", then=kernel)
+    if bounded:
+        squares = math.prod([*kinds[-1].shape[:2], *(ceil_div(count, _SQUARE) for count in grid)])
+        kernel = Kernel(source, "attention_bound_mask", squares, 8, 1, then=kernel)
+    if packed:
+        kernel = Kernel(source, "attention_pack_mask", math.prod(kinds[0].shape), 4, 1, then=kernel)
+    captured = *(tables[at] for at in printer.tables), *printer.integers
+    sources = tuple((each, *each.shape[:2]) for each in kinds)
+    found = launch(kernel, captured, grid, sources, tuple(bits), (table, heads, *counts))
+    *before, visits = found[: len(found) - len(counts)]
+    return visits, before[-1] if packed else None
+
+
+def _bounds(printer: Printer, keep: Node, shape: Shape, tile: tuple[int, int]) -> str:
+    """Print whether `keep` holds always and ever in some tiles. i and j have a row of tokens for each tile."""
+    function = printer.start("bounds(captured, n, h, i, j, row, column)")
+
+    def printable(node: Node) -> Node:
+        return printer.hoisted(_located(node, shape))[0]
+
+    def extreme(name: str, values: Node, index: Node) -> Symbol:
+        wide = graph.cast(values, "int32") if values.dtype == "bool" else values
+        found = _code(f"tl.expand_dims(tl.{name}({function.value(wide)}, 1), {int(index is ROW)})", wide.dtype)
+        return Symbol(found if wide is values else found.ne(0))
+
+    root, sources = printable(keep), tiles.sources(keep)
+    given = {node: Interval(Symbol(node), Symbol(node)) for node in graph.walk([root]) if node.op == "code"}
+    for index, name, size in zip((ROW, COLUMN), ("row", "column"), tile, strict=True):
+        start = Symbol(_code(name, "int32") * size)
+        given[index] = Interval(start, start + (size - 1))
+    for node in graph.frontier([keep], sources.__contains__):
+        values, indices = printable(node), sources[node].args
+        # A GPU's minimum ignores NaN.
+        lows = graph.where(values.ne(values), -math.inf, values) if values.is_float else values
+        ends = (extreme("min", lows, *indices), extreme("max", values, *indices)) if indices else [Symbol(values)] * 2
+        given[values] = Interval(*ends)
+    always, ever = (function.value(symbolic.node_of(end)) for end in bound(symbolic, root, given))
+    function.add(f"return {always}, {ever}")
+    return str(function)
+
+
+def _code(text: str, dtype: str) -> Node:
     return graph.make("code", (), text, 1, dtype)
-
-
-class _Launches(NamedTuple):
-    launch: Launcher[Array]
-    shape: Shape
-    tables: Sequence[Array]
-    tile: tuple[int, int]
-    by_keys: bool
-
-    def pack(self, keep: Node) -> list[Array]:
-        """Return each tile's kind, as `tiles.kinds` would, and the bits."""
-        shape, (own, other), (own_tiles, other_tiles) = self.shape, self._sizes, self._counts
-        located, (items, heads) = _located(keep, shape, self.tile), self._units([keep], shape, shape.heads)
-        printer, words = Printer([located], shape), ceil_div(other, 128)
-        function = printer.function("keep(captured, n, h, i, j)", "{}", located)
-        all_bits = -1 if padded(other) >= 128 else 2 ** (padded(other) // 4) - 1
-        source = self._module(function, WORDS=words, STEP=math.gcd(own, 64), ALL_BITS=all_bits)
-        return self.launch(
-            Kernel(source, "attention_pack_mask", items * heads * own_tiles * other_tiles, 4, 1),
-            _captured(printer, self.tables),
-            (heads, own_tiles, other_tiles),
-            Output((items, heads, *self._counts[:: -1 if self.by_keys else 1]), "int8"),
-            Output((items, heads, other_tiles, own_tiles * own, 4 * words), "int32"),
-        )
-
-    def list_visits(self, keep: Node, known: Sequence[tiles.Kinds]) -> Array:
-        """`known` has the kinds that the mask's other conditions give."""
-        shape, (own_tiles, other_tiles) = self.shape, self._counts
-        sizes = ((*(shape.batch if x.shape[0] > 1 else (1,) * len(shape.batch)), *x.shape[1:]) for x in known)
-        indices = _code("row"), _code("column")
-        kinds = [lookup(len(shape.tables) + at, indices, "int32") for at in range(len(known))]
-        shape = shape._replace(tables=(*shape.tables, *sizes))
-        items, heads = self._units([keep, *kinds], shape, shape.key_heads if self.by_keys else shape.heads)
-        printer = Printer([_located(root, shape) for root in (keep, *kinds)], shape)
-        group = shape.group if self.by_keys and H in _varies_by([keep, *kinds], shape) else 1
-        source = self._module(self._bounds(printer, shape, keep, kinds), GROUP=group)
-        arguments = _captured(printer, [*self.tables, *known]), (heads, own_tiles, other_tiles)
-        programs, totals = items * heads * ceil_div(own_tiles, _OWN_TILES), []
-        if own_tiles > _OWN_TILES:
-            counting = Kernel(source, "attention_count_visits", programs, 8, 1)
-            totals = self.launch(counting, *arguments, Output((items, heads, own_tiles, 2), "int32"))
-        table = Output((items, heads, own_tiles, tiles.FIRST_VISIT + other_tiles), "int32")
-        return self.launch(Kernel(source, "attention_list_visits", programs, 8, 1), *arguments, tuple(totals), table)[0]
-
-    def _bounds(self, printer: Printer, shape: Shape, keep: Node, kinds: Sequence[Node]) -> str:
-        """Print whether the mask holds always and ever in some tiles. i and j have a row of tokens for each tile."""
-        sides = ["i, row", "j, column"][:: -1 if self.by_keys else 1]
-        function = printer.start(f"bounds(captured, n, h, {', '.join(sides)})")
-
-        def printable(node: Node) -> Node:
-            return printer.hoisted(_located(node, shape))[0]
-
-        def extreme(name: str, values: Node, index: Node) -> symbolic.Symbol:
-            is_own = (index is COLUMN) == self.by_keys
-            wide = graph.cast(values, "int32") if values.dtype == "bool" else values
-            found = _code(f"tl.expand_dims(tl.{name}({function.value(wide)}, 1), {int(is_own)})", wide.dtype)
-            return symbolic.Symbol(found if wide is values else found.ne(0))
-
-        root, given = printable(keep), {}
-        for node in graph.walk([root]):
-            if node.op == "code":
-                given[node] = Interval(*[symbolic.Symbol(node)] * 2)
-        for index, name, size in zip((ROW, COLUMN), ("row", "column"), self.tile, strict=True):
-            start = symbolic.Symbol(_code(name) * size)
-            given[index] = Interval(start, start + (size - 1))
-        sources = tiles.sources(keep)
-        for node in graph.frontier([keep], sources.__contains__):
-            values, indices = printable(node), sources[node].args
-            # A GPU's minimum ignores NaN.
-            lows = graph.where(values.ne(values), -math.inf, values) if values.is_float else values
-            ends = (extreme("min", lows, *indices), extreme("max", values, *indices)) if indices else ()
-            given[values] = Interval(*ends or [symbolic.Symbol(values)] * 2)
-        always, ever = map(symbolic.node_of, bound(symbolic, root, given))
-        for kind in map(printable, kinds):
-            always, ever = always & kind.eq(tiles.FULL), ever & kind.ne(tiles.EMPTY)
-        function.add(f"return {function.value(always)}, {function.value(ever)}")
-        return str(function)
-
-    @property
-    def _sizes(self) -> tuple[int, ...]:
-        """The tokens of an own tile, and of one of the other side."""
-        return self.tile[::-1] if self.by_keys else self.tile
-
-    @property
-    def _counts(self) -> tuple[int, ...]:
-        counts = tiles.counts(self.shape, self.tile)
-        return counts[::-1] if self.by_keys else counts
-
-    def _units(self, roots: Sequence[Node], shape: Shape, heads: int) -> tuple[int, int]:
-        indices = _varies_by(roots, shape)
-        return shape.items if N in indices else 1, heads if H in indices else 1
-
-    def _module(self, function: str, **settings: int) -> str:
-        own, other = ((size, padded(size)) for size in self._sizes)
-        constants = {name: getattr(tiles, name) for name in _NAMES} | settings | {"BY_KEYS": self.by_keys}
-        constants |= {"OWN": own, "OTHER": other, "OWN_TILES": _OWN_TILES, "OTHER_TILES": _OTHER_TILES}
-        return "\n\n".join([PRELUDE, constant_lines(constants), function, kernel_file(__package__, "plan_kernel")])
-
-
-def _captured(printer: Printer, tables: Sequence[Shaped]) -> tuple[Shaped | int, ...]:
-    return *(tables[at] for at in printer.tables), *printer.integers
