@@ -180,11 +180,16 @@ class Dense(NamedTuple):
         inputs = [
             each[item, :, at] for each, at in zip(data, (own, shared, shared, own), strict=True) if each is not None
         ]
-        with jax.enable_x64(True):
-            exact, plain = (
-                list(map(in_float64, jax.jit(functools.partial(self._definition, dtype, item, own))(tables, *inputs)))
-                for dtype in ("float64", self.result_dtype)
+
+        def computed(dtype: str) -> list[NDArray[np.float64]]:
+            program = functools.partial(self._definition, dtype, item, own)
+            # It runs once, so tuning its matmuls would only cost time.
+            return list(
+                map(in_float64, jax.jit(program, compiler_options={"xla_gpu_autotune_level": 0})(tables, *inputs))
             )
+
+        with jax.enable_x64(True):
+            exact, plain = computed("float64"), computed(self.result_dtype)
 
         def check(results: Any) -> float:
             results = results if isinstance(results, tuple | list) else [results]
