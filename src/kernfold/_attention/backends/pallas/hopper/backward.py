@@ -79,6 +79,7 @@ class _Gradient:
         self._slope, self._fetches = problem.slopes(tables)
         # Constant factors wait until the sums are done.
         self.scale = problem.factor * (self._slope.attr if self._slope.op == "const" else 1)
+        self.drops_late = self._slope.op == "const" and not problem.weight.equals(1)
         places = (arg for fetch in self._fetches for arg in fetch.args)
         self.roots = [problem.logit, problem.weight, problem.keep, self._slope, *self._fetches.values(), *places]
 
@@ -94,6 +95,10 @@ class _Gradient:
 
     def _masked(self, values: Mapping[Node, Array], array: Array) -> Array:
         return jnp.where(values[self.problem.keep], array, 0) if self.problem.keep in values else array
+
+    def weights(self, own: Pairs, at: Array, qk: Array) -> dict[Node, Array]:
+        """Draw dropout's weights once dp is there. Drawn with p and kept until then, they would spill."""
+        return {self.problem.weight: own.at(at, qk, self.problem.weight)[0]}
 
     def weighted(self, values: Mapping[Node, Array], array: Array) -> Array:
         return array if self.problem.weight.equals(1) else array * values[self.problem.weight]
@@ -203,10 +208,14 @@ def _sweep_queries(job: Job, gradient: _Gradient, block: Block, work: Work, give
             # This finds a key that is not finite, which spoils dq without showing in dk.
             block.check(qk, by_rows=True)
         p, values = gradient.probabilities(own, is_partial, row, qk, statistic(0), statistic(1))
-        kept = gradient.weighted(values, p).astype(shape.dtype)
+        drops_late = gives_dk and gradient.drops_late
+        kept = None if drops_late else gradient.weighted(values, p).astype(shape.dtype)
         if gives_dk:
             sloped = hopper.compute_now(gradient.sloped(values, p))
             dp = hopper.wait(dp)
+            if drops_late:
+                values |= gradient.weights(own, row, qk)
+                kept = gradient.weighted(values, sloped).astype(shape.dtype)
             excess = gradient.weighted(values, dp) - statistic(2)
             if sums:
                 gradient.add_to_tables(block, values, p, dp, statistic(1), statistic(2))
@@ -296,7 +305,8 @@ def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Array,
             dp = hopper.wgmma(d_out, values.view(step, value_width).T)
             p, found = gradient.probabilities(own, is_partial, column, hopper.wait(qk, later=1), shift, log_sum)
             sloped = hopper.compute_now(gradient.sloped(found, p))
-            excess = gradient.weighted(found, hopper.wait(dp)) - delta
+            dp = hopper.wait(dp)
+            excess = gradient.weighted(gradient.weights(own, column, qk), dp) - delta
             values.release(step)
             dq = hopper.wait(hopper.wgmma((sloped * excess).astype(shape.dtype), k, dq))
             keys.release(step)
