@@ -24,6 +24,12 @@ _BUSY_WARPS, _LONG_SPAN = 32, 512
 _MIN_QUEUED = 6
 # So many lists keep a large GPU busy.
 _BUSY_ROWS = 16384
+# Measured costs, in steps of a list. A sort takes so many for each column, besides those of the formula.
+_SORT_STEPS = 4
+# A list that takes its candidates in batches costs k² over this, and one that takes them singly costs k times that.
+_BATCH_GAIN, _SINGLE_STEPS = 4, 5000
+# A list of the second kind is never chosen for rows that fill less than one part in so many of the GPU.
+_MOST_IDLE = 4
 
 _INLINE = """\
 template <typename T, int N> struct alignas(8) Inline {
@@ -69,11 +75,11 @@ class GpuBackend(FormulaBackend):
     def prefers_sort(self, k: int, cost: int, sizes: Sizes) -> bool:
         # A list takes one thread, so few rows leave the device idle.
         idle = max(1, _BUSY_ROWS / (math.prod(sizes.batch) * sizes.rows))
-        sorting = sizes.columns * (4 + cost / 8)
+        sorting = sizes.columns * (_SORT_STEPS + cost / 8)
         # Beyond the batches, each candidate is inserted by itself.
         if k > layout.MAX_K_IN_BATCHES:
-            return idle > 4 or 5000 * k * idle > sorting
-        return k * k * idle > 4 * sorting
+            return idle > _MOST_IDLE or _SINGLE_STEPS * k * idle > sorting
+        return k * k * idle > _BATCH_GAIN * sorting
 
     def configure(self, job: Job) -> Config:
         problem = lowered(job.problem, job.numerics)
