@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import quick_jit
+from support import need, quick_jit
 
 import kernfold as kf
 
@@ -75,6 +75,20 @@ SCORES = {
     "searches": lambda s, b, h, i, j: (
         s.copysign(j - i) * torch.bucketize(i, EDGES) + torch.searchsorted(EDGES, j, right=True) + TABLE[b].cumsum(0)[j]
     ),
+    "similarities": lambda s, b, h, i, j: (
+        F.cosine_similarity(TABLE.T[i] + s, TABLE.T[j], 0)
+        + torch.cdist(TABLE[None, b] * s, TABLE[None, h], 3)[0, 0]
+        + torch.dist(TABLE[b] * s, TABLE[h] * s)
+        + (TABLE[b] - s).norm(math.inf)
+    ),
+    "statistics": lambda s, b, h, i, j: (
+        F.layer_norm(TABLE[b] + s * TABLE[h] ** 2, (5,)).flip(0).roll(1)[j]
+        + (TABLE[b] * s).logsumexp(0)
+        + (TABLE[h] - s).abs().argmin()
+    ),
+    "chained lookups": lambda s, b, h, i, j: (
+        s * TABLE.index_select(1, i - j + 4 & 3).index_select(0, h).view(()) + TABLE[None, :, -1 - i][0][b]
+    ),
     "unbound": lambda s, b, h, i, j: s * TABLE[:, j].unbind()[2],
 }
 
@@ -110,6 +124,24 @@ def test_int64_keeps_its_width_only_where_that_may_matter():
     assert record("mask", lambda b, h, i, j: ids[i] * 99999 > j, LIKE).needs_x64
     assert record("mask", lambda b, h, i, j: ids[i] > 2**32, LIKE).needs_x64
     assert record("mask", lambda b, h, i, j: TIMES[i] == TIMES[j], LIKE).needs_x64
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda t, h, i, j: t.index_select(2, j).index_select(1, i).index_select(0, h).squeeze(),
+        lambda t, h, i, j: t[h].index_select(0, i + j).squeeze(0)[j],
+        lambda t, h, i, j: F.embedding(i + j, t[0])[h],
+    ],
+)
+def test_a_chain_of_lookups_in_a_wide_table_stays_in_the_kernel(lookup):
+    need("triton")
+    table, q = torch.randn(2, 80, 80), torch.randn(1, 20, 2, 16)
+    bias = torch.stack([lookup(table, *map(torch.tensor, at)) for at in np.ndindex(2, 20, 20)]).view(2, 20, 20)
+    with kf.options(interpret=True):
+        found = kf.attention(q, q, q, score=lambda s, b, h, i, j: s + lookup(table, h, i, j), backend="triton")
+    right = F.scaled_dot_product_attention(*[q.transpose(1, 2).double()] * 3, bias.double()).transpose(1, 2)
+    torch.testing.assert_close(found, right.float())
 
 
 def window(size):

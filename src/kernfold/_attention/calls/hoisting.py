@@ -30,6 +30,7 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node, apply
 from kernfold._core.jax.internals import ShardingTypeError, is_split, rebind, with_replicated_arrays, without_consts
+from kernfold._core.jax.jaxprs import pruned
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.jax.pullback import with_pullback
 
@@ -134,6 +135,8 @@ class Reader:
             examples.insert(0, arguments[0].type)
         traced = _trace(name, function, examples)
         _refuse_wrapped_integers(name, function, traced)
+        # A chain of lookups in a function of tensors leaves its first steps unused.
+        traced = pruned(traced)
         dtype, count = traced.out_avals[0].dtype, len(self.tables)
         try:
             (result,) = self._run(traced, arguments, hoist_lookups)

@@ -45,8 +45,8 @@ def _example_index(index: Any) -> Any:
 
 
 def operation_named(name: str) -> Any:
-    if name == "permute":
-        return Tensor.permute
+    if name in ("permute", "flip"):
+        return getattr(Tensor, name)
     for place in (torch.nn.functional, torch, Tensor, torch.ops.aten):
         if callable(found := getattr(place, name, None)):
             return found

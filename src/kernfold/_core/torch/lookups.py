@@ -83,27 +83,61 @@ def _apart(x: _Span, y: _Span) -> frozenset[int] | None:
 current: contextvars.ContextVar[Watch | None] = contextvars.ContextVar("watch", default=None)
 
 
+# By an array's id: that array, the table from which lookups have taken it, and an index for each axis of the table.
+_origins: contextvars.ContextVar[dict[int, tuple[Array, Array, list[Any]]]] = contextvars.ContextVar("origins")
+_WHOLE = slice(None)
+
+
 @contextlib.contextmanager
 def watching(watch: Watch | None) -> Iterator[None]:
-    token = current.set(watch)
+    token, origins = current.set(watch), _origins.set({})
     try:
         yield
     finally:
         current.reset(token)
+        _origins.reset(origins)
+
+
+def reshaped(array: Array, result: Array) -> Array:
+    """Return the result, which keeps the array's origin if only axes of length 1 have come or gone."""
+    origins = _origins.get()
+    if id(array) in origins and [n for n in array.shape if n != 1] == [n for n in result.shape if n != 1]:
+        origins[id(result)] = result, *origins[id(array)][1:]
+    return result
 
 
 def item(array: Array, index: Any) -> Array:
     """`array[index]`, which every lookup goes through."""
-    parts, axis = index if isinstance(index, tuple) else (index,), 0
-    for part in parts:
+    by_axis: list[Any] = []
+    for part in (parts := index if isinstance(index, tuple) else (index,)):
         if part is Ellipsis:
-            axis += array.ndim - sum(each is not None and each is not Ellipsis for each in parts)
+            by_axis += [_WHOLE] * (array.ndim - sum(each is not None and each is not Ellipsis for each in parts))
         elif part is not None:
             if isinstance(part, Array | np.ndarray):
                 if watch := current.get():
-                    watch.check(jnp.asarray(part), array.shape[axis])
+                    watch.check(jnp.asarray(part), array.shape[len(by_axis)])
                 # Where there is no pair, nothing reads an empty axis, but JAX refuses to trace that.
-                if array.shape[axis] == 0:
-                    array = array.sum(axis, array.dtype, keepdims=True)
-            axis += 1
-    return array[index]
+                if array.shape[len(by_axis)] == 0:
+                    array = array.sum(len(by_axis), array.dtype, keepdims=True)
+            by_axis.append(part)
+    return _in_one_step(array, by_axis + [_WHOLE] * (array.ndim - len(by_axis)), array[index])
+
+
+def _in_one_step(array: Array, by_axis: Sequence[Any], result: Array) -> Array:
+    """A chain of lookups as one in its first table. Otherwise a kernel would hold a whole row for each pair."""
+    if not all(each == _WHOLE if isinstance(each, slice) else _is_one_place(each) for each in by_axis):
+        return result
+    origins = _origins.get()
+    _, table, places = origins.get(id(array), (array, array, [_WHOLE] * array.ndim))
+    new = (
+        x if isinstance(x, slice | int) else x.reshape(()) for x, n in zip(by_axis, array.shape, strict=True) if n != 1
+    )
+    places = [next(new) if isinstance(x, slice) and n != 1 else x for x, n in zip(places, table.shape, strict=True)]
+    if table is not array:
+        result = table[tuple(places)].reshape(result.shape)
+    origins[id(result)] = result, table, places
+    return result
+
+
+def _is_one_place(index: object) -> bool:
+    return type(index) is int or (isinstance(index, Array | np.ndarray) and index.size == 1 and index.dtype.kind == "i")

@@ -76,7 +76,8 @@ def _applied(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], overload
         is_binary = "other" in kwargs or (len(args) == 2 and isinstance(args[1], Array))
         short = f"{short}imum" if is_binary else f"a{short}" if len(args) + len(kwargs) == 1 else short
     if short in _REARRANGEMENTS:
-        return _REARRANGEMENTS[short](*args, **kwargs)
+        found = _REARRANGEMENTS[short](*args, **kwargs)
+        return lookups.reshaped(args[0], found) if short in ("reshape", "squeeze", "unsqueeze") else found
     if not any(short in rules for rules in (_ELEMENTWISE, _COMPARISONS, _OTHERS)):
         if overload is not None:
             raise NotImplementedError(f"kernfold has no rule for {overload}")
@@ -118,11 +119,15 @@ def _decomposed(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ar
     overloads = {op: rule for op, rule in decomposition_table.items() if isinstance(op, torch._ops.OpOverload)}
     table = {op: rule for op, rule in overloads.items() if op.__name__.partition(".")[0] not in known}
     tensors = [torch.ones([int(n) for n in each.shape], dtype=_example(each).dtype, device="cpu") for each in arrays]
-    *nodes, output = make_fx(call, table, tracing_mode="fake")(*tensors).graph.nodes
+    # Some operations change their intermediate results in place, which shows only once they have been traced.
+    pure = torch.func.functionalize(make_fx(call, tracing_mode="fake")(*tensors))
+    *nodes, output = make_fx(pure, table, tracing_mode="fake")(*tensors).graph.nodes
     values: dict[torch.fx.Node, Any] = dict(zip(nodes, arrays, strict=False))
     for node in nodes[len(arrays) :]:
         given, keywords = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-        values[node] = _applied(str(node.target).split(".")[-2:][0], given, keywords, node.target)
+        # A primitive that shares its name with an operation of another meaning has a rule under its whole name.
+        whole = str(node.target).rpartition(".")[0]
+        values[node] = _applied(whole if whole in _OTHERS else whole.rpartition(".")[2], given, keywords, node.target)
     if not isinstance(output.args[0], torch.fx.Node):
         raise NotImplementedError("its result is not one tensor")
     return values[output.args[0]]
@@ -218,6 +223,33 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     return reduce
 
 
+def _norm(x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: object = None) -> Array:
+    """Its slope at 0 is 0, as in PyTorch, where that of a root would be infinite."""
+    axes = None if not x.ndim or dim in (None, [], ()) else dim
+    sizes = x if ord == 2 else _ELEMENTWISE["abs"](x)
+    if ord in (math.inf, -math.inf):
+        return (jnp.max if ord > 0 else jnp.min)(sizes, axes, keepdims=keepdim)
+    if ord in (0, 1):
+        return (sizes if ord else x != 0).sum(axes, x.dtype, keepdims=keepdim)
+    total = _power(sizes, np.float32(ord)).sum(axes, keepdims=keepdim)
+    safe = jnp.where(total == 0, 1, total)
+    return jnp.where(total == 0, 0 if ord > 0 else math.inf, jnp.sqrt(safe) if ord == 2 else safe ** (1 / ord))
+
+
+def _widened(x: Array, result: np.dtype[Any]) -> Array:
+    return _converted(x, jnp.promote_types(result, "float32"))
+
+
+def _variance(result: np.dtype[Any], x: Array, dims: Sequence[int], correction: float = 1) -> Array:
+    deviations = (x := _widened(x, result)) - x.mean(dims, keepdims=True)
+    return (deviations * deviations).sum(dims) / (math.prod(x.shape[axis] for axis in dims) - correction)
+
+
+def _squeeze(x: Array, dim: int | Sequence[int] | None = None) -> Array:
+    axes = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    return x.squeeze([axis for axis in axes if x.ndim and x.shape[axis] == 1])
+
+
 def _place(x: Array, bounds: Array, right: bool = False, side: str | None = None, out_int32: bool = False) -> Array:
     if bounds.ndim != 1:
         raise NotImplementedError("its boundaries must have one axis")
@@ -274,6 +306,15 @@ _COMPARISONS: Mapping[str, Callable[..., Array]] = {
 _OTHERS: Mapping[str, Callable[..., Array]] = {
     **{name: _reduction(getattr(jnp, name)) for name in _words("sum prod mean amax amin any all")},
     "to": lambda result, x, *_, **__: x,
+    "linalg_vector_norm": lambda result, x, *args, **kwargs: _norm(_widened(x, result), *args, **kwargs),
+    "_cdist_forward": lambda result, a, b, p, mode: _norm(
+        _widened(a[..., None, :], result) - b[..., None, :, :], p, -1
+    ),
+    "prims.var": _variance,
+    "prims.broadcast_in_dim": lambda result, x, shape, axes: lax.broadcast_in_dim(x, shape, axes),
+    "prims.iota": lambda result, length, start, step, **_: start + step * jnp.arange(length, dtype=result),
+    "argmax": lambda result, x, dim=None, keepdim=False: jnp.argmax(x, dim, keepdims=keepdim),
+    "argmin": lambda result, x, dim=None, keepdim=False: jnp.argmin(x, dim, keepdims=keepdim),
     "where": _where,
     "bucketize": lambda result, x, boundaries, **kwargs: _place(x, boundaries, **kwargs),
     "searchsorted": lambda result, bounds, x, **kwargs: _place(x, bounds, **kwargs),
@@ -308,5 +349,6 @@ _REARRANGEMENTS: Mapping[str, Callable[..., Array]] = {
     "permute": lambda x, *dims: x.transpose(_sizes(dims)),
     "expand": _expand,
     "unsqueeze": lambda x, dim: jnp.expand_dims(x, dim),
-    "squeeze": lambda x, dim=None: x if dim is not None and (not x.ndim or x.shape[dim] != 1) else x.squeeze(dim),
+    "squeeze": _squeeze,
+    "flip": lambda x, *dims: jnp.flip(x, _sizes(dims)),
 }
