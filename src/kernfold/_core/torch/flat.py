@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -110,6 +111,25 @@ def merged(flat: Flat) -> Flat:
             alike.append(eqn)
         eqns.append(eqn)
     return flat._replace(eqns=eqns, outvars=read(flat.outvars))
+
+
+def accumulated(flat: Flat) -> Flat:
+    """A matrix product that is only added to a float32 operand, such as a loop's sum, gets that as a third operand."""
+    uses = collections.Counter(variables([*(atom for eqn in flat.eqns for atom in eqn.invars), *flat.outvars]))
+    products = {eqn.outvars[0]: eqn for eqn in flat.eqns if eqn.primitive.name == "dot_general"}
+    eqns = {eqn.outvars[0]: eqn for eqn in flat.eqns}
+    for eqn in (each for each in flat.eqns if each.primitive.name in ("add", "add_any")):
+        for total, term in itertools.permutations(variables(eqn.invars), 2):
+            is_alike = _type(total) == _type(term) and _type(total)[0] == "float32"
+            if term in products and uses[term] == 1 and total in flat.invars and is_alike:
+                product = eqns.pop(term)
+                eqns[eqn.outvars[0]] = product.replace(invars=[*product.invars, total], outvars=eqn.outvars)
+    return flat._replace(eqns=list(eqns.values()))
+
+
+def _type(var: Any) -> tuple[str, ...]:
+    """As text, since comparing lengths would add a guard."""
+    return tuple(map(str, (var.aval.dtype, *var.aval.shape)))
 
 
 def variables(atoms: Sequence[Atom]) -> list[Var]:

@@ -16,6 +16,11 @@ from kernfold._core.torch.printer import Printer, Type, Value, dims, rule, size,
 from kernfold._core.torch.rules.elementwise import converted, is_float, ordered, totally_ordered, unordered
 from kernfold._core.torch.rules.shapes import padded, reshaped, result_of, spread, transposed
 
+# With so many entries, a product has more tiles than a GPU has multiprocessors.
+_UNSPLIT_ENTRIES = 1 << 23
+# A CPU's BLAS adds up to a few hundred terms in one chain, with twice XLA's error. Short runs mend that at little cost.
+_RUN, _LONGEST_CHAIN = 32, 384
+
 
 def _widened(p: Printer, x: Value) -> Value:
     return converted(p, x, "float32") if is_float8(x.dtype) else x
@@ -125,11 +130,14 @@ def _greatest(keys: Tensor, count: int, axis: int) -> Tensor:
 
 
 @rule("dot_general")
-def _dot(p: Printer, eqn: JaxprEqn, a: Value, b: Value) -> Value:
-    """Products are exact and sums have at least float32, which is all that any precision asks."""
+def _dot(p: Printer, eqn: JaxprEqn, a: Value, b: Value, total: Value | None = None) -> Value:
+    """Products are exact and sums have at least float32, which is all that any precision asks.
+
+    `flat.accumulated` gives it a float32 `total`, to which the product is added.
+    """
     like, (summed, batch) = result_of(eqn), eqn.params["dimension_numbers"]
     if 0 in a.shape:
-        return p.full(0, like)
+        return total or p.full(0, like)
     wide: Any = like.dtype
     if is_float(wide):
         wide = "float64" if "float64" in (a.dtype, b.dtype, like.dtype) else "float32"
@@ -138,8 +146,15 @@ def _dot(p: Printer, eqn: JaxprEqn, a: Value, b: Value) -> Value:
         a, b = converted(p, a, wide), converted(p, b, wide)
     free = [[at for at in range(len(x.shape)) if at not in (*summed[n], *batch[n])] for n, x in enumerate((a, b))]
     a, b = _matrices(p, a, batch[0], free[0], summed[0]), _matrices(p, b, batch[1], summed[1], free[1])
-    product = Type((*a.shape[:2], b.shape[2]), wide)
-    result = p.emit(f"{p.bind(_product, True)}({p.tensor(a)}, {p.tensor(b)})", product, is_dense=True)
+    product, factors = Type((*a.shape[:2], b.shape[2]), wide), f"{p.tensor(a)}, {p.tensor(b)}"
+    if total:
+        total = p.owned(total)
+        p.line(f"{p.bind(_add_product)}({total.name}.view({p.shape(product.shape)}), {factors})", changes=total)
+        return total
+    if is_narrow and like.dtype == a.dtype:
+        result = p.emit(f"{p.bind(_narrow_product, True)}({factors})", Type(product.shape, a.dtype), is_dense=True)
+    else:
+        result = p.emit(f"{p.bind(_product, True)}({factors})", product, is_dense=True)
     return reshaped(p, converted(p, result, like.dtype), like.shape)
 
 
@@ -156,7 +171,27 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     # TF32 leaves float64 alone, and switching it off would reach other threads.
     if a.itemsize == 4 and allows_fewer_bits(a.device.type):
         return a.double().bmm(b.double()).float()
+    if a.itemsize == 4 and a.is_cpu and _RUN < a.shape[2] <= _LONGEST_CHAIN:
+        total = a[..., :_RUN].bmm(b[:, :_RUN])
+        for start in range(_RUN, a.shape[2], _RUN):
+            total.baddbmm_(a[..., start : start + _RUN], b[:, start : start + _RUN])
+        return total
     return a.bmm(b)
+
+
+def _narrow_product(a: Tensor, b: Tensor) -> Tensor:
+    """cuBLAS rounds as it stores, which saves a pass. But it may split a small result's sum into rounded parts."""
+    is_large = a.shape[1] * b.shape[2] >= _UNSPLIT_ENTRIES
+    if a.is_cuda and is_large and not torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return a.bmm(b)
+    return _product(a, b).to(a.dtype)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.itemsize == 2 and a.is_cuda:
+        torch.baddbmm(total, a, b, out_dtype=torch.float32, out=total)
+    else:
+        total.add_(_product(a, b))
 
 
 def allows_fewer_bits(device_type: str) -> bool:
