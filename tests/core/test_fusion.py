@@ -97,6 +97,36 @@ def test_long_rows_columns_and_sums_that_are_read_again(agrees):
     agrees(function, normal((3, 1100), dtype="float32"), np.arange(-20, 20, dtype="int32").reshape(5, 8), rtol=1e-5)
 
 
+def test_results_of_several_shapes_share_a_launch(agrees):
+    def function(x, w):
+        rates = jnp.where(w > 0, -w, w)
+        return rates, x * rates + 1, (x * x).sum(-1), (x[0] + 1) * 2
+
+    assert agrees(function, *normal((70, 3, 20), (20,), dtype="float32"), rtol=1e-5) == 1
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((150, 2, 128), (0, 2)), ((3, 384, 5), (0, 1))])
+def test_few_long_sums_are_taken_in_stages_and_store_no_terms(agrees, shape, axes):
+    def function(x, y):
+        return (x * y + 1).sum(axes) * 2
+
+    x, y = np.random.default_rng(0).integers(-4, 5, (2, *shape)).astype("float32")
+    assert agrees(function, x, y) == 2
+    assert f"empty({shape}" not in program.printed(jax.make_jaxpr(function)(x, y), torch.device("cpu")).source
+
+
+@pytest.mark.parametrize("rows", [5, pytest.param(4096, marks=pytest.mark.gpu)])
+def test_products_are_added_in_place_and_rounded_as_they_are_stored(agrees, rows):
+    def function(a, b):
+        def step(total, a):
+            return total + jnp.matmul(a, b.T, preferred_element_type="float32"), a @ b.T
+
+        return lax.scan(step, jnp.ones((rows, len(b))), a)
+
+    a, b = (np.random.default_rng(0).integers(-4, 5, x).astype("bfloat16") for x in ((2, rows, 16), (rows // 2, 16)))
+    agrees(function, a, b)
+
+
 def test_a_loop_gives_its_counter_and_its_slices_to_kernels(agrees):
     def function(xs):
         def step(total, at):

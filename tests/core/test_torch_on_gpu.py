@@ -165,6 +165,18 @@ def test_compiled_code_with_static_and_then_dynamic_lengths(family):
         assert_right(passes(family, compiled, tensors), family, call, tensors)
 
 
+def test_whole_chunks_of_a_recurrence_get_their_own_kernels_once_they_are_steady(triton_kernels):
+    def compiles(tokens, steps=1):
+        call, tensors = delta_rule(tokens)
+        triton_kernels.clear()
+        for _ in range(steps):
+            found = passes(delta_rule, call, tensors)
+        assert_right(found, delta_rule, call, tensors)
+        return "gradients" in triton_kernels
+
+    assert [compiles(100), compiles(128), compiles(110, 4), compiles(128, 4)] == [True, False, False, True]
+
+
 def test_lengths_become_steady_over_steps_and_not_over_layers():
     need("pallas")
     if torch.cuda.get_device_capability() != (9, 0):

@@ -6,10 +6,12 @@ answered from the values, and recorded as a guard. The trace is right for any le
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import operator
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -104,6 +106,25 @@ def greater(first: Any, second: Any) -> Any:
 def is_multiple(length: Length | int, size: Length | int) -> bool:
     """False for a length that varies, so that one kernel serves all its values."""
     return length is size or (isinstance(length, int) and isinstance(size, int) and length % size == 0)
+
+
+# It takes the variables of a call.
+Gain = Callable[[Sequence[Any]], bool]
+_gains: contextvars.ContextVar[list[Gain]] = contextvars.ContextVar("gains")
+
+
+def faster_if_steady(where: Gain = lambda variables: True) -> None:
+    """Note that a program for exact lengths would get faster kernels than the one that is being traced."""
+    _gains.get([]).append(where)
+
+
+@contextlib.contextmanager
+def noting_gains() -> Iterator[list[Gain]]:
+    token = _gains.set(found := list[Gain]())
+    try:
+        yield found
+    finally:
+        _gains.reset(token)
 
 
 def evaluated(

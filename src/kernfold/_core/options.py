@@ -123,6 +123,7 @@ _VARIABLES = {name: f"KERNFOLD_{name.upper()}" for name in _PARSERS if name != "
 # os.environ raises and catches an error for each name that it lacks, which took 5% of a small call. Its dict does not.
 _ENVIRONMENT: Mapping[str | bytes, str | bytes] = vars(os.environ)["_data"]
 _KEYS = tuple(map(os.environ.encodekey, _VARIABLES.values()))
+_BACKEND_KEY, _CACHE_KEY = map(os.environ.encodekey, (_VARIABLES["backend"], "KERNFOLD_CACHE_DIR"))
 
 
 def parse(given: Mapping[str, Any]) -> Overrides:
@@ -170,12 +171,17 @@ def _resolve(environment: tuple[str | bytes | None, ...], overrides: Overrides) 
 
 def named_backend(given: Any) -> str | None:
     """The backend that a call names, itself or through its options. A plugin keeps its own name."""
-    variable = _VARIABLES["backend"]
     if given is not None:
         return backend_name("backend", given)
     if "backend" in (overrides := dict(active())):
         return overrides["backend"]
-    return backend_name(variable, text) if (text := os.environ.get(variable, "").strip()) else None
+    text = _ENVIRONMENT.get(_BACKEND_KEY)
+    return backend_name(_VARIABLES["backend"], os.fsdecode(text).strip()) if text and text.strip() else None
+
+
+def cache_variable() -> str | bytes | None:
+    """What KERNFOLD_CACHE_DIR holds, undecoded, for a key."""
+    return _ENVIRONMENT.get(_CACHE_KEY)
 
 
 def amount(variable: str, default: int, unit: str) -> float:

@@ -10,13 +10,13 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kernfold._core import options
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.errors import ValidationError
 from kernfold._core.lengths import Length, value_of
@@ -99,9 +99,9 @@ _unsaved: dict[Topic, Config] = {}
 _changes = 0
 
 
-def state() -> tuple[int, str | None]:
+def state() -> tuple[int, str | bytes | None]:
     """It changes whenever this process must look again, so it is part of the key of a cached choice."""
-    return _changes, os.environ.get("KERNFOLD_CACHE_DIR")
+    return _changes, options.cache_variable()
 
 
 def _changed() -> None:

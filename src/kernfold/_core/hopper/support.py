@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax
 
 from kernfold._core.dispatch.backend import Site
+from kernfold._core.lengths import faster_if_steady
 from kernfold._core.runtime import cpu, mosaic
 from kernfold._core.runtime.devices import traced_for
 
@@ -32,7 +33,7 @@ def why_not_hopper(site: Site) -> str | None:
     if tensors and not tensors.steady:
         if reason := why_no_mosaic_gpu():
             return reason
-        mosaic.thread.is_wanted = True
+        faster_if_steady()
         return _NOT_STEADY
     return None
 

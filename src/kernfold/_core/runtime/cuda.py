@@ -141,21 +141,32 @@ def on_device(ordinal: int) -> Iterator[Any]:
         driver.cuCtxPopCurrent()
 
 
-def in_context(ordinal: int, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function `on_device`, at little cost if the thread is there already."""
-    if int(_bindings("driver").cuCtxGetCurrent()[1]) == int(_primary_context(ordinal)):
-        return function(*arguments)
-    with on_device(ordinal):
-        return function(*arguments)
+def context_test(ordinal: int) -> Callable[[], bool]:
+    """A quick test of whether the thread is `on_device`. One with no context gets this one, as from CUDA's runtime."""
+    driver, context = _bindings("driver"), _primary_context(ordinal)
+    own = int(context)
+
+    def is_there() -> bool:
+        current = int(driver.cuCtxGetCurrent()[1])
+        return current == own or (not current and not driver.cuCtxSetCurrent(context)[0])
+
+    return is_there
+
+
+def _address(name: str) -> int:
+    return int(_call(_bindings("driver").cuGetProcAddress, name.encode(), 12000, 0)[0])
+
+
+@functools.cache
+def native(name: str, *types: Any) -> Callable[..., int]:
+    """A function of the driver, which returns its status. It is quicker to call than the bindings' own."""
+    return ctypes.CFUNCTYPE(ctypes.c_int, *types)(_address(name))
 
 
 @contextlib.contextmanager
 def beside_capture() -> Iterator[None]:
     """Let this thread wait for one stream while another is being captured into a graph."""
-    driver = _bindings("driver")
-    exchange = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int))(
-        int(_call(driver.cuGetProcAddress, b"cuThreadExchangeStreamCaptureMode", 12000, 0)[0])
-    )
+    driver, exchange = _bindings("driver"), native("cuThreadExchangeStreamCaptureMode", ctypes.POINTER(ctypes.c_int))
     exchange(mode := ctypes.c_int(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
     try:
         yield
@@ -165,7 +176,7 @@ def beside_capture() -> Iterator[None]:
 
 def launcher_address() -> int:
     """cuLaunchKernelEx, for callers that are not Python."""
-    return int(_call(_bindings("driver").cuGetProcAddress, b"cuLaunchKernelEx", 12000, 0)[0])
+    return _address("cuLaunchKernelEx")
 
 
 class CudaProgram(Program):

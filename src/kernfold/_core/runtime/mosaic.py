@@ -5,9 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.metadata
-import struct
-import threading
-from collections.abc import Sequence
 
 import jax
 import jaxlib.version
@@ -19,8 +16,6 @@ from kernfold._core.runtime import cuda
 _UNKNOWN_JAX = (0, 13)
 _TAKES_ORDINAL = (0, 12)
 
-# A trace sets its `is_wanted` when only changing lengths keep it from these kernels.
-thread = threading.local()
 _failures: list[str] = []
 
 
@@ -55,12 +50,11 @@ class MosaicProgram:
         is_new = jaxlib.version.__version_info__ >= _TAKES_ORDINAL
         self._before, self._after = ([handles[2], handles[0]], [ordinal]) if is_new else ([handles[0]], [])
         types = [ctypes.c_void_p] * (len(self._before) + 2) + [ctypes.c_int] * len(self._after)
-        self._launch, self._ordinal = ctypes.CFUNCTYPE(None, *types)(handles[1]), ordinal
+        self._launch = ctypes.CFUNCTYPE(None, *types)(handles[1])
 
-    def __call__(self, stream: int, words: Sequence[int]) -> None:
-        """`words` are the addresses of the operands and the results, and then whatever else the module reads."""
-        packed = struct.pack(f"{len(words)}q", *words)
-        cuda.in_context(self._ordinal, self._launch, *self._before, stream, packed, *self._after)
+    def __call__(self, stream: int, words: bytes) -> None:
+        """The thread must be on the device. `words` has the buffers' addresses, and whatever else the module reads."""
+        self._launch(*self._before, stream, words, *self._after)
 
 
 # A module is never unloaded, since a captured graph may still launch it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -16,6 +17,7 @@ from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
 from kernfold._core.torch.launcher import launched
 from kernfold._core.torch.printer import Dim, Printer, Shape, Value, dims, rule, size, type_of
 from kernfold._core.torch.rules.shapes import compacted
+from kernfold._core.torch.statements import indented
 
 Index = tuple[str, ...]
 
@@ -63,6 +65,7 @@ _FORMS = {
     "bool": {**_BITWISE, "not": "{0} == 0", "eq": "{0} == {1}", "ne": "{0} != {1}", **_OWN_RULES},
 }
 _TILE, _MOST_ENTRIES, _WARPS = 2048, 1024, 4
+_FEW_COLUMNS = 1 << 14
 
 fusion_p = Primitive("kernfold_fusion")
 
@@ -142,7 +145,17 @@ class _Writer:
         # The parameter for each leaf and each integer, with its argument.
         self.parameters: dict[Any, tuple[str, Any]] = {}
         self.known: dict[Any, str] = {}
-        self.indent, self.terms = "", 1
+        # Of the part being written: the most terms that a reduction takes at once, and its constant for `entries`.
+        self.indent, self.terms, self.entries = "", 1, ""
+
+    def begin(self, entries: str, shape: Shape) -> tuple[Index, str]:
+        """Start the part for the results of one shape, and return a program's index and mask in them."""
+        self.lines = [
+            f"entry = one * tl.program_id(0) * {entries} + tl.arange(0, {entries})[:, None]",
+            "zero = entry * 0",
+        ]
+        self.known, self.terms, self.entries = {}, 1, entries
+        return self.unflat("entry", shape), self.let(f"entry < {self.product(shape)}")
 
     def let(self, expression: str) -> str:
         if expression not in self.known and not expression.isidentifier() and not expression.isdigit():
@@ -312,11 +325,21 @@ class _Writer:
         place, inside = self.window(eqn, index, sizes, mask)
         return place, mask if eqn.params["mode"] == GatherScatterMode.CLIP else inside
 
+    def store(self, target: str, offset: str, value: str, mask: str) -> None:
+        self.lines.append(f"tl.store({target} + ({offset}), {value}.to({target}.dtype.element_ty), {mask})")
+
+    def update(self, eqn: JaxprEqn, pool: Value, index: Index, mask: str) -> None:
+        value, (place, mask) = self.value(_updates(eqn), index, mask), self.updated(eqn, index, mask)
+        target, steps = self.parameter("pool", InPlace(pool)), (f"{pool.name}.stride({at})" for at in range(len(place)))
+        terms = (f"(zero + {at}).to(tl.int64) * {self.length(step)}" for at, step in zip(place, steps, strict=True))
+        self.store(target, " + ".join(["zero", *terms]), value, mask)
+
     def reduced(self, eqn: JaxprEqn, index: Index, mask: str) -> str:
         (operand,), axes, kind = eqn.invars, sorted(eqn.params["axes"]), eqn.primitive.name.removeprefix("reduce_")
         dtype, lengths = _dtype(operand), tuple(_shape(operand)[axis] for axis in axes)
-        # Neighbouring threads should read neighbouring entries.
-        most = 1024 if len(_shape(operand)) - 1 in axes else 16
+        # Neighbouring threads should read neighbouring entries, unless that leaves too few programs.
+        is_few = isinstance(rows := size(_shape(eqn.outvars[0])), int) and rows < _FEW_COLUMNS
+        most = 1024 if len(_shape(operand)) - 1 in axes else 128 if is_few else 16
         terms = min(padded(count, 1) if isinstance(count := size(lengths), int) else 256, most)
         self.terms = max(self.terms, terms)
         # Everything but a sum is a maximum, of numbers that are reversed if need be.
@@ -325,7 +348,7 @@ class _Writer:
         reverse = "{0}" if kind in ("sum", "max", "or") else "{0} * -1.0" if is_float else "~{0}"
         least = 0 if kind == "sum" or dtype == "uint32" else -math.inf if is_float else -(2**31)
         total, outer = f"total{len(self.lines)}", dict(self.known)
-        self.lines.append(f"{total} = tl.full((ENTRIES, {terms}), {number(least)}, tl.{held})")
+        self.lines.append(f"{total} = tl.full(({self.entries}, {terms}), {number(least)}, tl.{held})")
         self.lines.append(f"for first in range(0, {self.product(lengths)}, {terms}):")
         self.indent = "    "
         term = self.let(f"first + tl.arange(0, {terms})[None, :]")
@@ -351,33 +374,37 @@ def _fusion(p: Printer, eqn: JaxprEqn, *given: Value) -> list[Value]:
     call = eqn.params["call"]
     w, last = _Writer(p, call, given[: len(call.leaves)]), call.equations[call.roots[0]]
     is_update = last.primitive.name in UPDATES
-    sources = [_updates(last)] if is_update else call.roots
-    shape = _shape(sources[0])
-    mask, index = w.let(f"entry < {w.product(shape)}"), w.unflat("entry", shape)
-    for at, source in enumerate(sources):
-        value = w.value(source, index, mask)
-        if is_update:
-            pool, (place, mask) = p.owned(given[-1], dense=False), w.updated(last, index, mask)
-            target, steps = w.parameter(at, InPlace(pool)), (f"{pool.name}.stride({at})" for at in range(len(place)))
-            terms = (f"(zero + {at}).to(tl.int64) * {w.length(step)}" for at, step in zip(place, steps, strict=True))
-            offset = " + ".join(["zero", *terms])
-        else:
-            target, offset = w.parameter(at, Output(shape, _dtype(source))), "entry"
-        w.lines.append(f"tl.store({target} + ({offset}), {value}.to({target}.dtype.element_ty), {mask})")
+    parts: dict[Shape, list[Var]] = collections.defaultdict(list)
+    for root in call.roots:
+        parts[_shape(_updates(last) if is_update else root)].append(root)
+    constants, counts, body = [], [], []
+    for at, (shape, roots) in enumerate(parts.items()):
+        index, mask = w.begin(name := f"ENTRIES{at}", shape)
+        for root in roots:
+            if is_update:
+                w.update(last, p.owned(given[-1], dense=False), index, mask)
+            else:
+                target = w.parameter(("result", root), Output(shape, _dtype(root)))
+                w.store(target, "entry", w.value(root, index, mask), mask)
+        # With tiles of one size, a program's parts read the same entries of what they share, and find them cached.
+        entries = _TILE // w.terms if len(parts) > 1 else min(_TILE // w.terms, _MOST_ENTRIES)
+        constants.append(f"{name} = tl.constexpr({entries})")
+        counts.append(-(-count // entries) if isinstance(count := size(shape), int) else f"-(-{count} // {entries})")
+        test = f"if tl.program_id(0) < ({w.product(shape)} + {entries - 1}) // {entries}:"
+        body += [test, *indented(w.lines)] if len(parts) > 1 else w.lines
     # Indices have the type of `reach`, which Triton gets in 64 bits only if it needs them.
-    sizes = [size(_shape(each)) for each in (*call.equations, *call.leaves, *sources)]
-    most, entries = max([0, *(n for n in sizes if isinstance(n, int))]), min(_TILE // w.terms, _MOST_ENTRIES)
-    unknown = sorted({n for n in sizes if isinstance(n, str)})
-    reach = f"max({most}, {', '.join(unknown)}) + {_TILE}" if unknown else most + _TILE
+    sizes = [size(_shape(each)) for each in (*call.equations, *call.leaves)] + list(map(size, parts))
     names, arguments = zip(*w.parameters.values(), strict=True)
-    head = [
-        "one = reach * 0 + 1",
-        "entry = one * tl.program_id(0) * ENTRIES + tl.arange(0, ENTRIES)[:, None]",
-        "zero = entry * 0",
-    ]
-    text = "\n    ".join([f"@jit\ndef fused(reach, {', '.join(names)}):", *head, *w.lines])
-    source = f"{PRELUDE}\n\nENTRIES = tl.constexpr({entries})\n\n\n{text}\n"
-    programs: Any = f"-(-{size(shape)} // {entries})"
-    results = launched(p, Kernel(source, "fused", programs, _WARPS, stages=1), (reach, *arguments))
+    text = "\n    ".join([f"@jit\ndef fused(reach, {', '.join(names)}):", "one = reach * 0 + 1", *body])
+    source = "\n".join([PRELUDE, *constants, "", text, ""])
+    programs: Any = _greatest(counts)
+    found = launched(p, Kernel(source, "fused", programs, _WARPS, stages=1), (_greatest(sizes, _TILE), *arguments))
+    results = dict(zip(itertools.chain(*parts.values()), found, strict=True))
     # The kernel knows a float8 only as its bits.
-    return [dataclasses.replace(x, dtype=type_of(root).dtype) for x, root in zip(results, call.roots, strict=True)]
+    return [dataclasses.replace(results[root], dtype=type_of(root).dtype) for root in call.roots]
+
+
+def _greatest(numbers: Sequence[Dim], more: int = 0) -> Dim:
+    most = max([0, *(n for n in numbers if isinstance(n, int))])
+    unknown = sorted({n for n in numbers if isinstance(n, str)})
+    return f"max({most}, {', '.join(unknown)}) + {more}" if unknown else most + more

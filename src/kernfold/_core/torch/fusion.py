@@ -1,17 +1,20 @@
 """Loop fusion on a GPU: which equations become one generated kernel, as XLA would have made them.
 
 A root is a value that must be in memory. Its kernel computes all that leads to it again, back to other roots and to
-the results of what cannot be fused. Roots of one shape that are due at the same time share a kernel.
+the results of what cannot be fused. Roots that are due at the same time share a launch if they can, whatever their
+shapes.
 """
 
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from kernfold._core.runtime import triton
@@ -26,10 +29,14 @@ from kernfold._core.torch.fused_kernel import (
     is_printable,
     operands,
 )
-from kernfold._core.torch.printer import MOST_FOLDED, Shape, dims
+from kernfold._core.torch.printer import MOST_FOLDED, Shape, dims, size
 
-# A program sums a row by itself, which is too slow if rows are both long and few. A length counts as the last number.
-_LONG_ROW, _MANY_ROWS, _USUAL_LENGTH = 1 << 14, 1 << 13, 1 << 10
+# A program sums a row by itself, which is too slow if rows are both long and few. Down a column its steps are shorter.
+_LONG_ROW, _LONG_COLUMN, _MANY_ROWS = 1 << 14, 1 << 10, 1 << 13
+# The terms that one stage of a longer sum takes.
+_STAGE = 128
+# What a length counts as.
+_USUAL_LENGTH = 1 << 10
 # A chain of operations is stored after this many if several kernels would repeat it, and always after that many.
 _MOST_REPEATED, _LONGEST_CHAIN = 16, 48
 
@@ -37,7 +44,7 @@ _MOST_REPEATED, _LONGEST_CHAIN = 16, 48
 class _Kernel(NamedTuple):
     due: int  # the position of the first equation that needs it, of those that are not fused
     depth: int  # the kernels between it and that equation
-    shape: Shape
+    shape: Shape | None  # None for the reductions that are left to PyTorch
 
 
 class _Use(NamedTuple):
@@ -53,25 +60,56 @@ def can_fuse(device: torch.device) -> bool:
 
 def fused(flat: Flat, on_host: Collection[Var]) -> Flat:
     """`on_host` has the operands that are Python numbers."""
+    flat = flat._replace(eqns=[part for eqn in flat.eqns for part in _in_stages(eqn)])
     producers = {var: eqn for eqn in flat.eqns for var in eqn.outvars}
     costs = _costs(flat, on_host)
-    kernels = _kernels(flat, costs)
-    repeated = set(costs).difference(*kernels.values())
-    for roots in kernels.values():
-        inner = _leading_to(roots, producers, repeated.union(roots), operands)
+    for roots, inner in _launches(_kernels(flat, costs), producers, costs):
         # One operation is as quick in PyTorch, and needs no compiler.
         names = [eqn.primitive.name for eqn in inner.values() if eqn.primitive.name not in VIEWS]
         if len(names) > 1 or {"gather", "scatter"}.intersection(names):
-            leaves = [var for eqn in inner.values() for var in variables(operands(eqn)) if var not in inner]
-            call = Fusion(inner, list(dict.fromkeys(leaves)), roots)
+            call = Fusion(inner, _leaves(inner), roots)
             eqn = inner[roots[0]]
             given = [*call.leaves, *eqn.invars[: eqn.primitive.name in UPDATES]]
             eqn = eqn.replace(primitive=fusion_p, invars=given, outvars=roots, params={"call": call})
             producers |= dict.fromkeys(roots, eqn)
-    # Unfused equations keep their order, on which updates in place depend. All else is computed when it is needed.
-    wanted = [eqn.outvars[0] for eqn in flat.eqns if eqn.outvars[0] not in costs]
+    # Unfused equations keep their order, on which updates in place depend. Reductions and kernels run when needed.
+    wanted = [x.outvars[0] for x in flat.eqns if x.outvars[0] not in costs and x.primitive.name not in REDUCTIONS]
     needed = _leading_to([*wanted, *variables(flat.outvars)], producers, producers)
     return flat._replace(eqns=list({id(eqn): eqn for eqn in needed.values()}.values()))
+
+
+def _launches(
+    kernels: Mapping[_Kernel, list[Var]], producers: Mapping[Var, JaxprEqn], costs: Collection[Var]
+) -> list[tuple[list[Var], dict[Var, JaxprEqn]]]:
+    """Join the kernels that are due at once, each as soon as it can run. Return each launch's roots and equations."""
+    launches: dict[tuple[int, int], tuple[list[Var], dict[Var, JaxprEqn]]] = collections.defaultdict(lambda: ([], {}))
+    repeated = set(costs).difference(*kernels.values())
+    for due, own in itertools.groupby(sorted(kernels, key=lambda x: (x.due, -x.depth)), lambda x: x.due):
+        # The launches that each root waits for, and the roots that are quicker to compute again than to wait for.
+        turns: dict[Var, int] = {}
+        slight: set[Var] = set()
+        for kernel in own:
+            roots = kernels[kernel]
+            inner = _leading_to(roots, producers, repeated.union(roots, slight), operands)
+            before = max((turns.get(each, 0) for each in _leaves(inner)), default=0)
+            if kernel.shape is None:
+                turns |= dict.fromkeys(roots, before)
+                continue
+            turn = -1 if kernel.depth < 0 else before + 1
+            turns |= dict.fromkeys(roots, turn)
+            slight.update(roots if _is_slight(inner) else ())
+            launches[due, turn][0].extend(roots)
+            launches[due, turn][1].update(inner)
+    return list(launches.values())
+
+
+def _is_slight(inner: Mapping[Var, JaxprEqn]) -> bool:
+    is_short = len(inner) <= _MOST_REPEATED and not any(eqn.primitive.name in REDUCTIONS for eqn in inner.values())
+    return is_short and all(_usual_size(each) <= _USUAL_LENGTH for each in (*inner, *_leaves(inner)))
+
+
+def _leaves(inner: Mapping[Var, JaxprEqn]) -> list[Var]:
+    return list(dict.fromkeys(var for eqn in inner.values() for var in variables(operands(eqn)) if var not in inner))
 
 
 def _shape(var: Any) -> Shape:
@@ -80,6 +118,40 @@ def _shape(var: Any) -> Shape:
 
 def _usual_size(var: Any) -> int:
     return math.prod(n if isinstance(n, int) else _USUAL_LENGTH for n in _shape(var))
+
+
+def _is_parallel(eqn: JaxprEqn) -> bool:
+    """Whether a reduction is quick in a generated kernel."""
+    (operand,), rows = eqn.invars, _usual_size(eqn.outvars[0])
+    longest = _LONG_ROW if len(_shape(operand)) - 1 in eqn.params["axes"] else _LONG_COLUMN
+    return rows >= _MANY_ROWS or _usual_size(operand) <= rows * longest
+
+
+def _in_stages(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """Split a reduction of few long rows into parallel ones, so that its terms are never stored."""
+    if eqn.primitive.name not in REDUCTIONS or not is_printable(eqn):
+        return [eqn]
+    aval: Any = eqn.invars[0].aval
+    axes, shape = sorted(eqn.params["axes"]), _shape(eqn.invars[0])
+    reshape = eqn.replace(primitive=lax.reshape_p, params={"dimensions": None})
+    if all(shape[axis] == 1 for axis in axes):
+        return [reshape]
+    # A sum in 16 bits would be rounded twice.
+    if _is_parallel(eqn) or aval.dtype.itemsize == 2:
+        return [eqn]
+
+    def staged(operand: Any, axis: int, rest: Sequence[int]) -> list[JaxprEqn]:
+        part = Var(aval.update(shape=operand.aval.shape[:axis] + operand.aval.shape[axis + 1 :]))
+        first = eqn.replace(invars=[operand], outvars=[part], params={**eqn.params, "axes": (axis,)})
+        return [first, *_in_stages(eqn.replace(invars=[part], params={**eqn.params, "axes": tuple(rest)}))]
+
+    if len(axes) > 1 and axes[-1] == len(shape) - 1 and shape[-1] != 1:
+        return stages if _is_parallel((stages := staged(eqn.invars[0], axes[-1], axes[:-1]))[0]) else [eqn]
+    count = size(shape[: len(axes)])
+    if axes == list(range(len(axes))) and isinstance(count, int) and count % _STAGE == 0:
+        runs = Var(aval.update(shape=(count // _STAGE, _STAGE, *aval.shape[len(axes) :])))
+        return [reshape.replace(outvars=[runs]), *staged(runs, 1, [0])]
+    return [eqn]
 
 
 def _costs(flat: Flat, on_host: Collection[Var]) -> dict[Var, int]:
@@ -97,8 +169,7 @@ def _costs(flat: Flat, on_host: Collection[Var]) -> dict[Var, int]:
         if not is_printable(eqn) or name in UPDATES or (result in known and not (name in VIEWS and _shape(result))):
             continue
         if name in REDUCTIONS:
-            rows = _usual_size(result)
-            if rows >= _MANY_ROWS or _usual_size(eqn.invars[0]) <= rows * _LONG_ROW:
+            if _is_parallel(eqn):
                 costs[result] = 1
         else:
             costs[result] = (name not in VIEWS) + max((costs.get(each, 0) for each in inputs), default=0)
@@ -115,6 +186,9 @@ def _kernels(flat: Flat, costs: Mapping[Var, int]) -> dict[_Kernel, list[Var]]:
     def soonest(moments: Iterable[tuple[int, int]]) -> tuple[int, int]:
         return min(moments, key=lambda moment: (moment[0], -moment[1]))
 
+    def moment_of(var: Var, in_kernels: Iterable[tuple[int, int]]) -> tuple[int, int]:
+        return soonest([*in_kernels, *([read[var]] if var in read else [])])
+
     def needs(atoms: Sequence[Atom], moment: tuple[int, int]) -> None:
         read.update({var: soonest([read.get(var, moment), moment]) for var in variables(atoms)})
 
@@ -126,6 +200,11 @@ def _kernels(flat: Flat, costs: Mapping[Var, int]) -> dict[_Kernel, list[Var]]:
             needs(eqn.invars[:1], (position, 0))
             kernels[kernel := _Kernel(position, -1, ())].append(var)
             own = {_Use(kernel, False, False)}
+        elif var not in costs and name in REDUCTIONS:
+            due, depth = moment_of(var, [(use.kernel.due, use.kernel.depth + 1) for use in own])
+            kernels[_Kernel(due, depth + 1, None)].append(var)
+            needs(eqn.invars, (due, depth + 2))
+            continue
         elif var not in costs:
             needs(eqn.invars, (position, 0))
             continue
@@ -134,7 +213,7 @@ def _kernels(flat: Flat, costs: Mapping[Var, int]) -> dict[_Kernel, list[Var]]:
                 needs(eqn.invars, read[var])
         elif var in read or _is_worth_storing(eqn, own, costs[var]):
             moments = [(use.kernel.due, use.kernel.depth + (not use.is_aligned)) for use in own]
-            kernel = _Kernel(*soonest([*moments, *([read[var]] if var in read else [])]), _shape(var))
+            kernel = _Kernel(*moment_of(var, moments), _shape(var))
             kernels[kernel].append(var)
             own = {_Use(kernel, True, True)}
         for operand in variables(operands(eqn)):

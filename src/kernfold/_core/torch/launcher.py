@@ -6,6 +6,7 @@ import ctypes
 import dataclasses
 import functools
 import math
+import operator
 import struct
 import threading
 from collections.abc import Sequence
@@ -14,19 +15,21 @@ from typing import Any
 import torch
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
+from torch import Tensor
 
 from kernfold._core.errors import KernfoldError
 from kernfold._core.jax.launcher import launch_p
 from kernfold._core.runtime import cuda, launch, triton
 from kernfold._core.runtime.launch import ALIGNMENT, InPlace, Kernel, Layout, Output, Strided
-from kernfold._core.torch.printer import Printer, Value, rule
+from kernfold._core.torch.printer import Printer, Value, allocated, rule
 
 _stride_class = functools.lru_cache(maxsize=1024)(launch.stride_class)
 
 
-def current_stream(ordinal: int) -> int:
-    """The public call builds a `Stream`, which takes longer than a launch."""
-    return torch._C._cuda_getCurrentRawStream(ordinal)
+def addresses_of(tensors: Sequence[Tensor]) -> tuple[list[int], bool]:
+    """Their addresses, and whether all are aligned."""
+    addresses = list(map(Tensor.data_ptr, tensors))
+    return addresses, not functools.reduce(operator.or_, addresses) % ALIGNMENT
 
 
 @rule(launch_p.name)
@@ -45,18 +48,23 @@ def _launch(p: Printer, eqn: JaxprEqn, *operands: Value) -> list[Value]:
 
 def launched(p: Printer, kernel: Kernel, arguments: tuple[Any, ...]) -> list[Value]:
     """Print a launch whose arrays are values, and return what it writes. It must own what it updates in place."""
-    integers, tensors, results = [], [], []
+    integers, tensors, results, shapes, strided = [], list[str](), [], [], []
     for _, each in launch.leaves(arguments):
         if isinstance(each, Output | InPlace):
             results.append(p.empty(each) if isinstance(each, Output) else launch.array_of(each))
             tensors.append(results[-1].name)
+        elif isinstance(each, Strided):
+            shapes.append(p.shape((value := launch.array_of(each)).shape))
+            # What is known to be contiguous needs no reshape, and its strides need not be read.
+            strided += [] if (is_contiguous := p.is_contiguous(value)) else [len(tensors)]
+            tensors.append(p.buffer(value) if is_contiguous else p.tensor(value))
         elif _is_array(each):
-            tensors.append(p.tensor(launch.array_of(each)) if isinstance(each, Strided) else p.dense(each))
+            tensors.append(p.buffer(each))
         else:
             integers.append(each)
-    run = p.bind(TritonLaunch(kernel, arguments, p.device))
     grids, names = p.shape(each.programs for each in kernel.chain), " ".join(each.name for each in kernel.chain)
-    p.line(f"{run}({grids}, {p.shape(integers)}, {', '.join(tensors)})  # {names}")
+    given = [grids, p.shape(integers), p.shape(shapes), *tensors]
+    p.launch(TritonLaunch(kernel, arguments, strided, p.device), given, names)
     return results
 
 
@@ -67,39 +75,51 @@ def _is_array(argument: Any) -> bool:
 class TritonLaunch:
     """One launch of a program. It keeps a compiled kernel for each class of its tensors' layouts."""
 
-    def __init__(self, kernel: Kernel, arguments: tuple[Any, ...], device: torch.device) -> None:
-        self._kernel, self._arguments, self._device = kernel, arguments, device
+    def __init__(
+        self, kernel: Kernel, arguments: tuple[Any, ...], strided: Sequence[int], device: torch.device
+    ) -> None:
+        """`strided` has the places of the tensors that may not be contiguous."""
+        self._kernel, self._arguments, self._strided, self._device = kernel, arguments, strided, device
         self._arrays = [each for _, each in launch.leaves(arguments) if _is_array(each)]
-        self._views = [(at, each.fixed_axes) for at, each in enumerate(self._arrays) if isinstance(each, Strided)]
+        self._views = [at for at, each in enumerate(self._arrays) if isinstance(each, Strided)]
         self._known: dict[tuple[Any, ...], _Loaded] = {}
+        # The latest call's integers and layouts, its kernel, and the words that followed its addresses.
+        self._latest: tuple[Any, ...] = None, None, None
 
-    def __call__(self, programs: Sequence[int], integers: Sequence[int], *tensors: torch.Tensor) -> None:
-        """There is a tensor for each `Output` too. Only those of `Strided` arguments need not be contiguous."""
-        words = [each.data_ptr() for each in tensors]
+    def __call__(
+        self, stream: int, programs: Sequence[int], integers: Sequence[int], shapes: Sequence[Any], *tensors: Tensor
+    ) -> None:
+        """There is a shape for each `Strided` argument, and a tensor for each array and each `Output`."""
+        (addresses, is_aligned), (latest, loaded, numbers) = addresses_of(tensors), self._latest
+        layouts = integers, shapes, [tensors[at].stride() for at in self._strided]
+        if is_aligned and layouts == latest:
+            return loaded(stream, programs, addresses + numbers)
         key: tuple[Any, ...] = ()
-        if math.gcd(*words) % ALIGNMENT or max(map(abs, integers), default=0) >= 2**31:
-            key = *(math.gcd(each, ALIGNMENT) for each in words), *(abs(each) < 2**31 for each in integers)
-        words += integers
-        for at, fixed_axes in self._views:
-            tensor = tensors[at]
-            words += (strides := tensor.stride())
-            key += strides[-1], _stride_class(tensor.shape, strides, fixed_axes, tensor.itemsize)
+        if not is_aligned or max(map(abs, integers), default=0) >= 2**31:
+            key = *(math.gcd(each, ALIGNMENT) for each in addresses), *(abs(each) < 2**31 for each in integers)
+        shaped, numbers = list(tensors), list(integers)
+        for at, shape in zip(self._views, shapes, strict=True):
+            shaped[at] = tensor = tensors[at] if at in self._strided else tensors[at].view(shape)
+            numbers += (strides := tensor.stride())
+            key += strides[-1], _stride_class(shape, strides, self._arrays[at].fixed_axes, tensor.itemsize)
         if (loaded := self._known.get(key)) is None:
-            if not all(map(_is_readable, self._arrays, tensors)):
-                return self(programs, integers, *map(_readable, self._arrays, tensors))
+            if not all(map(_is_readable, self._arrays, shaped)):
+                return self(stream, programs, integers, shapes, *map(_readable, self._arrays, shaped))
             chain = [each._replace(programs=n) for each, n in zip(self._kernel.chain, programs, strict=True)]
-            signature = self._signature(integers, tensors)
+            signature = self._signature(integers, shaped)
             if self._device.type == "cpu":
                 from kernfold._core.runtime import triton_interpreter
 
                 for kernel in chain:
-                    triton_interpreter.run(kernel, signature, words[: len(tensors)])
+                    triton_interpreter.run(kernel, signature, addresses)
                 return None
-            places = self._places(len(integers), tensors)
-            loaded = self._known[key] = _Loaded(chain, signature, places, len(words), self._device)
-        return loaded(programs, words)
+            places, count = self._places(len(integers), shaped), len(addresses) + len(numbers)
+            loaded = self._known[key] = _Loaded(chain, signature, places, count, self._device)
+        if is_aligned:
+            self._latest = layouts, loaded, numbers
+        return loaded(stream, programs, addresses + numbers)
 
-    def _signature(self, integers: Sequence[int], tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+    def _signature(self, integers: Sequence[int], tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         numbers, arrays, dtypes = iter(integers), iter(tensors), map(launch.array_of, self._arrays)
 
         def given(argument: Any) -> Any:
@@ -111,7 +131,7 @@ class TritonLaunch:
         # A tensor may hold the bits of another dtype.
         return launch.parameters(arguments, lambda x: Layout(launch.dtype_name(next(dtypes)), x.stride(), x.data_ptr()))
 
-    def _places(self, integers: int, tensors: Sequence[torch.Tensor]) -> list[int]:
+    def _places(self, integers: int, tensors: Sequence[Tensor]) -> list[int]:
         """The word of each parameter. The words are the addresses, the integers, and then all the views' strides."""
         places, pointer, integer, stride = [], 0, len(tensors), len(tensors) + integers
         for _, argument in launch.leaves(self._arguments):
@@ -122,20 +142,15 @@ class TritonLaunch:
         return places
 
 
-def _is_readable(argument: Any, tensor: torch.Tensor) -> bool:
+def _is_readable(argument: Any, tensor: Tensor) -> bool:
     if isinstance(argument, Strided):
         offsets = tensor.data_ptr() // tensor.itemsize, *tensor.stride()[:-1]
         return tensor.stride(-1) == 1 and not any(each % argument.word for each in offsets)
     return isinstance(argument, InPlace | Output) or tensor.data_ptr() % ALIGNMENT == 0
 
 
-def _readable(argument: Any, tensor: torch.Tensor) -> torch.Tensor:
+def _readable(argument: Any, tensor: Tensor) -> Tensor:
     return tensor if _is_readable(argument, tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
-
-
-@functools.cache
-def _launch_kernel() -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(cuda.launcher_address())
 
 
 class _Config(ctypes.Structure):
@@ -168,26 +183,26 @@ class _Loaded:
             _Config(0, 1, 1, x.threads, 1, 1, x.shared_bytes, None, ctypes.addressof(_EARLY), x.starts_early)
             for x in compiled
         ]
-        self._stages = [(x, ctypes.addressof(c), c) for x, c in zip(compiled, configs, strict=True)]
         self._scratch_bytes = max(each.scratch_bytes for each in compiled)
-        self._device, self._lock = device, threading.Lock()
+        self._lock = threading.Lock()
         # Triton adds two pointers, to scratch memory and for its profiler. An i32 is the low half of its word.
         self._words, self._pack = (ctypes.c_int64 * (count + 2))(), struct.Struct(f"{count + 1}q").pack_into
         passed = [at for at, (_, each) in zip(places, launch.leaves(signature), strict=True) if each.constant is None]
         addresses = [ctypes.addressof(self._words) + 8 * at for at in (*passed, count, count + 1)]
-        self._parameters = (ctypes.c_void_p * len(addresses))(*addresses)
+        parameters = (ctypes.c_void_p * len(addresses))(*addresses)
+        self._function = cuda.native("cuLaunchKernelEx", *[ctypes.c_void_p] * 4)
+        self._stages = [
+            (x.name, config, (ctypes.byref(config), ctypes.c_void_p(x.program.entries[0]), parameters, None))
+            for x, config in zip(compiled, configs, strict=True)
+        ]
 
-    def __call__(self, programs: Sequence[int], words: Sequence[int]) -> None:
-        ordinal, address = self._device.index, 0
+    def __call__(self, stream: int, programs: Sequence[int], words: Sequence[int]) -> None:
+        address = 0
         if self._scratch_bytes:
-            scratch = torch.empty(self._scratch_bytes * max(programs), dtype=torch.uint8, device=self._device)
-            address = scratch.data_ptr()
+            address = (_scratch := allocated((self._scratch_bytes * max(programs),), (1,), torch.uint8)).data_ptr()
         with self._lock:
             self._pack(self._words, 0, *words, address)
-            cuda.in_context(ordinal, self._launch, programs, current_stream(ordinal))
-
-    def _launch(self, programs: Sequence[int], stream: int) -> None:
-        for (compiled, address, config), count in zip(self._stages, programs, strict=True):
-            config.programs, config.stream = count, stream
-            if count and (status := _launch_kernel()(address, compiled.program.entries[0], self._parameters, None)):
-                raise KernfoldError(f"The launch of {compiled.name} failed with CUDA's error {status}.")
+            for at, (name, config, arguments) in enumerate(self._stages):
+                config.programs, config.stream = programs[at], stream
+                if programs[at] and (status := self._function(*arguments)):
+                    raise KernfoldError(f"The launch of {name} failed with CUDA's error {status}.")

@@ -19,7 +19,7 @@ from kernfold._core.dispatch.traced import collect
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.jax import arguments
 from kernfold._core.jax.checks import Check
-from kernfold._core.lengths import Length, Lengths, PinnedError
+from kernfold._core.lengths import Gain, Length, Lengths, PinnedError, noting_gains
 from kernfold._core.report import KernelReport
 from kernfold._core.torch.constants import torch_dtype
 from kernfold._core.torch.context import as_numpy, context, described
@@ -53,6 +53,8 @@ class Program:
     # The lengths of the trace, and those of them that it took for constants.
     lengths: Sequence[int] = ()
     pinned: Collection[int] = ()
+    # If one of these holds for a call's variables, a program for just its lengths would be faster.
+    gains: Sequence[Gain] = ()
 
     @classmethod
     def of(cls, trace: Trace, forward: Pass, backward: Pass) -> Program:
@@ -85,7 +87,7 @@ def _program(signature: Signature, lengths: Sequence[int], pinned: Collection[in
         sizes[each.name] = each.value
         scope.guard(f"{each} == {each.value}", True)
     try:
-        with _context(signature) as platform:
+        with _context(signature) as platform, noting_gains() as gains:
             trace, names = Trace(signature, sizes, platform, expands=True), None
             further = range(trace.count, len(trace.forward.out_avals))
             # A rule may define more variables, which it finds defined the second time.
@@ -96,7 +98,8 @@ def _program(signature: Signature, lengths: Sequence[int], pinned: Collection[in
                 )
     finally:
         variables = scope.close()
-    return dataclasses.replace(Program.of(trace, *passes), variables=variables, lengths=lengths, pinned=tuple(pinned))
+    found = Program.of(trace, *passes)
+    return dataclasses.replace(found, variables=variables, lengths=lengths, pinned=tuple(pinned), gains=gains)
 
 
 def dry_program(signature: Signature, lengths: Sequence[int]) -> Program:

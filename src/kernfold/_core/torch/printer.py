@@ -21,7 +21,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.torch.constants import from_bytes, held_dtype
-from kernfold._core.torch.flat import Atom, Flat, flattened, merged, variables
+from kernfold._core.torch.flat import Atom, Flat, accumulated, flattened, merged, variables
 from kernfold._core.torch.statements import Line, Statement, names
 
 # A length that is known only in a call is the text of its expression.
@@ -31,6 +31,8 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 _RULES: dict[str, Callable[..., Any]] = {}
 MOST_FOLDED = 1 << 18
+# This is how torch.compile's code allocates, on the current GPU and without the dispatcher's microseconds.
+allocated = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Typed(Protocol):
@@ -124,7 +126,7 @@ class Printer:
     def __init__(self, device: torch.device, fuse: Callable[..., Flat] = lambda flat, on_host: flat) -> None:
         self.device, self._fuse = device, fuse
         self.block: list[Statement] = []
-        self.depth = 0
+        self.depth, self.has_launches = 0, False
         self.globals: dict[str, Any] = {"torch": torch, "_inf": math.inf, "_nan": math.nan, "_device": device}
         # The names with which constants are computed, on the CPU.
         self.known: dict[str, Any] = self.globals | {"_device": "cpu"}
@@ -143,7 +145,7 @@ class Printer:
 
     def run(self, closed: ClosedJaxpr, operands: Sequence[Value]) -> list[Value]:
         """Print the equations. The caller must `release` the results."""
-        flat = merged(self.flattened(closed))
+        flat = accumulated(merged(self.flattened(closed)))
         flat = self._fuse(flat, {var for var, x in zip(flat.invars, operands, strict=True) if x.held is None})
         uses = collections.Counter(variables([*(atom for eqn in flat.eqns for atom in eqn.invars), *flat.outvars]))
         values: dict[Var, Value] = {}
@@ -228,10 +230,15 @@ class Printer:
         shape = dims(like.shape)
         if self.device.type != "cuda":
             return self._allocated(f"torch.empty({self.shape(shape)}, {self.options(like.dtype)})", like)
-        # This is how torch.compile's code allocates, on the current device and without the dispatcher's microseconds.
-        allocate = self.bind(torch._C._dynamo.guards._empty_strided_cuda)  # type: ignore[attr-defined]
         strides = self.shape(size(shape[at + 1 :]) for at in range(len(shape)))
-        return self._allocated(f"{allocate}({self.shape(shape)}, {strides}, {held_dtype(like.dtype)})", like)
+        return self._allocated(
+            f"{self.bind(allocated)}({self.shape(shape)}, {strides}, {held_dtype(like.dtype)})", like
+        )
+
+    def launch(self, run: Callable[..., None], arguments: Iterable[str], comment: str) -> None:
+        """Call `run(stream, *arguments)`, in the GPU's context."""
+        self.has_launches = True
+        self.line(f"{self.bind(run)}({', '.join(['_stream', *arguments])})  # {comment}")
 
     def options(self, dtype: Any) -> str:
         return f"dtype={held_dtype(dtype)}, device=_device"
@@ -297,6 +304,17 @@ class Printer:
         if not value.shape or name in self.known or (value.is_dense and value.compact == value.shape):
             return name
         return self._step(f"{name}.contiguous()", value.shape, value)
+
+    def buffer(self, value: Value) -> str:
+        """Return a contiguous tensor of the value's entries, in any shape."""
+        if value.held is not None and value.compact == value.shape:
+            value = dataclasses.replace(value, shape=value.held, compact=value.held)
+        return self.dense(value)
+
+    def is_contiguous(self, value: Value) -> bool:
+        """Whether `buffer` costs nothing more."""
+        is_made = value.is_dense or (f"{value.name}.contiguous()", "step") in self._seen
+        return is_made and value.held is not None and value.compact == value.shape
 
     def is_spare(self, value: Value) -> bool:
         """Whether the one reader that is left may overwrite it."""

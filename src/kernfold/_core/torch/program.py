@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -9,6 +11,7 @@ import torch
 from jax.extend.core import ClosedJaxpr
 from torch import Tensor
 
+from kernfold._core.runtime import cuda
 from kernfold._core.torch import launcher, mosaic, rules  # noqa: F401
 from kernfold._core.torch.constants import held_dtype, on_device, torch_dtype
 from kernfold._core.torch.fusion import can_fuse, fused
@@ -49,10 +52,17 @@ def printed(
         namespace: dict[str, Any] = p.globals | {name: on_device(p.known[name], device) for name in used}
     arguments = ", ".join([*lengths, *parameters])
     if device.type in ("cpu", "cuda"):
-        namespace["_in_own_modes"] = _in_own_modes
-        elsewhere = f" or torch._C._cuda_getDevice() != {device.index}" * (device.type == "cuda")
-        test = f"if torch.is_autocast_enabled({device.type!r}){elsewhere}:"
-        lines = [test, f"    return _in_own_modes(_program, _device, {arguments})", *lines]
+        tests, stream = [f"torch.is_autocast_enabled({device.type!r})"], "None"
+        if device.type == "cuda":
+            tests.append(f"torch._C._cuda_getDevice() != {device.index}")
+        if needs_context := device.type == "cuda" and p.has_launches:
+            tests.append("not _has_context()")
+            # The public call builds a `Stream`, which takes longer than a launch.
+            stream = f"torch._C._cuda_getCurrentRawStream({device.index})"
+            namespace["_has_context"] = cuda.context_test(device.index)
+        namespace["_in_own_modes"] = functools.partial(_in_own_modes, device, needs_context)
+        again = f"    return _in_own_modes(_program, {arguments})"
+        lines = [f"if {' or '.join(tests)}:", again, *[f"_stream = {stream}"] * p.has_launches, *lines]
     source = "\n".join([f"def _program({arguments}):", *indented([*lines, ending])])
     exec(compile(source, "<kernfold program>", "exec"), namespace)
     namespace["_program"].source = source
@@ -103,12 +113,15 @@ def _written(pool: Tensor, result: Tensor) -> Tensor:
     return pool
 
 
-def _in_own_modes(program: Program, device: torch.device, *arguments: Any) -> tuple[Tensor, ...]:
-    """Run it without autocast, and with its GPU as the current one."""
+def _in_own_modes(device: torch.device, needs_context: bool, program: Program, *arguments: Any) -> tuple[Tensor, ...]:
+    """Run it without autocast, and with its GPU as the current one, for PyTorch and for the driver."""
     was_casting = torch.is_autocast_enabled(device.type)
     torch.set_autocast_enabled(device.type, False)
     try:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        with (
+            torch.cuda.device(device.index if device.type == "cuda" else -1),
+            cuda.on_device(device.index) if needs_context else contextlib.nullcontext(),
+        ):
             return program(*arguments)
     finally:
         torch.set_autocast_enabled(device.type, was_casting)

@@ -1,4 +1,4 @@
-"""Which lengths are steady, and so worth the seconds that compiling the Hopper kernels for them takes.
+"""Which lengths are steady, and so worth the seconds that compiling faster kernels for just them takes.
 
 A call's first lengths are. Later ones become so once they have outlasted a few steps of the caller's loop. A model
 makes the same call in every layer, so a small count of calls would take each new length for a steady one.
@@ -18,17 +18,13 @@ from torch import Tensor
 
 from kernfold._core import options
 from kernfold._core.errors import BackendUnavailableError
-from kernfold._core.runtime import mosaic
 from kernfold._core.torch import cache, structure
 from kernfold._core.torch.cache import Found
-from kernfold._core.torch.passes import Program
 from kernfold._core.torch.signatures import Call, length_axes
 
 # In a row: training steps with these lengths, calls on the very same tensor, or more calls than a model has layers.
 _STEPS, _REPEATS, _CALLS = 3, 4, 256
 _MOST_STEADY = 32
-# The programs for any lengths that have passed over a Hopper kernel.
-_slower: weakref.WeakSet[Program] = weakref.WeakSet()
 
 
 class _Clock:
@@ -81,11 +77,14 @@ class Choice:
     """The program for one call, and how such calls have followed each other."""
 
     def __init__(self, call: Call) -> None:
-        self._call, self.is_steady, mosaic.thread.is_wanted = call, bool(pinned := _pinned(call)), False
-        self.found = cache.found(call, self.is_steady)
-        if mosaic.thread.is_wanted:
-            _slower.add(self.found.program)
-        self.may_change = pinned is None and self.found.program in _slower
+        self._call, self.is_steady = call, bool(pinned := _pinned(call))
+        self.found = found = cache.found(call, self.is_steady)
+        # A rehearsal would write twice.
+        gains = found.program.gains if pinned is None and not call.writes else ()
+        self.may_change = any(holds(found.scalars) for holds in gains)
+        if gains and not self.may_change and not (known := _history(call).steady):
+            # These were the first lengths, though nothing is faster for them.
+            known.add(call.types)
         if self.may_change:
             self._history, self._step, self._steps, self._repeats, self._calls = _history(call), -2, 0, 0, 0
             self._tensor: Callable[[], Tensor | None] = lambda: None
@@ -93,7 +92,7 @@ class Choice:
             self._checkpointed: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def settle(self) -> None:
-        """Take the Hopper kernels from now on, unless they cannot be compiled. `explain` then says so."""
+        """Take the faster kernels from now on, unless they cannot be compiled. `explain` then says so."""
         with contextlib.suppress(BackendUnavailableError):
             self.found, self.is_steady = cache.found(self._call, True), True
         self.may_change = False

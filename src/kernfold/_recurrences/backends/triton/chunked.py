@@ -42,8 +42,8 @@ class _Prepared(NamedTuple):
         return self._replace(sides=(*self.sides[2:], *self.sides[:2]), scores=(qk, rk, qb, inverse))
 
 
-# The gradient keeps that, what was fed, and the state before each chunk.
-_Saved = tuple[_Prepared, Array, Array]
+# The gradient keeps that, v as the kernels take it, what was fed, and the state before each chunk.
+_Saved = tuple[_Prepared, Array, Array | None, Array]
 
 
 class Chunked:
@@ -81,11 +81,11 @@ class Chunked:
         out, fed, states, last, flags = self._carry(prepared, self.tokens["v"], wide, reverse=False, saving=saving)
         out, last = self.steps.forward_again(flags, wide, out, last)
         results = out[..., : self.given["v"].shape[3]], _state_like(last, first, self.ends[1])
-        return results, (prepared, fed, states) if saving else None
+        return results, (prepared, self.tokens["v"], fed, states) if saving else None
 
     def backward(self, first: Array, saved: _Saved, d_out: Array, d_last: Array) -> tuple[list[Array], Named, Array]:
         """The cotangents of the core's weights, of the tokens and of the first state."""
-        (prepared, fed, states), d_out, d_last = saved, _aligned(d_out), _aligned(d_last, (2, 3))
+        (prepared, self.tokens["v"], fed, states), d_out, d_last = saved, _aligned(d_out), _aligned(d_last, (2, 3))
         d_v, d_fed, d_states, d_first, flags = self._carry(prepared.reversed(), d_out, d_last, True, saving=True)
         like = {name: self.tokens.get(name, d_v) for name in MATRIX_TOKENS if name != "v"}
         d_like = tuple(self._each_token(x.shape[3], x.dtype, name in self.tokens) for name, x in like.items())
@@ -102,8 +102,8 @@ class Chunked:
         }
         return [self.sequences.used(d_scale).sum()], d_tokens, _state_like(d_first, first, self.ends[0])
 
-    def _each_token(self, width: int, dtype: DTypeLike, is_needed: bool = True) -> Output:
-        return output((*self.sequences.rows, self.core.heads, width), dtype, is_needed)
+    def _each_token(self, width: int, dtype: DTypeLike, is_needed: bool = True) -> Output | None:
+        return output((*self.sequences.rows, self.core.heads, width), dtype) if is_needed else None
 
     def _each_chunk(self, name: str, inputs: list[Any], results: list[Any], crowded: bool) -> Any:
         """`crowded` says that without a decay the kernel would take just too many registers for a third program."""
@@ -123,12 +123,12 @@ class Chunked:
         new_sides = tuple(self._each_token(self.dk, self.dtype, each) for each in has_side)
         results = [
             new_sides if self.by_channel else output((count, chunk, 4), "float32"),
-            tuple(output((count, chunk, chunk), self.dtype, each) for each in has_scores),
+            tuple(output((count, chunk, chunk), self.dtype) if each else None for each in has_scores),
             output((count, self.padded_dk if self.by_channel else 1), "float32"),
         ]
         decayed, scores, whole = self._each_chunk("prepare", [], results, crowded=self.feeds)
         sides, factors = (decayed, None) if self.by_channel else (tuple(self.tokens[name] for name in "qkkk"), decayed)
-        return _Prepared(_those(has_side, sides), factors, _those(has_scores, scores), whole)
+        return _Prepared(_those(has_side, sides), factors, scores, whole)
 
     def _carry(self, prepared: _Prepared, values: Array, first: Array, reverse: bool, saving: bool) -> list[Array]:
         """Return the output, what was fed, the state before each chunk, the last state and the flags."""
@@ -140,17 +140,18 @@ class Chunked:
             **{"V_HEADS": values.shape[2], "DV_TILE": tile, "REVERSE": reverse},
             **{"HAS_FIRST": has_first, "HAS_LAST": has_last},
         }
+        states = output((self.sequences.max_chunks, self.core.heads, self.padded_dv, self.dk), self.dtype)
         results = (
             self._each_token(self.dv, self.dtype),
             self._each_token(self.dv, self.dtype, saving and self.feeds and sides["Q"] is not None),
-            output((self.sequences.max_chunks, self.core.heads, self.padded_dv, self.dk), self.dtype, saving),
+            states if saving else None,
         )
         flags = output((self.sequences.count * self.core.heads, self.padded_dv // tile), "float32")
         source = self.sequences.source(constants, "matmuls", "carry")
         kernel = Kernel(source, "carry", flags.shape[0] * flags.shape[1], self.config["warps"], self._stages(tile))
         # `saving` is no constant, or a gradient would compile the forward kernel a second time.
         inputs = [int(saving), *prepared[:3], values, prepared.whole, first if has_first else None]
-        last = output(first.shape, first.dtype, has_last)
+        last = output(first.shape, first.dtype) if has_last else None
         found, *rest = self.sequences.launch(kernel, inputs, [results, last, flags])
         return [*found, *rest]
 

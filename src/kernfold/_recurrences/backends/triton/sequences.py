@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from kernfold._core.codegen.triton import constant_lines, kernel_file
 from kernfold._core.dispatch.backend import Site
 from kernfold._core.jax.indexing import searchsorted
-from kernfold._core.lengths import is_multiple
+from kernfold._core.lengths import Length, faster_if_steady, is_multiple
 from kernfold._core.runtime.launch import Kernel, Launcher, Output
 from kernfold._core.sizes import ceil_div
 from kernfold._recurrences.backends.base import FORGET, LEAST_SCORE, MOST_DRIFT, MOST_RESULT, Named, Packing, least_key
@@ -24,9 +24,8 @@ from kernfold._recurrences.backends.matrix import Matrix
 MATRIX_TOKENS = ("q", "k", "v", "g", "beta", "a", "b")
 
 
-def output(shape: Sequence[int], dtype: DTypeLike, is_needed: bool = True) -> Output:
-    """A kernel has the same arguments for every model, so a result that it does not write is just tiny."""
-    return Output(tuple(shape) if is_needed else (1,), jnp.dtype(dtype).name)
+def output(shape: Sequence[int], dtype: DTypeLike) -> Output:
+    return Output(tuple(shape), jnp.dtype(dtype).name)
 
 
 def matrix_constants(core: Matrix, tokens: Named) -> dict[str, int]:
@@ -81,8 +80,12 @@ class Sequences:
         return self.packing.without_unused(array) if self.packing and self.is_packed else array
 
     def source(self, constants: Mapping[str, object], *files: str) -> str:
+        length, chunk = self.common_length, self.chunk
+        if isinstance(length, Length):
+            # The masks of ragged chunks take registers, and make a gradient up to half as slow again.
+            faster_if_steady(lambda variables: length.among(variables) % chunk == 0)
         shared = {
-            **{"PACKED": self.is_packed, "RAGGED": self.is_packed or not is_multiple(self.common_length, self.chunk)},
+            **{"PACKED": self.is_packed, "RAGGED": self.is_packed or not is_multiple(length, chunk)},
             **{"CHUNK": self.chunk, "FORGET": FORGET, "LEAST_SCORE": LEAST_SCORE},
             **{"LEAST_KEY": least_key("float32"), "MOST_DRIFT": MOST_DRIFT, "MOST_RESULT": MOST_RESULT},
         }
@@ -90,8 +93,8 @@ class Sequences:
         return "\n\n".join(["import triton.language as tl", constant_lines({**shared, **constants}), *texts])
 
     def launch(self, kernel: Kernel, inputs: list[Any], results: list[Any]) -> Any:
-        """Any of the inputs may be None. The results come back in their own tuples."""
-        # Some array must stand in for a missing one, since kernels compute addresses that they never read.
-        unread = next(each for each in jax.tree.leaves(inputs) if isinstance(each, jax.Array))
-        given = jax.tree.map(lambda x: unread if x is None else x, inputs, is_leaf=lambda x: x is None)
-        return jax.tree.unflatten(jax.tree.structure(results), self.launcher(kernel, self._lengths, *given, *results))
+        """The results come back in their own tuples. A kernel never touches an input or a result that is None."""
+        # Some array must stand in for a missing one, since kernels compute addresses that they never use.
+        unused = next(each for each in jax.tree.leaves(inputs) if isinstance(each, jax.Array))
+        given = jax.tree.map(lambda x: unused if x is None else x, [*inputs, *results], is_leaf=lambda x: x is None)
+        return jax.tree.unflatten(jax.tree.structure(results), self.launcher(kernel, self._lengths, *given))

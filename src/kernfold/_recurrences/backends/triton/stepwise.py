@@ -66,7 +66,9 @@ class Stepwise:
     def forward(self, first: Array, saving: bool, slots: Array | None = None) -> tuple[Pair, Pair | None]:
         """With the `slots` of `Packing.slot_table`, `first` is a pool that is updated in place."""
         out = output((*self.sequences.rows, self.heads, self.dv), self.dtype)
-        states, in_place = output((self.sequences.max_chunks, *first.shape[1:]), "float32", saving), slots is not None
+        # `saving` is no constant, so the kernel needs a pointer of this type anyway.
+        states = output((self.sequences.max_chunks, *first.shape[1:]) if saving else (1,), "float32")
+        in_place = slots is not None
         results = [out, states, InPlace(first) if in_place else Output.like(first)]
         inputs = [int(saving), slots, *self._operands(), None if in_place else first]
         out, states, last = self._launch("steps", {"IN_PLACE": in_place}, inputs, results)
@@ -128,9 +130,8 @@ class Stepwise:
         constants |= {"FLAGS": flags.shape[1], "HAS_FIRST": self.ends[0], "HAS_LAST": self.ends[1]}
         programs = max(min(flags.shape[0], _CAREFUL_PROGRAMS), ceil_div(flags.shape[0], _CAREFUL_OWNERS))
         kernel = Kernel(self.sequences.source(constants, "steps", self.file, "careful"), name, programs, 8, 1)
-        return self.sequences.launch(
-            kernel, [flags.shape[0], flags, *inputs], [*scratch, tuple(map(InPlace, results))]
-        )[-1]
+        written = jax.tree.map(InPlace, tuple(results))
+        return self.sequences.launch(kernel, [flags.shape[0], flags, *inputs], [*scratch, written])[-1]
 
     def _operands(self, *d_out: Array) -> tuple[tuple[Strided, ...], tuple[Array, ...]]:
         """v stands in for the arrays that the model lacks. Kernels count the tokens of all rows along one axis."""
