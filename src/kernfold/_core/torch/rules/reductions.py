@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kernfold._core.torch.constants import held_dtype, is_float8
 from kernfold._core.torch.printer import Printer, Type, Value, dims, rule, size, unsupported
-from kernfold._core.torch.rules.elementwise import converted, is_float, ordered, totally_ordered, unordered
+from kernfold._core.torch.rules.elementwise import converted, is_float, mapped, ordered, totally_ordered, unordered
 from kernfold._core.torch.rules.shapes import padded, reshaped, result_of, spread, transposed
 
 # With so many entries, a product has more tiles than a GPU has multiprocessors.
@@ -147,7 +147,7 @@ def _dot(p: Printer, eqn: JaxprEqn, a: Value, b: Value, total: Value | None = No
     free = [[at for at in range(len(x.shape)) if at not in (*summed[n], *batch[n])] for n, x in enumerate((a, b))]
     a, b = _matrices(p, a, batch[0], free[0], summed[0]), _matrices(p, b, batch[1], summed[1], free[1])
     product, factors = Type((*a.shape[:2], b.shape[2]), wide), f"{p.tensor(a)}, {p.tensor(b)}"
-    if total:
+    if total and p.is_spare(total):
         total = p.owned(total)
         p.line(f"{p.bind(_add_product)}({total.name}.view({p.shape(product.shape)}), {factors})", changes=total)
         return total
@@ -155,7 +155,8 @@ def _dot(p: Printer, eqn: JaxprEqn, a: Value, b: Value, total: Value | None = No
         result = p.emit(f"{p.bind(_narrow_product, True)}({factors})", Type(product.shape, a.dtype), is_dense=True)
     else:
         result = p.emit(f"{p.bind(_product, True)}({factors})", product, is_dense=True)
-    return reshaped(p, converted(p, result, like.dtype), like.shape)
+    result = reshaped(p, converted(p, result, like.dtype), like.shape)
+    return mapped(p, "{} + {}", like.dtype, total, result) if total else result
 
 
 def _matrices(p: Printer, x: Value, *groups: Sequence[int]) -> Value:
