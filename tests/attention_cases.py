@@ -278,6 +278,15 @@ CASES = {
     "wide heads in float32": Case(
         given(causal=True), items=1, widths=(256, 192), dtype="float32", setups=("xla", "triton-gpu")
     ),
+    "heads of 512": Case(
+        given(causal=True), items=1, tokens=(700, 700), heads=(4, 1), widths=(512, 512), setups=("triton-gpu",)
+    ),
+    "everything with heads of over 256": dataclasses.replace(
+        EVERYTHING, arrays=WITH_BIAS, widths=(328, 264), dtype="float16", setups=("triton-gpu",)
+    ),
+    "long sequences in float32": Case(
+        given(causal=True), items=1, tokens=(530, 600), heads=(2, 1), dtype="float32", setups=("triton-gpu",)
+    ),
     "a score that the graph cannot express": Case(
         lambda x: dict(
             score=lambda s, b, h, i, j: s + 0.1 * x[b, i] @ x[b, j], mask=lambda b, h, i, j: (i + 0.5) % (j + 1) > 1

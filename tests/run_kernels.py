@@ -105,6 +105,11 @@ def attention(backend):
     # Tiles are cut to fit unmasked keys, and short sequences.
     for rows, columns in (261, 197), (37, 37):
         in_jax(backend, kf.attention, *halves((2, rows, 1, 40), *[(2, columns, 1, 40)] * 2))
+    if backend == "triton":
+        # Wide heads in several panels, and float32 in parts.
+        in_jax(backend, kf.attention, *halves((1, 1100, 2, 264), (1, 2100, 1, 264), (1, 2100, 1, 40)))
+        for width in 40, 136:
+            in_jax(backend, kf.attention, *normal(*[(1, 530, 1, width)] * 3))
 
 
 def paged():

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attention_support import assert_like_dense, on, with_gradients
+from attention_support import assert_as_accurate, assert_like_dense, dense, exact_and_plain, on, with_gradients
 from jax import lax
-from support import assert_close, need, normal, python
+from support import assert_close, exact, need, normal, python, quick_jit
 
 import kernfold as kf
 from kernfold._attention.backends.triton import dense as triton_backend
+from kernfold._attention.backends.triton.launches import dense_layouts, dense_tiling
 from kernfold._attention.dispatch import dense as dispatch
 from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.backend import Site
@@ -64,7 +65,6 @@ def test_forward_and_backward_compile(compile_for, architecture, dtype, tokens, 
             dropout=0.1,
             key=jax.random.key(0),
             backend="triton",
-            config={"ieee": 0},
         )
         return out.astype("float32").sum()
 
@@ -195,7 +195,7 @@ BANDS = {
 @on("triton-interpreted", "triton-gpu")
 @pytest.mark.parametrize("name", BANDS)
 def test_a_kernel_finds_the_tiles_of_a_band(setup, name):
-    tiles = {prefix + side: 16 for prefix in ("", "dq_", "dk_") for side in ("rows", "columns")} | {"rows": 32}
+    tiles = square_tiles(16) | {"rows": 32}
 
     def program(attention, q, k, v, limits):
         keywords = BANDS[name](limits) | ({"config": tiles} if attention is kf.attention else {})
@@ -203,6 +203,62 @@ def test_a_kernel_finds_the_tiles_of_a_band(setup, name):
 
     arrays = normal((2, 70, 2, 16), (2, 70, 1, 16), (2, 70, 1, 16), dtype="float16")
     assert_like_dense(setup, program, *arrays, np.int32([3, 33]))
+
+
+def square_tiles(side):
+    return {prefix + name: side for prefix in ("", "dq_", "dk_") for name in ("rows", "columns")}
+
+
+@on("triton-interpreted", "triton-gpu")
+@pytest.mark.parametrize(("dtype", "widths"), [("bfloat16", (264, 40)), ("float32", (40, 136))])
+def test_wide_heads_take_several_panels_and_hide_masked_values(setup, monkeypatch, dtype, widths):
+    monkeypatch.setattr(dense_layouts, "_PANEL_TOKENS", 16)
+    monkeypatch.setattr(dense_tiling, "_OFTEN", 16)
+    monkeypatch.setattr(dense_tiling, "head_parts", lambda *_: 1 if dtype == "float32" else 2)
+
+    def program(attention, q, k, v, hidden):
+        keywords = {"config": square_tiles(16)} if attention is kf.attention else {}
+        call = functools.partial(attention, mask=lambda b, h, i, j: j != hidden, **keywords)
+        # Only the second item needs a repair.
+        return with_gradients(call, q, k, v.at[1, hidden].set(jnp.nan) if keywords else v)
+
+    arrays = normal((2, 16, 2, widths[0]), (2, 40, 1, widths[0]), (2, 40, 1, widths[1]), dtype=dtype)
+    assert_like_dense(setup, program, *arrays, np.int32(3))
+
+
+def _ends_of_float32(width, tiny):
+    """Operands whose parts could underflow, overflow or turn into NaN."""
+    q, k, v = normal(*[(1, 32, 1, width)] * 3)
+    # XLA would flush a subnormal operand of the definition.
+    q, v = (np.where(abs(each) < 0.05, 0.05, each) for each in (q, v))
+    first, odd = np.arange(width) == 0, (np.arange(32) % 2 == 1)[:, None, None]
+    yield q, k, v * tiny
+    yield q * tiny, k / tiny, v
+    yield np.where(first, 0, q), np.where(first, np.finfo("float32").max, k), v
+    yield q * np.where(first, 1e20, 1e-20), k * np.where(first, 1e-20, 1e20), v
+    yield np.where(first, 1, q), np.where(first & odd, -np.inf, k), v
+
+
+@on("triton-interpreted", "triton-gpu")
+@pytest.mark.parametrize("width", [16, 136])
+def test_float32_keeps_its_accuracy_at_the_ends_of_its_range(setup, width):
+    # The interpreter runs in XLA's threads, which flush subnormal numbers.
+    operands = _ends_of_float32(width, 1e-30 if setup.is_interpreted else 1e-36)
+    q, k, v = (np.concatenate(each).astype("float32") for each in zip(*operands, strict=True))
+    found = setup.jit(functools.partial(kf.attention, return_lse=True))(q, k, v)
+    results = found, *exact_and_plain(functools.partial(dense, return_lse=True))(q, k, v)
+    assert_as_accurate(*([list(np.asarray(each)) for each in result] for result in results))
+
+
+@on("triton-gpu")
+@pytest.mark.parametrize(("width", "split"), [(32, 0), (128, 0), (128, 1)])
+def test_every_kernel_finds_the_same_huge_float32_logits(setup, width, split):
+    def dv(attention, q, k, v, **keywords):
+        return with_gradients(functools.partial(attention, q, k, **keywords), v)
+
+    q, k, v = normal((1, 32, 1, width), *[(1, 128, 1, width)] * 2)
+    found = setup.jit(functools.partial(dv, kf.attention, config={"split": split}))(q * 1e9, k, v)
+    assert_close(found, exact(quick_jit(functools.partial(dv, dense)), q * 1e9, k, v))
 
 
 def test_stages_give_way_to_shared_memory(compile_for, monkeypatch):
@@ -222,8 +278,8 @@ def test_what_it_declines():
 
     with pytest.raises(kf.UnsupportedError, match="interpret=True"):
         jax.jit(attend).trace(*blanks("float16", (8, 1, 8))).lower(lowering_platforms=("cpu",))
-    with pytest.raises(kf.UnsupportedError, match="more than 256"):
-        jax.jit(attend).trace(*blanks("float16", (8, 1, 257))).lower(lowering_platforms=("cuda",))
+    with pytest.raises(kf.UnsupportedError, match="more than 512"):
+        jax.jit(attend).trace(*blanks("float16", (8, 1, 513))).lower(lowering_platforms=("cuda",))
     with pytest.raises(kf.UnsupportedError, match="exported"):
         jax.export.export(jax.jit(attend), platforms=["cuda"])(*blanks("float16", (8, 1, 8)))
 

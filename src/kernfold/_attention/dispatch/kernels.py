@@ -48,7 +48,7 @@ class WithRepair(Wrapper):
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         out, shift, log_sum, *alarms = self.inner.forward(job, config, inputs)
-        return *_repaired(job, inputs, alarms, [out]), shift, log_sum
+        return *_repaired(job, config, inputs, alarms, [out]), shift, log_sum
 
     def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
         found, count = self.inner.backward(job, config, inputs, pull), FIRST_TABLE + len(pull.tables)
@@ -56,7 +56,7 @@ class WithRepair(Wrapper):
             return found[:count]
         # In a ring they are added to others, and so must not be rounded yet.
         gradients = [each if job.is_in_a_ring else each.astype(job.shape.dtype) for each in found[:FIRST_TABLE]]
-        return *_repaired(job, inputs, found[count:], gradients, pull), *found[FIRST_TABLE:count]
+        return *_repaired(job, config, inputs, found[count:], gradients, pull), *found[FIRST_TABLE:count]
 
 
 def _why_no_derivative(job: Job) -> str | None:
@@ -64,7 +64,12 @@ def _why_no_derivative(job: Job) -> str | None:
 
 
 def _repaired(
-    job: Job, inputs: Inputs, alarms: Sequence[Array], results: Sequence[Array], pull: Pull | None = None
+    job: Job,
+    config: Config,
+    inputs: Inputs,
+    alarms: Sequence[Array],
+    results: Sequence[Array],
+    pull: Pull | None = None,
 ) -> Sequence[Array]:
     """Repair any backend's out, or given `pull`, its dq, dk and dv."""
     if not alarms:
@@ -72,7 +77,7 @@ def _repaired(
     # With a kernel, the host need not wait for a GPU to learn whether there was an alarm.
     if not (job.is_for_tpu or _TRITON.why_unavailable() or _TRITON.why_unsupported(job)):
         gradient = (pull.d_out, *pull.rows) if pull else ()
-        return flash_attention(job, inputs).repair(job.gpu[1] if job.gpu else 2, alarms, results, *gradient)
+        return flash_attention(job, config, inputs).repair(alarms, results, *gradient)
 
     def mended(*old: Array) -> Sequence[Array]:
         given = job, _XLA.configure(job), Inputs(*(each.astype(job.shape.dtype) for each in inputs[:3]), inputs.tables)

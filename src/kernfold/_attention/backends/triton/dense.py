@@ -44,8 +44,8 @@ class Triton(AttentionBackend):
             return f"its kernels are for Ampere and later, and this GPU is sm_{job.gpu[0]}"
         if shape.dtype not in ("float16", "bfloat16", "float32"):
             return f"it takes float16, bfloat16 and float32, not {shape.dtype}"
-        if not 0 < shape.width <= 256 or shape.value_width > 256:
-            return f"a head has {'more than 256' if shape.width else 'no'} components"
+        if not 0 < shape.width <= 512 or shape.value_width > 512:
+            return f"a head has {'more than 512' if shape.width else 'no'} components"
         if shape.heads > _MAX_HEADS:
             return f"there are more than {_MAX_HEADS} heads"
         return job.problem.why_not_in_a_kernel()
@@ -64,7 +64,8 @@ class Triton(AttentionBackend):
         if config["split"] and job.step.kind == "forward":
             return _few_queries(job).source
         summed = [at - FIRST_TABLE for at in job.step.wrt if at >= FIRST_TABLE]
-        return dense.module(job.problem, job.shape, self.tile(job, config), summed, IEEE=config["ieee"])[0]
+        kernel = "forward" if job.step.kind == "forward" else "dq"
+        return dense.main_module(job.problem, job.shape, config, kernel, summed)[0]
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         if config["split"]:
@@ -72,14 +73,16 @@ class Triton(AttentionBackend):
             lists = _listed_keys(job, inputs, few.tile[1]) if needs_lists(job.problem, job.shape) else ()
             out, *rows = few.forward(_launcher(job), *inputs, lists)
             return out, *(jnp.swapaxes(each, 1, 2) for each in rows)
-        out, shift, total, alarms = flash_attention(job, inputs).forward(config)
+        out, shift, total, alarms = flash_attention(job, config, inputs).forward()
         return out, shift, jnp.log(total), alarms
 
     def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
         d_out, rows, tables = pull
         sizes = {at: (1 + source.is_compensated(job.problem, job.shape, at), *job.shape.matrix(at)) for at in tables}
         zeros = {at: jnp.zeros(size, "float32") for at, size in sizes.items()}
-        dq, dk, dv, *sums, of_queries, of_keys = flash_attention(job, inputs).backward(config, d_out, rows, zeros)
+        dq, dk, dv, *sums, of_queries, of_keys = flash_attention(job, config, inputs).backward(d_out, rows, zeros)
+        if dk.shape != inputs.k.shape:
+            dk, dv = (each.reshape(*inputs.k.shape[:3], -1, each.shape[3]).sum(3) for each in (dk, dv))
         return dq, dk, dv, *(each.sum(0) for each in sums), of_queries, of_keys
 
 
@@ -106,19 +109,22 @@ def _launcher(job: Job) -> JaxLauncher:
     return JaxLauncher(None if _is_interpreted(job) else _architecture(job))
 
 
-def flash_attention(job: Job, inputs: Inputs) -> dense.FlashAttention[Array]:
+def flash_attention(job: Job, config: Config, inputs: Inputs) -> dense.FlashAttention[Array]:
     problem, shape = job.problem, job.shape
 
     def list_visits(tile: tuple[int, int], by_keys: bool) -> Shaped:
         return plan(_launcher(job), problem.within(shape, tile).keep, shape, inputs.tables, tile, by_keys).visits
 
     lists = list_visits if needs_lists(problem, shape) else None
-    return dense.FlashAttention(_launcher(job), problem, shape, *inputs, lists)
+    multiprocessors, new_counter = job.gpu[1] if job.gpu else 2, lambda: jnp.zeros(1, "int32")
+    return dense.FlashAttention(_launcher(job), multiprocessors, new_counter, config, problem, shape, *inputs, lists)
 
 
 def _suits_split_kv(job: Job) -> bool:
     """Whether FlashAttention-2 would leave most of a tile, or most of the GPU, idle."""
     shape = job.shape
+    if shape.dtype == "float32" and max(shape.width, shape.value_width) > 256:
+        return False  # Its tiles would not fit.
     programs = shape.items * shape.heads * ceil_div(shape.rows, _TRAINING_ROWS)
     leaves_gpu_idle = 3 * programs <= (job.gpu or (0, 0))[1] and shape.columns >= 16 * max(shape.rows, _TRAINING_ROWS)
     is_decode = shape.rows <= _FEW_QUERIES and shape.columns >= _MANY_KEYS

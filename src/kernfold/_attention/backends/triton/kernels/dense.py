@@ -53,17 +53,23 @@ def visits_in_band(limits, tile, by_keys: tl.constexpr):
 
 
 @jit
-def find_work(schedule, captured, by_keys: tl.constexpr):
-    """This program's item, head, tile and visits. The heads of a section run together, busiest tiles first."""
+def place(work, heads: tl.constexpr, tiles):
+    """The item, the head and the tile."""
+    return work // tiles // heads, work // tiles % heads, work % tiles
+
+
+@jit
+def find_work(schedule, captured, number, by_keys: tl.constexpr):
+    """The item, head, tile and visits with this number. The heads of a section run together, busiest tiles first."""
     items, tiles, section, lists = schedule
     heads: tl.constexpr = HEADS // GROUP if by_keys else HEADS
-    first = tl.program_id(0) // (section * tiles) * section
-    within, size = tl.program_id(0) - first * tiles, tl.minimum(section, items * heads - first)
+    first = number // (section * tiles) * section
+    within, size = number - first * tiles, tl.minimum(section, items * heads - first)
     rank = within // size
     n, head = (first + within - rank * size) // heads, (first + within - rank * size) % heads
     if IS_LISTED:
         table, item_rows, head_rows, length = lists
-        row = table + (n.to(tl.int64) * item_rows + head.to(tl.int64) * head_rows + rank) * length
+        row = table + (n.to(tl.int64) * item_rows + (head // HEAD_PARTS).to(tl.int64) * head_rows + rank) * length
         visits = tl.load(row + PARTIAL_COUNT), tl.load(row + COUNT), (row, length)
         return n, head, tl.load(row + TILE), visits
     else:
@@ -115,12 +121,13 @@ def contiguous(array, layout: tl.constexpr):
 
 
 @jit
-def block(array, n, head, tile, layout: tl.constexpr):
-    """The addresses of a tile, and which of its tokens and components exist."""
+def block(array, n, head, tile, layout: tl.constexpr, start):
+    """The addresses of a tile from the component `start` on, and which of its tokens and components exist."""
     pointer, item_stride, token_stride, head_stride = array[0]
     token, component = tl.arange(0, layout[3])[:, None], tl.arange(0, layout[4])[None, :]
     corner = pointer + n.to(tl.int64) * item_stride + head * head_stride + tile.to(tl.int64) * layout[3] * token_stride
-    return corner + (token * token_stride + component), token < array[1] - tile * layout[3], component < layout[2]
+    addresses = corner + start + (token * token_stride + component)
+    return addresses, token < array[1] - tile * layout[3], component < layout[2] - start
 
 
 @jit
@@ -135,20 +142,56 @@ def decoded(stored):
 
 
 @jit
-def load(array, n, head, tile, layout: tl.constexpr, partial: tl.constexpr):
-    addresses, is_token, is_component = block(array, n, head, tile, layout)
+def load(array, n, head, tile, layout: tl.constexpr, partial: tl.constexpr, start=0):
+    addresses, is_token, is_component = block(array, n, head, tile, layout, start)
     if partial and not layout[0]:
         return decoded(tl.load(addresses, is_token & is_component, 0.0))
-    elif layout[2] != layout[4]:
+    elif layout[2] % layout[4] != 0:
         return decoded(tl.load(addresses, is_component, 0.0))
     else:
         return decoded(tl.load(addresses))
 
 
 @jit
-def store(array, n, head, tile, layout: tl.constexpr, values):
-    addresses, is_token, is_component = block(contiguous(array, layout), n, head, tile, layout)
+def store(array, n, head, tile, layout: tl.constexpr, values, start=0):
+    addresses, is_token, is_component = block(contiguous(array, layout), n, head, tile, layout, start)
     tl.store(addresses, values.to(array[0].dtype.element_ty), is_component if layout[0] else is_token & is_component)
+
+
+@jit
+def operand(array, n, head, tile, layout: tl.constexpr, partial: tl.constexpr, start=0):
+    """A tile as `parts.py` multiplies it. An array that is already in parts has them as three heads."""
+    if not IN_PARTS:
+        return load(array, n, head, tile, layout, partial, start)
+    elif array[0][0].dtype.element_ty == tl.float32:
+        return in_parts(load(array, n, head, tile, layout, partial, start))
+    else:
+        return (
+            load(array, n, 3 * head, tile, layout, partial, start),
+            load(array, n, 3 * head + 1, tile, layout, partial, start),
+            load(array, n, 3 * head + 2, tile, layout, partial, start),
+        )
+
+
+@jit
+def store_operand(array, n, head, tile, layout: tl.constexpr, values):
+    """The layout counts each part as a head."""
+    if IN_PARTS:
+        parts = in_parts(values)
+        for part in tl.static_range(3):
+            store(array, n, 3 * head + part, tile, layout, parts[part])
+    else:
+        store(array, n, head, tile, layout, values)
+
+
+@jit
+def products_in_chunks(a, b, n, own, other, first: tl.constexpr, second: tl.constexpr, swapped: tl.constexpr = False):
+    """a @ bᵀ for a tile of each, given by its head and number. The layouts may be narrower than the heads."""
+    total = tl.full((first[3], second[3]), 0, tl.float32)
+    for start in range(0, first[2], first[4]):
+        of_a, of_b = operand(a, n, *own, first, True, start), operand(b, n, *other, second, True, start)
+        total = products(of_a, of_b, total, swapped)
+    return total
 
 
 @jit
@@ -169,6 +212,24 @@ def load_rows(pointer, queries, n, h, i, partial: tl.constexpr):
         return tl.load(of_head(pointer, queries, n, h) + i, i < queries, 0.0)
     else:
         return tl.load(of_head(pointer, queries, n, h) + i)
+
+
+@jit
+def each_row(rows, queries, n, h, i):
+    """The shifts, log_sums and deltas of the queries i."""
+    return (
+        load_rows(rows[0], queries, n, h, i, True),
+        load_rows(rows[1], queries, n, h, i, True),
+        load_rows(rows[2], queries, n, h, i, True),
+    )
+
+
+@jit
+def store_rows(shifts, totals, queries, n, h, tile, shift, total):
+    # As one store, the two pass through shared memory once.
+    both = tl.where(tl.arange(0, 2)[None, :] == 0, of_head(shifts, queries, n, h), of_head(totals, queries, n, h))
+    i = (tile * ROWS + tl.arange(0, ROWS))[:, None]
+    tl.store(both + i, tl.join(shift, total), None if Q[0] else i < queries)
 
 
 @jit
@@ -253,9 +314,9 @@ def attend_tiles(state, queries, k, v, visits, captured, n, h, own, partial: tl.
     for at in range(start, stop):
         tile = visited(visits, at, ahead, partial)
         pair = pair_at(captured, n, h, own, tile)
-        s = matmul(queries, tl.trans(load(k, n, h // GROUP, tile, K, partial)))
+        s = products(queries, operand(k, n, h // GROUP, tile, K, partial))
         p, rescale, shift, total = softmax_step(masked_logits(s, pair, partial), shift, total)
-        out = matmul(p * weight(*pair), load(v, n, h // GROUP, tile, V, partial), out * rescale[:, None])
+        out = weighted(p * weight(*pair), operand(v, n, h // GROUP, tile, V, partial), out * rescale[:, None])
         ahead = read_ahead(visits, at + 1)
     return out, shift, total
 
@@ -264,19 +325,19 @@ def attend_tiles(state, queries, k, v, visits, captured, n, h, own, partial: tl.
 def attend_only_tile(state, queries, k, v, captured, n, h, own):
     """With no loop to run ahead in, the keys and the values are loaded together."""
     tile = tl.full((), 0, tl.int32)
-    keys, values = load(k, n, h // GROUP, tile, K, True), load(v, n, h // GROUP, tile, V, True)
+    keys, values = operand(k, n, h // GROUP, tile, K, True), operand(v, n, h // GROUP, tile, V, True)
     pair = pair_at(captured, n, h, own, tile)
-    logits = masked_logits(matmul(queries, tl.trans(keys)), pair, HAS_MASK)
+    logits = masked_logits(products(queries, keys), pair, HAS_MASK)
     p, _, shift, total = softmax_step(logits, state[1], state[2])
-    return matmul(p * weight(*pair), values), shift, total
+    return weighted(p * weight(*pair), values, state[0]), shift, total
 
 
 @jit
 def attention_forward(q, k, v, t, s, schedule, captured, out, shifts, totals, alarms):
     q, k, v, out = (q, t), (k, s), (v, s), (out, t)
     clear(alarms)
-    n, h, tile, visits = find_work(schedule, captured, False)
-    queries, state = load(q, n, h, tile, Q, True), before_any_key(captured, n, h)
+    n, h, tile, visits = find_work(schedule, captured, tl.program_id(0), False)
+    queries, state = operand(q, n, h, tile, Q, True), before_any_key(captured, n, h)
     if HAS_ONE_TILE:
         values, shift, total = attend_only_tile(state, queries, k, v, captured, n, h, tile)
     else:
@@ -284,28 +345,32 @@ def attention_forward(q, k, v, t, s, schedule, captured, out, shifts, totals, al
             state = attend_tiles(state, queries, k, v, visits, captured, n, h, tile, True)
         values, shift, total = attend_tiles(state, queries, k, v, visits, captured, n, h, tile, False)
     store(out, n, h, tile, OUT, values * over_total(1.0, total)[:, None])
-    # As one store, the two pass through shared memory once.
-    both = tl.where(tl.arange(0, 2)[None, :] == 0, of_head(shifts, t, n, h), of_head(totals, t, n, h))
-    i = (tile * ROWS + tl.arange(0, ROWS))[:, None]
-    tl.store(both + i, tl.join(shift, total), None if Q[0] else i < t)
+    store_rows(shifts, totals, t, n, h, tile, shift, total)
     report(alarms, values)
 
 
 @jit
+def pull_back(s, dp, pair, of_rows, sums, partial: tl.constexpr):
+    """A tile's ds, without its constant factor. It also adds the tables' cotangents to `sums`."""
+    shift, log_sum, delta = of_rows
+    p = probabilities(s, pair, shift, log_sum)
+    # A table cannot be repaired, so its terms are found with care.
+    share = tl.where(is_counted(s, pair, log_sum, partial), p, 0.0)
+    add_to_tables(sums, times(share, times(weight(*pair), dp).to(TERMS) - delta), s, *pair)
+    return kept(p * (dp * weight(*pair) - delta) * slope(s, *pair), pair, partial)
+
+
+@jit
 def add_to_dq(dq, of_queries, k, v, visits, captured, sums, n, h, own, partial: tl.constexpr):
-    queries, d_out, shift, log_sum, delta = of_queries
+    queries, d_out, of_rows = of_queries
     start, stop = span(visits, partial)
     ahead = read_ahead(visits, start)
     for at in range(start, stop):
         tile = visited(visits, at, ahead, partial)
         pair = pair_at(captured, n, h, own, tile)
-        keys, values = load(k, n, h // GROUP, tile, K, partial), load(v, n, h // GROUP, tile, V, partial)
-        s, dp = matmul(queries, tl.trans(keys)), matmul(d_out, tl.trans(values))
-        p = probabilities(s, pair, shift[:, None], log_sum[:, None])
-        dq = matmul(kept(p * (dp * weight(*pair) - delta[:, None]) * slope(s, *pair), pair, partial), keys, dq)
-        # A table cannot be repaired, so its terms are found with care.
-        share = tl.where(is_counted(s, pair, log_sum[:, None], partial), p, 0.0)
-        add_to_tables(sums, times(share, times(weight(*pair), dp).to(TERMS) - delta[:, None]), s, *pair)
+        keys, values = operand(k, n, h // GROUP, tile, K, partial), operand(v, n, h // GROUP, tile, V, partial)
+        s, dp = products(queries, keys), products(d_out, values)
+        dq = weighted(pull_back(s, dp, pair, of_rows, sums, partial), keys, dq)
         ahead = read_ahead(visits, at + 1)
     return dq
 
@@ -315,15 +380,9 @@ def attention_dq(q, k, v, d_out, t, s, rows, schedule, captured, dq, sums, alarm
     """`rows` are the shifts, log_sums and deltas. It also adds the tables' cotangents to `sums`."""
     q, k, v, d_out, dq = (q, t), (k, s), (v, s), (d_out, t), (dq, t)
     clear(alarms)
-    n, h, tile, visits = find_work(schedule, captured, False)
-    i = tile * ROWS + tl.arange(0, ROWS)
-    of_queries = (
-        load(q, n, h, tile, Q, True),
-        load(d_out, n, h, tile, OUT, True),
-        load_rows(rows[0], t, n, h, i, True),
-        load_rows(rows[1], t, n, h, i, True),
-        load_rows(rows[2], t, n, h, i, True),
-    )
+    n, h, tile, visits = find_work(schedule, captured, tl.program_id(0), False)
+    i = (tile * ROWS + tl.arange(0, ROWS))[:, None]
+    of_queries = operand(q, n, h, tile, Q, True), operand(d_out, n, h, tile, OUT, True), each_row(rows, t, n, h, i)
     total = zeros(Q)
     if HAS_MASK:
         total = add_to_dq(total, of_queries, k, v, visits, captured, sums, n, h, tile, True)
@@ -344,25 +403,27 @@ def add_to_dk_and_dv(state, keys, values, of_queries, visits, captured, n, key_h
         tile = visited(visits, step // GROUP, ahead, partial)
         h, i = key_head * GROUP + step % GROUP, tile * ROWS + tl.arange(0, ROWS)
         pair = captured, n, h, i[None, :], j[:, None]
-        queries, d_outs = load(q, n, h, tile, Q, partial), load(d_out, n, h, tile, OUT, partial)
+        queries, d_outs = operand(q, n, h, tile, Q, partial), operand(d_out, n, h, tile, OUT, partial)
         shift, log_sum = load_rows(rows[0], q[1], n, h, i, partial), load_rows(rows[1], q[1], n, h, i, partial)
-        s = matmul(keys, tl.trans(queries))
+        s = products(keys, queries, swapped=True)
         p = tl.broadcast_to(probabilities(s, pair, shift[None, :], log_sum[None, :]), s.shape)
-        dv = matmul(kept(p * weight(*pair), pair, partial), d_outs, dv)
-        dp, delta = matmul(values, tl.trans(d_outs)), load_rows(rows[2], q[1], n, h, i, partial)
+        dv = weighted(kept(p * weight(*pair), pair, partial), d_outs, dv)
+        dp, delta = products(values, d_outs, swapped=True), load_rows(rows[2], q[1], n, h, i, partial)
         d_logit = p * (dp * weight(*pair) - delta[None, :])
-        dk = matmul(kept(d_logit * slope(s, *pair), pair, partial), queries, dk)
+        dk = weighted(kept(d_logit * slope(s, *pair), pair, partial), queries, dk)
         ahead = read_ahead(visits, (step + 1) // GROUP)
     return dk, dv
 
 
 @jit
 def attention_dk(q, k, v, d_out, t, s, rows, schedule, captured, dk, dv, alarms):
+    """dk and dv have HEAD_PARTS heads for each head of k, and GROUP counts the query heads of one of those."""
     q, k, v, d_out, dk, dv = (q, t), (k, s), (v, s), (d_out, t), (dk, s), (dv, s)
     clear(alarms)
-    n, head, tile, visits = find_work(schedule, captured, True)
+    n, head, tile, visits = find_work(schedule, captured, tl.program_id(0), True)
     j, of_queries = tile * COLUMNS + tl.arange(0, COLUMNS), (q, d_out, rows)
-    keys, values = load(k, n, head, tile, K, True), load(v, n, head, tile, V, True)
+    keys = operand(k, n, head // HEAD_PARTS, tile, K, True)
+    values = operand(v, n, head // HEAD_PARTS, tile, V, True)
     state = zeros(K), zeros(V)
     if HAS_MASK:
         state = add_to_dk_and_dv(state, keys, values, of_queries, visits, captured, n, head, j, True)

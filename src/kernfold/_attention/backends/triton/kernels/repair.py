@@ -27,12 +27,6 @@ def is_raised(alarms):
 
 
 @jit
-def place(work, heads: tl.constexpr, tiles):
-    """The item, the head and the tile."""
-    return work // tiles // heads, work // tiles % heads, work % tiles
-
-
-@jit
 def has_pairs(pair):
     return is_any(tl.broadcast_to(keep(*pair), (ROWS, COLUMNS)))
 
@@ -74,12 +68,12 @@ def attention_repair_forward(q, k, v, t, s, items, alarms, captured, out):
 
 @jit
 def careful_out(q, k, v, captured, n, h, row):
-    queries = load(q, n, h, row, Q, True)
     out, shift, total = before_any_key(captured, n, h)
     for column in range(ceil_div(k[1], COLUMNS)):
         pair = pair_at(captured, n, h, row, column)
         if has_pairs(pair):
-            logits = masked_logits(matmul(queries, tl.trans(load(k, n, h // GROUP, column, K, True))), pair, True)
+            s = products_in_chunks(q, k, n, (h, row), (h // GROUP, column), Q_CHUNK, K_CHUNK)
+            logits = masked_logits(s, pair, True)
             earlier = total
             p, rescale, shift, total = softmax_step(logits, shift, total)
             p, rescale = in_units(p, rescale, earlier, total)
@@ -110,8 +104,8 @@ def cotangents(given, n, h, row, column):
     """For each pair of a tile: whether its value counts, that value's weight, and ds without its constant factor."""
     q, k, v, d_out, rows, captured = given
     pair, i = pair_at(captured, n, h, row, column), (row * ROWS + tl.arange(0, ROWS))[:, None]
-    s = matmul(load(q, n, h, row, Q, True), tl.trans(load(k, n, h // GROUP, column, K, True)))
-    dp = matmul(load(d_out, n, h, row, OUT, True), tl.trans(load(v, n, h // GROUP, column, V, True)))
+    s = products_in_chunks(q, k, n, (h, row), (h // GROUP, column), Q_CHUNK, K_CHUNK)
+    dp = products_in_chunks(d_out, v, n, (h, row), (h // GROUP, column), OUT_CHUNK, V_CHUNK)
     log_sum = load_rows(rows[1], q[1], n, h, i, True)
     counts = is_counted(s, pair, log_sum, True)
     p = tl.where(counts, probabilities(s, pair, load_rows(rows[0], q[1], n, h, i, True), log_sum), 0.0)

@@ -9,6 +9,7 @@ from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.ir.graph import I, J
 from kernfold._core.runtime.triton import shared_bytes
+from kernfold._core.sizes import ceil_div
 
 # For each kernel, what the names of its keys in a configuration start with.
 PREFIXES = {"forward": "", "dq": "dq_", "dk": "dk_"}
@@ -35,7 +36,7 @@ CHOICES = {
     **{prefix + key: values for prefix in PREFIXES.values() for key, values in _CHOICES.items()},
     # Heads run together until what they read again and again fills this much of the L2 cache.
     "l2_megabytes": tuple(2**power for power in range(9)),
-    # 0 multiplies float32 as 3xTF32 on the tensor cores, which is quicker but less accurate.
+    # It has no effect, since the accurate float32 matmul is also the quickest.
     "ieee": (0, 1),
     # 1 takes the split-KV kernels for the forward pass, which have tiles of their own.
     "split": (0, 1),
@@ -47,6 +48,9 @@ _DEFAULTS = {
         (2, 64): ((128, 64, 4, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
         (2, 128): ((128, 128, 8, 3), (128, 64, 8, 3), (64, 128, 8, 3)),
         (2, 256): ((128, 64, 8, 2), (128, 32, 8, 2), (64, 64, 8, 2)),
+        (2, 512): ((128, 256, 8, 4), (128, 128, 8, 4), (128, 128, 8, 4)),
+        (4, 64): ((128, 64, 8, 3), (128, 64, 8, 2), (64, 128, 8, 2)),
+        (4, 512): ((128, 64, 8, 3), (128, 64, 8, 3), (64, 128, 8, 3)),
     },
     "blackwell": {
         (2, 128): ((128, 64, 8, 3), (128, 64, 8, 2), (64, 128, 8, 2)),
@@ -56,22 +60,54 @@ _DEFAULTS = {
         (2, 64): ((128, 64, 4, 3), (64, 64, 4, 3), (32, 64, 4, 3)),
         (2, 128): ((128, 64, 8, 3), (128, 32, 8, 3), (32, 128, 8, 3)),
         (2, 256): ((128, 32, 8, 2), (64, 32, 8, 2), (32, 32, 8, 2)),
+        (2, 512): ((128, 128, 8, 3), (128, 64, 8, 3), (64, 128, 8, 3)),
     },
     # These fit in 99 KB of shared memory, and so on any NVIDIA GPU.
     "small": {
         (2, 64): ((128, 64, 4, 3), (64, 64, 4, 3), (32, 64, 4, 3)),
         (2, 128): ((128, 32, 8, 3), (64, 32, 4, 3), (32, 64, 4, 2)),
         (2, 256): ((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2)),
-        (4, 64): ((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2)),
-        (4, 128): ((32, 32, 4, 2), (32, 16, 4, 2), (16, 32, 4, 2)),
-        (4, 256): ((16, 16, 4, 2), (16, 16, 4, 1), (16, 16, 4, 1)),
+        (2, 512): ((64, 128, 8, 3), (64, 128, 8, 3), (128, 64, 8, 3)),
+        (4, 64): ((64, 32, 4, 2), (64, 32, 4, 2), (16, 64, 4, 2)),
+        (4, 512): ((64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)),
     },
 }
 _FAMILIES = {"sm_80": "ampere", "sm_87": "ampere", "sm_90": "hopper"}
+# By the bytes of a number, the widest head whose tiles stay whole on a multiprocessor.
+_WIDEST_WHOLE = {2: 256, 4: 64}
+# From this many queries and keys on, a tile is visited often.
+_OFTEN = 512
+# A program that visits fewer queries than this is too brief to share.
+_MANY_VISITED = 2048
 
 
 def number_bytes(shape: Shape) -> int:
     return 4 if shape.dtype == "float32" else 2
+
+
+def is_wide(shape: Shape) -> bool:
+    """Whether a head takes the kernels that work in chunks of its width."""
+    return max(shape.width, shape.value_width) > _WIDEST_WHOLE[number_bytes(shape)]
+
+
+def is_in_parts(shape: Shape, config: Config) -> bool:
+    """The split-KV kernels multiply float32 with FMAs, and the kernels that follow them must find the same logits."""
+    return shape.dtype == "float32" and not config["split"]
+
+
+def rereads_often(shape: Shape) -> bool:
+    """Whether tiles are visited so often that a pass which splits float32 beforehand pays."""
+    return shape.rows >= _OFTEN and shape.columns >= _OFTEN
+
+
+def head_parts(shape: Shape, config: Config, multiprocessors: int) -> int:
+    """Among how many programs the dk kernel divides a KV head's query heads, so that few KV heads fill the GPU."""
+    if shape.group == 1 or shape.rows * shape.group < _MANY_VISITED:
+        return 1
+    programs = shape.items * shape.key_heads * ceil_div(shape.columns, config["dk_columns"])
+    divisors = (count for count in range(1, shape.group) if shape.group % count == 0)
+    # Under a causal mask, the busiest program has twice the average work.
+    return next((count for count in divisors if 10 * count * programs >= 18 * multiprocessors), shape.group)
 
 
 def default(problem: Attention, shape: Shape, architecture: str) -> Config:
@@ -83,7 +119,8 @@ def default(problem: Attention, shape: Shape, architecture: str) -> Config:
         if size == number_bytes(shape) and widest >= width
     )
     reads_for_each_pair = any(node.op == "lookup" and node.axes == I | J for node in problem.nodes)
-    config = {"l2_megabytes": 2 if family == "small" else 16, "ieee": 1}
+    # Wide heads fill the cache after few tiles, too few to even out the programs.
+    config = {"l2_megabytes": 128 if is_wide(shape) else 2 if family == "small" else 16, "ieee": 1}
     for (kernel, prefix), numbers in zip(PREFIXES.items(), tilings, strict=True):
         chosen = dict(zip(Tiling._fields, numbers, strict=True))
         own, visited = ("columns", "rows") if kernel == "dk" else ("rows", "columns")
@@ -92,9 +129,11 @@ def default(problem: Attention, shape: Shape, architecture: str) -> Config:
             chosen[visited] //= 2
         for side in (own, visited):
             chosen[side] = padded(min(getattr(shape, side), chosen[side]))
-        if getattr(shape, visited) <= chosen[visited]:
-            chosen["stages"] = 1
-        if chosen[own] < 128 and width <= 128:
-            chosen["warps"] = 4
+        if is_wide(shape):
+            # Two such programs share a multiprocessor, and hide each other's waits.
+            chosen |= {"warps": 4, "stages": 2} if max(chosen[own], chosen[visited]) <= 64 else {}
+        else:
+            chosen |= {"stages": 1} if getattr(shape, visited) <= chosen[visited] else {}
+            chosen |= {"warps": 4} if chosen[own] < 128 and width <= 128 else {}
         config |= {prefix + key: value for key, value in chosen.items()}
     return config
