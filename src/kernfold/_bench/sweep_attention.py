@@ -51,7 +51,7 @@ def _dense(dice: Dice, device: str) -> Dense:
     each_item = heads * max(tokens * (other_keys or tokens), 4 * head_dim * max(tokens, other_keys))
     items = _length(dice, most / 64 / each_item, most / each_item)
     window = dice.pick(_WINDOWS) * causal
-    return Dense(
+    case = Dense(
         *(items, tokens, heads, kv_heads, head_dim, dtype, causal),
         window=window * (window < tokens),
         softcap=dice.pick(_SOFTCAPS),
@@ -61,6 +61,7 @@ def _dense(dice: Dice, device: str) -> Dense:
         other_keys=other_keys,
         backward=backward,
     )
+    return case._replace(dtype=FP8) if dtype == "bfloat16" and not backward and dice.chance(0.15) else case
 
 
 def _paged(dice: Dice, device: str) -> Paged:
