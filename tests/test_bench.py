@@ -1,6 +1,7 @@
 """The rows of `kernfold bench`, from contests that need no GPU."""
 
 import functools
+import importlib
 import json
 import os
 import pickle
@@ -53,6 +54,12 @@ def test_the_rows_from_pytorch_can_be_sent_to_other_processes():
 
     cases = [*CASES, *serving.CASES, *sweep.cases(0, 3)]
     assert [case.name for case in pickle.loads(pickle.dumps(cases))] == [case.name for case in cases]
+
+
+@pytest.mark.parametrize("suite", ["attention", "serving", "matmul", "linear", "devices"])
+def test_a_suite_loads_and_its_rows_have_names_of_their_own(suite):
+    names = [case.name for case in importlib.import_module(f"kernfold._bench.{suite}").CASES]
+    assert len(set(names)) == len(names) > 5
 
 
 def test_both_passes_must_meet_their_ratios():

@@ -14,6 +14,7 @@ from kernfold._attention.calls.dense import attention
 from kernfold._bench import passes
 from kernfold._bench.attention_cases import FP8, Data, Dense, Tables, plain_xla
 from kernfold._bench.contest import Case, Entrant, Ratio, SideBySide, as_tensors
+from kernfold._core.jax import internals
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,11 +26,6 @@ SIDE_BY_SIDE = SideBySide(5e9)
 def _on_tensors(function: Callable[..., Tensor], data: Data) -> Entrant:
     *operands, cotangent = as_tensors(data)
     return passes.in_torch(function, cotangent, *operands)
-
-
-def _heads_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Turn attention on (B, H, T, D) into attention on (B, T, H, D)."""
-    return lambda *qkv: function(*(each.transpose(1, 2) for each in qkv)).transpose(1, 2)
 
 
 def _like_jax(function: Callable[..., Array], case: Dense, data: Data) -> Entrant:
@@ -44,17 +40,9 @@ def _like_jax(function: Callable[..., Array], case: Dense, data: Data) -> Entran
 
 
 def _cudnn(case: Dense, data: Data) -> Entrant:
-    if not case.dropout:
-        return _like_jax(functools.partial(jax.nn.dot_product_attention, implementation="cudnn"), case, data)
-    # JAX has no public call with cuDNN's dropout.
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.nn.functional import scaled_dot_product_attention
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return scaled_dot_product_attention(q, k, v, dropout_p=case.dropout, is_causal=case.causal)
-
-    return _on_tensors(_heads_first(attend), data)
+    if case.dropout:
+        return case.entrant(lambda q, k, v, _: internals.cudnn_with_dropout(q, k, v, case.causal, case.dropout), data)
+    return _like_jax(functools.partial(jax.nn.dot_product_attention, implementation="cudnn"), case, data)
 
 
 def _tokamax(case: Dense, data: Data) -> Entrant:
@@ -87,7 +75,12 @@ def _flex(case: Dense, data: Data, **options: str) -> Entrant:
 
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     arguments = {"score_mod": score if case.alibi or case.softcap else None, "block_mask": blocks}
-    return _on_tensors(_heads_first(functools.partial(compiled, **arguments, kernel_options=options)), data)
+    function = functools.partial(compiled, **arguments, kernel_options=options)
+    return _on_tensors(lambda *qkv: function(*(each.transpose(1, 2) for each in qkv)).transpose(1, 2), data)
+
+
+def _xla_without_tf32(case: Dense, data: Data) -> Entrant:
+    return case.entrant(jax.default_matmul_precision("highest")(case.plain), data)
 
 
 def _in_bfloat16(case: Dense, data: Data) -> Entrant:
@@ -102,6 +95,7 @@ _PEERS: Mapping[str, Callable[[Dense, Data], Entrant]] = {
     "Flex": _flex,
     "Flex_on_FA4": functools.partial(_flex, BACKEND="FLASH"),
     "XLA": plain_xla,
+    "XLA_without_TF32": _xla_without_tf32,
     "bfloat16": _in_bfloat16,
 }
 
@@ -142,7 +136,7 @@ TARGETS = (
     _case("a random mask, B 8, T 2048", _MASKED, cuDNN=(1, 1)),
     _case("dropout 0.1, B 16, T 1024", Dense(16, 1024, 12, 12, 64, dropout=0.1), cuDNN=(0, 1)),
     _case("B 256, T 197", Dense(256, 197, 12, 12, 64, causal=False, backward=False), cuDNN=1),
-    _case("float32, T 2048, 8 heads of 64", Dense(4, 2048, 8, 8, 64, "float32"), XLA=(1.5, 1.5)),
+    _case("float32, T 2048, 8 heads of 64", Dense(4, 2048, 8, 8, 64, "float32"), XLA=(1.5, 1.5), XLA_without_TF32=None),
 )
 CASES = (
     *TARGETS,

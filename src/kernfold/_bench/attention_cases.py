@@ -115,7 +115,7 @@ class Dense(NamedTuple):
         return s + tables["slopes"][h] * (j - i) if self.alibi else s
 
     def plain(self, q: Array, k: Array, v: Array, tables: Tables) -> Array:
-        """The program that a user writes in JAX."""
+        """The program that a user writes in JAX. On a GPU it rounds float32 to TF32, which we do not."""
         b, h, i, j = jnp.ogrid[: self.items, : self.heads, : self.tokens, : self.keys]
         keep = self.keep({name: each for name, each in tables.items() if name != "mask"}, b, h, i, j)
         shape = self.items, self.heads, self.tokens, self.keys
@@ -128,8 +128,7 @@ class Dense(NamedTuple):
         """`keep` is the mask, and `kept` what dropout leaves. Logits have at least 32 bits."""
         wide = "float64" if q.dtype == "float64" else "float32"
         (items, rows, heads, width), (keys, kv_heads) = q.shape, k.shape[1:3]
-        product = functools.partial(jnp.einsum, precision="highest" if q.dtype == "float32" else None)
-        s = product("bigrd,bjgd->bgrij", q.reshape(items, rows, kv_heads, -1, width), k, preferred_element_type=wide)
+        s = jnp.einsum("bigrd,bjgd->bgrij", q.reshape(items, rows, kv_heads, -1, width), k, preferred_element_type=wide)
         s = jnp.where(keep, self.score(tables, jnp.tanh, s.reshape(items, heads, rows, keys) * width**-0.5, *at), -1e30)
         if self.dtype == FP8 and wide == "float32":
             # Most weights are too small for fp8 once they are divided by their sum, so they are rounded before.
@@ -140,7 +139,7 @@ class Dense(NamedTuple):
         p = jnp.where(keep, p, 0) if self.masking else p
         p = p if kept is None else jnp.where(kept, p / (1 - self.dropout), 0)
         grouped = p.astype(v.dtype).reshape(items, kv_heads, -1, rows, keys)
-        return product("bgrij,bjgd->bigrd", grouped, v).reshape(q.shape)
+        return jnp.einsum("bgrij,bjgd->bigrd", grouped, v).reshape(q.shape)
 
     def _definition(self, dtype: str, item: int, heads: slice, tables: Tables, *arrays: Array) -> list[Array]:
         """Compute the result of the heads that share one KV head, and its gradients, some rows at a time."""
@@ -188,7 +187,7 @@ class Dense(NamedTuple):
                 map(in_float64, jax.jit(program, compiler_options={"xla_gpu_autotune_level": 0})(tables, *inputs))
             )
 
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.default_matmul_precision("highest" if self.dtype == "float32" else None):
             exact, plain = computed("float64"), computed(self.result_dtype)
 
         def check(results: Any) -> float:

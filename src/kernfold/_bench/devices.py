@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from kernfold._bench import attention, attention_cases, pairwise, pairwise_cases
+from kernfold._bench import attention, pairwise, pairwise_cases
 from kernfold._bench.contest import Case, Contest, Entrant, relative_error
 from kernfold._core.options import options
 from kernfold._core.runtime import devices, opencl
@@ -131,9 +131,10 @@ CASES = (
     ),
     *(_untuned(pairwise.case_of(case)) for case in pairwise_cases.SHAPES),
     _untuned(_ON_OPENCL),
+    # A call that reads traced integers or booleans is never tuned.
     *(
-        _untuned(Case(f"attention, {case.name}", None, functools.partial(attention.contest, case)))
-        for case in attention_cases.SHAPES
-        if case.required and case.variant != "documents"  # A mask that reads an array is never tuned.
+        _untuned(case._replace(name=f"attention, {case.name}"))
+        for case in attention.TARGETS
+        if not any(word in case.name for word in ("mask", "padded", "dropout"))
     ),
 )

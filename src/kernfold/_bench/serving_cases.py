@@ -65,8 +65,8 @@ class Paged(NamedTuple):
         shape = int(counts.sum()), self.page_size, self.heads[1], self.head_dim
         q = normal(3 * seed, (int(self.starts[-1]), self.heads[0], self.head_dim), self.q_dtype)
         k, v = normal(3 * seed + 1, shape, self.dtype), None if self.v_dim else normal(3 * seed + 2, shape, self.dtype)
-        starts = None if self.new == 1 else self.starts
-        return q, k, v, *jax.device_put((table, np.array(self.lengths, "int32"), starts))
+        starts = None if self.new == 1 else jnp.asarray(self.starts)
+        return q, k, v, jnp.asarray(table), jnp.asarray(np.array(self.lengths, "int32")), starts
 
     def attend(self, q: Any, k: Any, v: Any, table: Any, lengths: Any, starts: Any) -> Any:
         """Make our call, from either framework."""
@@ -77,7 +77,6 @@ class Paged(NamedTuple):
 
     def plain(self, q: Array, k: Array, v: Array | None, table: Array, lengths: Array, _: Array | None) -> Array:
         """The program that a user writes in JAX: gather the pages, and attend. Decode and prefill are two batches."""
-        product = functools.partial(jnp.einsum, precision="highest" if q.dtype == "float32" else None)
 
         def batch(q: Array, table: Array, lengths: Array) -> Array:
             keys, values = (
@@ -85,11 +84,11 @@ class Paged(NamedTuple):
                 for pages in (k, k if v is None else v)
             )
             q = q.reshape(len(table), -1, self.heads[1], self.heads[0] // self.heads[1], self.head_dim)
-            s = product("bigrd,bjgd->bgrij", q, keys, preferred_element_type="float32") * self.head_dim**-0.5
+            s = jnp.einsum("bigrd,bjgd->bgrij", q, keys, preferred_element_type="float32") * self.head_dim**-0.5
             s = self.softcap * jnp.tanh(s / self.softcap) if self.softcap else s
             back = (lengths[:, None] + jnp.arange(-q.shape[1], 0))[:, None, None, :, None] - jnp.arange(keys.shape[1])
             p = jax.nn.softmax(jnp.where((back >= 0) & (back < (self.window or keys.shape[1])), s, -jnp.inf))
-            out = product("bgrij,bjgd->bigrd", p.astype(q.dtype), values[..., : self.v_dim])
+            out = jnp.einsum("bgrij,bjgd->bigrd", p.astype(q.dtype), values[..., : self.v_dim])
             return out.reshape(-1, self.heads[0], out.shape[-1])
 
         parts = [slice(self.decodes)] * bool(self.decodes) + [slice(self.decodes, None)]
@@ -116,10 +115,10 @@ class Paged(NamedTuple):
         pairs = float(new @ (np.array(self.lengths) - (new - 1) / 2))
         operations = 2 * self.heads[0] * (self.head_dim + (self.v_dim or self.head_dim)) * pairs
         work = (self.bytes / 1e12, "TB/s") if self.new == 1 else (operations / 1e12, "TFLOP/s")
+        work = (0.0, "") if self.window else work  # A window reads less than these count.
         builds = {name: functools.partial(build, self, arrays) for name, build in peers.items()}
         error = functools.partial(self.error, arrays)
-        # With a window, less is read.
-        return Contest(in_jax(self.attend, *arrays), error, TOLERANCES[self.q_dtype], builds, *work * (not self.window))
+        return Contest(in_jax(self.attend, *arrays), error, TOLERANCES[self.q_dtype], builds, *work)
 
 
 @jax.jit

@@ -41,7 +41,7 @@ def cases(seed: int = 0, draws: int = DRAWS) -> list[Case]:
 
 def _ratio(row: Row) -> float:
     """Of a draw with gradients, the worse of its passes counts."""
-    return float(np.min(row.get("ratio", row.get("ratios", math.inf))))
+    return float(np.min(row["ratios"]) if "ratios" in row else row.get("ratio", math.inf))
 
 
 def worst_first(rows: Iterable[Row]) -> list[Row]:

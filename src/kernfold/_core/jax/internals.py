@@ -212,3 +212,10 @@ def lower_without_varying_axes(function: Callable[..., Any], ctx: Any, values: S
     if inner.tokens_out is not ctx.tokens_out:
         ctx.set_tokens_out(inner.tokens_out)
     return results
+
+
+def cudnn_with_dropout(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, rate: float) -> jax.Array:
+    """A peer of the benchmark. JAX's public attention has no dropout."""
+    cudnn: Any = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+    mask = cudnn.MaskType.CAUSAL if causal else cudnn.MaskType.NO_MASK
+    return cudnn.dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask_type=mask, dropout_rate=rate)
