@@ -497,4 +497,4 @@ def test_the_triton_kernels_compile_for_ampere(monkeypatch, triton_kernels):
         monkeypatch, Site("cuda", (86, 84)), "float8_e4m3fn", 64, config={"decode_columns": 16, "decode_stages": 1}
     )
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("kernfold_cuda") == 3 and "mma.sync" in triton_kernels["split_kv_attend"].assembly
+    assert text.count("kernfold_cuda") == 1 and "mma.sync" in triton_kernels["split_kv_attend"].assembly

@@ -108,7 +108,7 @@ def paged_attention(
         logit = terms.logit(scale, softcap, None, score, deterministic=False)
         pairs = terms.problem(logit, terms.keep(causal, window, mask, None), terms.weight(0.0, None), sinks)
         problem = Paged(pairs, shape, layout, q_starts is None, mask is None)
-        attend = jax.custom_jvp(lambda operands: paged.attend(options, problem, operands))
+        attend = jax.custom_jvp(lambda *arrays: paged.attend(options, problem, *arrays))
         attend.defjvp(_no_derivative)
         if 0 in (q.size, batch.count, batch.capacity, cache.k_pages.shape[0]):
             out = jnp.zeros((*q.shape[:2], value_width), q.dtype)
@@ -116,7 +116,8 @@ def paged_attention(
             if batch.count:
                 out, lse = nan_where_lost(sequences, out, lse)
         else:
-            out, lse = attend(Operands(q, cache, sequences, jnp.array([left, right], "int32"), terms.tables))
+            operands = Operands(q, cache, sequences, jnp.array([left, right], "int32"), terms.tables)
+            out, lse = attend(operands, batch.unmarked)
         return (out, lse) if return_lse else out
 
 

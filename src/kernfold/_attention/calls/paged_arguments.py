@@ -149,6 +149,7 @@ class Batch:
             # Sequences are compared with one another, which an Explicit mesh refuses if they are split.
             table, lengths, starts = map(internals.replicated, (table, lengths, starts))
         self._given = table, lengths, starts
+        self.unmarked = (lengths,) if starts is None else (lengths, starts)
         self._limits = paged_mistakes.Limits(page_count, page_size, tokens)
         self._values = page_table, kv_lengths, q_starts
         self._require(_Known.require_bounds)

@@ -23,22 +23,31 @@ from kernfold._core.options import Options
 from kernfold._core.sizes import Sizes
 
 
-def attend(options: Options, problem: Paged, operands: Operands) -> tuple[Array, Array]:
-    """out and lse. The problem's lookups are not located yet, since each device has its own part of the tables."""
+def attend(options: Options, problem: Paged, operands: Operands, given: tuple[Array, ...]) -> tuple[Array, Array]:
+    """out and lse. The problem's lookups are not located yet, since each device has its own part of the tables.
+
+    `given` has the caller's lengths and any starts, for a kernel that checks them itself.
+    """
     key_heads, tokens = problem.shape.key_heads, "b h" if problem.is_decode else "t h"
     pages = "p . h" if key_heads > 1 else "p"
     codes = TurboQuantPages._make([pages, pages, "", ""])
     k_pages, v_pages = (codes if isinstance(x, TurboQuantPages) else pages for x in operands.cache[:2])
     of_cache: Cache[Pages] = Cache._make([k_pages, v_pages, "h", "h"])
-    labels = Operands._make([tokens, of_cache, Sequences._make(["b", "b", ""]), "", "b h"]), "h"
+    labels = (
+        Operands._make([tokens, of_cache, Sequences._make(["b", "b", ""]), "", "b h"]),
+        "h",
+        ("b", "")[: len(given)],
+    )
     # An array as long as the KV heads keeps a split from parting an interleaved key and its value.
-    arrays = operands, jnp.zeros(key_heads, bool)
+    arrays = operands, jnp.zeros(key_heads, bool), given
     # If one mesh axis splits the pages and the sequences, the queries travel, since they are far smaller.
     splittable = "p b h" if problem.is_decode else "p h"
     return sharded(_on_shard, options, problem, arrays, labels, [tokens] * 2, splittable, merged="p")
 
 
-def _on_shard(options: Options, problem: Paged, split: Split, own: Operands, key_heads: Array) -> tuple[Array, Array]:
+def _on_shard(
+    options: Options, problem: Paged, split: Split, own: Operands, key_heads: Array, given: tuple[Array, ...]
+) -> tuple[Array, Array]:
     q, cache, sequences, reach, tables = own
     if split("p"):
         problem, sequences, tables = _on_own_pages(problem, split, cache.k_pages.shape[:2], sequences, list(tables))
@@ -48,7 +57,7 @@ def _on_shard(options: Options, problem: Paged, split: Split, own: Operands, key
     sizes = Sizes((shape.heads,), q.shape[0], sequences.table.shape[1] * cache.k_pages.shape[1])
     matrices = [table.reshape(shape.matrix(at)) for at, table in enumerate(tables)]
     own = Operands(q, cache, sequences._replace(starts=sequences.starts[: count + 1]), reach, matrices)
-    out, lse = routines.run(OPS["paged_attention"], options, problem, sizes, [own])
+    out, lse = routines.run(OPS["paged_attention"], options, problem, sizes, [own], () if split("p") else given)
     if not split("p"):
         return out, lse
     whole, out = Softmax.of(lse[..., None]).merged_across_devices(out, split("p"))

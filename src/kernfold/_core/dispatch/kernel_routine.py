@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -47,9 +46,14 @@ class KernelRoutine(Routine):
             return "its kernels take one device's arrays, so a shard_map round it must map every axis of the mesh"
         return None
 
-    def or_else(self, problem: Any, kernels: Callable[..., Any], *arrays: Any) -> Any:
-        """`kernels(*arrays)`, or the fallback where they cannot go. Those that have a derivative use `with_kernels`."""
-        return only_if(self.site.expected, kernels, functools.partial(self.fallback.by_default, problem), *arrays)
+    def or_else(self, problem: Any, kernels: Callable[..., Any], *arrays: Any, raw: tuple[Any, ...] = ()) -> Any:
+        """`kernels(*arrays, *raw)`, or the fallback where they cannot go. With a derivative, use `with_kernels`."""
+        count = len(arrays)
+
+        def plain(*given: Any) -> Any:
+            return self.fallback.by_default(problem, *given[:count])
+
+        return only_if(self.site.expected, kernels, plain, *arrays, *raw)
 
 
 class TritonRoutine(KernelRoutine):

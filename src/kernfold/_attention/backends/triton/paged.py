@@ -19,6 +19,7 @@ from kernfold._core.jax.dots import product
 
 class Attend(TritonRoutine):
     choices = paged_tiling.CHOICES
+    takes_raw = True
 
     def why_unsupported(self, problem: Paged, operands: Operands) -> str | None:
         q, cache = operands.q, operands.cache
@@ -29,22 +30,24 @@ class Attend(TritonRoutine):
 
     def configure(self, problem: Paged, operands: Operands) -> Config:
         cache, sequences = operands.cache, operands.sequences
-        return split_kv.configure(_in_coordinates(problem, cache), cache, sequences.table, self.site.gpu or (80, 1))
+        return split_kv.configure(
+            _in_coordinates(problem, cache), cache, operands.q.shape[0], sequences.table, self.site.gpu or (80, 1)
+        )
 
-    def run(self, problem: Paged, config: Config, operands: Operands) -> tuple[Array, Array]:
-        return self.or_else(problem, functools.partial(self._attend, problem, config), operands)
+    def run(self, problem: Paged, config: Config, operands: Operands, *given: Array) -> tuple[Array, Array]:
+        return self.or_else(problem, functools.partial(self._attend, problem, config), operands, raw=given)
 
-    def _attend(self, problem: Paged, config: Config, operands: Operands) -> tuple[Array, Array]:
+    def _attend(self, problem: Paged, config: Config, operands: Operands, *given: Array) -> tuple[Array, Array]:
         q, cache, sequences, reach, tables = operands
         dtype, gpu = q.dtype, self.site.gpu or (80, 1)
         if isinstance(cache.k_pages, TurboQuantPages):
             q = product("thd,fd->thf", q, _basis(cache.k_pages), "float32")
-        given = _in_coordinates(problem, cache), config, q, cache
-        out, shift, log_sum = split_kv.paged_attention(self.launch, gpu, *given, sequences, reach, tables)
+        own, arrays = _in_coordinates(problem, cache), (q, cache, sequences, reach, tables, given)
+        out, lse = split_kv.paged_attention(self.launch, gpu, own, config, *arrays)
         if isinstance(cache.value_pages, TurboQuantPages):
             basis = _basis(cache.value_pages)[:, : problem.shape.value_width]
             out = product("thf,fd->thd", out, basis, "float32").astype(dtype)
-        return out, problem.pairs.factor * shift + log_sum
+        return out, lse
 
 
 def _basis(pages: TurboQuantPages) -> Array:

@@ -25,6 +25,14 @@ class Tiling(NamedTuple):
     waves: int  # The work is cut into at most this many waves of programs.
 
 
+class Batch(NamedTuple):
+    """What the shapes of a call tell about its sequences."""
+
+    are_few: bool  # Each multiprocessor has at most one of their KV heads.
+    are_many_and_short: bool = False
+    few_tokens: int = 1  # All the new tokens, if there are only a few for each sequence.
+
+
 # What the keys of the decode and of the prefill tile start with, in a configuration.
 _PREFIXES = "decode_", ""
 _SIDES = (16, 32, 64, 128, 256)
@@ -107,7 +115,7 @@ def why_too_wide(shape: Shape, layout: Layout, cache: Cache[Pages]) -> str | Non
 
 
 def defaults(
-    shape: Shape, layout: Layout, cache: Cache[Pages], architecture: str, is_plain: bool, are_many_and_short: bool
+    shape: Shape, layout: Layout, cache: Cache[Pages], architecture: str, is_plain: bool, batch: Batch
 ) -> tuple[Tiling, Tiling]:
     """The decode and the prefill tile. A plain call has no mask, and no score that loads a value for each key."""
     key_bytes, formats, room = _key_bytes(shape, layout, cache), _formats(cache), shared_bytes(architecture)
@@ -120,24 +128,29 @@ def defaults(
         decode = Tiling(16, keys(32, 32), 4, 3, 2, 6)
         return decode, decode._replace(rows=keys(32, 32), waves=1)
     rows, columns = 16 if is_wide else min(padded(shape.group), 64), keys(36, 128)
-    programs = min(room // (2 * columns * key_bytes + 4096), 2 if is_wide or rows > 16 else 3)
+    # A third program reads while another starts or ends. In one wave it would only add splits to merge.
+    is_one_wave = batch.are_few and formats == {shape.dtype}
+    programs = min(room // (2 * columns * key_bytes + 4096), 2 if is_wide or rows > 16 or is_one_wave else 3)
     decode = Tiling(rows, columns, 4, 3 if "turboquant" in formats else 5, max(programs, 1), 6)
     is_simple = formats == {shape.dtype} and rows == 16 and not is_wide
     warps = 1 if max(key_bytes // 4, padded(shape.value_width)) <= 128 else 2
     if formats == {"bytes"} and rows == 16 and not is_wide:
         # Decoding takes most of the time, and warps that share no tile never wait for each other.
-        decode = Tiling(16, 32, warps, 3, min(room // (32 * key_bytes + 6144), 8 // warps), 6)
-    elif is_simple and are_many_and_short:
+        decode = Tiling(16, 32, warps, 5, min(room // (32 * key_bytes + 6144), 8 // warps), 6)
+    elif is_simple and batch.are_many_and_short:
         # A program waits for its first keys about as long as it then works, so many small ones run at once.
         decode = Tiling(16, 16, warps, 5, min(room // (32 * key_bytes + 2048), 12 // warps), 6)
     elif is_simple and key_bytes <= 320:
         # With so little to read, the barriers between warps would take longer than the loads.
-        # A single warp holds a tile for each stage but one.
-        ahead = 6 if is_roomy else 3
-        decode = Tiling(16, 32, 1, ahead + 1, min(room // (32 * ahead * key_bytes + 4096), 8), 4)
+        ahead = 4 if is_roomy else 2
+        decode = Tiling(16, 32, 1, 2 * ahead + 1, min(room // (32 * ahead * key_bytes + 4096), 8), 4)
+    is_hopper = architecture == "sm_90" and formats == {shape.dtype} and max(shape.width, shape.value_width) <= 128
+    if is_hopper and not batch.are_many_and_short and batch.few_tokens > max_decode_tokens(shape, decode):
+        # With wgmma this tile keeps up with memory, and is fair at a prefill too. So the call needs no other.
+        decode = Tiling(64, 64, 4, 5, 2, 6)
     if is_wide:
         return decode, Tiling(32, keys(36 if is_roomy else 18, 32), 8, 5, 1, 1)
-    if architecture == "sm_90" and is_plain and formats == {shape.dtype} and max(shape.width, shape.value_width) <= 128:
+    if is_hopper and is_plain:
         # Of two programs, one's softmax runs beside the other's matmuls.
         return decode, Tiling(128, 64, 8, 3, 2, 1)
     return decode, Tiling(128, keys(32 if is_roomy else 16, 64), 8, 5, 1, 1)
