@@ -102,6 +102,8 @@ def attention(backend):
     in_jax(backend, call, *arrays, normal((9, 2)))
     with kf.options(deterministic=True):
         in_jax(backend, functools.partial(kf.attention, window=(70, 3)), *halves(*[(1, 131, 1, 128)] * 3))
+    mask, ids = normal((1, 2, 1101, 1101)) > 0, np.arange(2 * 1101).reshape(2, 1101) // 300
+    in_jax(backend, functools.partial(kf.attention, mask=mask, segment_ids=ids), *halves(*[(2, 1101, 2, 40)] * 3))
     # Tiles are cut to fit unmasked keys, and short sequences.
     for rows, columns in (261, 197), (37, 37):
         in_jax(backend, kf.attention, *halves((2, rows, 1, 40), *[(2, columns, 1, 40)] * 2))

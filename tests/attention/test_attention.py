@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attention_cases import CASES, KEY, documents
+from attention_cases import CASES, KEY, coin, documents
 from attention_support import (
     INTERPRETED,
     KERNELS,
@@ -167,6 +167,19 @@ def test_fp8(name, setup):
     assert_as_accurate(out, right, rough)
     # The tensor cores add FP8 products with 14 bits, which is far finer than the operands.
     assert_close(lse, right_lse, "float16")
+
+
+@on("pallas-gpu")
+@pytest.mark.parametrize(("width", "config"), [(64, {"groups": 2, "columns": 176, "stages": 2}), (256, None)])
+def test_a_packed_mask_in_tiles_of_any_width(setup, width, config):
+    def program(attention, q, k, v, mask):
+        # The lengths vary by item, so they stay outside the bits.
+        keywords = dict(mask=mask, causal=True, kv_lengths=np.int32([391, 200]), q_offset=100)
+        keywords |= {"config": config} if attention is kf.attention else {}
+        return with_gradients(functools.partial(attention, **keywords), q, k, v)
+
+    arrays = normal((2, 301, 2, width), *[(2, 391, 1, width)] * 2, dtype="bfloat16")
+    assert_like_dense(setup, program, *arrays, coin(1, 2, 301, 391))
 
 
 @on(*PLAIN, *KERNELS)

@@ -43,6 +43,17 @@ def assert_equal_in_float64(program, *arrays):
     assert_close(jax.tree.leaves(actual), jax.tree.leaves(right), "float64")
 
 
+@pytest.mark.parametrize("name", ["mask", "bias", "score"])
+def test_a_large_constant_is_hidden_from_constant_folding(name):
+    q, table = jnp.zeros((256, 1, 8)), jnp.ones((256, 256), {"mask": "bool", "bias": "int32"}.get(name, "float32"))
+    argument = (lambda s, b, h, i, j: s + table[i, j]) if name == "score" else table
+    jaxpr = jax.make_jaxpr(lambda q: kf.attention(q, q, q, **{name: argument}))(q).jaxpr
+    readers = (
+        eqn for eqn in jaxpr.eqns if any(x is y for x in eqn.invars for y in jaxpr.constvars if y.aval.size > 256)
+    )
+    assert {eqn.primitive.name for eqn in readers} == {"optimization_barrier"}
+
+
 @on("xla", *KERNELS)
 def test_vmap_with_shared_keys_and_tables(setup):
     q, k, v = normal((2, 3, 150, 2, 64), (2, 260, 1, 64), (3, 2, 260, 1, 64), dtype="bfloat16")

@@ -72,11 +72,13 @@ def test_forward_and_backward_compile(compile_for, architecture, dtype, tokens, 
     operands = *blanks(dtype, *shapes), *blanks("int8", (2, tokens))
     program, kernels = compile_for(architecture, jax.grad(loss, range(5)), *operands)
     main, repairs = ["attention_dk", "attention_dq", "attention_forward"], ["backward", "forward"]
-    assert sorted(kernels) == [*main, *(f"attention_repair_{name}" for name in repairs)]
+    plans = [f"attention_{name}" for name in ("bound_mask", "count_visits", "list_visits")]
+    assert kernels.keys() - plans == {*main, *(f"attention_repair_{name}" for name in repairs)}
     assert all(product in kernels[name].assembly for name in main)
     # The repairs work in place, and the gradient of the bias is added to zeros that XLA makes anew for each call.
     assert program.count("output_operand_aliases") == 3
-    assert program.count("kernfold_cuda") == 5
+    # Each main kernel has one call for its plan.
+    assert program.count("kernfold_cuda") == 8 and "stablehlo.sort" not in program
 
 
 def every_operation(q, k, v, backend):

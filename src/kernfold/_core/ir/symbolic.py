@@ -82,7 +82,7 @@ floor, ceil, sign, sqrt, exp, log = (
 
 
 def asarray(value: Any) -> Any:
-    return Symbol(graph.const(value, "int32")) if isinstance(value, Length) else value
+    return Symbol(node_of(value, "int32")) if isinstance(value, Length) else value
 
 
 def zeros_like(value: Any) -> Any:
