@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -157,7 +158,7 @@ def _attention(call: _Arguments, ring: Ring | None = None) -> Array | tuple[Arra
     if not isinstance(call.residual_name, str | None):
         raise ValidationError(f"residual_name is {call.residual_name!r}. Expected a string or None.")
     q, k, v = dense_arguments.operands(call.q, call.k, call.v)
-    causal = arguments.flag("causal", call.causal)
+    causal, return_lse = arguments.flag("causal", call.causal), arguments.flag("return_lse", call.return_lse)
     with usual_promotion():
         terms = Terms(Shape.of(q, k, v), call.q_lengths, call.kv_lengths, call.q_offset, ring)
         terms.require_one_position(causal, call.window, call.score, call.mask)
@@ -170,10 +171,11 @@ def _attention(call: _Arguments, ring: Ring | None = None) -> Array | tuple[Arra
         weight = terms.weight(call.dropout, call.key)
         # As a weight, v_scale costs no pass over the result, but it has no gradient.
         problem = terms.problem(logit, keep, weight * terms.of_heads(of_v) if is_fp8 else weight, call.sinks)
+        problem = dataclasses.replace(problem, has_exact_sums=return_lse or not is_fp8)
         out, shift, log_sum = attend(problem, options, call.residual_name, [q, k, v, *terms.tables])
         if call.v_scale is not None and not is_fp8:
             out = (out * (of_v if isinstance(of_v, float) else of_v[..., None, :, None])).astype(out.dtype)
-        if not arguments.flag("return_lse", call.return_lse):
+        if not return_lse:
             return terms.out(out)
         return terms.out(out), terms.lse(problem, shift, log_sum)
 

@@ -233,6 +233,37 @@ class Hopper:
 
         return _inline(pack, [(tile, TILE)], [like])[0]
 
+    def row_max(self, tile: Array, floor: Array) -> Array:
+        """Return each row's greatest entry, or its floor. NaN may be passed over."""
+        if self.interpreted:
+            return jnp.maximum(tile.max(1), floor)
+
+        def chains(operation: str) -> str:
+            """Each of a thread's two rows has two chains."""
+            owners = (at // 2 % 2 * 2 + at // 4 % 2 for at in range(tile.shape[1] // 2))
+            return " ".join(f"{operation} ${own}, ${own}, ${4 + at};" for at, own in enumerate(owners))
+
+        # Floats that are not negative compare as integers do, and one instruction takes three of those.
+        text = (
+            "{ .reg .pred p; .reg .b32 signs; or.b32 signs, $0, $2; setp.lt.s32 p, signs, 0; "
+            f"vote.sync.any.pred p, p, 0xffffffff; @p bra.uni floats; {chains('max.s32')} bra.uni done; "
+            f"floats: {chains('max.f32')} done: }}"
+        )
+
+        def reduce(array: Any, floors: Any) -> Any:
+            i32, f32 = ir.IntegerType.get_signless(32), ir.F32Type.get()
+            given = [arith.bitcast(i32, word) for word in (*_words(array), *_words(floors))]
+            constraints = ",".join(["=&r"] * 4 + ["r"] * (len(given) - 4) + list("0123"))
+            found = llvm.inline_asm(
+                llvm.StructType.get_literal([i32] * 4), given, text, constraints, has_side_effects=True
+            )
+            return [
+                _from_words([arith.bitcast(f32, llvm.extractvalue(i32, found, [at])) for at in range(4)], (ROWS, 8))
+            ]
+
+        floors = spread(floor, 0, (ROWS, 8))
+        return _inline(reduce, [(tile, TILE), (floors, TILE)], [floors])[0].max(1)
+
     def thread_sums(self, tile: Array) -> Array:
         """Add up a tile's groups of 8 columns, which needs no shuffle."""
         if self.interpreted:

@@ -82,14 +82,16 @@ class Pallas(AttentionBackend):
         groups = 3 if is_narrow and cost <= 2 and job.shape.rows >= (257 if is_unmasked else 2048) else 2
         if job.shape.is_fp8:
             # A third warpgroup hides the waits of the others, but its taller tile meets more masked pairs.
-            is_long = job.shape.rows >= (257 if is_unmasked else 1024)
+            is_long = job.shape.rows >= (257 if is_unmasked else 2048)
             groups, is_narrow = 3 if width <= 128 and cost <= 3 and is_long else 2, width <= 128
+        # Loading q once pays in long rows, if nothing else needs its registers.
+        is_plain = not cost and all(node.op != "lookup" for node in job.problem.nodes)
         return {
             "groups": groups,
             "columns": columns if cost <= (10 if width <= 128 else 4) else 64,
             "stages": 3 if is_narrow else 2,
             "turns": int(groups == 3 or not is_narrow),
-            "q_in_registers": 0,
+            "q_in_registers": int(is_plain and 64 < width <= 128 and job.shape.columns >= 4096),
             "one_pass": 1,
             "head_parts": _head_parts(job),
         }

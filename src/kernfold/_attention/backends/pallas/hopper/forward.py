@@ -20,10 +20,10 @@ from kernfold._attention.backends.base import Inputs, Job
 from kernfold._attention.backends.pallas.hopper import pairs
 from kernfold._attention.backends.pallas.hopper.pairs import LOG2E, Pairs
 from kernfold._attention.backends.pallas.hopper.pipeline import Block, PersistentKernel, Work, load_visits, over_visits
-from kernfold._attention.backends.pallas.hopper.softmax import OnlineSoftmax, Totals
+from kernfold._attention.backends.pallas.hopper.softmax import OnlineSoftmax, Totals, rescaled
 from kernfold._attention.problems.dense import ROW, Attention, Shape, split_weight
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.hopper.instructions import ROWS, View, as_tile, for_rows, spread
+from kernfold._core.hopper.instructions import ROWS, View, as_tile, for_rows
 from kernfold._core.hopper.pipeline import SHARED_BYTES, Buffer, CircularBuffer, aligned, rounded
 
 # With few keys, the queries of later tiles must be on their way while the results of earlier ones leave.
@@ -83,7 +83,7 @@ def store(block: Block, place: Place, staging: View, out: Array, shift: Array, t
 
 
 def normalized(out: Array, total: Array, scale: Array) -> Array:
-    return out * spread(scale / jnp.where(total == 0, 1, total), 0, out.shape)
+    return rescaled(out, scale / jnp.where(total == 0, 1, total))
 
 
 class _RowState(NamedTuple):

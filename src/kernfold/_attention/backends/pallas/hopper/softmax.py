@@ -37,12 +37,20 @@ class OnlineSoftmax(NamedTuple):
 
     def step(self, hopper: Hopper, logit: Array, old: Totals) -> tuple[Array, Totals, Array]:
         """Return p, the new totals, and the factor that rescales the earlier sums."""
-        rate, shape, most = self.rate, logit.shape, logit.max(1)
-        shift = jnp.where((most - old.shift) * rate > self.slack, most, old.shift)
-        rescale = jnp.exp2((old.shift - shift) * rate)
+        p, shift, rescale = self.weights(hopper, logit, old.shift)
+        return p, Totals(shift, rescaled(old.parts, rescale) + hopper.thread_sums(p)), rescale
+
+    def weights(self, hopper: Hopper, logit: Array, old: Array) -> tuple[Array, Array, Array]:
+        """`step`, with shifts in place of the totals."""
+        rate, shape, most = self.rate, logit.shape, hopper.row_max(logit, old)
+        shift = jnp.where((most - old) * rate > self.slack, most, old) if self.slack else most
+        rescale = jnp.exp2((old - shift) * rate)
         # One multiply-add gives the exponent, except that a large shift is subtracted first.
         large = jnp.where(abs(shift * rate) > _MODERATE, shift, 0)
         offset = (large - shift) * rate + self.boost if self.boost else (large - shift) * rate
         exponent = hopper.rarely("sub", logit, large) * (rate if isinstance(rate, float) else spread(rate, 0, shape))
-        p = hopper.math("exp2", shape, exponent + spread(offset, 0, shape))
-        return p, Totals(shift, old.parts * spread(rescale, 0, old.parts.shape) + hopper.thread_sums(p)), rescale
+        return hopper.math("exp2", shape, exponent + spread(offset, 0, shape)), shift, rescale
+
+
+def rescaled(tile: Array, factors: Array) -> Array:
+    return tile * spread(factors, 0, tile.shape)
