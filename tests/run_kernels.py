@@ -114,6 +114,13 @@ def attention(backend):
             in_jax(backend, kf.attention, *normal(*[(1, 530, 1, width)] * 3))
 
 
+def fp8():
+    for width, return_lse in (80, False), (200, True):
+        arrays = normal((2, 261, 2, width), *[(2, 135, 1, width)] * 2, dtype="float8_e4m3fn")
+        call = functools.partial(kf.attention, causal=True, v_scale=normal((2, 1)), return_lse=return_lse)
+        in_jax("pallas", call, *arrays, gradients=False)
+
+
 def paged():
     for stored in "bfloat16", "float8_e4m3fn":
         case = Requests([531, 0, 77, 9], [35, 1, 1, 2], page_size=7, heads=(6, 2), widths=(80, 40), tokens=41)
@@ -166,6 +173,7 @@ FAMILIES = {
         for each in (attention, grouped)
         for backend in ("pallas", "triton")
     },
+    "fp8": fp8,
     "chunks": functools.partial(recurrences, "delta_rule:token", "rwkv7"),
     "scans": functools.partial(recurrences, "selective_scan", "rwkv4"),
     "steps": functools.partial(recurrences, "delta_rule:channel", length=3),
