@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_support import KERNELS, assert_like_dense, dense, on, with_gradients
-from support import assert_close, normal
+from support import assert_close, in_float64, normal
 
 import kernfold as kf
 
@@ -20,6 +20,18 @@ def test_a_long_row_loses_no_term(setup):
     q, k = np.zeros((1, 256, 1, 128), FP8), np.zeros((1, 65536, 1, 128), FP8)
     out = setup.jit(kf.attention)(q, k, np.full(k.shape, 1.875, FP8))
     assert_close(out, np.full(q.shape, 1.875), "bfloat16")
+
+
+@on("pallas-gpu", "pallas-interpreted")
+@pytest.mark.parametrize("has_score", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_large_common_part_hides_no_other(setup, has_score):
+    """The tensor cores would drop the small terms of q·k. A score may hide that the products are large."""
+    q, k, v = normal(*[(1, 70, 1, 32)] * 3, dtype=FP8)
+    q[..., 0] = k[..., 0] = 64
+    arguments = {"scale": 1.0, "score": (lambda s, b, h, i, j: s - 4096) if has_score else None, "return_lse": True}
+    with in_float64():
+        expected = jax.device_get(dense(*(each.astype("float64") for each in (q, k, v)), **arguments))
+    assert_close(setup.jit(functools.partial(kf.attention, **arguments))(q, k, v), expected, "bfloat16")
 
 
 @on("xla", *KERNELS)

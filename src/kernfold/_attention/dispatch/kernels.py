@@ -48,6 +48,8 @@ class WithRepair(Wrapper):
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         out, shift, log_sum, *alarms = self.inner.forward(job, config, inputs)
+        if job.shape.is_fp8 and job.problem.has_exact_sums:
+            return _repaired(job, config, inputs, alarms, [out, shift, log_sum])
         return *_repaired(job, config, inputs, alarms, [out]), shift, log_sum
 
     def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
@@ -71,7 +73,7 @@ def _repaired(
     results: Sequence[Array],
     pull: Pull | None = None,
 ) -> Sequence[Array]:
-    """Repair any backend's out, or given `pull`, its dq, dk and dv."""
+    """Repair any backend's out and any shift and log_sum, or given `pull`, its dq, dk and dv."""
     if not alarms:
         return results
     # With a kernel, the host need not wait for a GPU to learn whether there was an alarm.
@@ -81,7 +83,9 @@ def _repaired(
 
     def mended(*old: Array) -> Sequence[Array]:
         given = job, _XLA.configure(job), Inputs(*(each.astype(job.shape.dtype) for each in inputs[:3]), inputs.tables)
-        careful = _XLA.backward(*given, pull._replace(tables=())) if pull else _XLA.forward(*given)[:1]
+        careful = _XLA.backward(*given, pull._replace(tables=())) if pull else _XLA.forward(*given)[: len(old)]
+        if not pull and len(old) > 1:
+            old = old[0], jnp.where(jnp.isnan(old[2]), jnp.nan, old[1]), old[2]
         pairs = zip(old, careful, strict=True)
         return tuple(jnp.where(jnp.isfinite(each), each, new.astype(each.dtype)) for each, new in pairs)
 

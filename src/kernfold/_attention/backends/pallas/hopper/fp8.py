@@ -3,6 +3,7 @@
 - The tensor cores cannot transpose bytes, so the values are copied first, with their keys along the rows.
 - They add with 14 bits, which would lose the terms of a long row. So each tile's p v starts from 0, and is added to
   out in float32. That leaves no registers for a matmul beside the softmax, and only the warpgroups overlap.
+- With those bits, a large q·k is further off than p is rounded. Its row gets NaN, so that it is repaired in bfloat16.
 - p has 4 bits. The shift is the exact maximum, so that the largest p is not rounded, and p is scaled to fill the range.
 
 The time goes into the softmax. So where no exact log_sum is wanted, the values gain 8 components of ⅛, and the tensor
@@ -26,7 +27,7 @@ from kernfold._attention.backends.pallas.hopper.pairs import LOG2E, Pairs
 from kernfold._attention.backends.pallas.hopper.pipeline import Block, PersistentKernel, Work, over_visits
 from kernfold._attention.backends.pallas.hopper.softmax import LOWEST, OnlineSoftmax, rescaled
 from kernfold._attention.problems.band import Band
-from kernfold._attention.problems.dense import FP8, ROW, Attention, split_uniform, split_weight
+from kernfold._attention.problems.dense import FP8, ROW, Attention, dot, split_uniform, split_weight
 from kernfold._core.codegen.triton import constant_lines, kernel_file, padded
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.hopper.instructions import ROWS, View, as_tile, for_rows, in_fp8_order
@@ -37,10 +38,12 @@ from kernfold._core.sizes import ceil_div
 # The keys of a tile, which make one chunk of the transposed values.
 _KEYS = 128
 _P_BITS = 8
+# Beyond this, the part of a logit that comes from q·k is too coarse.
+_MAX_LOGIT = 44
 # A wgmma gives up to this many components of p v, besides the sums.
 _SLAB = 128
-# The slabs of out, the shift, and the parts of the total unless they follow out.
-_State = tuple[list[Array], Array, Array | None]
+# The slabs of out, the shift, the parts of the total unless they follow out, and the largest product under a score.
+_State = tuple[list[Array], Array, Array | None, Array | None]
 
 
 def tile(config: Config) -> tuple[int, int]:
@@ -89,31 +92,37 @@ class _Consumer:
         self._survives, self._out_scale = split_weight(problem.weight)
         needs_parts = problem.has_exact_sums or not self._survives.equals(True) or self._value_width > _SLAB
         self.sum_rows = 0 if needs_parts else 8
+        self._products = split_uniform(dot() * problem.slopes(())[0] * problem.factor)
         sides = Band.of(job.problem.located(job.shape).keep, job.shape)[:2]
         self._left, self._right = (side.attr if side.op == "const" else 2**30 for side in sides)
 
     def compute(self, block: Block, work: Work, _: None) -> None:
         hopper, (keys, values), problem, start = block.hopper, block.streams, self._problem, block.group * ROWS
         row, is_scaled = work.tile * self._rows + start, not self._logit_scale.equals(1)
-        roots = self._logit, self._survives, problem.keep, problem.sink, self._logit_scale, self._out_scale
+        # Without a score, the shift shows how large the products are.
+        is_scored, of_pairs = self._logit is not dot(), (self._logit, self._products[0], self._survives, problem.keep)
+        roots = *of_pairs, problem.sink, self._logit_scale, self._out_scale, self._products[1]
         own = Pairs(block, roots, _KEYS, ROW, row, work.item, work.head)
         q = block.resident.view(work.number, self._width)._replace(row=start, rows=ROWS)
         slabs = [(at, min(_SLAB, self._value_width - at) + self.sum_rows) for at in range(0, self._value_width, _SLAB)]
         block.resident.release(work.number - 1)
 
         # A moderate positive scale joins the rate, so it costs nothing for each pair. The shift counts in its units.
-        sink, scale, out_scale = (for_rows(own.uniform(each)) for each in roots[3:])
+        sink, scale = (for_rows(own.uniform(each)) for each in (problem.sink, self._logit_scale))
         joins = (scale > 2.0**-30) & (scale < 2.0**30) & ((abs(sink) < 2.0**90) | (sink == -jnp.inf))
         unit = jnp.where(joins, scale, 1) if is_scaled else 1.0
         softmax = OnlineSoftmax(unit * (problem.factor * LOG2E), boost=_P_BITS)
 
         def attend(is_partial: bool, at: Array, state: _State) -> _State:
-            (sums, shift, parts), step, column = state, work.step + at, work.visited(at)
+            (sums, shift, parts, largest), step, column = state, work.step + at, work.visited(at)
             visited = own.preloaded(column)
             keys.wait(step)
             qk = hopper.wait(hopper.wgmma(q, keys.view(step, self._width).T))
             keys.release(step)
-            logit, survives, *keep = visited.at(column, qk, *roots[: 2 + is_partial])
+            logit, products, survives, *keep = visited.at(column, qk, *of_pairs[: 3 + is_partial])
+            if is_scored:
+                products = as_tile(jnp.where(keep[0], products, 0) if is_partial else products, own.shape)
+                largest = hopper.row_max(abs(products), largest)
             logit = as_tile(logit, own.shape)
             logit = hopper.rarely("mul", logit, jnp.where(joins, 1, scale)) if is_scaled else logit
             logit = jnp.where(keep[0], logit, -jnp.inf) if is_partial else logit
@@ -124,7 +133,7 @@ class _Consumer:
             terms = (hopper.wait(hopper.wgmma(p, View(values.buffer(step), *slab, 0, _KEYS).T)) for slab in slabs)
             sums = [rescaled(old, rescale) + term for old, term in zip(sums, terms, strict=True)]
             values.release(step)
-            return sums, shift, parts
+            return sums, shift, parts, largest
 
         def skip(at: Array, state: _State) -> _State:
             for stream in block.streams:
@@ -144,12 +153,14 @@ class _Consumer:
         sums = [as_tile(jnp.float32(0), (ROWS, size)) for _, size in slabs]
         if self.sum_rows:
             sums[-1] = jnp.concatenate([sums[-1][:, : -self.sum_rows], parts], 1)
-        first = sums, shift, None if self.sum_rows else parts
+        first = sums, shift, None if self.sum_rows else parts, for_rows(0.0) if is_scored else None
         block.resident.wait(work.number)
-        sums, shift, parts = over_visits(work, not problem.keep.equals(True), visit, first)
+        sums, shift, parts, largest = over_visits(work, not problem.keep.equals(True), visit, first)
         out, staging = jnp.concatenate(sums, 1), View(block.scratch.at[0], start, ROWS, 0, self._value_width)
         total = (out[:, self._value_width :] if parts is None else parts).sum(1)
-        out = in_16_bits.normalized(out[:, : self._value_width], total, out_scale)
+        largest = abs(largest * own.uniform(self._products[1]) if is_scored else shift * unit * problem.factor)
+        total = jnp.where((total > 0) & (largest > _MAX_LOGIT), jnp.nan, total)
+        out = in_16_bits.normalized(out[:, : self._value_width], total, own.uniform(self._out_scale))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         shift = jnp.maximum(shift * unit, LOWEST)
         in_16_bits.store(block, (work.item, row, work.head), staging, out, shift, total * 2.0**-_P_BITS)

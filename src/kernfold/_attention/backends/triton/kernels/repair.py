@@ -56,14 +56,20 @@ def mend(result, n, head, tile, layout: tl.constexpr, values):
 
 
 @jit
-def attention_repair_forward(q, k, v, t, s, items, alarms, captured, out):
-    q, k, v, out = (q, t), (k, s), (v, s), (out, t)
+def attention_repair_forward(q, k, v, t, s, items, alarms, captured, results):
+    """`results` has out, and after a kernel whose sums may be off too, the shifts and the log_sums."""
+    q, k, v, out = (q, t), (k, s), (v, s), (results[0], t)
     if is_raised(alarms):
         tiles = ceil_div(t, ROWS)
         for work in range(tl.program_id(0), items * HEADS * tiles, tl.num_programs(0)):
             n, h, tile = place(work, HEADS, tiles)
             if is_spoiled(out, n, h, tile, OUT):
-                mend(out, n, h, tile, OUT, careful_out(q, k, v, captured, n, h, tile))
+                values, shift, total = careful_out(q, k, v, captured, n, h, tile)
+                mend(out, n, h, tile, OUT, values)
+                if len(results) > 1:
+                    i = tile * ROWS + tl.arange(0, ROWS)
+                    tl.store(of_head(results[1], t, n, h) + i, shift, i < t)
+                    tl.store(of_head(results[2], t, n, h) + i, libdevice.log(total), i < t)
 
 
 @jit
@@ -79,11 +85,12 @@ def careful_out(q, k, v, captured, n, h, row):
             p, rescale = in_units(p, rescale, earlier, total)
             counts, values = (logits != -INFINITY) & is_undropped(pair), load_wide(v, n, h // GROUP, column, V)
             out = masked_matmul(p * weight(*pair), counts, values, out * rescale[:, None])
-    return out * over_total(unit(total), total)[:, None]
+    return out * over_total(unit(total), total)[:, None], shift, total
 
 
 @jit
-def attention_repair_backward(q, k, v, d_out, t, s, rows, items, alarms, captured, dq, dk, dv):
+def attention_repair_backward(q, k, v, d_out, t, s, rows, items, alarms, captured, results):
+    dq, dk, dv = results
     given, dq, dk, dv = ((q, t), (k, s), (v, s), (d_out, t), rows, captured), (dq, t), (dk, s), (dv, s)
     if is_raised(alarms):
         row_tiles, column_tiles = ceil_div(t, ROWS), ceil_div(s, COLUMNS)

@@ -107,7 +107,7 @@ class FlashAttention(Generic[Tensor]):
             shape.items,
             tuple((each, math.prod(each.shape)) for each in alarms),
             expressions.captured(self.tables),
-            *map(InPlace, results),
+            tuple(map(InPlace, results)),
         )
 
     def _inputs(self, *gradient: Shaped, splits: bool = False) -> list[object]:
