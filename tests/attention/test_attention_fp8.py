@@ -22,8 +22,8 @@ def test_a_long_row_loses_no_term(setup):
     assert_close(out, np.full(q.shape, 1.875), "bfloat16")
 
 
-@on("pallas-gpu", "pallas-interpreted")
-@pytest.mark.parametrize("has_score", [False, pytest.param(True, marks=pytest.mark.slow)])
+@on("pallas-gpu")
+@pytest.mark.parametrize("has_score", [False, True])
 def test_a_large_common_part_hides_no_other(setup, has_score):
     """The tensor cores would drop the small terms of q·k. A score may hide that the products are large."""
     q, k, v = normal(*[(1, 70, 1, 32)] * 3, dtype=FP8)

@@ -9,7 +9,7 @@ from jax import Array
 
 from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Pull
 from kernfold._attention.backends.pallas.tpu import Tpu
-from kernfold._attention.problems.dense import Attention, along_diagonals
+from kernfold._attention.problems.dense import Attention, along_diagonals, dot, split_uniform
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
 from kernfold._core.ir import graph
@@ -50,7 +50,6 @@ class Pallas(AttentionBackend):
         # Wisdom is checked by the backend's name, whatever its device.
         **Tpu.choices,
     }
-
     reads_fp8 = True
 
     def at(self, site: Site) -> Any:
@@ -70,26 +69,30 @@ class Pallas(AttentionBackend):
         return job.problem.why_not_in_a_kernel() or why_not_hopper(job.site)
 
     def configure(self, job: Job) -> Config:
-        width = max(job.shape.width, job.shape.value_width)
+        problem, width = job.problem, max(job.shape.width, job.shape.value_width)
         columns = 128 if width <= 128 else 96 if width <= 192 else 80
         # Narrow the tiles as far as their number allows. Under a mask they stay square, which leaves fewer partial.
-        count, is_unmasked = ceil_div(job.shape.columns, columns), job.problem.keep.equals(True)
+        count, is_unmasked = ceil_div(job.shape.columns, columns), problem.keep.equals(True)
         if count == 1 or (count and is_unmasked):
             columns = max(ceil_div(job.shape.columns, 16 * count) * 16, 64)
-        cost = _cost(job.problem)
+        cost = _cost(problem)
         # With a small head dimension the softmax takes as long as the matmuls, and a third warpgroup fills the gaps.
-        is_narrow = width <= 64
-        groups = 3 if is_narrow and cost <= 2 and job.shape.rows >= (257 if is_unmasked else 2048) else 2
+        # Its taller tile meets more masked pairs, though.
+        is_narrow, is_long = width <= 64, job.shape.rows >= (257 if is_unmasked else 2048)
+        groups = 3 if is_narrow and cost <= 2 and is_long else 2
+        stages = 3 if is_narrow else 2
         if job.shape.is_fp8:
-            # A third warpgroup hides the waits of the others, but its taller tile meets more masked pairs.
-            is_long = job.shape.rows >= (257 if is_unmasked else 2048)
-            groups, is_narrow = 3 if width <= 128 and cost <= 3 and is_long else 2, width <= 128
+            has_room = width <= 128 and split_uniform(problem.logit)[0] is dot() and not problem.weight.axes
+            groups, stages = 3 if has_room and is_long else 2, 3 if width <= 128 else 2
+        elif is_narrow and groups == 2 and cost <= 2 and is_unmasked and count == 2 and job.shape.columns <= 208:
+            # The registers hold all the keys at once.
+            columns, stages = ceil_div(job.shape.columns, 16) * 16, 2
         # Loading q once pays in long rows, if nothing else needs its registers.
-        is_plain = not cost and all(node.op != "lookup" for node in job.problem.nodes)
+        is_plain = cost <= 1 and all(node.op != "lookup" for node in problem.nodes)
         return {
             "groups": groups,
             "columns": columns if cost <= (10 if width <= 128 else 4) else 64,
-            "stages": 3 if is_narrow else 2,
+            "stages": stages,
             "turns": int(groups == 3 or not is_narrow),
             "q_in_registers": int(is_plain and 64 < width <= 128 and job.shape.columns >= 4096),
             "one_pass": 1,
