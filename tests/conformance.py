@@ -11,6 +11,7 @@ SUITES = {
     *("test_attention", "test_attention_extremes", "test_attention_masked", "test_attention_properties"),
     "test_attention_fp8",
     *("test_paged_attention", "test_page_formats", "test_serving_kernels", "test_sparse_attention"),
+    "test_latent_kernel",
     *("test_grouped_matmul", "test_quantized", "test_quantized_checkpoints", "test_product_kernels", "test_losses"),
     *("test_recurrences", "test_recurrences_extremes", "test_recurrences_gpu"),
 }

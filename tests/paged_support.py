@@ -61,14 +61,19 @@ class Requests:
         sinks=-np.inf,
     ):  # fmt: skip
         q, k, v = (each.astype("float64") for each in (self.q, self.k if k is None else k, self.v if v is None else v))
-        k, v = (np.repeat(each, q.shape[1] // each.shape[2], 2) for each in (k, v))
+        group = q.shape[1] // k.shape[2]
         out, lse = np.zeros((*q.shape[:2], v.shape[3])), np.full(q.shape[:2], sinks, "float64")
         left, right = (np.inf if side is None else side for side in window)
+
+        def product(rows, matrices):
+            grouped = rows.reshape(len(rows), len(matrices), group, rows.shape[2])
+            return (grouped @ matrices).reshape(*rows.shape[:2], matrices.shape[2])
+
         for b, length in enumerate(self.lengths):
             own = slice(*self.starts[b : b + 2])
             i, h, j = np.indices((len(q[own]), q.shape[1], length), sparse=True)
             i = i + length - len(i)
-            s = np.einsum("ihd,jhd->ihj", q[own], k[b, :length], optimize=True)
+            s = product(q[own], k[b, :length].transpose(1, 2, 0))
             s = s * (q.shape[2] ** -0.5 if scale is None else scale)
             s = s if softcap is None else softcap * np.tanh(s / softcap)
             s = s if score is None else np.asarray(score(s, b, h, i, j))
@@ -77,9 +82,9 @@ class Requests:
             lse[own] = np.logaddexp(lse[own], np.logaddexp.reduce(s, -1))
             weights = np.exp(s - np.nan_to_num(lse[own])[..., None])
             if np.isfinite(v[b, :length]).all():
-                out[own] = np.einsum("ihj,jhd->ihd", weights, v[b, :length], optimize=True)
+                out[own] = product(weights, v[b, :length].swapaxes(0, 1))
             else:
-                terms = weights[..., None] * v[b, :length].swapaxes(0, 1)
+                terms = weights[..., None] * np.repeat(v[b, :length], group, 1).swapaxes(0, 1)
                 out[own] = np.where((s != -np.inf)[..., None], terms, 0).sum(2)
         return out, lse
 

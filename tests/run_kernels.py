@@ -134,6 +134,16 @@ def paged():
     in_jax("triton", few, *halves((1, 3, 2, 80), (1, 531, 1, 80), (1, 531, 1, 80)), gradients=False)
 
 
+def latent():
+    for heads, counts, page_size in (16, None, 16), (70, [3, 1, 1, 2], 8):
+        case = Requests(
+            [931, 0, 77, 9], counts, page_size=page_size, heads=(heads, 1), widths=(576, 1), tokens=9 if counts else 4
+        )
+        q, pages = case.q.astype("bfloat16"), case.paged(case.k.astype("bfloat16"))
+        call = functools.partial(kf.paged_attention, v_dim=512, q_starts=case.starts if counts else None)
+        in_jax("pallas", call, q, pages, None, case.table, case.lengths, gradients=False)
+
+
 def sparse():
     blocks = np.random.default_rng(0).permuted(np.broadcast_to(np.arange(-1, 5), (1, 67, 2, 6)), axis=-1)[..., :3]
     for by_block in 0, 1:
@@ -167,7 +177,7 @@ def recurrences(*models, length=71):
 
 
 FAMILIES = {
-    **{each.__name__: each for each in (dense, ranges, pruned, tensor_cores, paged, sparse, quantized, losses)},
+    **{each.__name__: each for each in (dense, ranges, pruned, tensor_cores, paged, latent, sparse, quantized, losses)},
     **{
         f"{each.__name__}_{backend}": functools.partial(each, backend)
         for each in (attention, grouped)

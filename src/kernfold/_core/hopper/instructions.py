@@ -2,6 +2,8 @@
 
 A matrix in shared memory is cut into chunks of 128 bytes a row, as (chunks, rows, columns of a chunk). TMA fills
 such a chunk from any number of rows and columns, so no operand is padded. Pallas's own wgmma cannot read it.
+
+A `TILED` matrix is (rows, columns) instead, and keeps the chunks of each 8 rows together. One copy fills whole rows.
 """
 
 from __future__ import annotations
@@ -23,10 +25,11 @@ from jaxlib.mlir.dialects import arith, llvm, math, vector
 Ref = Any
 TILE, SCALAR = plgpu.Layout.WGMMA, plgpu.Layout.WG_SPLAT(())
 SWIZZLE = (plgpu.SwizzleTransform(128),)
+TILED = (plgpu.TilingTransform((8, 64)), *SWIZZLE)
 # The rows of one wgmma, and the 16-bit columns of a chunk.
 ROWS = CHUNK = 64
-# A descriptor's upper word: groups of 8 rows lie 1024 bytes apart, swizzled in 128 bytes.
-_DESCRIPTOR = 1024 >> 4 | 1 << 30
+# In a descriptor's upper word, this says that rows are swizzled in 128 bytes.
+_SWIZZLED = 1 << 30
 _NO_WRAP = arith.IntegerOverflowFlags.nsw
 _KINDS = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3"}
 # Mosaic uses the lowest named barriers.
@@ -53,10 +56,29 @@ class View(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
 
+    @property
+    def is_tiled(self) -> bool:
+        return len(self.matrix.shape) == 2
+
+    @property
+    def kind(self) -> Any:
+        return plgpu.RefType(TILED if self.is_tiled else SWIZZLE)
+
+    @property
+    def chunk_width(self) -> int:
+        return CHUNK if self.is_tiled else self.matrix.shape[-1]
+
+    @property
+    def strides(self) -> tuple[int, int]:
+        """The distances between groups of 8 rows and between chunks, in units of 16 bytes."""
+        return (self.matrix.shape[1], 64) if self.is_tiled else (64, self.matrix.shape[1] * 8)
+
     def chunks(self) -> list[Ref]:
-        width = self.matrix.shape[-1]
-        first = self.column // width if isinstance(self.column, int) else pl.multiple_of(self.column, width) // width
-        return [self.matrix.at[first + at, pl.ds(self.row, self.rows)] for at in range(-(-self.columns // width))]
+        width, rows = self.chunk_width, pl.ds(self.row, self.rows)
+        column = self.column if isinstance(self.column, int) else pl.multiple_of(self.column, width)
+        if self.is_tiled:
+            return [self.matrix.at[rows, pl.ds(column + at, width)] for at in range(0, self.columns, width)]
+        return [self.matrix.at[column // width + at, rows] for at in range(-(-self.columns // width))]
 
 
 def as_tile(value: Array, shape: Sequence[int]) -> Array:
@@ -110,13 +132,31 @@ def _assembly(text: str, count: int, updated: Sequence[Any], inputs: Sequence[An
     return [llvm.extractvalue(f32, results, [at]) for at in range(count)]
 
 
-def _address(matrix: Any, row: Any, column: Any) -> Any:
+def _address(view: View, matrix: Any, row: Any, column: Any) -> Any:
     """Compute a descriptor's lower word: the block's address and the distance between chunks, in units of 16 bytes."""
-    i32, chunk = ir.IntegerType.get_signless(32), matrix.type.shape[1] * 8
+    i32, (group, chunk) = ir.IntegerType.get_signless(32), view.strides
     start = mgpu.FragmentedArray.splat(llvm.ptrtoint(i32, utils.memref_ptr(matrix)), (), is_signed=True)
-    return (
-        ((start & 0x3FFFF) >> 4) + row * 8 + (column >> matrix.type.shape[2].bit_length() - 1) * chunk + (chunk << 16)
-    ).registers.item()
+    ahead = row * (group // 8) + (column >> view.chunk_width.bit_length() - 1) * chunk
+    return (((start & 0x3FFFF) >> 4) + ahead + (chunk << 16)).registers.item()
+
+
+def _condition(text: str, operands: Callable[..., Any], args: Sequence[tuple[Any, Any]]) -> Array:
+    """Run PTX that sets the predicate p alike in a whole warp. `operands` makes $1, $2, ... from `args`."""
+    text = "{ .reg .pred p; " + text + " selp.u32 $0, 1, 0, p; }"
+
+    def run(_: Any, *values: Any) -> Any:
+        i32 = ir.IntegerType.get_signless(32)
+        found = utils.inline_ptx(text, *operands(*values), result_types=i32, has_side_effects=True, convergent=True)
+        return mgpu.FragmentedArray.splat(found, (), is_signed=True)
+
+    flag = plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), SCALAR)
+    return plgpu.inline_mgpu(arg_types=[kind for _, kind in args], return_type=flag)(run)(*(x for x, _ in args)) != 0
+
+
+def _in_groups(chunk: Any) -> Any:
+    """A warpgroup's rows of a chunk, in groups of 8."""
+    shape = chunk.type.shape
+    return chunk if len(shape) == 4 else mgpu.memref_reshape(chunk, (ROWS // 8, 1, 8, shape[1]))
 
 
 class Hopper:
@@ -140,8 +180,9 @@ class Hopper:
             """`depth` counts 16-bit words."""
             moves = []
             for at, view in enumerate(views):
-                ahead = depth * 8 if along_rows[at] else depth // CHUNK * view.matrix.shape[1] * 8 + depth % CHUNK // 8
-                moves.append(f"add.s32 low, ${count + at}, {ahead}; mov.b64 d{at}, {{low, {_DESCRIPTOR}}};")
+                group, chunk = view.strides
+                ahead = depth // 8 * group if along_rows[at] else depth // CHUNK * chunk + depth % CHUNK // 8
+                moves.append(f"add.s32 low, ${count + at}, {ahead}; mov.b64 d{at}, {{low, {group | _SWIZZLED}}};")
             left = "d1" if len(views) == 2 else _list(range(count + 1 + depth // 4, count + 5 + depth // 4))
             flags = ", ".join(str(int(flag)) for flag in (depth > 0 or total is not None, 1, 1, *transposes))
             shape = f"m64n{b.shape[1]}k{32 // size}.f32.{kind}.{kind}"
@@ -152,16 +193,14 @@ class Hopper:
         text += steps + "\nwgmma.commit_group.sync.aligned; }"
 
         def issue(*values: Any) -> Any:
-            inputs = [_address(*values[at : at + 3]) for at in range(0, 3 * len(views), 3)]
+            inputs = [_address(view, *values[3 * at : 3 * at + 3]) for at, view in enumerate(views)]
             inputs += _words(values[3]) if len(views) == 1 else []
             updated = [] if total is None else _words(values[-1])
             return [_from_words(_assembly(text, count, updated, inputs), zeros.shape)]
 
         args: list[tuple[Any, Any]] = []
         for view in views:
-            args += [(view.matrix, plgpu.RefType(SWIZZLE))] + [
-                (jnp.int32(at), SCALAR) for at in (view.row, view.column)
-            ]
+            args += [(view.matrix, view.kind)] + [(jnp.int32(at), SCALAR) for at in (view.row, view.column)]
         args += [(each, TILE) for each in (a, total) if each is not None and not isinstance(each, View)]
         return _inline(issue, args, [zeros])[0]
 
@@ -208,14 +247,12 @@ class Hopper:
         """Read a warpgroup's rows into registers, from where a wgmma takes them without using shared memory again."""
         if self.interpreted:
             return _read(view)
-        width = view.matrix.shape[-1]
 
         def read(chunk: Any) -> Any:
-            tiled = mgpu.memref_reshape(chunk, (ROWS // 8, 1, 8, width))
-            return [mgpu.FragmentedArray.load_tiled(tiled, swizzle=128, layout=TILE.to_mgpu())]
+            return [mgpu.FragmentedArray.load_tiled(_in_groups(chunk), swizzle=128, layout=TILE.to_mgpu())]
 
-        like = jnp.zeros((ROWS, width), view.matrix.dtype)
-        parts = [_inline(read, [(chunk, plgpu.RefType(SWIZZLE))], [like])[0] for chunk in view.chunks()]
+        like = jnp.zeros((ROWS, view.chunk_width), view.matrix.dtype)
+        parts = [_inline(read, [(chunk, view.kind)], [like])[0] for chunk in view.chunks()]
         return jnp.concatenate(parts, 1)[:, : view.columns]
 
     def to_fp8(self, tile: Array) -> Array:
@@ -276,19 +313,101 @@ class Hopper:
         return _inline(add, [(tile, TILE)], [jnp.zeros((ROWS, 8), "float32")])[0]
 
     def store(self, value: Array, view: View) -> None:
-        width = view.matrix.shape[-1]
+        width = view.chunk_width
         if overhang := -value.shape[1] % width:
             value = jnp.concatenate([value, as_tile(jnp.zeros((), value.dtype), (ROWS, overhang))], 1)
 
         def write(part: Any, chunk: Any) -> None:
-            part.store_tiled(mgpu.memref_reshape(chunk, (ROWS // 8, 1, 8, width)), swizzle=128)
+            part.store_tiled(_in_groups(chunk), swizzle=128)
 
         for at, chunk in enumerate(view.chunks()):
             part = value[:, at * width : (at + 1) * width].astype(view.matrix.dtype)
             if self.interpreted:
                 chunk[...] = part
             else:
-                _inline(write, [(part, TILE), (chunk, plgpu.RefType(SWIZZLE))])
+                _inline(write, [(part, TILE), (chunk, view.kind)])
+
+    def load_vector(self, source: Ref) -> Array:
+        """Read a number for each row."""
+        return source[...] if self.interpreted else plgpu.load(source, layout=TILE.reduce(1), optimized=False)
+
+    def store_vector(self, target: Ref, first: Array, count: Array, of_rows: Array) -> None:
+        """Write the numbers of the first `count` rows, a multiple of 8, to a vector in global memory."""
+        if self.interpreted:
+            for at in range(0, ROWS, 8):
+                pl.when(at < count)(functools.partial(target.__setitem__, pl.ds(first + at, 8), of_rows[at : at + 8]))
+            return
+
+        def write(array: Any, end: Any, rows: Any, values: Any) -> None:
+            text = "{ .reg .pred p; setp.lt.s32 p, $2, $3; @p st.f32 [$0], $1; }"
+            for row, value in zip(_words(rows)[::2], _words(values)[::2], strict=True):
+                pointer = utils.getelementptr(utils.memref_ptr(array), [row], value.type)
+                utils.inline_ptx(text, pointer, value, row, end.registers.item())
+
+        tiles = self.indices(0, first, (ROWS, 8)), spread(of_rows, 0, (ROWS, 8))
+        _inline(write, [(target, plgpu.RefType()), (first + count, SCALAR), *((x, TILE) for x in tiles)])
+
+    def any_above(self, tile: Array, of_rows: Array) -> Array:
+        """Whether an entry is NaN or above its row's number. Each warp answers for its own rows."""
+        limits = spread(of_rows, 0, (ROWS, 8))
+        if self.interpreted:
+            return ~(tile <= limits[:, :1]).all()
+
+        def operands(array: Any, numbers: Any) -> list[Any]:
+            chains = [functools.reduce(arith.maximumf, chain) for chain in _in_eights(array).reshape(-1, 4).T]
+            return [arith.maximumf(*chains[:2]), arith.maximumf(*chains[2:]), *_words(numbers)[::2]]
+
+        text = "setp.gtu.f32 p, $1, $3; setp.gtu.or.f32 p, $2, $4, p; vote.sync.any.pred p, p, 0xffffffff;"
+        return _condition(text, operands, [(tile, TILE), (limits, TILE)])
+
+    def clear_unless_finite(self, views: Sequence[View], tile: Array) -> Array:
+        """Unless the tile's first row is finite, put 0 in place of what is not finite in tiled views from (0, 0).
+
+        Return whether there was any. The warpgroup's threads wait for each other before they write.
+        """
+        if self.interpreted:
+            values = list(map(_read, views))
+            are_cleared = ~jnp.isfinite(jnp.stack(values)) & ~jnp.isfinite(tile[0]).all()
+            for view, each, is_cleared in zip(views, values, are_cleared, strict=True):
+                self.store(jnp.where(is_cleared, 0, each), view)
+            return are_cleared.any()
+        dtype = views[0].matrix.dtype
+        kind, infinity = _KINDS[dtype.name] + "x2", np.full(2, np.inf, dtype).view("u4").item()
+        clear = "abs.{0} mask, x{1}; set.lt.u32.{0} mask, mask, top; and.b32 x{1}, x{1}, mask; and.b32 all, all, mask;"
+        loops = (
+            f"""{{ mov.b32 row, ${4 + number};
+            rows: .pragma "nounroll"; mad.lo.u32 at, $2, 16, row;
+            words: .pragma "nounroll"; sub.u32 mask, at, row; setp.ge.u32 p, mask, {16 * view.columns}; @p bra next;
+            ld.shared.v4.b32 {{x0, x1, x2, x3}}, [at];
+            {" ".join(clear.format(kind, at) for at in range(4))} st.shared.v4.b32 [at], {{x0, x1, x2, x3}};
+            add.u32 at, at, 2048; bra words;
+            next: add.u32 row, row, {16 * view.strides[0]}; sub.u32 mask, row, ${4 + number};
+            setp.lt.u32 p, mask, {2 * view.rows * view.strides[0]}; @p bra rows; }}"""
+            for number, view in enumerate(views)
+        )
+        text = f""".reg .b32 at, row, mask, all, top, x<4>;
+            testp.finite.f32 p, $1; setp.lt.and.u32 p, $2, 4, !p; bar.red.or.pred p, $3, 128, p; @!p bra.uni done;
+            mov.b32 all, -1; mov.b32 top, {infinity}; {" ".join(loops)}
+            setp.ne.u32 p, all, -1; bar.red.or.pred p, $3, 128, p; done:"""
+
+        def operands(array: Any, *matrices: Any) -> list[Any]:
+            i32 = ir.IntegerType.get_signless(32)
+            thread, barrier = arith.andi(mgpu.thread_idx(), mgpu.c(127, i32)), utils.warpgroup_barrier_idx(sync=False)
+            starts = (llvm.ptrtoint(i32, utils.memref_ptr(each)) for each in matrices)
+            return [_sum_of_products(_in_eights(array)[:, 0]), thread, barrier, *starts]
+
+        return _condition(text, operands, [(tile, TILE), *((view.matrix, view.kind) for view in views)])
+
+    def fence(self) -> None:
+        """Let wgmma and TMA see each thread's stores, once it has arrived at a barrier."""
+        if self.interpreted:
+            plgpu.commit_smem()
+        else:
+            _inline(lambda: utils.inline_ptx("fence.proxy.async.shared::cta;"), [])
+
+    def sync_warps(self) -> None:
+        if not self.interpreted:
+            _inline(utils.warpgroup_barrier, [])
 
     def store_rows(self, tile: Array, target: Ref, row: Array, head: Array, count: Array) -> None:
         """Write up to `count` rows to (1, tokens, heads, width). TMA would write the others too."""
@@ -453,13 +572,7 @@ class Hopper:
 
         def test(target: Any, array: Any) -> None:
             words = _in_eights(array)
-            # One multiply-add tests two entries. If it overflows, the alarm is false and costs only time.
-            pairs = words[:1, :, 0] if by_rows else words.reshape(-1, 2)
-            # In a single chain, each would wait for the one before.
-            chains = [arith.mulf(*pair) for pair in pairs[:4]]
-            for at, (first, second) in enumerate(pairs[4:]):
-                chains[at % 4] = math.fma(first, second, chains[at % 4])
-            total = functools.reduce(arith.addf, chains)
+            total = _sum_of_products(words[:1, :, 0] if by_rows else words.reshape(-1, 2))
             text = "{ .reg .pred p; testp.finite.f32 p, $1; @!p st.s32 [$0], -1; }"
             utils.inline_ptx(text, utils.memref_ptr(target), total)
 
@@ -490,6 +603,15 @@ class Hopper:
         # Turns change only the timing.
         if not self.interpreted:
             _inline(meet, [(group + _FIRST_TURN, SCALAR)])
+
+
+def _sum_of_products(pairs: Any) -> Any:
+    """One multiply-add tests that two entries are finite. If it overflows, the alarm is false and costs only time."""
+    # In a single chain, each would wait for the one before.
+    chains = [arith.mulf(*pair) for pair in pairs[:4]]
+    for at, (first, second) in enumerate(pairs[4:]):
+        chains[at % 4] = math.fma(first, second, chains[at % 4])
+    return functools.reduce(arith.addf, chains)
 
 
 def _sum_down_warp(upper: Any, lower: Any) -> Any:

@@ -140,6 +140,10 @@ class Stream:
                     part = chunk_of(pages, page, pl.ds(slot, rows), head, chunk * target.shape[2])
                     plgpu.copy_gmem_to_smem(part, target.at[chunk, pl.ds(number * rows, rows)], ready)
 
+    def copy(self, step: int | Array, source: Ref, target: Ref) -> None:
+        """Start one of the copies that fill a step's buffers."""
+        plgpu.copy_gmem_to_smem(source, target, self._ready.at[self._slot(step)])
+
     def publish(self, step: int | Array) -> None:
         plgpu.barrier_arrive(self._ready.at[self._slot(step)])
 

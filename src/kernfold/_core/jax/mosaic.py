@@ -67,14 +67,16 @@ class MosaicCall:
             if number >= self.views:
                 continue
             first = len(buffers) + sum(each.ndim for each in self.operands[:number])
-            # Mosaic permutes the axes. Nothing steps along one of length 1, and TMA's last stride is always 1.
-            given, permuted = _axes(source.results[0]), _axes(metadata.operands[0])
-            for axis, stride in zip(permuted, list(metadata.results)[-len(permuted) :], strict=True):
-                if 1 not in axis:
+            # Mosaic permutes and tiles the axes. Nothing steps along one of length 1, and TMA's last stride is 1.
+            given, changed = _axes(source.results[0]), _axes(metadata.operands[0])
+            for (length, step), stride in zip(changed, list(metadata.results)[-len(changed) :], strict=True):
+                if 1 not in (length, step):
+                    axis = next(at for at, (n, unit) in enumerate(given) if unit <= step < n * unit)
                     with ir.InsertionPoint(metadata), metadata.location:
-                        words, at = host.arguments[1], first + given.index(axis)
-                        word = llvm.getelementptr(words.type, words, [], [at], i64, llvm.GEPNoWrapFlags.none)
-                        stride.replace_all_uses_with(arith.index_cast(stride.type, llvm.load(i64, word)))
+                        words, factor = host.arguments[1], arith.constant(i64, step // given[axis][1])
+                        word = llvm.getelementptr(words.type, words, [], [first + axis], i64, llvm.GEPNoWrapFlags.none)
+                        actual = arith.muli(llvm.load(i64, word), factor)
+                        stride.replace_all_uses_with(arith.index_cast(stride.type, actual))
         passmanager.PassManager.parse("builtin.module(mosaic_gpu-serde{serialize=true})").run(module.operation)
         module.operation.write_bytecode(written := io.BytesIO(), desired_version=0)
         return written.getvalue()

@@ -16,7 +16,9 @@ from kernfold._core.dispatch.backend import Choices, Config, Site
 from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
 from kernfold._core.jax.fallback import only_if
+from kernfold._core.lengths import greater
 from kernfold._core.options import Options
+from kernfold._core.runtime import triton
 
 
 class Kernel(abc.ABC):
@@ -39,8 +41,28 @@ class Kernel(abc.ABC):
         """Return out and lse."""
 
 
+class _Latent(Kernel):
+    def why_unsupported(self, problem: Paged, operands: Operands) -> str | None:
+        shape, cache, (sequences, entries) = problem.shape, operands.cache, operands.sequences.table.shape
+        if problem.layout != "latent" or shape.key_heads > 1:
+            return "its latent kernel takes a latent cache with one KV head"
+        if shape.value_width not in (128, 256, 384, 512) or shape.width - shape.value_width not in (0, 64):
+            return "its latent kernel takes values of 128, 256, 384 or 512 components, and keys of 0 or 64 more"
+        if cache.k_pages.shape[1] % 8 or cache.k_scale is not None or cache.v_scale is not None:
+            return "its latent kernel takes pages of a multiple of 8 tokens, with no scale"
+        tokens, keys, heads = operands.q.shape[0], entries * cache.k_pages.shape[1], shape.heads + 7
+        if greater((keys + tokens + 64) * heads, (sequences + 2 + tokens * heads // 64) * (keys // 64 + 2)) >= 2**30:
+            return "the indices of its latent kernel would not fit in 32 bits"
+        return "its latent kernel is planned by one in Triton" if triton.why_unavailable() else None
+
+    def attend(self, site: Site, problem: Paged, config: Config, operands: Operands) -> tuple[Array, Array]:
+        from kernfold._attention.backends.pallas.hopper import latent
+
+        return latent.attend(site, problem, operands)
+
+
 # A call goes to the first that supports it.
-_KERNELS: tuple[Kernel, ...] = ()
+_KERNELS: tuple[Kernel, ...] = (_Latent(),)
 
 
 def _kernel_for(problem: Paged, operands: Operands) -> Kernel:
@@ -86,5 +108,5 @@ def _why_no_kernel(problem: Paged, operands: Operands) -> str | None:
         return "on a GPU it takes queries and pages that are all float16 or all bfloat16"
     reasons = [each.why_unsupported(problem, operands) for each in _KERNELS]
     if all(reasons):
-        return ", and ".join(filter(None, reasons)) or "it has no kernel for a GPU"
+        return ", and ".join(filter(None, reasons))
     return problem.pairs.why_not_in_a_kernel()
