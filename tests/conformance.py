@@ -9,7 +9,7 @@ from support import need
 
 SUITES = {
     *("test_attention", "test_attention_extremes", "test_attention_masked", "test_attention_properties"),
-    "test_attention_fp8",
+    *("test_attention_fp8", "test_prefill_kernel"),
     *("test_paged_attention", "test_page_formats", "test_serving_kernels", "test_sparse_attention"),
     "test_latent_kernel",
     *("test_grouped_matmul", "test_quantized", "test_quantized_checkpoints", "test_product_kernels", "test_losses"),

@@ -144,6 +144,13 @@ def latent():
         in_jax("pallas", call, q, pages, None, case.table, case.lengths, gradients=False)
 
 
+def prefill():
+    case = Requests([531, 0, 177, 9], [135, 1, 97, 2], page_size=24, heads=(6, 2), widths=(80, 40))
+    q, k, v = (np.nan_to_num(each).astype("bfloat16") for each in case.arguments[:3])
+    call = functools.partial(kf.paged_attention, q_starts=case.starts)
+    in_jax("pallas", call, q, k, v, case.table, case.lengths, gradients=False)
+
+
 def sparse():
     blocks = np.random.default_rng(0).permuted(np.broadcast_to(np.arange(-1, 5), (1, 67, 2, 6)), axis=-1)[..., :3]
     for by_block in 0, 1:
@@ -185,6 +192,7 @@ FAMILIES = {
     },
     "fp8": fp8,
     "chunks": functools.partial(recurrences, "delta_rule:token", "rwkv7"),
+    "prefill": prefill,
     "scans": functools.partial(recurrences, "selective_scan", "rwkv4"),
     "steps": functools.partial(recurrences, "delta_rule:channel", length=3),
 }

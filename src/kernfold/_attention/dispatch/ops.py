@@ -31,10 +31,11 @@ RING = Op[AttentionBackend]("attention", {name: InBlocks(each) for name, each in
 # It takes over the gradients that kernels leave out.
 FALLBACK = "xla"
 
+_SPLIT_KV = triton_paged.Attend(fallback=xla_paged.Attend())
 _BACKENDS: dict[str, dict[str, Routine]] = {
     "paged_attention": {
-        "pallas": pallas_paged.Attend(fallback=xla_paged.Attend()),
-        "triton": triton_paged.Attend(fallback=xla_paged.Attend()),
+        "pallas": pallas_paged.Attend(fallback=xla_paged.Attend(), split_kv=_SPLIT_KV),
+        "triton": _SPLIT_KV,
         "xla": xla_paged.Attend(),
         "reference": reference_paged.Attend(),
     },

@@ -413,8 +413,14 @@ class Hopper:
         """Write up to `count` rows to (1, tokens, heads, width). TMA would write the others too."""
         width, tile = target.shape[3], tile.astype(target.dtype)
         if self.interpreted:
-            rows = jnp.where(jnp.arange(ROWS) < count, row + jnp.arange(ROWS), target.shape[1])
-            target[0, :, head] = target[0, :, head].at[rows].set(tile[:, :width], mode="drop")
+
+            def write_part(size: int) -> None:
+                first = count & -2 * size
+                target[0, pl.ds(row + first, size), head] = lax.dynamic_slice_in_dim(tile[:, :width], first, size)
+
+            count = jnp.clip(count, 0, ROWS)
+            for size in (2**power for power in range(ROWS.bit_length())):
+                pl.when(count & size != 0)(functools.partial(write_part, size))
             return
         own, stride = self.indices(0, jnp.int32(0), (ROWS, 8)), target.shape[2] * width
         across = self.indices(1, jnp.int32(0), (ROWS, 8))

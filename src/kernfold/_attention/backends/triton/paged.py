@@ -37,6 +37,12 @@ class Attend(TritonRoutine):
     def run(self, problem: Paged, config: Config, operands: Operands, *given: Array) -> tuple[Array, Array]:
         return self.or_else(problem, functools.partial(self._attend, problem, config), operands, raw=given)
 
+    def finish(self, problem: Paged, operands: Operands, *begun: Array) -> tuple[Array, Array]:
+        """Complete another kernel's out and lse, given a flag for each sequence that it has done."""
+        config, gpu = self.configure(problem, operands), self.site.gpu or (80, 1)
+        out, lse = split_kv.paged_attention(self.launch, gpu, problem, config, *operands, begun=begun)
+        return out, lse
+
     def _attend(self, problem: Paged, config: Config, operands: Operands, *given: Array) -> tuple[Array, Array]:
         q, cache, sequences, reach, tables = operands
         dtype, gpu = q.dtype, self.site.gpu or (80, 1)

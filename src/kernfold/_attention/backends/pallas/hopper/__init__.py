@@ -30,12 +30,14 @@ def _head_parts(job: Job) -> int:
     return min(next(enough, shape.group), 256)
 
 
-def _cost(problem: Attention) -> float:
+def register_cost(problem: Attention) -> float:
     """Estimate the register pressure of the score and dropout, from their operations and loads for each column."""
     roots = problem.logit, problem.weight
     halved = along_diagonals(roots)
     nodes = (node for node in graph.walk(roots) if node.axes & graph.J)
-    return sum((4 if node.op == "lookup" else node.axes != graph.J) / (1 + (node in halved)) for node in nodes)
+    return sum(
+        (4 if node.op in ("lookup", "fetch") else node.axes != graph.J) / (1 + (node in halved)) for node in nodes
+    )
 
 
 class Pallas(AttentionBackend):
@@ -75,7 +77,7 @@ class Pallas(AttentionBackend):
         count, is_unmasked = ceil_div(job.shape.columns, columns), problem.keep.equals(True)
         if count == 1 or (count and is_unmasked):
             columns = max(ceil_div(job.shape.columns, 16 * count) * 16, 64)
-        cost = _cost(problem)
+        cost = register_cost(problem)
         # With a small head dimension the softmax takes as long as the matmuls, and a third warpgroup fills the gaps.
         # Its taller tile meets more masked pairs, though.
         is_narrow, is_long = width <= 64, job.shape.rows >= (257 if is_unmasked else 2048)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
@@ -20,6 +22,9 @@ from kernfold._core.lengths import greater
 from kernfold._core.options import Options
 from kernfold._core.runtime import triton
 
+# Fewer new tokens of a sequence would leave too much of the prefill kernel's tile idle.
+_LONG_RUN = 96
+
 
 class Kernel(abc.ABC):
     """It is asked only about calls whose queries and pages have one dtype of 16 bits."""
@@ -29,7 +34,7 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def why_unsupported(self, problem: Paged, operands: Operands) -> str | None: ...
 
-    def why_slower(self, problem: Paged, operands: Operands) -> str | None:
+    def why_slower(self, site: Site, problem: Paged, operands: Operands) -> str | None:
         """Why Triton's kernel would be faster."""
         return None
 
@@ -37,8 +42,34 @@ class Kernel(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def attend(self, site: Site, problem: Paged, config: Config, operands: Operands) -> tuple[Array, Array]:
-        """Return out and lse."""
+    def attend(self, site: Site, problem: Paged, config: Config, operands: Operands) -> Sequence[Array]:
+        """Return out and lse. A kernel that may leave sequences to split-KV adds a flag for each that it has done."""
+
+
+class _Prefill(Kernel):
+    def why_unsupported(self, problem: Paged, operands: Operands) -> str | None:
+        shape, cache = problem.shape, operands.cache
+        if problem.is_decode or not problem.is_banded:
+            return "its prefill kernel takes q_starts, and no mask"
+        if problem.layout == "latent" or any(width > 256 or width % 8 for width in (shape.width, shape.value_width)):
+            return "its prefill kernel takes keys and values of a multiple of 8 components, up to 256"
+        if cache.k_pages.shape[1] % 8 or cache.k_scale is not None or cache.v_scale is not None:
+            return "its prefill kernel takes pages of a multiple of 8 tokens, with no scale"
+        if greater(operands.q.shape[0], 64 * shape.value_width) * shape.heads >= 2**30:
+            return "the indices of its prefill kernel would not fit in 32 bits"
+        return "its prefill kernel leaves the short runs to one in Triton" if triton.why_unavailable() else None
+
+    def why_slower(self, site: Site, problem: Paged, operands: Operands) -> str | None:
+        # Nearly every sequence may be decoding, with one token.
+        tokens = operands.q.shape[0] - operands.sequences.table.shape[0]
+        if tokens < _LONG_RUN or tokens * problem.shape.heads < _LONG_RUN * (site.gpu or (90, 1))[1]:
+            return "there are too few new tokens to fill the GPU, and triton splits their keys"
+        return None
+
+    def attend(self, site: Site, problem: Paged, config: Config, operands: Operands) -> Sequence[Array]:
+        from kernfold._attention.backends.pallas.hopper import prefill
+
+        return prefill.attend(site, problem, operands, _LONG_RUN)
 
 
 class _Latent(Kernel):
@@ -62,14 +93,17 @@ class _Latent(Kernel):
 
 
 # A call goes to the first that supports it.
-_KERNELS: tuple[Kernel, ...] = (_Latent(),)
+_KERNELS: tuple[Kernel, ...] = (_Latent(), _Prefill())
 
 
 def _kernel_for(problem: Paged, operands: Operands) -> Kernel:
     return next(each for each in _KERNELS if not each.why_unsupported(problem, operands))
 
 
+@dataclasses.dataclass(frozen=True)
 class Attend(KernelRoutine):
+    # The routine that finishes what a kernel leaves.
+    split_kv: Any = None
     # Wisdom is checked by the backend's name, whatever its device.
     choices = {key: values for each in (*_KERNELS, tpu.Attend) for key, values in each.choices.items()}
 
@@ -87,7 +121,7 @@ class Attend(KernelRoutine):
         kernel = _kernel_for(problem, operands)
         if any(value not in kernel.choices.get(key, ()) for key, value in options.config or ()):
             return "config is one for another backend"
-        return None if options.config else kernel.why_slower(problem, operands)
+        return None if options.config else kernel.why_slower(self.site, problem, operands)
 
     def why_unsupported(self, problem: Paged, operands: Operands) -> str | None:
         return _why_no_kernel(problem, operands) or why_not_hopper(self.site)
@@ -96,7 +130,10 @@ class Attend(KernelRoutine):
         return _kernel_for(problem, operands).configure(problem, operands)
 
     def run(self, problem: Paged, config: Config, operands: Operands) -> tuple[Array, Array]:
-        attend = functools.partial(_kernel_for(problem, operands).attend, self.site, problem, config)
+        def attend(operands: Operands) -> tuple[Array, Array]:
+            out, lse, *done = _kernel_for(problem, operands).attend(self.site, problem, config, operands)
+            return self.split_kv.at(self.site).finish(problem, operands, out, lse, *done) if done else (out, lse)
+
         # Even a named kernel is staged, since JAX cannot lower its counters from within a custom derivative.
         is_expected = self.site.expected or (lambda lowering: True)
         return only_if(is_expected, attend, functools.partial(self.fallback.by_default, problem), operands)

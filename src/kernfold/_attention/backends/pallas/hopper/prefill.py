@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kernfold._attention.backends.base import Job
-from kernfold._attention.backends.pallas.hopper import forward
+from kernfold._attention.backends.pallas.hopper import forward, register_cost
 from kernfold._attention.backends.pallas.hopper.pipeline import Block, PersistentKernel, Work, produce
 from kernfold._attention.backends.storage import Operands
 from kernfold._attention.problems.dense import COLUMN, ROW, N, Step, both
@@ -102,13 +102,20 @@ class _Consumer(forward.Consumer):
         )
 
 
-def attend(site: Site, paged: Paged, config: Config, operands: Operands, least: int) -> tuple[Array, Array, Array]:
+def _configured(paged: Paged) -> Config:
+    width, cost = max(paged.shape.width, paged.shape.value_width), register_cost(paged.pairs)
+    columns = 128 if width <= 128 and cost <= 10 else 96 if width <= 192 and cost <= 4 else 64
+    return {"groups": 2, "columns": columns, "stages": 2 + (width <= 64), "turns": int(width > 64), "q_in_registers": 0}
+
+
+def attend(site: Site, paged: Paged, operands: Operands, least: int) -> tuple[Array, Array, Array]:
     """Return out, lse, and the sequences for which they hold. Those have at least `least` new tokens."""
+    config = _configured(paged)
     (q, cache, sequences, _, tables), (rows, columns) = operands, forward.tile(config)
     tokens, size, counts = len(q), cache.k_pages.shape[1], jnp.diff(sequences.starts)
     # The length of a lost sequence is negative here.
     is_taken = (counts >= least) & (sequences.marked_lengths >= counts)
-    slots = tokens // rows + min(len(counts), tokens // least)
+    slots = max(tokens // rows + min(len(counts), tokens // least), 1)
     length = graph.make("fetch", (N, graph.const(0, "int32")), len(tables), 1, "int32")
     keep = paged.pairs.keep
     is_causal = (COLUMN <= ROW) in graph.frontier([keep], lambda node: node.op != "and")
@@ -168,4 +175,4 @@ def attend(site: Site, paged: Paged, config: Config, operands: Operands, least: 
         jax.ShapeDtypeStruct((1, tokens, shape.heads, 1), "float32"),
     )
     (out, lse), _, alarms = kernel((q[None], cache.k_pages, cache.value_pages, sequences.table, tables), results)
-    return out[0], lse[0, ..., 0], is_taken & (alarms[1:] == 0)
+    return out[0], lse[0, ..., 0], (is_taken & (alarms[1:] == 0)).astype("int32")

@@ -56,7 +56,7 @@ def is_in_doubt(runs, entry, first, end):
 @jit
 def tokens_of(runs, entry):
     """A run's first token, its count of them, and whether they are in doubt. A vector of entries holds them all."""
-    _, starts, _, sequences, tokens, _ = runs
+    _, starts, _, sequences, tokens, _, _ = runs
     first = tl.load(starts + entry - 1, entry > 0, 0)
     end = tl.where(entry <= sequences, tl.load(starts + tl.minimum(entry, sequences)), tokens)
     if IS_MARKED:
@@ -76,7 +76,7 @@ def tokens_of(runs, entry):
 
 @jit
 def paged_run(runs, entry):
-    lengths, _, reach, sequences, _, capacity = runs
+    lengths, _, reach, sequences, _, capacity, done = runs
     if IS_DECODE:
         n, token, count, length, is_lost = entry, entry, 1, tl.load(lengths + entry), entry < 0
     else:
@@ -85,6 +85,8 @@ def paged_run(runs, entry):
         n = tl.where(is_sequence, entry - 1, 0)
         length = tl.where(is_sequence, tl.load(lengths + n), 0)
         token, count, is_lost = tokens_of(runs, entry)
+        if len(done) > 0:
+            count = tl.where(is_sequence & (tl.load(done[0] + n) != 0), 0, count)
     left, right = tl.load(reach), tl.load(reach + 1)
     is_wrong = length < 0 if IS_MARKED else (length > capacity) | ((length > 0) & ((left < 0) | (right < 0)))
     length = tl.where(is_wrong, 0, tl.maximum(length, 0))

@@ -82,10 +82,12 @@ def paged_attention(
     reach: Shaped,
     tables: Sequence[Shaped] = (),
     given: Sequence[Shaped] = (),
+    begun: Sequence[Shaped] = (),
 ) -> list[Tensor]:
     """Return out (tokens, H, Dv) and lse. `sequences` has the arrays of `Sequences`.
 
     `given` has the caller's lengths and starts. Where the kernels can check those, nothing has to mark them.
+    `begun` has another kernel's out and lse, and a flag for each sequence that it has done.
     """
     (page_table, lengths, starts), shape, tokens = sequences, problem.shape, q.shape[0]
     count, width = page_table.shape
@@ -105,11 +107,12 @@ def paged_attention(
     is_marked = not (given and (problem.is_decode or plan == "own"))
     lengths, starts = (lengths, starts) if is_marked else (given[0], given[-1])
     # A decode reads no starts, and with a stand-in nothing has to compute them.
-    runs = lengths, lengths if problem.is_decode else starts, reach, count, tokens, max_keys
+    runs = lengths, lengths if problem.is_decode else starts, reach, count, tokens, max_keys, tuple(begun[2:])
     call = _Call(problem.pairs, shape, problem.layout, cache, gpu, "pages", entries, plan, _may_split(max_keys))
     call = dataclasses.replace(call, is_decode=problem.is_decode, is_marked=is_marked, skips=not problem.is_banded)
     dtype = "float32" if isinstance(cache.value_pages, TurboQuantPages) else shape.dtype
-    results = Output((*q.shape[:2], shape.value_width), dtype), Output(q.shape[:2], "float32")
+    outputs = Output((*q.shape[:2], shape.value_width), dtype), Output(q.shape[:2], "float32")
+    results = tuple(map(InPlace, begun[:2])) or outputs
     return call.run(launch, tiles, q, (page_table, width, cache.k_pages.shape[0]), runs, tables, max_keys, results)
 
 
@@ -177,7 +180,7 @@ class _Call:
         runs: tuple[Shaped | int, ...],
         tables: Sequence[Shaped],
         max_keys: int,
-        outputs: tuple[Output, ...],
+        outputs: tuple[Output | InPlace, ...],
     ) -> list[Tensor]:
         shape, cache, captured = self.shape, self.cache, source.expressions(self.problem, self.shape).captured(tables)
         all_waves = [self._waves(tile, max_keys) for tile in tiles]
@@ -192,7 +195,7 @@ class _Call:
 
         inputs = Strided(q, fixed_axes=2), self._arrays(cache.k_pages), self._arrays(cache.value_pages)
         scales = tuple(each for each in cache[2:] if each is not None)
-        targets: tuple[Output | InPlace, ...] = outputs
+        targets = outputs
         for at, (tile, (wave, waves)) in enumerate(zip(tiles, all_waves, strict=True)):
             if self.plan == "even":
                 splits = _even_splits(tile.max_count, max_keys, wave, waves)
