@@ -135,7 +135,7 @@ def test_results_and_gradients(name, setup):
 
 
 _IN_FP8 = [(name, "pallas-gpu") for name, case in CASES.items() if "pallas-gpu" in case.setups]
-_IN_FP8 += [("everything", each) for each in ("xla", "triton-gpu")] + [("one query", "triton-gpu")]
+_IN_FP8 += [("everything", each) for each in ("xla", "triton-gpu")]
 _IN_FP8 += [("most things, small", each) for each in INTERPRETED]
 
 

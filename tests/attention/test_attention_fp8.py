@@ -34,6 +34,17 @@ def test_a_large_common_part_hides_no_other(setup, has_score):
     assert_close(setup.jit(functools.partial(kf.attention, **arguments))(q, k, v), expected, "bfloat16")
 
 
+@on("triton-gpu", "triton-interpreted")
+def test_few_queries_read_the_keys_in_place(setup):
+    q, k, v = normal((2, 2, 4, 64), *[(2, 700, 1, 64)] * 2, dtype=FP8)
+    lengths, scales = np.int32([700, 333]), np.float32([[0.5], [-3]])
+    with in_float64():
+        wide = (x.astype("float64") * scale for x, scale in ((q, 1), (k, scales[..., None, None]), (v, 1e6)))
+        expected = jax.device_get(dense(*wide, kv_lengths=lengths))
+    call = functools.partial(kf.attention, kv_lengths=lengths, k_scale=scales, v_scale=1e6)
+    assert_close(setup.jit(call)(q, k, v), expected, "bfloat16")
+
+
 @on("xla", *KERNELS)
 def test_masked_nan_stays_out(setup):
     q, k, v = normal(*[(2, 200, 2, 64)] * 3, dtype=FP8)

@@ -30,6 +30,7 @@ _FEW_QUERIES, _MANY_KEYS = 32, 512
 
 class Triton(AttentionBackend):
     choices = dense_tiling.CHOICES
+    reads_fp8 = True
 
     def why_unavailable(self) -> str | None:
         return triton.why_unavailable()
@@ -68,6 +69,9 @@ class Triton(AttentionBackend):
         return dense.main_module(job.problem, job.shape, config, kernel, summed)[0]
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
+        # With few queries the time goes into reading k and v, so only those stay in FP8.
+        widened = {name: getattr(inputs, name).astype(job.shape.dtype) for name in ("q" if config["split"] else "qkv")}
+        inputs = inputs._replace(**widened)
         if config["split"]:
             few = _few_queries(job)
             lists = _listed_keys(job, inputs, few.tile[1]) if needs_lists(job.problem, job.shape) else ()

@@ -207,8 +207,9 @@ def attend_tile(
         total = tl.fma(total, rescale[:, None], p)
     if MAY_OVERFLOW and is_careful:
         p, rescale = in_units(p, rescale, earlier, total)
-    counts = tl.where(logits == -INFINITY, 0.0, weight(*pair)) != 0 if is_careful else None
-    return add_values(sums, (p * weight(*pair)).to(OPERAND), counts, rescale[:, None], v, place, keys), shift, total
+    counts = (logits != -INFINITY) & survives(*pair) if is_careful else None
+    p = tl.where(survives(*pair), p, 0.0).to(OPERAND)
+    return add_values(sums, p, counts, rescale[:, None], v, place, keys), shift, total
 
 
 @jit
@@ -318,7 +319,7 @@ def store_sums(rows, exists, sums, factor):
 def finish(shift, total, scales, captured, n, h):
     """Merge the sink, and return the factor of a row's sum of values, its shift and the log of its total."""
     rescale, _, shift, total = softmax_merge(shift, total, sink(captured, n, h), 1.0)
-    factor = over_total(rescale, total)
+    factor = over_total(rescale, total) * weight_of_survivors(captured, n, h)
     if HAS_V_SCALE:
         factor *= tl.load(scales[-1] + h // GROUP).to(tl.float32)
     return factor, shift, libdevice.log(total)

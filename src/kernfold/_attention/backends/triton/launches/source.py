@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from kernfold._attention.backends.printer import Printer
 from kernfold._attention.problems.band import Band
-from kernfold._attention.problems.dense import Attention, Shape, split_factor
+from kernfold._attention.problems.dense import Attention, Shape, split_factor, split_weight
 from kernfold._core.codegen.triton import PRELUDE, constant_lines, kernel_file
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node
@@ -53,6 +53,10 @@ def expressions(
     printer = Printer(problem.roots, shape)
     heads = f"logit(s, {_PAIR})", f"keep({_PAIR})", f"weight({_PAIR})", "sink(captured, n, h)"
     parts = [printer.function(head, "{}", root) for head, root in zip(heads, problem.roots, strict=True)]
+    heads = f"survives({_PAIR})", "weight_of_survivors(captured, n, h)"
+    parts += [
+        printer.function(head, "{}", root) for head, root in zip(heads, split_weight(problem.weight), strict=True)
+    ]
     limits = map(printer.variable, Band.of(problem.keep, shape))
     parts.append(printer.function("band(captured, n)", "{}, {}, ({}, {}), ({}, {}), {}", *limits))
     constants = {"FACTOR": problem.factor}

@@ -120,8 +120,8 @@ class FewQueries:
     """Dense attention's forward pass. It reads no key after the last that the mask may keep."""
 
     def __init__(self, problem: Attention, shape: Shape, gpu: Gpu, is_listed: bool) -> None:
-        located, pages = problem.located(shape), Output((1, 1, shape.key_heads, shape.width), shape.dtype)
-        cache = Cache(pages, Output((*pages.shape[:3], shape.value_width), shape.dtype), None, None)
+        located, pages = problem.located(shape), Output((1, 1, shape.key_heads, shape.width), shape.stored)
+        cache = Cache(pages, Output((*pages.shape[:3], shape.value_width), shape.stored), None, None)
         batch = Batch(are_few=shape.items * shape.key_heads <= gpu[1])
         decode, prefill = paged_tiling.defaults(shape, "separate", cache, f"sm_{gpu[0]}", is_plain=False, batch=batch)
         tiling = decode if shape.rows <= paged_tiling.max_decode_tokens(shape, decode) else prefill
