@@ -50,18 +50,23 @@ def test_decode_at_any_lengths(setup, heads, page_size, dtype):
 
 @on(GPU)
 @pytest.mark.jax_only
-def test_more_sequences_than_teams_with_lost_ones(setup):
+@pytest.mark.parametrize("count", [300, 1100])
+def test_more_sequences_than_teams_with_lost_ones(setup, count):
     rng = np.random.default_rng(0)
-    case = requests(rng.integers(20, 200, 300), rng.integers(0, 5, 300), heads=8, widths=(320, 256), page_size=24)
+    case = requests(rng.integers(30, 200, count), rng.integers(1, 5, count), heads=8, widths=(320, 256), page_size=24)
     expected = case.losing(case.dense(), 7, 100, 299)
-    case.table[7, 0], case.table[100, 0], case.lengths[299] = -1, 2**31 - 1, 2**30
-    assert_right(compiled(setup, case)(*arguments(case), q_starts=case.starts), expected)
+    case.table[7, 0], case.table[100, 1], case.lengths[299] = -1, 2**31 - 1, 2**30
+    function = compiled(setup, case)
+    assert_right(function(*arguments(case), q_starts=case.starts), expected)
+    case.starts[[0, 50]] = 1, case.starts[53]
+    plain = compiled(setup, case, backend="xla")(*arguments(case), q_starts=case.starts)
+    assert (np.isnan(function(*arguments(case), q_starts=case.starts)[1]) == np.isnan(plain[1])).all()
 
 
 @on(INTERPRETED, GPU)
 def test_score_mask_window_and_sinks_with_hidden_nan(setup):
     heads, widths = (3, (128, 128)) if setup.is_interpreted else (44, (576, 512))
-    case = requests([600, 0, 2, 70], [2, 1, 4, 3], heads=heads, widths=widths, page_size=8, tokens=12)
+    case = requests([600, 0, 2, 70, 9], [2, 1, 4, 3, 1], heads=heads, widths=widths, page_size=8, tokens=12)
     slopes, sinks, table = normal((heads,), (heads,), (heads, 7))
 
     def keywords(slopes, table):
@@ -74,7 +79,7 @@ def test_score_mask_window_and_sinks_with_hidden_nan(setup):
     case.k[0, :148], case.k[0, 300, 0, 5], case.k[3, 69, 0, 100] = np.nan, np.inf, np.nan
     expected = case.dense(**keywords(slopes, table))
     assert 0 < np.isnan(expected[0]).mean() < 0.2
-    case.table[0, :18] = -1
+    case.table[0, :18], case.table[4, 1], expected = -1, -1, case.losing(expected, 4)
     function = compiled(setup, case, **keywords(*map(jnp.array, (slopes, table))))
     assert_right(function(*arguments(case), q_starts=case.starts), expected)
 

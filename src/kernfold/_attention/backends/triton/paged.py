@@ -10,6 +10,7 @@ from jax import Array
 
 from kernfold._attention.backends.storage import Operands, Pages
 from kernfold._attention.backends.triton.launches import paged_tiling, split_kv
+from kernfold._attention.backends.triton.launches.shares import Shares
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.problems.paged import Cache, Paged
 from kernfold._core.dispatch.backend import Config
@@ -42,6 +43,10 @@ class Attend(TritonRoutine):
         config, gpu = self.configure(problem, operands), self.site.gpu or (80, 1)
         out, lse = split_kv.paged_attention(self.launch, gpu, problem, config, *operands, begun=begun)
         return out, lse
+
+    def shares(self, problem: Paged, teams: int, team_rows: int, columns: int) -> Shares:
+        """The launches round another kernel, whose teams take this many rows and keys at a time."""
+        return Shares(self.launch, problem, teams, team_rows, columns)
 
     def _attend(self, problem: Paged, config: Config, operands: Operands, *given: Array) -> tuple[Array, Array]:
         q, cache, sequences, reach, tables = operands

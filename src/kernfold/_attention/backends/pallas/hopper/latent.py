@@ -11,7 +11,7 @@ The left summer works beside the next q kᵀ, and the right one beside the next 
 longer, and its circular buffer has one more stage.
 
 The blocks of a team have different rows and read the same keys at the same time, so all but one find them in L2.
-`triton/kernels/shares.py` says which keys a team has, and merges what several teams have computed of a row.
+`backends/shares.py` says which keys a team has.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from kernfold._attention.backends import shares
 from kernfold._attention.backends.pallas.hopper.pairs import LOG2E, Pairs
 from kernfold._attention.backends.storage import Operands
-from kernfold._attention.backends.triton.launches import shares
 from kernfold._attention.problems.dense import ROW, Attention, H, Shape, dot
 from kernfold._attention.problems.paged import Paged
 from kernfold._core.dispatch.backend import Site
@@ -39,7 +39,6 @@ from kernfold._core.hopper.instructions import CHUNK, ROWS, TILED, Hopper, Ref, 
 from kernfold._core.hopper.pipeline import Stream, multiprocessors, persistent
 from kernfold._core.ir import graph
 from kernfold._core.jax.interpreter import interpreted
-from kernfold._core.jax.launcher import JaxLauncher
 from kernfold._core.jax.mosaic import replayed
 from kernfold._core.runtime.devices import traced_for
 from kernfold._core.sizes import ceil_div
@@ -55,10 +54,13 @@ _RESCALE_THRESHOLD_BITS = 4
 # Up to this exponent, rounding the shift times the rate costs far less than rounding p to 16 bits.
 _MODERATE = 1024
 _INTERPRETED_TEAMS = 3
+_Slice = slice | pl.Slice
 
 
-def attend(site: Site, problem: Paged, operands: Operands) -> tuple[Array, Array]:
-    q, cache, (table, lengths, starts), reach, tables = operands
+def attend(
+    site: Site, planner: Callable[..., shares.Shares], problem: Paged, operands: Operands, given: Sequence[Array]
+) -> tuple[Array, Array]:
+    q, cache, (table, _, _), reach, tables = operands
     (tokens, heads, width), sequences, page_size = q.shape, table.shape[0], cache.k_pages.shape[1]
     shape = problem.shape._replace(heads=ceil_div(heads, _GROUP) * _GROUP)
     q = jnp.pad(q, [(0, 0), (0, shape.heads - heads), (0, 0)]) if shape.heads > heads else q
@@ -66,18 +68,17 @@ def attend(site: Site, problem: Paged, operands: Operands) -> tuple[Array, Array
     usual = tokens // sequences if tokens % sequences == 0 and tokens <= _MOST_MEMBERS * sequences else 1
     members = min(ceil_div(shape.heads * usual, ROWS), _MOST_MEMBERS)
     teams = _INTERPRETED_TEAMS if site.interpret else max(multiprocessors(site) // members, 1)
-    plan = shares.Shares(problem._replace(shape=shape), teams, members * ROWS, _KEYS)
-    launch = JaxLauncher(None if site.interpret else site.architecture)
-    runs, cuts = plan.plan(launch, tokens, lengths, starts, reach)
+    steps = planner(problem._replace(shape=shape), teams, members * ROWS, _KEYS)
+    plan = steps.plan(operands, given)
 
     pairs = _by_rows(problem.pairs.for_half_precision(), problem.shape, shape.heads, tokens)
     # Scaled down by this many bits, the weights add up to less than 1, so that no sum of values overflows.
     capacity, is_wide = table.shape[1] * page_size, shape.dtype == "bfloat16"
     spare_bits = capacity.bit_length() + _RESCALE_THRESHOLD_BITS if is_wide else 0
-    kernel = _Kernel(pairs, shape, site, problem.is_banded, members, tokens, spare_bits)
+    kernel = _Kernel(pairs, shape, site, problem.is_banded, teams, members, tokens, spare_bits)
     flat = [(each.astype("int8") if each.dtype == bool else each).reshape(1, -1) for each in tables]
-    out, lse, *parts = kernel(teams, _Inputs(cache.k_pages, q.reshape(-1, width), table, runs, cuts, reach, flat))
-    out, lse = plan.merge(launch, parts, cuts, out, lse)
+    out, lse, *parts = kernel(_Inputs(cache.k_pages, q.reshape(-1, width), table, plan, reach, flat))
+    out, lse = steps.merge(parts, plan, out, lse)
     return out.reshape(tokens, shape.heads, -1)[:, :heads], lse.reshape(tokens, -1)[:, :heads]
 
 
@@ -98,8 +99,7 @@ class _Inputs(NamedTuple):
     pages: Ref
     q: Ref
     table: Ref
-    runs: Ref
-    cuts: Ref
+    plan: Ref
     reach: Ref
     tables: Sequence[Ref]
 
@@ -108,8 +108,7 @@ class _Outputs(NamedTuple):
     out: Ref
     lse: Ref
     parts: Ref
-    shifts: Ref
-    totals: Ref
+    part_rows: Ref  # the shifts, and then the totals
 
 
 class _Half(NamedTuple):
@@ -169,7 +168,7 @@ def _quotient(number: Array, divisor: int) -> Array:
 
 
 def _position(run: Ref) -> Array:
-    return jnp.maximum(run[shares.MARKED_LENGTH], 0) - run[shares.TOKENS]
+    return run[shares.LENGTH] - run[shares.TOKENS]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,15 +177,20 @@ class _Kernel:
     shape: Shape
     site: Site
     is_banded: bool
+    teams: int
     members: int
     tokens: int
     spare_bits: int
 
-    def __call__(self, teams: int, inputs: _Inputs) -> _Outputs:
+    @property
+    def _slots(self) -> int:
+        return 2 * self.teams * self.members * ROWS
+
+    def __call__(self, inputs: _Inputs) -> _Outputs:
         shape, (flat, tree), piece = self.shape, jax.tree.flatten(inputs), math.gcd(inputs.pages.shape[1], _KEYS)
-        rows, slots = inputs.q.shape[0], 2 * teams * self.members * ROWS
+        rows, slots = inputs.q.shape[0], self._slots
         means, numbers = (shape.value_width,), ()
-        kinds = (rows, means), (rows, numbers), (slots, means), (slots, numbers), (slots, numbers)
+        kinds = (rows, means), (rows, numbers), (slots, means), (2 * slots, numbers)
         results = [jax.ShapeDtypeStruct((n, *rest), shape.dtype if rest else "float32") for n, rest in kinds]
         half = shape.value_width // 2
 
@@ -225,21 +229,21 @@ class _Kernel:
             pl.when(group == 2)(lambda: self._scorer(block))
             pl.when(group == 3)(lambda: self._producer(block, piece))
 
-        call = persistent(body, "attention_latent", teams * self.members, 3, self.site, results, memory)
+        call = persistent(body, "attention_latent", self.teams * self.members, 3, self.site, results, memory)
         if traced_for():
             return _Outputs(*replayed(call, results, 1, *flat))
         return _Outputs(*(interpreted(call, results, *flat) if self.site.interpret else call(*flat)))
 
     def _each_share(self, block: _Block, work: Callable[[_Share, Array], None]) -> None:
         """`work` gets the step of the share's queries, after which its tiles follow."""
-        runs, cuts, heads = block.inputs.runs, block.inputs.cuts, self.shape.heads
+        plan, heads = block.inputs.plan, self.shape.heads
         team = _quotient(lax.axis_index("block"), self.members)
         member = lax.axis_index("block") - team * self.members
-        own, following = cuts.at[team], cuts.at[team + 1]
+        own, following = plan.at[team], plan.at[team + 1]
 
         def turn(unit: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            entry = lax.while_loop(lambda at: runs[at, shares.UNIT_END] <= unit, lambda at: at + 1, state[0])
-            run, step, (left, right) = runs.at[entry], state[1], (block.inputs.reach[at] for at in (0, 1))
+            entry = lax.while_loop(lambda at: plan[at, shares.UNIT_END] <= unit, lambda at: at + 1, state[0])
+            run, step, (left, right) = plan.at[entry], state[1], (block.inputs.reach[at] for at in (0, 1))
             row = ((unit - run[shares.UNIT_END] + run[shares.UNITS]) * self.members + member) * ROWS
             rows, position = jnp.minimum(run[shares.TOKENS] * heads - row, ROWS), _position(run)
             start = jnp.where(unit == own[shares.UNIT], own[shares.TILE], 0)
@@ -247,7 +251,7 @@ class _Kernel:
             origin = _quotient(jnp.maximum(position - left, 0), _KEYS)
             lowest, highest = (position + _quotient(at, heads) for at in (row, row + rows - 1))
             first = jnp.maximum(lowest - left, (origin + start) * _KEYS)
-            end = jnp.minimum(jnp.minimum(highest + right + 1, run[shares.MARKED_LENGTH]), (origin + stop) * _KEYS)
+            end = jnp.minimum(jnp.minimum(highest + right + 1, run[shares.LENGTH]), (origin + stop) * _KEYS)
             keys = jnp.where(first < end, first, 0), jnp.where(first < end, end, 0)
             full = highest - left, jnp.minimum(lowest + right + 1, keys[1])
             slot = ((2 * team + (start == 0).astype("int32")) * self.members + member) * ROWS
@@ -256,7 +260,7 @@ class _Kernel:
             return entry, step + jnp.where(rows > 0, 1 + share.tiles[1] - share.tiles[0], 0)
 
         end = following[shares.UNIT] + (following[shares.TILE] > 0).astype("int32")
-        lax.fori_loop(own[shares.UNIT], end, turn, (own[shares.ENTRY], jnp.int32(0)))
+        lax.fori_loop(own[shares.UNIT], end, turn, (self.teams + 1 + own[shares.ENTRY], jnp.int32(0)))
 
     def _result_row(self, share: _Share) -> Array:
         return share.run[shares.FIRST_TOKEN] * self.shape.heads + share.row
@@ -264,14 +268,14 @@ class _Kernel:
     def _producer(self, block: _Block, piece: int) -> None:
         (pages, q, table, *_), page_size, places = block.inputs, block.inputs.pages.shape[1], range(0, _KEYS, piece)
 
-        def load(step: Array, sources: Sequence[Callable[[pl.Slice], Ref]]) -> None:
+        def load(step: Array, sources: Sequence[Callable[[_Slice], Ref]]) -> None:
             for half in block.right, block.left:
                 half.loaded.acquire(step)
                 for place, source in zip(places, sources, strict=True):
                     target = half.loaded.buffer(step).at[pl.ds(place, piece)]
                     half.loaded.copy(step, source(pl.ds(half.first, half.columns)), target)
 
-        def rows_from(row: Array) -> pl.Slice:
+        def rows_from(row: Array) -> _Slice:
             return pl.ds(pl.multiple_of(row, _GROUP), piece)
 
         def work(share: _Share, step: Array) -> None:
@@ -279,7 +283,7 @@ class _Kernel:
             load(step, [lambda columns, at=at: q.at[rows_from(row + at), columns] for at in places])
             lowest, highest = (_quotient(jnp.maximum(at, 0), page_size) for at in (share.keys[0], share.keys[1] - 1))
 
-            def source(key: Array) -> Callable[[pl.Slice], Ref]:
+            def source(key: Array) -> Callable[[_Slice], Ref]:
                 # Where the table may name no page, the masked keys come from one that it does name.
                 entry = _quotient(key, page_size)
                 page = jnp.clip(entries[jnp.clip(entry, lowest, highest)], 0, pages.shape[0] - 1)
@@ -312,7 +316,7 @@ class _Kernel:
             sink = as_tile(jnp.where(share.is_first, own.uniform(pairs.sink), -jnp.inf), own.shape).max(1)
         shift = jnp.maximum(sink, np.finfo("float32").min)
         total = jnp.exp2((sink - shift) * rate)
-        total *= jnp.where(share.run[shares.MARKED_LENGTH] < 0, jnp.nan, 0.5**self.spare_bits)
+        total *= jnp.where(share.run[shares.IS_LOST] != 0, jnp.nan, 0.5**self.spare_bits)
 
         # These are the right half's first columns and their queries.
         right.loaded.wait(step)
@@ -370,17 +374,19 @@ class _Kernel:
         total, outputs = totals.sum(1) * 2.0**self.spare_bits, block.outputs
         lse = pairs.factor * shift + jnp.log(total)
         hopper.store_vector(outputs.lse, self._result_row(share), jnp.where(share.is_whole, share.rows, 0), lse)
-        for target, values in (outputs.shifts, shift), (outputs.totals, total):
-            hopper.store_vector(target, share.slot, jnp.where(share.is_whole, 0, share.rows), values)
+        for first, values in (share.slot, shift), (self._slots + share.slot, total):
+            hopper.store_vector(outputs.part_rows, first, jnp.where(share.is_whole, 0, share.rows), values)
 
     def _logit(self, hopper: Hopper, own: Pairs, share: _Share, tile: Array, qk: Array, was_cleared: Array) -> Array:
-        logit = as_tile(own.at(tile, qk, self.pairs.logit)[0], own.shape)
-        if self.pairs.logit is not dot():
-            # A score may make the product finite, and the row must still show the value that was cleared.
-            def spoiled(logit: Array) -> Array:
-                return jnp.where((abs(qk) < jnp.inf) | (logit == -jnp.inf), logit, jnp.nan)
+        def scored(qk: Array) -> Array:
+            return as_tile(own.at(tile, qk, self.pairs.logit)[0], own.shape)
 
-            logit = lax.cond(was_cleared, spoiled, lambda same: same, logit)
+        def spoiled(qk: Array) -> Array:
+            """A score may make the product finite, and the row must still show the value that was cleared."""
+            logit = scored(qk)
+            return jnp.where((abs(qk) < jnp.inf) | (logit == -jnp.inf), logit, jnp.nan)
+
+        logit = qk if self.pairs.logit is dot() else lax.cond(was_cleared, spoiled, scored, qk)
 
         def masked(logit: Array) -> Array:
             exists = hopper.indices(1, tile * _KEYS, own.shape) < share.keys[1]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
@@ -24,6 +23,7 @@ from kernfold._core.runtime import triton
 
 # Fewer new tokens of a sequence would leave too much of the prefill kernel's tile idle.
 _LONG_RUN = 96
+_Results = tuple[Array, Array]
 
 
 class Kernel(abc.ABC):
@@ -42,8 +42,8 @@ class Kernel(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def attend(self, site: Site, problem: Paged, config: Config, operands: Operands) -> Sequence[Array]:
-        """Return out and lse. A kernel that may leave sequences to split-KV adds a flag for each that it has done."""
+    def attend(self, split_kv: Any, problem: Paged, config: Config, operands: Operands, *given: Array) -> _Results:
+        """Return out and lse. `split_kv` is at the call's site, and `given` has the caller's lengths and starts."""
 
 
 class _Prefill(Kernel):
@@ -66,10 +66,10 @@ class _Prefill(Kernel):
             return "there are too few new tokens to fill the GPU, and triton splits their keys"
         return None
 
-    def attend(self, site: Site, problem: Paged, config: Config, operands: Operands) -> Sequence[Array]:
+    def attend(self, split_kv: Any, problem: Paged, config: Config, operands: Operands, *given: Array) -> _Results:
         from kernfold._attention.backends.pallas.hopper import prefill
 
-        return prefill.attend(site, problem, operands, _LONG_RUN)
+        return split_kv.finish(problem, operands, *prefill.attend(split_kv.site, problem, operands, _LONG_RUN))
 
 
 class _Latent(Kernel):
@@ -86,10 +86,16 @@ class _Latent(Kernel):
             return "the indices of its latent kernel would not fit in 32 bits"
         return "its latent kernel is planned by one in Triton" if triton.why_unavailable() else None
 
-    def attend(self, site: Site, problem: Paged, config: Config, operands: Operands) -> tuple[Array, Array]:
+    def why_slower(self, site: Site, problem: Paged, operands: Operands) -> str | None:
+        rows, sequences = operands.q.shape[0] * problem.shape.heads, operands.sequences.table.shape[0]
+        if not problem.is_banded and rows <= 32 * sequences:
+            return "with so few heads triton is nearly as fast, and it skips the pages that a mask empties"
+        return None
+
+    def attend(self, split_kv: Any, problem: Paged, config: Config, operands: Operands, *given: Array) -> _Results:
         from kernfold._attention.backends.pallas.hopper import latent
 
-        return latent.attend(site, problem, operands)
+        return latent.attend(split_kv.site, split_kv.shares, problem, operands, given)
 
 
 # A call goes to the first that supports it.
@@ -102,10 +108,11 @@ def _kernel_for(problem: Paged, operands: Operands) -> Kernel:
 
 @dataclasses.dataclass(frozen=True)
 class Attend(KernelRoutine):
-    # The routine that finishes what a kernel leaves.
+    # Triton's routine, which plans for a kernel or finishes what it leaves.
     split_kv: Any = None
     # Wisdom is checked by the backend's name, whatever its device.
-    choices = {key: values for each in (*_KERNELS, tpu.Attend) for key, values in each.choices.items()}
+    choices = {key: values for each in _KERNELS for key, values in each.choices.items()} | {**tpu.Attend.choices}
+    takes_raw = True
 
     def at(self, site: Site) -> Any:
         return tpu.Attend(self.fallback, site) if site.platform == "tpu" else super().at(site)
@@ -129,14 +136,11 @@ class Attend(KernelRoutine):
     def configure(self, problem: Paged, operands: Operands) -> Config:
         return _kernel_for(problem, operands).configure(problem, operands)
 
-    def run(self, problem: Paged, config: Config, operands: Operands) -> tuple[Array, Array]:
-        def attend(operands: Operands) -> tuple[Array, Array]:
-            out, lse, *done = _kernel_for(problem, operands).attend(self.site, problem, config, operands)
-            return self.split_kv.at(self.site).finish(problem, operands, out, lse, *done) if done else (out, lse)
-
+    def run(self, problem: Paged, config: Config, operands: Operands, *given: Array) -> _Results:
+        attend = functools.partial(_kernel_for(problem, operands).attend, self.split_kv.at(self.site), problem, config)
         # Even a named kernel is staged, since JAX cannot lower its counters from within a custom derivative.
         is_expected = self.site.expected or (lambda lowering: True)
-        return only_if(is_expected, attend, functools.partial(self.fallback.by_default, problem), operands)
+        return only_if(is_expected, attend, lambda own, *_: self.fallback.by_default(problem, own), operands, *given)
 
 
 def _why_no_kernel(problem: Paged, operands: Operands) -> str | None:

@@ -6,17 +6,17 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jax import Array
 
 from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import Inputs, Job
-from kernfold._attention.backends.pallas.hopper.pipeline import Block
 from kernfold._attention.backends.plan import BITS, plan
 from kernfold._attention.problems.dense import COLUMN, ROW, Attention, H, N, along_diagonals, dot
 from kernfold._core.codegen.scalars import evaluate
-from kernfold._core.hopper.instructions import ROWS
+from kernfold._core.hopper.instructions import ROWS, Hopper
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
 from kernfold._core.jax.launcher import JaxLauncher
@@ -48,11 +48,20 @@ def tables(job: Job, inputs: Inputs) -> list[Array]:
     return [each.astype("int8") if each.dtype == bool else each for each in inputs.matrices(job.shape)]
 
 
+class _Reader(Protocol):
+    """A thread block, whose last inputs are the tables."""
+
+    @property
+    def hopper(self) -> Hopper: ...
+    @property
+    def inputs(self) -> Any: ...
+
+
 class Pairs:
     """A warpgroup's pairs. The index `own` runs down its rows from `start`, and the other along `width` columns."""
 
     def __init__(
-        self, block: Block, roots: Sequence[Node], width: int, own: Node, start: Array, item: Array, head: Array
+        self, block: _Reader, roots: Sequence[Node], width: int, own: Node, start: Array, item: Array, head: Array
     ) -> None:
         hopper = block.hopper
         self._hopper, self._tables, self.shape = hopper, block.inputs[-1], (ROWS, width)

@@ -1,9 +1,4 @@
-"""The plan and the merge of a persistent kernel whose teams of blocks get equal shares of the keys, as in Stream-K.
-
-A unit is TEAM_ROWS rows of one run, with all its tiles of keys. The units lie end to end, and a cut falls after each
-quota of their costs. A team works from its own cut to the next. A unit with cuts inside comes out in parts: the first
-is in slot 2t + 1 of the team t that has it, and each further one in slot 2t.
-"""
+"""The plan and the merge of `backends/shares.py`, which has the terms. A cut falls after each quota of costs."""
 
 # ruff: noqa: F821
 import triton.language as tl
@@ -11,25 +6,13 @@ from triton import jit
 
 
 @jit
-def runs_from(runs, first):
+def runs_from(runs, entries, first):
     """Some entries, and their runs' units, the tiles of each, and further fields. With no keys there is one tile."""
-    lengths, starts, reach, sequences, tokens = runs
     entry = first + tl.arange(0, PLAN_WIDTH)
-    if IS_DECODE:
-        n, token, count = entry, entry, (entry < sequences).to(tl.int32)
-        marked = tl.load(lengths + entry, entry < sequences, 0)
-    else:
-        # The tokens before the first sequence and after the last are runs with no keys. The former are lost.
-        is_sequence = (entry > 0) & (entry <= sequences)
-        n, token = (
-            tl.where(is_sequence, entry - 1, 0),
-            tl.load(starts + entry - 1, is_sequence | (entry == sequences + 1), 0),
-        )
-        count = tl.load(starts + entry, entry <= sequences, tl.where(entry == sequences + 1, tokens, 0)) - token
-        marked = tl.load(lengths + n, is_sequence, tl.where(entry == 0, -1, 0))
-    length = tl.maximum(marked, 0)
-    tiles = tl.maximum(ceil_div(length, COLUMNS) - tl.maximum(length - count - tl.load(reach), 0) // COLUMNS, 1)
-    return entry, ceil_div(count * HEADS, TEAM_ROWS), tiles, (n, token, count, marked)
+    n, token, count, _, start, length, is_lost, _, _ = paged_run(runs, tl.minimum(entry, entries - 1))
+    count = tl.where(entry < entries, count, 0)
+    tiles = tl.maximum(ceil_div(length, COLUMNS) - start // COLUMNS, 1)
+    return entry, ceil_div(count * HEADS, TEAM_ROWS), tiles, (n, token, count, length, is_lost)
 
 
 @jit
@@ -38,7 +21,7 @@ def choose_quota(runs, entries):
     zero = tl.full((PLAN_WIDTH,), 0, tl.int32)
     work, count, longest = zero, zero, zero
     for first in range(0, entries, PLAN_WIDTH):
-        _, units, tiles, _ = runs_from(runs, first)
+        _, units, tiles, _ = runs_from(runs, entries, first)
         # Starting a unit costs as much as a tile.
         work, count = work + units * (tiles + 1), count + units
         longest = tl.maximum(longest, tl.where(units > 0, tiles, 0))
@@ -56,15 +39,38 @@ def store_fields(pointers, values, is_stored):
 
 
 @jit
-def shares_plan(runs, entries, fields, cuts):
-    """Each program finds one cut. The last is at the end of all the work, and its program writes the runs."""
-    team, unit_end, cost_end = tl.program_id(0), 0, 0
+def check_run(runs, table, entry, is_lost_at):
+    n, _, _, _, start, length, is_lost, _, _ = paged_run(runs, entry)
+    pointer, width, count = table
+    pages, end = tl.full((CHECKED_AT_ONCE,), 0, tl.uint32), ceil_div(length, PAGE_SIZE)
+    for first in range(start // PAGE_SIZE, end, CHECKED_AT_ONCE):
+        at = first + tl.arange(0, CHECKED_AT_ONCE)
+        # As an unsigned number, a negative page is too large.
+        pages = tl.maximum(pages, tl.load(pointer + n.to(tl.int64) * width + at, at < end, 0).to(tl.uint32))
+    tl.store(is_lost_at, is_lost | is_any(pages >= count.to(tl.uint32)).to(tl.int32))
+
+
+@jit
+def shares_plan(runs, entries, table, plan):
+    """Write the cuts, and after them the runs. Each program finds one cut, and the last of those writes the runs.
+
+    Unless IS_MARKED, each further program finds whether one run is lost.
+    """
+    await_earlier_launch()
+    team, unit_end, cost_end, fields = tl.program_id(0), 0, 0, plan + (TEAMS + 1) * FIELDS
+    if not IS_MARKED:  # noqa: SIM102
+        if team > TEAMS:
+            check_run(runs, table, team - TEAMS - 1, plan + team * FIELDS + FIELDS - 1)
+            return
     quota, parts = choose_quota(runs, entries)
     for first in range(0, entries, PLAN_WIDTH):
-        entry, units, tiles, run = runs_from(runs, first)
+        entry, units, tiles, run = runs_from(runs, entries, first)
         cost = tl.where(parts > 0, tl.minimum(tl.maximum(tiles // MIN_TILES, 1), parts), tiles + 1)
         unit_ends = unit_end + tl.cumsum(units)
-        store_fields(fields + entry * RUN_FIELDS, (unit_ends, units, tiles) + run, (entry < entries) & (team == TEAMS))  # noqa: RUF005
+        own, is_stored = fields + entry * FIELDS, (entry < entries) & (team == TEAMS)
+        store_fields(own, (unit_ends, units, tiles, run[0], run[1], run[2], run[3]), is_stored)
+        if IS_MARKED:
+            tl.store(own + FIELDS - 1, run[4], is_stored)
         ahead = team * quota - cost_end - tl.cumsum(units * cost) + units * cost
         number, offset = ahead // cost, ahead % cost
         tile = tl.where(parts > 0, offset * tiles // cost, tl.maximum(offset - 1, 0))
@@ -80,16 +86,16 @@ def shares_plan(runs, entries, fields, cuts):
             run[1] * HEADS + row,
             rows,
         )
-        store_fields(cuts + team * CUT_FIELDS + entry * 0, cut, (ahead >= 0) & (number < units))
+        store_fields(plan + team * FIELDS + entry * 0, cut, (ahead >= 0) & (number < units))
         unit_end, cost_end = unit_end + tl.sum(units), cost_end + tl.sum(units * cost)
-    name = tl.arange(0, CUT_FIELDS)
-    tl.store(cuts + team * CUT_FIELDS + name, tl.where(name == 0, unit_end, 0), team * quota >= cost_end)
+    name = tl.arange(0, FIELDS)
+    tl.store(plan + team * FIELDS + name, tl.where(name == 0, unit_end, 0), team * quota >= cost_end)
 
 
 @jit
 def merge_rows(given, cut, at_once: tl.constexpr, width: tl.constexpr):
     """Take this many parts and components of a row at a time. Each part is already divided by its total."""
-    parts, shifts, totals, out, lse = given
+    parts, part_rows, out, lse = given
     rank, cuts, first_row, rows = cut
     blocks: tl.constexpr = (VALUE_WIDTH + width - 1) // width
     team = tl.program_id(0) // CUT_PROGRAMS - rank
@@ -105,8 +111,10 @@ def merge_rows(given, cut, at_once: tl.constexpr, width: tl.constexpr):
             at, is_part = (2 * (team + part) + (part == 0).to(tl.int32)) * TEAM_ROWS + row, part <= cuts
             is_read = is_part[:, None] & (component < VALUE_WIDTH)[None, :]
             more = tl.load(parts + at[:, None] * VALUE_WIDTH + component[None, :], is_read, 0.0)
-            theirs, earlier = tl.load(totals + at, is_part, 0.0), total
-            weights, rescale, shift, total = softmax_step(tl.load(shifts + at, is_part, LOWEST), shift, total, theirs)
+            theirs, earlier = tl.load(part_rows + 2 * TEAMS * TEAM_ROWS + at, is_part, 0.0), total
+            weights, rescale, shift, total = softmax_step(
+                tl.load(part_rows + at, is_part, LOWEST), shift, total, theirs
+            )
             # A mean cannot overflow.
             share = 1 / tl.where(total == 0, 1.0, total)
             values = values * (rescale * earlier * share) + tl.sum(
@@ -118,9 +126,10 @@ def merge_rows(given, cut, at_once: tl.constexpr, width: tl.constexpr):
 
 
 @jit
-def shares_merge(parts, shifts, totals, cuts, out, lse):
-    """The programs of all the cuts inside a unit share its rows."""
-    own, given = cuts + (tl.program_id(0) // CUT_PROGRAMS + 1) * CUT_FIELDS, (parts, shifts, totals, out, lse)
+def shares_merge(parts, part_rows, plan, out, lse):
+    """The programs of all the cuts inside a unit share its rows. `part_rows` has the shifts, then the totals."""
+    await_earlier_launch()
+    own, given = plan + (tl.program_id(0) // CUT_PROGRAMS + 1) * FIELDS, (parts, part_rows, out, lse)
     cut = tl.load(own + 3), tl.load(own + 4), tl.load(own + 5), tl.load(own + 6)
     if cut[3] > 0:
         if cut[1] < 8:
