@@ -95,7 +95,11 @@ class Stream:
 
     def _slot(self, step: int | Array) -> int | Array:
         is_power_of_two = self.stages & (self.stages - 1) == 0
-        return step & (self.stages - 1) if is_power_of_two else lax.rem(step + self.stages, self.stages)
+        return (
+            step & (self.stages - 1)
+            if is_power_of_two
+            else lax.rem(jnp.int32(step + self.stages), jnp.int32(self.stages))
+        )
 
     def buffer(self, step: int | Array, number: int = 0) -> Ref:
         return self._buffers[number].at[self._slot(step)]
