@@ -72,7 +72,7 @@ class JaxLauncher:
 
 
 def _run(
-    program: Program,
+    program: Program | xla_ffi.Chain,
     stages: Sequence[tuple[int, int]],
     signature: tuple[Any, ...],
     words: Iterable[int],

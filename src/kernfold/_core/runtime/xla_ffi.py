@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import functools
+import hashlib
 import importlib.resources
 import os
 import threading
@@ -23,7 +24,7 @@ from kernfold._core.runtime.native import Launch, Program
 
 _lock = threading.Lock()
 # XLA may run a call at any later time, so these programs are never unloaded.
-_listed: dict[int, tuple[Program, ctypes.Array[ctypes.c_int64]]] = {}
+_listed: dict[int, tuple[Program | Chain, ctypes.Array[ctypes.c_int64]]] = {}
 
 
 def handler_source(processor: cpu.Processor) -> str:
@@ -81,17 +82,14 @@ class Callback(Program):
         self._entry((ctypes.c_uint64 * (len(words) // 8)).from_buffer_copy(words))
 
 
-class Chain(Program):
-    """The kernels of several cubins, as the stages of one call."""
+class Chain:
+    """The kernels of several cubins, as the stages of one call. Each stage's width has its own shared memory."""
 
-    platform = "cuda"
+    platform, shared_bytes = "cuda", 0
 
     def __init__(self, programs: Sequence[Program]) -> None:
-        entries = tuple(entry for each in programs for entry in each.entries)
-        super().__init__(repr([each.id for each in programs]).encode(), entries)
-
-    def launch(self, launch: Launch, words: bytes, device: int, stream: int) -> None:
-        raise NotImplementedError("Only XLA launches a chain.")
+        self.entries = tuple(entry for each in programs for entry in each.entries)
+        self.id = int.from_bytes(hashlib.sha256(repr([each.id for each in programs]).encode()).digest()[:7])
 
 
 def call(program: Program, launch: Launch, inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -103,7 +101,7 @@ def call(program: Program, launch: Launch, inputs: Sequence[jax.Array]) -> Seque
 
 
 def run(
-    program: Program,
+    program: Program | Chain,
     stages: Sequence[tuple[int, int]],
     words: Iterable[int],
     places: Iterable[int],
