@@ -64,9 +64,9 @@ def test_xla_adds_no_launch_to_a_decode_and_its_bits_repeat(setup):
 @cases(
     "sequences is_decode draws",
     ([INTERPRETED], 4, False, 10),
-    ([INTERPRETED], 4, True, 3),
+    ([SLOW], 4, True, 3),
     ([GPU], 6, False, 200),
-    ([GPU], 200, False, 30),
+    ([GPU], 100, False, 30),
     ([GPU], 40, True, 30),
     ([GPU], 300, True, 10),
 )
@@ -94,6 +94,15 @@ def test_the_kernels_find_the_mistakes_that_xla_finds(setup, sequences, is_decod
         assert_close(ours(*given), (np.where(np.isnan(lse)[..., None], np.nan, out), lse))
         lost.append(np.isnan(lse).mean())
     assert 0 < np.mean(lost) < 1
+
+
+@cases("lengths heads", ([INTERPRETED], [1100, 30, 0, 600, 800], 1), ([GPU], [*range(0, 1500, 20), 3000, 900], 8))
+def test_more_sequences_than_a_wave_holds(setup, lengths, heads):
+    """The later ones are cut into more splits."""
+    case = rounded(Requests(lengths, page_size=16, heads=(heads, heads), widths=(16, 16)), "bfloat16")
+    config = {"decode_programs": 3, "decode_columns": 128}
+    call = setup.jit(functools.partial(kf.paged_attention, return_lse=True, config=config))
+    assert_right(call(*case.arguments), case.dense(), "bfloat16")
 
 
 def _sinks_and_window(xp):

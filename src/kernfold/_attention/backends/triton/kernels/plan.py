@@ -9,7 +9,8 @@ the count that should end first. Each run then has a range of programs. With sev
 slots for their partial results, and one of tokens to merge. A plan holds the ends of these ranges, and the runs.
 
 PLAN is "stored" if a kernel writes the plan beforehand. With few runs it is "own": each program makes the whole plan,
-and keeps its entry. It is "even" if all runs have as many programs.
+and keeps its entry. If there are more tiles than a wave holds, that plan is guided self-scheduling, which
+splits the early runs least. PLAN is "even" if all runs have as many programs.
 
 Unless IS_MARKED, the lengths, the starts and the table are the caller's. The kernels then find the lost sequences
 themselves, by the rules of `calls/paged_mistakes.py`.
@@ -146,16 +147,28 @@ def find_stored(plan, ends: tl.constexpr, number):
 
 
 @jit
+def guided_splits(products, work, keys, wave):
+    """Each split is about a wave's share of the work that is left, so the last are short. They fit in four waves."""
+    left = tl.maximum(work - tl.cumsum(products) + products, work // 4 + 1).to(tl.float32)
+    return tl.maximum(tl.floor(tl.minimum(keys * wave.to(tl.float32) / left + 0.5, keys * (1 / MIN_KEYS))), 1.0)
+
+
+@jit
 def find_own(plan, captured, ends: tl.constexpr, number):
     entries, runs, setting = plan
     every, every_run, tiles, keys = work_at(runs, captured, entries, setting, 0)
-    rate = best_rate(runs, captured, entries, setting, tl.sum(tiles.to(tl.int64) * keys.to(tl.int64)))
-    lengths = range_lengths(every_run[2], tiles, splits_at(keys, rate).to(tl.int32))
+    wave, max_waves = setting[1]
+    products = tiles.to(tl.int64) * keys.to(tl.int64)
+    work = tl.sum(products)
+    if (tl.sum(tiles) > wave) & (max_waves >= 4):
+        splits = guided_splits(products, work, keys, wave).to(tl.int32)
+    else:
+        splits = splits_at(keys, best_rate(runs, captured, entries, setting, work)).to(tl.int32)
+    lengths = range_lengths(every_run[2], tiles, splits)
     entry = tl.sum((tl.cumsum(lengths[ends]) <= number).to(tl.int32))
     run, is_up_to = run_at(runs, captured, tl.minimum(entry, entries - 1)), (every <= entry).to(tl.int32)
     own_ends = tl.sum(lengths[0] * is_up_to), tl.sum(lengths[1] * is_up_to), tl.sum(lengths[2] * is_up_to)
-    splits = splits_at((entry * 0 + run[5] - run[4]).to(tl.float32), rate).to(tl.int32)
-    return as_entry(own_ends, splits, run), entry < entries
+    return as_entry(own_ends, tl.sum(tl.where(every == entry, splits, 0)), run), entry < entries
 
 
 @jit

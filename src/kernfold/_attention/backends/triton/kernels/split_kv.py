@@ -331,7 +331,7 @@ def store_rows(results, place, shift, log_sum, exists):
     if len(results) == 3:
         tl.store(results[1] + place, shift, exists)
         tl.store(results[2] + place, log_sum, exists)
-    elif len(results) == 2:
+    else:
         tl.store(results[1] + place, FACTOR * shift + log_sum, exists)
 
 

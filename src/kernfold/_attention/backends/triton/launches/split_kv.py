@@ -36,15 +36,15 @@ _MIN_KEYS = 256
 _OVERHEAD = 128
 _FIELDS, _BLOCK = 13, 128
 # A program of the merge loads this many numbers at once.
-_MERGED = 1024
+_MERGED = 2048
 _MOST_SCALARS = 8
 # A sequence of up to this many keys is short, and this many programs for each multiprocessor are many.
 _SHORT, _MANY = 256, 12
 # A call with at most this many tokens for each sequence is worth only one tile.
 _FEW = 8
 _ANY_COUNT = 2**31 - 1
-# Each program makes its own plan if the entries fit in one of these widths.
-_OWN_PLANS = 32, 128, 256
+# Each program makes its own plan if the entries fit in one of these widths. More would cost it more than a launch.
+_OWN_PLANS = 32, 128
 # A list of the pages that a mask leaves holds about this many keys, in units of at most `_MAX_UNIT`.
 _LISTED_KEYS, _MAX_UNIT = 4096, 64
 
@@ -219,7 +219,7 @@ class _Call:
     def _merge(self, tile: _Tile, slots: int, tokens: int) -> Kernel:
         merged = lesser(tile.max_count, slots // 2)
         # A program is one warp, which needs no barrier, and takes all the splits at once if it can.
-        at_once = padded(min(greater(slots // merged, 8), 128), 8)
+        at_once = padded(min(greater(slots // merged, 16), 128))
         width = _MERGED // at_once
         text = self.module(tile, MERGED_SPLITS=at_once, MERGE_WIDTH=width)
         rows = lesser(merged * tile.tokens, tokens) * self.shape.heads
