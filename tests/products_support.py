@@ -87,3 +87,16 @@ def masking(hidden, w, classes, value=-np.inf):
     bias = np.zeros((1, w.shape[1]), w.dtype)
     bias[0, classes] = value
     return np.concatenate([hidden, np.ones((*hidden.shape[:-1], 1), hidden.dtype)], -1), np.concatenate([w, bias])
+
+
+def rounded_rows(x, qw):
+    """x as `activations` rounds it for these weights, one group at a time and in float64."""
+    x, largest = np.array(x, "float64"), {"int8": 127, "fp8": 448}[qw.format]
+    for start in range(0, x.shape[-1], qw.group_size):
+        group = x[..., start : start + qw.group_size]
+        greatest = np.abs(group).max(-1, keepdims=True)
+        greatest = np.where(np.isfinite(greatest), greatest, np.nan)
+        scaled = group * largest / np.where(greatest == 0, 1, greatest)
+        codes = np.round(scaled) if qw.format == "int8" else scaled.astype(jnp.float8_e4m3fn).astype("float64")
+        group[...] = codes * greatest / largest
+    return x

@@ -15,6 +15,7 @@ PRODUCTS = "grouped_matmul quantized_matmul linear_cross_entropy"
 # A backend, its operations, and the most that has been done with their kernels on each kind of device.
 CHECKED = [
     ("cuda", FORMULAS, "run: H100. Compiled: other NVIDIA GPUs"),
+    ("cuda", "grouped_matmul quantized_matmul", "run: H100"),
     ("llvm", FORMULAS, "run: x86-64 with AVX2 and AVX-512. Compiled: SSE2, Arm"),
     ("hip", FORMULAS, "compiled: gfx90a, gfx942, gfx1100. Emulated on a CPU"),
     ("opencl", FORMULAS, "run: H100, and x86-64 with PoCL 3.1"),

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.extend.core import Primitive
 
-from kernfold._core.runtime import launch, triton, xla_ffi
+from kernfold._core.runtime import kernels, launch, triton, xla_ffi
 from kernfold._core.runtime.devices import traced_for
 from kernfold._core.runtime.launch import InPlace, Kernel, Layout, Output, Parameter, Strided
 from kernfold._core.runtime.native import Program
@@ -63,7 +63,7 @@ class JaxLauncher:
         if self.architecture is None:
             count = len(launch.pointees(signature))
             return _run(_interpreter(kernel, signature), [(1, 1)], signature, [0] * count, range(count))
-        chain = [(each.programs, triton.compile_kernel(each, signature, self.architecture)) for each in kernel.chain]
+        chain = [(each.programs, kernels.compile_kernel(each, signature, self.architecture)) for each in kernel.chain]
         scratch = triton.scratch(max(programs * each.scratch_bytes for programs, each in chain))
         signature += scratch
         stages = [(n | each.starts_early << 32, each.threads | each.shared_bytes << 32) for n, each in chain]

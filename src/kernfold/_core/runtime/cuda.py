@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib
 import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -102,12 +103,22 @@ def gpu(ordinal: int) -> Hardware:
     )
 
 
+@functools.cache
+def _load_builtins() -> None:
+    """NVRTC 13.0 does not find the library that lies beside it, if JAX was the first to load it."""
+    with contextlib.suppress(ImportError, OSError, RuntimeError):
+        path = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc").abs_path
+        if path:
+            ctypes.CDLL(os.path.join(os.path.dirname(path), f"libnvrtc-builtins.so.{compiler_version()}"))
+
+
 def compile_source(source: str, architecture: str) -> bytes:
     """A cubin, which unlike PTX also loads on a driver that is a little older than NVRTC. It needs no GPU."""
     nvrtc = _bindings("nvrtc")
     flags = [*_FLAGS, f"--gpu-architecture={architecture}"]
 
     def build() -> bytes:
+        _load_builtins()
         program = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"kernfold.cu", 0, [], [])
         try:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])

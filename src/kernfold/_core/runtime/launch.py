@@ -1,4 +1,4 @@
-"""A launch of a Triton kernel, described with no framework: `launcher(kernel, *arguments)`.
+"""A launch of a Triton or CUDA kernel, described with no framework: `launcher(kernel, *arguments)`.
 
 Code that builds a launch reads only the shapes of arrays, so JAX's launcher and PyTorch's can both run it. An argument
 is one of these, or a tuple of arguments:
@@ -55,6 +55,8 @@ class Kernel(NamedTuple):
     registers: int | None = None  # A limit for each thread, which lets more programs share a multiprocessor.
     # It follows on the same arguments. XLA lets two launches overlap in a CUDA graph only if they are one call.
     then: Kernel | None = None
+    # With this, the source is CUDA C++. Like Triton's kernels, it must end its parameters with two spare pointers.
+    cuda_shared_bytes: int | None = None
 
     @property
     def chain(self) -> tuple[Kernel, ...]:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from kernfold._core.errors import KernfoldError
 from kernfold._core.jax.launcher import launch_p
-from kernfold._core.runtime import cuda, launch, triton
+from kernfold._core.runtime import cuda, kernels, launch
 from kernfold._core.runtime.launch import ALIGNMENT, InPlace, Kernel, Layout, Output, Strided
 from kernfold._core.torch.printer import Printer, Value, allocated, rule
 
@@ -178,7 +178,7 @@ class _Loaded:
         count: int,
         device: torch.device,
     ) -> None:
-        compiled = [triton.compile_kernel(x, signature, cuda.gpu(device.index).architecture) for x in chain]
+        compiled = [kernels.compile_kernel(x, signature, cuda.gpu(device.index).architecture) for x in chain]
         configs = [
             _Config(0, 1, 1, x.threads, 1, 1, x.shared_bytes, None, ctypes.addressof(_EARLY), x.starts_early)
             for x in compiled

@@ -52,9 +52,10 @@ class Launched(KernelRoutine):
         product.def_vmap(mapped)
         return product(x, w)
 
-    def _d_x(
+    def input_gradient(
         self, problem: Product, config: Config, x: Array, w: Array | Packed, d_out: Array, *groups: Array
     ) -> Array:
+        """The gradient of x, which passes straight through any rounding of x."""
         transposed = Product(x.dtype.name, problem.storage, not problem.transpose_w)
         if not needs_scaling(d_out, x.dtype):
             return self._joining_items(transposed, config, d_out.astype(x.dtype), w, *groups)
@@ -88,7 +89,7 @@ class Launched(KernelRoutine):
 
         def backward(constants: Any, floats: Any, _saved: None, _out: Array, d_out: Array) -> tuple[Array, ...]:
             x, w, *groups = floats + constants
-            d_x = self._d_x(problem, config, x, w, d_out, *groups)
+            d_x = self.input_gradient(problem, config, x, w, d_out, *groups)
             return (d_x,) if problem.storage else (d_x, self._d_w(problem, config, x, d_out, groups[0]))
 
         # The kernels take quantized weights for constants.

@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from kernfold._core.dispatch.backend import Routine
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.promotion import usual_promotion
+from kernfold._matmul.backends.activations import on_floats
 from kernfold._matmul.backends.packing import decode
 from kernfold._matmul.problems.formats import Packed
 from kernfold._matmul.problems.products import Product
@@ -48,7 +49,7 @@ class PlainProduct(Routine):
             (out, x, w, *bounds), (d_out, _, d_w, *_) = primals, tangents
             if isinstance(d_out, SymbolicZero):
                 d_out = jnp.zeros_like(out)
-            wide = accumulator(x.dtype)
+            wide, x = accumulator(x.dtype), on_floats(problem, x)[1]
 
             def product(arrays: dict[str, Array]) -> Array:
                 packed = without_empty_groups(w._replace(**arrays), *bounds) if bounds else w._replace(**arrays)

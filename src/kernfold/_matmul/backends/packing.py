@@ -61,7 +61,7 @@ def _floor_log2(positive: Array, least: int) -> Array:
     return jnp.frexp(jnp.maximum(positive, 2.0**least))[1] - 1
 
 
-def _minifloat_codes(values: Array, kind: Minifloat) -> Array:
+def minifloat_codes(values: Array, kind: Minifloat) -> Array:
     """Round to the nearest value, with ties to even and saturation."""
     size = jnp.minimum(jnp.abs(values), kind.largest)
     exponent = _floor_log2(size, kind.least_exponent)
@@ -70,7 +70,7 @@ def _minifloat_codes(values: Array, kind: Minifloat) -> Array:
     return (sign + ((exponent - kind.least_exponent) << kind.mantissa_bits) + steps).astype("uint8")
 
 
-def _minifloat_values(codes: Array, kind: Minifloat) -> Array:
+def minifloat_values(codes: Array, kind: Minifloat) -> Array:
     width, mantissa = kind.exponent_bits + kind.mantissa_bits, kind.mantissa_bits
     bits = codes.astype("int32") & (2**width - 1)
     normal = lax.bitcast_convert_type((bits << (23 - mantissa)) + ((126 + kind.least_exponent) << 23), jnp.float32)
@@ -83,7 +83,7 @@ def _elements(codes: Array, format: Format) -> Array:
     if format.element is None:
         return codes
     if isinstance(format.element, Minifloat):
-        return _minifloat_values(codes, format.element)
+        return minifloat_values(codes, format.element)
     return jnp.asarray(format.element, "float32").at[codes].get(mode="promise_in_bounds")
 
 
@@ -94,7 +94,7 @@ def _scale_factors(scales: Array, tensor_scale: Array | None, format: Format, dt
         rest = jnp.where(scales == E8M0_NAN, jnp.nan, jnp.where(scales == 0, 0.5, 1))
         return [rest.astype(dtype), powers.astype(dtype)]
     if tensor_scale is not None:
-        scales = _minifloat_values(scales, E4M3).astype(dtype)
+        scales = minifloat_values(scales, E4M3).astype(dtype)
         return [scales, jnp.broadcast_to(tensor_scale.astype(dtype), scales.shape)]
     return [scales.astype(dtype)]
 
@@ -195,11 +195,11 @@ def _symmetric(groups: Array, is_finite: Array, format: Format) -> Packed:
     if format.scale == "e4m3":
         whole = jnp.where(is_finite, scales, 0).max((-2, -1), initial=0)[..., None]
         whole = _normal(whole * (1 / E4M3.largest), whole)
-        scales = jnp.where(is_finite, _minifloat_codes(_divided(scales, whole), E4M3), np.uint8(0x7F))
+        scales = jnp.where(is_finite, minifloat_codes(_divided(scales, whole), E4M3), np.uint8(0x7F))
         tensor_scale = jnp.broadcast_to(whole[..., None], (*whole.shape, scales.shape[-1]))
     scaled = _divided(groups, _scales(scales, tensor_scale, format, groups.dtype))
     if isinstance(element, Minifloat):
-        return Packed(_minifloat_codes(scaled, element), scales, None, tensor_scale)
+        return Packed(minifloat_codes(scaled, element), scales, None, tensor_scale)
     midpoints = (np.add(element[:-1], element[1:]) / 2).tolist()
     return Packed(functools.reduce(jnp.add, ((scaled > midpoint).astype("uint8") for midpoint in midpoints)), scales)
 

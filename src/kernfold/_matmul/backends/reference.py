@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._matmul.backends import logits
+from kernfold._matmul.backends.activations import on_floats
 from kernfold._matmul.backends.collective import Collective, matmul, widened
 from kernfold._matmul.backends.learned_scales import without_empty_groups
 from kernfold._matmul.backends.packing import dense
@@ -30,6 +31,7 @@ def _weights(problem: Product, w: Array | Packed) -> Array:
 
 class Grouped(Routine):
     def run(self, problem: Product, config: Config, x: Array, w: Array | Packed, bounds: Array) -> Array:
+        problem, x = on_floats(problem, x)
         row = jnp.arange(len(x))[:, None]
 
         def add_group(out: Array, group: tuple[Array, Array, Array]) -> tuple[Array, None]:
@@ -47,6 +49,7 @@ class Grouped(Routine):
 
 class QuantizedMatmul(Routine):
     def run(self, problem: Product, config: Config, x: Array, w: Packed) -> Array:
+        problem, x = on_floats(problem, x)
         return matmul(x.astype("float64"), _weights(problem, w)).astype(problem.dtype)
 
 

@@ -35,7 +35,7 @@ def factors(magnitude: Array) -> tuple[Array, Array]:
 
 def in_range(multiply: Callable[..., Array], problem: Product, x: Array, w: Array | Packed, *bounds: Array) -> Array:
     """`multiply(problem, x, w, *bounds)`, which rounds quantized weights to x's dtype."""
-    storage = problem.storage
+    storage = None if problem.activations else problem.storage
     # Scales are held in float16 only if their weights fit it.
     if not (storage and isinstance(w, Packed)) or x.dtype != "float16" or "float16" in (storage.dtype, w.scales.dtype):
         return multiply(problem, x, w, *bounds)

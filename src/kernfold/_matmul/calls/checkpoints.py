@@ -1,4 +1,4 @@
-"""Weights that were quantized elsewhere: from plain codes, and from the tensors of GPTQ, AWQ and MXFP4."""
+"""Weights that were quantized elsewhere: from plain codes, and from the tensors of GPTQ, AWQ, MXFP4 and block fp8."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._core.runtime.launch import dtype_name
 from kernfold._core.torch.entry import takes_tensors
-from kernfold._matmul.backends import packing
+from kernfold._matmul.backends import act_order, packing
 from kernfold._matmul.calls import quantized_arguments as checked
 from kernfold._matmul.problems.formats import E2M1, E4M3, E8M0_NAN, FORMATS, Format, Packed, Storage, format_named
 
@@ -108,24 +108,53 @@ def _numbers(name: str, value: ArrayLike) -> Array:
     return jnp.where((result <= _EXACT) & (result.astype("float32") >= -_EXACT), result.astype("float32"), jnp.nan)
 
 
+def _are_known(*arrays: Array | None) -> bool:
+    return not any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
 def settled(storage: Storage, packed: Packed) -> Packed:
     """Make the choices that depend on values, unless those are traced. On a GPU they wait, once for each layer."""
-
-    def are_known(*arrays: Array | None) -> bool:
-        return not any(isinstance(array, jax.core.Tracer) for array in arrays)
-
-    index, scales, zeros = packed.group_index, packed.scales, packed.zeros
-    if index is not None and are_known(index) and _is_in_runs(index, storage.group_size):
-        packed = packed._replace(group_index=None)
-    if dtype_name(scales) == "float16" and are_known(scales, zeros) and _lacks_room(storage.format.name, scales, zeros):
+    scales, zeros = packed.scales, packed.zeros
+    if (
+        dtype_name(scales) == "float16"
+        and _are_known(scales, zeros)
+        and _lacks_room(storage.format.name, scales, zeros)
+    ):
         packed = packed._replace(scales=_in_float32(scales))
-    return packed
+    index = packed.group_index
+    if index is not None and _are_known(index) and _is_in_runs(index, storage.group_size):
+        return packed._replace(group_index=None)
+    return in_order(storage, packed)
+
+
+def in_order(storage: Storage, packed: Packed) -> Packed:
+    """Sort the rows of act-order weights, if that makes their groups the usual runs."""
+    index = packed.group_index
+    if index is None or not _are_known(*packed) or not _is_in_runs(index, storage.group_size, when_sorted=True):
+        return packed
+    codes, order = _reordered(packed.codes, index, storage.format.name, storage.group_size, True)
+    return packed._replace(codes=codes, group_index=None, order=order)
+
+
+def out_of_order(storage: Storage, packed: Packed) -> Packed:
+    """The inverse of `in_order`."""
+    if packed.order is None:
+        return packed
+    codes, index = _reordered(packed.codes, packed.order, storage.format.name, storage.group_size, False)
+    return packed._replace(codes=codes, group_index=index, order=None)
 
 
 @takes_tensors()
-def _is_in_runs(index: Array, group_size: int) -> Array:
+def _reordered(codes: Array, index: Array, format: str, group_size: int, sorts: bool) -> tuple[Array, Array]:
+    storage = Storage(FORMATS[format], index.shape[-2], group_size, "float32")
+    return (act_order.sorted_rows if sorts else act_order.unsorted_rows)(codes, index, storage)
+
+
+@takes_tensors()
+def _is_in_runs(index: Array, group_size: int, when_sorted: bool = False) -> Array:
     with jax.ensure_compile_time_eval():
-        return (index[..., 0] == np.arange(index.shape[-2], dtype="int32") // group_size).all()
+        groups = jnp.sort(index[..., 0]) if when_sorted else index[..., 0]
+        return (groups == np.arange(index.shape[-2], dtype="int32") // group_size).all()
 
 
 @takes_tensors()
@@ -293,3 +322,24 @@ def mxfp4_codes(blocks: ArrayLike, scales: ArrayLike) -> Plain:
         )
     stream = lax.collapse(blocks, blocks.ndim - 2).mT
     return _unpack(stream, FORMATS["mxfp4"], 2 * stream.shape[-2]), scales.mT, None
+
+
+@usual_promotion()
+def block_fp8_codes(weight: ArrayLike, scale_inv: ArrayLike, block: object) -> tuple[Array, Array, int]:
+    """Return the codes, the scales and the group size."""
+    sides = list(block) if isinstance(block, tuple | list) else []
+    if len(sides) != 2 or not all(isinstance(side, int | np.integer) and side > 0 for side in sides):
+        raise ValidationError(f"block is {block!r}. Expected two positive integers: its extent along N and along K.")
+    if (dtype := str(getattr(weight, "dtype", "uint8"))) not in ("float8_e4m3fn", "uint8"):
+        raise ValidationError(f"weight has dtype {dtype}. Expected float8_e4m3fn as stored, or its bits as uint8.")
+    codes, scales = _bit_patterns("weight", weight, 8, E4M3)[0], arguments.array("scale_inv", scale_inv, "float")
+    if codes.ndim < 2:
+        raise ValidationError(f"weight has shape {codes.shape}. Expected (..., N, K).")
+    (*batch, columns, rows), (across, down) = codes.shape, map(int, sides)
+    if scales.shape != (expected := (*batch, -(-columns // across), -(-rows // down))):
+        raise ValidationError(
+            f"scale_inv has shape {scales.shape}. Expected {expected}, which is one for each block of {across} by "
+            f"{down} in weight {codes.shape}. Pass the checkpoint's weight_block_size as block."
+        )
+    checked.require_finite("scale_inv", scales)
+    return codes.mT, scales.astype("float32").mT[..., np.arange(columns) // across], down

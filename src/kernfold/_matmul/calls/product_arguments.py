@@ -19,6 +19,7 @@ from kernfold._core.options import FLOAT_DTYPES
 from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._matmul.calls.quantized import Quantized
 from kernfold._matmul.problems.formats import Packed, Storage
+from kernfold._matmul.problems.products import Product
 
 
 def floats(name: str, value: object) -> Array:
@@ -87,7 +88,7 @@ def parts(qw: object) -> tuple[Storage, Packed]:
     storage, packed = qw._local()
     storage = storage._replace(dtype=jnp.result_type(storage.dtype).name)
     packed = jax.tree.map(lambda leaf: arguments.array("An array of qw", leaf), packed)
-    exact = {"codes": "uint8", "group_index": "int32"} | (
+    exact = {"codes": "uint8", "group_index": "int32", "order": "int32"} | (
         {} if storage.format.scale == "float" else {"scales": "uint8"}
     )
     for name, dtype in exact.items():
@@ -96,6 +97,30 @@ def parts(qw: object) -> tuple[Storage, Packed]:
                 f"qw holds its {name} as {array.dtype}. Expected {dtype}. When you cast a model, leave integers alone."
             )
     return storage, packed
+
+
+def with_activations(problem: Product, activations: object, w: Array | Packed) -> Product:
+    if activations is None:
+        return problem
+    if not isinstance(activations, str) or (name := activations.strip().lower()) not in ("fp8", "int8"):
+        raise ValidationError(f'activations is {activations!r}. Expected None, "fp8" or "int8".')
+    if not (problem.storage and isinstance(w, Packed)) or problem.storage.format.name != name:
+        found = problem.storage.format.name if problem.storage else "not quantized"
+        raise ValidationError(
+            f"activations is {name!r}, but the weights are {found}. Expected the same format for both: "
+            f"pass kf.quantize(w, {name!r}), or leave out activations."
+        )
+    if problem.transpose_w:
+        raise ValidationError(
+            "With transpose_w, the weights' groups do not run along the rows of x, so activations cannot share them. "
+            "Quantize w as (G, K, N), or leave out activations."
+        )
+    if w.group_index is not None:
+        raise ValidationError(
+            "activations needs groups of group_size rows each, but the weights' group_index is uneven or was traced. "
+            "Import the weights outside jit, or leave out activations."
+        )
+    return problem._replace(activations=name)
 
 
 def untrainable(w: Array) -> Array:

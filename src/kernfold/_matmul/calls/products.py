@@ -28,6 +28,7 @@ def grouped_matmul(
     *,
     group_offset: ArrayLike = 0,
     transpose_w: bool = False,
+    activations: str | None = None,
     out_dtype: Any = None,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
@@ -37,7 +38,7 @@ def grouped_matmul(
     The first group_sizes[0] rows are multiplied by w[0], the next group_sizes[1] by w[1], and so on. w is (G, K, N), or
     (G, N, K) with `transpose_w`, and may be quantized. It holds the groups from `group_offset` on. The rows of other
     groups, and those past the last, give 0. The result is (M, N) in `out_dtype`, by default the dtype to which x and w
-    promote, or x's if w is quantized.
+    promote, or x's if w is quantized. `activations` is as in `quantized_matmul`.
 
     >>> import jax.numpy as jnp, kernfold as kf
     >>> w = jnp.array([1.0, 10.0]).reshape(2, 1, 1)
@@ -66,6 +67,7 @@ def grouped_matmul(
         )
     sizes, offset = checked.groups(group_sizes, group_offset, x.shape[0], shape[0])
     problem = Product(arguments.result_dtype(out_dtype, x.dtype), storage, transpose_w)
+    problem = checked.with_activations(problem, activations, weights)
     return shards.grouped(options, problem, x, weights, sizes, offset)
 
 
@@ -112,6 +114,7 @@ def dequantize(
     from kernfold._core.dispatch.routines import run
     from kernfold._core.jax.arguments import result_dtype
     from kernfold._core.jax.auto_axes import split_like, with_auto_axes
+    from kernfold._matmul.backends.act_order import unsorted_rows
     from kernfold._matmul.calls import product_arguments as checked
     from kernfold._matmul.dispatch.ops import OPS
 
@@ -121,6 +124,9 @@ def dequantize(
     sizes = Sizes(qw.shape[:-2], *qw.shape[-2:])
 
     def convert(packed: Packed) -> Array:
+        if packed.order is not None:
+            codes, index = unsorted_rows(packed.codes, packed.order, storage)
+            packed = packed._replace(codes=codes, group_index=index, order=None)
         return run(OPS["dequantize"], options, storage, sizes, [packed])
 
     return with_auto_axes(convert, [packed], split_like(packed.codes, whole=-2))
@@ -132,14 +138,18 @@ def quantized_matmul(
     x: ArrayLike,
     qw: Quantized,
     *,
+    activations: str | None = None,
     out_dtype: Any = None,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Array:
-    """Weight-only quantized matmul: x (..., K) times the weights (K, N), which are never dequantized all at once.
+    """x (..., K) times the quantized weights (K, N), which are never dequantized all at once.
 
     The result is (..., N) in `out_dtype`, by default x's. Weights (B, K, N) take x (B, M, K), where B may be several
     axes. Gradients are as through `dequantize`.
+
+    With `activations` "fp8" or "int8", which must be the weights' format, x is rounded to 8 bits too. It has a scale
+    for each row and each group of the weights, and its gradient passes straight through the rounding.
 
     >>> import jax.numpy as jnp, kernfold as kf
     >>> qw = kf.quantize(jnp.ones((64, 8)), "nf4", group_size=32)
@@ -156,4 +166,5 @@ def quantized_matmul(
     if x.shape[-1:] != (storage.rows,) or (batch and x.shape[:-2] != batch):
         expected = "x (B, M, K) and qw (B, K, N)" if batch else "x (..., K) and qw (K, N)"
         raise ValidationError(f"Expected {expected}; got {x.shape} and {qw.shape}.")
-    return shards.quantized(options, Product(result_dtype(out_dtype, x.dtype), storage), x, packed)
+    problem = checked.with_activations(Product(result_dtype(out_dtype, x.dtype), storage), activations, packed)
+    return shards.quantized(options, problem, x, packed)

@@ -78,9 +78,10 @@ class Quantized:
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Quantized:
         """The same weights in PyTorch's tensors on this device, whatever arrays they are in now."""
-        from kernfold._matmul.calls import quantized_tensors
+        from kernfold._matmul.calls import checkpoints, quantized_tensors
 
-        return Quantized(self._storage, quantized_tensors.moved(self._arrays, device, non_blocking))
+        arrays = quantized_tensors.moved(self._arrays, device, non_blocking)
+        return Quantized(self._storage, checkpoints.in_order(self._storage, arrays) if self._is_unplaced else arrays)
 
     @property
     def device(self) -> Any:
@@ -145,8 +146,11 @@ class Quantized:
         if self._is_unplaced:
             import jax
 
+            from kernfold._matmul.calls import checkpoints
+
             with jax.ensure_compile_time_eval():
-                self._arrays, self._is_unplaced = jax.tree.map(jax.numpy.asarray, self._arrays), False
+                arrays = checkpoints.in_order(self._storage, jax.tree.map(jax.numpy.asarray, self._arrays))
+            self._arrays, self._is_unplaced = arrays, False
         return self._arrays
 
     def _local(self) -> tuple[Storage, Packed]:
@@ -228,6 +232,20 @@ class Quantized:
         from kernfold._matmul.calls import checkpoints
 
         return Quantized.from_codes(*checkpoints.mxfp4_codes(blocks, scales), format="mxfp4", dtype=dtype)
+
+    @staticmethod
+    @_loader
+    def from_block_fp8(
+        weight: ArrayLike, scale_inv: ArrayLike, *, block: tuple[int, int] = (128, 128), dtype: DTypeLike = "float32"
+    ) -> Quantized:
+        """Read fp8 weights (..., K, N) from DeepSeek's layout: e4m3fn `weight` (..., N, K), and `scale_inv`.
+
+        That has one multiplier for each `block` of `weight`. The blocks at the edges may be partial.
+        """
+        from kernfold._matmul.calls import checkpoints
+
+        codes, scales, size = checkpoints.block_fp8_codes(weight, scale_inv, block)
+        return Quantized.from_codes(codes, scales, format="fp8", group_size=size, dtype=dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, at exactly this path. If that fails, a file that was there stays as it was."""

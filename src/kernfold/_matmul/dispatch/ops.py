@@ -5,6 +5,7 @@ from __future__ import annotations
 from kernfold._core.dispatch.backend import Routine
 from kernfold._core.dispatch.op import Op
 from kernfold._matmul.backends import pallas, reference
+from kernfold._matmul.backends.cuda import Cuda
 from kernfold._matmul.backends.packing import Conversion
 from kernfold._matmul.backends.pallas.collective import Pallas
 from kernfold._matmul.backends.triton import Triton
@@ -19,11 +20,13 @@ _CONVERSIONS: dict[str, Routine] = {"xla": Conversion("float32"), "reference": C
 _BACKENDS: dict[str, dict[str, Routine]] = {
     "grouped_matmul": {
         "pallas": pallas.Grouped(fallback=Grouped()),
+        "cuda": Cuda(Grouped(), backward=Triton(fallback=Grouped())),
         "triton": Triton(fallback=Grouped()),
         "xla": Grouped(),
         "reference": reference.Grouped(),
     },
     "quantized_matmul": {
+        "cuda": Cuda(QuantizedMatmul(), backward=Triton(fallback=QuantizedMatmul())),
         "triton": Triton(fallback=QuantizedMatmul()),
         "xla": QuantizedMatmul(),
         "reference": reference.QuantizedMatmul(),

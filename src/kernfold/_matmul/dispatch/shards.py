@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.sharding import Split, numbered
 from kernfold._core.options import Options
 from kernfold._core.sizes import Sizes
+from kernfold._matmul.backends.act_order import permuted
 from kernfold._matmul.backends.scaling import in_range
 from kernfold._matmul.backends.schedule import bounds_of, sizes_of
 from kernfold._matmul.dispatch.ops import OPS
@@ -37,8 +39,9 @@ def _of_weights(problem: Product, w: Array | Packed) -> str:
     """Quantized rows can be split only into whole bytes and whole groups of neighbours."""
     if (storage := problem.storage) and isinstance(w, Packed):
         step = storage.rows if storage.groups == 1 else storage.group_size
+        is_shared = bool(problem.activations) and storage.groups == 1  # A row of x then has one scale.
         # A single byte would be taken for a broadcast.
-        if w.codes.shape[-2] < 2 or storage.rows % step or step % storage.format.unit[0] or w.group_index is not None:
+        if w.codes.shape[-2] < 2 or storage.rows % step or step % storage.format.unit[0] or w.is_scattered or is_shared:
             return "k" if problem.transpose_w else "n"
     return "n k"
 
@@ -47,7 +50,17 @@ def _on_shard(problem: Product, split: Split, w: Array | Packed) -> Product:
     """A partial sum is not rounded."""
     dtype = accumulator(problem.dtype) if split("k") else problem.dtype
     storage = problem.storage.held_by(w) if problem.storage and isinstance(w, Packed) else None
-    return Product(dtype, storage, problem.transpose_w)
+    return problem._replace(dtype=dtype, storage=storage)
+
+
+def _in_order(multiply: Callable[..., Array], problem: Product, x: Array, w: Array | Packed, *bounds: Array) -> Array:
+    """`in_range`, for weights whose rows may have been sorted. No backend knows of that."""
+    if not isinstance(w, Packed) or (order := w.order) is None:
+        return in_range(multiply, problem, x, w, *bounds)
+    w, groups = w._replace(order=None), bounds[0] if bounds else None
+    if problem.transpose_w:
+        return permuted(in_range(multiply, problem, x, w, *bounds), order, groups, inverse=True)
+    return in_range(multiply, problem, permuted(x, order, groups), w, *bounds)
 
 
 def _grouped(
@@ -66,7 +79,7 @@ def _grouped(
     def multiply(problem: Product, *arrays: Array | Packed) -> Array:
         return routines.run(OPS["grouped_matmul"], options, problem, Sizes((), rows, columns), arrays, (sizes, offset))
 
-    return in_range(multiply, problem, x, w, bounds)
+    return _in_order(multiply, problem, x, w, bounds)
 
 
 def _quantized(options: Options, problem: Product, split: Split, x: Array, w: Packed) -> Array:
@@ -82,6 +95,6 @@ def _quantized(options: Options, problem: Product, split: Split, x: Array, w: Pa
         def multiply(problem: Product, *arrays: Array | Packed) -> Array:
             return routines.run(OPS["quantized_matmul"], options, problem, Sizes(tuple(batch), rows, columns), arrays)
 
-        return in_range(multiply, problem, x.reshape(rows, x.shape[-1]), w).reshape(shape)
+        return _in_order(multiply, problem, x.reshape(rows, x.shape[-1]), w).reshape(shape)
 
     return product(x, w)

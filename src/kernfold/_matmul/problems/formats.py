@@ -27,6 +27,17 @@ class Minifloat(NamedTuple):
     def greatest_exponent(self) -> int:
         return math.floor(math.log2(self.largest))
 
+    @property
+    def values(self) -> tuple[float, ...]:
+        """What each code stands for."""
+        steps = 2**self.mantissa_bits
+        sizes = [
+            (mantissa / steps + (exponent > 0)) * 2.0 ** (self.least_exponent + max(exponent - 1, 0))
+            for exponent in range(2**self.exponent_bits)
+            for mantissa in range(steps)
+        ]
+        return tuple(sign * size if size <= self.largest else math.nan for sign in (1, -1) for size in sizes)
+
 
 E2M1 = Minifloat(2, 1, 6.0)
 E4M3 = Minifloat(4, 3, 448.0)
@@ -100,6 +111,7 @@ class Storage(NamedTuple):
             "zeros": (*batch, self.groups, columns),
             "tensor_scale": (*batch, 1, columns),
             "group_index": (*batch, self.rows, 1),
+            "order": (*batch, self.rows, 1),
         }
 
     def held_by(self, packed: Packed) -> Storage:
@@ -112,7 +124,7 @@ class Storage(NamedTuple):
                 rows = length // size * count
                 if self.groups == 1:
                     storage = self._replace(rows=rows, group_size=max(rows, 1))
-                elif self.rows % self.group_size == rows % self.group_size == 0 and packed.group_index is None:
+                elif self.rows % self.group_size == rows % self.group_size == 0 and not packed.is_scattered:
                     storage = self._replace(rows=rows)
             if shapes.items() <= storage.shapes(batch, columns).items():
                 return storage
@@ -131,3 +143,8 @@ class Packed(NamedTuple):
     zeros: Array | None = None  # (..., groups, N)
     tensor_scale: Array | None = None  # (..., 1, N)
     group_index: Array | None = None  # int32 (..., K, 1), where a group's rows are not neighbours
+    order: Array | None = None  # int32 (..., K, 1), where such rows have been sorted: which of them each row holds
+
+    @property
+    def is_scattered(self) -> bool:
+        return self.group_index is not None or self.order is not None

@@ -15,6 +15,7 @@ class Product(NamedTuple):
     dtype: str  # of the result
     storage: Storage | None = None  # if w is quantized
     transpose_w: bool = False
+    activations: str | None = None  # the 8-bit format to which x is rounded
 
     def shape_of(self, w: Shaped | Packed) -> tuple[int, ...]:
         """The shape of the weights, or of those that they decode to."""

@@ -20,6 +20,7 @@ from kernfold._core.runtime import triton
 from kernfold._core.runtime.launch import Kernel, Launcher, Output, Shaped, Strided, Tensor, dtype_name
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends import schedule
+from kernfold._matmul.backends.activations import on_floats
 from kernfold._matmul.backends.launched import Launched
 from kernfold._matmul.problems.formats import E4M3, Minifloat, Packed, Storage
 from kernfold._matmul.problems.products import Product
@@ -59,6 +60,10 @@ class Triton(Launched, TritonRoutine):
     def configure(self, problem: Product, x: Array, w: Weights, *bounds: Array) -> Config:
         return default_config(self.site, problem, x, w, *bounds)
 
+    def run(self, problem: Product, config: Config, x: Array, w: Weights, *groups: Array) -> Array:
+        problem, x = on_floats(problem, x)
+        return super().run(problem, config, x, w, *groups)
+
     def matmul(self, problem: Product, config: Config, x: Array, w: Weights, *groups: Array) -> Array:
         return matmul(self.launch, problem, config, x, w, *groups[1:])
 
@@ -67,7 +72,7 @@ class Triton(Launched, TritonRoutine):
 
 
 def default_config(site: Site, problem: Product, x: Shaped, w: Shaped | Packed, bounds: Shaped | None = None) -> Config:
-    (m, inner), storage, is_float32 = x.shape, problem.storage, dtype_name(x) == "float32"
+    (m, inner), storage, is_float32 = x.shape, problem.storage, dtype_name(x) == "float32" or bool(problem.activations)
     groups = 1 if bounds is None else min(bounds.shape[0] - 1, m)
     # Most groups should fit one tile, though they are uneven.
     usual = m if bounds is None else ceil_div(2 * m, groups)
@@ -113,7 +118,7 @@ def matmul(
     constants |= {"ONE_TILE": tiles == 1, "ALL_FULL": table is None and is_multiple(m, rows)}
     kernel = _kernel("matmul", config, constants, splits * tiles * ceil_div(width, config["columns"]))
     # An absent array is never read, so 0 stands in for it. Pairs are read as words, which a view might not align.
-    *parts, plan = (0 if each is None else each for each in (*(w if isinstance(w, Packed) else [w]), table))
+    *parts, plan = (0 if each is None else each for each in (*(w[:5] if isinstance(w, Packed) else [w]), table))
     arguments = x if in_pairs else Strided(x), tuple(parts), plan, m, tiles
     out = Output((m, width), problem.dtype)
     if splits == 1:

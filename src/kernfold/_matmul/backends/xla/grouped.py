@@ -13,6 +13,7 @@ from jax import Array, lax
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
+from kernfold._matmul.backends.activations import on_floats
 from kernfold._matmul.backends.blocks import dot, filled, read, write
 from kernfold._matmul.backends.learned_scales import PlainProduct
 from kernfold._matmul.backends.packing import dense
@@ -129,6 +130,7 @@ class Grouped(PlainProduct):
         return {"rows": max(8, min(average, 128), min(average // 4, 2048))}
 
     def run(self, problem: Product, config: Config, x: Array, w: Array | Packed, bounds: Array) -> Array:
+        problem, x = on_floats(problem, x)
         return _matmul(problem, config["rows"], bounds, x, w)
 
     def of_decoded(self, problem: Product, x: Array, w: Array, *bounds: Array) -> Array:

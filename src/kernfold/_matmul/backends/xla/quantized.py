@@ -10,6 +10,7 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._core.runtime.devices import jax_platform
+from kernfold._matmul.backends.activations import on_floats
 from kernfold._matmul.backends.blocks import COLUMN_CHOICES, Columns, dot, filled, stripes_of
 from kernfold._matmul.backends.learned_scales import PlainProduct
 from kernfold._matmul.backends.packing import decode
@@ -33,6 +34,7 @@ class QuantizedMatmul(PlainProduct):
         return {"columns": min(max(weights // x.shape[1] // 64, 1) * 64, 2**20), "stripes": stripes_of(w.codes)}
 
     def run(self, problem: Product, config: Config, x: Array, w: Packed) -> Array:
+        problem, x = on_floats(problem, x)
         length, storage = w.codes.shape[1], problem.storage
         assert storage is not None
 
