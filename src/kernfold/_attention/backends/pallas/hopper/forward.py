@@ -131,7 +131,7 @@ class Consumer:
     def compute(self, block: Block, work: Work, left: _Unfinished) -> _Unfinished:
         """With several resident buffers, a tile's first step finishes the tile before, so the matmuls never pause."""
         hopper, (keys, values), problem, config = block.hopper, block.streams, self.problem, self._config
-        roots = problem.logit, self._survives, problem.keep, problem.sink, self._scale
+        roots = problem.logit, problem.keep, self._survives, problem.sink, self._scale
         own = Pairs(block, roots, config["columns"], ROW, self.first_row(block, work), work.item, work.head)
         first, masks = work.step, not problem.keep.equals(True)
         overlaps, has_previous = block.resident.stages > 1, pl.when(work.number > 0)
@@ -153,10 +153,12 @@ class Consumer:
                 hopper.give_turn(jnp.where(block.group == config["groups"] - 1, 0, block.group + 1))
             qk = hopper.wait(qk, later=int(with_values))
             keys.release(first + at)
-            logit, survives, *keep = visited.at(column, qk, *roots[: 2 + is_partial])
+            logit, *keep = visited.at(column, qk, *roots[: 1 + is_partial])
             logit = as_tile(jnp.where(keep[0], logit, -jnp.inf) if is_partial else logit, own.shape)
             p, totals, rescale = self._softmax.step(hopper, logit, state.totals)
-            p = p if self._survives.equals(True) else jnp.where(survives, p, 0)
+            if not self._survives.equals(True):
+                # Drawn before the softmax's branches, dropout's conditions would be packed into registers and back.
+                p = jnp.where(visited.at(column, qk, self._survives)[0], p, 0)
             if with_values:
                 totals, p = totals._replace(parts=hopper.pin(totals.parts)), hopper.compute_now(p)
                 out = hopper.wait(out)
