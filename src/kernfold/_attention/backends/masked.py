@@ -42,6 +42,10 @@ def unless_masked(plain: Array, matmul: Callable[[Array, Array], Array], keep: A
 
 def plain_matmul(result: str, first: Array, second: Array, dtype: str, key_heads: int) -> Array:
     """Compute one of PAIRS, ROWS and COLUMNS from the other two, in that order, which are rounded to `dtype` first."""
+    if result == COLUMNS and dtype == "float32" and first.shape[1] > key_heads:
+        # One chain of additions through all the query heads of a KV head would lose more than plain attention does.
+        each_head = plain_matmul(result, first, second, dtype, first.shape[1])
+        return each_head.reshape(first.shape[0], key_heads, -1, *each_head.shape[2:]).sum(2)
     # For GQA, the query heads of a KV head become more rows.
     a, b = (x.astype(dtype).reshape(x.shape[0], key_heads, -1, x.shape[-1]) for x in (first, second))
     subscripts = f"{','.join(_operands_of(result))}->{result}"
