@@ -73,7 +73,8 @@ def test_forward_and_backward_compile(compile_for, architecture, dtype, tokens, 
     program, kernels = compile_for(architecture, jax.grad(loss, range(5)), *operands)
     main, repairs = ["attention_dk", "attention_dq", "attention_forward"], ["backward", "forward"]
     plans = [f"attention_{name}" for name in ("bound_mask", "count_visits", "list_visits")]
-    assert kernels.keys() - plans == {*main, *(f"attention_repair_{name}" for name in repairs)}
+    parts = ["attention_presplit"] * (dtype == "float32")
+    assert kernels.keys() - plans == {*main, *parts, *(f"attention_repair_{name}" for name in repairs)}
     assert all(product in kernels[name].assembly for name in main)
     # The repairs work in place, and the gradient of the bias is added to zeros that XLA makes anew for each call.
     assert program.count("output_operand_aliases") == 3
