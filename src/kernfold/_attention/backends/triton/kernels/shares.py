@@ -77,15 +77,8 @@ def shares_plan(runs, entries, table, plan):
         # Of the cuts inside its unit, this many come before this one.
         rank, row = (offset - tl.where(parts > 0, 1, 2)) // quota, number * TEAM_ROWS
         rows = tl.where(tile > 0, tl.minimum(run[2] * HEADS - row, TEAM_ROWS), 0)
-        cut = (
-            unit_ends - units + number,
-            tile,
-            entry,
-            rank,
-            rank + ceil_div(cost - offset, quota),
-            run[1] * HEADS + row,
-            rows,
-        )
+        cuts = rank + ceil_div(cost - offset, quota)
+        cut = unit_ends - units + number, tile, entry, rank, cuts, run[1] * HEADS + row, rows
         store_fields(plan + team * FIELDS + entry * 0, cut, (ahead >= 0) & (number < units))
         unit_end, cost_end = unit_end + tl.sum(units), cost_end + tl.sum(units * cost)
     name = tl.arange(0, FIELDS)
@@ -101,25 +94,20 @@ def merge_rows(given, cut, at_once: tl.constexpr, width: tl.constexpr):
     team = tl.program_id(0) // CUT_PROGRAMS - rank
     for task in range(rank * CUT_PROGRAMS + tl.program_id(0) % CUT_PROGRAMS, rows * blocks, cuts * CUT_PROGRAMS):
         row, component = task // blocks, task % blocks * width + tl.arange(0, width)
-        values, shift, total = (
-            tl.full((width,), 0, tl.float32),
-            tl.full((), LOWEST, tl.float32),
-            tl.full((), 0, tl.float32),
-        )
+        values, shift = tl.full((width,), 0, tl.float32), tl.full((), LOWEST, tl.float32)
+        total = tl.full((), 0, tl.float32)
         for start in range(0, cuts + 1, at_once):
             part = start + tl.arange(0, at_once)
             at, is_part = (2 * (team + part) + (part == 0).to(tl.int32)) * TEAM_ROWS + row, part <= cuts
             is_read = is_part[:, None] & (component < VALUE_WIDTH)[None, :]
             more = tl.load(parts + at[:, None] * VALUE_WIDTH + component[None, :], is_read, 0.0)
-            theirs, earlier = tl.load(part_rows + 2 * TEAMS * TEAM_ROWS + at, is_part, 0.0), total
-            weights, rescale, shift, total = softmax_step(
-                tl.load(part_rows + at, is_part, LOWEST), shift, total, theirs
-            )
+            theirs, earlier = tl.load(part_rows + at, is_part, LOWEST), total
+            totals = tl.load(part_rows + 2 * TEAMS * TEAM_ROWS + at, is_part, 0.0)
+            weights, rescale, shift, total = softmax_step(theirs, shift, total, totals)
             # A mean cannot overflow.
             share = 1 / tl.where(total == 0, 1.0, total)
-            values = values * (rescale * earlier * share) + tl.sum(
-                more.to(tl.float32) * (weights * theirs * share)[:, None], 0
-            )
+            added = tl.sum(more.to(tl.float32) * (weights * totals * share)[:, None], 0)
+            values = values * (rescale * earlier * share) + added
         place = (first_row + row).to(tl.int64)
         tl.store(out + place * VALUE_WIDTH + component, values.to(out.dtype.element_ty), component < VALUE_WIDTH)
         tl.store(lse + place, FACTOR * shift + libdevice.log(total))
