@@ -15,7 +15,7 @@ from kernfold._matmul.backends.cuda.tiling import SHARED_BYTES, TYPES, block_of,
 from kernfold._matmul.problems.formats import Format, Minifloat, Packed, Storage
 from kernfold._matmul.problems.products import Product
 
-_ROUNDING_THREADS = 256
+_ROUNDING_THREADS = 128
 # A block that rounds x holds a group in its registers.
 LONGEST_GROUP = 2**15
 
