@@ -284,8 +284,19 @@ CASES = {
     "everything with heads of over 256": dataclasses.replace(
         EVERYTHING, arrays=WITH_BIAS, widths=(328, 264), dtype="float16", setups=("triton-gpu",)
     ),
+    "few queries with heads of 512": Case(
+        given(causal=True), tokens=(3, 900), heads=(4, 2), widths=(512, 512), setups=("triton-gpu",)
+    ),
+    "short sequences with dropout": Case(
+        given(causal=True, dropout=0.25, softcap=20.0),
+        dict(key=KEY, kv_lengths=integers(61, 17)),
+        tokens=(50, 61),
+        heads=(4, 2),
+        widths=(128, 80),
+        setups=("triton-gpu",),
+    ),
     "long sequences in float32": Case(
-        given(causal=True), items=1, tokens=(530, 600), heads=(2, 1), dtype="float32", setups=("triton-gpu",)
+        given(causal=True), items=1, tokens=(530, 600), heads=(4, 1), dtype="float32", setups=("triton-gpu",)
     ),
     "a score that the graph cannot express": Case(
         lambda x: dict(

@@ -229,6 +229,17 @@ def test_wide_heads_take_several_panels_and_hide_masked_values(setup, monkeypatc
     assert_like_dense(setup, program, *arrays, np.int32(3))
 
 
+@on("triton-interpreted", "triton-gpu")
+def test_one_tile_of_keys_gives_dq_too(setup):
+    def program(attention, q, k, v):
+        keywords = {"config": {"dk_rows": 16}} if attention is kf.attention else {}
+        # The first tile of queries sees no key, and none sees the last.
+        call = functools.partial(attention, causal=True, q_offset=-20, **keywords)
+        return with_gradients(call, q, k.at[:, -1].set(jnp.nan) if keywords else k, v)
+
+    assert_like_dense(setup, program, *normal((1, 40, 2, 24), (1, 30, 1, 24), (1, 30, 1, 16), dtype="float16"))
+
+
 def _ends_of_float32(width, tiny):
     """Operands whose parts could underflow, overflow or turn into NaN."""
     q, k, v = normal(*[(1, 32, 1, width)] * 3)

@@ -84,10 +84,10 @@ class Triton(AttentionBackend):
         d_out, rows, tables = pull
         sizes = {at: (1 + source.is_compensated(job.problem, job.shape, at), *job.shape.matrix(at)) for at in tables}
         zeros = {at: jnp.zeros(size, "float32") for at, size in sizes.items()}
-        dq, dk, dv, *sums, of_queries, of_keys = flash_attention(job, config, inputs).backward(d_out, rows, zeros)
+        dq, dk, dv, *rest = flash_attention(job, config, inputs).backward(d_out, rows, zeros)
         if dk.shape != inputs.k.shape:
             dk, dv = (each.reshape(*inputs.k.shape[:3], -1, each.shape[3]).sum(3) for each in (dk, dv))
-        return dq, dk, dv, *(each.sum(0) for each in sums), of_queries, of_keys
+        return dq, dk, dv, *(each.sum(0) for each in rest[: len(tables)]), *rest[len(tables) :]
 
 
 def why_faster(job: Job) -> str | None:

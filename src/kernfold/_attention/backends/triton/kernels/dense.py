@@ -395,7 +395,7 @@ def attention_dq(q, k, v, d_out, t, s, rows, schedule, captured, dq, sums, alarm
 def add_to_dk_and_dv(state, keys, values, of_queries, visits, captured, n, key_head, j, partial: tl.constexpr):
     """Tiles are transposed here, so that p and its cotangent stay in registers as the left side of a matmul."""
     dk, dv = state
-    q, d_out, rows = of_queries
+    q, d_out, rows, results, alarms = of_queries
     start, stop = span(visits, partial)
     ahead = read_ahead(visits, start)
     # One loop over tiles and query heads keeps the pipeline full.
@@ -410,24 +410,36 @@ def add_to_dk_and_dv(state, keys, values, of_queries, visits, captured, n, key_h
         dv = weighted(kept(p * weight(*pair), pair, partial), d_outs, dv)
         dp, delta = products(values, d_outs, swapped=True), load_rows(rows[2], q[1], n, h, i, partial)
         d_logit = p * (dp * weight(*pair) - delta[None, :])
-        dk = weighted(kept(d_logit * slope(s, *pair), pair, partial), queries, dk)
+        ds = kept(d_logit * slope(s, *pair), pair, partial)
+        dk = weighted(ds, queries, dk)
+        if HAS_ONE_TILE:
+            whole = matmul(tl.trans(ds.to(keys.dtype)), keys)
+            store((results[2], q[1]), n, h, tile, Q, whole * SLOPE_FACTOR)
+            report(alarms, whole)
         ahead = read_ahead(visits, (step + 1) // GROUP)
     return dk, dv
 
 
 @jit
-def attention_dk(q, k, v, d_out, t, s, rows, schedule, captured, dk, dv, alarms):
-    """dk and dv have HEAD_PARTS heads for each head of k, and GROUP counts the query heads of one of those."""
-    q, k, v, d_out, dk, dv = (q, t), (k, s), (v, s), (d_out, t), (dk, s), (dv, s)
+def attention_dk(q, k, v, d_out, t, s, rows, schedule, captured, results, alarms):
+    """`results` are dk and dv. If one tile has all the keys, it visits every tile of queries, and they have dq too.
+
+    dk and dv have HEAD_PARTS heads for each head of k, and GROUP counts the query heads of one of those.
+    """
+    q, k, v, d_out, dk, dv = (q, t), (k, s), (v, s), (d_out, t), (results[0], s), (results[1], s)
     clear(alarms)
     n, head, tile, visits = find_work(schedule, captured, tl.program_id(0), True)
-    j, of_queries = tile * COLUMNS + tl.arange(0, COLUMNS), (q, d_out, rows)
+    j, of_queries = tile * COLUMNS + tl.arange(0, COLUMNS), (q, d_out, rows, results, alarms)
     keys = operand(k, n, head // HEAD_PARTS, tile, K, True)
     values = operand(v, n, head // HEAD_PARTS, tile, V, True)
     state = zeros(K), zeros(V)
-    if HAS_MASK:
-        state = add_to_dk_and_dv(state, keys, values, of_queries, visits, captured, n, head, j, True)
-    state = add_to_dk_and_dv(state, keys, values, of_queries, visits, captured, n, head, j, False)
+    if HAS_ONE_TILE:
+        visits = ceil_div(t, ROWS) if HAS_MASK else 0, ceil_div(t, ROWS), (0, 0, 0)
+        state = add_to_dk_and_dv(state, keys, values, of_queries, visits, captured, n, head, j, HAS_MASK)
+    else:
+        if HAS_MASK:
+            state = add_to_dk_and_dv(state, keys, values, of_queries, visits, captured, n, head, j, True)
+        state = add_to_dk_and_dv(state, keys, values, of_queries, visits, captured, n, head, j, False)
     store(dk, n, head, tile, K, state[0] * SLOPE_FACTOR)
     store(dv, n, head, tile, V, state[1])
     report(alarms, state[0])

@@ -127,9 +127,9 @@ def attention_wide_dq(q, k, v, d_out, t, s, rows, schedule, captured, dq, sums, 
 
 
 @jit
-def attention_wide_dk(q, k, v, d_out, t, s, rows, schedule, captured, dk, dv, alarms, panels):
+def attention_wide_dk(q, k, v, d_out, t, s, rows, schedule, captured, results, alarms, panels):
     slots, counter, scratch = panels[0], panels[1], panels[2:]
-    q, k, v, d_out, dk, dv = (q, t), (k, s), (v, s), (d_out, t), (dk, s), (dv, s)
+    q, k, v, d_out, dk, dv = (q, t), (k, s), (v, s), (d_out, t), (results[0], s), (results[1], s)
     of_ds, of_p = (scratch[0], slots * COLUMNS), (scratch[2], slots * COLUMNS)
     clear(alarms)
     number = tl.program_id(0)

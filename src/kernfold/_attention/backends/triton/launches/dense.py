@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic
@@ -75,21 +76,27 @@ class FlashAttention(Generic[Tensor]):
         shape = self.shape
         out = Output((*self.q.shape[:-1], shape.value_width), shape.dtype)
         each_row = Output((shape.items, shape.heads, shape.rows), "float32")
-        return self._main("forward", self._inputs(splits=is_wide(shape)), (out, each_row, each_row))
+        given = self._inputs(splits=is_wide(shape))
+        has_one_tile = not is_wide(shape) and shape.columns <= self.config["columns"]
+        return self._main("forward", given, (out, each_row, each_row), has_one_tile=has_one_tile)
 
     def backward(self, d_out: Shaped, rows: Sequence[Shaped], sums: Mapping[int, Shaped] | None = None) -> list[Tensor]:
-        """Return dq, dk, dv, `sums` and two vectors of alarms. `rows` are the shifts, the log_sums and the deltas.
+        """Return dq, dk, dv, `sums` and vectors of alarms. `rows` are the shifts, the log_sums and the deltas.
 
         `sums` has zeros for each table whose cotangent is wanted, twice over if `source.is_compensated`. dk and dv
         may have several adjacent heads for each KV head, which are still to be summed.
         """
         given, sums = self._inputs(d_out, *rows, splits=True), sums or {}
         shape, (dq, dk, dv) = self.shape, map(Output.like, (self.q, self.k, self.v))
-        of_queries = self._main("dq", given, (dq, tuple(map(InPlace, sums.values()))), list(sums))
         if (parts := dense_tiling.head_parts(shape, self.config, self.multiprocessors)) > 1:
             shape = shape._replace(key_heads=parts * shape.key_heads)
             dk, dv = (Output((*each.shape[:2], shape.key_heads, each.shape[3]), "float32") for each in (dk, dv))
-        of_keys = dataclasses.replace(self, shape=shape)._main("dk", given, (dk, dv), HEAD_PARTS=parts)
+        by_keys = functools.partial(dataclasses.replace(self, shape=shape)._main, "dk", given, HEAD_PARTS=parts)
+        if not sums and dense_tiling.finds_dq_with_dk(shape, self.config):
+            *gradients, alarms = by_keys([(dk, dv, dq)], has_one_tile=True)
+            return [gradients[2], *gradients[:2], alarms]
+        of_queries = self._main("dq", given, (dq, tuple(map(InPlace, sums.values()))), list(sums))
+        of_keys = by_keys([(dk, dv)])
         return [of_queries[0], *of_keys[:2], *of_queries[1:], of_keys[2]]
 
     def repair(self, alarms: Sequence[Shaped], results: Sequence[Shaped], *gradient: Shaped) -> list[Tensor]:
@@ -128,7 +135,13 @@ class FlashAttention(Generic[Tensor]):
         return self.launch(kernel, _strided(arrays), shape.rows, shape.columns, shape.items, parts)
 
     def _main(
-        self, name: str, given: Sequence[object], results: Sequence[object], summed: Sequence[int] = (), **settings: int
+        self,
+        name: str,
+        given: Sequence[object],
+        results: Sequence[object],
+        summed: Sequence[int] = (),
+        has_one_tile: bool = False,
+        **settings: int,
     ) -> list[Tensor]:
         """Launch a kernel, and return its results and its alarms."""
         shape, tiling, by_keys = self.shape, Tiling.of(name, self.config), name == "dk"
@@ -139,7 +152,6 @@ class FlashAttention(Generic[Tensor]):
         else:
             heads, tiles = shape.heads, ceil_div(shape.rows, tiling.rows)
             section = greater(1, room // (token_bytes * shape.columns)) * shape.group
-        has_one_tile = name == "forward" and not is_wide(shape) and shape.columns <= tiling.columns
         lists: tuple[Shaped | int, ...] = ()
         if self.list_visits and not has_one_tile:
             table = self.list_visits(tiling.tile, by_keys)
@@ -148,7 +160,8 @@ class FlashAttention(Generic[Tensor]):
         settings |= {"IS_LISTED": bool(lists), "HAS_ONE_TILE": has_one_tile}
         text, expressions = main_module(self.problem, shape, self.config, name, summed, **settings)
         # A program with one tile has nothing to load ahead, so only other programs hide its waits.
-        is_brief = has_one_tile and max(tiling.tile) <= 64 and token_bytes <= 512 and tiling.warps == 4
+        is_small = max(tiling.tile) <= 64 and token_bytes <= (256 if by_keys else 512)
+        is_brief = has_one_tile and is_small and tiling.warps == 4
         programs, registers = shape.items * heads * tiles, triton.THIRD_OF_REGISTERS if is_brief else None
         panels: tuple[object, ...] = ()
         if is_wide(shape):

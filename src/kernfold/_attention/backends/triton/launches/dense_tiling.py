@@ -100,6 +100,12 @@ def rereads_often(shape: Shape) -> bool:
     return shape.rows >= _OFTEN and shape.columns >= _OFTEN
 
 
+def finds_dq_with_dk(shape: Shape, config: Config) -> bool:
+    """Whether one program has all the keys, and few enough queries that dq needs no kernel to share them out."""
+    is_short = shape.columns <= config["dk_columns"] and shape.rows <= 256
+    return number_bytes(shape) == 2 and max(shape.width, shape.value_width) <= 128 and is_short
+
+
 def head_parts(shape: Shape, config: Config, multiprocessors: int) -> int:
     """Among how many programs the dk kernel divides a KV head's query heads, so that few KV heads fill the GPU."""
     if shape.group == 1 or shape.rows * shape.group < _MANY_VISITED:
@@ -136,4 +142,8 @@ def default(problem: Attention, shape: Shape, architecture: str) -> Config:
             chosen |= {"stages": 1} if getattr(shape, visited) <= chosen[visited] else {}
             chosen |= {"warps": 4} if chosen[own] < 128 and width <= 128 else {}
         config |= {prefix + key: value for key, value in chosen.items()}
+    if finds_dq_with_dk(shape, config):
+        # A second stage loads the queries together with the keys. Four warps have few registers left for dq.
+        config["dk_stages"] = max(config["dk_stages"], 2)
+        config["dk_rows"] = min(config["dk_rows"], 32 if width > 64 and config["dk_warps"] == 4 else 64)
     return config
