@@ -79,7 +79,7 @@ def test_forward_and_backward_compile(compile_for, architecture, dtype, tokens, 
     # The repairs work in place, and the gradient of the bias is added to zeros that XLA makes anew for each call.
     assert program.count("output_operand_aliases") == 3
     # Each main kernel has one call for its plan.
-    assert program.count("kernfold_cuda") == 8 and "stablehlo.sort" not in program
+    assert program.count("kernfold_cuda") == 8 + len(parts) and "stablehlo.sort" not in program
 
 
 def every_operation(q, k, v, backend):
