@@ -157,18 +157,14 @@ def test_fp8(name, setup):
         (out, lse), _ = dense_with_pairs(q, k, v, weights=weights, rounded=to_fp8, **arguments)
         return out if wide == "float64" else out.astype("bfloat16"), lse
 
-    def ours(arrays, scales, return_lse):
+    def ours(arrays, scales):
         q, k, v = map((rest := dict(arrays)).pop, "qkv")
         given = dict(zip(("q_scale", "k_scale", "v_scale"), scales, strict=True))
-        return kf.attention(q, k, v, **case.arguments(**rest), **given, return_lse=return_lse)
+        return kf.attention(q, k, v, **case.arguments(**rest), **given, return_lse=True)
 
     (right, right_lse), (rough, _) = exact_and_plain(lambda arrays: plain(**arrays))(arrays)
-    arguments = with_nan_padding(arrays, cotangents)[0], scales
-    out, lse = setup.jit(functools.partial(ours, return_lse=True))(*arguments)
+    out, lse = setup.jit(ours)(with_nan_padding(arrays, cotangents)[0], scales)
     assert_as_accurate(out, right, rough)
-    # Without the lse, the Hopper kernel adds up the weights in another way, unless some are dropped.
-    if setup.backend == "pallas" and "key" not in arrays:
-        assert_as_accurate(setup.jit(functools.partial(ours, return_lse=False))(*arguments), right, rough)
     # The tensor cores add FP8 products with 14 bits, which is far finer than the operands.
     assert_close(lse, right_lse, "float16")
 

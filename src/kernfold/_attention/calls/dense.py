@@ -171,7 +171,7 @@ def _attention(call: _Arguments, ring: Ring | None = None) -> Array | tuple[Arra
         weight = terms.weight(call.dropout, call.key)
         # As a weight, v_scale costs no pass over the result, but it has no gradient.
         problem = terms.problem(logit, keep, weight * terms.of_heads(of_v) if is_fp8 else weight, call.sinks)
-        problem = dataclasses.replace(problem, has_exact_sums=return_lse or not is_fp8)
+        problem = dataclasses.replace(problem, has_lse=return_lse or not is_fp8)
         out, shift, log_sum = attend(problem, options, call.residual_name, [q, k, v, *terms.tables])
         if call.v_scale is not None and not is_fp8:
             out = (out * (of_v if isinstance(of_v, float) else of_v[..., None, :, None])).astype(out.dtype)

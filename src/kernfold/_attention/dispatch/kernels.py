@@ -48,7 +48,7 @@ class WithRepair(Wrapper):
 
     def forward(self, job: Job, config: Config, inputs: Inputs) -> Sequence[Array]:
         out, shift, log_sum, *alarms = self.inner.forward(job, config, inputs)
-        if job.shape.is_fp8 and job.problem.has_exact_sums:
+        if job.shape.is_fp8 and job.problem.has_lse:
             return _repaired(job, config, inputs, alarms, [out, shift, log_sum])
         return *_repaired(job, config, inputs, alarms, [out]), shift, log_sum
 

@@ -149,8 +149,8 @@ class Attention:
     weight: Node  # Dropout makes it 0 or 1 / (1 - rate).
     sink: Node  # An attention sink is one more logit of each row, and -inf stands for none.
     ring: Ring | None = None
-    # Where nothing reads log_sum, it may be that of the rounded weights.
-    has_exact_sums: bool = True
+    # If nothing reads shift and log_sum, they need no repair.
+    has_lse: bool = True
 
     @property
     def roots(self) -> tuple[Node, Node, Node, Node]:

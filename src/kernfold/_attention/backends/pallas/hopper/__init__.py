@@ -9,7 +9,7 @@ from jax import Array
 
 from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Pull
 from kernfold._attention.backends.pallas.tpu import Tpu
-from kernfold._attention.problems.dense import Attention, along_diagonals, dot, split_uniform
+from kernfold._attention.problems.dense import Attention, along_diagonals
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
 from kernfold._core.ir import graph
@@ -84,8 +84,7 @@ class Pallas(AttentionBackend):
         groups = 3 if is_narrow and cost <= 2 and is_long else 2
         stages = 3 if is_narrow else 2
         if job.shape.is_fp8:
-            has_room = width <= 128 and split_uniform(problem.logit)[0] is dot() and not problem.weight.axes
-            groups, stages = 3 if has_room and is_long else 2, 3 if width <= 128 else 2
+            groups, stages, is_narrow = 2, 3 if width <= 128 else 2, False
         elif is_narrow and groups == 2 and cost <= 2 and is_unmasked and count == 2 and job.shape.columns <= 208:
             # The registers hold all the keys at once.
             columns, stages = ceil_div(job.shape.columns, 16) * 16, 2

@@ -15,8 +15,4 @@ def transpose_values(v, keys, tiles, out):
     rows = pointer + tile // tiles * item_stride + key * token_stride + head * head_stride
     values = tl.load(rows + component[None, :], (key < keys) & (component[None, :] < WIDTH), 0)
     rows = out + ((tile * ROWS + component[:, None]) * HEADS + head) * KEYS
-    tl.store(rows + place[None, :], tl.trans(values), component[:, None] < ROWS - SUM_ROWS)
-    if SUM_ROWS:
-        extra = tl.arange(0, SUM_ROWS)[:, None]
-        rows = out + ((tile * ROWS + ROWS - SUM_ROWS + extra) * HEADS + head) * KEYS
-        tl.store(rows + place[None, :], tl.full((SUM_ROWS, KEYS), EIGHTH, tl.uint8))
+    tl.store(rows + place[None, :], tl.trans(values), component[:, None] < ROWS)

@@ -35,13 +35,9 @@ class OnlineSoftmax(NamedTuple):
         shift = jnp.maximum(sink, LOWEST)
         return Totals(shift, spread(jnp.exp2((sink - shift) * self.rate) * (2.0**self.boost / 8), 0, (ROWS, 8)))
 
-    def step(self, hopper: Hopper, logit: Array, old: Totals) -> tuple[Array, Totals, Array]:
+    def step(self, hopper: Hopper, logit: Array, totals: Totals) -> tuple[Array, Totals, Array]:
         """Return p, the new totals, and the factor that rescales the earlier sums."""
-        p, shift, rescale = self.weights(hopper, logit, old.shift)
-        return p, Totals(shift, rescaled(old.parts, rescale) + hopper.thread_sums(p)), rescale
-
-    def weights(self, hopper: Hopper, logit: Array, old: Array) -> tuple[Array, Array, Array]:
-        """`step`, with shifts in place of the totals."""
+        old, parts = totals
         rate, shape, most = self.rate, logit.shape, hopper.row_max(logit, old)
         shift = jnp.where((most - old) * rate > self.slack, most, old) if self.slack else most
         rescale = jnp.exp2((old - shift) * rate)
@@ -49,7 +45,8 @@ class OnlineSoftmax(NamedTuple):
         large = jnp.where(abs(shift * rate) > _MODERATE, shift, 0)
         offset = (large - shift) * rate + self.boost if self.boost else (large - shift) * rate
         exponent = hopper.rarely("sub", logit, large) * (rate if isinstance(rate, float) else spread(rate, 0, shape))
-        return hopper.math("exp2", shape, exponent + spread(offset, 0, shape)), shift, rescale
+        p = hopper.math("exp2", shape, exponent + spread(offset, 0, shape))
+        return p, Totals(shift, rescaled(parts, rescale) + hopper.thread_sums(p)), rescale
 
 
 def rescaled(tile: Array, factors: Array) -> Array:
