@@ -63,7 +63,7 @@ def scales(shape: Shape, **given: object) -> list[float | Array]:
     """Return the factors of q·k and of the result. Each is a number, or broadcasts to (*batch, H)."""
 
     def checked(name: str, heads: int) -> float | Array:
-        value = 1.0 if given[name] is None else given[name]
+        value: Any = 1.0 if given[name] is None else given[name]
         if isinstance(value, numbers.Real) or not (value := unconverted(name, value, "float", "integer")).shape:
             found = number(name, value, "float", "integer")
             return found if isinstance(found, float) else with_rank(name, found, len(shape.batch) + 1)

@@ -82,7 +82,8 @@ def _repaired(
         return flash_attention(job, config, inputs).repair(alarms, results, *gradient)
 
     def mended(*old: Array) -> Sequence[Array]:
-        given = job, _XLA.configure(job), Inputs(*(each.astype(job.shape.dtype) for each in inputs[:3]), inputs.tables)
+        q, k, v = (each.astype(job.shape.dtype) for each in inputs[:3])
+        given = job, _XLA.configure(job), Inputs(q, k, v, inputs.tables)
         careful = _XLA.backward(*given, pull._replace(tables=())) if pull else _XLA.forward(*given)[: len(old)]
         if not pull and len(old) > 1:
             old = old[0], jnp.where(jnp.isnan(old[2]), jnp.nan, old[1]), old[2]

@@ -25,7 +25,6 @@ from kernfold._core.hopper.instructions import ROWS, Ref, View, spread
 from kernfold._core.ir import graph
 from kernfold._core.jax.indexing import searchsorted
 from kernfold._core.runtime.arrays import Target
-from kernfold._core.sizes import ceil_div
 
 
 class _Tile(NamedTuple):
@@ -40,14 +39,14 @@ class _Tile(NamedTuple):
     first_full: Array
     full: Array
     visits: Array
-    count: Array  # of the plan's tiles that exist
+    tiles: Array  # those of the plan that exist
 
 
 def _plan(operands: Operands, is_taken: Array, slots: int, rows: int, columns: int) -> Array:
     """List the tiles, busiest first. As in `tiles.visits`, each has at least one partial visit."""
     (_, lengths, starts), (left, right) = operands.sequences, operands.reach
     counts, slot = jnp.diff(starts), jnp.arange(slots, dtype="int32")
-    own = jnp.where(is_taken, ceil_div(counts, rows), 0)
+    own = jnp.where(is_taken, (counts + rows - 1) // rows, 0)
     ends = own.cumsum(dtype="int32")
     sequence = searchsorted(ends[:-1], slot, "right", "compare_all")
     tokens, length = counts[sequence] - (slot - (ends - own)[sequence]) * rows, lengths[sequence]
@@ -55,7 +54,7 @@ def _plan(operands: Operands, is_taken: Array, slots: int, rows: int, columns: i
     highest = lowest + jnp.minimum(tokens, rows) - 1
     first, last = jnp.maximum(lowest - left, 0), highest + jnp.minimum(right, length - 1 - highest)
     visits = jnp.where(slot < ends[-1], last // columns - first // columns + 1, 0)
-    first_full = ceil_div(jnp.maximum(highest - left, 0), columns)
+    first_full = (jnp.maximum(highest - left, 0) + columns - 1) // columns
     full = jnp.clip((lowest + jnp.minimum(right, tokens - 1) + 1) // columns - first_full, 0, visits - 1)
     token, count = starts[1:][sequence] - tokens, jnp.broadcast_to(ends[-1], slots)
     table = jnp.stack(_Tile(sequence, token, tokens, lowest, first, last, first_full, full, visits, count), 1)
@@ -67,7 +66,7 @@ class _Kernel(PersistentKernel):
     columns: int = 0
 
     def count(self, plan: Ref) -> Array:
-        return plan[0, 0, 0, _Tile._fields.index("count")]
+        return plan[0, 0, 0, _Tile._fields.index("tiles")]
 
     def work(self, plan: Ref, unit: Array, rank: Array, number: Array, step: Array) -> Work:
         run = _Tile(*(plan[0, 0, rank, at] for at in range(len(_Tile._fields))))

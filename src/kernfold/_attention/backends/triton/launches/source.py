@@ -53,9 +53,9 @@ def expressions(
     printer = Printer(problem.roots, shape)
     heads = f"logit(s, {_PAIR})", f"keep({_PAIR})", f"weight({_PAIR})", "sink(captured, n, h)"
     parts = [printer.function(head, "{}", root) for head, root in zip(heads, problem.roots, strict=True)]
-    heads = f"survives({_PAIR})", "weight_of_survivors(captured, n, h)"
+    factors = f"survives({_PAIR})", "weight_of_survivors(captured, n, h)"
     parts += [
-        printer.function(head, "{}", root) for head, root in zip(heads, split_weight(problem.weight), strict=True)
+        printer.function(head, "{}", root) for head, root in zip(factors, split_weight(problem.weight), strict=True)
     ]
     limits = map(printer.variable, Band.of(problem.keep, shape))
     parts.append(printer.function("band(captured, n)", "{}, {}, ({}, {}), ({}, {}), {}", *limits))

@@ -177,7 +177,7 @@ class _Call:
         tiles: Sequence[_Tile],
         q: Shaped,
         table: tuple[Shaped | int, ...],
-        runs: tuple[Shaped | int, ...],
+        runs: tuple[object, ...],
         tables: Sequence[Shaped],
         max_keys: int,
         outputs: tuple[Output | InPlace, ...],
