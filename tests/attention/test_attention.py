@@ -225,13 +225,13 @@ def test_one_array_as_every_operand_of_two_layers(setup):
 
 
 @on("pallas-gpu")
-@pytest.mark.parametrize("head_parts", [1, 4])
-def test_more_tiles_than_a_gpu_has_blocks_with_heads_in_parts(setup, head_parts):
+@pytest.mark.parametrize(("head_parts", "widths"), [(1, (64, 64)), (4, (64, 64)), (2, (96, 40))])
+def test_more_tiles_than_a_gpu_has_blocks_with_heads_in_parts(setup, head_parts, widths):
     def program(attention, *operands):
         config = {} if attention is dense else {"config": {"head_parts": head_parts}}
         return with_gradients(functools.partial(attention, causal=True, **config), *operands)
 
-    shapes = [(71, 130, heads, 64) for heads in (18, 3, 3)]
+    shapes = [(71, 130, 18, widths[0]), (71, 130, 3, widths[0]), (71, 130, 3, widths[1])]
     assert_like_dense(setup, program, *normal(*shapes, dtype="bfloat16"))
 
 

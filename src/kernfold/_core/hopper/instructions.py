@@ -446,6 +446,69 @@ class Hopper:
             plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(source, target, reduction_op=None if self.interpreted else "add")
 
+    def store_transposed(self, value: Array, view: View) -> None:
+        """The view has 64 columns, and a row for each column of the value."""
+        value, width = value.astype(view.matrix.dtype), view.matrix.shape[-1]
+        if self.interpreted:
+            for at, chunk in enumerate(view.chunks()):
+                chunk[...] = value[at * width : (at + 1) * width].T
+            return
+
+        def write_halves(array: Any, chunk: Any) -> None:
+            # Each lane gives the address of one row of four matrices of 8 × 8.
+            thread, words = _thread(), _words(array)
+            unit = ((thread >> 5) * 2 + (thread >> 3 & 1)) ^ thread & 7
+            start = _shared(chunk) + ((thread >> 4 & 1) * 8 + (thread & 7)) * 128 + unit * 16
+            for at in range(0, len(words), 4):
+                text = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0 + {at * 512}], {{$1, $2, $3, $4}};"
+                utils.inline_ptx(text, start.registers.item(), *words[at : at + 4])
+
+        def write_floats(array: Any, chunk: Any, _: Any) -> None:
+            # A chunk holds the rows of two warps. Its units of 16 bytes are swizzled by the row.
+            thread = _thread()
+            unit = ((thread >> 5 & 1) * 4 + (thread >> 4 & 1)) ^ (thread & 3) * 2
+            row = (thread >> 6) * view.matrix.shape[1] + (thread & 3) * 2
+            start = _opaque(_shared(chunk) + row * 128 + unit * 16 + (thread >> 2 & 3) * 4)
+            for (eight, half, second), word in np.ndenumerate(_in_eights(array)):
+                address = (start ^ (2 * half + second) * 16).registers.item()
+                utils.inline_ptx(f"st.shared.f32 [$0 + {(eight * 8 + second) * 128}], $1;", address, word)
+
+        chunks = [(chunk, plgpu.RefType(SWIZZLE)) for chunk in view.chunks()]
+        _inline(write_halves if width == CHUNK else write_floats, [(value, TILE), *chunks])
+
+    def peek(self, numbers: Ref) -> Array:
+        """Start reading up to 128 floats of shared memory for `rarely_subtract`. Each lane joins the bits of four."""
+        if self.interpreted:
+            return jnp.int32(0)
+        text = "{ .reg .b32 a, b, c, d; ld.shared.v4.b32 {a, b, c, d}, [$1]; "
+        text += "lop3.b32 a, a, b, c, 254; or.b32 $0, a, d; }"
+
+        @plgpu.inline_mgpu(arg_types=[plgpu.RefType()], return_type=plgpu.ShapeDtypeStruct((), "int32", SCALAR))
+        def read(_: Any, source: Any) -> Any:
+            i32 = ir.IntegerType.get_signless(32)
+            start = _shared(source) + (_thread() & 31).min(mgpu.c(numbers.shape[0] // 4 - 1, i32)) * 16
+            bits = utils.inline_ptx(text, start.registers.item(), result_types=i32, has_side_effects=True)
+            return mgpu.FragmentedArray.splat(bits, (), is_signed=True)
+
+        return read(numbers)
+
+    def rarely_subtract(self, tile: Array, numbers: Ref, peeked: Array) -> Array:
+        """Subtract a number in shared memory from each column, unless they are all 0."""
+        if self.interpreted:
+            return tile - numbers[...]
+        count = tile.shape[1] // 2
+        text = f"{{ .reg .pred p; .reg .f32 n0, n1; setp.ne.s32 p, ${count}, 0; vote.sync.any.pred p, p, 0xffffffff; "
+        text += "@!p bra.uni done; "
+        for at in range(count):
+            text += f"ld.shared.v2.f32 {{n0, n1}}, [${count + 1} + {8 * at}]; " * (at % 4 == 0)
+            text += f"sub.rn.f32 ${at}, ${at}, n{at % 2}; "
+
+        def update(array: Any, source: Any, bits: Any) -> Any:
+            inputs = [each.registers.item() for each in (bits, _shared(source) + (_thread() & 3) * 8)]
+            return [_from_words(_assembly(text + "done: }", count, _words(array), inputs), tile.shape)]
+
+        return _inline(update, [(tile, TILE), (numbers, plgpu.RefType()), (peeked, SCALAR)], [tile])[0]
+
     def indices(self, axis: int, start: Array, shape: Sequence[int]) -> Array:
         """Count start, start + 1, ... along one axis of a tile."""
         if self.interpreted:
@@ -618,6 +681,23 @@ def _sum_of_products(pairs: Any) -> Any:
     for at, (first, second) in enumerate(pairs[4:]):
         chains[at % 4] = math.fma(first, second, chains[at % 4])
     return functools.reduce(arith.addf, chains)
+
+
+def _thread() -> Any:
+    """A thread's number in its warpgroup."""
+    return mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=True) & 127
+
+
+def _shared(ref: Any) -> Any:
+    address = llvm.ptrtoint(ir.IntegerType.get_signless(32), utils.memref_ptr(ref))
+    return mgpu.FragmentedArray.splat(address, (), is_signed=True)
+
+
+def _opaque(number: Any) -> Any:
+    """Hide a number's origin, so that the compiler keeps nothing that follows from it in registers across a loop."""
+    word = number.registers.item()
+    word = utils.inline_ptx("mov.b32 $0, $1;", word, result_types=word.type, has_side_effects=True)
+    return mgpu.FragmentedArray.splat(word, (), is_signed=True)
 
 
 def _sum_down_warp(upper: Any, lower: Any) -> Any:

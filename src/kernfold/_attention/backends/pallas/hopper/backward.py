@@ -4,14 +4,14 @@
     dv += (w ∘ p)ᵀ d_out               dk += dsᵀ q        dq += ds k
 
 One kernel holds a tile of keys, visits the queries, and gives dk and dv. In one pass, with five matmuls in all, it
-also adds to dq in global memory by TMA. Otherwise a second kernel holds a tile of queries and gives dq. That way is
-deterministic, and a head dimension over 128 leaves no room for the other.
+also adds to dq in global memory, as `atomic_dq.py` says. Otherwise a second kernel holds a tile of queries and gives
+dq. That way is deterministic, and a head dimension over 128 leaves no room for the other.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,19 +20,19 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from kernfold._attention.backends.base import Inputs, Job, Pull
+from kernfold._attention.backends.base import Inputs, Job, Pull, Rows
 from kernfold._attention.backends.masked import times
-from kernfold._attention.backends.pallas.hopper import pairs
+from kernfold._attention.backends.pallas.hopper import atomic_dq, pairs
+from kernfold._attention.backends.pallas.hopper.atomic_dq import GROUPS, AtomicDq, Place
 from kernfold._attention.backends.pallas.hopper.pairs import LOG2E, Pairs
 from kernfold._attention.backends.pallas.hopper.pipeline import Block, PersistentKernel, Work, load_visits, over_visits
+from kernfold._attention.backends.pallas.hopper.softmax import MODERATE
 from kernfold._attention.problems.dense import COLUMN, ROW, Attention
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.hopper.instructions import CHUNK, ROWS, TILE, View, as_tile, spread
-from kernfold._core.hopper.pipeline import SHARED_BYTES, Buffer, CircularBuffer, aligned, chunk_of, rounded
+from kernfold._core.hopper.instructions import CHUNK, ROWS, TILE, Ref, View, as_tile, spread
+from kernfold._core.hopper.pipeline import SHARED_BYTES, Buffer, CircularBuffer, aligned, rounded
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
-
-_GROUPS = 2
 
 
 def _is_wide(job: Job) -> bool:
@@ -47,18 +47,28 @@ def tile(job: Job) -> tuple[int, int]:
 
 def backward(job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
     shape, (d_out, rows, tables) = job.shape, pull
-    # Fused into the concatenation, the sums behind delta would lose their coalesced reads.
-    statistics = jnp.stack([rows.shift, rows.log_sum * LOG2E, lax.optimization_barrier(rows.delta)], 2)
-    statistics = jnp.pad(statistics, [(0, 0)] * 3 + [(0, -shape.rows % (_GROUPS * ROWS))])
-    operands = _Operands._make([*map(aligned, (*inputs[:3], d_out)), statistics, ()])
+    operands = _Operands._make([*map(aligned, (*inputs[:3], d_out)), _statistics(job, rows), ()])
     # In one pass, each warpgroup takes a square of 64 from a tile's dq.
     squares = tile(job)[0] // ROWS * -(-shape.width // CHUNK)
-    one_pass = bool(config["one_pass"]) and squares == _GROUPS and not job.deterministic and not _is_wide(job)
+    one_pass = bool(config["one_pass"]) and squares == GROUPS and not job.deterministic and not _is_wide(job)
     dq, dk, dv, sums, *alarms = _over_keys(job, config, inputs, operands, tables, one_pass)
     if dq is None:
         dq, _, of_queries = _over_queries(job, inputs, operands)
         alarms.append(of_queries)
     return [dq[..., : shape.width], dk[..., : shape.width], dv[..., : shape.value_width], *sums, *alarms]
+
+
+def _statistics(job: Job, rows: Rows) -> Array:
+    """Return large, offset and Δ as (N, H, 3, whole tiles), where p = 2^(rate · (s - large) - offset).
+
+    As in the forward pass, `large` is 0 unless the shift is large, and then one multiply-add gives the exponent.
+    """
+    rate = job.problem.factor * LOG2E
+    is_large = abs(rows.shift * rate) > MODERATE
+    offset = jnp.where(is_large, 0, rows.shift) * rate + rows.log_sum * LOG2E
+    # Fused into the concatenation, the sums behind delta would lose their coalesced reads.
+    vectors = jnp.stack([jnp.where(is_large, rows.shift, 0), offset, lax.optimization_barrier(rows.delta)], 2)
+    return jnp.pad(vectors, [(0, 0)] * 3 + [(0, -job.shape.rows % (GROUPS * ROWS))])
 
 
 class _Operands(NamedTuple):
@@ -77,21 +87,22 @@ class _Gradient:
         self.problem = problem
         self.masks = not problem.keep.equals(True)
         self._slope, self._fetches = problem.slopes(tables)
+        self.has_constant_slope = self._slope.op == "const"
         # Constant factors wait until the sums are done.
-        self.scale = problem.factor * (self._slope.attr if self._slope.op == "const" else 1)
-        self.drops_late = self._slope.op == "const" and not problem.weight.equals(1)
+        self.scale = problem.factor * (self._slope.attr if self.has_constant_slope else 1)
         places = (arg for fetch in self._fetches for arg in fetch.args)
         self.roots = [problem.logit, problem.weight, problem.keep, self._slope, *self._fetches.values(), *places]
 
-    def probabilities(
-        self, own: Pairs, is_partial: bool, at: Array, qk: Array, shift: Array, log_sum: Array
-    ) -> tuple[Array, dict[Node, Array]]:
-        """Return p, and the values of the other expressions. In a full tile, `keep` is not among them."""
+    def evaluate(self, own: Pairs, is_partial: bool, at: Array, qk: Array) -> tuple[Array, dict[Node, Array]]:
+        """Return the logits, and the values of all the expressions. In a full tile, `keep` is not among them."""
         values = dict(zip(self.roots, own.at(at, qk, *self.roots), strict=True))
-        p = own.exp2((values[self.problem.logit] - shift) * (self.problem.factor * LOG2E) - log_sum)
         if not is_partial:
             values.pop(self.problem.keep)
-        return self._masked(values, p), values
+        return as_tile(values[self.problem.logit], own.shape), values
+
+    def probabilities(self, own: Pairs, values: Mapping[Node, Array], moderate: Array, offset: Array) -> Array:
+        """`moderate` is s - large."""
+        return self._masked(values, own.exp2(moderate * (self.problem.factor * LOG2E) - offset))
 
     def _masked(self, values: Mapping[Node, Array], array: Array) -> Array:
         return jnp.where(values[self.problem.keep], array, 0) if self.problem.keep in values else array
@@ -104,14 +115,14 @@ class _Gradient:
         return array if self.problem.weight.equals(1) else array * values[self.problem.weight]
 
     def sloped(self, values: Mapping[Node, Array], p: Array) -> Array:
-        return p if self._slope.op == "const" else self._masked(values, p * values[self._slope])
+        return p if self.has_constant_slope else self._masked(values, p * values[self._slope])
 
     def add_to_tables(
-        self, block: Block, values: Mapping[Node, Array], p: Array, dp: Array, log_sum: Array, delta: Array
+        self, block: Block, values: Mapping[Node, Array], p: Array, dp: Array, offset: Array, delta: Array
     ) -> None:
         """Add a tile's part of the tables' gradients. They cannot be repaired, so no masked NaN may enter them."""
         sums, logit, weight = block.totals[1], values[self.problem.logit], values[self.problem.weight]
-        share = jnp.where((as_tile(logit, p.shape) == -jnp.inf) | (log_sum == jnp.inf), 0, p)
+        share = jnp.where((as_tile(logit, p.shape) == -jnp.inf) | (offset == jnp.inf), 0, p)
         cotangent = times(share, (dp if self.problem.weight.equals(1) else times(weight, dp)) - delta)
         for fetch, slope in self._fetches.items():
             batch_head, offsets = (values[arg] for arg in fetch.args)
@@ -136,8 +147,7 @@ def _over_keys(
         CircularBuffer(2, [Buffer(rows, shape.width, shape.dtype), Buffer(3, rows, "float32", is_matrix=False)]),
         CircularBuffer(2, [Buffer(rows, shape.value_width, shape.dtype)]),
     ]
-    # One pass stages two tiles of ds, and a square of dq for each warpgroup.
-    staging = [Buffer(columns, rows, shape.dtype), Buffer(ROWS, CHUNK, "float32")] * one_pass
+    scratch, size = atomic_dq.allocate(shape, rows) if one_pass else ([plgpu.Barrier(num_arrivals=GROUPS)], 0)
 
     def load(block: Block, work: Work) -> None:
         q, k, v, d_out, statistics, _ = block.inputs
@@ -146,7 +156,6 @@ def _over_keys(
 
     def compute(block: Block, work: Work, _: None) -> None:
         sweep = functools.partial(_sweep_queries, job, gradient, block, work)
-        block.release_previous(work.number)
         if _is_wide(job):
             lax.cond(block.group == 0, lambda: sweep(True, False), lambda: sweep(False, True))
         else:
@@ -155,7 +164,7 @@ def _over_keys(
     kernel = PersistentKernel(
         "keys",
         job,
-        _GROUPS,
+        GROUPS,
         shape.key_heads,
         visits,
         resident,
@@ -163,13 +172,14 @@ def _over_keys(
         load,
         compute,
         repeats=shape.group,
-        scratch=(plgpu.Barrier(num_arrivals=_GROUPS), *(buffer.allocate(2) for buffer in staging)),
-        scratch_bytes=sum(2 * buffer.bytes for buffer in staging),
+        scratch=scratch,
+        scratch_bytes=size,
+        frees_resident=one_pass,
     )
     totals = (
         jax.ShapeDtypeStruct(operands.q.shape, "float32") if one_pass else None,
         # The interpreter has no atomic addition, so there each warpgroup has a sum of its own.
-        {at: jax.ShapeDtypeStruct((_GROUPS if job.interpret else 1, *shape.matrix(at)), "float32") for at in tables},
+        {at: jax.ShapeDtypeStruct((GROUPS if job.interpret else 1, *shape.matrix(at)), "float32") for at in tables},
     )
     lead = shape.items, shape.columns, shape.key_heads
     results, (dq, sums), alarms = kernel(
@@ -184,67 +194,69 @@ def _over_keys(
 def _sweep_queries(job: Job, gradient: _Gradient, block: Block, work: Work, gives_dk: bool, gives_dv: bool) -> None:
     """The tile is transposed, with keys down its rows, so that p and ds enter the wgmmas from registers."""
     hopper, (queries, cotangents), shape = block.hopper, block.streams, job.shape
-    (rows, columns), (barrier, *staging), (dq, sums) = tile(job), block.scratch, block.totals
+    (rows, columns), (total, sums) = tile(job), block.totals
     widths = width, value_width = rounded(shape.width), rounded(shape.value_width)
     start = block.group * ROWS if gives_dk and gives_dv else 0
     k, v = (block.resident.view(work.number, widths[at], at)._replace(row=start, rows=ROWS) for at in range(2))
-    column = work.tile * columns + start
+    column, dq = work.tile * columns + start, None if total is None else AtomicDq(block, work)
+    # Where the logits are needed again, a subtraction in place would need a copy of them.
+    subtracts_rarely = gradient.has_constant_slope and not sums
+    drops = not gradient.problem.weight.equals(1)
+    # A statistic that is loaded ahead of a wait arrives during it, but it takes a register for every four queries.
+    loads_early = subtracts_rarely and rows == ROWS and not drops
 
     def visit(own: Pairs, head: Array, first: Array, is_partial: bool, at: Array, state: Any) -> Any:
-        (dk, dv), step, row = state, first + at, work.visited(at)
+        (dk, dv, before), step, row = state, first + at, work.visited(at)
         q, d_out, own = queries.view(step, width), cotangents.view(step, value_width), own.preloaded(row)
+        large, offsets, deltas = (queries.buffer(step, 1).at[number] for number in range(3))
 
-        def statistic(number: int) -> Array:
-            vector = plgpu.load(queries.buffer(step, 1).at[number], layout=TILE.reduce(0), optimized=False)
-            return spread(vector, 1, own.shape)
+        def across(vector: Ref) -> Array:
+            return spread(plgpu.load(vector, layout=TILE.reduce(0), optimized=False), 1, own.shape)
+
+        def ahead(vector: Ref) -> Callable[[], Array]:
+            loaded = across(vector) if loads_early else None
+            return lambda: across(vector) if loaded is None else loaded
 
         queries.wait(step)
         qk = hopper.wgmma(k, q.T)
+        peeked = hopper.peek(large) if subtracts_rarely else None
         cotangents.wait(step)
         if gives_dk:
             dp = hopper.wgmma(v, d_out.T)
-        qk = hopper.wait(qk, later=int(gives_dk))
-        if dq is not None:
-            # This finds a key that is not finite, which spoils dq without showing in dk.
-            block.check(qk, by_rows=True)
-        p, values = gradient.probabilities(own, is_partial, row, qk, statistic(0), statistic(1))
-        drops_late = gives_dk and gradient.drops_late
-        kept = None if drops_late else gradient.weighted(values, p).astype(shape.dtype)
+        offset = ahead(offsets)
+        logit, values = gradient.evaluate(own, is_partial, row, hopper.wait(qk, later=int(gives_dk)))
+        moderate = logit - across(large) if peeked is None else hopper.rarely_subtract(logit, large, peeked)
+        p = gradient.probabilities(own, values, moderate, offset())
+        kept = gradient.weighted(values, p).astype(shape.dtype)
         if gives_dk:
-            sloped = hopper.compute_now(gradient.sloped(values, p))
+            # Ahead of `meet` it is quicker to leave the compiler some freedom, but with dropout that would spill.
+            sloped = (hopper.pin if dq and not drops else hopper.compute_now)(gradient.sloped(values, p))
+            delta = ahead(deltas)
+            if dq:
+                dq.meet(before)
             dp = hopper.wait(dp)
-            if drops_late:
-                values |= gradient.weights(own, row, qk)
+            if gradient.has_constant_slope:
+                # `sloped` is then p, which stays in registers anyway, so dropout and rounding can wait.
+                values |= gradient.weights(own, row, logit)
                 kept = gradient.weighted(values, sloped).astype(shape.dtype)
-            excess = gradient.weighted(values, dp) - statistic(2)
             if sums:
-                gradient.add_to_tables(block, values, p, dp, statistic(1), statistic(2))
-            ds = (sloped * excess).astype(shape.dtype)
-        if dq is not None:
-            shared = View(staging[0].at[step & 1], 0, columns, 0, rows)
-            hopper.store(ds, shared._replace(row=start, rows=ROWS))
+                gradient.add_to_tables(block, values, p, dp, offset(), delta())
+            ds = (sloped * (gradient.weighted(values, dp) - delta())).astype(shape.dtype)
+        if dq:
+            square = dq.swap(step, ds)
         if gives_dv:
             dv = hopper.wgmma(kept, d_out, dv)
-        if dq is not None:
-            hopper.sync_warpgroups(barrier)
-            top, left = (start, 0) if rows > ROWS else (0, start)
-            square = hopper.wgmma(shared._replace(column=top, columns=ROWS).T, View(k.matrix, 0, columns, left, CHUNK))
         if gives_dk:
             dk = hopper.wgmma(ds, q, dk)
+        if dq:
+            dq.add(hopper.wait(square, later=2), before)
         if gives_dv:
-            dv = hopper.wait(dv, later=gives_dk + (dq is not None))
+            dv = hopper.wait(dv, later=int(gives_dk))
         cotangents.release(step)
-        if dq is not None:
-            outgoing = View(staging[1].at[block.group], 0, ROWS, 0, CHUNK)
-            hopper.store(hopper.wait(square, later=1), outgoing)
-            plgpu.commit_smem()
-            for number, chunk in enumerate(outgoing.chunks()):
-                tokens = pl.ds(row * rows + top, ROWS)
-                hopper.tma_add(chunk, chunk_of(dq, work.item, tokens, head, left + number * chunk.shape[1]))
         if gives_dk:
             dk = hopper.wait(dk)
         queries.release(step)
-        return dk, dv
+        return dk, dv, Place(row, head) if dq else None
 
     def each_head(repeat: Array, state: Any) -> Any:
         head = work.head * shape.group + repeat
@@ -256,21 +268,31 @@ def _sweep_queries(job: Job, gradient: _Gradient, block: Block, work: Work, give
         as_tile(jnp.float32(0), (ROWS, n)) if gives else None
         for n, gives in zip(widths, (gives_dk, gives_dv), strict=True)
     )
+    if not dq:
+        block.release_previous(work.number)
     block.resident.wait(work.number)
-    dk, dv = lax.fori_loop(jnp.int32(0), jnp.int32(shape.group), each_head, zeros)
+    nowhere = Place(jnp.int32(-1), jnp.int32(0)) if dq else None
+    dk, dv, last = lax.fori_loop(jnp.int32(0), jnp.int32(shape.group), each_head, (*zeros, nowhere))
+
+    def send(number: int, staging: View) -> None:
+        result = dv if number else dk * gradient.scale
+        block.check(result)
+        staging = staging._replace(columns=widths[number])
+        block.send(result, staging, block.outputs[number], work.item, column, work.head)
+
+    if dq:
+        return dq.finish(work.step + shape.group * work.visits - 1, last, send)
     # The other warpgroup may still be reading the buffers through which the results leave.
-    hopper.sync_warpgroups(barrier)
+    hopper.sync_warpgroups(block.scratch[0])
     if gives_dk:
-        block.check(dk)
-        block.send(dk * gradient.scale, k, block.outputs[0], work.item, column, work.head)
+        send(0, k)
     if gives_dv:
-        block.check(dv)
-        block.send(dv, v, block.outputs[1], work.item, column, work.head)
+        send(1, v)
 
 
 def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Array, tuple[()], Array]:
     shape = job.shape
-    rows, columns = _GROUPS * ROWS, ROWS if _is_wide(job) else 2 * ROWS
+    rows, columns = GROUPS * ROWS, ROWS if _is_wide(job) else 2 * ROWS
     widths = width, value_width = rounded(shape.width), rounded(shape.value_width)
     problem, visits, read = pairs.tiled(job, inputs, (rows, columns))
     operands = operands._replace(tables=read)
@@ -292,7 +314,7 @@ def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Array,
         q, d_out = (block.resident.view(work.number, widths[at], at)._replace(row=start, rows=ROWS) for at in range(2))
         block.release_previous(work.number)
         vectors = (block.inputs.statistics.at[work.item, work.head, number, pl.ds(row, ROWS)] for number in range(3))
-        shift, log_sum, delta = (
+        large, offset, delta = (
             spread(plgpu.load(ref, layout=TILE.reduce(1), optimized=False), 0, own.shape) for ref in vectors
         )
 
@@ -303,7 +325,8 @@ def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Array,
             qk = hopper.wgmma(q, k.T)
             values.wait(step)
             dp = hopper.wgmma(d_out, values.view(step, value_width).T)
-            p, found = gradient.probabilities(own, is_partial, column, hopper.wait(qk, later=1), shift, log_sum)
+            logit, found = gradient.evaluate(own, is_partial, column, hopper.wait(qk, later=1))
+            p = gradient.probabilities(own, found, logit - large, offset)
             sloped = hopper.compute_now(gradient.sloped(found, p))
             dp = hopper.wait(dp)
             excess = gradient.weighted(gradient.weights(own, column, qk), dp) - delta
@@ -317,5 +340,5 @@ def _over_queries(job: Job, inputs: Inputs, operands: _Operands) -> tuple[Array,
         block.check(dq)
         block.send(dq * gradient.scale, q, block.outputs, work.item, row, work.head)
 
-    kernel = PersistentKernel("queries", job, _GROUPS, shape.heads, visits, resident, streams, load, compute)
+    kernel = PersistentKernel("queries", job, GROUPS, shape.heads, visits, resident, streams, load, compute)
     return kernel(operands, jax.ShapeDtypeStruct(operands.q.shape, shape.dtype))

@@ -106,6 +106,7 @@ class PersistentKernel:
     scratch: Any = ()
     scratch_bytes: int = 0
     alarms: int = 1
+    frees_resident: bool = False  # whether `compute` frees its own resident slot, in place of `release_previous`
 
     def __call__(self, inputs: Any, outputs: Any, totals: Any = ()) -> tuple[Any, Any, Array]:
         """Launch the kernel, given the shapes and dtypes of its outputs and totals. Return both, and the alarms."""
@@ -206,12 +207,13 @@ class PersistentKernel:
             plgpu.set_max_registers(_REGISTERS[self.groups][1], action="increase")
             for stream in buffers:
                 # `release_previous` frees the last resident slot.
-                for slot in range(stream.stages - (stream is block.resident)):
+                for slot in range(stream.stages - (stream is block.resident and not self.frees_resident)):
                     stream.release(slot)
             pl.when(block.group == self.groups - 1)(functools.partial(block.hopper.give_turn, jnp.int32(0)))
             number, step, left = each_tile(self.compute, self.nothing_left(), computes=True)
             pl.when(number > 0)(lambda: self.finish(block, number, step, left))
-            block.release_previous(number)
+            if not self.frees_resident:
+                block.release_previous(number)
             plgpu.wait_smem_to_gmem(0)
 
         lax.cond(block.group == self.groups, producer, consumer)

@@ -12,7 +12,7 @@ from kernfold._core.hopper.instructions import ROWS, Hopper, spread
 
 LOWEST = np.finfo("float32").min
 # Up to this exponent, rounding the shift times the rate costs far less than rounding p to 16 bits.
-_MODERATE = 1024
+MODERATE = 1024
 
 
 class Totals(NamedTuple):
@@ -42,7 +42,7 @@ class OnlineSoftmax(NamedTuple):
         shift = jnp.where((most - old) * rate > self.slack, most, old) if self.slack else most
         rescale = jnp.exp2((old - shift) * rate)
         # One multiply-add gives the exponent, except that a large shift is subtracted first.
-        large = jnp.where(abs(shift * rate) > _MODERATE, shift, 0)
+        large = jnp.where(abs(shift * rate) > MODERATE, shift, 0)
         offset = (large - shift) * rate + self.boost if self.boost else (large - shift) * rate
         exponent = hopper.rarely("sub", logit, large) * (rate if isinstance(rate, float) else spread(rate, 0, shape))
         p = hopper.math("exp2", shape, exponent + spread(offset, 0, shape))
