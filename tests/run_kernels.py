@@ -92,11 +92,11 @@ def tensor_cores():
 
 
 def attention(backend):
-    def call(q, k, v, table, **arguments):
+    def call(q, k, v, table):
         def score(s, b, h, i, j):
             return s + table[jnp.clip(i - j, 0, 8), h]
 
-        return kf.attention(q, k, v, causal=True, score=score, kv_lengths=np.int32([261, 77]), **arguments)
+        return kf.attention(q, k, v, causal=True, score=score, kv_lengths=np.int32([261, 77]), q_offset=126)
 
     arrays = halves((2, 135, 2, 80), (2, 261, 1, 80), (2, 261, 1, 40))
     in_jax(backend, call, *arrays, normal((9, 2)))
@@ -169,6 +169,11 @@ def quantized():
         with jax.default_device(jax.devices("cpu")[0]):
             weights = jax.device_get(kf.quantize(halves((272, 135)), name, 16))
         in_jax("triton", lambda x, weights=weights: kf.quantized_matmul(x, weights), halves((rows, 272)))
+    for name, rows, activations in ("int4", 3, None), ("mxfp4", 67, None), ("fp8", 300, "fp8"):
+        with jax.default_device(jax.devices("cpu")[0]):
+            weights = jax.device_get(kf.quantize(halves((1024, 272)), name))
+        call = functools.partial(kf.quantized_matmul, qw=weights, activations=activations)
+        in_jax("cuda", call, halves((rows, 1024)), gradients=False)
 
 
 def losses():

@@ -72,6 +72,34 @@ def test_scales_of_wider_operands_have_gradients(setup):
     assert_like_dense(setup, program, *operands, *normal((3, 4), (1, 2)), np.float32(0.75))
 
 
+@pytest.mark.parametrize(("value", "scale"), [(2.0**-10, 1e5), (8192, 1e-8)])
+def test_a_scale_need_not_fit_the_dtype(value, scale):
+    x = np.ones((1, 2, 1, 8), "float16")
+    assert_close(kf.attention(x, x, x * np.float16(value), v_scale=scale), np.full(x.shape, value * scale), "float16")
+
+
+@pytest.mark.jax_only
+def test_padding_reaches_no_scale():
+    x = jnp.ones((2, 2, 1, 8))
+    out, pull = jax.vjp(lambda s: kf.attention(x, x, x, q_lengths=[1, 0], v_scale=s), jnp.array([[3], [jnp.nan]]))
+    assert out[..., 0, 0].tolist() == [[3, 0], [0, 0]]
+    assert pull(x.at[:, 1].set(jnp.nan))[0].tolist() == [[8], [0]]
+
+
+@pytest.mark.jax_only
+def test_scales_that_an_explicit_mesh_splits_by_heads():
+    (q, k), scale = normal((2, 8, 4, 16), (2, 8, 2, 16), dtype=FP8), normal((2, 2))
+
+    def call(q, k, scale):
+        return kf.attention(q, k, k, k_scale=scale, v_scale=scale)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = np.float64(call(q, k, scale))
+    with jax.set_mesh(jax.make_mesh((2,), ("h",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])):
+        split = *jax.device_put((q, k), jax.P(None, None, "h")), jax.device_put(scale, jax.P(None, "h"))
+        assert_close(jax.jit(call)(*split), expected, "bfloat16")
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from products_support import dense_grouped, rounded_rows
-from support import assert_close, exact, need, normal, quick_jit
+from products_support import rounded_rows
+from support import assert_close, need, normal, quick_jit
 
 import kernfold as kf
 
@@ -58,31 +58,18 @@ def test_activations_that_do_not_fit_the_weights():
         "but the weights are fp8": lambda: kf.quantized_matmul(X, first(qw), activations="int8"),
         "but the weights are not quantized": lambda: kf.grouped_matmul(X, W, [1, 2], activations="fp8"),
         "With transpose_w": lambda: kf.grouped_matmul(D_OUT, qw, [1, 2], transpose_w=True, activations="fp8"),
-        "group_index is uneven": lambda: kf.quantized_matmul(X[:, :4], uneven, activations="int8"),
+        "have a group_index": lambda: kf.quantized_matmul(X[:, :4], uneven, activations="int8"),
     }.items():
         with pytest.raises(kf.ValidationError, match=message):
             call()
 
 
-def test_act_order_is_held_sorted_and_saved_as_it_came(tmp_path):
+def test_act_order_weights_are_one_pytree_whether_traced_or_not():
     rng = np.random.default_rng(0)
-    codes, scales = rng.integers(16, size=(2, 77, 6)), normal((2, 3, 6))
-    index = np.stack([rng.permutation(77) // 32 for _ in range(2)])
-    kf.Quantized.from_codes(codes, scales, 8, format="int4", group_index=index).save(tmp_path / "w")
-    with np.load(tmp_path / "w") as archive:
-        np.testing.assert_array_equal(archive["group_index"][..., 0], index)
-    qw, w = kf.Quantized.load(tmp_path / "w"), (codes - 8) * np.take_along_axis(np.float64(scales), index[..., None], 1)
-
-    def everything(grouped, x, d_out, w):
-        return x @ first(w), grouped(x, w, [1, 3]), grouped(d_out, w, [1, 3], transpose_w=True)
-
-    def dense(x, w, sizes, transpose_w=False):
-        return dense_grouped(x, w.mT if transpose_w else w, sizes)
-
-    found = quick_jit(functools.partial(everything, kf.grouped_matmul))(X, D_OUT, qw)
-    assert qw._arrays.group_index is None
-    assert_close(found, exact(quick_jit(functools.partial(everything, dense)), X, D_OUT, w))
-    assert_close(kf.dequantize(qw), w)
+    codes, scales, index = rng.integers(16, size=(77, 6)), normal((3, 6)), rng.permutation(77) // 32
+    make = functools.partial(kf.Quantized.from_codes, codes, scales, 8, format="int4", group_index=index)
+    restored = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(make)), jax.tree.leaves(make()))
+    assert_close(kf.dequantize(restored), (codes - 8) * np.float64(scales)[index])
 
 
 def block_fp8(*shape, block):

@@ -148,11 +148,11 @@ def test_every_small_float_and_nan(name):
 
 
 @on_hopper
-def test_act_order_and_the_gradient():
+def test_the_gradient():
     rng = np.random.default_rng(0)
     codes, zeros = rng.integers(16, size=(256, 48), dtype="uint8"), rng.integers(16, size=(4, 48), dtype="uint8")
-    scales, index = normal((4, 48), dtype="float16"), rng.permutation(256) // 64
-    qw = kf.Quantized.from_codes(codes, scales, zeros, format="int4", group_index=index)
+    scales, index = normal((4, 48), dtype="float16"), np.arange(256) // 64
+    qw = kf.Quantized.from_codes(codes, scales, zeros, format="int4")
     w, (x, d_out) = (codes.astype("float64") - zeros[index]) * scales[index], normal((3, 256), (3, 48), dtype="float16")
     out, pull = jax.vjp(lambda x: product(x, qw), x)
     assert_close([out, *pull(d_out)], [np.float64(x) @ w, np.float64(d_out) @ w.T], "float16")

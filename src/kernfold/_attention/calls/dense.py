@@ -174,10 +174,21 @@ def _attention(call: _Arguments, ring: Ring | None = None) -> Array | tuple[Arra
         problem = dataclasses.replace(problem, has_lse=return_lse or not is_fp8)
         out, shift, log_sum = attend(problem, options, call.residual_name, [q, k, v, *terms.tables])
         if call.v_scale is not None and not is_fp8:
-            out = (out * (of_v if isinstance(of_v, float) else of_v[..., None, :, None])).astype(out.dtype)
+            out = _scaled(out, log_sum, of_v)
         if not return_lse:
             return terms.out(out)
         return terms.out(out), terms.lse(problem, shift, log_sum)
+
+
+def _scaled(out: Array, log_sum: Array, scale: float | Array) -> Array:
+    """Multiply each head. A row with no pair stays 0, and its cotangent does not reach the scale."""
+    import jax
+    import jax.numpy as jnp
+
+    scale = jnp.asarray(scale if isinstance(scale, float) else scale[..., None, :], log_sum.dtype)
+    is_empty = (out == 0).all(-1) & (jnp.swapaxes(log_sum, -1, -2) <= 0)
+    factors = jnp.where(is_empty, jax.lax.stop_gradient(jnp.nan_to_num(scale)), scale)
+    return (out * factors[..., None]).astype(out.dtype)
 
 
 @takes_tensors({"outs": 1}, layouts={"outs": "bth. th.", "lses": "bth th"})

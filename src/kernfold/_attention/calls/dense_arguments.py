@@ -74,7 +74,10 @@ def scales(shape: Shape, **given: object) -> list[float | Array]:
                 f"Pass {name}[None] for a scale of each head, or {name}[:, None] for one of each batch item."
             )
         found = fitted(name, array(name, value).astype(shape.accumulator), shape.batch, (heads,), meaning)
-        return found if found.shape[-1] == 1 else jnp.repeat(found, shape.heads // heads, -1)
+        if found.shape[-1] in (1, shape.heads):
+            return found
+        # An Explicit mesh that splits the heads refuses `jnp.repeat`.
+        return jnp.stack([found] * shape.group, -1).reshape(*found.shape[:-1], shape.heads)
 
     q, k, v = map(checked, given, (shape.heads, shape.key_heads, shape.key_heads))
     return [q * k, v]

@@ -18,7 +18,7 @@ from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._core.runtime.launch import dtype_name
 from kernfold._core.torch.entry import takes_tensors
-from kernfold._matmul.backends import act_order, packing
+from kernfold._matmul.backends import packing
 from kernfold._matmul.calls import quantized_arguments as checked
 from kernfold._matmul.problems.formats import E2M1, E4M3, E8M0_NAN, FORMATS, Format, Packed, Storage, format_named
 
@@ -108,53 +108,24 @@ def _numbers(name: str, value: ArrayLike) -> Array:
     return jnp.where((result <= _EXACT) & (result.astype("float32") >= -_EXACT), result.astype("float32"), jnp.nan)
 
 
-def _are_known(*arrays: Array | None) -> bool:
-    return not any(isinstance(array, jax.core.Tracer) for array in arrays)
-
-
 def settled(storage: Storage, packed: Packed) -> Packed:
     """Make the choices that depend on values, unless those are traced. On a GPU they wait, once for each layer."""
-    scales, zeros = packed.scales, packed.zeros
-    if (
-        dtype_name(scales) == "float16"
-        and _are_known(scales, zeros)
-        and _lacks_room(storage.format.name, scales, zeros)
-    ):
+
+    def are_known(*arrays: Array | None) -> bool:
+        return not any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+    index, scales, zeros = packed.group_index, packed.scales, packed.zeros
+    if index is not None and are_known(index) and _is_in_runs(index, storage.group_size):
+        packed = packed._replace(group_index=None)
+    if dtype_name(scales) == "float16" and are_known(scales, zeros) and _lacks_room(storage.format.name, scales, zeros):
         packed = packed._replace(scales=_in_float32(scales))
-    index = packed.group_index
-    if index is not None and _are_known(index) and _is_in_runs(index, storage.group_size):
-        return packed._replace(group_index=None)
-    return in_order(storage, packed)
-
-
-def in_order(storage: Storage, packed: Packed) -> Packed:
-    """Sort the rows of act-order weights, if that makes their groups the usual runs."""
-    index = packed.group_index
-    if index is None or not _are_known(*packed) or not _is_in_runs(index, storage.group_size, when_sorted=True):
-        return packed
-    codes, order = _reordered(packed.codes, index, storage.format.name, storage.group_size, True)
-    return packed._replace(codes=codes, group_index=None, order=order)
-
-
-def out_of_order(storage: Storage, packed: Packed) -> Packed:
-    """The inverse of `in_order`."""
-    if packed.order is None:
-        return packed
-    codes, index = _reordered(packed.codes, packed.order, storage.format.name, storage.group_size, False)
-    return packed._replace(codes=codes, group_index=index, order=None)
+    return packed
 
 
 @takes_tensors()
-def _reordered(codes: Array, index: Array, format: str, group_size: int, sorts: bool) -> tuple[Array, Array]:
-    storage = Storage(FORMATS[format], index.shape[-2], group_size, "float32")
-    return (act_order.sorted_rows if sorts else act_order.unsorted_rows)(codes, index, storage)
-
-
-@takes_tensors()
-def _is_in_runs(index: Array, group_size: int, when_sorted: bool = False) -> Array:
+def _is_in_runs(index: Array, group_size: int) -> Array:
     with jax.ensure_compile_time_eval():
-        groups = jnp.sort(index[..., 0]) if when_sorted else index[..., 0]
-        return (groups == np.arange(index.shape[-2], dtype="int32") // group_size).all()
+        return (index[..., 0] == np.arange(index.shape[-2], dtype="int32") // group_size).all()
 
 
 @takes_tensors()

@@ -88,7 +88,7 @@ def parts(qw: object) -> tuple[Storage, Packed]:
     storage, packed = qw._local()
     storage = storage._replace(dtype=jnp.result_type(storage.dtype).name)
     packed = jax.tree.map(lambda leaf: arguments.array("An array of qw", leaf), packed)
-    exact = {"codes": "uint8", "group_index": "int32", "order": "int32"} | (
+    exact = {"codes": "uint8", "group_index": "int32"} | (
         {} if storage.format.scale == "float" else {"scales": "uint8"}
     )
     for name, dtype in exact.items():
@@ -117,8 +117,8 @@ def with_activations(problem: Product, activations: object, w: Array | Packed) -
         )
     if w.group_index is not None:
         raise ValidationError(
-            "activations needs groups of group_size rows each, but the weights' group_index is uneven or was traced. "
-            "Import the weights outside jit, or leave out activations."
+            "activations needs groups of neighbouring rows, but these weights have a group_index, as act-order ones "
+            "do. Leave out activations."
         )
     return problem._replace(activations=name)
 

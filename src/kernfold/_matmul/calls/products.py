@@ -114,7 +114,6 @@ def dequantize(
     from kernfold._core.dispatch.routines import run
     from kernfold._core.jax.arguments import result_dtype
     from kernfold._core.jax.auto_axes import split_like, with_auto_axes
-    from kernfold._matmul.backends.act_order import unsorted_rows
     from kernfold._matmul.calls import product_arguments as checked
     from kernfold._matmul.dispatch.ops import OPS
 
@@ -124,9 +123,6 @@ def dequantize(
     sizes = Sizes(qw.shape[:-2], *qw.shape[-2:])
 
     def convert(packed: Packed) -> Array:
-        if packed.order is not None:
-            codes, index = unsorted_rows(packed.codes, packed.order, storage)
-            packed = packed._replace(codes=codes, group_index=index, order=None)
         return run(OPS["dequantize"], options, storage, sizes, [packed])
 
     return with_auto_axes(convert, [packed], split_like(packed.codes, whole=-2))

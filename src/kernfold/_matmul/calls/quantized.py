@@ -78,10 +78,9 @@ class Quantized:
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Quantized:
         """The same weights in PyTorch's tensors on this device, whatever arrays they are in now."""
-        from kernfold._matmul.calls import checkpoints, quantized_tensors
+        from kernfold._matmul.calls import quantized_tensors
 
-        arrays = quantized_tensors.moved(self._arrays, device, non_blocking)
-        return Quantized(self._storage, checkpoints.in_order(self._storage, arrays) if self._is_unplaced else arrays)
+        return Quantized(self._storage, quantized_tensors.moved(self._arrays, device, non_blocking))
 
     @property
     def device(self) -> Any:
@@ -146,11 +145,8 @@ class Quantized:
         if self._is_unplaced:
             import jax
 
-            from kernfold._matmul.calls import checkpoints
-
             with jax.ensure_compile_time_eval():
-                arrays = checkpoints.in_order(self._storage, jax.tree.map(jax.numpy.asarray, self._arrays))
-            self._arrays, self._is_unplaced = arrays, False
+                self._arrays, self._is_unplaced = jax.tree.map(jax.numpy.asarray, self._arrays), False
         return self._arrays
 
     def _local(self) -> tuple[Storage, Packed]:

@@ -17,7 +17,6 @@ from kernfold._core.options import FLOAT_DTYPES, parse_dtype
 from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._core.torch.entry import first_tensor
 from kernfold._matmul.calls import quantized_arguments as checked
-from kernfold._matmul.calls.checkpoints import out_of_order
 from kernfold._matmul.problems.formats import Packed, Storage, format_named
 
 VERSION = 1
@@ -30,7 +29,6 @@ _DAMAGE = (ValueError, TypeError, KeyError, EOFError, OSError, NotImplementedErr
 def save(storage: Storage, packed: Packed, path: str | os.PathLike[str]) -> None:
     if any(isinstance(array, jax.core.Tracer) for array in packed):
         raise ValidationError("These weights are traced, so they have no values yet. Save them outside jit.")
-    packed = out_of_order(storage, packed)
     header = {"version": VERSION, **storage._asdict(), "format": storage.format.name}
     if first_tensor(packed) is not None:
         from kernfold._core.torch.context import as_numpy

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.sharding import Split, numbered
 from kernfold._core.options import Options
 from kernfold._core.sizes import Sizes
-from kernfold._matmul.backends.act_order import permuted
 from kernfold._matmul.backends.scaling import in_range
 from kernfold._matmul.backends.schedule import bounds_of, sizes_of
 from kernfold._matmul.dispatch.ops import OPS
@@ -39,9 +37,10 @@ def _of_weights(problem: Product, w: Array | Packed) -> str:
     """Quantized rows can be split only into whole bytes and whole groups of neighbours."""
     if (storage := problem.storage) and isinstance(w, Packed):
         step = storage.rows if storage.groups == 1 else storage.group_size
-        is_shared = bool(problem.activations) and storage.groups == 1  # A row of x then has one scale.
+        # With 8-bit activations and one group, a row of x has one scale.
+        is_whole = w.group_index is not None or (bool(problem.activations) and storage.groups == 1)
         # A single byte would be taken for a broadcast.
-        if w.codes.shape[-2] < 2 or storage.rows % step or step % storage.format.unit[0] or w.is_scattered or is_shared:
+        if w.codes.shape[-2] < 2 or storage.rows % step or step % storage.format.unit[0] or is_whole:
             return "k" if problem.transpose_w else "n"
     return "n k"
 
@@ -51,16 +50,6 @@ def _on_shard(problem: Product, split: Split, w: Array | Packed) -> Product:
     dtype = accumulator(problem.dtype) if split("k") else problem.dtype
     storage = problem.storage.held_by(w) if problem.storage and isinstance(w, Packed) else None
     return problem._replace(dtype=dtype, storage=storage)
-
-
-def _in_order(multiply: Callable[..., Array], problem: Product, x: Array, w: Array | Packed, *bounds: Array) -> Array:
-    """`in_range`, for weights whose rows may have been sorted. No backend knows of that."""
-    if not isinstance(w, Packed) or (order := w.order) is None:
-        return in_range(multiply, problem, x, w, *bounds)
-    w, groups = w._replace(order=None), bounds[0] if bounds else None
-    if problem.transpose_w:
-        return permuted(in_range(multiply, problem, x, w, *bounds), order, groups, inverse=True)
-    return in_range(multiply, problem, permuted(x, order, groups), w, *bounds)
 
 
 def _grouped(
@@ -79,7 +68,7 @@ def _grouped(
     def multiply(problem: Product, *arrays: Array | Packed) -> Array:
         return routines.run(OPS["grouped_matmul"], options, problem, Sizes((), rows, columns), arrays, (sizes, offset))
 
-    return _in_order(multiply, problem, x, w, bounds)
+    return in_range(multiply, problem, x, w, bounds)
 
 
 def _quantized(options: Options, problem: Product, split: Split, x: Array, w: Packed) -> Array:
@@ -95,6 +84,6 @@ def _quantized(options: Options, problem: Product, split: Split, x: Array, w: Pa
         def multiply(problem: Product, *arrays: Array | Packed) -> Array:
             return routines.run(OPS["quantized_matmul"], options, problem, Sizes(tuple(batch), rows, columns), arrays)
 
-        return _in_order(multiply, problem, x.reshape(rows, x.shape[-1]), w).reshape(shape)
+        return in_range(multiply, problem, x.reshape(rows, x.shape[-1]), w).reshape(shape)
 
     return product(x, w)

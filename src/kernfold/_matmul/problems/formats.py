@@ -111,7 +111,6 @@ class Storage(NamedTuple):
             "zeros": (*batch, self.groups, columns),
             "tensor_scale": (*batch, 1, columns),
             "group_index": (*batch, self.rows, 1),
-            "order": (*batch, self.rows, 1),
         }
 
     def held_by(self, packed: Packed) -> Storage:
@@ -124,13 +123,13 @@ class Storage(NamedTuple):
                 rows = length // size * count
                 if self.groups == 1:
                     storage = self._replace(rows=rows, group_size=max(rows, 1))
-                elif self.rows % self.group_size == rows % self.group_size == 0 and not packed.is_scattered:
+                elif self.rows % self.group_size == rows % self.group_size == 0 and packed.group_index is None:
                     storage = self._replace(rows=rows)
             if shapes.items() <= storage.shapes(batch, columns).items():
                 return storage
         raise ValidationError(
-            f"The arrays of these {self.format} weights, with K = {self.rows} in groups of {self.group_size}, do not "
-            f"fit together: {shapes}. Split or index all of them alike. Inside shard_map, K can be split only into "
+            f"The arrays of these {self.format.name} weights, with K = {self.rows} in groups of {self.group_size}, do "
+            f"not fit together: {shapes}. Split or index all of them alike. Inside shard_map, K can be split only into "
             "whole groups of neighbouring rows: otherwise split N, or quantize each shard on its own."
         )
 
@@ -143,8 +142,3 @@ class Packed(NamedTuple):
     zeros: Array | None = None  # (..., groups, N)
     tensor_scale: Array | None = None  # (..., 1, N)
     group_index: Array | None = None  # int32 (..., K, 1), where a group's rows are not neighbours
-    order: Array | None = None  # int32 (..., K, 1), where such rows have been sorted: which of them each row holds
-
-    @property
-    def is_scattered(self) -> bool:
-        return self.group_index is not None or self.order is not None
