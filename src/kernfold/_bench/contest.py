@@ -198,7 +198,14 @@ def _prepared(case: Case) -> Callable[[], Row]:
             peers[name] = [_compiled(contest, each, contest.peer_figures) for each in variants]
         except Exception as failure:  # A peer that is missing or broken does not stop the others.
             peers[name] = [_skipped(failure)]
-    return lambda: _row(case, contest, ours(), {name: _fastest(each) for name, each in peers.items()})
+
+    def timed() -> Row:
+        if not cuda.why_unavailable():
+            # After a rest a GPU passes its power limit for a moment, which would favour whoever is timed first.
+            seconds_a_call(contest.ours.call, contest.ours.wait)
+        return _row(case, contest, ours(), {name: _fastest(each) for name, each in peers.items()})
+
+    return timed
 
 
 def _fastest(variants: Sequence[Callable[[], Row]]) -> Row:
