@@ -19,12 +19,12 @@ BARS = [
     Bar("Gaussian sum, with gradients", "PyKeOps", "Pairwise", "with gradients in x, y and b, N 10⁵"),
     Bar("Gaussian sum, 128 dimensions", "PyKeOps", "High dimensions", "the same, D 128"),
     Bar("10 nearest of 10⁶ points, pruned", "PyKeOps", "High dimensions", "10 nearest of 10⁶ points in a cube, pruned"),
-    Bar("causal attention, with gradients", "cuDNN or tokamax", "Training attention", "causal"),
-    Bar("ALiBi attention, with gradients", "FlexAttention", "Training attention", "ALiBi, as `score`"),
-    Bar("decode from a paged KV cache", "cuDNN, unpaged", "Serving", "decode, B 64 × 4096"),
+    Bar("causal attention, with gradients", "FlashAttention-4", "Training attention", "causal"),
+    Bar("ALiBi attention, with gradients", "FlexAttention on FA4", "Training attention", "ALiBi, as `score`"),
+    Bar("decode from a paged KV cache", "FlashInfer", "Serving", "decode, B 64 × 4096"),
     Bar("Gated DeltaNet, forward", "flash-linear-attention", "Linear attention", "Gated DeltaNet, forward"),
     Bar("MoE grouped matmul, 8 experts", "PyTorch", "Matmuls", "grouped matmul, 8 groups, M 16384, K = N = 4096"),
-    Bar("int4 weights, one token", "bfloat16 weights", "Matmuls", "int4 in groups of 128, K 8192, N 28672, M 1"),
+    Bar("int4 weights, one token", "bfloat16 weights", "Matmuls", "eight layers from JAX: int4, M 1, 8192 × 28672"),
     Bar(
         "cross-entropy without the logits",
         "XLA, which stores them",
@@ -64,7 +64,7 @@ def picture(page):
     def place(value):
         return LEFT + (RIGHT - LEFT) * math.log(value / least) / math.log(most / least)
 
-    title = "How many times as fast as the peer, on an H100"
+    title = "How many times as fast as the peer, on an H100 or an H200"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 26}" '
         f'viewBox="0 0 {WIDTH} {bottom + 26}" font-family="Helvetica, Arial, sans-serif" font-size="13">',
