@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernfold._core.dispatch.backend import Site
-from kernfold._core.hopper.instructions import CHUNK, SWIZZLE, Ref, View
+from kernfold._core.hopper.layouts import CHUNK, SWIZZLE, Ref, View
 
 # The shared memory that a block may have, less the barriers and tickets. Each buffer starts at a multiple of 1024.
 SHARED_BYTES = 225 << 10

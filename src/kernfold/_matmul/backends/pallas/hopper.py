@@ -11,7 +11,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from kernfold._core.dispatch.backend import Config, Site
-from kernfold._core.hopper.instructions import Ref
+from kernfold._core.hopper.layouts import Ref
 from kernfold._core.hopper.pipeline import aligned, rounded
 from kernfold._core.jax.launcher import JaxLauncher
 from kernfold._core.runtime import triton

@@ -20,7 +20,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernfold._core.dispatch.backend import Config, Site
-from kernfold._core.hopper.instructions import ROWS, TILE, Hopper, Ref, spread
+from kernfold._core.hopper.instructions import Hopper
+from kernfold._core.hopper.layouts import ROWS, TILE, Ref, spread
 from kernfold._core.hopper.pipeline import aligned, rounded
 from kernfold._core.jax.softmax import Softmax, along, floored
 from kernfold._matmul.backends.blocks import Columns, dot, filled, read, varying_as

@@ -23,7 +23,8 @@ from jaxlib.mlir.dialects import llvm
 
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.errors import UnsupportedError
-from kernfold._core.hopper.instructions import CHUNK, ROWS, SCALAR, SWIZZLE, Hopper, Ref, View, as_tile, for_rows
+from kernfold._core.hopper.instructions import Hopper
+from kernfold._core.hopper.layouts import CHUNK, ROWS, SCALAR, SWIZZLE, Ref, View, as_tile, for_rows
 from kernfold._core.hopper.pipeline import (
     SHARED_BYTES,
     Buffer,

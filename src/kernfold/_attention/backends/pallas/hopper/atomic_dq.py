@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernfold._attention.backends.pallas.hopper.pipeline import Block, Work
 from kernfold._attention.problems.dense import Shape
-from kernfold._core.hopper.instructions import CHUNK, ROWS, Ref, View
+from kernfold._core.hopper.layouts import CHUNK, ROWS, Ref, View
 from kernfold._core.hopper.pipeline import Buffer, chunk_of
 
 GROUPS = 2

@@ -29,7 +29,7 @@ from kernfold._attention.backends.pallas.hopper.pipeline import Block, Persisten
 from kernfold._attention.backends.pallas.hopper.softmax import MODERATE
 from kernfold._attention.problems.dense import COLUMN, ROW, Attention
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.hopper.instructions import CHUNK, ROWS, TILE, Ref, View, as_tile, spread
+from kernfold._core.hopper.layouts import CHUNK, ROWS, TILE, Ref, View, as_tile, spread
 from kernfold._core.hopper.pipeline import SHARED_BYTES, Buffer, CircularBuffer, aligned, rounded
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node

@@ -23,7 +23,7 @@ from kernfold._attention.backends.pallas.hopper.pipeline import Block, Persisten
 from kernfold._attention.backends.pallas.hopper.softmax import OnlineSoftmax, Totals, rescaled
 from kernfold._attention.problems.dense import ROW, Attention, Shape, split_weight
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.hopper.instructions import ROWS, View, as_tile, for_rows
+from kernfold._core.hopper.layouts import ROWS, View, as_tile, for_rows
 from kernfold._core.hopper.pipeline import SHARED_BYTES, Buffer, CircularBuffer, aligned, rounded
 
 # With few keys, the queries of later tiles must be on their way while the results of earlier ones leave.

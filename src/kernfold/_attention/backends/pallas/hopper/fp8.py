@@ -26,7 +26,7 @@ from kernfold._attention.backends.pallas.hopper.softmax import LOWEST, OnlineSof
 from kernfold._attention.problems.dense import FP8, ROW, Attention, Shape, dot, split_uniform, split_weight
 from kernfold._core.codegen.triton import constant_lines, kernel_file, padded
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.hopper.instructions import ROWS, View, as_tile, for_rows, in_fp8_order
+from kernfold._core.hopper.layouts import ROWS, View, as_tile, for_rows, in_fp8_order
 from kernfold._core.hopper.pipeline import Buffer, CircularBuffer, aligned, rounded
 from kernfold._core.runtime.launch import Kernel, Output, Strided
 from kernfold._core.sizes import ceil_div

@@ -35,7 +35,8 @@ from kernfold._attention.backends.storage import Operands
 from kernfold._attention.problems.dense import ROW, Attention, H, Shape, dot
 from kernfold._attention.problems.paged import Paged
 from kernfold._core.dispatch.backend import Site
-from kernfold._core.hopper.instructions import CHUNK, ROWS, TILED, Hopper, Ref, View, as_tile, for_rows, spread
+from kernfold._core.hopper.instructions import Hopper
+from kernfold._core.hopper.layouts import CHUNK, ROWS, TILED, Ref, View, as_tile, for_rows, spread
 from kernfold._core.hopper.pipeline import Stream, multiprocessors, persistent
 from kernfold._core.ir import graph
 from kernfold._core.jax.interpreter import interpreted

@@ -16,7 +16,8 @@ from kernfold._attention.backends.base import Inputs, Job
 from kernfold._attention.backends.plan import BITS, plan
 from kernfold._attention.problems.dense import COLUMN, ROW, Attention, H, N, along_diagonals, dot
 from kernfold._core.codegen.scalars import evaluate
-from kernfold._core.hopper.instructions import ROWS, Hopper
+from kernfold._core.hopper.instructions import Hopper
+from kernfold._core.hopper.layouts import ROWS
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
 from kernfold._core.jax.launcher import JaxLauncher

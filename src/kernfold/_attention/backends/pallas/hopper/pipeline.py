@@ -20,7 +20,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kernfold._attention.backends import tiles
 from kernfold._attention.backends.base import Job
 from kernfold._core.errors import UnsupportedError
-from kernfold._core.hopper.instructions import CHUNK, Hopper, Ref, View
+from kernfold._core.hopper.instructions import Hopper
+from kernfold._core.hopper.layouts import CHUNK, Ref, View
 from kernfold._core.hopper.pipeline import SHARED_BYTES, CircularBuffer, Stream, chunk_of, multiprocessors, persistent
 from kernfold._core.jax.interpreter import interpreted
 from kernfold._core.jax.launcher import unfused

@@ -21,7 +21,7 @@ from kernfold._attention.backends.storage import Operands
 from kernfold._attention.problems.dense import COLUMN, ROW, N, Step, both
 from kernfold._attention.problems.paged import Paged
 from kernfold._core.dispatch.backend import Config, Site
-from kernfold._core.hopper.instructions import ROWS, Ref, View, spread
+from kernfold._core.hopper.layouts import ROWS, Ref, View, spread
 from kernfold._core.ir import graph
 from kernfold._core.jax.indexing import searchsorted
 from kernfold._core.runtime.arrays import Target

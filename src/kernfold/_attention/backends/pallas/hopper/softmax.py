@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kernfold._core.hopper.instructions import ROWS, Hopper, spread
+from kernfold._core.hopper.instructions import Hopper
+from kernfold._core.hopper.layouts import ROWS, spread
 
 LOWEST = np.finfo("float32").min
 # Up to this exponent, rounding the shift times the rate costs far less than rounding p to 16 bits.
