@@ -24,13 +24,13 @@ from jax.interpreters import partial_eval
 from numpy.typing import NDArray
 
 from kernfold._attention.calls.dense_arguments import unfolded
-from kernfold._attention.calls.lax_to_graph import InexpressibleError, Nodes, Typed, each, node_dtype, translate
 from kernfold._attention.problems.dense import COLUMN, ROW, Opaque, Shape, lookup
 from kernfold._core.errors import ValidationError
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node, apply
 from kernfold._core.jax.internals import ShardingTypeError, is_split, rebind, with_replicated_arrays, without_consts
 from kernfold._core.jax.jaxprs import pruned
+from kernfold._core.jax.lax_to_graph import InexpressibleError, Nodes, Typed, each, node_dtype, translate
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.jax.pullback import with_pullback
 
