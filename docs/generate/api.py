@@ -41,7 +41,7 @@ SECTIONS = [
     (
         "Linear attention and scans",
         "recurrences.md",
-        "linear_attention delta_rule rwkv4 rwkv6 rwkv7 selective_scan ssd",
+        "linear_attention delta_rule rwkv4 rwkv6 rwkv7 selective_scan ssd causal_conv1d",
     ),
     (
         "Matmuls and losses",

@@ -8,7 +8,7 @@ from kernfold._registry import catalogue
 FORMULAS = "formula matmul"
 ATTENTION = "attention latent_attention"
 SPARSE = "selected_attention indexed_attention native_sparse_attention"
-RECURRENCES = "linear_attention delta_rule rwkv4 rwkv6 rwkv7 selective_scan ssd"
+RECURRENCES = "linear_attention delta_rule rwkv4 rwkv6 rwkv7 selective_scan ssd causal_conv1d"
 COLLECTIVES = "all_gather_matmul reduce_scatter_matmul"
 PRODUCTS = "grouped_matmul quantized_matmul linear_cross_entropy"
 

@@ -111,6 +111,7 @@ from kernfold._pairwise.linalg.matmul import matmul
 from kernfold._pairwise.linalg.named import ReductionOperator
 from kernfold._pairwise.linalg.solvers import LinearOperator, conjugate_gradient, solve
 from kernfold._recurrences.calls.recurrences import (
+    causal_conv1d,
     delta_rule,
     linear_attention,
     rwkv4,
@@ -162,6 +163,7 @@ __all__ = [
     "attention",
     "bspline",
     "cat",
+    "causal_conv1d",
     "ceiling",
     "clamp",
     "clampint",

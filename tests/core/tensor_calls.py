@@ -148,6 +148,10 @@ CASES: dict[str, Callable[[int, int, int], Case]] = {
     "rwkv7": lambda b, t, s: Case(kf.rwkv7, _tokens(b, t, "r k v a b", H, D) | {"w": _decay(b, t, H, D)}),
     "scan": lambda b, t, s: Case(kf.selective_scan, _mamba(b, t, (D,), (D, 8), (8,))),
     "ssd": lambda b, t, s: Case(kf.ssd, _mamba(b, t, (H, D), (H,), (G, D))),
+    "convolution": lambda b, t, s: Case(
+        _with(kf.causal_conv1d, activation="silu"),
+        {"x": _normal(b, t, D), "w": _normal(4, D), "bias": _normal(D), "segment_ids": _ids(b, t)},
+    ),
     "grouped": lambda b, t, s: Case(
         kf.grouped_matmul,
         {"x": _normal(b * t, D), "w": _normal(3, D, 32), "group_sizes": np.array([t // 3, 0, t // 2])},

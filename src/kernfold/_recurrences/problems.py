@@ -10,10 +10,11 @@ class Recurrence:
     model: str  # the operation's name
     shape: tuple[int, ...]  # of the output
     dtype: str
-    softplus: bool  # whether Mamba's step size goes through it
+    softplus: bool = False  # whether Mamba's step size goes through it
     # Whether the caller gave the first state, and takes the last. If not, a kernel need not read zeros, or write what
     # is dropped. Wisdom is stored by the repr, and holds either way.
     ends: tuple[bool, bool] = dataclasses.field(default=(True, True), repr=False)
+    silu: bool = dataclasses.field(default=False, repr=False)  # whether the convolution's result goes through it
 
     @property
     def accumulator(self) -> str:

@@ -119,9 +119,7 @@ class Inputs(NamedTuple):
         return None if ids is None else jnp.pad(ids[:, 1:] != ids[:, :-1], ((0, 0), (1, 0)))
 
     def is_empty(self, problem: Recurrence) -> bool:
-        return (
-            0 in problem.shape or not self.states.size or (self.packing is not None and not self.packing.slots.shape[0])
-        )
+        return 0 in problem.shape or (self.packing is not None and not self.packing.slots.shape[0])
 
 
 def _opened(problem: Recurrence, inputs: Inputs) -> Inputs:

@@ -84,6 +84,11 @@ class Definitions:
         after, out = self.apply(advanced, *state, x["k"], x["v"], x["time_first"], x["time_decay"])
         return jnp.stack(after), out
 
+    def _causal_conv1d(self, state: Array, x: Named) -> Pair:
+        window = jnp.concatenate([state, x["x"][None]])
+        out = self._times(window, x["w"]).sum(0) + x.get("bias", 0)
+        return window[1:], self.apply(jax.nn.silu, out) if self.problem.silu else out
+
     def _mamba(self, state: Array, x: Named) -> Pair:
         """Mamba-1 is Mamba-2 with heads of size 1, and a rate for each entry of the state."""
         heads, size, times = len(state), state.shape[-1], self._times

@@ -8,7 +8,8 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.jax.dots import stackable
 from kernfold._core.runtime.devices import jax_platform
 from kernfold._recurrences.backends import chunks
-from kernfold._recurrences.backends.base import Inputs, Packing, Pair
+from kernfold._recurrences.backends.base import Inputs, Packing, Pair, RecurrenceRoutine
+from kernfold._recurrences.backends.convolution import convolved, last_inputs
 from kernfold._recurrences.backends.models import DIAGONAL, LEAST_CHUNK, CoreRoutine, Model
 from kernfold._recurrences.problems import Recurrence
 
@@ -36,3 +37,8 @@ class Xla(CoreRoutine):
         if packing:
             return chunks.over_sequences(model.core, tokens, states, packing, **config)
         return chunks.over_rows(model.core, tokens, states, **config)
+
+
+class XlaConvolution(RecurrenceRoutine):
+    def scan(self, problem: Recurrence, config: Config, inputs: Inputs) -> Pair:
+        return convolved(problem, inputs), last_inputs(inputs)

@@ -60,6 +60,8 @@ class Call:
             found = ", ".join(f"{name} has dtype {array.dtype}" for name, array in arrays.items())
             raise ValidationError(f"{found}. Cast to one of {', '.join(FLOAT_DTYPES)}, the same for each.")
         self.accumulator = "float64" if self.dtype == "float64" else "float32"
+        # The convolution's state is a copy of its input, and its kernels convert what they load.
+        self._keeps_dtypes = model == "causal_conv1d"
         batches = [array.shape[0] for name, array in arrays.items() if array.ndim == len(operands[name][1].split())]
         self.is_batched = bool(batches)
         self.sizes["B"] = next((batch for batch in batches if batch != 1), 1)
@@ -84,12 +86,14 @@ class Call:
             return jnp.broadcast_to(array, (self.sizes["B"], *array.shape))
         return jnp.broadcast_to(array, (self.sizes["B"], *array.shape[1:])) if axes[0] == "B" else array
 
+    def _cast(self, array: Array) -> Array:
+        return array if self._keeps_dtypes and array.dtype.name in FLOAT_DTYPES else array.astype(self.accumulator)
+
     def add(self, name: str, value: object, *layouts: str, optional: bool = False) -> None:
         """A further argument, of any real dtype. It is a token's if its last layout has T, and else a weight."""
         if value is None and optional:
             return
-        array = arguments.array(name, value, "float", "integer", "boolean").astype(self.accumulator)
-        array = self._fitted(name, array, *layouts)
+        array = self._fitted(name, self._cast(arguments.array(name, value, "float", "integer", "boolean")), *layouts)
         if "T" not in layouts[-1].split():
             self.weights[name] = array
         elif array.ndim == 1:
@@ -108,6 +112,9 @@ class Call:
                 f"{limits.tiny:.2g} to {limits.max:.2g}. Move a part of it into the values."
             )
         self.weights["scale"] = (np if isinstance(scale, float) else jnp).asarray(scale, self.accumulator)
+
+    def flag(self, name: str, value: object) -> bool:
+        return arguments.flag(name, value)
 
     def require_divides(self, part: str, whole: str) -> None:
         if not self.sizes[part] or self.sizes[whole] % self.sizes[part]:
@@ -131,10 +138,9 @@ class Call:
         state_indices: Array | None,
         backend: str | None,
         config: Mapping[str, int] | None,
-        dt_softplus: bool = False,
+        **flags: bool,
     ) -> Array | Pair:
-        """The layouts leave out B, and T too."""
-        softplus = arguments.flag("dt_softplus", dt_softplus)
+        """The layouts leave out B, and T too. `flags` are fields of the problem."""
         options, return_state = call_options(backend, config), arguments.flag("return_state", return_state)
         batch, length = self.sizes["B"], self.sizes["T"]
         shape = (batch, length, *(self.sizes[axis] for axis in out_layout.split()))
@@ -154,11 +160,12 @@ class Call:
             state = None if state is None else self._fitted("initial_state", state, f"slots {state_layout}")
             packing = _packing(q_starts, state_indices, length, None if state is None else state.shape[0])
         elif state is not None:
-            state = self._fitted("initial_state", state.astype(self.accumulator), f"B {state_layout}")
+            state = self._fitted("initial_state", self._cast(state), f"B {state_layout}")
         if state is None:
-            state = jnp.zeros((packing.slots.shape[0] if packing else batch, *own), self.accumulator)
+            count = packing.slots.shape[0] if packing else batch
+            state = jnp.zeros((count, *own), self.dtype if self._keeps_dtypes else self.accumulator)
 
-        problem = Recurrence(self.model, shape, self.dtype, softplus, (initial_state is not None, return_state))
+        problem = Recurrence(self.model, shape, self.dtype, ends=(initial_state is not None, return_state), **flags)
         of_state = _labels(f"{'slots' if is_packed else 'B'} {state_layout}")
         named = ({name: self._labels.get(name, "") for name in arrays} for arrays in (self.tokens, self.weights))
         arrays = [Inputs(self.tokens, self.weights, state, segment_ids, packing)]

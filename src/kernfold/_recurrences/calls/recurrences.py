@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, Unpack
 
 from kernfold._core.dispatch.operations import operation
+from kernfold._core.errors import ValidationError
 from kernfold._core.torch.entry import takes_tensors
 from kernfold._core.torch.traits import Given
 
@@ -49,7 +50,7 @@ def _pool(given: Given) -> tuple[str, ...]:
 
 
 def _recurrence(
-    function: Callable[_Arguments, Any], layouts: Mapping[str, str], **operands: int
+    function: Callable[_Arguments, Any], layouts: Mapping[str, str], weights: str, **operands: int
 ) -> Callable[_Arguments, Any]:
     """It shows the `Keywords` in the signature. `operands` have one dtype, and so many axes after B and T."""
     defaults: dict[str, Any] = dict.fromkeys(Keywords.__annotations__) | {"return_state": False}
@@ -63,14 +64,14 @@ def _recurrence(
         return function(*args, **defaults | keywords)
 
     checked.__signature__ = signature  # type: ignore[attr-defined]
-    lengths, weights = {**operands, "q_starts": 0, "state_indices": 0}, "A D u dt_bias time_decay time_first"
+    lengths = {**operands, "q_starts": 0, "state_indices": 0}
     return operation(takes_tensors(lengths, weights, " ".join(operands), "scale", _pool, layouts=layouts)(checked))
 
 
 def _with_operands(
-    layouts: Mapping[str, str] = _HEADS, /, **operands: int
+    layouts: Mapping[str, str] = _HEADS, weights: str = "A D u dt_bias time_decay time_first", /, **operands: int
 ) -> Callable[[Callable[_Arguments, Any]], Callable[_Arguments, Any]]:
-    return lambda function: _recurrence(function, layouts, **operands)
+    return lambda function: _recurrence(function, layouts, weights, **operands)
 
 
 def _call(model: str, **operands: tuple[Array, str]) -> Call:
@@ -239,7 +240,7 @@ def selective_scan(
     call.add("D", D, "E", optional=True)
     call.add("z", z, "B T E", optional=True)
     call.add("dt_bias", dt_bias, "E", optional=True)
-    return call.run("E", "E N", dt_softplus=dt_softplus, **keywords)
+    return call.run("E", "E N", softplus=call.flag("dt_softplus", dt_softplus), **keywords)
 
 
 @_with_operands(x=2)
@@ -271,4 +272,30 @@ def ssd(
     call.add("D", D, "H", "H P", optional=True)
     call.add("z", z, "B T H P", optional=True)
     call.add("dt_bias", dt_bias, "H", optional=True)
-    return call.run("H P", "H P N", dt_softplus=dt_softplus, **keywords)
+    return call.run("H P", "H P N", softplus=call.flag("dt_softplus", dt_softplus), **keywords)
+
+
+@_with_operands({"x initial_state states": "b.h", "w": ".h", "bias": "h"} | _PACKING, "w bias", x=1)
+def causal_conv1d(
+    x: Array, w: Array, bias: Array | None = None, *, activation: str | None = None, **keywords: Unpack[Keywords]
+) -> Any:
+    """The short depthwise convolution before a recurrence: y_t = bias + w[0] x_{t-W+1} + … + w[W-1] x_t.
+
+    x and the result are (B, T, C), w is (W, C), and `bias` is (C,). `activation` is None or "silu". The state is the
+    last W - 1 inputs, (B, W - 1, C), oldest first, in the dtype of `initial_state` or else of x. Inputs before a
+    segment's first token count as 0. States and packing are otherwise as in `linear_attention`.
+
+    >>> import jax.numpy as jnp, kernfold as kf
+    >>> x, w = jnp.array([[[1.0], [2.0], [3.0]]]), jnp.array([[10.0], [1.0]])
+    >>> y, state = kf.causal_conv1d(x, w, return_state=True)
+    >>> y.ravel().tolist(), state.ravel().tolist()
+    ([1.0, 12.0, 23.0], [3.0])
+    """
+    if not (activation is None or (isinstance(activation, str) and activation == "silu")):
+        raise ValidationError(f'activation is {activation!r}. Expected None or "silu". Apply any other to the result.')
+    call = _call("causal_conv1d", x=(x, "B T C"))
+    call.add("w", w, "W C")
+    call.require_some("W")
+    call.add("bias", bias, "C", optional=True)
+    call.sizes["W-1"] = call.sizes["W"] - 1
+    return call.run("C", "W-1 C", silu=activation is not None, **keywords)

@@ -33,4 +33,7 @@ PROBES = {
         lambda call, x, dt, a, b, c: call(x, dt, _decay(a), b, c, dt_softplus=True),
         ((1, TOKENS, 16, 64), (1, TOKENS, 16), (16,), *[(1, TOKENS, 1, 64)] * 2),
     ),
+    "causal_conv1d": JaxProbe(
+        lambda call, *arrays: call(*arrays, activation="silu"), ((1, TOKENS, WIDTH), (4, WIDTH), (WIDTH,))
+    ),
 }

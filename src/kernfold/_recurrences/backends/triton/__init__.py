@@ -16,7 +16,7 @@ from kernfold._recurrences.backends.base import Inputs, Named, Packing, Pair
 from kernfold._recurrences.backends.chunks import Core
 from kernfold._recurrences.backends.models import DIAGONAL, LEAST_CHUNK, MODELS, CoreRoutine, Model
 from kernfold._recurrences.backends.triton.chunked import Chunked
-from kernfold._recurrences.backends.triton.sequences import Sequences
+from kernfold._recurrences.backends.triton.sequences import Sequences, why_not_in_float32
 from kernfold._recurrences.backends.triton.stepwise import Stepwise
 from kernfold._recurrences.problems import Recurrence
 
@@ -44,10 +44,8 @@ class Triton(TritonRoutine, CoreRoutine):
         return super().at(site._replace(gpu=(86, site.gpu[1])) if site.gpu and site.gpu[0] > 90 else site)
 
     def why_unsupported(self, problem: Recurrence, inputs: Inputs) -> str | None:
-        if problem.dtype == "float64":
-            return "it takes float16, bfloat16 and float32, not float64"
-        if inputs.states.dtype.itemsize < 2:
-            return f"it takes no pool of {inputs.states.dtype.name}"
+        if reason := why_not_in_float32(problem, inputs.states):
+            return reason
         is_narrow = problem.dtype == "bfloat16" or _is_stepwise(problem, self.configure(problem, inputs))
         if _state_rows(problem, inputs.states) > (most := _MOST_SIZE if is_narrow else _MOST_SIZE // 2):
             return f"a key, or Mamba's state, has more than the {most} components that fit its registers here"

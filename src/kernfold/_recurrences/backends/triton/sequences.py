@@ -20,12 +20,19 @@ from kernfold._core.runtime.launch import Kernel, Launcher, Output
 from kernfold._core.sizes import ceil_div
 from kernfold._recurrences.backends.base import FORGET, LEAST_SCORE, MOST_DRIFT, MOST_RESULT, Named, Packing, least_key
 from kernfold._recurrences.backends.matrix import Matrix
+from kernfold._recurrences.problems import Recurrence
 
 MATRIX_TOKENS = ("q", "k", "v", "g", "beta", "a", "b")
 
 
 def output(shape: Sequence[int], dtype: DTypeLike) -> Output:
     return Output(tuple(shape), jnp.dtype(dtype).name)
+
+
+def why_not_in_float32(problem: Recurrence, states: Array) -> str | None:
+    if problem.dtype == "float64":
+        return "it takes float16, bfloat16 and float32, not float64"
+    return f"it takes no pool of {states.dtype.name}" if states.dtype.itemsize < 2 else None
 
 
 def matrix_constants(core: Matrix, tokens: Named) -> dict[str, int]:
@@ -46,6 +53,7 @@ class Sequences:
     rows: tuple[int, ...]  # B and T
     packing: Packing | None
     chunk: int
+    least_chunks: int = 0  # With 1, an empty sequence gets a program too.
 
     @property
     def is_packed(self) -> bool:
@@ -62,7 +70,8 @@ class Sequences:
     @property
     def max_chunks(self) -> int:
         if self.is_packed:
-            return min(self.rows[1], (self.rows[1] + self.count * (self.chunk - 1)) // self.chunk)
+            most = (self.rows[1] + self.count * (self.chunk - 1 + self.least_chunks)) // self.chunk
+            return most if self.least_chunks else min(self.rows[1], most)
         return self.count * ceil_div(self.common_length, self.chunk)
 
     @functools.cached_property
@@ -71,7 +80,9 @@ class Sequences:
         if not self.packing or not self.is_packed:
             return self.common_length
         starts = self.packing.bounds
-        stops = jnp.cumsum((jnp.diff(starts) + self.chunk - 1) // self.chunk, dtype="int32")
+        stops = jnp.cumsum(
+            jnp.maximum((jnp.diff(starts) + self.chunk - 1) // self.chunk, self.least_chunks), dtype="int32"
+        )
         owners = searchsorted(stops, jnp.arange(self.max_chunks, dtype="int32"), "right")
         return starts, jnp.pad(stops, (1, 0)), owners.clip(max=self.count - 1)
 
