@@ -82,6 +82,14 @@ def grouped_by_definition(x, w, d_out, sizes, offset):
     return out, d_x, d_w
 
 
+def dense_moe(x, w_in, w_out, weights, bias_in=0.0, bias_out=0.0, *, experts, activation=None):
+    """Every expert on every token, times the sum of the weights that the token gives it."""
+    shares = (weights[..., None] * (experts[..., None] == np.arange(len(w_in)))).sum(1)
+    gate, up = jnp.split(jnp.einsum("td,edf->tef", x, w_in) + bias_in, 2, -1)
+    hidden = activation(gate, up) if activation else gate / (1 + jnp.exp(-gate)) * up
+    return jnp.einsum("te,ted->td", shares, jnp.einsum("tef,efd->ted", hidden, w_out) + bias_out)
+
+
 def masking(hidden, w, classes, value=-np.inf):
     """With one more feature, a bias that gives these classes this logit."""
     bias = np.zeros((1, w.shape[1]), w.dtype)

@@ -46,7 +46,7 @@ SECTIONS = [
     (
         "Matmuls and losses",
         "matmul.md",
-        "grouped_matmul quantize dequantize quantized_matmul Quantized linear_cross_entropy linear_kl_divergence",
+        "moe grouped_matmul quantize dequantize quantized_matmul Quantized linear_cross_entropy linear_kl_divergence",
     ),
     ("Sharding", "devices.md", "ring_attention all_gather_matmul reduce_scatter_matmul"),
     (

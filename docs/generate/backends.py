@@ -10,7 +10,7 @@ ATTENTION = "attention latent_attention"
 SPARSE = "selected_attention indexed_attention native_sparse_attention"
 RECURRENCES = "linear_attention delta_rule rwkv4 rwkv6 rwkv7 selective_scan ssd causal_conv1d"
 COLLECTIVES = "all_gather_matmul reduce_scatter_matmul"
-PRODUCTS = "grouped_matmul quantized_matmul linear_cross_entropy"
+PRODUCTS = "moe grouped_matmul quantized_matmul linear_cross_entropy"
 
 # A backend, its operations, and the most that has been done with their kernels on each kind of device.
 CHECKED = [

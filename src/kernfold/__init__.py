@@ -17,6 +17,7 @@ from kernfold._core.errors import (
 from kernfold._core.options import Backend, Platform, options
 from kernfold._core.runtime.devices import devices
 from kernfold._matmul.calls.collective import all_gather_matmul, reduce_scatter_matmul
+from kernfold._matmul.calls.experts import moe
 from kernfold._matmul.calls.losses import linear_cross_entropy, linear_kl_divergence
 from kernfold._matmul.calls.products import dequantize, grouped_matmul, quantize, quantized_matmul
 from kernfold._matmul.calls.quantized import Quantized
@@ -226,6 +227,7 @@ __all__ = [
     "merge_attention",
     "minimum",
     "mod",
+    "moe",
     "native_sparse_attention",
     "ne",
     "norm",

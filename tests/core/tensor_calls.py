@@ -152,6 +152,11 @@ CASES: dict[str, Callable[[int, int, int], Case]] = {
         _with(kf.causal_conv1d, activation="silu"),
         {"x": _normal(b, t, D), "w": _normal(4, D), "bias": _normal(D), "segment_ids": _ids(b, t)},
     ),
+    "moe": lambda b, t, s: Case(
+        kf.moe,
+        {"x": _normal(b * t, D), "w_in": _normal(3, D, 16) / 4, "w_out": _normal(3, 8, D), "bias_out": _normal(3, D)}
+        | {"experts": np.arange(2 * b * t).reshape(-1, 2) % 7 % 4 - 1, "weights": _normal(b * t, 2)},
+    ),
     "grouped": lambda b, t, s: Case(
         kf.grouped_matmul,
         {"x": _normal(b * t, D), "w": _normal(3, D, 32), "group_sizes": np.array([t // 3, 0, t // 2])},

@@ -201,6 +201,10 @@ _REARRANGEMENTS: Mapping[str, Any] = {
 }
 
 
+def is_elementwise(name: str) -> bool:
+    return name in _ELEMENTWISE or name in ("convert_element_type", "integer_pow", "round") or name.startswith("shift_")
+
+
 def each(function: Callable[..., Node], *arrays: Nodes) -> Nodes:
     return np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
 

@@ -100,19 +100,26 @@ def recorded(given: dict[str, Any]) -> None:
     """Replace the functions among an operation's arguments by their records."""
     for name in _SIGNATURES:
         if callable(given.get(name)):
-            given[name] = record(name, given[name], next(each for each in given.values() if isinstance(each, Tensor)))
+            like = next(each for each in given.values() if isinstance(each, Tensor))
+            given[name] = record(name, given[name], like, _hidden_width(given) if name == "activation" else 0)
 
 
-def record(name: str, function: Callable[..., Any] | Recorded, like: Tensor) -> Recorded:
-    """Record the argument `name` of an operation whose first operand is `like`."""
+def _hidden_width(given: dict[str, Any]) -> int:
+    """F of an expert layer, whose call refuses a w_out of any other rank."""
+    shape = getattr(given.get("w_out"), "shape", ())
+    return shape[2 if given.get("transpose_w") else 1] if len(shape) == 3 else 1
+
+
+def record(name: str, function: Callable[..., Any] | Recorded, like: Tensor, width: int = 0) -> Recorded:
+    """Record the argument `name` of an operation whose first operand is `like`. An activation takes rows so wide."""
     if isinstance(function, Recorded):
         return function
     tape = _Tape(_SIGNATURES[name], like.device)
+    wide = torch.float64 if like.dtype == torch.float64 else torch.float32
     if name == "activation":
-        given = [tape.placeholder(like.dtype, (1, 1)) for _ in range(2)]
+        given = [tape.placeholder(wide, (1, width)) for _ in range(2)]
     else:
-        logit = [torch.float64 if like.dtype == torch.float64 else torch.float32] * (name == "score")
-        given = [tape.placeholder(dtype, ()) for dtype in logit + [torch.int32] * 4]
+        given = [tape.placeholder(dtype, ()) for dtype in [wide] * (name == "score") + [torch.int32] * 4]
     try:
         result = tape.run(function, given)
     except KernfoldError:

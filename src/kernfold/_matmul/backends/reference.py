@@ -17,9 +17,11 @@ from kernfold._core.jax.pullback import with_pullback
 from kernfold._matmul.backends import logits
 from kernfold._matmul.backends.activations import on_floats
 from kernfold._matmul.backends.collective import Collective, matmul, widened
+from kernfold._matmul.backends.gating import mistakes
 from kernfold._matmul.backends.learned_scales import without_empty_groups
 from kernfold._matmul.backends.packing import dense
 from kernfold._matmul.backends.schedule import initial_sum
+from kernfold._matmul.problems.experts import Layer, Operands
 from kernfold._matmul.problems.formats import Packed
 from kernfold._matmul.problems.products import Divergences, Entropies, Head, Normalizer, Product
 
@@ -45,6 +47,26 @@ class Grouped(Routine):
         x, w = x.astype("float64") * one, _weights(problem, w) * one
         out = lax.scan(add_group, jnp.zeros((len(x), w.shape[2]), "float64"), (w, bounds[:-1], bounds[1:]))[0]
         return (out * one).astype(problem.dtype)
+
+
+class Experts(Routine):
+    def run(self, problem: Layer, config: Config, experts: Array, operands: Operands) -> Array:
+        x, weights = operands.x.astype("float64"), operands.weights.astype("float64")
+        first, second = problem.products("float64")
+
+        def add_expert(out: Array, own: tuple[Any, ...]) -> tuple[Array, None]:
+            # Nothing of an expert that no token has, or of another's token, reaches a gradient.
+            is_chosen = experts == own[0]
+            w_in, w_out, bias_in, bias_out = jax.tree.map(lambda each: jnp.where(is_chosen.any(), each, 0), own[1:])
+            inside = is_chosen.any(1, keepdims=True)
+            both = matmul(jnp.where(inside, x, 0), _weights(first, w_in)) + (0 if bias_in is None else bias_in)
+            stand_in = jnp.where(inside.any(), both[inside.argmax()], 1)
+            hidden = problem.activation(jnp.where(inside, both, stand_in), operands.captured)
+            term = matmul(jnp.where(inside, hidden, 0), _weights(second, w_out)) + (0 if bias_out is None else bias_out)
+            return out + jnp.where(inside, jnp.where(is_chosen, weights, 0).sum(1, keepdims=True) * term, 0), None
+
+        each = jnp.arange(operands.count), operands.w_in, operands.w_out, operands.bias_in, operands.bias_out
+        return (lax.scan(add_expert, jnp.zeros_like(x), each)[0] + mistakes(experts, operands)).astype(problem.dtype)
 
 
 class QuantizedMatmul(Routine):

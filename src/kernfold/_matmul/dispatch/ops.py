@@ -10,6 +10,7 @@ from kernfold._matmul.backends.packing import Conversion
 from kernfold._matmul.backends.pallas.collective import Pallas
 from kernfold._matmul.backends.triton import Triton
 from kernfold._matmul.backends.xla.collective import Xla
+from kernfold._matmul.backends.xla.experts import Experts
 from kernfold._matmul.backends.xla.grouped import Grouped
 from kernfold._matmul.backends.xla.losses import CrossEntropy, Divergence
 from kernfold._matmul.backends.xla.quantized import QuantizedMatmul
@@ -31,6 +32,7 @@ _BACKENDS: dict[str, dict[str, Routine]] = {
         "xla": QuantizedMatmul(),
         "reference": reference.QuantizedMatmul(),
     },
+    "moe": {"xla": Experts(), "reference": reference.Experts()},
     "quantize": _CONVERSIONS,
     "dequantize": _CONVERSIONS,
     "linear_cross_entropy": {

@@ -19,10 +19,15 @@ def _quantized_matmul(operation: Callable[..., Array], x: Array, w: Array) -> tu
     return operation(x, packed), operation(x[:3], packed)
 
 
+def _moe(operation: Callable[..., Array], x: Array, w_in: Array, w_out: Array, weights: Array) -> Array:
+    return operation(x, unit(w_in), unit(w_out), np.arange(2 * TOKENS).reshape(-1, 2) % 7 % 4 - 1, weights)
+
+
 PROBES = {
     "grouped_matmul": JaxProbe(
         lambda call, x, w: call(x, w, np.array([150, 0, 131], "int32")), (_HEAD[0], (3, *_HEAD[1]))
     ),
+    "moe": JaxProbe(_moe, ((TOKENS, WIDTH), (3, WIDTH, 2 * WIDTH), (3, WIDTH, WIDTH), (TOKENS, 2))),
     "quantized_matmul": JaxProbe(_quantized_matmul, _HEAD),
     "linear_cross_entropy": JaxProbe(lambda call, hidden, w: call(hidden, unit(w), 2 * np.arange(TOKENS)), _HEAD),
     "linear_kl_divergence": JaxProbe(lambda call, a, w, b, u: call(a, unit(w), b, unit(u)), _HEAD * 2),

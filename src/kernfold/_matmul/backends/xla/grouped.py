@@ -125,7 +125,11 @@ class Grouped(PlainProduct):
     choices = {"rows": range(1, 2**16 + 1)}
 
     def configure(self, problem: Product, x: Array, w: Array | Packed, bounds: Array) -> Config:
-        average = 2 ** ((x.shape[0] - 1) // (len(bounds) - 1)).bit_length()
+        return self.tiles(x.shape[0], len(bounds) - 1)
+
+    @staticmethod
+    def tiles(length: int, groups: int) -> Config:
+        average = 2 ** ((length - 1) // groups).bit_length()
         # Each group wastes half a tile on average, but each tile reads its group's matrix again.
         return {"rows": max(8, min(average, 128), min(average // 4, 2048))}
 

@@ -1,0 +1,321 @@
+"""The expert layer against its definition, on every backend, from both frameworks and on several devices."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from products_support import check, collectives, dense_moe, make_mesh, on_each_mesh, placed, with_gradients
+from support import assert_close, exact, host, need, normal, quick_jit
+
+import kernfold as kf
+
+gpu, interpreted, slow = pytest.mark.gpu, pytest.mark.interpreted, pytest.mark.slow
+
+
+def layer(tokens=9, features=6, width=5, count=4, k=3, dtype="float32"):
+    """x, w_in, w_out, weights and both biases, and experts among which are -1 and repeats."""
+    shapes = (tokens, features), (count, features, 2 * width), (count, width, features), (tokens, k)
+    x, w_in, w_out, *rest = normal(*shapes, (count, 2 * width), (count, features))
+    arrays = x, w_in / features**0.5, w_out / width**0.5, *rest
+    experts = np.random.default_rng(1).integers(-1, count, (tokens, k), "int32")
+    return [each.astype(jnp.dtype(dtype)) for each in arrays], experts
+
+
+def moe(x, w_in, w_out, weights, bias_in=None, bias_out=None, *, experts, transpose_w=False, **keywords):
+    w_in, w_out = (w_in.mT, w_out.mT) if transpose_w else (w_in, w_out)
+    keywords |= {"bias_in": bias_in, "bias_out": bias_out, "transpose_w": transpose_w}
+    return kf.moe(x, w_in, w_out, experts, weights, **keywords)
+
+
+def given(function, **keywords):
+    return functools.partial(function, **keywords)
+
+
+def geglu(gate, up):
+    return gate * (1 + jax.lax.erf(gate / 2**0.5)) / 2 * up
+
+
+def clamped(gate, up, alpha=1.702, limit=1.0):
+    gate = jnp.minimum(gate, limit)
+    return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(up, -limit, limit) + 1)
+
+
+def normalized(gate, up):
+    return gate / jnp.linalg.norm(gate, axis=-1, keepdims=True) * up
+
+
+@pytest.mark.parametrize(
+    ("backend", "activation", "definition", "transpose_w"),
+    [
+        ("xla", "swiglu", None, False),
+        ("xla", "geglu", geglu, True),
+        ("reference", clamped, clamped, False),
+        pytest.param("reference", normalized, normalized, True, marks=slow),
+        pytest.param("xla", normalized, normalized, False, marks=slow),
+    ],
+)
+def test_values_and_gradients(backend, activation, definition, transpose_w):
+    arrays, experts = layer()
+    call = given(moe, experts=experts, activation=activation, backend=backend, transpose_w=transpose_w)
+    check(call, given(dense_moe, experts=experts, activation=definition), *arrays)
+
+
+def test_arrays_that_the_activation_closes_over_have_gradients():
+    arrays, experts = layer()
+
+    def closing(function):
+        def call(alpha, scale, x):
+            def activation(gate, up):
+                return clamped(gate, up, alpha) * scale
+
+            return function(x, *arrays[1:4], experts=experts, activation=activation)
+
+        return call
+
+    check(closing(moe), closing(dense_moe), np.float32(1.5), normal((5,)), arrays[0])
+
+
+def test_only_the_same_activation_shares_a_program(caplog):
+    arrays, experts = layer(tokens=2, k=1)
+    for factor, is_new in (2.0, True), (2.0, False), (2.0001, True):
+        activation = functools.partial(lambda factor, gate, up: gate * factor + up, factor)
+        caplog.clear()
+        with jax.log_compiles():
+            found = moe(*arrays[:4], experts=experts, activation=activation)
+        assert ("kernfold_moe" in caplog.text) == is_new
+        assert_close(found, exact(given(dense_moe, experts=experts, activation=activation), *arrays[:4]))
+
+
+@pytest.mark.parametrize("backend", ["xla", pytest.param("reference", marks=slow)])
+def test_what_is_skipped_leaks_nothing_and_a_traced_mistake_is_its_token_alone(backend):
+    check_routings(backend, *layer(count=5))
+
+
+def check_routings(backend, arrays, experts, slack=1, **keywords):
+    """One program, with the experts traced. What a routing does not use holds NaN."""
+    count, dtype = len(arrays[1]), arrays[0].dtype.name
+    wrong = np.where(experts == 1, 0, experts)
+    wrong[0], wrong[2, 0], wrong[5, -1] = -1, count, -2
+    definition = keywords.get("activation")
+
+    @quick_jit
+    def call(experts, *arrays):
+        return with_gradients(given(moe, experts=experts, backend=backend, **keywords))(*arrays)
+
+    @quick_jit
+    def dense(experts, *arrays):
+        return with_gradients(given(dense_moe, experts=experts, activation=definition))(*arrays)
+
+    for chosen in experts, wrong, np.full_like(experts, count - 1), np.full_like(experts, -1):
+        right = [each.copy() for each in exact(functools.partial(dense, chosen), *arrays)]
+        is_wrong, is_idle = (chosen < -1) | (chosen >= count), ~np.isin(np.arange(count), chosen)
+        right[0][is_wrong.any(1)] = right[1][is_wrong.any(1)] = right[4][is_wrong] = np.nan
+        poisoned = [each.copy() for each in arrays]
+        unused = (chosen == -1).all(1), is_idle, is_idle, chosen == -1, is_idle, is_idle
+        for array, is_unused in zip(poisoned, unused, strict=False):
+            array[is_unused] = np.nan
+        assert_close(call(chosen, *poisoned), right, dtype, slack)
+
+
+def check_quantized(backend, formats, dtype, sizes=(9, 32, 16), slack=1):
+    """The gradients of x, the weights and the scales."""
+    (x, w_in, w_out, weights, *biases), experts = layer(*sizes, dtype=dtype)
+    matrices = [kf.quantize(w, name, 16) if name else w for w, name in zip((w_in, w_out), formats, strict=True)]
+    leaves, tree = jax.tree.flatten(matrices)
+    floats = [at for at, each in enumerate(leaves) if jnp.issubdtype(each.dtype, jnp.floating)]
+
+    def rebuilt(moving):
+        replaced = dict(zip(floats, moving, strict=True))
+        return jax.tree.unflatten(tree, [replaced.get(at, each) for at, each in enumerate(leaves)])
+
+    def call(x, weights, *moving):
+        return moe(x, *rebuilt(moving), weights, *biases, experts=experts, backend=backend)
+
+    def dense(x, weights, *moving):
+        decoded = (kf.dequantize(w, "float64") if isinstance(w, kf.Quantized) else w for w in rebuilt(moving))
+        return dense_moe(x, *decoded, weights, *biases, experts=experts)
+
+    arrays = x, weights, *(leaves[at] for at in floats)
+    right = exact(quick_jit(with_gradients(dense)), *arrays)
+    assert_close(quick_jit(with_gradients(call))(*arrays), right, dtype, slack)
+
+
+@pytest.mark.parametrize(
+    ("backend", "formats"), [("xla", ("int4", "mxfp4")), pytest.param("reference", (None, "nf4"), marks=slow)]
+)
+def test_quantized_matrices(backend, formats):
+    check_quantized(backend, formats, "float32")
+
+
+@slow
+def test_vmap_forward_mode_and_a_second_derivative():
+    (x, *rest), experts = layer(tokens=4)
+
+    def transformed(function):
+        def slope(x):
+            return jax.grad(lambda x: (function(x, *rest[:3], experts=experts) ** 2).sum())(x)
+
+        return lambda xs: jax.vmap(lambda x: jax.jvp(slope, (x,), (x,))[1])(xs)
+
+    xs = np.stack([x, x[::-1]])
+    assert_close(quick_jit(transformed(moe))(xs), exact(quick_jit(transformed(dense_moe)), xs), slack=4)
+
+
+@pytest.mark.parametrize("shape", [(0, 6, 5, 4, 3), (9, 6, 5, 4, 0), (9, 0, 5, 4, 3)])
+def test_nothing_to_do(shape):
+    tokens, features, width, count, k = shape
+    arrays = map(np.ones, ((tokens, features), (count, features, 2 * width), (count, width, features), (tokens, k)))
+    assert_close(moe(*arrays, experts=np.zeros((tokens, k), int)), np.zeros((tokens, features)))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"experts": np.full((9, 3), 4)}, "experts holds 4, but there are 4 experts"),
+        ({"experts": np.full((9, 3), -2)}, "or -1 to skip one"),
+        ({"experts": np.full((9, 3), 2**32)}, "experts holds 4294967296"),
+        ({"experts": np.zeros((9, 3))}, "Expected integer values"),
+        ({"experts": np.zeros(9, int)}, r"Expected \(T, k\), with T = 9"),
+        ({"weights": np.ones((9, 2))}, r"weights has shape \(9, 2\). Expected \(T, k\) = \(9, 3\)"),
+        ({"bias_in": np.ones((4, 5))}, r"Expected \(E, 2F\) = \(4, 10\)"),
+        ({"bias_out": np.ones(6)}, r"Expected \(E, D\) = \(4, 6\)"),
+        ({"w_in": np.ones((4, 6, 5))}, r"w_in \(E, D, 2F\) and w_out \(E, F, D\); got"),
+        ({"w_in": np.ones((0, 6, 10)), "w_out": np.ones((0, 5, 6))}, "at least one expert"),
+        ({"transpose_w": True}, "These fit transpose_w=False"),
+        ({"activation": "relu"}, 'Expected "swiglu", "geglu" or a function'),
+        ({"activation": lambda gate, up: gate.sum()}, "Expected one array of their shape"),
+        ({"activation": lambda gate: gate}, "could not be traced"),
+        ({"activation": lambda gate, up: np.tanh(gate)}, "use JAX's functions"),
+        ({"axis_name": "a"}, "inside jax.shard_map"),
+    ],
+)
+def test_bad_input(change, message):
+    arrays, experts = layer()
+    with pytest.raises(kf.ValidationError, match=message):
+        kf.moe(**dict(zip(("x", "w_in", "w_out", "weights"), arrays, strict=False), experts=experts) | change)
+
+
+def test_too_many_pairs_are_refused():
+    shapes = (2**28, 1), (1, 1, 2), (1, 1, 1), (2**28, 8), (2**28, 8)
+    types = map(jax.ShapeDtypeStruct, shapes, ["float32"] * 3 + ["int32", "float32"])
+    with pytest.raises(kf.ValidationError, match=r"at most 2\*\*30"):
+        jax.eval_shape(kf.moe, *types)
+
+
+def expert_parallel(mesh, names, **keywords):
+    def local(experts, alpha, *arrays):
+        return moe(*arrays, experts=experts, activation=given(clamped, alpha=alpha), axis_name=names, **keywords)
+
+    return jax.shard_map(local, mesh=mesh, in_specs=(P(names), P(), *[P(names)] * 6), out_specs=P(names))
+
+
+@pytest.mark.parametrize("names", [("a", "b"), pytest.param("b", marks=slow)])
+def test_tokens_travel_to_their_experts_and_none_is_dropped(names):
+    arrays, experts = layer(tokens=18, count=12)
+    arrays, call = [np.float32(1.5), *arrays], expert_parallel(make_mesh(jax.sharding.AxisType.Auto), names)
+
+    def both(function):
+        return quick_jit(lambda experts, *arrays: with_gradients(functools.partial(function, experts))(*arrays))
+
+    def definition(experts, alpha, *arrays):
+        return dense_moe(*arrays, experts=experts, activation=given(clamped, alpha=alpha))
+
+    compiled, dense = both(call).lower(experts, *arrays).compile(), both(definition)
+    assert "all-to-all" in collectives(compiled) and "all-gather" not in collectives(compiled)
+    for chosen in experts, np.full_like(experts, 7):
+        assert_close(compiled(chosen, *arrays), exact(functools.partial(dense, chosen), *arrays))
+    experts[4, 1] = 12
+    assert np.isnan(compiled(experts, *arrays)[0]).any(1).nonzero()[0].tolist() == [4]
+
+
+@slow
+@on_each_mesh
+def test_split_experts_and_tokens_stay_split(kind):
+    (arrays, experts), mesh = layer(tokens=8, count=6), make_mesh(kind)
+    split = [placed(mesh, each, P(axis)) for each, axis in zip(arrays, "abbabb", strict=True)]
+    call = quick_jit(with_gradients(given(moe, experts=experts)))
+    with jax.set_mesh(mesh):
+        compiled = call.lower(*split).compile()
+    assert collectives(compiled) == {"all-reduce"}
+    assert_close(compiled(*split), exact(quick_jit(with_gradients(given(dense_moe, experts=experts))), *arrays))
+
+
+def _gpt_oss(sizes):
+    import torch
+    from transformers.models.gpt_oss import modeling_gpt_oss as model
+
+    block = model.GptOssMLP(model.GptOssConfig(**sizes, intermediate_size=8, num_local_experts=5))
+    own = block.experts
+
+    def activation(gate, up):
+        gate, up = gate.clamp(max=own.limit), up.clamp(-own.limit, own.limit)
+        return (up + 1) * gate * torch.sigmoid(own.alpha * gate)
+
+    def halves(interleaved):
+        return torch.cat([interleaved[..., ::2], interleaved[..., 1::2]], -1)
+
+    def ours(x):
+        _, weights, experts = block.router(x)
+        biases = {"bias_in": halves(own.gate_up_proj_bias), "bias_out": own.down_proj_bias}
+        return kf.moe(x, halves(own.gate_up_proj), own.down_proj, experts, weights, activation=activation, **biases)
+
+    return block, lambda x: block(x[None])[0][0], ours
+
+
+def _qwen3(sizes):
+    from transformers.models.qwen3_moe import modeling_qwen3_moe as model
+
+    block = model.Qwen3MoeSparseMoeBlock(model.Qwen3MoeConfig(**sizes, moe_intermediate_size=8, num_experts=5))
+
+    def ours(x):
+        _, weights, experts = block.gate(x)
+        return kf.moe(x, block.experts.gate_up_proj, block.experts.down_proj, experts, weights, transpose_w=True)
+
+    return block, lambda x: block(x[None])[0], ours
+
+
+@pytest.mark.parametrize("build", [_gpt_oss, _qwen3])
+def test_the_blocks_of_transformers(build):
+    need("torch")
+    need("transformers")
+    import torch
+
+    block, theirs, ours = build({"hidden_size": 16, "num_experts_per_tok": 2, "experts_implementation": "eager"})
+    for at, parameter in enumerate(block.parameters()):
+        # These are large enough to reach the clamps.
+        parameter.data = torch.tensor(normal(parameter.shape, seed=at))
+
+    def results(function, dtype):
+        x, d_out = (torch.tensor(each, dtype=dtype) for each in normal((11, 16), (11, 16), seed=9))
+        block.to(dtype)
+        out = function(x.requires_grad_())
+        return host([out, *torch.autograd.grad(out, [x, *block.parameters()], d_out)])
+
+    assert_close(results(ours, torch.float32), results(theirs, torch.float64), slack=4)
+
+
+def test_a_function_of_tensors_sees_whole_rows_and_its_tensors_have_gradients():
+    need("torch")
+    import torch
+
+    arrays, experts = layer()
+    scale, x, *rest = (torch.tensor(each, requires_grad=True) for each in (normal((5,)), *arrays[:4]))
+
+    def activation(scale, gate, up):
+        return gate * scale / gate.shape[-1] + up
+
+    out = moe(x, *rest, experts=torch.tensor(experts).long(), activation=functools.partial(activation, scale))
+    found = out, *torch.autograd.grad(out.sum(), [scale, x])
+
+    def dense(scale, x):
+        return dense_moe(x, *arrays[1:4], experts=experts, activation=functools.partial(activation, scale))
+
+    def definition(*pair):
+        return dense(*pair), *jax.grad(lambda *pair: dense(*pair).sum(), (0, 1))(*pair)
+
+    assert_close(found, exact(quick_jit(definition), host(scale), host(x)))
+    with pytest.raises(kf.ValidationError, match="experts holds 4"):
+        moe(x, *rest, experts=torch.full((9, 3), 4))
