@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import accumulator
@@ -44,9 +44,10 @@ class Experts(Routine):
         x, count, wide = operands.x, operands.count, accumulator(operands.x.dtype)
         is_used = (experts >= 0) & (experts < count)
         keys = jnp.where(is_used, experts, count).ravel()
-        pairs = jnp.argsort(keys, stable=True).astype("int32")
-        rows = jnp.argsort(pairs).astype("int32").reshape(experts.shape)
-        bounds = jnp.searchsorted(_permuted(keys, pairs), jnp.arange(count + 1, dtype="int32")).astype("int32")
+        places = lax.iota("int32", keys.shape[0])
+        keys, pairs = lax.sort_key_val(keys, places)
+        rows = lax.sort_key_val(pairs, places)[1].reshape(experts.shape)
+        bounds = jnp.pad(jnp.cumsum(jnp.zeros_like(keys, shape=count + 1).at[keys].add(1)[:-1], dtype="int32"), (1, 0))
 
         def multiply(product: Product, *arrays: Any) -> Array:
             return Grouped().run(product, config, *arrays)
