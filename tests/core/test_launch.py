@@ -7,9 +7,14 @@ import numpy as np
 import pytest
 from support import need, python
 
-from kernfold._core.jax.launcher import JaxLauncher
+from kernfold._core.codegen import llvm
+from kernfold._core.codegen.simd import SimdWriter
+from kernfold._core.codegen.vectors import long
+from kernfold._core.codegen.writer import Buffer, Signature
+from kernfold._core.ir import graph
+from kernfold._core.jax.launcher import JaxLauncher, launch_on_cpu
 from kernfold._core.runtime import cuda, triton
-from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
+from kernfold._core.runtime.launch import CpuKernel, InPlace, Kernel, Output, Stage, Strided
 
 SOURCE = """
 import triton.language as tl
@@ -95,6 +100,47 @@ def test_pytorch_runs_it_on_views_and_a_new_length_compiles_nothing(device, trit
             )
             compiled.add(triton_kernels.get("add_rows"))
         assert len(compiled) == 1
+
+
+def add_rows_on_cpu(x, total):
+    """The second stage reads all that the first has written, and the third has no blocks."""
+    source, sums, out = (Buffer(name, "float32") for name in ("x", "total", "out"))
+
+    def copy(w):
+        token, head = long(w.block) // w.size("heads"), long(w.block) % w.size("heads")
+        row = w.vector(source, token * w.size("token_stride") + head * w.size("head_stride"))
+        w.store(out, long(w.block) * 8, row + 3)
+
+    def add(w):
+        with w.count(graph.cast(w.size("rows"), "int32")) as row:
+            w.store(sums, long(0), w.vector(sums, 0) + w.vector(out, long(row) * 8) - 3)
+
+    signature = Signature((source,), (sums, out), ("heads", "rows", "token_stride", "head_stride"))
+    text = llvm.source(
+        8, signature, {"copy": copy, "add": add, "never": add}, False, functools.partial(SimdWriter, halves={})
+    )
+    rows = x.shape[0] * x.shape[1]
+    kernel = CpuKernel(text, (Stage("copy", rows, 10**6), Stage("add", 1, rows), Stage("never", 0, 0)))
+    return launch_on_cpu(kernel, Strided(x), x.shape[1], InPlace(total), rows, Output.like(x))
+
+
+def test_jax_runs_a_launch_on_the_cpu(on_the_cpu):
+    x, ones = numbers(50), jax.numpy.ones(8)
+    total, out = jax.jit(add_rows_on_cpu)(x, ones)
+    np.testing.assert_array_equal(out, x + 3)
+    np.testing.assert_array_equal(total, x.sum((0, 1)) + 1)
+    np.testing.assert_array_equal(ones, 1)
+
+
+def test_pytorch_runs_a_launch_on_the_cpu_on_views():
+    need("torch")
+    import torch
+    from torch_support import replayed
+
+    x, given = torch.tensor(numbers(50)), torch.ones(8)
+    for view in x, x.transpose(0, 1).contiguous().transpose(0, 1), x.mT.contiguous().mT:
+        total, out = replayed(add_rows_on_cpu, view, given)
+        assert torch.equal(given, torch.ones(8)) and torch.equal(total, x.sum((0, 1)) + 1) and torch.equal(out, x + 3)
 
 
 def test_an_error_in_the_interpreter_reaches_the_caller(on_the_cpu):

@@ -32,7 +32,8 @@ _PURE = "nounwind willreturn memory(none)"
 _ENTRY = """\
 define void @{name}(ptr %words, i64 %first, i64 %last) nounwind "frame-pointer"="all" {{
 start:
-{unpack}  br label %next
+{unpack}  %any = icmp slt i64 %first, %last
+  br i1 %any, label %next, label %done
 next:
   %at = phi i64 [%first, %start], [%after, %next]
   %block = trunc i64 %at to i32

@@ -10,7 +10,7 @@ from kernfold._core.dispatch.backend import Routine, Site
 from kernfold._core.jax.fallback import only_if
 from kernfold._core.jax.launcher import JaxLauncher
 from kernfold._core.options import Options
-from kernfold._core.runtime import triton
+from kernfold._core.runtime import cpu, triton
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class KernelRoutine(Routine):
         return dataclasses.replace(self, site=site)
 
     def why_not_by_default(self, options: Options, problem: Any, *arrays: Any) -> str | None:
-        if self.site.interpret:
+        if self.site.interpret and "cpu" not in self.platforms:
             return "an interpreter runs it only when it is named"
         # Kernels have keys of the same names, whose good values are others.
         if options.config and all(value in self.fallback.choices.get(key, ()) for key, value in options.config):
@@ -40,8 +40,11 @@ class KernelRoutine(Routine):
     def why_not_here(self) -> str | None:
         site = self.site
         if site.platform not in self.platforms and not site.interpret:
-            needed = " or ".join({"cuda": "an NVIDIA GPU", "tpu": "a TPU"}[each] for each in self.platforms)
-            return f"it needs {needed}, or the CPU with interpret=True, and the platform is {site.platform}"
+            needed = " or ".join(
+                {"cpu": "the CPU", "cuda": "an NVIDIA GPU", "tpu": "a TPU"}[each] for each in self.platforms
+            )
+            needed += ", or the CPU with interpret=True" * ("cpu" not in self.platforms)
+            return f"it needs {needed}, and the platform is {site.platform}"
         if site.is_split:
             return "its kernels take one device's arrays, so a shard_map round it must map every axis of the mesh"
         return None
@@ -68,3 +71,15 @@ class TritonRoutine(KernelRoutine):
     @property
     def launch(self) -> JaxLauncher:
         return JaxLauncher(None if self.site.interpret else self.site.architecture)
+
+
+class LlvmRoutine(KernelRoutine):
+    """Its kernels are launched by `launch_on_cpu`."""
+
+    platforms = ("cpu",)
+
+    def why_unavailable(self) -> str | None:
+        return cpu.why_unavailable()
+
+    def has_run_here(self, problem: Any, *arrays: Any) -> bool:
+        return cpu.is_tested()

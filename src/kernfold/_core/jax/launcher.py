@@ -1,4 +1,4 @@
-"""Launching a Triton kernel on JAX arrays: on XLA's stream, or in the interpreter."""
+"""Launching a kernel on JAX arrays: on XLA's stream, on its threads, or in Triton's interpreter."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.extend.core import Primitive
 
-from kernfold._core.runtime import kernels, launch, triton, xla_ffi
+from kernfold._core.runtime import cpu, kernels, launch, triton, xla_ffi
 from kernfold._core.runtime.devices import traced_for
-from kernfold._core.runtime.launch import InPlace, Kernel, Layout, Output, Parameter, Strided
+from kernfold._core.runtime.launch import CpuKernel, InPlace, Kernel, Layout, Output, Parameter, Strided
 from kernfold._core.runtime.native import Program
 
 
@@ -23,7 +23,7 @@ from kernfold._core.runtime.native import Program
 class Launch:
     """A launch in a program for tensors. Its arguments hold the types of arrays, and its integers may be lengths."""
 
-    kernel: Kernel
+    kernel: Kernel | CpuKernel
     arguments: tuple[Any, ...]
 
     @property
@@ -37,7 +37,7 @@ launch_p.multiple_results = True
 launch_p.def_abstract_eval(lambda *_, call: call.results)
 
 
-def _staged(kernel: Kernel, arguments: tuple[Any, ...]) -> list[Array]:
+def _staged(kernel: Kernel | CpuKernel, arguments: tuple[Any, ...]) -> list[Array]:
     operands = []
 
     def typed(argument: Any) -> Any:
@@ -59,7 +59,7 @@ class JaxLauncher:
     def __call__(self, kernel: Kernel, *arguments: Any) -> list[Array]:
         if traced_for():
             return _staged(kernel, arguments)
-        signature = launch.parameters(arguments, lambda x: Layout(x.dtype.name, launch.contiguous_strides(x.shape)))
+        signature = launch.parameters(arguments, _layout)
         if self.architecture is None:
             count = len(launch.pointees(signature))
             return _run(_interpreter(kernel, signature), [(1, 1)], signature, [0] * count, range(count))
@@ -69,6 +69,23 @@ class JaxLauncher:
         stages = [(n | each.starts_early << 32, each.threads | each.shared_bytes << 32) for n, each in chain]
         found = _run(xla_ffi.Chain([each.program for _, each in chain]), stages, signature, *launch.packed(signature))
         return found[: len(found) - scratch[0].is_pointer]
+
+
+def launch_on_cpu(kernel: CpuKernel, *arguments: Any) -> list[Array]:
+    """Launch the kernel, and return the array of each `Output` and `InPlace`, in order."""
+    if traced_for():
+        return _staged(kernel, arguments)
+    signature, given = launch.parameters(arguments, _layout), [each for _, each in launch.leaves(arguments)]
+    views = [each.array.shape for each in given if isinstance(each, Strided)]
+    strides = [stride for shape in views for stride in launch.contiguous_strides(shape)[:-1]]
+    count, integers = len(launch.pointees(signature)), [each for each in given if isinstance(each, int)]
+    program = cpu.program_of(kernel.source, tuple(each.name for each in kernel.stages))
+    stages = [(each.blocks, cpu.blocks_in_a_task(each.work, cpu.SHORT_TASK_WORK)) for each in kernel.stages]
+    return _run(program, stages, signature, [0] * count + integers + strides, range(count))
+
+
+def _layout(array: Array) -> Layout:
+    return Layout(array.dtype.name, launch.contiguous_strides(array.shape))
 
 
 def _run(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import ctypes
 import functools
+import importlib.util
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ from kernfold._core.threads import after_fork, lock
 
 # Scalar operations in one task: about a millisecond, so that Ctrl-C is seen and threads end together.
 _TASK_WORK = 20_000_000
+# A model's operations are short and many, so their tasks are only about as long as it takes to wake a thread.
+SHORT_TASK_WORK = 500_000
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
 # Every call of llvmlite is under this, destructors too, or a forked child could inherit llvmlite's own lock held.
@@ -68,6 +71,15 @@ def host() -> Processor:
         except RuntimeError:  # LLVM cannot list them on every system, and the name then implies them.
             features = ""
         return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def why_unavailable() -> str | None:
+    return None if importlib.util.find_spec("llvmlite") else "llvmlite is not installed. Install it with pip."
+
+
+def is_tested() -> bool:
+    """Whether kernfold's tests have run on this kind of processor."""
+    return "+avx2" in host().features.split(",")
 
 
 def version() -> str:
@@ -146,8 +158,13 @@ class CpuProgram(Program):
             _share(functools.partial(function, words), blocks, blocks_in_a_task(work))
 
 
-def blocks_in_a_task(work: int) -> int:
-    return max(1, _TASK_WORK // work)
+@functools.lru_cache(maxsize=256)
+def program_of(source: str, names: tuple[str, ...]) -> CpuProgram:
+    return CpuProgram(source, names)
+
+
+def blocks_in_a_task(work: int, task_work: int = _TASK_WORK) -> int:
+    return max(1, task_work // max(1, work))
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""A launch of a Triton or CUDA kernel, described with no framework: `launcher(kernel, *arguments)`.
+"""A launch of a Triton, CUDA or LLVM kernel, described with no framework: `launcher(kernel, *arguments)`.
 
 Code that builds a launch reads only the shapes of arrays, so JAX's launcher and PyTorch's can both run it. An argument
 is one of these, or a tuple of arguments:
@@ -61,6 +61,25 @@ class Kernel(NamedTuple):
     @property
     def chain(self) -> tuple[Kernel, ...]:
         return self._replace(then=None), *(self.then.chain if self.then else ())
+
+
+class Stage(NamedTuple):
+    """A function of a `CpuKernel`. The cores share its blocks, and take them in order. Both numbers may be lengths."""
+
+    name: str
+    blocks: Any
+    work: Any  # Roughly the scalar operations in one block. A stage with little in all stays on one core.
+
+
+class CpuKernel(NamedTuple):
+    """A module of `codegen.llvm.source`, whose stages run one after another on the same arguments.
+
+    Whatever the order of the arguments, its signature has their pointers, then their integers, and then the strides of
+    each `Strided` array. No stride is a constant, and a pointer is aligned only to its elements.
+    """
+
+    source: str
+    stages: tuple[Stage, ...]
 
 
 @dataclasses.dataclass(frozen=True)

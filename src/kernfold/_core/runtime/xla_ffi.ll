@@ -308,6 +308,23 @@ leave:
   ret ptr null
 }
 
+; PyTorch's threads spin between its operations, so they take the tasks. `torch_parallel_for` waits for them all.
+define i32 @run_for_torch(ptr %parallel_for, ptr %entry, ptr %words, i64 %blocks, i64 %step, i64 %threads) {
+  %job = alloca %Job
+  %j0 = insertvalue %Job zeroinitializer, ptr %entry, 0
+  %j1 = insertvalue %Job %j0, ptr %words, 1
+  %j2 = insertvalue %Job %j1, i64 %blocks, 2
+  %j3 = insertvalue %Job %j2, i64 %step, 3
+  store %Job %j3, ptr %job
+  %status = call i32 %parallel_for(i64 0, i64 %threads, i64 1, ptr @help_torch, ptr %job)
+  ret i32 %status
+}
+
+define internal void @help_torch(i64 %first, i64 %last, ptr %job) {
+  call void @take_tasks(ptr %job)
+  ret void
+}
+
 define internal void @help(ptr %job) {
   call void @take_tasks(ptr %job)
   call void @release(ptr %job)

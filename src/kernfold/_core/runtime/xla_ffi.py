@@ -34,8 +34,13 @@ def handler_source(processor: cpu.Processor) -> str:
 
 @functools.cache
 def _handlers() -> cpu.CpuProgram:
-    names = "run_on_cpu", "run_on_cuda", "run_in_python", "list_program"
+    names = "run_on_cpu", "run_on_cuda", "run_in_python", "run_for_torch", "list_program"
     return cpu.CpuProgram(handler_source(cpu.host()), names, quickly=True)
+
+
+def torch_handler() -> int:
+    """The address of the function that shares a stage's blocks among PyTorch's threads."""
+    return _handlers().entries[3]
 
 
 @functools.cache

@@ -20,7 +20,8 @@ from torch import Tensor
 from kernfold._core.errors import KernfoldError
 from kernfold._core.jax.launcher import launch_p
 from kernfold._core.runtime import cuda, kernels, launch
-from kernfold._core.runtime.launch import ALIGNMENT, InPlace, Kernel, Layout, Output, Strided
+from kernfold._core.runtime.launch import ALIGNMENT, CpuKernel, InPlace, Kernel, Layout, Output, Strided
+from kernfold._core.torch.cpu_launch import CpuLaunch
 from kernfold._core.torch.printer import Printer, Value, allocated, rule
 
 _stride_class = functools.lru_cache(maxsize=1024)(launch.stride_class)
@@ -46,7 +47,7 @@ def _launch(p: Printer, eqn: JaxprEqn, *operands: Value) -> list[Value]:
     return launched(p, call.kernel, launch.mapped(given, call.arguments))
 
 
-def launched(p: Printer, kernel: Kernel, arguments: tuple[Any, ...]) -> list[Value]:
+def launched(p: Printer, kernel: Kernel | CpuKernel, arguments: tuple[Any, ...]) -> list[Value]:
     """Print a launch whose arrays are values, and return what it writes. It must own what it updates in place."""
     integers, tensors, results, shapes, strided = [], list[str](), [], [], []
     for _, each in launch.leaves(arguments):
@@ -62,9 +63,15 @@ def launched(p: Printer, kernel: Kernel, arguments: tuple[Any, ...]) -> list[Val
             tensors.append(p.buffer(each))
         else:
             integers.append(each)
-    grids, names = p.shape(each.programs for each in kernel.chain), " ".join(each.name for each in kernel.chain)
-    given = [grids, p.shape(integers), p.shape(shapes), *tensors]
-    p.launch(TritonLaunch(kernel, arguments, strided, p.device), given, names)
+    run: CpuLaunch | TritonLaunch
+    if isinstance(kernel, CpuKernel):
+        arrays = [each for _, each in launch.leaves(arguments) if _is_array(each)]
+        run = CpuLaunch(kernel, [at for at, each in enumerate(arrays) if isinstance(each, Strided)], strided)
+        grids, names = [n for each in kernel.stages for n in each[1:]], [each.name for each in kernel.stages]
+    else:
+        run = TritonLaunch(kernel, arguments, strided, p.device)
+        grids, names = [each.programs for each in kernel.chain], [each.name for each in kernel.chain]
+    p.launch(run, [p.shape(grids), p.shape(integers), p.shape(shapes), *tensors], " ".join(names))
     return results
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 
 from kernfold._core import threads
@@ -40,7 +39,7 @@ class Llvm(FormulaBackend):
     choices = {**TILING_CHOICES, "lanes": (2, 4, 8, 16, 32, _MAX_LANES)}
 
     def why_unavailable(self) -> str | None:
-        return None if importlib.util.find_spec("llvmlite") else "llvmlite is not installed. Install it with pip."
+        return cpu.why_unavailable()
 
     def why_unsupported(self, job: Job) -> str | None:
         if job.target.exported:
@@ -50,7 +49,7 @@ class Llvm(FormulaBackend):
         return None
 
     def has_run_here(self, job: Job) -> bool:
-        return "+avx2" in cpu.host().features.split(",")
+        return cpu.is_tested()
 
     def min_pruned_pairs(self, target: Target) -> float:
         # JAX compiles the sort whether or not it then runs, which takes about a second.
