@@ -10,7 +10,7 @@ from kernfold._core.codegen.vector_math import CALLABLE, FUNCTIONS
 from kernfold._core.codegen.writer import Buffer, Local, Signature, Writer, int32
 from kernfold._core.ir.graph import Node
 
-TYPES = {"bool": "i1", "int32": "i32", "int64": "i64", "float32": "float", "float64": "double"}
+TYPES = {"bool": "i1", "int32": "i32", "uint32": "i32", "int64": "i64", "float32": "float", "float64": "double"}
 _SUFFIXES = TYPES | {"float32": "f32", "float64": "f64"}
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"} | {
     op: f"fcmp {test}" for op, test in (("lt", "olt"), ("le", "ole"), ("eq", "oeq"), ("ne", "une"))
@@ -19,8 +19,12 @@ _INTEGER_INSTRUCTIONS = (
     {op: op for op in ("add", "sub", "mul", "and", "or")}
     | {f"wrapping_{op}": op for op in ("add", "sub", "mul")}
     | {"quotient": "udiv", "shift_left": "shl", "shift_right": "ashr", "bitwise_and": "and", "bitwise_xor": "xor"}
+    | {"truncated_quotient": "sdiv", "remainder": "srem", "bitwise_or": "or"}
     | {op: f"icmp {test}" for op, test in (("lt", "slt"), ("le", "sle"), ("eq", "eq"), ("ne", "ne"))}
 )
+_UNSIGNED_INSTRUCTIONS = _INTEGER_INSTRUCTIONS | {
+    **{"truncated_quotient": "udiv", "remainder": "urem", "shift_right": "lshr", "lt": "icmp ult", "le": "icmp ule"}
+}
 _INTRINSICS = {op: op for op in ("floor", "ceil", "sqrt", "copysign")} | {
     "abs": "fabs",
     "fma": "fmuladd",
@@ -123,7 +127,16 @@ class LlvmWriter(Writer):
         if node.op == "or_library":
             return self._or_library(node, args, lines)
         op, varying, operand = node.op, bool(node.axes), node.args[-1]
-        instructions = _FLOAT_INSTRUCTIONS if operand.is_float else _INTEGER_INSTRUCTIONS
+        if op in ("frozen", "pinned") or (op == "cast" and TYPES[operand.dtype] == TYPES[node.dtype]):
+            return args[0]
+        if op == "round_to_float16":
+            kind = self._type(node.dtype, varying)
+            half = kind.replace(TYPES[node.dtype], "half")
+            return self._define(
+                lines, f"fpext {half} {self._define(lines, f'fptrunc {kind} {args[0]} to {half}')} to {kind}"
+            )
+        of_integers = _UNSIGNED_INSTRUCTIONS if operand.dtype == "uint32" else _INTEGER_INSTRUCTIONS
+        instructions = _FLOAT_INSTRUCTIONS if operand.is_float else of_integers
         is_call = node.is_float and (op in _INTRINSICS or op in FUNCTIONS or (self._large and op in CALLABLE))
         if not (is_call or op in instructions or op in ("where", "cast", "bitcast", "neg", "not")):
             return None
@@ -289,9 +302,10 @@ class LlvmWriter(Writer):
 
 
 def _conversion(source: str, target: str) -> str:
+    is_unsigned = source in ("bool", "uint32")
     if target.startswith("float"):
         widen = "fpext" if target == "float64" else "fptrunc"
-        return widen if source.startswith("float") else "uitofp" if source == "bool" else "sitofp"
+        return widen if source.startswith("float") else "uitofp" if is_unsigned else "sitofp"
     if source.startswith("float"):
-        return "fptosi"
-    return "zext" if source == "bool" else "sext" if target == "int64" else "trunc"
+        return "fptoui" if target == "uint32" else "fptosi"
+    return "zext" if is_unsigned else "sext" if target == "int64" else "trunc"

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kernfold._core.codegen.vector_math import EXPANSIONS, PLAIN_FORMS
+from kernfold._core.codegen.vector_math.floats import round_to_bfloat16
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, Node, where
 
@@ -78,6 +79,7 @@ FALLBACKS: dict[str, Callable[..., Node]] = {
     "upward_fma": lambda a, b, c, step: graph.apply("fma", a, b, step * 0.5) + c,
     "exact_fma": lambda a, b, c: graph.apply("fma", a, b, c),
     "nearest": _nearest,
+    "round_to_bfloat16": round_to_bfloat16,
     "fast_div": lambda a, b: a / b,
     "fast_sqrt": lambda a: graph.apply("sqrt", a),
     "fast_rsqrt": lambda a: 1 / graph.apply("sqrt", a),

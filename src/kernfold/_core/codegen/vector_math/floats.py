@@ -73,6 +73,13 @@ def from_bits(bits: Node) -> Node:
     return apply("bitcast", bits, dtype=bits.dtype.replace("int", "float"))
 
 
+def round_to_bfloat16(x: Node) -> Node:
+    """Round a float32 to the nearest, and a tie to the even one."""
+    bits = bits_of(x)
+    raised = apply("wrapping_add", bits, apply("bitwise_and", apply("shift_right", bits, 16), 1) + 0x7FFF)
+    return where(x.ne(x), math.nan, from_bits(apply("bitwise_and", raised, -0x10000)))
+
+
 def pattern(number: float, dtype: str) -> int:
     return int(np.array(number, dtype).view(FORMATS[dtype].bits))
 
