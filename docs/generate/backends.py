@@ -17,6 +17,7 @@ CHECKED = [
     ("cuda", FORMULAS, "run: H100. Compiled: other NVIDIA GPUs"),
     ("cuda", "grouped_matmul quantized_matmul", "run: H200"),
     ("llvm", FORMULAS, "run: x86-64 with AVX2 and AVX-512. Compiled: SSE2, Arm"),
+    ("llvm", "grouped_matmul quantized_matmul", "run: x86-64 with AVX2 and AVX-512"),
     ("hip", FORMULAS, "compiled: gfx90a, gfx942, gfx1100. Emulated on a CPU"),
     ("opencl", FORMULAS, "run: H100, and x86-64 with PoCL 3.1"),
     ("sycl", FORMULAS, "run: x86-64"),

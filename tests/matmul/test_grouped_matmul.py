@@ -198,4 +198,4 @@ def test_bad_input(changes, message):
 
 def test_a_backend_that_lacks_the_operation_raises():
     with pytest.raises(kf.UnsupportedError, match="no grouped_matmul"):
-        grouped(X, W, backend="llvm")
+        grouped(X, W, backend="opencl")

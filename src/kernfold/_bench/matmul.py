@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 import kernfold as kf
+from kernfold._bench import matmul_cpu
 from kernfold._bench.contest import (
     Case,
     Contest,
@@ -282,4 +283,5 @@ CASES = [
     Case("grouped, K 4000, N 4040", 0.9, functools.partial(_grouped, 8, 16384, 4000, 4040)),
     Case("grouped, K 4000, N 4040, w by columns", 0.9, functools.partial(_grouped, 8, 16384, 4000, 4040, True)),
     Case("eight products: int4, M 16, K 8160, N 28688", {"bfloat16": 2}, functools.partial(_int4, 16, 8160, 28688)),
+    *matmul_cpu.CASES,
 ]

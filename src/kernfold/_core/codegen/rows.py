@@ -210,8 +210,7 @@ class RowWriter(SimdWriter):
             bits = with_number("shl", "i16", converted("sext", "i8", bits, "i16"), 8 if "e5m2" in dtype else 7)
         if "e4m3" in dtype:
             # The sign has filled the exponent's first bit too. Only NaN, with all ones below, carries into that bit.
-            carried = with_number("add", "i16", with_number("and", "i16", bits, 0x3F80), 0x80)
-            parts = with_number("and", "i16", bits, ~0x4000), with_number("and", "i16", carried, 0x4000)
-            bits = self._define(lines, f"or {typed('i16')} {', '.join(parts)}")
+            flipped = with_number("and", "i16", with_number("add", "i16", bits, 0x80), 0x4000)
+            bits = self._define(lines, f"xor {typed('i16')} {bits}, {flipped}")
         value = converted("fpext", "half", converted("bitcast", "i16", bits, "half"), "float")
         return with_number("fmul", "float", value, 256.0) if "e4m3" in dtype else value, "float32"

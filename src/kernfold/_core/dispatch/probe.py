@@ -12,7 +12,7 @@ from jax import Array
 
 from kernfold._core.dispatch import first_use
 from kernfold._core.dispatch.backend import Site
-from kernfold._core.dispatch.op import Op
+from kernfold._core.dispatch.op import Op, Probe
 from kernfold._core.dispatch.operations import OPERATIONS
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.options import options
@@ -30,6 +30,7 @@ class JaxProbe(NamedTuple):
     call: Callable[..., Any]
     shapes: Sequence[tuple[int, ...]]
     has_gradient: bool = True
+    otherwise: Probe | None = None  # for a backend that refuses this call
 
     def discrepancy(self, op: Op[Any], name: str, site: Site) -> str | None:
         def compare(device: Any) -> str | None:
@@ -43,7 +44,12 @@ class JaxProbe(NamedTuple):
             wrong = sum(not np.linalg.norm(each - right) <= _TOLERANCE * np.linalg.norm(right) for each, right in pairs)
             return f"{wrong} of {len(found)} arrays differ from the reference" if wrong else None
 
-        return on_device(site.platform, compare)
+        try:
+            return on_device(site.platform, compare)
+        except first_use.NoCheckError:
+            if self.otherwise is None:
+                raise
+        return self.otherwise.discrepancy(op, name, site)
 
     def _results(self, operation: str, name: str, device: Any, interpret: bool = False) -> list[NumpyArray]:
         rng = np.random.default_rng(0)

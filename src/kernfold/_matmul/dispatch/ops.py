@@ -6,6 +6,7 @@ from kernfold._core.dispatch.backend import Routine
 from kernfold._core.dispatch.op import Op
 from kernfold._matmul.backends import pallas, reference
 from kernfold._matmul.backends.cuda import Cuda
+from kernfold._matmul.backends.llvm import Llvm
 from kernfold._matmul.backends.packing import Conversion
 from kernfold._matmul.backends.pallas.collective import Pallas
 from kernfold._matmul.backends.triton import Triton
@@ -23,12 +24,14 @@ _BACKENDS: dict[str, dict[str, Routine]] = {
         "pallas": pallas.Grouped(fallback=Grouped()),
         "cuda": Cuda(Grouped(), backward=Triton(fallback=Grouped())),
         "triton": Triton(fallback=Grouped()),
+        "llvm": Llvm(Grouped()),
         "xla": Grouped(),
         "reference": reference.Grouped(),
     },
     "quantized_matmul": {
         "cuda": Cuda(QuantizedMatmul(), backward=Triton(fallback=QuantizedMatmul())),
         "triton": Triton(fallback=QuantizedMatmul()),
+        "llvm": Llvm(QuantizedMatmul()),
         "xla": QuantizedMatmul(),
         "reference": reference.QuantizedMatmul(),
     },

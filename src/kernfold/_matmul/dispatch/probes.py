@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,11 +13,19 @@ from kernfold._core.dispatch.operations import OPERATIONS
 from kernfold._core.dispatch.probe import TOKENS, WIDTH, JaxProbe, unit
 
 _HEAD = (TOKENS, 2 * WIDTH), (2 * WIDTH, 5 * WIDTH)
+_EXPERTS = _HEAD[0], (3, *_HEAD[1])
+
+
+def _int4(w: Array) -> Any:
+    return OPERATIONS["quantize"](jax.lax.stop_gradient(w), "int4", 128, backend="xla")
+
+
+def _grouped_matmul(operation: Callable[..., Array], x: Array, w: Any) -> Array:
+    return operation(x, w, np.array([150, 0, 131], "int32"))
 
 
 def _quantized_matmul(operation: Callable[..., Array], x: Array, w: Array) -> tuple[Array, Array]:
-    packed = OPERATIONS["quantize"](jax.lax.stop_gradient(w), "int4", 128, backend="xla")
-    return operation(x, packed), operation(x[:3], packed)
+    return operation(x, packed := _int4(w)), operation(x[:3], packed)
 
 
 def _moe(operation: Callable[..., Array], x: Array, w_in: Array, w_out: Array, weights: Array) -> Array:
@@ -25,7 +34,7 @@ def _moe(operation: Callable[..., Array], x: Array, w_in: Array, w_out: Array, w
 
 PROBES = {
     "grouped_matmul": JaxProbe(
-        lambda call, x, w: call(x, w, np.array([150, 0, 131], "int32")), (_HEAD[0], (3, *_HEAD[1]))
+        _grouped_matmul, _EXPERTS, otherwise=JaxProbe(lambda call, x, w: _grouped_matmul(call, x, _int4(w)), _EXPERTS)
     ),
     "moe": JaxProbe(_moe, ((TOKENS, WIDTH), (3, WIDTH, 2 * WIDTH), (3, WIDTH, WIDTH), (TOKENS, 2))),
     "quantized_matmul": JaxProbe(_quantized_matmul, _HEAD),
