@@ -11,6 +11,8 @@ from paged_support import Requests
 from support import assert_close, need, normal
 
 import kernfold as kf
+from kernfold._attention.backends import shares
+from kernfold._attention.backends.triton import paged
 from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.backend import Site
 
@@ -82,6 +84,43 @@ def test_score_mask_window_and_sinks_with_hidden_nan(setup):
     case.table[0, :18], case.table[4, 1], expected = -1, -1, case.losing(expected, 4)
     function = compiled(setup, case, **keywords(*map(jnp.array, (slopes, table))))
     assert_right(function(*arguments(case), q_starts=case.starts), expected)
+
+
+@on(INTERPRETED, GPU)
+def test_a_mask_of_pages_with_a_score_along_the_diagonals(setup):
+    heads, widths, longest = (2, (128, 128), 700) if setup.is_interpreted else (128, (576, 512), 20000)
+    case = requests([longest, 300, 17, 64], [40, 1, 3, 2], heads=heads, widths=widths)
+    chosen = np.random.default_rng(0).random((4, longest // 16 + 1)) < [[0.3], [0], [1], [0.5]]
+
+    def keywords(chosen):
+        return {
+            "score": lambda s, b, h, i, j: s - 0.002 * (i - j),
+            "mask": lambda b, h, i, j: chosen[b, j // 16] | ((j == i - 100) & (h == 1) & (b == 0)),
+        }
+
+    function = compiled(setup, case, **keywords(jnp.array(chosen)))
+    assert_right(function(*arguments(case), q_starts=case.starts), case.dense(**keywords(chosen)))
+
+
+@pytest.mark.jax_only
+def test_the_plan_has_only_the_pages_that_a_mask_leaves(monkeypatch):
+    need("triton")
+    case, plans = requests([1000, 300, 0], heads=8, widths=(128, 128)), []
+
+    def plan_only(routine, problem, config, operands, *given):
+        found = routine.shares(problem, 8, 3, 64, 64).plan(operands, given)
+        jax.debug.callback(plans.append, found)
+        return routine.fallback.by_default(problem, operands)
+
+    monkeypatch.setattr(paged.Attend, "run", plan_only)
+    with kf.options(interpret=jax.default_backend() == "cpu", backend="triton"):
+        kf.paged_attention(
+            *map(jax.device_put, arguments(case)), v_dim=128, mask=lambda b, h, i, j: j % 160 == 19 + 999 * b
+        )
+    jax.effects_barrier()
+    ((plan, lists),) = plans
+    assert plan[4:, shares.TILES].tolist() == [2, 1, 1]
+    assert lists.pieces[0, :7].tolist() == [[case.table[0, page], 16 * page] for page in range(1, 63, 10)]
 
 
 @on(GPU)

@@ -44,9 +44,9 @@ class Attend(TritonRoutine):
         out, lse = split_kv.paged_attention(self.launch, gpu, problem, config, *operands, begun=begun)
         return out, lse
 
-    def shares(self, problem: Paged, teams: int, team_rows: int, columns: int) -> Shares:
+    def shares(self, problem: Paged, token_rows: int, teams: int, team_rows: int, columns: int) -> Shares:
         """The launches round another kernel, whose teams take this many rows and keys at a time."""
-        return Shares(self.launch, problem, teams, team_rows, columns)
+        return Shares(self.launch, problem, token_rows, teams, team_rows, columns)
 
     def _attend(self, problem: Paged, config: Config, operands: Operands, *given: Array) -> tuple[Array, Array]:
         q, cache, sequences, reach, tables = operands

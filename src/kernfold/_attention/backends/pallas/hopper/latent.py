@@ -30,9 +30,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernfold._attention.backends import shares
-from kernfold._attention.backends.pallas.hopper.pairs import LOG2E, Pairs
+from kernfold._attention.backends.pallas.hopper.pairs import LOG2E, Pairs, readable
+from kernfold._attention.backends.pallas.hopper.softmax import LOWEST, MODERATE
 from kernfold._attention.backends.storage import Operands
-from kernfold._attention.problems.dense import ROW, Attention, H, Shape, dot
+from kernfold._attention.problems.dense import COLUMN, ROW, Attention, H, Shape, dot
 from kernfold._attention.problems.paged import Paged
 from kernfold._core.dispatch.backend import Site
 from kernfold._core.hopper.instructions import Hopper
@@ -52,8 +53,6 @@ _HELD = 384
 _GROUP = 8
 _MOST_MEMBERS = 8
 _RESCALE_THRESHOLD_BITS = 4
-# Up to this exponent, rounding the shift times the rate costs far less than rounding p to 16 bits.
-_MODERATE = 1024
 _INTERPRETED_TEAMS = 3
 _Slice = slice | pl.Slice
 
@@ -69,16 +68,16 @@ def attend(
     usual = tokens // sequences if tokens % sequences == 0 and tokens <= _MOST_MEMBERS * sequences else 1
     members = min(ceil_div(shape.heads * usual, ROWS), _MOST_MEMBERS)
     teams = _INTERPRETED_TEAMS if site.interpret else max(multiprocessors(site) // members, 1)
-    steps = planner(problem._replace(shape=shape), teams, members * ROWS, _KEYS)
-    plan = steps.plan(operands, given)
+    steps = planner(problem, shape.heads, teams, members * ROWS, _KEYS)
+    plan, lists = steps.plan(operands, given)
 
     pairs = _by_rows(problem.pairs.for_half_precision(), problem.shape, shape.heads, tokens)
     # Scaled down by this many bits, the weights add up to less than 1, so that no sum of values overflows.
     capacity, is_wide = table.shape[1] * page_size, shape.dtype == "bfloat16"
     spare_bits = capacity.bit_length() + _RESCALE_THRESHOLD_BITS if is_wide else 0
-    kernel = _Kernel(pairs, shape, site, problem.is_banded, teams, members, tokens, spare_bits)
-    flat = [(each.astype("int8") if each.dtype == bool else each).reshape(1, -1) for each in tables]
-    out, lse, *parts = kernel(_Inputs(cache.k_pages, q.reshape(-1, width), table, plan, reach, flat))
+    kernel = _Kernel(pairs, shape, site, math.gcd(page_size, _KEYS), teams, members, tokens, spare_bits)
+    flat = [readable(each).reshape(1, -1) for each in tables]
+    out, lse, *parts = kernel(_Inputs(cache.k_pages, q.reshape(-1, width), table, plan, lists, reach, flat))
     out, lse = steps.merge(parts, plan, out, lse)
     return out.reshape(tokens, shape.heads, -1)[:, :heads], lse.reshape(tokens, -1)[:, :heads]
 
@@ -101,6 +100,7 @@ class _Inputs(NamedTuple):
     q: Ref
     table: Ref
     plan: Ref
+    lists: shares.Lists | None
     reach: Ref
     tables: Sequence[Ref]
 
@@ -149,13 +149,19 @@ class _Share(NamedTuple):
     """A block's rows of a unit, and the keys that its team has for them."""
 
     run: Ref
+    pieces: Ref | None  # the run's list, if it has one
     row: Array  # in the run
     rows: Array
-    keys: tuple[Array, Array]
+    keys: tuple[Array, Array]  # along that list
     full: tuple[Array, Array]  # Every row's band includes these keys.
     is_first: Array
     is_whole: Array
     slot: Array  # the first row among the parts
+
+    @property
+    def end(self) -> Array:
+        """No key from this one on counts."""
+        return self.keys[1] if self.pieces is None else jnp.where(self.keys[1] > 0, self.run[shares.LENGTH], 0)
 
     @property
     def tiles(self) -> tuple[Array, Array]:
@@ -177,7 +183,7 @@ class _Kernel:
     pairs: Attention
     shape: Shape
     site: Site
-    is_banded: bool
+    piece: int  # The keys of one copy, which lie in one page.
     teams: int
     members: int
     tokens: int
@@ -188,7 +194,7 @@ class _Kernel:
         return 2 * self.teams * self.members * ROWS
 
     def __call__(self, inputs: _Inputs) -> _Outputs:
-        shape, (flat, tree), piece = self.shape, jax.tree.flatten(inputs), math.gcd(inputs.pages.shape[1], _KEYS)
+        shape, (flat, tree) = self.shape, jax.tree.flatten(inputs)
         rows, slots = inputs.q.shape[0], self._slots
         means, numbers = (shape.value_width,), ()
         kinds = (rows, means), (rows, numbers), (slots, means), (2 * slots, numbers)
@@ -199,7 +205,7 @@ class _Kernel:
             return plgpu.SMEM(lengths, jnp.dtype(shape.dtype), transforms=TILED)
 
         def circular(stages: int, columns: int, readers: int) -> Any:
-            barriers = [plgpu.Barrier(num_arrivals=n, num_barriers=stages) for n in (_KEYS // piece, 1, readers)]
+            barriers = [plgpu.Barrier(num_arrivals=n, num_barriers=stages) for n in (_KEYS // self.piece, 1, readers)]
             return matrix(stages, _KEYS, columns), barriers
 
         memory = {
@@ -228,7 +234,7 @@ class _Kernel:
             pl.when(group == 0)(lambda: self._summer(block, left))
             pl.when(group == 1)(lambda: self._summer(block, right))
             pl.when(group == 2)(lambda: self._scorer(block))
-            pl.when(group == 3)(lambda: self._producer(block, piece))
+            pl.when(group == 3)(lambda: self._producer(block))
 
         call = persistent(body, "attention_latent", self.teams * self.members, 3, self.site, results, memory)
         if traced_for():
@@ -237,7 +243,7 @@ class _Kernel:
 
     def _each_share(self, block: _Block, work: Callable[[_Share, Array], None]) -> None:
         """`work` gets the step of the share's queries, after which its tiles follow."""
-        plan, heads = block.inputs.plan, self.shape.heads
+        plan, lists, heads, piece = block.inputs.plan, block.inputs.lists, self.shape.heads, self.piece
         team = _quotient(lax.axis_index("block"), self.members)
         member = lax.axis_index("block") - team * self.members
         own, following = plan.at[team], plan.at[team + 1]
@@ -249,14 +255,20 @@ class _Kernel:
             rows, position = jnp.minimum(run[shares.TOKENS] * heads - row, ROWS), _position(run)
             start = jnp.where(unit == own[shares.UNIT], own[shares.TILE], 0)
             stop = jnp.where(unit == following[shares.UNIT], following[shares.TILE], run[shares.TILES])
-            origin = _quotient(jnp.maximum(position - left, 0), _KEYS)
+            origin, pieces = _quotient(jnp.maximum(position - left, 0), _KEYS), None
             lowest, highest = (position + _quotient(at, heads) for at in (row, row + rows - 1))
-            first = jnp.maximum(lowest - left, (origin + start) * _KEYS)
-            end = jnp.minimum(jnp.minimum(highest + right + 1, run[shares.LENGTH]), (origin + stop) * _KEYS)
+            first, end = lowest - left, jnp.minimum(highest + right + 1, run[shares.LENGTH])
+            if lists:
+                (ranks, pieces), origin = (each.at[entry - self.teams - 1] for each in lists), 0
+                ends = (jnp.clip(at, 0, run[shares.LENGTH]) for at in (first, end))
+                first, end = (
+                    ranks[_quotient(at + up, piece)] * piece for at, up in zip(ends, (0, piece - 1), strict=True)
+                )
+            first, end = jnp.maximum(first, (origin + start) * _KEYS), jnp.minimum(end, (origin + stop) * _KEYS)
             keys = jnp.where(first < end, first, 0), jnp.where(first < end, end, 0)
             full = highest - left, jnp.minimum(lowest + right + 1, keys[1])
             slot = ((2 * team + (start == 0).astype("int32")) * self.members + member) * ROWS
-            share = _Share(run, row, rows, keys, full, start == 0, stop - start == run[shares.TILES], slot)
+            share = _Share(run, pieces, row, rows, keys, full, start == 0, stop - start == run[shares.TILES], slot)
             pl.when(rows > 0)(lambda: work(share, step))
             return entry, step + jnp.where(rows > 0, 1 + share.tiles[1] - share.tiles[0], 0)
 
@@ -266,8 +278,9 @@ class _Kernel:
     def _result_row(self, share: _Share) -> Array:
         return share.run[shares.FIRST_TOKEN] * self.shape.heads + share.row
 
-    def _producer(self, block: _Block, piece: int) -> None:
-        (pages, q, table, *_), page_size, places = block.inputs, block.inputs.pages.shape[1], range(0, _KEYS, piece)
+    def _producer(self, block: _Block) -> None:
+        (pages, q, table, *_), piece = block.inputs, self.piece
+        page_size, places = pages.shape[1], range(0, _KEYS, piece)
 
         def load(step: Array, sources: Sequence[Callable[[_Slice], Ref]]) -> None:
             for half in block.right, block.left:
@@ -285,10 +298,13 @@ class _Kernel:
             lowest, highest = (_quotient(jnp.maximum(at, 0), page_size) for at in (share.keys[0], share.keys[1] - 1))
 
             def source(key: Array) -> Callable[[_Slice], Ref]:
-                # Where the table may name no page, the masked keys come from one that it does name.
-                entry = _quotient(key, page_size)
-                page = jnp.clip(entries[jnp.clip(entry, lowest, highest)], 0, pages.shape[0] - 1)
-                return lambda columns: pages.at[page, rows_from(key - entry * page_size), 0, columns]
+                if share.pieces is None:
+                    # Where the table may name no page, the masked keys come from one that it does name.
+                    page = entries[jnp.clip(_quotient(key, page_size), lowest, highest)]
+                else:
+                    page, key = (share.pieces[_quotient(key, piece), at] for at in range(2))
+                page, slot = jnp.clip(page, 0, pages.shape[0] - 1), lax.rem(key, jnp.int32(page_size))
+                return lambda columns: pages.at[page, rows_from(slot), 0, columns]
 
             def visit(tile: Array, step: Array) -> Array:
                 load(step, [source(tile * _KEYS + at) for at in places])
@@ -315,7 +331,7 @@ class _Kernel:
         sink = for_rows(-np.inf)
         if not pairs.sink.equals(-np.inf):
             sink = as_tile(jnp.where(share.is_first, own.uniform(pairs.sink), -jnp.inf), own.shape).max(1)
-        shift = jnp.maximum(sink, np.finfo("float32").min)
+        shift = jnp.maximum(sink, LOWEST)
         total = jnp.exp2((sink - shift) * rate)
         total *= jnp.where(share.run[shares.IS_LOST] != 0, jnp.nan, 0.5**self.spare_bits)
 
@@ -335,14 +351,16 @@ class _Kernel:
             row_max = logit.max(1)
             shift = jnp.where((row_max - old.shift) * rate > _RESCALE_THRESHOLD_BITS / 2, row_max, old.shift)
             rescale = jnp.exp2((old.shift - shift) * rate)
-            large = jnp.where(abs(shift * rate) > _MODERATE, shift, 0)
+            large = jnp.where(abs(shift * rate) > MODERATE, shift, 0)
             limit = jnp.where(large == 0, shift + _RESCALE_THRESHOLD_BITS / rate, -jnp.inf)
             totals = old.totals * spread(rescale, 0, old.totals.shape)
             state = _RowState(shift, limit, (large - shift) * rate - self.spare_bits, totals)
             return logit - spread(large, 0, logit.shape), rescale, state
 
         def visit(tile: Array, carried: tuple[Array, _RowState]) -> tuple[Array, _RowState]:
-            (step, state), qk = carried, None
+            (step, state), qk, count = carried, None, _KEYS // self.piece
+            # Loaded ahead of the matmul, the list's entries arrive during it.
+            starts = [] if share.pieces is None else [share.pieces[tile * count + at, 1] for at in range(count)]
             right.loaded.wait(step)
             for first, queries in parts:
                 qk = hopper.wgmma(queries, right.view(step, first, queries.shape[1]).T, qk)
@@ -353,7 +371,7 @@ class _Kernel:
             qk = hopper.wait(qk)
             # A masked value would enter p v as 0 · NaN. It is part of a key, and so shows in every row's product.
             was_cleared = hopper.clear_unless_finite([each.view(step, each.first, half) for each in (left, right)], qk)
-            logit = self._logit(hopper, own, share, tile, qk, was_cleared)
+            logit = self._logit(own.in_pieces(starts) if starts else own, share, tile, qk, was_cleared)
             has_grown = hopper.any_above(logit, state.limit)
             logit, rescale, state = lax.cond(has_grown, shifted, lambda x, same: (x, for_rows(1.0), same), logit, state)
             block.factors(step)[0] = rescale
@@ -378,7 +396,7 @@ class _Kernel:
         for first, values in (share.slot, shift), (self._slots + share.slot, total):
             hopper.store_vector(outputs.part_rows, first, jnp.where(share.is_whole, 0, share.rows), values)
 
-    def _logit(self, hopper: Hopper, own: Pairs, share: _Share, tile: Array, qk: Array, was_cleared: Array) -> Array:
+    def _logit(self, own: Pairs, share: _Share, tile: Array, qk: Array, was_cleared: Array) -> Array:
         def scored(qk: Array) -> Array:
             return as_tile(own.at(tile, qk, self.pairs.logit)[0], own.shape)
 
@@ -390,10 +408,10 @@ class _Kernel:
         logit = qk if self.pairs.logit is dot() else lax.cond(was_cleared, spoiled, scored, qk)
 
         def masked(logit: Array) -> Array:
-            exists = hopper.indices(1, tile * _KEYS, own.shape) < share.keys[1]
-            return jnp.where(exists & own.at(tile, qk, self.pairs.keep)[0], logit, -jnp.inf)
+            keep, column = own.at(tile, qk, self.pairs.keep, COLUMN)
+            return jnp.where((column < share.end) & keep, logit, -jnp.inf)
 
-        if not self.is_banded:
+        if share.pieces is not None:
             return masked(logit)
         is_full = (share.full[0] <= tile * _KEYS) & ((tile + 1) * _KEYS <= share.full[1])
         return lax.cond(is_full, lambda same: same, masked, logit)

@@ -13,7 +13,7 @@ from kernfold._attention.backends.pallas import paged as tpu
 from kernfold._attention.backends.storage import Operands
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.problems.paged import Paged
-from kernfold._core.dispatch.backend import Choices, Config, Site
+from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
 from kernfold._core.jax.fallback import only_if
@@ -29,8 +29,6 @@ _Results = tuple[Array, Array]
 class Kernel(abc.ABC):
     """It is asked only about calls whose queries and pages have one dtype of 16 bits."""
 
-    choices: Choices = {}
-
     @abc.abstractmethod
     def why_unsupported(self, problem: Paged, operands: Operands) -> str | None: ...
 
@@ -38,11 +36,8 @@ class Kernel(abc.ABC):
         """Why Triton's kernel would be faster."""
         return None
 
-    def configure(self, problem: Paged, operands: Operands) -> Config:
-        return {}
-
     @abc.abstractmethod
-    def attend(self, split_kv: Any, problem: Paged, config: Config, operands: Operands, *given: Array) -> _Results:
+    def attend(self, split_kv: Any, problem: Paged, operands: Operands, *given: Array) -> _Results:
         """Return out and lse. `split_kv` is at the call's site, and `given` has the caller's lengths and starts."""
 
 
@@ -66,7 +61,7 @@ class _Prefill(Kernel):
             return "there are too few new tokens to fill the GPU, and triton splits their keys"
         return None
 
-    def attend(self, split_kv: Any, problem: Paged, config: Config, operands: Operands, *given: Array) -> _Results:
+    def attend(self, split_kv: Any, problem: Paged, operands: Operands, *given: Array) -> _Results:
         from kernfold._attention.backends.pallas.hopper import prefill
 
         return split_kv.finish(problem, operands, *prefill.attend(split_kv.site, problem, operands, _LONG_RUN))
@@ -86,13 +81,7 @@ class _Latent(Kernel):
             return "the indices of its latent kernel would not fit in 32 bits"
         return "its latent kernel is planned by one in Triton" if triton.why_unavailable() else None
 
-    def why_slower(self, site: Site, problem: Paged, operands: Operands) -> str | None:
-        rows, sequences = operands.q.shape[0] * problem.shape.heads, operands.sequences.table.shape[0]
-        if not problem.is_banded and rows <= 32 * sequences:
-            return "with so few heads triton is nearly as fast, and it skips the pages that a mask empties"
-        return None
-
-    def attend(self, split_kv: Any, problem: Paged, config: Config, operands: Operands, *given: Array) -> _Results:
+    def attend(self, split_kv: Any, problem: Paged, operands: Operands, *given: Array) -> _Results:
         from kernfold._attention.backends.pallas.hopper import latent
 
         return latent.attend(split_kv.site, split_kv.shares, problem, operands, given)
@@ -111,7 +100,7 @@ class Attend(KernelRoutine):
     # Triton's routine, which plans for a kernel or finishes what it leaves.
     split_kv: Any = None
     # Wisdom is checked by the backend's name, whatever its device.
-    choices = {key: values for each in _KERNELS for key, values in each.choices.items()} | {**tpu.Attend.choices}
+    choices = tpu.Attend.choices
     takes_raw = True
 
     def at(self, site: Site) -> Any:
@@ -125,19 +114,15 @@ class Attend(KernelRoutine):
             return reason
         if reason := _why_no_kernel(problem, operands):
             return reason
-        kernel = _kernel_for(problem, operands)
-        if any(value not in kernel.choices.get(key, ()) for key, value in options.config or ()):
+        if options.config:
             return "config is one for another backend"
-        return None if options.config else kernel.why_slower(self.site, problem, operands)
+        return _kernel_for(problem, operands).why_slower(self.site, problem, operands)
 
     def why_unsupported(self, problem: Paged, operands: Operands) -> str | None:
         return _why_no_kernel(problem, operands) or why_not_hopper(self.site)
 
-    def configure(self, problem: Paged, operands: Operands) -> Config:
-        return _kernel_for(problem, operands).configure(problem, operands)
-
     def run(self, problem: Paged, config: Config, operands: Operands, *given: Array) -> _Results:
-        attend = functools.partial(_kernel_for(problem, operands).attend, self.split_kv.at(self.site), problem, config)
+        attend = functools.partial(_kernel_for(problem, operands).attend, self.split_kv.at(self.site), problem)
         # Even a named kernel is staged, since JAX cannot lower its counters from within a custom derivative.
         is_expected = self.site.expected or (lambda lowering: True)
         return only_if(is_expected, attend, lambda own, *_: self.fallback.by_default(problem, own), operands, *given)

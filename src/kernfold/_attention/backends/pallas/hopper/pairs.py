@@ -42,11 +42,12 @@ def tiled(
     visits, keep, bits = plan(triton_launcher(job), problem.keep, job.shape, inputs.tables, tile, by_keys)
     problem = dataclasses.replace(problem, keep=keep).for_half_precision().located(job.shape, tile)
     read = {node.attr for node in problem.nodes if node.op == "fetch"}
-    return problem, visits, [*(each if at in read else None for at, each in enumerate(tables(job, inputs))), bits]
+    tables = (readable(each) if at in read else None for at, each in enumerate(inputs.matrices(job.shape)))
+    return problem, visits, [*tables, bits]
 
 
-def tables(job: Job, inputs: Inputs) -> list[Array]:
-    return [each.astype("int8") if each.dtype == bool else each for each in inputs.matrices(job.shape)]
+def readable(table: Array) -> Array:
+    return table.astype("int8") if table.dtype == bool else table
 
 
 class _Reader(Protocol):
@@ -98,9 +99,19 @@ class Pairs:
         visit._given = self._given | {BITS: self._hopper.load_bits(bits.at[item, head, tile], self._start, self.shape)}
         return visit
 
+    def in_pieces(self, starts: Sequence[Array]) -> Pairs:
+        """For a visited tile whose columns are equal pieces, from each of these indices on."""
+        visit, piece = copy.copy(self), (ROWS, self.shape[1] // len(starts))
+        visit._given = self._given | {
+            self._other: jnp.concatenate([self._hopper.indices(1, at, piece) for at in starts], 1)
+        }
+        return visit
+
     def at(self, tile: Array, qk: Array, *roots: Node) -> list[Array]:
         """Evaluate expressions on one visited tile. Those that are the same for every pair may be scalars."""
         given = (self if BITS in self._given else self.preloaded(tile))._given
+        if self._other in given:
+            return evaluate(roots, given | {dot(): qk}, self._rules)
         given = given | {self._other: self._hopper.indices(1, tile * self.shape[1], self.shape), dot(): qk}
         repeating = along_diagonals(roots)
         nodes = graph.frontier(roots, lambda node: node in repeating and node.dtype.endswith("32"))

@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from kernfold._attention.backends.base import Job
 from kernfold._attention.backends.pallas.hopper import forward, register_cost
+from kernfold._attention.backends.pallas.hopper.pairs import readable
 from kernfold._attention.backends.pallas.hopper.pipeline import Block, PersistentKernel, Work, produce
 from kernfold._attention.backends.storage import Operands
 from kernfold._attention.problems.dense import COLUMN, ROW, N, Step, both
@@ -165,10 +166,7 @@ def attend(site: Site, paged: Paged, operands: Operands, least: int) -> tuple[Ar
         alarms=len(counts),
         columns=columns,
     )
-    tables = [
-        *(each.astype("int8") if each.dtype == bool else each for each in tables),
-        sequences.marked_lengths[:, None],
-    ]
+    tables = [*map(readable, tables), sequences.marked_lengths[:, None]]
     results = (
         jax.ShapeDtypeStruct((1, tokens, shape.heads, shape.value_width), shape.dtype),
         jax.ShapeDtypeStruct((1, tokens, shape.heads, 1), "float32"),

@@ -96,6 +96,19 @@ def paged_run(runs, entry):
 
 
 @jit
+def is_kept(captured, n, tile, unit, first, end):
+    """1 for each unit of keys in which the mask keeps a pair of the tile, among the keys from `first` to `end`."""
+    first_head, heads, lowest, highest = tile
+    slot = tl.arange(0, PADDED_UNIT)[:, None]
+    j = unit[None, :] * UNIT + slot
+    is_seen = tl.full(j.shape, 0, tl.int1)
+    for member in range(heads if MASK_READS_HEAD else 1):
+        for i in range(lowest, highest + 1):
+            is_seen |= keep(captured, n, first_head + member, i, j)
+    return tl.max((is_seen & (slot < UNIT) & (first <= j) & (j < end)).to(tl.int32), 0)
+
+
+@jit
 def run_at(runs, captured, entry):
     """The fields from SEQUENCE on. Without pages, a run is a batch item, and its mask alone says what it sees."""
     if TABLE == "pages":

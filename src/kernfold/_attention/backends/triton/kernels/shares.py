@@ -6,22 +6,27 @@ from triton import jit
 
 
 @jit
-def runs_from(runs, entries, first):
+def runs_from(runs, entries, ranks, first):
     """Some entries, and their runs' units, the tiles of each, and further fields. With no keys there is one tile."""
     entry = first + tl.arange(0, PLAN_WIDTH)
     n, token, count, _, start, length, is_lost, _, _ = paged_run(runs, tl.minimum(entry, entries - 1))
     count = tl.where(entry < entries, count, 0)
-    tiles = tl.maximum(ceil_div(length, COLUMNS) - start // COLUMNS, 1)
+    if len(ranks) > 0:
+        listed = tl.load(ranks[0] + entry.to(tl.int64) * ranks[1] + ceil_div(length, UNIT), entry < entries, 0)
+        start, end = 0, listed * UNIT
+    else:
+        end = length
+    tiles = tl.maximum(ceil_div(end, COLUMNS) - start // COLUMNS, 1)
     return entry, ceil_div(count * HEADS, TEAM_ROWS), tiles, (n, token, count, length, is_lost)
 
 
 @jit
-def choose_quota(runs, entries):
+def choose_quota(runs, entries, ranks):
     """Return the quota and the most parts of a unit, or 0 for those if cuts may fall anywhere."""
     zero = tl.full((PLAN_WIDTH,), 0, tl.int32)
     work, count, longest = zero, zero, zero
     for first in range(0, entries, PLAN_WIDTH):
-        _, units, tiles, _ = runs_from(runs, entries, first)
+        _, units, tiles, _ = runs_from(runs, entries, ranks, first)
         # Starting a unit costs as much as a tile.
         work, count = work + units * (tiles + 1), count + units
         longest = tl.maximum(longest, tl.where(units > 0, tiles, 0))
@@ -51,7 +56,7 @@ def check_run(runs, table, entry, is_lost_at):
 
 
 @jit
-def shares_plan(runs, entries, table, plan):
+def shares_plan(runs, entries, table, ranks, plan):
     """Write the cuts, and after them the runs. Each program finds one cut, and the last of those writes the runs.
 
     Unless IS_MARKED, each further program finds whether one run is lost.
@@ -62,9 +67,9 @@ def shares_plan(runs, entries, table, plan):
         if team > TEAMS:
             check_run(runs, table, team - TEAMS - 1, plan + team * FIELDS + FIELDS - 1)
             return
-    quota, parts = choose_quota(runs, entries)
+    quota, parts = choose_quota(runs, entries, ranks)
     for first in range(0, entries, PLAN_WIDTH):
-        entry, units, tiles, run = runs_from(runs, entries, first)
+        entry, units, tiles, run = runs_from(runs, entries, ranks, first)
         cost = tl.where(parts > 0, tl.minimum(tl.maximum(tiles // MIN_TILES, 1), parts), tiles + 1)
         unit_ends = unit_end + tl.cumsum(units)
         own, is_stored = fields + entry * FIELDS, (entry < entries) & (team == TEAMS)

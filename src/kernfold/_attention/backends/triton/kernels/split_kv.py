@@ -241,14 +241,7 @@ def attend_tiles(state, queries, cache, rows, span, keys, full, is_careful: tl.c
 def list_units(listed, span, captured, tile, unit):
     """Write the page and the first key of those units in which the mask keeps a pair of the tile, and count them."""
     table, n, first, end = span
-    first_head, heads, lowest, highest = tile
-    slot = tl.arange(0, PADDED_UNIT)[:, None]
-    j = unit[None, :] * UNIT + slot
-    is_seen = tl.full(j.shape, 0, tl.int1)
-    for member in range(heads if MASK_READS_HEAD else 1):
-        for i in range(lowest, highest + 1):
-            is_seen |= keep(captured, n, first_head + member, i, j)
-    is_live = tl.max((is_seen & (slot < UNIT) & (first <= j) & (j < end)).to(tl.int32), 0)
+    is_live = is_kept(captured, n, tile, unit, first, end)
     page = tl.load(table[0] + n.to(tl.int64) * table[1] + unit // (PAGE_SIZE // UNIT), is_live != 0, 0)
     at = listed + 2 * (tl.cumsum(is_live) - 1)
     tl.store(at, page, is_live != 0)
