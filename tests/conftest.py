@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-import hip_conformance
+import compile_conformance
 import jax
 import pytest
 import quick_compiling
@@ -82,7 +82,7 @@ def _cases(pairs):
 def _entered(framework, backend):
     if framework in ("torch", "cupy") and not importlib.util.find_spec(framework):
         need(framework)
-    with Setup(framework, backend).entered() as setup, hip_conformance.recording():
+    with Setup(framework, backend).entered() as setup, compile_conformance.recording():
         yield setup
 
 

@@ -52,6 +52,8 @@ def need(name):
     """Skip a test for want of `name`, unless the run has promised to provide it."""
     if name in ("cuda", "opencl", "sycl"):
         reason = kf.diagnostics()["backends"][name]["reason"]
+    elif name == "nvrtc":
+        reason = cuda.why_no_compiler()
     elif name in ("pallas", "triton"):
         from kernfold._attention.dispatch.ops import DENSE
 

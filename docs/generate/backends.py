@@ -14,7 +14,7 @@ PRODUCTS = "moe grouped_matmul quantized_matmul linear_cross_entropy"
 
 # A backend, its operations, and the most that has been done with their kernels on each kind of device.
 CHECKED = [
-    ("cuda", FORMULAS, "run: H100. Compiled: other NVIDIA GPUs"),
+    ("cuda", FORMULAS, "run: H100. Compiled: sm_75 to sm_120"),
     ("cuda", "grouped_matmul quantized_matmul", "run: H200"),
     ("llvm", FORMULAS, "run: x86-64 with AVX2 and AVX-512. Compiled: SSE2, Arm"),
     ("llvm", "grouped_matmul quantized_matmul", "run: x86-64 with AVX2 and AVX-512"),
@@ -27,10 +27,10 @@ CHECKED = [
     ("pallas", "linear_cross_entropy", "run: H100"),
     ("pallas", "paged_attention", "run: H200. Interpreted: TPU"),
     ("pallas", COLLECTIVES, "interpreted: TPU"),
-    ("triton", ATTENTION, "run: H200. Compiled: sm_80, sm_100, gfx942"),
+    ("triton", ATTENTION, "run: H200. Compiled: sm_80 to sm_120, gfx942"),
     ("triton", "ring_attention", "run: one H100. Interpreted: a ring of 2"),
-    ("triton", f"paged_attention {SPARSE} {RECURRENCES}", "run: H200. Compiled: Ampere"),
-    ("triton", "grouped_matmul quantized_matmul", "run: H100. Compiled: Ampere"),
+    ("triton", f"paged_attention {SPARSE} {RECURRENCES}", "run: H200. Compiled: sm_80 to sm_120"),
+    ("triton", "grouped_matmul quantized_matmul", "run: H100. Compiled: sm_80 to sm_120"),
     ("xla", f"{FORMULAS} {ATTENTION} append_pages {SPARSE} {RECURRENCES} {PRODUCTS}", "run: CPU, H100"),
     ("xla", COLLECTIVES, "run: 8 CPU devices, one H100"),
     ("xla", "ring_attention", "run: 8 CPU devices"),

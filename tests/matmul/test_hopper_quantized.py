@@ -189,7 +189,7 @@ def test_tensors_with_changing_numbers_of_rows():
 
 @pytest.mark.jax_only
 def test_hopper_takes_it_unasked_and_new_numbers_of_rows_compile_nothing(monkeypatch):
-    need("cuda.bindings.nvrtc")
+    need("nvrtc")
     sources, compile_source = set(), cuda.compile_source
     monkeypatch.setattr(routines, "_site", lambda *_: Site("cuda", (90, 132)))
     monkeypatch.setattr(cuda, "why_unavailable", lambda: None)

@@ -169,7 +169,7 @@ def test_the_kernels_are_right_when_pocl_optimizes_them():
 
 
 def test_the_check_compiles_for_other_nvidia_gpus():
-    need("cuda.bindings")
+    need("nvrtc")
     backend, job = FORMULA.backends["cuda"], probe.job(0)
     assert cuda.compile_source(backend.build(job, backend.configure(job)).source, "sm_80").startswith(b"\x7fELF")
 

@@ -81,14 +81,14 @@ def jobs(name, width=3, dtype="float32", framework="PyTorch", numerics=Numerics(
     ],
 )
 def test_cuda_kernels_compile(name, architecture, variant):
-    need("cuda.bindings")
+    need("nvrtc")
     for job in jobs(name, **variant):
         assert cuda.compile_source(Cuda().build(job, Cuda().configure(job)).source, architecture).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(("architecture", "compiled_for"), [("sm_80", "sm_80"), ("sm_90", "sm_90a")])
 def test_tensor_core_kernels_compile(architecture, compiled_for, monkeypatch):
-    need("cuda.bindings")
+    need("nvrtc")
     monkeypatch.setattr(cuda, "gpu", lambda ordinal: Hardware("absent", architecture, 1, 1024, 2**30, 48 << 10, 1))
     monkeypatch.setattr(cuda, "most_shared_bytes", lambda ordinal: 99 << 10)
     job = jobs("gaussian", width=20)[1]._replace(min_width=12)
@@ -99,7 +99,7 @@ def test_tensor_core_kernels_compile(architecture, compiled_for, monkeypatch):
 
 @pytest.mark.slow
 def test_tall_blocks_with_bulk_copies_compile(monkeypatch):
-    need("cuda.bindings")
+    need("nvrtc")
     monkeypatch.setattr(cuda, "gpu", lambda ordinal: Hardware("absent", "sm_90", 1, 1024, 2**30, 48 << 10, 1))
     monkeypatch.setattr(cuda, "most_shared_bytes", lambda ordinal: 227 << 10)
     job = jobs("gaussian", width=200)[0]._replace(min_width=12)
@@ -112,7 +112,7 @@ def test_tall_blocks_with_bulk_copies_compile(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "rows"), [("sm_90", 20), ("sm_90", 300), ("sm_80", 300)])
 def test_searches_compile_and_fit(architecture, rows, monkeypatch):
-    need("cuda.bindings")
+    need("nvrtc")
     monkeypatch.setattr(cuda, "gpu", lambda ordinal: Hardware("absent", architecture, 1, 1024, 2**30, 48 << 10, 1))
     monkeypatch.setattr(cuda, "most_shared_bytes", lambda ordinal: 99 << 10)
     monkeypatch.setattr(cuda, "load", lambda code, names, architecture, shared_bytes: (code, shared_bytes))
@@ -132,7 +132,7 @@ def test_searches_compile_and_fit(architecture, rows, monkeypatch):
 
 @pytest.mark.parametrize("name", ["gaussian", "softmax"])
 def test_pruned_cuda_kernels_compile(name):
-    need("cuda.bindings")
+    need("nvrtc")
     job = jobs(name)[0]
     kernel, how = pruned.build(Cuda(), job, Cuda().configure(job), prune=True, pairs=0)
     assert how == "always"
@@ -140,7 +140,7 @@ def test_pruned_cuda_kernels_compile(name):
 
 
 def test_the_cuda_kernels_that_build_a_bvh_compile():
-    need("cuda.bindings")
+    need("nvrtc")
     points = bvh.keys((2, 1), ((0, 0), (0, 1), (1, 0)), "float32", is_framed=False)
     for kernels in (points, bvh.boxes(((3, "float64"), (20, "int32")), is_new=True), bvh.homes(is_ranged=True)):
         assert cuda.compile_source(c.source(DIALECT, *kernels, large=False), "sm_90").startswith(b"\x7fELF")

@@ -40,6 +40,8 @@ def _diagnostics(arguments: argparse.Namespace) -> int:
         print("device {index}: {name}, {compute_units} compute units, on {backend}".format_map(device))
     for name, backend in report["backends"].items():
         print(f"backend {name}: {backend['reason'] or 'available'}")
+    if report["why_jax_lacks_the_gpu"]:
+        print(report["why_jax_lacks_the_gpu"])
     for check in checks:
         print(f"check of {check['operation']} on {check['backend']}: {check['error'] or 'right'}")
     _print_cache(report["cache"])

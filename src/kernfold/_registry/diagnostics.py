@@ -9,6 +9,7 @@ from typing import Any
 
 from kernfold._core import options
 from kernfold._core.runtime import cache, cuda
+from kernfold._core.runtime.cuda_packages import version_of, why_jax_lacks_the_gpu
 from kernfold._core.runtime.devices import devices
 from kernfold._pairwise.dispatch.ops import BACKENDS
 
@@ -22,9 +23,10 @@ def diagnostics() -> dict[str, Any]:
     existing = next(filter(os.path.exists, (folder, *folder.parents)))
     chosen = options.call_options(None, None)._asdict()
     return {
-        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
+        "versions": {"python": platform.python_version(), **{name: version_of(name) for name in _PACKAGES}},
         "devices": [dataclasses.asdict(device) for device in devices()],
         "backends": {name: {"available": reason is None, "reason": reason} for name, reason in reasons.items()},
+        "why_jax_lacks_the_gpu": why_jax_lacks_the_gpu(),
         "options": {name: value for name, value in chosen.items() if name != "config"},
         "cache": {
             "folder": str(cache.folder()),
@@ -40,7 +42,7 @@ def _attention_only() -> dict[str, str | None]:
     """The GPU is asked through the driver, because JAX would reserve most of its memory."""
     if missing := cuda.why_unavailable():
         return {
-            "pallas": None if _version("libtpu") else f'{missing} For a TPU: pip install ".[tpu]".',
+            "pallas": None if version_of("libtpu") else f'{missing} For a TPU: pip install ".[tpu]".',
             "triton": missing,
         }
     from kernfold._attention.dispatch.ops import DENSE
@@ -49,12 +51,3 @@ def _attention_only() -> dict[str, str | None]:
     gpu = cuda.gpu(0).architecture
     other_gpu = None if gpu == "sm_90" else f"Its kernels are for Hopper, and this GPU is {gpu}."
     return {"pallas": other_gpu or backends["pallas"].why_unavailable(), "triton": backends["triton"].why_unavailable()}
-
-
-def _version(package: str) -> str | None:
-    import importlib.metadata  # It takes a quarter of the time of `import kernfold`.
-
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None

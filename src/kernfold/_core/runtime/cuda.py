@@ -12,10 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kernfold._core.errors import BackendUnavailableError, KernfoldError
-from kernfold._core.runtime import cache
+from kernfold._core.runtime import cache, cuda_packages
 from kernfold._core.runtime.native import Driver, Hardware, Launch, Program, Staging, in_one_piece
 
-INSTALL = 'Install the cuda extra: pip install ".[cuda]" in a clone of kernfold.'
 # Fused multiply-adds are placed by us: see `contract`.
 _FLAGS = ("--std=c++17", "--fmad=false")
 
@@ -25,7 +24,7 @@ def _bindings(name: str) -> Any:
     try:
         return importlib.import_module(f"cuda.bindings.{name}")
     except ImportError as error:
-        raise BackendUnavailableError(f"cuda-bindings is not installed. {INSTALL}") from error
+        raise BackendUnavailableError(f"cuda-bindings is not installed. {cuda_packages.how_to_install()}") from error
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
@@ -40,10 +39,16 @@ def compiler_version() -> str:
     try:
         return ".".join(map(str, _call(_bindings("nvrtc").nvrtcVersion)))
     except (RuntimeError, OSError) as error:
-        raise BackendUnavailableError(f"The NVRTC library was not found. {INSTALL}") from error
+        missing = (
+            f"The NVRTC library that cuda-bindings {cuda_packages.version_of('cuda-bindings')} needs was not found."
+        )
+        raise BackendUnavailableError(f"{missing} {cuda_packages.how_to_install()}") from error
 
 
 def _start() -> str | None:
+    bindings = int((cuda_packages.version_of("cuda-bindings") or "0").split(".")[0])
+    if reason := cuda_packages.why_driver_is_too_old() or cuda_packages.why_too_new("cuda-bindings", bindings):
+        return reason
     try:
         driver = _bindings("driver")
     except BackendUnavailableError as error:
@@ -59,18 +64,15 @@ _why_no_driver = Driver("CUDA", _start).why_unavailable
 
 
 @functools.cache
-def _why_no_compiler() -> str | None:
+def why_no_compiler() -> str | None:
     try:
-        compiler, supported = compiler_version(), _call(_bindings("driver").cuDriverGetVersion) // 1000
+        return cuda_packages.why_too_new("NVRTC", int(compiler_version().split(".")[0]))
     except BackendUnavailableError as error:
         return str(error)
-    if int(compiler.split(".")[0]) > supported:
-        return f"NVRTC is {compiler}, but the driver supports only CUDA {supported}. Update the driver."
-    return None
 
 
 def why_unavailable() -> str | None:
-    return _why_no_driver() or _why_no_compiler()
+    return _why_no_driver() or why_no_compiler()
 
 
 def device_count() -> int:

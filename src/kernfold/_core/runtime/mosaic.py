@@ -10,7 +10,7 @@ import jax
 import jaxlib.version
 
 from kernfold._core.errors import BackendUnavailableError
-from kernfold._core.runtime import cuda
+from kernfold._core.runtime import cuda, cuda_packages
 
 # The plugin's calling convention changes between releases, and a wrong guess would crash.
 _UNKNOWN_JAX = (0, 13)
@@ -21,7 +21,7 @@ _failures: list[str] = []
 
 @functools.cache
 def _plugin() -> str | None:
-    for major in (13, 12):
+    for major in range(cuda_packages.major(), 11, -1):
         for found in importlib.metadata.distributions(name=f"jax-cuda{major}-pjrt"):
             if found.version == jaxlib.version.__version__:
                 return str(found.locate_file(f"jax_plugins/xla_cuda{major}/xla_cuda_plugin.so"))
@@ -32,7 +32,8 @@ def why_unavailable() -> str | None:
     if jax.__version_info__ >= _UNKNOWN_JAX:
         return f"From PyTorch it needs a JAX before {'.'.join(map(str, _UNKNOWN_JAX))}, but JAX is {jax.__version__}."
     if _plugin() is None:
-        return f'From PyTorch it compiles with the CUDA plugin of JAX: pip install "jax[cuda13]=={jax.__version__}".'
+        plugin = f"jax[cuda{cuda_packages.major()}]=={jax.__version__}"
+        return f'From PyTorch it compiles with the CUDA plugin of JAX: pip install "{plugin}".'
     return next(iter(_failures), None)
 
 

@@ -14,7 +14,7 @@ import threading
 from typing import Any
 
 from kernfold._core.errors import UnsupportedError
-from kernfold._core.runtime import cache, cuda, launch
+from kernfold._core.runtime import cache, cuda, cuda_packages, launch
 from kernfold._core.runtime.launch import Kernel, Output, Parameter
 
 # Triton's interpreter replaces the language's functions while it runs, and nothing can be compiled meanwhile.
@@ -27,6 +27,8 @@ _OLDEST = (3, 6)
 _INSTALL = 'Install the triton extra: pip install ".[triton]" in a clone of kernfold.'
 _SHARED_KILOBYTES = {"sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227, "sm_110": 227}
 _TENSOR_MEMORY_COLUMNS = 512
+# Later GPUs run the PTX of these architectures. It has the version of CUDA 12.0, so that any supported driver takes it.
+_PORTABLE, _PORTABLE_PTX = ("sm_80", "sm_86"), 80
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,8 +44,7 @@ class Compiled:
 
     @functools.cached_property
     def program(self) -> cuda.CudaProgram:
-        # Up to Ada, later GPUs run the same PTX.
-        ptx = self.assembly if self.architecture.startswith("sm_8") else ""
+        ptx = self.assembly if self.architecture in _PORTABLE else ""
         return cuda.load(self.binary, (self.name,), self.architecture, self.shared_bytes, ptx)
 
     @functools.cached_property
@@ -133,24 +134,29 @@ def _compile(kernel: Kernel, signature: tuple[Any, ...], architecture: str) -> C
     target = GPUTarget("cuda", int(architecture[3:]), 32) if on_nvidia else GPUTarget("hip", architecture, 64)
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
     options |= {"enable_fp_fusion": False, "sanitize_overflow": False}
+    options |= {"ptx_version": _PORTABLE_PTX} if architecture in _PORTABLE else {}
     options |= {"maxnreg": kernel.registers} if kernel.registers and on_nvidia else {}
 
     def build() -> bytes:
         flat = list(launch.leaves(signature))
         constants = {path: each.constant for path, each in flat if each.constant is not None}
         hints = {path: [["tt.divisibility", each.divisor]] for path, each in flat if each.divisor > 1}
-        with lock:
+        with lock, triton.knobs.nvidia.scope():
+            if cuda_packages.major() == 12:
+                # For recent GPUs Triton may have an assembler of CUDA 13, whose cubins this driver would refuse.
+                triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
             function = load(kernel.source, on_nvidia)[kernel.name]
             types = dict(zip(function.arg_names, launch.mapped(lambda each: each.type, signature), strict=True))
             found = triton.compile(triton.compiler.ASTSource(function, types, constants, hints), target, options)
-        facts, binary, assembly = found.metadata, found.kernel, found.asm["ptx" if on_nvidia else "amdgcn"]
-        if (mended := _with_32_bit_descriptors(assembly)) != assembly:
-            assembly, backend = mended, triton.compiler.make_backend(target)
-            binary = backend.make_cubin(mended, facts._asdict(), backend.parse_options(options), target.arch)
+            facts, binary, assembly = found.metadata, found.kernel, found.asm["ptx" if on_nvidia else "amdgcn"]
+            if (mended := _with_32_bit_descriptors(assembly)) != assembly:
+                assembly, backend = mended, triton.compiler.make_backend(target)
+                binary = backend.make_cubin(mended, facts._asdict(), backend.parse_options(options), target.arch)
         binary, threads = base64.b64encode(binary).decode(), facts.num_warps * target.warp_size
         optional = (getattr(facts, name, 0) or 0 for name in ("tmem_size", "global_scratch_size"))
         return json.dumps([binary, assembly, threads, facts.shared, *optional]).encode()
 
-    identity = ("triton", triton.__version__, architecture, repr(options), kernel.name, repr(signature), kernel.source)
+    compiler = f"triton {triton.__version__} for CUDA {cuda_packages.major()}"
+    identity = (compiler, architecture, repr(options), kernel.name, repr(signature), kernel.source)
     binary, *facts = json.loads(cache.get_or_build(identity, build))
     return Compiled(kernel.name, architecture, base64.b64decode(binary), *facts)

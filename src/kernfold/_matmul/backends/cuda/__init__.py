@@ -18,7 +18,6 @@ from kernfold._matmul.problems.products import Product
 
 # Each block keeps the plan of all groups in shared memory.
 _MOST_MATRICES = 1024
-_OLDEST_NVRTC = 13
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,9 +35,7 @@ class Cuda(Launched):
     }
 
     def why_unavailable(self) -> str | None:
-        if (reason := cuda.why_unavailable()) or int(cuda.compiler_version().split(".")[0]) >= _OLDEST_NVRTC:
-            return reason
-        return f"It needs NVRTC {_OLDEST_NVRTC}, but NVRTC is {cuda.compiler_version()}. {cuda.INSTALL}"
+        return cuda.why_unavailable()
 
     def why_not_by_default(self, options: Options, problem: Product, *arrays: Array | Packed) -> str | None:
         return "config is one for another backend" if options.config else None
