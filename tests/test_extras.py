@@ -5,6 +5,8 @@ import tomllib
 from importlib import metadata
 from pathlib import Path
 
+from kernfold._core.runtime import cuda_packages
+
 ROOT = Path(__file__).parents[1]
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
 
@@ -16,7 +18,8 @@ def named_in(*patterns):
 
 
 def test_every_extra_that_is_named_exists():
-    assert {"cuda", "demo", "opencl", "sycl", "tpu", "triton"} <= named_in("src/**/*.py") <= EXTRAS.keys()
+    assert {"demo", "opencl", "sycl", "tpu", "triton"} <= named_in("src/**/*.py") <= EXTRAS.keys()
+    assert {"cuda", "cuda12"} == set(cuda_packages.EXTRAS.values()) <= EXTRAS.keys()
     assert named_in("README.md", "docs/**/*.md", "examples/**/*.py") <= EXTRAS.keys()
 
 

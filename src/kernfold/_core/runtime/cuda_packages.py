@@ -7,7 +7,7 @@ import functools
 import sys
 
 _OLDEST = 12
-_EXTRAS = {12: "cuda12", 13: "cuda"}
+EXTRAS = {12: "cuda12", 13: "cuda"}
 
 
 @functools.cache
@@ -24,7 +24,7 @@ def driver_version() -> tuple[int, int] | None:
 def major() -> int:
     """The CUDA whose packages to use."""
     version = driver_version()
-    return _OLDEST if version and version[0] <= _OLDEST else max(_EXTRAS)
+    return _OLDEST if version and version[0] <= _OLDEST else max(EXTRAS)
 
 
 def version_of(package: str) -> str | None:
@@ -38,9 +38,9 @@ def version_of(package: str) -> str | None:
 
 def how_to_install() -> str:
     """A JAX plugin for another CUDA would clash with the right one, and NVRTC 13 would be loaded in place of 12."""
-    others = [f"jax-cuda{each}-{part}" for each in _EXTRAS if each != major() for part in ("plugin", "pjrt")]
+    others = [f"jax-cuda{each}-{part}" for each in EXTRAS if each != major() for part in ("plugin", "pjrt")]
     clashing = " ".join(filter(version_of, [*others, *["nvidia-cuda-nvrtc"] * (major() == 12)]))
-    extra, removal = _EXTRAS[major()], clashing and f"pip uninstall -y {clashing} && "
+    extra, removal = EXTRAS[major()], clashing and f"pip uninstall -y {clashing} && "
     return f'Install the {extra} extra: {removal}pip install ".[{extra}]" in a clone of kernfold.'
 
 
@@ -65,7 +65,7 @@ def why_jax_lacks_the_gpu() -> str | None:
     """Without a driver there is no GPU to lack."""
     if not driver_version() or why_driver_is_too_old():
         return why_driver_is_too_old()
-    match [each for each in _EXTRAS if version_of(f"jax-cuda{each}-plugin")]:
+    match [each for each in EXTRAS if version_of(f"jax-cuda{each}-plugin")]:
         case []:
             return f"JAX has no CUDA plugin. {how_to_install()}"
         case [only]:

@@ -83,8 +83,8 @@ def default_config(site: Site, problem: Product, x: Shaped, w: Shaped | Packed, 
         return {"rows": rows, "columns": columns, "depth": depth, "splits": 1, "warps": columns // 32, "stages": 3}
     depth = 128 if storage.format.bits < 8 else 64
     columns, warps = (128, 2) if rows <= 16 else (256, 4) if rows == 32 else (256, 8) if is_large else (128, 4)
-    if rows == 128 and site.architecture.startswith("sm_8"):
-        columns = 128  # Before Hopper both operands pass through registers, and a wider tile would spill.
+    if site.architecture.startswith("sm_8"):
+        rows = min(rows, 64)  # Before Hopper both operands pass through registers, and a taller tile would spill.
     # Wider operands, or a scale for each weight, leave less shared memory.
     if is_float32 or _run(storage, w, depth) < 16:
         columns, depth, warps = 64, 32, 4
