@@ -54,6 +54,7 @@ class Options(NamedTuple):
     tune: bool = False
     interpret: bool | str = False
     config: tuple[tuple[str, int], ...] = ()
+    tolerance: float | None = None
 
 
 Overrides = tuple[tuple[str, Any], ...]
@@ -99,6 +100,15 @@ def _device(name: str, value: Any) -> int:
     return int(index)
 
 
+def _tolerance(name: str, value: Any) -> float:
+    text = str(value).strip()
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) or not 0 < float(text) < 1:
+        raise ValidationError(
+            f"{name} is {value!r}. Expected a number between 0 and 1, such as 1e-4, or None for an exact sum."
+        )
+    return float(text)
+
+
 def _config(name: str, value: Any) -> tuple[tuple[str, int], ...]:
     if not isinstance(value, Mapping) or not all(hasattr(size, "__index__") for size in value.values()):
         raise ValidationError(f"{name} is {value!r}. Expected a dict of whole numbers, as kf.explain shows it.")
@@ -114,6 +124,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "index_dtype": lambda name, value: parse_dtype(name, value, ("int32", "int64")),
     "sum_scheme": lambda name, value: _choice(name, value, ("direct", "block", "kahan")),
     "prune": _flag,
+    "tolerance": _tolerance,
     "deterministic": _flag,
     "tune": _flag,
     "interpret": _interpreter,
@@ -245,6 +256,8 @@ class options(contextlib.ContextDecorator):  # noqa: N801 - it reads as a functi
     fast_math, fp_contract, deterministic, prune, tune, interpret : bool
         Whether to allow approximate arithmetic, fuse multiply-adds, give equal bits from equal calls, skip the pairs
         that cannot matter, autotune, and run GPU kernels in an interpreter on the CPU.
+    tolerance : float
+        The relative error that sums and their derivatives may have, as in `Formula.sum`.
 
     Examples
     --------

@@ -59,6 +59,7 @@ class KernelReport:
     source: str = dataclasses.field(repr=False)
     tiles: TileReport | None = None
     pruning: str | None = None
+    far_field: str | None = None
 
     def __str__(self) -> str:
         lines = [
@@ -68,6 +69,7 @@ class KernelReport:
             f"  config: {dict(self.config)}, from {self.config_source}",
             *[f"  tiles: {self.tiles}; see .tiles.draw()"] * (self.tiles is not None),
             *[f"  pruning: {self.pruning}"] * (self.pruning is not None),
+            *[f"  far field: {self.far_field}"] * (self.far_field is not None),
             f"  source: {len(self.source.splitlines())} lines, in .source",
         ]
         return "\n".join(lines)

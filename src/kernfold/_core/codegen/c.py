@@ -217,6 +217,11 @@ class _CWriter(Writer):
             yield self.symbol(name, "int32", varying=False)
 
     @contextlib.contextmanager
+    def repeat(self) -> Iterator[Callable[[Node], None]]:
+        with self.scope(["for (;;) {"], ["}"]):
+            yield lambda condition: self.line(f"if (!{self.value(condition)}) break;")
+
+    @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
         """Join the statements into one entry of their scope, which `in_pieces` does not cut."""
         scope = self._scopes[-1]

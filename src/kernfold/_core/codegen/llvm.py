@@ -276,9 +276,23 @@ class LlvmWriter(Writer):
         with self.scope(opening, closing):
             yield self.symbol(k, "int32", varying=False)
 
-    def when(self, condition: Node) -> contextlib.AbstractContextManager[None]:
+    def _in_any_lane(self, condition: Node) -> str:
         any_lane = self._declared(f"@llvm.vector.reduce.or.{self._suffix('bool')}", "i1", [self._type("bool")])
-        test = self._define(self._scopes[-1], f"call i1 {any_lane}({self._vector(condition)})")
+        return self._define(self._scopes[-1], f"call i1 {any_lane}({self._vector(condition)})")
+
+    @contextlib.contextmanager
+    def repeat(self) -> Iterator[Callable[[Node], None]]:
+        name = self.fresh("k")
+        label = name.removeprefix("%")
+
+        def go_on_while(condition: Node) -> None:
+            self.line(f"br i1 {self._in_any_lane(condition)}, label {name}.body, label {name}.done", f"{label}.body:")
+
+        with self.scope([f"br label {name}.test", f"{label}.test:"], [f"br label {name}.test", f"{label}.done:"]):
+            yield go_on_while
+
+    def when(self, condition: Node) -> contextlib.AbstractContextManager[None]:
+        test = self._in_any_lane(condition)
         label = test.removeprefix("%")
         opening = [f"br i1 {test}, label {test}.then, label {test}.done", f"{label}.then:"]
         return self.scope(opening, [f"br label {test}.done", f"{label}.done:"])

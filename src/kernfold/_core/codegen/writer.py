@@ -167,6 +167,10 @@ class Writer(abc.ABC):
         """Count upward, alike in all lanes."""
 
     @abc.abstractmethod
+    def repeat(self) -> contextlib.AbstractContextManager[Callable[[Node], None]]:
+        """Loop until a condition that the body passes to the given function fails. Such lanes may go on with others."""
+
+    @abc.abstractmethod
     def when(self, condition: Node) -> contextlib.AbstractContextManager[None]:
         """Run the body where `condition` holds. Other lanes may run it too."""
 

@@ -98,6 +98,14 @@ class FormulaBackend(Implementation[Job]):
         """The pairs that a dense kernel computes in the time that it takes to sort one point into a BVH."""
         return 256
 
+    def min_far_pairs(self, target: Target) -> float:
+        """The fewest pairs for which a far field may pay. Infinite if it has none."""
+        return math.inf
+
+    def configure_far_field(self, job: Job) -> Config:
+        """The configuration of one of a far field's own problems."""
+        return self.configure(job)
+
     def cost(self, job: Job) -> int:
         """The time of one pair of a pass over all, in scalar operations."""
         return job.problem.cost

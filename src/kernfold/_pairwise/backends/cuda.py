@@ -17,7 +17,7 @@ from kernfold._pairwise.backends.gpu import CUDA_LIKE, SHARED_BYTES, GpuBackend,
 from kernfold._pairwise.problems import search, wide
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.template import tensor_cores
-from kernfold._pairwise.template.layout import MAX_THREADS
+from kernfold._pairwise.template.layout import MAX_THREADS, WARP
 
 # This much shared memory is left for the columns' own values, beside the tensor cores' tiles.
 _STAGED_BYTES = 8 << 10
@@ -132,6 +132,15 @@ class Cuda(GpuBackend):
 
     def sorting_pairs(self, target: Target) -> int:
         return 1024 if target.platform == "cuda" else 2**16
+
+    def min_far_pairs(self, target: Target) -> float:
+        # The host's arrays travel to the GPU and back for each of its kernels.
+        return 2**34 if target.platform == "cuda" else 2**40
+
+    def configure_far_field(self, job: Job) -> Config:
+        config = self.configure(job)
+        # A block should not span many leaves, which take turns. There are enough blocks without splits.
+        return {**config, "threads": WARP, "rows": 2, "warps": 1} if job.problem.ranges else config
 
     def configure(self, job: Job) -> Config:
         if found := _search(job):

@@ -58,6 +58,9 @@ class Llvm(FormulaBackend):
     def sorting_pairs(self, target: Target) -> int:
         return 512 if target.framework == "JAX" else 256
 
+    def min_far_pairs(self, target: Target) -> float:
+        return 2**28
+
     def prefers_sort(self, k: int, cost: int, sizes: Sizes) -> bool:
         # Each split fills lists of its own, in lanes with no row too. Both sides are in nanoseconds for a row.
         blocks = math.prod(sizes.batch) * ceil_div(sizes.rows, 8)

@@ -21,6 +21,7 @@ from kernfold._pairwise.problems import pruning
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.problems.pruning import KeptBvh
 from kernfold._pairwise.template import bvh
+from kernfold._pairwise.template.layout import WARP
 
 _CPU_LANES = 8
 # Roughly the scalar operations for one point, in any of the kernels.
@@ -45,10 +46,12 @@ class _Side(NamedTuple):
 class Sorter:
     """Builds the BVHs that `kernel` traverses. The host's arrays are sorted on the host, wherever `kernel` runs."""
 
-    def __init__(self, kernel: GeneratedKernel | None = None) -> None:
-        self._target = kernel.job.target if kernel else Target("NumPy", "cpu")
-        self._gpu = kernel if isinstance(kernel, GpuKernel) and self._target.platform != "cpu" else None
-        self._program = functools.cache(self._for_gpu) if self._gpu else _for_cpu
+    def __init__(self, kernel: GeneratedKernel | None = None, copies: bool = False) -> None:
+        """With `copies`, they too travel to that device for all but the sort itself."""
+        self.target = kernel.job.target if kernel else Target("NumPy", "cpu")
+        self._gpu = kernel if isinstance(kernel, GpuKernel) and (copies or self.target.platform != "cpu") else None
+        self.program = functools.cache(self._for_gpu) if self._gpu else _for_cpu
+        self.least_lanes = WARP if self._gpu else _CPU_LANES
 
     def _for_gpu(self, write: Callable[..., bvh.Kernels], arguments: tuple[Hashable, ...]) -> Program:
         assert self._gpu
@@ -81,7 +84,7 @@ class Sorter:
             tuple(((*batch, *shape), dtype) for shape, dtype in outputs),
             (lanes * _WORK,) * len(items),
         )
-        return arrays.call_native(program, launch, placed, inputs[0], self._target, len(outputs))
+        return arrays.call_native(program, launch, placed, inputs[0], self.target, len(outputs))
 
     def _sorted(
         self,
@@ -96,7 +99,7 @@ class Sorter:
         sources = list({id(array): array for array, _ in axes}.values())
         places = tuple(([id(each) for each in sources].index(id(array)), at) for array, at in axes)
         dtype, length = arrays.dtype(sources[0]), sources[0].shape[-2]
-        program = self._program(bvh.keys, (tuple(each.shape[-1] for each in sources), places, dtype, frame is not None))
+        program = self.program(bvh.keys, (tuple(each.shape[-1] for each in sources), places, dtype, frame is not None))
         axis_bits = min(bits // len(axes), bvh.MAX_AXIS_BITS)
         sizes, outputs = (length, axis_bits, 2**axis_bits), [((length, 1), "int64")]
         if frame is None:
@@ -116,14 +119,15 @@ class Sorter:
         outputs = [((length, dim), dtype) for dim, dtype in kinds]
         outputs += [((sum(counts), 2 * dim), dtype) for dim, dtype in kinds]
         outputs += [((length, 1), "int32"), ((sum(counts), 2), "int32")] * is_new
-        program, inputs = self._program(bvh.boxes, (kinds, is_new)), [order, *columns, *[keys] * is_new]
+        program, inputs = self.program(bvh.boxes, (kinds, is_new)), [order, *columns, *[keys] * is_new]
         return self._run(arrays, program, batch, inputs, (length, *counts), (length, 2**bits - 1), outputs)
 
-    def kept(self, arrays: Arrays, points: AnyArray) -> KeptBvh:
+    def with_keys(self, arrays: Arrays, points: AnyArray) -> tuple[KeptBvh, AnyArray]:
+        """The keys are in the points' own order."""
         batch, bits = tuple(points.shape[:-2]), bvh.KEY_BITS
         side = self._sorted(arrays, batch, [(points, at) for at in range(points.shape[-1])], bits)
         moved, boxes, indices, firsts = self._boxes(arrays, batch, [points], side.order, side.keys, bits)
-        return KeptBvh(indices, moved, side.frame[..., 0, :], firsts, boxes)
+        return KeptBvh(indices, moved, side.frame[..., 0, :], firsts, boxes), side.keys
 
     def operands(self, arrays: Arrays, problem: Problem, given: Sequence[AnyArray], sizes: Sizes) -> list[AnyArray]:
         """The operands of `pruning.with_bvh(problem)`."""
@@ -156,7 +160,7 @@ class Sorter:
         rows = rows or self._sorted(arrays, sizes.batch, row_axes, bits, frame, row_segments)
         order, homes = self._run(
             arrays,
-            self._program(bvh.homes, (bool(ranges),)),
+            self.program(bvh.homes, (bool(ranges),)),
             sizes.batch,
             [rows.order, rows.keys, firsts, *ranges],
             (sizes.rows,),
@@ -169,7 +173,7 @@ class Sorter:
 
 def kept_bvh(points: AnyArray) -> KeptBvh:
     """The BVH of a `PointIndex`, from NumPy's points (..., N, D)."""
-    return Sorter().kept(Arrays(), points)
+    return Sorter().with_keys(Arrays(), points)[0]
 
 
 def _segments(arrays: Arrays, spans: Any, intervals: Any, columns: int) -> tuple[AnyArray, AnyArray]:

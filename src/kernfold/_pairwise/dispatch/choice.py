@@ -20,7 +20,7 @@ from kernfold._core.report import KernelReport
 from kernfold._core.runtime import cpu
 from kernfold._core.runtime.arrays import AnyArray, Arrays, NumpyArray, Target
 from kernfold._core.sizes import Sizes
-from kernfold._pairwise.backends import gathered, gpu, long_lists, pruned
+from kernfold._pairwise.backends import far_field, gathered, gpu, long_lists, pruned
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
 from kernfold._pairwise.dispatch.ops import BACKENDS, FORMULA, HOST
 from kernfold._pairwise.dispatch.placement import place
@@ -45,6 +45,8 @@ class Choice(NamedTuple):
     pruning: str
     job: Job
     topic: wisdom.Topic
+    # With a tolerance, why the sum is exact all the same.
+    exact_because: str | None = None
 
 
 def add(name: str, backend: FormulaBackend) -> None:
@@ -142,7 +144,11 @@ def _choose(
     stored = _on_stored_pairs(name, job, Sizes((batch,), *lengths), options.prune)
     kernel, pruning = stored or _build(name, job, tuple(config.items()), options.prune, scale.pairs)
     named = Backend(name) if name in tuple(Backend) else name
-    return Choice(named, kernel, config, source, passed_over, pruning, job, topic)
+    choice = Choice(named, kernel, config, source, passed_over, pruning, job, topic)
+    if options.tolerance is None:
+        return choice
+    found = far_field.build(backend, job, kernel, options.tolerance)
+    return choice._replace(exact_because=found) if isinstance(found, str) else choice._replace(kernel=found)
 
 
 # A forked child cannot use the drivers that its parent has started, so it chooses again.
@@ -206,6 +212,10 @@ class FormulaLaunch(NamedTuple):
     def report(self) -> KernelReport:
         problem, sizes, choice, shapes, values = self
         pruning, kernel = None, choice.kernel
+        far = choice.exact_because and f"none, since {choice.exact_because}"
+        if isinstance(kernel, far_field.FarFieldKernel):
+            far, approximates = kernel.explained(sizes, values)
+            pruning, kernel = ("none, since it has a far field", kernel) if approximates else (None, kernel.exact)
         if isinstance(kernel, pruned.PrunedKernel):
             pruning, kernel = kernel.explained(shapes, values, HOST)
         return KernelReport(
@@ -218,6 +228,7 @@ class FormulaLaunch(NamedTuple):
             choice.config_source,
             kernel.source,
             pruning=pruning or choice.pruning,
+            far_field=far,
         )
 
 

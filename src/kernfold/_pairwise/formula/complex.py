@@ -142,11 +142,11 @@ class ComplexFormula(Complex):
         return functions.cat(self.real, self.imag)
 
     @with_keywords
-    def sum(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
+    def sum(self, over: str | None = None, *, tolerance: float | None = None, **keywords: Unpack[Keywords]) -> Any:
         """The sum, (..., M, dim). Without `over`, the formula that sums the components."""
         if over is None:
-            return ComplexFormula(self.real.sum(**keywords), self.imag.sum(**keywords))
-        return self._fold("sum", over, keywords)
+            return ComplexFormula(self.real.sum(tolerance=tolerance, **keywords), self.imag.sum(**keywords))
+        return self._fold("sum", over, keywords, tolerance)
 
     @with_keywords
     def mean(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
@@ -155,13 +155,13 @@ class ComplexFormula(Complex):
             return ComplexFormula(self.real.mean(**keywords), self.imag.mean(**keywords))
         return self._fold("mean", over, keywords)
 
-    def _fold(self, reduction: str, over: str, keywords: Keywords) -> Any:
+    def _fold(self, reduction: str, over: str, keywords: Keywords, tolerance: float | None = None) -> Any:
         f = self
         if isinstance(keep := keywords.get("where"), Formula) and keep.dim > 1:
             # Each part takes the condition's width, and its own copy of the condition.
             f = ComplexFormula(keep.where(self.real, _ZERO), keep.where(self.imag, _ZERO))
             keywords["where"] = functions.cat(keep, keep)
-        return run(f._joined()._spec(reduction, over, **keywords)._replace(is_complex=True))
+        return run(f._joined()._spec(reduction, over, tolerance=tolerance, **keywords)._replace(is_complex=True))
 
     def sum_over(self, over: str, **arguments: Any) -> Any:
         """Another spelling of `sum(over=over)`."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kernfold._core import options
 from kernfold._core.errors import OperandError, ValidationError
 from kernfold._core.ir.graph import whole_power
-from kernfold._core.options import overrides_of
+from kernfold._core.options import overrides_of, parse
 from kernfold._pairwise.formula import terms
 from kernfold._pairwise.formula.compiled import run
 from kernfold._pairwise.formula.edges import binned
@@ -266,6 +266,7 @@ class Formula(Reductions):
         wanted: tuple[int, ...] = (0,),
         weight: Any = None,
         k: int = 0,
+        tolerance: float | None = None,
     ) -> Spec:
         term = self._term
         if reduction in SELECTIONS:
@@ -276,6 +277,7 @@ class Formula(Reductions):
         where = None if where is None else terms.condition("where=", terms_of(where)[0])
         terms.common_dim(reduction, [each for each in (term, weight, where) if each is not None])
         over, overrides = checked_axis("over", over), overrides_of(backend, config)
+        overrides += () if tolerance is None else parse({"tolerance": tolerance})
         return Spec(term, reduction, over, weight, where, k, wanted, overrides, ranges=checked_ranges(ranges))
 
     def _binned(self, edges: Any, weight: Any, where: Any) -> tuple[Formula, Formula]:
@@ -296,7 +298,8 @@ class Formula(Reductions):
     def _components(self, op: str, combine: str, keywords: Mapping[str, Any]) -> Formula:
         if any([value is not None for value in keywords.values()]):
             raise ValidationError(
-                'where=, ranges=, backend= and config= apply to a reduction over pairs. Add over="i" or over="j".'
+                "where=, ranges=, tolerance=, backend= and config= apply to a reduction over pairs. "
+                'Add over="i" or over="j".'
             )
         if combine == "mul":
             first, *rest = Formula(terms.as_kind(self._term, "float"))

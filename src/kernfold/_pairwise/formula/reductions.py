@@ -133,13 +133,16 @@ class Reductions(Real):
     _binned: Callable[..., Any]
 
     @with_keywords
-    def sum(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
+    def sum(self, over: str | None = None, *, tolerance: float | None = None, **keywords: Unpack[Keywords]) -> Any:
         """Sum over the pairs of each row, without storing them. The result is (..., M, dim).
 
         Parameters
         ----------
         over : "j", "i" or None
             The axis to reduce. None sums the components instead, and gives a formula of width 1.
+        tolerance : float, optional
+            It allows a fast multipole method, for a kernel of points in 1 to 3 dimensions. Each component's error over
+            all rows, in the 2-norm, is at most this share of its norm. That holds for derivatives too.
         where : Formula, optional
             A condition. Pairs where it is false reach neither the result nor its derivatives, even if they are NaN.
         ranges : Ranges, optional
@@ -155,8 +158,8 @@ class Reductions(Real):
         [[2.0], [2.0]]
         """
         if over is None:
-            return self._components("reduce", "add", keywords)
-        return self._fold("sum", over, **keywords)
+            return self._components("reduce", "add", {**keywords, "tolerance": tolerance})
+        return self._fold("sum", over, tolerance=tolerance, **keywords)
 
     def sum_over(self, over: str, **arguments: Any) -> Any:
         """Another spelling of `sum(over=over)`."""

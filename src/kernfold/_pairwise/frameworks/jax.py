@@ -24,7 +24,7 @@ from kernfold._core.runtime import xla_ffi
 from kernfold._core.runtime.arrays import AnyArray, Function, NumpyArray, Target
 from kernfold._core.runtime.devices import jax_target
 from kernfold._core.runtime.native import Launch, Program, ShapeDtype
-from kernfold._pairwise.backends import pruned
+from kernfold._pairwise.backends import far_field, pruned
 from kernfold._pairwise.backends.arrays import needs_64_bits, sum_at
 from kernfold._pairwise.dispatch import choice
 from kernfold._pairwise.dispatch.ops import BACKENDS
@@ -206,9 +206,15 @@ class Fold(Staged):
     options: Options
     partitions = True
 
+    @property
+    def _may_approximate(self) -> bool:
+        tolerance = self.options.tolerance
+        return tolerance is not None and not far_field.why_not(self.problem.resolved, tolerance)
+
     def result_types(self, *types: ShapedArray) -> Sequence[ShapedArray]:
         problem, shapes = self.problem, [each.shape for each in types]
-        return sharding.result_types(axes_of(problem, shapes), types, problem.result_types(problem.sizes(shapes)))
+        axes = axes_of(problem, shapes, self._may_approximate)
+        return sharding.result_types(axes, types, problem.result_types(problem.sizes(shapes)))
 
     def jvp(self, operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[Sequence[Array], Sequence[Any]]:
         problem, options = self.problem, self.options
@@ -241,7 +247,7 @@ class Fold(Staged):
         problem, options, target = self.problem, self.options, jax_target(lowering.platform, lowering.exported)
         if needs_64_bits(problem) or options.acc_dtype == "float64" or JAX.widest_int() == "int64":
             return True
-        if target.platform == "cpu" and gathering(problem.resolved):
+        if self._may_approximate or (target.platform == "cpu" and gathering(problem.resolved)):
             return True
         sizes = problem.sizes([each.shape for each in types])
         return pruned.may_sort(problem.resolved, sizes, options.prune, BACKENDS.values(), target)
@@ -256,7 +262,8 @@ class Fold(Staged):
         if (name := self.options.backend) in BACKENDS and BACKENDS[name].calls_back:
             lowering = lowering._replace(is_partitioned=False)
         local = functools.partial(across_devices, run, self.problem.resolved)
-        return sharding.on_each_shard(local, axes_of(self.problem, [x.shape for x in operands]), lowering, operands)
+        axes = axes_of(self.problem, [x.shape for x in operands], self._may_approximate)
+        return sharding.on_each_shard(local, axes, lowering, operands)
 
     def contents(self, platform: str, types: Sequence[ShapedArray], recipes: Sequence[Recipe]) -> KernelReport:
         def values() -> list[NumpyArray] | None:

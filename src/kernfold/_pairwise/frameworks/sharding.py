@@ -6,6 +6,7 @@ merged. If one mesh axis splits both rows and columns, the columns travel round 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +25,8 @@ from kernfold._pairwise.problems.listing import listing
 from kernfold._pairwise.problems.problem import KEPT, ROW_INTERVALS, Problem, operand
 
 
-def axes_of(problem: Problem, shapes: Sequence[tuple[int, ...]]) -> Axes:
+def axes_of(problem: Problem, shapes: Sequence[tuple[int, ...]], keeps_columns: bool) -> Axes:
+    """A sum to a tolerance `keeps_columns` whole, since parts that each meet it may cancel."""
     batch = tuple(f"b{axis}" for axis in range(len(problem.sizes(shapes).batch)))
     operands = tuple(
         (*batch[len(batch) - len(node.attr.batch(shape)) :], *node.attr.axes)
@@ -32,7 +34,7 @@ def axes_of(problem: Problem, shapes: Sequence[tuple[int, ...]]) -> Axes:
     )
     results = ((*batch, *"ij"[: 1 + problem.matrix]),) * len(problem.results)
     # Ranges and a BVH count columns from the start of the whole array, so each device gets all of them.
-    is_whole = any(node.attr.layout in (ROW_INTERVALS, KEPT) for node in problem.operands)
+    is_whole = keeps_columns or any(node.attr.layout in (ROW_INTERVALS, KEPT) for node in problem.operands)
     # One list holds the pairs of all the rows.
     split = "" if listing(problem) else "ij"[: 2 - is_whole]
     # An array of pairs has no place on a ring.
@@ -45,7 +47,8 @@ def _with_origin(problem: Problem) -> Problem:
     """The problem on one block. Two more operands say where the block starts, so indices stay global."""
     origins = [operand(len(problem.operands) + at, "", 1, "int32") for at in range(2)]
     shifts = {graph.index(axis): graph.index(axis) + origin for axis, origin in zip("ij", origins, strict=True)}
-    return Problem((*problem.operands, *origins), tuple(graph.substitute(problem.results, shifts)), problem.matrix)
+    results = tuple(graph.substitute(problem.results, shifts))
+    return dataclasses.replace(problem, operands=(*problem.operands, *origins), results=results)
 
 
 def across_devices(run: Runner, problem: Problem, split: Split, *given: Array) -> Sequence[Array]:

@@ -61,7 +61,8 @@ def linearize(problem: Problem, wrt: tuple[int, ...]) -> Linearization:
     for part, each in zip(kept, stored, strict=True):
         if each is not part:
             placed[stand_ins[part]] = -placed[stand_ins[part]]
-    linear = Problem(operands, tuple(graph.substitute(list(moved.values()), placed)), problem.matrix)
+    summed = tuple(at for at, result in enumerate(moved) if result in problem.summed)
+    linear = Problem(operands, tuple(graph.substitute(list(moved.values()), placed)), problem.matrix, summed)
     return Linearization(problem.with_results(results), linear, tuple(map(results.index, stored)), tuple(moved))
 
 
@@ -118,6 +119,8 @@ def transpose(problem: Problem, wrt: tuple[int, ...], given: tuple[int, ...]) ->
     for own, results in passes.items():
         its_blocks = tuple(block for block in blocks if block.axis == own)
         if roots := (*results.values(), *(result for block in its_blocks for result in block.results)):
-            each = Problem(tuple(swap_axes(operands)) if own.startswith("j") else operands, roots, len(own) == 2)
+            summed = tuple(at for at, node in enumerate(results) if not node.attr.axes)
+            arranged = tuple(swap_axes(operands)) if own.startswith("j") else operands
+            each = Problem(arranged, roots, len(own) == 2, summed)
             pullbacks.append(Pullback(each, tuple(node.attr.position for node in results), its_blocks))
     return tuple(pullbacks)

@@ -71,6 +71,8 @@ class Problem:
     operands: tuple[Node, ...]
     results: tuple[Node, ...]
     matrix: bool = False
+    # The results that the caller adds up over the rows. A tolerance holds for their totals too.
+    summed: tuple[int, ...] = ()
 
     @threads.cached_property
     def nodes(self) -> list[Node]:
@@ -165,11 +167,13 @@ class Problem:
             ]
             for node in order
         ]
-        return json.dumps([lines, len(self.operands), [numbers[result] for result in self.results], self.matrix])
+        results = [numbers[result] for result in self.results]
+        return json.dumps([lines, len(self.operands), results, self.matrix, *self.summed])
 
     @threads.cached_property
     def key(self) -> str:
-        return hashlib.sha256(self.text.encode()).hexdigest()
+        """It names the kernel, on which `summed` has no bearing."""
+        return hashlib.sha256((dataclasses.replace(self, summed=()) if self.summed else self).text.encode()).hexdigest()
 
     def __repr__(self) -> str:
         return f"{self.name}_{self.key[:8]}"
@@ -197,7 +201,7 @@ class Problem:
         return [((*leading, result.dim), result.dtype) for result in self.results]
 
     def with_results(self, results: Sequence[Node]) -> Problem:
-        return Problem(self.operands, tuple(results), self.matrix)
+        return Problem(self.operands, tuple(results), self.matrix, self.summed)
 
 
 def without_hints(nodes: Sequence[Node]) -> list[Node]:
@@ -221,11 +225,11 @@ def swap_axes(nodes: Sequence[Node]) -> list[Node]:
 @functools.lru_cache(maxsize=512)
 def parse(text: str) -> Problem:
     """The inverse of `Problem.text`."""
-    lines, operand_count, results, matrix = json.loads(text)
+    lines, operand_count, results, matrix, *summed = json.loads(text)
     nodes: list[Node] = []
     for op, args, attr, dim, dtype, axes in lines:
         attr = Slot(*attr) if op == "operand" else FOLDS[attr[0]](attr[1]) if op == "fold" else attr
         node = graph.make(op, [nodes[arg] for arg in args], attr, dim, dtype, axes)
         # Earlier releases gave a condition a hint for pruning.
         nodes.append(node.args[0] if op == "implying" else node)
-    return Problem(tuple(nodes[:operand_count]), tuple(nodes[result] for result in results), matrix)
+    return Problem(tuple(nodes[:operand_count]), tuple(nodes[result] for result in results), matrix, tuple(summed))

@@ -1,0 +1,79 @@
+"""Estimating an approximate sum's error over all rows, from a sample of exact ones.
+
+    ‖error‖² ≈ Σ_s error[s]² / (S · chance[s])          the Horvitz-Thompson estimator
+
+A few rows can hold most of the error, and a uniform sample would miss them. So a row's chance also grows with its
+result, with the factors that multiply its far field, and with how few points share its leaf.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kernfold._core.runtime.arrays import Arrays
+from kernfold._pairwise.backends.far_tree import Tree
+from kernfold._pairwise.template.radix_tree import FIRST, LAST
+
+ROWS = 512
+# The estimate is itself uncertain, so it counts so many times.
+_SAFETY, _DEVIATIONS = 2, 3
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_TINY = 1e-300
+
+
+def _shares(squares: Any) -> Any:
+    """Each row's share of the columns' totals."""
+    return (squares / (squares.sum(0) + _TINY)).sum(1) / squares.shape[1]
+
+
+def _coherence(xp: Any, factors: Any) -> Any:
+    """It is 1 if some factor is the same in neighbouring rows, and 1 / sqrt(M / S) if all their signs are random."""
+    run = len(factors) // ROWS
+    sums = factors[: run * ROWS].reshape(ROWS, run, -1).sum(1)
+    return xp.sqrt(((sums * sums).sum(0) / (run * (factors * factors).sum(0) + _TINY)).max())
+
+
+def miss(
+    arrays: Arrays,
+    results: Sequence[Any],
+    summed: Sequence[int],
+    row_factors: Any,
+    tree: Tree,
+    exact: Callable[[Any], Sequence[Any]],
+) -> Any:
+    """The greatest relative error of any component, or of the total of a `summed` result's, with a margin.
+
+    `exact` gives the results of some rows (S, 1).
+    """
+    xp = arrays.namespace
+
+    def wide(tables: Sequence[Any]) -> Any:
+        return arrays.cast(xp.concatenate(tables, 1), "float64")
+
+    values, factors = wide(results), wide([row_factors])
+    crowding = wide([arrays.take((tree.cells[:, LAST] - tree.cells[:, FIRST])[:, None], 2 * tree.leaves[:, 0])])
+    chances = 1 / len(values) + _shares(values * values) + _shares(factors * factors) / 2 + _shares(1 / crowding) / 2
+    reached = xp.cumsum(chances, 0)
+
+    # One row from each of S equal stretches of chance, at irregular places so that no grid of points falls in step.
+    turns = arrays.cast(arrays.arange(ROWS, values), "float64")
+    places = xp.searchsorted(reached, (turns + (turns * _GOLDEN + 0.5) % 1) * (reached[-1] / ROWS))
+    places = xp.where(places < len(values), places, 0)
+    errors = values[places] - wide(exact(arrays.cast(places, "int32")[:, None]))
+    represented = (reached[-1] / ROWS / chances[places])[:, None]
+
+    def relative(error: Any, size: Any) -> Any:
+        return xp.where(error == 0, 0, error / (size + _TINY))
+
+    error = xp.sqrt((errors * errors * represented).sum(0))
+    found = [relative(_SAFETY * error, xp.sqrt((values * values).sum(0)))]
+    starts = list(itertools.accumulate((each.shape[1] for each in results), initial=0))
+    if summed:
+        # The sample bounds the error of a total only loosely. Errors cancel in it as much as their rows' factors do.
+        bound = abs((errors * represented).sum(0)) + _DEVIATIONS * error * math.sqrt(len(values) / ROWS)
+        of_totals = relative(bound * _coherence(xp, factors), abs(values.sum(0)))
+        found += [of_totals[starts[at] : starts[at + 1]] for at in summed]
+    return xp.where(reached[-1] < math.inf, xp.concatenate(found, 0).max(), math.inf)

@@ -1,0 +1,97 @@
+"""Launching the far field's own kernels, and building its tree with them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernfold._core.runtime.arrays import AnyArray, Arrays
+from kernfold._core.runtime.native import Launch
+from kernfold._core.sizes import ceil_div
+from kernfold._pairwise.backends.sorting import Sorter
+from kernfold._pairwise.template import chebyshev, radix_tree, tables
+from kernfold._pairwise.template.chebyshev import Grid
+
+# The length, width and dtype of a table that does not exist yet.
+NewTable = tuple[int, int, str]
+# Roughly the scalar operations for one item.
+_WORK = 2000
+# The tables have room for so many times the leaves of a tree that is full, and for a few long chains.
+_ROOM, _SPARE_LEAVES = 3, 128
+# If that is too little, leaves may hold so many times more points. No tree is deep enough to overflow with the last.
+_LARGER_LEAVES = 4, 32
+
+
+class Launcher(NamedTuple):
+    arrays: Arrays
+    sorter: Sorter
+
+    def __call__(
+        self,
+        stages: dict[tables.Stage, int],
+        static: tuple[Hashable, ...],
+        inputs: Sequence[AnyArray],
+        outputs: Sequence[NewTable],
+        **numbers: int,
+    ) -> list[Any]:
+        """Run each stage with a lane for each of so many items."""
+        shapes = [*((*each.shape, self.arrays.dtype(each)) for each in inputs), *outputs]
+        kinds, lanes = tuple(shape[1:] for shape in shapes), self.sorter.least_lanes
+        program = self.sorter.program(tables.kernels, (tuple(stages), static, kinds, len(inputs), tuple(numbers)))
+        launch = Launch(
+            tuple(ceil_div(items, lanes) for items in stages.values()),
+            lanes,
+            (*stages.values(), *(shape[0] for shape in shapes), *numbers.values()),
+            (False,) * len(inputs),
+            tuple(((length, width), dtype) for length, width, dtype in outputs),
+            (lanes * _WORK,) * len(stages),
+        )
+        return list(self.arrays.call_native(program, launch, inputs, inputs[0], self.sorter.target, len(outputs)))
+
+    def moved(self, stage: tables.Stage, order: AnyArray, given: Sequence[AnyArray]) -> list[Any]:
+        """`stage` is `gather` or `scatter`."""
+        outputs = [(len(order), each.shape[1], self.arrays.dtype(each)) for each in given]
+        return self({stage: len(order)}, (), [order, *given], outputs) if given else []
+
+
+class Tree(NamedTuple):
+    """The arrays of `radix_tree.py` and `chebyshev.py`."""
+
+    order: Any  # (N, 1): the own index of each sorted point
+    points: Any  # (N, D), sorted
+    leaves: Any  # (N, 1): the leaf of each
+    cells: Any  # (3 L, 6)
+    boxes: Any  # (3 L, 2 D)
+    axes: Any  # (2 L, Grid.width)
+    nodes: Any  # (2 L · Grid.stride, D)
+
+
+def leaf_capacity(length: int, leaf_size: int) -> int:
+    return _ROOM * length // leaf_size + _SPARE_LEAVES
+
+
+def build_tree(launch: Launcher, points: AnyArray, grid: Grid, leaf_size: int) -> Tree:
+    arrays, xp, (length, dim) = launch.arrays, launch.arrays.namespace, points.shape
+    dtype, capacity = arrays.dtype(points), leaf_capacity(length, leaf_size)
+    bvh, keys = launch.sorter.with_keys(arrays, points)
+    inputs = launch.moved(radix_tree.gather, bvh.indices, [keys])
+    (extents,) = launch({radix_tree.splits: length}, (), inputs, [(length, 2, "int32")], steps=length.bit_length())
+
+    sizes = extents[:, 1] - extents[:, 0]
+    is_split = sizes > leaf_size
+    for factor in _LARGER_LEAVES:
+        is_split = xp.where(is_split.sum() < capacity, is_split, sizes > factor * leaf_size)
+    leaves = arrays.cast(xp.cumsum(is_split, 0), "int32")[:, None]
+
+    count = 3 * capacity
+    stages = {radix_tree.clear: count, radix_tree.bound: length, radix_tree.link: count, radix_tree.thread: count}
+    (cells,) = launch(stages, (), [extents, leaves], [(count, radix_tree.CELL_WIDTH, "int32")])
+    # Neighbouring nodes are about 1 / order² of a cell apart, which must be a few floats.
+    limits = np.finfo(dtype)
+    margin = float(limits.eps) * grid.order**2 / 2, float(limits.tiny) ** 0.75
+    (boxes,) = launch({radix_tree.enclose: count}, (margin,), [cells, bvh.points, bvh.boxes], [(count, 2 * dim, dtype)])
+    stages = {chebyshev.place_nodes: 2 * capacity, chebyshev.list_nodes: 2 * capacity * grid.stride}
+    outputs = [(2 * capacity, grid.width, dtype), (2 * capacity * grid.stride, dim, dtype)]
+    return Tree(bvh.indices, bvh.points, leaves, cells, boxes, *launch(stages, (grid,), [boxes], outputs))
