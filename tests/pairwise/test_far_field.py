@@ -223,7 +223,7 @@ def test_explain_says_why_a_sum_is_exact():
             "polynomial": lambda: d.sum(over="j"),
             "2 numbers of a row, but 3": lambda: kf.exp(d * kf.Vj(weights)).sum(over="j"),
             "cuda and llvm": lambda: kf.exp(d).sum(over="j", backend="xla"),
-            "too few pairs are far apart": lambda: weighted("coulomb", 0 * x, 0 * x, weights),
+            "too few pairs are far apart": lambda: weighted("coulomb", 0 * x + 1, 0 * x + 1, weights),
         }.items():
             assert words in reason(call)
 
