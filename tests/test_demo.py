@@ -1,5 +1,6 @@
 """`kernfold demo`: the transport, the pictures and the printed figures."""
 
+import functools
 import re
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 from rich import filesize
 
 import kernfold as kf
-from kernfold._cli import demo, pictures, transport
+from kernfold._cli import demo, pictures
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -34,7 +35,7 @@ def noise(height, width, low=0, high=256, seed=0):
 
 def cloud(size, seed):
     rng = np.random.default_rng(seed)
-    return transport.Cloud(rng.random((size, 3), np.float32) ** (1 + seed), rng.dirichlet(np.full(size, 2)))
+    return demo.Cloud(rng.random((size, 3), np.float32) ** (1 + seed), rng.dirichlet(np.full(size, 2)))
 
 
 def dense_map(x, a, y, b, epsilon):
@@ -50,10 +51,9 @@ def dense_map(x, a, y, b, epsilon):
 
 
 def recolour(before, colours, gpu_way=False):
-    source, work = demo.palette(before), demo.Work()
-    after = demo.recolour(before, source, demo.schedule(source, demo.palette(colours), gpu_way), work, gpu_way)
-    assert work.pairs == work.planned
-    return after, work
+    clouds = demo.palette(before), demo.palette(colours)
+    fitted = [cloud if gpu_way else cloud.sample(demo.SAMPLE) for cloud in clouds]
+    return demo.recolour(before, clouds[0], *fitted, gpu_way, lambda fraction: None)
 
 
 def panels(path):
@@ -65,12 +65,11 @@ def panels(path):
     return sheet[gap : -4 * gap, gap : gap + width], sheet[gap : -4 * gap, -gap - width : -gap]
 
 
-@pytest.mark.parametrize("epsilon", [0.1, 0.02])
-def test_transport_matches_dense_sinkhorn(epsilon):
+def test_the_map_is_that_of_dense_sinkhorn(monkeypatch):
+    monkeypatch.setattr(kf, "sinkhorn", functools.partial(kf.sinkhorn, atol=1e-5))
     source, target = cloud(150, 0), cloud(211, 1)
-    potential = transport.sinkhorn(source, target, transport.annealing(1.0, epsilon, 300))
-    moved = transport.barycentric_map(source.points, potential, epsilon)
-    np.testing.assert_allclose(moved, dense_map(*source, *target, epsilon), atol=1e-4)
+    moved = demo.barycentric_map(source.points, target, demo.fit(source, target).g)
+    np.testing.assert_allclose(moved, dense_map(*source, *target, demo.EPSILON), atol=1e-4)
 
 
 def test_sample_follows_the_masses():
@@ -81,8 +80,7 @@ def test_sample_follows_the_masses():
     np.testing.assert_allclose(sample.masses @ sample.points, whole.masses @ whole.points, atol=0.03)
 
 
-def test_gpu_schedule_equals_one_point_for_each_pixel(monkeypatch):
-    monkeypatch.setattr(demo, "SAMPLE", 20)
+def test_merged_colours_equal_one_point_for_each_pixel():
     before, colours = noise(20, 20) // 60 * 60, noise(15, 20, seed=1) // 50 * 30
     before[..., 3] = colours[..., 3] = 255
     after, work = recolour(before, colours, gpu_way=True)
@@ -92,11 +90,9 @@ def test_gpu_schedule_equals_one_point_for_each_pixel(monkeypatch):
     assert sorted(work.largest) == sorted([len(np.unique(x, axis=0)), len(np.unique(y, axis=0))])
 
 
-def test_gpu_makes_one_whole_round_when_over_budget(monkeypatch):
-    monkeypatch.setattr(demo, "GPU_PAIRS", 1)
-    source, target = cloud(900, 0), cloud(800, 1)
-    last = demo.schedule(source, target, every_pixel=True)[-1]
-    assert (last.source.size, last.target.size, last.epsilons) == (900, 800, [demo.EPSILON])
+def test_there_is_one_iteration_when_over_budget(monkeypatch):
+    monkeypatch.setattr(demo, "MOST_PAIRS", 1)
+    assert demo.fit(cloud(900, 0), cloud(800, 1)).iterations == 1
 
 
 def test_many_colours_go_through_the_lattice(monkeypatch):
@@ -112,15 +108,8 @@ def test_many_colours_go_through_the_lattice(monkeypatch):
     np.testing.assert_array_equal(bounded[..., 3], before[..., 3])
 
 
-def test_examples(tmp_path, capsys, monkeypatch):
+def test_examples(tmp_path, capsys):
     pytest.importorskip("sklearn")
-    sizes, log_plan = [], transport._log_plan
-
-    def spy(points, other, epsilon):
-        sizes.append((len(points), other.cloud.size))
-        return log_plan(points, other, epsilon)
-
-    monkeypatch.setattr(transport, "_log_plan", spy)
     demo.run(None, None, tmp_path / "out.png")
 
     source, target = map(pictures.read, pictures.examples())
@@ -133,9 +122,11 @@ def test_examples(tmp_path, capsys, monkeypatch):
     assert "100%" in printed.err
     assert any(device.name in printed.out for device in kf.devices())
     rate, pairs, seconds = map(float, re.search(r"(\S+) pairs a second \((\S+) pairs in (\S+) s", printed.out).groups())
-    assert pairs == pytest.approx(sum(m * n for m, n in sizes), rel=0.01)
+    clouds = demo.palette(source), demo.palette(target)
+    fitted, columns = (cloud.sample(demo.SAMPLE).size for cloud in clouds)
+    rows, iterations = clouds[0].size, int(re.search(r"(\d+) iterations", printed.out)[1])
+    assert pairs == pytest.approx((2 * iterations * fitted + rows) * columns, rel=0.01)
     assert pairs / rate == pytest.approx(seconds, rel=0.02, abs=0.01)
-    rows, columns = max(sizes, key=np.prod)
     shapes = f"{rows:,} x {columns:,}", f"{columns:,} x {rows:,}"
     assert any(f"{shape} in float32, {filesize.decimal(4 * rows * columns)}" in printed.out for shape in shapes)
 
@@ -228,7 +219,7 @@ def test_bad_files_fail_before_any_work(source, target, out, message, save, tmp_
     (tmp_path / "text.png").write_text("not a picture")
     save("clear.png", Image.new("RGBA", (3, 3)))
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    monkeypatch.delattr(transport, "sinkhorn")
+    monkeypatch.delattr(demo, "fit")
     with pytest.raises(kf.ValidationError, match=message):
         demo.run(tmp_path / source, target and tmp_path / target, tmp_path / out)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files

@@ -10,6 +10,7 @@ import kernfold as kf
 from kernfold._core.report import KernelReport, Report, TileReport
 from kernfold._core.runtime.devices import Device
 from kernfold._pairwise.linalg.cg import Solution
+from kernfold._pairwise.transport.calls import SinkhornResult
 from kernfold.compat import flax, jax_nn, pykeops, torch_nn, transformers
 
 HEAD = """\
@@ -34,7 +35,12 @@ SECTIONS = [
     ("Named variables", "formulas.md#named-variables", "compile ReductionExpr Reduction RangedReduction"),
     ("Neighbours", "pruning.md", "PointIndex"),
     ("Ranges and clusters", "ranges.md", "Ranges ranges_from_labels grid_cluster sort_clusters cluster_centroids"),
-    ("Linear algebra", "solvers.md", "solve conjugate_gradient Solution LinearOperator ReductionOperator matmul"),
+    (
+        "Linear algebra",
+        "solvers.md",
+        "solve conjugate_gradient Solution nystrom LinearOperator ReductionOperator matmul",
+    ),
+    ("Optimal transport", "transport.md", "sinkhorn SinkhornResult sinkhorn_divergence"),
     ("Attention", "attention.md", "attention merge_attention"),
     ("Serving", "serving.md", "paged_attention append_pages turboquant_pages TurboQuantPages latent_attention"),
     ("Sparse attention", "sparse.md", "selected_attention indexed_attention native_sparse_attention mean_pool"),
@@ -71,7 +77,7 @@ DROP_INS = [
     (pykeops, "pykeops.md"),
 ]
 # Calls return these, and nothing exports them.
-RETURNED = [Solution, Report, KernelReport, TileReport, Device]
+RETURNED = [Solution, SinkhornResult, Report, KernelReport, TileReport, Device]
 # The classes that users construct. Calls return the others.
 CONSTRUCTED = [
     kf.LinearOperator,

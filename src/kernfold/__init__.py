@@ -110,7 +110,8 @@ from kernfold._pairwise.formula.tensors import (
 from kernfold._pairwise.formula.variables import Param, Vi, Vj, constant, index
 from kernfold._pairwise.linalg.matmul import matmul
 from kernfold._pairwise.linalg.named import ReductionOperator
-from kernfold._pairwise.linalg.solvers import LinearOperator, conjugate_gradient, solve
+from kernfold._pairwise.linalg.solvers import LinearOperator, conjugate_gradient, nystrom, solve
+from kernfold._pairwise.transport.calls import sinkhorn, sinkhorn_divergence
 from kernfold._recurrences.calls.recurrences import (
     causal_conv1d,
     delta_rule,
@@ -232,6 +233,7 @@ __all__ = [
     "ne",
     "norm",
     "normalize",
+    "nystrom",
     "one_hot",
     "options",
     "paged_attention",
@@ -256,6 +258,8 @@ __all__ = [
     "sin",
     "sinc",
     "sinh",
+    "sinkhorn",
+    "sinkhorn_divergence",
     "sinxdivx",
     "softdtw_sqdist",
     "solve",

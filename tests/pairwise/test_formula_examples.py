@@ -62,3 +62,20 @@ def test_the_mixture_conserves_its_energy_and_has_the_known_structure(tmp_path, 
     # The first peaks lie a little inside the potentials' minima, at 1.12 diameters.
     np.testing.assert_allclose(radii[found.g[0].argmax(-1)], [1.06, 0.86], atol=0.05)
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_learned_length_scales_reach_the_dense_optimum(tmp_path, monkeypatch, capsys, on_the_cpu):
+    need("PIL")
+    monkeypatch.setattr(sys, "argv", ["length_scales.py", str(tmp_path / "picture.png"), "200"])
+    found = run("length_scales")
+
+    def loss(theta):
+        z = found.X / np.exp(theta[:-2])
+        matrix = np.exp(theta[-2] - sqdist(z, z)[..., 0] / 2) + np.exp(theta[-1]) * np.eye(len(z))
+        return (found.Y @ np.linalg.solve(matrix, found.Y) + np.linalg.slogdet(matrix)[1]) / 2
+
+    # One standard error in one of the twelve parameters would cost 0.5.
+    assert loss(found.ours) < loss(found.dense) + 0.25 < loss(np.append(np.ones(10), [0, 0])) - 10
+    assert "kernfold: step 2" in capsys.readouterr().out
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,41 +14,47 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 import kernfold as kf
-from kernfold._cli import pictures, transport
-from kernfold._cli.pictures import Pixels
-from kernfold._cli.transport import Cloud, Floats
+from kernfold._cli import pictures
+from kernfold._cli.pictures import Floats, Pixels
 from kernfold._core.runtime.devices import Device
 
 # Colours lie in the unit cube. A smaller epsilon matches the target more closely, but gives harsher gradients.
 EPSILON = 0.02
-ROUNDS = 80
 SAMPLE = 12_000
 # With 52 steps a side, the lattice holds every fifth 8-bit level.
 LATTICE = 52
-# The pairs that a GPU spends on rounds over every colour. It makes one round however many that takes.
-GPU_PAIRS = 4e12
+# The most pairs for the iterations on the whole clouds. There is one iteration however many that takes.
+MOST_PAIRS = 4e12
 
 
-class Stage(NamedTuple):
-    source: Cloud
-    target: Cloud
-    epsilons: list[float]
+class Cloud(NamedTuple):
+    """Points (N, D), and their positive masses (N,), which sum to 1."""
+
+    points: Floats
+    masses: NDArray[np.float64]
+
+    @property
+    def size(self) -> int:
+        return len(self.points)
+
+    def sample(self, size: int) -> Cloud:
+        """At most `size` points, drawn in proportion to their masses."""
+        if self.size <= size:
+            return self
+        # Evenly spaced draws vary less than random ones, and give the same answer on every run.
+        draws = np.searchsorted(np.cumsum(self.masses), (np.arange(size) + 0.5) / size)
+        chosen, counts = np.unique(draws, return_counts=True)
+        return Cloud(self.points[chosen], counts / size)
 
 
-@dataclasses.dataclass
-class Work:
-    """A count of what the kernels have done."""
+class Work(NamedTuple):
+    """What the kernels have done."""
 
-    show: Callable[[float], None] = lambda fraction: None
-    planned: int = 1
-    pairs: int = 0
-    largest: tuple[int, int] = (0, 0)
-    seconds: float = 0.0
-
-    def add(self, rows: int, columns: int) -> None:
-        self.pairs += rows * columns
-        self.largest = max((rows, columns), self.largest, key=math.prod)
-        self.show(self.pairs / self.planned)
+    iterations: int
+    error: float
+    pairs: int
+    largest: tuple[int, int]
+    seconds: float
 
 
 def run(source: Path | None, target: Path | None, out: Path) -> None:
@@ -71,14 +75,13 @@ def run(source: Path | None, target: Path | None, out: Path) -> None:
     clouds = palette(before), palette(colours)
     for label, path, pixels, cloud in ("Source", source, before, clouds[0]), ("Target", target, colours, clouds[1]):
         _say(label, f"{path.name}, {pixels.shape[1]} x {pixels.shape[0]} pixels, distinct colours: {cloud.size:,}")
-    stages = schedule(*clouds, every_pixel=on_gpu)
-    fitted = stages[-1]
-    used = "every pixel" if fitted.source is clouds[0] and fitted.target is clouds[1] else "a sample"
-    _say("Fit on", f"{used}, as {fitted.source.size:,} x {fitted.target.size:,} points")
+    fitted = [cloud if on_gpu else cloud.sample(SAMPLE) for cloud in clouds]
+    used = "every pixel" if fitted[0] is clouds[0] and fitted[1] is clouds[1] else "a sample"
+    _say("Fit on", f"{used}, as {fitted[0].size:,} x {fitted[1].size:,} points")
 
     with kf.options(device=device), _progress() as progress:
-        work = Work(_bar(progress))
-        after = recolour(before, clouds[0], stages, work, exact=on_gpu)
+        after, work = recolour(before, clouds[0], fitted[0], fitted[1], exact=on_gpu, show=_bar(progress))
+    _say("Sinkhorn", f"{work.iterations} iterations, and the marginals miss by {work.error:.1e}")
     rows, columns = work.largest
     _say("Speed", f"{work.pairs / work.seconds:.2e} pairs a second ({work.pairs:.2e} pairs in {work.seconds:.2f} s)")
     _say("Matrix", f"{rows:,} x {columns:,} in float32, {filesize.decimal(4 * rows * columns)}, never stored")
@@ -94,47 +97,44 @@ def palette(pixels: Pixels) -> Cloud:
     return Cloud(levels / np.float32(255), masses[codes] / masses.sum())
 
 
-def schedule(source: Cloud, target: Cloud, every_pixel: bool) -> list[Stage]:
-    """Anneal on a sample. For `every_pixel`, go on from there with the whole clouds."""
-    stages = [Stage(source.sample(SAMPLE), target.sample(SAMPLE), transport.annealing(1.0, EPSILON, ROUNDS))]
-    if every_pixel:
-        rounds = int(GPU_PAIRS / (2 * source.size * target.size))
-        stages.append(Stage(source, target, [EPSILON] * min(max(rounds, 1), ROUNDS)))
-    return stages
+def fit(source: Cloud, target: Cloud) -> kf.SinkhornResult:
+    a, b = source.masses.astype(np.float32), target.masses.astype(np.float32)
+    most = max(1, min(int(MOST_PAIRS / (2 * source.size * target.size)), 1000))
+    return kf.sinkhorn(source.points, target.points, a, b, epsilon=EPSILON, max_iter=most)
 
 
-def recolour(pixels: Pixels, colours: Cloud, stages: list[Stage], work: Work, exact: bool) -> Pixels:
+def barycentric_map(points: Floats, target: Cloud, potential: Floats) -> Floats:
+    """The mean of the places that each point's mass goes to. The points need not be those that were fitted."""
+    offsets, ends = (np.log(target.masses) + potential / EPSILON).astype(np.float32), kf.Vj(target.points)
+    return (kf.Vj(offsets) - kf.sqdist(kf.Vi(points), ends) * (1 / EPSILON)).sumsoftmaxweight(ends, over="j")
+
+
+def recolour(
+    pixels: Pixels, colours: Cloud, source: Cloud, target: Cloud, exact: bool, show: Callable[[float], None]
+) -> tuple[Pixels, Work]:
     """Fit the transport, and move `pixels`, whose palette is `colours`. Unless `exact`, the map's work is bounded."""
     interpolate = not exact and colours.size > LATTICE**3
     points = _lattice() if interpolate else colours.points
-    work.planned = _pairs(stages) + len(points) * stages[-1].target.size
 
-    # Compile both kernels before the clock starts.
+    # Compile the kernels before the clock starts.
     few = colours.sample(64)
-    transport.barycentric_map(few.points, transport.sinkhorn(few, few, [1.0]), 1.0)
+    barycentric_map(few.points, few, fit(few, few).g)
 
-    began, potential = time.perf_counter(), None
-    for stage in stages:
-        potential = transport.sinkhorn(*stage, start=potential, observe=work.add)
-    assert potential is not None
-    moved = transport.barycentric_map(points, potential, EPSILON)
-    work.add(len(points), potential.cloud.size)
-    work.seconds = time.perf_counter() - began
+    began = time.perf_counter()
+    found = fit(source, target)
+    fitted = 2 * found.iterations * source.size * target.size
+    pairs = fitted + len(points) * target.size
+    show(fitted / pairs)
+    moved = barycentric_map(points, target, found.g)
+    largest = max(len(points), source.size), target.size
+    work = Work(found.iterations, float(found.error), pairs, largest, time.perf_counter() - began)
+    show(1)
 
     if interpolate:
-        return pictures.apply_lattice(pixels, moved.reshape(LATTICE, LATTICE, LATTICE, 3))
+        return pictures.apply_lattice(pixels, moved.reshape(LATTICE, LATTICE, LATTICE, 3)), work
     table = np.zeros((1 << 24, 3), np.uint8)
     table[_codes(_levels(points))] = _levels(moved)
-    return np.dstack([table[_codes(pixels)], pixels[..., 3]])
-
-
-def _pairs(stages: list[Stage]) -> int:
-    pairs, known = 0, stages[0].target
-    for source, target, epsilons in stages:
-        # A stage's first reduction is over the target of the stage before.
-        pairs += source.size * (known.size + (2 * len(epsilons) - 1) * target.size)
-        known = target
-    return pairs
+    return np.dstack([table[_codes(pixels)], pixels[..., 3]]), work
 
 
 def _codes(pixels: Pixels) -> NDArray[np.int32]:
@@ -166,12 +166,12 @@ def _progress() -> Progress:
 
 def _bar(progress: Progress) -> Callable[[float], None]:
     """A function that shows the fraction done: as a bar on a terminal, else as a line for each quarter."""
-    task = progress.add_task("", total=1)
+    task = progress.add_task("", total=None)
     quarters = 0
 
     def show(fraction: float) -> None:
         nonlocal quarters
-        progress.update(task, completed=fraction)
+        progress.update(task, total=1, completed=fraction)
         if progress.disable and int(4 * fraction) > quarters:
             quarters = int(4 * fraction)
             progress.console.out(f"Sinkhorn {fraction:.0%}")

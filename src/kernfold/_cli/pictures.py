@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kernfold as kf
-from kernfold._cli.transport import Floats
 from kernfold._core.files import replacing
 
 if TYPE_CHECKING:
     from PIL import Image
 
 Pixels = NDArray[np.uint8]
+Floats = NDArray[np.float32]
 Plane = NDArray[np.floating]
 
 # Smoothing works on windows of this many to the shorter side, and keeps edges stronger than this many levels.

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from kernfold._core.dispatch.dry_run import is_dry_run
 from kernfold._core.options import Options, Overrides, resolve
 from kernfold._core.runtime import devices
 from kernfold._core.runtime.arrays import AnyArray, Arrays, CupyArrays, numpy_dtype, transposed_view
@@ -18,6 +19,8 @@ from kernfold._pairwise.problems.problem import Problem
 # From a request in plain data, and the dtype of indices, to its problem.
 Builder = Callable[[Any, str], Problem]
 Runner = Callable[[Problem, Sequence[Any]], Sequence[Any]]
+# A function of (moved parameters, parameters, value, constants). See `Framework.with_derivative`.
+Surrogate = Callable[[Any, Any, Any, Any], AnyArray]
 # CuPy's numbers for float16, bfloat16 and TF32.
 _COARSE_COMPUTE_TYPES = (3, 6, 7)
 
@@ -127,6 +130,17 @@ class Framework(Arrays):
     ) -> AnyArray:
         """Derivatives come from the equation, and not from its iterations."""
         return equation.solution(parameters, b, x0, settings)
+
+    def has_failed(self, succeeded: Any) -> bool:
+        """Whether to raise an error now. A trace cannot know, and under `explain` every kernel gives zeros."""
+        return not (self.is_traced(succeeded) or is_dry_run() or succeeded.all())
+
+    def with_derivative(self, surrogate: Surrogate, value: AnyArray, parameters: Any, constants: Any) -> AnyArray:
+        """A value that an iteration has found, with the derivative that `surrogate` has in its first argument.
+
+        That runs only for a derivative. Higher ones also follow its other two, so it may close over no array.
+        """
+        return value
 
     def without_derivative(self, result: AnyArray, sources: Sequence[AnyArray], message: str) -> AnyArray:
         """The result, whose derivative in any of the sources raises `UnsupportedError`."""

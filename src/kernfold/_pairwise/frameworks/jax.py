@@ -29,7 +29,7 @@ from kernfold._pairwise.backends.arrays import needs_64_bits, sum_at
 from kernfold._pairwise.dispatch import choice
 from kernfold._pairwise.dispatch.ops import BACKENDS
 from kernfold._pairwise.frameworks import jax_solve
-from kernfold._pairwise.frameworks.base import NUMPY, Framework, Solvable, pull_back, with_new_batch_axis
+from kernfold._pairwise.frameworks.base import NUMPY, Framework, Solvable, Surrogate, pull_back, with_new_batch_axis
 from kernfold._pairwise.frameworks.sharding import across_devices, axes_of
 from kernfold._pairwise.problems.chosen import gathering
 from kernfold._pairwise.problems.derivatives import linearize
@@ -122,6 +122,9 @@ class Jax(Framework):
 
     def solve(self, equation: Solvable, parameters: Sequence[Any], b: Any, x0: Any, settings: Any) -> AnyArray:
         return jax_solve.solve(equation, parameters, b, x0, settings)
+
+    def with_derivative(self, surrogate: Surrogate, value: Any, parameters: Any, constants: Any) -> AnyArray:
+        return jax_solve.with_derivative(surrogate, value, parameters, constants)
 
     def without_derivative(self, result: AnyArray, sources: Sequence[AnyArray], message: str) -> AnyArray:
         def refuse(primals: Any, tangents: Any) -> Any:

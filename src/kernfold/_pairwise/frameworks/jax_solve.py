@@ -1,4 +1,4 @@
-"""JAX: the derivatives of a linear solve."""
+"""JAX: the derivatives of a linear solve, and of other values that an iteration finds."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from kernfold._pairwise.frameworks.base import Solvable
+from kernfold._pairwise.frameworks.base import Solvable, Surrogate
 
 
 def solve(equation: Solvable, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any) -> Array:
@@ -47,3 +47,20 @@ def _inverse(equation: Solvable, parameters: Sequence[Array], rhs: Array, settin
 
 
 _compiled_inverse = jax.jit(_inverse, static_argnums=0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def with_derivative(surrogate: Surrogate, value: Array, parameters: Any, constants: Any) -> Array:
+    return value
+
+
+@functools.partial(with_derivative.defjvp, symbolic_zeros=True)
+def _surrogate_change(surrogate: Surrogate, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (_, parameters, constants), value = primals, with_derivative(surrogate, *primals)
+    leaves, tree = jax.tree.flatten(parameters)
+    moving = {at: move for at, move in enumerate(jax.tree.leaves(tangents[1])) if not isinstance(move, SymbolicZero)}
+
+    def moved(own: dict[int, Array]) -> Any:
+        return surrogate(tree.unflatten([own.get(*each) for each in enumerate(leaves)]), parameters, value, constants)
+
+    return value, jax.jvp(moved, ({at: leaves[at] for at in moving},), (moving,))[1]

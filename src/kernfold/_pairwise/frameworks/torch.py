@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.options import Options, Overrides
 from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.frameworks import torch_solve
-from kernfold._pairwise.frameworks.base import Builder, Solvable, with_new_batch_axis
+from kernfold._pairwise.frameworks.base import Builder, Solvable, Surrogate, with_new_batch_axis
 from kernfold._pairwise.frameworks.torch_derivatives import (
     StaticArguments,
     gradients,
@@ -32,6 +33,13 @@ class Torch(Tensors):
         self, equation: Solvable, parameters: Sequence[AnyArray], b: AnyArray, x0: AnyArray | None, settings: Any
     ) -> AnyArray:
         return _solved(equation, settings, False, x0, b, *parameters)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Dynamo would cut a loop into many small graphs."""
+        return untraced(function)
+
+    def with_derivative(self, surrogate: Surrogate, value: AnyArray, parameters: Any, constants: Any) -> AnyArray:
+        return _with_derivative(surrogate, value, parameters, constants)
 
     def fold(
         self, build: Builder, request: Hashable, overrides: Overrides, operands: Sequence[AnyArray]
@@ -61,6 +69,17 @@ TORCH = Torch()
 
 
 _solved = untraced(torch_solve.Solve.apply)
+
+
+@untraced
+def _with_derivative(surrogate: Surrogate, value: Tensor, parameters: Any, constants: Any) -> Tensor:
+    leaves, tree = _pytree.tree_flatten((parameters, constants))
+
+    def flat(moved: Sequence[Any], leaves: Sequence[Any], value: Tensor) -> AnyArray:
+        parameters, constants = _pytree.tree_unflatten(leaves, tree)
+        return surrogate(_pytree.tree_unflatten(moved, tree)[0], parameters, value, constants)
+
+    return torch_solve.WithDerivative.apply(flat, value.detach(), *leaves)  # type: ignore[no-untyped-call]
 
 
 @untraced

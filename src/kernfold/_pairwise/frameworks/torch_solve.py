@@ -1,8 +1,8 @@
-"""PyTorch: the derivatives of a linear solve."""
+"""PyTorch: the derivatives of a linear solve, and of other values that an iteration finds."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,44 @@ def _forms(tensors: Sequence[Tensor | None]) -> list[Any]:
     ]
 
 
-class Solve(torch.autograd.Function):
+class _Iterated(torch.autograd.Function):
+    """Its result comes from an iteration, and has derivatives in reverse mode only."""
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        raise UnsupportedError(
+            "Under PyTorch, a solver has no forward mode. Use backward, autograd.grad or torch.func.grad."
+        )
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, *inputs: Any) -> Any:
+        raise UnsupportedError(
+            "Under PyTorch, a solver cannot be mapped. Give its arrays batch axes, which it takes as they are."
+        )
+
+
+def _keep(ctx: Any, output: Tensor, parameters: Sequence[Any]) -> None:
+    ctx.others = {at: array for at, array in enumerate(parameters) if not isinstance(array, Tensor)}
+    save(ctx, [output, *(None if at in ctx.others else array for at, array in enumerate(parameters))])
+
+
+def _kept(ctx: Any) -> tuple[Tensor, list[Any]]:
+    output, *tensors = saved(ctx)
+    return output, [ctx.others.get(at, array) for at, array in enumerate(tensors)]
+
+
+def _pulled(
+    function: Callable[[list[Any]], Tensor], parameters: Sequence[Any], needed: Sequence[bool], cotangent: Tensor
+) -> list[Tensor | None]:
+    """The parameters' cotangents through `function` alone, though its other arrays may depend on them too."""
+    found: dict[int, Tensor] = {}
+    if moving := {at: parameters[at] for at, is_needed in enumerate(needed) if is_needed}:
+        pull = torch.func.vjp(lambda own: function([own.get(*each) for each in enumerate(parameters)]), moving)[1]
+        (found,) = pull(cotangent)
+    return list(map(found.get, range(len(parameters))))
+
+
+class Solve(_Iterated):
     """Its backward pass is made of itself and of products, so it can be differentiated again."""
 
     @staticmethod
@@ -47,37 +84,36 @@ class Solve(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.equation, ctx.settings, ctx.transposed, _, _, *parameters = inputs
-        ctx.others = {at: array for at, array in enumerate(parameters) if not isinstance(array, Tensor)}
-        save(ctx, [output, *(None if at in ctx.others else array for at, array in enumerate(parameters))])
+        _keep(ctx, output, parameters)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        x, *kept = saved(ctx)
-        parameters = [ctx.others.get(at, array) for at, array in enumerate(kept)]
+        x, parameters = _kept(ctx)
         fixed = ctx.equation, ctx.settings, not ctx.transposed, None
         adjoint = Solve.apply(*fixed, cotangents[0], *parameters)  # type: ignore[no-untyped-call]
-        found: dict[int, Tensor] = {}
-        if moving := {at: parameters[at] for at, needed in enumerate(ctx.needs_input_grad[5:]) if needed}:
-            # u · Aᵀ x is x · A u, so no product with the transpose is differentiated.
-            left, right = (x, adjoint) if ctx.transposed else (adjoint, x)
+        # u · Aᵀ x is x · A u, so no product with the transpose is differentiated.
+        left, right = (x, adjoint) if ctx.transposed else (adjoint, x)
+        found = _pulled(lambda moved: ctx.equation.product(moved, right), parameters, ctx.needs_input_grad[5:], -left)
+        return None, None, None, None, adjoint, *found
 
-            def product(own: dict[int, Tensor]) -> Tensor:
-                return ctx.equation.product([own.get(at, array) for at, array in enumerate(parameters)], right)
 
-            (found,) = torch.func.vjp(product, moving)[1](-left)
-        return None, None, None, None, adjoint, *map(found.get, range(len(parameters)))
+class WithDerivative(_Iterated):
+    """A value with the derivative of a surrogate, which takes the moved parameters, the parameters and the value."""
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        raise UnsupportedError(
-            "Under PyTorch, solve has no forward mode. Use backward, autograd.grad or torch.func.grad."
-        )
+    def forward(*inputs: Any) -> Tensor:
+        return inputs[1].clone()
 
     @staticmethod
-    def vmap(info: Any, axes: Any, *inputs: Any) -> Any:
-        raise UnsupportedError(
-            "Under PyTorch, solve cannot be mapped. Give its arrays batch axes, which it takes as they are."
-        )
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.surrogate, _, *parameters = inputs
+        _keep(ctx, output, parameters)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        (value, parameters), needed = _kept(ctx), ctx.needs_input_grad[2:]
+        found = _pulled(lambda moved: ctx.surrogate(moved, parameters, value), parameters, needed, cotangents[0])
+        return None, None, *found
 
 
 class NoDerivative(torch.autograd.Function):

@@ -7,6 +7,7 @@ The recurrence's r drifts from b - A x, so one more product checks each solution
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from kernfold._pairwise.linalg.columns import Estimate, MatVec, dot, norm, scale
 from kernfold._pairwise.linalg.minres import minres
 
 # Even if rounding explains its residual, a solution has failed if that, or the estimate of x's error, is above these.
-_WORST_RESIDUAL, _WORST_ERROR = 0.01, 0.05
+WORST_RESIDUAL, _WORST_ERROR = 0.01, 0.05
 # The power method starts from this vector, repeated to any length.
 _START = np.random.default_rng(0).uniform(-0.5, 1, (1021, 1))
 
@@ -42,6 +43,7 @@ class _State(NamedTuple):
     rho: AnyArray  # residual · preconditioned residual
     inverse_norm: AnyArray
     running: AnyArray
+    record: Any
 
 
 class _Refinement(NamedTuple):
@@ -66,7 +68,7 @@ def iterate(
     """Solve each column on its own."""
     xp, eps = framework.namespace, float(np.finfo(framework.dtype(b)).eps)
     # With b and the matrix both of about 1, nothing overflows or underflows.
-    scale, root = scale_of(xp, b), _matrix_norm(framework, product, b) ** 0.5
+    scale, root = scale_of(xp, b), matrix_norm(framework, product, b) ** 0.5
     b, unit = b / scale, scale / root
     length = norm(b)
     tolerance = rtol * length
@@ -80,7 +82,7 @@ def iterate(
         error, size = norm(residual), norm(found.x)
         # Rounding alone leaves about eps |A| |x|.
         explained = found.reached_tolerance & (error <= tolerance + 16 * eps * (size + length))
-        harmless = (error <= _WORST_RESIDUAL * length) & (error * found.inverse_norm <= _WORST_ERROR * size)
+        harmless = (error <= WORST_RESIDUAL * length) & (error * found.inverse_norm <= _WORST_ERROR * size)
         return residual, error, explained, (error <= tolerance) | (explained & harmless)
 
     def refine(last: _Refinement) -> _Refinement:
@@ -97,7 +99,7 @@ def iterate(
         return _Refinement._make([change.iterations, *kept, refining])
 
     start = None if x0 is None else xp.where(length == 0, 0, x0 / unit * root)
-    first = _conjugate_gradients(framework, scaled, b, start, tolerance**2, max_iter, precondition)
+    first, _ = conjugate_gradients(framework, scaled, b, start, tolerance**2, max_iter, precondition)
     residual, error, explained, converged = check(first)
     refining = ~(converged | explained) & (error < np.inf) & (first.iterations < max_iter)
     # Without positive curvature, conjugate gradients may have ended further off than 0 is.
@@ -109,7 +111,7 @@ def iterate(
     return Solution(x, found.iterations, relative[..., 0, :], found.converged[..., 0, :])
 
 
-def _matrix_norm(framework: Framework, product: MatVec, like: AnyArray) -> AnyArray:
+def matrix_norm(framework: Framework, product: MatVec, like: AnyArray) -> AnyArray:
     """Estimate |A| by two steps of the power method. The result is positive and finite, whatever the matrix."""
     xp, dtype, length = framework.namespace, framework.dtype(like), like.shape[-2]
     vector = xp.tile(framework.adopt(_START[:length].astype(dtype), like), (-(-length // len(_START)), 1))
@@ -122,16 +124,21 @@ def _matrix_norm(framework: Framework, product: MatVec, like: AnyArray) -> AnyAr
     return xp.where(estimate == 0, 1, xp.where(estimate < most, estimate, most))
 
 
-def _conjugate_gradients(
+def conjugate_gradients(
     framework: Framework,
     product: MatVec,
     b: AnyArray,
     x0: AnyArray | None,
     tolerance_squared: AnyArray,
     max_iter: int,
-    precondition: MatVec | None,
-) -> Estimate:
-    """A column stops when it meets NaN, or a direction without positive curvature."""
+    precondition: MatVec | None = None,
+    follow: Callable[[Any, AnyArray, AnyArray], Any] = lambda record, step, ratio: record,
+    record: Any = (),
+) -> tuple[Estimate, Any]:
+    """A column stops when it meets NaN, or a direction without positive curvature.
+
+    `follow` updates `record` from each step and rho / previous rho, which are 0 once a column has stopped.
+    """
     xp = framework.namespace
 
     def step(state: _State) -> _State:
@@ -147,14 +154,16 @@ def _conjugate_gradients(
             z = precondition(residual) / gain
             rho = dot(residual, z)
             running = running & (rho > 0)
+        ratio = rho / xp.where(running, state.rho, np.inf)
         return _State(
             state.iterations + 1,
             state.x + length * state.direction,
             residual,
-            z + rho / xp.where(running, state.rho, np.inf) * state.direction,
+            z + ratio * state.direction,
             rho,
             xp.maximum(state.inverse_norm, dot(state.direction, state.direction) / curvature),
             running,
+            follow(state.record, length, ratio),
         )
 
     x, residual = (xp.zeros_like(b), b) if x0 is None else (x0, b - product(x0))
@@ -164,6 +173,8 @@ def _conjugate_gradients(
         gain = scale_of(xp, direction) / scale_of(xp, residual)
         direction = direction / gain
     rho = dot(residual, direction)
-    start = _State(0, x, residual, direction, rho, xp.zeros_like(size), (size > tolerance_squared) & (rho > 0))
+    running = (size > tolerance_squared) & (rho > 0)
+    start = _State(0, x, residual, direction, rho, xp.zeros_like(size), running, record)
     end = framework.while_loop(lambda state: state.running.any() & (state.iterations < max_iter), step, start)
-    return Estimate(end.x, end.iterations, dot(end.residual, end.residual) <= tolerance_squared, end.inverse_norm)
+    reached = dot(end.residual, end.residual) <= tolerance_squared
+    return Estimate(end.x, end.iterations, reached, end.inverse_norm), end.record

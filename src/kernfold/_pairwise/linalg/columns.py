@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kernfold._core.runtime.arrays import AnyArray
 
 MatVec = Callable[[AnyArray], AnyArray]
@@ -17,6 +19,16 @@ class Estimate(NamedTuple):
     iterations: int
     reached_tolerance: AnyArray  # by the recurrence's own residual
     inverse_norm: AnyArray  # a lower bound on |A⁻¹|
+
+
+class Zeros:
+    """Like a list, they follow the other arrays in framework, device and dtype."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+
+    def __array__(self, *args: Any, **kwargs: Any) -> AnyArray:
+        return np.zeros(self._shape, "float32")
 
 
 def dot(a: AnyArray, b: AnyArray) -> AnyArray:

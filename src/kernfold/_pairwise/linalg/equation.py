@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernfold._core.errors import ConvergenceError
-from kernfold._core.options import Options, Overrides
 from kernfold._core.runtime.arrays import AnyArray
-from kernfold._pairwise.formula.build import Request, build
+from kernfold._pairwise.formula.build import build
 from kernfold._pairwise.frameworks.base import Framework, pull_back
 from kernfold._pairwise.linalg import cg
 from kernfold._pairwise.linalg.cg import Solution
-from kernfold._pairwise.linalg.nystrom import nystrom
+from kernfold._pairwise.linalg.nystrom import InverseRoot, Nystrom, factorize
+from kernfold._pairwise.linalg.open_fold import OpenFold
+from kernfold._pairwise.linalg.sketch import Sketch
 
 # A product with columns that closes over no array: those that it reads are its first argument.
 OpenMatVec = Callable[[Sequence[AnyArray], AnyArray], AnyArray]
@@ -23,53 +24,61 @@ MAX_ITER = 2**31 - 1  # Iterations are counted in 32 bits.
 
 
 @dataclasses.dataclass(frozen=True)
-class SumMatrix:
-    """A sum that is linear in its operand at `slot`, as an `OpenMatVec`.
+class SumMatrix(OpenFold):
+    """A sum that is linear in its one changing operand, as an `OpenMatVec`.
 
     With a `shape` the sum may mix that operand's components, so all of them make one column. Without, it ends by
     multiplying with the operand, and each component is a column.
     """
 
-    framework: Framework
-    request: Request
-    overrides: Overrides
-    options: Options  # They decide the kernels too, so they are compared.
-    slot: int
     shape: tuple[int, ...] | None
 
     def __call__(self, operands: Sequence[AnyArray], x: AnyArray) -> AnyArray:
         if self.shape is None:
-            return self._sum(self._widened(x.shape[-1]), operands, x)
-        columns = [self._sum(self.request, operands, x[..., at].reshape(self.shape)) for at in range(x.shape[-1])]
+            return self._widened(x.shape[-1]).run(operands, x)
+        columns = [self.run(operands, x[..., at].reshape(self.shape)) for at in range(x.shape[-1])]
         return self.framework.namespace.stack(columns, -1).reshape(x.shape)
 
-    def _with(self, operands: Sequence[AnyArray], x: AnyArray) -> list[AnyArray]:
-        return [x if at == self.slot else other for at, other in enumerate(operands)]
+    @property
+    def can_regroup(self) -> bool:
+        return self.shape is None and self.ignores_order
 
-    def _sum(self, request: Request, operands: Sequence[AnyArray], x: AnyArray) -> AnyArray:
-        return self.framework.fold(build, request, self.overrides, self._with(operands, x))[0]
+    def by_groups(self, operands: Sequence[AnyArray], sketch: Sketch) -> AnyArray:
+        """(K Ω)ᵀ for the work of one product: each group of columns is an entry of a new, last batch axis."""
+        (slot,), one = self.slots, self._widened(1)
+        grouped = one.taken([*operands[:slot], sketch.labels, *operands[slot + 1 :]], j=sketch.members)
+        grouped = [
+            each[..., None, :, :] if layout == "i" else each if layout else each[..., None, :]
+            for each, layout in zip(grouped, self.layouts, strict=True)
+        ]
+        return one.run(grouped, sketch.signs[..., None])[..., 0]
 
-    def _widened(self, width: int) -> Any:
+    def _widened(self, width: int) -> SumMatrix:
         lines, roots, slots, *rest = self.request
-        if slots[self.slot][1] == width:
-            return self.request
-        slots = tuple((slot[0], width, *slot[2:]) if at == self.slot else slot for at, slot in enumerate(slots))
+        if slots[self.slots[0]][1] == width:
+            return self
+        slots = tuple((slot[0], width, *slot[2:]) if at in self.slots else slot for at, slot in enumerate(slots))
         # The operand and the product are the formula's last two lines.
         lines = (*lines[:-2], *((op, args, attr, width, kind) for op, args, attr, _, kind in lines[-2:]))
-        return (lines, roots, slots, *rest)
+        request: Any = (lines, roots, slots, *rest)
+        return dataclasses.replace(self, request=request)
 
     def transposed(self, operands: Sequence[AnyArray], x: AnyArray) -> AnyArray:
         """The product with the transpose, which is the sum's gradient."""
-        problem, options = self.framework.prepare(build, self.request, self.overrides)
+        request = self._widened(x.shape[-1]).request if self.shape is None else self.request
+        problem, options = self.framework.prepare(build, request, self.overrides)
+        if self.shape is not None and x.shape[-1] > 1:
+            columns = [self.transposed(operands, x[..., at : at + 1]) for at in range(x.shape[-1])]
+            return self.framework.namespace.concatenate(columns, -1)
         shaped = x if self.shape is None else x.reshape(self.shape)
         found = pull_back(
             lambda problem, arrays: self.framework.run(problem, options, arrays),
             problem,
-            self._with(operands, shaped),
-            [self.slot],
+            self.filled(operands, shaped),
+            self.slots,
             [shaped],
         )
-        return found[self.slot].reshape(x.shape) if found else 0 * x
+        return found[self.slots[0]].reshape(x.shape) if found else 0 * x
 
 
 def default_max_iter(b: AnyArray) -> int:
@@ -82,7 +91,19 @@ class Settings(NamedTuple):
 
     rtol: float
     max_iter: int
-    preconditioner_arrays: Sequence[AnyArray]
+    preconditioner_arrays: Sequence[AnyArray]  # a `Nystrom`, a `Sketch` for one, or what a user's function reads
+
+    def failure(self, what: str, found: Solution, requirement: str, dtype: str) -> ConvergenceError:
+        advice = (
+            "Raise max_iter, or try a preconditioner. kf.conjugate_gradient gives the last iterate without raising."
+            if found.iterations >= self.max_iter and self.max_iter < default_max_iter(found.x)
+            else f"The matrix plus alpha must be finite, symmetric, and {requirement} in {dtype}. "
+            "Try a larger alpha, a preconditioner or float64, or a larger rtol if that residual will do."
+        )
+        return ConvergenceError(
+            f"{what} did not converge: after {int(found.iterations)} of at most {self.max_iter} iterations, the "
+            f"relative residual is {float(found.residual.max()):.2g} and rtol is {self.rtol:g}. {advice}"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,12 +112,12 @@ class Equation:
 
     framework: Framework
     matrix: SumMatrix | OpenMatVec
-    preconditioner: OpenMatVec | str | None
+    preconditioner: OpenMatVec | None
 
     @property
     def is_reusable(self) -> bool:
         """A user's function may read other values the next time, so nothing that holds one is kept."""
-        return isinstance(self.matrix, SumMatrix) and not callable(self.preconditioner)
+        return isinstance(self.matrix, SumMatrix) and self.preconditioner is None
 
     def product(self, parameters: Sequence[AnyArray], x: AnyArray) -> AnyArray:
         return self.matrix(parameters[:-1], x) + parameters[-1] * x
@@ -122,22 +143,25 @@ class Equation:
         transposed: bool = False,
     ) -> AnyArray:
         """x, or `ConvergenceError`. Where nothing can be raised, the columns that failed are NaN."""
-        x, iterations, residual, converged = self.iterate(parameters, b, x0, settings, transposed)
-        if self.framework.is_traced(converged):
-            return self.framework.namespace.where(converged[..., None, :], x, np.nan)
-        if not converged.all():
-            advice = (
-                "Raise max_iter, or try a preconditioner. kf.conjugate_gradient gives the last iterate without raising."
-                if iterations >= settings.max_iter and settings.max_iter < default_max_iter(b)
-                else f"The matrix plus alpha must be finite, symmetric, and not singular in {self.framework.dtype(b)}. "
-                "Try a larger alpha, a preconditioner or float64, or a larger rtol if that residual will do."
-            )
-            raise ConvergenceError(
-                f"The solve{' with the transpose, for a gradient,' * transposed} did not converge: after "
-                f"{int(iterations)} of at most {settings.max_iter} iterations, the relative residual is "
-                f"{float(residual.max()):.2g} and rtol is {settings.rtol:g}. {advice}"
-            )
-        return x
+        found = self.iterate(parameters, b, x0, settings, transposed)
+        if self.framework.has_failed(found.converged):
+            what = f"The solve{' with the transpose, for a gradient,' * transposed}"
+            raise settings.failure(what, found, "not singular", self.framework.dtype(b))
+        return self.framework.namespace.where(found.converged[..., None, :], found.x, np.nan)
+
+    def inverse_root(self, parameters: Sequence[AnyArray], like: AnyArray, settings: Settings) -> InverseRoot | None:
+        """The Nyström preconditioner, if there is one: given, or else made here from a sketch."""
+        (*operands, alpha), given = parameters, settings.preconditioner_arrays
+        if isinstance(given, Sketch):
+            given = approximate(self, operands, like, given)
+        return InverseRoot(self.framework, given, alpha) if isinstance(given, Nystrom) else None
+
+
+def approximate(equation: Equation, operands: Sequence[AnyArray], like: AnyArray, sketch: Sketch) -> Nystrom:
+    framework, matrix = equation.framework, equation.matrix
+    if isinstance(matrix, SumMatrix) and matrix.can_regroup:
+        return factorize(framework, sketch, matrix.by_groups(operands, sketch))
+    return factorize(framework, sketch, matrix(operands, sketch.dense(framework, like)).swapaxes(-1, -2))
 
 
 def _iterate(
@@ -146,11 +170,9 @@ def _iterate(
     (equation, transposed), (*operands, alpha) = fixed, parameters
     framework, matrix, given = equation.framework, equation.matrix, equation.preconditioner
     times = matrix.transposed if transposed and isinstance(matrix, SumMatrix) else matrix
-    precondition: Callable[[AnyArray], AnyArray] | None
-    if isinstance(given, str):
-        precondition = nystrom(framework, lambda x: matrix(operands, x), alpha, b)
-    else:
-        precondition = given and (lambda residual: given(settings.preconditioner_arrays, residual))
+    precondition = given and (lambda residual: given(settings.preconditioner_arrays, residual))
+    if root := equation.inverse_root(parameters, b, settings):
+        precondition = lambda residual: root(root(residual))  # noqa: E731
     return cg.iterate(
         framework, lambda x: times(operands, x) + alpha * x, b, x0, settings.rtol, settings.max_iter, precondition
     )

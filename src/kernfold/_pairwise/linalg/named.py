@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from kernfold._core.errors import UnsupportedError, ValidationError
-from kernfold._core.runtime.arrays import AnyArray, ArrayLike
+from kernfold._core.options import Overrides
+from kernfold._core.runtime.arrays import ArrayLike
 from kernfold._core.runtime.containers import plain
 from kernfold._pairwise.formula.call import compute, prepare
 from kernfold._pairwise.formula.compiled import Reduction
@@ -17,6 +18,7 @@ from kernfold._pairwise.formula.tape import Spec, Tape, Variable, declared_axis
 from kernfold._pairwise.formula.terms import Term
 from kernfold._pairwise.frameworks.base import NUMPY
 from kernfold._pairwise.frameworks.detect import framework_of
+from kernfold._pairwise.linalg.columns import Zeros
 from kernfold._pairwise.linalg.solvers import MatrixFree, with_callables
 from kernfold._pairwise.linalg.system import MISTAKEN, OPTIONS, System
 
@@ -103,7 +105,7 @@ class ReductionOperator(MatrixFree):
         spec, name = self._directions[0]
         bound = {**self._bound, name: b}
         if name == _COTANGENT:
-            bound[self._name] = _AsList(self._shapes[0])
+            bound[self._name] = Zeros(self._shapes[0])
         return spec, bound, self._run._dtype, self._run._overrides
 
     def __matmul__(self, b: ArrayLike) -> Any:
@@ -126,6 +128,16 @@ class ReductionOperator(MatrixFree):
         self, b: ArrayLike, alpha: Any = 1e-10, *, eps: float = 1e-6, maxiter: int | None = None, **cg: Any
     ) -> Any:
         """Solve (K + alpha · I) x = b for b (..., N, width), as `kf.solve` with rtol=eps and max_iter=maxiter."""
+        return self._system(b, alpha, {"rtol": eps, "max_iter": maxiter} | cg).solution()
+
+    def _zeros(self, what: str) -> Zeros:
+        if self._shapes[0] != self._shapes[1]:
+            raise ValidationError(
+                f"{what} needs a square matrix, but this operator turns {self._shapes[1]} into {self._shapes[0]}."
+            )
+        return Zeros(self._shapes[0])
+
+    def _system(self, b: Any, alpha: Any, cg: dict[str, Any], overrides: Overrides = ()) -> System:
         given = Variable(b, "j", "b")
         if self._shapes[0] != self._shapes[1] or tuple(given.array.shape[-2:]) != self._shapes[0]:
             raise ValidationError(
@@ -133,19 +145,9 @@ class ReductionOperator(MatrixFree):
                 f"{tuple(given.source.shape)}. A solve needs the same shape in all three."
             )
         name = self._directions[0][1]
-        call = prepare(*self._arguments(b), as_floats=[name])
-        options = with_callables({"rtol": eps, "max_iter": maxiter} | cg)
-        return System(call, name, alpha, options, coupled=True).solution()
-
-
-class _AsList:
-    """Zeros that, like a list, follow the other arrays in framework, device and dtype."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self._shape = shape
-
-    def __array__(self, *args: Any, **kwargs: Any) -> AnyArray:
-        return np.zeros(self._shape, "float32")
+        spec, bound, dtype, own = self._arguments(b)
+        call = prepare(spec._replace(overrides=spec.overrides + overrides), bound, dtype, own, as_floats=[name])
+        return System(call, name, alpha, with_callables(cg), coupled=True)
 
 
 def linear_operator(

@@ -1,11 +1,12 @@
-"""`LinearOperator`, `solve` and `conjugate_gradient`."""
+"""`LinearOperator`, `solve`, `logdet`, `nystrom` and `conjugate_gradient`."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from kernfold._core.errors import ValidationError
-from kernfold._core.options import overrides_of
+from kernfold._core.options import Overrides, overrides_of
 from kernfold._core.runtime.arrays import ArrayLike
 from kernfold._pairwise.formula import terms
 from kernfold._pairwise.formula.call import compute, prepare
@@ -15,13 +16,23 @@ from kernfold._pairwise.formula.tape import PreparedCall, Spec, Variable
 from kernfold._pairwise.formula.terms import Term
 from kernfold._pairwise.formula.variables import index
 from kernfold._pairwise.linalg.cg import Solution
+from kernfold._pairwise.linalg.columns import Zeros
+from kernfold._pairwise.linalg.logdet import RTOL
+from kernfold._pairwise.linalg.nystrom import Nystrom
 from kernfold._pairwise.linalg.system import System
 
 
 class MatrixFree:
-    """The products by SciPy's names, for a class that has `@` and `T`."""
+    """The products by SciPy's names, and `logdet`, for a class that has `@` and `T`."""
 
     __array_ufunc__ = None
+
+    def _system(self, b: Any, alpha: Any, cg: dict[str, Any], overrides: Overrides = ()) -> System:
+        raise NotImplementedError
+
+    def _zeros(self, what: str) -> Zeros:
+        """A right side, for the call `what`, which needs a square matrix."""
+        raise NotImplementedError
 
     def __rmatmul__(self, b: ArrayLike) -> Any:
         raise ValidationError("An operator must be on the left of @. For b @ op, write op.T @ b, with b's columns.")
@@ -35,6 +46,20 @@ class MatrixFree:
         return self.T @ b
 
     matmat, rmatmat = matvec, rmatvec
+
+    def logdet(
+        self,
+        alpha: Any = 0.0,
+        *,
+        probes: int = 32,
+        seed: int = 0,
+        backend: str | None = None,
+        config: Mapping[str, int] | None = None,
+        **cg: Any,
+    ) -> Any:
+        """Estimate log det(K + alpha · I), which is (...). See `Formula.logdet`."""
+        cg = {"rtol": RTOL, "preconditioner": "nystrom"} | cg
+        return self._system(self._zeros("logdet"), alpha, cg, overrides_of(backend, config)).logdet(probes, seed)
 
 
 class LinearOperator(MatrixFree):
@@ -103,9 +128,14 @@ class LinearOperator(MatrixFree):
         """Solve (K + alpha · I) x = b for x, which has the shape of b: (..., N, E) or (N,). See `kf.solve`."""
         return self._system(b, alpha, cg).solution()
 
-    def _system(self, b: ArrayLike, alpha: Any, cg: dict[str, Any]) -> System:
+    def _zeros(self, what: str) -> Zeros:
+        self._require_square(what)
+        return Zeros((self.shape[-1], 1))
+
+    def _system(self, b: Any, alpha: Any, cg: dict[str, Any], overrides: Overrides = ()) -> System:
         self._require_square("A solve")
-        return System(prepare(self._product(_unknown(b)), {"b": b}, as_floats=["b"]), "b", alpha, with_callables(cg))
+        spec = self._product(_unknown(b))._replace(overrides=self._overrides + overrides)
+        return System(prepare(spec, {"b": b}, as_floats=["b"]), "b", alpha, with_callables(cg))
 
 
 def _unknown(b: ArrayLike) -> Term:
@@ -143,7 +173,65 @@ def solve(
     return LinearOperator(formula, ranges=ranges, backend=backend).solve(b, alpha, **cg)
 
 
+def logdet(
+    formula: Formula,
+    alpha: Any = 0.0,
+    *,
+    probes: int = 32,
+    seed: int = 0,
+    ranges: Ranges | None = None,
+    backend: str | None = None,
+    config: Mapping[str, int] | None = None,
+    **cg: Any,
+) -> Any:
+    """Estimate log det(K + alpha · I) by stochastic Lanczos quadrature, for an (..., N, N) formula of width 1.
+
+    The result is (...), and its derivatives are estimates too. K + alpha · I must be symmetric and positive definite.
+    Otherwise it raises `ConvergenceError`, or under `jit` or `vmap` gives NaN.
+
+    Parameters
+    ----------
+    alpha : a number or (N,)
+        What is added to the diagonal.
+    probes, seed : int
+        The number of random vectors, and their seed. The error falls as 1 / sqrt(probes), and N probes leave none.
+    cg : keywords
+        `rtol` (by default 10⁻⁴), `max_iter`, and `preconditioner`: "nystrom" (the default), `kf.nystrom(...)` or None.
+
+    Examples
+    --------
+    >>> import numpy as np, kernfold as kf
+    >>> x = np.linspace(0, 1, 500)
+    >>> round(float(kf.exp(-kf.sqdist(kf.Vi(x), kf.Vj(x))).logdet(alpha=0.1)), 1)
+    -1131.6
+    """
+    op = LinearOperator(formula, ranges=ranges)
+    return op.logdet(alpha, probes=probes, seed=seed, backend=backend, config=config, **cg)
+
+
 setattr(Formula, "solve", solve)  # noqa: B010
+setattr(Formula, "logdet", logdet)  # noqa: B010
+
+
+def nystrom(
+    op: Any, rank: int, *, seed: int = 0, backend: str | None = None, config: Mapping[str, int] | None = None
+) -> Nystrom:
+    """Build a preconditioner once, to pass as `preconditioner=` to many solves and to `logdet`, with any `alpha`.
+
+    `op` is a symmetric (..., N, N) formula or operator. The result holds min(rank, N) approximate `eigenvalues`, and
+    their `eigenvectors` as rows. It is a constant and a pytree. If the matrix changes, it only helps less.
+
+    >>> import numpy as np, kernfold as kf
+    >>> x = np.linspace(0, 1, 500)
+    >>> kernel = kf.exp(-kf.sqdist(kf.Vi(x), kf.Vj(x)))
+    >>> preconditioner = kf.nystrom(kernel, 20)
+    >>> kf.conjugate_gradient(kernel, np.sin(x), alpha=0.01, preconditioner=preconditioner).iterations
+    1
+    """
+    op = LinearOperator(op) if isinstance(op, Formula) else op
+    if not isinstance(op, MatrixFree):
+        raise ValidationError(f"op is a {type(op).__name__}. Expected a formula or an operator.")
+    return op._system(op._zeros("nystrom"), 0.0, {}, overrides_of(backend, config)).nystrom(rank, seed)
 
 
 def conjugate_gradient(
@@ -167,7 +255,7 @@ def conjugate_gradient(
         The right-hand side and a first guess are (..., N, E) or (N,). `alpha` is a number or (N,).
     rtol, max_iter : float and int
         It stops at a residual of `rtol` times the norm of b, or after `max_iter` steps: by default max(10 N, 10,000).
-    preconditioner : "nystrom", or as `op`, optional
+    preconditioner : "nystrom", what `nystrom` returns, or as `op`, optional
         An approximate inverse.
     """
     cg = {"x0": x0, "rtol": rtol, "max_iter": max_iter, "preconditioner": preconditioner}

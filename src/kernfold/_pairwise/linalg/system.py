@@ -9,14 +9,23 @@ from typing import Any
 import numpy as np
 
 from kernfold._core.errors import ValidationError
-from kernfold._core.options import resolve
 from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.formula.tape import PreparedCall, Variable
 from kernfold._pairwise.formula.terms import whole_number
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
 from kernfold._pairwise.linalg.cg import Solution
-from kernfold._pairwise.linalg.equation import MAX_ITER, Equation, OpenMatVec, Settings, SumMatrix, default_max_iter
-from kernfold._pairwise.linalg.nystrom import RANK
+from kernfold._pairwise.linalg.equation import (
+    MAX_ITER,
+    Equation,
+    OpenMatVec,
+    Settings,
+    SumMatrix,
+    approximate,
+    default_max_iter,
+)
+from kernfold._pairwise.linalg.logdet import logdet
+from kernfold._pairwise.linalg.nystrom import MIN_RANK, Nystrom, default_rank
+from kernfold._pairwise.linalg.sketch import draw
 
 OPTIONS = ("x0", "rtol", "max_iter", "preconditioner")
 # Other libraries' options, and what to write here.
@@ -24,9 +33,11 @@ MISTAKEN = {
     **{name: "Write rtol=." for name in ("tol", "eps", "atol", "tolerance")},
     **{name: "Write max_iter=." for name in ("maxiter", "max_iters", "iterations")},
     **{name: "Write preconditioner=." for name in ("M", "precond")},
-    "rank": f'Write preconditioner="nystrom", whose rank is {RANK}, or pass an approximate inverse of your own.',
+    "rank": 'Write preconditioner="nystrom", or preconditioner=kf.nystrom(op, rank).',
     "config": "Solve inside `with kf.options(config=...)`.",
 }
+# Probes that had gone into the preconditioner would bias the trace.
+_SKETCHES, _PROBES = range(2)
 
 
 class System:
@@ -66,15 +77,14 @@ class System:
 
         matrix: OpenMatVec
         if function is None:
-            resolved = resolve(call.overrides)
-            matrix = SumMatrix(framework, call.request, call.overrides, resolved, slot, shape if coupled else None)
+            matrix = SumMatrix.of(call, [name], shape if coupled else None)
         else:
             # One product stands for whatever the function reads.
             operands = [self._on_columns(function, self._b)]
             matrix = lambda _, x: framework.detach(self._on_columns(function, x))  # noqa: E731
         *self._parameters, self._b = framework.aligned([*operands, self._alpha(alpha, shape[-2]), self._b])
         self._x0 = None if options.get("x0") is None else self._start(options["x0"], shape, coupled)
-        preconditioner, arrays = self._preconditioner(options.get("preconditioner"))
+        preconditioner, arrays = self._preconditioner(options.get("preconditioner"), matrix)
         self._equation = Equation(framework, matrix, preconditioner)
         self._settings = Settings(_tolerance(options.get("rtol", 1e-6)), self._most(options.get("max_iter")), arrays)
 
@@ -106,13 +116,32 @@ class System:
             return default_max_iter(self._b)
         return min(whole_number("max_iter", max_iter, 0), MAX_ITER)
 
-    def _preconditioner(self, given: Any) -> tuple[OpenMatVec | str | None, Sequence[AnyArray]]:
-        if given is None or (isinstance(given, str) and given.lower() == "nystrom"):
-            return given and "nystrom", ()
+    def _preconditioner(self, given: Any, matrix: OpenMatVec) -> tuple[OpenMatVec | None, Sequence[AnyArray]]:
+        if given is None:
+            return None, ()
+        if isinstance(given, Nystrom):
+            return None, self._fitted(given)
+        if isinstance(given, str) and given.lower() == "nystrom":
+            is_cheap = isinstance(matrix, SumMatrix) and matrix.can_regroup
+            rank = default_rank(self._b.shape[-2]) if is_cheap else MIN_RANK
+            return None, draw(self._framework, self._b, rank, 0, _SKETCHES)
         if not callable(given):
             shown = repr(given) if isinstance(given, str) else f"a {type(given).__name__}"
-            raise ValidationError(f'preconditioner is {shown}. Expected None, "nystrom", an operator or a callable.')
+            raise ValidationError(
+                f'preconditioner is {shown}. Expected None, "nystrom", kf.nystrom(...), an operator or a callable.'
+            )
         return self._framework.opened(lambda x: self._framework.detach(self._on_columns(given, x)), self._b)
+
+    def _fitted(self, given: Nystrom) -> Nystrom:
+        *own_batch, _, own_length = given.eigenvectors.shape
+        *batch, length, _ = self._b.shape
+        fits = all(own in (1, size) for own, size in zip(own_batch[::-1], batch[::-1], strict=False))
+        if own_length != length or len(own_batch) > len(batch) or not fits:
+            raise ValidationError(
+                f"The preconditioner was built for shape {(*own_batch, own_length, own_length)}, and this system has "
+                f"{(*batch, length, length)}. Build it from a matrix of that shape."
+            )
+        return Nystrom(*(self._framework.detach(self._like_b("The preconditioner", each)) for each in given))
 
     def _on_columns(self, function: Callable[[AnyArray], AnyArray], x: AnyArray) -> AnyArray:
         """A user's function, which expects arrays of the shape that b had."""
@@ -132,6 +161,25 @@ class System:
         """Solve for x, with derivatives by the implicit function theorem."""
         x0 = None if self._x0 is None else self._framework.detach(self._x0)
         return self._restored(self._framework.solve(self._equation, self._parameters, self._b, x0, self._settings))
+
+    def nystrom(self, rank: Any, seed: Any) -> Nystrom:
+        framework = self._framework
+        sketch = draw(framework, self._b, whole_number("rank", rank, 1), whole_number("seed", seed, 0), _SKETCHES)
+        *operands, _, like = map(framework.detach, [*self._parameters, self._b])
+        with np.errstate(all="ignore"):
+            return framework.compiled(approximate)(self._equation, operands, like, sketch)
+
+    def logdet(self, probes: Any, seed: Any) -> AnyArray:
+        if self._equation.preconditioner is not None:
+            raise ValidationError(
+                "logdet must know its preconditioner's determinant, so it takes no operator or callable. "
+                'Expected "nystrom", kf.nystrom(...) or None.'
+            )
+        if self._x0 is not None:
+            raise ValidationError("logdet has no option x0=, since its quadrature starts from 0.")
+        framework, like = self._framework, self._framework.detach(self._b)
+        sketch = draw(framework, like, whole_number("probes", probes, 1), whole_number("seed", seed, 0), _PROBES)
+        return framework.cast(logdet(self._equation, self._parameters, like, sketch, self._settings), self._dtype)
 
     def report(self) -> Solution:
         """x need not satisfy the equation, so it has no derivative."""

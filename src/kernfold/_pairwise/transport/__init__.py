@@ -1,0 +1,1 @@
+"""Entropic optimal transport by Sinkhorn's algorithm, for any cost that is a formula."""
