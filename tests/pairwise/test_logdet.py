@@ -136,7 +136,7 @@ def test_a_matrix_that_is_not_positive_definite_fails(name, preconditioner):
 
 
 def test_under_jit_and_vmap_only_what_failed_is_nan(on_the_cpu):
-    x = jnp.asarray(FEW, "float32")
+    x = FEW.astype("float32")
     both = jax.vmap(jax.value_and_grad(lambda alpha, built: kernel(x).logdet(alpha, preconditioner=built)), (0, None))
     value, slope = jax.jit(both)(jnp.array([0.5, -0.5]), kf.nystrom(kernel(x), 8))
     np.testing.assert_allclose(value, [logdet(dense(FEW), 0.5), np.nan], atol=1e-4)

@@ -224,6 +224,15 @@ def test_under_jit_and_vmap_only_what_failed_is_nan(on_the_cpu):
 
 
 @pytest.mark.slow
+def test_numpy_arrays_are_constants_of_an_eager_gradient(on_the_cpu):
+    def divergence(y):
+        return kf.sinkhorn_divergence(X, y, epsilon=0.1, cost=lambda x, y: kf.sqdist(x, y) * kf.Param(np.ones(1)))
+
+    # Moving a cloud changes the cost as it does between the two means.
+    np.testing.assert_allclose(jax.grad(divergence)(Y).sum(0), 2 * (Y.mean(0) - X.mean(0)), atol=2e-3)
+
+
+@pytest.mark.slow
 def test_the_result_leaves_jit_on_an_explicit_mesh():
     mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
     with jax.set_mesh(mesh):

@@ -17,6 +17,7 @@ import kernfold as kf
 from kernfold._cli import pictures
 from kernfold._cli.pictures import Floats, Pixels
 from kernfold._core.runtime.devices import Device
+from kernfold._pairwise.transport.calls import SinkhornResult
 
 # Colours lie in the unit cube. A smaller epsilon matches the target more closely, but gives harsher gradients.
 EPSILON = 0.02
@@ -97,7 +98,7 @@ def palette(pixels: Pixels) -> Cloud:
     return Cloud(levels / np.float32(255), masses[codes] / masses.sum())
 
 
-def fit(source: Cloud, target: Cloud) -> kf.SinkhornResult:
+def fit(source: Cloud, target: Cloud) -> SinkhornResult:
     a, b = source.masses.astype(np.float32), target.masses.astype(np.float32)
     most = max(1, min(int(MOST_PAIRS / (2 * source.size * target.size)), 1000))
     return kf.sinkhorn(source.points, target.points, a, b, epsilon=EPSILON, max_iter=most)

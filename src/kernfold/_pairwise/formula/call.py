@@ -158,8 +158,12 @@ def prepare(
     dtype: str | None = None,
     overrides: Overrides = (),
     as_floats: Sequence[str] = (),
+    beside: Sequence[Variable] = (),
 ) -> PreparedCall:
-    """The variables with the names `as_floats` are plain operands of floats, even if their arrays are integers."""
+    """The variables with the names `as_floats` are plain operands of floats, even if their arrays are integers.
+
+    Those `beside` the formula are no operands, but have a say in its framework.
+    """
     tape = Tape(spec, bound)
     variables = [_variable(leaf, bound) for leaf, _ in tape.leaves]
     if not variables:
@@ -172,7 +176,7 @@ def prepare(
     tables = [] if spec.ranges is None else spec.ranges._tables(shape[-2], shape[-1])
     # Traced ranges make the call JAX's, and concrete ones go wherever it runs.
     traced = [Variable(tables[0], "")] if tables and framework_of(tables[0]) is not NUMPY else []
-    framework, leader = _framework(variables + traced)
+    framework, leader = _framework(variables + traced + list(beside))
     is_asked, dtype = dtype is not None, dtype or _float_dtype(framework, variables)
     # Halves are computed in float32.
     working = "float64" if dtype == "float64" else "float32"

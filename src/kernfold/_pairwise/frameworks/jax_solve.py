@@ -61,6 +61,7 @@ def _surrogate_change(surrogate: Surrogate, primals: Any, tangents: Any) -> tupl
     moving = {at: move for at, move in enumerate(jax.tree.leaves(tangents[1])) if not isinstance(move, SymbolicZero)}
 
     def moved(own: dict[int, Array]) -> Any:
-        return surrogate(tree.unflatten([own.get(*each) for each in enumerate(leaves)]), parameters, value, constants)
+        changed = jax.tree.unflatten(tree, [own.get(*each) for each in enumerate(leaves)])
+        return surrogate(changed, parameters, value, constants)
 
     return value, jax.jvp(moved, ({at: leaves[at] for at in moving},), (moving,))[1]

@@ -28,7 +28,7 @@ class Zeros:
         self._shape = shape
 
     def __array__(self, *args: Any, **kwargs: Any) -> AnyArray:
-        return np.zeros(self._shape, "float32")
+        return np.zeros(self._shape)
 
 
 def dot(a: AnyArray, b: AnyArray) -> AnyArray:

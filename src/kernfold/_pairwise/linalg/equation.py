@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from kernfold._pairwise.formula.build import build
 from kernfold._pairwise.frameworks.base import Framework, pull_back
 from kernfold._pairwise.linalg import cg
 from kernfold._pairwise.linalg.cg import Solution
+from kernfold._pairwise.linalg.columns import MatVec
 from kernfold._pairwise.linalg.nystrom import InverseRoot, Nystrom, factorize
 from kernfold._pairwise.linalg.open_fold import OpenFold
 from kernfold._pairwise.linalg.sketch import Sketch
@@ -170,9 +172,9 @@ def _iterate(
     (equation, transposed), (*operands, alpha) = fixed, parameters
     framework, matrix, given = equation.framework, equation.matrix, equation.preconditioner
     times = matrix.transposed if transposed and isinstance(matrix, SumMatrix) else matrix
-    precondition = given and (lambda residual: given(settings.preconditioner_arrays, residual))
+    precondition: MatVec | None = given and functools.partial(given, settings.preconditioner_arrays)
     if root := equation.inverse_root(parameters, b, settings):
-        precondition = lambda residual: root(root(residual))  # noqa: E731
+        precondition = root.twice
     return cg.iterate(
         framework, lambda x: times(operands, x) + alpha * x, b, x0, settings.rtol, settings.max_iter, precondition
     )

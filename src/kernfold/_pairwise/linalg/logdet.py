@@ -60,7 +60,7 @@ def _estimate(
     unit = cg.matrix_norm(framework, lambda x: split(equation.product(parameters, split(x))), like) ** 0.5
 
     def product(x: AnyArray) -> AnyArray:
-        return split(equation.product(parameters, split(x / unit))) / unit
+        return framework.gathered(split(equation.product(parameters, split(x / unit))) / unit, x.ndim - 2)
 
     # In log t, the trapezoidal rule's error is about exp(-2 π² / spacing).
     digits = -math.log(np.finfo(dtype).eps)
@@ -85,7 +85,7 @@ def _estimate(
         follow=follow,
         record=_Quadrature(zeros, zeros + squares, zeros + shifts),
     )
-    value = spacing * (shifts * (squares / (1 + shifts) - end.total)).sum(axis=(-2, -1))
+    value = spacing * (shifts * (squares / (shifts + 1) - end.total)).sum(axis=(-2, -1))
     value = value + 2 * like.shape[-2] * xp.log(unit[..., 0, 0]) - (2 * root.logdet() if root else 0)
     residual = norm(z - product(found.x)) / squares**0.5
     converged = found.reached_tolerance & (residual <= settings.rtol + cg.WORST_RESIDUAL)

@@ -19,7 +19,7 @@ from kernfold._pairwise.formula.terms import Term
 from kernfold._pairwise.frameworks.base import NUMPY
 from kernfold._pairwise.frameworks.detect import framework_of
 from kernfold._pairwise.linalg.columns import Zeros
-from kernfold._pairwise.linalg.solvers import MatrixFree, with_callables
+from kernfold._pairwise.linalg.solvers import MatrixFree, if_traced, with_callables
 from kernfold._pairwise.linalg.system import MISTAKEN, OPTIONS, System
 
 # No variable of a user has this name.
@@ -146,7 +146,7 @@ class ReductionOperator(MatrixFree):
             )
         name = self._directions[0][1]
         spec, bound, dtype, own = self._arguments(b)
-        call = prepare(spec._replace(overrides=spec.overrides + overrides), bound, dtype, own, as_floats=[name])
+        call = prepare(spec._replace(overrides=spec.overrides + overrides), bound, dtype, own, [name], if_traced(alpha))
         return System(call, name, alpha, with_callables(cg), coupled=True)
 
 

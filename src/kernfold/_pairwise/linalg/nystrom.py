@@ -49,7 +49,7 @@ def factorize(framework: Framework, sketch: Sketch, image: AnyArray) -> Nystrom:
 
 
 class InverseRoot:
-    """S, the square root of P⁻¹. Applied twice it stays positive, however it is rounded."""
+    """S, the square root of P⁻¹."""
 
     def __init__(self, framework: Framework, nystrom: Nystrom, alpha: AnyArray) -> None:
         xp, values = framework.namespace, nystrom.eigenvalues[..., None]
@@ -63,6 +63,10 @@ class InverseRoot:
     def __call__(self, x: AnyArray) -> AnyArray:
         times, whole = self._framework.matmul, self._framework.gathered(x)
         return x + times(self._rows.swapaxes(-1, -2), (self._factors - 1) * times(self._rows, whole))
+
+    def twice(self, x: AnyArray) -> AnyArray:
+        """P⁻¹ x. As a square it stays positive, however it is rounded."""
+        return self(self(x))
 
     def logdet(self) -> AnyArray:
         return self._framework.namespace.log(self._factors).sum(axis=(-2, -1))

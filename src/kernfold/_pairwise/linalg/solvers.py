@@ -15,6 +15,8 @@ from kernfold._pairwise.formula.ranges import Ranges, checked_ranges
 from kernfold._pairwise.formula.tape import PreparedCall, Spec, Variable
 from kernfold._pairwise.formula.terms import Term
 from kernfold._pairwise.formula.variables import index
+from kernfold._pairwise.frameworks.base import NUMPY
+from kernfold._pairwise.frameworks.detect import framework_of
 from kernfold._pairwise.linalg.cg import Solution
 from kernfold._pairwise.linalg.columns import Zeros
 from kernfold._pairwise.linalg.logdet import RTOL
@@ -135,12 +137,17 @@ class LinearOperator(MatrixFree):
     def _system(self, b: Any, alpha: Any, cg: dict[str, Any], overrides: Overrides = ()) -> System:
         self._require_square("A solve")
         spec = self._product(_unknown(b))._replace(overrides=self._overrides + overrides)
-        return System(prepare(spec, {"b": b}, as_floats=["b"]), "b", alpha, with_callables(cg))
+        return System(prepare(spec, {"b": b}, as_floats=["b"], beside=if_traced(alpha)), "b", alpha, with_callables(cg))
 
 
 def _unknown(b: ArrayLike) -> Term:
     """It is named, so that it is an operand of its own even if the formula holds the same array."""
     return Term("name", (), ("b", "j"), Variable(b, "j", "b").dim, "float")
+
+
+def if_traced(alpha: Any) -> list[Variable]:
+    """A traced alpha makes the system JAX's, with NumPy's arrays as its constants."""
+    return [Variable(alpha, "", "alpha")] if (framework_of(alpha) or NUMPY).is_traced(alpha) else []
 
 
 def with_callables(cg: dict[str, Any]) -> dict[str, Any]:

@@ -6,14 +6,14 @@ import dataclasses
 import math
 import numbers
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernfold._core import threads
 from kernfold._core.errors import ConvergenceError, ValidationError
-from kernfold._core.options import FLOAT_DTYPES, overrides_of
+from kernfold._core.options import FLOAT_DTYPES, Overrides, overrides_of
 from kernfold._core.runtime.arrays import AnyArray, ArrayLike
 from kernfold._pairwise.formula.call import prepare
 from kernfold._pairwise.formula.formula import Formula, primitive
@@ -127,7 +127,7 @@ def sinkhorn(
         (found.error * clouds.mass)[..., 0, 0],
         (found.error <= clouds.tolerance)[..., 0, 0],
         clouds.cost,
-        _Plan(*clouds.points, *clouds.weights, f, g, clouds.epsilon),
+        _Plan._make([*clouds.points, *clouds.weights, f, g, clouds.epsilon]),
     )
 
 
@@ -153,7 +153,8 @@ def sinkhorn_divergence(
     >>> round(float(kf.sinkhorn_divergence([0.0, 1.0], [3.0, 2.0], epsilon=0.1)), 2)
     4.0
     """
-    clouds, total = _Clouds(x, y, a, b, epsilon, cost, atol, max_iter, backend, config), 0
+    clouds = _Clouds(x, y, a, b, epsilon, cost, atol, max_iter, backend, config)
+    total: Any = 0
     for sides, share in ((0, 1), 1.0), ((0, 0), -0.5), ((1, 1), -0.5):
         value, found, _ = clouds.solve(*sides)
         converged = found.error <= clouds.tolerance
@@ -184,7 +185,7 @@ class _Clouds:
             raise ValidationError(f"cost is {cost!r}. Expected a function of two formulas, such as kf.sqdist.")
         if not isinstance(atol, numbers.Real) or not 0 < float(atol) < math.inf:
             raise ValidationError(f"atol is {atol!r}. Expected a positive number.")
-        self.cost, self._overrides, self._atol = cost or sqdist, overrides_of(backend, config), float(atol)
+        self.cost, self._atol = cost or sqdist, float(atol)
         self._max_iter = _DEFAULT_MAX_ITER if max_iter is None else min(whole_number("max_iter", max_iter, 1), MAX_ITER)
         clouds = Variable(x, "i", "x"), Variable(y, "j", "y")
         self.points = [x, y]
@@ -195,7 +196,7 @@ class _Clouds:
             given |= {} if weights is None else {name: _column(name, weights, cloud)}
         if cost is None and clouds[0].dim != clouds[1].dim:
             raise ValidationError(f"x has {clouds[0].dim} coordinates and y has {clouds[1].dim}. Expected the same.")
-        call = self._together(given, clouds)
+        self._call = call = self._together(given, clouds, overrides_of(backend, config))
         self.framework, self._dtype, xp = call.framework, call.dtype, call.framework.namespace
         arrays = {each.name: operand for each, operand in zip(call.variables, call.operands, strict=False)}
 
@@ -224,11 +225,11 @@ class _Clouds:
             raise ValidationError(f"cost gave {formula!r}. Expected a formula of both points.")
         return formula
 
-    def _together(self, given: Mapping[str, Any], clouds: tuple[Variable, Variable]) -> PreparedCall:
+    def _together(self, given: Mapping[str, Any], clouds: Sequence[Variable], overrides: Overrides) -> PreparedCall:
         """A call that is never run. It finds the framework, dtype and batch of all the arrays, as for any formula."""
         named = {"x": Vi("x", clouds[0].dim), "y": Vj("y", clouds[1].dim), "a": Vi("a"), "b": Vj("b")}
         formula = primitive("cat", self._formula(0, 1), *(named.get(name, Param(name)) for name in given))
-        return prepare(Spec(formula._term, "sum", "j"), given, as_floats=list(given))
+        return prepare(Spec(formula._term, "sum", "j"), given, overrides=overrides, as_floats=list(given))
 
     def _checked_mass(self, has_halves: bool) -> AnyArray:
         """The weights' sum. It is NaN where a trace hides a mistake, and so is all that follows from it."""
@@ -259,7 +260,7 @@ class _Clouds:
         """The value between two of the clouds, what the iteration found, and a function that gives the potentials."""
         framework, xp, mass = self.framework, self.framework.namespace, self.mass
         a, b = self.weights[rows], self.weights[columns]
-        problem, operands = transport(self._formula(rows, columns), a, b, self.epsilon, framework, self._overrides)
+        problem, operands = transport(self._formula(rows, columns), a, b, self.epsilon, self._call)
         a, b, epsilon = map(framework.detach, (a, b, self.epsilon))
         constant = [list(map(framework.detach, each)) for each in operands.of_softmins]
         with np.errstate(all="ignore"):

@@ -10,11 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernfold._core.options import Overrides
 from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.formula.call import prepare
 from kernfold._pairwise.formula.formula import Formula, fixed, primitive
-from kernfold._pairwise.formula.tape import Spec
+from kernfold._pairwise.formula.tape import PreparedCall, Spec
 from kernfold._pairwise.formula.variables import Param, Vi, Vj
 from kernfold._pairwise.frameworks.base import Framework
 from kernfold._pairwise.linalg.open_fold import OpenFold
@@ -58,14 +57,14 @@ def density(logit: Formula) -> Formula:
 
 
 def transport(
-    cost: Formula, a: AnyArray, b: AnyArray, epsilon: AnyArray, framework: Framework, overrides: Overrides
+    cost: Formula, a: AnyArray, b: AnyArray, epsilon: AnyArray, outer: PreparedCall
 ) -> tuple[Transport, Operands]:
     def opened(formula: Formula, reduction: str, over: str, **bound: Any) -> tuple[OpenFold, Sequence[AnyArray]]:
-        call = prepare(Spec(formula._term, reduction, over), bound, overrides=overrides)
+        call = prepare(Spec(formula._term, reduction, over), bound, overrides=outer.overrides, beside=outer.variables)
         return OpenFold.of(call, list(bound)), call.operands
 
     # These stand in for what each run replaces.
-    u, v, scale = framework.detach(a), framework.detach(b), framework.detach(epsilon)[..., 0]
+    u, v, scale = map(outer.framework.detach, (a, b, epsilon[..., 0]))
     scaled, softmins, sums = cost * Param("scale"), [], []
     for over, variable, other in ("j", Vj, v), ("i", Vi, u):
         softmins.append(opened(variable("h") - scaled, "logsumexp", over, h=other, scale=scale))
