@@ -81,6 +81,16 @@ def pruned():
     folds(131, 2051, 3, 1, prune=True)
 
 
+def far_field():
+    def potential(x, y, b):
+        terms = kf.rsqrt(kf.sqdist(kf.Vi(x), kf.Vj(y)) + 1e-6) * kf.Vj(b)
+        return terms.sum(over="j", where=kf.index("i") != kf.index("j"), tolerance=1e-2)
+
+    x, b = normal((20_011, 3), (20_011, 5))
+    with mock.patch.object(Cuda, "min_far_pairs", return_value=0):
+        in_torch(potential, x, x, b)
+
+
 def tensor_cores():
     with kf.options(backend="cuda"):
         (kernel,) = kf.explain(gaussian, *normal((2, 521, 67), (1031, 67), (1031, 25))).kernels
@@ -189,6 +199,7 @@ def recurrences(*models, length=71):
 
 
 FAMILIES = {
+    "far_field": far_field,
     **{each.__name__: each for each in (dense, ranges, pruned, tensor_cores, paged, latent, sparse, quantized, losses)},
     **{
         f"{each.__name__}_{backend}": functools.partial(each, backend)

@@ -35,6 +35,7 @@ _FIGURES = {
     "TB/s": ("{} TB/s", ".3g"),
     "first call, s": ("first call {} s", ".1f"),
     "error": ("error {}", ".1e"),
+    "bytes a point": ("{} bytes a point", ".0f"),
     "error over tolerance": ("error {} of the tolerance", ".2f"),
     "error over plain": ("error {} of plain's", ".2f"),
 }

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import kernfold as kf
-from kernfold._bench import keops, pairwise_functions, pairwise_solvers, pairwise_spatial, pairwise_wide, programs
+from kernfold._bench import keops, pairwise_far, pairwise_functions, pairwise_solvers, pairwise_spatial, pairwise_wide, programs
 from kernfold._bench.contest import Case, Contest, Entrant, SideBySide, in_jax, in_torch
 from kernfold._bench.pairwise_cases import OTHER_SHAPES, SHAPES, Data, Pairs, data, error
 from kernfold._bench.pairwise_tensors import SECONDS
@@ -165,6 +165,7 @@ _WITH_AVX2 = Pairs("CPU logsumexp with AVX2, N 2e4", "logsumexp", 20_000, 20_000
 CASES = (
     *pairwise_wide.CASES,
     *pairwise_spatial.CASES,
+    *pairwise_far.CASES,
     *pairwise_functions.CASES,
     case_of(_WITH_AVX2)._replace(why_skipped=_why_not_avx2),
     *map(case_of, SHAPES + OTHER_SHAPES),

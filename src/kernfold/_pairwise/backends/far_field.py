@@ -20,11 +20,11 @@ from kernfold._core.runtime.arrays import AnyArray, Arrays, NumpyArray, Target
 from kernfold._core.sizes import Sizes, ceil_div
 from kernfold._pairwise.backends import far_check
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, GeneratedKernel, Job
-from kernfold._pairwise.backends.far_tree import Launcher, Tree, build_tree, leaf_capacity
+from kernfold._pairwise.backends.far_tree import Launcher, Tree, build_tree, each_entry, leaf_capacity
 from kernfold._pairwise.backends.sorting import Sorter
 from kernfold._pairwise.problems.far_field import FarProblems, far_problems, is_entire
 from kernfold._pairwise.problems.problem import Problem
-from kernfold._pairwise.problems.separation import Component, Separation, separate
+from kernfold._pairwise.problems.separation import Separation, separate
 from kernfold._pairwise.template import chebyshev, interactions, radix_tree
 from kernfold._pairwise.template.chebyshev import Grid
 
@@ -44,7 +44,7 @@ _INTERVALS = 96
 # M2M takes the cells in classes of size, each so many times the last.
 _FAN = 16
 _LEAF = 2
-_MIN_LENGTH = 8 * far_check.ROWS
+MIN_LENGTH = 8 * far_check.ROWS
 _TYPICAL_ROWS, _TYPICAL_COLUMNS = 256, 1024
 
 
@@ -74,7 +74,7 @@ def _plan(separation: Separation, tolerance: float, rows_in_a_block: int) -> Pla
     return Plan(grid, max(int(_LEAF * grid.nodes), 4 * rows_in_a_block))
 
 
-def why_not(problem: Problem, tolerance: float) -> str | None:
+def _why_not(problem: Problem, tolerance: float) -> str | None:
     if isinstance(separation := separate(problem), str):
         return separation
     if tolerance < _MIN_TOLERANCE * np.finfo(separation.x.dtype).eps:
@@ -82,12 +82,20 @@ def why_not(problem: Problem, tolerance: float) -> str | None:
     return None
 
 
+def may_approximate(problem: Problem, tolerance: float | None) -> bool:
+    return tolerance is not None and not _why_not(problem, tolerance)
+
+
+def is_too_small(sizes: Sizes, min_pairs: float) -> bool:
+    return min(sizes.rows, sizes.columns) < MIN_LENGTH or sizes.rows * sizes.columns < min_pairs
+
+
 @functools.lru_cache(maxsize=512)
 def build(backend: FormulaBackend, job: Job, exact: FormulaKernel, tolerance: float) -> FormulaKernel | str:
     """The kernel, or why the sum is exact whatever its sizes."""
     if backend.min_far_pairs(job.target) == math.inf:
         return "only the backends cuda and llvm have one"
-    return why_not(job.problem, tolerance) or FarFieldKernel(backend, job, exact, tolerance)
+    return _why_not(job.problem, tolerance) or FarFieldKernel(backend, job, exact, tolerance)
 
 
 class FarFieldKernel(FormulaKernel):
@@ -98,7 +106,7 @@ class FarFieldKernel(FormulaKernel):
         assert isinstance(separation, Separation)
         self._backend, self._job, self.exact, self.tolerance = backend, job, exact, tolerance
         self.separation, self.problems = separation, far_problems(job.problem, separation)
-        self.summed = job.problem.summed
+        self.problem = job.problem
         self.kernel = functools.cache(self._build)
 
     def _build(self, problem: Problem) -> GeneratedKernel:
@@ -117,7 +125,7 @@ class FarFieldKernel(FormulaKernel):
         lanes = far.get("threads") or far["lanes"]
         return _plan(
             self.separation,
-            self.tolerance / (10 if self.summed else 1),
+            self.tolerance / (10 if self.problem.summed else 1),
             math.lcm(lanes * far["rows"], self.sorter.least_lanes),
         )
 
@@ -126,10 +134,9 @@ class FarFieldKernel(FormulaKernel):
         return self.kernel(self.problems.far).source
 
     def _why_not_at(self, sizes: Sizes) -> str | None:
-        lengths = sizes.rows, sizes.columns
-        if min(lengths) < _MIN_LENGTH or math.prod(lengths) < self._backend.min_far_pairs(self._job.target):
+        if is_too_small(sizes, self._backend.min_far_pairs(self._job.target)):
             return "the call is too small for it to pay"
-        cells = 4 * leaf_capacity(max(lengths), self.plan.leaf_size)
+        cells = 4 * leaf_capacity(max(sizes.rows, sizes.columns), self.plan.leaf_size)
         if cells * max(self.plan.grid.stride, _INTERVALS) + sizes.columns >= 2**31:
             return "its tree would have more than 2^31 nodes"
         return None
@@ -144,17 +151,13 @@ class FarFieldKernel(FormulaKernel):
     @np.errstate(all="ignore")
     def _tried(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> tuple[Any, list[Any]]:
         """The outcome for each entry of the batch, and the results, which are right if all have passed."""
-        if not sizes.batch:
-            outcome, *results = _Sum(self, arrays, operands, sizes).refined()
-            return outcome, results
 
-        def entry(state: None, turn: Any) -> tuple[None, list[Any]]:
-            index = [turn // math.prod(sizes.batch[at + 1 :]) % length for at, length in enumerate(sizes.batch)]
-            own = self._job.problem.batch_entry(operands, index)
-            return state, _Sum(self, arrays, own, sizes._replace(batch=())).refined()
+        def of_entry(index: list[Any]) -> list[Any]:
+            own = self.problem.batch_entry(operands, index) if index else operands
+            return _Sum(self, arrays, own, sizes._replace(batch=())).refined()
 
-        _, (outcomes, *results) = arrays.scan(entry, None, math.prod(sizes.batch))
-        return outcomes, [each.reshape(*sizes.batch, *each.shape[1:]) for each in results]
+        outcomes, *results = each_entry(arrays, sizes.batch, of_entry)
+        return outcomes, results
 
     def explained(self, sizes: Sizes, values: Callable[[], Sequence[NumpyArray] | None]) -> tuple[str, bool]:
         """What `explain` says of one call, and whether it approximates. It tries the `values`, if they are known."""
@@ -178,10 +181,15 @@ class _Sum:
         self._owner, self._arrays, self._xp, self._sizes = owner, arrays, arrays.namespace, sizes
         self._problems: FarProblems = owner.problems
         self._launch, self._grid, separation = Launcher(arrays, owner.sorter), owner.plan.grid, owner.separation
-        x, y = (self._coordinates(operands, each) for each in separation.coordinates)
+        wholes, trees = separation.whole_points(owner.problem), owner.problem.trees
+        x, y = (
+            self._side_by_side([operands[at][:, c : c + 1] for at, c in own]) if whole is None else operands[whole]
+            for whole, own in zip(wholes, separation.coordinates, strict=True)
+        )
+        known = [operands[trees[whole]] if whole in trees else None for whole in wholes]
         self._dtype = arrays.dtype(x)
-        self._rows = build_tree(self._launch, x, *owner.plan)
-        self._columns = self._rows if x is y else build_tree(self._launch, y, *owner.plan)
+        self._rows = build_tree(self._launch, x, known[0], *owner.plan)
+        self._columns = self._rows if x is y else build_tree(self._launch, y, known[1], *owner.plan)
         self._operands = self._sorted(operands)
         self._parameters = [
             arrays.adopt(operands[node.attr.position], x)[None] for node in interactions.parameters(separation)
@@ -201,12 +209,6 @@ class _Sum:
 
     def _side_by_side(self, tables: Sequence[AnyArray]) -> Any:
         return tables[0] if len(tables) == 1 else self._xp.concatenate(tables, 1)
-
-    def _coordinates(self, operands: Sequence[AnyArray], components: Sequence[Component]) -> Any:
-        whole = operands[position := components[0][0]]
-        if list(components) == [(position, at) for at in range(whole.shape[1])]:
-            return whole
-        return self._side_by_side([operands[position][:, at : at + 1] for position, at in components])
 
     def _read(self, axis: str) -> list[int]:
         """The positions of the sum's own operands that it reads along an axis."""
@@ -270,7 +272,7 @@ class _Sum:
 
             def checked() -> list[Any]:
                 *results, row_factors = self._results(spans, listed())
-                summed = self._owner.summed
+                summed = self._owner.problem.summed
                 miss = (
                     far_check.miss(self._arrays, results, summed, row_factors, self._rows, self._exact_rows) / tolerance
                 )

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernfold._core.runtime.arrays import AnyArray, Arrays
 from kernfold._core.runtime.native import Launch
-from kernfold._core.sizes import ceil_div
-from kernfold._pairwise.backends.sorting import Sorter
+from kernfold._core.sizes import Sizes, ceil_div
+from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, GeneratedKernel, Job
+from kernfold._pairwise.backends.sorting import Side, Sorter
+from kernfold._pairwise.problems.far_field import TREE_WIDTH
+from kernfold._pairwise.problems.separation import MAX_COORDINATES
 from kernfold._pairwise.template import chebyshev, radix_tree, tables
 from kernfold._pairwise.template.chebyshev import Grid
 
@@ -72,12 +76,64 @@ def leaf_capacity(length: int, leaf_size: int) -> int:
     return _ROOM * length // leaf_size + _SPARE_LEAVES
 
 
-def build_tree(launch: Launcher, points: AnyArray, grid: Grid, leaf_size: int) -> Tree:
+def each_entry(arrays: Arrays, batch: tuple[int, ...], function: Callable[[list[Any]], Sequence[Any]]) -> list[Any]:
+    """The results of a function of an index into the batch, for one entry after another."""
+    if not batch:
+        return list(function([]))
+
+    def step(state: None, turn: Any) -> tuple[None, Sequence[Any]]:
+        return state, function([turn // math.prod(batch[at + 1 :]) % length for at, length in enumerate(batch)])
+
+    return [each.reshape((*batch, *each.shape[1:])) for each in arrays.scan(step, None, math.prod(batch))[1]]
+
+
+def _splits(launch: Launcher, side: Side) -> Any:
+    """The result of `tree_problem`. It holds the trees for all sizes of leaf."""
+
+    def of_entry(index: list[Any]) -> list[Any]:
+        order, keys = side.order[tuple(index)], side.keys[tuple(index)]
+        inputs, length = [order, *launch.moved(radix_tree.gather, order, [keys])], len(order)
+        return launch(
+            {radix_tree.splits: length}, (), inputs, [(length, TREE_WIDTH, "int32")], steps=length.bit_length()
+        )
+
+    return each_entry(launch.arrays, side.batch, of_entry)[0]
+
+
+def kept_tables(points: AnyArray) -> list[AnyArray]:
+    """What a `PointIndex` keeps of NumPy's points (..., N, D). One sort serves its BVH and its tree."""
+    arrays, sorter = Arrays(), Sorter()
+    side, has_tree = sorter.along_curve(arrays, points), points.shape[-1] <= MAX_COORDINATES
+    return [*sorter.kept(arrays, points, side), *([_splits(Launcher(arrays, sorter), side)] if has_tree else [])]
+
+
+class TreeKernel(FormulaKernel):
+    """Runs `tree_problem`. Only a backend that has a far field reads a tree, so another gives zeros."""
+
+    source, is_tuned = "", False
+
+    def __init__(self, backend: FormulaBackend, job: Job) -> None:
+        self._sorter = None
+        if backend.min_far_pairs(job.target) < math.inf:
+            job = job.without_matmuls._replace(problem=job.problem.with_results(job.problem.operands))
+            kernel = backend.build(job, backend.configure(job))
+            assert isinstance(kernel, GeneratedKernel)
+            self._sorter = Sorter(kernel)
+
+    def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
+        if self._sorter is None:
+            return [arrays.zeros(((*sizes.batch, sizes.rows, TREE_WIDTH), "int32"), operands[0])]
+        return [_splits(Launcher(arrays, self._sorter), self._sorter.along_curve(arrays, operands[0]))]
+
+
+def build_tree(launch: Launcher, points: AnyArray, known: Any, grid: Grid, leaf_size: int) -> Tree:
+    """`known` is the result of `tree_problem`, or None. That of other points gives a slower tree, and not a wrong one."""
     arrays, xp, (length, dim) = launch.arrays, launch.arrays.namespace, points.shape
     dtype, capacity = arrays.dtype(points), leaf_capacity(length, leaf_size)
-    bvh, keys = launch.sorter.with_keys(arrays, points)
-    inputs = launch.moved(radix_tree.gather, bvh.indices, [keys])
-    (extents,) = launch({radix_tree.splits: length}, (), inputs, [(length, 2, "int32")], steps=length.bit_length())
+    if known is None or len(known) != length:
+        known = _splits(launch, launch.sorter.along_curve(arrays, points))
+    order, extents = known[:, :1] + 0, known[:, 1:] + 0  # Copies, since kernels read only contiguous arrays.
+    points, runs = launch.sorter.arranged(arrays, points, order)
 
     sizes = extents[:, 1] - extents[:, 0]
     is_split = sizes > leaf_size
@@ -91,7 +147,7 @@ def build_tree(launch: Launcher, points: AnyArray, grid: Grid, leaf_size: int) -
     # Neighbouring nodes are about 1 / order² of a cell apart, which must be a few floats.
     limits = np.finfo(dtype)
     margin = float(limits.eps) * grid.order**2 / 2, float(limits.tiny) ** 0.75
-    (boxes,) = launch({radix_tree.enclose: count}, (margin,), [cells, bvh.points, bvh.boxes], [(count, 2 * dim, dtype)])
+    (boxes,) = launch({radix_tree.enclose: count}, (margin,), [cells, points, runs], [(count, 2 * dim, dtype)])
     stages = {chebyshev.place_nodes: 2 * capacity, chebyshev.list_nodes: 2 * capacity * grid.stride}
     outputs = [(2 * capacity, grid.width, dtype), (2 * capacity * grid.stride, dim, dtype)]
-    return Tree(bvh.indices, bvh.points, leaves, cells, boxes, *launch(stages, (grid,), [boxes], outputs))
+    return Tree(order, points, leaves, cells, boxes, *launch(stages, (grid,), [boxes], outputs))

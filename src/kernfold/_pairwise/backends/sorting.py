@@ -34,7 +34,7 @@ def _for_cpu(write: Callable[..., bvh.Kernels], arguments: tuple[Hashable, ...])
     return cpu.CpuProgram(llvm.source(_CPU_LANES, *kernels, large=False), tuple(kernels.stages))
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
     """The rows or the columns, once they are sorted."""
 
     batch: tuple[int, ...]
@@ -94,7 +94,7 @@ class Sorter:
         bits: int,
         frame: AnyArray | None = None,
         segments: AnyArray | None = None,
-    ) -> _Side:
+    ) -> Side:
         """Sort points whose `axes` are components of arrays by their segment, and then by a key of so many bits."""
         sources = list({id(array): array for array, _ in axes}.values())
         places = tuple(([id(each) for each in sources].index(id(array)), at) for array, at in axes)
@@ -108,7 +108,7 @@ class Sorter:
         else:
             (keys,) = self._run(arrays, program, batch, [*sources, frame], (length,), sizes, outputs)
         keys = keys if segments is None else keys + segments * 2**bits
-        return _Side(batch, keys, arrays.namespace.argsort(keys[..., 0])[..., None], frame)
+        return Side(batch, keys, arrays.namespace.argsort(keys[..., 0])[..., None], frame)
 
     def _boxes(
         self, arrays: Arrays, batch: tuple[int, ...], columns: Sequence[AnyArray], order: AnyArray, keys: Any, bits: int
@@ -122,12 +122,17 @@ class Sorter:
         program, inputs = self.program(bvh.boxes, (kinds, is_new)), [order, *columns, *[keys] * is_new]
         return self._run(arrays, program, batch, inputs, (length, *counts), (length, 2**bits - 1), outputs)
 
-    def with_keys(self, arrays: Arrays, points: AnyArray) -> tuple[KeptBvh, AnyArray]:
-        """The keys are in the points' own order."""
-        batch, bits = tuple(points.shape[:-2]), bvh.KEY_BITS
-        side = self._sorted(arrays, batch, [(points, at) for at in range(points.shape[-1])], bits)
-        moved, boxes, indices, firsts = self._boxes(arrays, batch, [points], side.order, side.keys, bits)
-        return KeptBvh(indices, moved, side.frame[..., 0, :], firsts, boxes), side.keys
+    def along_curve(self, arrays: Arrays, points: AnyArray) -> Side:
+        axes = [(points, at) for at in range(points.shape[-1])]
+        return self._sorted(arrays, tuple(points.shape[:-2]), axes, bvh.KEY_BITS)
+
+    def kept(self, arrays: Arrays, points: AnyArray, side: Side) -> KeptBvh:
+        moved, boxes, indices, firsts = self._boxes(arrays, side.batch, [points], side.order, side.keys, bvh.KEY_BITS)
+        return KeptBvh(indices, moved, side.frame[..., 0, :], firsts, boxes)
+
+    def arranged(self, arrays: Arrays, points: AnyArray, order: AnyArray) -> Sequence[AnyArray]:
+        """The points in an order that has been kept, and the boxes round their runs."""
+        return self._boxes(arrays, (), [points], order, None, bvh.KEY_BITS)
 
     def operands(self, arrays: Arrays, problem: Problem, given: Sequence[AnyArray], sizes: Sizes) -> list[AnyArray]:
         """The operands of `pruning.with_bvh(problem)`."""
@@ -169,11 +174,6 @@ class Sorter:
         )
         placed = [moved.get(slot.position, given[slot.position]) for slot in data]
         return [order, homes, indices, *placed, *(boxes[at] for at in columns)]
-
-
-def kept_bvh(points: AnyArray) -> KeptBvh:
-    """The BVH of a `PointIndex`, from NumPy's points (..., N, D)."""
-    return Sorter().with_keys(Arrays(), points)[0]
 
 
 def _segments(arrays: Arrays, spans: Any, intervals: Any, columns: int) -> tuple[AnyArray, AnyArray]:

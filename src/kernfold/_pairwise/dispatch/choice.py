@@ -20,13 +20,15 @@ from kernfold._core.report import KernelReport
 from kernfold._core.runtime import cpu
 from kernfold._core.runtime.arrays import AnyArray, Arrays, NumpyArray, Target
 from kernfold._core.sizes import Sizes
-from kernfold._pairwise.backends import far_field, gathered, gpu, long_lists, pruned
+from kernfold._pairwise.backends import far_field, far_tree, gathered, gpu, long_lists, pruned
 from kernfold._pairwise.backends.base import FormulaBackend, FormulaKernel, Job
 from kernfold._pairwise.dispatch.ops import BACKENDS, FORMULA, HOST
 from kernfold._pairwise.dispatch.placement import place
 from kernfold._pairwise.problems import panels, search, wide
+from kernfold._pairwise.problems.far_field import is_tree
 from kernfold._pairwise.problems.numerics import Numerics
-from kernfold._pairwise.problems.problem import KEPT, NUMBERS, ROW_INTERVALS, Problem
+from kernfold._pairwise.problems.problem import KEPT, NUMBERS, ROW_INTERVALS, TREE, Problem
+from kernfold._pairwise.problems.separation import Separation, separate
 
 # Rough rates, to judge whether NumPy arrays should travel to a GPU.
 _CORE_OPERATIONS_A_SECOND = 3e10
@@ -81,6 +83,18 @@ def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> 
     return chooser(problem, options, target, travels, classes, _scale(sizes), wisdom.state())
 
 
+def tree_points(problem: Problem, options: Options, shapes: Sequence[Sequence[int]]) -> list[int]:
+    """The positions of the operands whose trees a call may build."""
+    problem, least = problem.resolved, HOST.min_far_pairs(Target("NumPy", "cpu"))
+    if not far_field.may_approximate(problem, options.tolerance) or far_field.is_too_small(
+        problem.sizes(shapes), least
+    ):
+        return []
+    separation = separate(problem)
+    assert isinstance(separation, Separation)
+    return [at for at in separation.whole_points(problem) if at is not None and at not in problem.trees]
+
+
 class _SizeClasses(NamedTuple):
     """The fields of a `Job` that depend on both the problem and its sizes."""
 
@@ -108,7 +122,7 @@ def _scale(sizes: Sizes) -> _Scale:
 def _pays(problem: Problem, sizes: Sizes) -> bool:
     if any(node.attr.layout in (ROW_INTERVALS, KEPT) for node in problem.operands):
         return False  # Sizes do not say how many pairs are computed.
-    lengths = {"i": sizes.rows, "j": sizes.columns}
+    lengths = {"i": sizes.rows, "j": sizes.columns, TREE: 0}
     numbers = sum(node.dim * math.prod(lengths[axis] for axis in node.attr.axes) for node in problem.operands)
     numbers += sum(result.dim for result in problem.results) * sizes.rows * (sizes.columns if problem.matrix else 1)
     pairs = sizes.pairs if problem.folds or problem.matrix else math.prod(sizes.batch) * sizes.rows
@@ -165,6 +179,8 @@ def _build(
 @functools.lru_cache(maxsize=512)
 def _on_stored_pairs(name: str, job: Job, sizes: Sizes, prune: bool | None) -> tuple[FormulaKernel, str] | None:
     """A kernel that gathers or sorts pairs, if that beats the backend's own at about these sizes."""
+    if is_tree(job.problem):
+        return far_tree.TreeKernel(BACKENDS[name], job), "none, since it builds a tree"
     if kernel := gathered.build(BACKENDS[name], job, sizes):
         return kernel, "none, since it visits only a selection's chosen pairs"
     if not BACKENDS[name].filters(job) and (kernel := long_lists.build(BACKENDS[name], job, sizes, prune)):
@@ -256,7 +272,7 @@ def run(
         operands = problem.widened(arrays, operands, choice.kernel.takes_halves)
     # How long a call with ranges or an index takes depends on their values, which a traced one lacks.
     wanted = tuning.is_wanted(options, BACKENDS[choice.backend].choices, choice.config_source)
-    wanted = wanted and choice.kernel.is_tuned
+    wanted = wanted and choice.kernel.is_tuned and not problem.trees
     if wanted and not (problem.ranges or target.exported or any(node.attr.axes == KEPT for node in problem.operands)):
         _tune(choice, arrays, operands, sizes)
         choice = choose(problem, sizes, options, target)

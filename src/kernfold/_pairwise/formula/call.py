@@ -24,6 +24,7 @@ from kernfold._pairwise.formula.tape import Indexed, PreparedCall, Spec, Tape, V
 from kernfold._pairwise.formula.terms import MAX_LENGTH, WRAPPERS, Term, plain_number
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
 from kernfold._pairwise.frameworks.detect import framework_of
+from kernfold._pairwise.problems.far_field import TREE_WIDTH, tree_slot
 from kernfold._pairwise.problems.problem import KEPT, MIN_UNCAST_WIDTH
 from kernfold._pairwise.problems.pruning import KeptBvh, box_counts
 
@@ -201,24 +202,36 @@ def prepare(
         if is_reduced and not tape.kept and isinstance(variable.given, Indexed) and variable.given._bvh:
             tape.kept = KeptBvh.slots(at, spec.over, variable.dim)
             operands += [framework.adopt(table, leader.source) for table in _bvh(variable, tape.kept, working)]
+    overrides = options.active() + overrides + spec.overrides
+    for at, variable in enumerate(variables if dict(overrides).get("tolerance") else ()):
+        for tree in variable.given._bvh[len(KeptBvh._fields) :] if isinstance(variable.given, Indexed) else ():
+            tape.kept = [*tape.kept, tree_slot(at)]
+            operands.append(
+                framework.adopt(_checked(variable, tree, [variable.shape[-2], TREE_WIDTH], "int32"), leader.source)
+            )
     for kind in tape.number_kinds:
         operands.append(framework.numbers(tape.numbers[kind] or [0], working if kind == "float" else kind))
 
     request = tape.request(working, framework.widest_int())
-    overrides = options.active() + overrides + spec.overrides
     return PreparedCall(tape, variables, operands, framework, shape, dtype, request, overrides)
 
 
 def _bvh(variable: Variable, slots: Sequence[tuple[str, int, str]], working: str) -> list[AnyArray]:
     """The arrays that a `PointIndex` keeps. Rounding is monotonic, so its boxes hold its points in any dtype."""
-    tables, (*batch, length, _) = [], variable.shape
-    for table, (layout, dim, kind) in zip(variable.given._bvh, slots, strict=True):
+    tables, length = [], variable.shape[-2]
+    for table, (layout, dim, kind) in zip(variable.given._bvh[: len(slots)], slots, strict=True):
         lengths = [] if not layout else [sum(box_counts(length))] if layout[0] == KEPT else [length]
-        owner = framework_of(table)
-        if owner is None or list(table.shape) != [*batch, *lengths, dim] or kind not in owner.dtype(table):
-            raise ValidationError(f"{variable.label} has had its arrays changed. Build it again from the points.")
+        owner: Any = framework_of(_checked(variable, table, [*lengths, dim], kind))
         tables.append(owner.cast(owner.detach(table), working) if kind == "float" else table)
     return tables
+
+
+def _checked(variable: Variable, table: Any, shape: Sequence[int], kind: str) -> AnyArray:
+    """A table of a `PointIndex`, which has this shape after the batch."""
+    owner = framework_of(table)
+    if owner is None or list(table.shape) != [*variable.shape[:-2], *shape] or kind not in owner.dtype(table):
+        raise ValidationError(f"{variable.label} has had its arrays changed. Build it again from the points.")
+    return table
 
 
 def _stays_uncast(variable: Variable, spec: Spec, working: str) -> bool:

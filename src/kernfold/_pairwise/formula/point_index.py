@@ -12,7 +12,7 @@ from kernfold._core import threads
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import FLOAT_DTYPES, is_torch_compiling
 from kernfold._core.runtime.arrays import AnyArray, ArrayLike
-from kernfold._pairwise.backends.sorting import kept_bvh
+from kernfold._pairwise.backends.far_tree import kept_tables
 from kernfold._pairwise.formula.tape import Indexed, Variable
 from kernfold._pairwise.frameworks.base import NUMPY
 from kernfold._pairwise.problems.pruning import MAX_COORDINATES, MIN_COLUMNS
@@ -80,7 +80,10 @@ class PointIndex(Indexed):
 
 
 def _bvh(variable: Variable) -> list[AnyArray]:
-    """The arrays of a `KeptBvh`. There are none if pruning would not read them, or the host cannot read the points."""
+    """The arrays of a `KeptBvh`, and then a far field's tree if the points can have one.
+
+    There are none if no call would read them, or the host cannot read the points.
+    """
     framework, points = variable.framework, variable.array
     is_searched = variable.dim <= MAX_COORDINATES and variable.shape[-2] >= MIN_COLUMNS and 0 not in variable.shape
     if not is_searched or variable.dtype not in FLOAT_DTYPES or is_torch_compiling() or framework.name == "PyOpenCL":
@@ -92,7 +95,7 @@ def _bvh(variable: Variable) -> list[AnyArray]:
         points = np.asarray(variable.source).reshape(variable.shape)
     else:
         points = framework.to_numpy(framework.cast(points, "float32") if variable.dtype == "bfloat16" else points)
-    tables = kept_bvh(NUMPY.cast(points, "float64" if variable.dtype == "float64" else "float32"))
+    tables = kept_tables(NUMPY.cast(points, "float64" if variable.dtype == "float64" else "float32"))
     return [framework.placed(table, variable.source) for table in tables]
 
 

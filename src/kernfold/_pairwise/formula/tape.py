@@ -60,7 +60,7 @@ class Indexed:
     """The base of `PointIndex`."""
 
     _points: Any
-    _bvh: tuple[Any, ...]  # the arrays of a `KeptBvh`, or none
+    _bvh: tuple[Any, ...]  # the arrays of a `KeptBvh` and perhaps a far field's tree, or none
     _is_foreign: bool
 
 
@@ -156,7 +156,7 @@ class Tape:
         self.indices = ""
         # The width and kind of each operand that is not a plain array of floats.
         self.stored: dict[int, tuple[int, str]] = {}
-        # The slots of a `PointIndex`'s BVH.
+        # The slots of a `PointIndex`'s BVH and tree.
         self.kept: list[tuple[str, int, str]] = []
         self.requirements: list[Term] = []
         self.leaf_terms: dict[int, Term] = {}  # by line

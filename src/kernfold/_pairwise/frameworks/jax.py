@@ -33,6 +33,7 @@ from kernfold._pairwise.frameworks.base import NUMPY, Framework, Solvable, Surro
 from kernfold._pairwise.frameworks.sharding import across_devices, axes_of
 from kernfold._pairwise.problems.chosen import gathering
 from kernfold._pairwise.problems.derivatives import linearize
+from kernfold._pairwise.problems.far_field import is_tree
 from kernfold._pairwise.problems.problem import Problem
 
 
@@ -211,8 +212,7 @@ class Fold(Staged):
 
     @property
     def _may_approximate(self) -> bool:
-        tolerance = self.options.tolerance
-        return tolerance is not None and not far_field.why_not(self.problem.resolved, tolerance)
+        return far_field.may_approximate(self.problem.resolved, self.options.tolerance)
 
     def result_types(self, *types: ShapedArray) -> Sequence[ShapedArray]:
         problem, shapes = self.problem, [each.shape for each in types]
@@ -250,7 +250,7 @@ class Fold(Staged):
         problem, options, target = self.problem, self.options, jax_target(lowering.platform, lowering.exported)
         if needs_64_bits(problem) or options.acc_dtype == "float64" or JAX.widest_int() == "int64":
             return True
-        if self._may_approximate or (target.platform == "cpu" and gathering(problem.resolved)):
+        if self._may_approximate or is_tree(problem) or (target.platform == "cpu" and gathering(problem.resolved)):
             return True
         sizes = problem.sizes([each.shape for each in types])
         return pruned.may_sort(problem.resolved, sizes, options.prune, BACKENDS.values(), target)

@@ -20,6 +20,7 @@ from kernfold._core.jax.sharding import Axes, Split
 from kernfold._core.runtime.arrays import Names
 from kernfold._pairwise.backends.arrays import States, as_state, finish
 from kernfold._pairwise.frameworks.base import Runner
+from kernfold._pairwise.problems.far_field import is_tree
 from kernfold._pairwise.problems.folds import Sum, parts
 from kernfold._pairwise.problems.listing import listing
 from kernfold._pairwise.problems.problem import KEPT, ROW_INTERVALS, Problem, operand
@@ -35,8 +36,8 @@ def axes_of(problem: Problem, shapes: Sequence[tuple[int, ...]], keeps_columns: 
     results = ((*batch, *"ij"[: 1 + problem.matrix]),) * len(problem.results)
     # Ranges and a BVH count columns from the start of the whole array, so each device gets all of them.
     is_whole = keeps_columns or any(node.attr.layout in (ROW_INTERVALS, KEPT) for node in problem.operands)
-    # One list holds the pairs of all the rows.
-    split = "" if listing(problem) else "ij"[: 2 - is_whole]
+    # One list holds the pairs of all the rows, and one tree all the points.
+    split = "" if listing(problem) or is_tree(problem) else "ij"[: 2 - is_whole]
     # An array of pairs has no place on a ring.
     has_ring = problem.folds and not any(len(node.attr.axes) == 2 for node in problem.operands)
     return Axes(operands, results, (*batch, *split), merged="j", ring="i" if has_ring else None)

@@ -16,8 +16,10 @@ from kernfold._core.ir import graph
 from kernfold._core.ir.derivatives import total
 from kernfold._core.ir.graph import I, J, Node, apply, where
 from kernfold._pairwise.problems.folds import Sum, parts
-from kernfold._pairwise.problems.problem import ROW_INTERVALS, Problem, operand, swap_axes
+from kernfold._pairwise.problems.problem import ROW_INTERVALS, TREE, Problem, operand, swap_axes
 from kernfold._pairwise.problems.separation import Separation
+
+TREE_WIDTH = 3
 
 
 class FarProblems(NamedTuple):
@@ -88,6 +90,24 @@ def far_problems(problem: Problem, separation: Separation) -> FarProblems:
         Problem(common, tuple(Sum()(where(sizes < math.inf, sizes, 0)))),
         of(held, [*graph.substitute(problem.results, dict(zip(sums, joined, strict=True))), row_factors]),
     )
+
+
+def tree_problem(kind: tuple[int, str], index_dtype: str) -> Problem:
+    """The tree of points of this width and dtype, as a problem, so that every framework can stage it.
+
+    For each place in the sorted order, it has the point's own index, and the ends of the cell that splits before it.
+    """
+    points = operand(0, "i", *kind)
+    return Problem((points,), (graph.make("tree", (points,), (), TREE_WIDTH, "int32"),))
+
+
+def is_tree(problem: Problem) -> bool:
+    return any(result.op == "tree" for result in problem.results)
+
+
+def tree_slot(position: int) -> tuple[str, int, str]:
+    """The layout, width and kind of an operand that is the tree of the one at this position."""
+    return f"{TREE}{position}", TREE_WIDTH, "int32"
 
 
 def is_entire(separation: Separation) -> bool:

@@ -28,6 +28,8 @@ ROW_INTERVALS, COLUMN_INTERVALS = "I", "J"
 BOXES = "B"
 # The layout of the tables (..., R, dim) that a `PointIndex` keeps. A number may follow it. See `KeptBvh`.
 KEPT = "K"
+# The layout of a far field's tree (..., N, 3). The position of its points follows it. See `tree_problem`.
+TREE = "T"
 # An operand of float32 points that are at least so wide may be given in 16 bits, so that a search need not copy it.
 MIN_UNCAST_WIDTH = 12
 _SWAP = str.maketrans("ijIJ", "jiJI")
@@ -123,6 +125,12 @@ class Problem:
             return None
         order, homes, indices, *rest = self.operands
         return Bvh(order, homes, indices, dict(zip((node for node in rest if node.axes == J), boxes, strict=True)))
+
+    @threads.cached_property
+    def trees(self) -> dict[int, int]:
+        """The position of each tree that has been built beforehand, by that of its points."""
+        slots = (node.attr for node in self.operands if node.attr.axes == TREE)
+        return {int(slot.layout.removeprefix(TREE)): slot.position for slot in slots}
 
     @threads.cached_property
     def resolved(self) -> Problem:

@@ -49,6 +49,12 @@ class Separation(NamedTuple):
     # The products hold for all pairs but those whose j is i plus one of these, which must stay in the near field.
     diagonals: tuple[Node, ...]
 
+    def whole_points(self, problem: Problem) -> list[int | None]:
+        """For the rows and for the columns, the position of the operand that is just their coordinates, if any is."""
+        firsts = [own[0][0] for own in self.coordinates]
+        wholes = [tuple((at, component) for component in range(problem.operands[at].dim)) for at in firsts]
+        return [at if own == whole else None for at, own, whole in zip(firsts, self.coordinates, wholes, strict=True)]
+
     @property
     def kernels(self) -> list[Node]:
         return list(dict.fromkeys(each.kernel for each in itertools.chain(*self.products)))

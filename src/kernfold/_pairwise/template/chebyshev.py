@@ -153,7 +153,7 @@ def m2m(item: Item, grid: Grid, cells: Table, axes: Table, known: Table, moments
     end = cells[cell, NEXT]
     is_due = ~is_known(cell) & (count(cells, cell) <= item.number("above"))
     sums.add(lambda component: known[row, component])
-    with item.walk(where(is_due, cells[cell, CHILD], end), end) as (part, walks, cursor):
+    with item.walk(where(is_due, cells[cell, CHILD], end), end, cells) as (part, walks, cursor):
         with item.when(takes := walks & is_known(part), part) as own:
             _contract(item, grid, sums, known, own, lambda a, k: basis(a, Axis.of(grid, axes, own, a).entry(k)), takes)
         cursor.set(where(takes, cells[part, NEXT], cells[part, CHILD]))
@@ -176,7 +176,7 @@ def l2p(
     row = item.at % points.length
     sums, point = _Sums(item, field, item.at // points.length), points.parts(row)
     sums.add(lambda component: at_points[row, component])
-    with item.walk(2 * leaves[row, 0], top(cells)) as (cell, walks, cursor):
+    with item.walk(2 * leaves[row, 0], top(cells), cells) as (cell, walks, cursor):
         cursor.set(cells[cell, PARENT])
         with item.when(takes := walks & (spans[cell, 0] < spans[cell, 1]), cell) as own:
             lines = [Axis.of(grid, axes, own, axis) for axis in range(grid.dim)]

@@ -190,7 +190,7 @@ def inherit(
     """No cell needs more clearance than its ancestors. Beside each is its priority in being split."""
     cell, end = item.at, top(cells)
     least = item.variable(own[cell, 0])
-    with item.walk(cells[cell, PARENT], end) as (ancestor, walks, cursor):
+    with item.walk(cells[cell, PARENT], end, cells) as (ancestor, walks, cursor):
         least.set(where(walks, apply("minimum", held := least.get(), own[ancestor, 0]), held))
         cursor.set(cells[ancestor, PARENT])
     clearance = where(cell < end, least.get(), 0)
@@ -269,7 +269,7 @@ def traverse(item: Item, separation: Separation, grid: Grid, is_listing: bool, *
     )
     columns, end = item.variable(graph.const(0, "float32")), top(cells)
     exists = item.exists & (count(targets[0], cell) > 0)
-    with item.walk(where(exists, cells[end, CHILD], end), end) as (at, walks, cursor):
+    with item.walk(where(exists, cells[end, CHILD], end), end, cells) as (at, walks, cursor):
         source = _Cell.of(sources, at)
         # The traversal has met this source with the parent, or before, if it split the source's parent first.
         is_covered = (sources[2][cells[at, PARENT], 1] > parent.priority) & verdict(parent, source)[0]

@@ -46,8 +46,8 @@ def scatter(item: Item, order: Table, *tables: Table) -> None:
         target.put(order[item.at, 0], source.row(item.at), item.exists)
 
 
-def splits(item: Item, keys: Table, extents: Table) -> None:
-    """For each point, the first and last point of the cell that splits just before it."""
+def splits(item: Item, order: Table, keys: Table, tree: Table) -> None:
+    """For each sorted point, its own index, and the first and last point of the cell that splits just before it."""
     at, key = item.at, keys[item.at, 0]
     change = apply("bitwise_xor", key, keys[at - 1, 0])
 
@@ -64,7 +64,9 @@ def splits(item: Item, keys: Table, extents: Table) -> None:
     # Equal keys go on with the bits of their positions.
     reach = where(change.eq(0), apply("bitwise_and", at, -at), keys.length)
     first, last = at - apply("minimum", at - low.get(), reach), at + apply("minimum", high.get() + 1 - at, reach)
-    extents.put(at, where(at > 0, graph.cat([first, last]), 0), item.exists)
+    tree.put(
+        at, graph.cat([graph.cast(order[at, 0], "int32"), where(at > 0, graph.cat([first, last]), 0)]), item.exists
+    )
 
 
 def clear(item: Item, extents: Table, leaves: Table, cells: Table) -> None:
@@ -111,7 +113,7 @@ def enclose(item: Item, margin: tuple[float, float], cells: Table, points: Table
     """
     dim, dtype, last = points.width, points.buffer.dtype, cells[item.at, LAST]
     ends = [item.variable(graph.const(sign * math.inf, dtype)) for sign in (1, -1) for _ in range(dim)]
-    with item.walk(cells[item.at, FIRST], last) as (at, walks, cursor):
+    with item.walk(cells[item.at, FIRST], last, points) as (at, walks, cursor):
         step, run, start = int32(1), int32(0), int32(0)
         for length in LEVELS:
             fits = (at % length).eq(0) & (length <= last - at)

@@ -90,15 +90,17 @@ class Item:
             yield self.writer.symbol(self.writer.value(value), value.dtype, bool(value.axes))
 
     @contextlib.contextmanager
-    def walk(self, start: Node, end: Index) -> Iterator[tuple[Node, Node, Variable]]:
+    def walk(self, start: Node, end: Index, table: Table) -> Iterator[tuple[Node, Node, Variable]]:
         """Loop until a cursor has reached its end. Gives its value, whether the lane still walks, and the cursor.
 
-        The body moves the cursor. Lanes that have ended may run it too, and their cursors then stay.
+        The body moves the cursor among the rows of a table. Lanes that have ended may run it too, and then stay.
         """
-        cursor = self.variable(start)
+        # A kept tree is the user's array, and may hold anything.
+        cursor, left = self.variable(start), self.variable(table.length)
         with self.writer.repeat() as go_on_while:
             at = cursor.get()
-            go_on_while(walks := at.ne(end))
+            left.set(steps := left.get() - 1)
+            go_on_while(walks := at.ne(end) & (steps >= 0))
             yield at, walks, cursor
             cursor.set(graph.where(walks, cursor.get(), at))
 
