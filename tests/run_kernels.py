@@ -11,6 +11,7 @@ import os
 import sys
 import time
 import traceback
+from unittest import mock
 
 os.environ |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 # Neither XLA's own candidates nor a replayed graph should run in place of plain launches.
@@ -24,6 +25,7 @@ from paged_support import Requests
 from support import gaussian, normal
 
 import kernfold as kf
+from kernfold._pairwise.backends.cuda import Cuda
 
 halves = functools.partial(normal, dtype="bfloat16")
 

@@ -10,6 +10,7 @@ import kernfold as kf
 from kernfold._pairwise.backends import far_field
 from kernfold._pairwise.backends.cuda import Cuda
 from kernfold._pairwise.backends.llvm import Llvm
+from kernfold._pairwise.backends.sorting import Sorter
 
 N, TOLERANCE = 5000, 1e-4
 ON_GPU = [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("numpy", "torch", "jax", "cupy")]
@@ -202,6 +203,56 @@ def test_a_complex_kernel_in_float64():
     terms = kf.exp(3j * r) / (r + 0.01) * kf.Vj(weights)
     found, exact = terms.sum(over="j", tolerance=1e-8), terms.sum(over="j")
     assert 1e-14 < errors(found.view("float64"), exact.view("float64")).max() <= 1e-8
+
+
+@pytest.fixture
+def sorts(monkeypatch):
+    found, sort = [], Sorter.along_curve
+    monkeypatch.setattr(Sorter, "along_curve", lambda *given: found.append(1) or sort(*given))
+    return found
+
+
+def gaussian(x, y):
+    return kf.exp(-kf.sqdist(kf.Vi(x), kf.Vj(y)) / 0.02)
+
+
+@pytest.mark.parametrize(("framework", "backend"), [("numpy", "llvm"), *ON_GPU[1:]])
+def test_an_index_and_an_operator_build_their_trees_once(framework, backend, sorts):
+    x, y, weights = cloud(), cloud("plummer", N + 1), normal((N + 1, 1))
+    exact, transposed = in_float64(lambda x, y, b: (gaussian(x, y) @ b, gaussian(y, x) @ b[1:]), x, y, weights)
+    with Setup(framework, backend).entered() as setup:
+        x, y, weights = setup.arrays(x, y, weights)
+        indexed = gaussian(kf.PointIndex(x), kf.PointIndex(y)) * kf.Vj(weights)
+        operator = kf.LinearOperator(gaussian(x, y), tolerance=TOLERANCE)
+        for _ in range(2):
+            assert_approximates(indexed.sum(over="j", tolerance=TOLERANCE), exact)
+            assert_approximates(operator @ weights, exact)
+        assert_approximates(operator.T @ weights[1:], transposed)
+    assert len(sorts) == 4
+
+
+def test_a_kept_tree_stays_right_if_its_points_move_or_it_is_spoiled():
+    x, weights = cloud(), normal((N, 1))
+    operator, index = kf.LinearOperator(gaussian(x, x), tolerance=TOLERANCE), kf.PointIndex(x)
+    index._bvh[-1][:, 1:] = np.random.default_rng(0).integers(-N, 2 * N, (N, 2))
+    found = (gaussian(index, index) * kf.Vj(weights)).sum(over="j", tolerance=TOLERANCE)
+    assert errors(found, operator @ weights) <= 2 * TOLERANCE
+    x[:] = cloud("sphere")
+    assert errors(operator @ weights, in_float64(lambda x, b: gaussian(x, x) @ b, x, weights)) <= TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("framework", "backend"), [("numpy", "llvm"), pytest.param("jax", "llvm", marks=pytest.mark.slow), *ON_GPU[1:3]]
+)
+def test_a_solve_builds_its_tree_once(framework, backend, sorts):
+    x = cloud()
+    b = np.sin(9 * x[:, :1])
+    with Setup(framework, backend).entered() as setup:
+        points = setup.array(x)
+        found = host(kf.solve(gaussian(points, points), setup.array(b), 30.0, tolerance=TOLERANCE))
+    assert_approximates(in_float64(lambda x, a: gaussian(x, x) @ a + 30 * a, x, found), b, 2 * TOLERANCE)
+    # Under jit, the rows and the columns are not known to be the same.
+    assert len(sorts) <= 2
 
 
 def test_explain_says_why_a_sum_is_exact():

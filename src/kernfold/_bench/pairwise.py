@@ -17,7 +17,15 @@ import jax.numpy as jnp
 from jax import Array
 
 import kernfold as kf
-from kernfold._bench import keops, pairwise_far, pairwise_functions, pairwise_solvers, pairwise_spatial, pairwise_wide, programs
+from kernfold._bench import (
+    keops,
+    pairwise_far,
+    pairwise_functions,
+    pairwise_solvers,
+    pairwise_spatial,
+    pairwise_wide,
+    programs,
+)
 from kernfold._bench.contest import Case, Contest, Entrant, SideBySide, in_jax, in_torch
 from kernfold._bench.pairwise_cases import OTHER_SHAPES, SHAPES, Data, Pairs, data, error
 from kernfold._bench.pairwise_tensors import SECONDS

@@ -154,10 +154,11 @@ def active() -> Overrides:
     return getattr(_thread, "overrides", ())
 
 
-def overrides_of(backend: str | None, config: Mapping[str, int] | None) -> Overrides:
-    if backend is None and config is None:
+def overrides_of(backend: str | None, config: Mapping[str, int] | None, tolerance: float | None = None) -> Overrides:
+    if backend is None and config is None and tolerance is None:
         return ()
-    return parse({name: value for name, value in (("backend", backend), ("config", config)) if value is not None})
+    given = ("backend", backend), ("config", config), ("tolerance", tolerance)
+    return parse({name: value for name, value in given if value is not None})
 
 
 def call_options(backend: str | None, config: Mapping[str, int] | None) -> Options:

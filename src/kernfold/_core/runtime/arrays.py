@@ -89,6 +89,10 @@ class Arrays(Generic[Own]):
         """The module that has NumPy's functions for these arrays."""
         return np
 
+    def can_branch(self, like: Any) -> bool:
+        """Whether `cond` follows its condition."""
+        return True
+
     def cond(self, condition: AnyArray, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         return if_true() if condition else if_false()
 

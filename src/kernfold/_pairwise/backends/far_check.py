@@ -21,7 +21,7 @@ ROWS = 512
 # The estimate is itself uncertain, so it counts so many times.
 _SAFETY, _DEVIATIONS = 2, 3
 _GOLDEN = (math.sqrt(5) - 1) / 2
-_TINY = 1e-300
+_TINY, _TICKETS = 1e-300, 2.0**48
 
 
 def _shares(squares: Any) -> Any:
@@ -56,14 +56,17 @@ def miss(
     values, factors = wide(results), wide([row_factors])
     crowding = wide([arrays.take((tree.cells[:, LAST] - tree.cells[:, FIRST])[:, None], 2 * tree.leaves[:, 0])])
     chances = 1 / len(values) + _shares(values * values) + _shares(factors * factors) / 2 + _shares(1 / crowding) / 2
-    reached = xp.cumsum(chances, 0)
+    is_finite = chances.sum() < math.inf
+    # A running sum of integers has the same bits in every run.
+    tickets = arrays.cast(xp.where(is_finite, chances * _TICKETS, 1), "int64")
+    reached = xp.cumsum(tickets, 0)
+    stretch = arrays.cast(reached[-1], "float64") / ROWS
 
     # One row from each of S equal stretches of chance, at irregular places so that no grid of points falls in step.
     turns = arrays.cast(arrays.arange(ROWS, values), "float64")
-    places = xp.searchsorted(reached, (turns + (turns * _GOLDEN + 0.5) % 1) * (reached[-1] / ROWS))
-    places = xp.where(places < len(values), places, 0)
+    places = xp.searchsorted(reached, arrays.cast((turns + (turns * _GOLDEN + 0.5) % 1) * stretch, "int64"))
     errors = values[places] - wide(exact(arrays.cast(places, "int32")[:, None]))
-    represented = (reached[-1] / ROWS / chances[places])[:, None]
+    represented = (stretch / tickets[places])[:, None]
 
     def relative(error: Any, size: Any) -> Any:
         return xp.where(error == 0, 0, error / (size + _TINY))
@@ -76,4 +79,4 @@ def miss(
         bound = abs((errors * represented).sum(0)) + _DEVIATIONS * error * math.sqrt(len(values) / ROWS)
         of_totals = relative(bound * _coherence(xp, factors), abs(values.sum(0)))
         found += [of_totals[starts[at] : starts[at + 1]] for at in summed]
-    return xp.where(reached[-1] < math.inf, xp.concatenate(found, 0).max(), math.inf)
+    return xp.where(is_finite, xp.concatenate(found, 0).max(), math.inf)

@@ -142,7 +142,8 @@ class FarFieldKernel(FormulaKernel):
         return None
 
     def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
-        if self._why_not_at(sizes):
+        # A CUDA graph could not act on the check.
+        if self._why_not_at(sizes) or not arrays.can_branch(operands[0]):
             return self.exact.run(arrays, operands, sizes)
         outcomes, results = self._tried(arrays, operands, sizes)
         passed = (outcomes == int(Outcome.PASSED)).all()

@@ -127,19 +127,21 @@ class TreeKernel(FormulaKernel):
 
 
 def build_tree(launch: Launcher, points: AnyArray, known: Any, grid: Grid, leaf_size: int) -> Tree:
-    """`known` is the result of `tree_problem`, or None. That of other points gives a slower tree, and not a wrong one."""
+    """`known` is the result of `tree_problem`, or None. That of other points is slower, but still right."""
     arrays, xp, (length, dim) = launch.arrays, launch.arrays.namespace, points.shape
     dtype, capacity = arrays.dtype(points), leaf_capacity(length, leaf_size)
     if known is None or len(known) != length:
         known = _splits(launch, launch.sorter.along_curve(arrays, points))
-    order, extents = known[:, :1] + 0, known[:, 1:] + 0  # Copies, since kernels read only contiguous arrays.
+    # Each kernel would otherwise copy these views.
+    order, extents = known[:, :1] + 0, known[:, 1:] + 0
     points, runs = launch.sorter.arranged(arrays, points, order)
 
     sizes = extents[:, 1] - extents[:, 0]
     is_split = sizes > leaf_size
     for factor in _LARGER_LEAVES:
         is_split = xp.where(is_split.sum() < capacity, is_split, sizes > factor * leaf_size)
-    leaves = arrays.cast(xp.cumsum(is_split, 0), "int32")[:, None]
+    # Only a kept tree that has been spoiled can have too many.
+    leaves = arrays.cast(xp.cumsum(is_split, 0), "int32")[:, None] % capacity
 
     count = 3 * capacity
     stages = {radix_tree.clear: count, radix_tree.bound: length, radix_tree.link: count, radix_tree.thread: count}

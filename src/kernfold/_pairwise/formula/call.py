@@ -22,6 +22,7 @@ from kernfold._pairwise.formula.edges import Edges
 from kernfold._pairwise.formula.pairs import pairs
 from kernfold._pairwise.formula.tape import Indexed, PreparedCall, Spec, Tape, Variable
 from kernfold._pairwise.formula.terms import MAX_LENGTH, WRAPPERS, Term, plain_number
+from kernfold._pairwise.formula.trees import with_trees
 from kernfold._pairwise.frameworks.base import NUMPY, Framework
 from kernfold._pairwise.frameworks.detect import framework_of
 from kernfold._pairwise.problems.far_field import TREE_WIDTH, tree_slot
@@ -134,9 +135,12 @@ def compute(spec: Spec, bound: Mapping[str, Any], dtype: str | None = None, over
     return pairs(call, complete(call)) if spec.reduction == "pairs" else complete(call)
 
 
-def complete(call: PreparedCall) -> Any:
-    spec, (operands, poison) = call.tape.spec, call.poisoned()
-    results = list(call.framework.fold(build, call.request, call.overrides, operands))
+def complete(call: PreparedCall, trees: dict[int, AnyArray] | None = None) -> Any:
+    """`trees` keeps a far field's trees for later calls on the same points."""
+    spec, request, (operands, poison) = call.tape.spec, call.request, call.poisoned()
+    if trees is not None and not options.is_torch_compiling():
+        request, operands = with_trees(call.framework, request, call.overrides, operands, trees)
+    results = list(call.framework.fold(build, request, call.overrides, operands))
     if poison is not None:
         for at, wanted in enumerate(spec.wanted):
             results[at] = poison.result(results[at], "i" if spec.over == "j" else "j", is_index=wanted > 0)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kernfold._core import options
 from kernfold._core.errors import OperandError, ValidationError
 from kernfold._core.ir.graph import whole_power
-from kernfold._core.options import overrides_of, parse
+from kernfold._core.options import overrides_of
 from kernfold._pairwise.formula import terms
 from kernfold._pairwise.formula.compiled import run
 from kernfold._pairwise.formula.edges import binned
@@ -276,8 +276,7 @@ class Formula(Reductions):
         weight = None if weight is None else terms.as_kind(terms_of(weight)[0], "float")
         where = None if where is None else terms.condition("where=", terms_of(where)[0])
         terms.common_dim(reduction, [each for each in (term, weight, where) if each is not None])
-        over, overrides = checked_axis("over", over), overrides_of(backend, config)
-        overrides += () if tolerance is None else parse({"tolerance": tolerance})
+        over, overrides = checked_axis("over", over), overrides_of(backend, config, tolerance)
         return Spec(term, reduction, over, weight, where, k, wanted, overrides, ranges=checked_ranges(ranges))
 
     def _binned(self, edges: Any, weight: Any, where: Any) -> tuple[Formula, Formula]:

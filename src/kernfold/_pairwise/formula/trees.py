@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from kernfold._core.dispatch.dry_run import is_dry_run
 from kernfold._core.options import Overrides, resolve
 from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.dispatch.choice import tree_points
@@ -19,7 +20,7 @@ def with_trees(
     request: Request,
     overrides: Overrides,
     operands: Sequence[AnyArray],
-    known: dict[Any, AnyArray] | None = None,
+    known: dict[int, AnyArray] | None = None,
 ) -> tuple[Request, list[AnyArray]]:
     """The same sum, with a further operand for each tree that it would build.
 
@@ -37,7 +38,7 @@ def with_trees(
             continue
         kind = points.shape[-1], framework.dtype(points)
         (trees[at],) = framework.fold(tree_problem, kind, overrides, [framework.detach(points)])
-        if framework.is_readable(trees[at]):
+        if framework.is_readable(trees[at]) and not is_dry_run():
             known[at] = trees[at]
     lines, roots, slots, *rest = request
     # The numbers stay last.

@@ -47,6 +47,9 @@ class Framework(Arrays):
         """Whether the host can have its values now."""
         return not self.is_traced(array)
 
+    def can_branch(self, like: Any) -> bool:
+        return self.is_readable(like)
+
     def cond(self, condition: AnyArray, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         """Both branches must be right. While a CUDA graph is captured, nothing can be read, and the second runs."""
         return if_true() if self.is_readable(condition) and condition else if_false()

@@ -84,6 +84,9 @@ class Jax(Framework):
     def matmul(self, a: Any, b: Any) -> AnyArray:
         return jnp.matmul(a, b, precision="highest")
 
+    def can_branch(self, like: Any) -> bool:
+        return True
+
     def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         return jax.lax.cond(condition, if_true, if_false)
 

@@ -64,8 +64,9 @@ def iterate(
     rtol: float,
     max_iter: int,
     precondition: MatVec | None,
+    slack: float = 0.0,
 ) -> Solution:
-    """Solve each column on its own."""
+    """Solve each column on its own. A product may have the relative error `slack`, besides that of rounding."""
     xp, eps = framework.namespace, float(np.finfo(framework.dtype(b)).eps)
     # With b and the matrix both of about 1, nothing overflows or underflows.
     scale, root = scale_of(xp, b), matrix_norm(framework, product, b) ** 0.5
@@ -81,7 +82,7 @@ def iterate(
         residual = b - scaled(found.x)
         error, size = norm(residual), norm(found.x)
         # Rounding alone leaves about eps |A| |x|.
-        explained = found.reached_tolerance & (error <= tolerance + 16 * eps * (size + length))
+        explained = found.reached_tolerance & (error <= tolerance + slack * length + 16 * eps * (size + length))
         harmless = (error <= WORST_RESIDUAL * length) & (error * found.inverse_norm <= _WORST_ERROR * size)
         return residual, error, explained, (error <= tolerance) | (explained & harmless)
 

@@ -12,6 +12,7 @@ import numpy as np
 from kernfold._core.errors import ConvergenceError
 from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.formula.build import build
+from kernfold._pairwise.formula.trees import with_trees
 from kernfold._pairwise.frameworks.base import Framework, pull_back
 from kernfold._pairwise.linalg import cg
 from kernfold._pairwise.linalg.cg import Solution
@@ -124,6 +125,16 @@ class Equation:
     def product(self, parameters: Sequence[AnyArray], x: AnyArray) -> AnyArray:
         return self.matrix(parameters[:-1], x) + parameters[-1] * x
 
+    def with_trees(self, parameters: Sequence[AnyArray]) -> tuple[Equation, Sequence[AnyArray]]:
+        """The same equation, whose products share their far field's trees."""
+        if not isinstance(matrix := self.matrix, SumMatrix):
+            return self, parameters
+        request, operands = with_trees(self.framework, matrix.request, matrix.overrides, parameters[:-1])
+        return dataclasses.replace(self, matrix=dataclasses.replace(matrix, request=request)), [
+            *operands,
+            parameters[-1],
+        ]
+
     def iterate(
         self,
         parameters: Sequence[AnyArray],
@@ -169,12 +180,14 @@ def approximate(equation: Equation, operands: Sequence[AnyArray], like: AnyArray
 def _iterate(
     fixed: tuple[Equation, bool], parameters: Sequence[AnyArray], b: AnyArray, x0: AnyArray | None, settings: Settings
 ) -> Solution:
-    (equation, transposed), (*operands, alpha) = fixed, parameters
-    framework, matrix, given = equation.framework, equation.matrix, equation.preconditioner
-    times = matrix.transposed if transposed and isinstance(matrix, SumMatrix) else matrix
+    equation, transposed = fixed
+    given = equation.preconditioner
     precondition: MatVec | None = given and functools.partial(given, settings.preconditioner_arrays)
     if root := equation.inverse_root(parameters, b, settings):
         precondition = root.twice
-    return cg.iterate(
-        framework, lambda x: times(operands, x) + alpha * x, b, x0, settings.rtol, settings.max_iter, precondition
-    )
+    equation, (*operands, alpha) = equation.with_trees(parameters)
+    matrix = equation.matrix
+    times = matrix.transposed if transposed and isinstance(matrix, SumMatrix) else matrix
+    slack = (matrix.options.tolerance or 0) if isinstance(matrix, SumMatrix) else 0
+    limits = settings.rtol, settings.max_iter
+    return cg.iterate(equation.framework, lambda x: times(operands, x) + alpha * x, b, x0, *limits, precondition, slack)

@@ -56,6 +56,7 @@ def _estimate(
     framework, xp, dtype = equation.framework, equation.framework.namespace, equation.framework.dtype(like)
     root = equation.inverse_root(parameters, like, settings)
     split = root or (lambda x: x)
+    equation, parameters = equation.with_trees(parameters)
     # With a matrix of about 1, nothing overflows, and the same shifts serve for any.
     unit = cg.matrix_norm(framework, lambda x: split(equation.product(parameters, split(x))), like) ** 0.5
 

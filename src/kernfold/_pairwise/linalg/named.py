@@ -10,9 +10,9 @@ import numpy as np
 
 from kernfold._core.errors import UnsupportedError, ValidationError
 from kernfold._core.options import Overrides
-from kernfold._core.runtime.arrays import ArrayLike
+from kernfold._core.runtime.arrays import AnyArray, ArrayLike
 from kernfold._core.runtime.containers import plain
-from kernfold._pairwise.formula.call import compute, prepare
+from kernfold._pairwise.formula.call import complete, prepare
 from kernfold._pairwise.formula.compiled import Reduction
 from kernfold._pairwise.formula.tape import Spec, Tape, Variable, declared_axis
 from kernfold._pairwise.formula.terms import Term
@@ -74,6 +74,7 @@ class ReductionOperator(MatrixFree):
         self._directions = [(spec, name), (spec._replace(formula=pulled, over=kept), _COTANGENT)]
 
         self._name = name
+        self._trees: dict[str, dict[int, AnyArray]] = {name: {}, _COTANGENT: {}}
         calls = [prepare(self._without_unknown(spec)._replace(over=over), self._bound, run._dtype) for over in "ij"]
         lengths = dict(zip("ij", calls[0].shape[-2:], strict=True))
         self.batch: tuple[int, ...] = calls[0].shape[:-2]
@@ -114,7 +115,7 @@ class ReductionOperator(MatrixFree):
         b = b if framework_of(b) else np.asarray(b)
         (result, (length, width)), shape = self._shapes, tuple(b.shape)
         if shape[-2:] == (length, width):
-            return compute(*self._arguments(b))
+            return complete(prepare(*self._arguments(b)), self._trees[self._directions[0][1]])
         if shape == (length * width,):
             return (self @ b.reshape(length, width)).reshape(*self.batch, result[0] * result[1])
         if len(shape) == 2 and shape[0] == length * width:

@@ -7,9 +7,9 @@ from typing import Any
 
 from kernfold._core.errors import ValidationError
 from kernfold._core.options import Overrides, overrides_of
-from kernfold._core.runtime.arrays import ArrayLike
+from kernfold._core.runtime.arrays import AnyArray, ArrayLike
 from kernfold._pairwise.formula import terms
-from kernfold._pairwise.formula.call import compute, prepare
+from kernfold._pairwise.formula.call import complete, compute, prepare
 from kernfold._pairwise.formula.formula import Formula
 from kernfold._pairwise.formula.ranges import Ranges, checked_ranges
 from kernfold._pairwise.formula.tape import PreparedCall, Spec, Variable
@@ -67,16 +67,24 @@ class MatrixFree:
 class LinearOperator(MatrixFree):
     """A formula of width 1, as an (..., M, N) matrix that is never stored. SciPy's `aslinearoperator` takes it.
 
-    The matrix is 0 outside `ranges`, and its products run on `backend`.
+    The matrix is 0 outside `ranges`. Its products run on `backend`, and take `tolerance` as `Formula.sum` does.
     """
 
-    def __init__(self, formula: Formula, *, ranges: Ranges | None = None, backend: str | None = None) -> None:
+    def __init__(
+        self,
+        formula: Formula,
+        *,
+        ranges: Ranges | None = None,
+        backend: str | None = None,
+        tolerance: float | None = None,
+    ) -> None:
         if not isinstance(formula, Formula) or formula.dim != 1 or formula._term.named:
             raise ValidationError(
                 f"LinearOperator got {formula!r}. Expected a real formula of arrays, with one component."
             )
         self._formula, self._ranges, self._backend = formula, checked_ranges(ranges), backend
-        self._overrides = overrides_of(backend, None)
+        self._tolerance, self._overrides = tolerance, overrides_of(backend, None, tolerance)
+        self._trees: dict[int, AnyArray] = {}
         # Each direction is checked, so that both lengths are known.
         self._sum("i")
         self._sum("j")
@@ -101,7 +109,11 @@ class LinearOperator(MatrixFree):
     @property
     def T(self) -> LinearOperator:  # noqa: N802
         """The transpose, an (..., N, M) operator."""
-        return LinearOperator(self._formula.T, ranges=self._ranges and self._ranges.T, backend=self._backend)
+        ranges = self._ranges and self._ranges.T
+        transposed = LinearOperator(self._formula.T, ranges=ranges, backend=self._backend, tolerance=self._tolerance)
+        # The same arrays keep their positions.
+        transposed._trees = self._trees
+        return transposed
 
     def _product(self, weights: Term) -> Spec:
         term = terms.apply("mul", self._formula._term, weights)
@@ -111,7 +123,7 @@ class LinearOperator(MatrixFree):
         """The product: (..., M, E) for b (..., N, E), and (..., M) for b (N,)."""
         variable = Variable(b, "j")
         spec = self._product(Term("array", (), variable, variable.dim, "float"))
-        return compute(spec._replace(drop_last_axis=variable.source.ndim == 1), {})
+        return complete(prepare(spec._replace(drop_last_axis=variable.source.ndim == 1), {}), self._trees)
 
     def _require_square(self, what: str) -> None:
         if (shape := self.shape)[-2] != shape[-1]:
@@ -167,8 +179,8 @@ def solve(
     """Solve (K + alpha · I) x = b for x, where K is a symmetric (..., N, N) formula of width 1. It is differentiable.
 
     b and x are (..., N, E) or (N,), and `alpha` is a number or (N,). `ranges` and `backend` are as in `LinearOperator`.
-    `cg` takes `x0`, `rtol`, `max_iter` and `preconditioner`, as in `conjugate_gradient`. A solve that fails raises
-    `ConvergenceError`. Under `jit` or `vmap`, the columns that failed are NaN instead.
+    `cg` takes `x0`, `rtol`, `max_iter`, `preconditioner` and `tolerance`, as in `conjugate_gradient`. A solve that
+    fails raises `ConvergenceError`. Under `jit` or `vmap`, the columns that failed are NaN instead.
 
     >>> import numpy as np, kernfold as kf
     >>> x, b = np.linspace(0, 1, 50), np.ones(50)
@@ -251,6 +263,7 @@ def conjugate_gradient(
     max_iter: int | None = None,
     preconditioner: Any = None,
     backend: str | None = None,
+    tolerance: float | None = None,
 ) -> Solution:
     """Solve (op + alpha · I) x = b, and return a `Solution` even if it has not converged. For gradients, use `solve`.
 
@@ -264,8 +277,10 @@ def conjugate_gradient(
         It stops at a residual of `rtol` times the norm of b, or after `max_iter` steps: by default max(10 N, 10,000).
     preconditioner : "nystrom", what `nystrom` returns, or as `op`, optional
         An approximate inverse.
+    tolerance : float, optional
+        The relative error that each product with a formula may have, as in `Formula.sum`. So may the residual.
     """
-    cg = {"x0": x0, "rtol": rtol, "max_iter": max_iter, "preconditioner": preconditioner}
+    cg = {"x0": x0, "rtol": rtol, "max_iter": max_iter, "preconditioner": preconditioner, "tolerance": tolerance}
     op = LinearOperator(op, backend=backend) if isinstance(op, Formula) else op
     if isinstance(op, LinearOperator):
         return op._system(b, alpha, cg).report()

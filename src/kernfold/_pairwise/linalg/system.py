@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernfold._core.errors import ValidationError
+from kernfold._core.options import overrides_of
 from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.formula.tape import PreparedCall, Variable
 from kernfold._pairwise.formula.terms import whole_number
@@ -27,10 +28,10 @@ from kernfold._pairwise.linalg.logdet import logdet
 from kernfold._pairwise.linalg.nystrom import MIN_RANK, Nystrom, default_rank
 from kernfold._pairwise.linalg.sketch import draw
 
-OPTIONS = ("x0", "rtol", "max_iter", "preconditioner")
+OPTIONS = ("x0", "rtol", "max_iter", "preconditioner", "tolerance")
 # Other libraries' options, and what to write here.
 MISTAKEN = {
-    **{name: "Write rtol=." for name in ("tol", "eps", "atol", "tolerance")},
+    **{name: "Write rtol=." for name in ("tol", "eps", "atol")},
     **{name: "Write max_iter=." for name in ("maxiter", "max_iters", "iterations")},
     **{name: "Write preconditioner=." for name in ("M", "precond")},
     "rank": 'Write preconditioner="nystrom", or preconditioner=kf.nystrom(op, rank).',
@@ -60,6 +61,7 @@ class System:
         for unknown in [key for key in options if key not in OPTIONS][:1]:
             advice = MISTAKEN.get(unknown, f"Expected alpha, {', '.join(OPTIONS)}.")
             raise ValidationError(f"A solve has no option {unknown}=. {advice}")
+        call = call._replace(overrides=call.overrides + overrides_of(None, None, options.get("tolerance")))
         self._framework: Framework = call.framework
         slot = [variable.name for variable in call.variables].index(name)
         framework, (operands, poison), self._dtype = call.framework, call.poisoned(), call.dtype

@@ -37,7 +37,7 @@ def count(cells: Table, cell: Node) -> Node:
 def gather(item: Item, order: Table, *tables: Table) -> None:
     """The second half of the tables get the rows of the first half in this order."""
     for source, target in zip(tables, tables[len(tables) // 2 :], strict=False):
-        target.put(item.at, source.row(order[item.at, 0]), item.exists)
+        target.put(item.at, source.row(graph.cast(order[item.at, 0], "int32")), item.exists)
 
 
 def scatter(item: Item, order: Table, *tables: Table) -> None:
