@@ -79,3 +79,19 @@ def test_learned_length_scales_reach_the_dense_optimum(tmp_path, monkeypatch, ca
     assert loss(found.ours) < loss(found.dense) + 0.25 < loss(np.append(np.ones(10), [0, 0])) - 10
     assert "kernfold: step 2" in capsys.readouterr().out
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "bodies", [pytest.param(1000, marks=pytest.mark.slow), pytest.param(200_000, marks=pytest.mark.gpu)]
+)
+def test_the_galaxies_feel_newtons_forces_and_keep_their_energy(bodies, tmp_path, monkeypatch, capsys):
+    need("PIL")
+    monkeypatch.setattr(sys, "argv", ["galaxies.py", str(tmp_path / "picture.jpg"), str(bodies), "40"])
+    found = run("galaxies")
+    x, mass = np.asarray(found.x, float), np.asarray(found.mass, float)
+    d = x - x[:: bodies // 50, None]
+    expected = (d * (mass / ((d * d).sum(-1) + found.SOFTENING**2) ** 1.5)[..., None]).sum(1)
+    assert np.linalg.norm(found.a[:: bodies // 50] - expected) < found.TOLERANCE * np.linalg.norm(expected)
+    assert np.ptp(found.energies) < 1e-3 * -found.energies[0]
+    assert "step 2 of 40" in capsys.readouterr().out
+    assert (tmp_path / "picture.jpg").read_bytes().startswith(b"\xff\xd8")
