@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 from support import exact, host, need, quick_on, sqdist
 
 import kernfold as kf
-from kernfold._pairwise.transport import iteration
+from kernfold._pairwise.transport import iteration, sampling
 
 
 def cloud(size, seed, batch=()):
@@ -133,7 +133,7 @@ def test_a_sample_saves_iterations_on_the_whole(monkeypatch):
     (x, a), (y, b) = cloud(600, 0), cloud(500, 1)
     whole = kf.sinkhorn(x, y, a, b, epsilon=0.01)
     monkeypatch.setattr(iteration, "_SAMPLED_PAIRS", 10**5)
-    monkeypatch.setattr(iteration, "_LEAST_SAMPLE", 200)
+    monkeypatch.setattr(sampling, "_LEAST", 200)
     sampled = kf.sinkhorn(x, y, a, b, epsilon=0.01)
     assert sampled.iterations < whole.iterations
     assert marginals_error(sampled, squares(x, y), a, b, 0.01) <= 1e-3

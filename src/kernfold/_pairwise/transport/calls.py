@@ -25,6 +25,7 @@ from kernfold._pairwise.frameworks.detect import framework_of
 from kernfold._pairwise.linalg.equation import MAX_ITER
 from kernfold._pairwise.transport import derivatives, iteration
 from kernfold._pairwise.transport.problem import Operands, density, transport, whole
+from kernfold._pairwise.transport.sampling import MAX_COORDINATES
 
 Cost = Callable[[Formula, Formula], Formula]
 
@@ -200,7 +201,7 @@ class _Clouds:
         self.framework, self._dtype, xp = call.framework, call.dtype, call.framework.namespace
         arrays = {each.name: operand for each, operand in zip(call.variables, call.operands, strict=False)}
 
-        self.weights = []
+        self.weights, self._places = [], []
         for side, (name, own) in enumerate(zip("ab", "xy", strict=True)):
             points, length = arrays[own], call.shape[side - 2]
             weights = arrays[name] if name in arrays else xp.zeros_like(points[..., :1]) + 1 / length
@@ -209,6 +210,9 @@ class _Clouds:
                 # A point without weight may be padding that holds anything.
                 is_padding = name in arrays and (weights == 0) & ~xp.isfinite(points)
                 self.points[side] = points if is_padding is False else xp.where(is_padding, 0, points)
+            # Those of one entry of the batch serve to stratify a sample.
+            first = self.framework.gathered(self.framework.detach(points)).reshape(-1, points.shape[-1])
+            self._places.append(first[:length, :MAX_COORDINATES])
         self.weights = list(self.framework.aligned([*self.weights, *call.operands[: len(call.variables)]])[:2])
         self.epsilon = xp.zeros_like(_mass(self.weights[0])) + arrays["epsilon"][..., None]
         self.mass = self._checked_mass(
@@ -263,10 +267,12 @@ class _Clouds:
         problem, operands = transport(self._formula(rows, columns), a, b, self.epsilon, self._call)
         a, b, epsilon = map(framework.detach, (a, b, self.epsilon))
         constant = [list(map(framework.detach, each)) for each in operands.of_softmins]
+        is_launch_bound = framework.name != "JAX" and not framework.is_on_host(a)
         with np.errstate(all="ignore"):
             found = framework.compiled(iteration.solve)(
-                (problem, rows == columns, self.cost is sqdist),
+                iteration.Setting(problem, rows == columns, self.cost is sqdist, is_launch_bound),
                 Operands((a / (_mass(a) + 0 * mass), b / _mass(b)), epsilon, constant, ()),
+                [self._places[rows], self._places[columns]],
                 self.tolerance,
                 self._max_iter,
             )

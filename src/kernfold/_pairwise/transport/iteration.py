@@ -8,7 +8,7 @@ raise the dual objective a · f + b · g, or else it is dropped and the trust re
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.linalg.columns import dot
 from kernfold._pairwise.transport.anderson import History
 from kernfold._pairwise.transport.problem import Operands, Transport
+from kernfold._pairwise.transport.sampling import sample
 
 # A stage ends at this error, and the next has an epsilon so many times smaller. Mass that is still on the wrong side of
 # a gap between clusters would take many iterations to cross it later.
@@ -24,10 +25,8 @@ _STAGE_ERROR, _COOLING = 3e-3, 8
 _RADIUS = 2.0  # of the first trust region, in units of epsilon
 # An error within so many times its rounding gets so many more iterations.
 _NEAR_ROUNDING, _PATIENCE = 16, 40
-# A sample has one point in so many, and at least so many.
-_THINNING, _LEAST_SAMPLE = 8, 1000
-# Below so many pairs, an iteration on a sample saves nothing.
-_SAMPLED_PAIRS = 2**24
+# Below so many pairs, an iteration on a sample saves nothing. Where launches take the time, it is the second.
+_SAMPLED_PAIRS, _SAMPLED_LAUNCHES = 2**24, 2**31
 # The most iterations of the two kinds that only have to give a start.
 _MOST_AVERAGES, _MOST_ON_A_SAMPLE = 60, 500
 
@@ -54,16 +53,26 @@ class _State(NamedTuple):
     stalled: AnyArray
 
 
-def solve(fixed: tuple[Transport, bool, bool], operands: Operands, tolerance: AnyArray, max_iter: int) -> Solution:
-    """The weights must sum to 1. `fixed` also says whether the two clouds are one, and whether C is symmetric."""
-    problem, is_one_cloud, is_symmetric = fixed
-    a, b = operands.weights
-    if not is_one_cloud:
-        found = _multiscale(problem, operands, tolerance, max_iter)
+class Setting(NamedTuple):
+    """What is static in a solve."""
+
+    problem: Transport
+    is_one_cloud: bool
+    is_symmetric: bool  # whether C is known to be
+    is_launch_bound: bool  # whether each small operation is launched on a GPU from Python
+
+
+def solve(
+    setting: Setting, operands: Operands, points: Sequence[AnyArray], tolerance: AnyArray, max_iter: int
+) -> Solution:
+    """The weights must sum to 1."""
+    problem, (a, b) = setting.problem, operands.weights
+    if not setting.is_one_cloud:
+        found = _multiscale(setting, operands, points, tolerance, max_iter)
     else:
         found = _averaged(problem, operands, tolerance, max_iter)
         # Nothing is known of the columns' marginal unless the cost is symmetric.
-        found = found if is_symmetric else found._replace(error=found.error + np.inf)
+        found = found if setting.is_symmetric else found._replace(error=found.error + np.inf)
         found = _annealed(problem, operands, found, operands.epsilon, tolerance, max_iter)
     shift = (dot(a, found.f) - dot(b, found.g)) / 2
     return found._replace(f=found.f - shift, g=found.g + shift)
@@ -85,17 +94,18 @@ def _measured(
 
 
 def _averaged(problem: Transport, operands: Operands, tolerance: AnyArray, max_iter: int) -> Solution:
-    """Between a cloud and itself f = g, and the mean of a potential and its softmin halves the error at any epsilon."""
+    """Between a cloud and itself f = g, and a few steps part of the way to its softmin suffice at any epsilon."""
     xp, epsilon = problem.framework.namespace, operands.epsilon
     logs = xp.log(operands.weights[0])
 
     def step(state: tuple[Solution, AnyArray]) -> tuple[Solution, AnyArray]:
         last, f = state
         g = problem.softmin(0, operands, logs, f, epsilon)
+        found = _measured(problem, operands, f, g, (g - f) / epsilon, epsilon, last.iterations + 1)
+        # Half a step removes a smooth error, and a longer one a rough error.
+        share = 0.5 + 0.35 * (last.iterations % 2)
         # A softmin is right at points without weight too, where f lags.
-        return _measured(problem, operands, f, g, (g - f) / epsilon, epsilon, last.iterations + 1)._replace(f=g), (
-            f + g
-        ) / 2
+        return found._replace(f=g), f + share * (g - f)
 
     def goes_on(state: tuple[Solution, AnyArray]) -> Any:
         found = state[0]
@@ -106,43 +116,30 @@ def _averaged(problem: Transport, operands: Operands, tolerance: AnyArray, max_i
     return problem.framework.while_loop(goes_on, step, (_begun(operands, zeros), zeros))[0]
 
 
-def _multiscale(problem: Transport, operands: Operands, tolerance: AnyArray, max_iter: int) -> Solution:
-    xp, (a, b), epsilon = problem.framework.namespace, operands.weights, operands.epsilon
-    lengths = a.shape[-2], b.shape[-2]
-    is_large = math.prod(lengths) >= _SAMPLED_PAIRS and problem.softmins[0].ignores_order
-    if not is_large:
+def _multiscale(
+    setting: Setting, operands: Operands, points: Sequence[AnyArray], tolerance: AnyArray, max_iter: int
+) -> Solution:
+    problem, (a, b), epsilon = setting.problem, operands.weights, operands.epsilon
+    xp, least_pairs = problem.framework.namespace, _SAMPLED_LAUNCHES if setting.is_launch_bound else _SAMPLED_PAIRS
+    if a.shape[-2] * b.shape[-2] < least_pairs or not problem.softmins[0].ignores_order:
         # With a negative epsilon, a softmin is about the greatest cost.
         least, most = (problem.softmin(0, operands, xp.log(b), 0 * b, each) for each in (epsilon, -epsilon))
         spread = xp.amax(xp.where(xp.isfinite(most - least), most - least, 0), axis=-2, keepdims=True)
         first = xp.maximum(epsilon, spread / _COOLING)
         return _annealed(problem, operands, _begun(operands, 0 * b), first, tolerance, max_iter)
-    (i, few_a), (j, few_b) = (_sample(problem, each) for each in (a, b))
+    (i, few_a), (j, few_b) = (sample(problem.framework, *each) for each in zip(points, (a, b), strict=True))
     taken = [fold.taken(each, i=i, j=j) for fold, each in zip(problem.softmins, operands.of_softmins, strict=True)]
-    sample = Operands((few_a, few_b), epsilon, taken, ())
-    # The sample differs from the whole by more than this.
-    f = _multiscale(problem, sample, tolerance.clip(_STAGE_ERROR, None), _MOST_ON_A_SAMPLE).f
+    few = Operands((few_a, few_b), epsilon, taken, ())
+    # The sample differs from the whole by about as much.
+    coarse = tolerance.clip(0.5 * min(len(i), len(j)) ** -0.5, None)
+    f = _multiscale(
+        setting, few, [each[rows] for each, rows in zip(points, (i, j), strict=True)], coarse, _MOST_ON_A_SAMPLE
+    ).f
     across = operands._replace(of_softmins=[(), problem.softmins[1].taken(operands.of_softmins[1], i=i)])
     g = problem.softmin(1, across, xp.log(few_a), f, epsilon)
     # A sample may have no plan of finite cost where the whole has one.
     g = xp.where(xp.isfinite(g), g, 0)
     return _annealed(problem, operands, _begun(operands, g), epsilon, tolerance, max_iter)
-
-
-def _sample(problem: Transport, weights: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Rows that are drawn by their mean weight over the batch, one from each stratum, and their new weights."""
-    framework, xp, length = problem.framework, problem.framework.namespace, weights.shape[-2]
-    count, weights = max(length // _THINNING, _LEAST_SAMPLE), framework.gathered(weights)
-    if count >= length:
-        return framework.arange(length, weights), weights
-    mean, strata = (
-        weights.reshape(-1, length).mean(axis=0),
-        framework.cast(framework.arange(count, weights), framework.dtype(weights)),
-    )
-    # The golden ratio keeps the draws out of step with any period in the points' order.
-    ends = xp.cumsum(mean, 0)
-    rows = xp.searchsorted(ends, (strata + strata * 0.618034 % 1) / count * ends[-1]).clip(0, length - 1)
-    shares = xp.nan_to_num(weights[..., rows, :] / mean[rows][:, None]) + 1e-12
-    return rows, shares / shares.sum(axis=-2, keepdims=True)
 
 
 def _annealed(
