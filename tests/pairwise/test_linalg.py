@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from support import Setup, assert_close, exact, host, need, normal, quick_on, sqdist
 
 import kernfold as kf
+from kernfold._pairwise.linalg import cg
 
 X, B = normal((60, 2), (60, 3), dtype="float64")
 
@@ -194,6 +195,22 @@ def test_derivatives_of_a_matrix_that_is_not_symmetric(autodiff, name, order):
         found = (jax.jit(fused) if autodiff.framework == "jax" else fused)(*autodiff.arrays(*arrays))
     for each, expected in zip(found, exact(jax.jit(derivatives(dense, jax)), *arrays), strict=True):
         assert_solves(each, expected)
+
+
+@pytest.mark.parametrize("skew", [0, 0.05])
+def test_the_gradient_of_a_quadratic_form_reuses_the_solution(on_torch, skew, monkeypatch):
+    def spy(*arguments):
+        found = iterate(*arguments)
+        iterations.append(found.iterations)
+        return found
+
+    iterate, iterations = cg.iterate, []
+    monkeypatch.setattr(cg, "iterate", spy)
+    x, b, y = on_torch.arrays(X, B, B)
+    matrix = kernel(x) * (1 + skew * (kf.index("i") < kf.index("j")))
+    (3 * y * matrix.solve(b.requires_grad_(), 1.0, rtol=1e-10)).sum().backward()
+    assert_solves(b.grad, np.linalg.solve((K * (1 + skew * np.triu(np.ones_like(K), 1))).T + np.eye(60), 3 * B))
+    assert (iterations[1] == 0) == (skew == 0)
 
 
 def test_a_preconditioner_and_a_first_guess_may_depend_on_what_is_differentiated(on_the_cpu):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,6 +25,13 @@ Surrogate = Callable[[Any, Any, Any, Any], AnyArray]
 _COARSE_COMPUTE_TYPES = (3, 6, 7)
 
 
+class Solved(NamedTuple):
+    """An earlier right side and its solution, in place of a first guess."""
+
+    b: AnyArray
+    x: AnyArray
+
+
 class Solvable(Protocol):
     """A linear system, apart from its arrays. `linalg` has the one kind."""
 
@@ -34,7 +41,12 @@ class Solvable(Protocol):
     def product(self, parameters: Sequence[AnyArray], x: AnyArray) -> Any: ...
 
     def solution(
-        self, parameters: Sequence[AnyArray], b: AnyArray, x0: AnyArray | None, settings: Any, transposed: bool = False
+        self,
+        parameters: Sequence[AnyArray],
+        b: AnyArray,
+        x0: AnyArray | Solved | None,
+        settings: Any,
+        transposed: bool = False,
     ) -> AnyArray: ...
 
 

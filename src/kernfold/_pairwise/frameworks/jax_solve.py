@@ -10,7 +10,7 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from kernfold._pairwise.frameworks.base import Solvable, Surrogate
+from kernfold._pairwise.frameworks.base import Solvable, Solved, Surrogate
 
 
 def solve(equation: Solvable, parameters: Sequence[Array], b: Array, x0: Array | None, settings: Any) -> Array:
@@ -26,7 +26,7 @@ def _known(equation: Solvable, x: Array, parameters: Sequence[Array], b: Array, 
 
 @functools.partial(_known.defjvp, symbolic_zeros=True)
 def _change(equation: Solvable, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (_, parameters, _, settings), (_, moves, moved_b, _), x = primals, tangents, _known(equation, *primals)
+    (_, parameters, b, settings), (_, moves, moved_b, _), x = primals, tangents, _known(equation, *primals)
     rhs = jax.numpy.zeros_like(x) if isinstance(moved_b, SymbolicZero) else moved_b
     if moving := {at: move for at, move in enumerate(moves) if not isinstance(move, SymbolicZero)}:
 
@@ -34,15 +34,16 @@ def _change(equation: Solvable, primals: Any, tangents: Any) -> tuple[Array, Arr
             return equation.product([own.get(at, array) for at, array in enumerate(parameters)], x)
 
         rhs = rhs - jax.jvp(product, ({at: parameters[at] for at in moving},), (moving,))[1]
-    return x, (_compiled_inverse if equation.is_reusable else _inverse)(equation, parameters, rhs, settings)
+    solved = jax.lax.stop_gradient(Solved(b, x))
+    return x, (_compiled_inverse if equation.is_reusable else _inverse)(equation, parameters, rhs, solved, settings)
 
 
-def _inverse(equation: Solvable, parameters: Sequence[Array], rhs: Array, settings: Any) -> Array:
+def _inverse(equation: Solvable, parameters: Sequence[Array], rhs: Array, solved: Solved, settings: Any) -> Array:
     return jax.lax.custom_linear_solve(
         functools.partial(equation.product, parameters),
         rhs,
         lambda _, rhs: equation.solution(parameters, rhs, None, settings),
-        lambda _, rhs: equation.solution(parameters, rhs, None, settings, transposed=True),
+        lambda _, rhs: equation.solution(parameters, rhs, solved, settings, transposed=True),
     )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from kernfold._core.errors import UnsupportedError, ValidationError
+from kernfold._pairwise.frameworks.base import Solved
 
 
 def save(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
@@ -83,13 +84,14 @@ class Solve(_Iterated):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.equation, ctx.settings, ctx.transposed, _, _, *parameters = inputs
-        _keep(ctx, output, parameters)
+        ctx.equation, ctx.settings, ctx.transposed, _, b, *parameters = inputs
+        # The user may overwrite b.
+        _keep(ctx, output, [b.detach().clone(), *parameters])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        x, parameters = _kept(ctx)
-        fixed = ctx.equation, ctx.settings, not ctx.transposed, None
+        x, (b, *parameters) = _kept(ctx)
+        fixed = ctx.equation, ctx.settings, not ctx.transposed, Solved(b, x.detach())
         adjoint = Solve.apply(*fixed, cotangents[0], *parameters)  # type: ignore[no-untyped-call]
         # u · Aᵀ x is x · A u, so no product with the transpose is differentiated.
         left, right = (x, adjoint) if ctx.transposed else (adjoint, x)

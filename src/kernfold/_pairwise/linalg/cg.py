@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernfold._core.runtime.arrays import AnyArray
-from kernfold._pairwise.frameworks.base import Framework
+from kernfold._pairwise.frameworks.base import Framework, Solved
 from kernfold._pairwise.linalg.columns import Estimate, MatVec, dot, norm, scale_of
 from kernfold._pairwise.linalg.minres import minres
 
@@ -60,7 +60,7 @@ def iterate(
     framework: Framework,
     product: MatVec,
     b: AnyArray,
-    x0: AnyArray | None,
+    x0: AnyArray | Solved | None,
     rtol: float,
     max_iter: int,
     precondition: MatVec | None,
@@ -99,8 +99,22 @@ def iterate(
         refining = taken & change.reached_tolerance & (error > tolerance) & (error < last.to_beat)
         return _Refinement._make([change.iterations, *kept, refining])
 
-    start = None if x0 is None else xp.where(length == 0, 0, x0 / unit * root)
-    first, _ = conjugate_gradients(framework, scaled, b, start, tolerance**2, max_iter, precondition)
+    def reused(earlier: Solved) -> tuple[AnyArray, AnyArray]:
+        """In the gradient of b · A⁻¹ b, the right side is a multiple of an earlier one. If A is symmetric, so is x."""
+        size = scale_of(xp, earlier.b)
+        share = dot(b, earlier.b / size) / dot(earlier.b / size, earlier.b / size)
+        x, is_multiple = earlier.x * root / size * root * share, norm(b - earlier.b / size * share) <= tolerance
+        guess = Estimate(x, 0, is_multiple, 0 * length)
+        return x, framework.cond(is_multiple.any(), lambda: is_multiple & check(guess)[3], lambda: length < 0)
+
+    limits = tolerance**2, max_iter, precondition
+    if isinstance(x0, Solved):
+        x, is_known = reused(x0)
+        first, _ = conjugate_gradients(framework, scaled, xp.where(is_known, 0, b), None, *limits)
+        first = first._replace(x=xp.where(is_known, x, first.x))
+    else:
+        start = None if x0 is None else xp.where(length == 0, 0, x0 / unit * root)
+        first, _ = conjugate_gradients(framework, scaled, b, start, *limits)
     residual, error, explained, converged = check(first)
     refining = ~(converged | explained) & (error < np.inf) & (first.iterations < max_iter)
     # Without positive curvature, conjugate gradients may have ended further off than 0 is.

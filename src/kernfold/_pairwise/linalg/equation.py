@@ -13,7 +13,7 @@ from kernfold._core.errors import ConvergenceError
 from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.formula.build import build
 from kernfold._pairwise.formula.trees import with_trees
-from kernfold._pairwise.frameworks.base import Framework, pull_back
+from kernfold._pairwise.frameworks.base import Framework, Solved, pull_back
 from kernfold._pairwise.linalg import cg
 from kernfold._pairwise.linalg.cg import Solution
 from kernfold._pairwise.linalg.columns import MatVec
@@ -94,7 +94,7 @@ class Settings(NamedTuple):
 
     rtol: float
     max_iter: int
-    preconditioner_arrays: Sequence[AnyArray]  # a `Nystrom`, a `Sketch` for one, or what a user's function reads
+    preconditioner_arrays: Sequence[AnyArray]  # a `Nystrom`, or what a user's function reads
 
     def failure(self, what: str, found: Solution, requirement: str, dtype: str) -> ConvergenceError:
         advice = (
@@ -130,16 +130,14 @@ class Equation:
         if not isinstance(matrix := self.matrix, SumMatrix):
             return self, parameters
         request, operands = with_trees(self.framework, matrix.request, matrix.overrides, parameters[:-1])
-        return dataclasses.replace(self, matrix=dataclasses.replace(matrix, request=request)), [
-            *operands,
-            parameters[-1],
-        ]
+        matrix = dataclasses.replace(matrix, request=request)
+        return dataclasses.replace(self, matrix=matrix), [*operands, parameters[-1]]
 
     def iterate(
         self,
         parameters: Sequence[AnyArray],
         b: AnyArray,
-        x0: AnyArray | None,
+        x0: AnyArray | Solved | None,
         settings: Settings,
         transposed: bool = False,
     ) -> Solution:
@@ -151,7 +149,7 @@ class Equation:
         self,
         parameters: Sequence[AnyArray],
         b: AnyArray,
-        x0: AnyArray | None,
+        x0: AnyArray | Solved | None,
         settings: Settings,
         transposed: bool = False,
     ) -> AnyArray:
@@ -162,15 +160,13 @@ class Equation:
             raise settings.failure(what, found, "not singular", self.framework.dtype(b))
         return self.framework.namespace.where(found.converged[..., None, :], found.x, np.nan)
 
-    def inverse_root(self, parameters: Sequence[AnyArray], like: AnyArray, settings: Settings) -> InverseRoot | None:
-        """The Nyström preconditioner, if there is one: given, or else made here from a sketch."""
-        (*operands, alpha), given = parameters, settings.preconditioner_arrays
-        if isinstance(given, Sketch):
-            given = approximate(self, operands, like, given)
-        return InverseRoot(self.framework, given, alpha) if isinstance(given, Nystrom) else None
+    def inverse_root(self, parameters: Sequence[AnyArray], settings: Settings) -> InverseRoot | None:
+        given = settings.preconditioner_arrays
+        return InverseRoot(self.framework, given, parameters[-1]) if isinstance(given, Nystrom) else None
 
 
 def approximate(equation: Equation, operands: Sequence[AnyArray], like: AnyArray, sketch: Sketch) -> Nystrom:
+    """The Nyström approximation of the matrix without alpha."""
     framework, matrix = equation.framework, equation.matrix
     if isinstance(matrix, SumMatrix) and matrix.can_regroup:
         return factorize(framework, sketch, matrix.by_groups(operands, sketch))
@@ -178,12 +174,16 @@ def approximate(equation: Equation, operands: Sequence[AnyArray], like: AnyArray
 
 
 def _iterate(
-    fixed: tuple[Equation, bool], parameters: Sequence[AnyArray], b: AnyArray, x0: AnyArray | None, settings: Settings
+    fixed: tuple[Equation, bool],
+    parameters: Sequence[AnyArray],
+    b: AnyArray,
+    x0: AnyArray | Solved | None,
+    settings: Settings,
 ) -> Solution:
     equation, transposed = fixed
     given = equation.preconditioner
     precondition: MatVec | None = given and functools.partial(given, settings.preconditioner_arrays)
-    if root := equation.inverse_root(parameters, b, settings):
+    if root := equation.inverse_root(parameters, settings):
         precondition = root.twice
     equation, (*operands, alpha) = equation.with_trees(parameters)
     matrix = equation.matrix

@@ -54,7 +54,7 @@ def _estimate(
 ) -> tuple[AnyArray, AnyArray, cg.Solution]:
     """The value, S z, and S M⁻¹ z as a solution."""
     framework, xp, dtype = equation.framework, equation.framework.namespace, equation.framework.dtype(like)
-    root = equation.inverse_root(parameters, like, settings)
+    root = equation.inverse_root(parameters, settings)
     split = root or (lambda x: x)
     equation, parameters = equation.with_trees(parameters)
     # With a matrix of about 1, nothing overflows, and the same shifts serve for any.

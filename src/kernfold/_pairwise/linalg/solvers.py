@@ -13,7 +13,7 @@ from kernfold._pairwise.formula.call import complete, compute, prepare
 from kernfold._pairwise.formula.formula import Formula
 from kernfold._pairwise.formula.ranges import Ranges, checked_ranges
 from kernfold._pairwise.formula.tape import PreparedCall, Spec, Variable
-from kernfold._pairwise.formula.terms import Term
+from kernfold._pairwise.formula.terms import Term, whole_number
 from kernfold._pairwise.formula.variables import index
 from kernfold._pairwise.frameworks.base import NUMPY
 from kernfold._pairwise.frameworks.detect import framework_of
@@ -60,6 +60,9 @@ class MatrixFree:
         **cg: Any,
     ) -> Any:
         """Estimate log det(K + alpha · I), which is (...). See `Formula.logdet`."""
+        probes, seed = whole_number("probes", probes, 1), whole_number("seed", seed, 0)
+        if "x0" in cg:
+            raise ValidationError("logdet has no option x0=, since its quadrature starts from 0.")
         cg = {"rtol": RTOL, "preconditioner": "nystrom"} | cg
         return self._system(self._zeros("logdet"), alpha, cg, overrides_of(backend, config)).logdet(probes, seed)
 
@@ -250,6 +253,7 @@ def nystrom(
     op = LinearOperator(op) if isinstance(op, Formula) else op
     if not isinstance(op, MatrixFree):
         raise ValidationError(f"op is a {type(op).__name__}. Expected a formula or an operator.")
+    rank, seed = whole_number("rank", rank, 1), whole_number("seed", seed, 0)
     return op._system(op._zeros("nystrom"), 0.0, {}, overrides_of(backend, config)).nystrom(rank, seed)
 
 

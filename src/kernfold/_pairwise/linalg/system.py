@@ -86,9 +86,10 @@ class System:
             matrix = lambda _, x: framework.detach(self._on_columns(function, x))  # noqa: E731
         *self._parameters, self._b = framework.aligned([*operands, self._alpha(alpha, shape[-2]), self._b])
         self._x0 = None if options.get("x0") is None else self._start(options["x0"], shape, coupled)
-        preconditioner, arrays = self._preconditioner(options.get("preconditioner"), matrix)
-        self._equation = Equation(framework, matrix, preconditioner)
-        self._settings = Settings(_tolerance(options.get("rtol", 1e-6)), self._most(options.get("max_iter")), arrays)
+        limits = _tolerance(options.get("rtol", 1e-6)), self._most(options.get("max_iter"))
+        self._equation = Equation(framework, matrix, None)
+        preconditioner, arrays = self._preconditioner(options.get("preconditioner"))
+        self._equation, self._settings = Equation(framework, matrix, preconditioner), Settings(*limits, arrays)
 
     def _like_b(self, name: str, value: Any) -> AnyArray:
         given, framework = Variable(value, "", name), self._framework
@@ -118,15 +119,14 @@ class System:
             return default_max_iter(self._b)
         return min(whole_number("max_iter", max_iter, 0), MAX_ITER)
 
-    def _preconditioner(self, given: Any, matrix: OpenMatVec) -> tuple[OpenMatVec | None, Sequence[AnyArray]]:
+    def _preconditioner(self, given: Any) -> tuple[OpenMatVec | None, Sequence[AnyArray]]:
         if given is None:
             return None, ()
         if isinstance(given, Nystrom):
             return None, self._fitted(given)
         if isinstance(given, str) and given.lower() == "nystrom":
-            is_cheap = isinstance(matrix, SumMatrix) and matrix.can_regroup
-            rank = default_rank(self._b.shape[-2]) if is_cheap else MIN_RANK
-            return None, draw(self._framework, self._b, rank, 0, _SKETCHES)
+            is_cheap = isinstance(matrix := self._equation.matrix, SumMatrix) and matrix.can_regroup
+            return None, self.nystrom(default_rank(self._b.shape[-2]) if is_cheap else MIN_RANK, 0)
         if not callable(given):
             shown = repr(given) if isinstance(given, str) else f"a {type(given).__name__}"
             raise ValidationError(
@@ -164,23 +164,22 @@ class System:
         x0 = None if self._x0 is None else self._framework.detach(self._x0)
         return self._restored(self._framework.solve(self._equation, self._parameters, self._b, x0, self._settings))
 
-    def nystrom(self, rank: Any, seed: Any) -> Nystrom:
+    def nystrom(self, rank: int, seed: int) -> Nystrom:
         framework = self._framework
-        sketch = draw(framework, self._b, whole_number("rank", rank, 1), whole_number("seed", seed, 0), _SKETCHES)
+        sketch = draw(framework, self._b, rank, seed, _SKETCHES)
         *operands, _, like = map(framework.detach, [*self._parameters, self._b])
+        run = framework.compiled(approximate) if self._equation.is_reusable else approximate
         with np.errstate(all="ignore"):
-            return framework.compiled(approximate)(self._equation, operands, like, sketch)
+            return run(self._equation, operands, like, sketch)
 
-    def logdet(self, probes: Any, seed: Any) -> AnyArray:
+    def logdet(self, probes: int, seed: int) -> AnyArray:
         if self._equation.preconditioner is not None:
             raise ValidationError(
                 "logdet must know its preconditioner's determinant, so it takes no operator or callable. "
                 'Expected "nystrom", kf.nystrom(...) or None.'
             )
-        if self._x0 is not None:
-            raise ValidationError("logdet has no option x0=, since its quadrature starts from 0.")
         framework, like = self._framework, self._framework.detach(self._b)
-        sketch = draw(framework, like, whole_number("probes", probes, 1), whole_number("seed", seed, 0), _PROBES)
+        sketch = draw(framework, like, probes, seed, _PROBES)
         return framework.cast(logdet(self._equation, self._parameters, like, sketch, self._settings), self._dtype)
 
     def report(self) -> Solution:
