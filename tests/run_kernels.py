@@ -176,6 +176,19 @@ def grouped(backend):
     in_jax(backend, call, *halves((267, 77), (4, 77, 135)))
 
 
+def experts(backend):
+    x, w_in, w_out, weights, bias_in, bias_out = halves((701, 72), (3, 72, 80), (3, 40, 72), (701, 3), (3, 80), (3, 72))
+
+    def call(x, w_in, w_out, weights, bias_in=None, bias_out=None):
+        chosen = np.resize(np.int32([2, -1, 0, 2, 2]), weights.shape)
+        return kf.moe(x, w_in, w_out, chosen, weights, bias_in=bias_in, bias_out=bias_out)
+
+    in_jax(backend, call, x, w_in, w_out, weights)
+    in_jax(backend, call, x[:3], w_in, w_out, weights[:3], bias_in, bias_out, gradients=False)
+    if backend == "triton":
+        in_jax(backend, call, x[:3], kf.quantize(w_in, "int8"), w_out, weights[:3], bias_in, gradients=False)
+
+
 def quantized():
     for name, rows in ("int4", 3), ("int3", 67), ("nvfp4", 17):
         with jax.default_device(jax.devices("cpu")[0]):
@@ -205,7 +218,7 @@ FAMILIES = {
     **{each.__name__: each for each in (dense, ranges, pruned, tensor_cores, paged, latent, sparse, quantized, losses)},
     **{
         f"{each.__name__}_{backend}": functools.partial(each, backend)
-        for each in (attention, grouped)
+        for each in (attention, grouped, experts)
         for backend in ("pallas", "triton")
     },
     "fp8": fp8,

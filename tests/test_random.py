@@ -4,8 +4,8 @@ import pytest
 from support import need
 
 FAMILIES = (
-    *("coincident", "dense", "grouped", "integers", "losses", "magnitudes", "paged", "pruned", "quantized", "ranges"),
-    *("recurrences", "selected", "training", "wide", "zero_weights"),
+    *("coincident", "dense", "experts", "grouped", "integers", "losses", "magnitudes", "paged", "pruned", "quantized"),
+    *("ranges", "recurrences", "selected", "training", "wide", "zero_weights"),
 )
 
 

@@ -1,16 +1,25 @@
 """The expert layer against its definition, on every backend, from both frameworks and on several devices."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from jax.sharding import AxisType
 from products_support import check, collectives, dense_moe, make_mesh, on_each_mesh, placed, with_gradients
 from support import assert_close, exact, host, need, normal, quick_jit
 
 import kernfold as kf
+from kernfold._core.dispatch import routines
+from kernfold._core.dispatch.backend import Site
+from kernfold._core.jax.launcher import JaxLauncher
+from kernfold._core.runtime.devices import jax_gpu_figures
+from kernfold._matmul.backends import routing, schedule
+from kernfold._matmul.backends.gating import Gating
+from kernfold._matmul.problems import activation as reader
 
 gpu, interpreted, slow = pytest.mark.gpu, pytest.mark.interpreted, pytest.mark.slow
 
@@ -64,7 +73,11 @@ def test_values_and_gradients(backend, activation, definition, transpose_w):
 
 
 def test_arrays_that_the_activation_closes_over_have_gradients():
-    arrays, experts = layer()
+    check_captured()
+
+
+def check_captured(**keywords):
+    arrays, experts = layer(tokens=4)
 
     def closing(function):
         def call(alpha, scale, x):
@@ -75,7 +88,7 @@ def test_arrays_that_the_activation_closes_over_have_gradients():
 
         return call
 
-    check(closing(moe), closing(dense_moe), np.float32(1.5), normal((5,)), arrays[0])
+    check(closing(given(moe, **keywords)), closing(dense_moe), np.float32(1.5), normal((5,)), arrays[0])
 
 
 def test_only_the_same_activation_shares_a_program(caplog):
@@ -207,7 +220,7 @@ def test_too_many_pairs_are_refused():
 
 def expert_parallel(mesh, names, **keywords):
     def local(experts, alpha, *arrays):
-        return moe(*arrays, experts=experts, activation=given(clamped, alpha=alpha), axis_name=names, **keywords)
+        return moe(*arrays, experts=experts, activation=given(smooth, scale=alpha), axis_name=names, **keywords)
 
     return jax.shard_map(local, mesh=mesh, in_specs=(P(names), P(), *[P(names)] * 6), out_specs=P(names))
 
@@ -215,13 +228,13 @@ def expert_parallel(mesh, names, **keywords):
 @pytest.mark.parametrize("names", [("a", "b"), pytest.param("b", marks=slow)])
 def test_tokens_travel_to_their_experts_and_none_is_dropped(names):
     arrays, experts = layer(tokens=18, count=12)
-    arrays, call = [np.float32(1.5), *arrays], expert_parallel(make_mesh(jax.sharding.AxisType.Auto), names)
+    arrays, call = [np.float32(1.5), *arrays], expert_parallel(make_mesh(AxisType.Auto), names)
 
     def both(function):
         return quick_jit(lambda experts, *arrays: with_gradients(functools.partial(function, experts))(*arrays))
 
     def definition(experts, alpha, *arrays):
-        return dense_moe(*arrays, experts=experts, activation=given(clamped, alpha=alpha))
+        return dense_moe(*arrays, experts=experts, activation=given(smooth, scale=alpha))
 
     compiled, dense = both(call).lower(experts, *arrays).compile(), both(definition)
     assert "all-to-all" in collectives(compiled) and "all-gather" not in collectives(compiled)
@@ -319,3 +332,154 @@ def test_a_function_of_tensors_sees_whole_rows_and_its_tensors_have_gradients():
     assert_close(found, exact(quick_jit(definition), host(scale), host(x)))
     with pytest.raises(kf.ValidationError, match="experts holds 4"):
         moe(x, *rest, experts=torch.full((9, 3), 4))
+
+
+def case(name, *values, quick=False):
+    marks = [gpu] if name.endswith("gpu") else [interpreted] + [slow] * (not quick)
+    return pytest.param(name, *values, marks=marks)
+
+
+@pytest.fixture
+def kernel(request):
+    name, _, place = request.param.partition("-")
+    need(name)
+    need("triton")
+    with jax.default_device(jax.devices("cuda" if place == "gpu" else "cpu")[0]), kf.options(interpret=place == "cpu"):
+        yield name
+
+
+def smooth(gate, up, scale):
+    return gate * jax.nn.sigmoid(1.702 * gate) * (up * scale + 1)
+
+
+def scaled(width):
+    return given(smooth, scale=np.linspace(0.5, 1, width, dtype="float32"))
+
+
+# In 16 bits, each of three results is rounded before the next step reads it.
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "sizes", "keywords"),
+    [
+        case("triton-cpu", "float32", (6, 20, 5, 3, 2), {"activation": scaled(5)}, quick=True),
+        case("triton-cpu", "bfloat16", (6, 20, 5, 3, 2), {"activation": normalized, "transpose_w": True}),
+        case("pallas-gpu", "bfloat16", (700, 328, 200, 5, 3), {"activation": scaled(200)}),
+        case(
+            "pallas-gpu",
+            "float16",
+            (300, 64, 72, 40, 9),
+            {"transpose_w": True, "config": {"columns": 256, "stages": 4}},
+        ),
+        case("triton-gpu", "bfloat16", (700, 333, 1100, 5, 3), {"transpose_w": True}),
+        case("triton-gpu", "float32", (60, 72, 40, 300, 2), {"activation": scaled(40)}),
+    ],
+    indirect=["kernel"],
+)
+def test_kernels_with_traced_experts(kernel, dtype, sizes, keywords):
+    check_routings(kernel, *layer(*sizes, dtype), slack=1 if dtype == "float32" else 3, **keywords)
+
+
+@pytest.mark.parametrize("kernel", [case("pallas-cpu")], indirect=True)
+def test_the_hopper_kernels_gather_and_gate(kernel):
+    arrays, experts = layer(5, 16, 8, 2, 2, "bfloat16")
+    call = given(moe, experts=experts, activation=scaled(8))
+    right = exact(given(dense_moe, experts=experts, activation=scaled(8)), *arrays)
+    assert_close(quick_jit(given(call, backend=kernel))(*arrays), right, "bfloat16", slack=3)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "formats", "dtype", "sizes"),
+    [
+        case("triton-cpu", ("int4", None), "float32", (3, 32, 16, 2, 1)),
+        case("triton-gpu", ("nf4", "int8"), "float16", (40, 256, 128)),
+        case("cuda-gpu", ("int4", "mxfp4"), "bfloat16", (300, 256, 128)),
+    ],
+    indirect=["kernel"],
+)
+def test_kernels_with_quantized_matrices(kernel, formats, dtype, sizes):
+    check_quantized(kernel, formats, dtype, sizes, slack=1 if dtype == "float32" else 3)
+
+
+@pytest.mark.parametrize("kernel", [case("triton-cpu"), case("triton-gpu")], indirect=True)
+def test_kernels_give_captured_arrays_their_gradients(kernel):
+    check_captured(backend=kernel)
+
+
+@pytest.mark.parametrize("kernel", [case("triton-cpu"), case("pallas-gpu")], indirect=True)
+def test_kernels_inside_shard_map_run_the_forward_pass_once(kernel):
+    dtype, slack = ("float32", 1) if kernel == "triton" else ("bfloat16", 3)
+    (arrays, experts), devices = layer(4, 8, 8, 2, 2, dtype), jax.devices(None if kernel == "pallas" else "cpu")[:2]
+    call = expert_parallel(
+        jax.make_mesh((len(devices),), ("a",), (AxisType.Auto,), devices=devices), "a", backend=kernel
+    )
+    both = quick_jit(with_gradients(functools.partial(call, experts, np.float32(1.5))))
+    right = exact(with_gradients(given(dense_moe, experts=experts, activation=given(smooth, scale=1.5))), *arrays)
+    assert_close(both(*arrays), right, dtype, slack)
+    assert kernel != "pallas" or both.lower(*arrays).as_text().count("@mosaic_gpu") == 8
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape", "count"),
+    [case("triton-cpu", (2049, 1), 3), case("triton-gpu", (40001, 7), 600), case("triton-gpu", (9, 3), 4095)],
+    indirect=["kernel"],
+)
+def test_the_sort_is_stable_and_plans_every_row(kernel, shape, count, request):
+    experts = np.random.default_rng(0).integers(-2, count + 1, shape, "int32")
+    launch = JaxLauncher(f"sm_{jax_gpu_figures()[0]}" if request.node.get_closest_marker("gpu") else None)
+    found = jax.device_get(jax.jit(lambda experts: routing.route(launch, experts, count, 16))(experts))
+    keys = np.where(experts < 0, count, experts).ravel()
+    assert (found.pairs == keys.argsort(kind="stable")).all() and (found.tokens == found.pairs // shape[1]).all()
+    assert (found.pairs[found.rows].ravel() == np.arange(keys.size)).all()
+    assert (found.sizes == np.bincount(keys, minlength=count)[:count]).all()
+    tiles = found.table[[schedule.GROUP, schedule.TOP, schedule.END]].T.tolist()
+    spans = enumerate(itertools.pairwise(found.bounds.tolist()))
+    right = [[group, top, min(top + 16, end)] for group, (start, end) in spans for top in range(start, end, 16)]
+    assert tiles == right + [[-1, 0, 0]] * (len(tiles) - len(right)) and found.table[schedule.TOTAL, 0] == len(right)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_fused"),
+    [
+        *((each, True) for each in ("swiglu", "geglu", clamped, scaled(4), lambda gate, up: jax.nn.relu(gate) ** 2)),
+        *(
+            (each, False)
+            for each in (normalized, lambda gate, up: gate[:, ::-1] * up, lambda gate, up: gate[0, 1] * up)
+        ),
+    ],
+)
+def test_what_acts_on_each_column_alone_is_a_formula(function, is_fused):
+    activation = reader.read(function, 4, "float32")[0]
+    assert (activation.formula is not None) == (activation.with_slopes is not None) == is_fused
+
+
+@pytest.mark.parametrize("kernel", [case("triton-cpu"), case("triton-gpu"), case("pallas-gpu")], indirect=True)
+def test_kernels_on_tensors(kernel, request, monkeypatch):
+    """The function is gpt-oss's, and runs in the product's epilogue."""
+    need("torch")
+    import torch
+    from torch_support import tensor_of
+
+    def activation(gate, up):
+        gate = gate.clamp(max=100)
+        return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-100, 100) + 1)
+
+    monkeypatch.setattr(Gating, "_in_jax", None)
+    on_gpu = request.node.get_closest_marker("gpu")
+    device, dtype, slack = ("cuda", "bfloat16", 3) if on_gpu else ("cpu", "float32", 1)
+    for tokens in (300, 301) if on_gpu and kernel == "triton" else (5,):
+        arrays, experts = layer(tokens, 24, 8, 3, 2, dtype)
+        floats = [tensor_of(each, device).requires_grad_() for each in arrays]
+        out = moe(*floats, experts=torch.tensor(experts, device=device).long(), activation=activation, backend=kernel)
+        d_out = tensor_of(normal(out.shape, seed=7).astype(jnp.bfloat16).astype(dtype), device)
+        right = exact(with_gradients(given(dense_moe, experts=experts, activation=given(smooth, scale=1))), *arrays)
+        assert_close([out, *torch.autograd.grad(out, floats, d_out)], right, dtype, slack)
+
+
+@slow
+def test_no_permuted_copy_of_the_tokens_is_made_on_hopper(monkeypatch):
+    need("pallas")
+    need("triton")
+    monkeypatch.setattr(routines, "_site", lambda *_: Site("cuda", (90, 132)))
+    arrays, experts = layer(100, 64, 24, 4, 3, "bfloat16")
+    traced = jax.jit(with_gradients(given(moe, experts=experts))).trace(*arrays[:4])
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert program.count("@mosaic_gpu") == 6 and "stablehlo.gather" not in program and "stablehlo.sort" not in program

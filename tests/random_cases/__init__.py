@@ -15,6 +15,7 @@ _TURNS = (
     *(products.grouped, formulas.pruned, attention.paged, formulas.dense, formulas.ranges, products.losses),
     *(formulas.wide, attention.selected, formulas.dense, products.quantized, formulas.pruned, attention.training),
     *(formulas.integers, extremes.magnitudes, extremes.coincident, extremes.zero_weights) * 2,
+    products.experts,
 )
 FAMILIES = sorted({each.__name__ for each in _TURNS})
 _PAIRWISE = formulas.__name__, extremes.__name__

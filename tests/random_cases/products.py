@@ -84,6 +84,42 @@ def quantized(draw):
     return check
 
 
+def experts(draw):
+    dtype, tokens, count = draw.one("dtype", *DTYPES), draw.length("tokens", 700), draw.one("experts", 1, 2, 5, 8, 33)
+    features, width, k = _side(draw, "features", 300), _side(draw, "width", 200), draw.one("k", 1, 2, 3, 8, 9)
+    shapes = {"w_in": (count, features, 2 * width), "w_out": (count, width, features)}
+    packed = {name: _quantized(draw, shape, dtype) for name, shape in shapes.items() if draw.chance(None, 0.2)}
+    shapes |= draw.some(0.4, bias_in=((count, 2 * width),), bias_out=((count, features),))
+    activation, backends = draw.one("activation", "swiglu", "geglu"), Backends(draw, None, "pallas", "triton")
+    transpose_w = not packed and draw.chance("transpose_w", 0.3)
+
+    @oracle.with_gradients
+    def fused(w_in, w_out, **arrays):
+        w_in, w_out = (w_in.mT, w_out.mT) if transpose_w else (w_in, w_out)
+        return {"out": kf.moe(w_in=w_in, w_out=w_out, **arrays, activation=activation, transpose_w=transpose_w)}
+
+    def definition(x, w_in, w_out, experts, weights, bias_in=(0,) * count, bias_out=(0,) * count):
+        function, out = torch.nn.functional.silu if activation == "swiglu" else torch.nn.functional.gelu, 0
+        for at in range(count):
+            gate, up = (x @ w_in[at] + bias_in[at]).chunk(2, 1)
+            out += (weights * (experts == at)).sum(1, keepdim=True) * (function(gate) * up @ w_out[at] + bias_out[at])
+        return {"out": out}
+
+    def check(draw):
+        chosen = draw.rng.choice(draw.rng.integers(-1, count, draw.one("distinct", 1, 3, 99), "int32"), (tokens, k))
+        arrays = {name: draw.normal(*shape, dtype=dtype, scale=shape[1] ** -0.5) for name, shape in shapes.items()}
+        is_idle, junk = ~np.isin(range(count), chosen), draw.junk()
+        given = {name: filled(each, is_idle.reshape(-1, *[1] * (each.ndim - 1)), junk) for name, each in arrays.items()}
+        x = draw.normal(tokens, features, dtype=dtype, scale=features**-0.5 if "w_in" in packed else 1)
+        arrays |= {"x": x, "experts": chosen, "weights": draw.normal(tokens, k, dtype=dtype)}
+        given |= {"x": filled(x, (chosen < 0).all(1)[:, None], junk), "experts": chosen}
+        given |= {"weights": filled(arrays["weights"], chosen < 0, junk)}
+        found = backends.run(draw, fused, given | {name: each[0] for name, each in packed.items()})
+        return oracle.check(found, definition, arrays | {name: each[1] for name, each in packed.items()}, dtype)
+
+    return check
+
+
 def _entropy(hidden, w, labels, label_smoothing=0, z_loss=0, softcap=None):
     logits = oracle.capped(hidden @ w, softcap)
     lse, own = logits.logsumexp(-1), logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from kernfold._core.hopper.layouts import (
 )
 
 _NO_WRAP = arith.IntegerOverflowFlags.nsw
+_NOT_IN_PALLAS = "floor ceil pow log1p expm1 tan asin acos atan atan2 sinh cosh erfc"
 
 
 class Arithmetic(ptx.Instructions):
@@ -172,7 +173,7 @@ class Arithmetic(ptx.Instructions):
         return ptx.inline(repeat, [(value, TILE)], [value])[0]
 
     def math(self, name: str, shape: Sequence[int], *args: Array) -> Array:
-        """Apply a function of jax.lax to each element. exp2 and tanh are the hardware's approximations."""
+        """Apply a function of jax.lax to each element. exp2, tanh and reciprocal are the hardware's approximations."""
         args = tuple(as_tile(arg, shape) for arg in args)
         if self.interpreted:
             return getattr(lax, name)(*args)
@@ -180,6 +181,18 @@ class Arithmetic(ptx.Instructions):
         def compute(first: Any, *rest: Any) -> Any:
             if name in ("exp2", "tanh"):
                 return [getattr(first, name)(approx=True)]
+            if name == "reciprocal":
+                text, f32 = "rcp.approx.ftz.f32 $0, $1;", ir.F32Type.get()
+                return [ptx.from_words([llvm.inline_asm(f32, [x], text, "=f,f") for x in ptx.words_of(first)], shape)]
             return [first._pointwise(getattr(math, "powf" if name == "pow" else name), *rest)]
 
         return ptx.inline(compute, [(arg, TILE) for arg in args], args[:1])[0]
+
+    def rules(self, shape: Sequence[int]) -> dict[str, Callable[..., Array]]:
+        """What `evaluate` needs for a graph on tiles of this shape."""
+        return {
+            **dict.fromkeys(_NOT_IN_PALLAS.split(), lambda node, *args: self.math(node.op, shape, *args)),
+            "fast_tanh": lambda node, a: self.math("tanh", shape, a),
+            "frozen": lambda node, a: a,
+            "round_to_bfloat16": lambda node, a: jnp.asarray(a, "bfloat16").astype("float32"),
+        }

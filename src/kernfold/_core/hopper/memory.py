@@ -29,6 +29,7 @@ from kernfold._core.hopper.layouts import (
     as_tile,
     spread,
 )
+from kernfold._core.jax.internals import barrier_address
 
 # From JAX 0.12 on, a kernel must say that it only reads an input.
 _READ_ONLY = plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})
@@ -152,6 +153,52 @@ class Memory(Arithmetic):
             return [places.foreach(one, create_array=True, is_signed=utils.is_signed(jnp.dtype(dtype)))]
 
         return ptx.inline(read, [(table.at[batch_head], _READ_ONLY), (offsets, TILE)], [offsets.astype(dtype)])[0]
+
+    def gather_rows(
+        self, source: Ref, index: Ref, first: Array, end: Array, column: Array, target: Ref, barriers: Ref, slot: Array
+    ) -> None:
+        """Start copying source[index[first:end], column:] into chunks of 16-bit numbers, with zeros for the rest.
+
+        It counts as one arrival at barriers[slot]. The source's rows must be multiples of 16 bytes.
+        """
+        (chunks, rows, _), width = target.shape, source.shape[1]
+        if self.interpreted:
+            row = first + jnp.arange(rows, dtype="int32")
+            own = jnp.where((row < end)[:, None], source[...][index[...][row.clip(0, end - 1)]], 0)
+            for at in range(chunks):
+                columns = column + at * CHUNK + jnp.arange(CHUNK, dtype="int32")
+                target[at] = jnp.where(columns < width, own[:, columns.clip(0, width - 1)], 0)
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(barriers.at[slot])
+            return
+        # Eight threads copy a row of a chunk, so each has one of every 16 rows.
+        turns = range(rows // 16)
+        text = f"{{ .reg .pred p, absent<{len(turns)}>; .reg .b32 token<{len(turns)}>; .reg .b64 start, tokens, at; "
+        text += "cvta.to.global.u64 start, $0; cvta.to.global.u64 tokens, $1; "
+        for turn in turns:
+            text += f"setp.le.s32 absent{turn}, $2, {16 * turn}; mov.b32 token{turn}, 0; "
+            text += f"@!absent{turn} ld.global.nc.b32 token{turn}, [tokens + {64 * turn}]; "
+        for turn in turns:
+            text += f"mad.wide.u32 at, token{turn}, {2 * width}, start; "
+            for at in range(chunks):
+                text += f"setp.ge.or.s32 p, $3, {width - at * CHUNK}, absent{turn}; "
+                place = (at * rows + 16 * turn) * 128
+                text += f"cp.async.cg.shared.global.L2::256B [$4 + {place}], [at + {128 * at}], 16, p; "
+        text += "cp.async.mbarrier.arrive.noinc.shared.b64 [$5]; }"
+
+        def copy(matrix: Any, numbers: Any, first: Any, end: Any, column: Any, ready: Any, own: Any) -> None:
+            thread = ptx.thread_number()
+            row, column = first + (thread >> 3), column + (thread & 7) * 8
+            address = ptx.shared_address(own) + (thread >> 3) * 128 + ((thread ^ thread >> 3) & 7) * 16
+            pointers = (
+                utils.getelementptr(utils.memref_ptr(array), [at.registers.item()], array.type.element_type)
+                for array, at in ((matrix, column), (numbers, row))
+            )
+            words = (each.registers.item() for each in (end - row, column, address, ready))
+            utils.inline_ptx(text, *pointers, *words)
+
+        scalars = [(jnp.int32(each), SCALAR) for each in (first, end, column, barrier_address(barriers, slot))]
+        ptx.inline(copy, [(source, _READ_ONLY), (index, _READ_ONLY), *scalars, (target, plgpu.RefType(SWIZZLE))])
 
     def load_bits(self, words: Ref, start: Array, shape: Sequence[int]) -> Array:
         """Load a tile of booleans from the rows of `words` that begin at `start`.

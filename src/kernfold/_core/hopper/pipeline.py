@@ -81,8 +81,9 @@ class CircularBuffer(NamedTuple):
     def bytes(self) -> int:
         return sum(rounded(self.stages * buffer.bytes, 1024) for buffer in self.buffers)
 
-    def allocate(self, groups: int) -> Any:
-        copies = self.pieces * sum(buffer.shape[0] if buffer.is_matrix else 1 for buffer in self.buffers)
+    def allocate(self, groups: int, copies: int = 0) -> Any:
+        """By default, a copy fills one piece of a chunk."""
+        copies = copies or self.pieces * sum(buffer.shape[0] if buffer.is_matrix else 1 for buffer in self.buffers)
         barriers = (plgpu.Barrier(num_arrivals=count, num_barriers=self.stages) for count in (copies, groups))
         return [buffer.allocate(self.stages) for buffer in self.buffers], *barriers
 
@@ -147,6 +148,10 @@ class Stream:
     def copy(self, step: int | Array, source: Ref, target: Ref) -> None:
         """Start one of the copies that fill a step's buffers."""
         plgpu.copy_gmem_to_smem(source, target, self._ready.at[self._slot(step)])
+
+    def barrier(self, step: Array) -> tuple[Ref, Array]:
+        """The barriers at which copies arrive, and the number of this step's."""
+        return self._ready, jnp.int32(self._slot(step))
 
     def publish(self, step: int | Array) -> None:
         plgpu.barrier_arrive(self._ready.at[self._slot(step)])

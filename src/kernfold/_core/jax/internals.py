@@ -219,3 +219,26 @@ def cudnn_with_dropout(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, r
     cudnn: Any = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
     mask = cudnn.MaskType.CAUSAL if causal else cudnn.MaskType.NO_MASK
     return cudnn.dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask_type=mask, dropout_rate=rate)
+
+
+def barrier_address(barriers: Any, number: jax.Array) -> jax.Array:
+    """Where one of a Pallas kernel's barriers is in shared memory. Inline PTX cannot take the barrier itself."""
+    return _barrier_address_primitive().bind(barriers, number)
+
+
+@functools.cache
+def _barrier_address_primitive() -> Any:
+    from jax.experimental.mosaic import gpu as mgpu
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import llvm
+
+    lowering: Any = importlib.import_module("jax._src.pallas.mosaic_gpu.lowering")
+    primitive = core.Primitive("barrier_address")
+    primitive.def_abstract_eval(lambda barriers, number: number)
+
+    @lowering.register_lowering_rule(primitive, mgpu.LoweringSemantics.Lane)  # type: ignore[untyped-decorator]
+    def _(_: Any, barriers: Any, number: Any) -> Any:
+        address = llvm.ptrtoint(ir.IntegerType.get_signless(32), barriers[number.registers.item()].get_ptr())
+        return mgpu.FragmentedArray.splat(address, (), is_signed=True)
+
+    return primitive

@@ -12,11 +12,12 @@ from jax import Array
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.jax.pullback import with_kernels
+from kernfold._matmul.backends.gating import Gating
 from kernfold._matmul.backends.learned_scales import PlainProduct
 from kernfold._matmul.backends.scaling import factors, greatest, needs_scaling
 from kernfold._matmul.backends.schedule import sizes_of
 from kernfold._matmul.problems.formats import Packed
-from kernfold._matmul.problems.products import Product
+from kernfold._matmul.problems.products import Product, Routed
 
 
 class Launched(KernelRoutine):
@@ -26,12 +27,22 @@ class Launched(KernelRoutine):
     takes_raw = True
 
     @abc.abstractmethod
-    def matmul(self, problem: Product, config: Config, x: Array, w: Array | Packed, *groups: Array) -> Array:
+    def matmul(self, problem: Product, config: Config, x: Array | Routed, w: Array | Packed, *groups: Array) -> Array:
         """Each group's rows times its matrix."""
 
     @abc.abstractmethod
-    def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
+    def weight_gradient(self, config: Config, a: Array | Routed, b: Array | Routed, bounds: Array, dtype: str) -> Array:
         """Each group's aᵀ b."""
+
+    def tile_rows(self, config: Config) -> int:
+        """The rows of a tile in the table that `Routed` may bring."""
+        return config["rows"]
+
+    def gated_matmul(
+        self, problem: Product, config: Config, x: Routed, w: Any, gating: Gating, saving: bool
+    ) -> tuple[Array, Array | None]:
+        """The activation of `matmul`'s result, and if `saving` that result too. w is not quantized."""
+        raise NotImplementedError
 
     def _joining_items(self, problem: Product, config: Config, x: Array, w: Array | Packed, *groups: Array) -> Array:
         """`matmul`. Under vmap, items that share one quantized matrix are its rows, so that it is read only once."""

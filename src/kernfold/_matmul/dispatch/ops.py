@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from kernfold._core.dispatch.backend import Routine
 from kernfold._core.dispatch.op import Op
-from kernfold._matmul.backends import pallas, reference
+from kernfold._matmul.backends import experts, pallas, reference
 from kernfold._matmul.backends.cuda import Cuda
+from kernfold._matmul.backends.launched import Launched
 from kernfold._matmul.backends.llvm import Llvm
 from kernfold._matmul.backends.packing import Conversion
 from kernfold._matmul.backends.pallas.collective import Pallas
@@ -19,11 +20,14 @@ from kernfold._matmul.dispatch.probes import PROBES
 
 _COLLECTIVE: dict[str, Routine] = {"pallas": Pallas(), "xla": Xla(), "reference": reference.CollectiveMatmul()}
 _CONVERSIONS: dict[str, Routine] = {"xla": Conversion("float32"), "reference": Conversion("float64")}
+_GROUPED: dict[str, Launched] = {
+    "pallas": pallas.Grouped(fallback=Grouped()),
+    "cuda": Cuda(Grouped(), backward=Triton(fallback=Grouped())),
+    "triton": Triton(fallback=Grouped()),
+}
 _BACKENDS: dict[str, dict[str, Routine]] = {
     "grouped_matmul": {
-        "pallas": pallas.Grouped(fallback=Grouped()),
-        "cuda": Cuda(Grouped(), backward=Triton(fallback=Grouped())),
-        "triton": Triton(fallback=Grouped()),
+        **_GROUPED,
         "llvm": Llvm(Grouped()),
         "xla": Grouped(),
         "reference": reference.Grouped(),
@@ -35,7 +39,12 @@ _BACKENDS: dict[str, dict[str, Routine]] = {
         "xla": QuantizedMatmul(),
         "reference": reference.QuantizedMatmul(),
     },
-    "moe": {"xla": Experts(), "reference": reference.Experts()},
+    "moe": {
+        "pallas": experts.Experts(Experts(), forward=_GROUPED["pallas"], backward=_GROUPED["pallas"]),
+        "triton": experts.Experts(Experts(), forward=_GROUPED["triton"], backward=_GROUPED["triton"]),
+        "xla": Experts(),
+        "reference": reference.Experts(),
+    },
     "quantize": _CONVERSIONS,
     "dequantize": _CONVERSIONS,
     "linear_cross_entropy": {

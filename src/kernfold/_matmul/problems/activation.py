@@ -48,6 +48,10 @@ class Activation:
     hidden: Hashable = dataclasses.field(repr=False)
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
 
+    @property
+    def width(self) -> int:
+        return self.jaxpr.invars[0].aval.shape[1]
+
     def of_row(self, gate: Array, up: Array, *captured: Array) -> Array:
         arrays = [each.astype(like.aval.dtype) for each, like in zip(captured, self.jaxpr.constvars, strict=True)]
         return jax.core.eval_jaxpr(self.jaxpr, arrays, gate, up)[0].astype(gate.dtype)

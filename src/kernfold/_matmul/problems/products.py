@@ -2,13 +2,33 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernfold._core.runtime.launch import Shaped
 from kernfold._matmul.problems.formats import Packed, Storage
 
 if TYPE_CHECKING:
     from jax import Array
+
+
+class Routed(NamedTuple):
+    """The rows of an expert layer, as an operand of a grouped GEMM. Its result is undefined past the last group."""
+
+    source: Any
+    tokens: Any = None  # With these, row r is source[tokens[r]].
+    table: Array | None = None  # its tiles, if they are already planned
+
+    @classmethod
+    def of(cls, rows: Shaped) -> Routed:
+        return rows if isinstance(rows, Routed) else cls(rows)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.source if self.tokens is None else self.tokens).shape[0], self.source.shape[1]
+
+    @property
+    def dtype(self) -> Any:
+        return self.source.dtype
 
 
 class Product(NamedTuple):

@@ -14,9 +14,10 @@ from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
 from kernfold._core.jax.pullback import with_kernels
 from kernfold._core.sizes import ceil_div
+from kernfold._matmul.backends.gating import Gating
 from kernfold._matmul.backends.launched import Launched
 from kernfold._matmul.problems.formats import Packed
-from kernfold._matmul.problems.products import Entropies, Head, Product
+from kernfold._matmul.problems.products import Entropies, Head, Product, Routed
 
 
 class Grouped(Launched):
@@ -45,14 +46,17 @@ class Grouped(Launched):
             return f"it takes {' and '.join(taken)}, and gives those or float32, but this is {dtype} to {problem.dtype}"
         if self._on_tpu:
             return "its indices have 32 bits, so jax_enable_x64 must be off" if jax.enable_x64.value else None
+        # The columns of up start at F, and TMA's copies at multiples of 16 bytes.
+        if isinstance(x, Routed) and x.shape[1] % 8:
+            return "D and F must be multiples of 8"
         return why_not_hopper(self.site)
 
     def configure(self, problem: Product, x: Array, w: Array | Packed, bounds: Array) -> Config:
-        groups = len(bounds) - 1
+        groups = bounds.shape[0] - 1
         if self._on_tpu:
-            return {"rows": 512 if len(x) >= 512 * groups else 128, "columns": 512, "depth": 512}
+            return {"rows": 512 if x.shape[0] >= 512 * groups else 128, "columns": 512, "depth": 512}
         # With few rows, narrower tiles keep more multiprocessors reading the weights.
-        tiles = max(len(x) // 128, min(groups, len(x))) * problem.width(w) // 256
+        tiles = max(x.shape[0] // 128, min(groups, x.shape[0])) * problem.width(w) // 256
         columns, stages = (256, 4) if tiles >= 100 else (128, 6) if tiles >= 50 else (64, 8)
         return {"columns": columns, "stages": stages, "band": 8}
 
@@ -60,12 +64,21 @@ class Grouped(Launched):
     def _kernels(self) -> ModuleType:
         return importlib.import_module(f"{__name__}.{'tpu' if self._on_tpu else 'hopper'}")
 
+    def tile_rows(self, config: Config) -> int:
+        return self._kernels.TILE_ROWS
+
     @jax.enable_x64(False)
-    def matmul(self, problem: Product, config: Config, x: Array, w: Array | Packed, *groups: Array) -> Array:
+    def gated_matmul(
+        self, problem: Product, config: Config, x: Routed, w: Array, gating: Gating, saving: bool
+    ) -> tuple[Array, Array | None]:
+        return self._kernels.gated_matmul(self.site, config, problem, x, w, gating, saving)
+
+    @jax.enable_x64(False)
+    def matmul(self, problem: Product, config: Config, x: Array | Routed, w: Array | Packed, *groups: Array) -> Array:
         return self._kernels.matmul(self.site, config, problem, x, w, *groups)
 
     @jax.enable_x64(False)
-    def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
+    def weight_gradient(self, config: Config, a: Array | Routed, b: Array | Routed, bounds: Array, dtype: str) -> Array:
         return self._kernels.weight_gradient(self.site, config, a, b, bounds, dtype)
 
 

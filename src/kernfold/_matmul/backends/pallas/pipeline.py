@@ -1,14 +1,15 @@
 """A persistent, warp-specialized GEMM on Hopper: out = epilogue(left @ right), in tiles of 128 rows.
 
 One block on each multiprocessor walks over the tiles. A producer warpgroup loads by TMA into a circular buffer, and
-runs ahead into the next tile. Two consumer warpgroups each multiply 64 of a tile's rows by wgmma.
+runs ahead into the next tile. Two consumer warpgroups each multiply 64 of a tile's rows by wgmma. TMA cannot gather,
+so the producer's threads copy the rows of a `Routed` operand that has tokens.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from kernfold._core.dispatch.backend import Config, Site
+from kernfold._core.dispatch.backend import Site
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.hopper.instructions import Hopper
 from kernfold._core.hopper.layouts import CHUNK, ROWS, SCALAR, SWIZZLE, Ref, View, as_tile, for_rows
@@ -37,6 +38,7 @@ from kernfold._core.hopper.pipeline import (
 from kernfold._core.jax.interpreter import interpreted
 from kernfold._core.jax.mosaic import replayed
 from kernfold._core.runtime.devices import traced_for
+from kernfold._matmul.problems.products import Routed
 
 _GROUPS = 2
 TILE_ROWS, _DEPTH = _GROUPS * ROWS, CHUNK
@@ -60,9 +62,17 @@ class Tile(NamedTuple):
         return quotient(self.depth + (_DEPTH - 1), _DEPTH)
 
 
-def tile_columns(config: Config, width: int) -> int:
+class Stored(NamedTuple):
+    """A warpgroup's rows of one of the results, from this column on."""
+
+    value: Array
+    target: Ref
+    column: Array
+
+
+def tile_columns(most: int, width: int, parts: int = 1) -> int:
     """Narrow the tiles as far as that adds no tile."""
-    return rounded(pl.cdiv(width, pl.cdiv(width, min(config["columns"], _MAX_COLUMNS))), CHUNK)
+    return rounded(pl.cdiv(width, pl.cdiv(width, min(most, _MAX_COLUMNS // parts))), CHUNK)
 
 
 def quotient(number: Array, divisor: int | Array) -> Array:
@@ -91,14 +101,16 @@ class Gemm:
     is_ragged: bool = False  # whether a tile's rows may end before the result's do
     transpose_left: bool = False  # The sum is then over a group's rows, as in the weights' gradient.
     transpose_right: bool = False
+    parts: tuple[int, ...] = (0,)  # A tile's columns are equal runs, which start this far from its own column.
     # Called with (hopper, table, the other results, a warpgroup's part of a tile) before the tile's matmul. It gives
-    # a function of their sum, whose value is stored in the sum's place.
-    epilogue: Callable[..., Callable[[Array], Array]] = lambda *_: lambda total: total
+    # a function of their sum. Its value is stored in the sum's place, or else it yields what is `Stored`.
+    epilogue: Callable[..., Callable[[Array], Any]] = lambda *_: lambda total: total
 
     def __call__(
-        self, left: Array, right: Array, table: Array | list[Array], out: Any, *others: Any
+        self, left: Array | Routed, right: Array | Routed, table: Any, out: Any, *others: Any
     ) -> Sequence[Array]:
         """The results are given as their types. `out` gets the tiles that it has room for, and may be None."""
+        left, right = operands = Routed.of(left), Routed.of(right)
         shapes = (
             (_DEPTH, TILE_ROWS) if self.transpose_left else (TILE_ROWS, _DEPTH),
             (self.columns, _DEPTH) if self.transpose_right else (_DEPTH, self.columns),
@@ -112,11 +124,17 @@ class Gemm:
 
         @jax.enable_x64(False)
         def call(*arrays: Array) -> Sequence[Array]:
-            memory = {"stages": buffer.allocate(_GROUPS), "staging": staging.allocate(_GROUPS)}
+            # A copy by TMA counts as an arrival, and so does a whole gather.
+            copies = sum(
+                each.shape[0] if x.tokens is None else 1 for each, x in zip(buffer.buffers, operands, strict=True)
+            )
+            copies += (len(self.parts) - 1) * self.transpose_right
+            memory = {"stages": buffer.allocate(_GROUPS, copies), "staging": staging.allocate(_GROUPS)}
             return persistent(self._body, self.name, self._blocks, _GROUPS, self.site, results, memory)(*arrays)
 
         if traced_for():
-            return replayed(call, results, 2, left, right, table)
+            views = 2 if left.tokens is None and right.tokens is None else 0
+            return replayed(call, results, views, left, right, table)
         if self.site.interpret:
             return interpreted(call, results, left, right, table)
         return jax.custom_batching.sequential_vmap(call)(left, right, table)
@@ -125,7 +143,7 @@ class Gemm:
     def _blocks(self) -> int:
         return min(self.max_tiles, multiprocessors(self.site))
 
-    def _body(self, left: Ref, right: Ref, table: Ref, out: Ref, *others: Ref, stages: Any, staging: Ref) -> None:
+    def _body(self, left: Routed, right: Routed, table: Ref, out: Ref, *others: Ref, stages: Any, staging: Ref) -> None:
         stream, group, hopper = Stream(*stages), lax.axis_index("group"), Hopper(self.site.interpret)
         tiles = self.count(table) if self.count else self.max_tiles
 
@@ -139,7 +157,7 @@ class Gemm:
 
         def producer() -> None:
             plgpu.set_max_registers(40, action="decrease")
-            each_tile(functools.partial(self._load, stream, stages[1], (left, right)))
+            each_tile(functools.partial(self._load, hopper, stream, (left, right)))
             # Every phase of a barrier must be awaited.
             for slot in range(self.stages):
                 stream.acquire(slot)
@@ -150,10 +168,12 @@ class Gemm:
             def work() -> None:
                 finish = self.epilogue(hopper, table, others, own)
                 result = finish(self._multiply(hopper, stream, group, tile, first))
-                if out is not None:
-                    pl.when(own.column < out.shape[-1])(
-                        lambda: self._store(hopper, result, staging.at[group], out, own)
-                    )
+                store = functools.partial(self._store, hopper, staging.at[group], own)
+                if isinstance(result, Iterator):
+                    for each in result:
+                        store(*each)
+                elif out is not None:
+                    pl.when(own.column < out.shape[-1])(lambda: store(result, out, own.column))
 
             def skip(step: Array, _: None) -> None:
                 stream.wait(step)
@@ -170,7 +190,10 @@ class Gemm:
 
         lax.cond(group == _GROUPS, producer, consumer)
 
-    def _load(self, stream: Stream, ready: Ref, sources: Sequence[Ref], tile: Tile, first: Array) -> None:
+    def _load(self, hopper: Hopper, stream: Stream, operands: Sequence[Routed], tile: Tile, first: Array) -> None:
+        end = tile.start + tile.depth if self.transpose_left else tile.top + tile.rows
+        run = self.columns // len(self.parts)
+
         def load(at: Array, _: None) -> None:
             step, start = first + at, tile.start + at * _DEPTH
             stream.acquire(step)
@@ -178,11 +201,20 @@ class Gemm:
                 (start, tile.top) if self.transpose_left else (tile.top, start),
                 (tile.column, start) if self.transpose_right else (start, tile.column),
             )
-            for number, (source, (row, column)) in enumerate(zip(sources, corners, strict=True)):
+            # The gather waits for its tokens, so TMA goes first.
+            for number in sorted(range(2), key=lambda number: operands[number].tokens is not None):
+                (source, tokens, _), (row, column) = operands[number], corners[number]
                 target = stream.buffer(step, number)
-                for chunk in range(target.shape[0]):
-                    block = _block(source, tile, row, target.shape[1], column + chunk * CHUNK)
-                    plgpu.copy_gmem_to_smem(block, target.at[chunk], ready.at[stream._slot(step)])
+                if tokens is not None:
+                    hopper.gather_rows(source, tokens, row, end, column, target, *stream.barrier(step))
+                elif number and self.transpose_right:
+                    for part, offset in enumerate(self.parts):
+                        block = _block(source, tile, row + offset, run, column)
+                        stream.copy(step, block, target.at[0, pl.ds(part * run, run)])
+                else:
+                    offsets = [x + y for x in self.parts for y in range(0, run, CHUNK)] if number else (0, CHUNK)
+                    for chunk, offset in enumerate(offsets[: target.shape[0]]):
+                        stream.copy(step, _block(source, tile, row, target.shape[1], column + offset), target.at[chunk])
 
         lax.fori_loop(jnp.int32(0), tile.steps, load, None)
 
@@ -208,12 +240,12 @@ class Gemm:
             return total
         return hopper.rarely("mul", total, for_rows(jnp.where(tile.is_lost, jnp.float32("nan"), jnp.float32(1))))
 
-    def _store(self, hopper: Hopper, total: Array, staging: Ref, out: Ref, own: Tile) -> None:
+    def _store(self, hopper: Hopper, staging: Ref, own: Tile, total: Array, out: Ref, start: Array) -> None:
         slots, _, width = staging.shape
 
         def send(columns: Sequence[int], row: int | Array = 0, rows: int = ROWS) -> None:
             for slot, column in enumerate(columns):
-                target = _block(out, own, own.top + row, rows, own.column + column)
+                target = _block(out, own, own.top + row, rows, start + column)
                 plgpu.copy_smem_to_gmem(staging.at[slot, pl.ds(row, rows)], target)
 
         def send_some(columns: Sequence[int]) -> None:
@@ -221,8 +253,8 @@ class Gemm:
             for size in (32, 16, 8, 4, 2, 1):
                 pl.when(own.rows & size != 0)(functools.partial(send, columns, own.rows & -2 * size, size))
 
-        for first in range(0, self.columns, slots * width):
-            columns = range(first, min(first + slots * width, self.columns), width)
+        for first in range(0, total.shape[1], slots * width):
+            columns = range(first, min(first + slots * width, total.shape[1]), width)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             hopper.store(total[:, first : columns.stop], View(staging, 0, ROWS, 0, columns.stop - first))
             plgpu.commit_smem()

@@ -21,9 +21,10 @@ from kernfold._core.runtime.launch import Kernel, Launcher, Output, Shaped, Stri
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends import schedule
 from kernfold._matmul.backends.activations import on_floats
+from kernfold._matmul.backends.gating import Gating
 from kernfold._matmul.backends.launched import Launched
 from kernfold._matmul.problems.formats import E4M3, Minifloat, Packed, Storage
-from kernfold._matmul.problems.products import Product
+from kernfold._matmul.problems.products import Product, Routed
 
 # A kernel decodes the weights again for each tile of rows, and `xla` only once. On an H100 they are even about here.
 _MANY_ROWS = 1024
@@ -64,10 +65,23 @@ class Triton(Launched, TritonRoutine):
         problem, x = on_floats(problem, x)
         return super().run(problem, config, x, w, *groups)
 
-    def matmul(self, problem: Product, config: Config, x: Array, w: Weights, *groups: Array) -> Array:
+    def matmul(self, problem: Product, config: Config, x: Array | Routed, w: Weights, *groups: Array) -> Array:
         return matmul(self.launch, problem, config, x, w, *groups[1:])
 
-    def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
+    def gated_matmul(
+        self, problem: Product, config: Config, x: Routed, w: Array, gating: Gating, saving: bool
+    ) -> tuple[Array, Array | None]:
+        assert x.table is not None
+        (m, inner), half, tiles = x.shape, gating.activation.width, x.table.shape[1]
+        config = {**config, "columns": config["columns"] // 2}
+        constants = {"LENGTH": inner, "TRANSPOSED": problem.transpose_w, "IS_SAVING": saving, **schedule.FIELDS}
+        kernel = _kernel("gated_matmul", config, constants, tiles * ceil_div(half, config["columns"]))
+        outputs = Output((m, half), problem.dtype), Output((m, 2 * half), problem.dtype) if saving else 0
+        arguments = Strided(x.source), x.tokens, w, gating.arguments, x.table, tiles, *outputs
+        hidden, *both = self.launch(kernel._replace(source=gating.source() + kernel.source), *arguments)
+        return hidden, both[0] if saving else None
+
+    def weight_gradient(self, config: Config, a: Array | Routed, b: Array | Routed, bounds: Array, dtype: str) -> Array:
         return weight_gradient(self.launch, config, a, b, bounds, str(dtype))
 
 
@@ -96,13 +110,20 @@ def default_config(site: Site, problem: Product, x: Shaped, w: Shaped | Packed, 
 
 
 def matmul(
-    launch: Launcher[Tensor], problem: Product, config: Config, x: Tensor, w: Tensor | Packed, *groups: Tensor
+    launch: Launcher[Tensor],
+    problem: Product,
+    config: Config,
+    left: Tensor | Routed,
+    w: Tensor | Packed,
+    *groups: Tensor,
 ) -> Tensor:
     """Multiply each group's rows of x by its matrix. `groups` are the sizes and the offset, unless w is one matrix."""
     storage, flipped = problem.storage, problem.transpose_w
     *matrices, k, n = problem.shape_of(w)
-    (m, inner), width, rows, splits = x.shape, k if flipped else n, config["rows"], config["splits"]
-    table = schedule.plan(launch, groups[0], groups[1], matrices[0], m, rows) if groups else None
+    (m, inner), width, rows, splits = left.shape, k if flipped else n, config["rows"], config["splits"]
+    x, tokens, table = Routed.of(left)
+    if groups and table is None:
+        table = schedule.plan(launch, groups[0], groups[1], matrices[0], m, rows)
     tiles = ceil_div(m, rows) if table is None else table.shape[1]
     constants: dict[str, Any] = {"ELEMENT": "plain", "COLUMN_PLANES": 1, "DEPTH_PLANES": 1}
     if storage and isinstance(w, Packed):
@@ -114,14 +135,16 @@ def matmul(
     if storage and not in_pairs and (planes > 1 or inner % 16):
         x = _in_planes(launch, x, planes)
     constants |= {"K": k, "N": n, "LENGTH": inner, "X_LENGTH": x.shape[1], "WIDTH": width, "IN_PAIRS": in_pairs}
-    constants |= {"TRANSPOSED": flipped, "IS_GROUPED": table is not None, **schedule.FIELDS}
+    constants |= {"TRANSPOSED": flipped, "IS_GROUPED": table is not None, "IS_GATHERED": tokens is not None}
+    constants |= schedule.FIELDS
     constants["OFFSET"] = _Type("int32" if k * n < 2**30 else "int64")
     # Beside the configuration, this is all that a kernel knows of m when it is compiled.
     constants |= {"ONE_TILE": tiles == 1, "ALL_FULL": table is None and is_multiple(m, rows)}
     kernel = _kernel("matmul", config, constants, splits * tiles * ceil_div(width, config["columns"]))
     # An absent array is never read, so 0 stands in for it. Pairs are read as words, which a view might not align.
-    *parts, plan = (0 if each is None else each for each in (*(w[:5] if isinstance(w, Packed) else [w]), table))
-    arguments = x if in_pairs else Strided(x), tuple(parts), plan, m, tiles
+    arrays = tokens, table, *(w[:5] if isinstance(w, Packed) else [w])
+    tokens, plan, *parts = (0 if each is None else each for each in arrays)
+    arguments = x if in_pairs else Strided(x), tokens, tuple(parts), plan, m, tiles
     out = Output((m, width), problem.dtype)
     if splits == 1:
         return launch(kernel, *arguments, out)[0]
@@ -131,14 +154,17 @@ def matmul(
 
 
 def weight_gradient(
-    launch: Launcher[Tensor], config: Config, a: Tensor, b: Tensor, bounds: Tensor, dtype: str
+    launch: Launcher[Tensor], config: Config, a: Tensor | Routed, b: Tensor | Routed, bounds: Tensor, dtype: str
 ) -> Tensor:
     """Return aᵀ b over each group's rows."""
     groups, k, n = shape = bounds.shape[0] - 1, a.shape[1], b.shape[1]
     config = {**config, "rows": max(config["rows"], 64)}
     programs = groups * ceil_div(k, config["rows"]) * ceil_div(n, config["columns"])
-    kernel = _kernel("weight_gradient", config, {"K": k, "N": n}, programs)
-    return launch(kernel, Strided(a), Strided(b), bounds, Output(shape, dtype))[0]
+    (left, own, _), (right, other, _) = map(Routed.of, (a, b))
+    constants = {"K": k, "N": n, "GATHERS_A": own is not None, "GATHERS_B": other is not None}
+    tokens = next((each for each in (own, other) if each is not None), 0)
+    kernel = _kernel("weight_gradient", config, constants, programs)
+    return launch(kernel, Strided(left), Strided(right), tokens, bounds, Output(shape, dtype))[0]
 
 
 def _for_planes(config: Config, storage: Storage, flipped: bool) -> Config:

@@ -209,7 +209,7 @@ def weights(w, matrix, start, first, dtype: tl.constexpr):
 
 
 @jit
-def matmul(x, w, plan, m, tiles, out):
+def matmul(x, tokens, w, plan, m, tiles, out):
     """x has m rows, in `tiles` tiles. Each of the SPLITS parts of the contracted axis has a result of its own."""
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     dtype: tl.constexpr = (x if IN_PAIRS else x[0]).dtype.element_ty
@@ -228,6 +228,7 @@ def matmul(x, w, plan, m, tiles, out):
     else:
         matrix, top, end, initial = tl.full((), 0, tl.int64), tile * ROWS, m, 0.0
     row = top + tl.arange(0, ROWS)[None, :]
+    source = (tl.load(tokens + row, row < end, 0) if IS_GATHERED else row).to(tl.int64)
     totals = (tl.full((COLUMNS // COLUMN_PLANES, ROWS), initial, tl.float32),) * COLUMN_PLANES
     length: tl.constexpr = X_LENGTH // DEPTH_PLANES
     for step in range(begin, stop):
@@ -235,10 +236,10 @@ def matmul(x, w, plan, m, tiles, out):
         inside, blocks = ((row < end) | ALL_FULL) & below(depth, length, DEPTH // DEPTH_PLANES), ()
         for plane in tl.static_range(DEPTH_PLANES):
             if IN_PAIRS:
-                pairs = tl.load(x.to(tl.pointer_type(tl.uint32)) + row.to(tl.int64) * length + depth, inside, 0)
+                pairs = tl.load(x.to(tl.pointer_type(tl.uint32)) + source * length + depth, inside, 0)
                 blocks += ((pairs >> 16 * plane).to(tl.uint16).to(dtype, bitcast=True),)
             else:
-                blocks += (tl.load(x[0] + row.to(tl.int64) * x[1] + plane * length + depth, inside, 0),)
+                blocks += (tl.load(x[0] + source * x[1] + plane * length + depth, inside, 0),)
         parts, sums = weights(w, matrix, step * DEPTH, first, dtype), ()
         for own in tl.static_range(COLUMN_PLANES):
             total = totals[own]
@@ -252,6 +253,35 @@ def matmul(x, w, plan, m, tiles, out):
     row, column = top + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
     target = out + (split.to(tl.int64) * m + row) * WIDTH + column
     tl.store(target, interleaved(results), ((row < end) | ALL_FULL) & below(column, WIDTH, COLUMNS))
+
+
+@jit
+def gated_matmul(x, tokens, w, tables, plan, tiles, hidden, both):
+    """A program has the same columns of gate and of up. `gating.py` adds the activation."""
+    tile, first = in_bands(tl.program_id(0), tiles, (HALF + COLUMNS - 1) // COLUMNS)
+    expert = tl.load(plan + GROUP * tiles + tile)
+    if expert < 0:
+        return
+    row, column = tl.load(plan + TOP * tiles + tile) + tl.arange(0, ROWS), first * COLUMNS + tl.arange(0, COLUMNS)
+    is_row, is_column = row < tl.load(plan + END * tiles + tile), below(column, HALF, COLUMNS)[:, None]
+    source = x[0] + tl.load(tokens + row, is_row, 0).to(tl.int64)[None, :] * x[1]
+    across: tl.constexpr = LENGTH if TRANSPOSED else 1
+    down: tl.constexpr = 1 if TRANSPOSED else 2 * HALF
+    matrix = w + expert.to(tl.int64) * LENGTH * (2 * HALF) + column.to(tl.int64)[:, None] * across
+    gate, up = tl.full((COLUMNS, ROWS), 0.0, tl.float32), tl.full((COLUMNS, ROWS), 0.0, tl.float32)
+    for start in range(0, LENGTH, DEPTH):
+        depth = start + tl.arange(0, DEPTH)
+        is_deep = below(depth, LENGTH, DEPTH)
+        block = tl.load(source + depth[:, None], is_row[None, :] & is_deep[:, None], 0)
+        own, inside = matrix + depth.to(tl.int64)[None, :] * down, is_column & is_deep[None, :]
+        gate = multiply(tl.load(own, inside, 0), block, gate)
+        up = multiply(tl.load(own + HALF * across, inside, 0), block, up)
+    row, column, inside = row.to(tl.int64)[None, :], column[:, None], is_row[None, :] & is_column
+    if IS_SAVING:
+        tl.store(both + row * (2 * HALF) + column, gate, inside)
+        tl.store(both + row * (2 * HALF) + HALF + column, up, inside)
+    gate, up, captured = operands(gate, up, tables, expert, column)
+    tl.store(hidden + row * HALF + column, activation(gate, up, captured), inside)
 
 
 @jit
@@ -276,7 +306,7 @@ def add_splits(sums, m, out):
 
 
 @jit
-def weight_gradient(a, b, bounds, out):
+def weight_gradient(a, b, tokens, bounds, out):
     down: tl.constexpr = (K + ROWS - 1) // ROWS
     across: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     group = tl.program_id(0) // (down * across)
@@ -287,8 +317,10 @@ def weight_gradient(a, b, bounds, out):
     for start in range(tl.load(bounds + group), end, DEPTH):
         at = start + tl.arange(0, DEPTH)
         wide, is_own = at.to(tl.int64), at < end
-        left = tl.load(a[0] + wide[None, :] * a[1] + row, is_own[None, :] & below(row, K, ROWS), 0)
-        right = tl.load(b[0] + wide[:, None] * b[1] + column, is_own[:, None] & below(column, N, COLUMNS), 0)
+        of_a = tl.load(tokens + at, is_own, 0).to(tl.int64) if GATHERS_A else wide
+        of_b = tl.load(tokens + at, is_own, 0).to(tl.int64) if GATHERS_B else wide
+        left = tl.load(a[0] + of_a[None, :] * a[1] + row, is_own[None, :] & below(row, K, ROWS), 0)
+        right = tl.load(b[0] + of_b[:, None] * b[1] + column, is_own[:, None] & below(column, N, COLUMNS), 0)
         total = multiply(left, right, total)
     target = out + (group.to(tl.int64) * K + row) * N + column
     tl.store(target, total.to(out.dtype.element_ty), below(row, K, ROWS) & below(column, N, COLUMNS))

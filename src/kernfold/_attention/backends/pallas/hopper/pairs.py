@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax.numpy as jnp
@@ -24,7 +24,6 @@ from kernfold._core.jax.launcher import JaxLauncher
 from kernfold._core.runtime import triton
 
 LOG2E = math.log2(math.e)
-_NOT_IN_PALLAS = "floor ceil pow log1p expm1 tan asin acos atan atan2 sinh cosh erfc"
 
 
 def triton_launcher(job: Job) -> JaxLauncher | None:
@@ -69,13 +68,7 @@ class Pairs:
         self._hopper, self._tables, self.shape = hopper, block.inputs[-1], (ROWS, width)
         self._other = COLUMN if own is ROW else ROW
         self._start, self._is_packed = start, BITS in graph.walk(roots)
-        self._rules: dict[str, Callable[..., Array]] = {
-            **dict.fromkeys(_NOT_IN_PALLAS.split(), lambda node, *args: hopper.math(node.op, self.shape, *args)),
-            "fast_tanh": lambda node, a: hopper.math("tanh", self.shape, a),
-            "frozen": lambda node, a: a,
-            "round_to_bfloat16": lambda node, a: jnp.asarray(a, "bfloat16").astype("float32"),
-            "fetch": self._fetch,
-        }
+        self._rules = hopper.rules(self.shape) | {"fetch": self._fetch}
         # What is the same in every visited tile is computed once.
         given = {N: item, H: head, own: hopper.indices(0, start, self.shape)}
         kept = graph.frontier(roots, lambda node: not node.axes & self._other.axes and node.op != "const")
