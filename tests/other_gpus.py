@@ -36,6 +36,7 @@ ON_TCGEN05 = {
     "attention": {"attention_forward", "attention_dq", "attention_dk"},
     "prefill": {"split_kv_attend"},
     "grouped": {"matmul", "weight_gradient"},
+    "moe": {"gated_matmul", "matmul", "weight_gradient"},
     "mxfp4": {"matmul"},
 }
 TENSOR_MEMORY_COLUMNS = 512
@@ -100,6 +101,11 @@ CASES = {
         "triton",
         trained(kf.grouped_matmul, 2),
         [*halves((16384, 4096), (8, 4096, 4096)), *integers((8,))],
+    ),
+    "moe": lambda: (
+        "triton",
+        trained(lambda x, w_in, w_out, weights, experts: kf.moe(x, w_in, w_out, experts, weights), 4),
+        [*halves((16384, 2048), (128, 2048, 1536), (128, 768, 2048), (16384, 8)), *integers((16384, 8))],
     ),
     "int4": lambda: ("triton", kf.quantized_matmul, [*halves((1, 4096)), quantized("int4", (4096, 14336), 128)]),
     "mxfp4": lambda: ("triton", kf.quantized_matmul, [*halves((512, 2880)), quantized("mxfp4", (2880, 5760))]),

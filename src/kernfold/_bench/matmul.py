@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 import kernfold as kf
-from kernfold._bench import matmul_cpu
+from kernfold._bench import experts, matmul_cpu
 from kernfold._bench.contest import (
     Case,
     Contest,
@@ -252,6 +252,7 @@ _QUANTIZED_LAYERS = {
     ("nf4", 64, 1, 4096, 14336): 2,
 }
 CASES = [
+    *experts.CASES,
     *(
         Case(f"grouped, {sizes[0]} groups{suffix}", required, functools.partial(prepare, *sizes))
         for sizes, forward in zip(_EXPERTS, (0.9, 0.95), strict=True)

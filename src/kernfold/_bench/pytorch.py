@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kernfold
-from kernfold._bench import attention, linear, matmul, passes, serving
+from kernfold._bench import attention, experts, linear, matmul, passes, serving
 from kernfold._bench.contest import Case, Contest, Entrant, Row, SideBySide, as_tensors, in_cuda_graph, in_torch
 
 # The public annotations name JAX's arrays.
@@ -50,6 +50,11 @@ def _grouped_gradients(prepare: Callable[[], Any]) -> Contest:
     x, w, sizes, d_out = as_tensors((contest := prepare()).ours.arrays)
     out = kf.grouped_matmul(x.requires_grad_(), w.requires_grad_(), sizes)
     return _beside_jax(contest, in_torch(lambda: torch.autograd.grad(out, (x, w), d_out, retain_graph=True)))
+
+
+def _experts(prepare: Callable[[], Any]) -> Contest:
+    entrant = (contest := prepare()).ours
+    return _beside_jax(contest, experts.in_torch(experts.ours, *as_tensors((entrant.cotangent, *entrant.arrays))))
 
 
 def _cross_entropy(hidden: Tensor, w: Tensor, labels: Tensor) -> Any:
@@ -205,6 +210,7 @@ CASES = [
         Case(case.name, _OF_JAX, functools.partial(_grouped_gradients, case.prepare))
         for case in _named(matmul, "grouped, 8 groups,", "grouped, 128 groups,")
     ),
+    *(Case(case.name, _OF_JAX, functools.partial(_experts, case.prepare)) for case in experts.CASES[:1]),
     *_twins(_named(matmul, "cross-entropy"), _cross_entropy),
     *(
         twin

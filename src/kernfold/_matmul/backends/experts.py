@@ -64,7 +64,7 @@ class Experts(TritonRoutine):
         return super().why_not_here() or self.forward.why_not_here()
 
     def why_unsupported(self, problem: Layer, experts: Array, operands: Operands) -> str | None:
-        if operands.count > MOST_EXPERTS:
+        if operands.groups > MOST_EXPERTS:
             return f"it takes at most {MOST_EXPERTS} experts"
         first, second = _jobs(problem, experts, operands)
         return self.forward.why_unsupported(*second) or self.forward.why_unsupported(*first)
@@ -93,13 +93,14 @@ class Experts(TritonRoutine):
 
         plain = functools.partial(self.fallback.by_default, problem)
         constants = experts, jax.tree.map(lambda each: None if is_float(each) else each, operands)
-        return with_kernels(*map(joined, (plain, forward, backward)), constants, _floats(operands), self.site.expected)
+        functions = joined(plain), joined(forward), joined(backward)
+        return with_kernels(*functions, constants, _floats(operands), self.site.expected)
 
     def _forward(
         self, problem: Layer, config: Config, saving: bool, experts: Array, operands: Operands
     ) -> tuple[Array, Saved | None]:
         (first, second), rows = problem.products(operands.x.dtype.name), self.forward.tile_rows(config)
-        routing, gating = route(self.launch, experts, operands.count, rows), _gating(problem, operands)
+        routing, gating = route(self.launch, experts, operands.groups, rows), _gating(problem, operands)
         multiply, x = _Groups(self.forward, routing, rows).multiply, Routed(operands.x, routing.tokens, routing.table)
         if first.storage or problem.activation.formula is None:
             both: Any = multiply(first, x, operands.w_in, config)
@@ -129,7 +130,7 @@ class Experts(TritonRoutine):
         d_rows = groups.multiply(first._replace(transpose_w=not problem.transpose_w), Routed(d_both), w_in)
         if bias_out is not None:
             with_each = dot("td,ed->te", d_out, bias_out, jnp.result_type(d_out, bias_out))
-            own = jnp.take_along_axis(with_each, experts.clip(0, operands.count - 1), 1)
+            own = jnp.take_along_axis(with_each, experts.clip(0, operands.groups - 1), 1)
             d_weights += jnp.where(experts >= 0, own, 0)
         gradients = Operands(
             combine(self.launch, d_rows, experts, routing, dtype),
@@ -193,12 +194,12 @@ def _floats(arrays: Any) -> Any:
 
 
 def _gating(problem: Layer, operands: Operands) -> Gating:
-    return Gating(problem.activation, operands.bias_in, operands.captured, operands.count)
+    return Gating(problem.activation, operands.bias_in, operands.captured, operands.groups)
 
 
 def _jobs(problem: Layer, experts: Array, operands: Operands) -> list[tuple[Any, ...]]:
     """What a backend is told of each of the two GEMMs."""
     length, x = experts.shape[0] * experts.shape[1], operands.x
-    index, bounds = (jax.ShapeDtypeStruct((each,), "int32") for each in (length, operands.count + 1))
+    index, bounds = (jax.ShapeDtypeStruct((each,), "int32") for each in (length, operands.groups + 1))
     rows = Routed(x, index), Routed(jax.ShapeDtypeStruct((length, problem.activation.width), x.dtype))
     return list(zip(problem.products(x.dtype.name), rows, operands[1:3], [bounds] * 2, strict=True))

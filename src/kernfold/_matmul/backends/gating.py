@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ def gated(activation: Activation, both: Array, captured: Sequence[Array], used: 
 
 def mistakes(experts: Array, operands: Operands) -> Array:
     """NaN for a token that names an unknown expert, as are the gradients in it and in that weight. Otherwise 0."""
-    is_wrong = (experts < SKIPPED) | (experts >= operands.count)
+    is_wrong = (experts < SKIPPED) | (experts >= operands.groups)
     factor = jnp.where(is_wrong, operands.weights * jnp.where(is_wrong, jnp.nan, 0), 0).sum(1, keepdims=True)
     return jnp.where(is_wrong.any(1, keepdims=True), operands.x, 0) * factor
 
@@ -36,7 +37,7 @@ class Gating(NamedTuple):
     activation: Activation
     bias: Array | None
     captured: Sequence[Array]
-    count: int  # of experts
+    groups: int  # one for each expert
 
     @property
     def tables(self) -> tuple[Array | None, Array | None]:
@@ -56,7 +57,7 @@ class Gating(NamedTuple):
         assert formula is not None
         text = PRELUDE + kernel_file(__package__, "gating_kernels") + _printed("activation(gate, up", [formula])
         text += _printed("with_slopes(cotangent, gate, up", slopes) if slopes else ""
-        constants = {"HALF": self.activation.width, "BLOCK": self._block, "EXPERTS": self.count, "SKIPPED": SKIPPED}
+        constants = {"HALF": self.activation.width, "BLOCK": self._block, "EXPERTS": self.groups, "SKIPPED": SKIPPED}
         return text + constant_lines(constants | {"HAS_BIAS": self.bias is not None, "CAPTURED": len(self.captured)})
 
     @property
@@ -68,8 +69,8 @@ class Gating(NamedTuple):
 
     def _in_jax(self, both: Array, captured: Sequence[Array], experts: Array, pairs: Array) -> Array:
         expert = experts.ravel()[pairs]
-        both = both if self.bias is None else both + self.bias[expert.clip(0, self.count - 1)]
-        return gated(self.activation, both, captured, ((expert >= 0) & (expert < self.count)).sum())
+        both = both if self.bias is None else both + self.bias[expert.clip(0, self.groups - 1)]
+        return gated(self.activation, both, captured, ((expert >= 0) & (expert < self.groups)).sum())
 
     def apply(self, launch: Launcher[Array], both: Array, experts: Array, pairs: Array) -> Array:
         if self.activation.formula is None:
@@ -94,10 +95,11 @@ class Gating(NamedTuple):
     def _pull_back_in_jax(
         self, both: Array, experts: Array, pairs: Array, weights: Array, d_hidden: Array
     ) -> tuple[Array, Array, Array, Sequence[Array]]:
-        is_used = (experts >= 0) & (experts < self.count)
+        is_used = (experts >= 0) & (experts < self.groups)
         weight = jnp.where(is_used, weights, 0).astype("float32").ravel()[pairs, None]
         change = jnp.where(is_used.ravel()[pairs, None], d_hidden, 0).astype("float32")
-        hidden, pull = jax.vjp(lambda *pair: self._in_jax(*pair, experts, pairs), both.astype("float32"), self.captured)
+        function = functools.partial(self._in_jax, experts=experts, pairs=pairs)
+        hidden, pull = jax.vjp(function, both.astype("float32"), self.captured)
         d_both, d_captured = pull(change * weight)
         d_weights = jnp.zeros_like(weight[:, 0]).at[pairs].set((change * hidden).sum(1), unique_indices=True)
         d_weights = jnp.where(is_used, d_weights.reshape(weights.shape), jnp.where(experts == SKIPPED, 0, jnp.nan))

@@ -27,11 +27,11 @@ class Launched(KernelRoutine):
     takes_raw = True
 
     @abc.abstractmethod
-    def matmul(self, problem: Product, config: Config, x: Array | Routed, w: Array | Packed, *groups: Array) -> Array:
-        """Each group's rows times its matrix."""
+    def matmul(self, problem: Product, config: Config, x: Any, w: Array | Packed, *groups: Array) -> Array:
+        """Each group's rows times its matrix. In an expert layer x is `Routed`, and so are a and b below."""
 
     @abc.abstractmethod
-    def weight_gradient(self, config: Config, a: Array | Routed, b: Array | Routed, bounds: Array, dtype: str) -> Array:
+    def weight_gradient(self, config: Config, a: Any, b: Any, bounds: Array, dtype: str) -> Array:
         """Each group's aᵀ b."""
 
     def tile_rows(self, config: Config) -> int:
@@ -42,7 +42,7 @@ class Launched(KernelRoutine):
         self, problem: Product, config: Config, x: Routed, w: Any, gating: Gating, saving: bool
     ) -> tuple[Array, Array | None]:
         """The activation of `matmul`'s result, and if `saving` that result too. w is not quantized."""
-        raise NotImplementedError
+        raise AssertionError("Its weights are always quantized.")
 
     def _joining_items(self, problem: Product, config: Config, x: Array, w: Array | Packed, *groups: Array) -> Array:
         """`matmul`. Under vmap, items that share one quantized matrix are its rows, so that it is read only once."""

@@ -65,7 +65,7 @@ class Experts(Routine):
             term = matmul(jnp.where(inside, hidden, 0), _weights(second, w_out)) + (0 if bias_out is None else bias_out)
             return out + jnp.where(inside, jnp.where(is_chosen, weights, 0).sum(1, keepdims=True) * term, 0), None
 
-        each = jnp.arange(operands.count), operands.w_in, operands.w_out, operands.bias_in, operands.bias_out
+        each = jnp.arange(operands.groups), operands.w_in, operands.w_out, operands.bias_in, operands.bias_out
         return (lax.scan(add_expert, jnp.zeros_like(x), each)[0] + mistakes(experts, operands)).astype(problem.dtype)
 
 

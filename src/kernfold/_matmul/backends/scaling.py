@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kernfold._core.jax.dots import accumulator
+from kernfold._core.runtime.launch import Shaped
 from kernfold._matmul.backends.blocks import dot
 from kernfold._matmul.backends.packing import half_exponent, power_of_two, reach, rescaled
 from kernfold._matmul.problems.formats import Format, Packed
@@ -33,7 +34,7 @@ def factors(magnitude: Array) -> tuple[Array, Array]:
     return power_of_two(exponent), power_of_two(-exponent)
 
 
-def in_range(multiply: Callable[..., Array], problem: Product, x: Array, w: Array | Packed, *bounds: Array) -> Array:
+def in_range(multiply: Callable[..., Array], problem: Product, x: Shaped, w: Array | Packed, *bounds: Array) -> Array:
     """`multiply(problem, x, w, *bounds)`, which rounds quantized weights to x's dtype."""
     storage = None if problem.activations else problem.storage
     # Scales are held in float16 only if their weights fit it.

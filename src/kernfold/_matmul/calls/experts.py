@@ -12,6 +12,7 @@ from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._core.torch.entry import takes_tensors
 from kernfold._matmul.calls.quantized import Quantized
 from kernfold._matmul.problems.experts import SKIPPED, Layer, Operands
+from kernfold._matmul.problems.products import Product
 
 if TYPE_CHECKING:
     from jax import Array
@@ -76,7 +77,7 @@ def moe(
     )
     x = x.astype(checked.promoted(x, *(w for w in (first, second) if isinstance(w, jax.Array))))
     first, second = (w.astype(x.dtype) if isinstance(w, jax.Array) else w for w in (first, second))
-    shapes = (given.shape if isinstance(given, Quantized) else w.shape for given, w in ((w_in, first), (w_out, second)))
+    shapes = Product(x.dtype.name, storage_in).shape_of(first), Product(x.dtype.name, storage_out).shape_of(second)
     count, width = _sizes(x.shape, *shapes, transpose_w)
     chosen, given = checked.integers("experts", experts)
     if chosen.ndim != 2 or chosen.shape[0] != x.shape[0]:

@@ -27,7 +27,7 @@ def layer(options: Options, problem: Layer, experts: Array, operands: Operands) 
 def _on_shard(options: Options, problem: Layer, split: Split, experts: Array, *arrays: Array) -> Array:
     operands = Operands(*arrays)  # type: ignore[arg-type]
     if names := split("e"):
-        experts = _held(experts, lax.axis_index(names), operands.count, split.count(names))
+        experts = _held(experts, lax.axis_index(names), operands.groups, split.count(names))
         # A partial sum is not rounded.
         problem = problem._replace(dtype=accumulator(problem.dtype))
     if 0 in (*experts.shape, operands.x.shape[1]):
@@ -48,7 +48,7 @@ def exchanged(options: Options, problem: Layer, experts: Array, operands: Operan
     Shapes are static and no token is dropped, so each device has a place for every token of every other.
     """
     devices, x, wide = lax.axis_size(names), operands.x, accumulator(problem.dtype)
-    own = _held(experts, jnp.arange(devices, dtype="int32")[:, None, None], operands.count, devices)
+    own = _held(experts, jnp.arange(devices, dtype="int32")[:, None, None], operands.groups, devices)
 
     def exchange(parts: Array) -> Array:
         return lax.all_to_all(varying(parts, names), names, 0, 0)

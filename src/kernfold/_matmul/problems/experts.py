@@ -41,6 +41,6 @@ class Operands(NamedTuple):
     captured: Sequence[Array]  # by the activation
 
     @property
-    def count(self) -> int:
+    def groups(self) -> int:
         """The number of experts."""
         return (self.w_in.codes if isinstance(self.w_in, Packed) else self.w_in).shape[0]

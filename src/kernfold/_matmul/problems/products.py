@@ -16,7 +16,7 @@ class Routed(NamedTuple):
 
     source: Any
     tokens: Any = None  # With these, row r is source[tokens[r]].
-    table: Array | None = None  # its tiles, if they are already planned
+    table: Any = None  # its tiles, if they are already planned
 
     @classmethod
     def of(cls, rows: Shaped) -> Routed:

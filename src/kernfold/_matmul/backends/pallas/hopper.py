@@ -102,6 +102,7 @@ def gated_matmul(
             if saving:
                 yield from (Stored(gate, others[1], tile.column), Stored(up, others[1], tile.column + width))
             column = hopper.indices(1, tile.column, shape)
+            assert tile.matrix is not None
             column = jnp.minimum(column, width - 1) if width % shape[1] else column
             if bias is not None:
                 gate += hopper.gather(bias, tile.matrix, column, "float32")

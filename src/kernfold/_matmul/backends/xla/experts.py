@@ -38,10 +38,10 @@ class Experts(Routine):
     choices = Grouped.choices
 
     def configure(self, problem: Layer, experts: Array, operands: Operands) -> Config:
-        return Grouped.tiles(experts.shape[0] * experts.shape[1], operands.count)
+        return Grouped.tiles(experts.shape[0] * experts.shape[1], operands.groups)
 
     def run(self, problem: Layer, config: Config, experts: Array, operands: Operands) -> Array:
-        x, count, wide = operands.x, operands.count, accumulator(operands.x.dtype)
+        x, count, wide = operands.x, operands.groups, accumulator(operands.x.dtype)
         is_used = (experts >= 0) & (experts < count)
         keys = jnp.where(is_used, experts, count).ravel()
         places = lax.iota("int32", keys.shape[0])
