@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import inspect
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -29,7 +28,7 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import I, J, Node, apply
 from kernfold._core.jax.internals import ShardingTypeError, is_split, rebind, with_replicated_arrays, without_consts
-from kernfold._core.jax.jaxprs import pruned
+from kernfold._core.jax.jaxprs import name_in_jax, pruned
 from kernfold._core.jax.lax_to_graph import InexpressibleError, Nodes, Typed, each, node_dtype, translate
 from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.jax.pullback import with_pullback
@@ -216,7 +215,7 @@ class Reader:
 
         # A function with its own derivative is known by name, since the derivative of its body may differ.
         if name == "custom_jvp_call":
-            name = _name_in_jax(params["call_jaxpr"]) or "a custom_jvp function"
+            name = name_in_jax(params["call_jaxpr"]) or "a custom_jvp function"
         if len(types) != 1 or types[0].size > _MOST_COMPONENTS:
             raise InexpressibleError(f"{name} gives many values for each pair")
         (result,) = results
@@ -343,11 +342,6 @@ def _apart_from_unread(equation: core.JaxprEqn, *args: Array) -> Sequence[Array]
 
 def _absent(axes: frozenset[str] | None) -> list[int]:
     return [at for at, axis in enumerate(_AXES) if axis not in (axes or ())]
-
-
-def _name_in_jax(closed: core.ClosedJaxpr) -> str | None:
-    name, _, place = (closed.jaxpr.debug_info.func_src_info or "").partition(" at ")
-    return name if place.startswith(os.path.dirname(jax.__file__) + os.sep) else None
 
 
 @usual_promotion()

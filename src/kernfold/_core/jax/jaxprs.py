@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -28,6 +29,12 @@ def pruned(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     jaxpr = partial_eval.dce_jaxpr(closed.jaxpr, True, instantiate=True)[0]
     # Newer versions have one class for both.
     return jaxpr if hasattr(jaxpr, "consts") else core.ClosedJaxpr(jaxpr, closed.consts)  # type: ignore[return-value]
+
+
+def name_in_jax(closed: core.ClosedJaxpr) -> str | None:
+    """The name of a function that is JAX's own."""
+    name, _, place = (closed.jaxpr.debug_info.func_src_info or "").partition(" at ")
+    return name if place.startswith(os.path.dirname(jax.__file__) + os.sep) else None
 
 
 def expanded(value: Any, platform: str, x64: bool) -> Any:

@@ -17,6 +17,7 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
 from kernfold._core.jax import internals
+from kernfold._core.jax.jaxprs import name_in_jax
 from kernfold._core.jax.lax_to_graph import InexpressibleError, is_elementwise, node_dtype, translate
 from kernfold._core.jax.opaque import opaque
 from kernfold._core.jax.promotion import usual_promotion
@@ -181,9 +182,10 @@ def _unprinted(function: Callable[..., Any], jaxpr: Any) -> Iterator[Hashable]:
             yield jaxpr
         if name in ("jit", "pjit"):
             yield from [inner] if inner.consts else _unprinted(function, inner.jaxpr)
-        elif name.startswith("custom_"):
-            yield function if isinstance(function, Hashable) else jaxpr
-        elif not is_elementwise(name) and any(map(_is_opaque, equation.params.values())):
+        elif name in _CALLS and not any(_unprinted(function, equation.params["call_jaxpr"].jaxpr)):
+            if not name_in_jax(equation.params["call_jaxpr"]):
+                yield function if isinstance(function, Hashable) else jaxpr
+        elif any(map(_is_opaque, equation.params.values())):
             yield jaxpr
 
 
