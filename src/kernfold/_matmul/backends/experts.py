@@ -157,6 +157,10 @@ class _Groups:
 
         def multiply(problem: Product, x: Routed, w: Array | Packed, bounds: Array) -> Array:
             own = config or self.kernels.configure(problem, x, w, bounds)
+            if isinstance(w, Packed) and w.group_index is not None:
+                # Act-order permutes each row for its own matrix, and so copies it anyway.
+                rows = x.source if x.tokens is None else x.source[x.tokens]
+                return self.kernels.matmul(problem, own, rows, w, bounds, sizes, offset)
             x = x._replace(table=self.routing.table if self.kernels.tile_rows(own) == self.rows else None)
             return self.kernels.matmul(problem, own, x, w, bounds, sizes, offset)
 
