@@ -12,8 +12,12 @@ from support import assert_close, need, normal
 import kernfold as kf
 from kernfold._core.dispatch import routines
 from kernfold._core.dispatch.backend import Site
+from kernfold._core.jax.launcher import JaxLauncher
 from kernfold._core.runtime import cuda
-from kernfold._matmul.problems.formats import E4M3, FORMATS
+from kernfold._matmul.backends.act_order import with_sorted_codes
+from kernfold._matmul.backends.cuda import launches
+from kernfold._matmul.problems.formats import E4M3, FORMATS, Packed
+from kernfold._matmul.problems.products import Product
 
 
 @pytest.fixture
@@ -26,18 +30,19 @@ def on_hopper(test):
     return pytest.mark.gpu(pytest.mark.usefixtures("hopper")(test))
 
 
-def random_weights(name, size, *shape, dtype="float32"):
-    """Any bytes are codes, so nothing need be compiled. It returns the weights in float64 too."""
+def random_weights(name, size, *shape, dtype="float32", index=None):
+    """Any bytes are codes, so little need be compiled. It returns the weights in float64 too."""
     rng, kind = np.random.default_rng(0), FORMATS[name]
     qw = jax.eval_shape(lambda w: kf.quantize(w, name, size), jax.ShapeDtypeStruct(shape, "float32"))
     storage, types = qw._storage, qw._arrays
     codes = rng.integers(256, size=types.codes.shape, dtype="uint8") & (0xF7 if kind.element == E4M3 else 0xFF)
     w = codes if kind.bits == 8 else np.stack([codes & 15, codes >> 4], -2).reshape(shape)
     w = w.astype("float64") if kind.element is None else np.array(getattr(kind.element, "values", kind.element))[w]
-    group, zeros, whole = np.arange(shape[-2]) // storage.group_size, None, None
+    group = np.broadcast_to(np.arange(shape[-2]) // storage.group_size if index is None else index, shape[:-1])
+    group, zeros, whole = group[..., None].astype("int32"), None, None
     if kind.element is None:
         zeros = rng.uniform(-2, 2**kind.bits + 2, types.zeros.shape).astype(dtype)
-        w -= zeros[..., group, :]
+        w -= np.take_along_axis(zeros, group, -2)
     if kind.scale == "float":
         scales = factors = rng.uniform(-0.02, 0.02, types.scales.shape).astype(dtype)
     elif kind.scale == "e8m0":
@@ -46,7 +51,8 @@ def random_weights(name, size, *shape, dtype="float32"):
     else:
         scales, whole = rng.integers(127, size=types.scales.shape, dtype="uint8"), rng.random(types.tensor_scale.shape)
         factors, whole = np.array(E4M3.values)[scales] * whole / 999, np.float32(whole / 999)
-    return kf.Quantized(storage, type(types)(codes, scales, zeros, whole)), w * factors[..., group, :]
+    packed = with_sorted_codes(Packed(codes, scales, zeros, whole, None if index is None else group), kind)
+    return kf.Quantized(storage, packed), w * np.take_along_axis(factors, group, -2)
 
 
 def keywords_for(tile, **more):
@@ -130,6 +136,49 @@ def test_experts_with_traced_sizes(name, size, m, activations, tile):
         right = grouped_by_definition(rows, w, np.zeros((m, 272)), list(map(int, sizes)), offset)[0]
         x[~right.any(1)] = np.nan
         assert_close(call(x, qw, np.int32(sizes), np.int32(offset)), right, "bfloat16")
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("name", "size", "m", "dtype", "tile"),
+    [
+        ("int4", 128, 3, "bfloat16", None),
+        ("int4", 32, 300, "bfloat16", (256, 128, 64, 8, 1)),
+        ("int8", 128, 30, "float16", (32, 256, 128, 8, 2)),
+        ("mxfp4", 32, 70, "bfloat16", (64, 256, 128, 8, 3)),
+    ],
+)
+def test_act_order_with_even_groups_and_uneven_ones(name, size, m, dtype, tile):
+    rng, x = np.random.default_rng(0), normal((m, 1160), dtype=jnp.dtype(dtype))
+    call = jax.jit(functools.partial(kf.quantized_matmul, **keywords_for(tile)))
+    for index in rng.permutation(1160) // size, rng.integers(1160 // size, size=1160):
+        qw, w = random_weights(name, size, 1160, 272, index=index)
+        assert_close(call(x, qw), x.astype("float64") @ w, dtype)
+    qw._arrays.group_index[5] = -1
+    assert np.isnan(call(x, qw)).all()
+
+
+@on_hopper
+def test_act_order_experts_and_their_gradient():
+    rng, sizes = np.random.default_rng(0), [5, 20, 0, 31, 9, 2]
+    index = np.stack([rng.permutation(256) // 64 for _ in range(4)])
+    index[2, :9] = 1
+    (qw, w), (x, d_out) = random_weights("int4", 64, 4, 256, 80, index=index), normal((70, 256), (70, 80))
+    x, d_out = x.astype(jnp.bfloat16), d_out.astype(jnp.bfloat16)
+    out, pull = jax.vjp(lambda x: kf.grouped_matmul(x, qw, sizes, group_offset=1, backend="cuda"), x)
+    assert_close([out, *pull(d_out)], grouped_by_definition(x, w, d_out, sizes, 1)[:2], "bfloat16")
+
+
+@on_hopper
+@pytest.mark.parametrize(("rows", "is_sorted"), [(16, False), (128, False), (256, False), (32, True)])
+def test_gathered_rows(rows, is_sorted):
+    rng, sizes = np.random.default_rng(0), np.int32([300, 0, 41])
+    qw, w = random_weights("int4", 64, 3, 520, 272, index=rng.permutation(520) // 64 if is_sorted else None)
+    x, index = normal((50, 520), dtype=jnp.bfloat16), rng.integers(50, size=350, dtype="int32")
+    config = {"rows": rows, "columns": 128, "depth": 128, "warps": 8, "splits": 1, "stages": 3}
+    call = functools.partial(launches.matmul, JaxLauncher("sm_90"), 4, Product("bfloat16", qw._storage), config)
+    found = jax.jit(call)(x, qw._arrays, sizes, np.int32(0), index=index)
+    assert_close(found, grouped_by_definition(x[index], w, np.zeros((350, 272)), sizes.tolist(), 0)[0], "bfloat16")
 
 
 @on_hopper

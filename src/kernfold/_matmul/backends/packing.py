@@ -52,6 +52,11 @@ def unpack(packed: Array, format: Format, rows: int) -> Array:
     return _joined(codes & np.uint8(2**format.bits - 1))[..., :rows, :]
 
 
+def rows_at(array: Array, index: Array) -> Array:
+    """The rows of (..., K, N) that (..., K, 1) names."""
+    return jnp.take_along_axis(array, index, -2, mode="clip")
+
+
 def power_of_two(exponent: Array) -> Array:
     """This is exact, which `exp2` is not. -127 gives 0."""
     return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
@@ -106,7 +111,9 @@ def _scales(scales: Array, tensor_scale: Array | None, format: Format, dtype: DT
 def decode(packed: Packed, storage: Storage, working: str = "float32") -> Array:
     """The weights are computed in `working`, and then rounded to their own dtype."""
     working = "float64" if storage.dtype == "float64" else working
-    values = _elements(unpack(packed.codes, storage.format, storage.rows), storage.format).astype(working)
+    codes = unpack(packed.codes, storage.format, storage.rows)
+    values = _elements(codes if packed.places is None else rows_at(codes, packed.places), storage.format)
+    values = values.astype(working)
 
     def for_each_row(by_group: Array) -> Array:
         if packed.group_index is not None:

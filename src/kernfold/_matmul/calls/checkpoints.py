@@ -18,7 +18,7 @@ from kernfold._core.jax.promotion import usual_promotion
 from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._core.runtime.launch import dtype_name
 from kernfold._core.torch.entry import takes_tensors
-from kernfold._matmul.backends import packing
+from kernfold._matmul.backends import act_order, packing
 from kernfold._matmul.calls import quantized_arguments as checked
 from kernfold._matmul.problems.formats import E2M1, E4M3, E8M0_NAN, FORMATS, Format, Packed, Storage, format_named
 
@@ -116,7 +116,7 @@ def settled(storage: Storage, packed: Packed) -> Packed:
 
     index, scales, zeros = packed.group_index, packed.scales, packed.zeros
     if index is not None and are_known(index) and _is_in_runs(index, storage.group_size):
-        packed = packed._replace(group_index=None)
+        packed = packed._replace(group_index=None, places=None)  # Sorting has moved no row.
     if dtype_name(scales) == "float16" and are_known(scales, zeros) and _lacks_room(storage.format.name, scales, zeros):
         packed = packed._replace(scales=_in_float32(scales))
     return packed
@@ -213,7 +213,7 @@ def from_codes(
             raise ValidationError(f"group_index has shape {index.shape}. Expected a group for each of {rows} rows.")
         index = _spread("group_index", index, (*batch, rows), "(..., K)")[..., None]
         if known is None or (known != np.arange(rows) // size).any():
-            packed = packed._replace(group_index=index)
+            packed = act_order.with_sorted_codes(packed._replace(group_index=index), kind)
     if is_no_code is not None:
         scales = packed.scales.astype("float32") if kind.scale == "float" and scales.dtype == "uint8" else packed.scales
         packed = packed._replace(scales=_spoiled(scales, kind, is_no_code.any(-2, keepdims=True)))

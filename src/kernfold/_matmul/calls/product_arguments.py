@@ -88,9 +88,8 @@ def parts(qw: object) -> tuple[Storage, Packed]:
     storage, packed = qw._local()
     storage = storage._replace(dtype=jnp.result_type(storage.dtype).name)
     packed = jax.tree.map(lambda leaf: arguments.array("An array of qw", leaf), packed)
-    exact = {"codes": "uint8", "group_index": "int32"} | (
-        {} if storage.format.scale == "float" else {"scales": "uint8"}
-    )
+    exact = {"codes": "uint8", "group_index": "int32", "places": "int32"}
+    exact |= {} if storage.format.scale == "float" else {"scales": "uint8"}
     for name, dtype in exact.items():
         if (array := getattr(packed, name)) is not None and array.dtype != dtype:
             raise ValidationError(

@@ -78,9 +78,11 @@ class Quantized:
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Quantized:
         """The same weights in PyTorch's tensors on this device, whatever arrays they are in now."""
+        from kernfold._matmul.backends.act_order import with_sorted_codes
         from kernfold._matmul.calls import quantized_tensors
 
-        return Quantized(self._storage, quantized_tensors.moved(self._arrays, device, non_blocking))
+        arrays = quantized_tensors.moved(self._arrays, device, non_blocking)
+        return Quantized(self._storage, with_sorted_codes(arrays, self._storage.format))
 
     @property
     def device(self) -> Any:
@@ -145,8 +147,11 @@ class Quantized:
         if self._is_unplaced:
             import jax
 
+            from kernfold._matmul.backends.act_order import with_sorted_codes
+
             with jax.ensure_compile_time_eval():
-                self._arrays, self._is_unplaced = jax.tree.map(jax.numpy.asarray, self._arrays), False
+                arrays = jax.tree.map(jax.numpy.asarray, self._arrays)
+                self._arrays, self._is_unplaced = with_sorted_codes(arrays, self._storage.format), False
         return self._arrays
 
     def _local(self) -> tuple[Storage, Packed]:

@@ -16,6 +16,7 @@ from kernfold._core.files import replacing
 from kernfold._core.options import FLOAT_DTYPES, parse_dtype
 from kernfold._core.runtime.arrays import NumpyArray
 from kernfold._core.torch.entry import first_tensor
+from kernfold._matmul.backends.act_order import with_unsorted_codes
 from kernfold._matmul.calls import quantized_arguments as checked
 from kernfold._matmul.problems.formats import Packed, Storage, format_named
 
@@ -29,6 +30,7 @@ _DAMAGE = (ValueError, TypeError, KeyError, EOFError, OSError, NotImplementedErr
 def save(storage: Storage, packed: Packed, path: str | os.PathLike[str]) -> None:
     if any(isinstance(array, jax.core.Tracer) for array in packed):
         raise ValidationError("These weights are traced, so they have no values yet. Save them outside jit.")
+    packed = with_unsorted_codes(packed, storage.format)
     header = {"version": VERSION, **storage._asdict(), "format": storage.format.name}
     if first_tensor(packed) is not None:
         from kernfold._core.torch.context import as_numpy

@@ -111,6 +111,7 @@ class Storage(NamedTuple):
             "zeros": (*batch, self.groups, columns),
             "tensor_scale": (*batch, 1, columns),
             "group_index": (*batch, self.rows, 1),
+            "places": (*batch, self.rows, 1),
         }
 
     def held_by(self, packed: Packed) -> Storage:
@@ -142,3 +143,4 @@ class Packed(NamedTuple):
     zeros: Array | None = None  # (..., groups, N)
     tensor_scale: Array | None = None  # (..., 1, N)
     group_index: Array | None = None  # int32 (..., K, 1), where a group's rows are not neighbours
+    places: Array | None = None  # int32 (..., K, 1): with these, the codes of row k are row places[k] of `codes`

@@ -53,8 +53,8 @@ class Cuda(Launched):
             return "it takes x in bfloat16 or float16, and nothing in float64"
         if (dtype, storage.dtype) == ("float16", "bfloat16") and not problem.activations:
             return "it does not round weights to bfloat16 for x in float16"
-        if w.group_index is not None:
-            return "the rows of a group must be neighbours"
+        if w.group_index is not None and (w.places is None or storage.rows > launches.LONGEST_SORTED_ROW):
+            return f"with a group_index, the codes must be sorted and K at most {launches.LONGEST_SORTED_ROW}"
         if any(each is not None and each.dtype.name not in tiling.TYPES for each in (w.scales, w.zeros)):
             return f"it takes scales and zero points in {', '.join(tiling.TYPES)}"
         if w.tensor_scale is not None and w.tensor_scale.dtype != "float32":

@@ -1,4 +1,4 @@
-// The warps that multiply. There are three loops over the steps of a tile, of which a kernel has one.
+// The warps that multiply. There are three fast loops over the steps of a tile, of which a kernel has one.
 
 // Eight rows and 64 bytes of x, as the right operand of mma.
 INLINED void load_x(unsigned (&words)[4], unsigned stage, int eight, int byte) {
@@ -64,7 +64,7 @@ struct Consumer {
 
   INLINED void acquire() const {
     (SUMMING_WARPS ? ring.summed() : ring.full()).wait(ring.parity);
-    if (!SUMMING_WARPS && !BY_TMA && !IN_WARP) show_copies_to_matmuls();
+    if (!SUMMING_WARPS && !X_BY_TMA && !IN_WARP) show_copies_to_matmuls();
   }
 
   INLINED static void release(Barrier empty) {
@@ -193,7 +193,42 @@ struct Consumer {
   }
 #endif
 
-  INLINED void store(Byte* out, const Operands& in, const Tile& tile, int slice, int eight, float4 four) const {
+  // With uneven groups a run has no one scale. Each weight then reads its own from global memory, which is far slower.
+  INLINED void add_uneven_steps(const Operands& in, const Tile& tile, const int* groups, int begin, int steps) {
+    _Pragma("unroll 1") for (int step = begin; step < begin + steps; step++) {
+      acquire();
+      _Pragma("unroll 1") for (int part = 0; part < WORDS / 4; part++) UNROLLED(slice, SLICES) {
+        unsigned words[4], x[4];
+        load_transposed(words, ring.stage() + (codes ^ 16 * slice) + 32 * part * CodePanels::PITCH);
+        const long long first = (long long)tile.matrix * GROUPS * N + min(tile.column + column(slice), N - 2);
+        Pair operands[16 / BITS][4];
+        UNROLLED(at, 16 / BITS) UNROLLED(own, 4) {
+          const int k = step * DEPTH + 256 / BITS * part + 16 * at + own / 2 * 8 + LANE % 4 * 2 + own % 2;
+          const unsigned group = groups[min(k, K - 1)];
+          const long long place = first + (long long)min(group, GROUPS - 1u) * N;
+          Group both[2];
+          UNROLLED(side, 2) both[side].read(*(const Two<Scale>*)(in.scales + place),
+                                            ELEMENT == INTEGER ? *(const Two<Zero>*)(in.zeros + place) : Two<Zero>{}, side);
+          Pair found[4];
+          decode(found, words + at * BITS / 4, both, table());
+          UNROLLED(side, 2) {
+            Pair& pair = operands[at][own / 2 * 2 + side];
+            const Pair weights = group < GROUPS ? found[own / 2 * 2 + side] : ~0u;  // A row in no group is NaN.
+            pair = own % 2 ? picked(pair, weights, 0x7610) : weights;
+          }
+        }
+        UNROLLED(eight, ROWS / 8) UNROLLED(at, 16 / BITS) {
+          if (at % 2 == 0) load_x(x, ring.stage(), eight, 512 / BITS * part + 32 * at);
+          multiply_in_warp(sums[slice] + 4 * eight, operands[at], x + at % 2 * 2);
+        }
+      }
+      __syncwarp();
+      release(ring.empty());
+      ring.advance();
+    }
+  }
+
+  INLINED void store(const Operands& in, const Tile& tile, int slice, int eight, float4 four) const {
     const int at = tile.column + column(slice), row = tile.top + LANE % 4 * 2;
     if (N % COLUMNS && at >= N) return;
     if (SCALE == E4M3 && tile.matrix >= 0) {
@@ -202,7 +237,7 @@ struct Consumer {
       four = {four.x * whole.x, four.y * whole.x, four.z * whole.y, four.w * whole.y};
     }
     UNROLLED(own, 2) if (8 * eight + own < tile.end - row) {
-      Byte* const target = out + ((long long)row * N + at) * OUT_SIZE + (long long)(8 * eight + own) * N * OUT_SIZE;
+      Byte* const target = in.out + ((long long)row * N + at) * OUT_SIZE + (long long)(8 * eight + own) * N * OUT_SIZE;
       const float2 both = own ? float2{four.y, four.w} : float2{four.x, four.z};
       if (OUT_SIZE == 4) *(float2*)target = both;
       else *(Pair*)target = rounded<OUT_IS_BF16>(both.x, both.y);
@@ -214,9 +249,9 @@ struct Consumer {
     return {own[0], own[1], own[2], own[3]};
   }
 
-  INLINED void finish(Byte* out, const Operands& in, const Tile& tile) {
+  INLINED void finish(const Operands& in, const Tile& tile) {
     if (SPLITS == 1) {
-      UNROLLED(eight, ROWS / 8) UNROLLED(slice, SLICES) store(out, in, tile, slice, eight, four(slice, eight));
+      UNROLLED(eight, ROWS / 8) UNROLLED(slice, SLICES) store(in, tile, slice, eight, four(slice, eight));
       return;
     }
     // A block with splits has only one tile, so its stages are free once all its warps are here.
@@ -228,7 +263,7 @@ struct Consumer {
       float4 parts[SPLITS], total = {};
       UNROLLED(rank, SPLITS) parts[rank] = load_from_block(place(at), rank);
       for (const float4& part : parts) total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-      store(out, in, tile, at % SLICES, at / SLICES, total);
+      store(in, tile, at % SLICES, at / SLICES, total);
     }
     // No block may leave while another reads its memory.
     asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" : : : "memory");

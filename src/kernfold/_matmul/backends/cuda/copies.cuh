@@ -1,7 +1,7 @@
 // The layout of shared memory, and how the copying warps fill a stage of it.
 
 constexpr int SLICES = COLUMNS / 16 / WARPS, CONSUMERS = 32 * WARPS, PRODUCERS = 32 * COPYING_WARPS;
-constexpr int STEPS = ceil_div(K, DEPTH), RUNS = DEPTH / RUN, GROUPS = ceil_div(K, GROUP_SIZE);
+constexpr int STEPS = ceil_div(K, DEPTH), RUNS = DEPTH / RUN;
 constexpr int X_SIZE = IS_ROUNDED ? 1 : 2, DEEP = 32 / X_SIZE;  // One wgmma is so deep.
 // For each run and row, a stage has the sum of x if there are zero points, and then the scale of 8-bit x.
 constexpr int X_SUMS = SCALES_SUMS && ELEMENT == INTEGER, X_FACTS = X_SUMS + IS_ROUNDED;
@@ -33,17 +33,9 @@ static_assert(STAGES * STAGE_BYTES <= BARRIERS && (SPLITS == 1 || ROWS * COLUMNS
 static_assert(!IS_LARGE || (WARPS == 8 && COPYING_WARPS == 4 && !SUMMING_WARPS));
 
 constexpr long long LENGTH = K * BITS / 8, X_PITCH = K * X_SIZE;
-
-struct Operands {
-  const Byte* x;
-  const float* x_facts;  // (X_FACTS, GROUPS, m): of 8-bit x
-  const Byte* codes;
-  const Scale* scales;
-  const Zero* zeros;
-  const float* tensor_scale;
-  int m;
-  Byte* maps;  // for TMA: this block's two descriptors
-};
+// A kernel that prepares x has gathered its rows too. TMA cannot gather.
+constexpr bool IS_PREPARED = IS_ROUNDED || IS_SORTED, GATHERS = IS_INDEXED && !IS_PREPARED;
+constexpr bool X_BY_TMA = BY_TMA && !GATHERS;
 
 struct Ring {
   unsigned base, at = 0, parity = 0;
@@ -79,47 +71,53 @@ template <typename T> INLINED void copy_groups(unsigned target, const T* array, 
 }
 
 // Rows and columns past the end reach only results that are not stored. Past the end of K, both factors are 0.
-INLINED void copy_matrices(unsigned stage, const Operands& in, const Tile& tile, int step) {
+INLINED void copy_codes(unsigned stage, const Operands& in, const Tile& tile, int step) {
   for_each_piece<CODE_ROWS, COLUMNS / 16>([&](int own, int more, int piece) {
     const Byte* const source = in.codes + (tile.matrix * LENGTH + own) * N + min(tile.column + 16 * piece, N - 16);
     start_copy(stage + CODES + CodePanels::at(own, piece, more),
                source + (long long)step * CODE_ROWS * N + (long long)more * N,
                K % DEPTH == 0 || step * CODE_ROWS + own < int(LENGTH) - more);
   });
+}
+
+INLINED void copy_x(unsigned stage, const Operands& in, const Tile& tile, int step) {
   for_each_piece<ROWS, DEPTH * X_SIZE / 16>([&](int own, int more, int piece) {
-    const int byte = step * DEPTH * X_SIZE + 16 * piece;
-    const Byte* const source = in.x + (tile.top + own) * X_PITCH + byte + more * X_PITCH;
-    if (more < tile.end - tile.top - own)
-      start_copy(stage + XPanels::at(own, piece, more), source, K % DEPTH == 0 || byte < X_PITCH);
+    const int byte = step * DEPTH * X_SIZE + 16 * piece, row = tile.top + own;
+    const bool is_own = more < tile.end - row;
+    const Byte* const source = GATHERS ? in.x + (is_own ? __ldg(in.index + row + more) : 0) * X_PITCH + byte
+                                       : in.x + row * X_PITCH + byte + more * X_PITCH;
+    if (is_own) start_copy(stage + XPanels::at(own, piece, more), source, K % DEPTH == 0 || byte < X_PITCH);
   });
 }
 
 // The same by TMA, which takes less from the other warps. Making its descriptors first would slow a short call.
 INLINED void describe_matrices(unsigned spare, const Operands& in) {
-  describe<XPanels::PITCH, ROWS>(in.maps, spare, in.x, X_PITCH, in.m, 1);
+  if (X_BY_TMA) describe<XPanels::PITCH, ROWS>(in.maps, spare, in.x, X_PITCH, in.m, 1);
   describe<CodePanels::PITCH, CODE_ROWS>(in.maps + 128, spare + 128, in.codes, N, LENGTH, MATRICES ? MATRICES : 1);
-  acquire_descriptor(in.maps), acquire_descriptor(in.maps + 128);
+  if (X_BY_TMA) acquire_descriptor(in.maps);
+  acquire_descriptor(in.maps + 128);
 }
 
 INLINED void copy_boxes(const Ring& ring, const Operands& in, const Tile& tile, int step) {
   const Barrier full = ring.full();
-  full.arrive_and_expect(SCALES);
+  full.arrive_and_expect(X_BY_TMA ? SCALES : SCALES - CODES);
   UNROLLED(at, COLUMNS / CodePanels::PITCH)
     start_box_copy(ring.stage() + CODES + at * CodePanels::BYTES, in.maps + 128, full, tile.column + 128 * at,
                    step * CODE_ROWS, tile.matrix);
-  UNROLLED(at, DEPTH * X_SIZE / 128)
+  UNROLLED(at, X_BY_TMA * DEPTH * X_SIZE / 128)
     start_box_copy(ring.stage() + at * XPanels::BYTES, in.maps, full, step * DEPTH * X_SIZE + 128 * at, tile.top, 0);
 }
 
 INLINED void copy_step(const Ring& ring, const Operands& in, const Tile& tile, int step) {
   const unsigned stage = ring.stage();
-  if (!BY_TMA) copy_matrices(stage, in, tile, step);
+  if (!BY_TMA) copy_codes(stage, in, tile, step);
   else if (threadIdx.x == CONSUMERS) copy_boxes(ring, in, tile, step);
+  if (!X_BY_TMA) copy_x(stage, in, tile, step);
   copy_groups(stage + SCALES, in.scales, tile, step);
   if (ELEMENT == INTEGER) copy_groups(stage + ZEROS, in.zeros, tile, step);
   for_each_piece<IS_ROUNDED * X_FACTS * RUNS, ROWS>([&](int own, int more, int row) {
     const int line = own + more, k = step * DEPTH + line % RUNS * RUN;
-    const float* const source = in.x_facts + (long long)(line / RUNS * GROUPS + k / GROUP_SIZE) * in.m + tile.top + row;
+    const int* const source = in.facts + (long long)(line / RUNS * GROUPS + k / GROUP_SIZE) * in.m + tile.top + row;
     // A group's sum counts only in its last run.
     const bool is_last = k + RUN >= K || (k + RUN) % GROUP_SIZE == 0;
     const bool is_read = row < tile.end - tile.top && k < K && (line >= X_SUMS * RUNS || is_last);

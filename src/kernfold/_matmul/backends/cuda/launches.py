@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.lengths import lesser
-from kernfold._core.runtime.launch import Kernel, Launcher, Output, Shaped, Tensor, dtype_name
+from kernfold._core.runtime.launch import Kernel, Launcher, Output, Tensor, dtype_name
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends.activations import LEAST_MAGNITUDE
 from kernfold._matmul.backends.cuda.tiling import SHARED_BYTES, TYPES, block_of, element_of
@@ -16,65 +16,85 @@ from kernfold._matmul.problems.formats import Format, Minifloat, Packed, Storage
 from kernfold._matmul.problems.products import Product
 
 _ROUNDING_THREADS = 128
-# A block that rounds x holds a group in its registers.
-LONGEST_GROUP = 2**15
+# A block that rounds x holds a group in its registers, and one that sorts x holds a row in shared memory.
+LONGEST_GROUP, LONGEST_SORTED_ROW = 2**15, 100_000
+
+Constants = dict[str, object]
 
 
 def matmul(
-    launch: Launcher[Tensor], processors: int, problem: Product, config: Config, x: Tensor, w: Packed, *groups: Tensor
+    launch: Launcher[Tensor],
+    processors: int,
+    problem: Product,
+    config: Config,
+    x: Tensor,
+    w: Packed,
+    *groups: Tensor,
+    index: Tensor | None = None,
 ) -> Tensor:
-    """Multiply each group's rows of x by its matrix. `groups` are the sizes and the offset, unless w is one matrix."""
+    """Multiply each group's rows of x by its matrix. `groups` are the sizes and the offset, unless w is one matrix.
+
+    With `index`, whose entries must be in range, those are the rows of x[index].
+    """
     storage, block = problem.storage, block_of(problem, config, w)
     assert storage is not None
-    m, n, splits = x.shape[0], problem.width(w), config["splits"]
+    m, n, splits = (x if index is None else index).shape[0], problem.width(w), config["splits"]
     matrices = w.codes.shape[0] if groups else 0
     # Each group may end in a tile of its own, and so may the rows before them.
     tiles = lesser(ceil_div(m, config["rows"]) + matrices + bool(groups), m) * ceil_div(n, config["columns"])
     programs = tiles * splits if splits > 1 else lesser(tiles, processors)
-    source = _matmul_source(problem, {**config, **block._asdict(), "matrices": matrices}, dtype_name(x), w)
+    constants = _of_operands(problem, dtype_name(x), w) | {"MATRICES": matrices, "IS_INDEXED": index is not None}
+    source = _matmul_source(problem, {**config, **block._asdict()}, constants)
     warps = block.warps + block.copying_warps + block.summing_warps
     kernel = Kernel(source, "quantized_matmul", programs, warps, 1, cuda_shared_bytes=SHARED_BYTES)
-    rows = _rounded(launch, storage, x) if problem.activations else (x, None)
+    prepared = facts = None
+    if problem.activations:
+        kernel, prepared = _rounding(storage, m, constants)._replace(then=kernel), Output((m, storage.rows), "uint8")
+        facts = Output((1 + (problem.activations == "int8"), storage.groups, m), "float32")
+    elif w.places is not None:
+        kernel, prepared = _sorting(storage, m, constants)._replace(then=kernel), Output((m, storage.rows), dtype_name(x))
+        facts = Output((matrices or 1, storage.rows + 1), "int32")
+    maps = Output((programs, 256), "uint8") if block.by_tma else None
+    arguments = x, index, *w, *(groups or (None, None)), groups[0].shape[0] if groups else 0, m
+    arguments += Output((m, n), problem.dtype), maps, prepared, facts
     # An absent array is never read, so the codes stand in for it.
-    arrays = *rows, w.codes, w.scales, w.zeros, w.tensor_scale, *(groups or (None, None))
-    count = groups[0].shape[0] if groups else 0
-    out, descriptors = Output((m, n), problem.dtype), Output((programs, 256), "uint8") if block.by_tma else w.codes
-    return launch(kernel, *(w.codes if each is None else each for each in arrays), count, m, out, descriptors)[0]
+    return launch(kernel, *(w.codes if each is None else each for each in arguments))[0]
 
 
-def _matmul_source(problem: Product, sizes: Mapping[str, int], dtype: str, w: Packed) -> str:
-    storage, is_bf16 = problem.storage, dtype == "bfloat16"
-    assert storage is not None
-    constants: dict[str, object] = {key.upper(): value for key, value in sizes.items()}
-    constants |= {"K": storage.rows, "N": problem.width(w), "GROUP_SIZE": storage.group_size}
-    constants |= {"BITS": storage.format.bits, "ELEMENT": element_of(storage.format)}
-    constants |= {"SCALE": storage.format.scale.upper(), "SHARED_BYTES": SHARED_BYTES}
-    constants |= {"X_IS_BF16": is_bf16, "IS_ROUNDED": bool(problem.activations)}
+def _of_operands(problem: Product, dtype: str, w: Packed) -> Constants:
+    assert problem.storage is not None
+    constants: Constants = {"K": problem.storage.rows, "N": problem.width(w), "GROUP_SIZE": problem.storage.group_size}
+    constants |= {"X_IS_BF16": dtype == "bfloat16", "IS_ROUNDED": bool(problem.activations)}
+    constants |= {"IS_SORTED": w.places is not None, "Scale": TYPES[dtype_name(w.scales)][0]}
+    return constants | {"Zero": TYPES[dtype_name(w.scales if w.zeros is None else w.zeros)][0]}
+
+
+def _matmul_source(problem: Product, sizes: Mapping[str, int], constants: Constants) -> str:
+    assert problem.storage is not None
+    kind, constants = problem.storage.format, constants | {key.upper(): value for key, value in sizes.items()}
+    constants |= {"BITS": kind.bits, "ELEMENT": element_of(kind), "SCALE": kind.scale.upper()}
     constants |= {"OUT_IS_BF16": problem.dtype == "bfloat16", "OUT_SIZE": 4 if problem.dtype == "float32" else 2}
-    constants |= {
-        "Scale": TYPES[dtype_name(w.scales)][0],
-        "Partial": "int" if problem.activations == "int8" else "float",
-    }
-    constants |= {"Zero": TYPES[dtype_name(w.scales if w.zeros is None else w.zeros)][0]}
-    types = {"int8": "s32.u8.s8", "fp8": "f32.e4m3.e4m3", None: "f32.bf16.bf16" if is_bf16 else "f32.f16.f16"}
-    generated = _entries(storage.format) + _multiply(sizes["rows"], types[problem.activations])
+    constants |= {"SHARED_BYTES": SHARED_BYTES, "Partial": "int" if problem.activations == "int8" else "float"}
+    plain = "f32.bf16.bf16" if constants["X_IS_BF16"] else "f32.f16.f16"
+    types = {"int8": "s32.u8.s8", "fp8": "f32.e4m3.e4m3", None: plain}[problem.activations]
+    generated = _entries(kind) + _multiply(sizes["rows"], types)
     return _source(constants, generated, "decoding", "tiles", "copies", "consumer", "matmul")
 
 
-def _rounded(launch: Launcher[Tensor], storage: Storage, x: Shaped) -> list[Tensor]:
-    """The codes of x, and for each group and row its scale and the sum of its codes."""
-    m, size, is_integer = x.shape[0], storage.group_size, storage.format.element is None
+def _rounding(storage: Storage, m: int, constants: Constants) -> Kernel:
+    """It finds the codes of x, and for each group and row its scale and the sum of its codes."""
+    size = storage.group_size
     lanes = _ROUNDING_THREADS if size > 2048 else min(1 << (size // 32 or 1).bit_length() - 1, 32)
-    constants: dict[str, object] = {"K": storage.rows, "GROUP_SIZE": size, "LANES": lanes, "THREADS": _ROUNDING_THREADS}
-    constants |= {
-        "LEAST_MAGNITUDE": f"{LEAST_MAGNITUDE.hex()}f",
-        "IS_INTEGER": is_integer,
-        "X_IS_BF16": dtype_name(x) == "bfloat16",
-    }
+    constants = constants | {"LANES": lanes, "THREADS": _ROUNDING_THREADS, "IS_INTEGER": storage.format.element is None}
+    source = _source(constants | {"LEAST_MAGNITUDE": f"{LEAST_MAGNITUDE.hex()}f"}, "", "rounding")
     programs = ceil_div(m * storage.groups, _ROUNDING_THREADS // lanes)
-    source = _source(constants, "", "rounding")
-    kernel = Kernel(source, "round_rows", programs, _ROUNDING_THREADS // 32, 1, cuda_shared_bytes=0)
-    return launch(kernel, x, m, Output(x.shape, "uint8"), Output((1 + is_integer, storage.groups, m), "float32"))
+    return Kernel(source, "round_rows", programs, _ROUNDING_THREADS // 32, 1, cuda_shared_bytes=0)
+
+
+def _sorting(storage: Storage, m: int, constants: Constants) -> Kernel:
+    warps = min(ceil_div(storage.rows, 512), 32)
+    source = _source(constants | {"THREADS": 32 * warps, "ROWS": 1, "COLUMNS": 1}, "", "tiles", "sorting")
+    return Kernel(source, "sort_rows", m, warps, 1, cuda_shared_bytes=2 * storage.rows)
 
 
 def _entries(kind: Format) -> str:
@@ -108,4 +128,4 @@ def _source(constants: Mapping[str, object], generated: str, *files: str) -> str
     lines = (
         f"#define {name} {int(value) if isinstance(value, bool) else value}\n" for name, value in constants.items()
     )
-    return "".join([*lines, _file("instructions"), generated, *map(_file, files)])
+    return "".join([*lines, _file("instructions"), _file("operands"), generated, *map(_file, files)])

@@ -20,12 +20,11 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS + 32 * SUMMIN
 #if SPLITS > 1
 __cluster_dims__(SPLITS, 1, 1)
 #endif
-quantized_matmul(const Byte* x, const float* x_facts, const Byte* codes, const Scale* scales, const Zero* zeros,
-                 const float* tensor_scale, const int* sizes, const int* offset, int count, int m, Byte* out,
-                 Byte* maps, void*, void*) {
+quantized_matmul(PARAMETERS) {
   extern __shared__ __align__(1024) Byte memory[];
   const unsigned base = __cvta_generic_to_shared(memory);
-  const Operands in = {x, x_facts, codes, scales, zeros, tensor_scale, m, maps + 256 * blockIdx.x};
+  Operands in = OPERANDS;
+  in.x = IS_PREPARED ? prepared : x, in.maps += 256 * blockIdx.x;
   Plan& plan = shared<Plan>(base + PLAN);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   for (unsigned at = warp; at < STAGES && LANE == 0; at += WARPS + COPYING_WARPS + SUMMING_WARPS) {
@@ -44,7 +43,7 @@ quantized_matmul(const Byte* x, const float* x_facts, const Byte* codes, const S
     for_each_tile(plan, m, [&](const Tile&, int, int steps) {
       _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
         ring.full().wait(ring.parity);
-        if (!BY_TMA && !IN_WARP) show_copies_to_matmuls();
+        if (!X_BY_TMA && !IN_WARP) show_copies_to_matmuls();
         sum_rows(ring.stage(), warp - WARPS - COPYING_WARPS);
         if (LANE == 0) ring.summed().arrive();
         ring.advance();
@@ -69,12 +68,14 @@ quantized_matmul(const Byte* x, const float* x_facts, const Byte* codes, const S
       meet(1, CONSUMERS);
     }
     Consumer consumer(base, warp);
-    for_each_tile(plan, m, [&](const Tile& tile, int, int steps) {
+    for_each_tile(plan, m, [&](const Tile& tile, int begin, int steps) {
       const float initial = MATRICES && plan.is_lost ? __int_as_float(0x7fffffff) : 0;
       UNROLLED(slice, SLICES) UNROLLED(at, SUMS) consumer.sums[slice][at] = initial;
       settle(consumer.sums);
-      consumer.add_steps(steps);
-      consumer.finish(out, in, tile);
+      const int* const groups = facts + tile.matrix * (K + 1ll);
+      if (IS_SORTED && steps && __shfl_sync(~0u, groups[K], 0)) consumer.add_uneven_steps(in, tile, groups, begin, steps);
+      else consumer.add_steps(steps);
+      consumer.finish(in, tile);
     });
   }
 }

@@ -1,6 +1,6 @@
 // x in 8 bits, with a scale for each row and group. LANES lanes share a group, and each takes eight values at a time.
 
-constexpr int GROUPS = ceil_div(K, GROUP_SIZE), PASSES = ceil_div(GROUP_SIZE, 8 * LANES);
+constexpr int PASSES = ceil_div(GROUP_SIZE, 8 * LANES);
 constexpr float LARGEST = IS_INTEGER ? 127 : 448;
 
 // Unlike fmaxf, it keeps NaN.
@@ -16,8 +16,7 @@ INLINED unsigned two_codes(float low, float high) {
   return codes;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-round_rows(const uint4* x, int m, uint2* codes, float* facts, void*, void*) {
+extern "C" __global__ void __launch_bounds__(THREADS) round_rows(PARAMETERS) {
   const long long number = ((long long)blockIdx.x * THREADS + threadIdx.x) / LANES, row = number / GROUPS;
   const int group = number % GROUPS, first = group * GROUP_SIZE + threadIdx.x % LANES * 8;
   const int end = row < m ? min((group + 1) * GROUP_SIZE, K) : 0;
@@ -25,7 +24,7 @@ round_rows(const uint4* x, int m, uint2* codes, float* facts, void*, void*) {
   Pair pairs[PASSES][4] = {};
   float greatest = 0;
   UNROLLED(pass, PASSES) if (const int k = first + 8 * LANES * pass; k < end)
-    (uint4&)pairs[pass] = x[(row * K + k) / 8];
+    (uint4&)pairs[pass] = ((const uint4*)x)[((IS_INDEXED ? index[row] : row) * K + k) / 8];
   const auto value = [&](int pass, int at) { return half_of<X_IS_BF16>(pairs[pass][at / 2], at % 2); };
   UNROLLED(pass, PASSES) UNROLLED(at, 8) greatest = greater(greatest, fabsf(value(pass, at)));
   for (int apart = 1; apart < min(LANES, 32); apart *= 2)
@@ -52,7 +51,8 @@ round_rows(const uint4* x, int m, uint2* codes, float* facts, void*, void*) {
       words[at] |= two_codes(divided(4 * at + 2), divided(4 * at + 3)) << 16;
       sum = __dp4a(int(words[at]), 0x01010101, sum);
     }
-    if (const int k = first + 8 * LANES * pass; k < end) codes[(row * K + k) / 8] = {words[0], words[1]};
+    if (const int k = first + 8 * LANES * pass; k < end)
+      ((uint2*)prepared)[(row * K + k) / 8] = {words[0], words[1]};
   }
   if (IS_INTEGER) {
     for (int apart = 1; apart < min(LANES, 32); apart *= 2) sum += __shfl_xor_sync(~0u, sum, apart);
@@ -63,8 +63,9 @@ round_rows(const uint4* x, int m, uint2* codes, float* facts, void*, void*) {
     }
   }
   if (row < m && threadIdx.x % LANES == 0) {
+    float* const own = (float*)facts + (long long)group * m + row;
     // Infinity makes the scale NaN too.
-    facts[(long long)(IS_INTEGER * GROUPS + group) * m + row] = fmaf(greatest, 0, greatest * (1 / LARGEST));
-    if (IS_INTEGER) facts[(long long)group * m + row] = sum;
+    own[(long long)IS_INTEGER * GROUPS * m] = fmaf(greatest, 0, greatest * (1 / LARGEST));
+    if (IS_INTEGER) *own = sum;
   }
 }

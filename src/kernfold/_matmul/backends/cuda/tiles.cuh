@@ -39,6 +39,14 @@ struct Plan {
     ends[0] = tiles[0] = 0, is_lost = !is_known;
   }
 
+  // The part that has this row, or this row of tiles.
+  INLINED static int part_of(const int* starts, int row) {
+    int part = 0;
+    for (int at = 0; at < PARTS; at += 32)
+      part += __popc(__ballot_sync(~0u, at + LANE < PARTS && starts[at + LANE + 1] <= row));
+    return part;
+  }
+
   INLINED int down(int m) const { return MATRICES ? __shfl_sync(~0u, tiles[PARTS], 0) : (m - 1) / ROWS + 1; }
 
   // Tiles that run together lie in a band of a few rows, and so share operands in the L2 cache.
@@ -48,9 +56,7 @@ struct Plan {
     const unsigned height = min(down - first, BAND);
     const int row = first + within % height, column = within / height * COLUMNS;
     if (!MATRICES) return {0, row * ROWS, m, column};
-    int part = 0;
-    for (int at = 0; at < PARTS; at += 32)
-      part += __popc(__ballot_sync(~0u, at + LANE < PARTS && tiles[at + LANE + 1] <= row));
+    const int part = part_of(tiles, row);
     return {part <= MATRICES ? part - 1 : -1, ends[part] + (row - tiles[part]) * ROWS, ends[part + 1], column};
   }
 };

@@ -20,6 +20,7 @@ from kernfold._core.runtime import triton
 from kernfold._core.runtime.launch import Kernel, Launcher, Output, Shaped, Strided, Tensor, dtype_name
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends import schedule
+from kernfold._matmul.backends.act_order import in_order_of_codes
 from kernfold._matmul.backends.activations import on_floats
 from kernfold._matmul.backends.gating import Gating
 from kernfold._matmul.backends.launched import Launched
@@ -66,7 +67,13 @@ class Triton(Launched, TritonRoutine):
         return super().run(problem, config, x, w, *groups)
 
     def matmul(self, problem: Product, config: Config, x: Array | Routed, w: Weights, *groups: Array) -> Array:
-        return matmul(self.launch, problem, config, x, w, *groups[1:])
+        def multiply(x: Array | Routed, w: Weights) -> Array:
+            return matmul(self.launch, problem, config, x, w, *groups[1:])
+
+        if isinstance(w, Packed) and w.places is not None:
+            assert not isinstance(x, Routed)
+            return in_order_of_codes(multiply, problem.transpose_w, x, w, *groups[:1])
+        return multiply(x, w)
 
     def gated_matmul(
         self, problem: Product, config: Config, x: Routed, w: Array, gating: Gating, saving: bool
@@ -127,6 +134,7 @@ def matmul(
     tiles = ceil_div(m, rows) if table is None else table.shape[1]
     constants: dict[str, Any] = {"ELEMENT": "plain", "COLUMN_PLANES": 1, "DEPTH_PLANES": 1}
     if storage and isinstance(w, Packed):
+        assert w.places is None
         config = _for_planes(config, storage, flipped)
         constants = _decoding(storage, w, config, flipped)
     planes = constants["DEPTH_PLANES"]

@@ -21,8 +21,8 @@ from kernfold._matmul.problems.products import Product
 
 def _block(storage: Storage, columns: Columns, w: Packed, step: Array) -> Array:
     """Decode a step's columns, (K, stripes, width). Each stripe is decoded as a matrix of its own."""
-    parts = jax.tree.map(lambda array: columns.read(columns.striped(array), step), w._replace(group_index=None))
-    return jax.vmap(lambda part: decode(part._replace(group_index=w.group_index), storage), 1, 1)(parts)
+    parts = jax.tree.map(lambda array: columns.read(columns.striped(array), step), w[:4])
+    return jax.vmap(lambda part: decode(Packed(*part, w.group_index, w.places), storage), 1, 1)(parts)
 
 
 class QuantizedMatmul(PlainProduct):
