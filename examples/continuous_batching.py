@@ -1,17 +1,19 @@
 """Continuous batching for distilgpt2, over a paged KV cache. Requests join and leave at every step.
 
 A step has a fixed number of tokens, which decode and chunked prefill share, so the model is compiled once.
+With `--format int4` it is served from quantized weights, and gives the tokens of the dequantized model.
 Needs huggingface-hub, safetensors and tokenizers, and downloads 350 MB on first use.
 """
 
+import argparse
 import dataclasses
 import functools
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from distilgpt2 import HEAD_SIZE, HEADS, LAYERS, load, transformer
+from quantized_distilgpt2 import FORMATS, quantized
 
 import kernfold as kf
 
@@ -90,6 +92,11 @@ PROMPTS = (
 )
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", nargs="*", default=PROMPTS)
+    parser.add_argument("--format", choices=FORMATS, help="of the linear layers' weights")
+    arguments = parser.parse_args()
     weights, tokenizer = load()
-    for tokens in serve(weights, [tokenizer.encode(prompt).ids for prompt in sys.argv[1:] or PROMPTS], 12):
+    weights = quantized(weights, arguments.format) if arguments.format else weights
+    for tokens in serve(weights, [tokenizer.encode(prompt).ids for prompt in arguments.prompts], 12):
         print(repr(tokenizer.decode(tokens)))

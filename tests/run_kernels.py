@@ -199,6 +199,12 @@ def quantized():
             weights = jax.device_get(kf.quantize(halves((1024, 272)), name))
         call = functools.partial(kf.quantized_matmul, qw=weights, activations=activations)
         in_jax("cuda", call, halves((rows, 1024)), gradients=False)
+    # Act-order experts, of which the second has uneven groups.
+    codes, scales, index = np.ones((2, 520, 272), "uint8"), np.ones((2, 5, 272)), np.arange(520) % [[520], [300]]
+    with jax.default_device(jax.devices("cpu")[0]):
+        weights = kf.Quantized.from_codes(codes, scales, 8, format="int4", group_index=index[:, ::-1] // 128)
+    call = functools.partial(kf.grouped_matmul, w=jax.device_get(weights), group_sizes=[9, 40])
+    in_jax("cuda", call, halves((51, 520)), gradients=False)
 
 
 def losses():

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kernfold._bench import contest, pairwise, pairwise_cases, serving, sweep, sweep_attention, sweep_pairwise
+from kernfold._bench import contest, decoder, pairwise, pairwise_cases, serving, sweep, sweep_attention, sweep_pairwise
 from kernfold._bench.attention_cases import Dense, plain_xla
 from kernfold._bench.contest import Case, Contest, Entrant, SideBySide
 from kernfold._bench.pairwise_tensors import Shape, selection_error
@@ -60,6 +60,15 @@ def test_the_rows_from_pytorch_can_be_sent_to_other_processes():
 def test_a_suite_loads_and_its_rows_have_names_of_their_own(suite):
     names = [case.name for case in importlib.import_module(f"kernfold._bench.{suite}").CASES]
     assert len(set(names)) == len(names) > 5
+
+
+@pytest.mark.slow
+def test_the_decoder_is_checked_and_gives_tokens_a_second(monkeypatch, on_the_cpu):
+    monkeypatch.setattr(contest, "seconds_a_call", lambda call, wait, _=None: wait(call()) and 0.5)
+    prepare = functools.partial(decoder.contest, decoder.Model(2, 4, 2, 16, 32, 50), 2, 16)
+    row = contest.measure(Case("case", None, prepare, lambda: None))
+    assert row["correct"], row
+    assert row["tokens/s"] == row["peers"]["bfloat16"]["tokens/s"] == 4
 
 
 def test_both_passes_must_meet_their_ratios():

@@ -9,6 +9,8 @@ import pytest
 from mesh_support import placement
 from support import assert_close, need, quick_jit, unavailable
 
+import kernfold as kf
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -45,12 +47,19 @@ def test_distilgpt2_gives_the_logits_of_transformers(on_the_cpu):
 
 
 @pytest.mark.slow
-def test_continuous_batching_gives_the_greedy_tokens_of_transformers(on_the_cpu, monkeypatch):
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_continuous_batching_gives_the_greedy_tokens_of_transformers(on_the_cpu, monkeypatch, format):
     monkeypatch.syspath_prepend(EXAMPLES)
     server = example("continuous_batching", "torch", "transformers")
     weights, tokenizer, model = pretrained(server)
     import torch
 
+    if format:  # transformers gets the dequantized model.
+        weights = server.quantized(weights, format)
+        layers = {name: w for name, w in weights.items() if isinstance(w, kf.Quantized)}
+        assert len(layers) == 24
+        for name, w in layers.items():
+            model.transformer.get_parameter(name).data = torch.tensor(np.asarray(kf.dequantize(w)))
     prompts = [tokenizer.encode(prompt).ids for prompt in server.PROMPTS]
     assert len(set(map(len, prompts))) > server.SEQUENCES
     for prompt, tokens in zip(prompts, server.serve(weights, prompts, 6), strict=True):

@@ -64,12 +64,17 @@ def test_activations_that_do_not_fit_the_weights():
             call()
 
 
-def test_act_order_weights_are_one_pytree_whether_traced_or_not():
+def test_act_order_weights_are_one_pytree_whether_traced_even_or_loaded(tmp_path):
     rng = np.random.default_rng(0)
     codes, scales, index = rng.integers(16, size=(77, 6)), normal((3, 6)), rng.permutation(77) // 32
     make = functools.partial(kf.Quantized.from_codes, codes, scales, 8, format="int4", group_index=index)
-    restored = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(make)), jax.tree.leaves(make()))
-    assert_close(kf.dequantize(restored), (codes - 8) * np.float64(scales)[index])
+    make().save(tmp_path / "w")
+    with np.load(tmp_path / "w") as file:  # Version 1 has the codes in the order of their rows.
+        assert "places" not in file and (file["codes"] & 15 == codes[::2]).all()
+    uneven = quick_jit(make)(group_index=np.int32(index % 2))
+    for qw, groups in (make(), index), (kf.Quantized.load(tmp_path / "w"), index), (uneven, index % 2):
+        restored = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(make)), jax.tree.leaves(qw))
+        assert_close(kf.dequantize(restored), (codes - 8) * np.float64(scales)[groups])
 
 
 def block_fp8(*shape, block):

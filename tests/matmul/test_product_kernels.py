@@ -224,6 +224,21 @@ def test_rows_of_a_group_need_not_be_neighbours(kernel):
     check_quantized(kernel, qw, (codes.astype("float64") - zeros[index]) * scales[index], 3)
 
 
+@pytest.mark.parametrize("kernel", [case("xla-cpu"), case("triton-cpu"), case("triton-gpu")], indirect=True)
+def test_stacked_act_order_weights_as_layers_and_as_experts(kernel):
+    rng, (x, scales, d_out) = np.random.default_rng(0), normal((5, 77), (2, 3, 6), (5, 6))
+    codes, index = rng.integers(16, size=(2, 77, 6)), np.stack([rng.permutation(77) // 32, rng.integers(3, size=77)])
+    w = (codes - 8) * np.take_along_axis(np.float64(scales), index[..., None], 1)
+
+    @jax.jit
+    def found(x, index):
+        qw = kf.Quantized.from_codes(codes, scales, 8, format="int4", group_index=index)
+        out, d_x = pulled_back(lambda x: kf.grouped_matmul(x, qw, [2, 3], backend=kernel), [x], d_out)
+        return out, d_x, jax.lax.map(lambda layer: kf.quantized_matmul(x, layer, backend=kernel), qw)
+
+    assert_close(found(x, index), (*grouped_by_definition(x, w, d_out, [2, 3], 0)[:2], x @ w))
+
+
 @pytest.mark.parametrize("kernel", [case("triton-cpu"), case("triton-gpu")], indirect=True)
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp8"])
 def test_every_small_float_and_nan(kernel, name, request):

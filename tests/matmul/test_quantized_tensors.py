@@ -47,6 +47,11 @@ def test_a_loader_makes_the_same_choices(g_idx, scale, device, tmp_path):
     arrays = qweight, qzeros, (scale * rng.random((2, 16))).astype("float16"), g_idx
     ours = kf.Quantized.from_gptq(*(tensor_of(each, device) for each in arrays), dtype=torch.float16)
     assert saved(ours, tmp_path) == saved(kf.Quantized.from_gptq(*arrays, dtype="float16"), tmp_path)
+    ours.save(tmp_path / "ours")
+    loaded = kf.Quantized.load(tmp_path / "ours").to(device)
+    assert [each is None or each.tolist() for each in loaded._arrays] == [
+        each is None or each.tolist() for each in ours._arrays
+    ]
 
 
 @on_each_device

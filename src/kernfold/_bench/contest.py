@@ -33,6 +33,7 @@ _FIGURES = {
     "ms": ("{} ms", ".3f"),
     "TFLOP/s": ("{} TFLOP/s", ".3g"),
     "TB/s": ("{} TB/s", ".3g"),
+    "tokens/s": ("{} tokens/s", ".0f"),
     "first call, s": ("first call {} s", ".1f"),
     "error": ("error {}", ".1e"),
     "bytes a point": ("{} bytes a point", ".0f"),
@@ -65,7 +66,7 @@ class Contest(NamedTuple):
     tolerance: float
     # Each builds a peer, or several variants of which the fastest counts. A missing library raises ImportError.
     peers: Mapping[str, Callable[[], Entrant | Iterator[Entrant]]]
-    work: ArrayLike = 0.0  # in 10¹² of `unit`
+    work: ArrayLike = 0.0  # Over the seconds, it is the figure in `unit`.
     unit: str = ""
     error_name: str = "error"
     peer_figures: tuple[str, ...] = ("ms",)

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 import kernfold as kf
-from kernfold._bench import experts, matmul_cpu
+from kernfold._bench import decoder, experts, matmul_cpu
 from kernfold._bench.contest import (
     Case,
     Contest,
@@ -273,6 +273,10 @@ CASES = [
             functools.partial(_quantized_layers, *layer),
         )
         for layer, required in _QUANTIZED_LAYERS.items()
+    ),
+    *(
+        Case(f"8B model in int4, B {b}", None, functools.partial(decoder.contest, decoder.Model(), b, 512))
+        for b in (1, 16)
     ),
     Case("fp8 weights and activations", 0.8, functools.partial(_fp8, None, 4096)),
     Case("fp8 weights and activations, groups of 128", None, functools.partial(_fp8, 128, 4096)),

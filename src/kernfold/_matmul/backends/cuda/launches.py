@@ -52,7 +52,10 @@ def matmul(
         kernel, prepared = _rounding(storage, m, constants)._replace(then=kernel), Output((m, storage.rows), "uint8")
         facts = Output((1 + (problem.activations == "int8"), storage.groups, m), "float32")
     elif w.places is not None:
-        kernel, prepared = _sorting(storage, m, constants)._replace(then=kernel), Output((m, storage.rows), dtype_name(x))
+        kernel, prepared = (
+            _sorting(storage, m, constants)._replace(then=kernel),
+            Output((m, storage.rows), dtype_name(x)),
+        )
         facts = Output((matrices or 1, storage.rows + 1), "int32")
     maps = Output((programs, 256), "uint8") if block.by_tma else None
     arguments = x, index, *w, *(groups or (None, None)), groups[0].shape[0] if groups else 0, m
