@@ -129,6 +129,11 @@ def test_hard_cases_meet_atol_in_float32(name):
     assert marginals_error(result, squares(x.astype(float), y), a, b, epsilon) <= 1e-3
 
 
+def test_the_divergence_of_distant_clouds_in_float32():
+    x = X.astype("float32")
+    np.testing.assert_allclose(kf.sinkhorn_divergence(x, x + np.float32([300, 400]), epsilon=0.01), 500**2, rtol=1e-6)
+
+
 def test_a_sample_saves_iterations_on_the_whole(monkeypatch):
     (x, a), (y, b) = cloud(600, 0), cloud(500, 1)
     whole = kf.sinkhorn(x, y, a, b, epsilon=0.01)
@@ -203,12 +208,16 @@ def test_geomloss_agrees(on_torch):
         np.testing.assert_allclose(each, other, atol=0.02 * abs(other).max())
 
 
-def test_padding_may_hold_nan(on_torch):
-    x, y, a = on_torch.arrays(np.vstack([X, [[np.nan, np.inf]]]), Y, np.append(A, 0))
+@pytest.mark.parametrize("padding", [[np.nan, np.inf], [1e200, 0], [1e9, -1e9]])
+def test_padding_may_hold_anything(on_torch, padding):
+    x, y, a = on_torch.arrays(np.vstack([X, [padding]]), Y, np.append(A, 0))
     found = kf.sinkhorn_divergence(x.requires_grad_(), y, a, epsilon=0.1, atol=1e-8)
     found.backward()
     np.testing.assert_allclose(host(found), dense_divergence(squares, X, Y, A, np.full(23, 1 / 23), 0.1))
     assert x.grad[:-1].isfinite().all()
+    np.testing.assert_allclose(
+        host(kf.sinkhorn_divergence(y.float(), x.float(), None, a.float(), epsilon=0.1)), host(found), rtol=1e-4
+    )
     assert not x.grad[-1].any()
 
 
@@ -217,7 +226,7 @@ def test_under_jit_and_vmap_only_what_failed_is_nan(on_the_cpu):
         return kf.sinkhorn_divergence(x, Y, a, B, epsilon=epsilon)
 
     negative = A + np.append([-1, 1], np.zeros(28))
-    cases = (X, A, 0.1), (X * np.nan, A, 0.1), (X, 2 * A, 0.1), (X, negative, 0.1), (X, A, -0.1), (X + 100, A, 0.001)
+    cases = (X, A, 0.1), (X * np.nan, A, 0.1), (X, 2 * A, 0.1), (X, negative, 0.1), (X, A, -0.1), (X * 100, A, 0.001)
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(divergence)))(*map(jnp.array, zip(*cases, strict=True)))
     np.testing.assert_allclose(values, [dense_divergence(squares, X, Y, A, B, 0.1), *[np.nan] * 5], rtol=1e-4)
     assert np.isnan(slopes).any((1, 2)).tolist() == [False, *[True] * 5]
@@ -246,7 +255,7 @@ def test_the_result_leaves_jit_on_an_explicit_mesh():
 FAILURES = {
     "2 of at most 2 iterations.*Raise max_iter": lambda: {"max_iter": 2},
     "must not be NaN": lambda: {"x": np.vstack([X, [[np.nan, 0]]])},
-    "rounding in float32": lambda: {"x": X.astype("float32") + 100, "y": Y.astype("float32")},
+    "rounding in float32": lambda: {"x": X.astype("float32") * 100, "y": Y.astype("float32")},
 }
 
 

@@ -24,7 +24,7 @@ from kernfold._pairwise.transport.sampling import sample
 _STAGE_ERROR, _COOLING = 3e-3, 8
 _RADIUS = 2.0  # of the first trust region, in units of epsilon
 # An error within so many times its rounding gets so many more iterations.
-_NEAR_ROUNDING, _PATIENCE = 16, 40
+_NEAR_ROUNDING, _PATIENCE = 8, 40
 # Below so many pairs, an iteration on a sample saves nothing. Where launches take the time, it is the second.
 _SAMPLED_PAIRS, _SAMPLED_LAUNCHES = 2**24, 2**31
 # The most iterations of the two kinds that only have to give a start.
@@ -50,7 +50,7 @@ class _State(NamedTuple):
     history: History
     step: AnyArray  # how far `g` was extrapolated
     radius: AnyArray
-    stalled: AnyArray
+    stalled: AnyArray  # the iterations that have been spent near the rounding error
 
 
 class Setting(NamedTuple):
@@ -89,7 +89,7 @@ def _measured(
     """g has just moved by `residual`, which mends the columns. The rows now miss by no more than those did."""
     xp, (a, b) = problem.framework.namespace, operands.weights
     error = abs(xp.exp(xp.log(b) - residual) - b).sum(axis=-2, keepdims=True)
-    rounding = float(np.finfo(problem.framework.dtype(a)).eps) / 2 * (dot(a, abs(f)) + dot(b, abs(g))) / epsilon
+    rounding = 0.75 * float(np.finfo(problem.framework.dtype(a)).eps) * (dot(a, abs(f)) + dot(b, abs(g))) / epsilon
     return Solution(f, g, dot(a, f) + dot(b, g), iterations, error + rounding, rounding)
 
 
@@ -109,7 +109,7 @@ def _averaged(problem: Transport, operands: Operands, tolerance: AnyArray, max_i
 
     def goes_on(state: tuple[Solution, AnyArray]) -> Any:
         found = state[0]
-        is_far = found.error > xp.maximum(tolerance, 2 * found.rounding)
+        is_far = found.error > xp.maximum(tolerance, 1.5 * found.rounding)
         return is_far.any() & (found.iterations < max_iter) & (found.iterations < _MOST_AVERAGES)
 
     zeros = 0 * operands.weights[0]
@@ -124,7 +124,7 @@ def _multiscale(
     if a.shape[-2] * b.shape[-2] < least_pairs or not problem.softmins[0].ignores_order:
         # With a negative epsilon, a softmin is about the greatest cost.
         least, most = (problem.softmin(0, operands, xp.log(b), 0 * b, each) for each in (epsilon, -epsilon))
-        spread = xp.amax(xp.where(xp.isfinite(most - least), most - least, 0), axis=-2, keepdims=True)
+        spread = xp.amax(xp.where(xp.isfinite(most - least) & (a > 0), most - least, 0), axis=-2, keepdims=True)
         first = xp.maximum(epsilon, spread / _COOLING)
         return _annealed(problem, operands, _begun(operands, 0 * b), first, tolerance, max_iter)
     (i, few_a), (j, few_b) = (sample(problem.framework, *each) for each in zip(points, (a, b), strict=True))
@@ -132,9 +132,7 @@ def _multiscale(
     few = Operands((few_a, few_b), epsilon, taken, ())
     # The sample differs from the whole by about as much.
     coarse = tolerance.clip(0.5 * min(len(i), len(j)) ** -0.5, None)
-    f = _multiscale(
-        setting, few, [each[rows] for each, rows in zip(points, (i, j), strict=True)], coarse, _MOST_ON_A_SAMPLE
-    ).f
+    f = _multiscale(setting, few, [points[0][i], points[1][j]], coarse, _MOST_ON_A_SAMPLE).f
     across = operands._replace(of_softmins=[(), problem.softmins[1].taken(operands.of_softmins[1], i=i)])
     g = problem.softmin(1, across, xp.log(few_a), f, epsilon)
     # A sample may have no plan of finite cost where the whole has one.
@@ -147,7 +145,7 @@ def _annealed(
 ) -> Solution:
     """Iterate from the g of `start`, while epsilon falls from `first`. Each entry of the batch has its own stages."""
     framework, xp, (a, b), target = problem.framework, problem.framework.namespace, operands.weights, operands.epsilon
-    log_a, log_b = xp.log(a), xp.log(b)
+    log_a, log_b, has_weight = xp.log(a), xp.log(b), b > 0
 
     def step(state: _State) -> _State:
         last, g, iterations = state.found, state.g, state.found.iterations + 1
@@ -159,7 +157,7 @@ def _annealed(
         new = _measured(problem, operands, f, image, residual, epsilon, iterations)
 
         gain = dot(a, f - last.f) + dot(b, g - state.last_g)
-        is_dropped = (state.step > 0) & ~(gain >= -8 * new.rounding * epsilon) & (epsilon == state.epsilon)
+        is_dropped = (state.step > 0) & ~(gain >= -4 * new.rounding * epsilon) & (epsilon == state.epsilon)
         is_taken, is_final = state.running & ~is_dropped, epsilon == target
         is_near = new.error <= _NEAR_ROUNDING * new.rounding
         cools = is_taken & ~is_final & (is_near | (new.error <= tolerance.clip(_STAGE_ERROR, None)))
@@ -176,7 +174,7 @@ def _annealed(
         history = state.history.extended(framework, moved, change, has_last & state.has_last)
         grown = xp.where(has_last, xp.maximum(state.radius, 2 * state.step), _RADIUS)
         radius = xp.where(is_dropped, state.step / 4, xp.where(is_taken, grown, state.radius))
-        extra = xp.nan_to_num(history.extrapolation(framework, residual, b))
+        extra = xp.nan_to_num(history.extrapolation(framework, residual, b)) * has_weight
         length = xp.amax(abs(extra), axis=-2, keepdims=True)
 
         found = Solution._make(
@@ -197,10 +195,9 @@ def _annealed(
             stalled,
         )
 
-    zero, running = 0 * target, start.error > tolerance
-    state = _State(
-        start, running, start.g, first, start.g, zero > 0, History.empty(framework, b), zero, zero + _RADIUS, zero
-    )
-    return framework.while_loop(
-        lambda state: state.running.any() & (state.found.iterations < max_iter), step, state
-    ).found
+    def goes_on(state: _State) -> Any:
+        return state.running.any() & (state.found.iterations < max_iter)
+
+    zero, running, history = 0 * target, start.error > tolerance, History.empty(framework, b)
+    state = _State(start, running, start.g, first, start.g, zero > 0, history, zero, zero + _RADIUS, zero)
+    return framework.while_loop(goes_on, step, state).found
