@@ -15,7 +15,7 @@ PRODUCTS = "moe grouped_matmul quantized_matmul linear_cross_entropy"
 # A backend, its operations, and the most that has been done with their kernels on each kind of device.
 CHECKED = [
     ("cuda", FORMULAS, "run: H100. Compiled: sm_75 to sm_120"),
-    ("cuda", "grouped_matmul quantized_matmul", "run: H200"),
+    ("cuda", "moe grouped_matmul quantized_matmul", "run: H200"),
     ("llvm", FORMULAS, "run: x86-64 with AVX2 and AVX-512. Compiled: SSE2, Arm"),
     ("llvm", "grouped_matmul quantized_matmul", "run: x86-64 with AVX2 and AVX-512"),
     ("hip", FORMULAS, "compiled: gfx90a, gfx942, gfx1100. Emulated on a CPU"),

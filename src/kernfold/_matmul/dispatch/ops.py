@@ -41,6 +41,7 @@ _BACKENDS: dict[str, dict[str, Routine]] = {
     },
     "moe": {
         "pallas": experts.Experts(Experts(), forward=_GROUPED["pallas"], backward=_GROUPED["pallas"]),
+        "cuda": experts.Experts(Experts(), forward=_GROUPED["cuda"], backward=_GROUPED["triton"]),
         "triton": experts.Experts(Experts(), forward=_GROUPED["triton"], backward=_GROUPED["triton"]),
         "xla": Experts(),
         "reference": reference.Experts(),

@@ -14,7 +14,7 @@ from kernfold._core.runtime import cuda
 from kernfold._matmul.backends.cuda import launches, tiling
 from kernfold._matmul.backends.launched import Launched
 from kernfold._matmul.problems.formats import Packed
-from kernfold._matmul.problems.products import Product
+from kernfold._matmul.problems.products import Product, Routed
 
 # Each block keeps the plan of all groups in shared memory.
 _MOST_MATRICES = 1024
@@ -76,10 +76,10 @@ class Cuda(Launched):
     def configure(self, problem: Product, x: Array, w: Packed, *bounds: Array) -> Config:
         return tiling.default_config(self._processors, problem, x.shape[0], w)
 
-    def matmul(self, problem: Product, config: Config, x: Array, w: Array | Packed, *groups: Array) -> Array:
+    def matmul(self, problem: Product, config: Config, x: Array | Routed, w: Array | Packed, *groups: Array) -> Array:
         assert isinstance(w, Packed)
-        launch = JaxLauncher(self.site.architecture)
-        return launches.matmul(launch, self._processors, problem, config, x, w, *groups[1:])
+        launch, (source, tokens, _) = JaxLauncher(self.site.architecture), Routed.of(x)
+        return launches.matmul(launch, self._processors, problem, config, source, w, *groups[1:], index=tokens)
 
     def input_gradient(
         self, problem: Product, config: Config, x: Array, w: Array | Packed, d_out: Array, *groups: Array
