@@ -73,6 +73,13 @@ def split_calls():
     check(recurrence, [(k, 2), (k, 2), (q, 2), ((4,), 0), ((2, 4, 8, 8), 1)], [2, 1])
     check(kf.linear_cross_entropy, [((2, 5, 8), 0), ((8, 11), None), (torch.randint(11, (2, 5)), 0)], [0])
 
+    def mean_loss(hidden, w, labels, bias):
+        return kf.linear_cross_entropy(hidden, w, labels, bias=bias, transpose_w=True, reduction="mean")
+
+    # The processes ignore different numbers of tokens.
+    labels = torch.tensor([[1, -100, -100], [0, 10, 4]])
+    check(mean_loss, [((2, 3, 8), 0), ((11, 8), 0), (labels, 0), ((11,), None)], [None], gathers=True)
+
     table, lengths = torch.tensor([[2, 0], [1, 3]]), torch.tensor([5, 3])
     pages = [placed(torch.zeros(4, 4, 2, 8), 2) for _ in "kv"]
     new = torch.randn(2, 2, 8)

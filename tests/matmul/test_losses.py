@@ -41,8 +41,8 @@ def capped(logits, softcap):
     return logits if softcap is None else softcap * jnp.tanh(logits / softcap)
 
 
-def dense_entropy(hidden, w, labels=LABELS, label_smoothing=0, z_loss=0, softcap=None):
-    logits = capped(hidden @ w, softcap)
+def dense_entropy(hidden, w, labels=LABELS, label_smoothing=0, z_loss=0, softcap=None, bias=0):
+    logits = capped(hidden @ w + bias, softcap)
     target = (1 - label_smoothing) * jax.nn.one_hot(labels, w.shape[1]) + label_smoothing / w.shape[1]
     loss = -(target * jax.nn.log_softmax(logits)).sum(-1) + z_loss * jax.nn.logsumexp(logits, -1) ** 2
     return jnp.where(labels == -100, 0, loss)
@@ -80,6 +80,75 @@ def test_divergence_with_every_number_learned(name):
 
     ours = functools.partial(call, kf.linear_kl_divergence, **blocks(name))
     check(ours, functools.partial(call, dense_divergence), *BOTH, *np.float32([2, 3]))
+
+
+TIED = HIDDEN, W.T.copy(), TEACHER_HIDDEN, TEACHER_W.T.copy(), normal((30,), seed=3)
+
+
+def tied_losses(labels, hidden, w, teacher_hidden, teacher_w, bias, reduction="mean", **keywords):
+    keywords |= {"transpose_w": True, "reduction": reduction}
+    entropy = kf.linear_cross_entropy(hidden, w, labels, bias=bias, **NUMBERS, **keywords)
+    divergence = kf.linear_kl_divergence(hidden, w, teacher_hidden, teacher_w, labels, temperature=2, **keywords)
+    return jnp.stack([entropy, divergence])
+
+
+@functools.cache
+def tied_by_definition(count):
+    def dense(hidden, w, teacher_hidden, teacher_w, bias):
+        entropy = dense_entropy(hidden, w.T, bias=bias, **NUMBERS)
+        divergence = dense_divergence(hidden, w.T, teacher_hidden, teacher_w.T, temperature=2)
+        return jnp.stack([entropy.sum(), divergence.sum()]) / count
+
+    return exact(quick_jit(with_gradients(dense)), *TIED)
+
+
+@pytest.mark.parametrize(("name", "reduction", "count"), [("xla", "mean", 7), ("reference", "sum", 1)])
+def test_tied_weights_with_a_bias_and_a_reduction(name, reduction, count):
+    call = quick_jit(lambda labels: with_gradients(functools.partial(losses, labels))(*TIED))
+    losses = functools.partial(tied_losses, reduction=reduction, **blocks(name))
+    assert_close(call(LABELS), tied_by_definition(count))
+    # As in PyTorch, the mean of no tokens is NaN and has no gradient.
+    loss, *gradients = call(np.full_like(LABELS, -100))
+    assert_close(loss, np.full(2, np.nan if reduction == "mean" else 0))
+    assert not any(np.asarray(each).any() for each in gradients)
+
+
+@pytest.mark.parametrize("way", ["auto", "explicit", "shard_map"])
+@pytest.mark.slow
+@pytest.mark.jax_only
+def test_tied_weights_with_a_split_vocabulary(way):
+    mesh = make_mesh(AxisType.Explicit if way == "explicit" else AxisType.Auto)
+    specs, call = [P("a"), P("b"), P("a"), P("b"), P("b")], functools.partial(tied_losses, LABELS)
+    if way == "shard_map":
+        specs[0] = specs[2] = P()
+        call = jax.shard_map(functools.partial(call, axis_name="b"), in_specs=tuple(specs), out_specs=P())
+    arrays = [placed(mesh, array, spec) for array, spec in zip(TIED, specs, strict=True)]
+    with jax.set_mesh(mesh):
+        program = quick_jit(with_gradients(call)).lower(*arrays).compile()
+        assert_close(program(*arrays), tied_by_definition(7))
+    assert collectives(program) == {"all-reduce"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.jax_only
+def test_tied_embeddings_are_not_copied(dtype):
+    hidden, w = jax.ShapeDtypeStruct((64, 256), "float32"), jax.ShapeDtypeStruct((50257, 256), dtype)
+
+    def loss(hidden, w):
+        return kf.linear_cross_entropy(hidden, w, np.arange(64), transpose_w=True, reduction="mean")
+
+    program = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(hidden, w).compile()
+    assert program.memory_analysis().temp_size_in_bytes < w.size * w.dtype.itemsize / 4
+
+
+def test_a_bias_of_minus_infinity_masks_its_class():
+    def call(loss, hidden, w, bias):
+        return loss(hidden, w, ALLOWED_LABELS, bias=bias + np.where(np.isin(range(30), MASKED), least, 0).astype("f4"))
+
+    least = -np.inf
+    found = quick_jit(with_gradients(functools.partial(call, kf.linear_cross_entropy)))(HIDDEN, W, TIED[4])
+    least = -1e4
+    assert_close(found, exact(quick_jit(with_gradients(functools.partial(call, dense_entropy))), HIDDEN, W, TIED[4]))
 
 
 @pytest.mark.slow
@@ -428,6 +497,9 @@ def test_explain():
         ({"labels": LABELS.ravel()}, r"labels \(...\)"),
         ({"labels": LABELS / 2}, "integer values"),
         ({"w": W.T}, "pass its transpose"),
+        ({"transpose_w": True}, r"w \(V, D\).*or transpose_w=False"),
+        ({"bias": W[0, 1:]}, r"bias has shape \(29,\). Expected \(30,\)"),
+        ({"reduction": "batchmean"}, "Expected one of 'none', 'mean', 'sum'"),
         ({"w": W[:, :0]}, "at least 1"),
         ({"label_smoothing": 1.5}, "from 0 to 1"),
         ({"z_loss": -1}, "0 or more"),

@@ -444,32 +444,74 @@ def test_what_the_kernels_decline(pretend, uncompiled):
         assert kf.explain(functools.partial(experts, out_dtype="float64"), x, w).kernels[0].backend == "xla"
 
 
+TIED = {"transpose_w": True, "softcap": 3.0}
+
+
 @pytest.mark.parametrize(
-    ("kernel", "dtype", "tokens", "width", "classes"),
+    ("kernel", "dtype", "tokens", "width", "classes", "options"),
     [
-        case("pallas-cpu", "bfloat16", 9, 20, 300),
-        case("pallas-gpu", "bfloat16", 333, 100, 5003),
-        case("pallas-gpu", "float16", 1024, 256, 3072),
+        case("pallas-cpu", "bfloat16", 9, 20, 300, {}),
+        case("pallas-cpu", "float16", 9, 20, 300, TIED),
+        case("pallas-cpu", "bfloat16", 70, 20, 264, {**TIED, "reduction": "mean"}),
+        case("pallas-gpu", "bfloat16", 333, 100, 5003, {"reduction": "sum"}),
+        case("pallas-gpu", "float16", 1024, 256, 3072, TIED),
+        case("pallas-gpu", "bfloat16", 333, 100, 5000, {"reduction": "sum"}),
+        case("pallas-gpu", "bfloat16", 1100, 256, 3072, {**TIED, "reduction": "mean"}),
     ],
     indirect=["kernel"],
 )
-def test_cross_entropy(kernel, dtype, tokens, width, classes):
-    hidden, w = normal((tokens, width), (width, classes), dtype=jnp.dtype(dtype))
+def test_cross_entropy(kernel, dtype, tokens, width, classes, options):
+    """With a softcap there is a bias too, and every number is learned."""
+    hidden, w, bias = normal((tokens, width), (width, classes), (classes,), dtype=jnp.dtype(dtype))
     labels = np.random.default_rng(0).integers(classes, size=tokens)
     labels[:3] = -100, 0, classes - 1
-    config = {"columns": 256 * (1 + classes // 2000), "kept": classes // 768 * 256 or 256}
-    keywords = {"label_smoothing": 0.1, "z_loss": 0.01, "backend": kernel, "config": config}
+    config = {"columns": 256 * (1 + classes // 2000), "kept": classes // 768 * 256 or 256, "rows": 64 << tokens // 300}
+    numbers, reduction = [np.float32(0.1), np.float32(0.01)], options.get("reduction", "none")
+    if "softcap" in options:
+        w, numbers = (w / 4).T.copy(), [*numbers, np.float32(options["softcap"]), bias]
+        config["rows"] = min(config["rows"], 192)
 
-    def dense(hidden, w):
-        log_p = jax.nn.log_softmax(logits := hidden @ w)
-        loss = -0.9 * log_p[np.arange(tokens), labels] - 0.1 * log_p.mean(1) + 0.01 * jax.nn.logsumexp(logits, 1) ** 2
-        return jnp.where(labels < 0, 0, loss)
+    def dense(hidden, w, smoothing, z_loss, softcap=None, bias=None):
+        logits = hidden @ w if softcap is None else softcap * jnp.tanh((hidden @ w.T + bias) / softcap)
+        log_p, lse = jax.nn.log_softmax(logits), jax.nn.logsumexp(logits, 1)
+        loss = (smoothing - 1) * log_p[np.arange(tokens), labels] - smoothing * log_p.mean(1) + z_loss * lse**2
+        loss = jnp.where(labels < 0, 0, loss)
+        return {"none": loss, "sum": loss.sum(), "mean": loss.sum() / (tokens - 1)}[reduction]
 
-    right = exact(jax.jit(with_gradients(dense)), hidden, w)
+    def call(hidden, w, *numbers):
+        learned = dict(zip(("label_smoothing", "z_loss", "softcap", "bias"), numbers, strict=False))
+        return kf.linear_cross_entropy(hidden, w, labels, **options | learned, backend=kernel, config=config)
+
+    right = exact(jax.jit(with_gradients(dense)), hidden, w, *numbers)
     hidden[0] = np.nan
-    found = jax.jit(with_gradients(functools.partial(kf.linear_cross_entropy, labels=labels, **keywords)))(hidden, w)
+    found = jax.jit(with_gradients(call))(hidden, w, *numbers)
     assert_close(found[0], right[0])
     assert_close(found[1:], right[1:], dtype)
+
+
+@pytest.mark.parametrize("kernel", [case("pallas-cpu"), case("pallas-gpu")], indirect=True)
+def test_a_summed_cross_entropy_with_masked_classes_and_nan(kernel):
+    masked = np.r_[0:256, 260]
+    allowed = np.setdiff1d(np.arange(272), masked)
+    hidden, w = masking(*normal((9, 15), (15, 272), dtype=jnp.bfloat16), masked)
+    right = exact(
+        jax.value_and_grad(lambda h, w: -jax.nn.log_softmax(h @ w[:, allowed])[1:, 3].sum(), (0, 1)), hidden, w
+    )
+
+    @jax.jit
+    def gradients(hidden, labels, cotangent):
+        call = functools.partial(kf.linear_cross_entropy, labels=labels, reduction="sum", backend=kernel)
+        return pulled_back(call, (hidden, w), cotangent)
+
+    hidden[0], labels = np.nan, np.r_[-100, [allowed[3]] * 8]
+    found = gradients(hidden, labels, np.float32(1))
+    assert_close(found[0], right[0])
+    assert_close(found[1:], right[1], "bfloat16")
+    loss, d_hidden, d_w = gradients(hidden, np.r_[-100, 272, labels[2:]], np.float32(1))
+    assert np.isnan([loss, *d_hidden[1], *d_w.ravel()]).all()
+    assert_close(d_hidden[2:], right[1][0][2:], "bfloat16")
+    loss, *both = gradients(hidden, labels.clip(256), np.float32(0))
+    assert np.isnan(loss) and not any(np.asarray(each).any() for each in both)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ Axes with one letter are split as the first argument's is, and a dot stays whole
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -65,6 +66,8 @@ def on_shards(call: Callable[[Given], Any], layouts: Mapping[str, str], given: G
     local = {name: each.shifted(name, *starts) if isinstance(each, Recorded) else each for name, each in local.items()}
     if isinstance(local.get("key"), Tensor) and "dropout" in local:
         local["key"] = local["key"].view(torch.int32) + split.part(split.letters)[0]
+    if local.get("reduction") in ("mean", "sum"):
+        return _reduced(call, local, split)
 
     results: list[Tensor] = []
     structure = flattened("A result", call(local), results)
@@ -77,6 +80,24 @@ def on_shards(call: Callable[[Given], Any], layouts: Mapping[str, str], given: G
         for each, layout in zip(results, found, strict=True)
     ]
     return unflattened(structure, iter(placed))
+
+
+def _reduced(call: Callable[[Given], Tensor], local: Given, split: _Split) -> DTensor:
+    """A loss's sum or mean over the tokens of all processes."""
+
+    def added(term: Tensor) -> DTensor:
+        whole = DTensor.from_local(term, split.mesh, split.placements("", Partial()), run_check=False)
+        return whole.redistribute(split.mesh, [Replicate()] * split.mesh.ndim)
+
+    total = added(call({**local, "reduction": "sum"}))
+    if local["reduction"] == "sum":
+        return total
+    hidden, labels = local["hidden"], local.get("labels")
+    is_counted = torch.ones(hidden.shape[:-1], dtype=torch.bool, device=hidden.device)
+    if labels is not None:
+        is_counted = torch.as_tensor(labels, device=hidden.device).long() != local.get("ignore_index", -100)
+    count = added(is_counted.sum())
+    return cast(DTensor, torch.where(count == 0, math.nan, total / count.clamp(min=1)))
 
 
 def _on(mesh: DeviceMesh, name: str, tensor: Tensor) -> DTensor:

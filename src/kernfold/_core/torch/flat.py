@@ -114,13 +114,13 @@ def merged(flat: Flat) -> Flat:
 
 
 def accumulated(flat: Flat) -> Flat:
-    """A matrix product that is only added to a float32 operand, such as a loop's sum, gets that as a third operand."""
+    """A matrix product that is only added to an operand, such as a loop's sum, gets that as a third operand."""
     uses = collections.Counter(variables([*(atom for eqn in flat.eqns for atom in eqn.invars), *flat.outvars]))
     products = {eqn.outvars[0]: eqn for eqn in flat.eqns if eqn.primitive.name == "dot_general"}
     eqns = {eqn.outvars[0]: eqn for eqn in flat.eqns}
     for eqn in (each for each in flat.eqns if each.primitive.name in ("add", "add_any")):
         for total, term in itertools.permutations(variables(eqn.invars), 2):
-            is_alike = _type(total) == _type(term) and _type(total)[0] == "float32"
+            is_alike = _type(total) == _type(term) and _type(total)[0] in ("float32", "bfloat16")
             if term in products and uses[term] == 1 and total in flat.invars and is_alike:
                 product = eqns.pop(term)
                 eqns[eqn.outvars[0]] = product.replace(invars=[*product.invars, total], outvars=eqn.outvars)

@@ -39,6 +39,8 @@ def _moved(move: Callable[..., Array], start: Array, *arrays: Array) -> Array:
 
     @jax.custom_jvp
     def as_bits(start: Array, *arrays: Array) -> Array:
+        # Otherwise the view would be lifted out of a loop, as a copy.
+        start, arrays = lax.optimization_barrier((start, arrays))
         return move(start, *(array.view("uint16") for array in arrays)).view(jnp.bfloat16)
 
     as_bits.defjvp(lambda primals, tangents: (as_bits(*primals), move(primals[0], *tangents[1:])))
@@ -54,24 +56,25 @@ def write(array: Array, block: Array, start: Array, axis: int = 0) -> Array:
     return _moved(lambda at, whole, part: lax.dynamic_update_slice_in_dim(whole, part, at, axis), start, array, block)
 
 
-def stripes_of(w: Array) -> int:
+def stripes_of(w: Array, axis: int = -1) -> int:
     """Return a multiple of the number of parts into which XLA may have split the columns."""
     if traced_for():
         return 1
     mesh = jax.typeof(w).sharding.mesh
     devices = jax.device_count() if mesh.empty else math.prod(mesh.shape[name] for name in mesh.auto_axes)
-    return max(count for count in range(1, _MOST_STRIPES + 1) if math.gcd(devices, w.shape[-1]) % count == 0)
+    return max(count for count in range(1, _MOST_STRIPES + 1) if math.gcd(devices, w.shape[axis]) % count == 0)
 
 
 class Columns:
     """The columns in equal stripes, and in each step the same few columns of every stripe.
 
     A slice of a split axis would be gathered. Here it is the stripes that are split, so every device works in every
-    step. The last step moves back to stay in bounds, and so repeats some columns.
+    step. The last step moves back to stay in bounds, and so repeats some columns. With an `axis` of -2, the matrix is
+    held transposed. It stays so, and only its blocks are turned.
     """
 
-    def __init__(self, length: int, config: Config) -> None:
-        self.stripes = math.gcd(length, config["stripes"])
+    def __init__(self, length: int, config: Config, axis: int = -1) -> None:
+        self.axis, self.stripes = axis, math.gcd(length, config["stripes"])
         self.span = length // self.stripes
         self.width = min(max(config["columns"] // self.stripes, 1), self.span)
         self.steps = jnp.arange(-(-self.span // self.width), dtype="int32")
@@ -80,16 +83,18 @@ class Columns:
         return jnp.minimum(step * self.width, self.span - self.width)
 
     def striped(self, array: Array) -> Array:
-        return array.reshape(*array.shape[:-1], self.stripes, self.span)
+        axis = array.ndim + self.axis
+        return array.reshape(*array.shape[:axis], self.stripes, self.span, *array.shape[axis + 1 :])
 
     def joined(self, striped: Array) -> Array:
-        return lax.collapse(striped, striped.ndim - 2)
+        return lax.collapse(striped, striped.ndim + self.axis - 1, striped.ndim + self.axis + 1)
 
     def read(self, striped: Array, step: Array) -> Array:
-        return read(striped, self._start(step), self.width, -1)
+        block = read(striped, self._start(step), self.width, self.axis)
+        return block if self.axis == -1 else jnp.moveaxis(block, -1, 0)
 
     def write(self, striped: Array, block: Array, step: Array) -> Array:
-        return write(striped, block, self._start(step), -1)
+        return write(striped, block if self.axis == -1 else jnp.moveaxis(block, 0, -1), self._start(step), self.axis)
 
     def indices(self, step: Array) -> Array:
         within = self._start(step) + jnp.arange(self.width, dtype="int32")

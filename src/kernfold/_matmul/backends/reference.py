@@ -13,6 +13,7 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from kernfold._core.dispatch.backend import Config, Routine
+from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._matmul.backends import logits
 from kernfold._matmul.backends.activations import on_floats
@@ -21,9 +22,10 @@ from kernfold._matmul.backends.gating import mistakes
 from kernfold._matmul.backends.learned_scales import without_empty_groups
 from kernfold._matmul.backends.packing import dense
 from kernfold._matmul.backends.schedule import initial_sum
+from kernfold._matmul.backends.vocabulary import reduced
 from kernfold._matmul.problems.experts import Layer, Operands
 from kernfold._matmul.problems.formats import Packed
-from kernfold._matmul.problems.products import Divergences, Entropies, Head, Normalizer, Product
+from kernfold._matmul.problems.products import Divergences, Entropies, Head, Normalizer, Product, Total
 
 
 def _weights(problem: Product, w: Array | Packed) -> Array:
@@ -84,10 +86,11 @@ class CollectiveMatmul(Routine):
 
 
 def _log_softmax(head: Head, muted: Array | NDArray[np.bool_]) -> tuple[Array, Normalizer]:
-    hidden, w, *numbers = jax.tree.map(lambda array: array.astype("float64"), head)
-    found = logits.shaped(jnp.where(muted[:, None], 0, logits.projected(hidden, w[:, None])[:, 0]), *numbers)
+    hidden, w, bias, *numbers = jax.tree.map(lambda array: array.astype("float64"), head)
+    found = logits.projected(hidden, (w.T if head.is_transposed else w)[:, None])[:, 0]
+    found = logits.shaped(jnp.where(muted[:, None], 0, found if bias is None else found + bias), *numbers)
     top = lax.stop_gradient(found.max(1))
-    is_empty, shift = top == -jnp.inf, top.astype(jnp.promote_types(head.w.dtype, "float32"))
+    is_empty, shift = top == -jnp.inf, top.astype(jnp.promote_types(head.hidden.dtype, "float32"))
     found -= jnp.where(is_empty, 0, top)[:, None]
     log_sum = jnp.log(jnp.where(is_empty, 1, jnp.exp(found).sum(1)))
     return found - log_sum[:, None], Normalizer(shift, jnp.where(jnp.isinf(shift), 0, top - shift) + log_sum)
@@ -98,7 +101,7 @@ def _loss(definition: Callable[..., Any], labels: Array | None, heads: Sequence[
 
     def in_float64(labels: Array | None, heads: Sequence[Head], muted: Array | NDArray[np.bool_]) -> Any:
         results = definition(labels, *(_log_softmax(head, muted) for head in heads))
-        return jax.tree.map(lambda array: array.astype(jnp.promote_types(heads[0].w.dtype, "float32")), results)
+        return jax.tree.map(lambda array: array.astype(accumulator(heads[0].hidden.dtype)), results)
 
     def pullback(labels: Array | None, heads: Sequence[Head], out: Any, cotangents: Any) -> Any:
         muted = logits.is_muted([each.log_sum for each in out if isinstance(each, Normalizer)], cotangents)
@@ -109,13 +112,13 @@ def _loss(definition: Callable[..., Any], labels: Array | None, heads: Sequence[
 
 
 class CrossEntropy(Routine):
-    def run(self, problem: None, config: Config, head: Head, labels: Array) -> Entropies:
+    def run(self, problem: None, config: Config, head: Head, labels: Array, total: Total | None) -> Any:
         def definition(labels: Array, model: tuple[Array, Normalizer]) -> Entropies:
             log_p, normalizer = model
             is_label = labels[:, None] == jnp.arange(log_p.shape[1])
             return jnp.where(is_label, -log_p, 0).sum(1), -log_p.mean(1), normalizer
 
-        return _loss(definition, labels, [head])
+        return reduced(_loss(definition, labels, [head]), labels, total)
 
 
 class Divergence(Routine):

@@ -50,12 +50,38 @@ class Product(NamedTuple):
 
 
 class Head(NamedTuple):
-    """The arrays of the logits softcap * tanh(hidden @ w / softcap) / temperature."""
+    """The arrays of the logits softcap * tanh((hidden @ w + bias) / softcap) / temperature."""
 
     hidden: Array  # (T, D)
     w: Array  # (D, V)
+    bias: Array | None = None  # (V,)
     softcap: Array | None = None
     temperature: Array | None = None
+
+    @property
+    def is_transposed(self) -> bool:
+        return isinstance(self, TransposedHead)
+
+    @property
+    def class_axis(self) -> int:
+        return -2 if self.is_transposed else -1
+
+    @property
+    def classes(self) -> int:
+        return self.w.shape[self.class_axis]
+
+
+class TransposedHead(Head):
+    """Its w is (V, D). A pytree's type is static, where a field would be traced."""
+
+
+class Total(NamedTuple):
+    """What makes one number of the tokens' `Entropies`: the sum of their losses, each times `weight`."""
+
+    ignored: Array  # (T,)
+    weight: Array
+    smoothing: Array
+    z_loss: Array
 
 
 class Normalizer(NamedTuple):

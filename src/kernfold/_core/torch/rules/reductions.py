@@ -133,7 +133,7 @@ def _greatest(keys: Tensor, count: int, axis: int) -> Tensor:
 def _dot(p: Printer, eqn: JaxprEqn, a: Value, b: Value, total: Value | None = None) -> Value:
     """Products are exact and sums have at least float32, which is all that any precision asks.
 
-    `flat.accumulated` gives it a float32 `total`, to which the product is added.
+    `flat.accumulated` gives it a `total`, to which the product is added.
     """
     like, (summed, batch) = result_of(eqn), eqn.params["dimension_numbers"]
     if 0 in a.shape:
@@ -182,15 +182,19 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 def _narrow_product(a: Tensor, b: Tensor) -> Tensor:
     """cuBLAS rounds as it stores, which saves a pass. But it may split a small result's sum into rounded parts."""
+    return a.bmm(b) if _rounds_once(a, b) else _product(a, b).to(a.dtype)
+
+
+def _rounds_once(a: Tensor, b: Tensor) -> bool:
     is_large = a.shape[1] * b.shape[2] >= _UNSPLIT_ENTRIES
-    if a.is_cuda and is_large and not torch.backends.cuda.matmul.allow_fp16_accumulation:
-        return a.bmm(b)
-    return _product(a, b).to(a.dtype)
+    return a.is_cuda and is_large and not torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if a.itemsize == 2 and a.is_cuda:
+    if a.itemsize == 2 and a.is_cuda and total.dtype == torch.float32:
         torch.baddbmm(total, a, b, out_dtype=torch.float32, out=total)
+    elif a.dtype == total.dtype == torch.bfloat16 and _rounds_once(a, b):
+        total.baddbmm_(a, b)
     else:
         total.add_(_product(a, b))
 

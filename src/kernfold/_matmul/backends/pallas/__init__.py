@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
 import jax
 from jax import Array
@@ -12,12 +12,15 @@ from jax import Array
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
-from kernfold._core.jax.pullback import with_kernels
+from kernfold._core.runtime import triton
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends.gating import Gating
 from kernfold._matmul.backends.launched import Launched
 from kernfold._matmul.problems.formats import Packed
-from kernfold._matmul.problems.products import Entropies, Head, Product, Routed
+from kernfold._matmul.problems.products import Head, Product, Routed, Total
+
+# The most chunks of tokens whose terms of w's gradient are added in 16 bits.
+NARROW_SUMS = 4
 
 
 class Grouped(Launched):
@@ -85,22 +88,32 @@ class Grouped(Launched):
 class CrossEntropy(KernelRoutine):
     # Otherwise a gradient inside shard_map would run the forward pass again.
     tracks_varying_axes = True
-    choices = {"columns": range(256, 2**20 + 1, 256), "kept": range(0, 2**24 + 1, 256), "band": range(1, 65)}
+    choices = {
+        "columns": range(256, 2**20 + 1, 256),
+        "kept": range(0, 2**24 + 1, 256),
+        "band": range(1, 65),
+        "rows": range(64, 2**20 + 1, 64),
+    }
 
     def why_unavailable(self) -> str | None:
         return why_no_mosaic_gpu()
 
-    def why_unsupported(self, problem: None, head: Head, labels: Array) -> str | None:
-        if (dtype := head.w.dtype.name) not in ("bfloat16", "float16"):
+    def why_unsupported(self, problem: None, head: Head, labels: Array, total: Total | None) -> str | None:
+        if (dtype := head.hidden.dtype.name) not in ("bfloat16", "float16"):
             return f"it takes bfloat16 and float16, not {dtype}"
-        if head.softcap is not None or 0 in head.hidden.shape:
-            return "it takes no softcap and no empty operand"
-        if labels.shape[0] * head.w.shape[1] > 2**36:
+        if 0 in head.hidden.shape:
+            return "it takes no empty operand"
+        if labels.shape[0] * head.classes > 2**36:
             return "the sums of its tiles would take more than 4 GiB"
         return why_not_hopper(self.site)
 
-    def configure(self, problem: None, head: Head, labels: Array) -> Config:
-        tokens, (width, classes) = len(labels), head.w.shape
+    def configure(self, problem: None, head: Head, labels: Array, total: Total | None) -> Config:
+        (tokens, width), classes = head.hidden.shape, head.classes
+        if _goes_by_tokens(head, total):
+            # Up to here, a chunk is smaller than the float32 sum for w's gradient that more chunks need.
+            is_short = tokens <= NARROW_SUMS * (2 * width + 2048)
+            chunks = min(ceil_div(tokens, 2048), NARROW_SUMS) if is_short else ceil_div(tokens, 4096)
+            return {"rows": ceil_div(tokens, 128 * chunks) * 128, "band": 16}
         # A block of the logits' gradient, in 16 bits, is no larger than the sum for that of `hidden`.
         steps = ceil_div(classes, min(max(2 * width, 2048), 8192))
         columns = ceil_div(classes, 256 * steps) * 256
@@ -108,11 +121,14 @@ class CrossEntropy(KernelRoutine):
         kept = min(classes // 2, width * classes // tokens)
         return {"columns": columns, "kept": min(kept, 2**24) // columns * columns, "band": 16}
 
-    def run(self, problem: None, config: Config, head: Head, labels: Array) -> Entropies:
+    def run(self, problem: None, config: Config, head: Head, labels: Array, total: Total | None) -> Any:
         from kernfold._matmul.backends.pallas import losses
 
-        def plain(labels: Array, head: Head) -> Entropies:
-            return self.fallback.by_default(None, head, labels)
+        kind = losses.ByTokens if _goes_by_tokens(head, total) else losses.ByClasses
+        return kind(self.site, config, self.fallback)(head, labels, total)
 
-        forward, backward = (functools.partial(each, self.site, config) for each in (losses.forward, losses.backward))
-        return with_kernels(plain, forward, backward, labels, head, self.site.expected)
+
+def _goes_by_tokens(head: Head, total: Total | None) -> bool:
+    """float16 cannot hold a gradient before the loss's scale is known, and cuBLAS copies w to align its classes."""
+    is_suited = total is not None and head.hidden.dtype == "bfloat16" and head.classes % 8 == 0
+    return is_suited and not triton.why_unavailable()

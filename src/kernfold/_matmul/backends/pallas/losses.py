@@ -1,147 +1,178 @@
-"""Fused linear cross-entropy on Hopper. A tile of logits z = hidden @ w stays in registers, in a GEMM's epilogue.
+"""Fused linear cross-entropy on Hopper: the loops that turn the gradient in the logits into those of hidden and w.
 
-    loss = logsumexp(z) - z[label]        d_z = softmax(z) - onehot(label)
-
-Only a tile's online-softmax statistics or its gradient are written. For a gradient, the exponentials of the first
-`kept` classes are saved in 16 bits, and the others are computed again.
+d_hidden = d_z @ wᵀ        d_w = hiddenᵀ @ d_z        d_bias = Σ_tokens d_z
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from kernfold._core.dispatch.backend import Config, Site
-from kernfold._core.hopper.instructions import Hopper
-from kernfold._core.hopper.layouts import ROWS, TILE, Ref, spread
-from kernfold._core.hopper.pipeline import aligned, rounded
-from kernfold._core.jax.softmax import Softmax, along, floored
-from kernfold._matmul.backends.blocks import Columns, dot, filled, read, varying_as
-from kernfold._matmul.backends.logits import entropies, finite, times
-from kernfold._matmul.backends.pallas.pipeline import TILE_ROWS, Gemm, Tile, in_bands, quotient
+from kernfold._core.codegen.triton import constant_lines, kernel_file
+from kernfold._core.dispatch.backend import Config, Routine, Site
+from kernfold._core.hopper.pipeline import rounded
+from kernfold._core.jax.launcher import JaxLauncher
+from kernfold._core.jax.pullback import with_kernels
+from kernfold._core.runtime.launch import InPlace, Kernel, Strided
+from kernfold._core.sizes import ceil_div
+from kernfold._matmul.backends.blocks import Columns, dot, filled, varying_as
+from kernfold._matmul.backends.logits import finite
+from kernfold._matmul.backends.pallas import NARROW_SUMS
+from kernfold._matmul.backends.pallas.logit_tiles import COLUMNS, Kept, Pull, computed_slopes, recalled_slopes, softmax
 from kernfold._matmul.backends.scaling import factors, greatest
-from kernfold._matmul.problems.products import Entropies, Head
+from kernfold._matmul.backends.vocabulary import reduced
+from kernfold._matmul.problems.products import Entropies, Head, Total
 
-_COLUMNS, _STAGES = 256, 4
-_SHAPE = ROWS, _COLUMNS
-# The exponentials are at most 1. In float16 they are kept times this, so that small ones do not underflow.
-_KEPT_SCALE = 2.0**15
+# The labels, which tokens are ignored, and the weight of a loss. And the head, the label smoothing and the z-loss.
+Constants, Floats = tuple[Array, Array, Array], tuple[Head, Array, Array]
 
-Finish = Callable[..., Array]
-# The exponentials that are kept, and the share of each of their tiles.
-Kept = tuple[Array, Array] | None
+_REPAIRED = 64  # the side of a tile
 
 
-def _over_logits(
-    name: str, site: Site, config: Config, head: Head, by_token: Sequence[Array], finish: Finish, *results: Any
-) -> Sequence[Array]:
-    """`finish` takes (hopper, the later results, a tile, its logits), and the tile's part of each of `by_token`."""
-    (tokens, width), across = head.hidden.shape, pl.cdiv(head.w.shape[1], _COLUMNS)
-    down = pl.cdiv(tokens, TILE_ROWS)
+@dataclasses.dataclass(frozen=True)
+class _Passes:
+    site: Site
+    config: Config
+    fallback: Routine
 
-    def locate(_: Ref, number: Array) -> Tile:
-        row, column = in_bands(number, down, across, config["band"])
-        return Tile(None, row * TILE_ROWS, tokens - row * TILE_ROWS, column * _COLUMNS, jnp.int32(0), jnp.int32(width))
+    def _with_d_softcap(self, found: Head, head: Head, labels: Array, total: Total | None, cotangent: Any) -> Head:
+        """A softcap is seldom learned, and this is dead code unless it is."""
 
-    def epilogue(hopper: Hopper, refs: Sequence[Ref], others: Sequence[Ref], tile: Tile) -> Callable[[Array], Array]:
-        own = [plgpu.load(ref.at[pl.ds(tile.top, ROWS)], layout=TILE.reduce(1), optimized=False) for ref in refs]
-        return lambda logits: finish(hopper, others, tile, logits, *own)
+        def plain(softcap: Array) -> Any:
+            return self.fallback.by_default(None, head._replace(softcap=softcap), labels, total)
 
-    kernel = Gemm(name, site, _STAGES, _COLUMNS, down * across, locate, epilogue=epilogue)
-    padded = [jnp.pad(each, (0, -tokens % ROWS)) for each in by_token]
-    found = kernel(aligned(head.hidden), aligned(head.w), padded, *results)
-    return jax.tree.map(functools.partial(varying_as, head.w), found)
+        return found if head.softcap is None else found._replace(softcap=jax.vjp(plain, head.softcap)[1](cotangent)[0])
 
 
-def _wide(by_token: Array) -> Array:
-    return spread(by_token, 0, _SHAPE)
+class ByClasses(_Passes):
+    """The backward pass takes a block of classes at a time. It computes their logits again, unless they were kept."""
+
+    def __call__(self, head: Head, labels: Array, total: Total | None) -> Any:
+        def plain(labels: Array, head: Head) -> Entropies:
+            return self.fallback.by_default(None, head, labels, None)
+
+        found = with_kernels(plain, self._forward, self._backward, labels, head, self.site.expected)
+        return reduced(found, labels, total)
+
+    def _forward(self, labels: Array, head: Head, saving: bool) -> tuple[Entropies, Kept | None]:
+        kept = min(self.config["kept"], head.classes) // self.config["columns"] * self.config["columns"]
+        return softmax(self.site, self.config, head, labels, kept * saving)
+
+    def _backward(self, labels: Array, head: Head, kept: Kept | None, out: Entropies, cotangents: Entropies) -> Head:
+        w, scaled, inverse = head.w, cotangents, None
+        if w.dtype == "float16":
+            scale, inverse = factors(greatest(functools.reduce(jnp.add, map(jnp.abs, jax.tree.leaves(cotangents)))))
+            scaled = jax.tree.map(lambda by_token: by_token * scale, cotangents)
+        columns, of_w = (Columns(head.classes, {**self.config, "stripes": 1}, axis) for axis in (-1, head.class_axis))
+        # A token that holds NaN still gives NaN through its factor, unless that is 0.
+        pull, hidden = Pull.of(labels, head.classes, out, scaled), finite(head.hidden)
+
+        def restored(total: Array) -> Array:
+            return total if inverse is None else total * inverse[0]
+
+        def computed(step: Array, block: Array) -> Array:
+            bias = None if head.bias is None else columns.read(head.bias, step)
+            part = head._replace(hidden=hidden, w=block.T if head.is_transposed else block, bias=bias)
+            own = pull._replace(label=labels - columns.indices(step)[0, 0])
+            return computed_slopes(self.site, self.config, part, own)
+
+        def recalled(step: Array, _: Array) -> Array:
+            assert kept is not None
+            return recalled_slopes(head, kept, pull, step * columns.width, columns.width)
+
+        def visit(slopes_of: Callable[[Array, Array], Array], totals: Head, step: Array) -> tuple[Head, None]:
+            slopes = slopes_of(step, block := of_w.read(w, step))
+            # A class that an infinite weight masks has slopes of 0.
+            is_used = jnp.isfinite(block) & (columns.is_new(step) if columns.span % columns.width else True)
+            d_hidden = totals.hidden + dot("tv,dv->td", slopes, jnp.where(is_used, block, 0))
+            d_w = restored(_weight_gradient(head, hidden, slopes, w.dtype if inverse is None else "float32"))
+            d_w = of_w.write(totals.w, d_w.T if head.is_transposed else d_w, step)
+            d_bias = jax.tree.map(lambda d_bias: columns.write(d_bias, slopes.sum(0, "float32"), step), totals.bias)
+            return head._make([d_hidden, d_w, d_bias, None, None]), None
+
+        d_w, d_bias = jax.tree.map(lambda each: varying_as(w, lax.empty(each.shape, each.dtype)), head[1:3])
+        totals = head._make([filled(w, hidden.shape, "float32"), d_w, d_bias, None, None])
+        known = kept.gaps.shape[1] // columns.width if kept else 0
+        for slopes_of, steps in (recalled, columns.steps[:known]), (computed, columns.steps[known:]):
+            if len(steps):
+                totals = lax.scan(functools.partial(visit, slopes_of), totals, steps)[0]
+        d_hidden, d_bias = restored(totals.hidden).astype(hidden.dtype), jax.tree.map(restored, totals.bias)
+        return self._with_d_softcap(totals._replace(hidden=d_hidden, bias=d_bias), head, labels, None, cotangents)
 
 
-def _exp(hopper: Hopper, tile: Array) -> Array:
-    return hopper.math("exp2", _SHAPE, tile * math.log2(math.e))
+class ByTokens(_Passes):
+    """The gradient of a sum is known but for a factor, so the forward pass forms it, a chunk of tokens at a time.
+
+    It keeps all of a chunk's logits. That makes three matmuls, as with stored logits.
+    """
+
+    def __call__(self, head: Head, labels: Array, total: Total | None) -> Array:
+        def plain(constants: Constants, floats: Floats) -> Array:
+            return self.fallback.by_default(None, floats[0], constants[0], Total(*constants[1:], *floats[1:]))
+
+        assert total is not None
+        operands = (labels, *total[:2]), (head, *total[2:])
+        return with_kernels(plain, self._forward, self._backward, *operands, self.site.expected)
+
+    def _forward(self, constants: Constants, floats: Floats, saving: bool) -> tuple[Array, Floats | None]:
+        (labels, ignored, weight), (head, *numbers) = constants, floats
+        if not saving:
+            found = softmax(self.site, self.config, head, labels, 0)[0]
+            return reduced(found, labels, Total(ignored, weight, *numbers)), None
+        tokens, rows = len(labels), min(self.config["rows"], len(labels))
+
+        def in_chunks(array: Array, value: int = 0) -> Array:
+            padding = [(0, -tokens % rows), *[(0, 0)] * (array.ndim - 1)]
+            return jnp.pad(array, padding, constant_values=value).reshape(-1, rows, *array.shape[1:])
+
+        def visit(sums: Any, chunk: tuple[Array, Array, Array]) -> tuple[Any, Array]:
+            hidden, labels, ignored = chunk
+            part, width = head._replace(hidden=hidden), rounded(head.classes, COLUMNS)
+            found, kept = softmax(self.site, self.config, part, labels, width)
+            loss, pulled = jax.vjp(lambda x, *y: reduced(x, labels, Total(ignored, weight, *y)), found, *numbers)
+            d_found, *d_numbers = pulled(jnp.ones_like(loss))
+            assert kept is not None
+            pull = Pull.of(labels, head.classes, found, d_found)
+            slopes = recalled_slopes(head, kept, pull, 0, width)[:, : head.classes]
+            d_w = _weight_gradient(head, finite(hidden), slopes, sums[1].dtype)
+            terms = loss, d_w, None if head.bias is None else slopes.sum(0, "float32"), *d_numbers
+            return jax.tree.map(jnp.add, sums, terms), self._hidden_gradient(head, slopes)
+
+        starts = jax.tree.map(
+            lambda each: filled(head.w, each.shape, each.dtype), (weight, head.w, head.bias, *numbers)
+        )
+        if tokens > NARROW_SUMS * rows:
+            starts = starts[0], starts[1].astype("float32"), *starts[2:]
+        chunks = in_chunks(head.hidden), in_chunks(labels), in_chunks(ignored, True)
+        (loss, d_w, d_bias, *d_numbers), d_hidden = lax.scan(visit, starts, chunks)
+        d_head = head._make([lax.collapse(d_hidden, 0, 2)[:tokens], d_w.astype(head.w.dtype), d_bias, None, None])
+        return loss, (d_head, *d_numbers)
+
+    def _hidden_gradient(self, head: Head, slopes: Array) -> Array:
+        """A weight that is not finite counts as 0. Clearing w would copy it, so a kernel mends what it has spoiled."""
+        found = jnp.matmul(slopes, head.w if head.is_transposed else head.w.T, precision="highest")
+        constants = constant_lines({"SIDE": _REPAIRED, "IS_TRANSPOSED": head.is_transposed})
+        programs = ceil_div(found.shape[0], _REPAIRED) * ceil_div(found.shape[1], _REPAIRED)
+        kernel = Kernel(kernel_file(__package__, "repair_kernel") + constants, "repair", programs, 4, 2)
+        launch = JaxLauncher(None if self.site.interpret else self.site.architecture)
+        mended = launch(kernel, InPlace(found), Strided(slopes, 0), Strided(head.w, 0), *found.shape, head.classes)
+        return varying_as(head.w, mended[0])
+
+    def _backward(self, constants: Constants, floats: Floats, saved: Floats, _: Array, cotangent: Array) -> Floats:
+        d_head, *d_numbers = jax.tree.map(
+            lambda each: jnp.where(cotangent == 0, 0, each * cotangent).astype(each.dtype), saved
+        )
+        total = Total(*constants[1:], *floats[1:])
+        return self._with_d_softcap(d_head, floats[0], constants[0], total, cotangent), *d_numbers
 
 
-def forward(site: Site, config: Config, labels: Array, head: Head, saving: bool) -> tuple[Entropies, Kept]:
-    tokens, classes = len(labels), head.w.shape[1]
-    kept = min(config["kept"], classes) // config["columns"] * config["columns"] * saving
-    is_scaled = head.w.dtype == "float16"
-
-    def finish(hopper: Hopper, others: Sequence[Ref], tile: Tile, logits: Array, label: Array) -> Array:
-        def store(field: int, value: Array) -> Array:
-            others[0][field, quotient(tile.column, _COLUMNS), pl.ds(tile.top, ROWS)] = value
-            return value
-
-        store(0, (logits * (1 / classes)).sum(1))
-        store(1, jnp.where(hopper.indices(1, tile.column, _SHAPE) == _wide(label), logits, 0).sum(1))
-        if classes % _COLUMNS:
-            logits = jnp.where(hopper.indices(1, tile.column, _SHAPE) < classes, logits, -jnp.inf)
-        terms = _exp(hopper, logits - _wide(floored(store(2, logits.max(1)))))
-        store(3, terms.sum(1))
-        return terms * _KEPT_SCALE if is_scaled else terms
-
-    by_tile = jax.ShapeDtypeStruct((4, pl.cdiv(classes, _COLUMNS), rounded(tokens, ROWS)), "float32")
-    like = jax.ShapeDtypeStruct((tokens, kept), head.w.dtype) if kept else None
-    terms, found = _over_logits("softmax", site, config, head, [labels], finish, like, by_tile)
-    means, picked, shifts, totals = found[..., :tokens]
-    softmax, shares = Softmax(shifts, totals).merged(along(0))
-    out = entropies(softmax, labels, picked.sum(0), means.sum(0))
-    return out, (terms, shares[: kept // _COLUMNS] / (_KEPT_SCALE if is_scaled else 1)) if kept else None
-
-
-def backward(
-    site: Site, config: Config, labels: Array, head: Head, saved: Kept, out: Entropies, cotangents: Entropies
-) -> Head:
-    (hidden, w, *_), (shift, log_sum), inverse = head, out[2], None
-    if w.dtype == "float16":
-        scale, inverse = factors(greatest(functools.reduce(jnp.add, map(jnp.abs, jax.tree.leaves(cotangents)))))
-        cotangents = jax.tree.map(lambda by_token: by_token * scale, cotangents)
-    d_label, d_uniform, d_normalizer = cotangents
-    columns, d_label = Columns(w.shape[1], {**config, "stripes": 1}), jnp.where(labels < 0, 0, d_label)
-    factor, d_each = times(d_label + d_uniform + d_normalizer.log_sum, jnp.exp(-log_sum)), d_uniform / w.shape[1]
-    # A token that holds NaN still gives NaN through its factor, unless that is 0.
-    hidden = finite(hidden)
-
-    def finish(hopper: Hopper, _: Sequence[Ref], tile: Tile, logits: Array, *by_token: Array) -> Array:
-        label, shift, factor, d_own, d_each = map(_wide, by_token)
-        target = jnp.where(hopper.indices(1, tile.column, _SHAPE) == label, d_own, d_each)
-        return jnp.where(factor == 0, 0, factor * _exp(hopper, logits - shift)) - target
-
-    def computed(step: Array, block: Array) -> Array:
-        by_token = labels - columns.indices(step)[0, 0], floored(shift), factor, d_label + d_each, d_each
-        like = jax.ShapeDtypeStruct((len(hidden), rounded(columns.width, 8)), w.dtype)
-        slopes = _over_logits("softmax_slopes", site, config, Head(hidden, block), by_token, finish, like)[0]
-        return slopes[:, : columns.width]
-
-    def recalled(step: Array, _: Array) -> Array:
-        assert saved is not None
-        terms, count = read(saved[0], step * columns.width, columns.width, 1), columns.width // _COLUMNS
-        shares = jnp.repeat(times(factor, read(saved[1], step * count, count)).T, _COLUMNS, 1)
-        target = jnp.where(columns.indices(step) == labels[:, None], d_label[:, None], 0) + d_each[:, None]
-        return (jnp.where(shares == 0, 0, shares * terms) - target).astype(w.dtype)
-
-    def visit(slopes_of: Callable[[Array, Array], Array], totals: Head, step: Array) -> tuple[Head, None]:
-        slopes = slopes_of(step, block := columns.read(w, step))
-        # A class that an infinite weight masks has slopes of 0.
-        is_used = jnp.isfinite(block) & (columns.is_new(step) if columns.span % columns.width else True)
-        if inverse is None:
-            d_w = jnp.matmul(hidden.T, slopes, precision="highest")
-        else:
-            d_w = dot("td,tv->dv", hidden, slopes) * inverse[0]
-        d_hidden = totals.hidden + dot("tv,dv->td", slopes, jnp.where(is_used, block, 0))
-        return Head(d_hidden, columns.write(totals.w, d_w, step)), None
-
-    totals = Head(filled(w, hidden.shape, "float32"), varying_as(w, lax.empty(w.shape, w.dtype)))
-    known = saved[0].shape[1] // columns.width if saved else 0
-    for slopes_of, steps in (recalled, columns.steps[:known]), (computed, columns.steps[known:]):
-        if len(steps):
-            totals = lax.scan(functools.partial(visit, slopes_of), totals, steps)[0]
-    d_hidden = totals.hidden if inverse is None else totals.hidden * inverse[0]
-    return totals._replace(hidden=d_hidden.astype(hidden.dtype))
+def _weight_gradient(head: Head, hidden: Array, slopes: Array, dtype: Any) -> Array:
+    """It is laid out as w is."""
+    a, b = (slopes, hidden) if head.is_transposed else (hidden, slopes)
+    return jnp.matmul(a.T, b, precision="highest") if dtype == hidden.dtype else dot("ta,tb->ab", a, b)

@@ -1,6 +1,6 @@
 """Fused linear cross-entropy and KL divergence on `xla`, by an online softmax over blocks of the vocabulary.
 
-    z = hidden @ w        loss = logsumexp(z) - z[label]        KL = Σ p (log p - log q)
+    z = hidden @ w + bias        loss = logsumexp(z) - z[label]        KL = Σ p (log p - log q)
 
 The gradient computes each block of logits again, so they are never all in memory.
 """
@@ -22,7 +22,8 @@ from kernfold._core.jax.softmax import Softmax, along, floored
 from kernfold._matmul.backends.blocks import COLUMN_CHOICES, Columns, filled, stripes_of
 from kernfold._matmul.backends.logits import entropies, finite, is_muted, normalizer_of, projected, shaped, times
 from kernfold._matmul.backends.scaling import narrowed_dot
-from kernfold._matmul.problems.products import Divergences, Entropies, Head, Normalizer
+from kernfold._matmul.backends.vocabulary import reduced
+from kernfold._matmul.problems.products import Divergences, Entropies, Head, Normalizer, Total
 
 Heads = list[Head]
 
@@ -46,12 +47,18 @@ def with_block(softmax: Softmax, logits: Array, is_new: Array) -> tuple[Softmax,
     return softmax.step(jnp.where(is_new, logits, -jnp.inf), along(BLOCK))
 
 
-def _projected(head: Head, columns: Columns, step: Array) -> Array:
-    return projected(head.hidden, columns.read(columns.striped(head.w), step))
+def _block(head: Head, config: Config, step: Array) -> Array:
+    columns = Columns(head.classes, config, head.class_axis)
+    return columns.read(columns.striped(head.w), step).astype(head.hidden.dtype)
 
 
-def _logits(head: Head, columns: Columns, step: Array) -> Array:
-    return shaped(_projected(head, columns, step), head.softcap, head.temperature)
+def _projected(head: Head, config: Config, step: Array) -> Array:
+    found, columns = projected(head.hidden, _block(head, config, step)), Columns(head.classes, config)
+    return found if head.bias is None else found + columns.read(columns.striped(head.bias), step)
+
+
+def _logits(head: Head, config: Config, step: Array) -> Array:
+    return shaped(_projected(head, config, step), head.softcap, head.temperature)
 
 
 def _log_softmax(logits: Array, normalizer: Normalizer) -> Array:
@@ -67,40 +74,46 @@ def _without(muted: Array, results: Any) -> Any:
     return jax.tree.map(lambda by_token: jnp.where(muted, 0, by_token), results)
 
 
-def _gradients(heads: Heads, columns: Columns, muted: Array, slopes: Callable[..., Sequence[Array]]) -> Heads:
+def _gradients(heads: Heads, config: Config, muted: Array, slopes: Callable[..., Sequence[Array]]) -> Heads:
     """`slopes(step, *logits)` gives the gradient in each head's block of logits."""
+    columns, of_w = (Columns(heads[0].classes, config, axis) for axis in (-1, heads[0].class_axis))
 
     def visit(totals: Heads, step: Array) -> tuple[Heads, None]:
         pairs = [
-            jax.vjp(shaped, jnp.where(over_block(muted), 0, _projected(head, columns, step)), *head[2:])
+            jax.vjp(shaped, jnp.where(over_block(muted), 0, _projected(head, config, step)), *head[3:])
             for head in heads
         ]
         found = slopes(step, *(logits for logits, _ in pairs))
         updated = []
         for head, total, (_, pull), slope in zip(heads, totals, pairs, found, strict=True):
             d_projected, *d_numbers = pull(jnp.where(columns.is_new(step), slope, 0))
-            block = finite(columns.read(columns.striped(head.w), step))
+            block = finite(_block(head, config, step))
             d_hidden = total.hidden + narrowed_dot("tsv,dsv->td", d_projected, block, BLOCK)
-            d_w = columns.write(total.w, narrowed_dot("tsv,td->dsv", d_projected, finite(head.hidden), (0,)), step)
-            updated.append(Head(d_hidden, d_w, *jax.tree.map(jnp.add, list(total[2:]), d_numbers)))
+            d_w = of_w.write(total.w, narrowed_dot("tsv,td->dsv", d_projected, finite(head.hidden), (0,)), step)
+            d_bias = None if total.bias is None else columns.write(total.bias, d_projected.sum(0), step)
+            updated.append(head._make([d_hidden, d_w, d_bias, *jax.tree.map(jnp.add, list(total[3:]), d_numbers)]))
         return updated, None
 
     def start(head: Head) -> Head:
         zeros = jax.tree.map(lambda array: filled(array, array.shape, array.dtype), head)
-        return zeros._replace(hidden=zeros.hidden.astype(accumulator(head.w.dtype)), w=columns.striped(zeros.w))
+        d_hidden = zeros.hidden.astype(accumulator(head.hidden.dtype))
+        return zeros._replace(hidden=d_hidden, w=of_w.striped(zeros.w), bias=jax.tree.map(columns.striped, zeros.bias))
+
+    def finish(head: Head, total: Head) -> Head:
+        d_hidden = total.hidden.astype(head.hidden.dtype)
+        return total._replace(hidden=d_hidden, w=of_w.joined(total.w), bias=jax.tree.map(columns.joined, total.bias))
 
     # Backwards, so that the zeros of the columns that the last step repeats are written over.
-    totals = lax.scan(visit, list(map(start, heads)), columns.steps, reverse=True)[0]
-    return [each._replace(hidden=each.hidden.astype(each.w.dtype), w=columns.joined(each.w)) for each in totals]
+    return list(map(finish, heads, lax.scan(visit, list(map(start, heads)), columns.steps, reverse=True)[0]))
 
 
 def _cross_entropy(config: Config, labels: Array, head: Head) -> Entropies:
-    classes = head.w.shape[1]
+    classes = head.classes
     columns = Columns(classes, config)
 
     def visit(state: tuple[Softmax, Array, Array], step: Array) -> tuple[Any, None]:
         softmax, picked, mean = state
-        logits, is_new = _logits(head, columns, step), columns.is_new(step)
+        logits, is_new = _logits(head, config, step), columns.is_new(step)
         picked += jnp.where(is_new & (columns.indices(step) == over_block(labels)), logits, 0).sum(BLOCK)
         # Each is divided first, since classes that are masked by the least float would overflow their sum.
         mean += jnp.where(is_new, logits / classes, 0).sum(BLOCK)
@@ -111,7 +124,7 @@ def _cross_entropy(config: Config, labels: Array, head: Head) -> Entropies:
 
 
 def _cross_entropy_pullback(config: Config, labels: Array, head: Head, out: Entropies, cotangents: Entropies) -> Head:
-    classes = head.w.shape[1]
+    classes = head.classes
     columns = Columns(classes, config)
     d_label, d_uniform, d_normalizer = cotangents
     d_label, muted = jnp.where(labels < 0, 0, d_label), is_muted([out[2].log_sum], cotangents)
@@ -123,17 +136,17 @@ def _cross_entropy_pullback(config: Config, labels: Array, head: Head, out: Entr
         d_total = over_block(d_label + d_uniform + d_normalizer.log_sum)
         return [d_total * jnp.exp(_log_softmax(logits, normalizer)) - target]
 
-    return _gradients([head], columns, muted, slopes)[0]
+    return _gradients([head], config, muted, slopes)[0]
 
 
 def _divergence(config: Config, _: None, heads: Heads) -> Divergences:
-    classes = heads[0].w.shape[1]
+    classes = heads[0].classes
     # The teacher's terms sum to at most the number of classes, so with this divisor their gaps cannot overflow.
     columns, divisor = Columns(classes, config), 2.0 ** classes.bit_length()
 
     def visit(state: tuple[Softmax, Softmax, Array], step: Array) -> tuple[Any, None]:
         student, teacher, gap = state
-        ours, theirs = (_logits(head, columns, step) for head in heads)
+        ours, theirs = (_logits(head, config, step) for head in heads)
         teacher, terms, rescale = with_block(teacher, theirs, columns.is_new(step))
         gap = times(rescale.ravel(), gap) + times(terms, (theirs - ours) / divisor).sum(BLOCK)
         return (with_block(student, ours, columns.is_new(step))[0], teacher, gap), None
@@ -156,23 +169,23 @@ def _divergence_pullback(config: Config, _: None, heads: Heads, out: Divergences
         d_theirs = times(d_divergence, times(p, log_p - log_q - over_block(divergence))) + d_teacher.log_sum * p
         return [d_divergence * (q - p) + d_student.log_sum * q, d_theirs]
 
-    return _gradients(heads, Columns(heads[0].w.shape[1], config), muted, slopes)
+    return _gradients(heads, config, muted, slopes)
 
 
 class _Loss(Routine):
     choices = COLUMN_CHOICES
 
-    def configure(self, problem: None, head: Head, _: Array | Head) -> Config:
-        width, classes = head.w.shape
+    def configure(self, problem: None, head: Head, *_: Any) -> Config:
+        width, classes = head.hidden.shape[1], head.classes
         # As many columns as `hidden` has make a block of logits no larger than the sum for its gradient.
         columns = min(max(width, 512), 4096, max(classes // 16, 128))
-        return {"columns": 2 ** (columns.bit_length() - 1), "stripes": stripes_of(head.w)}
+        return {"columns": 2 ** (columns.bit_length() - 1), "stripes": stripes_of(head.w, head.class_axis)}
 
 
 class CrossEntropy(_Loss):
-    def run(self, problem: None, config: Config, head: Head, labels: Array) -> Entropies:
+    def run(self, problem: None, config: Config, head: Head, labels: Array, total: Total | None) -> Any:
         forward, backward = (functools.partial(each, config) for each in (_cross_entropy, _cross_entropy_pullback))
-        return with_pullback(forward, backward, labels, head)
+        return reduced(with_pullback(forward, backward, labels, head), labels, total)
 
 
 class Divergence(_Loss):

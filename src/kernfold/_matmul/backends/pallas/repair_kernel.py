@@ -1,0 +1,25 @@
+"""The repair of slopes @ wᵀ in Triton's language. This file is not imported: `losses.py` adds its constants.
+
+A class that an infinite weight masks has slopes of 0, and their product is NaN. A program leaves at once if its tile is
+finite, and otherwise computes it again without such weights.
+"""
+
+# ruff: noqa: F821
+import triton.language as tl
+from triton import jit
+
+
+@jit
+def repair(out, slopes, w, tokens, width, classes):
+    across, side = (width + SIDE - 1) // SIDE, tl.arange(0, SIDE).to(tl.int64)
+    token, feature = tl.program_id(0) // across * SIDE + side[:, None], tl.program_id(0) % across * SIDE + side[None, :]
+    places, is_inside = out + token * width + feature, (token < tokens) & (feature < width)
+    if tl.sum(tl.sum(tl.load(places, is_inside, 0).to(tl.float32) * 0, 1), 0) != 0:
+        total = tl.full((SIDE, SIDE), 0, tl.float32)
+        for start in range(0, classes, SIDE):
+            column, row = start + side[None, :], start + side[:, None]
+            left = tl.load(slopes[0] + token * slopes[1] + column, (token < tokens) & (column < classes), 0)
+            offset = row * w[1] + feature if IS_TRANSPOSED else row + feature * w[1]
+            right = tl.load(w[0] + offset, (row < classes) & (feature < width), 0)
+            total = tl.dot(left, tl.where(tl.abs(right.to(tl.float32)) < float("inf"), right, 0), total)
+        tl.store(places, total.to(out.dtype.element_ty), is_inside)
