@@ -1,10 +1,12 @@
 """Tuning and wisdom. Nothing here depends on how long a kernel takes."""
 
 import concurrent.futures
+import functools
 import json
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import Setup, assert_close, dense_gaussian, exact, gaussian, need, normal, python
@@ -104,6 +106,84 @@ def test_other_operations_are_tuned_and_their_wisdom_travels(tmp_path):
     kf.forget_wisdom()
     kf.import_wisdom(tmp_path / "wisdom.json")
     assert origin(product, x) == origin(recurrence, x) == "wisdom"
+
+
+def _loss(x):
+    return kf.linear_cross_entropy(x, jnp.tile(x, (40, 1)), np.arange(len(x)), transpose_w=True, reduction="mean")
+
+
+TRAINED = {
+    "attention": lambda x: kf.attention(*[x[:, None]] * 3, backend="xla"),
+    "loss": _loss,
+    "recurrence": lambda x: kf.delta_rule(*[x[:, None] / 4] * 3, x[:, :1] * 0 + 0.5, log_decay=-(x[:, :1] ** 2)),
+}
+
+
+@pytest.mark.parametrize("family", TRAINED)
+def test_what_is_tuned_for_inference_leaves_training_alone(family, monkeypatch):
+    """The search is replaced by one that stores a configuration, after a look at what it was to time."""
+    call, x, timed = TRAINED[family], normal((8, 4)), []
+
+    def tune(topic, choices, default, trial):
+        timed.append([np.shape(each) for each in trial(default)()])
+        key = next(iter(default))
+        wisdom.store(topic, {key: next(each for each in choices[key] if each != default[key])})
+
+    def gradient(x):
+        # Under jit, the call is traced before anything shows that a gradient is taken.
+        return jax.grad(jax.jit(lambda x: (call(x) ** 2).sum()))(x)
+
+    def sources(function):
+        return [kernel.config_source for kernel in kf.explain(function, x).kernels]
+
+    right = jax.jit(gradient)(x)
+    monkeypatch.setattr(tuning, "tune", tune)
+    with kf.options(tune=True):
+        jax.jit(call)(x)
+    assert sources(call) == ["wisdom"] and len(timed) == 1
+    # Only attention's two passes have configurations of their own.
+    assert sources(gradient) == (["wisdom", "a heuristic"] if family == "attention" else ["a heuristic"] * 2)
+    with kf.options(tune=True):
+        assert_close(jax.jit(lambda x: gradient(x))(x), right)
+    assert set(sources(gradient)) == {"wisdom"} and len(timed) == 2
+    assert [shape[-1] for shape in timed[1]].count(4) >= [shape[-1] for shape in timed[0]].count(4) + 2
+
+
+def test_the_search_weighs_both_passes(monkeypatch):
+    """Candidates are ranked by a cost that is made up, in which the backward pass prefers other blocks."""
+    monkeypatch.setenv("KERNFOLD_TUNE_SECONDS", "1000")
+    in_jax, x = tuning.in_jax, normal((8, 4))
+
+    def with_costs(*arguments):
+        build = in_jax(*arguments)
+
+        def trial(config):
+            run = functools.partial(build(config))
+            run.cost = abs(config["columns"] - (128 if len(run()) == 1 else 256)) + 1
+            return run
+
+        return trial
+
+    monkeypatch.setattr(tuning, "in_jax", with_costs)
+    monkeypatch.setattr(tuning, "_gain", lambda old, new: old.cost / new.cost)
+    monkeypatch.setattr(tuning, "_neighbours", lambda config, _: [{**config, "columns": 256}])
+    with kf.options(tune=True):
+        for function in _loss, jax.grad(_loss):
+            jax.eval_shape(function, x)
+    assert [kf.explain(each, x).kernels[0].config["columns"] for each in (_loss, jax.grad(_loss))] == [128, 256]
+
+
+def test_training_on_tensors_is_tuned_apart(exported):
+    need("torch")
+    import torch
+
+    x, w = map(torch.tensor, normal((8, 4), (4, 30)))
+    with kf.options(tune=True):
+        for hidden in x, x.clone().requires_grad_():
+            loss = kf.linear_cross_entropy(hidden, w, torch.arange(8), reduction="sum")
+    loss.backward()
+    assert_close(hidden.grad, (((x @ w).softmax(1) - torch.eye(8, 30)) @ w.T).numpy())
+    assert len(exported()["entries"]) == 2
 
 
 def test_the_search_takes_the_fastest_of_the_right_candidates(monkeypatch):

@@ -82,10 +82,16 @@ class Routine(Implementation[Any, *tuple[Any, ...]]):
     tracks_varying_axes = True
     # Whether `run` gets the raw arrays of `routines.run` after the others.
     takes_raw = False
+    # Whether its integers say how much work there is. It then cannot be timed while they are traced.
+    has_lengths = True
 
     @abc.abstractmethod
     def run(self, problem: Any, config: Config, *arrays: Any) -> Any:
         """A `reference` routine may use float64 inside, whatever JAX's setting, and casts its results back."""
+
+    def tamed(self, problem: Any, *arrays: Any) -> Sequence[Any]:
+        """Operands to time it with, from some whose floats are from 0 to 1. They must take its usual path."""
+        return arrays
 
     def by_default(self, problem: Any, *arrays: Any) -> Any:
         """`run`, with the default configuration."""

@@ -140,6 +140,16 @@ def _find(topic: Topic, _: Any) -> Config | None:
     return _unsaved.get(topic) or _read_stored(_path(topic)).get(topic)
 
 
+def operations() -> frozenset[str]:
+    """Those that have any wisdom."""
+    return _operations(state())
+
+
+@functools.lru_cache(maxsize=1)
+def _operations(_: Any) -> frozenset[str]:
+    return frozenset(topic.operation for topic in stored())
+
+
 def stored() -> dict[Topic, Config]:
     return {topic: config for path in _files() for topic, config in _read_stored(path).items()} | _unsaved
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -137,6 +138,17 @@ def _opened(problem: Recurrence, inputs: Inputs) -> Inputs:
 
 
 class RecurrenceRoutine(Routine):
+    def tamed(self, problem: Recurrence, inputs: Inputs) -> list[Inputs]:
+        """A state that grew would send the call down the careful path."""
+
+        def stable(name: str, array: Array) -> Any:
+            values = np.asarray(array)
+            values = -abs(values) if name in ("log_decay", "w", "A", "a") else values
+            return (values / values.shape[-1] ** 0.5).astype(array.dtype) if name in ("k", "a", "b") else values
+
+        tokens, weights = ({name: stable(name, array) for name, array in each.items()} for each in inputs[:2])
+        return [inputs._replace(tokens=tokens, weights=weights)]
+
     def run(self, problem: Recurrence, config: Config, inputs: Inputs) -> Pair:
         """Return the output, and the last states or the new pool."""
         state, packing = inputs.states, inputs.packing

@@ -88,6 +88,7 @@ class Grouped(Launched):
 class CrossEntropy(KernelRoutine):
     # Otherwise a gradient inside shard_map would run the forward pass again.
     tracks_varying_axes = True
+    has_lengths = False
     choices = {
         "columns": range(256, 2**20 + 1, 256),
         "kept": range(0, 2**24 + 1, 256),

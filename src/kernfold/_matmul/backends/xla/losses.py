@@ -173,7 +173,7 @@ def _divergence_pullback(config: Config, _: None, heads: Heads, out: Divergences
 
 
 class _Loss(Routine):
-    choices = COLUMN_CHOICES
+    choices, has_lengths = COLUMN_CHOICES, False
 
     def configure(self, problem: None, head: Head, *_: Any) -> Config:
         width, classes = head.hidden.shape[1], head.classes
