@@ -21,5 +21,10 @@ class Dice(NamedTuple):
         """Every order of magnitude is as likely as the next. If the bounds cross, the upper one holds."""
         return math.exp(self.rng.uniform(math.log(min(low, high)), math.log(high)))
 
+    def length(self, low: float, high: float) -> int:
+        """Half of all lengths are powers of 2."""
+        length = max(1, int(self.between(low, high)))
+        return 1 << length.bit_length() - 1 if self.chance(0.5) else length
+
     def chance(self, probability: float) -> bool:
         return self.rng.random() < probability

@@ -16,7 +16,7 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.runtime import cuda
 
 SIDE_BY_SIDE = SideBySide(7e9, 4, ("torch",))
-DRAWS = 60
+DRAWS = 90
 # Nine draws in ten must be at least as fast as the plain program, and none may be under this ratio.
 _LEAST = 0.7
 
@@ -24,12 +24,22 @@ _LEAST = 0.7
 def cases(seed: int = 0, draws: int = DRAWS) -> list[Case]:
     """Draw from each family in turn. A draw depends on the seed and its own number, and not on how many there are."""
     # The command line imports this module, and must start without JAX.
-    from kernfold._bench import sweep_attention, sweep_pairwise
+    from kernfold._bench import sweep_attention, sweep_matmul, sweep_pairwise, sweep_recurrences
 
     if seed < 0 or draws < 1:
         raise ValidationError(f"The sweep needs --seed of 0 or more and --draws of 1 or more. Got {seed} and {draws}.")
     device = "cpu" if cuda.why_unavailable() else "cuda"
-    families = ("pairwise", sweep_pairwise.draw), ("dense", sweep_attention.dense), ("paged", sweep_attention.paged)
+    families = (
+        ("pairwise", sweep_pairwise.draw),
+        ("dense", sweep_attention.dense),
+        ("paged", sweep_attention.paged),
+        ("grouped", sweep_matmul.grouped),
+        ("quantized", sweep_matmul.quantized),
+        ("moe", sweep_matmul.experts),
+        ("losses", sweep_matmul.losses),
+        ("recurrence", sweep_recurrences.recurrences),
+        ("conv1d", sweep_recurrences.convolutions),
+    )
 
     def case(at: int) -> Case:
         family, draw = families[at % len(families)]
