@@ -45,8 +45,8 @@ def packed(tokenizer, texts):
 def fused_loss(model, tokens, positions, labels):
     """Return the mean cross-entropy, without storing the logits."""
     hidden = model.model(tokens, position_ids=positions, use_cache=False).last_hidden_state
-    losses = kf.linear_cross_entropy(hidden[:, :-1], model.lm_head.weight.T, labels[:, 1:])
-    return losses.sum() / (labels[:, 1:] != -100).sum()
+    w = model.lm_head.weight
+    return kf.linear_cross_entropy(hidden[:, :-1], w, labels[:, 1:], transpose_w=True, reduction="mean")
 
 
 def fine_tune(model, tokenizer, steps, loss_of=fused_loss):

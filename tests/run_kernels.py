@@ -211,6 +211,12 @@ def losses():
     call = functools.partial(kf.linear_cross_entropy, labels=np.resize([0, 1030, -100, 517], 131), z_loss=0.1)
     in_jax("pallas", call, *halves((131, 77), (77, 1031)))
 
+    def tied(hidden, w, bias):
+        # The infinite weight makes the repair run.
+        return call(hidden, w.at[5, 70].set(-np.inf), bias=bias, transpose_w=True, softcap=9, reduction="sum")
+
+    in_jax("pallas", tied, *halves((131, 77), (1032, 77), (1032,)))
+
 
 def recurrences(*models, length=71):
     for model in models:

@@ -8,10 +8,21 @@ import pickle
 import sys
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
-from kernfold._bench import contest, decoder, pairwise, pairwise_cases, serving, sweep, sweep_attention, sweep_pairwise
+from kernfold._bench import (
+    contest,
+    decoder,
+    pairwise,
+    pairwise_cases,
+    serving,
+    sweep,
+    sweep_attention,
+    sweep_pairwise,
+    sweep_programs,
+)
 from kernfold._bench.attention_cases import Dense, plain_xla
 from kernfold._bench.contest import Case, Contest, Entrant, SideBySide
 from kernfold._bench.pairwise_tensors import Shape, selection_error
@@ -52,7 +63,7 @@ def test_the_rows_from_pytorch_can_be_sent_to_other_processes():
     pytest.importorskip("torch")
     from kernfold._bench.pytorch import CASES
 
-    cases = [*CASES, *serving.CASES, *sweep.cases(0, 3)]
+    cases = [*CASES, *serving.CASES, *sweep.cases(0, 9)]
     assert [case.name for case in pickle.loads(pickle.dumps(cases))] == [case.name for case in cases]
 
 
@@ -219,6 +230,7 @@ def small_draws(monkeypatch):
     monkeypatch.setattr(sweep.cuda, "why_unavailable", lambda: "No GPU.")
     monkeypatch.setitem(sweep_pairwise.SCALES, "cpu", sweep_pairwise.Scale(2e3, 4e4, 2000, 2**16, 2**14))
     monkeypatch.setitem(sweep_attention.MOST_LOGITS, "cpu", 2**14)
+    monkeypatch.setitem(sweep_programs.MOST_NUMBERS, "cpu", 2**13)
 
 
 @pytest.mark.slow
@@ -248,6 +260,15 @@ def test_draws_cover_the_ranges_and_fit(device):
         batch = np.prod(draw.batch)
         assert batch * draw.rows * draw.columns <= scale.most_pairs
         assert batch * max(draw.rows, draw.columns) * draw.width <= scale.most_numbers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["grouped", "quantized", "moe", "losses", "recurrence", "conv1d"])
+def test_a_layer_of_the_sweep_agrees_with_its_plain_program(small_draws, family):
+    drawn = next(case for case in sweep.cases(0, 90) if f": {family}, " in case.name and "gradient" in case.name)
+    layer = drawn.prepare()
+    found = layer.ours.call()
+    assert layer.error(found) <= layer.tolerance < layer.error((found[0], jax.tree.map(lambda x: -x, found[1])))
 
 
 @pytest.mark.slow

@@ -162,6 +162,10 @@ CASES: dict[str, Callable[[int, int, int], Case]] = {
         {"x": _normal(b * t, D), "w": _normal(3, D, 32), "group_sizes": np.array([t // 3, 0, t // 2])},
     ),
     "quantized": lambda b, t, s: Case(_quantized, {"x": _normal(b, t, 32), "w": _normal(32, D).round()}, False),
+    "mean entropy": lambda b, t, s: Case(
+        _with(kf.linear_cross_entropy, transpose_w=True, reduction="mean"),
+        {"hidden": _normal(b, t, D), "w": _HEAD["w"].T, "bias": _HEAD["w"][0], "labels": _ids(b, t)},
+    ),
     "entropy": lambda b, t, s: Case(
         _with(kf.linear_cross_entropy, z_loss=0.01),
         {"hidden": _normal(b, t, D), **_HEAD, "labels": np.where(_normal(b, t) > 1, -100, _ids(b, t))},

@@ -88,6 +88,14 @@ def cross_entropy(tokens):
     return kf.linear_cross_entropy, [normal(tokens, 256), normal(256, 5000, scale=0.1), labels]
 
 
+def mean_loss(tokens):
+    def call(hidden, w, labels, **how):
+        return kf.linear_cross_entropy(hidden, w, labels, transpose_w=True, reduction="mean", **how)
+
+    hidden, w, labels = cross_entropy(tokens)[1]
+    return call, [hidden, w.T.contiguous(), labels]
+
+
 def delta_rule(tokens):
     def call(q, k, v, beta, g, **how):
         return kf.delta_rule(q, k, v, beta, log_decay=g, **how)
@@ -102,6 +110,7 @@ def selective_scan(tokens):
 
 
 FAMILIES = causal, packed, decode, prefill, selected, grouped, quantized, cross_entropy, delta_rule, selective_scan
+FAMILIES += (mean_loss,)
 
 
 def passes(family, call, tensors, **how):

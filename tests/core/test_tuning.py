@@ -119,15 +119,14 @@ TRAINED = {
 }
 
 
-@pytest.mark.parametrize("family", TRAINED)
+@pytest.mark.parametrize("family", ["attention", "loss", pytest.param("recurrence", marks=pytest.mark.slow)])
 def test_what_is_tuned_for_inference_leaves_training_alone(family, monkeypatch):
     """The search is replaced by one that stores a configuration, after a look at what it was to time."""
     call, x, timed = TRAINED[family], normal((8, 4)), []
 
     def tune(topic, choices, default, trial):
         timed.append([np.shape(each) for each in trial(default)()])
-        key = next(iter(default))
-        wisdom.store(topic, {key: next(each for each in choices[key] if each != default[key])})
+        wisdom.store(topic, next(tuning._neighbours(default, choices)))
 
     def gradient(x):
         # Under jit, the call is traced before anything shows that a gradient is taken.
@@ -146,7 +145,9 @@ def test_what_is_tuned_for_inference_leaves_training_alone(family, monkeypatch):
     with kf.options(tune=True):
         assert_close(jax.jit(lambda x: gradient(x))(x), right)
     assert set(sources(gradient)) == {"wisdom"} and len(timed) == 2
-    assert [shape[-1] for shape in timed[1]].count(4) >= [shape[-1] for shape in timed[0]].count(4) + 2
+    # Each operand ends in an axis of 4, and the second trial gave the gradients of two or more.
+    before, after = (sum(shape[-1:] == (4,) for shape in shapes) for shapes in timed)
+    assert after >= before + 2
 
 
 def test_the_search_weighs_both_passes(monkeypatch):

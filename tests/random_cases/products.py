@@ -120,8 +120,8 @@ def experts(draw):
     return check
 
 
-def _entropy(hidden, w, labels, label_smoothing=0, z_loss=0, softcap=None):
-    logits = oracle.capped(hidden @ w, softcap)
+def _entropy(hidden, w, labels, label_smoothing=0, z_loss=0, softcap=None, bias=0):
+    logits = oracle.capped(hidden @ w + bias, softcap)
     lse, own = logits.logsumexp(-1), logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]
     return lse - (1 - label_smoothing) * own - label_smoothing * logits.mean(-1) + z_loss * lse**2
 
@@ -141,11 +141,19 @@ def losses(draw):
     else:
         loss, right, models = kf.linear_cross_entropy, _entropy, ("",)
         numbers = draw.some(0.25, label_smoothing=(0.1, 1.0), z_loss=(0.01,), softcap=(3.0,))
-    fused = oracle.with_gradients(lambda **arrays: {"out": loss(**arrays, **numbers)})
+    has_bias, transpose_w = len(models) == 1 and draw.chance("bias", 0.3), draw.chance("transpose_w", 0.4)
+    keywords = {"transpose_w": transpose_w, "reduction": draw.one("reduction", "none", "none", "sum", "mean")}
+    fused = oracle.with_gradients(lambda **arrays: {"out": loss(**arrays, **numbers, **keywords)})
     backends = Backends(draw, None, "pallas", "pallas")
 
     def definition(**arrays):
-        return {"out": right(**arrays, **numbers).where(arrays["labels"] != -100, 0)}
+        is_counted = arrays["labels"] != -100
+        losses = right(**turned(arrays), **numbers)
+        reduced = {"none": losses.where(is_counted, 0), "sum": losses[is_counted].sum()}
+        return {"out": reduced.get(keywords["reduction"], losses[is_counted].mean())}
+
+    def turned(arrays):
+        return arrays | {f"{model}w": arrays[f"{model}w"].T for model in models if transpose_w}
 
     def check(draw):
         is_ignored, scale = draw.rng.random(tokens) < draw.one("ignored", 0, 0.3, 0.95), draw.one("scale", 0.1, 2, 9)
@@ -154,6 +162,8 @@ def losses(draw):
         for model in models:
             arrays[f"{model}hidden"] = draw.normal(tokens, width, dtype=dtype)
             arrays[f"{model}w"] = draw.normal(width, classes, dtype=dtype, scale=scale / width**0.5)
+        if has_bias:
+            arrays["bias"] = draw.normal(classes, dtype=dtype)
         given = dict(arrays)
         # A target that gives them a share makes the loss infinite, which no finite stand-in does.
         has_share = "label_smoothing" in numbers or ("teacher_softcap" in numbers and "softcap" not in numbers)
@@ -166,6 +176,6 @@ def losses(draw):
                 given[f"{model}w"] = filled(arrays[f"{model}w"], entries, -np.inf)
                 arrays[f"{model}w"] = filled(arrays[f"{model}w"].astype("float64"), entries, -1e6)
         given["hidden"] = filled(arrays["hidden"], is_ignored[:, None], draw.junk())
-        return oracle.check(backends.run(draw, fused, given), definition, arrays, dtype)
+        return oracle.check(backends.run(draw, fused, turned(given)), definition, turned(arrays), dtype)
 
     return check

@@ -27,12 +27,14 @@ from kernfold._bench.contest import (
     in_torch,
     relative_error,
 )
+from kernfold._bench.passes import with_autograd
 from kernfold._core.runtime.arrays import NumpyArray
 
 # In the Euclidean norm, rounding a result to bfloat16 costs 1.7e-3.
 _TOLERANCE = 4e-3
 _SAMPLES, _LAYERS = 64, 8
 _TOKENS, _WIDTH, _CLASSES = 8192, 4096, 131072
+_TIED_MEAN = {"transpose_w": True, "reduction": "mean"}
 
 
 def _normal(*shapes: tuple[int, ...]) -> list[Array]:
@@ -203,44 +205,57 @@ def _with_gradients(loss: Callable[..., Array]) -> Callable[..., Any]:
     return jax.value_and_grad(lambda *arrays: loss(*arrays).mean(), (0, 1))
 
 
-@jax.jit
-def _exact_loss(hidden: Array, w: Array, labels: Array) -> tuple[Array, Array, Array]:
+@functools.partial(jax.jit, static_argnums=3)
+def _exact_loss(hidden: Array, w: Array, labels: Array, softcap: float | None) -> tuple[Array, Array, Array]:
     """Return the mean loss, the gradient in some columns of hidden, and that in some of w's."""
     w = w.astype("float64")
 
+    def loss(logits: Array, label: Array) -> Array:
+        return -jax.nn.log_softmax(softcap * jnp.tanh(logits / softcap) if softcap else logits)[label] / _TOKENS
+
     def token(pair: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-        log_p = jax.nn.log_softmax(pair[0].astype("float64") @ w)
-        slopes = (jnp.exp(log_p) - (jnp.arange(_CLASSES) == pair[1])) / _TOKENS
-        return -log_p[pair[1]], w[_some(_WIDTH)] @ slopes, slopes[_some(_CLASSES)]
+        own, slopes = jax.value_and_grad(loss)(pair[0].astype("float64") @ w, pair[1])
+        return own, w[_some(_WIDTH)] @ slopes, slopes[_some(_CLASSES)]
 
     losses, d_hidden, slopes = jax.lax.map(token, (hidden, labels), batch_size=256)
-    return losses.mean(), d_hidden, hidden.astype("float64").T @ slopes
+    return losses.sum(), d_hidden, hidden.astype("float64").T @ slopes
 
 
-def _cross_entropy() -> Contest:
-    hidden, w = _normal((_TOKENS, _WIDTH), (_WIDTH, _CLASSES))
-    arrays = hidden, w / _WIDTH**0.5, jnp.asarray(np.random.default_rng(0).integers(_CLASSES, size=_TOKENS), "int32")
+def _liger(hidden: Array, w: Array, labels: Array, softcap: float | None) -> Entrant:
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Function
+
+    *leaves, classes = as_tensors((hidden, w, labels))
+    # The last argument makes chunks of 2,048 rows. Liger's default of 256 is far slower.
+    rest = classes.long(), None, None, -100, 0.0, 0.0, "mean", softcap, False, None, False, False, False, None, None, 8
+    return in_torch(lambda: with_autograd(lambda *pair: Function.apply(*pair, *rest)[0], None, *leaves))
+
+
+def _cross_entropy(**keywords: Any) -> Contest:
+    """With keywords, it is the mean loss of tied embeddings beside Liger."""
+    hidden, w = _normal((_TOKENS, _WIDTH), (_CLASSES, _WIDTH) if keywords else (_WIDTH, _CLASSES))
+    w, labels = w / _WIDTH**0.5, jnp.asarray(np.random.default_rng(0).integers(_CLASSES, size=_TOKENS), "int32")
+    call, softcap = functools.partial(kf.linear_cross_entropy, **keywords), keywords.get("softcap")
 
     def error(found: tuple[Array, tuple[Array, Array]]) -> float:
         loss, (d_hidden, d_w) = found
         with jax.enable_x64(True):
-            right = list(map(in_float64, _exact_loss(*arrays)))
-        return np.max(list(map(relative_error, (loss, d_hidden[:, _some(_WIDTH)], d_w[:, _some(_CLASSES)]), right)))
+            right = list(map(in_float64, _exact_loss(hidden, w.T if keywords else w, labels, softcap)))
+        d_w = d_w[_some(_CLASSES)].T if keywords else d_w[:, _some(_CLASSES)]
+        return np.max(list(map(relative_error, (loss, d_hidden[:, _some(_WIDTH)], d_w), right)))
 
-    ours = in_jax(_with_gradients(kf.linear_cross_entropy), *arrays)
-    peers = {"unfused XLA": lambda: in_jax(_with_gradients(_unfused), *arrays)}
-    work = 6e-12 * _TOKENS * _WIDTH * _CLASSES
-    return Contest(ours, error, _TOLERANCE, peers, work, "TFLOP/s", more_figures=_scratch_megabytes)
+    peers = {"unfused XLA": lambda: in_jax(_with_gradients(_unfused), hidden, w, labels)}
+    peers = {"Liger": lambda: _liger(hidden, w, labels, softcap)} if keywords else peers
+    ours, work = in_jax(_with_gradients(call), hidden, w, labels), 6e-12 * _TOKENS * _WIDTH * _CLASSES
+    return Contest(ours, error, _TOLERANCE, peers, work, "TFLOP/s", more_figures=lambda: _scratch_megabytes(call, w))
 
 
-def _scratch_megabytes() -> dict[str, float]:
-    hidden, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((_TOKENS, _WIDTH), (_WIDTH, _CLASSES)))
-
-    def measure(loss: Callable[..., Array]) -> float:
-        program: Any = jax.jit(_with_gradients(loss)).lower(hidden, w, jax.ShapeDtypeStruct((_TOKENS,), "int32"))
+def _scratch_megabytes(call: Callable[..., Array], w: Array) -> dict[str, float]:
+    def measure(loss: Callable[..., Array], shape: tuple[int, ...]) -> float:
+        types = map(jax.ShapeDtypeStruct, ((_TOKENS, _WIDTH), shape, (_TOKENS,)), ("bfloat16", "bfloat16", "int32"))
+        program: Any = jax.jit(_with_gradients(loss)).lower(*types)
         return program.compile().memory_analysis().temp_size_in_bytes / 1e6
 
-    return {"extra MB": measure(kf.linear_cross_entropy), "unfused extra MB": measure(_unfused)}
+    return {"extra MB": measure(call, w.shape), "unfused extra MB": measure(_unfused, (_WIDTH, _CLASSES))}
 
 
 _EXPERTS = (8, 16384, 4096, 4096), (128, 32768, 2048, 1536)
@@ -285,6 +300,10 @@ CASES = [
         for m, required in ((128, 2.8), (16384, 0.8))
     ),
     Case(f"cross-entropy with gradients, {_CLASSES} classes", 0.8, _cross_entropy),
+    *(
+        Case(f"mean cross-entropy with gradients{suffix}", 1, functools.partial(_cross_entropy, **_TIED_MEAN, **more))
+        for suffix, more in (("", {}), (", softcap", {"softcap": 30.0}))
+    ),
     Case("grouped, K 4000, N 4040", 0.9, functools.partial(_grouped, 8, 16384, 4000, 4040)),
     Case("grouped, K 4000, N 4040, w by columns", 0.9, functools.partial(_grouped, 8, 16384, 4000, 4040, True)),
     Case("eight products: int4, M 16, K 8160, N 28688", {"bfloat16": 2}, functools.partial(_int4, 16, 8160, 28688)),

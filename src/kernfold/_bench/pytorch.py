@@ -57,9 +57,9 @@ def _experts(prepare: Callable[[], Any]) -> Contest:
     return _beside_jax(contest, experts.in_torch(experts.ours, *as_tensors((entrant.cotangent, *entrant.arrays))))
 
 
-def _cross_entropy(hidden: Tensor, w: Tensor, labels: Tensor) -> Any:
+def _cross_entropy(hidden: Tensor, w: Tensor, labels: Tensor, **keywords: Any) -> Any:
     loss, *gradients = passes.with_autograd(
-        lambda *pair: kf.linear_cross_entropy(*pair, labels).mean(), None, hidden, w
+        lambda *pair: kf.linear_cross_entropy(*pair, labels, **keywords).mean(), None, hidden, w
     )
     return loss, gradients
 
@@ -212,6 +212,11 @@ CASES = [
     ),
     *(Case(case.name, _OF_JAX, functools.partial(_experts, case.prepare)) for case in experts.CASES[:1]),
     *_twins(_named(matmul, "cross-entropy"), _cross_entropy),
+    *(
+        twin
+        for case in _named(matmul, "mean cross-entropy")
+        for twin in _twins([case], functools.partial(_cross_entropy, **case.prepare.keywords))
+    ),
     *(
         twin
         for case in _named(linear, "Gated DeltaNet, forward", "Kimi", "selective_scan", "ssd")

@@ -1,4 +1,4 @@
-"""What the sweep's families of layers share: a call and its plain program in JAX, which in float64 is also the check."""
+"""What the sweep's families of layers share: a call, and a plain program in JAX that in float64 also checks it."""
 
 from __future__ import annotations
 
