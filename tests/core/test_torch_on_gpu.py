@@ -239,3 +239,19 @@ def test_jax_never_opens_the_gpu_and_a_first_call_may_be_captured():
         print(bool((out == 1).all()), bool((again == 1).all()), xla_bridge.backends_are_initialized())
     """
     assert python(program) == "True True False"
+
+
+def test_a_mean_loss_holds_one_gradient_of_tied_embeddings_and_no_copy():
+    hidden, w = normal(256, 1024).requires_grad_(), normal(32768, 1024, scale=0.03).requires_grad_()
+
+    def loss():
+        return kf.linear_cross_entropy(hidden, w, torch.arange(256, device=DEVICE), transpose_w=True, reduction="mean")
+
+    # A graph that is kept must still have its saved gradient after each pass.
+    kept = loss()
+    first, second = (torch.autograd.grad(2 * kept, w, retain_graph=True)[0] for _ in range(2))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    (2 * loss()).backward()
+    assert torch.cuda.max_memory_allocated() - before < 1.75 * w.nbytes
+    assert torch.equal(first, second) and torch.equal(first, w.grad)

@@ -304,3 +304,14 @@ def test_indices_and_counted_loops_never_wait_for_the_device():
 def test_an_operation_with_no_rule_is_named():
     with pytest.raises(kf.UnsupportedError, match="cannot run the operation 'fft'"):
         program_of(lambda x: lax.fft(x, "RFFT", (4,)), normal(4))
+
+
+def test_a_donated_operand_is_updated_in_place_unless_it_is_read_again():
+    def both(a, b):
+        return jax.lax.dynamic_update_slice(a, b[:1], [0]), jax.lax.dynamic_update_slice(b, -b[:1], [1]), b
+
+    a, b = torch.zeros(3), torch.ones(3)
+    program = printed(jax.make_jaxpr(both)(a.numpy(), b.numpy()), a.device, donated=[0, 1])
+    found = program(a, b)
+    assert [each.tolist() for each in (*found, b)] == [[1, 0, 0], [1, -1, 1], [1, 1, 1], [1, 1, 1]]
+    assert program.spent == [0] and found[0].data_ptr() == a.data_ptr() and program.unshared == {0, 1}

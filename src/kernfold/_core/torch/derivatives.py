@@ -50,6 +50,8 @@ class Differentiable(torch.autograd.Function):
         given = *ctx.saved_tensors, *[cotangents[at].resolve_neg() for at in program.pulled]
         if torch.is_grad_enabled():
             gradients = iter(_Gradient.apply(lambda *given: program.backward(*scalars, *given), *given))
+        elif program.last_backward and not torch._C._autograd._get_current_graph_task_keep_graph():
+            gradients = iter(program.last_backward(*scalars, *given))
         else:
             gradients = iter(program.backward(*scalars, *given))
         return None, *[next(gradients) if is_needed else None for is_needed in needs_gradient]

@@ -55,6 +55,8 @@ class Program:
     pinned: Collection[int] = ()
     # If one of these holds for a call's variables, a program for just its lengths would be faster.
     gains: Sequence[Gain] = ()
+    # If there is one, it gives what `backward` does, but overwrites saved tensors where that copies them.
+    last_backward: Pass | None = None
 
     @classmethod
     def of(cls, trace: Trace, forward: Pass, backward: Pass) -> Program:
@@ -92,14 +94,21 @@ def _program(signature: Signature, lengths: Sequence[int], pinned: Collection[in
             further = range(trace.count, len(trace.forward.out_avals))
             # A rule may define more variables, which it finds defined the second time.
             while names != (names := [*scope.names, *trace.numbers]):
-                passes = (
-                    printed(trace.forward, device, names, _written(trace), further),
-                    printed(trace.backward, device, names),
-                )
+                forward = printed(trace.forward, device, names, _written(trace), further)
+                private = {len(signature.operands) + at for at in forward.unshared.intersection(further)}
+                donated = [at for at, place in enumerate(trace.saved) if place in private]
+                backward = printed(trace.backward, device, names, donated=donated)
     finally:
         variables = scope.close()
-    found = Program.of(trace, *passes)
+    found = Program.of(trace, forward, backward)
+    if backward.spent:
+        spent = [len(names or ()) + at for at in backward.spent]
+        found.backward, found.last_backward = functools.partial(_on_copies, backward, spent), backward
     return dataclasses.replace(found, variables=variables, lengths=lengths, pinned=tuple(pinned), gains=gains)
+
+
+def _on_copies(function: Pass, spent: Collection[int], *given: Any) -> tuple[Tensor, ...]:
+    return function(*[each.clone() if at in spent else each for at, each in enumerate(given)])
 
 
 def dry_program(signature: Signature, lengths: Sequence[int]) -> Program:

@@ -55,6 +55,9 @@ class Memory:
     is_pool: bool = False  # It may be an operand that the call writes in place.
     is_carried: bool = False
     readers: int = 0
+    # It is an operand that `owned` may take in place of a copy, and whether it has.
+    is_donated: bool = False
+    is_spent: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -324,7 +327,10 @@ class Printer:
     def owned(self, value: Value, dense: bool = True) -> Value:
         """Return an operand in a tensor that may be overwritten. That is a copy only if another reader needs it."""
         if not self.is_spare(value):
-            return self.copy(value)
+            is_donated = [each.is_donated and each.readers == 1 for each in value.memory] == [True]
+            if not is_donated or self.depth or value.compact != value.shape:
+                return self.copy(value)
+            next(iter(value.memory)).is_spent = True
         name = self.dense(value) if dense else self.tensor(value)
         result = self._allocated(name, value, value.is_dense and name == value.name)
         for memory in value.memory:

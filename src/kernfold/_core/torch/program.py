@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -21,6 +22,8 @@ from kernfold._core.torch.statements import indented, names, text_of
 
 class Program(Protocol):
     source: str
+    unshared: set[int]  # the results whose memory is theirs alone
+    spent: list[int]  # the operands that it overwrites, of those donated
 
     def __call__(self, *lengths_and_tensors: Any) -> tuple[Tensor, ...]: ...
 
@@ -31,6 +34,7 @@ def printed(
     lengths: Sequence[str] = (),
     written: Mapping[int, int] = {},
     views: Collection[int] = (),
+    donated: Collection[int] = (),
 ) -> Program:
     """Return a function of the variables in `lengths`, and then of the operands. Autograd must not be recording it.
 
@@ -41,11 +45,12 @@ def printed(
     # Constants outlive this call, and so must not take on its modes.
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         parameters = [p.new_name() for _ in closed.in_avals]
-        operands = [
-            _operand(p, name, aval, at in written.values())
-            for at, (name, aval) in enumerate(zip(parameters, closed.in_avals, strict=True))
+        memories = [
+            Memory(0, is_pool=True) if at in written.values() else Memory(None, is_donated=at in donated)
+            for at in range(len(parameters))
         ]
-        results = _results(p, p.run(closed, operands), {at: parameters[to] for at, to in written.items()}, views)
+        values = p.run(closed, [_operand(p, *each) for each in zip(parameters, closed.in_avals, memories, strict=True)])
+        results = _results(p, values, {at: parameters[to] for at, to in written.items()}, views)
         ending = f"return ({''.join(f'{each}, ' for each in results)})"
         lines, _ = text_of(p.block, names(ending))
         used = names(" ".join([*lines, ending])) & p.known.keys()
@@ -66,14 +71,26 @@ def printed(
     source = "\n".join([f"def _program({arguments}):", *indented([*lines, ending])])
     exec(compile(source, "<kernfold program>", "exec"), namespace)
     namespace["_program"].source = source
+    namespace["_program"].unshared = _unshared(values)
+    namespace["_program"].spent = [at for at, memory in enumerate(memories) if memory.is_spent]
     return namespace["_program"]
 
 
-def _operand(p: Printer, name: str, aval: Any, is_pool: bool) -> Value:
-    value = p.variable(name, aval, [Memory(0, is_pool=True) if is_pool else Memory(None)])
+def _operand(p: Printer, name: str, aval: Any, memory: Memory) -> Value:
+    value = p.variable(name, aval, [memory])
     if held_dtype(aval.dtype) == torch_dtype(aval.dtype):
         return value
     return p.view(f"{name}.view({held_dtype(aval.dtype)})", aval, value)
+
+
+def _unshared(values: Sequence[Value]) -> set[int]:
+    counts = collections.Counter(memory for value in values for memory in value.memory)
+    return {
+        at
+        for at, value in enumerate(values)
+        if value.memory and value.compact == value.shape
+        if all(each.depth is not None and not each.is_pool and counts[each] == 1 for each in value.memory)
+    }
 
 
 def _results(p: Printer, values: Sequence[Value], pools: Mapping[int, str], views: Collection[int]) -> list[str]:

@@ -62,7 +62,8 @@ class Trace:
             self.refusal, whole = error, jaxprs.traced(self._call, likes, self.x64)
 
         def finished(part: core.ClosedJaxpr) -> Flat:
-            return flattened(jaxprs.expanded(part, platform, self.x64) if expands else part, platform)
+            # A staged call may have computed, in a loop, a gradient that no operand needs.
+            return flattened(jaxprs.pruned(jaxprs.expanded(part, platform, self.x64)) if expands else part, platform)
 
         self._cut(flattened(jaxprs.pruned(whole), platform), finished)
 

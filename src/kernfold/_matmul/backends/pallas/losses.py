@@ -32,7 +32,8 @@ from kernfold._matmul.problems.products import Entropies, Head, Total
 # The labels, which tokens are ignored, and the weight of a loss. And the head, the label smoothing and the z-loss.
 Constants, Floats = tuple[Array, Array, Array], tuple[Head, Array, Array]
 
-_REPAIRED = 64  # the side of a tile
+# The side of a tile that is repaired. And the numbers that a program scales, in all and at once.
+_SIDE, _RUN, _STEP = 64, 2**16, 2**12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,19 +158,22 @@ class ByTokens(_Passes):
     def _hidden_gradient(self, head: Head, slopes: Array) -> Array:
         """A weight that is not finite counts as 0. Clearing w would copy it, so a kernel mends what it has spoiled."""
         found = jnp.matmul(slopes, head.w if head.is_transposed else head.w.T, precision="highest")
-        constants = constant_lines({"SIDE": _REPAIRED, "IS_TRANSPOSED": head.is_transposed})
-        programs = ceil_div(found.shape[0], _REPAIRED) * ceil_div(found.shape[1], _REPAIRED)
-        kernel = Kernel(kernel_file(__package__, "repair_kernel") + constants, "repair", programs, 4, 2)
+        programs = ceil_div(found.shape[0], _SIDE) * ceil_div(found.shape[1], _SIDE)
+        operands = Strided(slopes, 0), Strided(head.w, 0), *found.shape, head.classes
+        return self._in_place("repair", programs, head, found, *operands)
+
+    def _in_place(self, name: str, programs: int, head: Head, array: Array, *operands: Any) -> Array:
+        constants = constant_lines({"SIDE": _SIDE, "RUN": _RUN, "STEP": _STEP, "IS_TRANSPOSED": head.is_transposed})
+        kernel = Kernel(kernel_file(__package__, "losses_kernel") + constants, name, programs, 4, 2)
         launch = JaxLauncher(None if self.site.interpret else self.site.architecture)
-        mended = launch(kernel, InPlace(found), Strided(slopes, 0), Strided(head.w, 0), *found.shape, head.classes)
-        return varying_as(head.w, mended[0])
+        return varying_as(head.w, launch(kernel, InPlace(array), *operands)[0])
 
     def _backward(self, constants: Constants, floats: Floats, saved: Floats, _: Array, cotangent: Array) -> Floats:
-        d_head, *d_numbers = jax.tree.map(
-            lambda each: jnp.where(cotangent == 0, 0, each * cotangent).astype(each.dtype), saved
-        )
+        d_head, *d_numbers = jax.tree.map(lambda x: jnp.where(cotangent == 0, 0, x * cotangent).astype(x.dtype), saved)
+        d_w = saved[0].w
+        d_w = self._in_place("scale", ceil_div(d_w.size, _RUN), floats[0], d_w, cotangent[None], d_w.size // 8)
         total = Total(*constants[1:], *floats[1:])
-        return self._with_d_softcap(d_head, floats[0], constants[0], total, cotangent), *d_numbers
+        return self._with_d_softcap(d_head._replace(w=d_w), floats[0], constants[0], total, cotangent), *d_numbers
 
 
 def _weight_gradient(head: Head, hidden: Array, slopes: Array, dtype: Any) -> Array:
