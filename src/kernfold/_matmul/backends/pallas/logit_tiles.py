@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -23,7 +23,7 @@ from kernfold._core.hopper.instructions import Hopper
 from kernfold._core.hopper.layouts import ROWS, TILE, Ref, spread
 from kernfold._core.hopper.pipeline import aligned, rounded
 from kernfold._core.jax.softmax import Softmax, along, floored
-from kernfold._matmul.backends.blocks import read, varying_as
+from kernfold._matmul.backends.blocks import varying_as
 from kernfold._matmul.backends.logits import entropies, times
 from kernfold._matmul.backends.pallas.pipeline import TILE_ROWS, Gemm, Tile, in_bands, quotient
 from kernfold._matmul.problems.products import Entropies, Head
@@ -35,7 +35,8 @@ _SHAPE = ROWS, COLUMNS
 class Kept(NamedTuple):
     """The logits of the first classes. float16 is most precise for those near their tile's greatest, which matter."""
 
-    gaps: Array  # (T, classes), each logit less that greatest, times `_stretch`
+    # (T, classes), each logit less that greatest, times `_stretch`. The bits have w's dtype, as their gradient will.
+    gaps: Array
     greatest: Array  # (tiles, T)
     picked: Array  # (T,), the label's logit
 
@@ -55,11 +56,6 @@ class Pull(NamedTuple):
         d_label, d_each = jnp.where(labels < 0, 0, d_label), d_uniform / classes
         factor = times(d_label + d_uniform + d_normalizer.log_sum, jnp.exp(-log_sum))
         return cls(labels, floored(shift), factor, d_label + d_each, d_each)
-
-    def slopes(self, is_label: Array, exponentials: Array, tanh: Array | None) -> Array:
-        """The gradient before the softcap. A token with no cotangent gets 0, whatever its logits are."""
-        d_z = jnp.where(self.factor == 0, 0, self.factor * exponentials) - jnp.where(is_label, self.d_own, self.d_each)
-        return d_z if tanh is None else jnp.where(d_z == 0, 0, d_z * jnp.maximum((1 - tanh) * (1 + tanh), 0))
 
 
 def _stretch(softcap: Array) -> Array:
@@ -128,10 +124,10 @@ def softmax(site: Site, config: Config, head: Head, labels: Array, kept: int) ->
             logits = jnp.where(hopper.indices(1, tile.column, _SHAPE) < classes, logits, -jnp.inf)
         gaps = logits - _wide(floored(store(2, logits.max(1))))
         store(3, hopper.thread_sums(_exp(hopper, gaps)).sum(1))
-        return (gaps if stretch is None else gaps * stretch).astype("float16")
+        return lax.bitcast_convert_type((gaps if stretch is None else gaps * stretch).astype("float16"), head.w.dtype)
 
     by_tile = jax.ShapeDtypeStruct((4, pl.cdiv(classes, COLUMNS), rounded(tokens, ROWS)), "float32")
-    like = jax.ShapeDtypeStruct((tokens, kept), "float16") if kept else None
+    like = jax.ShapeDtypeStruct((tokens, kept), head.w.dtype) if kept else None
     by_token = labels, jax.tree.map(_stretch, head.softcap)
     gaps, found = _over_logits("softmax", site, config, head, by_token, finish, like, by_tile)
     means, picked, shifts, totals = found[..., :tokens]
@@ -144,19 +140,10 @@ def computed_slopes(site: Site, config: Config, head: Head, pull: Pull) -> Array
 
     def finish(hopper: Hopper, _: Any, tile: Tile, logits: Array, tanh: Array | None, own: Pull) -> Array:
         own = jax.tree.map(_wide, own)
-        return own.slopes(hopper.indices(1, tile.column, _SHAPE) == own.label, _exp(hopper, logits - own.shift), tanh)
+        target = jnp.where(hopper.indices(1, tile.column, _SHAPE) == own.label, own.d_own, own.d_each)
+        # A token with no cotangent gets 0, whatever its logits are.
+        d_z = jnp.where(own.factor == 0, 0, own.factor * _exp(hopper, logits - own.shift)) - target
+        return d_z if tanh is None else jnp.where(d_z == 0, 0, d_z * ((1 - tanh) * (1 + tanh)))
 
     like = jax.ShapeDtypeStruct((len(head.hidden), rounded(head.classes, 8)), head.w.dtype)
     return _over_logits("softmax_slopes", site, config, head, pull, finish, like)[0][:, : head.classes]
-
-
-def recalled_slopes(head: Head, kept: Kept, pull: Pull, start: Array | int, count: int) -> Array:
-    """The same from the logits that were kept, for so many classes from `start` on. Both are whole tiles."""
-    gaps = read(kept.gaps, start, count, 1).astype("float32")
-    greatest = jnp.repeat(read(kept.greatest, start // COLUMNS, count // COLUMNS).T, COLUMNS, 1)
-    pull, tanh = jax.tree.map(lambda by_token: by_token[:, None], pull), None
-    is_label = start + jnp.arange(count, dtype="int32") == pull.label
-    if head.softcap is not None:
-        gaps *= 1 / _stretch(head.softcap)
-        tanh = jnp.where(is_label, kept.picked[:, None], gaps + greatest) * (1 / head.softcap)
-    return pull.slopes(is_label, jnp.exp(gaps + (greatest - pull.shift)), tanh).astype(head.w.dtype)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,12 +20,13 @@ from kernfold._core.dispatch.backend import Config, Routine, Site
 from kernfold._core.hopper.pipeline import rounded
 from kernfold._core.jax.launcher import JaxLauncher
 from kernfold._core.jax.pullback import with_kernels
-from kernfold._core.runtime.launch import InPlace, Kernel, Strided
+from kernfold._core.runtime import triton
+from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends.blocks import Columns, dot, filled, varying_as
 from kernfold._matmul.backends.logits import finite
 from kernfold._matmul.backends.pallas import NARROW_SUMS
-from kernfold._matmul.backends.pallas.logit_tiles import COLUMNS, Kept, Pull, computed_slopes, recalled_slopes, softmax
+from kernfold._matmul.backends.pallas.logit_tiles import COLUMNS, Kept, Pull, computed_slopes, softmax
 from kernfold._matmul.backends.scaling import factors, greatest
 from kernfold._matmul.backends.vocabulary import reduced
 from kernfold._matmul.problems.products import Entropies, Head, Total
@@ -32,8 +34,8 @@ from kernfold._matmul.problems.products import Entropies, Head, Total
 # The labels, which tokens are ignored, and the weight of a loss. And the head, the label smoothing and the z-loss.
 Constants, Floats = tuple[Array, Array, Array], tuple[Head, Array, Array]
 
-# The side of a tile that is repaired. And the numbers that a program scales, in all and at once.
-_SIDE, _RUN, _STEP = 64, 2**16, 2**12
+# What a program of Triton's takes: tiles to recall, the side of one to repair, and numbers to scale in all and at once.
+_SIZES = {"COLUMNS": COLUMNS, "TILES": 16, "SIDE": 64, "RUN": 2**16, "STEP": 2**12}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,20 @@ class _Passes:
     site: Site
     config: Config
     fallback: Routine
+
+    def _launch(self, name: str, programs: int, head: Head, *arguments: Any) -> Array:
+        constants = {**_SIZES, "IS_TRANSPOSED": head.is_transposed, "IS_CAPPED": head.softcap is not None}
+        kernel = Kernel(kernel_file(__package__, "losses_kernel") + constant_lines(constants), name, programs, 4, 2)
+        launch = JaxLauncher(None if self.site.interpret else self.site.architecture)
+        return varying_as(head.w, launch(kernel, *arguments)[0])
+
+    def _recalled(self, head: Head, kept: Kept, pull: Pull, start: Array | int, count: int) -> Array:
+        """The gradient in so many of the kept logits from `start` on. That in all of them takes their place."""
+        (tokens, width), first = kept.gaps.shape, jnp.full(1, start // COLUMNS, "int32")
+        arrays = (InPlace(kept.gaps),) if count == width else (Output((tokens, count), head.w.dtype.name), kept.gaps)
+        softcap = kept.picked if head.softcap is None else head.softcap[None]
+        arguments = arrays, *kept[1:], tuple(pull), softcap, first, tokens, width // COLUMNS, count // COLUMNS
+        return self._launch("recall", tokens * ceil_div(count, COLUMNS * _SIZES["TILES"]), head, *arguments)
 
     def _with_d_softcap(self, found: Head, head: Head, labels: Array, total: Total | None, cotangent: Any) -> Head:
         """A softcap is seldom learned, and this is dead code unless it is."""
@@ -63,7 +79,7 @@ class ByClasses(_Passes):
 
     def _forward(self, labels: Array, head: Head, saving: bool) -> tuple[Entropies, Kept | None]:
         kept = min(self.config["kept"], head.classes) // self.config["columns"] * self.config["columns"]
-        return softmax(self.site, self.config, head, labels, kept * saving)
+        return softmax(self.site, self.config, head, labels, kept * (saving and not triton.why_unavailable()))
 
     def _backward(self, labels: Array, head: Head, kept: Kept | None, out: Entropies, cotangents: Entropies) -> Head:
         w, scaled, inverse = head.w, cotangents, None
@@ -85,7 +101,7 @@ class ByClasses(_Passes):
 
         def recalled(step: Array, _: Array) -> Array:
             assert kept is not None
-            return recalled_slopes(head, kept, pull, step * columns.width, columns.width)
+            return self._recalled(head, kept, pull, step * columns.width, columns.width)
 
         def visit(slopes_of: Callable[[Array, Array], Array], totals: Head, step: Array) -> tuple[Head, None]:
             slopes = slopes_of(step, block := of_w.read(w, step))
@@ -140,7 +156,7 @@ class ByTokens(_Passes):
             d_found, *d_numbers = pulled(jnp.ones_like(loss))
             assert kept is not None
             pull = Pull.of(labels, head.classes, found, d_found)
-            slopes = recalled_slopes(head, kept, pull, 0, width)[:, : head.classes]
+            slopes = self._recalled(head, kept, pull, 0, width)[:, : head.classes]
             d_w = _weight_gradient(head, finite(hidden), slopes, sums[1].dtype)
             terms = loss, d_w, None if head.bias is None else slopes.sum(0, "float32"), *d_numbers
             return jax.tree.map(jnp.add, sums, terms), self._hidden_gradient(head, slopes)
@@ -158,20 +174,14 @@ class ByTokens(_Passes):
     def _hidden_gradient(self, head: Head, slopes: Array) -> Array:
         """A weight that is not finite counts as 0. Clearing w would copy it, so a kernel mends what it has spoiled."""
         found = jnp.matmul(slopes, head.w if head.is_transposed else head.w.T, precision="highest")
-        programs = ceil_div(found.shape[0], _SIDE) * ceil_div(found.shape[1], _SIDE)
+        programs = math.prod(ceil_div(length, _SIZES["SIDE"]) for length in found.shape)
         operands = Strided(slopes, 0), Strided(head.w, 0), *found.shape, head.classes
-        return self._in_place("repair", programs, head, found, *operands)
-
-    def _in_place(self, name: str, programs: int, head: Head, array: Array, *operands: Any) -> Array:
-        constants = constant_lines({"SIDE": _SIDE, "RUN": _RUN, "STEP": _STEP, "IS_TRANSPOSED": head.is_transposed})
-        kernel = Kernel(kernel_file(__package__, "losses_kernel") + constants, name, programs, 4, 2)
-        launch = JaxLauncher(None if self.site.interpret else self.site.architecture)
-        return varying_as(head.w, launch(kernel, InPlace(array), *operands)[0])
+        return self._launch("repair", programs, head, InPlace(found), *operands)
 
     def _backward(self, constants: Constants, floats: Floats, saved: Floats, _: Array, cotangent: Array) -> Floats:
         d_head, *d_numbers = jax.tree.map(lambda x: jnp.where(cotangent == 0, 0, x * cotangent).astype(x.dtype), saved)
-        d_w = saved[0].w
-        d_w = self._in_place("scale", ceil_div(d_w.size, _RUN), floats[0], d_w, cotangent[None], d_w.size // 8)
+        d_w, programs = saved[0].w, ceil_div(saved[0].w.size, _SIZES["RUN"])
+        d_w = self._launch("scale", programs, floats[0], InPlace(d_w), cotangent[None], d_w.size // 8)
         total = Total(*constants[1:], *floats[1:])
         return self._with_d_softcap(d_head._replace(w=d_w), floats[0], constants[0], total, cotangent), *d_numbers
 
