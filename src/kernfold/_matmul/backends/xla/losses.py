@@ -19,6 +19,7 @@ from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.dots import accumulator
 from kernfold._core.jax.pullback import with_pullback
 from kernfold._core.jax.softmax import Softmax, along, floored
+from kernfold._core.runtime.devices import jax_platform
 from kernfold._matmul.backends.blocks import COLUMN_CHOICES, Columns, filled, stripes_of
 from kernfold._matmul.backends.logits import entropies, finite, is_muted, normalizer_of, projected, shaped, times
 from kernfold._matmul.backends.scaling import narrowed_dot
@@ -176,9 +177,12 @@ class _Loss(Routine):
     choices, has_lengths = COLUMN_CHOICES, False
 
     def configure(self, problem: None, head: Head, *_: Any) -> Config:
-        width, classes = head.hidden.shape[1], head.classes
+        (tokens, width), classes = head.hidden.shape, head.classes
         # As many columns as `hidden` has make a block of logits no larger than the sum for its gradient.
         columns = min(max(width, 512), 4096, max(classes // 16, 128))
+        if jax_platform() == "gpu" and tokens <= 16384:
+            # A step is a dozen launches, which a small block would not outlast.
+            columns = max(columns, min(16384 if tokens <= 4096 else 4096, classes // 8))
         return {"columns": 2 ** (columns.bit_length() - 1), "stripes": stripes_of(head.w, head.class_axis)}
 
 
