@@ -11,13 +11,20 @@ SPARSE = "selected_attention indexed_attention native_sparse_attention"
 RECURRENCES = "linear_attention delta_rule rwkv4 rwkv6 rwkv7 selective_scan ssd causal_conv1d"
 COLLECTIVES = "all_gather_matmul reduce_scatter_matmul"
 PRODUCTS = "moe grouped_matmul quantized_matmul linear_cross_entropy"
+ON_CPUS = "run: Linux with AVX2 and AVX-512. Emulated: Linux on Arm, Windows. Compiled: macOS on Arm"
 
 # A backend, its operations, and the most that has been done with their kernels on each kind of device.
 CHECKED = [
     ("cuda", FORMULAS, "run: H100. Compiled: sm_75 to sm_120"),
+<<<<<<< HEAD
     ("cuda", "moe grouped_matmul quantized_matmul", "run: H200"),
     ("llvm", FORMULAS, "run: x86-64 with AVX2 and AVX-512. Compiled: SSE2, Arm"),
     ("llvm", "grouped_matmul quantized_matmul", "run: x86-64 with AVX2 and AVX-512"),
+=======
+    ("cuda", "grouped_matmul quantized_matmul", "run: H200"),
+    ("llvm", FORMULAS, f"{ON_CPUS}, SSE2"),
+    ("llvm", "moe grouped_matmul quantized_matmul", ON_CPUS),
+>>>>>>> 757d756 (Run quantized experts and act-order weights on the CPU's kernel, and test it on Arm)
     ("hip", FORMULAS, "compiled: gfx90a, gfx942, gfx1100. Emulated on a CPU"),
     ("opencl", FORMULAS, "run: H100, and x86-64 with PoCL 3.1"),
     ("sycl", FORMULAS, "run: x86-64"),

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("on_the_cpu")
 @pytest.fixture
 def avx2(monkeypatch):
     """A processor with AVX-512 runs these kernels too."""
-    if not cpu.is_tested():
+    if "+avx2" not in cpu.host().features:
         pytest.skip("It needs AVX2.")
     processor = cpu.Processor(cpu.host().triple, "haswell", "+avx,+avx2,+f16c,+fma")
     monkeypatch.setattr(cpu, "host", lambda: processor)
@@ -115,9 +115,10 @@ def test_experts(rows, transpose_w):
         assert_close(both(x, qw, np.int32(sizes), np.int32(offset), d_out), right)
 
 
-def test_act_order():
-    (qw, w), x = weights("int4", 32, 96, 70, index=np.random.default_rng(0).permutation(96) // 32), normal((2, 96))
-    assert_close(kf.quantized_matmul(x, qw), x @ w)
+@pytest.mark.parametrize("name", ["int3", "int4"])
+def test_act_order(name):
+    (qw, w), x = weights(name, 32, 96, 70, index=np.random.default_rng(0).permutation(96) // 32), normal((2, 96))
+    assert_close(product(x, qw), x @ w)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -166,7 +167,7 @@ def test_it_is_the_default_and_leaves_the_rest_to_xla():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operation", ["grouped_matmul", "quantized_matmul"])
+@pytest.mark.parametrize("operation", ["grouped_matmul", "quantized_matmul", "moe"])
 def test_it_passes_the_check_on_first_use(operation):
     op = ops.OPS[operation]
     assert op.probe.discrepancy(op, "llvm", Site()) is None

@@ -157,7 +157,8 @@ def check_quantized(backend, formats, dtype, sizes=(9, 32, 16), slack=1):
 
 
 @pytest.mark.parametrize(
-    ("backend", "formats"), [("xla", ("int4", "mxfp4")), pytest.param("reference", (None, "nf4"), marks=slow)]
+    ("backend", "formats"),
+    [("xla", ("int4", "mxfp4")), ("llvm", ("mxfp4", None)), pytest.param("reference", (None, "nf4"), marks=slow)],
 )
 def test_quantized_matrices(backend, formats):
     check_quantized(backend, formats, "float32")

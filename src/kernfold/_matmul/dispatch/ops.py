@@ -8,6 +8,7 @@ from kernfold._matmul.backends import experts, pallas, reference
 from kernfold._matmul.backends.cuda import Cuda
 from kernfold._matmul.backends.launched import Launched
 from kernfold._matmul.backends.llvm import Llvm
+from kernfold._matmul.backends.llvm.experts import LlvmExperts
 from kernfold._matmul.backends.packing import Conversion
 from kernfold._matmul.backends.pallas.collective import Pallas
 from kernfold._matmul.backends.triton import Triton
@@ -43,6 +44,7 @@ _BACKENDS: dict[str, dict[str, Routine]] = {
         "pallas": experts.Experts(Experts(), forward=_GROUPED["pallas"], backward=_GROUPED["pallas"]),
         "cuda": experts.Experts(Experts(), forward=_GROUPED["cuda"], backward=_GROUPED["triton"]),
         "triton": experts.Experts(Experts(), forward=_GROUPED["triton"], backward=_GROUPED["triton"]),
+        "llvm": LlvmExperts(Experts(), products=Llvm(Grouped())),
         "xla": Experts(),
         "reference": reference.Experts(),
     },

@@ -17,6 +17,7 @@ from kernfold._core.runtime import cpu
 from kernfold._core.runtime.launch import CpuKernel, Output, Stage
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends import schedule
+from kernfold._matmul.backends.act_order import in_order_of_codes
 from kernfold._matmul.backends.activations import on_floats
 from kernfold._matmul.backends.launched import Launched
 from kernfold._matmul.backends.llvm import kernel
@@ -54,8 +55,6 @@ class Llvm(Launched, LlvmRoutine):
     def why_unsupported(self, problem: Product, x: Array, w: Array | Packed, *bounds: Array) -> str | None:
         if not (problem.storage and isinstance(w, Packed)):
             return "it takes quantized weights"
-        if w.group_index is not None:
-            return "the rows of a group must be neighbours"
         dtypes = {x.dtype.name, problem.dtype, problem.storage.dtype, *(each.dtype.name for each in jax.tree.leaves(w))}
         if others := dtypes - (STORED.keys() - {"float64"}):
             return f"it takes float16, bfloat16 and float32, not {min(others)}"
@@ -81,7 +80,13 @@ class Llvm(Launched, LlvmRoutine):
 
     def matmul(self, problem: Product, config: Config, x: Array, w: Array | Packed, *groups: Array) -> Array:
         assert isinstance(w, Packed)
-        return _matmul(problem, config, x, w, *groups[:1])
+
+        def multiply(x: Array, w: Packed) -> Array:
+            return _matmul(problem, config, x, w, *groups[:1])
+
+        return (
+            multiply(x, w) if w.places is None else in_order_of_codes(multiply, problem.transpose_w, x, w, *groups[:1])
+        )
 
     def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
         raise AssertionError("Quantized weights are constants of the kernels.")
@@ -119,8 +124,7 @@ def _matmul(problem: Product, config: Config, x: Array, w: Packed, *bounds: Arra
     # The kernel reads and writes whole vectors.
     if (missing := layout.lanes - w.codes.shape[-1]) > 0:
         padding = [(0, 0)] * (w.codes.ndim - 1) + [(0, missing)]
-        wider = jax.tree.map(lambda array: jnp.pad(array, padding), w._replace(group_index=None))
-        w = wider._replace(group_index=w.group_index)
+        w = Packed(*jax.tree.map(lambda array: jnp.pad(array, padding), w[:4]), *w[4:])
     padded, rows = max(width, layout.lanes), config["rows"]
     table = [schedule.row_tiles(each, m, rows) for each in bounds]
     tiles = table[0].shape[1] if table else ceil_div(m, rows)

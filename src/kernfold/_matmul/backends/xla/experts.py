@@ -40,7 +40,10 @@ class Experts(Routine):
     def configure(self, problem: Layer, experts: Array, operands: Operands) -> Config:
         return Grouped.tiles(experts.shape[0] * experts.shape[1], operands.groups)
 
-    def run(self, problem: Layer, config: Config, experts: Array, operands: Operands) -> Array:
+    def run(
+        self, problem: Layer, config: Config, experts: Array, operands: Operands, kernels: Routine | None = None
+    ) -> Array:
+        """Any `kernels` take the products with quantized matrices."""
         x, count, wide = operands.x, operands.groups, accumulator(operands.x.dtype)
         is_used = (experts >= 0) & (experts < count)
         keys = jnp.where(is_used, experts, count).ravel()
@@ -50,6 +53,8 @@ class Experts(Routine):
         bounds = jnp.pad(jnp.cumsum(jnp.zeros_like(keys, shape=count + 1).at[keys].add(1)[:-1], dtype="int32"), (1, 0))
 
         def multiply(product: Product, *arrays: Any) -> Array:
+            if kernels and product.storage:
+                return kernels.by_default(product, *arrays)
             return Grouped().run(product, config, *arrays)
 
         def affine(product: Product, left: Array, w: Array | Packed, bias: Array | None) -> Array:
