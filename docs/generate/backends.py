@@ -16,15 +16,9 @@ ON_CPUS = "run: Linux with AVX2 and AVX-512. Emulated: Linux on Arm, Windows. Co
 # A backend, its operations, and the most that has been done with their kernels on each kind of device.
 CHECKED = [
     ("cuda", FORMULAS, "run: H100. Compiled: sm_75 to sm_120"),
-<<<<<<< HEAD
     ("cuda", "moe grouped_matmul quantized_matmul", "run: H200"),
-    ("llvm", FORMULAS, "run: x86-64 with AVX2 and AVX-512. Compiled: SSE2, Arm"),
-    ("llvm", "grouped_matmul quantized_matmul", "run: x86-64 with AVX2 and AVX-512"),
-=======
-    ("cuda", "grouped_matmul quantized_matmul", "run: H200"),
     ("llvm", FORMULAS, f"{ON_CPUS}, SSE2"),
     ("llvm", "moe grouped_matmul quantized_matmul", ON_CPUS),
->>>>>>> 757d756 (Run quantized experts and act-order weights on the CPU's kernel, and test it on Arm)
     ("hip", FORMULAS, "compiled: gfx90a, gfx942, gfx1100. Emulated on a CPU"),
     ("opencl", FORMULAS, "run: H100, and x86-64 with PoCL 3.1"),
     ("sycl", FORMULAS, "run: x86-64"),
