@@ -408,6 +408,16 @@ def test_the_pallas_kernels_lower_for_hopper(pretend):
     program = jax.jit(split).trace(*abstract((9, 64), (64, 512))).lower(lowering_platforms=("cuda",))
     assert "@mosaic_gpu" in program.as_text()
 
+    def mean(hidden, w, labels):
+        return kf.linear_cross_entropy(hidden, w, labels, softcap=5, reduction="mean")[None]
+
+    mapped = jax.shard_map(mean, mesh=mesh, in_specs=(jax.P("v"), jax.P(), jax.P("v")), out_specs=jax.P("v"))
+    for function in (
+        lambda *x: mapped(*x, np.arange(8)),
+        lambda *x: jax.vmap(mean, (0, None, 0))(x[0].reshape(2, 4, 64), x[1], np.eye(2, 4, dtype=int)),
+    ):
+        assert lowered("cuda", function, *abstract((8, 64), (64, 512))).count("@mosaic_gpu") == 1
+
 
 @slow
 def test_the_pallas_kernels_lower_for_a_tpu(pretend):
@@ -487,6 +497,21 @@ def test_cross_entropy(kernel, dtype, tokens, width, classes, options):
     found = jax.jit(with_gradients(call))(hidden, w, *numbers)
     assert_close(found[0], right[0])
     assert_close(found[1:], right[1:], dtype)
+
+
+@pytest.mark.parametrize("kernel", [case("pallas-cpu"), case("pallas-gpu")], indirect=True)
+@pytest.mark.jax_only
+def test_other_derivatives_of_a_summed_cross_entropy(kernel):
+    def derivatives(loss, *arrays):
+        return jax.jvp(loss, arrays, arrays)[1], *jax.jvp(jax.grad(loss, (0, 1)), arrays, arrays)[1]
+
+    def dense(hidden, w):
+        return -jax.nn.log_softmax(hidden @ w).diagonal().mean()
+
+    arrays = [array / 2 for array in normal((9, 16), (16, 264), dtype=jnp.bfloat16)]
+    call = functools.partial(kf.linear_cross_entropy, labels=np.arange(9), reduction="mean", backend=kernel)
+    found = jax.jit(functools.partial(derivatives, call))(*arrays)
+    assert_close(found, exact(jax.jit(functools.partial(derivatives, dense)), *arrays), "bfloat16")
 
 
 @pytest.mark.parametrize("kernel", [case("pallas-cpu"), case("pallas-gpu")], indirect=True)

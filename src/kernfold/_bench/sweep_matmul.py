@@ -163,7 +163,7 @@ def _experts(weights: Weights, router: tuple[int, int], shape: tuple[int, ...], 
 
     def ours(arrays: Any, matrices: Any, experts: Array) -> Array:
         x, gates, bias_in, bias_out = arrays
-        return kf.moe(x, *matrices, experts, gates, bias_in=bias_in, bias_out=bias_out)
+        return kf.moe(x, matrices[0], matrices[1], experts, gates, bias_in=bias_in, bias_out=bias_out)
 
     def plain(arrays: Any, matrices: Any, experts: Array) -> Array:
         def linear(x: Array, w: Any, bias: Array | None) -> Array:

@@ -93,7 +93,7 @@ def _arguments(model: str, decay: str, rows: Rows, sizes: tuple[int, ...], norma
 
 def _recurrence(model: str, decay: str, rows: Rows, sizes: tuple[int, ...]) -> Program:
     call, is_decode = getattr(kf, model), rows.tokens == 1
-    scale = 1.0 if model.startswith("rwkv") else sizes[1] ** -0.5
+    scale: Any = 1.0 if model.startswith("rwkv") else sizes[1] ** -0.5
 
     def state_of(learned: Any) -> Any:
         return jax.eval_shape(functools.partial(call, return_state=True, backend="xla"), **learned[0], **learned[1])[1]

@@ -39,7 +39,7 @@ def opaque(function: Callable[..., Any], *arguments: Any, x64: bool) -> Any:
     return jax.tree.unflatten(trees[0], results)
 
 
-def is_float(array: Array) -> bool:
+def is_float(array: Array | ShapedArray) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 

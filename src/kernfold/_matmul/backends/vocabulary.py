@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -103,8 +104,8 @@ def entropy(
     return _finished(loss, ignored, is_lost | ~is_valid.ravel())
 
 
-def reduced(found: Entropies, labels: Array, total: Total | None) -> Entropies | Array:
-    """What a backend of the cross-entropy gives. With a `total`, the vocabulary is whole."""
+def reduced(found: Entropies, labels: Array, total: Total | None) -> Any:
+    """What a backend of the cross-entropy gives: `found`, or with a `total` one number, for a whole vocabulary."""
     if total is None:
         return found
     losses = entropy(Vocabulary(None, 1), found, labels, total.ignored, labels >= 0, total.smoothing, total.z_loss)

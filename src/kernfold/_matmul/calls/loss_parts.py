@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -117,7 +117,7 @@ def run(
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ValidationError(f"reduction is {reduction!r}. Expected one of {', '.join(map(repr, _REDUCTIONS))}.")
     tokens, dtype = numbered("t", ignored.ndim), working_dtype(*heads)
-    of_heads = [each._make([tokens, "v ." if each.is_transposed else ". v", "v", "", ""]) for each in heads]
+    of_heads = [cast(Any, type(x))(tokens, "v ." if x.is_transposed else ". v", "v", "", "") for x in heads]
     count = (~ignored).sum().astype(dtype) if reduction == "mean" else jnp.ones((), dtype)
     weight = None if reduction == "none" else 1 / jnp.maximum(count, 1)
     arrays, labels = (list(heads), ignored, by_token, numbers, weight), (of_heads, tokens, tokens, "", "")

@@ -113,7 +113,8 @@ class CrossEntropy(KernelRoutine):
         if _goes_by_tokens(head, total):
             # Up to here, a chunk is smaller than the float32 sum for w's gradient that more chunks need.
             is_short = tokens <= NARROW_SUMS * (2 * width + 2048)
-            chunks = min(ceil_div(tokens, 2048), NARROW_SUMS) if is_short else ceil_div(tokens, 4096)
+            few = ceil_div(tokens, min(max(width, 512), 2048))
+            chunks = min(few, NARROW_SUMS) if is_short else ceil_div(tokens, 4096)
             return {"rows": ceil_div(tokens, 128 * chunks) * 128, "band": 16}
         # A block of the logits' gradient, in 16 bits, is no larger than the sum for that of `hidden`.
         steps = ceil_div(classes, min(max(2 * width, 2048), 8192))

@@ -31,8 +31,8 @@ from kernfold._matmul.backends.scaling import factors, greatest
 from kernfold._matmul.backends.vocabulary import reduced
 from kernfold._matmul.problems.products import Entropies, Head, Total
 
-# The labels, which tokens are ignored, and the weight of a loss. And the head, the label smoothing and the z-loss.
-Constants, Floats = tuple[Array, Array, Array], tuple[Head, Array, Array]
+Constants = tuple[Array, Array, Array]  # the labels, which tokens are ignored, and the weight of a loss
+Floats = tuple[Head, Array, Array]  # the head, the label smoothing and the z-loss
 
 # What a program of Triton's takes: tiles to recall, the side of one to repair, and numbers to scale in all and at once.
 _SIZES = {"COLUMNS": COLUMNS, "TILES": 16, "SIDE": 64, "RUN": 2**16, "STEP": 2**12}
@@ -111,10 +111,10 @@ class ByClasses(_Passes):
             d_w = restored(_weight_gradient(head, hidden, slopes, w.dtype if inverse is None else "float32"))
             d_w = of_w.write(totals.w, d_w.T if head.is_transposed else d_w, step)
             d_bias = jax.tree.map(lambda d_bias: columns.write(d_bias, slopes.sum(0, "float32"), step), totals.bias)
-            return head._make([d_hidden, d_w, d_bias, None, None]), None
+            return type(head)(d_hidden, d_w, d_bias), None
 
         d_w, d_bias = jax.tree.map(lambda each: varying_as(w, lax.empty(each.shape, each.dtype)), head[1:3])
-        totals = head._make([filled(w, hidden.shape, "float32"), d_w, d_bias, None, None])
+        totals = type(head)(filled(w, hidden.shape, "float32"), d_w, d_bias)
         known = kept.gaps.shape[1] // columns.width if kept else 0
         for slopes_of, steps in (recalled, columns.steps[:known]), (computed, columns.steps[known:]):
             if len(steps):
@@ -168,7 +168,7 @@ class ByTokens(_Passes):
             starts = starts[0], starts[1].astype("float32"), *starts[2:]
         chunks = in_chunks(head.hidden), in_chunks(labels), in_chunks(ignored, True)
         (loss, d_w, d_bias, *d_numbers), d_hidden = lax.scan(visit, starts, chunks)
-        d_head = head._make([lax.collapse(d_hidden, 0, 2)[:tokens], d_w.astype(head.w.dtype), d_bias, None, None])
+        d_head = type(head)(lax.collapse(d_hidden, 0, 2)[:tokens], d_w.astype(head.w.dtype), d_bias)
         return loss, (d_head, *d_numbers)
 
     def _hidden_gradient(self, head: Head, slopes: Array) -> Array:

@@ -92,7 +92,7 @@ def _gradients(heads: Heads, config: Config, muted: Array, slopes: Callable[...,
             d_hidden = total.hidden + narrowed_dot("tsv,dsv->td", d_projected, block, BLOCK)
             d_w = of_w.write(total.w, narrowed_dot("tsv,td->dsv", d_projected, finite(head.hidden), (0,)), step)
             d_bias = None if total.bias is None else columns.write(total.bias, d_projected.sum(0), step)
-            updated.append(head._make([d_hidden, d_w, d_bias, *jax.tree.map(jnp.add, list(total[3:]), d_numbers)]))
+            updated.append(type(head)(d_hidden, d_w, d_bias, *jax.tree.map(jnp.add, list(total[3:]), d_numbers)))
         return updated, None
 
     def start(head: Head) -> Head:
