@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kernfold._attention.backends.base import Inputs, Job, Pull, Wrapper
-from kernfold._attention.backends.triton.dense import Triton, flash_attention
+from kernfold._attention.backends.triton.dense import Triton, repaired
 from kernfold._attention.backends.xla.dense import Xla
 from kernfold._attention.problems.dense import FIRST_TABLE
 from kernfold._core.dispatch.backend import Config
@@ -79,7 +79,7 @@ def _repaired(
     # With a kernel, the host need not wait for a GPU to learn whether there was an alarm.
     if not (job.is_for_tpu or _TRITON.why_unavailable() or _TRITON.why_unsupported(job)):
         gradient = (pull.d_out, *pull.rows) if pull else ()
-        return flash_attention(job, config, inputs).repair(alarms, results, *gradient)
+        return repaired(job, config, inputs, alarms, results, *gradient)
 
     def mended(*old: Array) -> Sequence[Array]:
         q, k, v = (each.astype(job.shape.dtype) for each in inputs[:3])

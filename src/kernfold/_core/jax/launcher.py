@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import ctypes
 import dataclasses
+import functools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.custom_batching import sequential_vmap
 from jax.extend.core import Primitive
 
+from kernfold._core.jax.primitive import Lowering, Staged
 from kernfold._core.runtime import cpu, kernels, launch, triton, xla_ffi
 from kernfold._core.runtime.devices import traced_for
 from kernfold._core.runtime.launch import CpuKernel, InPlace, Kernel, Layout, Output, Parameter, Strided
@@ -21,7 +26,7 @@ from kernfold._core.runtime.native import Program
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Launch:
-    """A launch in a program for tensors. Its arguments hold the types of arrays, and its integers may be lengths."""
+    """Its arguments hold the types of arrays. In a program for tensors, its integers may be lengths."""
 
     kernel: Kernel | CpuKernel
     arguments: tuple[Any, ...]
@@ -29,7 +34,7 @@ class Launch:
     @property
     def results(self) -> list[Any]:
         given = (each for _, each in launch.leaves(self.arguments) if isinstance(each, Output | InPlace))
-        return [jax.core.ShapedArray(each.shape, jax.numpy.dtype(each.dtype)) for each in map(launch.array_of, given)]
+        return [ShapedArray(each.shape, jax.numpy.dtype(each.dtype)) for each in map(launch.array_of, given)]
 
 
 launch_p = Primitive("kernfold_launch")
@@ -37,18 +42,29 @@ launch_p.multiple_results = True
 launch_p.def_abstract_eval(lambda *_, call: call.results)
 
 
-def _staged(kernel: Kernel | CpuKernel, arguments: tuple[Any, ...]) -> list[Array]:
+def _with_arrays(change: Callable[[Any], Any], kinds: Any, arguments: tuple[Any, ...]) -> Any:
+    """Change each argument of these kinds, in order."""
+
+    def changed(argument: Any) -> Any:
+        if isinstance(argument, InPlace | Strided):
+            return dataclasses.replace(argument, array=changed(argument.array))
+        return change(argument) if isinstance(argument, kinds) else argument
+
+    return launch.mapped(changed, arguments)
+
+
+def _apart(kernel: Kernel | CpuKernel, arguments: tuple[Any, ...]) -> tuple[Launch, list[Array]]:
     operands = []
 
-    def typed(argument: Any) -> Any:
-        if isinstance(argument, InPlace | Strided):
-            return dataclasses.replace(argument, array=typed(argument.array))
-        if not isinstance(argument, Array | np.ndarray):
-            return argument
-        operands.append(argument)
-        return jax.typeof(argument)
+    def typed(array: Array) -> Any:
+        operands.append(array)
+        return jax.typeof(array)
 
-    call = Launch(kernel, launch.mapped(typed, arguments))
+    return Launch(kernel, _with_arrays(typed, Array | np.ndarray, arguments)), operands
+
+
+def _staged(kernel: Kernel | CpuKernel, arguments: tuple[Any, ...]) -> list[Array]:
+    call, operands = _apart(kernel, arguments)
     return list(launch_p.bind(*operands, call=call))
 
 
@@ -69,6 +85,39 @@ class JaxLauncher:
         stages = [(n | each.starts_early << 32, each.threads | each.shared_bytes << 32) for n, each in chain]
         found = _run(xla_ffi.Chain([each.program for _, each in chain]), stages, signature, *launch.packed(signature))
         return found[: len(found) - scratch[0].is_pointer]
+
+
+@functools.cache
+def _compiler(process: int) -> concurrent.futures.Executor:
+    """One thread takes the kernels in the order in which they are needed. A forked process lacks its parent's."""
+    return concurrent.futures.ThreadPoolExecutor(1)
+
+
+class BackgroundLauncher(JaxLauncher):
+    """For small kernels round a Mosaic kernel: another thread compiles them while JAX traces and lowers that one."""
+
+    def __call__(self, kernel: Kernel, *arguments: Any) -> list[Array]:
+        if traced_for() or self.architecture is None:
+            return super().__call__(kernel, *arguments)
+        (call, operands), thread = _apart(kernel, arguments), _compiler(os.getpid())
+        signature = launch.parameters(call.arguments, _layout)
+        compiling = [thread.submit(kernels.compile_kernel, each, signature, self.architecture) for each in kernel.chain]
+        return list(_WhenCompiled(functools.partial(super().__call__, kernel), call, compiling).bind(*operands))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _WhenCompiled(Staged):
+    launch: Callable[..., list[Array]]
+    call: Launch
+    compiling: Sequence[concurrent.futures.Future[Any]]
+
+    def result_types(self, *types: ShapedArray) -> Sequence[ShapedArray]:
+        return self.call.results
+
+    def lowered(self, lowering: Lowering, *operands: Array) -> Sequence[Array]:
+        concurrent.futures.wait(self.compiling)
+        arrays = iter(operands)
+        return self.launch(*_with_arrays(lambda _: next(arrays), ShapedArray, self.call.arguments))
 
 
 def launch_on_cpu(kernel: CpuKernel, *arguments: Any) -> list[Array]:

@@ -10,15 +10,15 @@ import importlib
 import json
 import linecache
 import re
-import threading
 from typing import Any
 
+from kernfold._core import threads
 from kernfold._core.errors import UnsupportedError
 from kernfold._core.runtime import cache, cuda, cuda_packages, launch
 from kernfold._core.runtime.launch import Kernel, Output, Parameter
 
 # Triton's interpreter replaces the language's functions while it runs, and nothing can be compiled meanwhile.
-lock = threading.RLock()
+lock = threads.lock()
 
 # With no more registers for each thread, three programs of four warps share a multiprocessor.
 THIRD_OF_REGISTERS = 168
@@ -152,9 +152,9 @@ def _compile(kernel: Kernel, signature: tuple[Any, ...], architecture: str) -> C
             if (mended := _with_32_bit_descriptors(assembly)) != assembly:
                 assembly, backend = mended, triton.compiler.make_backend(target)
                 binary = backend.make_cubin(mended, facts._asdict(), backend.parse_options(options), target.arch)
-        binary, threads = base64.b64encode(binary).decode(), facts.num_warps * target.warp_size
+        binary, lanes = base64.b64encode(binary).decode(), facts.num_warps * target.warp_size
         optional = (getattr(facts, name, 0) or 0 for name in ("tmem_size", "global_scratch_size"))
-        return json.dumps([binary, assembly, threads, facts.shared, *optional]).encode()
+        return json.dumps([binary, assembly, lanes, facts.shared, *optional]).encode()
 
     compiler = f"triton {triton.__version__} for CUDA {cuda_packages.major()}"
     identity = (compiler, architecture, repr(options), kernel.name, repr(signature), kernel.source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from kernfold._attention.backends.triton.launches.split_kv import FewQueries
 from kernfold._attention.problems.band import needs_lists
 from kernfold._attention.problems.dense import FIRST_TABLE
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.jax.launcher import JaxLauncher
+from kernfold._core.jax.launcher import BackgroundLauncher, JaxLauncher
 from kernfold._core.runtime import triton
 from kernfold._core.runtime.launch import Shaped
 from kernfold._core.sizes import ceil_div
@@ -77,14 +78,14 @@ class Triton(AttentionBackend):
             lists = _listed_keys(job, inputs, few.tile[1]) if needs_lists(job.problem, job.shape) else ()
             out, *rows = few.forward(_launcher(job), *inputs, lists)
             return out, *(jnp.swapaxes(each, 1, 2) for each in rows)
-        out, shift, total, alarms = flash_attention(job, config, inputs).forward()
+        out, shift, total, alarms = _flash_attention(job, config, inputs).forward()
         return out, shift, jnp.log(total), alarms
 
     def backward(self, job: Job, config: Config, inputs: Inputs, pull: Pull) -> Sequence[Array]:
         d_out, rows, tables = pull
         sizes = {at: (1 + source.is_compensated(job.problem, job.shape, at), *job.shape.matrix(at)) for at in tables}
         zeros = {at: jnp.zeros(size, "float32") for at, size in sizes.items()}
-        dq, dk, dv, *rest = flash_attention(job, config, inputs).backward(d_out, rows, zeros)
+        dq, dk, dv, *rest = _flash_attention(job, config, inputs).backward(d_out, rows, zeros)
         if dk.shape != inputs.k.shape:
             dk, dv = (each.reshape(*inputs.k.shape[:3], -1, each.shape[3]).sum(3) for each in (dk, dv))
         return dq, dk, dv, *(each.sum(0) for each in rest[: len(tables)]), *rest[len(tables) :]
@@ -109,11 +110,11 @@ def _architecture(job: Job) -> str:
     return f"sm_{job.gpu[0] if job.gpu else 80}"
 
 
-def _launcher(job: Job) -> JaxLauncher:
-    return JaxLauncher(None if _is_interpreted(job) else _architecture(job))
+def _launcher(job: Job, kind: type[JaxLauncher] = JaxLauncher) -> JaxLauncher:
+    return kind(None if _is_interpreted(job) else _architecture(job))
 
 
-def flash_attention(job: Job, config: Config, inputs: Inputs) -> dense.FlashAttention[Array]:
+def _flash_attention(job: Job, config: Config, inputs: Inputs) -> dense.FlashAttention[Array]:
     problem, shape = job.problem, job.shape
 
     def list_visits(tile: tuple[int, int], by_keys: bool) -> Shaped:
@@ -122,6 +123,13 @@ def flash_attention(job: Job, config: Config, inputs: Inputs) -> dense.FlashAtte
     lists = list_visits if needs_lists(problem, shape) else None
     multiprocessors, new_counter = job.gpu[1] if job.gpu else 2, lambda: jnp.zeros(1, "int32")
     return dense.FlashAttention(_launcher(job), multiprocessors, new_counter, config, problem, shape, *inputs, lists)
+
+
+def repaired(
+    job: Job, config: Config, inputs: Inputs, alarms: Sequence[Array], results: Sequence[Array], *gradient: Array
+) -> Sequence[Array]:
+    kernels = dataclasses.replace(_flash_attention(job, config, inputs), launch=_launcher(job, BackgroundLauncher))
+    return kernels.repair(alarms, results, *gradient)
 
 
 def _suits_split_kv(job: Job) -> bool:

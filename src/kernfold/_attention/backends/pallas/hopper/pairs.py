@@ -20,16 +20,16 @@ from kernfold._core.hopper.instructions import Hopper
 from kernfold._core.hopper.layouts import ROWS
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
-from kernfold._core.jax.launcher import JaxLauncher
+from kernfold._core.jax.launcher import BackgroundLauncher
 from kernfold._core.runtime import triton
 
 LOG2E = math.log2(math.e)
 
 
-def triton_launcher(job: Job) -> JaxLauncher | None:
+def triton_launcher(job: Job) -> BackgroundLauncher | None:
     """The small steps round a kernel are quicker in Triton, where it can run, than in XLA."""
     has_triton = not (triton.why_unavailable() or job.target.exported)
-    return JaxLauncher(None if job.interpret else "sm_90") if has_triton else None
+    return BackgroundLauncher(None if job.interpret else "sm_90") if has_triton else None
 
 
 def tiled(
