@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 from support import assert_close, need, normal
 
 import kernfold as kf
-from kernfold._core.dispatch import routines
+from kernfold._core.dispatch import first_use, routines
 from kernfold._core.dispatch.backend import Site
 from kernfold._core.jax.opaque import opaque
 from kernfold._core.jax.pullback import with_kernels
@@ -99,3 +99,16 @@ def test_kernels_give_way_in_an_export_and_on_another_platform(function, shape, 
     assert_close(exported.call(x), expected)
     with kf.options(backend="triton"), pytest.raises(ValueError, match="kernfold_cuda"):
         jax.export.export(jitted, platforms=["cuda"])(x)
+
+
+def test_tiles_that_do_not_fit_an_untested_gpu_give_way_with_the_reason(monkeypatch, on_the_cpu):
+    need("triton")
+    monkeypatch.setattr(routines, "_site", lambda *_: Site("cuda", (86, 82)))
+    monkeypatch.setattr(first_use, "checked", lambda *_: None)
+    monkeypatch.setattr(triton, "_compile", lambda *_: triton.Compiled("unrun", "sm_86", b"", "", 128, 100 << 10, 0, 0))
+    x, w = map(jax.device_put, normal((15, 8), (1, 8, 8)))
+    (report,) = kf.explain(kf.grouped_matmul, x, w, [15]).kernels
+    assert report.backend == "xla" and "102400 bytes of shared memory" in report.passed_over["triton"]
+    assert_close(kf.grouped_matmul(x, w, [15]), np.float64(x) @ np.float64(w[0]))
+    with pytest.raises(kf.UnsupportedError, match="shared memory"):
+        kf.grouped_matmul(x, w, [15], backend="triton")

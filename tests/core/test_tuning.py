@@ -124,7 +124,7 @@ def test_what_is_tuned_for_inference_leaves_training_alone(family, monkeypatch):
     """The search is replaced by one that stores a configuration, after a look at what it was to time."""
     call, x, timed = TRAINED[family], normal((8, 4)), []
 
-    def tune(topic, choices, default, trial):
+    def tune(topic, choices, default, trial, rival=None):
         timed.append([np.shape(each) for each in trial(default)()])
         wisdom.store(topic, next(tuning._neighbours(default, choices)))
 

@@ -55,6 +55,10 @@ class Implementation(abc.ABC, Generic[*Job]):
         """Why it should run this call only if the caller names it."""
         return None
 
+    def is_untimed(self) -> bool:
+        """Whether nobody knows its speed on this device. It then runs only when it is named, or has won in tuning."""
+        return False
+
     def why_not_here(self) -> str | None:
         """What the site lacks, whatever the call."""
         return None

@@ -13,6 +13,8 @@ from kernfold._core.options import Options
 
 Kind = TypeVar("Kind", bound=Implementation[*tuple[Any, ...]])
 
+_UNTIMED = "nobody has timed it on this device, so it runs only when it is named or when tuning finds it faster"
+
 
 class Probe(Protocol):
     def discrepancy(self, op: Op[Any], name: str, site: Site) -> str | None:
@@ -45,6 +47,7 @@ class Op(Generic[Kind]):
             backend = backends[name]
             return (
                 ruled_out(name)
+                or (_UNTIMED if backend.is_untimed() and not site.is_named else None)
                 or (None if site.is_named else backend.why_not_by_default(options, *job))
                 or backend.why_not_here()
                 or backend.why_unsupported(*job)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
 
-from kernfold._core.dispatch import tuning, wisdom
-from kernfold._core.dispatch.backend import Config, Routine, Site
+from kernfold._core.dispatch.backend import Routine, Site
 from kernfold._core.dispatch.dry_run import NeedsTracingError, is_dry_run
 from kernfold._core.dispatch.op import Op
+from kernfold._core.dispatch.routine_tuner import Tuner
+from kernfold._core.errors import BackendUnavailableError, UnsupportedError
 from kernfold._core.jax import internals
 from kernfold._core.jax.mesh import mesh_of
 from kernfold._core.jax.opaque import is_float, opaque
@@ -40,19 +41,42 @@ def run(
     `problem` holds what is static, and each of `arrays` is an array, a pytree of them or None. A routine may
     also take the `raw` arrays from which some of those were made, so that a kernel can take that work from XLA.
     """
-    name, routine, passed_over = op.select(_site(options, jax.tree.leaves(arrays)), options, problem, *arrays)
-    if is_dry_run() and not internals.is_tracing():
-        raise NeedsTracingError
-    tuner = _Tuner.of(op.name, name, routine, options, problem, arrays)
+    site, unfit = _site(options, jax.tree.leaves(arrays)), dict[str, str]()
 
     def launch(moving: tuple[int, ...], arrays: Sequence[Any], raw: tuple[jax.Array, ...]) -> Any:
-        config, source = tuner.configured(moving)
+        own, (config, source) = tuner.fastest(rivals, moving)
+        name, passed_over = own.topic.backend, chosen.passed_over
+        if own is not tuner:
+            passed_over = {other: f"tuning found {name} faster" for other in op.backends if other != name}
         key = hashlib.sha256(repr((op.name, name, sizes, passed_over, config, source)).encode()).hexdigest()
         report = KernelReport(op.name, key, *sizes, Backend(name), passed_over, config, source, "")
-        return _jitted(_Launched(key, report), routine, problem, tuple(config.items()))(*arrays, *raw)
+        jitted = _jitted(_Launched(key, report), own.routine, problem, tuple(config.items()))
+        return jitted(*arrays, *raw * own.routine.takes_raw)
 
-    raw *= routine.takes_raw
-    return _by_derivative(launch, list(arrays), raw) if tuner.may_differ() else launch((), arrays, raw)
+    while True:
+        chosen = op.select(site, options, problem, *arrays, ruled_out=unfit.get)
+        if is_dry_run() and not internals.is_tracing():
+            raise NeedsTracingError
+        tuner = Tuner.of(op.name, chosen.name, chosen.backend, options, problem, arrays)
+        rivals = list(_untimed(op, site, tuner, arrays))
+        try:
+            return _by_derivative(launch, list(arrays), raw) if tuner.may_differ() else launch((), arrays, raw)
+        except UnsupportedError as error:
+            # Only compiling shows whether the tiles fit a GPU that the tests have never met.
+            if options.backend or options.config or chosen.backend.has_run_here(problem, *arrays):
+                raise
+            unfit[chosen.name] = f"its kernels do not compile for this device ({error})"
+
+
+def _untimed(op: Op[Routine], site: Site, chosen: Tuner, arrays: Sequence[Any]) -> Iterator[Tuner]:
+    """The backends that only tuning may prefer to the chosen one. Each has passed its check on first use."""
+    options = chosen.options
+    if options.backend or options.config or not chosen.may_have_wisdom():
+        return
+    for name in (name for name, each in op.backends.items() if each.at(site).is_untimed()):
+        with contextlib.suppress(UnsupportedError, BackendUnavailableError):
+            op.select(site, options._replace(backend=Backend(name)), chosen.problem, *arrays)
+            yield chosen.rival(name, op.backends[name].at(site._replace(is_named=False)), arrays)
 
 
 def _by_derivative(launch: Callable[..., Any], *operands: Any) -> Any:
@@ -99,83 +123,6 @@ def _site(options: Options, leaves: Sequence[jax.Array]) -> Site:
     interpret = bool(options.interpret) and platform == "cpu"
     platform = "tpu" if interpret and options.interpret == "tpu" else platform
     return Site("cuda" if gpu else platform, gpu, interpret, options.deterministic, is_split)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tuner:
-    """A call's configurations: one for the forward pass alone, and one for both passes of each gradient."""
-
-    routine: Routine
-    options: Options
-    problem: Hashable
-    default: Config
-    topic: wisdom.Topic
-    arrays: Sequence[Any]  # with a type in place of each tracer, since a rule for derivatives outlives the trace
-    can_time: bool
-
-    @classmethod
-    def of(
-        cls, operation: str, name: str, routine: Routine, options: Options, problem: Hashable, arrays: Sequence[Any]
-    ) -> _Tuner:
-        leaves, tree = jax.tree.flatten(arrays)
-        types = list(map(jax.typeof, leaves))
-        key = wisdom.digest(problem, [each.dtype.name for each in types])
-        size_class = wisdom.size_class(length for each in types for length in each.shape)
-        topic = wisdom.Topic(operation, name, tuning.device_name(jax_platform()), key, size_class)
-        held = [each if isinstance(leaf, jax.core.Tracer) else leaf for leaf, each in zip(leaves, types, strict=True)]
-        is_known = not routine.has_lengths or all(is_float(each) for each in held if isinstance(each, ShapedArray))
-        # A trial runs alone on one device.
-        can_time = is_known and jax.sharding.get_abstract_mesh().empty
-        default = routine.configure(problem, *arrays)
-        return cls(routine, options, problem, default, topic, jax.tree.unflatten(tree, held), can_time)
-
-    def may_differ(self) -> bool:
-        """Whether a gradient may be taken, and get another configuration."""
-        if self.options.config or not self.routine.choices:
-            return False
-        is_tuned = self.options.tune or self.topic.operation in wisdom.operations() or wisdom.find(self.topic)
-        return bool(is_tuned) and any(isinstance(x, ShapedArray) and is_float(x) for x in jax.tree.leaves(self.arrays))
-
-    def configured(self, moving: tuple[int, ...]) -> tuple[Config, str]:
-        """For the gradient in these leaves, or with none for the forward pass. It is tuned first, if that is wanted."""
-        topic, choices = self.topic, self.routine.choices
-        if moving:
-            topic = topic._replace(problem=wisdom.digest(topic.problem, "gradient", moving))
-        config, source = tuning.configured(topic, choices, self.default, self.options)
-        if not tuning.is_wanted(self.options, choices, source) or not self.can_time or is_dry_run():
-            return config, source
-        data = functools.partial(self._data, bool(moving))
-        tuning.tune(topic, choices, self.default, tuning.in_jax(self._passes(moving), data, jax_platform()))
-        return tuning.configured(topic, choices, self.default, self.options)
-
-    def _data(self, with_cotangents: bool) -> tuple[Sequence[Any], Sequence[Any]]:
-        def filled(likes: Sequence[Any]) -> list[Any]:
-            made = iter(tuning.samples([(x.shape, x.dtype.name) for x in likes if isinstance(x, ShapedArray)]))
-            return [next(made) if isinstance(each, ShapedArray) else each for each in likes]
-
-        leaves, tree = jax.tree.flatten(self.arrays)
-        arrays = self.routine.tamed(self.problem, *jax.tree.unflatten(tree, filled(leaves)))
-        results = (
-            jax.eval_shape(functools.partial(self._passes(()), self.default), arrays, ()) if with_cotangents else ()
-        )
-        return arrays, tuning.samples([(each.shape, each.dtype.name) for each in filter(is_float, results)])
-
-    def _passes(self, moving: tuple[int, ...]) -> Callable[..., list[jax.Array]]:
-        @usual_promotion()
-        def passes(config: Config, arrays: Sequence[Any], cotangents: Sequence[Any]) -> list[jax.Array]:
-            leaves, tree = jax.tree.flatten(arrays)
-
-            def forward(moved: dict[int, Any]) -> tuple[list[jax.Array], list[jax.Array]]:
-                operands = jax.tree.unflatten(tree, [moved.get(at, leaf) for at, leaf in enumerate(leaves)])
-                results = jax.tree.leaves(self.routine.run(self.problem, config, *operands))
-                return list(filter(is_float, results)), results
-
-            if not moving:
-                return forward({})[1]
-            _, pull, results = jax.vjp(forward, {at: x for at, x in enumerate(leaves) if at in moving}, has_aux=True)
-            return [*results, *pull(list(cotangents))[0].values()]
-
-        return passes
 
 
 @functools.lru_cache(maxsize=256)

@@ -23,8 +23,9 @@ from kernfold._core.runtime import devices
 from kernfold._core.runtime.arrays import AnyArray, numpy_dtype
 from kernfold._core.runtime.native import ShapeDtype
 
-# Builds a configuration, and gives a function that runs it and waits for its results.
-Trial = Callable[[Config], Callable[[], Sequence[AnyArray]]]
+# A trial builds a configuration, and gives a function that runs it and waits for its results.
+Run = Callable[[], Sequence[AnyArray]]
+Trial = Callable[[Config], Run]
 
 HEURISTIC = "a heuristic"
 _DEFAULT_SECONDS = 20
@@ -58,8 +59,11 @@ def is_wanted(options: Options, choices: Choices, source: str) -> bool:
     return options.tune and source == HEURISTIC and bool(choices.keys() - _FIXED)
 
 
-def tune(topic: Topic, choices: Choices, default: Config, trial: Trial) -> None:
-    """Store the fastest configuration that can be reached from the default, one key at a time, within the budget."""
+def tune(topic: Topic, choices: Choices, default: Config, trial: Trial, rival: Run | None = None) -> None:
+    """Store the fastest configuration that can be reached from the default, one key at a time, within the budget.
+
+    Given another backend's run, it stores nothing unless that is slower.
+    """
     budget, start = amount("KERNFOLD_TUNE_SECONDS", _DEFAULT_SECONDS, "seconds"), time.monotonic()
     with _progress(f"Tuning {topic.operation} on {topic.backend}", budget) as show:
         best, run_best = default, trial(default)
@@ -72,11 +76,17 @@ def tune(topic: Topic, choices: Choices, default: Config, trial: Trial) -> None:
             # One that does not fit the device is passed over like a wrong one.
             with contextlib.suppress(Exception):
                 run = trial(candidate)
-                if _agree(run(), expected) and _gain(run_best, run) > _LEAST_GAIN:
+                if _beats(run, run_best, expected):
                     best, run_best = candidate, run
             show(time.monotonic() - start)
+    if rival and not _beats(run_best, rival, rival()):
+        return
     with contextlib.suppress(OSError):
         wisdom.store(topic, {key: value for key, value in best.items() if key not in _FIXED})
+
+
+def _beats(new: Run, old: Run, expected: Sequence[AnyArray]) -> bool:
+    return _agree(new(), expected) and _gain(old, new) > _LEAST_GAIN
 
 
 def _neighbours(config: Config, choices: Choices) -> Iterator[Config]:

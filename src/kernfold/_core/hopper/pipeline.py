@@ -81,11 +81,12 @@ class CircularBuffer(NamedTuple):
     def bytes(self) -> int:
         return sum(rounded(self.stages * buffer.bytes, 1024) for buffer in self.buffers)
 
-    def allocate(self, groups: int, copies: int = 0) -> Any:
+    def allocate(self, groups: int, copies: int = 0, for_tcgen05: bool = False) -> Any:
         """By default, a copy fills one piece of a chunk."""
         copies = copies or self.pieces * sum(buffer.shape[0] if buffer.is_matrix else 1 for buffer in self.buffers)
-        barriers = (plgpu.Barrier(num_arrivals=count, num_barriers=self.stages) for count in (copies, groups))
-        return [buffer.allocate(self.stages) for buffer in self.buffers], *barriers
+        ready = plgpu.Barrier(num_arrivals=copies, num_barriers=self.stages)
+        free = plgpu.Barrier(num_arrivals=groups, num_barriers=self.stages, orders_tensor_core=for_tcgen05)
+        return [buffer.allocate(self.stages) for buffer in self.buffers], ready, free
 
 
 class Stream:
@@ -161,6 +162,10 @@ class Stream:
 
     def release(self, step: int | Array) -> None:
         plgpu.barrier_arrive(self._free.at[self._slot(step)])
+
+    def release_after_matmuls(self, step: Array) -> None:
+        """Have Blackwell's tensor cores release a step, once they have done all that was issued."""
+        plgpu.tcgen05_commit_arrive(self._free.at[self._slot(step)])
 
 
 def chunk_of(array: Ref, item: Array, tokens: slice | pl.Slice, head: Array, column: int | Array) -> Ref:

@@ -19,7 +19,11 @@ _NOT_STEADY = (
 )
 
 
-def why_not_hopper(site: Site) -> str | None:
+def has_tensor_memory(site: Site) -> bool:
+    return site.gpu is not None and site.gpu[0] == 100
+
+
+def why_not_hopper(site: Site, or_blackwell: bool = False) -> str | None:
     """A backend asks this last, when nothing else rules its kernels out."""
     if (tensors := traced_for()) and site.interpret:
         return "its interpreter takes only JAX arrays"
@@ -28,8 +32,8 @@ def why_not_hopper(site: Site) -> str | None:
             f"the interpreter can hang with fewer than {_INTERPRETER_THREADS} threads in XLA's pool. "
             f"Set JAX_NUM_CPU_DEVICES={_INTERPRETER_THREADS} before JAX starts"
         )
-    if site.gpu and site.gpu[0] != 90:
-        return f"its kernels are for Hopper, and this GPU is sm_{site.gpu[0]}"
+    if site.gpu and site.gpu[0] != 90 and not (or_blackwell and has_tensor_memory(site)):
+        return f"its kernels are for Hopper{' and sm_100' * or_blackwell}, and this GPU is sm_{site.gpu[0]}"
     if tensors and not tensors.steady:
         if reason := why_no_mosaic_gpu():
             return reason

@@ -58,6 +58,9 @@ class Experts(TritonRoutine):
     def why_not_by_default(self, options: Options, problem: Layer, experts: Array, operands: Operands) -> str | None:
         return self.forward.why_not_by_default(options, *_jobs(problem, experts, operands)[0])
 
+    def is_untimed(self) -> bool:
+        return self.forward.is_untimed()
+
     def why_not_here(self) -> str | None:
         if self.site.platform == "tpu":
             return "its kernels are for NVIDIA GPUs"

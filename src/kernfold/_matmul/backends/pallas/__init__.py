@@ -1,4 +1,4 @@
-"""Grouped GEMM on Hopper and on TPUs, and the fused linear cross-entropy on Hopper. The first call imports Pallas."""
+"""Grouped GEMM on Hopper, Blackwell and TPUs, and the linear cross-entropy on Hopper. The first call imports Pallas."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from jax import Array
 
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.kernel_routine import KernelRoutine
-from kernfold._core.hopper.support import why_no_mosaic_gpu, why_not_hopper
+from kernfold._core.hopper.support import has_tensor_memory, why_no_mosaic_gpu, why_not_hopper
 from kernfold._core.runtime import triton
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends.gating import Gating
@@ -41,6 +41,9 @@ class Grouped(Launched):
     def why_unavailable(self) -> str | None:
         return None if self._on_tpu else why_no_mosaic_gpu()
 
+    def is_untimed(self) -> bool:
+        return has_tensor_memory(self.site)
+
     def why_unsupported(self, problem: Product, x: Array, w: Array | Packed, bounds: Array) -> str | None:
         taken, dtype = ("bfloat16", "float32" if self._on_tpu else "float16"), x.dtype.name
         if problem.storage:
@@ -52,7 +55,7 @@ class Grouped(Launched):
         # The columns of up start at F, and TMA's copies at multiples of 16 bytes.
         if isinstance(x, Routed) and x.shape[1] % 8:
             return "D and F must be multiples of 8"
-        return why_not_hopper(self.site)
+        return why_not_hopper(self.site, or_blackwell=True)
 
     def configure(self, problem: Product, x: Array, w: Array | Packed, bounds: Array) -> Config:
         groups = bounds.shape[0] - 1
@@ -60,7 +63,8 @@ class Grouped(Launched):
             return {"rows": 512 if x.shape[0] >= 512 * groups else 128, "columns": 512, "depth": 512}
         # With few rows, narrower tiles keep more multiprocessors reading the weights.
         tiles = max(x.shape[0] // 128, min(groups, x.shape[0])) * problem.width(w) // 256
-        columns, stages = (256, 4) if tiles >= 100 else (128, 6) if tiles >= 50 else (64, 8)
+        is_narrow = tiles < 50 and not has_tensor_memory(self.site)
+        columns, stages = (256, 4) if tiles >= 100 else (64, 8) if is_narrow else (128, 6)
         return {"columns": columns, "stages": stages, "band": 8}
 
     @property

@@ -41,7 +41,7 @@ def _readable(operand: Array | Routed, uses: int) -> Routed:
 def _over_rows(name: str, site: Site, config: Config, problem: Product, x: Routed, width: int, parts: int = 1) -> Gemm:
     """The first of its tables is that of x. Each tile has as many columns of each of the `parts`, which are so wide."""
     assert x.table is not None
-    columns = tile_columns(max(config["columns"] // parts, CHUNK), width, parts)
+    columns = tile_columns(site, max(config["columns"] // parts, CHUNK), width, parts)
     across = pl.cdiv(width, columns)
 
     def locate(tables: Sequence[Ref], number: Array) -> Tile:
@@ -134,7 +134,7 @@ def weight_gradient(
     site: Site, config: Config, a: Array | Routed, b: Array | Routed, bounds: Array, dtype: str
 ) -> Array:
     groups, height, width = len(bounds) - 1, a.shape[1], b.shape[1]
-    columns = tile_columns(config["columns"], width)
+    columns = tile_columns(site, config["columns"], width)
     down, across = pl.cdiv(height, TILE_ROWS), pl.cdiv(width, columns)
 
     def locate(bounds: Ref, number: Array) -> Tile:

@@ -1,8 +1,9 @@
-"""A persistent, warp-specialized GEMM on Hopper: out = epilogue(left @ right), in tiles of 128 rows.
+"""A persistent, warp-specialized GEMM: out = epilogue(left @ right), in tiles of 128 rows.
 
 One block on each multiprocessor walks over the tiles. A producer warpgroup loads by TMA into a circular buffer, and
-runs ahead into the next tile. Two consumer warpgroups each multiply 64 of a tile's rows by wgmma. TMA cannot gather,
-so the producer's threads copy the rows of a `Routed` operand that has tokens.
+runs ahead into the next tile. Two consumer warpgroups each multiply 64 of a tile's rows: by wgmma on Hopper,
+and by tcgen05 on Blackwell. TMA cannot gather, so the producer's threads copy the rows of a `Routed`
+operand that has tokens.
 """
 
 from __future__ import annotations
@@ -24,8 +25,9 @@ from jaxlib.mlir.dialects import llvm
 
 from kernfold._core.dispatch.backend import Site
 from kernfold._core.errors import UnsupportedError
+from kernfold._core.hopper.accumulators import Accumulator, Registers, TensorMemory
 from kernfold._core.hopper.instructions import Hopper
-from kernfold._core.hopper.layouts import CHUNK, ROWS, SCALAR, SWIZZLE, Ref, View, as_tile, for_rows
+from kernfold._core.hopper.layouts import CHUNK, ROWS, SCALAR, SWIZZLE, Ref, View, for_rows
 from kernfold._core.hopper.pipeline import (
     SHARED_BYTES,
     Buffer,
@@ -35,6 +37,7 @@ from kernfold._core.hopper.pipeline import (
     persistent,
     rounded,
 )
+from kernfold._core.hopper.support import has_tensor_memory
 from kernfold._core.jax.interpreter import interpreted
 from kernfold._core.jax.mosaic import replayed
 from kernfold._core.runtime.devices import traced_for
@@ -70,9 +73,10 @@ class Stored(NamedTuple):
     column: Array
 
 
-def tile_columns(most: int, width: int, parts: int = 1) -> int:
-    """Narrow the tiles as far as that adds no tile."""
-    return rounded(pl.cdiv(width, pl.cdiv(width, min(most, _MAX_COLUMNS // parts))), CHUNK)
+def tile_columns(site: Site, most: int, width: int, parts: int = 1) -> int:
+    """Narrow the tiles as far as that adds no tile. In tensor memory, each half of a tile has whole chunks."""
+    multiple = 2 * CHUNK // parts if has_tensor_memory(site) else CHUNK
+    return rounded(pl.cdiv(width, pl.cdiv(width, min(most, _MAX_COLUMNS // parts))), multiple)
 
 
 def quotient(number: Array, divisor: int | Array) -> Array:
@@ -129,7 +133,13 @@ class Gemm:
                 each.shape[0] if x.tokens is None else 1 for each, x in zip(buffer.buffers, operands, strict=True)
             )
             copies += (len(self.parts) - 1) * self.transpose_right
-            memory = {"stages": buffer.allocate(_GROUPS, copies), "staging": staging.allocate(_GROUPS)}
+            stages = buffer.allocate(_GROUPS, copies, has_tensor_memory(self.site))
+            sums = [TensorMemory.allocate(self.columns, self.site.interpret) for _ in range(_GROUPS)]
+            memory = {
+                "stages": stages,
+                "staging": staging.allocate(_GROUPS),
+                "sums": sums * has_tensor_memory(self.site),
+            }
             return persistent(self._body, self.name, self._blocks, _GROUPS, self.site, results, memory)(*arrays)
 
         if traced_for():
@@ -143,7 +153,9 @@ class Gemm:
     def _blocks(self) -> int:
         return min(self.max_tiles, multiprocessors(self.site))
 
-    def _body(self, left: Routed, right: Routed, table: Ref, out: Ref, *others: Ref, stages: Any, staging: Ref) -> None:
+    def _body(
+        self, left: Routed, right: Routed, table: Ref, out: Ref, *others: Ref, stages: Any, staging: Ref, sums: Any
+    ) -> None:
         stream, group, hopper = Stream(*stages), lax.axis_index("group"), Hopper(self.site.interpret)
         tiles = self.count(table) if self.count else self.max_tiles
 
@@ -162,12 +174,12 @@ class Gemm:
             for slot in range(self.stages):
                 stream.acquire(slot)
 
-        def compute(tile: Tile, first: Array) -> None:
+        def compute(accumulator: Accumulator, tile: Tile, first: Array) -> None:
             own = tile._replace(top=tile.top + group * ROWS, rows=tile.rows - group * ROWS)
 
             def work() -> None:
                 finish = self.epilogue(hopper, table, others, own)
-                result = finish(self._multiply(hopper, stream, group, tile, first))
+                result = finish(self._multiply(accumulator, stream, group, tile, first))
                 store = functools.partial(self._store, hopper, staging.at[group], own)
                 if isinstance(result, Iterator):
                     for each in result:
@@ -181,14 +193,19 @@ class Gemm:
 
             lax.cond(own.rows > 0, work, lambda: lax.fori_loop(first, first + tile.steps, skip, None))
 
-        def consumer() -> None:
+        def consumer(accumulator: Accumulator) -> None:
             plgpu.set_max_registers(232, action="increase")
             for slot in range(self.stages):
                 stream.release(slot)
-            each_tile(compute)
+            with accumulator.held():
+                each_tile(functools.partial(compute, accumulator))
             plgpu.wait_smem_to_gmem(0)
 
-        lax.cond(group == _GROUPS, producer, consumer)
+        if not sums:
+            return lax.cond(group == _GROUPS, producer, lambda: consumer(Registers(hopper, self.columns)))
+        # A reference to tensor memory cannot be chosen at run time, so each consumer has its own code.
+        consumers = (functools.partial(consumer, TensorMemory(hopper, self.columns, *each)) for each in sums)
+        return lax.switch(group, [*consumers, producer])
 
     def _load(self, hopper: Hopper, stream: Stream, operands: Sequence[Routed], tile: Tile, first: Array) -> None:
         end = tile.start + tile.depth if self.transpose_left else tile.top + tile.rows
@@ -218,8 +235,10 @@ class Gemm:
 
         lax.fori_loop(jnp.int32(0), tile.steps, load, None)
 
-    def _multiply(self, hopper: Hopper, stream: Stream, group: Array, tile: Tile, first: Array) -> Array:
-        def add(at: Array, total: Array) -> Array:
+    def _multiply(self, accumulator: Accumulator, stream: Stream, group: Array, tile: Tile, first: Array) -> Array:
+        hopper = accumulator.hopper
+
+        def operands(at: Array) -> tuple[View, View]:
             step, left = first + at, stream.buffer(first + at)
             top = group * ROWS
             a = View(left, 0, _DEPTH, top, ROWS).T if self.transpose_left else View(left, top, ROWS, 0, _DEPTH)
@@ -228,14 +247,9 @@ class Gemm:
             if self.transpose_left:
                 kept = tile.depth - at * _DEPTH
                 pl.when(kept < _DEPTH)(lambda: _clear_rows(hopper, [*a.chunks(), *b.chunks()], kept))
-            total = hopper.wgmma(a, b, total)
-            _await_all_but_one(hopper)
-            pl.when(at > 0)(lambda: stream.release(step - 1))
-            return total
+            return a, b
 
-        total = lax.fori_loop(jnp.int32(0), tile.steps, add, as_tile(jnp.float32(0), (ROWS, self.columns)))
-        total = hopper.wait(total)
-        pl.when(tile.steps > 0)(lambda: stream.release(first + tile.steps - 1))
+        total = accumulator.sum(stream, first, tile.steps, operands)
         if tile.is_lost is None:
             return total
         return hopper.rarely("mul", total, for_rows(jnp.where(tile.is_lost, jnp.float32("nan"), jnp.float32(1))))
@@ -268,17 +282,6 @@ def _block(array: Ref, tile: Tile, row: Array, rows: int, column: Array) -> Ref:
     """TMA reads zeros where it overhangs, and writes nothing there."""
     width = _ROW_BYTES // array.dtype.itemsize
     return array.at[*[tile.matrix] * (array.ndim - 2), pl.ds(row, rows), pl.ds(column, width)]
-
-
-def _await_all_but_one(hopper: Hopper) -> None:
-    """Unlike `Hopper.wait`, it leaves the registers of the matmul that is still running alone."""
-
-    @plgpu.inline_mgpu()
-    def wait(_: Any) -> None:
-        utils.inline_ptx("wgmma.wait_group.sync.aligned 1;")
-
-    if not hopper.interpreted:
-        wait()
 
 
 def _clear_rows(hopper: Hopper, chunks: list[Ref], kept: Array) -> None:
