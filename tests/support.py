@@ -48,6 +48,12 @@ def quick_on(*quick):
     return pytest.mark.parametrize("autodiff", list(autodiff_cases(*quick)), indirect=True)
 
 
+def on_generated(*quick):
+    """As `quick_on`, without the setups of `reference` and `xla`, for a test that compiles many kernels."""
+    cases = [case for case in autodiff_cases(*quick) if case.values[0][1] in ("llvm", "cuda")]
+    return pytest.mark.parametrize("autodiff", cases, indirect=True)
+
+
 def need(name):
     """Skip a test for want of `name`, unless the run has promised to provide it."""
     if name in ("cuda", "opencl", "sycl"):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse.linalg
 from jax.sharding import PartitionSpec
-from support import Setup, assert_close, exact, host, need, normal, quick_on, sqdist
+from support import Setup, assert_close, exact, host, need, normal, on_generated, quick_on, sqdist
 
 import kernfold as kf
 from kernfold._pairwise.linalg import cg
@@ -171,14 +171,10 @@ LOPSIDED = {
 }
 
 
-GENERATED = [
-    pytest.param((framework, backend), id=f"{framework}-{backend}", marks=[pytest.mark.gpu] * (backend == "cuda"))
-    for framework in ("jax", "torch")
-    for backend in ("llvm", "cuda")
-]
+GENERATED = on_generated("jax-llvm", "torch-llvm")
 
 
-@pytest.mark.parametrize("autodiff", GENERATED, indirect=True)
+@GENERATED
 @pytest.mark.parametrize("name", LOPSIDED)
 @pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_derivatives_of_a_matrix_that_is_not_symmetric(autodiff, name, order):
@@ -270,7 +266,7 @@ def test_on_an_explicit_mesh_with_nystrom_and_traced_labels():
     assert_solves(found, np.linalg.solve(K * (labels[:, None] == labels) + np.eye(60), B), 1e-4)
 
 
-@pytest.mark.parametrize("autodiff", GENERATED, indirect=True)
+@GENERATED
 def test_a_solve_on_large_integers(autodiff):
     def solve(b):
         t = autodiff.array((1_700_000_000 + steps).astype("int32"))

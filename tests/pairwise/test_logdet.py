@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import exact, host, normal, quick_on, sqdist
+from support import exact, host, normal, on_generated, sqdist
 
 import kernfold as kf
 
@@ -68,7 +68,7 @@ def test_indices_ranges_and_operators_of_named_sums():
     np.testing.assert_allclose(found, 2 * logdet(dense(X[:9]), 0.5))
 
 
-@quick_on("jax-llvm", "torch-llvm")
+@on_generated("torch-llvm")
 def test_first_and_second_derivatives(autodiff):
     def derivatives(function, func):
         second = func.grad(lambda *a: (func.grad(function)(*a) ** 2).sum(), argnums=(0, 2))
@@ -85,7 +85,7 @@ def test_first_and_second_derivatives(autodiff):
         np.testing.assert_allclose(host(each), expected, atol=1e-8 * abs(expected).max())
 
 
-@quick_on("torch-llvm")
+@on_generated("torch-llvm")
 def test_a_marginal_likelihood_and_its_gradient(autodiff):
     def fused(theta):
         matrix = kernel(x, theta[0]) * theta[1]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 from scipy.special import logsumexp
-from support import exact, host, need, quick_on, sqdist
+from support import exact, host, need, on_generated, sqdist
 
 import kernfold as kf
 from kernfold._pairwise.transport import iteration, sampling
@@ -144,7 +144,7 @@ def test_a_sample_saves_iterations_on_the_whole(monkeypatch):
     assert marginals_error(sampled, squares(x, y), a, b, 0.01) <= 1e-3
 
 
-@quick_on("torch-llvm")
+@on_generated("torch-llvm")
 def test_gradients_of_the_divergence(autodiff):
     def fused(x, y, a, b, stretch, epsilon):
         def cost(x, y):
@@ -167,7 +167,7 @@ def test_gradients_of_the_divergence(autodiff):
         np.testing.assert_allclose(host(each), other, atol=1e-9)
 
 
-@quick_on("torch-llvm")
+@on_generated("torch-llvm")
 def test_derivatives_of_potentials_and_plan_and_second_ones_of_the_value(autodiff):
     def derivatives(solve, func):
         def loss(x, a):
