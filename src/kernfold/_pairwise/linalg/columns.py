@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernfold._core.runtime.arrays import AnyArray
+from kernfold._core.runtime.arrays import AnyArray, NumpyArray
 
 MatVec = Callable[[AnyArray], AnyArray]
 
@@ -27,7 +27,7 @@ class Zeros:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
 
-    def __array__(self, *args: Any, **kwargs: Any) -> AnyArray:
+    def __array__(self, *args: Any, **kwargs: Any) -> NumpyArray:
         return np.zeros(self._shape)
 
 
