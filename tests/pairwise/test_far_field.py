@@ -4,10 +4,11 @@ import jax
 import numpy as np
 import pytest
 from far_field_cases import CLOUDS, KERNELS, check, errors, summed
+from scipy.spatial.distance import cdist
 from support import Setup, host, need, normal
 
 import kernfold as kf
-from kernfold._pairwise.backends import far_field
+from kernfold._pairwise.backends import far_sum
 from kernfold._pairwise.backends.cuda import Cuda
 from kernfold._pairwise.backends.llvm import Llvm
 from kernfold._pairwise.backends.sorting import Sorter
@@ -20,7 +21,7 @@ ON_GPU = [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("numpy"
 def _small_sums_approximate(monkeypatch):
     for backend in (Llvm, Cuda):
         monkeypatch.setattr(backend, "min_far_pairs", lambda self, target: 0)
-    monkeypatch.setattr(far_field, "_MAX_SHARE", 0.9)
+    monkeypatch.setattr(far_sum, "_MAX_SHARE", 0.9)
 
 
 def cloud(kind="cube", n=N, dim=2, seed=0):
@@ -44,16 +45,19 @@ def reason(function, *arguments, **keywords):
     return kf.explain(lambda: function(*arguments, **keywords)).kernels[0].far_field
 
 
+@pytest.fixture(scope="module")
+def coulomb():
+    x, y, weights = cloud("plummer"), cloud("clusters", N + 77), normal((N + 77, 1))
+    return x, y, weights, 1 / cdist(x, y) @ weights
+
+
 @pytest.mark.parametrize(
     ("framework", "backend"),
     [("numpy", "llvm"), ("torch", "llvm"), pytest.param("jax", "llvm", marks=pytest.mark.slow), *ON_GPU],
 )
-def test_coulomb_against_its_definition(framework, backend):
+def test_coulomb_against_its_definition(framework, backend, coulomb):
+    x, y, weights, exact = coulomb
     need(framework)
-    x, y, weights = cloud("plummer"), cloud("clusters", N + 77), normal((N + 77, 1))
-    exact = np.concatenate(
-        [1 / np.sqrt(((part[:, None] - y.astype("float64")) ** 2).sum(-1)) @ weights for part in np.split(x, 50)]
-    )
     with Setup(framework, backend).entered() as setup:
         found = weighted("coulomb", *setup.arrays(x, y, weights), tolerance=TOLERANCE)
         assert type(found) is type(setup.array(x))
@@ -84,8 +88,8 @@ def test_random_clouds_on_a_gpu(kernel):
 
 def test_weights_that_cancel_make_it_refine_and_then_run_exactly(monkeypatch):
     x, weights = cloud(), normal((N, 1))
-    attempts, lists = [], far_field._Sum._lists
-    monkeypatch.setattr(far_field._Sum, "_lists", lambda *given: attempts.append(1) or lists(*given))
+    attempts, lists = [], far_sum.FarSum._lists
+    monkeypatch.setattr(far_sum.FarSum, "_lists", lambda *given: attempts.append(1) or lists(*given))
     y, dipoles = np.concatenate([x, x + np.float32(3e-3)]), np.concatenate([weights, -weights])
     found = weighted("gaussian", x, y, dipoles, 0.5, TOLERANCE)
     assert len(attempts) > 1
@@ -100,7 +104,7 @@ def test_weights_that_cancel_make_it_refine_and_then_run_exactly(monkeypatch):
 
 def test_the_check_finds_a_few_bad_rows(monkeypatch):
     """With no clearances, interpolation fails. Only one row has a weight, and a uniform sample would miss it."""
-    monkeypatch.setattr(far_field, "_FIRST_ALLOWANCE", 1e12)
+    monkeypatch.setattr(far_sum, "_FIRST_ALLOWANCE", 1e12)
     x, weights, row_weights = cloud(), normal((N, 1)), np.zeros((N, 1), "float32")
     for row in (0, 1234, N - 1):
         row_weights[:], row_weights[row] = 1e-9, 1
@@ -253,6 +257,14 @@ def test_a_solve_builds_its_tree_once(framework, backend, sorts):
     assert_approximates(in_float64(lambda x, a: gaussian(x, x) @ a + 30 * a, x, found), b, 2 * TOLERANCE)
     # Under jit, the rows and the columns are not known to be the same.
     assert len(sorts) <= 2
+
+
+def test_a_narrow_kernel_is_pruned_instead():
+    x, weights = cloud(n=20_000), normal((20_000, 1))
+    report = kf.explain(weighted, "gaussian", x, x, weights, 0.002, TOLERANCE).kernels[0]
+    assert "pruning is quicker" in report.far_field
+    assert report.pruning.startswith("pruned")
+    assert reason(weighted, "gaussian", x, x, weights, 0.2, TOLERANCE).endswith("confirms")
 
 
 def test_explain_says_why_a_sum_is_exact():

@@ -28,7 +28,7 @@ _CLOUDS: dict[str, Callable[[Source, int], Tensor]] = {
 }
 # Each as a formula, and as the same function of a tensor, of the squared distance.
 _KERNELS: dict[str, tuple[Callable[[kf.Formula], kf.Formula], Callable[[Tensor], Tensor]]] = {
-    "1 / r": (lambda d: kf.where(d > 0, kf.rsqrt(d), 0), lambda d: d.rsqrt().where(d > 0, 0)),
+    "1 / r": (kf.rsqrt, lambda d: d.rsqrt().where(d > 0, 0)),
     "Gaussian": (lambda d: kf.exp(-_SHARPNESS * d), lambda d: (-_SHARPNESS * d).exp()),
 }
 

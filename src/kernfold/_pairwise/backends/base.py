@@ -103,7 +103,7 @@ class FormulaBackend(Implementation[Job]):
         return math.inf
 
     def configure_far_field(self, job: Job) -> Config:
-        """The configuration of one of a far field's own problems."""
+        """The configuration of a far field's problem with ranges, whose results are checked."""
         return self.configure(job)
 
     def cost(self, job: Job) -> int:

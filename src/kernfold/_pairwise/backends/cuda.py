@@ -23,6 +23,7 @@ from kernfold._pairwise.template.layout import MAX_THREADS, WARP
 _STAGED_BYTES = 8 << 10
 # Tensor cores do about so many operations in the time that it takes to gather one number.
 _MATMUL_GAIN = 32
+_FAR_TILE_NUMBERS = 1536
 _PREAMBLE = """\
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
@@ -54,12 +55,14 @@ DIALECT = CUDA_LIKE._replace(
         **{(op, "float32"): form for op, form in special_units.FORMS.items()},
     },
 )
+# The inverse root of a subnormal number is infinite here, so it serves only where results are checked.
+_FLUSHING = DIALECT._replace(operations={**DIALECT.operations, ("fast_rsqrt", "float32"): "flushing_rsqrt({0})"})
 
 
 class CudaKernel(GpuKernel):
     @property
     def dialect(self) -> c.Dialect:
-        return DIALECT
+        return _FLUSHING if self.config.get("flushes") else DIALECT
 
     @property
     def hardware(self) -> Hardware:
@@ -138,9 +141,11 @@ class Cuda(GpuBackend):
         return 2**34 if target.platform == "cuda" else 2**40
 
     def configure_far_field(self, job: Job) -> Config:
-        config = self.configure(job)
-        # A block should not span many leaves, which take turns. There are enough blocks without splits.
-        return {**config, "threads": WARP, "rows": 2, "warps": 1} if job.problem.ranges else config
+        problem = job.problem
+        width = sum(problem.operands[at].dim for at in problem.used if problem.operands[at].attr.layout == "j")
+        # A block is one warp, since the leaves in it take turns. Its tile must leave room for many other blocks.
+        tile = next((tile for tile in (256, 128, 64) if tile * width <= _FAR_TILE_NUMBERS), WARP)
+        return {**self.configure(job), "threads": WARP, "tile": tile, "flushes": 1}
 
     def configure(self, job: Job) -> Config:
         if found := _search(job):

@@ -36,7 +36,7 @@ def _coherence(xp: Any, factors: Any) -> Any:
     return xp.sqrt(((sums * sums).sum(0) / (run * (factors * factors).sum(0) + _TINY)).max())
 
 
-def miss(
+def error(
     arrays: Arrays,
     results: Sequence[Any],
     summed: Sequence[int],
@@ -68,15 +68,15 @@ def miss(
     errors = values[places] - wide(exact(arrays.cast(places, "int32")[:, None]))
     represented = (stretch / tickets[places])[:, None]
 
-    def relative(error: Any, size: Any) -> Any:
-        return xp.where(error == 0, 0, error / (size + _TINY))
+    def relative(gap: Any, size: Any) -> Any:
+        return xp.where(gap == 0, 0, gap / (size + _TINY))
 
-    error = xp.sqrt((errors * errors * represented).sum(0))
-    found = [relative(_SAFETY * error, xp.sqrt((values * values).sum(0)))]
+    norm = xp.sqrt((errors * errors * represented).sum(0))
+    found = [relative(_SAFETY * norm, xp.sqrt((values * values).sum(0)))]
     starts = list(itertools.accumulate((each.shape[1] for each in results), initial=0))
     if summed:
         # The sample bounds the error of a total only loosely. Errors cancel in it as much as their rows' factors do.
-        bound = abs((errors * represented).sum(0)) + _DEVIATIONS * error * math.sqrt(len(values) / ROWS)
+        bound = abs((errors * represented).sum(0)) + _DEVIATIONS * norm * math.sqrt(len(values) / ROWS)
         of_totals = relative(bound * _coherence(xp, factors), abs(values.sum(0)))
         found += [of_totals[starts[at] : starts[at + 1]] for at in summed]
     return xp.where(is_finite, xp.concatenate(found, 0).max(), math.inf)

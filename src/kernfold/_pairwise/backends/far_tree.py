@@ -23,9 +23,9 @@ NewTable = tuple[int, int, str]
 # Roughly the scalar operations for one item.
 _WORK = 2000
 # The tables have room for so many times the leaves of a tree that is full, and for a few long chains.
-_ROOM, _SPARE_LEAVES = 3, 128
+_ROOM, _SPARE_LEAVES = 2, 128
 # If that is too little, leaves may hold so many times more points. No tree is deep enough to overflow with the last.
-_LARGER_LEAVES = 4, 32
+_LARGER_LEAVES = 2, 48
 
 
 class Launcher(NamedTuple):

@@ -87,7 +87,7 @@ class PrunedKernel(FormulaKernel):
         # A block computes what any of its rows needs, so it is short.
         shorter = {"rows": 1, "columns": min(config["rows"] * config["columns"], 4), "tile": pruning.LEVELS[1]}
         self._config = {**config, **shorter, "shortcuts": 0}
-        self._sample = _Sample(backend, job, config)
+        self._sample = Sample(backend, job, config)
 
     @threads.cached_property
     def _pruned(self) -> GeneratedKernel:
@@ -116,6 +116,9 @@ class PrunedKernel(FormulaKernel):
         if sizes.columns >= pruning.search_columns(problem):
             return True
         return None if sizes.pairs >= _min_sampled_pairs(problem, backend, target) * intervals else False
+
+    def may_prune(self, shapes: Sequence[Sequence[int]], sizes: Sizes) -> bool:
+        return self._by_sizes(shapes, sizes) is not False
 
     def run(self, arrays: Arrays, operands: Sequence[AnyArray], sizes: Sizes) -> Sequence[AnyArray]:
         def dense() -> Sequence[AnyArray]:
@@ -149,7 +152,7 @@ class PrunedKernel(FormulaKernel):
         if (operands := values()) is None:
             return None, self
         job, arrays = self._job._replace(target=Target("NumPy", "cpu")), Arrays()
-        sample = _Sample(host, job, host.configure(job))
+        sample = Sample(host, job, host.configure(job))
         if sample.pays(arrays, job.problem.widened(arrays, operands), sizes, self._overhead(sizes)):
             return "pruned, since a sample of the pairs shows that it pays", self
         return "none, since a sample of the pairs shows too little to skip", self._dense
@@ -161,7 +164,7 @@ def _intervals(problem: Problem, shapes: Sequence[Sequence[int]], sizes: Sizes) 
     return count if 0 < count < sizes.rows else 1
 
 
-class _Sample:
+class Sample:
     """Runs `pruning.cost_model`. Its kernels have little to do, so they are made to compile quickly."""
 
     def __init__(self, backend: FormulaBackend, job: Job, config: Config) -> None:

@@ -28,7 +28,6 @@ from kernfold._pairwise.problems import panels, search, wide
 from kernfold._pairwise.problems.far_field import is_tree
 from kernfold._pairwise.problems.numerics import Numerics
 from kernfold._pairwise.problems.problem import KEPT, NUMBERS, ROW_INTERVALS, TREE, Problem
-from kernfold._pairwise.problems.separation import Separation, separate
 
 # Rough rates, to judge whether NumPy arrays should travel to a GPU.
 _CORE_OPERATIONS_A_SECOND = 3e10
@@ -83,15 +82,11 @@ def choose(problem: Problem, sizes: Sizes, options: Options, target: Target) -> 
     return chooser(problem, options, target, travels, classes, _scale(sizes), wisdom.state())
 
 
-def tree_points(problem: Problem, options: Options, shapes: Sequence[Sequence[int]]) -> list[int]:
-    """The positions of the operands whose trees a call may build."""
-    problem, least = problem.resolved, HOST.min_far_pairs(Target("NumPy", "cpu"))
-    if not far_field.may_approximate(problem, options.tolerance) or far_field.is_too_small(
-        problem.sizes(shapes), least
-    ):
+def tree_points(problem: Problem, tolerance: float, shapes: Sequence[Sequence[int]]) -> list[int]:
+    """The positions of the operands whose trees a call may build. The host is the first to build one."""
+    separation, least = far_field.separated(problem.resolved, tolerance), HOST.min_far_pairs(Target("NumPy", "cpu"))
+    if isinstance(separation, str) or far_field.is_too_small(problem.sizes(shapes), least):
         return []
-    separation = separate(problem)
-    assert isinstance(separation, Separation)
     return [at for at in separation.whole_points(problem) if at is not None and at not in problem.trees]
 
 

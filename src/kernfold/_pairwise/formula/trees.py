@@ -26,12 +26,12 @@ def with_trees(
 
     `known` keeps trees by their points' position. One whose points have since moved is slower, but still right.
     """
-    if resolve(overrides).tolerance is None:
+    if (tolerance := resolve(overrides).tolerance) is None:
         return request, list(operands)
     known = {} if known is None else known
-    problem, options = framework.prepare(build, request, overrides)
+    problem, _ = framework.prepare(build, request, overrides)
     trees: dict[int, AnyArray] = {}
-    for at in tree_points(problem, options, [each.shape for each in operands]):
+    for at in tree_points(problem, tolerance, [each.shape for each in operands]):
         points, same = operands[at], [trees[other] for other in trees if operands[other] is operands[at]]
         if same or at in known:
             trees[at] = same[0] if same else known[at]

@@ -215,7 +215,8 @@ class Fold(Staged):
 
     @property
     def _may_approximate(self) -> bool:
-        return far_field.may_approximate(self.problem.resolved, self.options.tolerance)
+        tolerance = self.options.tolerance
+        return tolerance is not None and not isinstance(far_field.separated(self.problem.resolved, tolerance), str)
 
     def result_types(self, *types: ShapedArray) -> Sequence[ShapedArray]:
         problem, shapes = self.problem, [each.shape for each in types]

@@ -40,9 +40,24 @@ def _is_resolved(a: Enclosure) -> Node:
     return (a.high - a.low <= _MAX_RANGE) | (a.high < -_MAX_RANGE) | (a.low > _MAX_RANGE)
 
 
+def _is_equality(node: Node) -> bool:
+    return node.op in ("eq", "ne") and bool(node.axes)
+
+
+def where_smooth(roots: Sequence[Node]) -> list[Node]:
+    """The roots without their tests for equality, such as of a distance with 0, which `is_smooth` rules out."""
+
+    def rule(node: Node) -> Node:
+        return graph.broadcast(graph.const(node.op == "ne", "bool"), node.dim) if _is_equality(node) else node
+
+    return graph.rewrite(roots, rule)
+
+
 def _requirements(node: Node) -> list[tuple[Node, Callable[[Enclosure], Node]]]:
     """Expressions, each with a test that its bounds pass wherever the node's own operation is smooth."""
     op, first, last = node.op, node.args[0], node.args[-1]
+    if _is_equality(node):
+        return [(first.ne(last), lambda a: a.low)]
     if op in graph.COMPARISONS:
         return [(node, _is_decided)]
     if not node.is_float:

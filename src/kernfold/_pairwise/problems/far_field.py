@@ -15,6 +15,7 @@ from typing import NamedTuple
 from kernfold._core.ir import graph
 from kernfold._core.ir.derivatives import total
 from kernfold._core.ir.graph import I, J, Node, apply, where
+from kernfold._pairwise.passes.smoothness import where_smooth
 from kernfold._pairwise.problems.folds import Sum, parts
 from kernfold._pairwise.problems.problem import ROW_INTERVALS, TREE, Problem, operand, swap_axes
 from kernfold._pairwise.problems.separation import Separation
@@ -69,7 +70,7 @@ def far_problems(problem: Problem, separation: Separation) -> FarProblems:
     for products in separation.products:
         terms: dict[Node, list[Node]] = {}
         for row, kernel, column in products:
-            terms.setdefault(row, []).append(kernel * weights[column])
+            terms.setdefault(row, []).append(where_smooth([kernel])[0] * weights[column])
         by_row.append({row: Sum()(total(own))[0] for row, own in terms.items()})
     fields = list(dict.fromkeys(field for own in by_row for field in own.values()))
 

@@ -84,6 +84,8 @@ def _separated(problem: Problem, terms: Sequence[Node], diagonals: tuple[Node, .
     reads = _reads(terms)
     rows, columns = _coordinates(problem, terms, reads)
     dtype, count = problem.operands[rows[0][0]].dtype, len(problem.operands)
+    if any(term.dtype != dtype for term in terms):
+        raise _InseparableError("its terms are wider than its points")
     x, y = operand(count, "i", len(rows), dtype), operand(count + 1, "j", len(rows), dtype)
     places = {each: (points, at) for points, own in ((x, rows), (y, columns)) for at, each in enumerate(own)}
     kernels = {node for node, own in reads.items() if own is not None and own <= places.keys()}

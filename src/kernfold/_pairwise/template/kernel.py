@@ -22,7 +22,7 @@ from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, apply
 from kernfold._pairwise.passes.piecewise import without_jumps
 from kernfold._pairwise.problems import wide
-from kernfold._pairwise.problems.folds import FoldTerm, Softmax, parts
+from kernfold._pairwise.problems.folds import FoldTerm, Softmax, Sum, parts
 from kernfold._pairwise.problems.numerics import Numerics
 from kernfold._pairwise.problems.problem import decided
 from kernfold._pairwise.template import two_passes
@@ -158,9 +158,11 @@ class MainLoop(Emitter):
                 if tiling.columns > 1 and is_steady is None and not softmax:
                     sweep(whole, end, 1)
                 carry([fold for fold in carrying if fold not in cancelling])
-            for unit, states in zip(units, running, strict=True):
+            for unit, states, member in zip(units, running, members, strict=True):
                 for fold in tiled:
-                    self._step(fold, self._totals(fold, unit), [self._read(states[fold])])
+                    term = self._read(states[fold])
+                    is_masked = member is not None and self._is_masked_by_tile(fold)
+                    self._step(fold, self._totals(fold, unit), [fold.attr.masked(term, member) if is_masked else term])
             shared.release()
 
         for unit, places in zip(units, reached, strict=True):
@@ -198,7 +200,7 @@ class MainLoop(Emitter):
                 values += [pair[weight] for _, weight in own.weights]
             for fold in (*self.folds, *lists):
                 terms: Sequence[FoldTerm] = [[pair[arg] for arg in fold.args] for pair in pairs]
-                if member is not None:
+                if member is not None and not self._is_masked_by_tile(fold):
                     terms = [fold.attr.masked(term, member) for term in terms]
                 if fold.attr.selects:
                     selections.append((fold, lists.get(fold) or states[fold], terms))
@@ -224,6 +226,11 @@ class MainLoop(Emitter):
             with writer.when(self._may_change(fold, state, known)):
                 for term in known:
                     self._select(fold, state, term)
+
+    def _is_masked_by_tile(self, fold: Node) -> bool:
+        """Whether rows outside a range drop the sum of each whole tile, which saves a selection for each pair."""
+        problem = self.layout.problem
+        return type(fold.attr) is Sum and self.numerics.sum_scheme == "block" and not (problem.bvh or problem.packed)
 
     def _forms(self, terms: Sequence[Node], quick: bool) -> list[Node]:
         return decided(without_jumps(terms, self.traversal.steady()) if quick and self.traversal else terms, quick)
