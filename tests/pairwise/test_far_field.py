@@ -178,6 +178,14 @@ def test_a_total_that_cancels_over_the_rows_keeps_the_promise():
     assert errors(by_shift(torch.float32, 1e-3), by_shift(torch.float64, None)).max() <= 1e-3
 
 
+@pytest.mark.slow
+def test_a_flat_cloud_has_no_force_out_of_its_plane():
+    x, weights = cloud("line") + np.float32(0.3), normal((N, 1))
+    found = weighted("gravity", x, x, weights, 30, TOLERANCE)
+    assert_approximates(found, in_float64(lambda *arrays: weighted("gravity", *arrays, 30), x, x, weights))
+    assert not found[:, 1].any()
+
+
 def test_a_batch_and_the_option():
     x, weights = np.stack([cloud(), cloud("lattice")]), normal((3, 1, N, 1))
     with kf.options(tolerance=TOLERANCE):
@@ -286,7 +294,7 @@ def test_explain_says_why_a_sum_is_exact():
             "polynomial": lambda: d.sum(over="j"),
             "2 numbers of a row, but 3": lambda: kf.exp(d * kf.Vj(weights)).sum(over="j"),
             "cuda and llvm": lambda: kf.exp(d).sum(over="j", backend="xla"),
-            "too few pairs are far apart": lambda: weighted("coulomb", 0 * x + 1, 0 * x + 1, weights),
+            "too few pairs are far apart": lambda: weighted("coulomb", x + 1e6, x + 1e6, weights),
         }.items():
             assert words in reason(call)
 

@@ -149,13 +149,13 @@ class ComplexFormula(Complex):
         return self._fold("sum", over, keywords, tolerance)
 
     @with_keywords
-    def mean(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
+    def mean(self, over: str | None = None, *, tolerance: float | None = None, **keywords: Unpack[Keywords]) -> Any:
         """The mean, (..., M, dim). Without `over`, the formula that averages the components."""
         if over is None:
-            return ComplexFormula(self.real.mean(**keywords), self.imag.mean(**keywords))
-        return self._fold("mean", over, keywords)
+            return ComplexFormula(self.real.mean(tolerance=tolerance, **keywords), self.imag.mean(**keywords))
+        return self._fold("mean", over, keywords, tolerance)
 
-    def _fold(self, reduction: str, over: str, keywords: Keywords, tolerance: float | None = None) -> Any:
+    def _fold(self, reduction: str, over: str, keywords: Keywords, tolerance: float | None) -> Any:
         f = self
         if isinstance(keep := keywords.get("where"), Formula) and keep.dim > 1:
             # Each part takes the condition's width, and its own copy of the condition.

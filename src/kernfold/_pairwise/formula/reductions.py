@@ -166,7 +166,7 @@ class Reductions(Real):
         return self.sum(checked_axis("over", over), **arguments)
 
     @with_keywords
-    def mean(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:
+    def mean(self, over: str | None = None, *, tolerance: float | None = None, **keywords: Unpack[Keywords]) -> Any:
         """The sum over the number of pairs that count, (..., M, dim), or NaN for none. Without `over`, of components.
 
         >>> import kernfold as kf
@@ -175,8 +175,8 @@ class Reductions(Real):
         [[1.0], [1.0]]
         """
         if over is None:
-            return self._components("reduce", "add", keywords) / self.dim
-        return self._fold("mean", over, **keywords)
+            return self.sum(tolerance=tolerance, **keywords) / self.dim
+        return self._fold("mean", over, tolerance=tolerance, **keywords)
 
     @with_keywords
     def prod(self, over: str | None = None, **keywords: Unpack[Keywords]) -> Any:

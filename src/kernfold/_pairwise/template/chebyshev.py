@@ -38,8 +38,8 @@ class Grid(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Of the table of axes. Each has its nodes, their barycentric weights, and the inverse of its length."""
-        return self.dim * (2 * self.order + 1)
+        """Of the table of axes. Each has its nodes, their barycentric weights, and a factor and a term for gaps."""
+        return self.dim * (2 * self.order + 2)
 
     def digits(self, slot: Node) -> list[Node]:
         node = apply("minimum", slot, self.nodes - 1)
@@ -58,23 +58,28 @@ class Axis(NamedTuple):
 
     @classmethod
     def of(cls, grid: Grid, axes: Table, cell: Node, axis: Index) -> Axis:
-        return cls(grid.order, lambda at: axes[cell, at + axis * (2 * grid.order + 1)])
+        return cls(grid.order, lambda at: axes[cell, at + axis * (grid.width // grid.dim)])
 
     def basis(self, k: Index, point: Node) -> Node:
         """The Lagrange polynomial that is 1 at node k."""
         others = (m + (graph.cast(k <= m, "int32") if isinstance(k, Node) else k <= m) for m in range(self.order - 1))
-        scale = self.entry(2 * self.order)
-        return math.prod(((point - self.entry(m)) * scale for m in others), start=self.entry(self.order + k))
+        scale, shift = self.entry(2 * self.order), self.entry(2 * self.order + 1)
+        gaps = (apply("fma", point - self.entry(m), scale, shift) for m in others)
+        return math.prod(gaps, start=self.entry(self.order + k))
 
 
 def place_nodes(item: Item, grid: Grid, boxes: Table, axes: Table, _: Table) -> None:
     for axis in range(grid.dim):
         low, high = boxes[item.at, axis], boxes[item.at, grid.dim + axis]
-        middle, half = low / 2 + high / 2, high / 2 - low / 2
+        half = high / 2 - low / 2
+        middle = low + half
         nodes = [middle - half * math.cos(math.pi * (k + 0.5) / grid.order) for k in range(grid.order)]
-        scale = 2 / half
-        weights = [1 / math.prod((own - other) * scale for other in nodes if other is not own) for own in nodes]
-        axes.put(item.at, graph.cat([*nodes, *weights, scale]), item.exists, axis * (2 * grid.order + 1))
+        # If a cell is flat along the axis, its nodes coincide and the first polynomial is 1, so nothing is rounded.
+        scale, is_flat = 2 / half, high.eq(low)
+        gaps = (math.prod((own - other) * scale for other in nodes if other is not own) for own in nodes)
+        weights = [where(is_flat, float(k == 0), 1 / product) for k, product in enumerate(gaps)]
+        entries = [*nodes, *weights, where(is_flat, 0, scale), graph.cast(is_flat, scale.dtype)]
+        axes.put(item.at, graph.cat(entries), item.exists, axis * len(entries))
 
 
 def list_nodes(item: Item, grid: Grid, _: Table, axes: Table, nodes: Table) -> None:

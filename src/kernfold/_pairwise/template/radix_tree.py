@@ -109,7 +109,7 @@ def thread(item: Item, extents: Table, leaves: Table, cells: Table) -> None:
 def enclose(item: Item, margin: tuple[float, float], cells: Table, points: Table, runs: Table, boxes: Table) -> None:
     """Each cell's box, from the boxes round runs of points that `bvh.boxes` gives.
 
-    It grows by a relative and an absolute `margin`, so that its interpolation nodes differ even if its points do not.
+    It grows by a relative and an absolute `margin`, so that its interpolation nodes differ. A flat one stays flat.
     """
     dim, dtype, last = points.width, points.buffer.dtype, cells[item.at, LAST]
     ends = [item.variable(graph.const(sign * math.inf, dtype)) for sign in (1, -1) for _ in range(dim)]
@@ -125,4 +125,5 @@ def enclose(item: Item, margin: tuple[float, float], cells: Table, points: Table
         cursor.set(at + step)
     low, high = (graph.cat([where(last > 0, end.get(), 0) for end in own]) for own in (ends[:dim], ends[dim:]))
     grown = apply("maximum", apply("abs", low), apply("abs", high)) * margin[0] + margin[1]
+    grown = where(low < high, grown, 0)
     boxes.put(item.at, graph.cat([low - grown, high + grown]), item.exists)
