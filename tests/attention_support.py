@@ -45,6 +45,7 @@ class AttentionSetup(NamedTuple):
 SETUPS = {
     "reference": AttentionSetup("reference", "cpu"),
     "xla": AttentionSetup("xla", "cpu"),
+    "llvm": AttentionSetup("llvm", "cpu"),
     "pallas-interpreted": AttentionSetup("pallas", "cpu"),
     "triton-interpreted": AttentionSetup("triton", "cpu"),
     "tpu-interpreted": AttentionSetup("pallas", "cpu", on_tpu=True),

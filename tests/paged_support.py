@@ -12,10 +12,11 @@ import kernfold as kf
 
 on_backends = pytest.mark.parametrize("backend", ["xla", "reference"])
 with_the_kernel = pytest.mark.parametrize(
-    "backend", ["xla", "reference", pytest.param("triton", marks=pytest.mark.gpu)]
+    "backend", ["xla", "llvm", "reference", pytest.param("triton", marks=pytest.mark.gpu)]
 )
 # So small that short sequences have several bands, spans and steps.
 SMALL = {"xla": {"rows": 12, "columns": 6, "lanes": 3}, "triton": {"rows": 32, "columns": 16}, "reference": None}
+SMALL["llvm"] = {"queries": 32, "keys": 16}
 
 
 class Requests:
@@ -109,4 +110,5 @@ def compiled(operation, backend, **static):
 
 
 def attend(backend, *arguments, **traced):
-    return jax.tree.map(np.array, compiled(kf.paged_attention, backend)(*arguments, **traced))
+    with kf.options(backend=backend):
+        return jax.tree.map(np.array, compiled(kf.paged_attention, backend)(*arguments, **traced))

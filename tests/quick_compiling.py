@@ -1,6 +1,7 @@
 """With TESTS_UNOPTIMIZED, compilers do less. The arrays are small, so nearly all the time goes into compiling.
 
-Code for a GPU is optimized as ever, and so is what kernfold itself compiles for the CPU.
+Code for a GPU is optimized as ever. So is what kernfold itself compiles for the CPU, except attention in the many tests
+that do not name its backend.
 """
 
 import functools
@@ -15,7 +16,8 @@ from jax._src import compiler
 from jax._src.interpreters import mlir
 from support import ON_REQUEST, UNOPTIMIZED
 
-from kernfold._core.runtime import cuda
+from kernfold._core import options
+from kernfold._core.runtime import cpu, cuda
 
 # In characters. Eager operations and most dense formulas are shorter, and longer programs seldom come twice.
 _SHORT = 30_000
@@ -29,6 +31,7 @@ def install():
     compiler.backend_compile_and_load = _keeping_short_programs(compile_and_load)
     flags = (f"--{name}={str(value).lower()}" for name, value in for_every_platform.items())
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+    cpu.program_of = _hurrying_attention(cpu.program_of)
     os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
     os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
     # Inductor would spend half a minute on trying the C++ compiler, and on a header for two small kernels.
@@ -45,6 +48,16 @@ def _unoptimized_on_the_cpu(compile_and_load):
         if backend.platform == "cpu":
             options.env_option_overrides = [*(UNOPTIMIZED | dict(options.env_option_overrides)).items()]
         return compile_and_load(backend, module, devices, options, callbacks)
+
+    return hurrying
+
+
+def _hurrying_attention(program_of):
+    unoptimized = functools.lru_cache(maxsize=256)(functools.partial(cpu.CpuProgram, quickly=True))
+
+    def hurrying(source, names):
+        is_incidental = names[0].startswith("attention") and dict(options.active()).get("backend") != "llvm"
+        return (unoptimized if is_incidental else program_of)(source, names)
 
     return hurrying
 

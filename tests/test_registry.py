@@ -50,7 +50,7 @@ def test_backend_and_platform_go_in_either_order(order):
         (lambda: registry.get_kernel("flash"), kf.ValidationError, "flash_attention"),
         (lambda: registry.get_kernel("attention", "quick"), kf.ValidationError, "xla"),
         (lambda: registry.get_kernel("attention", "xla", "triton"), kf.ValidationError, "one backend"),
-        (lambda: registry.get_kernel("attention", "llvm"), kf.UnsupportedError, "no kernel for llvm"),
+        (lambda: registry.get_kernel("attention", "hip"), kf.UnsupportedError, "no kernel for hip"),
         (lambda: registry.get_kernel("attention", "triton", "tpu"), kf.UnsupportedError, "triton on tpu"),
         (lambda: kf.register_backend("xla", kf.get_backend("llvm")), kf.ValidationError, "built-in"),
         (lambda: kf.register_backend("mine", object()), kf.ValidationError, "no backend"),

@@ -102,14 +102,25 @@ SLOW_ON_XLA = {"no arguments", "unmasked patches of an image", "neighbourhood", 
 SLOW_ON_XLA |= {"192 tokens", "everything in float32", "wide heads in float32"}
 
 
+# These have shapes that are there for a GPU's tiles, or numbers that other cases reach on a CPU.
+NOT_ON_LLVM = {"no arguments", "127 tokens", "192 tokens", "heads of 512", "everything with heads of over 256"}
+NOT_ON_LLVM |= {"everything", "everything, deterministic", "short sequences with dropout", "bias for 2 of 2 items"}
+QUICK_ON_LLVM = {"causal", "one query", "documents", "learned relative bias", "dense mask with an empty last row"}
+
+
+def setups(name):
+    return *CASES[name].setups, *["llvm"] * ("triton-gpu" in CASES[name].setups and name not in NOT_ON_LLVM)
+
+
 def marks(name, setup):
-    is_slow = name not in QUICK_ON_REFERENCE if setup == "reference" else setup == "xla" and name in SLOW_ON_XLA
+    quick = {"reference": QUICK_ON_REFERENCE, "llvm": QUICK_ON_LLVM}.get(setup)
+    is_slow = name not in quick if quick else setup == "xla" and name in SLOW_ON_XLA
     return SETUPS[setup].marks + [pytest.mark.slow] * is_slow
 
 
 @pytest.mark.parametrize(
     ("name", "setup"),
-    [pytest.param(name, each, marks=marks(name, each)) for name, case in CASES.items() for each in case.setups],
+    [pytest.param(name, each, marks=marks(name, each)) for name in CASES for each in setups(name)],
     indirect=["setup"],
 )
 def test_results_and_gradients(name, setup):
@@ -135,7 +146,7 @@ def test_results_and_gradients(name, setup):
 
 
 _IN_FP8 = [(name, "pallas-gpu") for name, case in CASES.items() if "pallas-gpu" in case.setups]
-_IN_FP8 += [("everything", each) for each in ("xla", "triton-gpu")]
+_IN_FP8 += [("everything", each) for each in ("xla", "llvm", "triton-gpu")]
 _IN_FP8 += [("most things, small", each) for each in INTERPRETED]
 
 
@@ -182,7 +193,7 @@ def test_a_packed_mask_in_tiles_of_any_width(setup, width, config):
     assert_like_dense(setup, program, *arrays, coin(1, 2, 301, 391))
 
 
-@on(*PLAIN, *KERNELS)
+@on(*PLAIN, "llvm", *KERNELS)
 def test_four_queries_on_two_cached_keys(setup):
     q, k, v = normal((4, 1, 16), (2, 1, 16), (2, 1, 16), dtype="bfloat16")
     out, lse = jax.device_get(setup.jit(functools.partial(kf.attention, causal=True, return_lse=True))(q, k, v))
@@ -191,7 +202,7 @@ def test_four_queries_on_two_cached_keys(setup):
     np.testing.assert_array_equal(out[2], v[0])
 
 
-@on(*PLAIN, *KERNELS)
+@on(*PLAIN, "llvm", *KERNELS)
 @pytest.mark.parametrize(
     ("arguments", "means"),
     [(dict(kv_lengths=[3, 8]), [[1] * 8, [3.5] * 8]), (dict(window=(0, 1)), [[*np.arange(7) + 0.5, 7]] * 2)],
@@ -203,7 +214,7 @@ def test_equal_logits_average_the_visible_values(setup, arguments, means):
     assert np.asarray(out, "float32")[..., 0, 0].tolist() == means
 
 
-@on("xla", *KERNELS)
+@on("xla", "llvm", *KERNELS)
 def test_new_layouts_compile_nothing_and_empty_tiles_are_never_read(setup):
     q, k, v = normal(*[(1, 768, 1, 64)] * 3, dtype="bfloat16")
     run = setup.jit(lambda v, ids: kf.attention(q, k, v, segment_ids=ids))
@@ -216,7 +227,7 @@ def test_new_layouts_compile_nothing_and_empty_tiles_are_never_read(setup):
     assert run._cache_size() == 1
 
 
-@on("xla", *KERNELS)
+@on("xla", "llvm", *KERNELS)
 def test_one_array_as_every_operand_of_two_layers(setup):
     def layers(attention, x):
         return attention(x, x, x, causal=True), attention(x, x, x, window=(0, 70))

@@ -54,7 +54,7 @@ def test_flax_decoding_that_needs_a_position_is_refused(bound):
         attention_fn(Q[:, :1], K, V, mask=STEPS < 3, **bound)
 
 
-@on("xla", *KERNELS)
+@on("xla", "llvm", *KERNELS)
 def test_traced_mistakes_make_their_item_nan(setup):
     def attend(kv_lengths=(8, 8), softcap=2.0, left=3, dropout=0.1, offsets=(0, 0)):
         q, k, v = (each.astype("bfloat16") for each in (Q, K, V))
@@ -106,7 +106,7 @@ def test_integers_that_jax_cannot_hold_are_refused():
             lowered(**arguments)
 
 
-@on("xla", *KERNELS)
+@on("xla", "llvm", *KERNELS)
 def test_a_traced_softcap_and_scale_near_the_ends_of_the_range(setup):
     dtype = "bfloat16" if setup.backend == "pallas" else "float32"
 
@@ -142,7 +142,7 @@ def test_a_traced_rate_of_dropout_has_the_gradient_of_its_scaling(setup):
     assert_close(ours, quick_jit(jax.grad(lambda rate: dense(Q, K, V, weights=pattern / (1 - rate)).sum()))(0.25))
 
 
-@on("xla", "triton-gpu")
+@on("xla", "llvm", "triton-gpu")
 @pytest.mark.parametrize("power", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_distance_has_the_slope_zero_between_a_point_and_itself(setup, power):
     def gradient(attention, distance, points):

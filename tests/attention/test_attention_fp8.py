@@ -45,7 +45,7 @@ def test_few_queries_read_the_keys_in_place(setup):
     assert_close(setup.jit(call)(q, k, v), expected, "bfloat16")
 
 
-@on("xla", *KERNELS)
+@on("xla", "llvm", *KERNELS)
 def test_masked_nan_stays_out(setup):
     q, k, v = normal(*[(2, 200, 2, 64)] * 3, dtype=FP8)
     expected = dense(*(each[:, :150].astype("float32") for each in (q, k, v)), causal=True, scale=0.05)

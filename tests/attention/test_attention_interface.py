@@ -141,8 +141,8 @@ def test_other_bad_input():
         kf.merge_attention([V, V], [V[..., 0]])
     with pytest.raises(kf.ValidationError, match="one or more outs"):
         kf.merge_attention([], [])
-    with pytest.raises(kf.UnsupportedError, match="llvm backend has no attention"):
-        call(backend="llvm")
+    with pytest.raises(kf.UnsupportedError, match="opencl backend has no attention"):
+        call(backend="opencl")
 
 
 def test_frameworks_do_not_mix():

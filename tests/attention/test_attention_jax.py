@@ -54,7 +54,7 @@ def test_a_large_constant_is_hidden_from_constant_folding(name):
     assert {eqn.primitive.name for eqn in readers} == {"optimization_barrier"}
 
 
-@on("xla", *KERNELS)
+@on("xla", "llvm", *KERNELS)
 def test_vmap_with_shared_keys_and_tables(setup):
     q, k, v = normal((2, 3, 150, 2, 64), (2, 260, 1, 64), (3, 2, 260, 1, 64), dtype="bfloat16")
     lengths = np.array([[260, 10], [129, 200], [0, 64]], "int32")
@@ -123,7 +123,7 @@ def layers(attention, x, weights, policy=None):
 SAVE = jax.checkpoint_policies.save_only_these_names("context")
 
 
-@on("xla", *KERNELS)
+@on("xla", "llvm", *KERNELS)
 def test_scan_and_remat(setup):
     def program(attention, *arrays):
         named = functools.partial(attention, residual_name="context") if attention is kf.attention else attention

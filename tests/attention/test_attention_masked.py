@@ -13,7 +13,7 @@ from support import exact, normal, quick_jit
 import kernfold as kf
 from kernfold._attention.dispatch import kernels
 
-EVERYWHERE = (*PLAIN, *INTERPRETED, *KERNELS, "xla-gpu", "tpu-interpreted")
+EVERYWHERE = (*PLAIN, "llvm", *INTERPRETED, *KERNELS, "xla-gpu", "tpu-interpreted")
 TOKENS, SPLIT = 40, 27
 IS_LATE = np.arange(TOKENS) >= SPLIT
 
@@ -102,7 +102,7 @@ HIDING = {
 }
 
 
-@on("xla", "triton-interpreted", *KERNELS)
+@on("xla", "llvm", "triton-interpreted", *KERNELS)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ("mask array", "window"))) for name in HIDING]
 )
@@ -112,7 +112,7 @@ def test_hidden_keys_reach_nothing(setup, name):
     assert_near(program(setup, HIDING[name])(cotangent, q, *k_and_v), right_values(HIDING[name], cotangent, q, k, v))
 
 
-@on("xla", "triton-interpreted", *KERNELS)
+@on("xla", "llvm", "triton-interpreted", *KERNELS)
 def test_padding_reaches_nothing(setup):
     *arrays, cotangent = operands(setup)
     arguments = dict(q_lengths=np.array([SPLIT]), kv_lengths=np.array([SPLIT]), sinks=np.arange(2.0))
@@ -141,7 +141,7 @@ def test_rows_that_the_loss_ignores_add_nothing_to_any_gradient(setup):
     assert_near(setup.jit(functools.partial(results, kf.attention))(*arrays, gate, sinks), right)
 
 
-@on(*PLAIN, "triton-interpreted", *KERNELS)
+@on(*PLAIN, "llvm", "triton-interpreted", *KERNELS)
 def test_a_value_reaches_just_the_rows_that_dropout_leaves_it(setup):
     q, k, v, _ = operands(setup)
     key = jax.random.key(0)
@@ -203,7 +203,7 @@ def test_requests_stay_apart_on_a_ring(setup):
 
 
 @pytest.mark.slow
-@on("triton-interpreted", "triton-gpu")
+@on("llvm", "triton-interpreted", "triton-gpu")
 def test_hidden_keys_reach_none_of_a_few_queries(setup):
     q, k, v, cotangent = operands(setup, tokens=600)
     q, cotangent, arguments = q[:, :2], cotangent[:, :2], dict(mask=np.arange(600) % 7 != 3)

@@ -49,7 +49,7 @@ def test_numpy_arguments_before_jax_is_imported():
         x = np.zeros((9, 1, 4), "float32")
         print(*(kernel.backend for kernel in kf.explain(kf.attention, x, x, x).kernels))
     """
-    assert python(program, JAX_PLATFORMS="cpu") == "xla"
+    assert python(program, JAX_PLATFORMS="cpu") == "llvm"
 
 
 @pytest.mark.gpu

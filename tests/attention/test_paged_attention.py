@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from paged_support import SMALL, Requests, attend, compiled, mixed, on_backends, with_the_kernel
+from paged_support import SMALL, Requests, attend, compiled, mixed, with_the_kernel
 from support import assert_close, normal, quick_jit
 
 import kernfold as kf
@@ -30,7 +30,7 @@ def test_any_mixture_takes_one_compilation(backend):
     assert len(sizes) == 1
 
 
-@on_backends
+@pytest.mark.parametrize("backend", ["xla", "llvm", "reference"])
 def test_score_mask_window_softcap_and_sinks(backend):
     case, (slopes, sinks, table), documents = mixed(), normal((6,), (6,), (6, 7)), np.arange(36) // 11
 

@@ -14,7 +14,7 @@ from mesh_support import collectives, mesh_of, on_ring
 from support import assert_close, exact, need, normal, quick_jit
 
 import kernfold as kf
-from kernfold._attention.backends.xla.dense import Xla
+from kernfold._attention.backends.llvm.dense import Llvm
 
 slow = pytest.mark.slow
 TOKENS = P(None, "ring")
@@ -152,13 +152,13 @@ def test_an_explicit_axis_splits_the_heads_of_a_ring():
 
 @pytest.mark.parametrize(("order", "visits"), [("contiguous", [1, 2, 3]), ("zigzag", [3, 3, 3])])
 def test_blocks_that_the_mask_empties_are_skipped(order, visits, monkeypatch):
-    ranks, forward = [], Xla.forward
+    ranks, forward = [], Llvm.forward
 
     def counted(*arguments):
         jax.debug.callback(lambda rank: ranks.append(int(rank)), jax.lax.axis_index("ring"))
         return forward(*arguments)
 
-    monkeypatch.setattr(Xla, "forward", counted)
+    monkeypatch.setattr(Llvm, "forward", counted)
     quick_jit(local_call(mesh_of(ring=3), causal=True, order=order))(*normal(*[(1, 12, 1, 2)] * 3)).block_until_ready()
     jax.effects_barrier()
     assert np.bincount(ranks).tolist() == visits
@@ -197,7 +197,7 @@ def test_the_hopper_kernels_lower_on_a_ring():
 @pytest.mark.usefixtures("on_the_cpu")
 def test_explain_shows_a_block():
     (kernel,) = kf.explain(local_call(mesh_of(ring=2), causal=True), *normal(*[(1, 8, 1, 2)] * 3)).kernels
-    assert (kernel.name, kernel.backend, kernel.rows) == ("ring_attention forward", kf.Backend.XLA, 4)
+    assert (kernel.name, kernel.backend, kernel.rows) == ("ring_attention forward", kf.Backend.LLVM, 4)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def assert_right(actual, expected, dtype, slack=1):
     assert_close(actual[1], expected[1], slack=slack)
 
 
-@on(GPU)
+@on("llvm", GPU)
 @pytest.mark.jax_only
 def test_any_mixture_takes_one_compilation(setup):
     function, rng = setup.jit(functools.partial(kf.paged_attention, return_lse=True)), np.random.default_rng(0)
@@ -107,9 +107,9 @@ def test_long_sequences_in_splits_and_pages_outside_the_window(setup, page_size,
 
 @cases(
     "counts width dtype hiding",
-    ([INTERPRETED], [20, 1, 2], 8, "bfloat16", "window"),
+    (["llvm", INTERPRETED], [20, 1, 2], 8, "bfloat16", "window"),
     ([GPU], [200, 1, 3], 128, "bfloat16", "window"),
-    (["xla", SLOW, GPU], [1, 1, 1], 24, "float32", "mask"),
+    (["xla", "llvm", SLOW, GPU], [1, 1, 1], 24, "float32", "mask"),
     (["xla", GPU], [1, 1, 1], 80, "float16", "score"),
 )
 def test_hidden_keys_reach_nothing(setup, counts, width, dtype, hiding):
@@ -130,8 +130,8 @@ def test_hidden_keys_reach_nothing(setup, counts, width, dtype, hiding):
 
 @cases(
     "counts dtype",
-    (["xla", INTERPRETED, GPU], None, "float32"),
-    ([SLOW, GPU], [40, 1], "bfloat16"),
+    (["xla", "llvm", INTERPRETED, GPU], None, "float32"),
+    (["llvm", SLOW, GPU], [40, 1], "bfloat16"),
     ([GPU], None, "bfloat16"),
 )
 def test_values_at_both_ends_of_the_range(setup, counts, dtype):
@@ -145,7 +145,12 @@ def test_values_at_both_ends_of_the_range(setup, counts, dtype):
     assert_close((out[:-1], out[-1]), (expected[:-1], expected[-1]), dtype)
 
 
-@cases("stored width", (["xla", INTERPRETED, GPU], "int8", 24), ([GPU], "int8", 6), (["xla", GPU], "float8_e4m3fn", 64))
+@cases(
+    "stored width",
+    (["xla", "llvm", INTERPRETED, GPU], "int8", 24),
+    (["llvm", GPU], "int8", 6),
+    (["xla", "llvm", GPU], "float8_e4m3fn", 64),
+)
 def test_pages_of_8_bits_keep_nan_for_the_rows_that_see_it(setup, stored, width):
     case = Requests([3, 4, 2], [3, 4, 2], heads=(2, 2), widths=(width, width))
     case.q, case.k, case.v = (
@@ -167,7 +172,7 @@ def test_pages_of_8_bits_keep_nan_for_the_rows_that_see_it(setup, stored, width)
     )
 
 
-@on(INTERPRETED, GPU)
+@on("llvm", INTERPRETED, GPU)
 def test_a_decode_of_short_sequences_with_an_idle_and_a_lost_one(setup):
     case = Requests([21, 0, 5, 9], heads=(2, 1))
     case.table[2, 1] = -1
@@ -189,10 +194,10 @@ def test_many_short_sequences_take_a_smaller_tile(setup, width, dtype):
 @cases(
     "layout stored dtype counts",
     ([INTERPRETED], "interleaved", "float8_e4m3fn", "bfloat16", [1, 1, 3]),
-    ([GPU], "separate", "float8_e4m3fn", "bfloat16", [40, 1, 3]),
-    ([GPU], "interleaved", "int8", "float16", [1, 1, 20]),
+    (["llvm", GPU], "separate", "float8_e4m3fn", "bfloat16", [40, 1, 3]),
+    (["llvm", GPU], "interleaved", "int8", "float16", [1, 1, 20]),
     ([GPU], "latent", "bfloat16", "bfloat16", [1, 1, 9]),
-    ([GPU], "latent", "float8_e5m2", "bfloat16", [1, 1, 0]),
+    (["llvm", GPU], "latent", "float8_e5m2", "bfloat16", [1, 1, 0]),
     ([GPU], "interleaved", "float8_e4m3fnuz", "float32", [1, 1, 1]),
     ([GPU], "separate", "float8_e5m2fnuz", "float16", [1, 1, 1]),
 )

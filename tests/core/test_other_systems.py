@@ -102,7 +102,14 @@ def trace_model_operations():
     def experts(x, qw):
         return kf.grouped_matmul(x, qw, np.int32([9, 50])).sum()
 
+    def attend(q, mask):
+        return kf.attention(q, q, q, softcap=3.0, mask=mask).sum()
+
+    pages, batch = shaped(4, 16, 1, 20, dtype="float8_e4m3fn"), (np.int32([[0, 1]]), np.int32([30]))
+    serve = jax.jit(lambda q, pages: kf.paged_attention(q, pages, pages, *batch, q_starts=[0, 30]))
     with kf.options(backend="llvm"):
+        jax.jit(jax.grad(attend)).lower(shaped(40, 1, 20, dtype="float16"), shaped(40, 40, dtype="bool"))
+        serve.lower(shaped(30, 2, 20, dtype="bfloat16"), pages)
         jax.eval_shape(kf.quantized_matmul, shaped(1, 64), weights("nf4", 64, 64, dtype="float16"))
         jax.eval_shape(kf.quantized_matmul, shaped(2, 64), weights("int3", 64, 64))
         jax.eval_shape(jax.value_and_grad(experts), shaped(60, 64), weights("mxfp8", 2, 64, 64))
@@ -129,7 +136,7 @@ def sources_for(monkeypatch):
         forget()
         if processor.converts_float16:
             trace_model_operations()
-            assert len(sources) >= 4
+            assert len(sources) >= 7
         return dict.fromkeys([*sources, *formulas()])
 
     yield found

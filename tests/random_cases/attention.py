@@ -153,7 +153,10 @@ def training(draw):
     may_drop = "q_offset" not in given and items * heads * rows * columns**2 < 2**29
     dropout = {"dropout": 0.25, "key": KEY} if may_drop and draw.chance("dropout", 0.25) else {}
     weights = oracle.tensor(dropout_pattern(KEY, 0.25, size) / 0.75) if dropout else 1
-    options, backends = draw.some(0.2, deterministic=(True,)), Backends(draw, None, "pallas", "pallas", "triton")
+    options, backends = (
+        draw.some(0.2, deterministic=(True,)),
+        Backends(draw, None, "pallas", "pallas", "triton", on_a_cpu="llvm"),
+    )
 
     @oracle.with_gradients
     def fused(q, k, v, of_q=None, of_k=None, **arrays):
@@ -202,7 +205,7 @@ def paged(draw):
     longest = min(draw.one(None, 70, 600, 2500), 2**20 // (items * key_heads * widths[0]))
     pages, is_decoding = draw.note("table", -(-longest // page_size)), draw.chance("decoding", 0.3)
     tokens = items if is_decoding else draw.length("tokens", 200)
-    variant, backends = Variant(draw), Backends(draw, None, "triton", "triton")
+    variant, backends = Variant(draw), Backends(draw, None, "triton", "triton", on_a_cpu="llvm")
     shape = dict(page_size=page_size, heads=(heads, key_heads), widths=draw.note("widths", widths), pages=pages)
 
     @jax.jit

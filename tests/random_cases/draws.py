@@ -81,9 +81,9 @@ def filled(array, where, junk):
 class Backends:
     """Runs a program's cases on the first backend that takes them: a drawn one, or else the default."""
 
-    def __init__(self, draw, *on_a_gpu):
+    def __init__(self, draw, *on_a_gpu, on_a_cpu="xla"):
         drawn = draw.one(None, *on_a_gpu)
-        self._names = [drawn if on_gpu() else "xla", None]
+        self._names = [drawn if on_gpu() else on_a_cpu if drawn else "xla", None]
 
     def run(self, draw, function, *arguments):
         with contextlib.suppress(kf.UnsupportedError):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kernfold._attention.calls.dense import attention
-from kernfold._bench import passes
+from kernfold._bench import attention_cpu, passes
 from kernfold._bench.attention_cases import FP8, Data, Dense, Tables, plain_xla
 from kernfold._bench.contest import Case, Entrant, Ratio, SideBySide, as_tensors
 from kernfold._core.jax import internals
@@ -151,6 +151,7 @@ CASES = (
     _case("7 heads on 1", Dense(heads=7, kv_heads=1), cuDNN=None),
     _case("B 512, T 64", Dense(512, 64), cuDNN=None),
     *(_case(f"{name}, triton", case, "triton", Flex=(1, 0.9)) for name, case in _ON_TRITON.items()),
+    *attention_cpu.CASES,
 )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import importlib
 import multiprocessing
 import os
@@ -105,6 +106,32 @@ def in_torch(call: Callable[[], Any]) -> Entrant:
     import torch
 
     return Entrant(call, lambda _: torch.cuda.synchronize())
+
+
+def on_the_cpu(framework: str, function: Callable[..., Any], *arrays: Any) -> Entrant:
+    """`function` takes either framework's arrays, and each entrant gets a copy of its own."""
+    import jax
+
+    placed = jax.device_put(arrays, device := jax.devices("cpu")[0], may_alias=False)
+
+    def traced(*given: Any) -> Any:
+        with jax.default_device(device):
+            return function(*given)
+
+    if framework == "JAX":
+        return in_jax(traced, *placed)
+    import torch
+
+    torch.set_num_threads(cpu.thread_count())
+    return Entrant(functools.partial(function, *as_tensors(placed)))
+
+
+def cpu_cases(name: str, required: Ratio | None, prepare: Callable[..., Contest], *arguments: Any) -> list[Case]:
+    """The rows of `prepare(framework, *arguments)`, from JAX and from PyTorch."""
+    return [
+        Case(f"CPU {name}, from {framework}", required, functools.partial(prepare, framework, *arguments), str)
+        for framework in ("JAX", "PyTorch")
+    ]
 
 
 def in_cuda_graph(call: Callable[[], Any]) -> Entrant:

@@ -12,8 +12,14 @@ import numpy as np
 
 import kernfold as kf
 from kernfold._bench import passes
-from kernfold._bench.contest import Case, Contest, Entrant, as_tensors, in_float64, in_jax, relative_error
-from kernfold._core.runtime import cpu
+from kernfold._bench.contest import (
+    Contest,
+    Entrant,
+    cpu_cases,
+    in_float64,
+    on_the_cpu,
+    relative_error,
+)
 from kernfold._core.runtime.arrays import NumpyArray
 
 _TOLERANCE = 2e-6
@@ -23,17 +29,6 @@ _LAYERS, _DISTINCT = 4, 64
 
 def _normal(*shape: int) -> NumpyArray:
     return np.random.default_rng(shape).standard_normal(shape, "float32")
-
-
-def _entrant(framework: str, function: Callable[..., Any], *arrays: Any) -> Entrant:
-    """`function` takes either framework's arrays, and each gets a copy of its own."""
-    placed = jax.device_put(arrays, jax.devices("cpu")[0], may_alias=False)
-    if framework == "JAX":
-        return in_jax(function, *placed)
-    import torch
-
-    torch.set_num_threads(cpu.thread_count())
-    return Entrant(functools.partial(function, *as_tensors(placed)))
 
 
 def _weights(format: str, *shape: int) -> tuple[kf.Quantized, NumpyArray]:
@@ -59,10 +54,10 @@ def _quantized(framework: str, format: str, m: int, length: int) -> Contest:
         return relative_error(found, right)
 
     def dense() -> Iterator[Entrant]:
-        yield _entrant(framework, _layers, x, [w] * _LAYERS)
-        yield _entrant(framework, functools.partial(_layers, transposed=True), x, [w.T.copy()] * _LAYERS)
+        yield on_the_cpu(framework, _layers, x, [w] * _LAYERS)
+        yield on_the_cpu(framework, functools.partial(_layers, transposed=True), x, [w.T.copy()] * _LAYERS)
 
-    return Contest(_entrant(framework, _layers, x, [qw] * _LAYERS), error, _TOLERANCE, {"float32": dense})
+    return Contest(on_the_cpu(framework, _layers, x, [qw] * _LAYERS), error, _TOLERANCE, {"float32": dense})
 
 
 def _cross_entropy(framework: str, tokens: int, width: int, classes: int) -> Contest:
@@ -75,7 +70,7 @@ def _cross_entropy(framework: str, tokens: int, width: int, classes: int) -> Con
                 return passes.with_autograd(lambda *pair: loss(*pair, labels).mean(), None, hidden, w)
             return jax.value_and_grad(lambda *pair: loss(*pair, labels).mean(), (0, 1))(hidden, w)
 
-        return _entrant(framework, both, hidden, w, labels)
+        return on_the_cpu(framework, both, hidden, w, labels)
 
     def error(found: Any) -> float:
         logits, own = in_float64(hidden) @ w, (np.arange(tokens), labels)
@@ -98,13 +93,6 @@ def _cross_entropy(framework: str, tokens: int, width: int, classes: int) -> Con
     return Contest(entrant(kf.linear_cross_entropy), error, _TOLERANCE, {"stored logits": stored})
 
 
-def _cases(name: str, required: float | None, prepare: Callable[..., Contest], *arguments: Any) -> list[Case]:
-    return [
-        Case(f"CPU {name}, from {framework}", required, functools.partial(prepare, framework, *arguments), str)
-        for framework in ("JAX", "PyTorch")
-    ]
-
-
 _PRODUCTS = {
     ("int4", 1): 2.5,
     **{(name, 1): 2 for name in ("nf4", "mxfp4", "nvfp4", "int8", "fp8", "mxfp8", "nvfp8")},
@@ -114,8 +102,8 @@ CASES = [
     *(
         case
         for (name, m), required in _PRODUCTS.items()
-        for case in _cases(f"four layers: {name}, M {m}, 4096 × 4096", required, _quantized, name, m, 4096)
+        for case in cpu_cases(f"four layers: {name}, M {m}, 4096 × 4096", required, _quantized, name, m, 4096)
     ),
-    *_cases("cross-entropy with gradients, 1024 × 256 × 32768", 0.9, _cross_entropy, 1024, 256, 32768),
-    *_cases("cross-entropy with gradients, 512 × 768 × 50257", 0.9, _cross_entropy, 512, 768, 50257),
+    *cpu_cases("cross-entropy with gradients, 1024 × 256 × 32768", 0.9, _cross_entropy, 1024, 256, 32768),
+    *cpu_cases("cross-entropy with gradients, 512 × 768 × 50257", 0.9, _cross_entropy, 512, 768, 50257),
 ]

@@ -30,7 +30,7 @@ class WithRepair(Wrapper):
 
     def why_not_by_default(self, options: Options, job: Job) -> str | None:
         platform = job.target.platform
-        if reason := _why_no_derivative(job):
+        if reason := job.step.why_no_kernel:
             return reason
         if platform not in self.inner.platforms:
             return f"the arrays are on the {platform} platform, not on an NVIDIA GPU"
@@ -41,7 +41,7 @@ class WithRepair(Wrapper):
         return None if options.config else self.why_slower(job)
 
     def why_unsupported(self, job: Job) -> str | None:
-        return _why_no_derivative(job) or self.inner.why_unsupported(job)
+        return job.step.why_no_kernel or self.inner.why_unsupported(job)
 
     def tile(self, job: Job, config: Config) -> tuple[int, int] | None:
         return self.inner.tile(job, config)
@@ -59,10 +59,6 @@ class WithRepair(Wrapper):
         # In a ring they are added to others, and so must not be rounded yet.
         gradients = [each if job.is_in_a_ring else each.astype(job.shape.dtype) for each in found[:FIRST_TABLE]]
         return *_repaired(job, config, inputs, found[count:], gradients, pull), *found[FIRST_TABLE:count]
-
-
-def _why_no_derivative(job: Job) -> str | None:
-    return "it has first derivatives in reverse mode only" if job.step.kind == "tangent" or job.step.order > 1 else None
 
 
 def _repaired(

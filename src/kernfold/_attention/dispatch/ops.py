@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from kernfold._attention.backends.base import AttentionBackend
+from kernfold._attention.backends.llvm import paged as llvm_paged
+from kernfold._attention.backends.llvm.dense import Llvm
 from kernfold._attention.backends.pallas.hopper import Pallas
 from kernfold._attention.backends.pallas.hopper import paged as pallas_paged
 from kernfold._attention.backends.reference import paged as reference_paged
@@ -23,6 +25,7 @@ from kernfold._core.dispatch.op import Op
 _DENSE: dict[str, AttentionBackend] = {
     "pallas": WithRepair(Pallas(), why_slower=why_faster),
     "triton": WithRepair(Triton()),
+    "llvm": Llvm(),
     "xla": Xla(),
     "reference": Reference(),
 }
@@ -36,6 +39,7 @@ _BACKENDS: dict[str, dict[str, Routine]] = {
     "paged_attention": {
         "pallas": pallas_paged.Attend(fallback=xla_paged.Attend(), split_kv=_SPLIT_KV),
         "triton": _SPLIT_KV,
+        "llvm": llvm_paged.Attend(fallback=xla_paged.Attend()),
         "xla": xla_paged.Attend(),
         "reference": reference_paged.Attend(),
     },

@@ -336,6 +336,10 @@ class Step(NamedTuple):
         return 0 if self.of is None else self.of.order + 1
 
     @property
+    def why_no_kernel(self) -> str | None:
+        return "it has first derivatives in reverse mode only" if self.kind == "tangent" or self.order > 1 else None
+
+    @property
     def varying(self) -> tuple[int, ...]:
         """The results that have a derivative."""
         return (0, 2) if self.of is None else tuple(range(len(self.result_roles)))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from kernfold._core.codegen.llvm import TYPES
 from kernfold._core.codegen.simd import SimdWriter
 from kernfold._core.codegen.vectors import Component, long
-from kernfold._core.codegen.writer import Buffer
+from kernfold._core.codegen.writer import Buffer, Local
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
 
@@ -70,6 +70,10 @@ class RowWriter(SimdWriter):
     def __init__(self, lanes: int, helpers: dict[str, str], large: bool) -> None:
         super().__init__(lanes, helpers, large, {})
 
+    def function(self, head: str, last: str) -> str:
+        """A block's function would be optimized twice if it were inlined into the loop over the blocks."""
+        return super().function(f"{head} noinline" if "%block" in head else head, last)
+
     def workspaces(self, *parts: tuple[str, Component]) -> list[Buffer]:
         """Memory for each dtype and length, in one piece, which an allocator keeps at hand for the next block."""
         sizes = [(long(length) * _bytes(dtype) // _CACHE_LINE + 1) * _CACHE_LINE for dtype, length in parts]
@@ -77,10 +81,23 @@ class RowWriter(SimdWriter):
         whole = self.workspace("bool", total)
         return [self.moved(whole, start)._replace(dtype=dtype) for start, (dtype, _) in zip(starts, parts, strict=True)]
 
+    @contextlib.contextmanager
+    def scope(self, opening: Sequence[str], closing: Sequence[str]) -> Iterator[None]:
+        """A workspace lasts as long as the branch in which it is made."""
+        outer, self._freeing = self._freeing, []
+        with super().scope(opening, closing):
+            yield
+            self.line(*self._freeing)
+        self._freeing = outer
+
     def moved(self, buffer: Buffer, offset: Component) -> Buffer:
         """The part of a buffer that starts at this offset."""
         address = f"getelementptr {STORED[buffer.dtype]}, ptr %{buffer.name}, i64 {self.value(long(offset))}"
         return buffer._replace(name=self._emit(address).removeprefix(self.sigil))
+
+    def either(self, condition: Node, first: Buffer, second: Buffer) -> Buffer:
+        address = self._emit(f"select i1 {self.value(condition)}, ptr %{first.name}, ptr %{second.name}")
+        return first._replace(name=address.removeprefix(self.sigil))
 
     def row(self, buffer: Buffer, offset: Component, count: Node | None = None) -> Node:
         """buffer[offset + lane] as float32. Lanes from `count` on read nothing, and get 0."""
@@ -107,6 +124,14 @@ class RowWriter(SimdWriter):
         """Prefetch the cache line of an entry, which need not exist."""
         name = self._declared("@llvm.prefetch.p0", "void", ["ptr", "i32", "i32", "i32"])
         self.line(f"call void {name}(ptr %{self.moved(buffer, offset).name}, i32 0, i32 2, i32 1)")
+
+    def holding(self, value: Node) -> Local:
+        """A new variable with this value."""
+        self.write(local := self.local(value.dtype), value)
+        return local
+
+    def update(self, local: Local, op: str, value: Node) -> None:
+        self.write(local, graph.apply(op, self.read(local), value))
 
     def across(self, op: str, value: Node) -> Node:
         """Combine the lanes with a binary primitive, into a scalar."""

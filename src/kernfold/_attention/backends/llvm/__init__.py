@@ -1,0 +1,1 @@
+"""Attention on CPUs, as LLVM IR: the backends, and in `kernels` the code that they run."""

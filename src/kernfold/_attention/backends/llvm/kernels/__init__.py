@@ -1,0 +1,1 @@
+"""The writers of the kernels. No length enters their text."""
