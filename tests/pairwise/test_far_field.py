@@ -112,6 +112,15 @@ def test_the_check_finds_a_few_bad_rows(monkeypatch):
         assert errors(found, weighted("gaussian", x, x, weights, 0.2, None, row_weights)) <= TOLERANCE
 
 
+def test_a_huge_weight_in_the_tail_of_the_kernel_reaches_its_few_rows():
+    x, weights = cloud(), normal((N, 1))
+    y, x[0], weights[0] = x.copy(), (3, 0.5), 1e20
+    y[0] = 3.7, 0.5
+    with kf.options(prune=False):
+        found = weighted("gaussian", x, y, weights, 0.11, TOLERANCE)
+    assert errors(found, in_float64(lambda *arrays: weighted("gaussian", *arrays, 0.11), x, y, weights)) <= TOLERANCE
+
+
 @pytest.mark.parametrize("spoiled", range(3))
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_what_is_not_finite_propagates_as_in_the_exact_sum(spoiled, value):

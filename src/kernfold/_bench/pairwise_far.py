@@ -45,7 +45,7 @@ def _sum(kernel: str, x: Tensor, y: Tensor, weights: Tensor, tolerance: float | 
 def _error(kernel: str, x: Tensor, weights: Tensor, found: Any) -> float:
     rows = slice(None, None, -(-len(x) // _CHECKED_ROWS))
     parts = zip(x.split(_CHECKED_AT_ONCE), weights.split(_CHECKED_AT_ONCE), strict=True)
-    right = sum(_KERNELS[kernel][1](tensors.exact_distances(x[rows], y)) @ own.double() for y, own in parts)
+    right: Any = sum(_KERNELS[kernel][1](tensors.exact_distances(x[rows], y)) @ own.double() for y, own in parts)
     return tensors.relative_error((found if hasattr(found, "detach") else as_tensors(found))[rows], right)
 
 

@@ -103,6 +103,13 @@ def unfinished(method: Method, arrays: Arrays, like: AnyArray, sizes: Sizes, out
     return [numbers[int(outcome)], *(arrays.namespace.broadcast_to(*each) for each in zeros)]
 
 
+def _evenness(xp: Any, weights: Any) -> Any:
+    """The weights' geometric mean over the greatest. A huge one may matter to a few rows that a sample misses."""
+    sizes = abs(weights)
+    logs = xp.log(xp.where(sizes > 0, sizes / sizes.max(), 1))
+    return xp.exp(logs.sum() / (1 + (sizes > 0).sum(dtype=sizes.dtype))).reshape(1, 1)
+
+
 class FarSum:
     """One entry of a batch, with all that its attempts share. Rows and columns are in the order of their trees."""
 
@@ -120,7 +127,8 @@ class FarSum:
         self._typical = self._typical_sizes()
         self._diagonal = self._diagonal_distance(x, y)
         self._errors = [self._probed(self._rows, self._columns, True), self._probed(self._columns, self._rows, False)]
-        self._sources = self._upward(y_leaf)
+        weights = side_by_side(arrays, self._run_on_points(self._problems.weights))
+        self._sources, self._evenness = self._upward(weights, y_leaf), _evenness(arrays.namespace, weights)
 
     def _clouds(self, operands: Sequence[AnyArray]) -> list[tuple[Any, Any]]:
         """The coordinates of the rows and of the columns, each with its tree if that has been built."""
@@ -169,10 +177,9 @@ class FarSum:
         static, shape = (self._separation, self._grid, is_rows), (len(tree.axes), interactions.RUNGS)
         return self._launch({interactions.probe: math.prod(shape)}, static, inputs, [(*shape, self._dtype)])[0]
 
-    def _upward(self, size: int) -> tuple[Any, Any]:
+    def _upward(self, weights: Any, size: int) -> tuple[Any, Any]:
         """The columns of the far field and their weights: the nodes of all cells, and then the points."""
         tree, static, xp = self._columns, (self._grid,), self._arrays.namespace
-        weights = side_by_side(self._arrays, self._run_on_points(self._problems.weights))
         length, width = weights.shape
         items, outputs = len(tree.nodes) * chebyshev.groups(width), [(len(tree.nodes), width, self._dtype)]
         moments = self._launch({chebyshev.p2m: items}, static, [tree.cells, tree.axes, tree.points, weights], outputs)
@@ -226,7 +233,7 @@ class FarSum:
         arrays, xp, count = self._arrays, self._arrays.namespace, len(self._rows.cells)
         inputs = self._clearances(self._rows, self._errors[0], allowed)
         inputs += self._clearances(self._columns, self._errors[1], allowed)
-        inputs += [self._typical, allowed, self._diagonal, *self._parameters]
+        inputs += [self._typical, allowed, self._diagonal, self._evenness, *self._parameters]
 
         def traverse(spans: Sequence[Any], outputs: Sequence[NewTable]) -> list[Any]:
             static = self._separation, self._grid, bool(spans)

@@ -41,7 +41,7 @@ class Launcher(NamedTuple):
         **numbers: int,
     ) -> list[Any]:
         """Run each stage with a lane for each of so many items."""
-        shapes = [*((*each.shape, self.arrays.dtype(each)) for each in inputs), *outputs]
+        shapes = [*((each.shape[0], each.shape[1], self.arrays.dtype(each)) for each in inputs), *outputs]
         kinds, lanes = tuple(shape[1:] for shape in shapes), self.sorter.least_lanes
         program = self.sorter.program(tables.kernels, (tuple(stages), static, kinds, len(inputs), tuple(numbers)))
         launch = Launch(
@@ -144,7 +144,12 @@ def build_tree(launch: Launcher, points: AnyArray, known: Any, grid: Grid, leaf_
     leaves = arrays.cast(xp.cumsum(is_split, 0), "int32")[:, None] % capacity
 
     count = 3 * capacity
-    stages = {radix_tree.clear: count, radix_tree.bound: length, radix_tree.link: count, radix_tree.thread: count}
+    stages: dict[Any, int] = {
+        radix_tree.clear: count,
+        radix_tree.bound: length,
+        radix_tree.link: count,
+        radix_tree.thread: count,
+    }
     (cells,) = launch(stages, (), [extents, leaves], [(count, radix_tree.CELL_WIDTH, "int32")])
     # Neighbouring nodes are about 1 / order² of a cell apart, which must be a few floats.
     limits = np.finfo(dtype)

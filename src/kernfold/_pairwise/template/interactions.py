@@ -37,8 +37,8 @@ _MIN_JUMP_DISTANCE = 2
 _ROUNDING = 4
 # Among equal clearances, the larger cell is split first.
 _SIZE_WEIGHT = 1e-3
-# Pairs of cells are left out where the kernel is below this share of the error that interpolation may have.
-_NEGLIGIBLE = 1e-2
+# Cells are left out where the kernel, times the greatest weight, is below this share of the error that is allowed.
+_NEGLIGIBLE = 0.1
 
 
 class Box(NamedTuple):
@@ -245,13 +245,19 @@ class _List:
 def traverse(item: Item, separation: Separation, grid: Grid, is_listing: bool, *tables: Table) -> None:
     """Count each cell's intervals and pairs, or else list the intervals within its spans.
 
-    The tables are the two trees, the kernel's typical size, the allowed error, the distance that must stay near, and
-    the parameters. The last two are the counts and the pairs, or else the spans and the intervals. Row c of the counts
-    or spans is cell c's far field, whose columns are the nodes of all cells and then the points. Near fields follow.
+    The tables are the two trees, the kernel's typical size, the allowed error, the distance that must stay near, a
+    typical weight over the greatest, and the parameters. The last two are the counts and the pairs, or else the spans
+    and the intervals. Row c of the counts or spans is cell c's far field, whose columns are the nodes of all cells and
+    then the points. The near fields follow.
     """
-    targets, sources, (typical, allowed, nearest), given = tables[:3], tables[3:6], tables[6:9], tables[9:-2]
+    targets, sources, (typical, allowed, nearest, evenness), given = (
+        tables[:3],
+        tables[3:6],
+        tables[6:10],
+        tables[10:-2],
+    )
     kernel, cells, cell = _Kernel(item, separation, given), sources[0], item.at
-    limits = typical.row(0) * (allowed[0, 0] * _NEGLIGIBLE)
+    limits = typical.row(0) * (allowed[0, 0] * evenness[0, 0] * _NEGLIGIBLE)
     target, parent = _Cell.of(targets, cell), _Cell.of(targets, targets[0][cell, PARENT])
 
     def verdict(x: _Cell, y: _Cell) -> list[Node]:

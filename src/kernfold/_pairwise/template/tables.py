@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
 
 from kernfold._core.codegen.vectors import Components, Stored, array, assign, long
 from kernfold._core.codegen.writer import Buffer, Local, Signature, Writer, int32, load
@@ -19,7 +19,8 @@ Index = Node | int
 Stage = Callable[..., None]
 
 
-class Table(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Table:
     """An array (length, width). A load may be hoisted out of its branch, so every row is clamped into bounds."""
 
     writer: Writer
