@@ -153,6 +153,7 @@ def latent():
         )
         q, pages = case.q.astype("bfloat16"), case.paged(case.k.astype("bfloat16"))
         call = functools.partial(kf.paged_attention, v_dim=512, q_starts=case.starts if counts else None)
+        call = functools.partial(call, mask=(lambda b, h, i, j: j // 24 % 3 != b) if counts else None)
         in_jax("pallas", call, q, pages, None, case.table, case.lengths, gradients=False)
 
 

@@ -81,6 +81,12 @@ class _Latent(Kernel):
             return "the indices of its latent kernel would not fit in 32 bits"
         return "its latent kernel is planned by one in Triton" if triton.why_unavailable() else None
 
+    def why_slower(self, site: Site, problem: Paged, operands: Operands) -> str | None:
+        rows, sequences = operands.q.shape[0] * problem.shape.heads, operands.sequences.table.shape[0]
+        if not problem.is_banded and rows <= 32 * sequences:
+            return "with so few heads triton is as fast, and needs no launch to list the pages that a mask leaves"
+        return None
+
     def attend(self, split_kv: Any, problem: Paged, operands: Operands, *given: Array) -> _Results:
         from kernfold._attention.backends.pallas.hopper import latent
 
