@@ -18,7 +18,7 @@ CHECKED = [
     ("cuda", FORMULAS, "run: H100. Compiled: sm_75 to sm_120"),
     ("cuda", "moe grouped_matmul quantized_matmul", "run: H200"),
     ("llvm", FORMULAS, f"{ON_CPUS}, SSE2"),
-    ("llvm", "moe grouped_matmul quantized_matmul", ON_CPUS),
+    ("llvm", PRODUCTS, ON_CPUS),
     ("llvm", f"{ATTENTION} paged_attention", "run: Linux with AVX2 and AVX-512. Compiled: Windows, macOS on Arm"),
     ("llvm", "ring_attention", "run: 8 CPU devices"),
     ("hip", FORMULAS, "compiled: gfx90a, gfx942, gfx1100. Emulated on a CPU"),

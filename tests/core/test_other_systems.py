@@ -99,6 +99,9 @@ def trace_model_operations():
     def weights(name, *shape, dtype="float32"):
         return jax.eval_shape(lambda w: kf.quantize(w, name, 32, backend="xla"), shaped(*shape, dtype=dtype))
 
+    def loss(hidden, w):
+        return kf.linear_cross_entropy(hidden, w, np.arange(60), softcap=3.0).sum()
+
     def experts(x, qw):
         return kf.grouped_matmul(x, qw, np.int32([9, 50])).sum()
 
@@ -110,6 +113,7 @@ def trace_model_operations():
     with kf.options(backend="llvm"):
         jax.jit(jax.grad(attend)).lower(shaped(40, 1, 20, dtype="float16"), shaped(40, 40, dtype="bool"))
         serve.lower(shaped(30, 2, 20, dtype="bfloat16"), pages)
+        jax.eval_shape(jax.grad(loss, (0, 1)), shaped(60, 64), shaped(64, 500, dtype="float16"))
         jax.eval_shape(kf.quantized_matmul, shaped(1, 64), weights("nf4", 64, 64, dtype="float16"))
         jax.eval_shape(kf.quantized_matmul, shaped(2, 64), weights("int3", 64, 64))
         jax.eval_shape(jax.value_and_grad(experts), shaped(60, 64), weights("mxfp8", 2, 64, 64))

@@ -167,7 +167,7 @@ def test_it_is_the_default_and_leaves_the_rest_to_xla():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operation", ["grouped_matmul", "quantized_matmul", "moe"])
+@pytest.mark.parametrize("operation", ["grouped_matmul", "quantized_matmul", "moe", "linear_cross_entropy"])
 def test_it_passes_the_check_on_first_use(operation):
     op = ops.OPS[operation]
     assert op.probe.discrepancy(op, "llvm", Site()) is None

@@ -41,7 +41,7 @@ def grouped(draw):
     shape, others = (groups, _side(draw, "k", most), _side(draw, "n", most)), draw.one("other groups", 0, 0, 3)
     weights, decoded = _quantized(draw, shape, dtype) if draw.chance(None, 0.25) else (None, None)
     keywords = draw.some(0.3, out_dtype=("float32",), **{} if weights else {"transpose_w": (True,)})
-    backends = Backends(draw, None, "pallas", "pallas", "triton")
+    backends = Backends(draw, None, "pallas", "pallas", "triton", on_a_cpu="llvm")
 
     @oracle.with_gradients
     def fused(x, sizes, offset, w):
@@ -72,7 +72,10 @@ def grouped(draw):
 
 def quantized(draw):
     dtype, shape = draw.one("dtype", *DTYPES), (_side(draw, "k", 2100), _side(draw, "n", 700))
-    (weights, decoded), backends = _quantized(draw, shape, dtype), Backends(draw, None, "triton", "triton")
+    (weights, decoded), backends = (
+        _quantized(draw, shape, dtype),
+        Backends(draw, None, "triton", "triton", on_a_cpu="llvm"),
+    )
     rows = [draw.one(None, (), (draw.length(None, 17),), (2, 3)), (draw.length(None, 400),)]
     fused = oracle.with_gradients(lambda x, w: {"out": kf.quantized_matmul(x, w)})
 
@@ -90,7 +93,10 @@ def experts(draw):
     shapes = {"w_in": (count, features, 2 * width), "w_out": (count, width, features)}
     packed = {name: _quantized(draw, shape, dtype) for name, shape in shapes.items() if draw.chance(None, 0.2)}
     shapes |= draw.some(0.4, bias_in=((count, 2 * width),), bias_out=((count, features),))
-    activation, backends = draw.one("activation", "swiglu", "geglu"), Backends(draw, None, "pallas", "triton")
+    activation, backends = (
+        draw.one("activation", "swiglu", "geglu"),
+        Backends(draw, None, "pallas", "triton", on_a_cpu="llvm"),
+    )
     transpose_w = not packed and draw.chance("transpose_w", 0.3)
 
     @oracle.with_gradients
@@ -144,7 +150,7 @@ def losses(draw):
     has_bias, transpose_w = len(models) == 1 and draw.chance("bias", 0.3), draw.chance("transpose_w", 0.4)
     keywords = {"transpose_w": transpose_w, "reduction": draw.one("reduction", "none", "none", "sum", "mean")}
     fused = oracle.with_gradients(lambda **arrays: {"out": loss(**arrays, **numbers, **keywords)})
-    backends = Backends(draw, None, "pallas", "pallas")
+    backends = Backends(draw, None, "pallas", "pallas", on_a_cpu="llvm")
 
     def definition(**arrays):
         is_counted = arrays["labels"] != -100

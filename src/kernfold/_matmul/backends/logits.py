@@ -6,6 +6,7 @@ The derivatives let a share of exactly 0 add 0, even beside an infinity.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -105,3 +106,20 @@ def is_muted(results: Sequence[Array], cotangents: Entropies | Divergences) -> A
     """Find the tokens that have a result that is not finite, and that nothing depends on. Gradients leave them out."""
     is_unused = (jnp.stack(jax.tree.leaves(cotangents)) == 0).all(0)
     return is_unused & ~jnp.isfinite(jnp.stack(results)).all(0)
+
+
+class Pull(NamedTuple):
+    """For each token, what gives d_z = factor · exp(z - shift) - (d_own at the label, and d_each elsewhere)."""
+
+    label: Array
+    shift: Array
+    factor: Array
+    d_own: Array
+    d_each: Array
+
+    @classmethod
+    def of(cls, labels: Array, classes: int, out: Entropies, cotangents: Entropies) -> Pull:
+        (shift, log_sum), (d_label, d_uniform, d_normalizer) = out[2], cotangents
+        d_label, d_each = jnp.where(labels < 0, 0, d_label), d_uniform / classes
+        factor = times(d_label + d_uniform + d_normalizer.log_sum, jnp.exp(-log_sum))
+        return cls(labels, floored(shift), factor, d_label + d_each, d_each)

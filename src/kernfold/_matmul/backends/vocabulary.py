@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from kernfold._core.dispatch.backend import Routine
 from kernfold._core.errors import ValidationError
 from kernfold._core.jax.mesh import with_common_varying_axes
 from kernfold._matmul.backends.logits import weighted
-from kernfold._matmul.problems.products import Divergences, Entropies, Normalizer, Total
+from kernfold._matmul.problems.products import Divergences, Entropies, Head, Normalizer, Total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +111,17 @@ def reduced(found: Entropies, labels: Array, total: Total | None) -> Any:
         return found
     losses = entropy(Vocabulary(None, 1), found, labels, total.ignored, labels >= 0, total.smoothing, total.z_loss)
     return (losses * total.weight).sum()
+
+
+def with_d_softcap(
+    fallback: Routine, found: Head, head: Head, labels: Array, total: Total | None, cotangent: Any
+) -> Head:
+    """A softcap is seldom learned, and this is dead code unless it is."""
+
+    def plain(softcap: Array) -> Any:
+        return fallback.by_default(None, head._replace(softcap=softcap), labels, total)
+
+    return found if head.softcap is None else found._replace(softcap=jax.vjp(plain, head.softcap)[1](cotangent)[0])
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -8,6 +8,7 @@ from kernfold._matmul.backends import experts, pallas, reference
 from kernfold._matmul.backends.cuda import Cuda
 from kernfold._matmul.backends.launched import Launched
 from kernfold._matmul.backends.llvm import Llvm
+from kernfold._matmul.backends.llvm import losses as llvm_losses
 from kernfold._matmul.backends.llvm.experts import LlvmExperts
 from kernfold._matmul.backends.packing import Conversion
 from kernfold._matmul.backends.pallas.collective import Pallas
@@ -52,6 +53,7 @@ _BACKENDS: dict[str, dict[str, Routine]] = {
     "dequantize": _CONVERSIONS,
     "linear_cross_entropy": {
         "pallas": pallas.CrossEntropy(fallback=CrossEntropy()),
+        "llvm": llvm_losses.CrossEntropy(CrossEntropy()),
         "xla": CrossEntropy(),
         "reference": reference.CrossEntropy(),
     },

@@ -23,34 +23,33 @@ from kernfold._matmul.backends.launched import Launched
 from kernfold._matmul.backends.llvm import kernel
 from kernfold._matmul.backends.llvm.decoding import Decoding, buffers_of
 from kernfold._matmul.backends.llvm.kernel import Method
+from kernfold._matmul.backends.llvm.writer import MOST_LANES, TILE_COLUMNS, TILE_ROWS, panel_block
 from kernfold._matmul.problems.formats import Packed, Storage
 from kernfold._matmul.problems.products import Product
 
 # Up to so many rows are quicker with the weights in registers than in a panel.
 _FEW_ROWS = 8
-# A panel and the rows of x that meet it stay in the L1 cache, and a tile's totals in the L2 cache.
-_PANEL_ROWS, _PANEL_BYTES = 6, 16 << 10
-_TILE_ROWS, _TILE_COLUMNS = 192, 512
 # With few rows the totals stay in the L1 cache too. Memory is fastest in long runs, so blocks then split K and not N.
 _FEW_TOTALS, _LEAST_SPAN = 4096, 256
 # Fixed, and not the number of threads, so that the threads do not change a result's bits.
-_SPLIT_BLOCKS = 32
-_BLOCKS_FOR_A_THREAD = 4
-_MOST_LANES = 64
+FIXED_BLOCKS = 32
+BLOCKS_FOR_A_THREAD = 4
 
 
-class Llvm(Launched, LlvmRoutine):
-    choices = {
-        "rows": (1, 2, 4, 8, 24, 48, 96, 192, 384),
-        "columns": tuple(_MOST_LANES << n for n in range(7)),
-        "splits": range(1, _SPLIT_BLOCKS + 1),
-    }
-
+class SimdRoutine(LlvmRoutine):
     def why_not_here(self) -> str | None:
         processor = cpu.host()
         if not processor.converts_float16 or (processor.is_x86 and "+avx2" not in processor.features.split(",")):
             return "its kernels are for x86-64 with AVX2, and for 64-bit Arm"
         return super().why_not_here()
+
+
+class Llvm(Launched, SimdRoutine):
+    choices = {
+        "rows": (1, 2, 4, 8, 24, 48, 96, 192, 384),
+        "columns": tuple(MOST_LANES << n for n in range(7)),
+        "splits": range(1, FIXED_BLOCKS + 1),
+    }
 
     def why_unsupported(self, problem: Product, x: Array, w: Array | Packed, *bounds: Array) -> str | None:
         if not (problem.storage and isinstance(w, Packed)):
@@ -63,14 +62,12 @@ class Llvm(Launched, LlvmRoutine):
     def configure(self, problem: Product, x: Array, w: Packed, *bounds: Array) -> Config:
         m, width, inner = x.shape[0], problem.width(w), x.shape[1]
         groups = lesser(w.codes.shape[0], m) if bounds else 1
-        rows = next((each for each in (1, 2, 4, _FEW_ROWS) if m <= each * groups), _TILE_ROWS)
-        columns = _FEW_TOTALS // min(rows, 4) if rows <= _FEW_ROWS else _TILE_COLUMNS
-        splits = min(ceil_div(_SPLIT_BLOCKS, ceil_div(width, columns)), max(inner // _LEAST_SPAN, 1))
+        rows = next((each for each in (1, 2, 4, _FEW_ROWS) if m <= each * groups), TILE_ROWS)
+        columns = _FEW_TOTALS // min(rows, 4) if rows <= _FEW_ROWS else TILE_COLUMNS
+        splits = min(ceil_div(FIXED_BLOCKS, ceil_div(width, columns)), max(inner // _LEAST_SPAN, 1))
         splits = 1 if bounds or rows > _FEW_ROWS else splits
         blocks = greater(ceil_div(m, rows), groups) * splits
-        while (
-            columns > 2 * _MOST_LANES and blocks * ceil_div(width, columns) < _BLOCKS_FOR_A_THREAD * cpu.thread_count()
-        ):
+        while columns > 2 * MOST_LANES and blocks * ceil_div(width, columns) < BLOCKS_FOR_A_THREAD * cpu.thread_count():
             columns //= 2
         return {"rows": rows, "columns": columns, "splits": splits}
 
@@ -103,17 +100,14 @@ def _decoding(problem: Product, storage: Storage, x: Array, w: Packed) -> Decodi
 
 
 def _layout(decoding: Decoding, rows: int, is_transposed: bool, is_grouped: bool) -> kernel.Layout:
-    processor, has_panel = cpu.host(), rows > _FEW_ROWS or is_transposed
-    rows, registers = min(rows, _PANEL_ROWS) if has_panel else rows, processor.vector_registers
-    # The sums take half the registers beside a decoder, and three quarters beside a panel.
-    vectors = registers // 8 if has_panel else min(registers // 2 // rows, 4)
-    lanes = vectors * processor.vector_bytes // 4
-    if has_panel:
-        method, depth = Method.TRANSPOSED_PANEL if is_transposed else Method.PANEL, _PANEL_BYTES // 4 // lanes
-    elif decoding.run >= 8 and not decoding.roundings:
-        method, depth = Method.SCALED_SUMS, decoding.run
-    else:
-        method, depth = Method.SCALED_WEIGHTS, 16
+    processor = cpu.host()
+    if rows > _FEW_ROWS or is_transposed:
+        method, block = Method.TRANSPOSED_PANEL if is_transposed else Method.PANEL, panel_block(processor)
+        return kernel.Layout(processor, decoding, method, block.lanes, min(rows, block.rows), block.depth, is_grouped)
+    # The sums leave half the registers to the decoder.
+    lanes = min(processor.vector_registers // 2 // rows, 4) * processor.vector_bytes // 4
+    scales_sums = decoding.run >= 8 and not decoding.roundings
+    method, depth = (Method.SCALED_SUMS, decoding.run) if scales_sums else (Method.SCALED_WEIGHTS, 16)
     return kernel.Layout(processor, decoding, method, lanes, rows, depth, is_grouped)
 
 

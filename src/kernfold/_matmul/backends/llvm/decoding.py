@@ -14,7 +14,7 @@ from kernfold._core.codegen.vector_math.floats import from_bits
 from kernfold._core.codegen.vectors import long
 from kernfold._core.codegen.writer import Buffer, int32, load
 from kernfold._core.ir.graph import Node, apply, cast, const, where
-from kernfold._matmul.backends.llvm.writer import TABLE_SIZE, DecodingWriter, looked_up
+from kernfold._matmul.backends.llvm.writer import TABLE_SIZE, ProductWriter, looked_up
 from kernfold._matmul.problems.formats import E4M3, E8M0_NAN, Format, Minifloat, Packed
 
 SIZES = "length", "stride", "code_rows", "groups", "group_size"
@@ -43,7 +43,7 @@ def _shifted(bits: Node, left: int) -> Node:
 class Weights:
     """One matrix (K, N) of a kernel's arrays."""
 
-    def __init__(self, writer: DecodingWriter, decoding: Decoding, matrix: Node) -> None:
+    def __init__(self, writer: ProductWriter, decoding: Decoding, matrix: Node) -> None:
         self._writer, self._decoding, self._buffers = writer, decoding, {each.name: each for each in decoding.buffers}
         self._matrix = long(matrix)
         self._length, self._stride, self._code_rows, self._groups, self._group_size = map(writer.size, SIZES)

@@ -8,18 +8,14 @@ from typing import Any
 from jax import Array
 
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.dispatch.kernel_routine import LlvmRoutine
-from kernfold._matmul.backends.llvm import Llvm
+from kernfold._matmul.backends.llvm import Llvm, SimdRoutine
 from kernfold._matmul.problems.experts import Layer, Operands
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LlvmExperts(LlvmRoutine):
+class LlvmExperts(SimdRoutine):
     fallback: Any = dataclasses.field(kw_only=False)
     products: Llvm
-
-    def why_not_here(self) -> str | None:
-        return self.products.at(self.site).why_not_here()
 
     def why_unsupported(self, problem: Layer, experts: Array, operands: Operands) -> str | None:
         pairs = list(zip(problem.products(operands.x.dtype.name), (operands.w_in, operands.w_out), strict=True))

@@ -19,7 +19,7 @@ from kernfold._core.runtime.cpu import Processor
 from kernfold._matmul.backends import schedule
 from kernfold._matmul.backends.llvm import decoding
 from kernfold._matmul.backends.llvm.decoding import Decoding, Weights
-from kernfold._matmul.backends.llvm.writer import DecodingWriter
+from kernfold._matmul.backends.llvm.writer import ProductWriter
 
 NAME = "multiply"
 _X, _TABLE, _OUT = Buffer("x", "float32"), Buffer("table", "int32"), Buffer("out", "float32")
@@ -56,7 +56,7 @@ def source(layout: Layout) -> str:
     """Its arguments are x, the arrays of the weights, any table of tiles, the sums, and then all the sizes."""
     inputs = _X, *layout.decoding.buffers, *[_TABLE] * layout.is_grouped
     signature = Signature(inputs, (_OUT,), (*_SIZES, *decoding.SIZES))
-    writer = functools.partial(DecodingWriter, processor=layout.processor)
+    writer = functools.partial(ProductWriter, processor=layout.processor)
     return llvm.source(layout.lanes, signature, {NAME: lambda writer: _Block(writer, layout).write()}, False, writer)
 
 
@@ -65,7 +65,7 @@ def _least(a: Node, b: Node | int) -> Node:
 
 
 class _Block:
-    def __init__(self, writer: DecodingWriter, layout: Layout) -> None:
+    def __init__(self, writer: ProductWriter, layout: Layout) -> None:
         self._writer, self._layout, self._lanes = writer, layout, layout.lanes
         self._m, self._inner, self._width, tiles, rows, columns, span = (
             cast(writer.size(name), "int32") for name in _SIZES
@@ -115,7 +115,7 @@ class _Block:
         writer, depth = self._writer, self._layout.depth
         start = long(self._top + _least(row, self._count - 1)) * long(self._inner) + long(first)
         if self._layout.method is not Method.SCALED_SUMS:
-            return writer.copy(writer.moved(self._x, row * depth), writer.moved(_X, start), length)
+            return writer.copy(writer.moved(self._x, row * depth), writer.moved(_X, start), length * 4)
         values = [load(_X, start + at) for at in range(depth)]
         size = functools.reduce(functools.partial(apply, "fast_maximum"), (apply("abs", each) for each in values))
         factor = where(size > _EXTREME, 1 / _SHIFT, where(size < 1 / _EXTREME, _SHIFT, const(1, "float32")))

@@ -1,18 +1,39 @@
-"""What decoding needs of a CPU beyond `RowWriter`: loads that are expressions, and tables in registers."""
+"""What the products need of a CPU: the shape of their micro-kernel, and a few things that `RowWriter` lacks."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from kernfold._core.codegen.rows import STORED, RowWriter
+from kernfold._core.codegen.vector_math.floats import bits_of, round_to_bfloat16
 from kernfold._core.codegen.vectors import long
-from kernfold._core.codegen.writer import Buffer
+from kernfold._core.codegen.writer import Buffer, int32
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node
 from kernfold._core.runtime.cpu import Processor
 
 TABLE_SIZE = 16
+# A tile's totals stay in the L2 cache. Its rows are whole register blocks, and whole vectors too.
+TILE_ROWS, TILE_COLUMNS = 192, 512
+MOST_LANES = 64
+_PANEL_BYTES = 16 << 10
+
+
+class PanelBlock(NamedTuple):
+    """A panel of `depth` vectors stays in the L1 cache, and meets so many rows at a time."""
+
+    lanes: int
+    rows: int
+    depth: int
+
+
+def panel_block(processor: Processor, most_lanes: int = MOST_LANES) -> PanelBlock:
+    """Its sums take three quarters of the registers."""
+    widest = processor.vector_registers // 8 * processor.vector_bytes // 4
+    lanes = min(widest, most_lanes)
+    return PanelBlock(lanes, 6 * widest // lanes, _PANEL_BYTES // 4 // widest)
 
 
 def looked_up(table: Sequence[float], index: Node) -> Node:
@@ -20,7 +41,7 @@ def looked_up(table: Sequence[float], index: Node) -> Node:
     return graph.make("looked_up", (index,), struct.pack(f"<{TABLE_SIZE}f", *table), 1, "float32")
 
 
-class DecodingWriter(RowWriter):
+class ProductWriter(RowWriter):
     """Its vectors may be several registers long."""
 
     def __init__(self, lanes: int, helpers: dict[str, str], large: bool, processor: Processor) -> None:
@@ -31,10 +52,35 @@ class DecodingWriter(RowWriter):
         """buffer[offset + lane], of an array that does not change. All that need it share one load."""
         return graph.make("fixed_row", (offset, self.lane), buffer, 1, "int32" if "int" in buffer.dtype else "float32")
 
-    def copy(self, target: Buffer, source: Buffer, count: Node) -> None:
-        """Copy the first `count` entries of a buffer of float32."""
+    def copy(self, target: Buffer, source: Buffer, size: Node) -> None:
+        """Copy so many bytes."""
         name = self._declared("@llvm.memcpy.p0.p0.i64", "void", ["ptr", "ptr", "i64", "i1"])
-        self.line(f"call void {name}(ptr %{target.name}, ptr %{source.name}, i64 {self.value(long(count) * 4)}, i1 0)")
+        self.line(f"call void {name}(ptr %{target.name}, ptr %{source.name}, i64 {self.value(long(size))}, i1 0)")
+
+    def by_vectors(self, length: Node, body: Callable[[Node, Node | None], None]) -> None:
+        """Write body(start, None) for each whole vector of a length, and body(start, count) for what is left."""
+        whole = length // self.width * self.width
+        with self.loop(int32(0), whole, self.lanes) as start:
+            body(start, None)
+        with self.when(whole < length):
+            body(whole, length - whole)
+
+    def store_narrow(self, buffer: Buffer, offset: Node, value: Node, count: Node) -> None:
+        """Round a float32 to the buffer's dtype, and write the lanes before `count`. Few processors mask 16 bits."""
+        kind, size = f"<{self.width} x {STORED[buffer.dtype]}>", 4 if buffer.dtype == "float32" else 2
+        stored = self._vector(value)
+        if buffer.dtype == "bfloat16":
+            bits = self._vector(graph.apply("shift_right", bits_of(round_to_bfloat16(value)), 16))
+            stored = f"{kind} {self._emit(f'trunc {bits} to {kind}')}"
+        elif buffer.dtype == "float16":
+            half = f"<{self.width} x half>"
+            stored = f"{half} {self._emit(f'fptrunc {stored} to {half}')}"
+        target, spare = self.moved(buffer, offset), self.private("float32", 1)[0]
+        with self.when(count >= self.width):
+            self.line(f"store {stored}, ptr %{target.name}, align 1")
+        with self.when(count < self.width):
+            self.line(f"store {stored}, ptr %{spare.name}, align 1")
+            self.copy(target, spare, count * size)
 
     def _operation(self, node: Node, args: Sequence[str], lines: list[str]) -> str | None:
         words, floats = self._type("int32"), self._type("float32")
@@ -52,7 +98,7 @@ class DecodingWriter(RowWriter):
         """A helper that permutes the table's bits, one register of indices at a time."""
         name, lanes, words = f"@table.{table.hex()}", self._processor.vector_bytes // 4, self._type("int32")
         if name not in self._helpers:
-            inner = DecodingWriter(self.width, self._helpers, self._large, self._processor)
+            inner = ProductWriter(self.width, self._helpers, self._large, self._processor)
             starts = range(0, self.width, lanes)
             parts = [inner._permuted(table, inner._shuffled(words, "%a0", "%a0", range(a, a + lanes))) for a in starts]
             while len(parts) > 1:

@@ -24,7 +24,7 @@ from kernfold._core.hopper.layouts import ROWS, TILE, Ref, spread
 from kernfold._core.hopper.pipeline import aligned, rounded
 from kernfold._core.jax.softmax import Softmax, along, floored
 from kernfold._matmul.backends.blocks import varying_as
-from kernfold._matmul.backends.logits import entropies, times
+from kernfold._matmul.backends.logits import Pull, entropies
 from kernfold._matmul.backends.pallas.pipeline import TILE_ROWS, Gemm, Tile, in_bands, quotient
 from kernfold._matmul.problems.products import Entropies, Head
 
@@ -39,23 +39,6 @@ class Kept(NamedTuple):
     gaps: Array
     greatest: Array  # (tiles, T)
     picked: Array  # (T,), the label's logit
-
-
-class Pull(NamedTuple):
-    """For each token, what gives d_z = factor · exp(z - shift) - (d_own at the label, and d_each elsewhere)."""
-
-    label: Array
-    shift: Array
-    factor: Array
-    d_own: Array
-    d_each: Array
-
-    @classmethod
-    def of(cls, labels: Array, classes: int, out: Entropies, cotangents: Entropies) -> Pull:
-        (shift, log_sum), (d_label, d_uniform, d_normalizer) = out[2], cotangents
-        d_label, d_each = jnp.where(labels < 0, 0, d_label), d_uniform / classes
-        factor = times(d_label + d_uniform + d_normalizer.log_sum, jnp.exp(-log_sum))
-        return cls(labels, floored(shift), factor, d_label + d_each, d_each)
 
 
 def _stretch(softcap: Array) -> Array:

@@ -24,11 +24,11 @@ from kernfold._core.runtime import triton
 from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends.blocks import Columns, dot, filled, varying_as
-from kernfold._matmul.backends.logits import finite
+from kernfold._matmul.backends.logits import Pull, finite
 from kernfold._matmul.backends.pallas import NARROW_SUMS
-from kernfold._matmul.backends.pallas.logit_tiles import COLUMNS, Kept, Pull, computed_slopes, softmax
+from kernfold._matmul.backends.pallas.logit_tiles import COLUMNS, Kept, computed_slopes, softmax
 from kernfold._matmul.backends.scaling import factors, greatest
-from kernfold._matmul.backends.vocabulary import reduced
+from kernfold._matmul.backends.vocabulary import reduced, with_d_softcap
 from kernfold._matmul.problems.products import Entropies, Head, Total
 
 Constants = tuple[Array, Array, Array]  # the labels, which tokens are ignored, and the weight of a loss
@@ -57,14 +57,6 @@ class _Passes:
         softcap = kept.picked if head.softcap is None else head.softcap[None]
         arguments = arrays, *kept[1:], tuple(pull), softcap, first, tokens, width // COLUMNS, count // COLUMNS
         return self._launch("recall", tokens * ceil_div(count, COLUMNS * _SIZES["TILES"]), head, *arguments)
-
-    def _with_d_softcap(self, found: Head, head: Head, labels: Array, total: Total | None, cotangent: Any) -> Head:
-        """A softcap is seldom learned, and this is dead code unless it is."""
-
-        def plain(softcap: Array) -> Any:
-            return self.fallback.by_default(None, head._replace(softcap=softcap), labels, total)
-
-        return found if head.softcap is None else found._replace(softcap=jax.vjp(plain, head.softcap)[1](cotangent)[0])
 
 
 class ByClasses(_Passes):
@@ -120,7 +112,9 @@ class ByClasses(_Passes):
             if len(steps):
                 totals = lax.scan(functools.partial(visit, slopes_of), totals, steps)[0]
         d_hidden, d_bias = restored(totals.hidden).astype(hidden.dtype), jax.tree.map(restored, totals.bias)
-        return self._with_d_softcap(totals._replace(hidden=d_hidden, bias=d_bias), head, labels, None, cotangents)
+        return with_d_softcap(
+            self.fallback, totals._replace(hidden=d_hidden, bias=d_bias), head, labels, None, cotangents
+        )
 
 
 class ByTokens(_Passes):
@@ -183,7 +177,9 @@ class ByTokens(_Passes):
         d_w, programs = saved[0].w, ceil_div(saved[0].w.size, _SIZES["RUN"])
         d_w = self._launch("scale", programs, floats[0], InPlace(d_w), cotangent[None], d_w.size // 8)
         total = Total(*constants[1:], *floats[1:])
-        return self._with_d_softcap(d_head._replace(w=d_w), floats[0], constants[0], total, cotangent), *d_numbers
+        return with_d_softcap(
+            self.fallback, d_head._replace(w=d_w), floats[0], constants[0], total, cotangent
+        ), *d_numbers
 
 
 def _weight_gradient(head: Head, hidden: Array, slopes: Array, dtype: Any) -> Array:
