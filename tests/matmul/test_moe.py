@@ -400,6 +400,18 @@ def test_kernels_with_quantized_matrices(kernel, formats, dtype, sizes):
     check_quantized(kernel, formats, dtype, sizes, slack=1 if dtype == "float32" else 3)
 
 
+@pytest.mark.parametrize("kernel", [case("triton-cpu"), case("cuda-gpu")], indirect=True)
+def test_kernels_with_act_order(kernel):
+    dtype, slack = ("float32", 1) if kernel == "triton" else ("bfloat16", 3)
+    (x, *matrices, weights, _, _), experts = layer(3, 32, 32, 2, 2, dtype)
+    rng = np.random.default_rng(0)
+    index = rng.permuted(np.int32([np.arange(32) // 16] * 2), axis=1)
+    parts = ((rng.integers(16, size=w.shape, dtype="uint8"), np.float32(w[:, :2]) / 4, 8.0) for w in matrices)
+    packed = [kf.Quantized.from_codes(*each, format="int4", group_index=index) for each in parts]
+    right = exact(given(dense_moe, experts=experts), x, *(np.asarray(kf.dequantize(w)) for w in packed), weights)
+    assert_close(quick_jit(given(moe, experts=experts, backend=kernel))(x, *packed, weights), right, dtype, slack)
+
+
 @pytest.mark.parametrize("kernel", [case("triton-cpu"), case("triton-gpu")], indirect=True)
 def test_kernels_give_captured_arrays_their_gradients(kernel):
     check_captured(backend=kernel)
