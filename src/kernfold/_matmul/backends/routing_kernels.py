@@ -44,7 +44,8 @@ def place(experts, length, span, programs, tile_rows, tiles, pairs, tokens, rows
         before, size = tl.full((BINS,), 0, tl.int32), tl.full((BINS,), 0, tl.int32)
         for first in range(0, programs, together):
             program = first + tl.arange(0, together)[:, None]
-            found = tl.load(counts + program * BINS + expert[None, :], program < programs, 0)
+            inside = (program < programs) & (expert[None, :] < (EXPERTS + 4) // 4 * 4)
+            found = tl.load(counts + program * BINS + expert[None, :], inside, 0)
             before += tl.sum(tl.where(program < own, found, 0), 0)
             size += tl.sum(found, 0)
     starts = tl.cumsum(size, 0) - size

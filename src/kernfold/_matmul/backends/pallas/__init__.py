@@ -12,6 +12,7 @@ from jax import Array
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.kernel_routine import KernelRoutine
 from kernfold._core.hopper.support import has_tensor_memory, why_no_mosaic_gpu, why_not_hopper
+from kernfold._core.options import Options
 from kernfold._core.runtime import triton
 from kernfold._core.sizes import ceil_div
 from kernfold._matmul.backends.gating import Gating
@@ -21,6 +22,7 @@ from kernfold._matmul.problems.products import Head, Product, Routed, Total
 
 # The most chunks of tokens whose terms of w's gradient are added in 16 bits.
 NARROW_SUMS = 4
+_FEW_ROWS = 8
 
 
 class Grouped(Launched):
@@ -43,6 +45,12 @@ class Grouped(Launched):
 
     def is_untimed(self) -> bool:
         return has_tensor_memory(self.site)
+
+    def why_not_by_default(self, options: Options, problem: Product, x: Array, w: Any, bounds: Array) -> str | None:
+        # Triton's narrow tiles read the matrices as fast, and are not compiled again for each number of tokens.
+        if isinstance(x, Routed) and x.shape[0] <= _FEW_ROWS * (bounds.shape[0] - 1):
+            return "triton is as fast with so few rows for each expert"
+        return super().why_not_by_default(options, problem, x, w, bounds)
 
     def why_unsupported(self, problem: Product, x: Array, w: Array | Packed, bounds: Array) -> str | None:
         taken, dtype = ("bfloat16", "float32" if self._on_tpu else "float16"), x.dtype.name
