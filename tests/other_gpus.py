@@ -107,11 +107,6 @@ CASES = {
         trained(lambda x, w_in, w_out, weights, experts: kf.moe(x, w_in, w_out, experts, weights), 4),
         [*halves((16384, 2048), (128, 2048, 1536), (128, 768, 2048), (16384, 8)), *integers((16384, 8))],
     ),
-    "moe": lambda: (
-        "triton",
-        trained(kf.moe, 3),
-        [*halves((16384, 2048), (128, 2048, 1536), (128, 768, 2048)), *integers((16384, 8)), *singles((16384, 8))],
-    ),
     "convolution": lambda: ("triton", trained(kf.causal_conv1d, 2), halves((4, 4096, 8192), (4, 8192))),
     "int4": lambda: ("triton", kf.quantized_matmul, [*halves((1, 4096)), quantized("int4", (4096, 14336), 128)]),
     "mxfp4": lambda: ("triton", kf.quantized_matmul, [*halves((512, 2880)), quantized("mxfp4", (2880, 5760))]),

@@ -496,3 +496,5 @@ def test_no_permuted_copy_of_the_tokens_is_made_on_hopper(monkeypatch):
     traced = jax.jit(with_gradients(given(moe, experts=experts))).trace(*arrays[:4])
     program = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert program.count("@mosaic_gpu") == 6 and "stablehlo.gather" not in program and "stablehlo.sort" not in program
+    few = given(moe, experts=experts[:2])
+    assert kf.explain(few, arrays[0][:2], *arrays[1:3], arrays[3][:2]).kernels[0].backend == "triton"

@@ -39,6 +39,12 @@ def opaque(function: Callable[..., Any], *arguments: Any, x64: bool) -> Any:
     return jax.tree.unflatten(trees[0], results)
 
 
+def opaque_if_mapped(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For what knows nothing of the axes along which arrays vary, such as a kernel or a jaxpr from elsewhere."""
+    is_mapped = jax.sharding.get_abstract_mesh().manual_axes
+    return opaque(function, *arguments, x64=bool(jax.enable_x64.value)) if is_mapped else function(*arguments)
+
+
 def is_float(array: Array | ShapedArray) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 

@@ -20,7 +20,7 @@ from jax import Array
 from kernfold._core.dispatch.backend import Config, Site
 from kernfold._core.dispatch.kernel_routine import TritonRoutine
 from kernfold._core.jax.dots import product as dot
-from kernfold._core.jax.opaque import is_float, opaque
+from kernfold._core.jax.opaque import is_float, opaque_if_mapped
 from kernfold._core.jax.pullback import with_kernels
 from kernfold._core.options import Options
 from kernfold._matmul.backends.gating import Gating
@@ -83,16 +83,13 @@ class Experts(TritonRoutine):
 
             return call
 
-        def kernels(function: Callable[..., Any], *arrays: Any) -> Any:
-            # A kernel's results do not say how they vary.
-            is_mapped = jax.sharding.get_abstract_mesh().manual_axes
-            return opaque(function, *arrays, x64=bool(jax.enable_x64.value)) if is_mapped else function(*arrays)
-
         def forward(experts: Array, operands: Operands, saving: bool) -> tuple[Array, Saved | None]:
-            return kernels(functools.partial(self._forward, problem, config, saving), experts, operands)
+            return opaque_if_mapped(functools.partial(self._forward, problem, config, saving), experts, operands)
 
         def backward(experts: Array, operands: Operands, saved: Saved, _: Array, d_out: Array) -> Operands:
-            return kernels(functools.partial(self._backward, problem, config), experts, operands, *saved, d_out)
+            return opaque_if_mapped(
+                functools.partial(self._backward, problem, config), experts, operands, *saved, d_out
+            )
 
         plain = functools.partial(self.fallback.by_default, problem)
         constants = experts, jax.tree.map(lambda each: None if is_float(each) else each, operands)

@@ -19,7 +19,7 @@ from kernfold._core.ir.graph import Node, apply
 from kernfold._core.jax import internals
 from kernfold._core.jax.jaxprs import name_in_jax
 from kernfold._core.jax.lax_to_graph import InexpressibleError, is_elementwise, node_dtype, translate
-from kernfold._core.jax.opaque import opaque
+from kernfold._core.jax.opaque import opaque_if_mapped
 from kernfold._core.jax.promotion import usual_promotion
 
 NAMED: dict[str, Callable[[Array, Array], Array]] = {
@@ -63,9 +63,7 @@ class Activation:
         def of_rows(both: Array, captured: Sequence[Array]) -> Array:
             return jax.vmap(lambda row: self.of_row(*jnp.split(row[None], 2, 1), *captured)[0])(both)
 
-        # The jaxpr knows nothing of the axes along which arrays vary.
-        is_mapped = jax.sharding.get_abstract_mesh().manual_axes
-        return opaque(of_rows, both, captured, x64=bool(jax.enable_x64.value)) if is_mapped else of_rows(both, captured)
+        return opaque_if_mapped(of_rows, both, captured)
 
     @functools.cached_property
     def formula(self) -> Node | None:

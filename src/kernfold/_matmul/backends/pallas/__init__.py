@@ -22,6 +22,7 @@ from kernfold._matmul.problems.products import Head, Product, Routed, Total
 
 # The most chunks of tokens whose terms of w's gradient are added in 16 bits.
 NARROW_SUMS = 4
+# In an expert layer, on average for each expert.
 _FEW_ROWS = 8
 
 
