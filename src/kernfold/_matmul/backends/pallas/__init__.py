@@ -130,7 +130,8 @@ class CrossEntropy(KernelRoutine):
             chunks = min(few, NARROW_SUMS) if is_short else ceil_div(tokens, 4096)
             return {"rows": ceil_div(tokens, 128 * chunks) * 128, "band": 16}
         # A block of the logits' gradient, in 16 bits, is no larger than the sum for that of `hidden`.
-        steps = ceil_div(classes, min(max(2 * width, 2048), 8192))
+        # But with few tokens it must still outlast the dozen launches of its step.
+        steps = ceil_div(classes, max(min(max(2 * width, 2048), 8192), min(2**25 // tokens, classes // 8)))
         columns = ceil_div(classes, 256 * steps) * 256
         # What is kept is never larger than w.
         kept = min(classes // 2, width * classes // tokens)

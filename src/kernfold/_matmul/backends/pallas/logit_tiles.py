@@ -92,7 +92,7 @@ def _over_logits(
 
 
 def softmax(site: Site, config: Config, head: Head, labels: Array, kept: int) -> tuple[Entropies, Kept | None]:
-    """It keeps the logits of so many classes, a multiple of `COLUMNS`."""
+    """It keeps the logits of so many classes, a multiple of 8."""
     tokens, classes = len(labels), head.classes
 
     def finish(hopper: Hopper, others: Sequence[Ref], tile: Tile, logits: Array, _: Any, own: Any) -> Array:
@@ -115,7 +115,7 @@ def softmax(site: Site, config: Config, head: Head, labels: Array, kept: int) ->
     gaps, found = _over_logits("softmax", site, config, head, by_token, finish, like, by_tile)
     means, picked, shifts, totals = found[..., :tokens]
     out = entropies(Softmax(shifts, totals).merged(along(0))[0], labels, picked.sum(0), means.sum(0))
-    return out, Kept(gaps, floored(shifts[: kept // COLUMNS]), picked.sum(0)) if kept else None
+    return out, Kept(gaps, floored(shifts[: pl.cdiv(kept, COLUMNS)]), picked.sum(0)) if kept else None
 
 
 def computed_slopes(site: Site, config: Config, head: Head, pull: Pull) -> Array:

@@ -17,7 +17,6 @@ from jax import Array, lax
 
 from kernfold._core.codegen.triton import constant_lines, kernel_file
 from kernfold._core.dispatch.backend import Config, Routine, Site
-from kernfold._core.hopper.pipeline import rounded
 from kernfold._core.jax.launcher import JaxLauncher
 from kernfold._core.jax.pullback import with_kernels
 from kernfold._core.runtime import triton
@@ -55,7 +54,7 @@ class _Passes:
         (tokens, width), first = kept.gaps.shape, jnp.full(1, start // COLUMNS, "int32")
         arrays = (InPlace(kept.gaps),) if count == width else (Output((tokens, count), head.w.dtype.name), kept.gaps)
         softcap = kept.picked if head.softcap is None else head.softcap[None]
-        arguments = arrays, *kept[1:], tuple(pull), softcap, first, tokens, width // COLUMNS, count // COLUMNS
+        arguments = arrays, *kept[1:], tuple(pull), softcap, first, tokens, width // 8, count // 8
         return self._launch("recall", tokens * ceil_div(count, COLUMNS * _SIZES["TILES"]), head, *arguments)
 
 
@@ -144,13 +143,12 @@ class ByTokens(_Passes):
 
         def visit(sums: Any, chunk: tuple[Array, Array, Array]) -> tuple[Any, Array]:
             hidden, labels, ignored = chunk
-            part, width = head._replace(hidden=hidden), rounded(head.classes, COLUMNS)
-            found, kept = softmax(self.site, self.config, part, labels, width)
+            found, kept = softmax(self.site, self.config, head._replace(hidden=hidden), labels, head.classes)
             loss, pulled = jax.vjp(lambda x, *y: reduced(x, labels, Total(ignored, weight, *y)), found, *numbers)
             d_found, *d_numbers = pulled(jnp.ones_like(loss))
             assert kept is not None
             pull = Pull.of(labels, head.classes, found, d_found)
-            slopes = self._recalled(head, kept, pull, 0, width)[:, : head.classes]
+            slopes = self._recalled(head, kept, pull, 0, head.classes)
             d_w = _weight_gradient(head, finite(hidden), slopes, sums[1].dtype)
             terms = loss, d_w, None if head.bias is None else slopes.sum(0, "float32"), *d_numbers
             return jax.tree.map(jnp.add, sums, terms), self._hidden_gradient(head, slopes)

@@ -6,14 +6,18 @@ from triton import jit
 
 
 @jit
-def recall(arrays, greatest, picked, pull, softcap, first_tile, tokens, kept_tiles, tiles):
-    """The gradient in so many tiles of hidden @ w, into the first of `arrays`, from the gaps in the last."""
-    across = (tiles + TILES - 1) // TILES
+def recall(arrays, greatest, picked, pull, softcap, first_tile, tokens, kept_eights, eights):
+    """The gradient in some tiles of hidden @ w, into the first of `arrays`, from the gaps in the last.
+
+    Widths come in eights, which shows that rows are aligned.
+    """
+    across = (eights * 8 + TILES * COLUMNS - 1) // (TILES * COLUMNS)
     token, tile = (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * TILES + tl.arange(0, TILES)
-    is_inside, own = (tile < tiles)[:, None], tl.load(first_tile) + tile[:, None]
-    within = tl.arange(0, COLUMNS)[None, :]
-    gaps = tl.load(arrays[len(arrays) - 1] + (token * kept_tiles + own) * COLUMNS + within, is_inside, 0)
-    gaps, top = gaps.to(tl.float16, bitcast=True).to(tl.float32), tl.load(greatest + own * tokens + token, is_inside, 0)
+    own, within = tl.load(first_tile) + tile[:, None], tl.arange(0, COLUMNS)[None, :]
+    is_inside = tile[:, None] * COLUMNS + within < eights * 8
+    gaps = tl.load(arrays[len(arrays) - 1] + token * kept_eights * 8 + (own * COLUMNS + within), is_inside, 0)
+    gaps = gaps.to(tl.float16, bitcast=True).to(tl.float32)
+    top = tl.load(greatest + own * tokens + token, tile[:, None] * COLUMNS < eights * 8, 0)
     is_label, shift, factor = own * COLUMNS + within == tl.load(pull[0] + token), pull[1] + token, pull[2] + token
     if IS_CAPPED:
         gaps *= tl.minimum(tl.load(softcap), 1)
@@ -22,7 +26,7 @@ def recall(arrays, greatest, picked, pull, softcap, first_tile, tokens, kept_til
     if IS_CAPPED:
         tanh = tl.where(is_label, tl.load(picked + token), gaps + top) * (1 / tl.load(softcap))
         d_z = tl.where(d_z == 0, 0, d_z * tl.maximum((1 - tanh) * (1 + tanh), 0))
-    out = arrays[0] + (token * tiles + tile[:, None]) * COLUMNS + within
+    out = arrays[0] + token * eights * 8 + (tile[:, None] * COLUMNS + within)
     tl.store(out, d_z.to(out.dtype.element_ty), is_inside)
 
 
