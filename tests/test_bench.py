@@ -17,6 +17,7 @@ from kernfold._bench import (
     decoder,
     pairwise,
     pairwise_cases,
+    pairwise_solvers,
     serving,
     sweep,
     sweep_attention,
@@ -194,6 +195,14 @@ def spoiled(result):
         at = max(at for at, each in enumerate(result) if np.ndim(each) and len(each) > 1)
         return [*result[:at], spoiled(result[at]), *result[at + 1 :]]
     return result.flatten().roll(1).reshape(result.shape) if result.numel() > 1 else result + 1
+
+
+@pytest.mark.slow
+def test_the_solvers_rows_check_their_results():
+    pytest.importorskip("torch")
+    for row in pairwise_solvers.likelihood("cpu", 30), pairwise_solvers.divergence("cpu", 100, 1e-3):
+        value, gradient = row.ours.call()
+        assert row.error((value, gradient)) < row.tolerance < row.error((value, gradient * 1.01))
 
 
 ON_TENSORS = [case for case in pairwise.CASES if any(isinstance(each, Shape) for each in case.prepare.args)]

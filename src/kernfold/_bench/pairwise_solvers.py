@@ -35,7 +35,7 @@ def _with_gradient(loss: Tensor, of: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _contest(device: str, ours: Run, right: Run, tolerance: float, peer: str, ladder: Iterable[Run]) -> Contest:
-    """The peer runs at the first of its settings that is as accurate as we are, or else at its most accurate."""
+    """The peer runs at the first of its settings with at most twice our error, or else at its most accurate."""
     expected, runs = right(), list(ladder)
 
     def error(found: Any) -> float:
@@ -45,7 +45,7 @@ def _contest(device: str, ours: Run, right: Run, tolerance: float, peer: str, la
         errors, own = {}, error(ours())
         for run in runs:
             errors[run] = error(run())
-            if errors[run] <= own:
+            if errors[run] <= 2 * own:
                 break
         return entrant(device, min(errors, key=errors.__getitem__))
 
@@ -107,7 +107,7 @@ def divergence(device: str, length: int, atol: float) -> Contest:
         return _with_gradient(2 * SamplesLoss("sinkhorn", blur=_BLUR, scaling=scaling)(x, y), x)
 
     right = functools.partial(ours, y.double(), 1e-5)
-    return _contest(device, ours, right, 10 * atol, "GeomLoss", (functools.partial(theirs, each) for each in _SCALINGS))
+    return _contest(device, ours, right, 3 * atol, "GeomLoss", (functools.partial(theirs, each) for each in _SCALINGS))
 
 
 CASES = tuple(
@@ -120,6 +120,6 @@ CASES = tuple(
     for name, peer, prepare, *rest in (
         ("marginal likelihood with its gradient", "GPyTorch", likelihood),
         ("Sinkhorn divergence with its gradient", "GeomLoss", divergence, 1e-3),
-        ("the same at atol 0.03", "GeomLoss", divergence, 0.03),
+        ("Sinkhorn divergence at atol 0.03", "GeomLoss", divergence, 0.03),
     )
 )

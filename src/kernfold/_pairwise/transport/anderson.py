@@ -5,7 +5,7 @@ Near its solution Sinkhorn's iteration is linear, and this needs about the squar
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,35 +17,44 @@ _MEMORY = 16
 
 
 class History(NamedTuple):
-    """The changes from each iteration to the next, (..., memory, N), the latest first."""
+    """The changes from each iteration to the next, as the rows of (..., memory, N), and the residuals' Gram matrix.
+
+    Nothing here is a matmul: for so little work, a BLAS would mostly wait for its threads.
+    """
 
     images: AnyArray
     residuals: AnyArray
+    gram: AnyArray
 
     @classmethod
     def empty(cls, framework: Framework, like: AnyArray) -> History:
         zeros = framework.namespace.concatenate([0 * like.swapaxes(-1, -2)] * _MEMORY, -2)
-        return cls(zeros, zeros)
+        return cls(zeros, zeros, zeros[..., :1] + zeros[..., :1].swapaxes(-1, -2))
 
-    def extended(self, framework: Framework, image: AnyArray, residual: AnyArray, is_kept: AnyArray) -> History:
-        """With one more change of each, or else emptied."""
-        xp = framework.namespace
-        longer = (
-            xp.concatenate([new.swapaxes(-1, -2), old[..., :-1, :]], -2)
-            for new, old in zip((image, residual), self, strict=True)
-        )
-        return History(*(xp.where(is_kept, each, 0) for each in longer))
+    def extended(
+        self, framework: Framework, turn: Any, image: AnyArray, residual: AnyArray, weights: AnyArray, is_kept: AnyArray
+    ) -> History:
+        """With these changes in place of the oldest, or else emptied."""
+        xp, is_new = framework.namespace, framework.arange(_MEMORY, image)[:, None] == turn % _MEMORY
+        images = xp.where(is_new, image.swapaxes(-1, -2), self.images)
+        residuals = xp.where(is_new, residual.swapaxes(-1, -2), self.residuals)
+        products = _products(residuals, weights * residual)
+        gram = xp.where(is_new, products.swapaxes(-1, -2), xp.where(is_new.T, products, self.gram))
+        return History._make(xp.where(is_kept, each, 0) for each in (images, residuals, gram))
 
     def extrapolation(self, framework: Framework, residual: AnyArray, weights: AnyArray) -> AnyArray:
         """What to add to the latest image. It has a mean of 0 under the weights, which sum to 1, and points uphill."""
-        xp, times, dtype = framework.namespace, framework.matmul, framework.dtype(residual)
-        weighted = self.residuals * weights.swapaxes(-1, -2)
-        lengths = (weighted * self.residuals).sum(axis=-1, keepdims=True) ** 0.5
+        xp, dtype, rows = framework.namespace, framework.dtype(residual), framework.arange(_MEMORY, residual)
+        identity, weighted = framework.cast(rows[:, None] == rows, dtype), weights * residual
+        lengths = (self.gram * identity).sum(axis=-1, keepdims=True) ** 0.5
         lengths = xp.where(lengths > 0, lengths, np.inf)
-        gram = times(weighted, self.residuals.swapaxes(-1, -2)) / lengths / lengths.swapaxes(-1, -2)
-        rows = framework.arange(_MEMORY, residual)
-        ridge = framework.cast(rows[:, None] == rows, dtype) * float(np.finfo(dtype).eps) ** 0.6
-        shares = xp.linalg.solve(xp.nan_to_num(gram) + ridge, times(weighted, residual) / lengths) / lengths
-        step = -times(self.images.swapaxes(-1, -2), shares)
+        gram = xp.nan_to_num(self.gram / lengths / lengths.swapaxes(-1, -2))
+        ridge = identity * float(np.finfo(dtype).eps) ** 0.6
+        shares = xp.linalg.solve(gram + ridge, _products(self.residuals, weighted) / lengths) / lengths
+        step = (self.images * shares).sum(axis=-2)[..., None]
         step = step - dot(weights, step)
-        return xp.where(dot(weights * residual, step) < 0, -step, step)
+        return xp.where(dot(weighted, step) < 0, -step, step)
+
+
+def _products(rows: AnyArray, column: AnyArray) -> AnyArray:
+    return (rows * column.swapaxes(-1, -2)).sum(axis=-1, keepdims=True)

@@ -171,7 +171,7 @@ def _annealed(
         has_last = is_taken & (following == epsilon)
         moved = (image - last.g) / epsilon
         change = residual - (last.g - state.last_g) / epsilon
-        history = state.history.extended(framework, moved, change, has_last & state.has_last)
+        history = state.history.extended(framework, iterations, moved, change, b, has_last & state.has_last)
         grown = xp.where(has_last, xp.maximum(state.radius, 2 * state.step), _RADIUS)
         radius = xp.where(is_dropped, state.step / 4, xp.where(is_taken, grown, state.radius))
         extra = xp.nan_to_num(history.extrapolation(framework, residual, b)) * has_weight
