@@ -226,6 +226,15 @@ def test_a_complex_kernel_in_float64():
     assert 1e-14 < errors(found.view("float64"), exact.view("float64")).max() <= 1e-8
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_the_check_holds_where_squares_leave_the_range(scale, monkeypatch):
+    monkeypatch.setattr(far_sum, "_FIRST_ALLOWANCE", 1e3)
+    x, weights = cloud().astype("float64"), normal((N, 1), dtype="float64")
+    found = weighted("gaussian", x, x, weights * scale, 0.2, TOLERANCE) / scale
+    assert_approximates(found, weighted("gaussian", x, x, weights, 0.2))
+
+
 @pytest.fixture
 def sorts(monkeypatch):
     found, sort = [], Sorter.along_curve

@@ -18,7 +18,7 @@ from kernfold._pairwise.backends.far_tree import Tree
 from kernfold._pairwise.template.radix_tree import FIRST, LAST
 
 ROWS = 512
-# The estimate is itself uncertain, so it counts so many times.
+# The estimate is itself uncertain, so it counts so many times. That of a total counts with so many standard errors.
 _SAFETY, _DEVIATIONS = 2, 3
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _TINY, _TICKETS = 1e-300, 2.0**48
@@ -53,7 +53,10 @@ def error(
     def wide(tables: Sequence[Any]) -> Any:
         return arrays.cast(xp.concatenate(tables, 1), "float64")
 
+    # Each column is scaled to at most 1, so that no square overflows or underflows.
     values, factors = wide(results), wide([row_factors])
+    unit = xp.amax(abs(values), 0) + _TINY
+    values, factors = values / unit, factors / (xp.amax(abs(factors), 0) + _TINY)
     crowding = wide([arrays.take((tree.cells[:, LAST] - tree.cells[:, FIRST])[:, None], 2 * tree.leaves[:, 0])])
     chances = 1 / len(values) + _shares(values * values) + _shares(factors * factors) / 2 + _shares(1 / crowding) / 2
     is_finite = chances.sum() < math.inf
@@ -65,18 +68,15 @@ def error(
     # One row from each of S equal stretches of chance, at irregular places so that no grid of points falls in step.
     turns = arrays.cast(arrays.arange(ROWS, values), "float64")
     places = xp.searchsorted(reached, arrays.cast((turns + (turns * _GOLDEN + 0.5) % 1) * stretch, "int64"))
-    errors = values[places] - wide(exact(arrays.cast(places, "int32")[:, None]))
+    errors = values[places] - wide(exact(arrays.cast(places, "int32")[:, None])) / unit
     represented = (stretch / tickets[places])[:, None]
 
-    def relative(gap: Any, size: Any) -> Any:
-        return xp.where(gap == 0, 0, gap / (size + _TINY))
-
     norm = xp.sqrt((errors * errors * represented).sum(0))
-    found = [relative(_SAFETY * norm, xp.sqrt((values * values).sum(0)))]
+    found = [_SAFETY * norm / (xp.sqrt((values * values).sum(0)) + _TINY)]
     starts = list(itertools.accumulate((each.shape[1] for each in results), initial=0))
     if summed:
         # The sample bounds the error of a total only loosely. Errors cancel in it as much as their rows' factors do.
         bound = abs((errors * represented).sum(0)) + _DEVIATIONS * norm * math.sqrt(len(values) / ROWS)
-        of_totals = relative(bound * _coherence(xp, factors), abs(values.sum(0)))
+        of_totals = bound * _coherence(xp, factors) / (abs(values.sum(0)) + _TINY)
         found += [of_totals[starts[at] : starts[at + 1]] for at in summed]
     return xp.where(is_finite, xp.concatenate(found, 0).max(), math.inf)

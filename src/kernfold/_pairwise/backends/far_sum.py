@@ -24,7 +24,7 @@ from kernfold._pairwise.backends.sorting import Sorter
 from kernfold._pairwise.problems.far_field import far_problems, is_entire
 from kernfold._pairwise.problems.problem import Problem
 from kernfold._pairwise.problems.separation import Separation
-from kernfold._pairwise.template import chebyshev, interactions, radix_tree
+from kernfold._pairwise.template import chebyshev, clearances, interactions, pair_kernel, radix_tree
 from kernfold._pairwise.template.chebyshev import Grid
 
 ATTEMPTS = 3
@@ -87,9 +87,13 @@ class Method:
         return 2 * 3**self.grid.dim * self.leaf_sizes(sizes)[1] * (sizes.rows + sizes.columns)
 
     def fits(self, sizes: Sizes) -> bool:
-        """Whether 32 bits can number all nodes and intervals."""
+        """Whether 32 bits can number the intervals, and a lane for each node and group of components."""
         leaves = max(map(leaf_capacity, sizes[1:], self.leaf_sizes(sizes)))
-        return leaves * max(3 * self.grid.stride, 7 * _INTERVALS) < 2**31
+        weights, fields = (
+            sum(node.dim for node in each.results) for each in (self.problems.weights, self.problems.far)
+        )
+        lanes = 3 * self.grid.stride * chebyshev.groups(max(weights, fields))
+        return leaves * max(lanes, 7 * _INTERVALS) < 2**31
 
 
 def side_by_side(arrays: Arrays, tables: Sequence[AnyArray]) -> Any:
@@ -122,7 +126,7 @@ class FarSum:
         self._rows = build_tree(self._launch, x, x_tree, self._grid, x_leaf)
         self._columns = self._rows if x is y else build_tree(self._launch, y, y_tree, self._grid, y_leaf)
         self._operands = self._moved(self._moved(operands, "i", self._rows.order), "j", self._columns.order)
-        given = interactions.parameters(self._separation)
+        given = pair_kernel.parameters(self._separation)
         self._parameters = [arrays.adopt(operands[node.attr.position], x)[None] for node in given]
         self._typical = self._typical_sizes()
         self._diagonal = self._diagonal_distance(x, y)
@@ -174,8 +178,8 @@ class FarSum:
 
     def _probed(self, tree: Tree, other: Tree, is_rows: bool) -> Any:
         inputs = [tree.cells, tree.boxes, tree.axes, other.cells, other.boxes, self._typical, *self._parameters]
-        static, shape = (self._separation, self._grid, is_rows), (len(tree.axes), interactions.RUNGS)
-        return self._launch({interactions.probe: math.prod(shape)}, static, inputs, [(*shape, self._dtype)])[0]
+        static, shape = (self._separation, self._grid, is_rows), (len(tree.axes), clearances.RUNGS)
+        return self._launch({clearances.probe: math.prod(shape)}, static, inputs, [(*shape, self._dtype)])[0]
 
     def _upward(self, weights: Any, size: int) -> tuple[Any, Any]:
         """The columns of the far field and their weights: the nodes of all cells, and then the points."""
@@ -224,7 +228,7 @@ class FarSum:
 
     def _clearances(self, tree: Tree, errors: Any, allowed: Any) -> list[Any]:
         """A tree as the traversal takes it."""
-        stages = {interactions.measure: len(errors), interactions.inherit: len(tree.cells)}
+        stages = {clearances.measure: len(errors), clearances.inherit: len(tree.cells)}
         outputs = [(len(tree.cells), 2, self._dtype), (len(errors), 1, self._dtype)]
         return [tree.cells, tree.boxes, self._launch(stages, (), [tree.cells, tree.boxes, errors, allowed], outputs)[0]]
 
