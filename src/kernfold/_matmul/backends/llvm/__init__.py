@@ -118,7 +118,9 @@ def _matmul(problem: Product, config: Config, x: Array, w: Packed, *bounds: Arra
     # The kernel reads and writes whole vectors.
     if (missing := layout.lanes - w.codes.shape[-1]) > 0:
         padding = [(0, 0)] * (w.codes.ndim - 1) + [(0, missing)]
-        w = Packed(*jax.tree.map(lambda array: jnp.pad(array, padding), w[:4]), *w[4:])
+        w = jax.tree.map(lambda array: jnp.pad(array, padding), w._replace(group_index=None))._replace(
+            group_index=w.group_index
+        )
     padded, rows = max(width, layout.lanes), config["rows"]
     table = [schedule.row_tiles(each, m, rows) for each in bounds]
     tiles = table[0].shape[1] if table else ceil_div(m, rows)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernfold._core.codegen import gemm, llvm
 from kernfold._core.codegen.simd import STEP
@@ -56,8 +56,12 @@ def source(layout: Layout) -> str:
     """Its arguments are x, the arrays of the weights, any table of tiles, the sums, and then all the sizes."""
     inputs = _X, *layout.decoding.buffers, *[_TABLE] * layout.is_grouped
     signature = Signature(inputs, (_OUT,), (*_SIZES, *decoding.SIZES))
+
+    def write(writer: Any) -> None:
+        _Block(writer, layout).write()
+
     writer = functools.partial(ProductWriter, processor=layout.processor)
-    return llvm.source(layout.lanes, signature, {NAME: lambda writer: _Block(writer, layout).write()}, False, writer)
+    return llvm.source(layout.lanes, signature, {NAME: write}, False, writer)
 
 
 def _least(a: Node, b: Node | int) -> Node:
@@ -162,7 +166,7 @@ class _Block:
             def entry(k: Node, step: int, u: int) -> Node:
                 return writer.scalar(self._x, long(row) * depth + long(k) + (u * depth + step))
 
-            for u, total in enumerate(*gemm.product(writer, block, "float32", length, weight, entry)):
+            for u, total in enumerate(gemm.product(writer, block, "float32", length, weight, entry)[0]):
                 place = self._place(column, row) + u * lanes
                 if method is Method.SCALED_SUMS:
                     _, exact, last = weights.factors(first, 0, moved)

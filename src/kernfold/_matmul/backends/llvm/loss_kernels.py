@@ -94,8 +94,8 @@ class _Block:
             return (long(span * STATISTICS + field) * long(self._token_panels) + long(left + panel)) * self._lanes
 
         with writer.count(panels) as panel:
-            for field, value in enumerate((float(_FLOAT32.min), 0, 0, 0)):
-                writer.store(_STATISTICS, place(field, panel), const(value, "float32"))
+            for field in range(STATISTICS):
+                writer.store(_STATISTICS, place(field, panel), const(0 if field else float(_FLOAT32.min), "float32"))
         with writer.loop(start, stop, int32(TILE_ROWS)) as top:
             self._project(top, count := _least(stop - top, TILE_ROWS), left, panels)
             self._move_kept(top, left, panels, is_saving=True)
@@ -107,20 +107,19 @@ class _Block:
     def _step(self, top: Node, count: Node, left: Node, panel: Node, *old: Node) -> tuple[Node, ...]:
         """The online softmax, in two passes over a tile. A NaN is left out of the maximum, and spoils the sum."""
         writer, labels = self._writer, self._writer.vector(_LABELS, long(left + panel) * self._lanes)
-        greatest, total, picked, mean = (writer.local("float32") for _ in old)
-        for local, value in zip((greatest, total, picked, mean), (old[0], 0, old[2], 0), strict=True):
-            writer.write(local, value if isinstance(value, Node) else const(value, "float32"))
+        zero = const(0, "float32")
+        greatest, total, picked, mean = map(writer.holding, (old[0], zero, old[2], zero))
         with writer.count(count) as row:
             logit = self._logit(top, panel, row)[0]
             writer.store(self._totals, self._place(panel, row), logit)
-            writer.write(greatest, apply("fast_maximum", writer.read(greatest), logit))
+            writer.update(greatest, "fast_maximum", logit)
             writer.write(picked, where(labels.eq(top + row), logit, writer.read(picked)))
             # Each is divided first, since classes that are masked by the least float would overflow their sum.
             writer.write(mean, apply("fma", logit, 1 / cast(self._classes, "float32"), writer.read(mean)))
         shift = writer.read(greatest)
         with writer.count(count) as row:
             term = apply("exp", writer.vector(self._totals, self._place(panel, row)) - shift)
-            writer.write(total, writer.read(total) + term)
+            writer.update(total, "add", term)
         rescaled = old[1] * apply("exp", old[0] - shift)
         return shift, rescaled + writer.read(total), writer.read(picked), old[3] + writer.read(mean)
 

@@ -142,4 +142,4 @@ def _gradients(span: int, head: Head, kept: Array, pull: Pull) -> Head:
     (d_hidden, d_w), later = lax.scan(visit, sums, jnp.arange(span, max(classes, span), span, "int32"))
     d_hidden = d_hidden.transpose(0, 2, 1).reshape(token_panels * lanes, width)[: head.hidden.shape[0]]
     d_bias = None if first is None or later is None else jnp.concatenate([first, later.ravel()])[:classes]
-    return head._make([d_hidden.astype(head.hidden.dtype), d_w, d_bias, None, None])
+    return head._replace(hidden=d_hidden.astype(head.hidden.dtype), w=d_w, bias=d_bias)
