@@ -59,6 +59,8 @@ def in_order_of_codes(
         matrix = (bounds[0][1:-1] <= jnp.arange(rows.shape[0])[:, None]).sum(1)
         return jnp.take_along_axis(rows, index[matrix, :, 0], 1, mode="clip")
 
-    order = _argsort(w.places)
+    # This inverts the permutation. On a CPU, sorting it would take longer than the product.
+    rows = jnp.broadcast_to(jnp.arange(w.places.shape[-2], dtype="int32")[:, None], w.places.shape)
+    order = jnp.put_along_axis(rows, w.places, rows, -2, inplace=False, mode="drop")
     held = w._replace(group_index=rows_at(w.group_index, order), places=None)
     return permuted(multiply(x, held), w.places) if transpose_w else multiply(permuted(x, order), held)
