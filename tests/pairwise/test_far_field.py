@@ -235,6 +235,29 @@ def test_the_check_holds_where_squares_leave_the_range(scale, monkeypatch):
     assert_approximates(found, weighted("gaussian", x, x, weights, 0.2))
 
 
+@pytest.mark.slow
+def test_on_a_mesh_each_device_leaves_out_its_own_diagonal():
+    x, weights = cloud(n=2 * N), normal((2 * N, 1))
+    with Setup("jax", "llvm").entered(), jax.set_mesh(jax.make_mesh((2,), ("points",), devices=jax.devices("cpu")[:2])):
+        shards = jax.device_put((x, weights), jax.P("points"))
+        found = jax.jit(lambda x, weights: weighted("logarithm", x, x, weights, 1, TOLERANCE))(*shards)
+    assert found.sharding.spec[0] == "points"
+    assert_approximates(found, in_float64(lambda x, weights: weighted("logarithm", x, x, weights, 1), x, weights))
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_has_the_exact_sum():
+    need("torch")
+    import torch
+
+    x, weights = Setup("torch", "cuda").arrays(cloud(), normal((N, 1)))
+    exact = weighted("coulomb", x, x, weights)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = weighted("coulomb", x, x, weights, tolerance=TOLERANCE)
+    graph.replay()
+    assert torch.equal(found, exact)
+
+
 @pytest.fixture
 def sorts(monkeypatch):
     found, sort = [], Sorter.along_curve
