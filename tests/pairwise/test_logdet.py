@@ -55,6 +55,11 @@ def test_matrices_near_the_ends_of_the_dtype(scale, preconditioner):
     np.testing.assert_allclose(found, logdet(dense(FEW), 0.1) + 24 * np.log(scale), rtol=1e-6)
 
 
+def test_float32_serves_up_to_a_condition_of_a_million():
+    found = kernel(X.astype("float32"), 30).logdet(3e-4)
+    np.testing.assert_allclose(found, logdet(dense(X, 30), 3e-4), rtol=1e-3)
+
+
 def test_indices_ranges_and_operators_of_named_sums():
     x, labels = X[:150], np.arange(150) // 40
     exactly = {"probes": 300, "rtol": 1e-8}
@@ -109,7 +114,7 @@ def test_a_marginal_likelihood_and_its_gradient(autodiff):
 def test_one_preconditioner_serves_any_alpha_and_finds_the_eigenvalues():
     built = pickle.loads(pickle.dumps(kf.nystrom(kf.LinearOperator(kernel(X, 2)), 120)))
     np.testing.assert_allclose(np.sort(built.eigenvalues)[-10:], np.linalg.eigvalsh(dense(X, 2))[-10:], rtol=1e-4)
-    for alpha in 1e-3, 1.0:
+    for alpha in 1e-3, 1.0, np.logspace(-3, 1, 400):
         plain, helped = (kf.conjugate_gradient(kernel(X, 2), Y, alpha=alpha, preconditioner=p) for p in (None, built))
         assert helped.converged
         assert helped.iterations * 5 < plain.iterations
@@ -123,6 +128,7 @@ NOT_DEFINITE = {
     "two negative eigenvalues": lambda: (-kf.Vi(X).dot(kf.Vj(X)), 1.0),
     "singular": lambda: (kernel(np.zeros((2, 1))), 0.0),
     "zero": lambda: (0 * kernel(FEW), 0.0),
+    "NaN in alpha": lambda: (kernel(FEW), np.append(np.nan, np.ones(23))),
     "NaN": lambda: (kernel(FEW * np.nan), 1.0),
 }
 

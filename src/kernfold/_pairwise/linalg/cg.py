@@ -18,7 +18,7 @@ from kernfold._pairwise.linalg.columns import Estimate, MatVec, dot, norm, scale
 from kernfold._pairwise.linalg.minres import minres
 
 # Even if rounding explains its residual, a solution has failed if that, or the estimate of x's error, is above these.
-WORST_RESIDUAL, _WORST_ERROR = 0.01, 0.05
+_WORST_RESIDUAL, _WORST_ERROR = 0.01, 0.05
 # The power method starts from this vector, repeated to any length.
 _START = np.random.default_rng(0).uniform(-0.5, 1, (1021, 1))
 
@@ -83,7 +83,7 @@ def iterate(
         error, size = norm(residual), norm(found.x)
         # Rounding alone leaves about eps |A| |x|.
         explained = found.reached_tolerance & (error <= tolerance + slack * length + 16 * eps * (size + length))
-        harmless = (error <= WORST_RESIDUAL * length) & (error * found.inverse_norm <= _WORST_ERROR * size)
+        harmless = (error <= _WORST_RESIDUAL * length) & (error * found.inverse_norm <= _WORST_ERROR * size)
         return residual, error, explained, (error <= tolerance) | (explained & harmless)
 
     def refine(last: _Refinement) -> _Refinement:

@@ -1,4 +1,4 @@
-"""log det A by stochastic Lanczos quadrature, for a positive definite A. With the preconditioner's root S, M = S A S:
+"""log det A by stochastic Lanczos quadrature, for a positive definite A. With the preconditioner's root S, M = Sᵀ A S:
 
     log det A ≈ Σ z · log(M) z - 2 log det S,      d log det A ≈ Σ (S z) · dA (S M⁻¹ z),      over the probes z
 
@@ -24,6 +24,8 @@ from kernfold._pairwise.linalg.sketch import Sketch
 
 # A negative eigenvalue leaves its share of the probes, about 1 / sqrt(N), in the residual. This shows it up to N = 10⁷.
 RTOL = 1e-4
+# The products' rounding may leave so much of a probe. Being random, it biases a row by half its square.
+_WORST_RESIDUAL = 0.1
 
 
 class _Quadrature(NamedTuple):
@@ -55,13 +57,13 @@ def _estimate(
     """The value, S z, and S M⁻¹ z as a solution."""
     framework, xp, dtype = equation.framework, equation.framework.namespace, equation.framework.dtype(like)
     root = equation.inverse_root(parameters, settings)
-    split = root or (lambda x: x)
+    split, back = (root, root.transposed) if root else (lambda x: x, lambda x: x)
     equation, parameters = equation.with_trees(parameters)
     # With a matrix of about 1, nothing overflows, and the same shifts serve for any.
-    unit = cg.matrix_norm(framework, lambda x: split(equation.product(parameters, split(x))), like) ** 0.5
+    unit = cg.matrix_norm(framework, lambda x: back(equation.product(parameters, split(x))), like) ** 0.5
 
     def product(x: AnyArray) -> AnyArray:
-        return framework.gathered(split(equation.product(parameters, split(x / unit))) / unit, x.ndim - 2)
+        return framework.gathered(back(equation.product(parameters, split(x / unit))) / unit, x.ndim - 2)
 
     # In log t, the trapezoidal rule's error is about exp(-2 π² / spacing).
     digits = -math.log(np.finfo(dtype).eps)
@@ -89,7 +91,7 @@ def _estimate(
     value = spacing * (shifts * (squares / (shifts + 1) - end.total)).sum(axis=(-2, -1))
     value = value + 2 * like.shape[-2] * xp.log(unit[..., 0, 0]) - (2 * root.logdet() if root else 0)
     residual = norm(z - product(found.x)) / squares**0.5
-    converged = found.reached_tolerance & (residual <= settings.rtol + cg.WORST_RESIDUAL)
+    converged = found.reached_tolerance & (residual <= settings.rtol + _WORST_RESIDUAL)
     solution = cg.Solution(split(found.x / unit), found.iterations, residual[..., 0, :], converged[..., 0, :])
     return value, split(z / unit), solution
 

@@ -43,30 +43,56 @@ def factorize(framework: Framework, sketch: Sketch, image: AnyArray) -> Nystrom:
     # A negative eigenvalue shows how large those are that only rounding, or an indefinite K, has made.
     shift = xp.maximum(4 * eps * values[..., -1:].clip(1, None), -2 * values[..., :1])
     root = times((vectors / (values + shift)[..., None, :] ** 0.5).swapaxes(-1, -2), image)
-    rows = times(xp.linalg.eigh(times(root, root.swapaxes(-1, -2)))[1].swapaxes(-1, -2), root)
+    squares, rows = _decomposed(framework, root)
+    return Nystrom(squares * scale, rows)
+
+
+def _decomposed(framework: Framework, root: AnyArray) -> Nystrom:
+    """The eigenpairs of rootᵀ root."""
+    xp, times = framework.namespace, framework.matmul
+    gram = xp.nan_to_num(times(root, root.swapaxes(-1, -2)), posinf=0.0, neginf=0.0)
+    rows = times(xp.linalg.eigh(gram)[1].swapaxes(-1, -2), root)
     squares = (rows * rows).sum(axis=-1)
-    return Nystrom(squares * scale, rows / xp.where(squares == 0, 1, squares)[..., None] ** 0.5)
+    return Nystrom(squares, rows / xp.where(squares == 0, 1, squares)[..., None] ** 0.5)
 
 
 class InverseRoot:
-    """S, the square root of P⁻¹."""
+    """S, where S Sᵀ is P⁻¹. With an alpha for each row, S first scales the rows so that all have the same."""
 
     def __init__(self, framework: Framework, nystrom: Nystrom, alpha: AnyArray) -> None:
-        xp, values = framework.namespace, nystrom.eigenvalues[..., None]
-        limits = np.finfo(framework.dtype(values))
-        # The eigenvectors are not orthogonal for eigenvalues that are lost in the rounding of the greatest.
-        noise = (16 * float(limits.eps) * xp.amax(values, axis=-2, keepdims=True)).clip(float(limits.tiny), None)
-        shifted = values + xp.maximum(abs(framework.gathered(alpha)).mean(), noise)
-        self._factors = (xp.amin(shifted, axis=-2, keepdims=True) / shifted) ** 0.5
-        self._framework, self._rows = framework, nystrom.eigenvectors
+        xp, (values, rows), self._framework = framework.namespace, nystrom, framework
+        ridge = self._floored(abs(framework.gathered(alpha)), values)
+        self._scales = xp.ones_like(ridge)
+        if ridge.shape[-2] > 1:
+            # The least eigenvalue stands for what the approximation lacks.
+            least = xp.amin(values, axis=-1, keepdims=True)[..., None]
+            mean = (ridge + least).mean(axis=-2, keepdims=True)
+            self._scales = (mean / (ridge + least)) ** 0.5
+            root = ((values[..., None] - least) / mean) ** 0.5 * rows * self._scales.swapaxes(-1, -2)
+            values, rows = _decomposed(framework, root)
+            ridge = self._floored(xp.ones_like(mean), values)
+        shifted = values[..., None] + ridge
+        self._rows, self._factors = rows, (xp.amin(shifted, axis=-2, keepdims=True) / shifted) ** 0.5
 
-    def __call__(self, x: AnyArray) -> AnyArray:
+    def _floored(self, ridge: AnyArray, values: AnyArray) -> AnyArray:
+        """The eigenvectors are not orthogonal for eigenvalues that are lost in the rounding of the greatest."""
+        xp, limits = self._framework.namespace, np.finfo(self._framework.dtype(values))
+        noise = 16 * float(limits.eps) * xp.amax(values, axis=-1, keepdims=True)[..., None]
+        return xp.maximum(ridge, noise.clip(float(limits.tiny), None))
+
+    def _damped(self, x: AnyArray) -> AnyArray:
         times, whole = self._framework.matmul, self._framework.gathered(x)
         return x + times(self._rows.swapaxes(-1, -2), (self._factors - 1) * times(self._rows, whole))
 
+    def __call__(self, x: AnyArray) -> AnyArray:
+        return self._scales * self._damped(x)
+
+    def transposed(self, x: AnyArray) -> AnyArray:
+        return self._damped(self._scales * x)
+
     def twice(self, x: AnyArray) -> AnyArray:
         """P⁻¹ x. As a square it stays positive, however it is rounded."""
-        return self(self(x))
+        return self(self.transposed(x))
 
     def logdet(self) -> AnyArray:
-        return self._framework.namespace.log(self._factors).sum(axis=(-2, -1))
+        return sum(self._framework.namespace.log(each).sum(axis=(-2, -1)) for each in (self._factors, self._scales))
