@@ -81,9 +81,9 @@ class Llvm(Launched, SimdRoutine):
         def multiply(x: Array, w: Packed) -> Array:
             return _matmul(problem, config, x, w, *groups[:1])
 
-        return (
-            multiply(x, w) if w.places is None else in_order_of_codes(multiply, problem.transpose_w, x, w, *groups[:1])
-        )
+        if w.places is not None:
+            return in_order_of_codes(multiply, problem.transpose_w, x, w, *groups[:1])
+        return multiply(x, w)
 
     def weight_gradient(self, config: Config, a: Array, b: Array, bounds: Array, dtype: str) -> Array:
         raise AssertionError("Quantized weights are constants of the kernels.")
@@ -118,9 +118,8 @@ def _matmul(problem: Product, config: Config, x: Array, w: Packed, *bounds: Arra
     # The kernel reads and writes whole vectors.
     if (missing := layout.lanes - w.codes.shape[-1]) > 0:
         padding = [(0, 0)] * (w.codes.ndim - 1) + [(0, missing)]
-        w = jax.tree.map(lambda array: jnp.pad(array, padding), w._replace(group_index=None))._replace(
-            group_index=w.group_index
-        )
+        wider = jax.tree.map(lambda array: jnp.pad(array, padding), w._replace(group_index=None))
+        w = wider._replace(group_index=w.group_index)
     padded, rows = max(width, layout.lanes), config["rows"]
     table = [schedule.row_tiles(each, m, rows) for each in bounds]
     tiles = table[0].shape[1] if table else ceil_div(m, rows)

@@ -19,13 +19,11 @@ from kernfold._core.runtime.cpu import Processor
 from kernfold._matmul.backends import schedule
 from kernfold._matmul.backends.llvm import decoding
 from kernfold._matmul.backends.llvm.decoding import Decoding, Weights
-from kernfold._matmul.backends.llvm.writer import ProductWriter
+from kernfold._matmul.backends.llvm.writer import ProductWriter, least
 
 NAME = "multiply"
 _X, _TABLE, _OUT = Buffer("x", "float32"), Buffer("table", "int32"), Buffer("out", "float32")
 _SIZES = "m", "inner", "width", "tiles", "tile_rows", "tile_columns", "span"
-
-
 # The codes are prefetched a chunk ahead, and at least so many rows.
 _AHEAD = 16
 # Beyond this factor from 1, x times an element could leave the range where x times a weight does not.
@@ -64,10 +62,6 @@ def source(layout: Layout) -> str:
     return llvm.source(layout.lanes, signature, {NAME: write}, False, writer)
 
 
-def _least(a: Node, b: Node | int) -> Node:
-    return apply("minimum", a, b)
-
-
 class _Block:
     def __init__(self, writer: ProductWriter, layout: Layout) -> None:
         self._writer, self._layout, self._lanes = writer, layout, layout.lanes
@@ -76,11 +70,11 @@ class _Block:
         )
         tile, others, across = writer.block % tiles, writer.block // tiles, (self._width + columns - 1) // columns
         self._split, self._left = others // across, others % across * columns
-        self._right = self._left + _least(self._width - self._left, columns)
+        self._right = self._left + least(self._width - self._left, columns)
         self._start = self._split * span
-        self._stop = self._start + _least(self._inner - self._start, span)
+        self._stop = self._start + least(self._inner - self._start, span)
         self._top, matrix, self._initial = tile * rows, int32(0), const(0, "float32")
-        self._count = _least(self._m - self._top, rows)
+        self._count = least(self._m - self._top, rows)
         if layout.is_grouped:
             matrix, self._top, end, lost = (
                 load(_TABLE, long(tiles) * field + long(tile))
@@ -104,7 +98,7 @@ class _Block:
             with columns() as column, writer.count(self._height) as row:
                 writer.store(self._totals, self._place(column, row), self._initial)
             with writer.loop(self._start, self._stop, int32(depth)) as first:
-                length = _least(self._stop - first, depth)
+                length = least(self._stop - first, depth)
                 with writer.count(self._height) as row:
                     self._pack(row, first, length)
                 with columns() as column:
@@ -117,7 +111,7 @@ class _Block:
     def _pack(self, row: Node, first: Node, length: Node) -> None:
         """Copy a chunk of one row of x. The rows that pad the tile repeat its last."""
         writer, depth = self._writer, self._layout.depth
-        start = long(self._top + _least(row, self._count - 1)) * long(self._inner) + long(first)
+        start = long(self._top + least(row, self._count - 1)) * long(self._inner) + long(first)
         if self._layout.method is not Method.SCALED_SUMS:
             return writer.copy(writer.moved(self._x, row * depth), writer.moved(_X, start), length * 4)
         values = [load(_X, start + at) for at in range(depth)]
@@ -132,7 +126,7 @@ class _Block:
 
     def _moved(self, column: Node) -> Node:
         """The last vector moves back to stay in bounds. What it repeats has the same bits."""
-        return _least(column, self._width - self._lanes)
+        return least(column, self._width - self._lanes)
 
     def _in_panel(self, k: Node, step: int) -> Node:
         return long(k) * self._lanes + (self._lanes + step) * self._lanes
@@ -178,9 +172,9 @@ class _Block:
         writer, lanes, run = self._writer, self._lanes, self._layout.decoding.run
         length, stride = (cast(writer.size(name), "int32") for name in ("length", "stride"))
         with writer.loop(first, first + depth, writer.lanes) as column:
-            moved = _least(column, stride - lanes)
+            moved = least(column, stride - lanes)
             with writer.loop(int32(0), writer.lanes, int32(run)) as k:
-                row = _least(top + k, length - run)
+                row = least(top + k, length - run)
                 self._weights.prefetch(row, column + self._layout.depth)
                 for step in range(run):
                     writer.store(self._square, long(k) * lanes + step * lanes, self._weights.at(row, step, moved))

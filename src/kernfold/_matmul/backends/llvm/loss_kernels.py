@@ -22,7 +22,7 @@ from kernfold._core.codegen.vectors import long
 from kernfold._core.codegen.writer import Buffer, Signature, int32, load
 from kernfold._core.ir.graph import Node, apply, cast, const, where
 from kernfold._core.runtime.cpu import Processor
-from kernfold._matmul.backends.llvm.writer import TILE_ROWS, PanelBlock, ProductWriter
+from kernfold._matmul.backends.llvm.writer import TILE_ROWS, PanelBlock, ProductWriter, least
 
 # A tile's statistics, for each token: the greatest logit, the sum of exponentials, the label's logit and the mean.
 STATISTICS = 4
@@ -69,10 +69,6 @@ def source(layout: Layout, stages: tuple[str, ...]) -> str:
     return llvm.source(layout.block.lanes, signature, writers, False, writer)
 
 
-def _least(a: Node, b: Node | int) -> Node:
-    return apply("minimum", a, b)
-
-
 class _Block:
     def __init__(self, writer: ProductWriter, layout: Layout) -> None:
         self._writer, self._layout, self._w = writer, layout, Buffer("w", layout.dtype)
@@ -88,7 +84,7 @@ class _Block:
         """A block takes a span of the classes, one tile after another."""
         writer, (span, left, panels) = self._writer, self._share(self._token_panels)
         start = span * self._span
-        stop = start + _least(self._classes - start, self._span)
+        stop = start + least(self._classes - start, self._span)
 
         def place(field: int, panel: Node) -> Node:
             return (long(span * STATISTICS + field) * long(self._token_panels) + long(left + panel)) * self._lanes
@@ -97,7 +93,7 @@ class _Block:
             for field in range(STATISTICS):
                 writer.store(_STATISTICS, place(field, panel), const(0 if field else float(_FLOAT32.min), "float32"))
         with writer.loop(start, stop, int32(TILE_ROWS)) as top:
-            self._project(top, count := _least(stop - top, TILE_ROWS), left, panels)
+            self._project(top, count := least(stop - top, TILE_ROWS), left, panels)
             self._move_kept(top, left, panels, is_saving=True)
             with writer.count(panels) as panel:
                 old = [writer.vector(_STATISTICS, place(field, panel)) for field in range(STATISTICS)]
@@ -127,7 +123,7 @@ class _Block:
         """The gradient in the logits of a chunk of `span` classes. They have the bits that the forward pass saw."""
         writer, (tile, left, panels) = self._writer, self._share(self._token_panels)
         start, length = self._chunk()
-        top, count = start + tile * TILE_ROWS, _least(length - tile * TILE_ROWS, TILE_ROWS)
+        top, count = start + tile * TILE_ROWS, least(length - tile * TILE_ROWS, TILE_ROWS)
         with writer.when(count > 0):
             self._move_kept(top, left, panels, is_saving=False)
             with writer.when(top >= self._kept):
@@ -147,7 +143,7 @@ class _Block:
         """A block adds the chunk's term for so many `features`. A class that an infinite weight masks has no slope."""
         writer, (tile, left, panels) = self._writer, self._share(self._token_panels)
         (start, length), top = self._chunk(), tile * self._size("features")
-        count = _least(self._width - top, self._size("features"))
+        count = least(self._width - top, self._size("features"))
 
         def read(row: Node, k: Node, present: Node | None) -> Node:
             weights = self._weights(top + row, start + k, present)
@@ -166,7 +162,7 @@ class _Block:
         writer, lanes, d_w = self._writer, self._lanes, Buffer("d_w", self._layout.dtype)
         (tile, left, panels), (start, length) = self._share((self._width + (lanes - 1)) // lanes), self._chunk()
         top, tokens = tile * TILE_ROWS, self._token_panels * lanes
-        count = _least(length - top, TILE_ROWS)
+        count = least(length - top, TILE_ROWS)
 
         def read(row: Node, k: Node, present: Node | None) -> Node:
             return writer.row(_SLOPES, self._in_slopes(k // lanes, top + row), present)
@@ -181,7 +177,7 @@ class _Block:
                         total = writer.vector(self._totals, self._place(panel, row))
                         writer.store_narrow(d_w, self._in_w(first, start + top + row), total, self._width - first)
                     return
-                features = _least(self._width - first, lanes)
+                features = least(self._width - first, lanes)
                 with (
                     writer.loop(int32(0), features, int32(STEP)) as at,
                     writer.loop(int32(0), count, writer.lanes) as row,
@@ -195,11 +191,11 @@ class _Block:
         """The block's tile, its first panel of so many, and how many it has."""
         across = (panels + self._panels - 1) // self._panels
         left = self._writer.block % across * self._panels
-        return self._writer.block // across, left, _least(panels - left, self._panels)
+        return self._writer.block // across, left, least(panels - left, self._panels)
 
     def _chunk(self) -> tuple[Node, Node]:
-        start = load(_START, self._writer.size("span") * 0)
-        return start, _least(self._classes - start, self._span)
+        start = load(_START, long(0))
+        return start, least(self._classes - start, self._span)
 
     def _place(self, panel: Node, row: Node) -> Node:
         return long(panel * TILE_ROWS + row) * self._lanes
@@ -237,7 +233,7 @@ class _Block:
             value += load(_BIAS, long(top + row))
         if not self._layout.has_softcap:
             return value, None
-        softcap = load(_SOFTCAP, self._writer.size("span") * 0)
+        softcap = load(_SOFTCAP, long(0))
         tanh = apply("tanh", ratio := value / softcap)
         # A small ratio is its own tanh, and may have underflowed.
         return where(ratio * ratio < float(_FLOAT32.eps), value, softcap * tanh), (1 - tanh) * (1 + tanh)
@@ -256,7 +252,7 @@ class _Block:
         row_step, k_step = (depth, 1) if reads_along_k else (1, TILE_ROWS)
 
         def pack(row: Node, k: Node, present: Node | None) -> None:
-            value = read(_least(row, count - 1), first + k, present)
+            value = read(least(row, count - 1), first + k, present)
             writer.store(self._packed, long(row * row_step + k * k_step), value)
 
         def vector(k: Node, *_: int) -> Node:
@@ -268,7 +264,7 @@ class _Block:
         with writer.count(panels) as panel, self._each_row(count) as row:
             writer.store(self._totals, self._place(panel, row), const(0, "float32"))
         with writer.loop(int32(0), inner, int32(depth)) as first:
-            length = _least(inner - first, depth)
+            length = least(inner - first, depth)
             if reads_along_k:
                 with self._each_row(count) as row:
                     writer.by_vectors(length, functools.partial(pack, row))

@@ -48,7 +48,8 @@ class CrossEntropy(SimdRoutine):
         return "it takes no empty operand" if 0 in head.hidden.shape else None
 
     def configure(self, problem: None, head: Head, *_: Any) -> Config:
-        wanted = min(head.classes // 16, TILE_ROWS * BLOCKS_FOR_A_THREAD * 2)
+        # Longer chunks gain no speed, and their slopes take more memory.
+        wanted = min(head.classes // 16, 8 * TILE_ROWS)
         return {"columns": max(each for each in self.choices["columns"] if each <= max(wanted, TILE_ROWS))}
 
     def run(self, problem: None, config: Config, head: Head, labels: Array, total: Total | None) -> Any:
@@ -119,6 +120,7 @@ def _gradients(span: int, head: Head, kept: Array, pull: Pull) -> Head:
     operands += [_in_panels(hidden, lanes), _padded(jnp.stack(pull[1:]), lanes), kept]
     panels = _panels_in_a_block(greater(token_panels, ceil_div(width, lanes)), lanes, tiles)
     across = ceil_div(token_panels, panels)
+    # Tiles of features are of equal height, and are lower if the threads would otherwise lack blocks.
     feature_tiles = greater(ceil_div(width, TILE_ROWS), ceil_div(BLOCKS_FOR_A_THREAD * cpu.thread_count(), across))
     features = ceil_div(width, feature_tiles * rows) * rows
     blocks = tiles * across, ceil_div(width, features) * across, tiles * ceil_div(width, panels * lanes)
@@ -129,10 +131,8 @@ def _gradients(span: int, head: Head, kept: Array, pull: Pull) -> Head:
     flat = [each.ravel() for each in operands]
 
     def visit(sums: list[Any], start: Array) -> tuple[list[Array], Array | None]:
-        results = (
-            Output((token_panels, span, lanes), "float32"),
-            *(x if isinstance(x, Output) else InPlace(x) for x in sums),
-        )
+        sums = [each if isinstance(each, Output) else InPlace(each) for each in sums]
+        results = Output((token_panels, span, lanes), "float32"), *sums
         sizes = token_panels, width, classes, panels, span, kept.shape[1] // TILE_ROWS * TILE_ROWS, features
         slopes, *sums = (varying_as(head.w, x) for x in launch_on_cpu(kernel, *flat, start[None], *results, *sizes))
         return sums, None if head.bias is None else slopes.sum((0, 2))
