@@ -173,16 +173,16 @@ def test_it_passes_the_check_on_first_use(operation):
     assert op.probe.discrepancy(op, "llvm", Site()) is None
 
 
-def test_from_pytorch_new_lengths_compile_nothing():
+def test_from_pytorch_new_lengths_compile_nothing(monkeypatch):
     need("torch")
     import torch
 
-    (qw, w), compiled = weights("int4", 32, 160, 70), set()
+    (qw, w), sources, program_of = weights("int4", 32, 160, 70), set(), cpu.program_of
+    monkeypatch.setattr(cpu, "program_of", lambda source, names: sources.add(source) or program_of(source, names))
     for rows in 9, 30, 200:
         x, d_out = normal((rows, 160), (rows, 70))
         given = torch.tensor(x, requires_grad=True)
         out = kf.quantized_matmul(given, qw.to("cpu"))
         out.backward(torch.tensor(d_out))
         assert_close((out.detach().numpy(), given.grad.numpy()), (x @ w, d_out @ w.T))
-        compiled.add(cpu.program_of.cache_info().misses)
-    assert len(compiled) == 1 and cpu.program_of.cache_info().currsize
+    assert len(sources) == 2  # One is for the gradient.
