@@ -194,12 +194,12 @@ def test_derivatives_of_potentials_and_plan_and_second_ones_of_the_value(autodif
         np.testing.assert_allclose(host(each), expected, atol=1e-7 * abs(expected).max())
 
 
-def test_geomloss_agrees(on_torch):
+def test_geomloss_agrees():
     need("geomloss")
     import torch
     from geomloss import SamplesLoss
 
-    a, x, b, y = (each.float().requires_grad_() for each in on_torch.arrays(A, X, B, Y))
+    a, x, b, y = (torch.tensor(each).float().requires_grad_() for each in (A, X, B, Y))
     # Its cost is half of ours, and its epsilon is the square of the blur.
     theirs = 2 * SamplesLoss("sinkhorn", blur=0.2, scaling=0.995, backend="tensorized")(a, x, b, y)
     ours = kf.sinkhorn_divergence(x, y, a, b, epsilon=2 * 0.2**2)

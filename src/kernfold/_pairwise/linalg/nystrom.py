@@ -95,4 +95,5 @@ class InverseRoot:
         return self(self.transposed(x))
 
     def logdet(self) -> AnyArray:
-        return sum(self._framework.namespace.log(each).sum(axis=(-2, -1)) for each in (self._factors, self._scales))
+        log = self._framework.namespace.log
+        return log(self._factors).sum(axis=(-2, -1)) + log(self._scales).sum(axis=(-2, -1))
