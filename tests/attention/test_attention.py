@@ -215,6 +215,7 @@ def test_equal_logits_average_the_visible_values(setup, arguments, means):
 
 
 @on("xla", "llvm", *KERNELS)
+@pytest.mark.jax_only
 def test_new_layouts_compile_nothing_and_empty_tiles_are_never_read(setup):
     q, k, v = normal(*[(1, 768, 1, 64)] * 3, dtype="bfloat16")
     run = setup.jit(lambda v, ids: kf.attention(q, k, v, segment_ids=ids))

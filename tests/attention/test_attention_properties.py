@@ -12,6 +12,7 @@ from attention_support import dense_with_pairs, on, on_grid
 from jax import lax
 from support import quick_jit
 
+import kernfold as kf
 from kernfold._attention.backends import tiles
 from kernfold._attention.backends.plan import plan
 from kernfold._attention.backends.tile import Tile
@@ -158,6 +159,21 @@ def test_the_kind_of_a_tile_is_never_wrong(seed):
         assert ((kinds == tiles.PARTIAL) | (kinds == true_kinds(keep, tile))).all(), f"mask {number}"
         decided.append((kinds != tiles.PARTIAL).mean())
     assert np.mean(decided) > 0.3
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_kernels_for_a_cpu_keep_the_pairs_that_a_mask_does(seed, on_the_cpu):
+    """With equal logits and one-hot values, the result shows each pair. Both kernels skip tiles of 16 keys."""
+    rng = random.Random(seed)
+    mask, rows = expression(rng, "b", 3), 3 if seed % 3 == 2 else 40
+    q, v = np.zeros((ITEMS, rows, 4, 1), "float32"), np.eye(50, dtype="float32")[None, :, None].repeat(ITEMS, 0)
+
+    def both_ways(offsets):
+        out = kf.attention(q, v[..., :1], v, mask=mask, q_offset=offsets, config={"keys": 16})
+        b, h, i, j = (jnp.arange(n, dtype="int32") for n in (ITEMS, 4, rows, 50))
+        return out.swapaxes(1, 2) > 0, on_grid(mask, b, h, i + offsets[:, None], j)
+
+    np.testing.assert_array_equal(*quick_jit(both_ways)(OFFSETS))
 
 
 def assert_plans_like_xla(setup, masks, shape, tile, by_keys=False):

@@ -26,7 +26,7 @@ _CACHE_LINE = 64
 # The bits of x86's MXCSR that make 0 of subnormal operands and results.
 _FLUSH = 0x8040
 
-# Most lookups of a vector read adjacent entries, up or down, and one load is far quicker than a gather.
+# Most lookups of a vector read one entry, or adjacent ones up or down, and one load is far quicker than a gather.
 _ENTRIES = """\
 define internal {vector} {name}(ptr %start, {offsets} %at) alwaysinline nounwind willreturn memory(argmem: read) {{
   %first = extractelement {offsets} %at, i32 0
@@ -42,12 +42,20 @@ up:
 test:
   %falling = icmp eq {offsets} %steps, <{falling}>
   %falls = call i1 {every}(<{lanes} x i1> %falling)
-  br i1 %falls, label %down, label %apart
+  br i1 %falls, label %down, label %last
 down:
   %lowest = getelementptr {kind}, ptr %address, i64 -{last}
   %backward = load {vector}, ptr %lowest, align 1
   %downward = shufflevector {vector} %backward, {vector} poison, <{lanes} x i32> <{reverse}>
   ret {vector} %downward
+last:
+  %level = icmp eq {offsets} %steps, zeroinitializer
+  %stays = call i1 {every}(<{lanes} x i1> %level)
+  br i1 %stays, label %same, label %apart
+same:
+  %one = load <1 x {kind}>, ptr %address, align 1
+  %repeated = shufflevector <1 x {kind}> %one, <1 x {kind}> poison, <{lanes} x i32> zeroinitializer
+  ret {vector} %repeated
 apart:
   %addresses = getelementptr {kind}, ptr %start, {offsets} %at
   %gathered = call {vector} {gather}(<{lanes} x ptr> %addresses, i32 1, <{lanes} x i1> splat (i1 true), {vector} poison)

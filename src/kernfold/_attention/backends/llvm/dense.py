@@ -11,8 +11,8 @@ from jax import Array
 
 from kernfold._attention.backends.base import AttentionBackend, Inputs, Job, Pull
 from kernfold._attention.backends.llvm import launches
-from kernfold._attention.backends.llvm.kernels.base import FEW_ROWS, Spec
 from kernfold._attention.backends.llvm.kernels.pairs import Captured
+from kernfold._attention.backends.llvm.kernels.spec import FEW_ROWS, Spec
 from kernfold._attention.problems.band import Band
 from kernfold._core.dispatch.backend import Config
 from kernfold._core.options import Options

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from kernfold._attention.backends.llvm.kernels.backward import Backward
-from kernfold._attention.backends.llvm.kernels.base import FEW_ROWS, Kernel, Spec
+from kernfold._attention.backends.llvm.kernels.base import Kernel
 from kernfold._attention.backends.llvm.kernels.decode import Decode
 from kernfold._attention.backends.llvm.kernels.forward import Forward
+from kernfold._attention.backends.llvm.kernels.spec import FEW_ROWS, Spec
 from kernfold._attention.backends.llvm.kernels.sums import SHARE, AddCopies, Merge
 from kernfold._attention.problems.dense import Attention, Shape
 from kernfold._core.codegen import llvm
@@ -34,7 +35,8 @@ _BLOCKS, _MIN_HEIGHT, _MIN_SPLIT = 16, 128, 256
 _BLOCK_FLOATS = 1 << 16
 # The blocks' copies of the tables' cotangents have so many entries in all, unless there are only two.
 _COPIED_ENTRIES = 1 << 24
-_DECODE_TILE = 32
+# A decode prefetches one head's tile ahead.
+_DECODE_TILE = 64
 _KERNELS: dict[str, type[Kernel]] = {
     "attention_forward": Forward,
     "attention_decode": Decode,

@@ -9,8 +9,8 @@ from jax import Array
 
 from kernfold._attention.backends import storage
 from kernfold._attention.backends.llvm import launches
-from kernfold._attention.backends.llvm.kernels.base import Pages, Spec
 from kernfold._attention.backends.llvm.kernels.pairs import Captured
+from kernfold._attention.backends.llvm.kernels.spec import Pages, Spec
 from kernfold._attention.backends.storage import Operands
 from kernfold._attention.backends.turboquant import TurboQuantPages
 from kernfold._attention.problems.paged import Paged

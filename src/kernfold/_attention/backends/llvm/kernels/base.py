@@ -1,4 +1,4 @@
-"""What the kernels share: where a sequence's queries and keys lie, which of them meet, and the online softmax.
+"""What the kernels share: where a sequence's queries and keys lie, and which of them meet.
 
 A kernel works for one KV head at a time. Its rows are a sequence's tokens times the query heads that share that head.
 """
@@ -12,65 +12,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernfold._attention.backends.llvm.kernels.pairs import TRUE, Pairs, at
+from kernfold._attention.backends.llvm.kernels.pairs import TRUE, at
+from kernfold._attention.backends.llvm.kernels.softmax import Softmax
+from kernfold._attention.backends.llvm.kernels.spec import Spec
 from kernfold._attention.problems.band import Band
 from kernfold._attention.problems.dense import COLUMN, ROW, H, N, dot
-from kernfold._attention.problems.paged import Layout
-from kernfold._core.codegen import gemm
 from kernfold._core.codegen.rows import RowWriter, entry
-from kernfold._core.codegen.vector_math.exponentials import decay
 from kernfold._core.codegen.vector_math.floats import bits_of, from_bits, pattern
 from kernfold._core.codegen.vectors import Component, long
 from kernfold._core.codegen.writer import Buffer, Signature, int32
 from kernfold._core.ir import graph
 from kernfold._core.ir.graph import Node, Operand, apply, where
-from kernfold._core.runtime.cpu import Processor
 from kernfold._core.sizes import ceil_div
 
 FLOAT = "float32"
-# A sequence with no more rows than this has its keys in the lanes, and any other has its rows there.
-FEW_ROWS = 16
 # Vectors that are copied one by one are prefetched so many ahead.
 AHEAD = 8
-# A pair that is left out has this weight. No other has its bits, so a careful product can pass it by.
-LEFT_OUT = -0.0
 ZERO, ONE, FALSE = graph.const(0, FLOAT), graph.const(1, FLOAT), ~TRUE
-
-
-class Pages(NamedTuple):
-    size: int
-    layout: Layout
-    nan_mark: tuple[int, ...]
-    is_decode: bool
-
-
-class Spec(NamedTuple):
-    """All that a kernel's text depends on, besides the dtypes of its arguments."""
-
-    processor: Processor
-    pairs: Pairs
-    group: int
-    width: int
-    value_width: int
-    tile: int  # of keys
-    few_rows: int  # The most that a sequence with few rows has, or 0 if there is no such sequence.
-    pages: Pages | None = None
-    # For each table whose cotangent is wanted, whether pairs share its entries.
-    summed: tuple[tuple[int, bool], ...] = ()
-
-    @property
-    def lanes(self) -> int:
-        return self.processor.vector_bytes // 4
-
-    @property
-    def block(self) -> gemm.Block:
-        # Two long vectors fill the units as well as three do, and leave fewer rows idle.
-        return gemm.register_block(self.processor.vector_registers, 2 if self.lanes > 8 else 3)._replace(unroll=1)
-
-    @property
-    def panel(self) -> int:
-        """The rows in a block of registers."""
-        return self.block.vectors * self.lanes
 
 
 class Sequence(NamedTuple):
@@ -92,14 +50,6 @@ class Row(NamedTuple):
     end: Node
 
 
-class Softmax(NamedTuple):
-    """A row's online softmax. Its sums of values are kept times `scale`, so that they cannot overflow."""
-
-    shift: Node
-    total: Node
-    scale: Node  # a power of 2 under 1 / total
-
-
 def least(a: Operand, b: Operand) -> Node:
     return apply("minimum", a, b)
 
@@ -114,20 +64,6 @@ def narrow(value: Node) -> Node:
 
 def rounded_up(length: Node, step: int) -> Node:
     return (length + (step - 1)) // step * step
-
-
-def is_wild(values: Node) -> Node:
-    return ~(apply("abs", values) < math.inf)
-
-
-def skipping(weight_is_first: bool) -> gemm.Step:
-    """The step of a careful product, in which a pair that is left out adds nothing, even with a value of NaN."""
-
-    def step(a: Node, b: Node, total: Node, r: int, u: int) -> Node:
-        is_left_out = bits_of(a if weight_is_first else b).eq(pattern(LEFT_OUT, FLOAT))
-        return where(is_left_out, total, apply("fma", a, b, total))
-
-    return step
 
 
 class Kernel:
@@ -316,19 +252,7 @@ class Kernel:
     def first_softmax(self, sequence: Sequence, row: Row, split: Node) -> Softmax:
         """The first split has the sink. NaN in its place spoils all that a lost sequence gives."""
         sink = where(sequence.is_lost, math.nan, where(split > 0, -math.inf, at(self.pairs.sink, row.indices)))
-        shift = greatest(sink, float(np.finfo(FLOAT).min))
-        return Softmax(shift, where(sink.eq(-math.inf), 0, sink - shift + 1), ONE)
-
-    def raised(self, old: Softmax, shift: Node) -> tuple[Softmax, Node]:
-        """The state with a greater shift and room for a tile's weights, and the factor that its sums need."""
-        rescale = self.weight(old.shift, shift)
-        total = old.total * rescale
-        exponent = apply("bitwise_and", bits_of(total + self.spec.tile), pattern(math.inf, FLOAT))
-        scale = from_bits(pattern(2.0**126, FLOAT) - exponent)
-        return Softmax(shift, total, scale), rescale * (scale / old.scale)
-
-    def weight(self, logit: Node, shift: Node) -> Node:
-        return decay((logit - shift) * self.pairs.factor)
+        return Softmax.of(sink)
 
     def result_row(self, sequence: Sequence, row: Row, split: Node) -> Node:
         """A row's place in the results, which are (splits, tokens, H)."""

@@ -8,19 +8,9 @@ from __future__ import annotations
 
 import math
 
-from kernfold._attention.backends.llvm.kernels.base import (
-    FALSE,
-    FLOAT,
-    LEFT_OUT,
-    ZERO,
-    Kernel,
-    Sequence,
-    Softmax,
-    least,
-    rounded_up,
-    skipping,
-)
+from kernfold._attention.backends.llvm.kernels.base import FALSE, FLOAT, ZERO, Kernel, Sequence, least, rounded_up
 from kernfold._attention.backends.llvm.kernels.pairs import TRUE
+from kernfold._attention.backends.llvm.kernels.softmax import LEFT_OUT, Softmax, skipping, weight
 from kernfold._core.codegen import gemm
 from kernfold._core.codegen.vectors import long
 from kernfold._core.codegen.writer import Buffer, int32
@@ -133,12 +123,13 @@ class Decode(Kernel):
                 logit = where(first + writer.lane < count, logit, -math.inf)
                 writer.store(weights, long(first), logit)
                 writer.update(running, "fast_maximum", logit)
-            state, factor = self.raised(old, writer.across("fast_maximum", writer.read(running)))
+            shift = writer.across("fast_maximum", writer.read(running))
+            state, factor = old.raised(shift, self.pairs.factor, self.spec.tile)
             writer.store_scalar(self._factors, r, factor)
             writer.write(running, ZERO)
             with writer.loop(int32(0), count, int32(lanes)) as first:
                 logit = writer.vector(weights, first)
-                p = self.weight(logit, state.shift)
+                p = weight(logit, state.shift, self.pairs.factor)
                 counts = self.counts(row, start + least(first + writer.lane, count - 1), logit, {})
                 writer.store(weights, long(first), where(counts, p * state.scale, LEFT_OUT))
                 writer.update(running, "add", p)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from kernfold._attention.backends.llvm.kernels.base import LEFT_OUT, ZERO, Sequence, Softmax, least, narrow
+from kernfold._attention.backends.llvm.kernels.base import ZERO, Sequence, least, narrow
 from kernfold._attention.backends.llvm.kernels.panels import Panels, Rows, Visit
+from kernfold._attention.backends.llvm.kernels.softmax import LEFT_OUT, Softmax, weight
 from kernfold._core.codegen.vectors import long
 from kernfold._core.codegen.writer import int32
 from kernfold._core.ir.graph import Node, apply, where
@@ -89,14 +90,14 @@ class Forward(Panels):
 
         new = []
         for r, (local, state) in enumerate(zip(running, old, strict=True)):
-            raised, factor = self.raised(state, writer.read(local))
+            raised, factor = state.raised(writer.read(local), self.pairs.factor, self.spec.tile)
             writer.store(memory["factors"], long(r * self.lanes), factor)
             writer.write(local, ZERO)
             new.append(raised)
         with writer.count(visit.length) as key:
             for r, (row, local, state) in enumerate(zip(rows, running, new, strict=True)):
                 logit = writer.vector(logits, place := self.pair(key, r))
-                p = self.weight(logit, state.shift)
+                p = weight(logit, state.shift, self.pairs.factor)
                 counts = self.counts(row, visit.first + key, logit, self.lookups(memory, place))
                 writer.store(logits, place, where(counts, p * state.scale, LEFT_OUT))
                 writer.update(local, "add", p)

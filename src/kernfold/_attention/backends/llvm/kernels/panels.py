@@ -11,20 +11,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kernfold._attention.backends.llvm.kernels.base import (
-    AHEAD,
-    FALSE,
-    FLOAT,
-    Kernel,
-    Row,
-    Sequence,
-    Spec,
-    greatest,
-    is_wild,
-    least,
-    skipping,
-)
+from kernfold._attention.backends.llvm.kernels.base import AHEAD, FALSE, FLOAT, Kernel, Row, Sequence, greatest, least
 from kernfold._attention.backends.llvm.kernels.pairs import at, reads
+from kernfold._attention.backends.llvm.kernels.softmax import is_wild, skipping
+from kernfold._attention.backends.llvm.kernels.spec import Spec
 from kernfold._attention.problems.dense import COLUMN, H, dot
 from kernfold._core.codegen import gemm
 from kernfold._core.codegen.rows import RowWriter

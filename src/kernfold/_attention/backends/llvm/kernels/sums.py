@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kernfold._attention.backends.llvm.kernels.base import FLOAT, ZERO, Kernel, greatest, least, narrow
+from kernfold._attention.backends.llvm.kernels.softmax import weight
 from kernfold._core.codegen.vectors import long
 from kernfold._core.codegen.writer import int32
 from kernfold._core.ir import graph
@@ -26,8 +27,10 @@ class Merge(Kernel):
         def own(split: Node) -> Node:
             return place + long(split) * self.sizes["all_tokens"] * self.heads
 
-        def weight(split: Node) -> Node:
-            return self.weight(writer.scalar(shifts, own(split)), shift) * writer.scalar(totals, own(split))
+        def mass(split: Node) -> Node:
+            return weight(writer.scalar(shifts, own(split)), shift, self.pairs.factor) * writer.scalar(
+                totals, own(split)
+            )
 
         running = writer.holding(writer.scalar(shifts, place))
         with writer.count(splits) as split:
@@ -35,10 +38,10 @@ class Merge(Kernel):
         shift = writer.first_lane(writer.read(running))
         writer.write(running, ZERO)
         with writer.count(splits) as split:
-            writer.update(running, "add", weight(split))
+            writer.update(running, "add", mass(split))
         total = writer.first_lane(writer.read(running))
         with writer.count(splits) as split:
-            share = where(total.eq(0), 0, weight(split) / total)
+            share = where(total.eq(0), 0, mass(split) / total)
             with self.chunks(width) as first:
                 part, so_far = (self.load_part(out, width, each, first) for each in (own(split), place))
                 self.store_part(out, width, place, first, apply("fma", part, share, where(split > 0, so_far, 0)))
