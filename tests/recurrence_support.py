@@ -16,7 +16,8 @@ def operation(model):
 
 
 def is_token(name, array):
-    return name not in (*_WEIGHTS, "initial_state") and array.ndim > 1
+    """The convolution's w has two axes, and RWKV's more."""
+    return name not in (*_WEIGHTS, "initial_state") and array.ndim > (2 if name == "w" else 1)
 
 
 def on_tokens(function, arguments):
@@ -42,6 +43,9 @@ def inputs(model, batch=2, length=37, *, states=None, heads=(2, 2, 4), size=5, w
         shares = [0.2, 0.2, 0.2, 0.2, 0.04, 0.04, 0.04, 0.04, 0.04] if harsh else None
         return -rng.choice(strengths, shape, p=shares).astype("float32")
 
+    if name == "causal_conv1d":
+        state = draw(states, size - 1, width)
+        return {"x": tokens(width), "w": draw(size, width), "bias": draw(width), "initial_state": state}
     if name == "rwkv4":
         width *= 2
         rates = np.resize(np.float32([-np.inf, -9, -1, 3, 50, np.inf]), width) if harsh else draw(width) - 1
@@ -77,6 +81,8 @@ def ours(model, **keywords):
     """A function of the arguments that gives the output and the state."""
     if model in ("selective_scan", "ssd"):
         keywords["dt_softplus"] = True
+    if model == "causal_conv1d":
+        keywords["activation"] = "silu"
     return lambda arguments: operation(model)(**arguments, **keywords, return_state=True)
 
 
@@ -123,9 +129,22 @@ def _rwkv4_step(state, x):
     return jnp.concatenate([sums * jnp.exp(-shift), shift[None]]), (numerator + own * x["v"]) / (denominator + own)
 
 
+def _convolution_step(state, x):
+    total = x["bias"] + jnp.einsum("wc,wc->c", state, x["w"][:-1]) + x["x"] * x["w"][-1]
+    return jnp.vstack([state, x["x"]])[1:], total / (1 + jnp.exp(-total))
+
+
+def with_unit_vectors(function):
+    """The definition of `normalize_qk`."""
+    return lambda x: function(
+        x | {name: x[name] / jnp.sqrt((x[name] ** 2).sum(-1, keepdims=True) + 1e-6) for name in "qk"}
+    )
+
+
 def definition(arguments, segment_ids=None, is_used=None):
     """The output and the state. Tokens at which `is_used` is false are passed over."""
-    step = _rwkv4_step if "time_first" in arguments else _mamba_step if "dt" in arguments else _matrix_step
+    steps = {"time_first": _rwkv4_step, "dt": _mamba_step, "bias": _convolution_step}
+    step = next((step for name, step in steps.items() if name in arguments), _matrix_step)
     tokens = {name: array for name, array in arguments.items() if is_token(name, array)}
     shape = next(iter(tokens.values())).shape[:2]
     restarts = np.zeros(shape, bool) if segment_ids is None else np.diff(segment_ids, prepend=segment_ids[:, :1]) != 0

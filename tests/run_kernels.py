@@ -219,11 +219,23 @@ def losses():
     in_jax("pallas", tied, *halves((131, 77), (1032, 77), (1032,)))
 
 
-def recurrences(*models, length=71):
+def recurrences(*models, length=71, **keywords):
     for model in models:
         arguments = recurrence_support.inputs(model, 1, length, heads=(1, 1, 2), size=24, width=40)
         arguments |= {name: arguments[name].astype("bfloat16") for name in "qrkvx" if name in arguments}
-        in_jax("triton", recurrence_support.ours(model), arguments, gradients=length > 8)
+        in_jax("triton", recurrence_support.ours(model, **keywords), arguments, gradients=length > 8)
+
+
+def convolution():
+    x, w, pool = (
+        np.random.default_rng(0).standard_normal(shape, "float32") for shape in [(1, 71, 50), (4, 50), (3, 3, 50)]
+    )
+    pooled = {"q_starts": np.array([0, 1, 1, 71]), "state_indices": np.array([2, 0, -1])}
+    for state, packing in [(pool, pooled), (pool[:1], {"segment_ids": np.arange(71)[None] // 23})]:
+        call = functools.partial(kf.causal_conv1d, activation="silu", return_state=True, **packing)
+        for gradients in (False, True):
+            arguments = {"x": x, "w": w, "initial_state": state}
+            in_jax("triton", lambda arguments, call=call: call(**arguments), arguments, gradients=gradients)
 
 
 FAMILIES = {
@@ -236,9 +248,11 @@ FAMILIES = {
     },
     "fp8": fp8,
     "chunks": functools.partial(recurrences, "delta_rule:token", "rwkv7"),
+    "parts": functools.partial(recurrences, "delta_rule:token", normalize_qk=True, config={"tokens": 16, "parts": 4}),
+    "convolution": convolution,
     "prefill": prefill,
     "scans": functools.partial(recurrences, "selective_scan", "rwkv4"),
-    "steps": functools.partial(recurrences, "delta_rule:channel", length=3),
+    "steps": functools.partial(recurrences, "delta_rule:channel", "ssd", length=3),
 }
 
 

@@ -9,11 +9,11 @@ import torch
 from recurrence_support import inputs, is_token, ours
 
 from random_cases import oracle
-from random_cases.draws import Backends, scaled
+from random_cases.draws import Backends, on_gpu, scaled
 
 MODELS = (
     *(f"{name}:{form}" for name in ("linear_attention", "delta_rule") for form in ("none", "head", "token", "channel")),
-    *("delta_rule:token", "rwkv6", "rwkv7", "ssd", "ssd", "selective_scan", "rwkv4"),
+    *("delta_rule:token", "rwkv6", "rwkv7", "ssd", "ssd", "selective_scan", "rwkv4", "causal_conv1d"),
 )
 # The operands that set the dtype, and those that a kernel rounds to it.
 _NARROW = ("q", "r", "k", "v", "x", "a", "b", "B", "C")
@@ -54,9 +54,15 @@ def _rwkv4_step(sums, *, k, v, time_decay, time_first):
     return (-time_decay.clamp(max=100).exp()).exp() * sums + k.exp()[:, None] * terms, seen[:, 0] / seen[:, 1]
 
 
+def _convolution_step(state, *, x, w, bias):
+    window = torch.cat([state, x[:, None]], 1)
+    return window[:, 1:], torch.nn.functional.silu((window * w).sum(1) + bias)
+
+
 def _scan(state, arguments, positions, segment_ids=None):
     """The last state, and the output of each of these tokens."""
-    step = _rwkv4_step if "time_first" in arguments else _mamba_step if "dt" in arguments else _matrix_step
+    steps = {"time_first": _rwkv4_step, "dt": _mamba_step, "bias": _convolution_step}
+    step = next((step for name, step in steps.items() if name in arguments), _matrix_step)
     tokens = {name: each.unbind(1) for name, each in arguments.items() if is_token(name, each)}
     fixed = {name: each[None] if name == "log_decay" else each for name, each in arguments.items()}
     outs = {}
@@ -67,7 +73,9 @@ def _scan(state, arguments, positions, segment_ids=None):
     return state, outs
 
 
-def _definition(initial_state, segment_ids=None, q_starts=None, state_indices=None, **arguments):
+def _definition(normalize_qk, initial_state, segment_ids=None, q_starts=None, state_indices=None, **arguments):
+    for name in "qk" if normalize_qk else ():
+        arguments[name] = arguments[name] / ((arguments[name] ** 2).sum(-1, keepdim=True) + 1e-6).sqrt()
     is_rwkv4, length = "time_first" in arguments, arguments["k" if "k" in arguments else "x"].shape[1]
     state = initial_state[:, :2] * initial_state[:, 2:].exp() if is_rwkv4 else initial_state
     if q_starts is None:
@@ -82,8 +90,8 @@ def _definition(initial_state, segment_ids=None, q_starts=None, state_indices=No
     return {"out": torch.stack(list(outs.values()), 1), "state": state}
 
 
-def _fused(model, **arrays):
-    out, state = ours(model)(arrays)
+def _fused(model, keywords, **arrays):
+    out, state = ours(model, **keywords)(arrays)
     if model == "rwkv4":
         # The shift of its state may drift by rounding, since the sums then make up for it.
         state = jnp.stack([state[:, 0] / state[:, 1], jnp.log(state[:, 1]) + state[:, 2]])
@@ -123,12 +131,20 @@ def recurrences(draw):
         "width": draw.one("width", 3, 16, 24, 64, 64, 70, 128),
         "states": sequences + 2 if packing == "pool" else None,
     }
-    fused, backends = oracle.with_gradients(functools.partial(_fused, model)), Backends(draw, None, "triton", "triton")
+    if model == "causal_conv1d":
+        sizes["size"] = draw.one("taps", 2, 4, 4, 8)
+    normalize_qk = ":" in model and draw.chance("normalize_qk", 0.3)
+    keywords = {"normalize_qk": True} if normalize_qk else {}
+    # These sequences are too short to be cut by default.
+    if model != "causal_conv1d" and draw.chance("in parts", 0.3) and on_gpu():
+        keywords["config"] = {"parts": 3}
+    fused = oracle.with_gradients(functools.partial(_fused, model, keywords))
+    backends = Backends(draw, None, "triton", "triton")
 
     def check(draw):
         drawn = inputs(model, items, length, **sizes, harsh=draw.chance("harsh", 0.3), seed=draw.rng.integers(2**30))
         arrays = {name: array.astype(dtype) if name in _NARROW else array for name, array in drawn.items()}
-        if model != "rwkv4":
+        if model not in ("rwkv4", "causal_conv1d"):
             # The others are linear in their values and their state together.
             size = draw.magnitude(dtype)
             arrays |= {name: scaled(arrays[name], size) for name in ("v", "x", "initial_state") if name in arrays}
@@ -152,7 +168,7 @@ def recurrences(draw):
             rng, size = np.random.default_rng(seed), 0 if seed is None else oracle.epsilon(dtype)
             floats = {name: array.astype("float64") for name, array in arrays.items() if oracle.is_float(array)}
             shaken = {name: array * (1 + size * rng.uniform(-1, 1, array.shape)) for name, array in floats.items()}
-            return oracle.evaluate(_definition, arrays | shaken, found)
+            return oracle.evaluate(functools.partial(_definition, normalize_qk), arrays | shaken, found)
 
         return oracle.compare(found, evaluate(), evaluate, dtype, spoiled=spoiled)
 

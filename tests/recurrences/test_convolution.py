@@ -1,12 +1,13 @@
 """`causal_conv1d` against its definition: values, states and every gradient, on each backend."""
 
-import itertools
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import recurrence_support
 from recurrence_support import assert_same, in_float64, with_gradients
 from support import assert_close, need, normal, quick_jit
 
@@ -29,40 +30,17 @@ def way(request):
 
 
 def inputs(batch=2, length=21, channels=36, taps=4, states=None):
-    shapes = (batch, length, channels), (taps, channels), (channels,), (states or batch, taps - 1, channels)
-    return dict(zip(("x", "w", "bias", "initial_state"), normal(*shapes), strict=True))
+    return recurrence_support.inputs("causal_conv1d", batch, length, states=states, size=taps, width=channels)
 
 
-def ours(**keywords):
-    return lambda arguments: kf.causal_conv1d(**arguments, activation="silu", return_state=True, **keywords)
-
-
-def _sequence(x, state, arguments):
-    whole, taps = jnp.concatenate([state, x]), len(state) + 1
-    total = jnp.einsum("twc,wc->tc", whole[np.arange(len(x))[:, None] + np.arange(taps)], arguments["w"])
-    total += arguments["bias"]
-    return total / (1 + jnp.exp(-total)), whole[len(x) :]
+ours = functools.partial(recurrence_support.ours, "causal_conv1d")
 
 
 def definition(segment_ids=None, q_starts=None, state_indices=None):
-    def in_rows(arguments):
-        outs, states = [], []
-        for row, (x, first) in enumerate(zip(arguments["x"], arguments["initial_state"], strict=True)):
-            cuts = [] if segment_ids is None else np.flatnonzero(np.diff(segment_ids[row])) + 1
-            parts = [_sequence(part, first * (at == 0), arguments) for at, part in enumerate(jnp.split(x, cuts))]
-            outs.append(jnp.concatenate([out for out, _ in parts]))
-            states.append(parts[-1][1])
-        return jnp.stack(outs), jnp.stack(states)
-
-    def pooled(arguments):
-        x, pool = arguments["x"][0], arguments["initial_state"]
-        out, starts = 0 * x, range(len(x) + 1) if q_starts is None else q_starts
-        for (start, end), slot in zip(itertools.pairwise(starts), state_indices, strict=True):
-            own, last = _sequence(x[start:end], pool[slot] * (slot >= 0), arguments)
-            out, pool = out.at[start:end].set(own), pool.at[slot].set(last) if slot >= 0 else pool
-        return out[None], pool
-
-    return in_rows if state_indices is None else pooled
+    if state_indices is None:
+        return functools.partial(recurrence_support.definition, segment_ids=segment_ids)
+    starts = range(len(state_indices) + 1) if q_starts is None else q_starts
+    return functools.partial(recurrence_support.pooled_definition, q_starts=starts, state_indices=state_indices)
 
 
 def assert_right(way, arguments, packing, dtype="float32"):

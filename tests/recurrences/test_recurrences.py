@@ -19,6 +19,7 @@ from recurrence_support import (
     ours,
     pooled_definition,
     with_gradients,
+    with_unit_vectors,
 )
 from support import assert_close, need, normal, quick_jit
 
@@ -81,6 +82,68 @@ def test_the_kernels_in_the_interpreter(model):
     arguments = inputs(model, 1, chunk + 3, harsh=True, heads=(1, 1, 4 if model == "selective_scan" else 2))
     found = interpreted(with_gradients(ours(model, config={"tokens": chunk})), arguments)
     assert_same(found, in_float64(with_gradients(definition), arguments))
+
+
+@pytest.mark.parametrize("model", slow_except(["delta_rule:token", "rwkv7", "ssd"], "delta_rule:token"))
+def test_a_sequence_in_parts(model):
+    """Two chunks, a ragged one and none. The decays are mild, so that each part's transition shows."""
+    arguments = inputs(model, 1, 70, heads=(1, 1, 1), size=20)
+    arguments |= {name: arguments[name] / 8 for name in ("log_decay", "w", "A") if name in arguments}
+    found = interpreted(with_gradients(ours(model, config={"tokens": 16, "parts": 4, "warps": 1})), arguments)
+    assert_same(found, in_float64(with_gradients(definition), arguments))
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("is_bare", [False, pytest.param(True, marks=slow)])
+def test_the_step_that_does_all_of_ssd(is_bare, on_gpu):
+    """One token of the four that are unrolled is padding. Steps of e⁻³⁰ meet a rate of -inf."""
+    arguments = inputs("ssd", 2, 3, harsh=True)
+    arguments["dt"][:, 1] -= 30
+    run = (lambda function, x: jax.jit(function)(x)) if on_gpu else interpreted
+    right = in_float64(definition, arguments)
+    if is_bare:
+        z, bias = arguments.pop("z"), arguments.pop("dt_bias")
+        arguments |= {"dt": np.logaddexp(0, arguments["dt"] + bias), "D": np.repeat(arguments["D"][:, None], 3, 1)}
+        right = right[0] / z * (1 + np.exp(-z)), right[1]
+    config = {"tokens": 4}
+    assert_close(
+        run(lambda x: kf.ssd(**x, dt_softplus=not is_bare, return_state=True, config=config), arguments), right
+    )
+
+
+@pytest.mark.parametrize("strength", [pytest.param(0.3, marks=slow), 2, pytest.param(5, marks=slow)])
+def test_channels_whose_decay_is_mild_in_blocks_of_any_size(strength):
+    model = "rwkv6" if strength == 2 else "rwkv7" if strength == 5 else "delta_rule:channel"
+    arguments = inputs(model, 1, 19, heads=(1, 1, 1))
+    arguments |= {name: arguments[name] * strength for name in ("log_decay", "w") if name in arguments}
+    assert_close(interpreted(ours(model, config={"tokens": 16}), arguments), in_float64(definition, arguments))
+
+
+@pytest.mark.parametrize(
+    ("model", "way", "is_huge"),
+    [
+        ("delta_rule:token", {"config": SMALL}, True),
+        ("delta_rule:token", {"config": {"tokens": 16}}, False),
+        pytest.param("linear_attention:channel", {"config": {"tokens": 16}}, False, marks=slow),
+        pytest.param("delta_rule:channel", {"config": {"tokens": 16}}, True, marks=slow),
+        pytest.param("delta_rule:token", {"config": {"tokens": 1}}, True, marks=slow),
+        pytest.param("linear_attention:none", {"backend": "reference"}, True, marks=slow),
+    ],
+)
+def test_normalize_qk(model, way, is_huge):
+    """Beside a vector of zeros, the epsilon shows in a short one. A huge one's squares overflow."""
+    arguments = inputs(model, 1, 19, heads=(1, 1, 2))
+    del arguments["scale"]
+    for name in "qk":
+        arguments[name][0, 3:7] *= np.float32([0, 1e-3, 300, 1e30 if is_huge else 1])[:, None, None]
+    function = with_gradients(ours(model, normalize_qk=True, **way))
+    found = interpreted(function, arguments) if "tokens" in way.get("config", ()) else quick_jit(function)(arguments)
+    right = in_float64(with_gradients(with_unit_vectors(definition)), arguments)
+    # A vector's gradient goes by the inverse of its norm, and the shortest would hide all the others.
+    for name in "qk":
+        norms = np.sqrt((arguments[name].astype("float64") ** 2).sum(-1, keepdims=True) + 1e-6)
+        found[name], right[name] = np.asarray(found[name]) * norms, right[name] * norms
+    assert_same(found, right)
 
 
 @pytest.mark.slow

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from recurrence_support import assert_same, definition, in_float64, inputs, ours, pooled_definition, with_gradients
+from recurrence_support import (
+    assert_same,
+    definition,
+    in_float64,
+    inputs,
+    ours,
+    pooled_definition,
+    with_gradients,
+    with_unit_vectors,
+)
 from support import assert_close, need
 
 import kernfold as kf
@@ -85,6 +94,41 @@ def test_a_state_at_one_end_only(is_given, size, width):
         shape = arguments.pop("initial_state").shape
         functions = ours("delta_rule"), lambda x: definition(x | {"initial_state": jnp.zeros(shape)})
     assert_right(*functions, arguments, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "length", "size", "width"),
+    [
+        ("delta_rule:token", "bfloat16", 1800, 128, 128),
+        ("rwkv7", "bfloat16", 900, 64, 64),
+        ("ssd", "float32", 830, 40, 24),
+        ("linear_attention:channel", "bfloat16", 320, 200, 136),
+    ],
+)
+def test_a_long_sequence_is_cut_into_parts(model, dtype, length, size, width):
+    """One head forgets within a part, and the other keeps its state through all of them."""
+    arguments = rounded(inputs(model, 1, length, size=size, width=width, heads=(1, 1, 2)), dtype)
+    name = next(name for name in ("log_decay", "w", "A") if name in arguments)
+    arguments[name] *= np.float32([10, 0.003]).reshape(2, *[1] * (arguments[name].ndim == 4))
+    assert_right(ours(model, config={"parts": 3}), definition, arguments, dtype)
+
+
+@pytest.mark.parametrize(("batch", "length", "is_cut"), [(1, 9000, True), (1, 900, False), (90, 9000, False)])
+@pytest.mark.jax_only
+def test_only_long_sequences_that_leave_the_gpu_idle_are_cut(batch, length, is_cut):
+    q = jax.ShapeDtypeStruct((batch, length, 2, 64), "bfloat16")
+    assert (kf.explain(kf.linear_attention, q, q, q).kernels[0].config["parts"] > 1) == is_cut
+
+
+@pytest.mark.parametrize(
+    ("model", "length"), [("delta_rule:token", 130), ("delta_rule:channel", 70), ("delta_rule:token", 2)]
+)
+def test_normalize_qk(model, length):
+    arguments = inputs(model, 2, length, size=128, width=64)
+    arguments["k"] *= np.random.default_rng(0).uniform(5, 20, (2, length, 2, 1)).astype("float32")
+    assert_right(
+        ours(model, normalize_qk=True), with_unit_vectors(definition), rounded(arguments, "bfloat16"), "bfloat16"
+    )
 
 
 def test_a_pool_with_prefill_and_decoding():

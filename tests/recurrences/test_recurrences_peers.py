@@ -1,5 +1,6 @@
 """The recurrences against the plain PyTorch code of transformers and of flash-linear-attention, as installed."""
 
+import copy
 import importlib
 import importlib.metadata
 import inspect
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 from recurrence_support import inputs, ours
 from support import assert_close, need, quick_jit, unavailable
+
+import kernfold as kf
 
 
 def compare(model, arguments, theirs):
@@ -86,6 +89,50 @@ def test_qwen3_next_of_transformers():
         return rule(q, k, v, log_decay, beta, 8, initial_state, output_final_state=True)
 
     compare("delta_rule", without(inputs("delta_rule:token"), "scale"), theirs)
+
+
+def gated_delta_net(layer, hidden, states):
+    """Qwen3-Next's layer on kernfold, with the weights, the projections and the norm of transformers' own."""
+    import torch
+
+    *qkv, z, b, a = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(hidden), layer.in_proj_ba(hidden))
+    mixed, w = torch.cat([each.flatten(2) for each in qkv], -1), layer.conv1d.weight[:, 0].T
+    mixed, inputs = kf.causal_conv1d(mixed, w, activation="silu", initial_state=states[0], return_state=True)
+    parts = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
+    q, k, v = (part.reshape(like.shape) for part, like in zip(parts, qkv, strict=True))
+    g = -layer.A_log.exp() * torch.nn.functional.softplus(a + layer.dt_bias)
+    out, state = kf.delta_rule(
+        q, k, v, b.sigmoid(), log_decay=g, normalize_qk=True, initial_state=states[1], return_state=True
+    )
+    return layer.out_proj(layer.norm(out, z).flatten(2)), (inputs, state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_gated_delta_net_layer_of_qwen3_next_in_prefill_and_decoding(device):
+    make_layer = from_transformers("qwen3_next", "Qwen3NextGatedDeltaNet")
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    sizes = {"hidden_size": 24, "linear_key_head_dim": 16, "linear_value_head_dim": 8}
+    config = transformers.Qwen3NextConfig(num_hidden_layers=4, **heads, **sizes)
+    layer, hidden = make_layer(config, 0), torch.randn(2, 73, 24)
+    # Its own rates would forget within a few tokens.
+    layer.A_log.data -= 4
+
+    def with_gradients(layer, out):
+        return [each.detach().cpu().numpy() for each in (out, *torch.autograd.grad((out**2).sum(), layer.parameters()))]
+
+    own, cache = copy.deepcopy(layer).to(device), transformers.DynamicCache(config=config)
+    out, states = gated_delta_net(own, hidden[:, :70].to(device), (None, None))
+    assert_close(with_gradients(own, out), with_gradients(layer, layer(hidden[:, :70])), slack=4)
+    with torch.no_grad():
+        layer(hidden[:, :70], cache)
+        for token in hidden[:, 70:].split(1, 1):
+            out, states = gated_delta_net(own, token.to(device), states)
+            assert_close(out.cpu().numpy(), layer(token, cache).numpy(), slack=4)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kernfold._bench.contest import Case, Contest, Entrant, in_jax, in_torch
+from kernfold._bench.contest import Case, Contest, Entrant, in_float64, in_jax, in_torch, relative_error
 from kernfold._recurrences.backends.reference import Definitions
 from kernfold._recurrences.calls import recurrences
 from kernfold._recurrences.problems import Recurrence
@@ -111,7 +111,7 @@ def _error(model: str, backward: bool, arrays: tuple[Named, Named, Array], found
 
 def _scan(model: str, tokens: Named, weights: Named, cotangent: Array) -> Entrant:
     """Scan the definition in float32, with JAX's own gradient."""
-    definition = Definitions(Recurrence(model, cotangent.shape, "float32", softplus=False), operator.call)
+    definition = Definitions(Recurrence(model, cotangent.shape, "float32"), operator.call)
     state = jax.eval_shape(functools.partial(getattr(recurrences, model), return_state=True), **tokens, **weights)[1]
 
     def scanned(tokens: Named, weights: Named) -> Array:
@@ -126,6 +126,7 @@ def _scan(model: str, tokens: Named, weights: Named, cotangent: Array) -> Entran
 
 
 def _fla(name: str, order: str, backward: bool, tokens: Named, weights: Named, cotangent: Array) -> Entrant:
+    """Its Kimi Delta Attention is told that the gates are bounded, which is its fastest way."""
     import torch
     from torch.utils.dlpack import from_dlpack
 
@@ -134,7 +135,7 @@ def _fla(name: str, order: str, backward: bool, tokens: Named, weights: Named, c
     d_out = from_dlpack(cotangent)
 
     def call() -> Any:
-        out = operation(*operands)[0]
+        out = operation(*operands, **{"safe_gate": True} if name == "kda" else {})[0]
         return torch.autograd.grad(out, operands, d_out) if backward else out
 
     return in_torch(call)
@@ -150,10 +151,31 @@ def _contest(model: str, decay: str, backward: bool, fla: Mapping[str, str], row
 
 
 def _case(
-    name: str, model: str, decay: str = "", backward: bool = True, rows: tuple[int, int] = (4, _TOKENS), **fla: str
+    name: str,
+    model: str,
+    decay: str = "",
+    backward: bool = True,
+    rows: tuple[int, int] = (4, _TOKENS),
+    required: float = 0.9,
+    **fla: str,
 ) -> Case:
     name += ", forward and backward" if backward else ", forward only"
-    return Case(name, 0.9 if fla else 10, functools.partial(_contest, model, decay, backward, fla, rows))
+    return Case(name, required if fla else 10, functools.partial(_contest, model, decay, backward, fla, rows))
+
+
+def _convolution() -> Contest:
+    """The peer negates x, which moves the same bytes as a copy. XLA would drop a copy."""
+    rng = np.random.default_rng(0)
+    x = jax.random.normal(jax.random.key(0, impl="rbg"), (4, _TOKENS, 8192), "bfloat16")
+    w, bias = (jnp.asarray(rng.standard_normal(shape), "bfloat16") for shape in [(4, 8192), (8192,)])
+    call = functools.partial(recurrences.causal_conv1d, activation="silu")
+
+    def error(found: Array) -> float:
+        right = call(x[-1].astype("float32"), w, bias, backend="reference")
+        return relative_error(found[-1], in_float64(right))
+
+    peers = {"a copy": functools.partial(in_jax, operator.neg, x)}
+    return Contest(in_jax(call, x, w, bias), error, _TOLERANCE, peers, 2 * x.nbytes / 1e12, "TB/s")
 
 
 _GATED = "q k v log_decay beta"
@@ -172,4 +194,7 @@ CASES = (
     _case("ssd", "ssd"),
     _case("Gated DeltaNet, B 20 x 777", "delta_rule", "head", rows=(20, 777), gated_delta_rule=_GATED),
     _case("Gated DeltaNet, B 512 x 30", "delta_rule", "head", rows=(512, 30), gated_delta_rule=_GATED),
+    _case("Kimi Delta Attention", "delta_rule", "channel", False, required=1.1, kda=_GATED),
+    _case("Gated DeltaNet, B 1 x 32768", "delta_rule", "head", False, (1, 32768), 1.6, gated_delta_rule=_GATED),
+    Case("causal_conv1d, 8192 channels, 4 taps, forward only", 0.8, _convolution),
 )

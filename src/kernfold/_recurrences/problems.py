@@ -14,6 +14,7 @@ class Recurrence:
     # Whether the caller gave the first state, and takes the last. If not, a kernel need not read zeros, or write what
     # is dropped. Wisdom is stored by the repr, and holds either way.
     ends: tuple[bool, bool] = dataclasses.field(default=(True, True), repr=False)
+    normalize_qk: bool = dataclasses.field(default=False, repr=False)
     silu: bool = dataclasses.field(default=False, repr=False)  # whether the convolution's result goes through it
 
     @property

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from kernfold._core.dispatch.backend import Config, Routine
 from kernfold._core.jax.indexing import searchsorted
-from kernfold._recurrences.backends.pointwise import times
+from kernfold._recurrences.backends.pointwise import pointwise, times
 from kernfold._recurrences.problems import Recurrence
 
 Named = Mapping[str, Array]
@@ -28,6 +28,8 @@ LEAST_SCORE = 2.0**-100
 MOST_RESULT = 2.0**48
 # The most by which the rounding of RWKV-4's shift may move its denominator.
 MOST_DRIFT = 2.0**30
+# `normalize_qk` adds this to the sum of squares.
+NORM_EPSILON = 1e-6
 # A weight that changes no mean, even in float64.
 _LIGHT = 2.0**-64
 
@@ -45,6 +47,14 @@ def mean_log_decay(time_decay: Array) -> Array:
 def finite_rates(rates: Array) -> Array:
     """Mamba's A must stay finite when a step of 0 multiplies it, and when a kernel takes it to base 2."""
     return jnp.where(rates == -jnp.inf, FORGET, rates.clip(float(jnp.finfo(rates.dtype).min) * 0.69))
+
+
+def normalized(vectors: Array) -> Array:
+    """Divide by the norm along the last axis. Long vectors are scaled down first, lest their squares overflow."""
+    factor = 1 / abs(lax.stop_gradient(vectors)).max(-1, keepdims=True).clip(1, 1 / jnp.finfo(vectors.dtype).tiny)
+    vectors *= factor
+    squares = times(vectors, vectors).sum(-1, keepdims=True) + NORM_EPSILON * factor * factor
+    return times(vectors, pointwise(lax.rsqrt, squares))
 
 
 class Packing(NamedTuple):

@@ -23,7 +23,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
-from kernfold._recurrences.backends.base import FORGET, LEAST_SCORE, MOST_RESULT, Named, Pair, repeated
+from kernfold._recurrences.backends.base import FORGET, LEAST_SCORE, MOST_RESULT, Named, Pair, normalized, repeated
 from kernfold._recurrences.backends.chunks import Core
 from kernfold._recurrences.backends.pointwise import pointwise, reading, times
 
@@ -141,6 +141,7 @@ class Matrix(Core):
     precision: str = dataclasses.field(metadata={"static": True})
     lag: int = dataclasses.field(metadata={"static": True})  # of q
     transposed: bool = dataclasses.field(metadata={"static": True})  # whether users see the state as (Dv, D)
+    normalize_qk: bool = dataclasses.field(metadata={"static": True})
 
     def load(self, state: Array) -> Array:
         return state.mT if self.transposed else state
@@ -149,6 +150,7 @@ class Matrix(Core):
         return self.load(state)
 
     def prepare(self, tokens: Named) -> _Chunk:
+        tokens = self._normalized(tokens)
         q, k, v = tokens["q"], tokens["k"], repeated(tokens["v"], self.heads, _HEADS)
         for name in "qkab":
             if name in tokens:
@@ -182,7 +184,8 @@ class Matrix(Core):
         return state, self.scale * out
 
     def step(self, state: Array, token: Named) -> Pair:
-        x, before = {name: repeated(array, self.heads, _HEADS) for name, array in token.items()}, state
+        x = {name: repeated(array, self.heads, _HEADS) for name, array in self._normalized(token).items()}
+        before = state
         if "g" in x:
             # A log decay of -inf drops even a state that has overflowed.
             state = jnp.where(x["g"].mT <= FORGET, 0, times(before, pointwise(jnp.exp, x["g"].mT)))
@@ -190,6 +193,9 @@ class Matrix(Core):
         if "a" in x:
             state += times(x["b"].mT, reading(x["a"], before))
         return state, times(self.scale, reading(x["q"], before if self.lag else state))
+
+    def _normalized(self, tokens: Named) -> Named:
+        return {**tokens, **{name: normalized(tokens[name]) for name in "qk"}} if self.normalize_qk else tokens
 
     def _dot(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=self.precision)

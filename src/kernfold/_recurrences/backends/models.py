@@ -40,7 +40,7 @@ def _matrix(problem: Recurrence, restarts: Array | None, scale: Array, lag: int 
         tokens |= {"g": only(~restarts, decay, FORGET), **early}
     # "high" is TensorFloat-32 on a GPU, which is as exact as 16-bit operands are.
     precision = "highest" if problem.dtype == problem.accumulator else "high"
-    return Model(Matrix(scale, problem.shape[2], precision, lag, transposed=problem.model == "ssd"), tokens)
+    return Model(Matrix(scale, problem.shape[2], precision, lag, problem.model == "ssd", problem.normalize_qk), tokens)
 
 
 def _linear_attention(problem: Recurrence, x: Named, restarts: Array | None) -> Model:

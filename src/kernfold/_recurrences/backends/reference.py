@@ -29,7 +29,13 @@ class Definitions:
     def step(self, state: Array, x: Named) -> Pair:
         name = "mamba" if self.problem.model in ("selective_scan", "ssd") else self.problem.model
         step: Callable[[Array, Named], Pair] = getattr(self, f"_{name}")
+        if self.problem.normalize_qk:
+            x = {**x, **{name: self._normalized(x[name]) for name in "qk"}}
         return step(state, x)
+
+    def _normalized(self, vectors: Array) -> Array:
+        squares = self._times(vectors, vectors).sum(-1, keepdims=True)
+        return self.apply(operator.truediv, vectors, self.apply(jnp.sqrt, squares + base.NORM_EPSILON))
 
     def _times(self, a: Array, b: Array) -> Array:
         return self.apply(operator.mul, a, b)

@@ -99,13 +99,15 @@ def linear_attention(
     *,
     log_decay: Array | None = None,
     scale: float | Array | None = None,
+    normalize_qk: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Any:
     """Gated linear attention (GLA, RetNet): S_t = diag(exp g_t) S_{t-1} + k_t v_tᵀ, and o_t = scale · S_tᵀ q_t.
 
     q and k are (B, T, heads, D), and v is (B, T, heads, Dv). H is the largest of the head counts, and the others
     divide it. `log_decay` g is (H,), (B, T, H) or (B, T, H, D), and `scale` defaults to D ** -0.5. The result is
-    (B, T, H, Dv), and with `return_state` also the last state, float32 (B, H, D, Dv).
+    (B, T, H, Dv), and with `return_state` also the last state, float32 (B, H, D, Dv). With `normalize_qk`, each q
+    and k is first divided by sqrt(Σ x² + 10⁻⁶).
 
     The state starts as `initial_state`, and restarts from 0 wherever `segment_ids` (B, T) changes.
 
@@ -119,7 +121,7 @@ def linear_attention(
     """
     call = _with_heads("linear_attention", "q", q, k, v, scale)
     call.add("log_decay", log_decay, "H", "B T H", "B T H D", optional=True)
-    return call.run("H Dv", "H D Dv", **keywords)
+    return call.run("H Dv", "H D Dv", normalize_qk=call.flag("normalize_qk", normalize_qk), **keywords)
 
 
 @_with_operands(q=2, k=2, v=2)
@@ -131,12 +133,13 @@ def delta_rule(
     *,
     log_decay: Array | None = None,
     scale: float | Array | None = None,
+    normalize_qk: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Any:
     """Gated DeltaNet: S_t = S' + beta_t k_t (v_t - S'ᵀ k_t)ᵀ with S' = diag(exp g_t) S_{t-1}; o_t = scale · S_tᵀ q_t.
 
     q and k are (B, T, heads, D), v is (B, T, heads, Dv), and `beta` is (B, T, H). The rest is as in `linear_attention`.
-    Keys are not normalized here, and the state can grow without bound unless beta · |k|² lies between 0 and 2.
+    The state can grow without bound unless beta · |k|² lies between 0 and 2, so most models set `normalize_qk`.
 
     >>> import jax.numpy as jnp, kernfold as kf
     >>> ones = jnp.ones((1, 3, 1, 1))
@@ -146,7 +149,7 @@ def delta_rule(
     call = _with_heads("delta_rule", "q", q, k, v, scale)
     call.add("beta", beta, "B T H")
     call.add("log_decay", log_decay, "H", "B T H", "B T H D", optional=True)
-    return call.run("H Dv", "H D Dv", **keywords)
+    return call.run("H Dv", "H D Dv", normalize_qk=call.flag("normalize_qk", normalize_qk), **keywords)
 
 
 @_with_operands(_CHANNELS | {"initial_state states": "b.h"}, k=1, v=1)

@@ -11,9 +11,5 @@ from kernfold._recurrences.backends.xla import Xla, XlaConvolution
 from kernfold._recurrences.dispatch.probes import PROBES
 
 _BACKENDS: dict[str, Routine] = {"triton": Triton(fallback=Xla()), "xla": Xla(), "reference": Reference()}
-_CONVOLUTIONS = {
-    "xla": XlaConvolution(),
-    "triton": TritonConvolution(fallback=XlaConvolution()),
-    "reference": Reference(),
-}
+_CONVOLUTIONS = _BACKENDS | {"triton": TritonConvolution(fallback=XlaConvolution()), "xla": XlaConvolution()}
 OPS = {name: Op(name, _CONVOLUTIONS if name == "causal_conv1d" else _BACKENDS, probe) for name, probe in PROBES.items()}

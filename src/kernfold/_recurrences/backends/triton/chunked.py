@@ -27,6 +27,9 @@ from kernfold._recurrences.problems import Recurrence
 # `carry` reads q, k and v by TMA, whose rows must start at multiples of 16 bytes. So here they are not `Strided` but
 # contiguous, and their head dimension is padded to a multiple of this.
 _ALIGNMENT = 8
+# A key's size times the value columns that fit in registers beside rows of a transition.
+_MOST_OFFSETS = 128 * 128
+_JOIN_TILE = 16
 
 
 class _Prepared(NamedTuple):
@@ -50,7 +53,7 @@ class Chunked:
     def __init__(self, sequences: Sequences, config: Config, problem: Recurrence, core: Core, tokens: Named) -> None:
         assert isinstance(core, Matrix)
         self.sequences, self.config, self.core, self.given = sequences, config, core, tokens
-        self.dtype, self.ends = problem.working_dtype, problem.ends
+        self.dtype, self.ends, self.owners = problem.working_dtype, problem.ends, sequences.count * core.heads
         self.by_channel = bool(core.lag) or "a" in tokens or ("g" in tokens and tokens["g"].shape[3] > 1)
         self.feeds, self.is_direct = "beta" in tokens or "a" in tokens, "beta" not in tokens
         self.tokens = {
@@ -91,7 +94,9 @@ class Chunked:
         d_like = tuple(self._each_token(x.shape[3], x.dtype, name in self.tokens) for name, x in like.items())
         inputs = [(fed, states), (d_out, d_fed if self.is_direct else d_v, d_states)]
         results = [d_like, self._each_token(1, "float32"), InPlace(flags)]
-        found, d_scale, flags = self._each_chunk("gradients", inputs, results, crowded=not self.feeds)
+        found, d_scale, flags = self._each_chunk(
+            "gradients", inputs, results, crowded=not self.feeds and "g" not in self.tokens
+        )
         changes = dict(zip((*MATRIX_TOKENS, "scale"), (*found[:2], d_v, *found[2:], d_scale), strict=True))
         wide = _aligned(first, (2, 3))
         *found, d_scale, d_first = self.steps.backward_again(flags, wide, d_out, d_last, changes, [d_first])
@@ -106,12 +111,11 @@ class Chunked:
         return output((*self.sequences.rows, self.core.heads, width), dtype) if is_needed else None
 
     def _each_chunk(self, name: str, inputs: list[Any], results: list[Any], crowded: bool) -> Any:
-        """`crowded` says that without a decay the kernel would take just too many registers for a third program."""
+        """`crowded` says that the kernel would take just too many registers for a third program."""
         inputs = [tuple(self.tokens.get(name) for name in MATRIX_TOKENS), self.core.scale, *inputs]
         constants = self.constants | {"DK_TILE": _step(self.dk, self.config["channels"])}
         source = self.sequences.source(constants, "matmuls", "by_channel" if self.by_channel else "by_head")
-        is_limited = crowded and self.dtype == "bfloat16" and "g" not in self.tokens
-        registers = triton.THIRD_OF_REGISTERS if is_limited else None
+        registers = triton.THIRD_OF_REGISTERS if crowded and self.dtype == "bfloat16" and not self.by_channel else None
         # A warp takes 16 tokens, which are the rows of one tensor-core instruction.
         programs, warps = self.sequences.max_chunks * self.core.heads, self.sequences.chunk // 16
         return self.sequences.launch(Kernel(source, name, programs, warps, 1, registers), inputs, results)
@@ -132,28 +136,53 @@ class Chunked:
 
     def _carry(self, prepared: _Prepared, values: Array, first: Array, reverse: bool, saving: bool) -> list[Array]:
         """Return the output, what was fed, the state before each chunk, the last state and the flags."""
-        sides = dict(zip("QRKB", prepared.sides, strict=True))
-        tile, (has_first, has_last) = self.dv_tile, self.ends[:: -1 if reverse else 1]
-        constants = self.constants | {
-            **{f"{name}_HEADS": 1 if side is None else side.shape[2] for name, side in sides.items()},
-            **{"HAS_Q": sides["Q"] is not None, "HAS_K": sides["K"] is not None},
-            **{"V_HEADS": values.shape[2], "DV_TILE": tile, "REVERSE": reverse},
-            **{"HAS_FIRST": has_first, "HAS_LAST": has_last},
-        }
+        tile, parts, (has_first, has_last) = self.dv_tile, self.config["parts"], self.ends[:: -1 if reverse else 1]
+        constants = self._of_carry(prepared, values, reverse) | {"DV_TILE": tile, "IN_PARTS": parts > 1}
+        constants |= {"HAS_FIRST": has_first, "HAS_LAST": has_last}
         states = output((self.sequences.max_chunks, self.core.heads, self.padded_dv, self.dk), self.dtype)
         results = (
             self._each_token(self.dv, self.dtype),
-            self._each_token(self.dv, self.dtype, saving and self.feeds and sides["Q"] is not None),
+            self._each_token(self.dv, self.dtype, saving and self.feeds and prepared.sides[0] is not None),
             states if saving else None,
         )
-        flags = output((self.sequences.count * self.core.heads, self.padded_dv // tile), "float32")
-        source = self.sequences.source(constants, "matmuls", "carry")
-        kernel = Kernel(source, "carry", flags.shape[0] * flags.shape[1], self.config["warps"], self._stages(tile))
+        flags: Output | InPlace = output((self.owners, self.padded_dv // tile), "float32")
+        firsts, last = first if has_first else None, Output.like(first) if has_last else None
+        if parts > 1:
+            firsts, cleared = self._before_parts(prepared, values, firsts, reverse, flags)
+            flags = InPlace(cleared)
+        source, programs = self.sequences.source(constants, "matmuls", "carry"), self.padded_dv // tile * parts
+        kernel = Kernel(source, "carry", self.owners * programs, self.config["warps"], self._stages(tile))
         # `saving` is no constant, or a gradient would compile the forward kernel a second time.
-        inputs = [int(saving), *prepared[:3], values, prepared.whole, first if has_first else None]
-        last = output(first.shape, first.dtype) if has_last else None
+        inputs = [int(saving), parts, *prepared[:3], values, prepared.whole, firsts]
         found, *rest = self.sequences.launch(kernel, inputs, [results, last, flags])
         return [*found, *rest]
+
+    def _of_carry(self, prepared: _Prepared, values: Array, reverse: bool) -> dict[str, Any]:
+        sides = dict(zip("QRKB", prepared.sides, strict=True))
+        return self.constants | {
+            **{f"{name}_HEADS": 1 if side is None else side.shape[2] for name, side in sides.items()},
+            **{"HAS_Q": sides["Q"] is not None, "HAS_K": sides["K"] is not None},
+            **{"V_HEADS": values.shape[2], "REVERSE": reverse},
+        }
+
+    def _before_parts(
+        self, prepared: _Prepared, values: Array, first: Array | None, reverse: bool, flags: Output | InPlace
+    ) -> list[Array]:
+        """Return the state before each part of each sequence, and cleared flags."""
+        parts, size, warps, other_way = self.config["parts"], self.padded_dk, self.config["warps"], prepared.reversed()
+        rows, columns = min(size, 16 * warps), min(padded(self.dv), _MOST_OFFSETS // max(size, 128))
+        constants = self._of_carry(other_way, values, not reverse) | {"HAS_K": False, "HAS_FIRST": first is not None}
+        constants |= {"MATRIX_TILE": rows, "OFFSET_TILE": columns, "JOIN_TILE": _JOIN_TILE}
+        source, count = self.sequences.source(constants, "matmuls", "carry", "parts"), self.owners * (parts - 1)
+        programs = count * (size // rows) * ceil_div(self.dv, columns)
+        found = self.sequences.launch(
+            Kernel(source, "transitions", programs, warps, self._stages(self.dv_tile)),
+            [parts, *other_way[:3], values, prepared.whole],
+            [output((count, size, size), "float32"), output((count, self.dk, self.dv), "float32")],
+        )
+        join = Kernel(source, "join", self.owners * ceil_div(self.dv, _JOIN_TILE), max(1, min(size // 16, 8)), 1)
+        firsts = output((self.owners * parts, self.dk, self.dv), "float32")
+        return self.sequences.launch(join, [parts, *found, first], [firsts, flags])
 
     def _stages(self, tile: int) -> int:
         """Count the pipeline stages that fit in shared memory, since finding that out by compiling is slow."""

@@ -5,32 +5,31 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from kernfold._core.codegen.triton import padded
 from kernfold._core.dispatch.backend import Config
-from kernfold._core.dispatch.kernel_routine import TritonRoutine
 from kernfold._core.jax.pullback import with_kernels
 from kernfold._core.runtime.launch import InPlace, Kernel, Output, Strided
 from kernfold._core.sizes import ceil_div
-from kernfold._recurrences.backends.base import Inputs, Pair, RecurrenceRoutine
+from kernfold._recurrences.backends.base import Inputs, Pair
 from kernfold._recurrences.backends.convolution import convolved, last_inputs
-from kernfold._recurrences.backends.triton.sequences import Sequences, output, why_not_in_float32
+from kernfold._recurrences.backends.triton.routine import InTriton
+from kernfold._recurrences.backends.triton.sequences import Sequences, output
 from kernfold._recurrences.problems import Recurrence
 
 _MOST_TAPS = 8
 _UNROLL = 8
 
 
-class TritonConvolution(TritonRoutine, RecurrenceRoutine):
+class TritonConvolution(InTriton):
     choices = {"tokens": (8, 16, 32, 64, 128), "columns": (32, 64, 128, 256, 512, 1024), "warps": (1, 2, 4, 8)}
 
     def why_unsupported(self, problem: Recurrence, inputs: Inputs) -> str | None:
         if inputs.weights["w"].shape[0] > _MOST_TAPS:
             return f"w has more than the {_MOST_TAPS} taps that fit its registers"
-        return why_not_in_float32(problem, inputs.states)
+        return super().why_unsupported(problem, inputs)
 
     def configure(self, problem: Recurrence, inputs: Inputs) -> Config:
         """A long chunk reads few tokens twice, and short ones fill the card."""
@@ -44,17 +43,13 @@ class TritonConvolution(TritonRoutine, RecurrenceRoutine):
         general = functools.partial(super().run, problem, config)
         if inputs.is_empty(problem) or not inputs.states.size:
             return general(inputs)
-        fused = jax.custom_jvp(
-            functools.partial(self.or_else, problem, functools.partial(self._fused, problem, config))
-        )
-        fused.defjvp(lambda primals, tangents: jax.jvp(general, primals, tangents))
-        return fused(inputs)
+        return self.unless_differentiated(problem, functools.partial(self._fused, problem, config), general, inputs)
 
     def _fused(self, problem: Recurrence, config: Config, inputs: Inputs) -> Pair:
         packing, states = inputs.packing, inputs.states
         last = InPlace(states) if packing else Output.like(states) if problem.ends[1] else None
         out, last = self._forward(problem, config, inputs, packing.slot_table() if packing else None, last)
-        return self._sequences(problem, config, inputs).used(out), states if last is None else last
+        return out, states if last is None else last
 
     def scan(self, problem: Recurrence, config: Config, inputs: Inputs) -> Pair:
         def plain(integers: Any, floats: Any) -> Array:
@@ -88,10 +83,10 @@ class TritonConvolution(TritonRoutine, RecurrenceRoutine):
         total = d_filter.sum(0)
         found = {"w": total[:-1], "bias": total[-1]}
         d_weights = {name: found[name].astype(weight.dtype) for name, weight in weights.items()}
-        return {"x": sequences.used(d_x)}, d_weights, jnp.zeros_like(states) if d_first is None else d_first
+        return {"x": d_x}, d_weights, jnp.zeros_like(states) if d_first is None else d_first
 
     def _sequences(self, problem: Recurrence, config: Config, inputs: Inputs) -> Sequences:
-        return Sequences(self.launch, self.site, problem.shape[:2], inputs.packing, config["tokens"], least_chunks=1)
+        return Sequences(self.launch, self.site, problem.shape[:2], inputs.packing, config["tokens"], covers_all=True)
 
     def _launch(
         self,
@@ -112,7 +107,7 @@ class TritonConvolution(TritonRoutine, RecurrenceRoutine):
         }
         source = sequences.source(shared | constants, "convolution")
         kernel = Kernel(source, name, sequences.max_chunks * tiles, config["warps"], 1)
-        return sequences.launch(kernel, arguments, results)
+        return sequences.launch(kernel, [(sequences.count, problem.shape[1]), *arguments], results)
 
 
 def _has_first(problem: Recurrence, inputs: Inputs) -> bool:

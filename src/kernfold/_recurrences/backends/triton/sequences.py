@@ -18,9 +18,17 @@ from kernfold._core.jax.indexing import searchsorted
 from kernfold._core.lengths import Length, faster_if_steady, is_multiple
 from kernfold._core.runtime.launch import Kernel, Launcher, Output
 from kernfold._core.sizes import ceil_div
-from kernfold._recurrences.backends.base import FORGET, LEAST_SCORE, MOST_DRIFT, MOST_RESULT, Named, Packing, least_key
+from kernfold._recurrences.backends.base import (
+    FORGET,
+    LEAST_SCORE,
+    MOST_DRIFT,
+    MOST_RESULT,
+    NORM_EPSILON,
+    Named,
+    Packing,
+    least_key,
+)
 from kernfold._recurrences.backends.matrix import Matrix
-from kernfold._recurrences.problems import Recurrence
 
 MATRIX_TOKENS = ("q", "k", "v", "g", "beta", "a", "b")
 
@@ -29,16 +37,11 @@ def output(shape: Sequence[int], dtype: DTypeLike) -> Output:
     return Output(tuple(shape), jnp.dtype(dtype).name)
 
 
-def why_not_in_float32(problem: Recurrence, states: Array) -> str | None:
-    if problem.dtype == "float64":
-        return "it takes float16, bfloat16 and float32, not float64"
-    return f"it takes no pool of {states.dtype.name}" if states.dtype.itemsize < 2 else None
-
-
-def matrix_constants(core: Matrix, tokens: Named) -> dict[str, int]:
+def matrix_constants(core: Matrix, tokens: Named) -> dict[str, Any]:
     dk, dv = tokens["k"].shape[3], tokens["v"].shape[3]
     return {
         **{"HEADS": core.heads, "DK": dk, "DV": dv, "LAG": core.lag},
+        **{"NORMALIZE": core.normalize_qk, "NORM_EPSILON": NORM_EPSILON},
         **{"ROW_STRIDE": 1 if core.transposed else dv, "COLUMN_STRIDE": dk if core.transposed else 1},
         **{"HAS_G": "g" in tokens, "DELTA": "beta" in tokens, "FEEDS": "beta" in tokens or "a" in tokens},
     }
@@ -53,7 +56,8 @@ class Sequences:
     rows: tuple[int, ...]  # B and T
     packing: Packing | None
     chunk: int
-    least_chunks: int = 0  # With 1, an empty sequence gets a program too.
+    # Whether an empty sequence gets a chunk too, and enough chunks are left over for the tokens of no sequence.
+    covers_all: bool = False
 
     @property
     def is_packed(self) -> bool:
@@ -69,9 +73,10 @@ class Sequences:
 
     @property
     def max_chunks(self) -> int:
+        if self.is_packed and self.covers_all:
+            return ceil_div(self.rows[1], self.chunk) + self.count
         if self.is_packed:
-            most = (self.rows[1] + self.count * (self.chunk - 1 + self.least_chunks)) // self.chunk
-            return most if self.least_chunks else min(self.rows[1], most)
+            return min(self.rows[1], (self.rows[1] + self.count * (self.chunk - 1)) // self.chunk)
         return self.count * ceil_div(self.common_length, self.chunk)
 
     @functools.cached_property
@@ -81,7 +86,7 @@ class Sequences:
             return self.common_length
         starts = self.packing.bounds
         stops = jnp.cumsum(
-            jnp.maximum((jnp.diff(starts) + self.chunk - 1) // self.chunk, self.least_chunks), dtype="int32"
+            jnp.maximum((jnp.diff(starts) + self.chunk - 1) // self.chunk, int(self.covers_all)), dtype="int32"
         )
         owners = searchsorted(stops, jnp.arange(self.max_chunks, dtype="int32"), "right")
         return starts, jnp.pad(stops, (1, 0)), owners.clip(max=self.count - 1)

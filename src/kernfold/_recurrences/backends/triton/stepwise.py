@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,24 +27,40 @@ _NUMBER, _ROWS, _COLUMNS, _ONE = range(4)
 _CAREFUL_PROGRAMS, _CAREFUL_ENTRIES, _CAREFUL_OWNERS = 128, 4096, 32
 
 
+class WholeSsd(NamedTuple):
+    """It takes a core's place where the kernel does all of `ssd`. Its tokens are the call's, with x as v."""
+
+    rates: Array
+    dt_bias: Array | None
+    skip: Array | None
+
+
 class Stepwise:
     def __init__(
         self,
         sequences: Sequences,
         config: Config,
         problem: Recurrence,
-        core: Core,
+        core: Core | WholeSsd,
         tokens: Named,
         ends: tuple[bool, bool] = (True, True),
     ) -> None:
         """`ends` says whether the careful path has a first and a last state, as in `Recurrence`."""
         self.sequences, self.config, self.tokens, self.ends = sequences, config, tokens, ends
-        self.weights, self.dtype = tuple(jax.tree.leaves(core)), problem.working_dtype
+        self.weights: tuple[Any, ...] = tuple(jax.tree.leaves(core))
+        self.dtype = problem.working_dtype
         self.dv = values = tokens["v"].shape[3]
         if isinstance(core, Matrix):
             self.file, constants = "matrix_step", matrix_constants(core, tokens) | {"PARTS": 1}
             decay = _ROWS if "g" in tokens and tokens["g"].shape[3] > 1 else _NUMBER
             self.along = dict(zip(MATRIX_TOKENS, (_ROWS, _ROWS, _COLUMNS, decay, _NUMBER, _ROWS, _ROWS), strict=True))
+        elif isinstance(core, WholeSsd):
+            heads, size = problem.shape[2], tokens["B"].shape[3]
+            self.file, self.weights, self.dtype = "ssd_step", tuple(core), problem.dtype
+            self.along = {"C": _ROWS, "B": _ROWS, "v": _COLUMNS, "dt": _NUMBER, "z": _COLUMNS, "count": _ONE}
+            constants = {"HEADS": heads, "DK": size, "PARTS": 1, "ROW_STRIDE": 1, "COLUMN_STRIDE": size}
+            constants |= {"SOFTPLUS": problem.softplus, "HAS_BIAS": core.dt_bias is not None, "HAS_Z": "z" in tokens}
+            constants |= {"SKIPS": 0 if core.skip is None else core.skip.size // heads}
         elif isinstance(core, Selective):
             heads, size, _ = core.rates.shape
             self.file, self.weights, self.dtype = "selective_step", (core.rates.mT,), "float32"

@@ -4,7 +4,7 @@
     inverse = (I + tril((K Kᵀ ∘ Γ) diag(β), -1))⁻¹
 
 With DELTA, -k reads the state, β k writes what is fed back, and `inverse` is the UT transform of the WY representation.
-Otherwise β is 1 and k writes v.
+Otherwise β is 1 and k writes v. The inverse norms of q and k go into the scores and the decays, so no vector is scaled.
 
 Each decay is the exponential of a sum over just the tokens that it spans. Each token's gradient is a sum over just
 the decays that span it, so nothing cancels, and that of a decay of -inf is exactly 0.
@@ -53,19 +53,21 @@ def prepare(lengths, tokens, scale, factors, scores, whole):
     where = own_chunk(lengths)
     if where[1] > 0:
         log_decay, strength, factor = load_decay(g, where), load_strength(beta, where), tl.load(scale)
+        of_q, of_k = inverse_norms(tokens, where)
         qk = with_keys(q, k, where, Q_HEADS)
-        qk *= factor
+        qk *= (of_q * factor)[:, None]
         greatest = tl.max(tl.abs(qk), 1)
         kk = with_keys(k, k, where, K_HEADS) if DELTA else qk
         between, from_start, to_end, over_all = decays(log_decay)
         at = factors + (tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)) * 4
-        tl.store(at, from_start * factor)
+        tl.store(at, from_start * of_q * factor)
+        strength *= of_k
         between *= strength[None, :]
         store_pairs(scores[1 if DELTA else 0], qk * between)
         tl.store(at + (3 if DELTA else 2), to_end * strength)
         if DELTA:
-            tl.store(at + 1, -from_start)
-            store_pairs(scores[3], inverted(-kk * between))
+            tl.store(at + 1, -from_start * of_k)
+            store_pairs(scores[3], inverted(-kk * of_k[:, None] * between))
         tl.store(whole + tl.program_id(0), over_all + nan_if_extreme(greatest, tokens, factor, where))
 
 
@@ -83,13 +85,15 @@ def gradients(lengths, tokens, scale, forward, backward, d_tokens, d_scale, flag
         heads: tl.constexpr = HEADS if DELTA else V_HEADS
         strength = load_strength(beta, where)
         between, from_start, to_end, over_all = decays(load_decay(g, where))
+        of_q, of_k = inverse_norms(tokens, where)
+        between, to_end = between * of_k[None, :], to_end * of_k
 
         # A share is a term times its cotangent, which is the cotangent of its logarithm.
-        d_qk = pair_cotangent(d_out, written, where, heads) * between
+        d_qk = pair_cotangent(d_out, written, where, heads) * of_q[:, None] * between
         pair_shares = d_qk * with_keys(q, k, where, Q_HEADS) * factor
         d_qk = (d_qk * strength[None, :]).to(WORK)
         if DELTA:
-            d_kk = tl.where(j < i, -pair_cotangent(d_fed, fed, where, HEADS) * between, 0.0)
+            d_kk = tl.where(j < i, -pair_cotangent(d_fed, fed, where, HEADS) * of_k[:, None] * between, 0.0)
             pair_shares += d_kk * with_keys(k, k, where, K_HEADS)
             d_kk = (d_kk * strength[None, :]).to(WORK)
             d_strength = tl.sum(pair_shares, 0)
@@ -101,7 +105,7 @@ def gradients(lengths, tokens, scale, forward, backward, d_tokens, d_scale, flag
         for first in range(0, DK, DK_TILE):
             channels = first + tl.arange(0, DK_TILE)
             queries, keys = load(q, where, Q_HEADS, DK, channels), load(k, where, K_HEADS, DK, channels)
-            change = through_state(d_out, states, where, HEADS, channels) * from_start[:, None]
+            change = through_state(d_out, states, where, HEADS, channels) * (from_start * of_q)[:, None]
             start_shares += tl.sum(change * queries.to(tl.float32), 1) * factor
             change = dot(d_qk, keys, change)
             d_factor += tl.sum(change * queries.to(tl.float32), 1)
@@ -112,7 +116,7 @@ def gradients(lengths, tokens, scale, forward, backward, d_tokens, d_scale, flag
                 end_shares += tl.sum(change * keys.to(tl.float32), 1)
             change = change * strength[:, None] + dot(tl.trans(d_qk), queries) * factor
             if DELTA:
-                as_reader = through_state(d_fed, states, where, HEADS, channels) * -from_start[:, None]
+                as_reader = through_state(d_fed, states, where, HEADS, channels) * -(from_start * of_k)[:, None]
                 start_shares += tl.sum(as_reader * keys.to(tl.float32), 1)
                 change = dot(tl.trans(d_kk), keys, dot(d_kk, keys, change + as_reader))
             store(d_k, where, DK, channels, change)
@@ -134,3 +138,4 @@ def gradients(lengths, tokens, scale, forward, backward, d_tokens, d_scale, flag
             store_each(d_g, where, d_log_decay)
             total += d_log_decay
         flag_unless_moderate(flags, lengths, total)
+        through_norms(d_tokens, tokens, where, (of_q, of_k))

@@ -4,7 +4,7 @@
 
 A program has one chunk of one sequence, and TILE of the CHANNELS, which take the place of a head. The window is a tuple
 of the last KEPT = W - 1 inputs, oldest first. UNROLL tokens are loaded at once. No chunk is shorter than the window,
-so only a sequence's first reads its state.
+so only a sequence's first reads its state. `sizes` counts the sequences and the tokens of a packed row.
 """
 
 # ruff: noqa: F821, RUF005
@@ -19,6 +19,14 @@ def own_tokens(lengths):
     start, length, first = sequence(lengths, n)
     channels = tl.program_id(0) % HEADS * TILE + tl.arange(0, TILE)
     return n, start, length, (tl.program_id(0) // HEADS - first) * CHUNK, channels
+
+
+@jit
+def zeros(count: tl.constexpr):
+    found = ()
+    for _each in tl.static_range(count):
+        found = found + (tl.full((TILE,), 0.0, tl.float32),)
+    return found
 
 
 @jit
@@ -97,12 +105,24 @@ def sigmoid(x):
 
 
 @jit
-def convolve(lengths, slots, x, ids, w, bias, first_state, out, last_state):
+def clear_unused(lengths, sizes, array, channels):
+    """The programs that no sequence needs write 0 for the tokens before the first sequence and after the last."""
+    if PACKED:
+        count, total = sizes
+        spare = tl.program_id(0) // HEADS - tl.load(lengths[1] + count)
+        first, end = tl.load(lengths[0]), tl.load(lengths[0] + count)
+        for at in range(tl.maximum(spare, 0) * CHUNK, tl.minimum((spare + 1) * CHUNK, total - end + first)):
+            store_row(array, tl.where(at < first, at, at + end - first), channels, True, zeros(1)[0])
+
+
+@jit
+def convolve(lengths, sizes, slots, x, ids, w, bias, first_state, out, last_state):
     """If IN_PLACE, `last_state` is a pool of states, and `slots` has each sequence's slot and whether it is lost."""
     tokens = x
     n, start, length, done, channels = own_tokens(lengths)
     slot, states = tl.load(slots + 2 * n) if IN_PLACE else n, last_state if IN_PLACE else first_state
     factor = tl.where(tl.load(slots + 2 * n + 1) != 0, float("nan"), 1.0) if IN_PLACE else 1.0
+    clear_unused(lengths, sizes, out, channels)
     if done < length:
         taps, offset = load_filter(w, bias, channels)
         window, end = window_before(done, tokens, ids, states, slot, start, length, channels), done + CHUNK
@@ -122,18 +142,11 @@ def convolve(lengths, slots, x, ids, w, bias, first_state, out, last_state):
 
 
 @jit
-def zeros(count: tl.constexpr):
-    found = ()
-    for _each in tl.static_range(count):
-        found = found + (tl.full((TILE,), 0.0, tl.float32),)
-    return found
-
-
-@jit
-def convolve_back(lengths, x, ids, w, bias, first_state, d_out, d_x, d_first, d_filter):
+def convolve_back(lengths, sizes, x, ids, w, bias, first_state, d_out, d_x, d_first, d_filter):
     """Each chunk has its own cotangent of the taps and the bias. It goes on for KEPT tokens, which read its inputs."""
     tokens, cotangents = x, d_out
     n, start, length, done, channels = own_tokens(lengths)
+    clear_unused(lengths, sizes, d_x, channels)
     taps, offset = load_filter(w, bias, channels)
     end, d_taps, d_window, age = tl.minimum(done + CHUNK, length), zeros(KEPT + 2), zeros(KEPT), KEPT
     if (done < length) | (done == 0):

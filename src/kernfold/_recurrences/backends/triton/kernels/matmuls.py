@@ -48,21 +48,28 @@ def store_pairs(array, values):
 
 
 @jit
-def across_halves(level):
-    """Whether i is in the second half and j in the first of one block of 2, 4, 8... tokens."""
-    i, j = pair_indices()
-    return (i > j) & ((i ^ j) >> level == 1)
+def joined(inverse, lower, distances, first: tl.constexpr, end: tl.constexpr):
+    """Double the size of the blocks that are inverted, at each of a range of levels. `distances` is i ^ j."""
+    for level in tl.static_range(first, end):
+        joint = tl.where(distances >> level == 1, tl.dot(inverse, lower, input_precision=FINER), 0.0)
+        inverse = tl.dot(joint, inverse, inverse, input_precision=FINER)
+    return inverse
 
 
 @jit
 def inverted(lower):
-    """The UT transform, (I - tril(lower, -1))⁻¹, by joining blocks. A series of powers would cancel badly."""
+    """The UT transform, (I - tril(lower, -1))⁻¹, by joining blocks. A series of powers would cancel badly.
+
+    Each warp first inverts its own diagonal block of 16 tokens.
+    """
     i, j = pair_indices()
-    inverse = tl.where(i == j, 1.0, tl.where(across_halves(0), lower, 0.0))
-    for level in range(1, LEVELS):
-        joint = tl.where(across_halves(level), lower, 0.0)
-        inverse = tl.dot(tl.dot(inverse, joint, input_precision=FINER), inverse, inverse, input_precision=FINER)
-    return inverse
+    count: tl.constexpr = CHUNK // 16
+    lower = tl.where(i > j, lower, 0.0)
+    is_own = tl.arange(0, count)[:, None, None, None] == tl.arange(0, count)[None, None, :, None]
+    blocks = tl.sum(tl.where(is_own, tl.reshape(lower, (count, 16, count, 16)), 0.0), 2)
+    distances = tl.arange(0, 16)[None, :, None] ^ tl.arange(0, 16)[None, None, :]
+    inverse = joined(tl.where(distances == 0, 1.0, tl.where(distances == 1, blocks, 0.0)), blocks, distances, 1, 4)
+    return joined(tl.reshape(tl.where(is_own, inverse[:, :, None, :], 0.0), (CHUNK, CHUNK)), lower, i ^ j, 4, LEVELS)
 
 
 @jit
@@ -73,6 +80,54 @@ def inner_products(a, a_heads: tl.constexpr, b, b_heads: tl.constexpr, where, wi
         columns = first + tl.arange(0, step)
         total = dot(load(a, where, a_heads, width, columns), tl.trans(load(b, where, b_heads, width, columns)), total)
     return total
+
+
+@jit
+def diagonal(matrix):
+    i, j = pair_indices()
+    return tl.sum(tl.where(i == j, matrix.to(tl.float32), 0.0), 1)
+
+
+@jit
+def row_products(a, a_heads: tl.constexpr, b, b_heads: tl.constexpr, where):
+    """Return each token's inner product of two vectors of a key's size. Tensor cores waste the least time on it."""
+    return diagonal(inner_products(a, a_heads, b, b_heads, where, DK, DK_STEP))
+
+
+@jit
+def inverse_norm(array, where, heads: tl.constexpr):
+    """It is NaN for a huge vector, which sends the sequence down the careful path."""
+    squares = row_products(array, heads, array, heads, where)
+    return tl.where(squares < MOST_RESULT, tl.rsqrt(squares + NORM_EPSILON), float("nan"))
+
+
+@jit
+def inverse_norms(tokens, where):
+    """Return the factors of each token's q and k."""
+    if NORMALIZE:
+        return inverse_norm(tokens[0], where, Q_HEADS), inverse_norm(tokens[1], where, K_HEADS)
+    else:
+        ones = tl.full((CHUNK,), 1.0, tl.float32)
+        return ones, ones
+
+
+@jit
+def project(changes, array, where, heads: tl.constexpr, factors):
+    along = row_products(changes, HEADS, array, heads, where) * factors * factors
+    tl.debug_barrier()
+    for first in range(0, DK, DK_STEP):
+        columns = first + tl.arange(0, DK_STEP)
+        change, vectors = load(changes, where, HEADS, DK, columns), load(array, where, heads, DK, columns)
+        store(changes, where, DK, columns, change.to(tl.float32) - along[:, None] * vectors.to(tl.float32))
+
+
+@jit
+def through_norms(d_tokens, tokens, where, norms):
+    """The stored cotangents of q and k take the norms for constants. Remove their parts along q and k themselves."""
+    if NORMALIZE:
+        tl.debug_barrier()
+        project(d_tokens[0], tokens[0], where, Q_HEADS, norms[0])
+        project(d_tokens[1], tokens[1], where, K_HEADS, norms[1])
 
 
 @jit

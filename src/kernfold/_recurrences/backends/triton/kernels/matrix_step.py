@@ -25,8 +25,26 @@ def after_decay(state, g):
 
 
 @jit
+def normalized(vector):
+    """Return it with its factor. A huge one is scaled down first, lest its squares overflow."""
+    if NORMALIZE:
+        shrink = tl.where(tl.max(tl.abs(vector), 0, keep_dims=True) > MOST_RESULT, 2.0**-72, 1.0)
+        vector *= shrink
+        factor = tl.rsqrt(read(vector, vector) + NORM_EPSILON * shrink * shrink)
+        return vector * factor, factor * shrink
+    else:
+        return vector, 1.0
+
+
+@jit
+def normalized_back(change, unit):
+    return times(change - times(along_columns(change, unit[0]), unit[0]), unit[1]) if NORMALIZE else change
+
+
+@jit
 def step(state, token, scale):
     q, k, v, g, beta, a, b = token
+    q, k = normalized(q)[0], normalized(k)[0]
     before = state[0]
     after = after_decay(before, g)
     if DELTA:
@@ -52,6 +70,8 @@ def along_columns(d_state, vector):
 def step_back(state, token, scale, d_state, d_out, d_weights):
     """The scale's cotangent comes after the token's, since `gradients` gives it for each token too."""
     q, k, v, g, beta, a, b = token
+    unit_q, unit_k = normalized(q), normalized(k)
+    q, k = unit_q[0], unit_k[0]
     before = state[0]
     decayed = after_decay(before, g)
     seen = before if LAG else step(state, token, scale)[0][0]
@@ -75,4 +95,5 @@ def step_back(state, token, scale, d_state, d_out, d_weights):
     if LAG:
         d_before += times(d_read, q)
     d_q, d_scale = along_rows(d_read, seen), tl.sum(times(d_out, read(seen, q)))
+    d_q, d_k = normalized_back(d_q, unit_q), normalized_back(d_k, unit_k)
     return (d_before,), (d_q, d_k, d_v, d_g, d_beta, d_a, d_b, d_scale), d_weights
