@@ -195,7 +195,7 @@ def quantized():
         with jax.default_device(jax.devices("cpu")[0]):
             weights = jax.device_get(kf.quantize(halves((272, 135)), name, 16))
         in_jax("triton", lambda x, weights=weights: kf.quantized_matmul(x, weights), halves((rows, 272)))
-    for name, rows, activations in ("int4", 3, None), ("mxfp4", 67, None), ("fp8", 300, "fp8"):
+    for name, rows, activations in ("int4", 3, None), ("int4", 27, None), ("mxfp4", 67, None), ("fp8", 300, "fp8"):
         with jax.default_device(jax.devices("cpu")[0]):
             weights = jax.device_get(kf.quantize(halves((1024, 272)), name))
         call = functools.partial(kf.quantized_matmul, qw=weights, activations=activations)

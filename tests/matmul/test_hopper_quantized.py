@@ -57,7 +57,7 @@ def random_weights(name, size, *shape, dtype="float32", index=None):
 
 def keywords_for(tile, **more):
     """Small calls would all get small tiles by default."""
-    config = tile and dict(zip(("rows", "columns", "depth", "warps", "splits"), tile, strict=True))
+    config = tile and dict(zip(("rows", "columns", "depth", "warps", "splits", "teams"), (*tile, 1), strict=False))
     return {"backend": "cuda", "config": config, **more}
 
 
@@ -77,6 +77,12 @@ def product(x, qw, tile=None, **more):
         ("int4", 128, 130, 1024, 512, "float16", "float16", (64, 64, 128, 4, 2)),
         ("int4", 16, 5, 512, 64, "float16", "float32", None),
         ("int4", 64, 2100, 256, 4112, "bfloat16", "float32", None),
+        ("int4", 32, 7, 1160, 9040, "bfloat16", "float32", (8, 64, 128, 8, 1, 4)),
+        ("int4", 128, 27, 1160, 272, "bfloat16", "float32", (32, 128, 128, 16, 3, 2)),
+        ("int4", 64, 70, 1160, 272, "bfloat16", "float32", (64, 128, 64, 8, 2, 2)),
+        ("int4", 128, 12, 1160, 528, "bfloat16", "float32", (16, 96, 64, 8, 2, 4)),
+        ("int8", 64, 5, 1160, 528, "float16", "float16", (8, 192, 128, 8, 1, 2)),
+        ("mxfp4", None, 16, 1160, 528, "bfloat16", None, (16, 96, 128, 8, 5, 4)),
         ("int8", 256, 7, 1160, 528, "bfloat16", "float32", (8, 128, 256, 8, 8)),
         ("int8", None, 20, 520, 80, "float16", "float32", (32, 64, 128, 4, 1)),
         ("int8", 64, 200, 520, 272, "bfloat16", "float32", (192, 128, 64, 8, 1)),
@@ -175,7 +181,7 @@ def test_gathered_rows(rows, is_sorted):
     rng, sizes = np.random.default_rng(0), np.int32([300, 0, 41])
     qw, w = random_weights("int4", 64, 3, 520, 272, index=rng.permutation(520) // 64 if is_sorted else None)
     x, index = normal((50, 520), dtype=jnp.bfloat16), rng.integers(50, size=350, dtype="int32")
-    config = {"rows": rows, "columns": 128, "depth": 128, "warps": 8, "splits": 1, "stages": 3}
+    config = {"rows": rows, "columns": 128, "depth": 128, "warps": 8, "splits": 1, "stages": 3, "teams": 2}
     call = functools.partial(launches.matmul, JaxLauncher("sm_90"), 4, Product("bfloat16", qw._storage), config)
     found = jax.jit(call)(x, qw._arrays, sizes, np.int32(0), index=index)
     assert_close(found, grouped_by_definition(x[index], w, np.zeros((350, 272)), sizes.tolist(), 0)[0], "bfloat16")

@@ -83,7 +83,7 @@ def contest(model: Model, sequences: int, length: int) -> Contest:
         def normal(*shape: int) -> Array:
             return jax.random.normal(next(keys), shape, "bfloat16")
 
-        weights = [kf.quantize(normal(k, n) * (k * model.layers) ** -0.5, "int4", 128) for k, n in shapes]
+        weights = [kf.quantize(normal(k, n) * k**-0.5, "int4", 128) for k, n in shapes]
         pages = tuple(normal(count, _PAGE_SIZE, model.kv_heads, model.head_size) for _ in "kv")
         batch = jnp.arange(count).reshape(-1, sequences).T, jnp.full(sequences, length)
         return weights, pages, normal(model.vocabulary, width), jnp.arange(sequences), batch

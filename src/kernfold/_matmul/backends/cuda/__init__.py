@@ -30,7 +30,8 @@ class Cuda(Launched):
         "columns": tiling.COLUMNS,
         "depth": (64, 128, 256),
         "splits": tiling.SPLITS,
-        "warps": (4, 8),
+        "warps": (4, 8, 16),
+        "teams": (1, 2, 4),
         "stages": range(2, 17),
     }
 

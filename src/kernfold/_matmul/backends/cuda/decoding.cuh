@@ -30,21 +30,22 @@ INLINED void fill_table(unsigned table) {
 // The matrix's scale multiplies the results. Without it, an e4m3 code times an e4m3 scale could pass float16's range.
 constexpr float HEADROOM = SCALE == E4M3 && BITS == 8 ? 4 : 1;
 
+INLINED float scale_of(Two<Scale> scales, int column) {
+  if (SCALE == FLOAT) return widened(scales.of[column]);
+  const unsigned short bytes = (const unsigned short&)scales;
+  if (SCALE == E4M3) return half_of<false>(from_e4m3(bytes), column) / HEADROOM;
+  // The least power is subnormal, and infinity times 0 makes the greatest NaN.
+  const float power = fmaxf(__uint_as_float(unsigned(bytes) << 23 - 8 * column & 0x7f800000), 0x1p-127f);
+  return fmaf(power, 0, power);
+}
+
 // What the weights of one column and one group share. In 16 bits, a float32 scale is the sum of `high` and `low`.
 struct Group {
   float scale, whole, rest;
   Pair high, low, offset, fraction;
 
   INLINED void read(Two<Scale> scales, Two<Zero> zeros, int column) {
-    if constexpr (SCALE == FLOAT) {
-      scale = widened(scales.of[column]);
-    } else {
-      const unsigned byte = widened(scales.of[column]);
-      // The least power is subnormal, and infinity times 0 makes the greatest NaN.
-      const float power = __uint_as_float(max(byte << 23, 1u << 22));
-      scale = SCALE == E8M0 ? fmaf(power, 0, power) : half_of<false>(from_e4m3(byte), 0) / HEADROOM;
-    }
-    float factor = scale;
+    float factor = scale = scale_of(scales, column);
     if (ELEMENT == INTEGER) {
       // The nearest code to the zero point is subtracted exactly, and the rest goes into a multiply-add.
       constexpr float TOP = (1 << BITS) - 1, SHIFT = 0x1p23f;
@@ -104,9 +105,8 @@ INLINED int row_to_load() {
   return IS_ROUNDED ? matrix / 2 * 16 + row / 2 * 4 + (matrix + row / 4) % 2 * 2 + row % 2 : LANE;
 }
 
-// For `unscaled`, an integer code stands in the operand as code / UNIT + BIAS. Beside wgmma, bit operations are faster
-// than arithmetic on pairs.
-constexpr bool IS_SUBNORMAL = ELEMENT == INTEGER && !IS_ROUNDED && X_IS_BF16 && (BITS == 8 || IN_WARP);
+// For `unscaled`, an integer code stands in the operand as code / UNIT + BIAS.
+constexpr bool IS_SUBNORMAL = ELEMENT == INTEGER && !IS_ROUNDED && X_IS_BF16 && BITS == 8;
 constexpr float UNIT = IS_SUBNORMAL ? 64 : 1, BIAS = IS_ROUNDED || IS_SUBNORMAL ? 0 : X_IS_BF16 ? 128 : 1024;
 
 // One operand of codes without their scales.
@@ -124,10 +124,9 @@ INLINED void unscaled(unsigned (&operand)[4], const unsigned* words, unsigned ta
     } else if (BITS == 8) {
       const Pair codes = picked(words[at / 2], X_IS_BF16 ? 0 : BIASES, 0x5250 + at % 2 * 0x101);
       operand[at] = X_IS_BF16 ? times(codes, 0x7f007f00) : codes;
-    } else if (IS_SUBNORMAL) {
-      operand[at] = times(picked(words[0] & 0x0f0f0f0f, words[0] & 0xf0f0f0f0, 0x8480 + 0x101 * at), 0x7d007f00);
     } else {
-      operand[at] = masked_into<0x000f000f>(picked(words[0], words[0] >> 4, 0x400 + 0x101 * at), BIASES);
+      // This pairs rows that are eight apart, which takes the fewest instructions. `sum_rows` does the same to x.
+      operand[at] = masked_into<0x000f000f>(words[0] >> at % 2 * 8 + at / 2 * 4, BIASES);
     }
   }
 }

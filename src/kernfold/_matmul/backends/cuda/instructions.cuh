@@ -72,6 +72,11 @@ INLINED void load_matrices(unsigned* words, unsigned row) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(row) : "memory");
 }
 
+INLINED void store_matrices(unsigned row, unsigned a, unsigned b, unsigned c, unsigned d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               : : "r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
 #define MMA(type) \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
       "{%0, %1, %2, %3};" : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
@@ -88,6 +93,11 @@ INLINED void start_copy(unsigned target, const void* source, bool is_read) {
 
 INLINED void start_word_copy(unsigned target, const void* source, bool is_read) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" : : "r"(target), "l"(source), "r"(is_read ? 4 : 0));
+}
+
+// It ends a batch of the thread's copies, and waits until at most so many batches are under way.
+template <int PENDING> INLINED void limit_copies() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 }
 
 struct Barrier {
@@ -143,7 +153,7 @@ INLINED void start_box_copy(unsigned target, const Byte* descriptor, Barrier don
                : : "r"(target), "l"(descriptor), "r"(done.address), "r"(byte), "r"(row), "r"(matrix) : "memory");
 }
 
-// A kernel may start before the one ahead of it ends. Until here, it touches no global memory.
+// A kernel may start before the one ahead of it ends. Until here, it touches nothing that another may be using.
 INLINED void await_earlier_launch() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" : : : "memory");
 }
@@ -154,14 +164,15 @@ INLINED void meet(int barrier, int threads) {
 INLINED void signal(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
-INLINED void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" : : : "memory"); }
+INLINED void show_barriers_to_cluster() { asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory"); }
+INLINED void signal_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" : : : "memory"); }
+INLINED void await_cluster() { asm volatile("barrier.cluster.wait;" : : : "memory"); }
 
-INLINED float4 load_from_block(unsigned address, int rank) {
-  float4 v;
-  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5; "
-               "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address), "r"(rank) : "memory");
-  return v;
+// The address and the barrier are those of the cluster's block with this rank.
+INLINED void send_to_block(int rank, unsigned address, Barrier done, float4 v) {
+  asm volatile("{ .reg .b32 at, done; mapa.shared::cluster.u32 at, %1, %0; mapa.shared::cluster.u32 done, %2, %0; "
+               "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [at], {%3, %4, %5, %6}, [done]; }"
+               : : "r"(rank), "r"(address), "r"(done.address), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
 }
 
 // This keeps the compiler from moving a register's reads and writes past wgmma's fences and waits.

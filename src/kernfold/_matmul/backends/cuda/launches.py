@@ -19,6 +19,13 @@ _ROUNDING_THREADS = 128
 # A block that rounds x holds a group in its registers, and one that sorts x holds a row in shared memory.
 LONGEST_GROUP, LONGEST_SORTED_ROW = 2**15, 100_000
 
+# A launch has only those that it needs, since each costs the host time. `operands.cuh` says what they are.
+_PARAMETERS = (
+    *("const Byte* x", "const int* index", "const Byte* codes", "const Scale* scales", "const Zero* zeros"),
+    *("const float* tensor_scale", "const int* group_index", "const int* places", "const int* sizes"),
+    *("const int* offset", "int count", "int m", "Byte* out", "Byte* maps", "Byte* prepared", "int* facts"),
+)
+
 Constants = dict[str, object]
 
 
@@ -41,27 +48,28 @@ def matmul(
     m, n, splits = (x if index is None else index).shape[0], problem.width(w), config["splits"]
     matrices = w.codes.shape[0] if groups else 0
     # Each group may end in a tile of its own, and so may the rows before them.
-    tiles = lesser(ceil_div(m, config["rows"]) + matrices + bool(groups), m) * ceil_div(n, config["columns"])
+    tiles = lesser(ceil_div(m, config["rows"]) + matrices + bool(groups), m) * ceil_div(n, block.columns)
     programs = tiles * splits if splits > 1 else lesser(tiles, processors)
-    constants = _of_operands(problem, dtype_name(x), w) | {"MATRICES": matrices, "IS_INDEXED": index is not None}
-    source = _matmul_source(problem, {**config, **block._asdict()}, constants)
-    warps = block.warps + block.copying_warps + block.summing_warps
-    kernel = Kernel(source, "quantized_matmul", programs, warps, 1, cuda_shared_bytes=SHARED_BYTES)
-    prepared = facts = None
+    rows, prepared, facts = (m, storage.rows), None, None
     if problem.activations:
-        kernel, prepared = _rounding(storage, m, constants)._replace(then=kernel), Output((m, storage.rows), "uint8")
+        prepared = Output(rows, "uint8")
         facts = Output((1 + (problem.activations == "int8"), storage.groups, m), "float32")
     elif w.places is not None:
-        kernel, prepared = (
-            _sorting(storage, m, constants)._replace(then=kernel),
-            Output((m, storage.rows), dtype_name(x)),
-        )
-        facts = Output((matrices or 1, storage.rows + 1), "int32")
-    maps = Output((programs, 256), "uint8") if block.by_tma else None
-    arguments = x, index, *w, *(groups or (None, None)), groups[0].shape[0] if groups else 0, m
-    arguments += Output((m, n), problem.dtype), maps, prepared, facts
-    # An absent array is never read, so the codes stand in for it.
-    return launch(kernel, *(w.codes if each is None else each for each in arguments))[0]
+        prepared, facts = Output(rows, dtype_name(x)), Output((matrices or 1, storage.rows + 1), "int32")
+    inputs = x, index, *w, *(groups or (None, None)), groups[0].shape[0] if groups else 0, m
+    outputs = Output((m, n), problem.dtype), Output((programs, 256), "uint8") if block.by_tma else None, prepared, facts
+    arguments = dict(zip(_PARAMETERS, (*inputs, *outputs), strict=True))
+    given = {name: each for name, each in arguments.items() if each is not None}
+    constants = _of_operands(problem, dtype_name(x), w) | {"MATRICES": matrices, "IS_INDEXED": index is not None}
+    constants["PARAMETERS"] = ", ".join([*given, "void*", "void*"])
+    constants["ABSENT"] = " ".join(f"constexpr {name} = nullptr;" for name in arguments if name not in given)
+    sizes = {"rows": config["rows"], "splits": splits, "team_depth": config["depth"]}
+    source = _matmul_source(problem, sizes | block._asdict(), constants)
+    warps = block.warps + block.copying_warps + block.summing_warps
+    kernel = Kernel(source, "quantized_matmul", programs, warps, 1, cuda_shared_bytes=SHARED_BYTES)
+    if prepared:
+        kernel = (_rounding if problem.activations else _sorting)(storage, m, constants)._replace(then=kernel)
+    return launch(kernel, *given.values())[0]
 
 
 def _of_operands(problem: Product, dtype: str, w: Packed) -> Constants:
@@ -95,7 +103,7 @@ def _rounding(storage: Storage, m: int, constants: Constants) -> Kernel:
 
 
 def _sorting(storage: Storage, m: int, constants: Constants) -> Kernel:
-    warps = min(ceil_div(storage.rows, 512), 32)
+    warps = min(ceil_div(storage.rows, 256), 32)
     source = _source(constants | {"THREADS": 32 * warps, "ROWS": 1, "COLUMNS": 1}, "", "tiles", "sorting")
     return Kernel(source, "sort_rows", m, warps, 1, cuda_shared_bytes=2 * storage.rows)
 

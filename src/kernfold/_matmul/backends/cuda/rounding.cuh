@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) round_rows(PARAMETERS) {
   Pair pairs[PASSES][4] = {};
   float greatest = 0;
   UNROLLED(pass, PASSES) if (const int k = first + 8 * LANES * pass; k < end)
-    (uint4&)pairs[pass] = ((const uint4*)x)[((IS_INDEXED ? index[row] : row) * K + k) / 8];
+    (uint4&)pairs[pass] = __ldcs((const uint4*)x + ((IS_INDEXED ? index[row] : row) * K + k) / 8);
   const auto value = [&](int pass, int at) { return half_of<X_IS_BF16>(pairs[pass][at / 2], at % 2); };
   UNROLLED(pass, PASSES) UNROLLED(at, 8) greatest = greater(greatest, fabsf(value(pass, at)));
   for (int apart = 1; apart < min(LANES, 32); apart *= 2)

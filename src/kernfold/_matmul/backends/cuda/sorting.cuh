@@ -13,26 +13,25 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort_rows(PARAMETERS) {
     if (part < 1 || part > MATRICES) return;
     matrix = part - 1, top = plan.ends[part];
   }
+  places += (long long)matrix * K, group_index += (long long)matrix * K, facts += matrix * (K + 1ll);
+  const uint4* const source = (const uint4*)x + K / 8ll * (IS_INDEXED ? index[row] : row);
   // Each matrix's first row also finds its facts.
   const bool is_first = row == top;
-  int* const groups_of_codes = facts + matrix * (K + 1ll);
-  const auto eight = [&](const int* array, int k, unsigned (&values)[8]) {
-    UNROLLED(half, 2) ((uint4*)values)[half] = ((const uint4*)(array + (long long)matrix * K + k))[half];
-  };
-  const Byte* const source = x + 2ll * K * (IS_INDEXED ? index[row] : row);
   bool is_uneven = false;
-  _Pragma("unroll 2") for (int k = 8 * threadIdx.x; k < K; k += 8 * THREADS) {
+  _Pragma("unroll 2") for (int eight = threadIdx.x; eight < K / 8; eight += THREADS) {
     alignas(16) unsigned to[8], groups[8], pairs[4];
-    (uint4&)pairs = *(const uint4*)(source + 2 * k);
-    eight(places, k, to);
-    if (is_first) eight(group_index, k, groups);
+    (uint4&)pairs = source[eight];
+    UNROLLED(half, 2) {
+      ((uint4*)to)[half] = ((const uint4*)places)[2 * eight + half];
+      if (is_first) ((uint4*)groups)[half] = ((const uint4*)group_index)[2 * eight + half];
+    }
     UNROLLED(at, 8) {
-      const unsigned place = min(to[at], K - 1u);
-      sorted[place] = pairs[at / 2] >> at % 2 * 16;
-      if (is_first) groups_of_codes[place] = groups[at], is_uneven |= groups[at] != place / GROUP_SIZE;
+      sorted[min(to[at], K - 1u)] = pairs[at / 2] >> at % 2 * 16;
+      is_uneven |= is_first && groups[at] != to[at] / GROUP_SIZE;
     }
   }
   is_uneven = __syncthreads_or(is_uneven);
-  if (is_first && threadIdx.x == 0) groups_of_codes[K] = is_uneven;
   for (int at = threadIdx.x; at < K / 8; at += THREADS) ((uint4*)prepared)[K / 8ll * row + at] = ((uint4*)sorted)[at];
+  if (is_first && threadIdx.x == 0) facts[K] = is_uneven;
+  for (int k = threadIdx.x; is_uneven && k < K; k += THREADS) facts[min(unsigned(places[k]), K - 1u)] = group_index[k];
 }

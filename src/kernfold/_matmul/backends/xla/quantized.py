@@ -21,8 +21,11 @@ from kernfold._matmul.problems.products import Product
 
 def _block(storage: Storage, columns: Columns, w: Packed, step: Array) -> Array:
     """Decode a step's columns, (K, stripes, width). Each stripe is decoded as a matrix of its own."""
-    parts = jax.tree.map(lambda array: columns.read(columns.striped(array), step), w[:4])
-    return jax.vmap(lambda part: decode(Packed(*part, w.group_index, w.places), storage), 1, 1)(parts)
+    of_columns = w._replace(group_index=None, places=None)
+    parts = jax.tree.map(lambda array: columns.read(columns.striped(array), step), of_columns)
+    return jax.vmap(lambda part: decode(part._replace(group_index=w.group_index, places=w.places), storage), 1, 1)(
+        parts
+    )
 
 
 class QuantizedMatmul(PlainProduct):
