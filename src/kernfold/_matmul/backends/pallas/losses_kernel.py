@@ -6,6 +6,16 @@ from triton import jit
 
 
 @jit
+def slope(gap, top, shift, factor, target, inverse_cap):
+    """A token with no cotangent gets 0, whatever its logits are, since the maximum passes over NaN."""
+    d_z = tl.where(factor == 0, 0, factor * tl.exp(gap + (top - shift))) - target
+    if IS_CAPPED:
+        tanh = (gap + top) * inverse_cap
+        d_z *= tl.maximum(1 - tanh * tanh, 0)
+    return d_z
+
+
+@jit
 def recall(arrays, greatest, picked, pull, softcap, first_tile, tokens, kept_eights, eights):
     """The gradient in some tiles of hidden @ w, into the first of `arrays`, from the gaps in the last.
 
@@ -18,14 +28,14 @@ def recall(arrays, greatest, picked, pull, softcap, first_tile, tokens, kept_eig
     gaps = tl.load(arrays[len(arrays) - 1] + token * kept_eights * 8 + (own * COLUMNS + within), is_inside, 0)
     gaps = gaps.to(tl.float16, bitcast=True).to(tl.float32)
     top = tl.load(greatest + own * tokens + token, tile[:, None] * COLUMNS < eights * 8, 0)
-    is_label, shift, factor = own * COLUMNS + within == tl.load(pull[0] + token), pull[1] + token, pull[2] + token
+    shift, factor, picked = tl.load(pull[1] + token), tl.load(pull[2] + token), tl.load(picked + token)
+    unit, inverse = 1.0, 0.0
     if IS_CAPPED:
-        gaps *= tl.minimum(tl.load(softcap), 1)
-    d_z = tl.where(tl.load(factor) == 0, 0, tl.load(factor) * tl.exp(gaps + (top - tl.load(shift))))
-    d_z -= tl.where(is_label, tl.load(pull[3] + token), tl.load(pull[4] + token))
-    if IS_CAPPED:
-        tanh = tl.where(is_label, tl.load(picked + token), gaps + top) * (1 / tl.load(softcap))
-        d_z = tl.where(d_z == 0, 0, d_z * tl.maximum((1 - tanh) * (1 + tanh), 0))
+        unit, inverse = tl.minimum(tl.load(softcap), 1), 1 / tl.load(softcap)
+    d_z = slope(gaps * unit, top, shift, factor, tl.load(pull[4] + token), inverse)
+    # The label's slope is the greatest, so it comes from a logit that was not rounded.
+    of_label = slope(0.0, picked, shift, factor, tl.load(pull[3] + token), inverse)
+    d_z = tl.where(within == tl.load(pull[0] + token) - own * COLUMNS, of_label, d_z)
     out = arrays[0] + token * eights * 8 + (tile[:, None] * COLUMNS + within)
     tl.store(out, d_z.to(out.dtype.element_ty), is_inside)
 
