@@ -32,9 +32,9 @@ LABELS = np.array([[0, 29, -100, 7], [23, 22, 10, 9]], "int32")
 NUMBERS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0}
 
 
-def blocks(name, saved=0):
+def blocks(name):
     """On xla, blocks that do not divide the vocabulary."""
-    return {"backend": name, "config": {"columns": 8, "stripes": 2, "saved": saved} if name == "xla" else None}
+    return {"backend": name, "config": {"columns": 8, "stripes": 2} if name == "xla" else None}
 
 
 def capped(logits, softcap):
@@ -105,7 +105,7 @@ def tied_by_definition(count):
 @pytest.mark.parametrize(("name", "reduction", "count"), [("xla", "mean", 7), ("reference", "sum", 1)])
 def test_tied_weights_with_a_bias_and_a_reduction(name, reduction, count):
     call = quick_jit(lambda labels: with_gradients(functools.partial(losses, labels))(*TIED))
-    losses = functools.partial(tied_losses, reduction=reduction, **blocks(name, saved=16))
+    losses = functools.partial(tied_losses, reduction=reduction, **blocks(name))
     assert_close(call(LABELS), tied_by_definition(count))
     # As in PyTorch, the mean of no tokens is NaN and has no gradient.
     loss, *gradients = call(np.full_like(LABELS, -100))
@@ -470,15 +470,13 @@ def test_vmap_scan_and_remat():
 
 @pytest.mark.slow
 @pytest.mark.jax_only
-@pytest.mark.parametrize("saved", [0, 16])
-def test_forward_mode_and_second_derivatives(saved):
+def test_forward_mode_and_second_derivatives():
     def derivatives(entropy, divergence, *arrays):
         call = functools.partial(both_losses, entropy, divergence, LABELS)
         gradient = jax.grad(lambda *arrays: (call(*arrays) ** 2).sum(), range(4))
         return jax.jvp(call, arrays, arrays)[1], jax.jvp(gradient, arrays, arrays)[1]
 
-    keywords = blocks("xla", saved)
-    losses = (functools.partial(loss, **keywords) for loss in (kf.linear_cross_entropy, kf.linear_kl_divergence))
+    losses = (functools.partial(loss, **blocks("xla")) for loss in (kf.linear_cross_entropy, kf.linear_kl_divergence))
     # With larger logits these cancel, and the plain formula in float32 errs by up to twice the tolerance.
     arrays = [each * 0.75 for each in BOTH]
     right = exact(quick_jit(functools.partial(derivatives, dense_entropy, dense_divergence)), *arrays)
