@@ -159,9 +159,9 @@ class ByTokens(_Passes):
         if tokens > NARROW_SUMS * rows:
             starts = starts[0], starts[1].astype("float32"), *starts[2:]
         chunks = in_chunks(head.hidden), in_chunks(labels), in_chunks(ignored, True)
-        (loss, d_w, d_bias, *d_numbers), d_hidden = lax.scan(visit, starts, chunks)
+        (loss, d_w, d_bias, d_smoothing, d_z_loss), d_hidden = lax.scan(visit, starts, chunks)
         d_head = type(head)(lax.collapse(d_hidden, 0, 2)[:tokens], d_w.astype(head.w.dtype), d_bias)
-        return loss, (d_head, *d_numbers)
+        return loss, (d_head, d_smoothing, d_z_loss)
 
     def _hidden_gradient(self, head: Head, slopes: Array) -> Array:
         """A weight that is not finite counts as 0. Clearing w would copy it, so a kernel mends what it has spoiled."""
@@ -171,13 +171,14 @@ class ByTokens(_Passes):
         return self._launch("repair", programs, head, InPlace(found), *operands)
 
     def _backward(self, constants: Constants, floats: Floats, saved: Floats, _: Array, cotangent: Array) -> Floats:
-        d_head, *d_numbers = jax.tree.map(lambda x: jnp.where(cotangent == 0, 0, x * cotangent).astype(x.dtype), saved)
+        d_head, d_smoothing, d_z_loss = jax.tree.map(
+            lambda x: jnp.where(cotangent == 0, 0, x * cotangent).astype(x.dtype), saved
+        )
         d_w, programs = saved[0].w, ceil_div(saved[0].w.size, _SIZES["RUN"])
         d_w = self._launch("scale", programs, floats[0], InPlace(d_w), cotangent[None], d_w.size // 8)
         total = Total(*constants[1:], *floats[1:])
-        return with_d_softcap(
-            self.fallback, d_head._replace(w=d_w), floats[0], constants[0], total, cotangent
-        ), *d_numbers
+        d_head = with_d_softcap(self.fallback, d_head._replace(w=d_w), floats[0], constants[0], total, cotangent)
+        return d_head, d_smoothing, d_z_loss
 
 
 def _weight_gradient(head: Head, hidden: Array, slopes: Array, dtype: Any) -> Array:
