@@ -102,7 +102,7 @@ def check(seed, kernel=None, dim=None, tolerance=None, size=6000, place=np.asarr
     # A sum that has run exactly has float32's own error, which may be more than the tolerance.
     if np.array_equal(found, fetch(summed(kernel, *map(place, arrays), length)), equal_nan=True):
         return name, None
-    error = errors(found, summed(kernel, *(each.astype("float64") for each in arrays), length)).max()
+    error = errors(found, fetch(summed(kernel, *(place(each.astype("float64")) for each in arrays), length))).max()
     assert error <= tolerance, f"{name}: {error:.2g}"
     return name, error / tolerance
 
