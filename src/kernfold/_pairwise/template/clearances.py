@@ -63,9 +63,9 @@ def _greatest_error(
             size.set(apply("maximum", size.get(), apply("abs", each)))
     found, rounding = graph.const(0, share.dtype), _ROUNDING * float(np.finfo(share.dtype).eps)
     for own in misses:
-        for miss, size, usual in zip(own, (each.get() for each in sizes), typical, strict=True):
-            error = apply("maximum", apply("abs", miss.get()) - size * rounding, 0)
-            weighed = apply("minimum", error / size, error / usual * apply("sqrt", share))
+        for miss, greatest, usual in zip(own, (each.get() for each in sizes), typical, strict=True):
+            error = apply("maximum", apply("abs", miss.get()) - greatest * rounding, 0)
+            weighed = apply("minimum", error / greatest, error / usual * apply("sqrt", share))
             found = apply("maximum", found, where(error.eq(0), 0, weighed))
     return found
 
