@@ -93,6 +93,15 @@ def test_a_sequence_in_parts(model):
     assert_same(found, in_float64(with_gradients(definition), arguments))
 
 
+@slow
+def test_packed_sequences_in_parts_beside_one_that_diverges():
+    packing = {"q_starts": [0, 1, 1, 36, 70], "state_indices": [2, 0, 0, 1]}
+    arguments = inputs("delta_rule:token", 1, 70, states=3, heads=(1, 1, 1))
+    right = [np.array(each) for each in in_float64(functools.partial(pooled_definition, **packing), arguments)]
+    arguments["v"][0, 40] = right[0][0, 40:] = right[1][1] = np.nan
+    assert_close(interpreted(ours("delta_rule", **packing, config={"tokens": 16, "parts": 2}), arguments), right)
+
+
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("is_bare", [False, pytest.param(True, marks=slow)])
 def test_the_step_that_does_all_of_ssd(is_bare, on_gpu):
