@@ -219,7 +219,7 @@ CASES = [
     ),
     *(
         twin
-        for case in _named(linear, "Gated DeltaNet, forward", "Kimi", "selective_scan", "ssd")
+        for case in _named(linear, "Gated DeltaNet, forward", "Gated DeltaNet, B 1 ", "Kimi", "selective_scan", "ssd")
         for twin in _twins([case], functools.partial(_recurrence, *case.prepare.args[:3:2]))
     ),
 ]
