@@ -17,7 +17,6 @@ from kernfold._matmul.problems.experts import SKIPPED
 MOST_EXPERTS = 4095
 # It places this many pairs in a step. Up to `_FEW` pairs, each program counts them all, and so one launch will do.
 _STEP, _FEW, _MOST_PROGRAMS = 128, 2048, 256
-_WARPS = 4
 
 
 class Routing(NamedTuple):
@@ -43,7 +42,7 @@ def route(launch: Launcher[Array], experts: Array, count: int, tile_rows: int) -
     programs, are_few = lesser(ceil_div(length, _STEP), _MOST_PROGRAMS), bool(length <= _FEW)
     span, tiles = ceil_div(length, programs * _STEP) * _STEP, lesser(length // tile_rows + count, length)
     source = _source(EXPERTS=count, BINS=bins, CHOICES=experts.shape[1], STEP=_STEP, ARE_FEW=are_few)
-    kernel = Kernel(source, "place", programs, _WARPS, 1)
+    kernel = Kernel(source, "place", programs, 4, 1)
     kernel = kernel if are_few else kernel._replace(name="count", then=kernel)
     shapes = (length,), (length,), experts.shape, (count + 1,), (count,), (), (len(FIELDS), tiles), (programs, bins)
     outputs = (Output(shape, "int32") for shape in shapes)
