@@ -100,7 +100,7 @@ class _Inputs(NamedTuple):
     q: Ref
     table: Ref
     plan: Ref
-    lists: shares.Lists | None
+    lists: Sequence[Ref] | None
     reach: Ref
     tables: Sequence[Ref]
 
@@ -259,7 +259,7 @@ class _Kernel:
             lowest, highest = (position + _quotient(at, heads) for at in (row, row + rows - 1))
             first, end = lowest - left, jnp.minimum(highest + right + 1, run[shares.LENGTH])
             if lists:
-                (ranks, pieces), origin = (each.at[entry - self.teams - 1] for each in lists), 0
+                (ranks, pieces), origin = (each.at[entry - self.teams - 1] for each in lists), jnp.int32(0)
                 ends = (jnp.clip(at, 0, run[shares.LENGTH]) for at in (first, end))
                 first, end = (
                     ranks[_quotient(at + up, piece)] * piece for at, up in zip(ends, (0, piece - 1), strict=True)

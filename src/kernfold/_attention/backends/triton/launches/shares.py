@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ class Shares(NamedTuple):
         settings = {"PLAN_WIDTH": width, "IS_MARKED": is_marked, "PAGE_SIZE": page_size, "UNIT": piece}
         lists = None if self.problem.is_banded else self._lists(operands, runs, entries, settings)
         programs = self.teams + 1 + entries * (not is_marked)
-        kernel = Kernel(self._module(**settings), "shares_plan", programs, warps=min(width // 64, 4), stages=1)
+        kernel = Kernel(self._module(settings), "shares_plan", programs, warps=min(width // 64, 4), stages=1)
         ranks = (lists.ranks, lists.ranks.shape[1]) if lists else ()
         plan = Output((self.teams + 1 + entries, FIELDS), "int32")
         return self.launch(kernel, runs, entries, (table, length, pages), ranks, plan)[0], lists
@@ -60,7 +60,7 @@ class Shares(NamedTuple):
         keys, expressions = table.shape[1] * settings["PAGE_SIZE"], source.expressions(problem.pairs, problem.shape)
         constants = {"PADDED_UNIT": piece, "MASK_READS_HEAD": H in graph.walk([problem.pairs.keep])}
         constants |= {"QUERY_HEADS": problem.shape.heads, "TESTED_KEYS": _TESTED_KEYS, "TESTED_TOKENS": _TESTED_TOKENS}
-        text = self._module("kept_pieces", functions=expressions.text, **settings, **constants)
+        text = self._module(settings | constants, "kept_pieces", functions=expressions.text)
         tasks = ceil_div(keys, _TESTED_KEYS) * ceil_div(operands.q.shape[0], _TESTED_TOKENS)
         programs = entries * greater(lesser(tasks, ceil_div(_SMALL_PROGRAMS, entries)), 1)
         listing = Kernel(text, "list_kept_pieces", entries, warps=8, stages=1)
@@ -73,10 +73,12 @@ class Shares(NamedTuple):
 
     def merge(self, parts: Sequence[Array], plan: Array, out: Array, lse: Array) -> list[Array]:
         programs = min(padded(_SMALL_PROGRAMS // self.teams), self.token_rows)
-        kernel = Kernel(self._module(CUT_PROGRAMS=programs), "shares_merge", self.teams * programs, warps=1, stages=1)
+        kernel = Kernel(
+            self._module({"CUT_PROGRAMS": programs}), "shares_merge", self.teams * programs, warps=1, stages=1
+        )
         return self.launch(kernel, *parts, plan, InPlace(out), InPlace(lse))
 
-    def _module(self, *files: str, functions: str = "", **settings: int) -> str:
+    def _module(self, settings: Mapping[str, int], *files: str, functions: str = "") -> str:
         shape = self.problem.shape
         constants = {
             **{"FACTOR": self.problem.pairs.factor, "IS_DECODE": self.problem.is_decode, "IEEE": True},
@@ -84,4 +86,4 @@ class Shares(NamedTuple):
             **{"HEADS": self.token_rows, "VALUE_WIDTH": shape.value_width, "FIELDS": FIELDS, "OVERLAPS_LAUNCHES": True},
             **{"MIN_TILES": _MIN_TILES, "CUT_TILES": _CUT_TILES, "CHECKED_AT_ONCE": _CHECKED_AT_ONCE},
         }
-        return source.module(constants | settings, "plan", "shares", *files, functions=functions)
+        return source.module({**constants, **settings}, "plan", "shares", *files, functions=functions)
