@@ -7,11 +7,11 @@ from triton import jit
 
 @jit
 def slope(gap, top, shift, factor, target, inverse_cap):
-    """A token with no cotangent gets 0, whatever its logits are, since the maximum passes over NaN."""
+    """A token with no cotangent gets 0, whatever its logits are."""
     d_z = tl.where(factor == 0, 0, factor * tl.exp(gap + (top - shift))) - target
     if IS_CAPPED:
         tanh = (gap + top) * inverse_cap
-        d_z *= tl.maximum(1 - tanh * tanh, 0)
+        d_z *= tl.where(tl.abs(tanh) < 1, 1 - tanh * tanh, 0)
     return d_z
 
 
