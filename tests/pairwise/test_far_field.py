@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from far_field_cases import CLOUDS, KERNELS, check, errors, summed
+from far_field_cases import CLOUDS, KERNELS, WEIGHTS, check, errors, summed
 from scipy.spatial.distance import cdist
 from support import Setup, host, need, normal
 
@@ -84,6 +84,20 @@ def test_random_clouds_on_a_gpu(kernel):
     with Setup("torch", "cuda").entered() as setup:
         found = [check(seed, kernel, 3, TOLERANCE, 200_000, setup.array, host)[1] for seed in range(8)]
     assert sum(each is not None for each in found) >= 3
+
+
+@pytest.mark.slow
+def test_an_error_that_few_rows_hold_is_noticed():
+    # Two huge weights put most of the first attempt's error on one site of a lattice, which the sample misses.
+    rng = np.random.default_rng(5)
+    rng.choice(list(CLOUDS), 2), rng.choice(list(WEIGHTS), 2)
+    x, _ = CLOUDS["lattice"](rng, 200_000, 3).astype("float32"), rng.random()
+    factors, weights = (WEIGHTS[kind](rng, x).astype("float32") for kind in ("signed", "spiked"))
+    scale = float(np.float32(10 ** rng.uniform(-1.5, 0.5)))
+    sites, site_of = np.unique(x, axis=0, return_inverse=True)
+    at_sites = np.log(cdist(sites, sites) ** 2 + 1e-12 * scale**2) @ np.bincount(site_of, weights[:, 0])
+    exact = (at_sites[site_of, None] - np.log(1e-12 * scale**2) * weights) * factors
+    assert_approximates(summed("logarithm", x, x, factors, weights, scale, TOLERANCE), exact)
 
 
 def test_weights_that_cancel_make_it_refine_and_then_run_exactly(monkeypatch):

@@ -20,6 +20,8 @@ from kernfold._pairwise.template.radix_tree import FIRST, LAST
 ROWS = 512
 # The estimate is itself uncertain, so it counts so many times. That of a total counts with so many standard errors.
 _SAFETY, _DEVIATIONS = 2, 3
+# If one sampled row holds all the error, it counts so many times, since a worse row is then likely to have been missed.
+_SAFETY_OF_ONE_ROW = 12
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _TINY, _TICKETS = 1e-300, 2.0**48
 
@@ -71,8 +73,12 @@ def error(
     errors = values[places] - wide(exact(arrays.cast(places, "int32")[:, None])) / unit
     represented = (stretch / tickets[places])[:, None]
 
-    norm = xp.sqrt((errors * errors * represented).sum(0))
-    found = [_SAFETY * norm / (xp.sqrt((values * values).sum(0)) + _TINY)]
+    squares = errors * errors * represented
+    norm = xp.sqrt(squares.sum(0))
+    # This is 1 / sqrt(n) if n rows share the error equally.
+    concentration = xp.sqrt(((squares / (squares.sum(0) + _TINY)) ** 2).sum(0))
+    safety = _SAFETY_OF_ONE_ROW * concentration
+    found = [xp.where(safety > _SAFETY, safety, _SAFETY) * norm / (xp.sqrt((values * values).sum(0)) + _TINY)]
     starts = list(itertools.accumulate((each.shape[1] for each in results), initial=0))
     if summed:
         # The sample bounds the error of a total only loosely. Errors cancel in it as much as their rows' factors do.
