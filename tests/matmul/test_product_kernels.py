@@ -408,6 +408,15 @@ def test_the_pallas_kernels_lower_for_hopper(pretend):
     program = jax.jit(split).trace(*abstract((9, 64), (64, 512))).lower(lowering_platforms=("cuda",))
     assert "@mosaic_gpu" in program.as_text()
 
+
+@slow
+def test_a_mapped_mean_loss_takes_one_hopper_kernel(pretend):
+    need("pallas")
+    # Triton's kernels turn the stored logits into gradients. Without them, a second product computes the logits again.
+    need("triton")
+    pretend("cuda", (90, 132))
+    mesh = jax.sharding.AbstractMesh((2,), ("v",), (jax.sharding.AxisType.Auto,))
+
     def mean(hidden, w, labels):
         return kf.linear_cross_entropy(hidden, w, labels, softcap=5, reduction="mean")[None]
 

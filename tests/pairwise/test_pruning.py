@@ -224,7 +224,7 @@ def test_a_sample_decides_in_a_large_call_and_explain_tells(framework, outlier, 
     x, y = cube((16384, 3), (16384, 3))
     y[0] = x[0] = outlier
     x, y = Setup(framework, "llvm").arrays(x, y)
-    decisions, pays = [], pruned._Sample.pays
+    decisions, pays = [], pruned.Sample.pays
 
     def recorded(*arguments):
         decision = pays(*arguments)
@@ -236,7 +236,7 @@ def test_a_sample_decides_in_a_large_call_and_explain_tells(framework, outlier, 
 
     with Setup(framework, "llvm").entered():
         assert [how(total, x, y, each)[0].split(",")[0] for each in (1.0, 2000.0)] == ["none", "pruned"]
-        monkeypatch.setattr(pruned._Sample, "pays", recorded)
+        monkeypatch.setattr(pruned.Sample, "pays", recorded)
         run = jax.jit(total) if framework == "jax" else total
         for sharpness in (1.0, 2000.0):
             expected = exact(lambda x, y, s=sharpness: jnp.exp(-sqdist(x, y) * s).sum(1), x[:50], y)

@@ -109,8 +109,11 @@ def gated_delta_net(layer, hidden, states):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_gated_delta_net_layer_of_qwen3_next_in_prefill_and_decoding(device):
+def test_the_gated_delta_net_layer_of_qwen3_next_in_prefill_and_decoding(device, monkeypatch):
     make_layer = from_transformers("qwen3_next", "Qwen3NextGatedDeltaNet")
+    rules = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
+    for name in (*rules, "causal_conv1d_fn", "causal_conv1d_update"):
+        monkeypatch.setattr(f"{make_layer.__module__}.{name}", from_transformers("qwen3_next", name))
     import torch
     import transformers
 
