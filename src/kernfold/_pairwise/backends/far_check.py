@@ -21,7 +21,7 @@ ROWS = 512
 # The estimate is itself uncertain, so it counts so many times. That of a total counts with so many standard errors.
 _SAFETY, _DEVIATIONS = 2, 3
 # If one sampled row holds all the error, it counts so many times, since a worse row is then likely to have been missed.
-_SAFETY_OF_ONE_ROW = 12
+_SAFETY_OF_ONE_ROW = 10
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _TINY, _TICKETS = 1e-300, 2.0**48
 
