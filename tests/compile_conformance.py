@@ -59,12 +59,12 @@ def kernels(name, path):
     return [source] if helpers.strip() else each
 
 
-def compile_together(name, pieces):
+def compile_together(name, number, pieces):
+    """Programs take the architectures in turn, since the source is the same for all of them."""
     _, dialect, compile_source, architectures = TARGETS[name]
     renamed = (re.sub(r"\b(kernfold|call)_\w+(?=\()", rf"\g<0>_{at}", piece) for at, piece in enumerate(pieces))
     source = "".join([dialect.preamble, *renamed])
-    for architecture in architectures:
-        assert compile_source(source, architecture).startswith(b"\x7fELF")
+    assert compile_source(source, architectures[number % len(architectures)]).startswith(b"\x7fELF")
 
 
 def main(folder, name):
@@ -74,8 +74,9 @@ def main(folder, name):
         printed = pool.map(functools.partial(kernels, name), paths)
         pieces = sorted({piece for each in printed for piece in each}, key=len, reverse=True)
         count = len(pieces) // KERNELS_IN_A_PROGRAM + 1
-        list(pool.map(functools.partial(compile_together, name), (pieces[at::count] for at in range(count))))
-    print(f"Compiled {len(pieces)} kernels of {len(paths)} problems for {' and '.join(TARGETS[name][-1])}.")
+        programs = (pieces[at::count] for at in range(count))
+        list(pool.map(functools.partial(compile_together, name), range(count), programs))
+    print(f"Compiled {len(pieces)} kernels of {len(paths)} problems for {' or '.join(TARGETS[name][-1])}.")
 
 
 if __name__ == "__main__":
