@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from kernfold._attention.problems.sparse import LOST
-from kernfold._core.jax.pullback import with_pullback
+from kernfold._core.jax.pullback import is_zero, with_pullback
 
 Pair = tuple[Array, Array]
 # These are q, k, v and the scale.
@@ -31,7 +31,7 @@ def ranked(scores: Array) -> Array:
 
 def without_unused(blocks: Array, is_spoiled: Array, cotangents: Pair) -> Array:
     """Empty the lists that have spoiled rows and cotangents of 0, which would add 0 · NaN to a gradient."""
-    is_used = (cotangents[0] != 0).any(-1) | (cotangents[1] != 0)
+    is_used = ~is_zero(cotangents[0]).all(-1) | (cotangents[1] != 0)
     is_spoiled, is_used = (rows.reshape(*blocks.shape[:3], -1).any(-1, keepdims=True) for rows in (is_spoiled, is_used))
     return jnp.where(is_spoiled & ~is_used, -1, blocks)
 

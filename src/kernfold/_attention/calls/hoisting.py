@@ -31,7 +31,7 @@ from kernfold._core.jax.internals import ShardingTypeError, is_split, rebind, wi
 from kernfold._core.jax.jaxprs import name_in_jax, pruned
 from kernfold._core.jax.lax_to_graph import InexpressibleError, Nodes, Typed, each, node_dtype, translate
 from kernfold._core.jax.promotion import usual_promotion
-from kernfold._core.jax.pullback import with_pullback
+from kernfold._core.jax.pullback import is_zero, with_pullback
 
 # The leading axes of a hoisted array, each of length 1 if it does not vary. d counts the diagonals, by i - j.
 _AXES = "bhijd"
@@ -333,7 +333,7 @@ def _apart_from_unread(equation: core.JaxprEqn, *args: Array) -> Sequence[Array]
         return list(rebind(equation, *(each for _, each in sorted((constants | floats).items()))))
 
     def pullback(constants: _Some, floats: _Some, _: object, cotangents: list[Array]) -> _Some:
-        is_unread = functools.reduce(jnp.logical_and, ((each == 0).all() for each in cotangents))
+        is_unread = functools.reduce(jnp.logical_and, (is_zero(each).all() for each in cotangents))
         (found,) = jax.vjp(functools.partial(function, constants), floats)[1](cotangents)
         return jax.tree.map(lambda each: jnp.where(is_unread & jnp.isnan(each), 0, each), found)
 

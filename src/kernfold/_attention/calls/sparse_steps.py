@@ -22,7 +22,7 @@ from kernfold._core.errors import ValidationError
 from kernfold._core.jax import arguments
 from kernfold._core.jax.auto_axes import split_like, with_auto_axes
 from kernfold._core.jax.dots import accumulator
-from kernfold._core.jax.pullback import with_pullback
+from kernfold._core.jax.pullback import is_zero, with_pullback
 from kernfold._core.jax.sharding import Split, numbered
 from kernfold._core.options import Options
 from kernfold._core.runtime.arrays import NumpyArray
@@ -91,7 +91,7 @@ def for_each_token(function: Callable[[Any, Any], Array], own: Any, shared: Any)
     """
 
     def pullback(_: None, floats: Any, _out: Array, cotangent: Array) -> Any:
-        is_used = (cotangent != 0).any((-2, -1), keepdims=True)
+        is_used = ~is_zero(cotangent).all((-2, -1), keepdims=True)
         own = jax.tree.map(lambda each: jnp.where(is_used | jnp.isfinite(each), each, 0), floats[0])
         return jax.vjp(function, own, floats[1])[1](cotangent)
 

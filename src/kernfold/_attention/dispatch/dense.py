@@ -22,6 +22,7 @@ from kernfold._core.dispatch.backend import Config
 from kernfold._core.dispatch.op import Op
 from kernfold._core.dispatch.probe import on_device
 from kernfold._core.ir import graph
+from kernfold._core.jax.pullback import is_zero
 from kernfold._core.options import Backend, Options
 from kernfold._core.report import KernelReport, TileReport
 from kernfold._core.runtime.arrays import Target
@@ -221,7 +222,7 @@ def _row_sums(choice: Choice, inputs: Inputs, rows: Rows, d_out: Array) -> Array
 
 def _is_idle(job: Job, out: Array, d_out: Array, d_log_sum: Array) -> Array:
     """The rows whose cotangents are 0, as (..., T, H). They add 0 to every gradient, whatever they have seen."""
-    is_idle = (d_out == 0).all(-1) & (d_log_sum == 0)
+    is_idle = is_zero(d_out).all(-1) & (d_log_sum == 0)
     # A further derivative may move the cotangent away from 0.
     return is_idle & ~jnp.isfinite(out).all(-1) if job.step.order > 1 else is_idle
 

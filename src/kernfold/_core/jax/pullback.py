@@ -21,6 +21,11 @@ from kernfold._core.jax.primitive import Flat, Lowering, Staged
 from kernfold._core.jax.promotion import usual_promotion
 
 
+def is_zero(cotangent: Array) -> Array:
+    """The cotangent of a sum is a constant, and XLA would take many seconds to fold a reduction of this over it."""
+    return cotangent == jax.lax.optimization_barrier(jax.numpy.zeros((), cotangent.dtype))
+
+
 def with_pullback(function: Callable[..., Any], pullback: Callable[..., Any], constants: Any, floats: Any) -> Any:
     """`function(constants, floats)`, whose gradient in `floats` is `pullback(constants, floats, out, cotangent)`.
 
