@@ -24,7 +24,7 @@ BARS = [
     Bar("decode from a paged KV cache", "FlashInfer", "Serving", "decode, B 64 × 4096"),
     Bar("Gated DeltaNet, forward", "flash-linear-attention", "Linear attention", "Gated DeltaNet, forward"),
     Bar("MoE grouped matmul, 8 experts", "PyTorch", "Matmuls", "grouped matmul, 8 groups, M 16384, K = N = 4096"),
-    Bar("int4 weights, one token", "bfloat16 weights", "Matmuls", "eight layers from JAX: int4, M 1, 8192 × 28672"),
+    Bar("an 8B model in int4", "bfloat16 weights", "Matmuls", "a token of a model with Llama 3 8B's shape, in int4"),
     Bar(
         "cross-entropy without the logits",
         "XLA, which stores them",
