@@ -8,9 +8,9 @@ from kernfold._registry import catalogue
 FORMULAS = "formula matmul"
 ATTENTION = "attention latent_attention"
 SPARSE = "selected_attention indexed_attention native_sparse_attention"
-RECURRENCES = "linear_attention delta_rule rwkv4 rwkv6 rwkv7 selective_scan ssd causal_conv1d"
+RECURRENCES = "linear_attention delta_rule rwkv4 rwkv6 rwkv7 selective_scan ssd"
 COLLECTIVES = "all_gather_matmul reduce_scatter_matmul"
-PRODUCTS = "moe grouped_matmul quantized_matmul linear_cross_entropy"
+PRODUCTS = "grouped_matmul quantized_matmul linear_cross_entropy"
 ON_CPUS = "run: Linux with AVX2 and AVX-512. Emulated: Linux on Arm, Windows. Compiled: macOS on Arm"
 
 # A backend, its operations, and the most that has been done with their kernels on each kind of device.
@@ -18,7 +18,7 @@ CHECKED = [
     ("cuda", FORMULAS, "run: H100. Compiled: sm_75 to sm_120"),
     ("cuda", "moe grouped_matmul quantized_matmul", "run: H200"),
     ("llvm", FORMULAS, f"{ON_CPUS}, SSE2"),
-    ("llvm", f"attention paged_attention {PRODUCTS}", ON_CPUS),
+    ("llvm", f"attention paged_attention moe {PRODUCTS}", ON_CPUS),
     ("llvm", "latent_attention", "run: Linux with AVX2 and AVX-512. Compiled: Windows, macOS on Arm"),
     ("llvm", "ring_attention", "run: 8 CPU devices"),
     ("hip", FORMULAS, "compiled: gfx90a, gfx942, gfx1100. Emulated on a CPU"),
@@ -33,13 +33,14 @@ CHECKED = [
     ("pallas", COLLECTIVES, "interpreted: TPU"),
     ("triton", ATTENTION, "run: H200. Compiled: sm_80 to sm_120, gfx942"),
     ("triton", "ring_attention", "run: one H100. Interpreted: a ring of 2"),
-    ("triton", f"paged_attention {SPARSE} {RECURRENCES}", "run: H200. Compiled: sm_80 to sm_120"),
-    ("triton", "moe grouped_matmul quantized_matmul", "run: H100. Compiled: sm_80 to sm_120"),
+    ("triton", f"paged_attention {SPARSE} {RECURRENCES} causal_conv1d moe", "run: H200. Compiled: sm_80 to sm_120"),
+    ("triton", "grouped_matmul quantized_matmul", "run: H100. Compiled: sm_80 to sm_120"),
     ("xla", f"{FORMULAS} {ATTENTION} append_pages {SPARSE} {RECURRENCES} {PRODUCTS}", "run: CPU, H100"),
+    ("xla", "causal_conv1d", "run: CPU, H200"),
     ("xla", COLLECTIVES, "run: 8 CPU devices, one H100"),
     ("xla", "ring_attention", "run: 8 CPU devices"),
     ("xla", "paged_attention mean_pool linear_kl_divergence", "run: CPU, H100"),
-    ("xla", "quantize dequantize", "run: CPU"),
+    ("xla", "moe quantize dequantize", "run: CPU"),
     ("reference", " ".join(["formula", *OPERATIONS]), "run: CPU"),
 ]
 
