@@ -69,6 +69,10 @@ def entry(buffer: Buffer, start: Node, offset: Node, dtype: str) -> Node:
     return graph.make("entry", (start, offset), buffer, 1, dtype)
 
 
+def least(a: graph.Operand, b: graph.Operand) -> Node:
+    return graph.apply("minimum", a, b)
+
+
 def _bytes(dtype: str) -> int:
     kind = STORED[dtype]
     return {"float": 4, "double": 8}.get(kind) or int(kind[1:]) // 8

@@ -11,6 +11,7 @@ import functools
 from typing import Any, NamedTuple
 
 from kernfold._core.codegen import gemm, llvm
+from kernfold._core.codegen.rows import least
 from kernfold._core.codegen.simd import STEP
 from kernfold._core.codegen.vectors import long
 from kernfold._core.codegen.writer import Buffer, Signature, int32, load
@@ -19,7 +20,7 @@ from kernfold._core.runtime.cpu import Processor
 from kernfold._matmul.backends import schedule
 from kernfold._matmul.backends.llvm import decoding
 from kernfold._matmul.backends.llvm.decoding import Decoding, Weights
-from kernfold._matmul.backends.llvm.writer import ProductWriter, least
+from kernfold._matmul.backends.llvm.writer import ProductWriter
 
 NAME = "multiply"
 _X, _TABLE, _OUT = Buffer("x", "float32"), Buffer("table", "int32"), Buffer("out", "float32")

@@ -17,12 +17,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kernfold._core.codegen import gemm, llvm
+from kernfold._core.codegen.rows import least
 from kernfold._core.codegen.simd import STEP
 from kernfold._core.codegen.vectors import long
 from kernfold._core.codegen.writer import Buffer, Signature, int32, load
 from kernfold._core.ir.graph import Node, apply, cast, const, where
 from kernfold._core.runtime.cpu import Processor
-from kernfold._matmul.backends.llvm.writer import TILE_ROWS, PanelBlock, ProductWriter, least
+from kernfold._matmul.backends.llvm.writer import TILE_ROWS, PanelBlock, ProductWriter
 
 # A tile's statistics, for each token: the greatest logit, the sum of exponentials, the label's logit and the mean.
 STATISTICS = 4

@@ -36,10 +36,6 @@ def panel_block(processor: Processor, most_lanes: int = MOST_LANES) -> PanelBloc
     return PanelBlock(lanes, 6 * widest // lanes, _PANEL_BYTES // 4 // widest)
 
 
-def least(a: Node, b: Node | int) -> Node:
-    return graph.apply("minimum", a, b)
-
-
 def looked_up(table: Sequence[float], index: Node) -> Node:
     """The entry that the last four bits of the index name."""
     return graph.make("looked_up", (index,), struct.pack(f"<{TABLE_SIZE}f", *table), 1, "float32")

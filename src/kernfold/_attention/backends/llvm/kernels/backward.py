@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 
-from kernfold._attention.backends.llvm.kernels.base import FALSE, FLOAT, ZERO, least, narrow
+from kernfold._attention.backends.llvm.kernels.base import FALSE, FLOAT, ZERO, narrow
 from kernfold._attention.backends.llvm.kernels.pairs import TRUE, at, reads
 from kernfold._attention.backends.llvm.kernels.panels import Panels, Rows, Visit
 from kernfold._attention.backends.llvm.kernels.softmax import LEFT_OUT, is_wild, skipping
 from kernfold._attention.backends.llvm.kernels.sums import TableSums
 from kernfold._attention.problems.dense import COLUMN, dot
 from kernfold._core.codegen import gemm
+from kernfold._core.codegen.rows import least
 from kernfold._core.codegen.vector_math.exponentials import decay
 from kernfold._core.codegen.vectors import long
 from kernfold._core.codegen.writer import Buffer, int32

@@ -17,7 +17,7 @@ from kernfold._attention.backends.llvm.kernels.softmax import Softmax
 from kernfold._attention.backends.llvm.kernels.spec import Spec
 from kernfold._attention.problems.band import Band
 from kernfold._attention.problems.dense import COLUMN, ROW, H, N, dot
-from kernfold._core.codegen.rows import RowWriter, entry
+from kernfold._core.codegen.rows import RowWriter, entry, least
 from kernfold._core.codegen.vector_math.floats import bits_of, from_bits, pattern
 from kernfold._core.codegen.vectors import Component, long
 from kernfold._core.codegen.writer import Buffer, Signature, int32
@@ -48,10 +48,6 @@ class Row(NamedTuple):
     indices: dict[Node, Node]
     first: Node
     end: Node
-
-
-def least(a: Operand, b: Operand) -> Node:
-    return apply("minimum", a, b)
 
 
 def greatest(a: Operand, b: Operand) -> Node:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 
-from kernfold._attention.backends.llvm.kernels.base import FALSE, FLOAT, ZERO, Kernel, Sequence, least, rounded_up
+from kernfold._attention.backends.llvm.kernels.base import FALSE, FLOAT, ZERO, Kernel, Sequence, rounded_up
 from kernfold._attention.backends.llvm.kernels.pairs import TRUE
 from kernfold._attention.backends.llvm.kernels.softmax import LEFT_OUT, Softmax, skipping, weight
 from kernfold._core.codegen import gemm
+from kernfold._core.codegen.rows import least
 from kernfold._core.codegen.vectors import long
 from kernfold._core.codegen.writer import Buffer, int32
 from kernfold._core.ir.graph import Node, apply, where

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from kernfold._attention.backends.llvm.kernels.base import ZERO, Sequence, least, narrow
+from kernfold._attention.backends.llvm.kernels.base import ZERO, Sequence, narrow
 from kernfold._attention.backends.llvm.kernels.panels import Panels, Rows, Visit
 from kernfold._attention.backends.llvm.kernels.softmax import LEFT_OUT, Softmax, weight
+from kernfold._core.codegen.rows import least
 from kernfold._core.codegen.vectors import long
 from kernfold._core.codegen.writer import int32
 from kernfold._core.ir.graph import Node, apply, where

@@ -11,13 +11,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kernfold._attention.backends.llvm.kernels.base import AHEAD, FALSE, FLOAT, Kernel, Row, Sequence, greatest, least
+from kernfold._attention.backends.llvm.kernels.base import AHEAD, FALSE, FLOAT, Kernel, Row, Sequence, greatest
 from kernfold._attention.backends.llvm.kernels.pairs import at, reads
 from kernfold._attention.backends.llvm.kernels.softmax import is_wild, skipping
 from kernfold._attention.backends.llvm.kernels.spec import Spec
 from kernfold._attention.problems.dense import COLUMN, H, dot
 from kernfold._core.codegen import gemm
-from kernfold._core.codegen.rows import RowWriter
+from kernfold._core.codegen.rows import RowWriter, least
 from kernfold._core.codegen.simd import STEP
 from kernfold._core.codegen.vectors import Component, long
 from kernfold._core.codegen.writer import Buffer, Signature, int32

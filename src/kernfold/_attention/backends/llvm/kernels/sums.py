@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from kernfold._attention.backends.llvm.kernels.base import FLOAT, ZERO, Kernel, greatest, least, narrow
+from kernfold._attention.backends.llvm.kernels.base import FLOAT, ZERO, Kernel, greatest, narrow
 from kernfold._attention.backends.llvm.kernels.softmax import weight
+from kernfold._core.codegen.rows import least
 from kernfold._core.codegen.vectors import long
 from kernfold._core.codegen.writer import int32
 from kernfold._core.ir import graph
