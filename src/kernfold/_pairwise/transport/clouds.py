@@ -23,7 +23,7 @@ from kernfold._pairwise.frameworks.detect import framework_of
 from kernfold._pairwise.linalg.columns import dot
 from kernfold._pairwise.linalg.equation import MAX_ITER
 from kernfold._pairwise.transport import derivatives, iteration
-from kernfold._pairwise.transport.problem import Operands, transport, whole
+from kernfold._pairwise.transport.problem import Operands, mass_of, transport, whole
 from kernfold._pairwise.transport.sampling import MAX_COORDINATES
 
 Cost = Callable[[Formula, Formula], Formula]
@@ -83,7 +83,7 @@ class Clouds:
             first = self.framework.gathered(self.framework.detach(points)).reshape(-1, points.shape[-1])
             self._places.append(first[:length, :MAX_COORDINATES])
         self.weights = list(self.framework.aligned([*self.weights, *arrays.values()])[:2])
-        self.epsilon = xp.zeros_like(_mass(self.weights[0])) + arrays["epsilon"][..., None]
+        self.epsilon = xp.zeros_like(mass_of(self.weights[0])) + arrays["epsilon"][..., None]
         self.mass = self._checked_mass()
         # A small mass would make any plan pass.
         self.tolerance = self._atol / self.mass.clip(1, None)
@@ -106,7 +106,7 @@ class Clouds:
         """The weights' sum. It is NaN where a trace hides a mistake, and so is all that follows from it."""
         framework, xp = self.framework, self.framework.namespace
         a, b, epsilon = map(framework.detach, (*self.weights, self.epsilon))
-        masses, least = [_mass(a), _mass(b)], [xp.amin(each, axis=-2, keepdims=True) for each in (a, b)]
+        masses, least = [mass_of(a), mass_of(b)], [xp.amin(each, axis=-2, keepdims=True) for each in (a, b)]
         are_valid = [(low >= 0) & (mass > 0) & (mass < np.inf) for low, mass in zip(least, masses, strict=True)]
         has_halves = any(each.dtype.endswith("float16") for each in self._call.variables if each.name in ("a", "b"))
         is_balanced = abs(masses[0] - masses[1]) <= (_IMBALANCE_OF_HALVES if has_halves else _IMBALANCE) * masses[0]
@@ -139,7 +139,7 @@ class Clouds:
         centre, end = (self.framework.detach(dot(*each) / self.mass) for each in ((a, x), (b, y)))
         shift, self.points[1] = end - centre, y - end + centre
         first, second = dot(a, x - centre), dot(b, y - end)
-        return (shift * (2 * (second - first) + shift * (_mass(a) + _mass(b)) / 2)).sum(axis=-1, keepdims=True)
+        return (shift * (2 * (second - first) + shift * (mass_of(a) + mass_of(b)) / 2)).sum(axis=-1, keepdims=True)
 
     def solve(self, rows: int, columns: int) -> tuple[AnyArray, iteration.Solution, Callable[[], Any]]:
         """The value between two of the clouds, what the iteration found, and a function that gives the potentials."""
@@ -152,7 +152,7 @@ class Clouds:
         with np.errstate(all="ignore"):
             found = framework.compiled(iteration.solve)(
                 iteration.Setting(problem, rows == columns, self.cost is sqdist, is_launch_bound),
-                Operands((a / (_mass(a) + 0 * mass), b / _mass(b)), epsilon, constant, ()),
+                Operands((a / (mass_of(a) + 0 * mass), b / mass_of(b)), epsilon, constant, ()),
                 [self._places[rows], self._places[columns]],
                 self.tolerance,
                 self._max_iter,
@@ -180,10 +180,6 @@ class Clouds:
             f"of at most {self._max_iter} iterations, the marginals miss by {error:.2g} and atol is {self._atol:g}. "
             f"{advice}"
         )
-
-
-def _mass(weights: AnyArray) -> AnyArray:
-    return weights.sum(axis=-2, keepdims=True)
 
 
 def _checked_epsilon(epsilon: Any) -> Any:

@@ -19,7 +19,7 @@ import numpy as np
 from kernfold._core.runtime.arrays import AnyArray
 from kernfold._pairwise.linalg.columns import dot
 from kernfold._pairwise.linalg.equation import Equation, Settings, default_max_iter
-from kernfold._pairwise.transport.problem import Operands, Transport
+from kernfold._pairwise.transport.problem import Operands, Transport, mass_of
 
 
 def value(problem: Transport, operands: Operands, known: AnyArray, f: AnyArray, g: AnyArray) -> AnyArray:
@@ -38,13 +38,9 @@ def _split(operands: Operands, both: AnyArray) -> tuple[AnyArray, AnyArray]:
     return both[..., :rows, :], both[..., rows:, :]
 
 
-def _total(array: AnyArray) -> AnyArray:
-    return array.sum(axis=-2, keepdims=True)
-
-
 def _dual(problem: Transport, moved: Operands, operands: Operands, _: AnyArray, known: Any) -> AnyArray:
     (a, b), (f, g) = moved.weights, potentials(problem, operands, *known)
-    excess = dot(a, problem.sum(0, moved, f, g, b)) - _total(a) * _total(b)
+    excess = dot(a, problem.sum(0, moved, f, g, b)) - mass_of(a) * mass_of(b)
     return dot(a, f) + dot(b, g) - moved.epsilon * excess
 
 
@@ -77,7 +73,7 @@ def _newton_step(problem: Transport, moved: Operands, operands: Operands, both: 
     # Going back and forth once more gives the points without weight their share.
     df = df - problem.sum(0, operands, f, g, root * found / columns) / rows
     dg = dg - problem.sum(1, operands, f, g, a * df) / columns
-    shift = (dot(moved.weights[0], f) + dot(a, df) - dot(moved.weights[1], g) - dot(b, dg)) / (2 * _total(a))
+    shift = (dot(moved.weights[0], f) + dot(a, df) - dot(moved.weights[1], g) - dot(b, dg)) / (2 * mass_of(a))
     return xp.concatenate([df - shift, dg + shift], -2)
 
 

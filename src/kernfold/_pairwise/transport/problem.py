@@ -51,6 +51,10 @@ def whole(framework: Framework, column: AnyArray) -> AnyArray:
     return framework.gathered(column, column.ndim - 2)
 
 
+def mass_of(weights: AnyArray) -> AnyArray:
+    return weights.sum(axis=-2, keepdims=True)
+
+
 def density(logit: Formula) -> Formula:
     """π / (a ⊗ b). Only between two points without weight can it be too large for a float, and 0 · inf is NaN."""
     return primitive("minimum", logit, fixed(80.0)).exp()
